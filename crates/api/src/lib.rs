@@ -1,0 +1,1 @@
+//! The gRPC and HTTP fronts of the gateway.

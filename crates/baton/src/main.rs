@@ -1,0 +1,3 @@
+//! A language-model inference server.
+
+fn main() {}

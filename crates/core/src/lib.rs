@@ -1,0 +1,16 @@
+//! Requests, the KV pool, the scheduler and graph dispatch.
+//! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
+
+mod descriptor;
+mod ids;
+pub mod noise;
+mod plan;
+mod sampling;
+
+pub use descriptor::{BatchExecutionDescriptor, BatchMode};
+pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
+pub use plan::{Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TokenMask};
+pub use sampling::{
+    LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,
+    TOP_LOGPROBS_MAX,
+};

@@ -1,0 +1,108 @@
+//! What the scheduler asks of an executor for one step, and what comes back.
+
+use crate::{PageId, SlotId, SlotSetups, TokenId};
+
+/// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StepPlan {
+    pub rows: Vec<Row>,
+    /// Takes effect before this step samples, and after every earlier step has.
+    pub setups: SlotSetups,
+}
+
+impl StepPlan {
+    pub fn num_tokens(&self) -> u32 {
+        self.rows.iter().map(|row| row.input.num_tokens()).sum()
+    }
+
+    pub fn num_logits(&self) -> u32 {
+        self.rows.iter().map(Row::num_logits).sum()
+    }
+}
+
+/// The tokens that one sequence feeds in a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub slot: SlotId,
+    pub input: RowInput,
+    /// The index in the slot's page table at which `new_pages` go; zero for a new sequence.
+    pub first_new_page: u32,
+    /// With the pages that the slot already has, these cover every position of the row.
+    pub new_pages: Vec<PageId>,
+    /// `score[i]` is a known token whose log-probability after the row's token `i` is wanted.
+    pub score: Vec<TokenId>,
+    /// Whether to choose the token that follows the row; it becomes the slot's pending token.
+    /// The last token of a sampling row is not scored.
+    pub sample: bool,
+}
+
+impl Row {
+    pub fn num_logits(&self) -> u32 {
+        self.score.len() as u32 + u32::from(self.sample)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RowInput {
+    /// Known tokens, each the child of the one before, from position `start`. The slot's pages hold
+    /// the keys and values of every earlier position.
+    Chunk { start: u32, tokens: Vec<TokenId> },
+    /// The token that the slot sampled last, which the host may not have seen yet. The executor
+    /// knows its position; the scheduler only knows that it is at most `position_max`.
+    Pending { position_max: u32 },
+}
+
+impl RowInput {
+    pub fn num_tokens(&self) -> u32 {
+        match self {
+            Self::Chunk { tokens, .. } => tokens.len() as u32,
+            Self::Pending { .. } => 1,
+        }
+    }
+
+    /// An upper bound on the sequence's length once the row has run.
+    pub fn end_max(&self) -> u32 {
+        match self {
+            Self::Chunk { start, tokens } => start + tokens.len() as u32,
+            Self::Pending { position_max } => position_max + 1,
+        }
+    }
+}
+
+/// The tokens that one sampling row may choose from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenMask {
+    /// An index into the plan's rows.
+    pub row: usize,
+    /// Bit `id % 32` of word `id / 32` allows token `id`; missing words allow nothing.
+    pub allowed: Vec<u32>,
+}
+
+/// One entry for each row of the plan, in its order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StepOutput {
+    pub rows: Vec<RowOutput>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RowOutput {
+    /// One for each of the row's `score` tokens.
+    pub scores: Vec<Logprobs>,
+    /// Empty unless the row samples.
+    pub tokens: Vec<SampledToken>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SampledToken {
+    pub id: TokenId,
+    /// Present when the slot's settings ask for it.
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Finite log-probabilities under the model's raw distribution.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// Likeliest first, and the lower id first among equals.
+    pub top: Vec<(TokenId, f32)>,
+}

@@ -1,0 +1,63 @@
+//! The contract that every device implements.
+
+use baton_core::{BatchExecutionDescriptor, StepOutput, StepPlan, TokenMask};
+
+/// Steps that may be launched and not yet collected: the one running and the one behind it.
+pub const STEPS_IN_FLIGHT_MAX: usize = 2;
+
+/// The limits that an executor is built for.
+#[derive(Clone, Debug)]
+pub struct ExecutorConfig {
+    /// The number of slots; it also bounds the positions that need logits in one step.
+    pub max_num_seqs: u32,
+    pub max_num_batched_tokens: u32,
+    /// No position reaches this.
+    pub max_model_len: u32,
+    /// The size of the KV pool, rounded down to pages; unset, the executor sizes it from memory.
+    pub kv_cache_tokens: Option<u64>,
+    /// The descriptors to capture. Steps may use these and `Eager` ones.
+    pub capture: Vec<BatchExecutionDescriptor>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ExecutorInfo {
+    /// For people: `cpu (avx2, 8 threads)` or `cuda:0 (NVIDIA H100 80GB HBM3)`.
+    pub device: String,
+    /// Device kind, data types and version of the arithmetic. With the model's fingerprint it
+    /// makes the numerics class.
+    pub numerics: String,
+    /// Whether a row's bits are independent of its neighbours, chunk boundaries and padding.
+    pub batch_invariant: bool,
+    /// Pages that the scheduler may hand out; scratch for padding is not among them.
+    pub kv_pages: u32,
+}
+
+/// The device failed. No page written by a step in flight may be cached, and the executor must not
+/// be used again.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+/// Runs steps in the order of their launch. A launch is `forward` then `sample`, and neither waits
+/// for the device. At most [`STEPS_IN_FLIGHT_MAX`] steps are launched and not yet collected.
+///
+/// A slot's length, page table and pending token live here, so a step can be launched before the
+/// tokens of the one before it are known. Pages that a step touches stay reserved until it is
+/// collected, even if their request is cancelled. A page's unwritten positions may hold anything,
+/// NaN included.
+pub trait Executor: Send {
+    fn info(&self) -> &ExecutorInfo;
+
+    /// Starts the model on a plan with at least one row, padded to `descriptor`.
+    fn forward(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), DeviceError>;
+
+    /// Starts sampling for the latest `forward`. Rows without a mask may choose any token.
+    fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError>;
+
+    /// Waits for the oldest step in flight.
+    fn collect(&mut self) -> Result<StepOutput, DeviceError>;
+}
