@@ -1,1 +1,11 @@
 //! The gRPC and HTTP fronts of the gateway.
+//! Invariant: a front only translates; whatever decides an answer lives in `baton-gateway`.
+
+/// What a process reports about itself, whichever of gateway and worker it holds.
+pub trait Monitor: Send + Sync {
+    /// Fails, with the reason, when only a restart will help.
+    fn liveness(&self) -> Result<(), String>;
+
+    /// Every metric of the process, as OpenMetrics text.
+    fn metrics(&self) -> String;
+}

@@ -1,0 +1,16 @@
+//! Compiles every `.proto` file of the project.
+
+use std::{fs, io};
+
+const ROOT: &str = "../../proto";
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed={ROOT}");
+    let mut files = fs::read_dir(format!("{ROOT}/baton/v1"))?
+        .map(|entry| Ok(entry?.path().to_string_lossy().into_owned()))
+        .collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| file.ends_with(".proto"));
+    files.sort();
+    let files: Vec<_> = files.iter().map(String::as_str).collect();
+    tonic_prost_build::configure().compile_protos(&files, &[ROOT])
+}
