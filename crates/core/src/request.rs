@@ -1,0 +1,91 @@
+//! One generation, in the form that any worker can take up at any point.
+
+use crate::{CacheKey, Logprobs, RequestId, SampledToken, SamplingParams, TokenId};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    /// The prompt, then whatever has been generated so far.
+    pub tokens: Vec<TokenId>,
+    /// How many of `tokens` are prompt.
+    pub prompt_len: u32,
+    /// Counts earlier output too. Unset, the request may run to the end of the context.
+    /// Zero is allowed with `prompt_logprobs`.
+    pub max_tokens: Option<u32>,
+    /// No stop token is chosen until this many tokens have been generated, earlier output included.
+    pub min_tokens: u32,
+    /// Every token that ends the request, the model's own included.
+    pub stop_tokens: Vec<TokenId>,
+    pub sampling: SamplingParams,
+    /// Lower runs first.
+    pub priority: i32,
+    pub cache_key: CacheKey,
+    /// Reports the log-probability of each prompt token but the first, with as many alternatives as
+    /// `sampling.logprobs` asks for.
+    pub prompt_logprobs: bool,
+}
+
+impl Request {
+    /// A fresh request with default settings and no stop token.
+    pub fn new(prompt: Vec<TokenId>) -> Self {
+        Self { prompt_len: prompt.len() as u32, tokens: prompt, ..Self::default() }
+    }
+
+    /// The tokens generated so far.
+    pub fn output(&self) -> &[TokenId] {
+        &self.tokens[self.prompt_len as usize..]
+    }
+
+    /// The length, prompt included, at which a valid request ends.
+    pub fn final_len(&self, max_model_len: u32) -> u32 {
+        self.max_tokens.map_or(max_model_len, |max_tokens| self.prompt_len + max_tokens)
+    }
+
+    /// Why the request is over as its tokens stand, if it is.
+    pub fn finish_reason(&self, max_model_len: u32) -> Option<FinishReason> {
+        let output = self.output();
+        let may_stop = output.len() > self.min_tokens as usize;
+        if may_stop && output.last().is_some_and(|last| self.stop_tokens.contains(last)) {
+            Some(FinishReason::Stop)
+        } else if self.tokens.len() >= self.final_len(max_model_len) as usize {
+            Some(FinishReason::Length)
+        } else {
+            None
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// The last token is a stop token.
+    Stop,
+    /// `max_tokens` or the end of the context was reached.
+    Length,
+    Cancelled,
+}
+
+/// What one step added to one request.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RequestOutput {
+    pub id: RequestId,
+    /// Tokens that came from the prefix cache; present on the first output of a request that ran.
+    pub cached_tokens: Option<u32>,
+    /// For the next prompt tokens in order, from the second one. All precede the first new token.
+    pub prompt_logprobs: Vec<Logprobs>,
+    /// A stop token is included.
+    pub tokens: Vec<SampledToken>,
+    /// Present on exactly one output, the last.
+    pub finish: Option<FinishReason>,
+}
+
+impl RequestOutput {
+    /// An output that only ends its request.
+    pub fn finished(id: RequestId, reason: FinishReason) -> Self {
+        Self {
+            id,
+            cached_tokens: None,
+            prompt_logprobs: Vec::new(),
+            tokens: Vec::new(),
+            finish: Some(reason),
+        }
+    }
+}

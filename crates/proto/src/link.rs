@@ -1,0 +1,194 @@
+//! Conversions for the link between a gateway and a worker.
+
+use std::time::Duration;
+
+use baton_core::{
+    BatchExecutionDescriptor, BatchMode, CacheKey, FinishReason, InvalidRequest, Logprobs, Request,
+    RequestLimits, SampledToken, SamplingParams, TokenId,
+};
+
+use crate::v1;
+
+/// Both ends of a link must speak the same version.
+pub const PROTOCOL_VERSION: u32 = 1;
+/// The largest message of the `Worker` service, for both ends to set on their decoders. Tokenizers
+/// and the prompts of long contexts exceed gRPC's default of 4 MiB.
+pub const MESSAGE_BYTES_MAX: usize = 256 << 20;
+/// A worker sends a frame at least this often, whatever its step loop is doing.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+impl v1::GatewayFrame {
+    pub fn open() -> Self {
+        let open = v1::LinkOpen { protocol_version: PROTOCOL_VERSION };
+        Self { kind: Some(v1::gateway_frame::Kind::Open(open)) }
+    }
+
+    pub fn submit(id: u64, request: Request) -> Self {
+        let submit = v1::LinkRequest {
+            id,
+            token_ids: request.tokens,
+            prompt_len: request.prompt_len,
+            max_tokens: request.max_tokens,
+            min_tokens: request.min_tokens,
+            stop_token_ids: request.stop_tokens,
+            sampling: Some(request.sampling.into()),
+            priority: request.priority,
+            cache_key: request.cache_key.0.to_vec(),
+            prompt_logprobs: request.prompt_logprobs,
+        };
+        Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
+    }
+
+    pub fn cancel(id: u64) -> Self {
+        Self { kind: Some(v1::gateway_frame::Kind::Cancel(id)) }
+    }
+}
+
+impl v1::LinkHello {
+    pub fn limits(&self) -> RequestLimits {
+        RequestLimits { max_model_len: self.max_model_len, vocab_size: self.vocab_size }
+    }
+}
+
+/// Checks only what the wire format cannot express; [`Request::validate`] does the rest.
+impl TryFrom<v1::LinkRequest> for Request {
+    type Error = InvalidRequest;
+
+    fn try_from(wire: v1::LinkRequest) -> Result<Self, InvalidRequest> {
+        let sampling = wire
+            .sampling
+            .ok_or_else(|| InvalidRequest { field: "sampling", problem: "is missing".into() })?;
+        let cache_key = wire.cache_key.try_into().map_err(|key: Vec<u8>| InvalidRequest {
+            field: "cache_key",
+            problem: format!("must have 32 bytes, not {}", key.len()),
+        })?;
+        Ok(Self {
+            tokens: wire.token_ids,
+            prompt_len: wire.prompt_len,
+            max_tokens: wire.max_tokens,
+            min_tokens: wire.min_tokens,
+            stop_tokens: wire.stop_token_ids,
+            sampling: sampling.into(),
+            priority: wire.priority,
+            cache_key: CacheKey(cache_key),
+            prompt_logprobs: wire.prompt_logprobs,
+        })
+    }
+}
+
+impl From<SamplingParams> for v1::LinkSampling {
+    fn from(params: SamplingParams) -> Self {
+        Self {
+            temperature: params.temperature,
+            top_k: params.top_k,
+            top_p: params.top_p,
+            min_p: params.min_p,
+            repetition_penalty: params.repetition_penalty,
+            frequency_penalty: params.frequency_penalty,
+            presence_penalty: params.presence_penalty,
+            seed: params.seed,
+            logit_bias: to_wire(params.logit_bias),
+            logprobs: params.logprobs,
+        }
+    }
+}
+
+impl From<v1::LinkSampling> for SamplingParams {
+    fn from(wire: v1::LinkSampling) -> Self {
+        Self {
+            temperature: wire.temperature,
+            top_k: wire.top_k,
+            top_p: wire.top_p,
+            min_p: wire.min_p,
+            repetition_penalty: wire.repetition_penalty,
+            frequency_penalty: wire.frequency_penalty,
+            presence_penalty: wire.presence_penalty,
+            seed: wire.seed,
+            logit_bias: from_wire(wire.logit_bias),
+            logprobs: wire.logprobs,
+        }
+    }
+}
+
+fn to_wire(values: Vec<(TokenId, f32)>) -> Vec<v1::LinkTokenValue> {
+    values.into_iter().map(|(token_id, value)| v1::LinkTokenValue { token_id, value }).collect()
+}
+
+fn from_wire(values: Vec<v1::LinkTokenValue>) -> Vec<(TokenId, f32)> {
+    values.into_iter().map(|entry| (entry.token_id, entry.value)).collect()
+}
+
+impl From<Logprobs> for v1::LinkLogprobs {
+    fn from(logprobs: Logprobs) -> Self {
+        Self { chosen: logprobs.chosen, top: to_wire(logprobs.top) }
+    }
+}
+
+impl From<v1::LinkLogprobs> for Logprobs {
+    fn from(wire: v1::LinkLogprobs) -> Self {
+        Self { chosen: wire.chosen, top: from_wire(wire.top) }
+    }
+}
+
+impl From<SampledToken> for v1::LinkToken {
+    fn from(token: SampledToken) -> Self {
+        Self { id: token.id, logprobs: token.logprobs.map(Into::into) }
+    }
+}
+
+impl From<v1::LinkToken> for SampledToken {
+    fn from(wire: v1::LinkToken) -> Self {
+        Self { id: wire.id, logprobs: wire.logprobs.map(Into::into) }
+    }
+}
+
+/// How a request ended: with a reason or with an error.
+pub type End = Result<FinishReason, tonic::Status>;
+
+impl From<End> for v1::link_output::End {
+    fn from(end: End) -> Self {
+        match end {
+            Ok(FinishReason::Stop) => Self::Finish(v1::LinkFinish::Stop.into()),
+            Ok(FinishReason::Length) => Self::Finish(v1::LinkFinish::Length.into()),
+            Ok(FinishReason::Cancelled) => Self::Finish(v1::LinkFinish::Cancelled.into()),
+            Err(status) => Self::Failure(v1::LinkFailure {
+                code: status.code().into(),
+                message: status.message().to_owned(),
+            }),
+        }
+    }
+}
+
+impl From<v1::link_output::End> for End {
+    fn from(wire: v1::link_output::End) -> Self {
+        match wire {
+            v1::link_output::End::Finish(reason) => match reason.try_into() {
+                Ok(v1::LinkFinish::Stop) => Ok(FinishReason::Stop),
+                Ok(v1::LinkFinish::Length) => Ok(FinishReason::Length),
+                Ok(v1::LinkFinish::Cancelled) => Ok(FinishReason::Cancelled),
+                Ok(v1::LinkFinish::Unspecified) | Err(_) => Err(tonic::Status::internal(format!(
+                    "the worker ended the request with the unknown reason {reason}"
+                ))),
+            },
+            v1::link_output::End::Failure(failure) => {
+                Err(tonic::Status::new(failure.code.into(), failure.message))
+            }
+        }
+    }
+}
+
+impl From<BatchExecutionDescriptor> for v1::BatchExecutionDescriptor {
+    fn from(descriptor: BatchExecutionDescriptor) -> Self {
+        let mode = match descriptor.mode {
+            BatchMode::Uniform => v1::BatchMode::Uniform,
+            BatchMode::Mixed => v1::BatchMode::Mixed,
+            BatchMode::Eager => v1::BatchMode::Eager,
+        };
+        Self {
+            mode: mode.into(),
+            num_tokens: descriptor.num_tokens,
+            num_reqs: descriptor.num_reqs,
+            uniform_token_count: descriptor.uniform_token_count,
+        }
+    }
+}
