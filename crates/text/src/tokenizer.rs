@@ -1,0 +1,99 @@
+//! One model's mapping between text and tokens.
+
+use std::time::SystemTime;
+
+use baton_core::TokenId;
+
+use crate::detokenizer::Progress;
+use crate::files::{Files, TOKENIZER};
+use crate::template::Templates;
+use crate::vocabulary::Vocabulary;
+use crate::{Chat, ChatError, LoadError};
+
+/// Text for which the tokenizer has no tokens, not even an "unknown" one.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the model's tokenizer cannot encode this text: {0}")]
+pub struct EncodeError(String);
+
+/// A model's tokenizer and chat templates.
+pub struct Tokenizer {
+    encoder: tokenizers::Tokenizer,
+    pub(crate) vocabulary: Vocabulary,
+    templates: Result<Templates, ChatError>,
+    eos_token: Option<TokenId>,
+}
+
+impl Tokenizer {
+    /// Loads from the contents of those of [`FILE_NAMES`](crate::FILE_NAMES) that the model has.
+    ///
+    /// A missing or broken chat template fails chats only, since plain prompts do not need it.
+    pub fn from_files<'a>(contents: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, LoadError> {
+        let files = Files::read(contents)?;
+        let invalid = |error| LoadError::invalid(TOKENIZER, error);
+        let mut encoder = tokenizers::Tokenizer::from_bytes(files.tokenizer).map_err(invalid)?;
+        // Settings left over from training would silently cut or pad prompts.
+        encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
+        Ok(Self {
+            vocabulary: Vocabulary::new(&encoder)?,
+            eos_token: files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t)),
+            templates: Templates::compile(files.templates, files.special_tokens),
+            encoder,
+        })
+    }
+
+    /// Encodes `text`. `add_special_tokens` adds what the model expects around a plain prompt,
+    /// but no BOS to a text that brings its own.
+    pub fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+    ) -> Result<Vec<TokenId>, EncodeError> {
+        let encoding = self
+            .encoder
+            .encode_fast(text, add_special_tokens)
+            .map_err(|error| EncodeError(error.to_string()))?;
+        Ok(match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
+            (ids @ [added, own, ..], [1, 0, ..]) if added == own => ids[1..].to_vec(),
+            (ids, _) => ids.to_vec(),
+        })
+    }
+
+    /// The prompt for `chat` as transformers renders it, with `now` (in UTC) as the present.
+    pub fn render_chat(&self, chat: &Chat, now: SystemTime) -> Result<String, ChatError> {
+        self.templates.as_ref().map_err(Clone::clone)?.render(chat, now)
+    }
+
+    /// The tokens of [`Self::render_chat`]. The template alone decides on special tokens.
+    pub fn encode_chat(&self, chat: &Chat, now: SystemTime) -> Result<Vec<TokenId>, ChatError> {
+        Ok(self.encode(&self.render_chat(chat, now)?, false)?)
+    }
+
+    /// The text of `ids`. Bytes that form no character become U+FFFD; unknown ids have no text.
+    pub fn decode(&self, ids: &[TokenId], skip_special_tokens: bool) -> String {
+        let mut progress = Progress::new(skip_special_tokens);
+        let mut text = String::new();
+        for &id in ids {
+            progress.push(&self.vocabulary, id, &mut text);
+        }
+        if progress.is_inside_character() {
+            text.push(char::REPLACEMENT_CHARACTER);
+        }
+        text
+    }
+
+    /// The bytes that `id` adds in the middle of a text, which may be part of a character. Empty
+    /// for an id that the tokenizer lacks, as models often pad their vocabulary.
+    pub fn token_bytes(&self, id: TokenId) -> &[u8] {
+        self.vocabulary.bytes(id)
+    }
+
+    /// The end-of-sequence token that the tokenizer's own files name.
+    pub fn eos_token(&self) -> Option<TokenId> {
+        self.eos_token
+    }
+
+    /// One more than the highest id that the tokenizer knows.
+    pub fn vocab_size(&self) -> usize {
+        self.vocabulary.len()
+    }
+}
