@@ -1,10 +1,26 @@
 //! Turns a Hugging Face folder or name into a model description and mapped weights.
 //! Invariant: a family is data; nothing outside this crate branches on its name.
 
+mod checkpoint;
+mod config;
+mod error;
+mod family;
+mod files;
+mod generation;
+mod hub;
+mod json;
+mod layout;
+mod model;
+mod rope;
 mod spec;
 mod tensor;
 mod weights;
 
+pub use error::ModelError;
+pub use files::TextFiles;
+pub use generation::GenerationDefaults;
+pub use hub::{Hub, locate};
+pub use model::Model;
 pub use spec::{LayerSpec, ModelSpec, Rope};
 pub use tensor::{DType, Tensor};
 pub use weights::{LayerWeights, Linear, Weights};

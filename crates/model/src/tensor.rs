@@ -19,6 +19,14 @@ impl DType {
             Self::F32 => 4,
         }
     }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::F32 => "f32",
+        }
+    }
 }
 
 /// Row-major and little-endian, with no promise of alignment. Cloning shares the mapping.

@@ -35,3 +35,21 @@ pub struct Linear {
     /// `[outputs]`.
     pub bias: Option<Tensor>,
 }
+
+impl Weights {
+    /// Every tensor once, in an order that does not depend on how the files were split.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let layers = self.layers.iter().flat_map(LayerWeights::tensors);
+        [&self.embedding, &self.final_norm].into_iter().chain(&self.head).chain(layers)
+    }
+}
+
+impl LayerWeights {
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let linears = [&self.q, &self.k, &self.v, &self.o, &self.gate, &self.up, &self.down];
+        [&self.attention_norm, &self.mlp_norm]
+            .into_iter()
+            .chain(self.qk_norm.iter().flat_map(|(q, k)| [q, k]))
+            .chain(linears.into_iter().flat_map(|x| [&x.weight].into_iter().chain(&x.bias)))
+    }
+}

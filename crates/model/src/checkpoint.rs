@@ -1,0 +1,145 @@
+//! Maps the safetensors files of a folder and hands out their tensors by name.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
+
+use crate::{DType, ModelError, Tensor, files, json::Fields};
+
+/// What a clone made without Git LFS has in place of a large file.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+pub(crate) struct Checkpoint {
+    folder: PathBuf,
+    /// The tensors that nobody has taken yet.
+    stored: BTreeMap<String, Stored>,
+}
+
+struct Stored {
+    path: PathBuf,
+    file: Arc<Mmap>,
+    data_start: usize,
+    info: TensorInfo,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self, ModelError> {
+        let mut checkpoint = Self { folder: folder.into(), stored: BTreeMap::new() };
+        for name in file_names(folder)? {
+            checkpoint.add(&folder.join(name))?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn add(&mut self, path: &Path) -> Result<(), ModelError> {
+        let file = Arc::new(map(path)?);
+        let (header_bytes, metadata) =
+            SafeTensors::read_metadata(&file).map_err(|error| damaged(path, &file, &error))?;
+        let data_start = size_of::<u64>() + header_bytes;
+        for (name, info) in metadata.tensors() {
+            let stored =
+                Stored { path: path.into(), file: file.clone(), data_start, info: info.clone() };
+            if let Some(first) = self.stored.insert(name.clone(), stored) {
+                let problem = format!("the tensor `{name}` is also in {}", first.path.display());
+                return Err(ModelError::invalid(path, problem));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.stored.contains_key(name)
+    }
+
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
+        let Stored { path, file, data_start, info } =
+            self.stored.remove(name).ok_or_else(|| {
+                let problem =
+                    format!("the weights lack the tensor `{name}`, which config.json needs");
+                ModelError::invalid(&self.folder, problem)
+            })?;
+        let dtype = match info.dtype {
+            Dtype::BF16 => DType::Bf16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            other => {
+                let what = format!("the type {other} of the tensor `{name}`");
+                return Err(ModelError::unsupported(&path, what, "use bf16, f16 or f32 weights"));
+            }
+        };
+        if info.shape != shape {
+            let found = &info.shape;
+            let problem =
+                format!("the tensor `{name}` is {found:?} but config.json needs {shape:?}");
+            return Err(ModelError::invalid(&path, problem));
+        }
+        let (start, end) = info.data_offsets;
+        Ok(Tensor { file, range: data_start + start..data_start + end, dtype, shape: info.shape })
+    }
+
+    /// Refuses a tensor that was never taken, since the model that it belongs to computes with it.
+    pub fn finish(self) -> Result<(), ModelError> {
+        // Older checkpoints store the RoPE frequencies, which follow from the config.
+        match self.stored.iter().find(|(name, _)| !name.ends_with(".rotary_emb.inv_freq")) {
+            Some((name, stored)) => Err(ModelError::unsupported(
+                &stored.path,
+                format!("the tensor `{name}`"),
+                "the model that config.json describes has no place for it",
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+/// As in `transformers`, a single file wins over an index.
+pub(crate) fn file_names(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
+    let index = folder.join(files::WEIGHTS_INDEX);
+    if !folder.join(files::WEIGHTS).exists()
+        && let Some(text) = files::read_optional(&index)?
+    {
+        return shard_names(&index, &text);
+    }
+    Ok([files::WEIGHTS.to_owned()].into())
+}
+
+/// The files that an index lists. None can name a place outside the index's folder.
+pub(crate) fn shard_names(index: &Path, text: &str) -> Result<BTreeSet<String>, ModelError> {
+    let fields = Fields::parse(index, text)?;
+    let shards: BTreeMap<String, String> = fields.require("weight_map")?;
+    let plain =
+        |name: &str| name.ends_with(".safetensors") && !name.contains(['/', '\\', ':', '\0']);
+    match shards.values().find(|name| !plain(name)) {
+        Some(name) => {
+            Err(fields.invalid(format!("{name:?} is not a .safetensors file of the same folder")))
+        }
+        None => Ok(shards.into_values().collect()),
+    }
+}
+
+#[allow(unsafe_code)]
+fn map(path: &Path) -> Result<Mmap, ModelError> {
+    if matches!(path.try_exists(), Ok(false)) {
+        let remedy = "the weights must be complete and in the safetensors format";
+        let missing = ModelError::Missing { path: path.into(), remedy };
+        return Err(if path.is_symlink() { files::dangling_link(path) } else { missing });
+    }
+    let file = File::open(path).map_err(ModelError::io("read", path))?;
+    // SAFETY: the mapping is read-only and stays valid for as long as nobody rewrites the file in
+    // place. Downloads only ever rename a finished file, and the manual asks the same of users.
+    unsafe { Mmap::map(&file) }.map_err(ModelError::io("map", path))
+}
+
+fn damaged(path: &Path, bytes: &[u8], error: &SafeTensorError) -> ModelError {
+    if bytes.starts_with(LFS_POINTER) {
+        return ModelError::invalid(path, "this is a Git LFS pointer; run `git lfs pull`");
+    }
+    let size = bytes.len();
+    let problem = format!("truncated or damaged at {size} bytes ({error}); fetch the file again");
+    ModelError::invalid(path, problem)
+}

@@ -1,0 +1,58 @@
+//! The files of a model folder, and reading those that are text.
+
+use std::{fs, io::ErrorKind, path::Path};
+
+use crate::ModelError;
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub(crate) const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
+pub(crate) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The contents of the files that turn text into tokens, without byte-order marks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TextFiles {
+    pub tokenizer: String,
+    pub tokenizer_config: Option<String>,
+    pub special_tokens_map: Option<String>,
+    pub chat_template_jinja: Option<String>,
+    pub chat_template_json: Option<String>,
+}
+
+impl TextFiles {
+    pub(crate) fn read(folder: &Path) -> Result<Self, ModelError> {
+        let remedy = "save the tokenizer again with a recent `transformers`, which writes it";
+        Ok(Self {
+            tokenizer: read_required(&folder.join(TOKENIZER), remedy)?,
+            tokenizer_config: read_optional(&folder.join(TOKENIZER_CONFIG))?,
+            special_tokens_map: read_optional(&folder.join(SPECIAL_TOKENS_MAP))?,
+            chat_template_jinja: read_optional(&folder.join(CHAT_TEMPLATE_JINJA))?,
+            chat_template_json: read_optional(&folder.join(CHAT_TEMPLATE_JSON))?,
+        })
+    }
+}
+
+pub(crate) fn read_required(path: &Path, remedy: &'static str) -> Result<String, ModelError> {
+    read_optional(path)?.ok_or_else(|| ModelError::Missing { path: path.into(), remedy })
+}
+
+/// A dangling link is an error: taking it for an absent file would silently change the defaults.
+pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, ModelError> {
+    match fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(ModelError::io("read", path)(error))
+        }
+        Err(_) if path.is_symlink() => Err(dangling_link(path)),
+        Err(_) => Ok(None),
+    }
+}
+
+pub(crate) fn dangling_link(path: &Path) -> ModelError {
+    ModelError::invalid(path, "the link's target is missing; copy or mount it too")
+}
