@@ -1,5 +1,7 @@
 //! The wire contracts and their conversions.
 
+pub mod link;
+
 /// Messages, clients and servers of the package `baton.v1`.
 #[allow(clippy::large_enum_variant, reason = "generated code")]
 pub mod v1 {

@@ -1,0 +1,158 @@
+//! The state of one request: its tokens so far, and the text that they have become.
+
+use std::sync::Arc;
+
+use baton_core::{FinishReason as TokenFinish, Request, TokenId};
+use baton_proto::link::End;
+use baton_proto::v1;
+use baton_text::{Detokenizer, StopStrings, Tokenizer};
+
+use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
+
+/// How tokens are shown to the client.
+pub struct Presentation {
+    pub tokenizer: Arc<Tokenizer>,
+    pub detokenizer: Detokenizer,
+    pub stop_strings: StopStrings,
+    /// Whether the token that ends the answer adds its text.
+    pub show_stop_token: bool,
+    /// The alternatives to show for each generated token; `None` shows no log-probabilities.
+    pub logprobs: Option<u32>,
+    /// The same for the prompt.
+    pub prompt_logprobs: Option<u32>,
+}
+
+/// Knows nothing of workers or links, so it outlives any attempt to compute it:
+/// [`Answer::request`] is always all that a worker needs to continue.
+pub struct Answer {
+    request: Request,
+    max_model_len: u32,
+    presentation: Presentation,
+    cached_tokens: u32,
+    /// Gathered until the first chunk leaves.
+    prompt_logprobs: Vec<TokenLogprobs>,
+    /// Text between the detokenizer and the stop strings; a field to keep its allocation.
+    piece: String,
+}
+
+impl Answer {
+    pub fn new(request: Request, max_model_len: u32, presentation: Presentation) -> Self {
+        Self {
+            request,
+            max_model_len,
+            presentation,
+            cached_tokens: 0,
+            prompt_logprobs: Vec::new(),
+            piece: String::new(),
+        }
+    }
+
+    /// The request, with every token that has been generated so far.
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    /// Adds a worker's output to `chunk`. Tokens after the one that ends the answer are dropped.
+    pub fn extend(&mut self, output: v1::LinkOutput, chunk: &mut Chunk) -> Result<(), Error> {
+        if let Some(start) = output.start {
+            self.cached_tokens = start.cached_tokens.min(self.request.prompt_len);
+        }
+        self.score_prompt(output.prompt_logprobs)?;
+        for token in output.tokens {
+            if let Some(reason) = self.push(token, chunk)? {
+                self.finish(reason, chunk);
+                return Ok(());
+            }
+        }
+        match output.end.map(End::from).transpose()? {
+            None => {}
+            Some(TokenFinish::Stop) => self.finish(FinishReason::Stop, chunk),
+            Some(TokenFinish::Length) => self.finish(FinishReason::Length, chunk),
+            Some(TokenFinish::Cancelled) => {
+                return Err(Error::WorkerLost("it cancelled the request".into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn score_prompt(&mut self, scores: Vec<v1::LinkLogprobs>) -> Result<(), Error> {
+        let Some(alternatives) = self.presentation.prompt_logprobs else { return Ok(()) };
+        for score in scores {
+            let Some(&token) = self.request.tokens.get(self.prompt_logprobs.len() + 1) else {
+                return Err(Error::Internal("the worker scored more than the prompt".into()));
+            };
+            self.prompt_logprobs.push(self.presentation.describe(token, score, alternatives));
+        }
+        Ok(())
+    }
+
+    /// Adds one token, and says whether the answer ends with it.
+    fn push(
+        &mut self,
+        token: v1::LinkToken,
+        chunk: &mut Chunk,
+    ) -> Result<Option<FinishReason>, Error> {
+        if let Some(alternatives) = self.presentation.logprobs {
+            let missing = || Error::Internal("the worker left out a log-probability".into());
+            let score = token.logprobs.ok_or_else(missing)?;
+            chunk.logprobs.push(self.presentation.describe(token.id, score, alternatives));
+        }
+        chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        chunk.tokens.push(token.id);
+        self.request.tokens.push(token.id);
+
+        let finish = self.request.finish_reason(self.max_model_len);
+        let is_stop_token = finish == Some(TokenFinish::Stop);
+        if !is_stop_token || self.presentation.show_stop_token {
+            self.presentation.detokenizer.push(token.id, &mut self.piece);
+        }
+        if self.release_piece(&mut chunk.text) {
+            return Ok(Some(FinishReason::Stop));
+        }
+        if finish.is_some() {
+            self.presentation.stop_strings.finish(&mut chunk.text);
+        }
+        Ok(finish.map(|_| if is_stop_token { FinishReason::Stop } else { FinishReason::Length }))
+    }
+
+    /// Moves new text to `text`, less what may begin a stop string. True if it completed one.
+    fn release_piece(&mut self, text: &mut String) -> bool {
+        let mut stopped = false;
+        if self.request.output().len() > self.request.min_tokens as usize {
+            stopped = self.presentation.stop_strings.push(&self.piece, text).is_some();
+        } else {
+            text.push_str(&self.piece);
+        }
+        self.piece.clear();
+        stopped
+    }
+
+    fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) {
+        chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        let usage = Usage {
+            prompt_tokens: self.request.prompt_len,
+            cached_tokens: self.cached_tokens,
+            completion_tokens: self.request.output().len() as u32,
+        };
+        chunk.finish = Some(Finish { reason, usage });
+    }
+}
+
+impl Presentation {
+    fn describe(
+        &self,
+        token: TokenId,
+        score: v1::LinkLogprobs,
+        alternatives: u32,
+    ) -> TokenLogprobs {
+        let entry = |token, logprob| {
+            let bytes = self.tokenizer.token_bytes(token).to_vec();
+            Logprob { token, logprob, bytes }
+        };
+        let top = score.top.iter().take(alternatives as usize);
+        TokenLogprobs {
+            chosen: entry(token, score.chosen),
+            top: top.map(|other| entry(other.token_id, other.value)).collect(),
+        }
+    }
+}

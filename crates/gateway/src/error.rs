@@ -1,0 +1,83 @@
+//! Why a request was refused or broke off.
+
+use baton_core::InvalidRequest;
+use tonic::{Code, Status};
+
+/// Its message is for the client, and names the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{message}")]
+    Invalid { field: Option<&'static str>, message: String },
+    #[error("the model {name:?} is not served here; use one of {served:?}")]
+    UnknownModel { name: String, served: Vec<String> },
+    #[error("no worker is called {name:?}; use one of {known:?}")]
+    UnknownWorker { name: String, known: Vec<String> },
+    #[error("{0}")]
+    Overloaded(String),
+    #[error("the request was cancelled because its client stopped reading the answer")]
+    SlowConsumer,
+    #[error("no worker is ready to serve the model; try again shortly")]
+    NoWorker,
+    #[error("the worker was lost ({0}); send the request again")]
+    WorkerLost(String),
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+/// The classes of error that a protocol has a status for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request is wrong, and will be wrong next time.
+    InvalidArgument,
+    NotFound,
+    /// A queue or buffer is full; the same request may succeed later.
+    ResourceExhausted,
+    /// No worker can serve it now; the same request may succeed later.
+    Unavailable,
+    Internal,
+}
+
+impl Error {
+    /// Blames one field of the request. `message` has to make sense without the field's name.
+    pub fn invalid(field: &'static str, message: impl ToString) -> Self {
+        Self::Invalid { field: Some(field), message: message.to_string() }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Invalid { .. } => ErrorKind::InvalidArgument,
+            Self::UnknownModel { .. } | Self::UnknownWorker { .. } => ErrorKind::NotFound,
+            Self::Overloaded(_) | Self::SlowConsumer => ErrorKind::ResourceExhausted,
+            Self::NoWorker | Self::WorkerLost(_) => ErrorKind::Unavailable,
+            Self::Internal(_) => ErrorKind::Internal,
+        }
+    }
+
+    /// The field of the request that is at fault, if one is.
+    pub fn field(&self) -> Option<&'static str> {
+        match self {
+            Self::Invalid { field, .. } => *field,
+            Self::UnknownModel { .. } => Some("model"),
+            _ => None,
+        }
+    }
+}
+
+impl From<InvalidRequest> for Error {
+    fn from(invalid: InvalidRequest) -> Self {
+        Self::invalid(invalid.field, invalid)
+    }
+}
+
+/// What a worker's refusal or failure means to the client.
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        let message = status.message().to_owned();
+        match status.code() {
+            Code::InvalidArgument => Self::Invalid { field: None, message },
+            Code::ResourceExhausted => Self::Overloaded(message),
+            Code::Unavailable => Self::WorkerLost(message),
+            _ => Self::Internal(message),
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Which request each output of a link belongs to, and which frame to write next.
+//! Invariant: nothing here waits.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use baton_core::{Request, RequestId};
+use baton_proto::v1;
+use tokio::sync::mpsc;
+
+use crate::Error;
+use crate::metrics::Metrics;
+
+/// Steps of output that a client may leave unread, beyond what its connection buffers: four
+/// seconds at 1,000 tokens a second. One more cancels its request.
+pub const UNREAD_OUTPUTS_MAX: usize = 4096;
+/// Tokens of requests that the worker has not yet read. A request beyond that is refused.
+const UNSENT_TOKENS_MAX: usize = 16 << 20;
+
+pub type Event = Result<v1::LinkOutput, Error>;
+
+struct Route {
+    events: mpsc::Sender<Event>,
+    last_token: Option<Instant>,
+}
+
+pub struct Switchboard {
+    routes: HashMap<RequestId, Route>,
+    /// Ids rise, so this is the order of arrival.
+    unsent_requests: BTreeMap<RequestId, Request>,
+    unsent_tokens: usize,
+    unsent_cancels: VecDeque<RequestId>,
+    metrics: Metrics,
+}
+
+impl Switchboard {
+    pub fn new(metrics: Metrics) -> Self {
+        Self {
+            routes: HashMap::new(),
+            unsent_requests: BTreeMap::new(),
+            unsent_tokens: 0,
+            unsent_cancels: VecDeque::new(),
+            metrics,
+        }
+    }
+
+    pub fn submit(&mut self, id: RequestId, request: Request, events: mpsc::Sender<Event>) {
+        let route = Route { events, last_token: None };
+        if self.unsent_tokens >= UNSENT_TOKENS_MAX {
+            let message = "the worker is not keeping up with new requests; try again shortly";
+            return route.send(Err(Error::Overloaded(message.into())));
+        }
+        self.unsent_tokens += request.tokens.len();
+        self.unsent_requests.insert(id, request);
+        self.routes.insert(id, route);
+    }
+
+    /// Forgets a request, and tells the worker if it has it.
+    pub fn cancel(&mut self, id: RequestId) {
+        if self.routes.remove(&id).is_none() {
+            return;
+        }
+        match self.unsent_requests.remove(&id) {
+            Some(request) => self.unsent_tokens -= request.tokens.len(),
+            None => self.unsent_cancels.push_back(id),
+        }
+    }
+
+    pub fn has_frames(&self) -> bool {
+        !self.unsent_cancels.is_empty() || !self.unsent_requests.is_empty()
+    }
+
+    /// Cancels go first: they are small, and free the worker for the requests behind them.
+    pub fn next_frame(&mut self) -> Option<v1::GatewayFrame> {
+        if let Some(id) = self.unsent_cancels.pop_front() {
+            return Some(v1::GatewayFrame::cancel(id.0));
+        }
+        let (id, request) = self.unsent_requests.pop_first()?;
+        self.unsent_tokens -= request.tokens.len();
+        Some(v1::GatewayFrame::submit(id.0, request))
+    }
+
+    /// Hands each output to its request. Those of cancelled requests are dropped.
+    pub fn deliver(&mut self, outputs: Vec<v1::LinkOutput>, now: Instant) {
+        for output in outputs {
+            let id = RequestId(output.id);
+            let Some(route) = self.routes.get_mut(&id) else { continue };
+            route.record_times(&output, now, &self.metrics);
+            if output.end.is_some() {
+                route.send(Ok(output));
+                self.routes.remove(&id);
+            } else if route.events.capacity() > 1 {
+                route.send(Ok(output));
+            } else {
+                route.send(Err(Error::SlowConsumer));
+                self.cancel(id);
+            }
+        }
+    }
+
+    pub fn fail_all(self, error: &Error) {
+        self.routes.values().for_each(|route| route.send(Err(error.clone())));
+    }
+}
+
+impl Route {
+    fn send(&self, event: Event) {
+        // There is room, as only a last event takes the last place. If the receiver has gone, its
+        // cancel is on the way.
+        let _ = self.events.try_send(event);
+    }
+
+    fn record_times(&mut self, output: &v1::LinkOutput, now: Instant, metrics: &Metrics) {
+        if let Some(start) = &output.start {
+            metrics.queue_time.observe(Duration::from_micros(start.queue_micros).as_secs_f64());
+        }
+        for _ in &output.tokens {
+            if let Some(last) = self.last_token.replace(now) {
+                metrics.time_between_tokens.observe((now - last).as_secs_f64());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter;
+
+    use prometheus_client::registry::Registry;
+    use v1::GatewayFrame;
+
+    use super::*;
+
+    fn switchboard() -> Switchboard {
+        Switchboard::new(Metrics::register(&mut Registry::default()))
+    }
+
+    fn submit(switchboard: &mut Switchboard, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
+        let (sender, events) = mpsc::channel(2);
+        switchboard.submit(RequestId(id), Request::new(vec![0; tokens]), sender);
+        events
+    }
+
+    #[test]
+    fn cancels_overtake_prompts_and_an_unsent_request_is_never_mentioned() {
+        let mut switchboard = switchboard();
+        let _events = [0, 1, 2].map(|id| submit(&mut switchboard, id, 1));
+        let submitted = |id| GatewayFrame::submit(id, Request::new(vec![0]));
+        assert_eq!(switchboard.next_frame(), Some(submitted(0)));
+
+        for id in [1, 0, 0] {
+            switchboard.cancel(RequestId(id));
+        }
+        let frames: Vec<_> = iter::from_fn(|| switchboard.next_frame()).collect();
+        assert_eq!(frames, [GatewayFrame::cancel(0), submitted(2)]);
+        assert_eq!(switchboard.unsent_tokens, 0);
+    }
+
+    #[test]
+    fn requests_are_refused_while_the_worker_is_too_far_behind_in_reading() {
+        let mut switchboard = switchboard();
+        assert!(submit(&mut switchboard, 0, UNSENT_TOKENS_MAX).is_empty());
+        let refused = submit(&mut switchboard, 1, 1).try_recv().unwrap();
+        assert!(matches!(refused, Err(Error::Overloaded(_))), "{refused:?}");
+
+        switchboard.next_frame().unwrap();
+        assert!(submit(&mut switchboard, 2, 1).is_empty());
+    }
+}

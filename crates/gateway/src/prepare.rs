@@ -1,0 +1,102 @@
+//! From what a client asked to a checked request with nothing left open.
+
+use baton_core::{CacheKey, Request, SamplingParams, TokenId};
+use baton_proto::v1;
+use baton_text::{Detokenizer, StopStrings};
+
+use crate::answer::{Answer, Presentation};
+use crate::model::Model;
+use crate::{Error, GenerateRequest, Prompt, Sampling};
+
+/// Ids go into logs and are repeated in responses.
+const REQUEST_ID_BYTES_MAX: usize = 256;
+/// Scopes the prefix cache for requests that have no API key.
+const DEFAULT_TENANT: &str = "default";
+/// Drawn seeds have this many bits, so that they survive a JSON parser that reads doubles.
+const DRAWN_SEED_BITS: u32 = 53;
+
+/// Refuses an id that is too long to repeat.
+pub fn check_request_id(id: &str) -> Result<(), Error> {
+    if id.len() <= REQUEST_ID_BYTES_MAX {
+        return Ok(());
+    }
+    let message =
+        format!("request_id has {} bytes; at most {REQUEST_ID_BYTES_MAX} are allowed", id.len());
+    Err(Error::invalid("request_id", message))
+}
+
+/// The client's id for a request, or a new one.
+pub fn request_id(asked: Option<String>) -> Result<String, Error> {
+    let id = asked.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+    check_request_id(&id)?;
+    Ok(id)
+}
+
+/// An answer that has no tokens yet, to a request that every worker of `model` will find valid.
+pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Error> {
+    let stop_strings = StopStrings::new(&asked.stop, asked.include_stop_str_in_output)
+        .map_err(|error| Error::invalid("stop", error))?;
+    let is_chat = matches!(asked.prompt, Prompt::Chat(_));
+    let prompt = model.encode(asked.prompt).await?;
+
+    let eos_tokens = if asked.ignore_eos { &[][..] } else { &model.eos_tokens };
+    // A worker reports one number of alternatives; the answer cuts each list to what was asked.
+    let alternatives = asked.logprobs.max(asked.prompt_logprobs);
+    let request = Request {
+        max_tokens: asked.max_tokens,
+        min_tokens: asked.min_tokens,
+        stop_tokens: union(asked.stop_token_ids, eos_tokens),
+        sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
+        priority: asked.priority,
+        cache_key: CacheKey::new(DEFAULT_TENANT, &asked.cache_salt),
+        prompt_logprobs: asked.prompt_logprobs.is_some(),
+        ..Request::new(prompt)
+    };
+    request.validate(model.limits()).map_err(|mut invalid| {
+        if invalid.field == "logprobs" && asked.logprobs != alternatives {
+            invalid.field = "prompt_logprobs";
+        }
+        invalid
+    })?;
+
+    // A completion continues its prompt's text, while a chat answer starts a text of its own.
+    let context = if is_chat { &[][..] } else { &request.tokens };
+    let presentation = Presentation {
+        tokenizer: model.tokenizer.clone(),
+        detokenizer: Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens),
+        stop_strings,
+        show_stop_token: asked.include_stop_str_in_output,
+        logprobs: asked.logprobs,
+        prompt_logprobs: asked.prompt_logprobs,
+    };
+    Ok(Answer::new(request, model.card.max_model_len, presentation))
+}
+
+fn union(mut tokens: Vec<TokenId>, more: &[TokenId]) -> Vec<TokenId> {
+    tokens.extend(more);
+    tokens.sort_unstable();
+    tokens.dedup();
+    tokens
+}
+
+/// The client's value goes before the model's, and that before the neutral one.
+fn fill_sampling(
+    asked: Sampling,
+    model: &v1::LinkSamplingDefaults,
+    logprobs: Option<u32>,
+) -> SamplingParams {
+    let neutral = SamplingParams::default();
+    SamplingParams {
+        temperature: asked.temperature.or(model.temperature).unwrap_or(neutral.temperature),
+        top_k: asked.top_k.or(model.top_k).unwrap_or(neutral.top_k),
+        top_p: asked.top_p.or(model.top_p).unwrap_or(neutral.top_p),
+        min_p: asked.min_p.or(model.min_p).unwrap_or(neutral.min_p),
+        repetition_penalty: (asked.repetition_penalty.or(model.repetition_penalty))
+            .unwrap_or(neutral.repetition_penalty),
+        frequency_penalty: asked.frequency_penalty.unwrap_or(neutral.frequency_penalty),
+        presence_penalty: asked.presence_penalty.unwrap_or(neutral.presence_penalty),
+        seed: asked.seed.unwrap_or_else(|| rand::random::<u64>() >> (u64::BITS - DRAWN_SEED_BITS)),
+        logit_bias: asked.logit_bias,
+        logprobs,
+    }
+}
