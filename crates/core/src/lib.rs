@@ -1,22 +1,34 @@
 //! Requests, the KV pool, the scheduler and graph dispatch.
 //! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
 
+mod config;
 mod descriptor;
+mod dispatch;
 mod hash;
 mod ids;
+mod lru;
 pub mod noise;
 mod plan;
+mod pool;
 mod request;
 mod sampling;
+mod scheduler;
 mod validate;
 
+pub use config::{
+    Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
+    reserved_context,
+};
 pub use descriptor::{BatchExecutionDescriptor, BatchMode};
+pub use dispatch::{BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list};
 pub use hash::{CacheKey, PageHash};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
 pub use plan::{Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TokenMask};
+pub use pool::{PageChanges, PoolUsage};
 pub use request::{FinishReason, Request, RequestOutput};
 pub use sampling::{
     LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,
     TOP_LOGPROBS_MAX,
 };
+pub use scheduler::{DecodeFirstScheduler, SchedulerStats};
 pub use validate::{InvalidRequest, RequestLimits};

@@ -78,14 +78,23 @@ pub struct RequestOutput {
 }
 
 impl RequestOutput {
+    /// An output that only says that its request has begun to run.
+    pub fn started(id: RequestId, cached_tokens: u32) -> Self {
+        Self { cached_tokens: Some(cached_tokens), ..Self::empty(id) }
+    }
+
     /// An output that only ends its request.
     pub fn finished(id: RequestId, reason: FinishReason) -> Self {
+        Self { finish: Some(reason), ..Self::empty(id) }
+    }
+
+    fn empty(id: RequestId) -> Self {
         Self {
             id,
             cached_tokens: None,
             prompt_logprobs: Vec::new(),
             tokens: Vec::new(),
-            finish: Some(reason),
+            finish: None,
         }
     }
 }

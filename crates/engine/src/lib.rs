@@ -1,6 +1,14 @@
 //! The step loop, and the contract between it and a device.
 //! Invariant: nothing here knows which device runs the model.
 
+mod complete;
+mod engine;
 mod executor;
+mod step_loop;
 
+pub use complete::{Completion, EngineError};
+pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo, Launch, StepCounts, StepReport};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+pub use step_loop::{
+    Event, RECENT_LAUNCHES_MAX, STALL_LIMIT_DEFAULT, Status, StepLoop, SubmitError, Unavailable,
+};

@@ -1,0 +1,133 @@
+//! The limits that a scheduler works within.
+
+use crate::PAGE_TOKENS;
+
+/// Room for 2,000 prompts of 1,000 tokens, in 8 MiB.
+pub const QUEUED_TOKENS_DEFAULT: u64 = 1 << 21;
+/// Bounds the queue when prompts are so short that their tokens do not.
+pub const QUEUED_REQUESTS_MAX: u32 = 1 << 14;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SchedulerConfig {
+    /// Sequences that run at once, and positions that need logits in one step.
+    pub max_num_seqs: u32,
+    /// Tokens that one step feeds.
+    pub max_num_batched_tokens: u32,
+    /// Prompt and output together. The scheduler lowers it to the size of the pool.
+    pub max_model_len: u32,
+    /// Tokens of the requests that wait. An empty queue takes a prompt of any valid length.
+    pub max_queued_tokens: u64,
+    pub prefix_caching: bool,
+    /// Refuses a context that all sequences could not fill at once, so that none is preempted.
+    pub reserve_kv: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    #[error("{0} must be at least 1")]
+    Zero(&'static str),
+    #[error(
+        "--max-num-batched-tokens is {tokens}, too few for {seqs} sequences to decode in one step; \
+         raise it or lower --max-num-seqs"
+    )]
+    BudgetTooSmall { tokens: u32, seqs: u32 },
+    #[error(
+        "the KV pool is smaller than one page of {PAGE_TOKENS} tokens; raise --kv-cache-tokens"
+    )]
+    EmptyPool,
+    #[error(
+        "--reserve-kv splits a pool of {pool_tokens} tokens over {seqs} sequences, which leaves each \
+         a context of only {share}; lower --max-model-len or --max-num-seqs, or enlarge the pool"
+    )]
+    Overcommitted { pool_tokens: u32, seqs: u32, share: u32 },
+}
+
+/// The requests that wait for a slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    pub requests: u32,
+    pub tokens: u64,
+}
+
+impl Backlog {
+    /// This backlog with one more request.
+    pub fn with(self, tokens: usize) -> Self {
+        Self { requests: self.requests + 1, tokens: self.tokens + tokens as u64 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "the queue is full with {} requests of {} tokens (limits: {QUEUED_REQUESTS_MAX} requests, \
+     {max_queued_tokens} tokens); retry later",
+    backlog.requests,
+    backlog.tokens
+)]
+pub struct QueueFull {
+    pub backlog: Backlog,
+    pub max_queued_tokens: u64,
+}
+
+impl SchedulerConfig {
+    /// With prefix caching and the default queue.
+    pub fn new(max_num_seqs: u32, max_num_batched_tokens: u32, max_model_len: u32) -> Self {
+        Self {
+            max_num_seqs,
+            max_num_batched_tokens,
+            max_model_len,
+            max_queued_tokens: QUEUED_TOKENS_DEFAULT,
+            prefix_caching: true,
+            reserve_kv: false,
+        }
+    }
+
+    /// Checks what can be checked before the size of the pool is known.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        let limits = [
+            ("--max-num-seqs", self.max_num_seqs.into()),
+            ("--max-num-batched-tokens", self.max_num_batched_tokens.into()),
+            ("--max-model-len", self.max_model_len.into()),
+            ("--max-queued-tokens", self.max_queued_tokens),
+        ];
+        if let Some((flag, _)) = limits.into_iter().find(|&(_, limit)| limit == 0) {
+            return Err(ConfigError::Zero(flag));
+        }
+        // A sequence in prefill holds a slot and does not decode, so this leaves it a token.
+        let (tokens, seqs) = (self.max_num_batched_tokens, self.max_num_seqs);
+        if tokens < seqs {
+            return Err(ConfigError::BudgetTooSmall { tokens, seqs });
+        }
+        Ok(())
+    }
+
+    /// Caps the context by the pool, so that any valid request can finish once it runs alone.
+    pub(crate) fn fit_to_pool(mut self, kv_pages: u32) -> Result<Self, ConfigError> {
+        let seqs = self.max_num_seqs;
+        let pool_tokens = reserved_context(kv_pages, 1);
+        let share = reserved_context(kv_pages, seqs);
+        if pool_tokens == 0 {
+            return Err(ConfigError::EmptyPool);
+        }
+        if self.reserve_kv && seqs > 0 && self.max_model_len.max(1) > share {
+            return Err(ConfigError::Overcommitted { pool_tokens, seqs, share });
+        }
+        self.validate()?;
+        self.max_model_len = self.max_model_len.min(pool_tokens);
+        Ok(self)
+    }
+
+    /// Whether a request of `tokens` tokens may join `backlog`.
+    pub fn check_room(&self, backlog: Backlog, tokens: usize) -> Result<(), QueueFull> {
+        let after = backlog.with(tokens);
+        let fits = after.tokens <= self.max_queued_tokens && after.requests <= QUEUED_REQUESTS_MAX;
+        if fits || backlog.requests == 0 {
+            return Ok(());
+        }
+        Err(QueueFull { backlog, max_queued_tokens: self.max_queued_tokens })
+    }
+}
+
+/// The longest context that `max_num_seqs` sequences can all fill at once.
+pub fn reserved_context(kv_pages: u32, max_num_seqs: u32) -> u32 {
+    kv_pages.checked_div(max_num_seqs).unwrap_or(0).saturating_mul(PAGE_TOKENS as u32)
+}

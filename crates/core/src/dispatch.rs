@@ -1,0 +1,112 @@
+//! Which graphs to capture, and which one a step runs in.
+
+use crate::{BatchExecutionDescriptor, BatchMode, StepPlan};
+
+/// Beyond this a step's kernels run long enough to hide their launches, so a graph gains nothing.
+pub const MIXED_GRAPH_TOKENS_MAX: u32 = 512;
+
+/// Graphs for every decode step, and for other steps of up to [`MIXED_GRAPH_TOKENS_MAX`] tokens.
+pub fn capture_list(
+    max_num_seqs: u32,
+    max_num_batched_tokens: u32,
+) -> Vec<BatchExecutionDescriptor> {
+    let decode_sizes = [1, 2, 4].into_iter().chain((8..128).step_by(8)).chain(sizes_from(128));
+    let decode = up_to(decode_sizes, max_num_seqs).map(|rows| BatchExecutionDescriptor {
+        mode: BatchMode::Uniform,
+        num_tokens: rows,
+        num_reqs: rows,
+        uniform_token_count: Some(1),
+    });
+    let mixed_max = max_num_batched_tokens.min(MIXED_GRAPH_TOKENS_MAX);
+    let mixed = up_to(sizes_from(16), mixed_max).map(|num_tokens| BatchExecutionDescriptor {
+        mode: BatchMode::Mixed,
+        num_tokens,
+        num_reqs: num_tokens.min(max_num_seqs),
+        uniform_token_count: None,
+    });
+    decode.chain(mixed).collect()
+}
+
+/// By 16 up to 256, then by 32.
+fn sizes_from(first: u32) -> impl Iterator<Item = u32> {
+    (first..256).step_by(16).chain((256..=u32::MAX).step_by(32))
+}
+
+fn up_to(sizes: impl Iterator<Item = u32>, max: u32) -> impl Iterator<Item = u32> {
+    sizes.take_while(move |&size| size < max).chain([max])
+}
+
+/// A step's size before padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchShape {
+    pub num_tokens: u32,
+    /// The rows, or the positions that need logits if those are more.
+    pub num_reqs: u32,
+    /// Present when every row has this many tokens.
+    pub uniform_token_count: Option<u32>,
+}
+
+impl StepPlan {
+    pub fn shape(&self) -> BatchShape {
+        let mut counts = self.rows.iter().map(|row| row.input.num_tokens());
+        BatchShape {
+            num_tokens: self.num_tokens(),
+            num_reqs: self.num_logits().max(self.rows.len() as u32),
+            uniform_token_count: counts.next().filter(|&first| counts.all(|count| count == first)),
+        }
+    }
+}
+
+impl BatchExecutionDescriptor {
+    /// Runs `shape` with no graph and no padding.
+    pub fn eager(shape: BatchShape) -> Self {
+        Self {
+            mode: BatchMode::Eager,
+            num_tokens: shape.num_tokens,
+            num_reqs: shape.num_reqs,
+            uniform_token_count: None,
+        }
+    }
+
+    /// Whether `shape` can be padded to this.
+    pub fn fits(&self, shape: BatchShape) -> bool {
+        shape.num_tokens <= self.num_tokens
+            && shape.num_reqs <= self.num_reqs
+            && (self.uniform_token_count.is_none()
+                || self.uniform_token_count == shape.uniform_token_count)
+    }
+}
+
+/// Finds the smallest captured descriptor that fits a step.
+#[derive(Clone, Debug)]
+pub struct DispatchTable {
+    /// Smallest first, and uniform before mixed among equals.
+    captured: Vec<BatchExecutionDescriptor>,
+    /// For each number of tokens, the index of the first descriptor with at least as many.
+    first_candidate: Vec<usize>,
+}
+
+impl DispatchTable {
+    pub fn new(mut captured: Vec<BatchExecutionDescriptor>) -> Self {
+        captured.sort_by_key(|graph| (graph.num_tokens, graph.mode != BatchMode::Uniform));
+        let largest = captured.last().map_or(0, |graph| graph.num_tokens);
+        let first_candidate = (0..=largest)
+            .map(|tokens| captured.partition_point(|graph| graph.num_tokens < tokens))
+            .collect();
+        Self { captured, first_candidate }
+    }
+
+    pub fn captured(&self) -> &[BatchExecutionDescriptor] {
+        &self.captured
+    }
+
+    /// Falls back to larger graphs, and only then to an eager step.
+    pub fn dispatch(&self, shape: BatchShape) -> BatchExecutionDescriptor {
+        let candidates = match self.first_candidate.get(shape.num_tokens as usize) {
+            Some(&first) if shape.num_tokens > 0 => &self.captured[first..],
+            _ => &[],
+        };
+        let graph = candidates.iter().copied().find(|graph| graph.fits(shape));
+        graph.unwrap_or(BatchExecutionDescriptor::eager(shape))
+    }
+}

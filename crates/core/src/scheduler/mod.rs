@@ -1,0 +1,248 @@
+//! Picks the work for each step, and takes in its results.
+
+mod pages;
+mod prefill;
+mod queue;
+mod sequence;
+mod slots;
+
+use std::collections::{HashMap, VecDeque};
+
+use self::prefill::Budget;
+use self::queue::{Queue, Turn};
+use self::sequence::{LaunchedRow, Sequence};
+use self::slots::Slots;
+use crate::pool::KvPool;
+use crate::{
+    Backlog, ConfigError, FinishReason, PageChanges, PageHash, PoolUsage, Request, RequestId,
+    RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SchedulerStats {
+    /// Unfinished requests that have a slot.
+    pub running: u32,
+    pub waiting: Backlog,
+    pub pool: PoolUsage,
+    pub preemptions: u64,
+    /// Known tokens that were computed, not found in the cache.
+    pub prefill_tokens: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Waiting(Turn),
+    Running(SlotId),
+}
+
+/// Gives every running sequence its next token, and what is left of the step to prefill.
+///
+/// A step may be scheduled before earlier ones are committed. Steps are committed in order.
+#[derive(Debug)]
+pub struct DecodeFirstScheduler {
+    config: SchedulerConfig,
+    numerics_class: String,
+    pool: KvPool,
+    queue: Queue,
+    slots: Slots,
+    /// Every unfinished request.
+    places: HashMap<RequestId, Place>,
+    in_flight: VecDeque<Vec<LaunchedRow>>,
+    outputs: Vec<RequestOutput>,
+    arrivals: u64,
+    preemptions: u64,
+    prefill_tokens: u64,
+}
+
+impl DecodeFirstScheduler {
+    pub fn new(
+        config: SchedulerConfig,
+        kv_pages: u32,
+        numerics_class: String,
+    ) -> Result<Self, ConfigError> {
+        let config = config.fit_to_pool(kv_pages)?;
+        Ok(Self {
+            numerics_class,
+            pool: KvPool::new(kv_pages),
+            queue: Queue::default(),
+            slots: Slots::new(config.max_num_seqs),
+            places: HashMap::new(),
+            in_flight: VecDeque::new(),
+            outputs: Vec::new(),
+            arrivals: 0,
+            preemptions: 0,
+            prefill_tokens: 0,
+            config,
+        })
+    }
+
+    /// With the context limit as capped by the pool.
+    pub fn config(&self) -> &SchedulerConfig {
+        &self.config
+    }
+
+    pub fn numerics_class(&self) -> &str {
+        &self.numerics_class
+    }
+
+    pub fn stats(&self) -> SchedulerStats {
+        let waiting = self.queue.backlog();
+        SchedulerStats {
+            running: self.places.len() as u32 - waiting.requests,
+            waiting,
+            pool: self.pool.usage(),
+            preemptions: self.preemptions,
+            prefill_tokens: self.prefill_tokens,
+        }
+    }
+
+    pub fn is_unfinished(&self, id: RequestId) -> bool {
+        self.places.contains_key(&id)
+    }
+
+    pub fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    /// Whether there is nothing to schedule, commit or take.
+    pub fn is_idle(&self) -> bool {
+        self.places.is_empty() && self.in_flight.is_empty() && self.outputs.is_empty()
+    }
+
+    /// Every cached page, by [`PageHash::prefix`].
+    pub fn cached_pages(&self) -> Vec<u64> {
+        self.pool.cached_prefixes()
+    }
+
+    /// Queues a request that has passed [`Request::validate`] and [`SchedulerConfig::check_room`],
+    /// under an id that no unfinished request has.
+    pub fn submit(&mut self, id: RequestId, request: Request) {
+        assert!(!self.is_unfinished(id), "{id:?} is in use");
+        let SchedulerConfig { prefix_caching, max_model_len, .. } = self.config;
+        let root = prefix_caching.then(|| PageHash::root(&self.numerics_class, request.cache_key));
+        self.arrivals += 1;
+        let sequence = Sequence::new(id, request, self.arrivals, root, max_model_len);
+        match sequence.finished_on_arrival(max_model_len) {
+            Some(output) => self.outputs.push(output),
+            None => self.enqueue(Box::new(sequence)),
+        }
+    }
+
+    fn enqueue(&mut self, sequence: Box<Sequence>) {
+        self.places.insert(sequence.id, Place::Waiting(sequence.turn));
+        self.queue.push(sequence);
+    }
+
+    /// Ends a request, unless it has ended. No later plan has a row for it.
+    pub fn cancel(&mut self, id: RequestId) {
+        match self.places.remove(&id) {
+            None => return,
+            Some(Place::Waiting(turn)) => drop(self.queue.remove(turn)),
+            Some(Place::Running(slot)) => {
+                self.slots[slot].end();
+                self.vacate_if_spent(slot);
+            }
+        }
+        self.outputs.push(RequestOutput::finished(id, FinishReason::Cancelled));
+    }
+
+    /// Plans the next step, or returns `None` if nothing can run until a step is committed or a
+    /// request arrives.
+    pub fn schedule(&mut self) -> Option<StepPlan> {
+        if !self.reserve_decodes() {
+            return None;
+        }
+        let running = self.slots.order().len();
+        let mut plan = StepPlan { rows: Vec::with_capacity(running), ..StepPlan::default() };
+        for rank in 0..running {
+            let slot = self.slots.order()[rank];
+            if self.slots[slot].decodes() {
+                self.slots[slot].launch_decode(slot, &mut plan);
+            }
+        }
+        let decodes = plan.rows.len() as u32;
+        let budget = Budget {
+            tokens: self.config.max_num_batched_tokens - decodes,
+            logits: self.config.max_num_seqs - decodes,
+        };
+        self.plan_prefill(budget, &mut plan);
+        if plan.rows.is_empty() {
+            return None;
+        }
+        self.in_flight.push_back(plan.rows.iter().map(LaunchedRow::from).collect());
+        Some(plan)
+    }
+
+    /// Finds a page for each decode that needs one, preempting from the junior end if it must.
+    ///
+    /// Returns false instead while a step is in flight. That step pins the victim's pages, and may
+    /// free enough by itself.
+    fn reserve_decodes(&mut self) -> bool {
+        let mut rank = 0;
+        while let Some(&slot) = self.slots.order().get(rank) {
+            if self.slots[slot].reserve_decode(&mut self.pool) {
+                rank += 1;
+            } else if self.in_flight.is_empty() {
+                self.preempt_most_junior();
+            } else {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn preempt_most_junior(&mut self) {
+        let slot = *self.slots.order().last().expect("some sequence wants a page");
+        let mut sequence = self.slots.remove(slot);
+        sequence.release_pages(&mut self.pool);
+        sequence.turn.fresh = false;
+        self.preemptions += 1;
+        self.enqueue(sequence);
+    }
+
+    /// Takes in the results of the oldest step in flight. Returns how the cache has changed since
+    /// the commit before.
+    pub fn commit(&mut self, step: StepOutput) -> PageChanges {
+        let rows = self.in_flight.pop_front().expect("a step is in flight");
+        assert_eq!(step.rows.len(), rows.len(), "the executor must return every row of a step");
+        self.outputs.reserve(rows.len());
+        for (row, result) in rows.into_iter().zip(step.rows) {
+            let sequence = &mut self.slots[row.slot];
+            let output = sequence.commit(row, result, &mut self.pool, self.config.max_model_len);
+            if let Some(output) = output {
+                if output.finish.is_some() {
+                    sequence.end();
+                    self.places.remove(&output.id);
+                }
+                self.outputs.push(output);
+            }
+            self.vacate_if_spent(row.slot);
+        }
+        self.pool.take_changes()
+    }
+
+    fn vacate_if_spent(&mut self, slot: SlotId) {
+        if self.slots[slot].is_spent() {
+            self.slots.remove(slot).release_pages(&mut self.pool);
+        }
+    }
+
+    /// What has happened to requests since the last call, in order.
+    pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// Panics if the books do not balance. It visits every page, so it is for tests and simulation.
+    pub fn assert_consistent(&self) {
+        let held = self.slots.iter().flat_map(|(_, sequence)| sequence.pages()).copied();
+        self.pool.assert_consistent(held);
+        self.queue.assert_consistent();
+        assert!(self.slots.iter().is_sorted_by_key(|(_, sequence)| sequence.seniority()));
+        for (slot, sequence) in self.slots.iter() {
+            let unfinished =
+                matches!(self.places.get(&sequence.id), Some(&Place::Running(at)) if at == slot);
+            let in_flight = self.in_flight.iter().flatten().any(|row| row.slot == slot);
+            assert!(unfinished || in_flight, "{slot:?} is held for nothing");
+        }
+    }
+}

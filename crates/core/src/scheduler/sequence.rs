@@ -1,0 +1,260 @@
+//! One request's progress: what it has launched, and what has come back.
+
+use std::ops::Range;
+
+use super::pages::{PageTable, pages_for};
+use super::prefill::Budget;
+use super::queue::Turn;
+use crate::pool::KvPool;
+use crate::{
+    PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId,
+    StepPlan, TokenId,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Known tokens are left to feed, or the sequence waits.
+    Prefill,
+    /// Each row feeds the token that the row before it sampled.
+    Decode,
+    /// The last output is out. Slot and pages are held for the rows still in flight.
+    Ended,
+}
+
+/// What the scheduler remembers of a row until its step is collected.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LaunchedRow {
+    pub slot: SlotId,
+    end: u32,
+    scores: usize,
+    sample: bool,
+}
+
+impl From<&Row> for LaunchedRow {
+    fn from(row: &Row) -> Self {
+        Self {
+            slot: row.slot,
+            end: row.input.end_max(),
+            scores: row.score.len(),
+            sample: row.sample,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Sequence {
+    pub id: RequestId,
+    pub turn: Turn,
+    /// Its tokens grow as steps are collected.
+    request: Request,
+    /// No token is sampled for this position or a later one.
+    final_len: u32,
+    table: PageTable,
+    phase: Phase,
+    /// Positions that came from the cache or are in a launched step.
+    launched: u32,
+    rows_in_flight: u8,
+    /// The prompt positions whose logits have yet to score the token after them.
+    unscored: Range<u32>,
+    /// Whether the slot has this sequence's sampling settings.
+    set_up: bool,
+    /// Whether it has ever had a slot.
+    started: bool,
+}
+
+impl Sequence {
+    pub fn new(
+        id: RequestId,
+        request: Request,
+        arrival: u64,
+        root: Option<PageHash>,
+        max_model_len: u32,
+    ) -> Self {
+        let final_len = match request.finish_reason(max_model_len) {
+            Some(_) => request.tokens.len() as u32,
+            None => request.final_len(max_model_len),
+        };
+        Self {
+            id,
+            turn: Turn { priority: request.priority, fresh: request.output().is_empty(), arrival },
+            final_len,
+            table: PageTable::new(root),
+            phase: Phase::Prefill,
+            launched: 0,
+            rows_in_flight: 0,
+            unscored: 0..if request.prompt_logprobs { request.prompt_len - 1 } else { 0 },
+            set_up: false,
+            started: false,
+            request,
+        }
+    }
+
+    pub fn tokens(&self) -> &[TokenId] {
+        &self.request.tokens
+    }
+
+    pub fn pages(&self) -> &[PageId] {
+        self.table.pages()
+    }
+
+    /// The last by this key is preempted first.
+    pub fn seniority(&self) -> (i32, u64) {
+        (self.turn.priority, self.turn.arrival)
+    }
+
+    /// False for a request that arrived complete, which at most has a prompt to score.
+    fn generates(&self) -> bool {
+        self.tokens().len() < self.final_len as usize
+    }
+
+    /// Known tokens that are left to feed.
+    pub fn prefill_left(&self) -> u32 {
+        match self.phase {
+            Phase::Prefill if self.generates() => self.tokens().len() as u32 - self.launched,
+            Phase::Prefill => self.unscored.end - self.launched,
+            Phase::Decode | Phase::Ended => 0,
+        }
+    }
+
+    /// False as soon as the row that reaches the length limit is launched.
+    pub fn decodes(&self) -> bool {
+        self.phase == Phase::Decode && self.launched + 1 < self.final_len
+    }
+
+    /// Whether it may yet need another page. The last token is never fed.
+    pub fn may_grow(&self) -> bool {
+        self.phase != Phase::Ended && self.pages().len() < pages_for(self.final_len - 1)
+    }
+
+    /// Whether it has ended and no step touches its slot or pages.
+    pub fn is_spent(&self) -> bool {
+        self.phase == Phase::Ended && self.rows_in_flight == 0
+    }
+
+    pub fn end(&mut self) {
+        self.phase = Phase::Ended;
+    }
+
+    /// Takes the pages for all known tokens, so that prefill never runs out of them.
+    pub fn acquire_pages(&mut self, pool: &mut KvPool, headroom: usize) -> bool {
+        // A position that needs logits must be fed, whatever the cache has.
+        let positions = self.prefill_left();
+        let reusable = if self.unscored.is_empty() { positions - 1 } else { self.unscored.start };
+        let reusable = &self.request.tokens[..reusable as usize];
+        let cached = self.table.acquire(pool, reusable, positions, headroom);
+        self.launched = cached.unwrap_or(0);
+        cached.is_some()
+    }
+
+    /// The output that announces the start, unless this is a return from preemption.
+    pub fn start(&mut self) -> Option<RequestOutput> {
+        let first = !std::mem::replace(&mut self.started, true);
+        first.then(|| RequestOutput::started(self.id, self.launched))
+    }
+
+    /// Gives up all pages, and is then ready to start over from its tokens.
+    pub fn release_pages(&mut self, pool: &mut KvPool) {
+        assert_eq!(self.rows_in_flight, 0, "pages outlive the steps that touch them");
+        self.table.release(pool);
+        (self.phase, self.launched, self.set_up) = (Phase::Prefill, 0, false);
+    }
+
+    /// Makes room for the next decode row, if there is one and the pool allows.
+    pub fn reserve_decode(&mut self, pool: &mut KvPool) -> bool {
+        !self.decodes() || self.table.grow(pool, self.launched + 1)
+    }
+
+    pub fn launch_decode(&mut self, slot: SlotId, plan: &mut StepPlan) {
+        let input = RowInput::Pending { position_max: self.launched };
+        self.launch(slot, input, Vec::new(), true, plan);
+    }
+
+    /// The cost of the longest prefill chunk that fits `budget`, which has some of everything.
+    pub fn chunk_cost(&self, budget: Budget) -> Budget {
+        let left = self.prefill_left();
+        let (limit, scores) = if self.unscored.is_empty() {
+            (left, 0)
+        } else if self.launched < self.unscored.start {
+            // Scores start at a row's first token, so a preempted sequence first catches up.
+            (self.unscored.start - self.launched, 0)
+        } else {
+            (left.min(budget.logits), self.unscored.len() as u32)
+        };
+        let tokens = limit.min(budget.tokens);
+        let sample = tokens == left && self.generates();
+        Budget { tokens, logits: scores.min(tokens) + u32::from(sample) }
+    }
+
+    /// Adds the longest prefill chunk that fits `budget` to the plan, and returns its cost.
+    pub fn launch_chunk(&mut self, slot: SlotId, budget: Budget, plan: &mut StepPlan) -> Budget {
+        let cost = self.chunk_cost(budget);
+        let sample = cost.tokens == self.prefill_left() && self.generates();
+        let scores = cost.logits - u32::from(sample);
+        let ahead = &self.tokens()[self.launched as usize..];
+        let score = ahead[1..][..scores as usize].to_vec();
+        let tokens = ahead[..cost.tokens as usize].to_vec();
+        self.unscored.start += scores;
+        self.launch(slot, RowInput::Chunk { start: self.launched, tokens }, score, sample, plan);
+        cost
+    }
+
+    fn launch(
+        &mut self,
+        slot: SlotId,
+        input: RowInput,
+        score: Vec<TokenId>,
+        sample: bool,
+        plan: &mut StepPlan,
+    ) {
+        self.launched = input.end_max();
+        self.rows_in_flight += 1;
+        if sample {
+            self.phase = Phase::Decode;
+        }
+        let (first_new_page, new_pages) = self.table.send(self.launched);
+        let row = Row { slot, input, first_new_page, new_pages, score, sample };
+        if !self.set_up && row.num_logits() > 0 {
+            self.set_up = true;
+            let Request { sampling, tokens, prompt_len, stop_tokens, min_tokens, .. } =
+                &self.request;
+            plan.setups.push(slot, sampling, tokens, *prompt_len, stop_tokens, *min_tokens);
+        }
+        plan.rows.push(row);
+    }
+
+    /// Takes in a collected row. An ended sequence discards the result, but its pages are cached.
+    pub fn commit(
+        &mut self,
+        row: LaunchedRow,
+        result: RowOutput,
+        pool: &mut KvPool,
+        max_model_len: u32,
+    ) -> Option<RequestOutput> {
+        assert_eq!(
+            (result.scores.len(), result.tokens.len()),
+            (row.scores, usize::from(row.sample)),
+            "the executor must return the scores and tokens that a row asks for"
+        );
+        self.rows_in_flight -= 1;
+        let computed = self.tokens().len().min(row.end as usize);
+        self.table.publish(pool, &self.request.tokens[..computed]);
+        if self.phase == Phase::Ended || (row.scores == 0 && !row.sample) {
+            return None;
+        }
+        self.request.tokens.extend(result.tokens.iter().map(|token| token.id));
+        let prompt_done = row.end + 1 >= self.request.prompt_len;
+        Some(RequestOutput {
+            id: self.id,
+            cached_tokens: None,
+            prompt_logprobs: result.scores,
+            tokens: result.tokens,
+            finish: self.request.finish_reason(max_model_len).filter(|_| prompt_done),
+        })
+    }
+
+    /// The last output of a request that arrived with nothing left to compute.
+    pub fn finished_on_arrival(&self, max_model_len: u32) -> Option<RequestOutput> {
+        let reason = self.request.finish_reason(max_model_len)?;
+        self.unscored.is_empty().then(|| RequestOutput::finished(self.id, reason))
+    }
+}
