@@ -1,0 +1,7 @@
+//! The crate as a gateway uses it, against what `make_reference.py` recorded from transformers.
+
+mod decoding;
+mod files;
+mod reference;
+mod stop;
+mod templates;
