@@ -1,3 +1,40 @@
 //! Development chores.
 
-fn main() {}
+mod check;
+mod shell;
+mod tools;
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::tools::Tools;
+
+/// Development chores. The tools that they need are installed under target/tools on first use.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Runs the lints, then every test that needs no GPU.
+    Test,
+    /// Runs rustfmt, clippy, ruff and mypy.
+    Lint,
+    /// Runs a command with the tools at hand, such as `cargo test -p baton-tests`.
+    Exec {
+        program: OsString,
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Chore::parse() {
+        Chore::Test => {
+            let tools = Tools::install()?;
+            check::lint(&tools)?;
+            check::test(&tools)
+        }
+        Chore::Lint => check::lint(&Tools::install()?),
+        Chore::Exec { program, args } => shell::run(Tools::install()?.command(program).args(args)),
+    }
+}

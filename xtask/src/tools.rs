@@ -1,0 +1,100 @@
+//! Installs, under the target folder, what the checks need beyond Rust.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+
+use crate::shell::{output, root, run, target_dir};
+
+/// Programs that the tests start, each with the conda-forge package that has it.
+const PROGRAMS: &[(&str, &str)] = &[("grpcurl", "grpcurl")];
+
+/// An environment in which the installed tools are found.
+pub struct Tools {
+    path: OsString,
+    library_path: OsString,
+}
+
+impl Tools {
+    /// Installs whatever is missing; with everything in place this needs no network.
+    pub fn install() -> Result<Self> {
+        let home = target_dir()?.join("tools");
+        let venv = home.join("python");
+        install_python_packages(&venv)?;
+
+        let mut folders = vec![venv.join("bin")];
+        for (program, package) in PROGRAMS {
+            if !is_on_path(program) {
+                folders.push(install_program(program, package, &home.join(program))?);
+            }
+        }
+        Ok(Self {
+            path: prepend(folders, "PATH")?,
+            library_path: prepend(vec![nvrtc_folder(&venv)?], "LD_LIBRARY_PATH")?,
+        })
+    }
+
+    /// A command that runs in the repository's root, and finds the tools.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(root());
+        command.env("PATH", &self.path).env("LD_LIBRARY_PATH", &self.library_path);
+        command
+    }
+}
+
+fn install_python_packages(venv: &Path) -> Result<()> {
+    let requirements = root().join("xtask/requirements.txt");
+    // Written last, so that an interrupted install starts over. A venv cannot be moved, so its
+    // path is part of what must match.
+    let receipt = venv.join("installed.txt");
+    let wanted = format!("{}\n{}", venv.display(), fs::read_to_string(&requirements)?);
+    let python = venv.join("bin/python");
+    if python.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(venv))
+        .context("the checks need Python 3.11 or later with its venv module (python3-venv)")?;
+    let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r"];
+    run(Command::new(python).args(install).arg(requirements))?;
+    Ok(fs::write(receipt, wanted)?)
+}
+
+/// Where the NVRTC wheel keeps its libraries, with which kernels compile without a GPU.
+fn nvrtc_folder(venv: &Path) -> Result<PathBuf> {
+    let script = "import sysconfig; print(sysconfig.get_path('platlib'))";
+    let packages = output(Command::new(venv.join("bin/python")).args(["-c", script]))?;
+    Ok(Path::new(&packages).join("nvidia/cu13/lib"))
+}
+
+/// Returns the folder that holds `program`.
+fn install_program(program: &str, package: &str, prefix: &Path) -> Result<PathBuf> {
+    let folder = prefix.join("bin");
+    if folder.join(program).exists() {
+        return Ok(folder);
+    }
+    if !is_on_path("micromamba") {
+        bail!(
+            "the tests need {program}; put it on PATH, or install micromamba, with which it is \
+             fetched from conda-forge"
+        );
+    }
+    let create = ["create", "--yes", "--quiet", "--channel", "conda-forge", package, "--prefix"];
+    run(Command::new("micromamba").args(create).arg(prefix))?;
+    Ok(folder)
+}
+
+fn is_on_path(program: &str) -> bool {
+    folders_in("PATH").iter().any(|folder| folder.join(program).is_file())
+}
+
+fn prepend(folders: Vec<PathBuf>, variable: &str) -> Result<OsString> {
+    Ok(env::join_paths([folders, folders_in(variable)].concat())?)
+}
+
+fn folders_in(variable: &str) -> Vec<PathBuf> {
+    env::var_os(variable).iter().flat_map(env::split_paths).collect()
+}
