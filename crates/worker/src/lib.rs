@@ -1,1 +1,11 @@
 //! The engine behind gRPC.
+//! Invariant: it sees token ids, never text, and nothing on a link can block the step loop.
+
+mod describe;
+mod link;
+mod metrics;
+mod requests;
+mod worker;
+
+pub use baton_engine::STALL_LIMIT_DEFAULT;
+pub use worker::{ModelCard, Worker};

@@ -1,0 +1,181 @@
+//! The task that serves one gateway's stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_core::PageChanges;
+use baton_engine::{Event, Unavailable};
+use baton_proto::link::{HEARTBEAT_INTERVAL, PROTOCOL_VERSION};
+use baton_proto::v1::{self, gateway_frame, worker_frame};
+use tokio::sync::{broadcast, mpsc};
+use tokio::time::{self, Instant};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use crate::requests::Requests;
+use crate::{Worker, describe};
+
+/// Frames that may wait for the transport.
+const FRAMES_MAX: usize = 64;
+/// A gateway that takes no frame for this long loses its link.
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a new link may take to say which version it speaks.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Frame = Result<v1::WorkerFrame, Status>;
+pub(crate) type Frames = ReceiverStream<Frame>;
+
+/// Serves a link until either end gives up, and returns the frames for the gateway.
+pub(crate) fn spawn(worker: Worker, inbound: Streaming<v1::GatewayFrame>) -> Frames {
+    let (outbound, frames) = mpsc::channel(FRAMES_MAX + 1);
+    // The reason for the end has a place even when the queue is full.
+    let last_word = outbound.clone().try_reserve_owned().expect("a new channel has room");
+    let link = Link {
+        requests: Requests::new(Arc::clone(&worker.step_loop)),
+        events: worker.events.subscribe(),
+        worker,
+        inbound,
+        outbound,
+        knows_pages: false,
+        last_sent: Instant::now(),
+    };
+    tokio::spawn(async move {
+        if let Err(status) = link.serve().await {
+            tracing::debug!(code = ?status.code(), reason = status.message(), "a link has ended");
+            last_word.send(Err(status));
+        }
+    });
+    ReceiverStream::new(frames)
+}
+
+struct Link {
+    worker: Worker,
+    requests: Requests,
+    events: broadcast::Receiver<Arc<Event>>,
+    inbound: Streaming<v1::GatewayFrame>,
+    outbound: mpsc::Sender<Frame>,
+    /// Whether the gateway has been sent the cached pages, which later changes build on.
+    knows_pages: bool,
+    last_sent: Instant,
+}
+
+impl Link {
+    async fn serve(mut self) -> Result<(), Status> {
+        self.greet().await?;
+        let worker = self.worker.clone();
+        let mut ended = std::pin::pin!(worker.ended());
+        loop {
+            tokio::select! {
+                frame = self.inbound.message() => match frame? {
+                    Some(frame) => self.on_frame(frame).await?,
+                    None => return Ok(()),
+                },
+                event = self.events.recv() => {
+                    let event = event.map_err(|_| slow_gateway())?;
+                    self.on_event(&event).await?;
+                }
+                () = time::sleep_until(self.last_sent + HEARTBEAT_INTERVAL) => {
+                    self.send_update(Vec::new(), PageChanges::default()).await?;
+                }
+                reason = &mut ended => return self.on_ended(reason).await,
+                () = self.outbound.closed() => return Ok(()),
+            }
+        }
+    }
+
+    async fn greet(&mut self) -> Result<(), Status> {
+        let first = time::timeout(OPEN_TIMEOUT, self.inbound.message()).await;
+        let first = first.unwrap_or(Ok(None))?.and_then(|frame| frame.kind);
+        let Some(gateway_frame::Kind::Open(v1::LinkOpen { protocol_version })) = first else {
+            return Err(Status::invalid_argument("a link must start with an open frame"));
+        };
+        if protocol_version != PROTOCOL_VERSION {
+            return Err(Status::failed_precondition(format!(
+                "the gateway speaks link protocol {protocol_version} and the worker \
+                 {PROTOCOL_VERSION}; run the same release on both"
+            )));
+        }
+        if let Err(problem) = self.worker.liveness() {
+            return Err(Status::unavailable(problem));
+        }
+        self.worker.step_loop.request_cached_pages();
+        self.send(worker_frame::Kind::Hello(self.worker.hello())).await
+    }
+
+    async fn on_frame(&mut self, frame: v1::GatewayFrame) -> Result<(), Status> {
+        match frame.kind {
+            Some(gateway_frame::Kind::Submit(request)) => {
+                let answer = self.requests.submit(request)?;
+                self.send_update(vec![answer], PageChanges::default()).await
+            }
+            Some(gateway_frame::Kind::Cancel(id)) => {
+                self.requests.cancel(id);
+                Ok(())
+            }
+            Some(gateway_frame::Kind::Open(_)) | None => {
+                Err(Status::invalid_argument("an open link takes only submit and cancel frames"))
+            }
+        }
+    }
+
+    async fn on_event(&mut self, event: &Event) -> Result<(), Status> {
+        match event {
+            Event::Step { began, report } => {
+                let outputs = report.outputs.iter();
+                let outputs = outputs.filter_map(|next| self.requests.translate(next, *began));
+                let outputs = outputs.collect();
+                let pages = self.knows_pages.then(|| report.pages.clone());
+                self.send_update(outputs, pages.unwrap_or_default()).await
+            }
+            Event::CachedPages(pages) if !self.knows_pages => {
+                self.knows_pages = true;
+                let pages = PageChanges { lost: Vec::new(), gained: pages.clone() };
+                self.send_update(Vec::new(), pages).await
+            }
+            Event::CachedPages(_) | Event::Ended(_) => Ok(()),
+        }
+    }
+
+    /// Delivers what the step loop did before it ended, and fails the rest.
+    async fn on_ended(&mut self, reason: Unavailable) -> Result<(), Status> {
+        while let Ok(event) = self.events.try_recv() {
+            self.on_event(&event).await?;
+        }
+        let status = Status::unavailable(reason.to_string());
+        let failures = self.requests.fail_all(&status);
+        self.send_update(failures, PageChanges::default()).await?;
+        Err(status)
+    }
+
+    async fn send_update(
+        &mut self,
+        outputs: Vec<v1::LinkOutput>,
+        pages: PageChanges,
+    ) -> Result<(), Status> {
+        let status = self.worker.step_loop.status();
+        let update = v1::LinkUpdate {
+            outputs,
+            load: Some(describe::load(&status.stats)),
+            pages_gained: pages.gained,
+            pages_lost: pages.lost,
+            busy_millis: status.busy_for.as_millis() as u64,
+            stalled: matches!(status.problem, Some(Unavailable::Stalled(_))),
+        };
+        self.send(worker_frame::Kind::Update(update)).await
+    }
+
+    async fn send(&mut self, kind: worker_frame::Kind) -> Result<(), Status> {
+        let frame = Ok(v1::WorkerFrame { kind: Some(kind) });
+        self.outbound.send_timeout(frame, SEND_TIMEOUT).await.map_err(|error| match error {
+            mpsc::error::SendTimeoutError::Timeout(_) => slow_gateway(),
+            mpsc::error::SendTimeoutError::Closed(_) => Status::cancelled("the gateway has gone"),
+        })?;
+        self.last_sent = Instant::now();
+        Ok(())
+    }
+}
+
+fn slow_gateway() -> Status {
+    tracing::warn!("dropping the link of a gateway that does not keep up with it");
+    Status::resource_exhausted("the gateway fell behind in reading its link; open another")
+}

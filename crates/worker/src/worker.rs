@@ -1,0 +1,147 @@
+//! A running step loop, and the services in front of it.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_core::TokenId;
+use baton_engine::{Engine, Event, StepLoop, Unavailable};
+use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
+use baton_proto::v1;
+use baton_proto::v1::worker_server::WorkerServer;
+use prometheus_client::registry::Registry;
+use tokio::sync::{broadcast, watch};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::metrics::Metrics;
+use crate::{describe, link};
+
+/// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
+const EVENTS_MAX: usize = 8192;
+
+/// What a gateway needs to know of the model, beyond what the engine does.
+#[derive(Clone, Debug, Default)]
+pub struct ModelCard {
+    pub name: String,
+    /// The model's end-of-sequence tokens.
+    pub stop_tokens: Vec<TokenId>,
+    pub sampling_defaults: v1::LinkSamplingDefaults,
+    /// The tokenizer's and the chat template's files, by name.
+    pub text_files: HashMap<String, Vec<u8>>,
+}
+
+/// A handle; the step loop stops when the last one is dropped.
+#[derive(Clone)]
+pub struct Worker {
+    card: Arc<ModelCard>,
+    pub(crate) step_loop: Arc<StepLoop>,
+    /// Every link hears every step and picks out its own requests.
+    pub(crate) events: broadcast::Sender<Arc<Event>>,
+    ended: watch::Sender<Option<Unavailable>>,
+}
+
+impl Worker {
+    /// Gives `engine` its thread and registers the worker's metrics.
+    pub fn start(
+        engine: Engine,
+        card: ModelCard,
+        stall_limit: Duration,
+        registry: &mut Registry,
+    ) -> io::Result<Self> {
+        let events = broadcast::Sender::new(EVENTS_MAX);
+        let ended = watch::Sender::new(None);
+        let listener = {
+            let (events, ended) = (events.clone(), ended.clone());
+            move |event| match event {
+                Event::Ended(reason) => drop(ended.send_replace(Some(reason))),
+                // An error only says that no link is open.
+                event => drop(events.send(Arc::new(event))),
+            }
+        };
+        let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
+        registry.register_collector(Box::new(Metrics(Arc::downgrade(&step_loop))));
+        Ok(Self { card: Arc::new(card), step_loop, events, ended })
+    }
+
+    pub fn link_service(&self) -> WorkerServer<Self> {
+        WorkerServer::new(self.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX)
+    }
+
+    pub fn describe(&self) -> v1::DescribeWorkerResponse {
+        describe::describe(&self.card.name, &self.step_loop)
+    }
+
+    /// Fails while the step loop is stuck, and once it has ended.
+    pub fn liveness(&self) -> Result<(), String> {
+        self.step_loop.status().problem.map_or(Ok(()), |problem| Err(problem.to_string()))
+    }
+
+    /// Fails the unfinished requests and ends every link, then blocks until the executor is dropped
+    /// or the step loop is past its stall limit.
+    pub fn stop(&self) {
+        self.ended.send_replace(Some(self.step_loop.stop()));
+        self.step_loop.join();
+    }
+
+    /// Resolves with the cause when the step loop dies; never after a clean stop.
+    pub async fn failed(&self) -> String {
+        match self.ended().await {
+            Unavailable::Stopped => std::future::pending().await,
+            reason => reason.to_string(),
+        }
+    }
+
+    pub(crate) async fn ended(&self) -> Unavailable {
+        let mut ended = self.ended.subscribe();
+        let reason = ended.wait_for(Option::is_some).await;
+        reason.ok().and_then(|reason| reason.clone()).unwrap_or(Unavailable::Stopped)
+    }
+
+    pub(crate) fn hello(&self) -> v1::LinkHello {
+        let info = self.step_loop.info();
+        v1::LinkHello {
+            protocol_version: PROTOCOL_VERSION,
+            model: self.card.name.clone(),
+            fingerprint: info.fingerprint.clone(),
+            numerics_class: info.numerics_class.clone(),
+            max_model_len: info.scheduler.max_model_len,
+            vocab_size: info.vocab_size,
+            max_num_seqs: info.scheduler.max_num_seqs,
+            stop_token_ids: self.card.stop_tokens.clone(),
+            sampling_defaults: Some(self.card.sampling_defaults),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl v1::worker_server::Worker for Worker {
+    type LinkStream = link::Frames;
+
+    async fn link(
+        &self,
+        request: Request<Streaming<v1::GatewayFrame>>,
+    ) -> Result<Response<link::Frames>, Status> {
+        Ok(Response::new(link::spawn(self.clone(), request.into_inner())))
+    }
+
+    async fn get_text_files(
+        &self,
+        _: Request<v1::GetTextFilesRequest>,
+    ) -> Result<Response<v1::GetTextFilesResponse>, Status> {
+        Ok(Response::new(v1::GetTextFilesResponse {
+            files: self.card.text_files.clone(),
+            fingerprint: self.step_loop.info().fingerprint.clone(),
+        }))
+    }
+}
+
+#[tonic::async_trait]
+impl v1::debug_server::Debug for Worker {
+    async fn describe_worker(
+        &self,
+        _: Request<v1::DescribeWorkerRequest>,
+    ) -> Result<Response<v1::DescribeWorkerResponse>, Status> {
+        Ok(Response::new(self.describe()))
+    }
+}
