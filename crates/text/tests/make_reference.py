@@ -15,7 +15,7 @@ SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 CORPUS = ["the quick brown fox, the lazy dog", "naïve café 1, 2, 3", "one  two\nthree"]
 TEXTS = [*CORPUS, "", " leading", "trailing ", "🦀 and 日本語", "real \ufffd mark", "a</s>b <s> c"]
 
-TOOL = {"z": "a<b & 'é'", "a": [1, 2], "e": [{}, []], "n": None, "t": True, "s": '"\\\n\x01\x7f🦀'}
+TOOL: dict[str, Any] = {"z": "a<b & 'é'", "a": [1, 2], "e": [{}, []], "n": None, "t": True, "s": '"\\\n\x01\x7f🦀'}
 FLOATS = [1.0, 0.1, -2.5e-5, 1e-4, 1e15, 1e16, 1.5e300]
 MESSAGES = [
     {"role": "system", "content": "  Be brief. "},

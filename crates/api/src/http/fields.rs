@@ -1,0 +1,103 @@
+//! Reads a JSON body field by field, so that every error names the field at fault.
+
+use std::collections::BTreeMap;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::error::ApiError;
+
+/// Room for a prompt of several million tokens, as text or as ids.
+pub(super) const BODY_BYTES_MAX: usize = 32 << 20;
+
+/// The fields of a request's body. A `null` counts as absent, and unknown fields are ignored.
+pub(super) struct Fields(BTreeMap<String, Box<RawValue>>);
+
+impl<S: Send + Sync> FromRequest<S> for Fields {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        match Bytes::from_request(request, state).await {
+            Ok(body) => Self::parse(&body),
+            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+                let limit = BODY_BYTES_MAX >> 20;
+                let message = format!("the body is over the limit of {limit} MiB; shorten it");
+                Err(ApiError::new(rejection.status(), message))
+            }
+            Err(rejection) => Err(ApiError::new(rejection.status(), rejection.body_text())),
+        }
+    }
+}
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let mut json = serde_json::Deserializer::from_slice(body);
+        let fields = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+            match error.path().iter().next() {
+                Some(serde_path_to_error::Segment::Map { key }) => {
+                    ApiError::invalid(key, malformed_field(key, body, error.inner()))
+                }
+                _ => malformed_body(error.inner()),
+            }
+        })?;
+        json.end().map_err(|error| malformed_body(&error))?;
+        Ok(Self(fields))
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {
+        let Some(raw) = self.0.get(name) else { return Ok(None) };
+        serde_path_to_error::deserialize(&**raw).map_err(|error| {
+            let param = match error.path().to_string() {
+                path if path == "." => name.to_owned(),
+                path if path.starts_with('[') => format!("{name}{path}"),
+                path => format!("{name}.{path}"),
+            };
+            // The position counts from the start of the field, and would mislead.
+            let reason = error.inner().to_string();
+            let reason = reason.rsplit_once(" at line ").map_or(&*reason, |(reason, _)| reason);
+            ApiError::invalid(&param, format!("{param}: {reason}"))
+        })
+    }
+
+    pub fn or_default<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T, ApiError> {
+        Ok(self.optional(name)?.unwrap_or_default())
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, ApiError> {
+        self.optional(name)?.ok_or_else(|| ApiError::invalid(name, format!("{name} is required")))
+    }
+
+    /// Refuses each of `options` that is set to anything but one of its harmless values.
+    pub fn refuse(&self, options: &[(&str, &[&str])]) -> Result<(), ApiError> {
+        for &(name, harmless) in options {
+            let Some(value) = self.optional::<Value>(name)? else { continue };
+            if !harmless.contains(&value.to_string().as_str()) {
+                let message = match harmless.first() {
+                    Some(harmless) => format!("{name} is supported only as {harmless}; remove it"),
+                    None => format!("{name} is not supported; remove it"),
+                };
+                return Err(ApiError::unsupported(name, message));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn malformed_body(error: &serde_json::Error) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {error}"))
+}
+
+/// Python writes `NaN` and `Infinity` into JSON, where a parser only sees a stray letter.
+fn malformed_field(name: &str, body: &[u8], error: &serde_json::Error) -> String {
+    let line = body.split(|&byte| byte == b'\n').nth(error.line().saturating_sub(1));
+    let rest = line.and_then(|line| line.get(error.column().saturating_sub(1)..)).unwrap_or(&[]);
+    match ["NaN", "Infinity"].into_iter().find(|word| rest.starts_with(word.as_bytes())) {
+        Some(word) => format!("{name} must be a finite number, not {word}"),
+        None => format!("{name} is not valid JSON: {error}"),
+    }
+}

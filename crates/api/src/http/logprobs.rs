@@ -1,0 +1,97 @@
+//! OpenAI's two shapes for log-probabilities.
+
+use std::borrow::Cow;
+
+use baton_gateway::{Logprob, TokenLogprobs};
+use serde::{Serialize, Serializer};
+
+/// The shape of `/v1/completions`: one list for each field.
+#[derive(Default, Serialize)]
+pub(super) struct CompletionLogprobs<'a> {
+    tokens: Vec<Cow<'a, str>>,
+    token_logprobs: Vec<f32>,
+    top_logprobs: Vec<Alternatives<'a>>,
+    text_offset: Vec<usize>,
+}
+
+impl<'a> CompletionLogprobs<'a> {
+    /// Moves `text_offset` past the characters that begin in these tokens.
+    pub fn new(positions: &'a [TokenLogprobs], text_offset: &mut usize) -> Self {
+        let mut lists = Self::default();
+        for position in positions {
+            let chosen = &position.chosen;
+            lists.tokens.push(spelling(chosen));
+            lists.token_logprobs.push(chosen.logprob);
+            lists.top_logprobs.push(Alternatives(position));
+            lists.text_offset.push(*text_offset);
+            *text_offset += chosen.bytes.iter().filter(|&&byte| !is_continuation(byte)).count();
+        }
+        lists
+    }
+}
+
+/// An object from token to log-probability: the likeliest tokens, and the chosen one in any case.
+struct Alternatives<'a>(&'a TokenLogprobs);
+
+impl Serialize for Alternatives<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut entries = Vec::new();
+        for candidate in self.0.top.iter().chain([&self.0.chosen]) {
+            // Two tokens can have the same text; the likelier one keeps the key.
+            let key = spelling(candidate);
+            if entries.iter().all(|(taken, _)| *taken != key) {
+                entries.push((key, candidate.logprob));
+            }
+        }
+        serializer.collect_map(entries)
+    }
+}
+
+/// The shape of `/v1/chat/completions`: one record for each token.
+#[derive(Serialize)]
+pub(super) struct ChatLogprobs<'a> {
+    content: Vec<ChatPosition<'a>>,
+}
+
+#[derive(Serialize)]
+struct ChatPosition<'a> {
+    #[serde(flatten)]
+    chosen: ChatToken<'a>,
+    top_logprobs: Vec<ChatToken<'a>>,
+}
+
+#[derive(Serialize)]
+struct ChatToken<'a> {
+    token: Cow<'a, str>,
+    logprob: f32,
+    bytes: &'a [u8],
+}
+
+impl<'a> ChatLogprobs<'a> {
+    pub fn new(positions: &'a [TokenLogprobs]) -> Self {
+        let token = |token: &'a Logprob| ChatToken {
+            token: spelling(token),
+            logprob: token.logprob,
+            bytes: &token.bytes,
+        };
+        let position = |position: &'a TokenLogprobs| ChatPosition {
+            chosen: token(&position.chosen),
+            top_logprobs: position.top.iter().map(token).collect(),
+        };
+        Self { content: positions.iter().map(position).collect() }
+    }
+}
+
+/// A token's text. A part of a character is written as OpenAI writes it, `bytes:\xf0\x9f`, and a
+/// token that has no text as vLLM writes ids, so that different tokens stay different.
+fn spelling(token: &Logprob) -> Cow<'_, str> {
+    match str::from_utf8(&token.bytes) {
+        Ok("") => format!("token_id:{}", token.token).into(),
+        Ok(text) => text.into(),
+        Err(_) => format!("bytes:{}", token.bytes.escape_ascii()).into(),
+    }
+}
+
+fn is_continuation(utf8_byte: u8) -> bool {
+    utf8_byte & 0b1100_0000 == 0b1000_0000
+}

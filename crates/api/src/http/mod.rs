@@ -1,0 +1,81 @@
+//! The OpenAI-compatible HTTP front, with vLLM's extensions.
+
+mod answer;
+mod chat;
+mod completions;
+mod error;
+mod fields;
+mod logprobs;
+mod models;
+mod options;
+mod probes;
+mod tokens;
+
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::http::HeaderName;
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use baton_gateway::Gateway;
+use tokio::net::TcpListener;
+
+use crate::Monitor;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Answers on `listener` until `shutdown` resolves and the open requests have ended.
+pub async fn serve(
+    listener: TcpListener,
+    gateway: Gateway,
+    monitor: Arc<dyn Monitor>,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<()> {
+    // A token is a small write, which Nagle's algorithm would hold until the last one is acknowledged.
+    let listener = listener.tap_io(|connection| {
+        if let Err(error) = connection.set_nodelay(true) {
+            tracing::debug!(%error, "cannot set TCP_NODELAY");
+        }
+    });
+    // As a make-service the routes are prepared once, and not for each connection.
+    let service = router(gateway, monitor).into_make_service();
+    axum::serve(listener, service).with_graceful_shutdown(shutdown).await
+}
+
+fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
+    Router::new()
+        .route("/v1/completions", post(completions::create))
+        .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::retrieve))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/ready", get(probes::ready))
+        .with_state(gateway)
+        .route("/health", get(probes::health))
+        .route("/metrics", get(probes::metrics))
+        .with_state(monitor)
+        .fallback(error::unknown_route)
+        .method_not_allowed_fallback(error::wrong_method)
+        .layer(DefaultBodyLimit::max(fields::BODY_BYTES_MAX))
+        .layer(middleware::from_fn(echo_request_id))
+}
+
+async fn echo_request_id(request: Request, next: Next) -> Response {
+    let id = request.headers().get(REQUEST_ID).cloned();
+    let mut response = next.run(request).await;
+    if let Some(id) = id {
+        response.headers_mut().insert(REQUEST_ID, id);
+    }
+    response
+}
+
+/// The present, as OpenAI's `created` fields have it.
+fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}

@@ -1,0 +1,149 @@
+//! The request fields that completions and chat completions have in common.
+
+use std::collections::BTreeMap;
+
+use axum::http::HeaderMap;
+use baton_core::TokenId;
+use baton_gateway::{GenerateRequest, Prompt, Sampling};
+use serde::Deserialize;
+
+use super::REQUEST_ID;
+use super::error::ApiError;
+use super::fields::Fields;
+
+/// Options of OpenAI and vLLM that change the answer and that Baton lacks, each with the values
+/// that change nothing. Ignoring one would give a client something other than it asked for.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("n", &["1"]),
+    ("best_of", &["1"]),
+    ("use_beam_search", &["false"]),
+    ("echo", &["false"]),
+    ("suffix", &[r#""""#]),
+    ("prompt_logprobs", &[]),
+    ("prompt_embeds", &[]),
+    ("truncate_prompt_tokens", &[]),
+    ("allowed_token_ids", &[]),
+    ("bad_words", &["[]"]),
+    ("logits_processors", &["[]"]),
+    ("return_token_ids", &["false"]),
+    ("return_tokens_as_token_ids", &["false"]),
+    ("response_format", &[r#"{"type":"text"}"#]),
+    ("structured_outputs", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("tool_choice", &[r#""none""#, r#""auto""#]),
+    ("function_call", &[r#""none""#, r#""auto""#]),
+    ("reasoning_effort", &[]),
+    ("modalities", &[r#"["text"]"#]),
+    ("audio", &[]),
+    ("web_search_options", &[]),
+    ("kv_transfer_params", &[]),
+];
+
+/// How the client wants the answer sent.
+#[derive(Clone, Copy)]
+pub(super) enum Delivery {
+    Whole,
+    Stream { include_usage: bool },
+}
+
+/// A request with every common field filled in.
+pub(super) fn request(
+    prompt: Prompt,
+    fields: &Fields,
+    headers: &HeaderMap,
+) -> Result<GenerateRequest, ApiError> {
+    fields.refuse(UNSUPPORTED)?;
+    let header_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(str::to_owned);
+    let defaults = GenerateRequest::new(prompt);
+    Ok(GenerateRequest {
+        model: model(fields)?,
+        request_id: header_id.or(fields.optional("request_id")?),
+        max_tokens: fields.optional("max_tokens")?,
+        min_tokens: fields.or_default("min_tokens")?,
+        stop: stop(fields)?,
+        include_stop_str_in_output: fields.or_default("include_stop_str_in_output")?,
+        stop_token_ids: fields.or_default("stop_token_ids")?,
+        ignore_eos: fields.or_default("ignore_eos")?,
+        skip_special_tokens: fields
+            .optional("skip_special_tokens")?
+            .unwrap_or(defaults.skip_special_tokens),
+        sampling: sampling(fields)?,
+        priority: fields.or_default("priority")?,
+        cache_salt: fields.or_default("cache_salt")?,
+        ..defaults
+    })
+}
+
+/// Some clients insist on sending a model, and send an empty one when they have none.
+pub(super) fn model(fields: &Fields) -> Result<Option<String>, ApiError> {
+    Ok(fields.optional::<String>("model")?.filter(|name| !name.is_empty()))
+}
+
+pub(super) fn delivery(fields: &Fields) -> Result<Delivery, ApiError> {
+    #[derive(Default, Deserialize)]
+    #[serde(expecting = "an object")]
+    struct StreamOptions {
+        include_usage: Option<bool>,
+        continuous_usage_stats: Option<bool>,
+    }
+
+    let options: StreamOptions = fields.or_default("stream_options")?;
+    if options.continuous_usage_stats == Some(true) {
+        let param = "stream_options.continuous_usage_stats";
+        return Err(ApiError::unsupported(param, format!("{param} is not supported; remove it")));
+    }
+    Ok(if fields.or_default("stream")? {
+        Delivery::Stream { include_usage: options.include_usage == Some(true) }
+    } else {
+        Delivery::Whole
+    })
+}
+
+fn stop(fields: &Fields) -> Result<Vec<String>, ApiError> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or a list of strings")]
+    enum Stop {
+        One(String),
+        List(Vec<String>),
+    }
+
+    Ok(match fields.optional("stop")? {
+        None => Vec::new(),
+        Some(Stop::One(stop)) => vec![stop],
+        Some(Stop::List(stops)) => stops,
+    })
+}
+
+fn sampling(fields: &Fields) -> Result<Sampling, ApiError> {
+    let logit_bias: BTreeMap<TokenId, f32> = fields.or_default("logit_bias")?;
+    Ok(Sampling {
+        temperature: fields.optional("temperature")?,
+        top_k: fields.optional("top_k")?.map(top_k).transpose()?,
+        top_p: fields.optional("top_p")?,
+        min_p: fields.optional("min_p")?,
+        repetition_penalty: fields.optional("repetition_penalty")?,
+        frequency_penalty: fields.optional("frequency_penalty")?,
+        presence_penalty: fields.optional("presence_penalty")?,
+        seed: fields.optional("seed")?.map(seed).transpose()?,
+        logit_bias: logit_bias.into_iter().collect(),
+    })
+}
+
+/// vLLM's clients write -1 for "keep every token".
+fn top_k(top_k: i64) -> Result<u32, ApiError> {
+    match top_k {
+        -1 => Ok(0),
+        0.. => Ok(top_k.try_into().unwrap_or(u32::MAX)),
+        _ => Err(ApiError::invalid("top_k", "top_k must be positive, or 0 or -1 to keep all")),
+    }
+}
+
+/// OpenAI's seeds are signed and ours are not, so both ranges are taken.
+fn seed(seed: serde_json::Number) -> Result<u64, ApiError> {
+    seed.as_u64()
+        .or(seed.as_i64().map(i64::cast_unsigned))
+        .ok_or_else(|| ApiError::invalid("seed", "seed must be an integer of at most 64 bits"))
+}
