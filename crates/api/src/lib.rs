@@ -1,6 +1,9 @@
 //! The gRPC and HTTP fronts of the gateway.
 //! Invariant: a front only translates; whatever decides an answer lives in `baton-gateway`.
 
+pub mod grpc;
+pub mod http;
+
 /// What a process reports about itself, whichever of gateway and worker it holds.
 pub trait Monitor: Send + Sync {
     /// Fails, with the reason, when only a restart will help.

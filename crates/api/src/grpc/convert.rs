@@ -1,0 +1,160 @@
+//! Between the messages of `baton.v1` and the gateway's types.
+
+use std::{iter, mem};
+
+use baton_gateway::{
+    Chunk, Error, ErrorKind, FinishReason, GenerateRequest, Generation, Logprob, ModelCard, Prompt,
+    Sampling, TokenLogprobs, Usage,
+};
+use baton_proto::v1;
+use baton_text::{Chat, Message};
+use futures::{Stream, TryStreamExt, stream};
+use tonic::{Code, Status};
+
+/// A status travels in a header, percent-encoded, and clients drop headers beyond 8 KiB. Only a
+/// message that quotes the client's own input is ever this long.
+const STATUS_BYTES_MAX: usize = 2048;
+/// Prompt positions in one response. With every alternative they stay well below the 4 MiB that
+/// clients accept by default.
+pub const PROMPT_LOGPROBS_PER_RESPONSE: usize = 1024;
+
+pub fn status(error: Error) -> Status {
+    let code = match error.kind() {
+        ErrorKind::InvalidArgument => Code::InvalidArgument,
+        ErrorKind::NotFound => Code::NotFound,
+        ErrorKind::ResourceExhausted => Code::ResourceExhausted,
+        ErrorKind::Unavailable => Code::Unavailable,
+        ErrorKind::Internal => Code::Internal,
+    };
+    let mut message = error.to_string();
+    message.truncate(message.floor_char_boundary(STATUS_BYTES_MAX));
+    Status::new(code, message)
+}
+
+/// On the wire, an unset string is an empty one.
+pub fn given(value: String) -> Option<String> {
+    (!value.is_empty()).then_some(value)
+}
+
+pub fn generate_request(wire: v1::GenerateRequest) -> Result<GenerateRequest, Error> {
+    use v1::generate_request::Input;
+    let prompt = match wire.input {
+        Some(Input::Text(text)) => Prompt::text(text),
+        Some(Input::Tokens(tokens)) => Prompt::Tokens(tokens.ids),
+        Some(Input::Chat(wire)) => chat(wire),
+        None => return Err(no_input("text, tokens or chat")),
+    };
+    Ok(GenerateRequest {
+        model: given(wire.model),
+        request_id: given(wire.request_id),
+        max_tokens: wire.max_tokens,
+        min_tokens: wire.min_tokens,
+        stop: wire.stop,
+        stop_token_ids: wire.stop_token_ids,
+        ignore_eos: wire.ignore_eos,
+        sampling: sampling(wire.sampling.unwrap_or_default()),
+        logprobs: wire.logprobs,
+        prompt_logprobs: wire.prompt_logprobs,
+        priority: wire.priority,
+        cache_salt: wire.cache_salt,
+        ..GenerateRequest::new(prompt)
+    })
+}
+
+pub fn tokenize_prompt(
+    input: Option<v1::tokenize_request::Input>,
+    add_special_tokens: Option<bool>,
+) -> Result<Prompt, Error> {
+    use v1::tokenize_request::Input;
+    let add_special_tokens = add_special_tokens.unwrap_or(true);
+    match input {
+        Some(Input::Text(text)) => Ok(Prompt::Text { text, add_special_tokens }),
+        Some(Input::Chat(wire)) => Ok(chat(wire)),
+        None => Err(no_input("text or chat")),
+    }
+}
+
+fn no_input(fields: &str) -> Error {
+    Error::invalid("input", format!("the request has no prompt; set {fields}"))
+}
+
+fn chat(wire: v1::Chat) -> Prompt {
+    let messages = wire.messages.into_iter().map(|turn| Message::new(turn.role, turn.content));
+    Prompt::Chat(Chat::new(messages.collect()))
+}
+
+fn sampling(wire: v1::Sampling) -> Sampling {
+    Sampling {
+        temperature: wire.temperature,
+        top_k: wire.top_k,
+        top_p: wire.top_p,
+        min_p: wire.min_p,
+        repetition_penalty: wire.repetition_penalty,
+        frequency_penalty: wire.frequency_penalty,
+        presence_penalty: wire.presence_penalty,
+        seed: wire.seed,
+        logit_bias: wire.logit_bias.into_iter().collect(),
+    }
+}
+
+pub fn model(card: ModelCard) -> v1::Model {
+    let ModelCard { name, fingerprint, max_model_len, vocab_size } = card;
+    v1::Model { name, fingerprint, max_model_len, vocab_size }
+}
+
+/// The answer as responses, of which the first has what is needed to replay it.
+pub fn responses(
+    generation: Generation,
+) -> impl Stream<Item = Result<v1::GenerateResponse, Error>> {
+    let mut opening = v1::GenerateResponse {
+        request_id: generation.request_id().to_owned(),
+        seed: Some(generation.seed()),
+        fingerprint: generation.model().fingerprint.clone(),
+        ..Default::default()
+    };
+    let chunks = generation.map_ok(|chunk| stream::iter(split(chunk).map(Ok))).try_flatten();
+    chunks.map_ok(move |chunk| response(chunk, mem::take(&mut opening)))
+}
+
+/// Moves the log-probabilities of a long prompt into chunks of their own, ahead of the rest.
+fn split(mut chunk: Chunk) -> impl Iterator<Item = Chunk> {
+    let mut positions = mem::take(&mut chunk.prompt_logprobs).into_iter();
+    let mut rest = Some(chunk);
+    iter::from_fn(move || {
+        let prompt_logprobs = positions.by_ref().take(PROMPT_LOGPROBS_PER_RESPONSE).collect();
+        let chunk = if positions.len() > 0 { Chunk::default() } else { rest.take()? };
+        Some(Chunk { prompt_logprobs, ..chunk })
+    })
+}
+
+fn response(chunk: Chunk, base: v1::GenerateResponse) -> v1::GenerateResponse {
+    let finish_reason = match chunk.finish.as_ref().map(|finish| finish.reason) {
+        None => v1::FinishReason::Unspecified,
+        Some(FinishReason::Stop) => v1::FinishReason::Stop,
+        Some(FinishReason::Length) => v1::FinishReason::Length,
+    };
+    v1::GenerateResponse {
+        text: chunk.text,
+        token_ids: chunk.tokens,
+        logprobs: chunk.logprobs.into_iter().map(token_logprobs).collect(),
+        prompt_logprobs: chunk.prompt_logprobs.into_iter().map(token_logprobs).collect(),
+        finish_reason: finish_reason.into(),
+        usage: chunk.finish.map(|finish| usage(finish.usage)),
+        ..base
+    }
+}
+
+fn usage(usage: Usage) -> v1::Usage {
+    let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
+    v1::Usage { prompt_tokens, cached_tokens, completion_tokens }
+}
+
+fn token_logprobs(position: TokenLogprobs) -> v1::TokenLogprobs {
+    let entry = |Logprob { token, logprob, bytes }| v1::Logprob {
+        token_id: token,
+        logprob,
+        text: String::from_utf8_lossy(&bytes).into_owned(),
+    };
+    let top = position.top.into_iter().map(entry).collect();
+    v1::TokenLogprobs { chosen: Some(entry(position.chosen)), top }
+}

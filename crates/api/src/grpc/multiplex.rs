@@ -1,0 +1,121 @@
+//! Many requests over one call.
+
+use std::collections::HashMap;
+
+use baton_gateway::{Gateway, check_request_id};
+use baton_proto::v1::multiplex_request::Action;
+use baton_proto::v1::multiplex_response::Event;
+use baton_proto::v1::{self, MultiplexRequest, MultiplexResponse};
+use futures::stream::{self, AbortHandle, BoxStream, SelectAll};
+use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+use tonic::{Status, Streaming};
+
+use super::convert::{self, status};
+
+/// Requests in flight on one call. One more fails with `RESOURCE_EXHAUSTED`.
+pub const IN_FLIGHT_MAX: usize = 1024;
+
+/// Dropping the stream, as the server does when the client leaves, cancels every request.
+pub fn serve(
+    gateway: Gateway,
+    requests: Streaming<MultiplexRequest>,
+) -> impl Stream<Item = Result<MultiplexResponse, Status>> {
+    let call = Call {
+        gateway,
+        requests,
+        client_is_sending: true,
+        in_flight: HashMap::new(),
+        answers: SelectAll::new(),
+    };
+    stream::try_unfold(call, async |mut call| Ok(call.next().await?.map(|event| (event, call))))
+}
+
+struct Call {
+    gateway: Gateway,
+    requests: Streaming<MultiplexRequest>,
+    client_is_sending: bool,
+    /// An id is free again from the moment that its last event is produced.
+    in_flight: HashMap<String, AbortHandle>,
+    answers: SelectAll<BoxStream<'static, MultiplexResponse>>,
+}
+
+impl Call {
+    async fn next(&mut self) -> Result<Option<MultiplexResponse>, Status> {
+        loop {
+            tokio::select! {
+                request = self.requests.message(), if self.client_is_sending => {
+                    let Some(MultiplexRequest { request_id, action }) = request? else {
+                        self.client_is_sending = false;
+                        continue;
+                    };
+                    if let Err(status) = self.act(&request_id, action) {
+                        return Ok(Some(tagged(request_id, Err(status))));
+                    }
+                }
+                Some(event) = self.answers.next() => {
+                    if is_last(&event) {
+                        self.in_flight.remove(&event.request_id);
+                    }
+                    return Ok(Some(event));
+                }
+                else => return Ok(None),
+            }
+        }
+    }
+
+    /// An error is the event to send for `id`.
+    fn act(&mut self, id: &str, action: Option<Action>) -> Result<(), Status> {
+        check_request_id(id).map_err(status)?;
+        if id.is_empty() {
+            return Err(Status::invalid_argument("request_id is empty; name each request"));
+        }
+        match (action, self.in_flight.contains_key(id)) {
+            (Some(Action::Cancel(_)), _) => self.cancel(id),
+            (_, true) => Err(Status::already_exists(format!(
+                "request_id {id:?} is already in flight on this call; choose another"
+            ))),
+            (Some(Action::Generate(request)), false) => self.start(id, request),
+            (None, false) => Err(Status::invalid_argument("set either generate or cancel")),
+        }
+    }
+
+    fn start(&mut self, id: &str, request: v1::GenerateRequest) -> Result<(), Status> {
+        if self.in_flight.len() >= IN_FLIGHT_MAX {
+            return Err(Status::resource_exhausted(format!(
+                "this call has its limit of {IN_FLIGHT_MAX} requests in flight; wait for one to end"
+            )));
+        }
+        let request = v1::GenerateRequest { request_id: id.to_owned(), ..request };
+        let request = convert::generate_request(request).map_err(status)?;
+        let (gateway, tag) = (self.gateway.clone(), id.to_owned());
+        let generation = async move { gateway.generate(request).await };
+        let responses = generation.map_ok(convert::responses).try_flatten_stream().map_err(status);
+
+        let (answer, abort) =
+            stream::abortable(responses.map(move |item| tagged(tag.clone(), item)));
+        self.in_flight.insert(id.to_owned(), abort);
+        self.answers.push(answer.boxed());
+        Ok(())
+    }
+
+    fn cancel(&mut self, id: &str) -> Result<(), Status> {
+        let Some(answer) = self.in_flight.remove(id) else { return Ok(()) };
+        answer.abort();
+        Err(Status::cancelled("the client cancelled the request"))
+    }
+}
+
+fn tagged(request_id: String, item: Result<v1::GenerateResponse, Status>) -> MultiplexResponse {
+    let event = match item {
+        Ok(response) => Event::Response(response),
+        Err(status) => Event::Error(v1::RequestError {
+            code: status.code().into(),
+            message: status.message().to_owned(),
+        }),
+    };
+    MultiplexResponse { request_id, event: Some(event) }
+}
+
+fn is_last(response: &MultiplexResponse) -> bool {
+    !matches!(&response.event, Some(Event::Response(part)) if part.usage.is_none())
+}

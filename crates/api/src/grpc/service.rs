@@ -1,0 +1,74 @@
+//! The calls of `baton.v1.Inference` and `baton.v1.Debug`.
+
+use baton_gateway::Gateway;
+use baton_proto::v1;
+use baton_proto::v1::debug_server::Debug;
+use baton_proto::v1::inference_server::Inference;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::convert::{self, given, status};
+use super::multiplex;
+
+#[derive(Clone)]
+pub struct Service {
+    pub gateway: Gateway,
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Inference for Service {
+    type GenerateStream = BoxStream<'static, Result<v1::GenerateResponse, Status>>;
+    type MultiplexStream = BoxStream<'static, Result<v1::MultiplexResponse, Status>>;
+
+    async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
+        let request = convert::generate_request(call.into_inner()).map_err(status)?;
+        let generation = self.gateway.generate(request).await.map_err(status)?;
+        Ok(Response::new(convert::responses(generation).map_err(status).boxed()))
+    }
+
+    async fn multiplex(
+        &self,
+        call: Request<Streaming<v1::MultiplexRequest>>,
+    ) -> Reply<Self::MultiplexStream> {
+        Ok(Response::new(multiplex::serve(self.gateway.clone(), call.into_inner()).boxed()))
+    }
+
+    async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
+        let v1::TokenizeRequest { model, input, add_special_tokens } = call.into_inner();
+        let prompt = convert::tokenize_prompt(input, add_special_tokens).map_err(status)?;
+        let done = self.gateway.tokenize(given(model).as_deref(), prompt).await.map_err(status)?;
+        let (token_ids, max_model_len) = (done.tokens, done.max_model_len);
+        Ok(Response::new(v1::TokenizeResponse { token_ids, max_model_len }))
+    }
+
+    async fn detokenize(
+        &self,
+        call: Request<v1::DetokenizeRequest>,
+    ) -> Reply<v1::DetokenizeResponse> {
+        let v1::DetokenizeRequest { model, token_ids } = call.into_inner();
+        let text = self.gateway.detokenize(given(model).as_deref(), token_ids).await;
+        Ok(Response::new(v1::DetokenizeResponse { text: text.map_err(status)? }))
+    }
+
+    async fn list_models(
+        &self,
+        _: Request<v1::ListModelsRequest>,
+    ) -> Reply<v1::ListModelsResponse> {
+        let models = self.gateway.models().into_iter().map(convert::model).collect();
+        Ok(Response::new(v1::ListModelsResponse { models }))
+    }
+}
+
+#[tonic::async_trait]
+impl Debug for Service {
+    async fn describe_worker(
+        &self,
+        call: Request<v1::DescribeWorkerRequest>,
+    ) -> Reply<v1::DescribeWorkerResponse> {
+        let worker = given(call.into_inner().worker);
+        self.gateway.describe_worker(worker.as_deref()).await.map(Response::new).map_err(status)
+    }
+}
