@@ -1,0 +1,236 @@
+//! Flags, and the environment variables that stand in for them.
+
+use std::env;
+use std::ffi::OsString;
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+
+use crate::device::DeviceChoice;
+
+/// A language-model inference server.
+#[derive(Debug, Parser)]
+#[command(name = "baton", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// error, warn, info, debug or trace; or a filter such as `info,baton_gateway=debug`
+    #[arg(long, global = true, default_value = "info", value_name = "FILTER")]
+    pub log_level: String,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Serve one model over gRPC and OpenAI's HTTP API, with gateway and worker in one process
+    Serve(ServeArgs),
+}
+
+#[derive(Debug, Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub listen: ListenArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct ModelArgs {
+    /// A folder in the Hugging Face format, or a model's name on the Hugging Face Hub
+    pub model: String,
+
+    /// The branch, tag or commit to download [default: main]
+    #[arg(long)]
+    pub revision: Option<String>,
+
+    /// What requests call the model [default: MODEL]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Network")]
+pub struct ListenArgs {
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// The HTTP port; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+
+    /// The gRPC port; 0 takes a free one
+    #[arg(long, default_value_t = 8001, value_name = "PORT")]
+    pub grpc_port: u16,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Engine")]
+pub struct EngineArgs {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+
+    /// Threads that compute on the CPU device [default: one for each core]
+    #[arg(long, value_name = "COUNT")]
+    pub threads: Option<NonZeroUsize>,
+
+    /// The most tokens in a prompt and its answer together [default: the model's context]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>)]
+    pub max_model_len: Option<NonZeroU32>,
+
+    /// Requests that run at once [default: 32 on the CPU, 256 on a GPU]
+    #[arg(long, value_name = "COUNT")]
+    pub max_num_seqs: Option<NonZeroU32>,
+
+    /// Tokens that one step computes [default: 512 on the CPU, 8192 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>)]
+    pub max_num_batched_tokens: Option<NonZeroU32>,
+
+    /// Prompt tokens that may wait for their turn; further requests are refused
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
+    #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]
+    pub max_queued_tokens: u64,
+
+    /// The share of the GPU's memory for weights, working memory and the KV pool
+    #[arg(long, default_value_t = 0.9, value_name = "SHARE", value_parser = share)]
+    pub gpu_memory_utilization: f64,
+
+    /// The size of the KV pool [default: set by the device's memory]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>)]
+    pub kv_cache_tokens: Option<NonZeroU64>,
+
+    /// How keys and values are stored
+    #[arg(long, default_value = "auto", value_name = "TYPE")]
+    pub kv_cache_dtype: KvCacheDType,
+
+    /// Split the KV pool evenly over --max-num-seqs, so that no request is ever preempted
+    #[arg(long)]
+    pub reserve_kv: bool,
+
+    /// Run every step unpadded, without captured graphs
+    #[arg(long)]
+    pub enforce_eager: bool,
+
+    /// Compute every prompt in full
+    #[arg(long)]
+    pub no_enable_prefix_caching: bool,
+
+    /// Make a request's results independent of what else runs; the CPU always does
+    #[arg(long)]
+    pub deterministic: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum KvCacheDType {
+    /// float32 on the CPU, bfloat16 on a GPU
+    Auto,
+    #[value(alias = "f32")]
+    Float32,
+    #[value(alias = "bf16")]
+    Bfloat16,
+}
+
+impl Cli {
+    /// Reads the process's arguments and variables. On a mistake it prints the usage and exits.
+    pub fn from_environment() -> Self {
+        let matches = command(&|name| env::var_os(name)).get_matches();
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// The command line, in which `--some-flag` falls back on `BATON_SOME_FLAG`.
+fn command(variable: &dyn Fn(&str) -> Option<OsString>) -> clap::Command {
+    let with_variables = |command: clap::Command| command.mut_args(|arg| bind(arg, variable));
+    with_variables(Cli::command()).mut_subcommands(with_variables)
+}
+
+fn bind(arg: Arg, variable: &dyn Fn(&str) -> Option<OsString>) -> Arg {
+    let name = format!("BATON_{}", arg.get_id().as_str().to_uppercase());
+    if variable(&name).is_some_and(|value| !is_setting(&value.to_string_lossy())) {
+        return arg;
+    }
+    match arg.get_action() {
+        ArgAction::SetTrue => arg.env(name).value_parser(BoolishValueParser::new()),
+        _ => arg.env(name),
+    }
+}
+
+/// An empty variable counts as unset. So does one that Kubernetes injects: a Service named `baton`
+/// gives every pod of its namespace `BATON_PORT=tcp://10.0.0.1:8000`.
+fn is_setting(value: &str) -> bool {
+    let is_service_link = ["tcp://", "udp://", "sctp://"].iter().any(|s| value.starts_with(s));
+    !value.is_empty() && !is_service_link
+}
+
+/// A count with vLLM's suffixes: `k` and `m` are powers of 1000, `K` and `M` powers of 1024.
+fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+    let units = [("k", 1000), ("K", 1 << 10), ("m", 1_000_000), ("M", 1 << 20), ("", 1)];
+    let scaled = |(suffix, unit)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(unit);
+    let count = units.into_iter().find_map(scaled).filter(|&count| count > 0);
+    let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 8k")?;
+    count.to_string().parse().map_err(|_| format!("{count} is too large"))
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let share = text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0);
+    share.ok_or("expected a number above 0 and at most 1")
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// Parses `baton serve` with these flags, and with no variable.
+    pub fn serve(flags: &str) -> Result<ServeArgs, clap::Error> {
+        let words = ["baton", "serve", "model"].into_iter().chain(flags.split_whitespace());
+        let Command::Serve(args) = Cli::try_parse_from(words)?.command;
+        Ok(args)
+    }
+
+    /// The flags of `serve` that read no variable, when those for ports have this value.
+    fn flags_without_variable(value: Option<&str>) -> Vec<String> {
+        let command = command(&|name| value.filter(|_| name.ends_with("PORT")).map(Into::into));
+        let flags = command.find_subcommand("serve").unwrap().get_arguments();
+        flags.filter(|arg| arg.get_env().is_none()).map(|arg| arg.get_id().to_string()).collect()
+    }
+
+    #[test]
+    fn every_flag_has_a_variable_unless_it_is_empty_or_injected_by_kubernetes() {
+        command(&|_| None).debug_assert();
+        for value in [None, Some("9000")] {
+            assert_eq!(flags_without_variable(value), [""; 0]);
+        }
+        for value in ["", "tcp://10.0.0.1:8000", "udp://[fd00::1]:53"] {
+            assert_eq!(flags_without_variable(Some(value)), ["port", "grpc_port"]);
+        }
+    }
+
+    #[test]
+    fn token_counts_take_suffixes() {
+        for (text, want) in [("8192", 8192), ("8k", 8000), ("8K", 8192), ("1M", 1 << 20)] {
+            assert_eq!(tokens::<u32>(text), Ok(want));
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_with_its_flag() {
+        for (flag, value) in [
+            ("--max-model-len", "0"),
+            ("--max-model-len", "5000M"),
+            ("--max-num-seqs", "0"),
+            ("--kv-cache-tokens", "many"),
+            ("--gpu-memory-utilization", "1.5"),
+            ("--gpu-memory-utilization", "NaN"),
+            ("--kv-cache-dtype", "fp8"),
+            ("--device", "cuda:x"),
+            ("--served-model-name", ""),
+        ] {
+            let message = serve(&format!("{flag}={value}")).unwrap_err().to_string();
+            assert!(message.contains(flag) && message.contains(value), "{message}");
+        }
+    }
+}

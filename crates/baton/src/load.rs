@@ -1,0 +1,154 @@
+//! From flags to an engine that is ready for its first step.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::panic::resume_unwind;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use baton_core::{PAGE_TOKENS, SchedulerConfig, capture_list, reserved_context};
+use baton_engine::{Engine, EngineConfig, ExecutorConfig};
+use baton_model::Model;
+use baton_proto::v1::LinkSamplingDefaults;
+use baton_worker::ModelCard;
+
+use crate::cli::{EngineArgs, ModelArgs};
+use crate::device::Device;
+
+/// Blocks for the download and the load. What can be refused early is.
+pub fn engine(source: &ModelArgs, args: &EngineArgs) -> Result<(Engine, ModelCard)> {
+    let device = Device::choose(args)?;
+    let folder = baton_model::locate(&source.model, source.revision.as_deref())?;
+    let started = Instant::now();
+    let model = Model::open(&folder)?;
+    let mut scheduler = scheduler_config(args, device, model.spec.max_positions)?;
+    let config = executor_config(args, &scheduler);
+
+    let (executor, fingerprint) = thread::scope(|scope| {
+        let fingerprint = scope.spawn(|| model.fingerprint());
+        let executor = device.executor(&model, &config, args);
+        (executor, fingerprint.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    let executor = executor?;
+    if args.reserve_kv && args.max_model_len.is_none() {
+        let share = reserved_context(executor.info().kv_pages, scheduler.max_num_seqs);
+        scheduler.max_model_len = scheduler.max_model_len.min(share);
+    }
+    let engine_config = EngineConfig {
+        scheduler,
+        capture: config.capture,
+        vocab_size: model.spec.vocab_size.try_into()?,
+        fingerprint: fingerprint.iter().map(|byte| format!("{byte:02x}")).collect(),
+        overlap: device.works_while_the_host_plans(),
+    };
+    let engine = Engine::new(executor, engine_config)?;
+    report(&engine, config.max_model_len, started);
+
+    let name = source.served_model_name.as_ref().unwrap_or(&source.model);
+    Ok((engine, card(name, model)))
+}
+
+fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result<SchedulerConfig> {
+    let context = u32::try_from(context).unwrap_or(u32::MAX);
+    let max_model_len = args.max_model_len.map_or(context, NonZeroU32::get);
+    ensure!(
+        max_model_len <= context,
+        "--max-model-len is {max_model_len}, but the model's context is {context} tokens; lower it"
+    );
+    // Every sequence needs a token of the budget, so a default gives way to the flag that is set.
+    let (default_seqs, default_budget) = device.default_batch();
+    let budget = args.max_num_batched_tokens.map(NonZeroU32::get);
+    let fitting_seqs = default_seqs.min(budget.unwrap_or(default_budget));
+    let seqs = args.max_num_seqs.map_or(fitting_seqs, NonZeroU32::get);
+    let config = SchedulerConfig {
+        max_queued_tokens: args.max_queued_tokens,
+        prefix_caching: !args.no_enable_prefix_caching,
+        reserve_kv: args.reserve_kv,
+        ..SchedulerConfig::new(seqs, budget.unwrap_or(default_budget.max(seqs)), max_model_len)
+    };
+    config.validate()?;
+    Ok(config)
+}
+
+fn executor_config(args: &EngineArgs, scheduler: &SchedulerConfig) -> ExecutorConfig {
+    let &SchedulerConfig { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = scheduler;
+    ExecutorConfig {
+        max_num_seqs,
+        max_num_batched_tokens,
+        max_model_len,
+        kv_cache_tokens: args.kv_cache_tokens.map(NonZeroU64::get),
+        capture: match args.enforce_eager {
+            true => Vec::new(),
+            false => capture_list(max_num_seqs, max_num_batched_tokens),
+        },
+    }
+}
+
+fn report(engine: &Engine, wanted_context: u32, started: Instant) {
+    let info = engine.info();
+    tracing::info!(
+        device = info.executor.device,
+        kv_cache_tokens = info.executor.kv_pages as usize * PAGE_TOKENS,
+        max_num_seqs = info.scheduler.max_num_seqs,
+        max_num_batched_tokens = info.scheduler.max_num_batched_tokens,
+        graphs = info.captured.len(),
+        "loaded the model in {:.1?}",
+        started.elapsed(),
+    );
+    let context = info.scheduler.max_model_len;
+    if context < wanted_context {
+        tracing::warn!("the KV pool limits the context to {context} of {wanted_context} tokens");
+    }
+}
+
+fn card(name: &str, model: Model) -> ModelCard {
+    let (sampling, text) = (model.generation.sampling, model.text);
+    let files = [
+        ("tokenizer.json", Some(text.tokenizer)),
+        ("tokenizer_config.json", text.tokenizer_config),
+        ("special_tokens_map.json", text.special_tokens_map),
+        ("chat_template.jinja", text.chat_template_jinja),
+        ("chat_template.json", text.chat_template_json),
+    ];
+    let present = |(name, text): (&str, Option<String>)| Some((name.into(), text?.into()));
+    ModelCard {
+        name: name.to_owned(),
+        stop_tokens: model.generation.stop_tokens,
+        sampling_defaults: LinkSamplingDefaults {
+            temperature: Some(sampling.temperature),
+            top_k: Some(sampling.top_k),
+            top_p: Some(sampling.top_p),
+            min_p: Some(sampling.min_p),
+            repetition_penalty: Some(sampling.repetition_penalty),
+        },
+        text_files: files.into_iter().filter_map(present).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::tests::serve;
+
+    /// `want` is the sequences, the budget and the context, or a part of the error.
+    #[track_caller]
+    fn check(flags: &str, device: Device, want: Result<(u32, u32, u32), &str>) {
+        let got = scheduler_config(&serve(flags).unwrap().engine, device, 4096)
+            .map(|got| (got.max_num_seqs, got.max_num_batched_tokens, got.max_model_len));
+        match (got, want) {
+            (Ok(got), Ok(want)) => assert_eq!(got, want),
+            (Err(got), Err(want)) => assert!(got.to_string().contains(want), "{got}"),
+            (got, want) => panic!("got {got:?}, want {want:?}"),
+        }
+    }
+
+    #[test]
+    fn limits_come_from_flags_then_from_the_device_and_the_model() {
+        check("", Device::Cpu, Ok((32, 512, 4096)));
+        check("", Device::Cuda(0), Ok((256, 8192, 4096)));
+        check("--max-model-len 1K --max-num-seqs 600", Device::Cpu, Ok((600, 600, 1024)));
+        check("--max-num-batched-tokens 7", Device::Cpu, Ok((7, 7, 4096)));
+        check("--max-num-batched-tokens 7 --max-num-seqs 8", Device::Cpu, Err("too few for 8"));
+        check("--max-model-len 4097", Device::Cpu, Err("context is 4096"));
+    }
+}
