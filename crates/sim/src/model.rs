@@ -1,0 +1,91 @@
+//! A model whose every result depends on all earlier positions and on the sampler's settings.
+
+use baton_core::{Logprobs, Request, SampledToken, SlotId, SlotSetups, TokenId};
+use baton_engine::Completion;
+
+pub const VOCAB_SIZE: u32 = 128;
+
+fn mix(a: u64, b: u64) -> u64 {
+    let x = (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    x ^ (x >> 29)
+}
+
+/// What attention has gathered from the positions so far.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Context(u64);
+
+impl Context {
+    /// Takes in a position's stored keys and values.
+    pub fn attend(&mut self, kv: u64) {
+        self.0 = mix(self.0, kv);
+    }
+
+    /// Takes in a new token, and returns its keys and values.
+    pub fn feed(&mut self, token: TokenId) -> u64 {
+        let kv = mix(self.0, token.into());
+        self.attend(kv);
+        kv
+    }
+
+    pub fn score(self, token: TokenId) -> Logprobs {
+        Logprobs { chosen: -((mix(self.0, token.into()) % 4096) as f32), top: Vec::new() }
+    }
+}
+
+/// One slot's settings and penalty state.
+pub(crate) struct Sampler {
+    settings: u64,
+    history: Option<u64>,
+    logprobs: bool,
+    banned: Vec<TokenId>,
+    banned_until: u32,
+}
+
+impl Sampler {
+    pub fn new(setups: &SlotSetups, at: usize) -> Self {
+        let history = &setups.history[at];
+        let digest = history.iter().fold(0, |digest, &token| mix(digest, token.into()));
+        Self {
+            settings: mix(setups.seed[at], setups.prompt_len[at].into()),
+            history: (!history.is_empty()).then_some(digest),
+            logprobs: setups.logprobs[at].is_some(),
+            banned: setups.banned[at].clone(),
+            banned_until: setups.banned_until[at],
+        }
+    }
+
+    pub fn sample(&mut self, context: Context, position: u32) -> SampledToken {
+        let noise = mix(mix(self.settings, position.into()), self.history.unwrap_or(0));
+        let first = (mix(context.0, noise) % u64::from(VOCAB_SIZE)) as TokenId;
+        let id = (first..VOCAB_SIZE)
+            .chain(0..first)
+            .find(|id| position >= self.banned_until || !self.banned.contains(id))
+            .expect("a valid request leaves some token allowed");
+        self.history = self.history.map(|digest| mix(digest, id.into()));
+        SampledToken { id, logprobs: self.logprobs.then(|| context.score(id)) }
+    }
+}
+
+/// What a valid request must give, worked out with no scheduler and no pages.
+pub fn expected(request: &Request, max_model_len: u32) -> Completion {
+    let mut request = request.clone();
+    let Request { sampling, tokens, prompt_len, stop_tokens, min_tokens, .. } = &request;
+    let mut setups = SlotSetups::default();
+    setups.push(SlotId(0), sampling, tokens, *prompt_len, stop_tokens, *min_tokens);
+    let mut sampler = Sampler::new(&setups, 0);
+
+    let (mut context, mut completion) = (Context::default(), Completion::default());
+    for (position, &token) in (0..).zip(tokens) {
+        if request.prompt_logprobs && (1..*prompt_len).contains(&position) {
+            completion.prompt_logprobs.push(context.score(token));
+        }
+        context.feed(token);
+    }
+    while request.finish_reason(max_model_len).is_none() {
+        let token = sampler.sample(context, request.tokens.len() as u32);
+        context.feed(token.id);
+        request.tokens.push(token.id);
+        completion.tokens.push(token);
+    }
+    Completion { finish: request.finish_reason(max_model_len), ..completion }
+}

@@ -1,0 +1,199 @@
+//! An engine over the fake executor, with every invariant checked after every step.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::mpsc;
+
+use baton_core::{
+    BatchExecutionDescriptor, ConfigError, FinishReason, PageChanges, Request, RequestId,
+    RequestOutput, SchedulerConfig, StepPlan, capture_list,
+};
+use baton_engine::{AdmitError, Completion, DeviceError, Engine, EngineConfig};
+
+use crate::executor::{Device, FakeExecutor};
+use crate::{VOCAB_SIZE, expected};
+
+/// No test needs more steps than this to drain an engine.
+const DRAIN_STEPS_MAX: usize = 20_000;
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub scheduler: SchedulerConfig,
+    pub kv_pages: u32,
+    pub overlap: bool,
+}
+
+impl Setup {
+    /// 8 sequences, 64 tokens a step and a context of 8,192, with no overlap.
+    pub fn new(kv_pages: u32) -> Self {
+        Self { scheduler: SchedulerConfig::new(8, 64, 8192), kv_pages, overlap: false }
+    }
+
+    pub fn engine(&self) -> Result<Engine, ConfigError> {
+        self.engine_on(|| Ok(()))
+    }
+
+    /// `device` runs at the start of each `collect`; it may block, fail or panic.
+    pub fn engine_on(
+        &self,
+        device: impl FnMut() -> Result<(), DeviceError> + Send + 'static,
+    ) -> Result<Engine, ConfigError> {
+        self.build(Box::new(device), mpsc::channel().0)
+    }
+
+    pub(crate) fn capture(&self) -> Vec<BatchExecutionDescriptor> {
+        capture_list(self.scheduler.max_num_seqs, self.scheduler.max_num_batched_tokens)
+    }
+
+    fn build(&self, device: Device, plans: mpsc::Sender<StepPlan>) -> Result<Engine, ConfigError> {
+        let config = EngineConfig {
+            scheduler: self.scheduler.clone(),
+            capture: self.capture(),
+            vocab_size: VOCAB_SIZE,
+            fingerprint: "fake-model".into(),
+            overlap: self.overlap,
+        };
+        Engine::new(Box::new(FakeExecutor::new(self, device, plans)), config)
+    }
+}
+
+struct Tracked {
+    request: Request,
+    expected: Completion,
+    got: Completion,
+}
+
+/// Panics as soon as the engine breaks an invariant, or a request departs from [`expected`].
+pub struct Rig {
+    engine: Engine,
+    plans: mpsc::Receiver<StepPlan>,
+    requests: BTreeMap<RequestId, Tracked>,
+    cancelled: BTreeSet<RequestId>,
+    /// The requests that got a token from the last step collected, and go on.
+    decoding: BTreeSet<RequestId>,
+    /// The cache as a gateway would know it.
+    cached: BTreeSet<u64>,
+}
+
+impl Rig {
+    pub fn new(setup: &Setup) -> Self {
+        let (sender, plans) = mpsc::channel();
+        Self {
+            engine: setup.build(Box::new(|| Ok(())), sender).expect("the set-up is valid"),
+            plans,
+            requests: BTreeMap::new(),
+            cancelled: BTreeSet::new(),
+            decoding: BTreeSet::new(),
+            cached: BTreeSet::new(),
+        }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    /// What a request has got so far.
+    pub fn got(&self, id: RequestId) -> &Completion {
+        &self.requests[&id].got
+    }
+
+    /// Ids count up from zero over the accepted requests.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId, AdmitError> {
+        let id = RequestId(self.requests.len() as u64);
+        self.engine.submit(id, request.clone())?;
+        let expected = expected(&request, self.engine.limits().max_model_len);
+        self.requests.insert(id, Tracked { request, expected, got: Completion::default() });
+        Ok(id)
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        self.engine.cancel(id);
+        self.cancelled.insert(id);
+    }
+
+    /// Returns the plan that was launched, if any.
+    pub fn step(&mut self) -> Option<StepPlan> {
+        let preemptions = self.engine.stats().preemptions;
+        let in_flight = self.engine.scheduler().steps_in_flight();
+        let report = self.engine.step().expect("the fake device does not fail");
+        self.engine.scheduler().assert_consistent();
+
+        if self.engine.stats().preemptions > preemptions {
+            assert!(!self.engine.info().scheduler.reserve_kv, "a reserved page was taken away");
+            self.decoding.clear();
+        }
+        let launched = usize::from(report.launch.is_some());
+        if self.engine.scheduler().steps_in_flight() < in_flight + launched {
+            self.check_no_decode_stalled(&report.outputs);
+        }
+        report.outputs.into_iter().for_each(|output| self.check_output(output));
+        for id in std::mem::take(&mut self.cancelled) {
+            assert!(self.got(id).finish.is_some(), "{id:?} outlived its cancellation");
+        }
+        self.check_cache(report.pages);
+        self.plans.try_recv().ok()
+    }
+
+    /// Steps until idle, checks that nothing is left behind, and returns the plans launched.
+    pub fn drain(&mut self) -> Vec<StepPlan> {
+        let mut plans = Vec::new();
+        for _ in 0..DRAIN_STEPS_MAX {
+            if self.engine.is_idle() {
+                assert_eq!(self.engine.stats().pool.held, 0, "the pool is not whole");
+                assert!(self.requests.values().all(|tracked| tracked.got.finish.is_some()));
+                return plans;
+            }
+            plans.extend(self.step());
+        }
+        panic!("no end after {DRAIN_STEPS_MAX} steps: {:?}", self.engine.stats());
+    }
+
+    fn check_no_decode_stalled(&mut self, outputs: &[RequestOutput]) {
+        let advanced = outputs.iter().filter(|output| !output.tokens.is_empty());
+        let advanced: BTreeSet<_> = advanced.map(|output| output.id).collect();
+        for id in self.decoding.difference(&advanced) {
+            assert!(!self.engine.scheduler().is_unfinished(*id), "{id:?} sat out a step");
+        }
+        self.decoding = advanced;
+    }
+
+    fn check_output(&mut self, output: RequestOutput) {
+        let id = output.id;
+        if let Some(cached_tokens) = output.cached_tokens {
+            assert!(
+                cached_tokens as usize <= self.shareable_prefix(id),
+                "{id:?} read a stranger's"
+            );
+        }
+        let Tracked { expected, got, .. } = self.requests.get_mut(&id).expect("a known request");
+        let (tokens, scores) = (got.tokens.len(), got.prompt_logprobs.len());
+        assert!(expected.tokens[tokens..].starts_with(&output.tokens), "tokens of {id:?}");
+        assert!(expected.prompt_logprobs[scores..].starts_with(&output.prompt_logprobs), "{id:?}");
+        got.extend(output);
+        match got.finish {
+            Some(FinishReason::Cancelled) => assert!(self.cancelled.contains(&id)),
+            Some(_) => assert_eq!(Completion { cached_tokens: 0, ..got.clone() }, *expected),
+            None => {}
+        }
+    }
+
+    /// The longest prefix that a request has in common with any other under its cache key.
+    fn shareable_prefix(&self, id: RequestId) -> usize {
+        let request = &self.requests[&id].request;
+        let peers = self.requests.iter().filter(|&(&other, tracked)| {
+            other != id && tracked.request.cache_key == request.cache_key
+        });
+        let common = peers.map(|(_, peer)| {
+            let theirs = peer.request.tokens.iter().chain(peer.got.tokens.iter().map(|t| &t.id));
+            theirs.zip(&request.tokens).take_while(|(a, b)| a == b).count()
+        });
+        common.max().unwrap_or(0)
+    }
+
+    fn check_cache(&mut self, changes: PageChanges) {
+        assert!(changes.lost.iter().all(|page| self.cached.remove(page)), "lost an unknown page");
+        assert!(changes.gained.iter().all(|&page| self.cached.insert(page)), "gained a page twice");
+        if self.engine.scheduler().steps_in_flight() == 0 {
+            assert_eq!(self.cached, self.engine.scheduler().cached_pages().into_iter().collect());
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The scheduler, the pool and the step loop, over the fake executor.
+
+mod cache;
+mod limits;
+mod order;
+mod simulation;
+mod step_loop;
+mod steps;
+
+use std::collections::HashMap;
+
+use baton_core::{Request, RequestId, RowInput, SchedulerConfig, SlotId, StepPlan};
+use baton_sim::{Rig, Setup};
+
+/// A request whose prompt is its own name, `len` times over.
+fn request(name: char, len: usize, max_tokens: u32) -> Request {
+    Request { max_tokens: Some(max_tokens), ..Request::new(vec![name.into(); len]) }
+}
+
+fn setup(max_num_seqs: u32, max_num_batched_tokens: u32, kv_pages: u32) -> Setup {
+    let scheduler = SchedulerConfig::new(max_num_seqs, max_num_batched_tokens, 8192);
+    Setup { scheduler, ..Setup::new(kv_pages) }
+}
+
+/// `setup` with one step in flight, then with two.
+fn both_depths(setup: Setup) -> [Setup; 2] {
+    [false, true].map(|overlap| Setup { overlap, ..setup.clone() })
+}
+
+fn submit(rig: &mut Rig, request: Request) -> RequestId {
+    rig.submit(request).expect("the request is accepted")
+}
+
+/// Runs a request on an idle rig, and returns its cached tokens.
+fn run(rig: &mut Rig, request: Request) -> u32 {
+    let id = submit(rig, request);
+    rig.drain();
+    rig.got(id).cached_tokens
+}
+
+/// Writes plans as `X Y A4`: a decode by its request's name, and a chunk with its length too.
+#[derive(Default)]
+struct Names(HashMap<SlotId, char>);
+
+impl Names {
+    fn show(&mut self, plan: &StepPlan) -> String {
+        let rows = plan.rows.iter().map(|row| match &row.input {
+            RowInput::Chunk { tokens, .. } => {
+                if row.first_new_page == 0 {
+                    self.0.insert(row.slot, char::from_u32(tokens[0]).unwrap());
+                }
+                format!("{}{}", self.0[&row.slot], tokens.len())
+            }
+            RowInput::Pending { .. } => self.0[&row.slot].to_string(),
+        });
+        rows.collect::<Vec<_>>().join(" ")
+    }
+}

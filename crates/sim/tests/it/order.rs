@@ -1,0 +1,108 @@
+//! Who runs in which step.
+
+use baton_core::Request;
+use baton_sim::{Rig, Setup};
+
+use crate::{Names, both_depths, request, setup, submit};
+
+/// `arrivals[i]` are submitted before step `i`; `want` is the plans from the first on.
+#[track_caller]
+fn check(setup: &Setup, arrivals: &[&[Request]], want: &[&str]) {
+    let mut rig = Rig::new(setup);
+    let mut plans = Vec::new();
+    for &requests in arrivals {
+        for request in requests {
+            submit(&mut rig, request.clone());
+        }
+        plans.extend(rig.step());
+    }
+    plans.extend(rig.drain());
+    let mut names = Names::default();
+    let got: Vec<_> = plans.iter().take(want.len()).map(|plan| names.show(plan)).collect();
+    assert_eq!(got, want);
+}
+
+fn with_priority(priority: i32, request: Request) -> Request {
+    Request { priority, ..request }
+}
+
+#[test]
+fn decodes_go_first_and_oldest_first_and_prefill_gets_the_rest() {
+    let decoders = [request('X', 3, 9), request('Y', 2, 9), request('Z', 1, 9)];
+    for setup in both_depths(setup(8, 9, 64)) {
+        let want = ["Z1 Y2 X3", "X Y Z A6", "X Y Z A6", "X Y Z A2", "X Y Z A"];
+        check(&setup, &[&decoders, &[request('A', 14, 2)]], &want);
+    }
+}
+
+#[test]
+fn a_lone_long_prompt_takes_the_whole_budget() {
+    check(&setup(8, 8192, 512), &[&[request('L', 8000, 2)]], &["L8000", "L"]);
+    check(&setup(8, 3000, 512), &[&[request('L', 8000, 2)]], &["L3000", "L3000", "L2000", "L"]);
+}
+
+#[test]
+fn a_short_prompt_runs_at_once_behind_any_number_of_long_ones() {
+    let long = ['A', 'B', 'C'].map(|name| request(name, 300, 1));
+    for setup in both_depths(setup(8, 64, 64)) {
+        check(&setup, &[&long, &[request('s', 10, 2)]], &["A64", "s10 A54", "s A63"]);
+    }
+}
+
+#[test]
+fn short_prompts_leave_a_long_one_half_of_each_step() {
+    let short = ['a', 'b', 'c', 'd'].map(|name| request(name, 16, 1));
+    let want = ["L64", "a16 b16 L32", "c16 d16 L32", "L64"];
+    check(&setup(8, 64, 64), &[&[request('L', 300, 1)], &short], &want);
+}
+
+#[test]
+fn equal_prompts_finish_one_by_one() {
+    let equal = ['A', 'B', 'C'].map(|name| request(name, 100, 1));
+    check(&setup(8, 64, 64), &[&equal], &["A64", "A36 B28", "B64", "B8 C56", "C44"]);
+}
+
+#[test]
+fn a_lower_priority_value_runs_first_whatever_its_length() {
+    let requests = [(1, 'A', 4), (0, 'B', 4), (-1, 'C', 100)]
+        .map(|(priority, name, len)| with_priority(priority, request(name, len, 1)));
+    check(&setup(1, 64, 64), &[&requests], &["C64", "C36", "B4", "A4"]);
+    check(&setup(8, 64, 64), &[&requests], &["C64", "C36 B4 A4"]);
+}
+
+#[test]
+fn a_resumed_request_goes_before_new_ones() {
+    let resumed = Request { prompt_len: 6, ..request('R', 8, 3) };
+    check(&setup(1, 64, 64), &[&[request('N', 4, 1), resumed]], &["R8", "N4"]);
+}
+
+#[test]
+fn a_prompt_that_waits_for_pages_is_not_overtaken() {
+    let (long, short) = (request('L', 64, 1), request('s', 4, 1));
+    let want = ["X20", "X", "X", "s4 L64"];
+    check(&setup(8, 128, 5), &[&[request('X', 20, 3)], &[long, short]], &want);
+}
+
+#[test]
+fn the_newest_of_the_lowest_priority_is_preempted_and_returns_first() {
+    // Three sequences fill five pages when each wants its second.
+    let check_victim = |priorities: [i32; 3], want: &[&str]| {
+        let requests = ['A', 'B', 'C'].into_iter().zip(priorities);
+        let requests: Vec<_> = requests
+            .map(|(name, priority)| with_priority(priority, request(name, 16, 2)))
+            .collect();
+        let mut setup = setup(3, 64, 5);
+        setup.scheduler.prefix_caching = false;
+        check(&setup, &[&requests, &[with_priority(1, request('n', 2, 1))]], want);
+    };
+    check_victim([0, 0, 0], &["A16 B16 C16", "A B", "C17 n2"]);
+    check_victim([1, 1, 0], &["C16 A16 B16", "C A", "B17 n2"]);
+    check_victim([1, 0, 0], &["B16 C16 A16", "B C", "A17 n2"]);
+}
+
+#[test]
+fn scoring_is_sliced_by_the_logits_limit_and_starves_nothing() {
+    let scored = Request { prompt_logprobs: true, ..request('P', 20, 2) };
+    let want = ["P8", "s5 P7", "s P5", "P"];
+    check(&setup(8, 64, 64), &[&[scored], &[request('s', 5, 2)]], &want);
+}
