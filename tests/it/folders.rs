@@ -1,0 +1,144 @@
+//! What a model's folder decides, and folders that cannot be served.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::Path;
+
+use baton_tests::http::{CHAT, COMPLETIONS, refusal, texts};
+use baton_tests::models::{Variant, smol, tiny};
+use baton_tests::{Server, assert_contains, merged};
+use serde_json::{Map, Value, json};
+
+use crate::{COUNTED, ask, count};
+
+#[tokio::test]
+async fn a_template_in_its_own_file_gives_the_same_prompt() {
+    let moved = Variant::of(smol());
+    let template = moved.edit("tokenizer_config.json", |config| {
+        config.as_object_mut().unwrap().remove("chat_template").unwrap()
+    });
+    moved.write("chat_template.jinja", template.as_str().unwrap());
+
+    let server = Server::serve(&moved, "").await;
+    let reply = server.http.call(CHAT, &ask("What is the capital of France?", json!({}))).await;
+    assert_eq!(reply["usage"]["prompt_tokens"], 37);
+    assert_contains(reply["choices"][0]["message"]["content"].as_str().unwrap(), "Paris");
+    assert_eq!(reply["choices"][0]["finish_reason"], "stop");
+}
+
+#[tokio::test]
+async fn every_end_token_of_the_generation_config_ends_an_answer() {
+    let model = Variant::of(smol());
+    model.edit("generation_config.json", |config| config["eos_token_id"] = json!([2, 28]));
+    let server = Server::serve(&model, "").await;
+
+    let reply = server.http.call(COMPLETIONS, &count(json!({}))).await;
+    assert_eq!(reply["choices"][0]["text"], " 6");
+    assert_eq!(reply["choices"][0]["finish_reason"], "stop");
+    assert_eq!(reply["usage"]["completion_tokens"], 3);
+
+    assert_eq!(server.http.complete(&count(json!({"ignore_eos": true}))).await, COUNTED);
+    let own_stop = count(json!({"ignore_eos": true, "stop_token_ids": [28]}));
+    assert_eq!(server.http.complete(&own_stop).await, " 6");
+    let reply = server.http.call(COMPLETIONS, &count(json!({"min_tokens": 5}))).await;
+    assert!(reply["usage"]["completion_tokens"].as_u64().unwrap() > 5, "{reply}");
+}
+
+#[tokio::test]
+async fn unset_sampling_fields_come_from_the_generation_config() {
+    let model = Variant::of(tiny());
+    let config = json!({"do_sample": true, "temperature": 0.6, "top_k": 20});
+    model.write("generation_config.json", config.to_string());
+    let (configured, plain) = tokio::join!(Server::serve(&model, ""), Server::serve(tiny(), ""));
+
+    let tokens = async |server: &Server, sampling| {
+        let body = json!({
+            "prompt": "Once", "max_tokens": 400, "ignore_eos": true, "seed": 7, "logprobs": 0,
+        });
+        let mut reply = server.http.call(COMPLETIONS, &merged(body, sampling)).await;
+        reply["choices"][0]["logprobs"]["tokens"].take()
+    };
+    let mut seen = Vec::new();
+    for (asked, meant) in [
+        (json!({}), json!({"temperature": 0.6, "top_k": 20})),
+        (json!({"temperature": 3}), json!({"temperature": 3, "top_k": 20})),
+        (json!({"temperature": 3, "top_k": -1}), json!({"temperature": 3})),
+        (json!({"temperature": 0}), json!({"top_k": 1})),
+    ] {
+        let answer = tokens(&configured, asked).await;
+        assert_eq!(answer, tokens(&plain, meant).await);
+        assert!(!seen.contains(&answer), "each setting makes a difference");
+        seen.push(answer);
+    }
+}
+
+#[tokio::test]
+async fn a_word_level_tokenizer_gives_text_for_every_token() {
+    let model = Variant::of(tiny());
+    let words: Map<_, _> = (0..320).map(|id| (format!("t{id}"), Value::from(id))).collect();
+    let tokenizer = json!({
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "t2"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+    });
+    model.write("tokenizer.json", tokenizer.to_string());
+    model.write("tokenizer_config.json", "{}");
+    let server = Server::serve(&model, "").await;
+
+    let body = json!({"prompt": [10, 11], "max_tokens": 40, "ignore_eos": true, "logprobs": 0});
+    let events = server.http.stream(COMPLETIONS, &body).await;
+    assert!(texts(&events).iter().all(|text| text.starts_with(" t")), "{events:?}");
+    assert_eq!(texts(&events).concat().split_whitespace().count(), 40);
+
+    let (status, error) = refusal(server.http.post(CHAT).json(&ask("t5", json!({})))).await;
+    assert_eq!(status, 400);
+    assert_contains(error["message"].as_str().unwrap(), "no chat template");
+}
+
+/// The server exits with an error that has each of `fragments`.
+async fn check_refused_start(model: impl AsRef<Path>, flags: &str, fragments: &[&str]) {
+    let mut process = Server::spawn(model, flags);
+    assert_eq!(process.wait().await.code(), Some(1));
+    let log = process.log();
+    let error = &log[log.to_lowercase().rfind("error: ").expect("an error is printed")..];
+    for fragment in fragments {
+        assert_contains(error, fragment);
+    }
+}
+
+#[tokio::test]
+async fn a_folder_that_cannot_be_served_is_refused_with_the_cause() {
+    let weights = fs::read(tiny().join("model.safetensors")).unwrap();
+    let config = fs::read_to_string(tiny().join("config.json")).unwrap();
+    let unknown_family = config.replace("Llama", "Mamba").replace("llama", "mamba");
+    for (file, contents, fragments) in [
+        (
+            "model.safetensors",
+            &weights[..weights.len() - 1],
+            &["model.safetensors", "truncated"][..],
+        ),
+        ("model.safetensors", &weights[..20], &["model.safetensors", "truncated"]),
+        ("tokenizer.json", b"{\"model\":", &["tokenizer.json"]),
+        ("config.json", unknown_family.as_bytes(), &["amba"]),
+    ] {
+        let model = Variant::of(tiny());
+        model.write(file, contents);
+        check_refused_start(&model, "--port 0 --grpc-port 0", fragments).await;
+    }
+}
+
+#[tokio::test]
+async fn a_port_in_use_is_named_with_its_flag() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (flag, other) in [("--port", "--grpc-port"), ("--grpc-port", "--port")] {
+        let flags = format!("{flag} {port} {other} 0");
+        check_refused_start(tiny(), &flags, &[&port, "in use", flag]).await;
+    }
+}
+
+#[tokio::test]
+async fn reserving_more_than_the_pool_is_refused_at_start() {
+    let flags = "--port 0 --grpc-port 0 --reserve-kv --kv-cache-tokens 256 --max-num-seqs 4 \
+                 --max-model-len 65";
+    check_refused_start(tiny(), flags, &["--max-model-len", "64"]).await;
+}

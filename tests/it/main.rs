@@ -1,0 +1,28 @@
+//! `baton serve` as its users meet it.
+
+mod bad_input;
+mod clients;
+mod folders;
+mod grpc;
+mod http;
+mod sampling;
+mod scheduling;
+mod text;
+
+use baton_tests::merged;
+use serde_json::{Value, json};
+
+/// 14 tokens of the real checkpoint, and its next 12 greedy ones.
+const COUNT: &str = "1, 2, 3, 4, 5,";
+const COUNTED: &str = " 6, 7, 8, 9,";
+
+/// A greedy completion of `COUNT`, with `more` fields.
+fn count(more: Value) -> Value {
+    merged(json!({"prompt": COUNT, "max_tokens": 12, "temperature": 0}), more)
+}
+
+/// A greedy chat of one turn, with `more` fields.
+fn ask(content: impl Into<Value>, more: Value) -> Value {
+    let messages = json!([{"role": "user", "content": content.into()}]);
+    merged(json!({"messages": messages, "temperature": 0}), more)
+}

@@ -1,0 +1,68 @@
+//! The generated gRPC clients.
+
+use std::net::SocketAddr;
+
+use baton_proto::v1::debug_client::DebugClient;
+use baton_proto::v1::generate_request::Input;
+use baton_proto::v1::inference_client::InferenceClient;
+use baton_proto::v1::{self, GenerateRequest, GenerateResponse, Sampling};
+use tonic::Status;
+use tonic::transport::Channel;
+
+use crate::PATIENCE;
+
+#[derive(Clone)]
+pub struct Grpc {
+    pub address: SocketAddr,
+    channel: Channel,
+}
+
+impl Grpc {
+    pub async fn connect(address: SocketAddr) -> Self {
+        let endpoint = Channel::from_shared(format!("http://{address}")).unwrap();
+        Self { address, channel: endpoint.connect().await.unwrap() }
+    }
+
+    pub fn inference(&self) -> InferenceClient<Channel> {
+        InferenceClient::new(self.channel.clone())
+    }
+
+    /// The whole answer, as one response.
+    pub async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Status> {
+        let answer = async {
+            let mut stream = self.inference().generate(request).await?.into_inner();
+            let mut answer = stream.message().await?.expect("an answer has a response");
+            while let Some(next) = stream.message().await? {
+                append(&mut answer, next);
+            }
+            Ok(answer)
+        };
+        tokio::time::timeout(PATIENCE, answer).await.expect("the answer ends")
+    }
+
+    pub async fn describe_worker(&self) -> v1::DescribeWorkerResponse {
+        let mut client = DebugClient::new(self.channel.clone());
+        client.describe_worker(v1::DescribeWorkerRequest::default()).await.unwrap().into_inner()
+    }
+}
+
+/// Extends an unfinished `answer` by its next response.
+pub fn append(answer: &mut GenerateResponse, next: GenerateResponse) {
+    assert_eq!(answer.finish_reason(), v1::FinishReason::Unspecified, "the answer had ended");
+    answer.text.push_str(&next.text);
+    answer.token_ids.extend(next.token_ids);
+    answer.logprobs.extend(next.logprobs);
+    answer.finish_reason = next.finish_reason;
+    answer.usage = next.usage;
+}
+
+/// Asks for exactly `max_tokens` greedy tokens.
+pub fn greedy(text: &str, max_tokens: u32) -> GenerateRequest {
+    GenerateRequest {
+        input: Some(Input::Text(text.to_owned())),
+        max_tokens: Some(max_tokens),
+        ignore_eos: true,
+        sampling: Some(Sampling { temperature: Some(0.0), ..Sampling::default() }),
+        ..GenerateRequest::default()
+    }
+}

@@ -1,0 +1,84 @@
+//! An HTTP client.
+
+use std::net::SocketAddr;
+
+use reqwest::{Client, RequestBuilder, Response};
+use serde_json::Value;
+
+use crate::PATIENCE;
+
+pub const COMPLETIONS: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+
+#[derive(Clone)]
+pub struct Http {
+    pub address: SocketAddr,
+    client: Client,
+}
+
+impl Http {
+    pub fn new(address: SocketAddr) -> Self {
+        // reqwest needs a provider even without TLS. Installing fails if a test has done it before.
+        #[allow(deprecated)]
+        rustls::crypto::ring::default_provider().install_default().ok();
+        Self { address, client: Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
+    }
+
+    pub fn get(&self, path: &str) -> RequestBuilder {
+        self.client.get(format!("http://{}{path}", self.address))
+    }
+
+    pub fn post(&self, path: &str) -> RequestBuilder {
+        self.client.post(format!("http://{}{path}", self.address))
+    }
+
+    /// The reply to a request that has to succeed.
+    pub async fn call(&self, path: &str, body: &Value) -> Value {
+        self.accepted(path, body).await.json().await.unwrap()
+    }
+
+    /// The text of a completion.
+    pub async fn complete(&self, body: &Value) -> String {
+        self.call(COMPLETIONS, body).await["choices"][0]["text"].as_str().unwrap().to_owned()
+    }
+
+    /// Every event of a streamed request, which has to end with `[DONE]`.
+    pub async fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        let mut body = body.clone();
+        body["stream"] = true.into();
+        let response = self.accepted(path, &body).await;
+        assert_eq!(response.headers()["content-type"], "text/event-stream");
+        let text = response.text().await.unwrap();
+        let events = text.strip_suffix("data: [DONE]\n\n").expect("the stream ends with [DONE]");
+        let events = events.split_terminator("\n\n").filter(|event| !event.starts_with(':'));
+        let data = events.map(|event| event.strip_prefix("data: ").unwrap());
+        data.map(|json| serde_json::from_str(json).unwrap()).collect()
+    }
+
+    /// The value of the metric with exactly this name and labels.
+    pub async fn metric(&self, name: &str) -> f64 {
+        let text = self.get("/metrics").send().await.unwrap().text().await.unwrap();
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("{name} is not in:\n{text}")).parse().unwrap()
+    }
+
+    async fn accepted(&self, path: &str, body: &Value) -> Response {
+        let response = self.post(path).json(body).send().await.unwrap();
+        assert_eq!(response.status(), 200, "{body}: {}", response.text().await.unwrap());
+        response
+    }
+}
+
+/// The status of a request that has to fail, and the `error` object of its body.
+pub async fn refusal(request: RequestBuilder) -> (u16, Value) {
+    let response = request.send().await.unwrap();
+    let status = response.status().as_u16();
+    let mut body: Value = response.json().await.unwrap();
+    assert!(body["error"]["message"].is_string(), "{status}: {body}");
+    (status, body["error"].take())
+}
+
+/// The text of each event of a completion's stream that has a choice.
+pub fn texts(events: &[Value]) -> Vec<&str> {
+    events.iter().filter_map(|event| event["choices"][0]["text"].as_str()).collect()
+}

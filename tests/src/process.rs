@@ -1,0 +1,88 @@
+//! A child process with a log.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::{env, fs, thread};
+
+use tempfile::NamedTempFile;
+
+use crate::{eventually, root};
+
+/// `BATON_TESTS_BINARY` if it is set, or else a fresh debug build.
+static BINARY: LazyLock<PathBuf> =
+    LazyLock::new(|| env::var_os("BATON_TESTS_BINARY").map_or_else(build_binary, PathBuf::from));
+
+fn build_binary() -> PathBuf {
+    let mut cargo = Command::new(env!("CARGO"));
+    let status = cargo.current_dir(root()).args(["build", "--package", "baton"]).status();
+    assert!(status.unwrap().success(), "the binary does not build");
+    // A test runs from TARGET/PROFILE/deps.
+    env::current_exe().unwrap().ancestors().nth(3).unwrap().join("debug/baton")
+}
+
+/// Killed when dropped; if the test is failing then, its log is shown.
+pub struct Process {
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Process {
+    /// Starts `baton`, with none of the settings in the developer's environment.
+    pub fn baton(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        let mut command = Command::new(&*BINARY);
+        for (name, _) in env::vars_os() {
+            if name == "RUST_LOG" || name.to_string_lossy().starts_with("BATON_") {
+                command.env_remove(name);
+            }
+        }
+        Self::spawn(command.args(args))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let log = NamedTempFile::new().unwrap();
+        let output = || log.as_file().try_clone().unwrap();
+        let child = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn();
+        let child = child.unwrap_or_else(|error| {
+            panic!("cannot start {command:?} ({error}); `cargo xtask test` installs what it needs")
+        });
+        Self { child, log }
+    }
+
+    /// Standard output and standard error so far.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.log.path()).unwrap()).into_owned()
+    }
+
+    /// `None` while it runs.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().unwrap()
+    }
+
+    pub async fn wait(&mut self) -> ExitStatus {
+        eventually("the process exits", async || self.status()).await
+    }
+
+    /// Waits for a whole line of the log that contains `fragment`.
+    pub async fn wait_for_line(&mut self, fragment: &str) -> String {
+        eventually(&format!("the log has {fragment:?}"), async || {
+            assert_eq!(self.status(), None, "the process has exited");
+            let log = self.log();
+            let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            lines.find(|line| line.contains(fragment)).map(str::to_owned)
+        })
+        .await
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Both fail only if the process is gone already.
+        self.child.kill().ok();
+        self.child.wait().ok();
+        if thread::panicking() {
+            eprintln!("---- log of process {} ----\n{}", self.child.id(), self.log());
+        }
+    }
+}

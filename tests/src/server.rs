@@ -1,0 +1,66 @@
+//! A running `baton serve`.
+
+use std::ffi::OsStr;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use baton_proto::v1::DescribeWorkerResponse;
+
+use crate::grpc::Grpc;
+use crate::http::Http;
+use crate::{Process, eventually};
+
+pub struct Server {
+    pub process: Process,
+    pub http: Http,
+    pub grpc: Grpc,
+}
+
+impl Server {
+    /// Serves `model` on free ports, and waits until it is ready.
+    pub async fn serve(model: impl AsRef<Path>, flags: &str) -> Self {
+        Self::ready(Self::spawn(model, &format!("--port 0 --grpc-port 0 {flags}"))).await
+    }
+
+    /// Starts `baton serve` on the CPU, with `flags` split at spaces.
+    pub fn spawn(model: impl AsRef<Path>, flags: &str) -> Process {
+        let flags = ["--device", "cpu"].into_iter().chain(flags.split_whitespace());
+        let command = [OsStr::new("serve"), model.as_ref().as_os_str()];
+        Process::baton(command.into_iter().chain(flags.map(OsStr::new)))
+    }
+
+    /// Learns the addresses of `process` from its log, and waits until it is ready.
+    pub async fn ready(mut process: Process) -> Self {
+        let line = process.wait_for_line("listening").await;
+        let address = |key| -> SocketAddr {
+            let value = line.split_whitespace().find_map(|word| word.strip_prefix(key));
+            value.unwrap().parse().unwrap()
+        };
+        let http = Http::new(address("http="));
+        eventually("the server is ready", async || {
+            assert_eq!(process.status(), None, "the server has exited");
+            http.get("/ready").send().await.ok().filter(|reply| reply.status().is_success())
+        })
+        .await;
+        Self { process, http, grpc: Grpc::connect(address("grpc=")).await }
+    }
+
+    /// Waits until the worker has this many requests running and waiting.
+    pub async fn wait_for_load(&self, running: u32, waiting: u32) -> DescribeWorkerResponse {
+        eventually(&format!("{running} requests run and {waiting} wait"), async || {
+            let worker = self.grpc.describe_worker().await;
+            let load = worker.load.unwrap();
+            (load.requests_running == running && load.requests_waiting == waiting).then_some(worker)
+        })
+        .await
+    }
+
+    /// Waits until the worker has no request and no page is held.
+    pub async fn wait_until_idle(&self) -> DescribeWorkerResponse {
+        eventually("the pool is whole", async || {
+            let worker = self.wait_for_load(0, 0).await;
+            (worker.pool.unwrap().held_pages == 0).then_some(worker)
+        })
+        .await
+    }
+}
