@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
+use baton_cuda::{CudaExecutor, CudaOptions, Probe};
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::Model;
 
@@ -20,13 +21,6 @@ pub enum DeviceChoice {
 pub enum Device {
     Cpu,
     Cuda(usize),
-}
-
-#[allow(dead_code, reason = "only the CUDA executor can find a GPU")]
-enum Probe {
-    Absent(String),
-    Present { devices: usize },
-    Unusable(String),
 }
 
 impl FromStr for DeviceChoice {
@@ -48,8 +42,7 @@ impl FromStr for DeviceChoice {
 impl Device {
     /// The device that the flags ask for, if it is there and can do what they say.
     pub fn choose(args: &EngineArgs) -> Result<Self> {
-        let device =
-            resolve(args.device, || Probe::Absent("this build has no CUDA executor".into()))?;
+        let device = resolve(args.device, baton_cuda::probe)?;
         ensure!(
             device == Self::Cpu || args.kv_cache_dtype != KvCacheDType::Float32,
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
@@ -84,7 +77,15 @@ impl Device {
                 let options = CpuOptions { threads: args.threads, kv_dtype, ..Default::default() };
                 Ok(Box::new(CpuExecutor::new(model, config, &options)?))
             }
-            Self::Cuda(_) => bail!("this build has no CUDA executor"),
+            Self::Cuda(ordinal) => {
+                let options = CudaOptions {
+                    ordinal,
+                    memory_utilization: args.gpu_memory_utilization,
+                    deterministic: args.deterministic,
+                    ..Default::default()
+                };
+                Ok(Box::new(CudaExecutor::new(&model.spec, &model.weights, config, &options)?))
+            }
         }
     }
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use baton_engine::Engine;
 use baton_gateway::{Gateway, transport};
 use baton_proto::v1::debug_server::DebugServer;
-use baton_worker::{STALL_LIMIT_DEFAULT, Worker};
+use baton_worker::{ModelCard, STALL_LIMIT_DEFAULT, Worker};
 use futures::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -15,7 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 
-use crate::cli::{EngineArgs, ListenArgs, ModelArgs, ServeArgs};
+use crate::cli::{ListenArgs, ServeArgs};
 use crate::monitor::ProcessMonitor;
 use crate::{listen, load};
 
@@ -32,7 +33,8 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let monitor = Arc::new(ProcessMonitor::default());
     let gateway = Gateway::new(&mut monitor.registry());
     let mut fronts = Fronts::start(&args.listen, &gateway, &monitor).await?;
-    let mut worker = tokio::spawn(run_worker(args.model, args.engine, gateway, monitor.clone()));
+    let load = move || load::engine(&args.model, &args.engine);
+    let mut worker = tokio::spawn(run_worker(load, gateway, monitor.clone()));
 
     let until_signal_and_grace = async {
         tokio::select! {
@@ -62,12 +64,11 @@ pub async fn run(args: ServeArgs) -> Result<()> {
 
 /// Loads the model, then serves `gateway` until the engine stops.
 async fn run_worker(
-    model: ModelArgs,
-    engine: EngineArgs,
+    load: impl FnOnce() -> Result<(Engine, ModelCard)> + Send + 'static,
     gateway: Gateway,
     monitor: Arc<ProcessMonitor>,
 ) -> Result<Infallible> {
-    let (engine, card) = spawn_blocking(move || load::engine(&model, &engine)).await??;
+    let (engine, card) = spawn_blocking(load).await??;
     let worker = Worker::start(engine, card, STALL_LIMIT_DEFAULT, &mut monitor.registry())
         .context("cannot start the step loop")?;
     let worker = monitor.worker.get_or_init(|| worker);
@@ -137,5 +138,40 @@ impl Signals {
             _ = self.interrupt.recv() => {}
             _ = self.terminate.recv() => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_api::Monitor;
+    use baton_engine::DeviceError;
+    use baton_gateway::testing::{soon, text_files};
+    use baton_gateway::{GenerateRequest, Prompt};
+    use futures::StreamExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_engine_that_dies_ends_the_server_and_its_requests_with_the_cause() {
+        let load = || {
+            let fault = || Err(DeviceError("bus fault".into()));
+            let card = ModelCard { text_files: text_files(), ..Default::default() };
+            Ok((baton_sim::Setup::new(8).engine_on(fault)?, card))
+        };
+        let monitor = Arc::new(ProcessMonitor::default());
+        let gateway = Gateway::new(&mut monitor.registry());
+        assert_eq!((monitor.liveness(), gateway.is_ready()), (Ok(()), false));
+
+        let client = async {
+            gateway.readiness().any(async |ready| ready).await;
+            gateway.generate(GenerateRequest::new(Prompt::text("Hi"))).await?.collect_all().await
+        };
+        let server = run_worker(load, gateway.clone(), monitor.clone());
+        let (Err(ended), answer) = soon(futures::future::join(server, client)).await;
+        let liveness = monitor.liveness().unwrap_err();
+        for message in [ended.to_string(), answer.unwrap_err().to_string(), liveness] {
+            assert!(message.contains("bus fault"), "{message}");
+        }
+        assert!(!gateway.is_ready());
     }
 }

@@ -152,7 +152,8 @@ fn hello() -> v1::LinkHello {
     }
 }
 
-fn text_files() -> HashMap<String, Vec<u8>> {
+/// The tokenizer and the chat template of the model.
+pub fn text_files() -> HashMap<String, Vec<u8>> {
     let bytes: String = (0..=u8::MAX).map(|byte| format!(r#""<0x{byte:02X}>": {byte},"#)).collect();
     let tokenizer = format!(
         r#"{{
