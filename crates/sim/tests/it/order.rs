@@ -84,6 +84,17 @@ fn a_prompt_that_waits_for_pages_is_not_overtaken() {
 }
 
 #[test]
+fn admission_leaves_a_page_for_each_sequence_that_will_grow() {
+    let arrives_after = |max_tokens, kv_pages, want| {
+        let arrivals = [&[request('X', 10, max_tokens)][..], &[request('n', 4, 1)]];
+        check(&setup(8, 64, kv_pages), &arrivals, &["X10", want]);
+    };
+    arrives_after(8, 2, "X");
+    arrives_after(8, 3, "X n4");
+    arrives_after(7, 2, "X n4"); // X ends within its page
+}
+
+#[test]
 fn the_newest_of_the_lowest_priority_is_preempted_and_returns_first() {
     // Three sequences fill five pages when each wants its second.
     let check_victim = |priorities: [i32; 3], want: &[&str]| {
