@@ -1,1 +1,50 @@
-//! Checks that every executor must pass.
+//! Checks that every executor must pass. Each is a function that panics with what went wrong.
+//! Invariant: a check reaches the device only through [`Backend`] and the executor contract.
+
+mod fixture;
+mod graphs;
+mod harness;
+mod invariance;
+mod reference;
+mod sampling;
+mod sharpness;
+
+use baton_core::PageId;
+use baton_engine::{Executor, ExecutorConfig};
+use baton_model::Model;
+
+pub use fixture::{Case, Fixture, Reference};
+pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
+pub use harness::{Limits, engine, greedy};
+pub use invariance::check_invariance;
+pub use reference::{Accuracy, check_reference};
+pub use sampling::{check_extreme_sampling, check_masks};
+pub use sharpness::check_fixture_is_sharp;
+
+/// Builds executors of one kind, and reaches into them as only a test may.
+///
+/// All checks but [`check_reference`] and [`check_fixture_is_sharp`] compare bits, so they need
+/// executors that are batch-invariant. A check keeps at most one executor alive at a time.
+pub trait Backend {
+    type Executor: Executor + 'static;
+
+    fn precision(&self) -> Precision;
+
+    fn build(&self, model: &Model, config: &ExecutorConfig) -> Self::Executor;
+
+    /// Fills every KV page, the page that padding points at and all activations with NaN.
+    /// No step is in flight, and no sequence continues afterwards.
+    fn poison(&self, executor: &mut Self::Executor);
+
+    /// A page's keys and values in every layer, in any fixed layout. No step is in flight.
+    fn read_page(&self, executor: &mut Self::Executor, page: PageId) -> Vec<u8>;
+}
+
+/// The coarsest type that an executor's activations or KV pass through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// The reference's greedy tokens, and its log-probabilities within 0.001.
+    Float32,
+    /// At most 1.5 times the error of `transformers` in bf16.
+    Bf16,
+}

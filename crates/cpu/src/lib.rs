@@ -1,1 +1,35 @@
 //! The CPU executor.
+//! Invariant: a row's bits depend on its own tokens alone: not on its neighbours, on chunk
+//! boundaries, on the number of threads or on the instruction set.
+
+#[cfg(target_endian = "big")]
+compile_error!("weights are used as they are stored, which is little-endian");
+
+#[allow(unsafe_code)]
+mod attention;
+mod batch;
+mod decoder;
+mod executor;
+mod kv;
+mod limits;
+mod math;
+#[allow(unsafe_code)]
+mod matrix;
+mod memory;
+#[allow(unsafe_code)]
+mod pool;
+mod sampler;
+#[allow(unsafe_code)]
+mod simd;
+mod slots;
+
+pub use executor::{CpuExecutor, CpuOptions};
+pub use kv::KvDType;
+pub use sampler::{Sampler, logprobs};
+pub use simd::Isa;
+
+/// What the arithmetic runs on.
+struct Machine {
+    isa: Isa,
+    pool: pool::Pool,
+}

@@ -1,0 +1,105 @@
+//! Models, with what `transformers` computes for them as `tools/make_fixtures.py` records it.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use baton_core::TokenId;
+use baton_model::Model;
+use serde::Deserialize;
+
+use crate::Accuracy;
+
+const TINY_MODELS: [&str; 7] =
+    ["llama", "llama3", "llama-linear", "llama-yarn", "mistral", "qwen2", "qwen3"];
+const CHECKPOINT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[derive(Clone)]
+pub struct Fixture {
+    pub name: String,
+    pub folder: PathBuf,
+    pub model: Model,
+    pub reference: Reference,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Reference {
+    /// How far `transformers` in bf16 is from itself in float32, over all the cases.
+    pub bf16: Accuracy,
+    pub inv_freq: Vec<f32>,
+    pub rope_magnitude: f32,
+    pub cases: Vec<Case>,
+}
+
+/// A prompt and its greedy continuation in float32.
+#[derive(Clone, Deserialize)]
+pub struct Case {
+    pub prompt_len: usize,
+    pub tokens: Vec<TokenId>,
+    /// Of each token but the first.
+    pub logprobs: Vec<f32>,
+    /// The likeliest token in place of each token but the first.
+    pub top_tokens: Vec<TokenId>,
+}
+
+impl Case {
+    pub fn prompt(&self) -> &[TokenId] {
+        &self.tokens[..self.prompt_len]
+    }
+
+    pub fn continuation(&self) -> &[TokenId] {
+        &self.tokens[self.prompt_len..]
+    }
+}
+
+impl Fixture {
+    /// A tiny model from `tests/fixtures`, or from the folder that `BATON_TEST_FIXTURES` names.
+    pub fn tiny(name: &str) -> Self {
+        Self::open(&root().join(name), &reference_path(name))
+    }
+
+    /// One for each family and kind of RoPE.
+    pub fn all_tiny() -> impl Iterator<Item = Self> {
+        TINY_MODELS.into_iter().map(Self::tiny)
+    }
+
+    /// SmolLM2-135M-Instruct, from the folder that `BATON_TEST_MODEL` names or else from the hub.
+    pub fn smollm2() -> Self {
+        let model = env::var("BATON_TEST_MODEL").unwrap_or_else(|_| CHECKPOINT.into());
+        let folder = baton_model::locate(&model, None).unwrap_or_else(|error| panic!("{error}"));
+        Self::open(&folder, &reference_path("smollm2"))
+    }
+
+    /// Any model, with a reference from `make_fixtures.py --model`.
+    pub fn open(folder: &Path, reference: &Path) -> Self {
+        let text = fs::read_to_string(reference);
+        let text = text.unwrap_or_else(|error| panic!("{}: {error}", reference.display()));
+        Self {
+            name: reference.file_stem().unwrap_or_default().display().to_string(),
+            folder: folder.into(),
+            model: Model::open(folder).unwrap_or_else(|error| panic!("{error}")),
+            reference: serde_json::from_str(&text).expect("the reference has the recorded form"),
+        }
+    }
+
+    /// The tokens of the longest case.
+    pub fn text(&self) -> &[TokenId] {
+        let longest = self.reference.cases.iter().max_by_key(|case| case.tokens.len());
+        &longest.expect("a reference has cases").tokens
+    }
+
+    /// `len` tokens of the text, from a place that depends on `index`.
+    pub fn excerpt(&self, index: usize, len: usize) -> Vec<TokenId> {
+        self.text().iter().copied().cycle().skip(index * 37).take(len).collect()
+    }
+}
+
+fn root() -> PathBuf {
+    let in_repository = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    env::var_os("BATON_TEST_FIXTURES").map_or_else(in_repository, PathBuf::from)
+}
+
+fn reference_path(name: &str) -> PathBuf {
+    root().join("reference").join(format!("{name}.json"))
+}

@@ -1,0 +1,146 @@
+//! Two ways to drive an executor: through the engine, or with steps laid out by hand.
+
+use baton_core::{
+    BatchExecutionDescriptor, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
+    SamplingParams, SchedulerConfig, SlotId, StepPlan, TokenId, TokenMask, capture_list,
+};
+use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
+use baton_model::Model;
+
+use crate::Backend;
+
+/// The sizes of an executor and of the engine over it.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub seqs: u32,
+    pub batched_tokens: u32,
+    pub context: u32,
+    pub pool_tokens: u32,
+    pub graphs: bool,
+    pub prefix_caching: bool,
+    pub overlap: bool,
+}
+
+impl Limits {
+    /// Room for `seqs` sequences of `context` tokens, with graphs and overlap but no prefix cache.
+    pub fn new(seqs: u32, batched_tokens: u32, context: u32) -> Self {
+        let pool_tokens = seqs * context.next_multiple_of(PAGE_TOKENS as u32);
+        Self {
+            seqs,
+            batched_tokens,
+            context,
+            pool_tokens,
+            graphs: true,
+            prefix_caching: false,
+            overlap: true,
+        }
+    }
+
+    pub fn executor_config(self) -> ExecutorConfig {
+        ExecutorConfig {
+            max_num_seqs: self.seqs,
+            max_num_batched_tokens: self.batched_tokens,
+            max_model_len: self.context,
+            kv_cache_tokens: Some(self.pool_tokens.into()),
+            capture: if self.graphs {
+                capture_list(self.seqs, self.batched_tokens)
+            } else {
+                vec![]
+            },
+        }
+    }
+
+    pub(crate) fn engine_over(self, executor: impl Executor + 'static, model: &Model) -> Engine {
+        let config = EngineConfig {
+            scheduler: SchedulerConfig {
+                prefix_caching: self.prefix_caching,
+                ..SchedulerConfig::new(self.seqs, self.batched_tokens, self.context)
+            },
+            capture: self.executor_config().capture,
+            vocab_size: model.spec.vocab_size as u32,
+            fingerprint: "conformance".into(),
+            overlap: self.overlap,
+        };
+        Engine::new(Box::new(executor), config).expect("the limits are valid")
+    }
+}
+
+/// An engine over a fresh executor.
+pub fn engine(backend: &impl Backend, model: &Model, limits: Limits) -> Engine {
+    limits.engine_over(backend.build(model, &limits.executor_config()), model)
+}
+
+/// A request for exactly `max_tokens` greedy tokens, with log-probabilities and one alternative.
+pub fn greedy(prompt: &[TokenId], max_tokens: u32) -> Request {
+    Request {
+        max_tokens: Some(max_tokens),
+        sampling: SamplingParams { temperature: 0.0, logprobs: Some(1), ..Default::default() },
+        ..Request::new(prompt.to_vec())
+    }
+}
+
+/// A sequence with its slot and pages chosen by hand.
+#[derive(Clone)]
+pub(crate) struct Sequence {
+    slot: SlotId,
+    pub pages: Vec<PageId>,
+    pub prompt: Vec<TokenId>,
+    pub sampling: SamplingParams,
+    /// Tokens fed so far.
+    len: u32,
+}
+
+impl Sequence {
+    /// It samples with its own seed and a penalty, so that it shows any state mixed up in its slot.
+    pub fn new(slot: u32, pages: impl IntoIterator<Item = u32>, prompt: Vec<TokenId>) -> Self {
+        let sampling = SamplingParams {
+            seed: slot.into(),
+            frequency_penalty: 0.5,
+            logprobs: Some(2),
+            ..SamplingParams::default()
+        };
+        let pages = pages.into_iter().map(PageId).collect();
+        Self { slot: SlotId(slot), pages, prompt, sampling, len: 0 }
+    }
+
+    /// Adds a row that samples: after the whole prompt at first, and then after the pending token.
+    pub fn add_to(&mut self, plan: &mut StepPlan) {
+        let prompt_len = self.prompt.len() as u32;
+        let (input, first_new_page, new_pages) = if self.len == 0 {
+            plan.setups.push(self.slot, &self.sampling, &self.prompt, prompt_len, &[], 0);
+            (RowInput::Chunk { start: 0, tokens: self.prompt.clone() }, 0, self.pages.clone())
+        } else {
+            (RowInput::Pending { position_max: self.len }, self.pages.len() as u32, Vec::new())
+        };
+        self.len = input.end_max();
+        let score = Vec::new();
+        plan.rows.push(Row {
+            slot: self.slot,
+            input,
+            first_new_page,
+            new_pages,
+            score,
+            sample: true,
+        });
+    }
+}
+
+/// One row for each of `sequences`.
+pub(crate) fn plan(sequences: &mut [Sequence]) -> StepPlan {
+    let mut plan = StepPlan::default();
+    sequences.iter_mut().for_each(|sequence| sequence.add_to(&mut plan));
+    plan
+}
+
+/// Runs one step to its end, eagerly unless `graph` is given.
+pub(crate) fn run(
+    executor: &mut impl Executor,
+    plan: &StepPlan,
+    graph: Option<BatchExecutionDescriptor>,
+    masks: &[TokenMask],
+) -> Vec<RowOutput> {
+    let descriptor = graph.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
+    executor.forward(plan, descriptor).expect("forward");
+    executor.sample(masks).expect("sample");
+    executor.collect().expect("collect").rows
+}

@@ -1,0 +1,209 @@
+//! Causal attention over paged keys and values.
+//!
+//! A query's scores are all computed before its softmax, and every sum runs in the order of the
+//! positions. Positions that it may not see add exact zeros, so the queries that share its pass
+//! over the pages, and so the chunk that it arrived in, leave no trace in its bits.
+
+use std::{iter, ops::Range};
+
+use baton_core::{PAGE_TOKENS, PageId};
+use baton_model::ModelSpec;
+
+use crate::{
+    Machine,
+    batch::{Batch, Sequence},
+    kv::{KvCache, KvHead},
+    math,
+    pool::Disjoint,
+    simd::{Element, Isa, LANES, Rows, Sums},
+};
+
+/// Tokens whose queries share one pass over the pages.
+const BLOCK_TOKENS: usize = 8;
+/// The fewest multiplications worth handing to another thread.
+const TASK_PRODUCTS_MIN: usize = 16 << 10;
+
+/// One layer's attention.
+pub(crate) struct Attention<'a> {
+    pub spec: &'a ModelSpec,
+    pub layer: usize,
+    pub batch: &'a Batch<'a>,
+    /// For each token its query heads, key heads and value heads, with RoPE applied.
+    pub qkv: &'a [f32],
+}
+
+/// A few tokens of one sequence, with the query heads of one KV head.
+struct Block<'a> {
+    head: KvHead,
+    /// Indices into the batch.
+    tokens: Range<usize>,
+    positions: Range<usize>,
+    /// From the first page that any of the tokens sees to the last.
+    pages: &'a [PageId],
+    /// The position at which `pages` start.
+    origin: usize,
+}
+
+/// One row for each token and query head of a block.
+#[derive(Default)]
+struct Scratch {
+    queries: Vec<f32>,
+    weights: Vec<f32>,
+    totals: Vec<f32>,
+    sums: Vec<Sums>,
+}
+
+impl<'a> Attention<'a> {
+    /// Adds the batch's keys and values to `kv`; `out` becomes `[tokens, num_heads, head_dim]`.
+    pub fn run<T: Element>(&self, machine: &mut Machine, kv: &mut KvCache, out: &mut Vec<f32>) {
+        self.append::<T>(kv);
+        let spec = self.spec;
+        out.resize(self.batch.tokens.len() * spec.num_heads * spec.head_dim, 0.0);
+        let out = Disjoint::new(out);
+        let blocks: Vec<_> = self.batch.sequences.iter().flat_map(|x| self.blocks(x)).collect();
+        let pairs: usize =
+            blocks.iter().map(|x| x.tokens.len() * x.pages.len() * PAGE_TOKENS).sum();
+        let block_products = pairs * self.group() * spec.head_dim / blocks.len();
+        let (isa, kv) = (machine.isa, &*kv);
+        machine.pool.run(blocks.len(), TASK_PRODUCTS_MIN.div_ceil(block_products), |range| {
+            let mut scratch = Scratch::default();
+            for block in &blocks[range] {
+                self.score::<T>(isa, kv, block, &mut scratch);
+                self.soften(isa, block, &mut scratch);
+                self.mix::<T>(isa, kv, block, &mut scratch, &out);
+            }
+        });
+    }
+
+    /// Query heads for each KV head.
+    fn group(&self) -> usize {
+        self.spec.num_heads / self.spec.num_kv_heads
+    }
+
+    /// `count` of a token's heads in `qkv`, from `first`.
+    fn heads(&self, token: usize, first: usize, count: usize) -> &[f32] {
+        let ModelSpec { num_heads, num_kv_heads, head_dim, .. } = *self.spec;
+        &self.qkv[(token * (num_heads + 2 * num_kv_heads) + first) * head_dim..][..count * head_dim]
+    }
+
+    fn first_visible(&self, position: usize) -> usize {
+        let window = self.spec.layers[self.layer].window;
+        window.map_or(0, |window| (position + 1).saturating_sub(window as usize))
+    }
+
+    fn append<T: Element>(&self, kv: &mut KvCache) {
+        let ModelSpec { num_heads, num_kv_heads, .. } = *self.spec;
+        for sequence in &self.batch.sequences {
+            for (position, token) in sequence.positions().zip(sequence.tokens.clone()) {
+                let page = sequence.pages[position / PAGE_TOKENS];
+                for head in 0..num_kv_heads {
+                    let key = self.heads(token, num_heads + head, 1);
+                    let value = self.heads(token, num_heads + num_kv_heads + head, 1);
+                    let head = KvHead { layer: self.layer, head };
+                    kv.write::<T>(page, head, position % PAGE_TOKENS, key, value);
+                }
+            }
+        }
+    }
+
+    fn blocks(&self, sequence: &Sequence<'a>) -> impl Iterator<Item = Block<'a>> {
+        let offsets = (0..sequence.tokens.len()).step_by(BLOCK_TOKENS);
+        (0..self.spec.num_kv_heads).flat_map(move |head| {
+            offsets.clone().map(move |offset| {
+                let count = BLOCK_TOKENS.min(sequence.tokens.len() - offset);
+                let (token, position) = (sequence.tokens.start + offset, sequence.start + offset);
+                let first_page = self.first_visible(position) / PAGE_TOKENS;
+                Block {
+                    head: KvHead { layer: self.layer, head },
+                    tokens: token..token + count,
+                    positions: position..position + count,
+                    pages: &sequence.pages[first_page..(position + count).div_ceil(PAGE_TOKENS)],
+                    origin: first_page * PAGE_TOKENS,
+                }
+            })
+        })
+    }
+
+    /// Fills `weights` with each query's product with every key of the pages, written or not.
+    fn score<T: Element>(&self, isa: Isa, kv: &KvCache, block: &Block, scratch: &mut Scratch) {
+        let Scratch { queries, weights, sums, .. } = scratch;
+        let group = self.group();
+        queries.clear();
+        for token in block.tokens.clone() {
+            queries.extend_from_slice(self.heads(token, block.head.head * group, group));
+        }
+        sums.resize(block.tokens.len() * group, Sums::default());
+        weights.resize(sums.len() * block.stride(), 0.0);
+        let queries = Rows { values: queries, stride: self.spec.head_dim };
+        for (index, pages) in block.pages.chunks(2).enumerate() {
+            let keys =
+                [pages[0], pages[pages.len() - 1]].map(|page| kv.keys::<T>(page, block.head));
+            isa.product(queries, iter::once(keys), sums);
+            for (row, sums) in weights.chunks_exact_mut(block.stride()).zip(&*sums) {
+                row[index * 2 * LANES..][..2 * LANES].copy_from_slice(sums.as_flattened());
+            }
+        }
+    }
+
+    /// Turns scores into weights, zero where a query may not look, and adds up each row.
+    fn soften(&self, isa: Isa, block: &Block, Scratch { weights, totals, .. }: &mut Scratch) {
+        let scale = self.spec.attention_scale;
+        totals.clear();
+        for (index, row) in weights.chunks_exact_mut(block.stride()).enumerate() {
+            let position = block.positions.start + index / self.group();
+            row[..self.first_visible(position) - block.origin].fill(f32::NEG_INFINITY);
+            row[position + 1 - block.origin..].fill(f32::NEG_INFINITY);
+            totals.push(isa.vectorize(
+                #[inline(always)]
+                move || {
+                    let max = math::max(row);
+                    for score in row.iter_mut() {
+                        *score = math::exp((*score - max) * scale);
+                    }
+                    math::sum(row, |weight| weight)
+                },
+            ));
+        }
+    }
+
+    /// Writes each query's weighted mean of the values. It stops at the block's last position,
+    /// since what lies beyond may be NaN, which a zero weight would not hide.
+    fn mix<T: Element>(
+        &self,
+        isa: Isa,
+        kv: &KvCache,
+        block: &Block,
+        Scratch { weights, totals, sums, .. }: &mut Scratch,
+        out: &Disjoint<f32>,
+    ) {
+        let ModelSpec { num_heads, head_dim, .. } = *self.spec;
+        let group = self.group();
+        let written = block.positions.end - block.origin;
+        for dim in (0..head_dim).step_by(2 * LANES) {
+            let width = (2 * LANES).min(head_dim - dim);
+            let panels = [dim / LANES, (dim + width - 1) / LANES];
+            let segments = block.pages.iter().enumerate().map(|(index, &page)| {
+                let tokens = PAGE_TOKENS.min(written - index * PAGE_TOKENS);
+                let values = |panel| &kv.values::<T>(page, block.head, panel)[..tokens];
+                [values(panels[0]), values(panels[1])]
+            });
+            isa.product(Rows { values: weights, stride: block.stride() }, segments, sums);
+            for (row, (sums, total)) in sums.iter().zip(&*totals).enumerate() {
+                let token = block.tokens.start + row / group;
+                let head = block.head.head * group + row % group;
+                // SAFETY: each query head of each token belongs to one block.
+                let out = unsafe { out.part((token * num_heads + head) * head_dim + dim, width) };
+                for (out, sum) in out.iter_mut().zip(sums.as_flattened()) {
+                    *out = sum / total;
+                }
+            }
+        }
+    }
+}
+
+impl Block<'_> {
+    /// The length of a row of weights: whole pairs of pages.
+    fn stride(&self) -> usize {
+        self.pages.len().next_multiple_of(2) * PAGE_TOKENS
+    }
+}

@@ -1,0 +1,165 @@
+//! The forward pass: tokens to logits, in float32.
+
+use baton_engine::DeviceError;
+use baton_model::{LayerWeights, Linear, Model, ModelSpec, Tensor};
+use half::bf16;
+
+use crate::{
+    KvDType, Machine,
+    attention::Attention,
+    batch::Batch,
+    kv::KvCache,
+    math,
+    matrix::{Finish, Matrix},
+};
+
+pub(crate) struct Decoder {
+    pub spec: ModelSpec,
+    embedding: Tensor,
+    layers: Vec<Layer>,
+    final_norm: Vec<f32>,
+    head: Matrix,
+}
+
+struct Layer {
+    attention_norm: Vec<f32>,
+    qkv: Matrix,
+    qk_norm: Option<(Vec<f32>, Vec<f32>)>,
+    output: Matrix,
+    mlp_norm: Vec<f32>,
+    gate_up: Matrix,
+    down: Matrix,
+}
+
+/// One row for each token, kept from step to step only to save allocating them.
+#[derive(Default)]
+pub(crate) struct Activations {
+    residual: Vec<f32>,
+    normed: Vec<f32>,
+    qkv: Vec<f32>,
+    attended: Vec<f32>,
+    inner: Vec<f32>,
+    /// One row for each of the batch's `wanted` tokens.
+    pub logits: Vec<f32>,
+}
+
+impl Decoder {
+    pub fn new(machine: &mut Machine, model: &Model) -> Result<Self, DeviceError> {
+        let weights = &model.weights;
+        let layers = weights.layers.iter().map(|layer| Layer::new(machine, layer));
+        let layers = layers.collect::<Result<_, _>>()?;
+        let head = weights.head.as_ref().unwrap_or(&weights.embedding);
+        let head = Linear { weight: head.clone(), bias: None };
+        Ok(Self {
+            spec: model.spec.clone(),
+            embedding: weights.embedding.clone(),
+            layers,
+            final_norm: weights.final_norm.to_f32(),
+            head: Matrix::stacked(machine, &[&head], Finish::Store)?,
+        })
+    }
+
+    pub fn forward(
+        &self,
+        machine: &mut Machine,
+        kv: &mut KvCache,
+        batch: &Batch,
+        activations: &mut Activations,
+    ) {
+        let Activations { residual, normed, qkv, attended, inner, logits } = activations;
+        let spec = &self.spec;
+        residual.clear();
+        for &token in &batch.tokens {
+            residual.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
+        }
+        let angles: Vec<_> =
+            batch.sequences.iter().flat_map(|x| spec.rope.table(x.positions())).collect();
+
+        for (index, layer) in self.layers.iter().enumerate() {
+            self.normalize(machine, residual, &layer.attention_norm, normed);
+            layer.qkv.apply(machine, normed, qkv);
+            self.rotate(machine, layer, &angles, qkv);
+            let attention = Attention { spec, layer: index, batch, qkv };
+            match kv.dtype {
+                KvDType::F32 => attention.run::<f32>(machine, kv, attended),
+                KvDType::Bf16 => attention.run::<bf16>(machine, kv, attended),
+            }
+            // Past the last layer's keys and values, only tokens that need logits matter.
+            if index + 1 == self.layers.len() {
+                keep_rows(residual, spec.hidden_size, &batch.wanted);
+                keep_rows(attended, spec.num_heads * spec.head_dim, &batch.wanted);
+            }
+            layer.output.apply(machine, attended, residual);
+            self.normalize(machine, residual, &layer.mlp_norm, normed);
+            layer.gate_up.apply(machine, normed, inner);
+            layer.down.apply(machine, inner, residual);
+        }
+        self.normalize(machine, residual, &self.final_norm, normed);
+        self.head.apply(machine, normed, logits);
+    }
+
+    fn normalize(&self, machine: &mut Machine, x: &[f32], weight: &[f32], out: &mut Vec<f32>) {
+        let (isa, width, epsilon) = (machine.isa, self.spec.hidden_size, self.spec.rms_norm_eps);
+        out.resize(x.len(), 0.0);
+        machine.pool.for_rows(out, width, |token, row| {
+            row.copy_from_slice(&x[token * width..][..width]);
+            isa.vectorize(
+                #[inline(always)]
+                || math::rms_norm(row, weight, epsilon),
+            );
+        });
+    }
+
+    /// Applies RoPE to queries and keys, after their norms if the layer has them.
+    fn rotate(&self, machine: &mut Machine, layer: &Layer, angles: &[f32], qkv: &mut [f32]) {
+        let ModelSpec { num_heads, num_kv_heads, head_dim, rms_norm_eps, .. } = self.spec;
+        let isa = machine.isa;
+        machine.pool.for_rows(qkv, (num_heads + 2 * num_kv_heads) * head_dim, |token, row| {
+            let angles = &angles[token * head_dim..][..head_dim];
+            let heads = row.chunks_exact_mut(head_dim).take(num_heads + num_kv_heads);
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (index, head) in heads.enumerate() {
+                        if let Some((query, key)) = &layer.qk_norm {
+                            let weight = if index < num_heads { query } else { key };
+                            math::rms_norm(head, weight, rms_norm_eps);
+                        }
+                        math::rotate(head, angles);
+                    }
+                },
+            );
+        });
+    }
+}
+
+impl Layer {
+    fn new(machine: &mut Machine, weights: &LayerWeights) -> Result<Self, DeviceError> {
+        Ok(Self {
+            attention_norm: weights.attention_norm.to_f32(),
+            qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v], Finish::Store)?,
+            qk_norm: weights.qk_norm.as_ref().map(|(q, k)| (q.to_f32(), k.to_f32())),
+            output: Matrix::stacked(machine, &[&weights.o], Finish::Add)?,
+            mlp_norm: weights.mlp_norm.to_f32(),
+            gate_up: Matrix::gated(machine, &weights.gate, &weights.up)?,
+            down: Matrix::stacked(machine, &[&weights.down], Finish::Add)?,
+        })
+    }
+}
+
+impl Activations {
+    pub fn fill_with_nan(&mut self) {
+        let Self { residual, normed, qkv, attended, inner, logits } = self;
+        for buffer in [residual, normed, qkv, attended, inner, logits] {
+            buffer.fill(f32::NAN);
+        }
+    }
+}
+
+/// `rows` must ascend.
+fn keep_rows(values: &mut Vec<f32>, width: usize, rows: &[usize]) {
+    for (to, &from) in rows.iter().enumerate() {
+        values.copy_within(from * width..(from + 1) * width, to * width);
+    }
+    values.truncate(rows.len() * width);
+}

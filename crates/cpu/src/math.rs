@@ -1,0 +1,113 @@
+//! Element-wise arithmetic and reductions, to be inlined into [`Isa::vectorize`].
+//!
+//! Each is spelled out in exactly rounded operations and a fixed order, and calls no system
+//! library, so it gives the same bits however it is vectorized.
+//!
+//! [`Isa::vectorize`]: crate::Isa::vectorize
+
+use crate::simd::{LANES, Lanes};
+
+/// Beyond these the result is not a normal float32.
+const EXP_MIN: f32 = -87.0;
+const EXP_MAX: f32 = 88.0;
+
+/// `e^x` within two units in the last place; zero below `EXP_MIN`, and capped at `EXP_MAX`.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    /// Adding it rounds to a whole number and leaves that in the low bits of the sum.
+    const ROUNDER: f32 = 12_582_912.0;
+    /// What float32 loses of ln 2.
+    const LN_2_REST: f32 = -1.904_654_3e-9;
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let capped = if x > EXP_MAX { EXP_MAX } else { x };
+    let shifted = capped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let doublings = shifted - ROUNDER;
+    let rest = doublings.mul_add(-LN_2_REST, doublings.mul_add(-std::f32::consts::LN_2, capped));
+    let mut series = 1.0f32 / 5040.0;
+    for coefficient in TAYLOR {
+        series = series.mul_add(rest, coefficient);
+    }
+    let power = f32::from_bits((shifted.to_bits() << 23).wrapping_add(1.0f32.to_bits()));
+    if x < EXP_MIN { 0.0 } else { series * power }
+}
+
+#[inline(always)]
+pub(crate) fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+/// Folds value `i` into lane `i % LANES`.
+#[inline(always)]
+fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> Lanes<f32> {
+    let mut lanes = [start; LANES];
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] = fold(lanes[lane], chunk[lane]);
+        }
+    }
+    for (lane, &value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, value);
+    }
+    lanes
+}
+
+/// The sum of `term` over `values`. Zero terms after them, or a multiple of `LANES` of them
+/// before, do not change its bits.
+#[inline(always)]
+pub(crate) fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let lanes = fold_lanes(
+        values,
+        0.0,
+        #[inline(always)]
+        |sum, x| sum + term(x),
+    );
+    lanes.iter().sum()
+}
+
+/// The largest value that is not NaN.
+#[inline(always)]
+pub(crate) fn max(values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    fold_lanes(values, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
+}
+
+#[inline(always)]
+pub(crate) fn rms_norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
+    let scale = 1.0 / (sum(values, |x| x * x) / values.len() as f32 + epsilon).sqrt();
+    for (value, weight) in values.iter_mut().zip(weight) {
+        *value = *value * scale * weight;
+    }
+}
+
+/// Turns one head by a row of the RoPE table.
+#[inline(always)]
+pub(crate) fn rotate(head: &mut [f32], angles: &[f32]) {
+    let (cos, sin) = angles.split_at(head.len() / 2);
+    let (first, second) = head.split_at_mut(cos.len());
+    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_over_its_whole_range() {
+        for step in -87_000..=88_000 {
+            let x = step as f32 / 1000.0;
+            let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
+            assert!(error < 2.0 * f64::from(f32::EPSILON), "exp({x}) is off by {error}");
+        }
+    }
+
+    #[test]
+    fn extremes_stay_finite() {
+        assert_eq!([f32::NEG_INFINITY, f32::MIN, -88.0, 0.0].map(exp), [0.0, 0.0, 0.0, 1.0]);
+        assert_eq!(silu(1e4), 1e4);
+        assert!(silu(-1e4).abs() < 1e-30);
+    }
+}

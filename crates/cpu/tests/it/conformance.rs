@@ -1,0 +1,88 @@
+//! Every check, on every tiny model.
+
+use std::num::NonZeroUsize;
+
+use baton_conformance::*;
+use baton_core::Request;
+use baton_cpu::{CpuOptions, Isa, KvDType};
+
+use crate::Cpu;
+
+fn on_every_model(check: impl Fn(&Cpu, &Fixture)) {
+    for fixture in Fixture::all_tiny() {
+        for kv_dtype in [KvDType::F32, KvDType::Bf16] {
+            check(&Cpu::new(kv_dtype), &fixture);
+        }
+    }
+}
+
+#[test]
+fn every_family_agrees_with_transformers() {
+    on_every_model(|cpu, fixture| {
+        println!("{} {:?}: {:?}", fixture.name, cpu.0.kv_dtype, check_reference(cpu, fixture));
+    });
+}
+
+#[test]
+fn a_head_size_that_is_not_hidden_size_over_heads_is_honoured() {
+    let fixture = Fixture::tiny("llama");
+    let spec = &fixture.model.spec;
+    assert_eq!((spec.hidden_size, spec.num_heads, spec.head_dim), (64, 4, 32));
+    assert!(check_reference(&Cpu::default(), &fixture).max_error < 1e-4);
+}
+
+/// Against the bf16 bar, since what misses that misses the float32 one too.
+#[test]
+fn every_fixture_notices_wrong_rope_a_wrong_window_and_a_wrong_page() {
+    Fixture::all_tiny().for_each(|x| check_fixture_is_sharp(&Cpu::new(KvDType::Bf16), &x));
+}
+
+#[test]
+fn a_request_gives_the_same_bits_however_it_is_scheduled() {
+    on_every_model(check_invariance);
+}
+
+#[test]
+fn padded_steps_equal_eager_ones_at_every_captured_size() {
+    on_every_model(|cpu, fixture| check_graphs_match_eager(cpu, fixture, 20, 80));
+}
+
+#[test]
+fn nan_in_unwritten_kv_is_ignored() {
+    on_every_model(check_unwritten_kv_is_ignored);
+}
+
+#[test]
+fn padding_changes_no_page_and_no_slot() {
+    on_every_model(check_padding_is_inert);
+}
+
+#[test]
+fn settings_that_leave_one_candidate_are_greedy() {
+    on_every_model(check_extreme_sampling);
+}
+
+#[test]
+fn a_mask_binds_one_row_for_one_step() {
+    on_every_model(check_masks);
+}
+
+#[test]
+fn every_instruction_set_and_thread_count_gives_the_same_bits() {
+    on_every_model(|cpu, fixture| {
+        let run = |options: CpuOptions| {
+            let requests = [1, 2, 3, 4, 5, 6, 7, 8, 45].map(|len| Request {
+                prompt_logprobs: true,
+                ..greedy(&fixture.excerpt(len, len), 10 - len.min(9) as u32)
+            });
+            let mut engine = engine(&Cpu(options), &fixture.model, Limits::new(64, 64, 64));
+            engine.complete(requests.into()).unwrap()
+        };
+        let want = run(cpu.0.clone());
+        for (isa, threads) in Isa::available().zip([1, 3, 5]) {
+            let threads = NonZeroUsize::new(threads);
+            let got = run(CpuOptions { threads, isa: Some(isa), ..cpu.0.clone() });
+            assert!(got == want, "{}: {isa:?} on {threads:?} threads", fixture.name);
+        }
+    });
+}
