@@ -1,1 +1,29 @@
-//! The CUDA executor.
+//! The CUDA executor: NVRTC kernels, cuBLASLt for large products, and whole-step graph replay.
+//! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
+#![allow(unsafe_code)]
+
+mod attention;
+#[cfg(feature = "gpu-tests")]
+pub mod bench;
+#[cfg(all(test, feature = "gpu-tests"))]
+mod checks;
+mod compile;
+mod driver;
+mod error;
+mod executor;
+mod forward;
+mod kernels;
+mod pool;
+mod probe;
+mod product;
+#[cfg(feature = "gpu-tests")]
+mod rig;
+mod sampler;
+mod slots;
+mod step;
+mod weights;
+mod wgmma;
+
+pub use error::CudaError;
+pub use executor::{CudaExecutor, CudaOptions};
+pub use probe::{Probe, probe};

@@ -1,0 +1,242 @@
+//! Cuts a step's attention into items that keep the GPU full, and launches the kernel.
+//! How it is cut changes no bit of the result; `attention.cuh` says why.
+
+use std::cmp::Reverse;
+
+use baton_core::{PAGE_TOKENS, Row};
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    driver::{Address, Buffer, Kernel, Launch, Stream},
+    error::Result,
+    kernels::{Family, Loader, Shape},
+    slots::Slots,
+};
+
+pub const TILE_KEYS: usize = 128;
+/// The least that one block does of a query's keys. It is part of the arithmetic.
+pub const SEGMENT_KEYS: usize = 1024;
+/// Room for the per-segment sums of split items, counted in queries of one KV head.
+const PARTIALS_MAX: usize = 16_384;
+/// What starting and finishing an item costs, in tiles.
+const ITEM_COST: usize = 1;
+
+/// As many tiles as fit in a multiprocessor beside the parked outputs.
+pub fn ring_stages(shape: Shape) -> usize {
+    if shape.padded_dim() == 64 { 8 } else { 5 }
+}
+
+/// The twin of `AttentionItem` in `step.cuh`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Item {
+    row: u32,
+    slot: u32,
+    first_token: u32,
+    first_query: u32,
+    queries: u32,
+    segment: u32,
+    segments: u32,
+    first_partial: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Planner {
+    /// Query heads for each KV head.
+    group: usize,
+    kv_heads: usize,
+    item_queries: usize,
+    blocks: usize,
+}
+
+impl Planner {
+    pub fn new(shape: Shape, family: Family, multiprocessors: usize) -> Self {
+        let (item_queries, blocks) = match family {
+            Family::Hopper => (128, multiprocessors),
+            Family::Portable => (64, 2 * multiprocessors),
+        };
+        Self { group: shape.heads / shape.kv_heads, kv_heads: shape.kv_heads, item_queries, blocks }
+    }
+
+    pub fn items_max(&self, rows: usize, tokens: usize) -> usize {
+        rows + tokens * self.group / self.item_queries + PARTIALS_MAX
+    }
+
+    /// Items, longest first. One that would outlast a block's fair share is split by segment.
+    pub fn plan(&self, rows: &[Row]) -> Vec<Item> {
+        let whole = self.whole_items(rows);
+        let total: usize = whole.iter().map(|&(keys, _)| cost(keys)).sum();
+        let fair_share = total * self.kv_heads / self.blocks;
+
+        let (mut items, mut partials) = (Vec::with_capacity(whole.len()), 0);
+        for (keys, item) in whole {
+            let segments = keys.div_ceil(SEGMENT_KEYS);
+            let needed = segments * item.queries as usize;
+            if segments == 1 || cost(keys) <= fair_share || partials + needed > PARTIALS_MAX {
+                items.push((keys, item));
+                continue;
+            }
+            items.extend((0..segments).map(|segment| {
+                let keys = SEGMENT_KEYS.min(keys - segment * SEGMENT_KEYS);
+                let (segment, segments) = (segment as u32, segments as u32);
+                (keys, Item { segment, segments, first_partial: partials as u32, ..item })
+            }));
+            partials += needed;
+        }
+        items.sort_by_key(|&(keys, _)| Reverse(keys));
+        items.into_iter().map(|(_, item)| item).collect()
+    }
+
+    /// Each item with an upper bound on its keys, most keys first.
+    fn whole_items(&self, rows: &[Row]) -> Vec<(usize, Item)> {
+        let (mut items, mut first_token) = (Vec::with_capacity(rows.len()), 0);
+        for (index, row) in rows.iter().enumerate() {
+            let tokens = row.input.num_tokens();
+            let start = (row.input.end_max() - tokens) as usize;
+            let all_queries = tokens as usize * self.group;
+            for first_query in (0..all_queries).step_by(self.item_queries) {
+                let queries = self.item_queries.min(all_queries - first_query);
+                let item = Item {
+                    row: index as u32,
+                    slot: row.slot.0,
+                    first_token,
+                    first_query: first_query as u32,
+                    queries: queries as u32,
+                    ..Item::default()
+                };
+                items.push((start + (first_query + queries).div_ceil(self.group), item));
+            }
+            first_token += tokens;
+        }
+        items.sort_by_key(|&(keys, _)| Reverse(keys));
+        items
+    }
+}
+
+fn cost(keys: usize) -> usize {
+    keys.div_ceil(TILE_KEYS) + ITEM_COST
+}
+
+/// What one layer's attention reads and writes.
+pub struct Operands {
+    pub queries: Address,
+    pub pool: Address,
+    pub out: Address,
+    pub window: Option<u32>,
+    pub scale: f32,
+}
+
+#[repr(C)]
+struct Args {
+    step: Address,
+    page_tables: Address,
+    queries: Address,
+    pool: Address,
+    out: Address,
+    partials: Address,
+    arrivals: Address,
+    table_pages: u32,
+    window: i32,
+    scale: f32,
+}
+
+pub struct Attention {
+    pub planner: Planner,
+    kernel: Kernel,
+    launch: Launch,
+    partials: Buffer,
+    arrivals: Buffer,
+}
+
+impl Attention {
+    pub fn new(loader: Loader, stream: &Stream, shape: Shape) -> Result<Self> {
+        let planner = Planner::new(shape, loader.family, loader.gpu.multiprocessors);
+        let tile_bytes = TILE_KEYS * shape.padded_dim() * 2;
+        let parked_bytes = planner.item_queries * shape.padded_dim() * 4;
+        let (threads, shared_bytes) = match loader.family {
+            Family::Hopper => (384, parked_bytes + 1024 + ring_stages(shape) * tile_bytes),
+            Family::Portable => (128, parked_bytes + 2 * tile_bytes),
+        };
+        let partials = PARTIALS_MAX * shape.kv_heads;
+        Ok(Self {
+            planner,
+            kernel: loader.overlapping(shape.attention(loader.family))?,
+            launch: Launch { shared_bytes, ..Launch::new(planner.blocks, threads) },
+            partials: Buffer::new(loader.gpu, partials * (shape.padded_dim() + 4) * 4)?,
+            arrivals: Buffer::zeroed(stream, partials * 4)?,
+        })
+    }
+
+    pub fn run(&self, stream: &Stream, slots: &Slots, operands: Operands) -> Result<()> {
+        let Operands { queries, pool, out, window, scale } = operands;
+        let args = Args {
+            step: slots.step.address(),
+            page_tables: slots.page_tables.address(),
+            queries,
+            pool,
+            out,
+            partials: self.partials.address(),
+            arrivals: self.arrivals.address(),
+            table_pages: slots.table_pages,
+            window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            scale: scale * std::f32::consts::LOG2_E,
+        };
+        self.kernel.launch(stream, self.launch, &args)
+    }
+}
+
+const _: () =
+    assert!(SEGMENT_KEYS.is_multiple_of(TILE_KEYS) && TILE_KEYS.is_multiple_of(PAGE_TOKENS));
+
+#[cfg(test)]
+mod tests {
+    use baton_core::{RowInput, SlotId};
+
+    use super::*;
+
+    const PLANNER: Planner = Planner { group: 4, kv_heads: 8, item_queries: 128, blocks: 132 };
+
+    /// Rows are (start, tokens).
+    fn plan(rows: &[(u32, usize)]) -> Vec<Item> {
+        let row = |(&(start, tokens), slot)| Row {
+            slot: SlotId(slot),
+            input: RowInput::Chunk { start, tokens: vec![0; tokens] },
+            first_new_page: 0,
+            new_pages: Vec::new(),
+            score: Vec::new(),
+            sample: true,
+        };
+        PLANNER.plan(&rows.iter().zip(0..).map(row).collect::<Vec<_>>())
+    }
+
+    /// Items are (row, first query, queries, segment, segments).
+    #[track_caller]
+    fn check(rows: &[(u32, usize)], want: &[(u32, u32, u32, u32, u32)]) {
+        let brief = |i: &Item| (i.row, i.first_query, i.queries, i.segment, i.segments);
+        assert_eq!(plan(rows).iter().map(brief).collect::<Vec<_>>(), want);
+    }
+
+    #[test]
+    fn items_cover_the_queries_longest_first() {
+        check(&[(5, 1), (900, 1)], &[(1, 0, 4, 0, 0), (0, 0, 4, 0, 0)]);
+        check(&[(0, 40)], &[(0, 128, 32, 0, 0), (0, 0, 128, 0, 0)]);
+        check(&[(1023, 1)], &[(0, 0, 4, 0, 0)]); // exactly one segment
+        check(&[(1024, 1)], &[(0, 0, 4, 0, 2), (0, 0, 4, 1, 2)]);
+    }
+
+    #[test]
+    fn only_what_would_leave_the_gpu_idle_is_split() {
+        assert!(plan(&[(2000, 1); 128]).iter().all(|item| item.segments == 0));
+        let one_long = [vec![(2000, 1); 127], vec![(100_000, 1)]].concat();
+        assert!(plan(&one_long).iter().all(|item| (item.segments > 0) == (item.row == 127)));
+    }
+
+    #[test]
+    fn splits_stay_within_their_buffer() {
+        let items = plan(&[(100_000, 96)]);
+        assert!(items.len() <= PLANNER.items_max(1, 96));
+        assert!(items.iter().any(|item| item.segments == 0));
+        let end = |item: &Item| (item.first_partial + item.segments * item.queries) as usize;
+        assert!(items.iter().all(|item| end(item) <= PARTIALS_MAX));
+    }
+}

@@ -1,0 +1,59 @@
+//! Times kernels and whole steps, and prints each beside its floor.
+
+mod attention;
+mod products;
+mod steps;
+
+use std::time::Instant;
+
+pub use attention::attention;
+pub use products::products;
+pub use steps::steps;
+
+use crate::{
+    driver::{Buffer, Pinned, Stream},
+    error::Result,
+    rig::noise,
+};
+
+/// An H100 SXM's measured rates, from which the floors follow.
+const BYTES_PER_US: f64 = 3.14e6;
+const OPERATIONS_PER_US: f64 = 798e6;
+
+fn floor_us(bytes: usize, operations: usize) -> f64 {
+    (bytes as f64 / BYTES_PER_US).max(operations as f64 / OPERATIONS_PER_US)
+}
+
+/// Zeros would flatter a kernel, since they take less power.
+fn fill_with_noise(stream: &Stream, buffer: &Buffer, bytes: usize, scale: f32) -> Result<()> {
+    const PIECE_BYTES: usize = 4 << 20;
+    let mut piece = Pinned::new(stream.gpu(), PIECE_BYTES / 4)?;
+    bytemuck::cast_slice_mut(piece.words_mut()).copy_from_slice(&noise(0, PIECE_BYTES / 2, scale));
+    for offset in (0..bytes).step_by(PIECE_BYTES) {
+        piece.send(stream, PIECE_BYTES.min(bytes - offset), buffer, offset)?;
+    }
+    stream.wait()
+}
+
+fn noisy(stream: &Stream, bytes: usize, scale: f32) -> Result<Buffer> {
+    let buffer = Buffer::new(stream.gpu(), bytes)?;
+    fill_with_noise(stream, &buffer, bytes, scale)?;
+    Ok(buffer)
+}
+
+/// The median time of `launch(i)` in a graph of enough calls to take a few milliseconds.
+fn time_us(stream: &Stream, floor_us: f64, launch: impl Fn(usize) -> Result<()>) -> Result<f64> {
+    let calls = ((2000.0 / floor_us) as usize).clamp(3, 64);
+    let graph = stream.capture(|| (0..calls).try_for_each(&launch))?;
+    let mut times = [0.0; 3];
+    graph.replay(stream)?;
+    for time in &mut times {
+        stream.wait()?;
+        let began = Instant::now();
+        graph.replay(stream)?;
+        stream.wait()?;
+        *time = began.elapsed().as_secs_f64() * 1e6 / calls as f64;
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times[1])
+}

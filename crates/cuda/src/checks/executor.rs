@@ -1,0 +1,143 @@
+//! The conformance suite, on the whole executor.
+
+use std::{env, path::Path};
+
+use baton_conformance::{self as conformance, Backend, Fixture, Precision};
+use baton_core::PageId;
+use baton_engine::ExecutorConfig;
+use baton_model::Model;
+
+use super::NAN_BYTE;
+use crate::{CudaError, CudaExecutor, CudaOptions};
+
+struct Cuda(CudaOptions);
+
+impl Backend for Cuda {
+    type Executor = CudaExecutor;
+
+    fn precision(&self) -> Precision {
+        Precision::Bf16
+    }
+
+    fn build(&self, model: &Model, config: &ExecutorConfig) -> CudaExecutor {
+        CudaExecutor::new(&model.spec, &model.weights, config, &self.0).unwrap()
+    }
+
+    fn poison(&self, executor: &mut CudaExecutor) {
+        for buffer in executor.forward.scratch.buffers().into_iter().chain([&executor.pool.buffer])
+        {
+            buffer.fill(&executor.stream, NAN_BYTE).unwrap();
+        }
+    }
+
+    fn read_page(&self, executor: &mut CudaExecutor, page: PageId) -> Vec<u8> {
+        let pool = &executor.pool;
+        let read = |layer| {
+            pool.buffer.read(&executor.stream, pool.offset(layer, page.0 as usize), pool.page_bytes)
+        };
+        (0..pool.layers).flat_map(|layer| read(layer).unwrap()).collect()
+    }
+}
+
+fn deterministic() -> Cuda {
+    Cuda(CudaOptions { deterministic: true, ..CudaOptions::default() })
+}
+
+fn portable() -> Cuda {
+    Cuda(CudaOptions { portable_kernels: true, dependent_launch: false, ..deterministic().0 })
+}
+
+/// Made on the GPU host by `tests/gpu/run.py`.
+fn llama_8b_shape() -> Fixture {
+    let folder = env::var("BATON_TEST_LLAMA").expect("BATON_TEST_LLAMA names the 4-layer model");
+    Fixture::open(Path::new(&folder), &Path::new(&folder).join("llama-8b.json"))
+}
+
+fn check_accuracy(fixture: &Fixture) {
+    let backends = [Cuda(CudaOptions::default()), deterministic(), portable()];
+    for (name, backend) in ["default", "deterministic", "portable"].into_iter().zip(backends) {
+        let accuracy = conformance::check_reference(&backend, fixture);
+        println!(
+            "{} {name}: {accuracy:.4?}; transformers: {:.4?}",
+            fixture.name, fixture.reference.bf16
+        );
+    }
+}
+
+#[test]
+fn tiny_models_agree_with_transformers() {
+    Fixture::all_tiny().for_each(|fixture| check_accuracy(&fixture));
+}
+
+#[test]
+fn tiny_models_are_invariant() {
+    Fixture::all_tiny()
+        .for_each(|fixture| conformance::check_invariance(&deterministic(), &fixture));
+    conformance::check_invariance(&portable(), &Fixture::tiny("qwen2"));
+}
+
+#[test]
+fn tiny_graphs_match_eager() {
+    conformance::check_graphs_match_eager(&deterministic(), &Fixture::tiny("llama"), 20, 64);
+}
+
+#[test]
+fn tiny_padding_and_stale_memory_leave_no_trace() {
+    for backend in [deterministic(), portable()] {
+        for fixture in ["llama", "qwen3"].map(Fixture::tiny) {
+            conformance::check_padding_is_inert(&backend, &fixture);
+            conformance::check_unwritten_kv_is_ignored(&backend, &fixture);
+        }
+    }
+}
+
+#[test]
+fn tiny_sampling_holds_at_its_edges() {
+    conformance::check_extreme_sampling(&deterministic(), &Fixture::tiny("llama"));
+    conformance::check_masks(&deterministic(), &Fixture::tiny("llama"));
+}
+
+#[test]
+fn too_little_memory_is_refused_with_a_remedy() {
+    let model = Fixture::tiny("llama").model;
+    let build = |kv_cache_tokens, memory_utilization| {
+        let config = ExecutorConfig {
+            kv_cache_tokens,
+            ..conformance::Limits::new(4, 64, 64).executor_config()
+        };
+        let options = CudaOptions { memory_utilization, ..CudaOptions::default() };
+        CudaExecutor::new(&model.spec, &model.weights, &config, &options).err()
+    };
+    assert!(matches!(build(Some(1 << 34), 0.9), Some(CudaError::OutOfMemory { .. })));
+    assert!(matches!(build(None, 0.001), Some(CudaError::NoRoomForKv { .. })));
+}
+
+#[test]
+fn smollm2_agrees_with_transformers() {
+    check_accuracy(&Fixture::smollm2());
+}
+
+#[test]
+fn smollm2_is_invariant() {
+    conformance::check_invariance(&deterministic(), &Fixture::smollm2());
+}
+
+#[test]
+fn smollm2_graphs_match_eager() {
+    conformance::check_graphs_match_eager(&deterministic(), &Fixture::smollm2(), 256, 512);
+}
+
+#[test]
+fn llama_8b_agrees_with_transformers() {
+    check_accuracy(&llama_8b_shape());
+}
+
+#[test]
+fn llama_8b_is_invariant() {
+    conformance::check_invariance(&deterministic(), &llama_8b_shape());
+}
+
+#[test]
+fn llama_8b_graphs_match_eager() {
+    conformance::check_graphs_match_eager(&deterministic(), &llama_8b_shape(), 256, 512);
+}

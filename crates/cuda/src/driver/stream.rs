@@ -1,0 +1,119 @@
+//! Streams, events and captured graphs.
+
+use std::ptr;
+
+use cudarc::driver::{result, sys};
+
+use super::Gpu;
+use crate::error::Result;
+
+pub struct Stream {
+    gpu: Gpu,
+    raw: sys::CUstream,
+}
+
+// SAFETY: a stream belongs to its context, not to a thread.
+unsafe impl Send for Stream {}
+
+impl Stream {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let raw = result::stream::create(result::stream::StreamKind::NonBlocking)?;
+        Ok(Self { gpu: gpu.clone(), raw })
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    pub fn raw(&self) -> sys::CUstream {
+        self.raw
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { result::stream::synchronize(self.raw) }?)
+    }
+
+    /// Records what `enqueue` puts on this stream, without running it.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is live, and the capture is ended whatever `enqueue` returns. The
+        // template is destroyed once, after the executable graph has copied it.
+        unsafe {
+            result::stream::begin_capture(self.raw, mode)?;
+            let enqueued = enqueue();
+            let template = result::stream::end_capture(self.raw);
+            enqueued?;
+            let (template, mut raw) = (template?, ptr::null_mut());
+            let made = sys::cuGraphInstantiateWithFlags(&mut raw, template, 0).result();
+            result::graph::destroy(template)?;
+            made?;
+            let graph = Graph { gpu: self.gpu.clone(), raw };
+            result::graph::upload(graph.raw, self.raw)?;
+            Ok(graph)
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: this is the stream's one owner; the driver lets queued work finish.
+        self.gpu.release(|| unsafe { result::stream::destroy(self.raw) });
+    }
+}
+
+pub struct Event {
+    gpu: Gpu,
+    raw: sys::CUevent,
+}
+
+// SAFETY: an event belongs to its context, not to a thread.
+unsafe impl Send for Event {}
+
+impl Event {
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let raw = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+        Ok(Self { gpu: gpu.clone(), raw })
+    }
+
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the event and the stream are live.
+        Ok(unsafe { result::event::record(self.raw, stream.raw) }?)
+    }
+
+    /// Waits for the work before the latest `record`, if there was one.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is live.
+        Ok(unsafe { result::event::synchronize(self.raw) }?)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this is the event's one owner.
+        self.gpu.release(|| unsafe { result::event::destroy(self.raw) });
+    }
+}
+
+/// Holds addresses, so it must not be replayed once a buffer or kernel in it has been dropped.
+pub struct Graph {
+    gpu: Gpu,
+    raw: sys::CUgraphExec,
+}
+
+// SAFETY: any thread may use a graph so long as only one does at a time, and it is not `Sync`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    pub fn replay(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the graph and the stream are live.
+        Ok(unsafe { result::graph::launch(self.raw, stream.raw) }?)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this is the graph's one owner; the driver lets a running replay finish.
+        self.gpu.release(|| unsafe { result::graph::exec_destroy(self.raw) });
+    }
+}

@@ -1,0 +1,39 @@
+//! Why the GPU could not be used.
+
+use baton_engine::DeviceError;
+use cudarc::{cublaslt::result::CublasError, driver::DriverError};
+
+pub(crate) type Result<T, E = CudaError> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CudaError {
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}; use --device cpu for this model")]
+    Unsupported(String),
+    #[error(
+        "the GPU has no room for {needed_mib} MiB more ({free_mib} MiB are free); stop other \
+         programs on it, or lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs"
+    )]
+    OutOfMemory { needed_mib: usize, free_mib: usize },
+    #[error(
+        "weights and buffers take {used_mib} MiB of the {allowed_mib} MiB that may be used, which \
+         leaves nothing for the KV cache; raise --gpu-memory-utilization, stop other programs on \
+         the GPU, or lower --max-num-batched-tokens"
+    )]
+    NoRoomForKv { used_mib: usize, allowed_mib: usize },
+    #[error("kernel {kernel} did not compile: {log}")]
+    Compile { kernel: &'static str, log: String },
+    #[error("cuBLASLt has no algorithm for a {m} x {n} x {k} product on this GPU")]
+    NoAlgorithm { m: usize, n: usize, k: usize },
+    #[error("the CUDA driver failed: {0:?}")]
+    Driver(#[from] DriverError),
+    #[error("cuBLASLt failed: {0:?}")]
+    Cublas(#[from] CublasError),
+}
+
+impl From<CudaError> for DeviceError {
+    fn from(error: CudaError) -> Self {
+        Self(error.to_string())
+    }
+}

@@ -1,0 +1,213 @@
+//! The `Executor` for one GPU: start-up, graph capture, and the steps in flight.
+
+use std::{collections::HashMap, path::PathBuf, time::Instant};
+
+use baton_core::{
+    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, StepOutput, StepPlan, TokenMask,
+};
+use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+use baton_model::{ModelSpec, Weights};
+
+use crate::{
+    compile,
+    driver::{Event, Gpu, Graph, Pinned, Stream},
+    error::Result,
+    forward::Forward,
+    kernels::{Family, Loader, Shape},
+    pool::Pool,
+    sampler::{Exchange, Sampler},
+    step::{self, Limits},
+    weights::DeviceWeights,
+};
+
+/// Raise this with any change to the kernels that changes a bit of their results.
+const ARITHMETIC_VERSION: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub struct CudaOptions {
+    pub ordinal: usize,
+    /// The share of the GPU's memory that this executor may hold, when the pool has no set size.
+    pub memory_utilization: f64,
+    /// Makes each row's bits independent of the rest of its step.
+    pub deterministic: bool,
+    /// Lets a kernel start while the one before it ends. It changes no result.
+    pub dependent_launch: bool,
+    /// Uses the kernels for other GPUs on Hopper too.
+    pub portable_kernels: bool,
+    /// Where compiled kernels are kept.
+    pub kernel_cache: Option<PathBuf>,
+}
+
+impl Default for CudaOptions {
+    fn default() -> Self {
+        Self {
+            ordinal: 0,
+            memory_utilization: 0.9,
+            deterministic: false,
+            dependent_launch: true,
+            portable_kernels: false,
+            kernel_cache: compile::default_cache(),
+        }
+    }
+}
+
+impl CudaOptions {
+    pub(crate) fn loader<'a>(&'a self, gpu: &'a Gpu) -> Loader<'a> {
+        let hopper = gpu.capability == 90 && !self.portable_kernels;
+        Loader {
+            gpu,
+            family: if hopper { Family::Hopper } else { Family::Portable },
+            cache: self.kernel_cache.as_deref(),
+            dependent_launch: self.dependent_launch,
+        }
+    }
+}
+
+/// The host memory of one step, which is the device's from launch until `done`.
+struct Flight {
+    step: Pinned,
+    exchange: Exchange,
+    done: Event,
+}
+
+pub struct CudaExecutor {
+    info: ExecutorInfo,
+    limits: Limits,
+    graphs: HashMap<BatchExecutionDescriptor, Graph>,
+    pub(crate) stream: Stream,
+    pub(crate) forward: Forward,
+    pub(crate) pool: Pool,
+    sampler: Sampler,
+    flights: Vec<Flight>,
+    launched: usize,
+    collected: usize,
+    words: Vec<u32>,
+}
+
+impl CudaExecutor {
+    pub fn new(
+        spec: &ModelSpec,
+        weights: &Weights,
+        config: &ExecutorConfig,
+        options: &CudaOptions,
+    ) -> Result<Self> {
+        let began = Instant::now();
+        let shape = Shape::of(spec)?;
+        let gpu = Gpu::open(options.ordinal)?;
+        let (stream, loader) = (Stream::new(&gpu)?, options.loader(&gpu));
+        let limits = Limits {
+            slots: config.max_num_seqs as usize,
+            tokens: config.max_num_batched_tokens as usize,
+            table_pages: (config.max_model_len as usize).div_ceil(PAGE_TOKENS),
+            vocab: spec.vocab_size,
+        };
+
+        let weights = std::thread::scope(|scope| {
+            scope.spawn(|| loader.warm_cache(shape));
+            DeviceWeights::upload(&stream, weights)
+        })?;
+        tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");
+        let forward = Forward::new(loader, &stream, spec, weights, &limits, options.deterministic)?;
+        let sampler = Sampler::new(loader, &limits, forward.logits().stride)?;
+        tracing::debug!(elapsed = ?began.elapsed(), "kernels are ready");
+
+        let layers = spec.layers.len();
+        let pages = match config.kv_cache_tokens {
+            Some(tokens) => tokens as usize / PAGE_TOKENS,
+            None => Pool::pages_that_fit(&gpu, shape, layers, options.memory_utilization)?,
+        };
+        let pool = Pool::new(&gpu, shape, layers, pages)?;
+        let capture = |&descriptor: &BatchExecutionDescriptor| {
+            let (tokens, logits) = (descriptor.num_tokens as usize, descriptor.num_reqs as usize);
+            Ok((descriptor, stream.capture(|| forward.enqueue(&stream, &pool, tokens, logits))?))
+        };
+        let graphs = config.capture.iter().map(capture).collect::<Result<_>>()?;
+        let flight = |_| {
+            let step = Pinned::new(&gpu, limits.step_words(&forward.attention.planner))?;
+            Ok(Flight { step, exchange: Exchange::new(&gpu, &limits)?, done: Event::new(&gpu)? })
+        };
+        let flights = (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?;
+        stream.wait()?;
+        tracing::debug!(elapsed = ?began.elapsed(), "graphs are captured");
+
+        let order = if options.deterministic { "invariant" } else { "free" };
+        let info = ExecutorInfo {
+            device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
+            numerics: format!(
+                "cuda/sm{}/{:?}/bf16/{order}/{ARITHMETIC_VERSION}",
+                gpu.capability, loader.family
+            )
+            .to_lowercase(),
+            batch_invariant: options.deterministic,
+            kv_pages: pages as u32,
+        };
+        let words = Vec::new();
+        Ok(Self {
+            info,
+            limits,
+            graphs,
+            stream,
+            forward,
+            pool,
+            sampler,
+            flights,
+            launched: 0,
+            collected: 0,
+            words,
+        })
+    }
+
+    fn launch(&mut self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) -> Result<()> {
+        let Self { stream, forward, words, .. } = self;
+        stream.gpu().bind()?;
+        let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
+        self.sampler.begin(stream, plan, &mut flight.exchange)?;
+        step::encode(plan, &forward.attention.planner.plan(&plan.rows), words);
+        flight.step.store(words)?;
+        flight.step.send(stream, size_of_val(&words[..]), &forward.slots.step, 0)?;
+        match self.graphs.get(&descriptor) {
+            Some(graph) => graph.replay(stream),
+            None => forward.enqueue(
+                stream,
+                &self.pool,
+                plan.num_tokens() as usize,
+                plan.num_logits() as usize,
+            ),
+        }
+    }
+}
+
+impl Executor for CudaExecutor {
+    fn info(&self) -> &ExecutorInfo {
+        &self.info
+    }
+
+    fn forward(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), DeviceError> {
+        assert!(self.launched - self.collected < STEPS_IN_FLIGHT_MAX, "too many steps in flight");
+        if descriptor.mode != BatchMode::Eager && !self.graphs.contains_key(&descriptor) {
+            return Err(DeviceError(format!("{descriptor:?} was not captured")));
+        }
+        self.limits.check(plan, descriptor, self.pool.pages)?;
+        Ok(self.launch(plan, descriptor)?)
+    }
+
+    fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
+        let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
+        self.sampler.sample(&self.stream, self.forward.logits(), masks, &mut flight.exchange)?;
+        flight.done.record(&self.stream)?;
+        self.launched += 1;
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<StepOutput, DeviceError> {
+        assert!(self.collected < self.launched, "no step is in flight");
+        let flight = &self.flights[self.collected % STEPS_IN_FLIGHT_MAX];
+        flight.done.wait()?;
+        self.collected += 1;
+        Ok(flight.exchange.output())
+    }
+}

@@ -1,0 +1,235 @@
+//! Which kernels a model needs, and with which constants.
+
+use std::path::Path;
+
+use baton_core::{LOGIT_BIASES_MAX, LOGPROB_FLOOR, PAGE_TOKENS, STOP_TOKENS_MAX, TOP_LOGPROBS_MAX};
+use baton_model::ModelSpec;
+use rayon::prelude::*;
+
+use crate::{
+    CudaError,
+    attention::{self, SEGMENT_KEYS},
+    compile::{Source, kernel_file},
+    driver::{Gpu, Kernel},
+    error::Result,
+    product::TILE_WIDTHS,
+};
+
+// `step.cuh` and the KV layout are written for this size.
+const _: () = assert!(PAGE_TOKENS == 16);
+
+const HEAD_DIM_MAX: usize = 128;
+
+/// Which instructions the products and attention use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// `wgmma` and bulk copies.
+    Hopper,
+    /// `mma.sync` attention, and cuBLASLt for every product.
+    Portable,
+}
+
+/// The sizes that kernels are compiled for.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+}
+
+impl Shape {
+    /// Refuses what the kernels' 16-byte accesses and register tiles cannot take.
+    pub fn of(spec: &ModelSpec) -> Result<Self> {
+        let multiples = [
+            ("hidden_size", spec.hidden_size, 8),
+            ("intermediate_size", spec.intermediate_size, 8),
+            ("head_dim", spec.head_dim, 16),
+        ];
+        let refuse = |name, value, rule: String| {
+            Err(CudaError::Unsupported(format!("{name} is {value}, and the GPU needs {rule}")))
+        };
+        if let Some((name, value, unit)) = multiples.into_iter().find(|(_, x, unit)| x % unit != 0)
+        {
+            return refuse(name, value, format!("a multiple of {unit}"));
+        }
+        if spec.head_dim > HEAD_DIM_MAX {
+            return refuse("head_dim", spec.head_dim, format!("at most {HEAD_DIM_MAX}"));
+        }
+        let &ModelSpec { hidden_size, num_heads, num_kv_heads, head_dim, .. } = spec;
+        Ok(Self { hidden: hidden_size, heads: num_heads, kv_heads: num_kv_heads, head_dim })
+    }
+
+    /// Queries, keys and values are stored with zeros up to this size.
+    pub fn padded_dim(self) -> usize {
+        self.head_dim.next_multiple_of(64)
+    }
+
+    pub fn qkv_heads(self) -> usize {
+        self.heads + 2 * self.kv_heads
+    }
+
+    pub fn norm_threads(self) -> usize {
+        self.hidden.div_ceil(16).next_multiple_of(32).min(1024)
+    }
+
+    fn source(self, file: (&'static str, &'static str), entry: &'static str) -> Source {
+        let sizes = [
+            ("HIDDEN", self.hidden),
+            ("HEADS", self.heads),
+            ("KV_HEADS", self.kv_heads),
+            ("HEAD_DIM", self.head_dim),
+            ("PADDED_DIM", self.padded_dim()),
+            ("NORM_THREADS", self.norm_threads()),
+            ("SEGMENT_KEYS", SEGMENT_KEYS),
+            ("RING_STAGES", attention::ring_stages(self)),
+        ];
+        Source {
+            constants: sizes.map(|(name, size)| (name, size.to_string())).into(),
+            ..plain(file, entry)
+        }
+    }
+
+    pub fn embed(self) -> Source {
+        self.source(kernel_file!("embed.cu"), "embed")
+    }
+
+    pub fn add_norm(self) -> Source {
+        self.source(kernel_file!("add_norm.cu"), "add_norm")
+    }
+
+    pub fn rope_append(self) -> Source {
+        self.source(kernel_file!("rope_append.cu"), "rope_append")
+    }
+
+    pub fn attention(self, family: Family) -> Source {
+        match family {
+            Family::Hopper => Source {
+                wgmma_widths: vec![self.padded_dim(), attention::TILE_KEYS],
+                ..self.source(kernel_file!("attention_hopper.cu"), "attention")
+            },
+            Family::Portable => self.source(kernel_file!("attention_portable.cu"), "attention"),
+        }
+    }
+}
+
+fn plain(file: (&'static str, &'static str), entry: &'static str) -> Source {
+    Source { file, entry, constants: Vec::new(), wgmma_widths: Vec::new() }
+}
+
+fn sampling(file: (&'static str, &'static str), entry: &'static str) -> Source {
+    let constants = vec![
+        ("LOGIT_BIASES_MAX", LOGIT_BIASES_MAX.to_string()),
+        ("STOP_TOKENS_MAX", STOP_TOKENS_MAX.to_string()),
+        ("TOP_LOGPROBS_MAX", TOP_LOGPROBS_MAX.to_string()),
+        ("LOGPROB_FLOOR", format!("{LOGPROB_FLOOR:?}f")),
+    ];
+    Source { constants, ..plain(file, entry) }
+}
+
+pub fn begin_step() -> Source {
+    plain(kernel_file!("begin_step.cu"), "begin_step")
+}
+
+pub fn activate() -> Source {
+    plain(kernel_file!("activate.cu"), "activate")
+}
+
+pub fn set_up_slots() -> Source {
+    sampling(kernel_file!("set_up_slots.cu"), "set_up_slots")
+}
+
+pub fn sample() -> Source {
+    sampling(kernel_file!("sample.cu"), "sample")
+}
+
+pub fn linear(tile_n: usize) -> Source {
+    Source {
+        constants: vec![("TILE_N", tile_n.to_string())],
+        wgmma_widths: vec![tile_n],
+        ..plain(kernel_file!("linear.cu"), "linear")
+    }
+}
+
+fn sources(shape: Shape, family: Family) -> Vec<Source> {
+    let mut sources =
+        vec![sample(), shape.attention(family), set_up_slots(), begin_step(), activate()];
+    sources.extend([shape.embed(), shape.add_norm(), shape.rope_append()]);
+    if family == Family::Hopper {
+        sources.extend(TILE_WIDTHS.map(linear));
+    }
+    sources
+}
+
+/// Turns sources into kernels for one GPU, from any thread.
+#[derive(Clone, Copy)]
+pub struct Loader<'a> {
+    pub gpu: &'a Gpu,
+    pub family: Family,
+    pub cache: Option<&'a Path>,
+    pub dependent_launch: bool,
+}
+
+impl Loader<'_> {
+    /// Compiles whatever the cache lacks on all cores. A failure shows when the kernel is loaded.
+    pub fn warm_cache(&self, shape: Shape) {
+        if self.cache.is_some() {
+            sources(shape, self.family).into_par_iter().for_each(|source| {
+                let _ = source.cubin(self.gpu.capability, self.cache);
+            });
+        }
+    }
+
+    /// For a kernel that calls `wait_for_inputs`.
+    pub fn overlapping(&self, source: Source) -> Result<Kernel> {
+        self.load(source, self.dependent_launch && self.gpu.capability >= 90)
+    }
+
+    /// For a kernel that starts only when everything before it has ended.
+    pub fn ordered(&self, source: Source) -> Result<Kernel> {
+        self.load(source, false)
+    }
+
+    fn load(&self, source: Source, overlaps: bool) -> Result<Kernel> {
+        let cubin = source.cubin(self.gpu.capability, self.cache)?;
+        self.gpu.bind()?;
+        Kernel::load(self.gpu, &cubin, source.entry, overlaps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, fs};
+
+    use super::*;
+
+    /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
+    const SPILLED_BYTES_MAX: u32 = 128;
+    const LLAMA_8B: Shape = Shape { hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128 };
+    const ODD: Shape = Shape { hidden: 584, heads: 9, kv_heads: 3, head_dim: 48 };
+
+    #[test]
+    fn every_kernel_compiles_cleanly() {
+        let ampere = sources(LLAMA_8B, Family::Portable);
+        let mut hopper = sources(LLAMA_8B, Family::Hopper);
+        hopper.extend([ODD.add_norm(), ODD.rope_append()]);
+        hopper.extend([Family::Hopper, Family::Portable].map(|family| ODD.attention(family)));
+
+        let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels")).unwrap();
+        let names = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let on_disk: BTreeSet<_> = names.filter(|name| name.ends_with(".cu")).collect();
+        assert_eq!(on_disk, hopper.iter().map(|source| source.file.0.to_owned()).collect());
+
+        let jobs =
+            hopper.par_iter().map(|source| (source, 90)).chain(ampere.par_iter().map(|s| (s, 80)));
+        jobs.for_each(|(source, capability)| {
+            let log = source.compile(capability).unwrap_or_else(|error| panic!("{error}")).log;
+            let (before, _) = log.split_once(" bytes spill stores").unwrap();
+            let spilled: u32 = before.rsplit(' ').next().unwrap().parse().unwrap();
+            let clean = spilled <= SPILLED_BYTES_MAX
+                && !log.contains("warning")
+                && !log.contains("Performance Loss");
+            assert!(clean, "{} for sm_{capability}: {log}", source.file.0);
+        });
+    }
+}

@@ -1,0 +1,57 @@
+//! The KV pool's memory: how much of it there is, and where a layer's pages lie.
+
+use baton_core::PAGE_TOKENS;
+
+use crate::{
+    CudaError,
+    driver::{Address, Buffer, Gpu},
+    error::Result,
+    kernels::Shape,
+};
+
+/// What the process holds outside its buffers: the context, libraries' code and captured graphs.
+const UNTRACKED_BYTES: usize = 1 << 30;
+/// The part of that which is taken after the pool has been sized.
+const GRAPH_BYTES: usize = 512 << 20;
+
+/// Layer by layer, each laid out as `kv.cuh` says. Pages start with arbitrary contents.
+pub struct Pool {
+    pub buffer: Buffer,
+    pub layers: usize,
+    pub pages: usize,
+    /// Of one page in one layer.
+    pub page_bytes: usize,
+}
+
+impl Pool {
+    pub fn new(gpu: &Gpu, shape: Shape, layers: usize, pages: usize) -> Result<Self> {
+        let page_bytes = page_bytes(shape);
+        let buffer = Buffer::new(gpu, (layers * page_bytes).saturating_mul(pages))?;
+        Ok(Self { buffer, layers, pages, page_bytes })
+    }
+
+    /// The pages that fit if this process is to hold at most `share` of the GPU's memory.
+    pub fn pages_that_fit(gpu: &Gpu, shape: Shape, layers: usize, share: f64) -> Result<usize> {
+        let (free, total) = gpu.memory()?;
+        let used = gpu.allocated() + UNTRACKED_BYTES;
+        let allowed =
+            ((total as f64 * share) as usize).min((used + free).saturating_sub(GRAPH_BYTES));
+        match allowed.saturating_sub(used) / (layers * page_bytes(shape)) {
+            0 => Err(CudaError::NoRoomForKv { used_mib: used >> 20, allowed_mib: allowed >> 20 }),
+            pages => Ok(pages),
+        }
+    }
+
+    pub fn offset(&self, layer: usize, page: usize) -> usize {
+        assert!(layer < self.layers);
+        (layer * self.pages + page) * self.page_bytes
+    }
+
+    pub fn layer(&self, layer: usize) -> Address {
+        self.buffer.address().offset(self.offset(layer, 0))
+    }
+}
+
+fn page_bytes(shape: Shape) -> usize {
+    shape.kv_heads * 2 * PAGE_TOKENS * shape.padded_dim() * size_of::<half::bf16>()
+}

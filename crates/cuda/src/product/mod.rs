@@ -1,0 +1,255 @@
+//! Products of activations and weights. Each size gets its method once, at start: Baton's own kernel
+//! while the weights' bytes are the bound, and cuBLASLt above that.
+
+pub mod cublas;
+pub mod tile;
+pub mod tiled;
+
+use std::{collections::HashMap, sync::Arc};
+
+use cublas::{Algorithm, Cublas};
+use half::bf16;
+pub use tile::TILE_WIDTHS;
+use tile::Tile;
+use tiled::Tiled;
+
+use crate::{
+    CudaError,
+    driver::{Address, Buffer, Kernel, Launch, Stream},
+    error::Result,
+    kernels::{self, Family, Loader},
+    weights::Matrix,
+};
+
+/// Weights with fewer elements are never worth a call to cuBLASLt, which cannot overlap its start.
+const LARGE_WEIGHTS_MIN: usize = 1 << 20;
+/// The rows on which methods are compared bit for bit.
+const PROBE_ROWS: usize = 8;
+
+/// The twin of `Epilogue` in `linear.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u32)]
+pub enum Output {
+    Bf16,
+    F32,
+    /// `silu(gate) * up` in bf16, from interleaved weights.
+    Activated,
+}
+
+/// `[m, k]` times the transpose of `[n, k]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub output: Output,
+}
+
+impl Problem {
+    fn new(rows: usize, w: &Matrix, output: Output) -> Self {
+        Self { m: padded_rows(rows), n: w.n, k: w.k, output }
+    }
+
+    /// Of a row as cuBLASLt writes it.
+    fn row_bytes(self) -> usize {
+        self.n * if self.output == Output::F32 { 4 } else { 2 }
+    }
+}
+
+/// Products run at a few sizes, so their buffers need room for this many rows.
+pub fn padded_rows(rows: usize) -> usize {
+    rows.next_multiple_of(match rows {
+        ..=8 => rows.next_power_of_two(),
+        9..=64 => 8,
+        65..=256 => 16,
+        257..=512 => 32,
+        513..=2048 => 64,
+        _ => 128,
+    })
+}
+
+/// A weight matrix that stands for all of its shape, and how it is used.
+pub struct Use<'a> {
+    pub w: &'a Matrix,
+    pub output: Output,
+    pub rows_max: usize,
+}
+
+impl Use<'_> {
+    fn problems(&self) -> impl Iterator<Item = Problem> {
+        let sizes =
+            std::iter::successors(Some(1), |&m| (m < self.rows_max).then(|| padded_rows(m + 1)));
+        sizes.map(|m| Problem::new(m, self.w, self.output))
+    }
+}
+
+#[derive(Clone)]
+enum Method {
+    Tiled(Tile),
+    Cublas(Arc<Algorithm>),
+}
+
+#[repr(C)]
+struct ActivateArgs {
+    gate_up: Address,
+    bias: Address,
+    out: Address,
+    rows: u32,
+    width: u32,
+}
+
+pub struct Products {
+    methods: HashMap<Problem, Method>,
+    tiled: Tiled,
+    cublas: Cublas,
+    activate: Kernel,
+}
+
+impl Products {
+    /// With `invariant`, a row's bits are the same at every size.
+    pub fn new(loader: Loader, stream: &Stream, uses: &[Use], invariant: bool) -> Result<Self> {
+        let tile = |problem| {
+            (loader.family == Family::Hopper)
+                .then(|| Tile::best(problem, loader.gpu.multiprocessors))
+        };
+        let widths =
+            uses.iter().flat_map(Use::problems).filter_map(tile).map(|tile| tile.n).collect();
+        let (tiled, cublas) = rayon::join(
+            || Tiled::new(loader, widths),
+            || loader.gpu.bind().and_then(|()| Cublas::new(loader.gpu)),
+        );
+        let activate = loader.overlapping(kernels::activate())?;
+        let mut products =
+            Self { methods: HashMap::new(), tiled: tiled?, cublas: cublas?, activate };
+        for usage in uses {
+            products.choose_methods(stream, usage, tile, invariant)?;
+        }
+        Ok(products)
+    }
+
+    /// Runs each method once, which also loads its code before any step waits for it. cuBLASLt does
+    /// not promise an order of summation, so an invariant product takes an algorithm only after
+    /// seeing it give the same bits as the others; failing that, it runs at the next larger size.
+    fn choose_methods(
+        &mut self,
+        stream: &Stream,
+        usage: &Use,
+        tile: impl Fn(Problem) -> Option<Tile>,
+        invariant: bool,
+    ) -> Result<()> {
+        let mut probe = Probe::new(stream, usage)?;
+        let mut larger = None;
+        for problem in usage.problems().collect::<Vec<_>>().into_iter().rev() {
+            let tiled = tile(problem).map(Method::Tiled);
+            if let (Some(tiled), None) = (&tiled, &larger) {
+                probe.agrees(self, stream, problem, tiled)?;
+            }
+            let large = problem.m > tile::knob("K_OWN_MAX", 64)
+                && problem.n * problem.k >= LARGE_WEIGHTS_MIN;
+            let wanted = large || tiled.is_none();
+            let algorithms =
+                if wanted { self.cublas.algorithms(problem, invariant)? } else { Vec::new() };
+            let mut chosen = tiled.or(larger);
+            for method in
+                algorithms.into_iter().map(|algorithm| Method::Cublas(Arc::new(algorithm)))
+            {
+                if probe.agrees(self, stream, problem, &method)? || !invariant {
+                    chosen = Some(method);
+                    break;
+                }
+                tracing::debug!(?problem, "a cuBLASLt algorithm sums in another order");
+            }
+            let Problem { m, n, k, .. } = problem;
+            let method = chosen.ok_or(CudaError::NoAlgorithm { m, n, k })?;
+            larger = Some(method.clone());
+            self.methods.insert(problem, method);
+        }
+        Ok(())
+    }
+
+    /// `out = x * transpose(w)`, in bf16 or f32.
+    pub fn multiply(
+        &self,
+        stream: &Stream,
+        rows: usize,
+        x: Address,
+        w: &Matrix,
+        out: Address,
+        output: Output,
+    ) -> Result<()> {
+        let problem = Problem::new(rows, w, output);
+        self.run(stream, problem, &self.methods[&problem], x, w, out)
+    }
+
+    /// The first half of an MLP. `gate_up` is scratch for when the product cannot activate itself.
+    pub fn multiply_and_activate(
+        &self,
+        stream: &Stream,
+        rows: usize,
+        x: Address,
+        (w, bias): (&Matrix, Address),
+        gate_up: Address,
+        out: Address,
+    ) -> Result<()> {
+        let problem = Problem::new(rows, w, Output::Activated);
+        let method = &self.methods[&problem];
+        if matches!(method, Method::Tiled(_)) && bias == Address::default() {
+            return self.run(stream, problem, method, x, w, out);
+        }
+        self.run(stream, Problem { output: Output::Bf16, ..problem }, method, x, w, gate_up)?;
+        let args = ActivateArgs { gate_up, bias, out, rows: rows as u32, width: w.n as u32 / 2 };
+        self.activate.launch(stream, Launch::new((rows * w.n / 16).div_ceil(256), 256), &args)
+    }
+
+    fn run(
+        &self,
+        stream: &Stream,
+        problem: Problem,
+        method: &Method,
+        x: Address,
+        w: &Matrix,
+        out: Address,
+    ) -> Result<()> {
+        let w = w.buffer.address();
+        match method {
+            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, x, w, out),
+            Method::Cublas(algorithm) => self.cublas.run(stream, algorithm, x, w, out),
+        }
+    }
+}
+
+/// Fixed noise to multiply by real weights, and the rows that it gave first.
+struct Probe<'a> {
+    w: &'a Matrix,
+    x: Buffer,
+    out: Buffer,
+    first: Option<Vec<u8>>,
+}
+
+impl<'a> Probe<'a> {
+    fn new(stream: &Stream, usage: &Use<'a>) -> Result<Self> {
+        let largest = Problem::new(usage.rows_max.max(PROBE_ROWS), usage.w, usage.output);
+        let noise = baton_core::noise::Noise::new(0, 0);
+        let values =
+            (0..PROBE_ROWS * largest.k).map(|i| bf16::from_f32(noise.gumbel(i as u32) - 0.5));
+        let x = Buffer::zeroed(stream, largest.m * largest.k * 2)?;
+        x.write(stream, &values.collect::<Vec<_>>())?;
+        let out = Buffer::new(stream.gpu(), largest.m * largest.row_bytes())?;
+        Ok(Self { w: usage.w, x, out, first: None })
+    }
+
+    fn agrees(
+        &mut self,
+        products: &Products,
+        stream: &Stream,
+        problem: Problem,
+        method: &Method,
+    ) -> Result<bool> {
+        let output = if problem.output == Output::F32 { Output::F32 } else { Output::Bf16 };
+        let (x, out) = (self.x.address(), self.out.address());
+        products.run(stream, Problem { output, ..problem }, method, x, self.w, out)?;
+        let rows =
+            self.out.read::<u8>(stream, 0, problem.m.min(PROBE_ROWS) * problem.row_bytes())?;
+        Ok(self.first.get_or_insert_with(|| rows.clone()).starts_with(&rows))
+    }
+}

@@ -1,0 +1,97 @@
+//! Chooses how `linear.cu` cuts a product. No choice changes a bit of the result.
+
+use super::Problem;
+
+/// The widths that the kernel is compiled for.
+pub const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
+/// Columns of k in one box of a tensor map: 128 bytes, the span of the swizzle.
+pub const BOX_K: usize = 64;
+const ROW_BYTES: usize = 2 * BOX_K;
+const WARPGROUP_ROWS: usize = 64;
+const STAGES_MAX: usize = 32;
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    pub m: usize,
+    pub n: usize,
+    /// Whether two blocks share their rows of x.
+    pub paired: bool,
+    /// Boxes along k in one stage.
+    pub depth: usize,
+    pub stages: usize,
+    pub prefetch_boxes: usize,
+}
+
+impl Tile {
+    pub fn new(m: usize, n: usize, paired: bool, k: usize) -> Self {
+        let budget =
+            if m <= WARPGROUP_ROWS { knob("K_SMEM", 108) } else { knob("K_SMEM2", 218) } << 10;
+        let box_bytes = (m + n) * ROW_BYTES;
+        let depth = (budget / knob("K_STAGES", 4) / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K));
+        let depth = 1 << depth.ilog2();
+        let stages = (budget / (depth * box_bytes)).min(STAGES_MAX);
+        let prefetch_boxes = (knob("K_PREFETCH", 0) << 10) / (n * ROW_BYTES);
+        Self { m, n, paired, depth, stages, prefetch_boxes }
+    }
+
+    pub fn candidates(problem: Problem) -> impl Iterator<Item = Self> {
+        let fewest = problem.m.div_ceil(2 * WARPGROUP_ROWS);
+        let cuts = (problem.m > 16 && problem.m <= 512).then_some(2 * fewest);
+        [fewest].into_iter().chain(cuts).flat_map(move |cuts| {
+            let rows = problem.m.div_ceil(cuts);
+            TILE_WIDTHS.into_iter().flat_map(move |n| {
+                [(8, false), (16, true)].map(|(unit, paired)| {
+                    Self::new(rows.next_multiple_of(unit), n, paired, problem.k)
+                })
+            })
+        })
+    }
+
+    pub fn best(problem: Problem, multiprocessors: usize) -> Self {
+        let cost = |tile: &Self| tile.cycles(problem, multiprocessors);
+        Self::candidates(problem)
+            .min_by(|a, b| cost(a).total_cmp(&cost(b)))
+            .expect("there are widths")
+    }
+
+    /// An estimate of the cycles that the product takes for each 16 columns of k.
+    pub fn cycles(self, problem: Problem, multiprocessors: usize) -> f64 {
+        let (m, n) = (self.m as f64, self.n as f64);
+        let waves = self.count(problem).div_ceil(multiprocessors) as f64;
+        let tensor_cores = self.warpgroups() as f64 * (n / 2.0).max(16.0 + n / 4.0);
+        let from_l2 = 32.0 * (m / self.blocks_per_cluster() as f64 + n) / 20.0;
+        let pairing = if self.paired { 3.0 } else { 0.0 };
+        waves * (tensor_cores.max(from_l2) + pairing + 0.5)
+    }
+
+    pub fn warpgroups(self) -> usize {
+        self.m.div_ceil(WARPGROUP_ROWS)
+    }
+
+    pub fn blocks_per_cluster(self) -> usize {
+        1 + usize::from(self.paired)
+    }
+
+    fn count(self, problem: Problem) -> usize {
+        problem.m.div_ceil(self.m)
+            * problem.n.div_ceil(self.n).next_multiple_of(self.blocks_per_cluster())
+    }
+
+    /// The fewest blocks that need no more waves than the whole GPU does, so that all end together.
+    pub fn blocks(self, problem: Problem, multiprocessors: usize) -> usize {
+        let cluster = self.blocks_per_cluster();
+        let clusters = self.count(problem) / cluster;
+        clusters.div_ceil(clusters.div_ceil(multiprocessors / cluster)) * cluster
+    }
+
+    /// The stages, room to align them, and room for the tensor cores to read past a short x.
+    pub fn shared_bytes(self) -> usize {
+        let overrun =
+            (self.warpgroups() * WARPGROUP_ROWS - self.m).saturating_sub(self.depth * self.n);
+        1024 + (self.stages * self.depth * (self.m + self.n) + overrun) * ROW_BYTES
+    }
+}

@@ -1,0 +1,106 @@
+//! Launches `linear.cu`.
+
+use std::collections::{BTreeSet, HashMap};
+
+use cudarc::driver::sys;
+use rayon::prelude::*;
+
+use super::{
+    Output, Problem,
+    tile::{BOX_K, Tile},
+};
+use crate::{
+    driver::{Address, Kernel, Launch, Stream},
+    error::Result,
+    kernels::{self, Loader},
+};
+
+#[repr(C, align(64))]
+struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// A row-major bf16 matrix, copied in swizzled boxes. Whatever lies outside it reads as zero.
+    fn new(start: Address, rows: usize, columns: usize, box_rows: usize) -> Result<Self> {
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        // SAFETY: each array has the length that two dimensions call for, and `start` is only
+        // followed on the device.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                &mut map,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                2,
+                start.as_ptr(),
+                [columns as u64, rows as u64].as_ptr(),
+                [2 * columns as u64].as_ptr(),
+                [BOX_K as u32, box_rows as u32].as_ptr(),
+                [1, 1].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .result()?;
+        Ok(Self(map.opaque))
+    }
+}
+
+#[repr(C)]
+struct Args {
+    x: TensorMap,
+    w: TensorMap,
+    out: Address,
+    m: u32,
+    n: u32,
+    k: u32,
+    tile_m: u32,
+    depth: u32,
+    stages: u32,
+    blocks_per_cluster: u32,
+    prefetch_boxes: u32,
+    epilogue: Output,
+}
+
+/// The kernel, by tile width.
+pub struct Tiled(HashMap<usize, Kernel>);
+
+impl Tiled {
+    pub fn new(loader: Loader, widths: BTreeSet<usize>) -> Result<Self> {
+        let load = |width| Ok((width, loader.overlapping(kernels::linear(width))?));
+        Ok(Self(widths.into_par_iter().map(load).collect::<Result<_>>()?))
+    }
+
+    pub fn run(
+        &self,
+        stream: &Stream,
+        problem: Problem,
+        tile: Tile,
+        x: Address,
+        w: Address,
+        out: Address,
+    ) -> Result<()> {
+        let (Problem { m, n, k, output }, blocks_per_cluster) =
+            (problem, tile.blocks_per_cluster());
+        let args = Args {
+            x: TensorMap::new(x, m, k, tile.m / blocks_per_cluster)?,
+            w: TensorMap::new(w, n, k, tile.n)?,
+            out,
+            m: m as u32,
+            n: n as u32,
+            k: k as u32,
+            tile_m: tile.m as u32,
+            depth: tile.depth as u32,
+            stages: tile.stages as u32,
+            blocks_per_cluster: blocks_per_cluster as u32,
+            prefetch_boxes: tile.prefetch_boxes as u32,
+            epilogue: output,
+        };
+        let launch = Launch {
+            blocks: tile.blocks(problem, stream.gpu().multiprocessors),
+            threads: 128 * tile.warpgroups() + 32,
+            shared_bytes: tile.shared_bytes(),
+            blocks_per_cluster,
+        };
+        self.0[&tile.n].launch(stream, launch, &args)
+    }
+}

@@ -1,0 +1,33 @@
+//! Writes `wgmma.cuh`. The instruction lists each accumulator register, so every width needs its
+//! own wrapper, which the preprocessor cannot spell.
+
+/// The wrappers that `hopper.cuh` describes, for products with these numbers of columns.
+pub fn header(widths: &[usize]) -> String {
+    let mut widths = widths.to_vec();
+    widths.dedup();
+    widths.into_iter().map(wrappers).collect()
+}
+
+fn wrappers(width: usize) -> String {
+    let count = width / 2;
+    let list = |item: fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
+    let (names, outputs) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(d[{i}])")));
+    let product = format!("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{names}}}");
+    let [i0, i1, i2, i3, i4, i5, i6] = std::array::from_fn(|i| count + i);
+    format!(
+        r#"
+DEVICE void wgmma(float (&d)[{count}], u64 a, u64 b) {{
+    asm volatile("{product}, %{i0}, %{i1}, 1, 1, 1, 0, 0;" : {outputs} : "l"(a), "l"(b));
+}}
+
+template <int TRANSPOSED>
+DEVICE void wgmma(float (&d)[{count}], const u32 (&a)[4], u64 b, bool accumulate) {{
+    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{i5}, 0;"
+                 "{product}, {{%{i0}, %{i1}, %{i2}, %{i3}}}, %{i4}, p, 1, 1, %{i6}; }}"
+                 : {outputs}
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulate),
+                   "n"(TRANSPOSED));
+}}
+"#
+    )
+}

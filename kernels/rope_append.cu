@@ -1,0 +1,89 @@
+// rope_append: adds biases, normalises and turns queries and keys, and files keys and values in
+//              their pages.
+// Shapes: qkv [tokens, HEADS + 2 * KV_HEADS, HEAD_DIM] bf16; queries [tokens, HEADS, PADDED_DIM]
+//         bf16; pool as in kv.cuh. A thread has 8 dimensions from each half of one head.
+// Needs:  HEAD_DIM % 16 == 0; whole warps. bias and the norm weights may be null.
+//         Attention multiplies a page's unwritten values by zero, so they are cleared here when
+//         the page is first used: they could be NaN.
+// Bound:  memory, 4 * tokens * (HEADS + 2 * KV_HEADS) * HEAD_DIM bytes.
+// Check:  the reference checks, and those that poison the pool.
+#include "kv.cuh"
+
+struct Args {
+    const bf16* qkv;
+    const float* bias;
+    const float* query_norm;
+    const float* key_norm;
+    const Place* places;
+    const float* turns;
+    bf16* queries;
+    char* pool;
+    int tokens;
+    float epsilon;
+};
+
+constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS;
+constexpr int LANES = PADDED_DIM / 16;
+constexpr int HALF = HEAD_DIM / 2;
+
+DEVICE void normalise(Eight (&x)[2], const float* weight, int dim, float epsilon) {
+    float squares = 0;
+    UNROLL for (int i = 0; i < 16; i++) squares = fmaf(x[i / 8].v[i % 8], x[i / 8].v[i % 8], squares);
+    float scale = rsqrtf(sum_lanes<LANES>(squares) / HEAD_DIM + epsilon);
+    if (!weight) return;
+    UNROLL for (int h = 0; h < 2; h++) {
+        Eight w = load8(weight + h * HALF + dim);
+        UNROLL for (int i = 0; i < 8; i++) x[h].v[i] = x[h].v[i] * scale * w.v[i];
+    }
+}
+
+DEVICE void turn(Eight (&x)[2], const Eight& cosine, const Eight& sine) {
+    UNROLL for (int i = 0; i < 8; i++) {
+        float first = x[0].v[i], second = x[1].v[i];
+        x[0].v[i] = fmaf(first, cosine.v[i], -second * sine.v[i]);
+        x[1].v[i] = fmaf(second, cosine.v[i], first * sine.v[i]);
+    }
+}
+
+KERNEL void __launch_bounds__(128) rope_append(Args a) {
+    start_next_kernel();
+    u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+    int lane = thread % LANES, head = thread / LANES % ALL_HEADS, t = thread / LANES / ALL_HEADS;
+    int dim = lane * 8;
+    bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
+    // Lanes beyond the head's real size write the zeros that pad it.
+    bool real = t < a.tokens && dim < HALF;
+    wait_for_inputs();
+
+    Place place = t < a.tokens ? a.places[t] : Place{0, -1};
+    Eight x[2] = {}, cosine = {}, sine = {};
+    if (real) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            int column = head * HEAD_DIM + h * HALF + dim;
+            x[h] = load8(a.qkv + (u64)t * ALL_HEADS * HEAD_DIM + column);
+            if (a.bias) add(x[h], load8(a.bias + column));
+        }
+        cosine = load8(a.turns + (u64)t * HEAD_DIM + dim);
+        sine = load8(a.turns + (u64)t * HEAD_DIM + HALF + dim);
+    }
+    if (a.query_norm) {
+        const float* weight = is_query ? a.query_norm : a.key_norm;
+        normalise(x, real && !is_value ? weight : nullptr, dim, a.epsilon);
+    }
+    if (place.page < 0) return;
+    if (!is_value) turn(x, cosine, sine);
+
+    UNROLL for (int h = 0; h < 2; h++) {
+        int chunk = real ? lane + h * HALF / 8 : 2 * lane + h;
+        if (is_query) {
+            store8(a.queries + ((u64)t * HEADS + head) * PADDED_DIM + chunk * 8, x[h]);
+            continue;
+        }
+        char* block = a.pool + block_offset(place.page, (head - HEADS) % KV_HEADS, is_value);
+        int token = place.position % PAGE_TOKENS;
+        store8((bf16*)(block + chunk_offset(token, chunk)), x[h]);
+        if (is_value && place.clear_tail) {
+            while (++token < PAGE_TOKENS) *(uint4*)(block + chunk_offset(token, chunk)) = uint4{};
+        }
+    }
+}
