@@ -5,6 +5,7 @@ mod clients;
 mod folders;
 mod grpc;
 mod http;
+mod lifecycle;
 mod sampling;
 mod scheduling;
 mod text;

@@ -60,6 +60,12 @@ impl Process {
         self.child.try_wait().unwrap()
     }
 
+    /// Sends the signal with this name, such as `TERM`.
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -s {name} {}", self.child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
     pub async fn wait(&mut self) -> ExitStatus {
         eventually("the process exits", async || self.status()).await
     }

@@ -60,7 +60,7 @@ pub(super) fn request(
     let defaults = GenerateRequest::new(prompt);
     Ok(GenerateRequest {
         model: model(fields)?,
-        request_id: header_id.or(fields.optional("request_id")?),
+        request_id: header_id.or(fields.optional("request_id")?).filter(|id| !id.is_empty()),
         max_tokens: fields.optional("max_tokens")?,
         min_tokens: fields.or_default("min_tokens")?,
         stop: stop(fields)?,

@@ -23,3 +23,35 @@ pub(super) async fn ready(State(gateway): State<Gateway>) -> Result<(), ApiError
 pub(super) async fn metrics(State(monitor): State<Arc<dyn Monitor>>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, OPEN_METRICS)], monitor.metrics())
 }
+
+#[cfg(test)]
+mod tests {
+    use prometheus_client::registry::Registry;
+
+    use super::*;
+
+    struct Stuck;
+
+    impl Monitor for Stuck {
+        fn liveness(&self) -> Result<(), String> {
+            Err("the step loop is stuck".into())
+        }
+
+        fn metrics(&self) -> String {
+            String::new()
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stuck_process_is_not_live_and_says_why() {
+        let error = health(State(Arc::new(Stuck))).await.unwrap_err();
+        assert_eq!((error.status.as_u16(), &*error.message), (503, "the step loop is stuck"));
+    }
+
+    #[tokio::test]
+    async fn a_gateway_with_no_worker_is_not_ready() {
+        let response = ready(State(Gateway::new(&mut Registry::default()))).await.into_response();
+        assert_eq!(response.status(), 503);
+        assert_eq!(response.headers()[header::RETRY_AFTER], "1");
+    }
+}
