@@ -20,7 +20,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -161,6 +162,31 @@ TINY_MODELS = [
     ),
 ]
 
+YARN: Json = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+ROPE_VARIANTS: list[Json] = [
+    {"rope_type": "default", "rope_theta": 1e4},
+    {"rope_type": "default", "rope_theta": 5e5},
+    {"rope_type": "linear", "rope_theta": 1e5, "factor": 3.0},
+    {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 32.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 1024,
+    },
+    YARN,
+    YARN | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0},
+    YARN | {"attention_factor": 0.9},
+    YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
+    YARN | {"mscale": 0.707},
+]
+
 
 def write_json(path: Path, value: Json) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
@@ -291,17 +317,26 @@ def record(source: str | Path, prompts: list[list[int]], out: Path, device: str 
         "max_error": error.max().item(),
         "top_agreement": torch.cat(agreements).float().mean().item(),
     }
-    rotary = exact.model.rotary_emb
-    reference = {
-        "transformers": transformers.__version__,
-        "bf16": bf16,
-        "inv_freq": rotary.inv_freq.tolist(),
-        "rope_magnitude": rotary.attention_scaling,
-        "cases": cases,
-    }
+    reference = {"transformers": transformers.__version__, "bf16": bf16, "cases": cases}
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps(reference, separators=(",", ":")) + "\n")
     print(f"{out.stem}: {len(error)} positions, bf16 {bf16}")
+
+
+def record_rope_variants(folder: Path, out: Path) -> None:
+    """The frequencies that the model in `folder` would have with other RoPE parameters."""
+    variants = []
+    for parameters in ROPE_VARIANTS:
+        config = LlamaConfig.from_pretrained(folder, rope_parameters=dict(parameters))
+        rotary = LlamaRotaryEmbedding(config)
+        variants.append(
+            {
+                "rope_parameters": parameters,
+                "inv_freq": rotary.inv_freq.tolist(),
+                "magnitude": rotary.attention_scaling,
+            }
+        )
+    out.write_text(json.dumps(variants, separators=(",", ":")) + "\n")
 
 
 def random_prompt(length: int, vocab_size: int, rng: torch.Generator) -> list[int]:
@@ -327,6 +362,7 @@ def make_all() -> None:
         write_tiny(FIXTURES / tiny.name, tiny, rng)
         prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
         record(FIXTURES / tiny.name, prompts, FIXTURES / "reference" / f"{tiny.name}.json")
+    record_rope_variants(FIXTURES / "llama-yarn", FIXTURES / "reference" / "rope.json")
     record(CHECKPOINT, checkpoint_prompts(), FIXTURES / "reference" / "smollm2.json")
 
 

@@ -27,8 +27,6 @@ pub struct Fixture {
 pub struct Reference {
     /// How far `transformers` in bf16 is from itself in float32, over all the cases.
     pub bf16: Accuracy,
-    pub inv_freq: Vec<f32>,
-    pub rope_magnitude: f32,
     pub cases: Vec<Case>,
 }
 

@@ -1,0 +1,8 @@
+//! Model folders as users have them, and a hub on the loopback interface.
+
+mod config;
+mod folder;
+mod generation;
+mod hub;
+mod mock_hub;
+mod weights;
