@@ -53,6 +53,8 @@ class Tiny:
     config: Json
     dtype: torch.dtype = torch.bfloat16
     shards: int = 1
+    # Tensors whose names contain this are stored as float32.
+    wide: str | None = None
 
 
 def shape(hidden: int, heads: int, kv_heads: int, inner: int) -> Json:
@@ -160,6 +162,13 @@ TINY_MODELS = [
             "layer_types": ["sliding_attention", "full_attention"],
         },
     ),
+    # For the CPU alone: no size is a multiple of a vector, and one product mixes stored types.
+    Tiny(
+        "ragged",
+        "Llama",
+        shape(50, 5, 1, 77) | {"head_dim": 38, "mlp_bias": True, "vocab_size": VOCAB_SIZE + 3},
+        wide="k_proj",
+    ),
 ]
 
 YARN: Json = {
@@ -240,6 +249,8 @@ def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
         name: random_weight(name, parameter.shape, rng).to(tiny.dtype)
         for name, parameter in sorted(model.named_parameters())
     }
+    if tiny.wide is not None:
+        weights |= {name: weight.float() for name, weight in weights.items() if tiny.wide in name}
     files = [f"model-{i + 1:05}-of-{tiny.shards:05}.safetensors" for i in range(tiny.shards)]
     if tiny.shards == 1:
         files = ["model.safetensors"]

@@ -50,7 +50,8 @@ impl Limits {
         }
     }
 
-    pub(crate) fn engine_over(self, executor: impl Executor + 'static, model: &Model) -> Engine {
+    /// `executor` must have been built for these limits.
+    pub fn engine_over(self, executor: impl Executor + 'static, model: &Model) -> Engine {
         let config = EngineConfig {
             scheduler: SchedulerConfig {
                 prefix_caching: self.prefix_caching,

@@ -1,53 +1,59 @@
 //! The same request gives the same bits, wherever and however it runs.
 
+use std::ops::Range;
+
 use baton_core::{PAGE_TOKENS, Request, SamplingParams};
 use baton_engine::{Completion, Engine};
 
 use crate::{Backend, Fixture, Limits, engine};
 
 const REQUESTS: usize = 32;
-/// More than a page, so that every request needs a new one while it decodes.
-const OUTPUT_TOKENS: u32 = 18;
+/// This request's prompt is the fixture's longest text. Those before it grow from one page to
+/// three, which is more than the scheduler leaves room for, so in a tight pool they preempt it.
+const LONG: usize = 4;
+const OUTPUT_TOKENS_MAX: u32 = 28;
 /// Around the edges of pages.
-const PROMPT_LENGTHS: [usize; 8] = [33, 1, 16, 47, 5, 17, 15, 32];
+const PROMPT_LENGTHS: [usize; 8] = [33, 1, 16, 31, 5, 17, 15, 16];
 
 /// Runs 32 requests with mixed settings one at a time, eagerly and with no overlap. Then expects
 /// the same tokens and log-probabilities from them all together, from the prefix cache, in other
 /// chunk sizes and under preemption.
 pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
     let requests = requests(fixture);
-    let context = fixture.text().len() as u32 + OUTPUT_TOKENS;
+    let context = fixture.text().len() as u32 + OUTPUT_TOKENS_MAX;
     let pool_tokens = context + (REQUESTS * 6 * PAGE_TOKENS) as u32;
     let together = Limits { pool_tokens, ..Limits::new(REQUESTS as u32, 512, context) };
     let build = |limits| engine(backend, &fixture.model, limits);
 
     let plain = Limits { batched_tokens: context, graphs: false, overlap: false, ..together };
     let alone = one_by_one(build(plain), &requests);
-    let check = |how: &str, engine: &mut Engine| {
-        let completions = engine.complete(requests.clone()).expect(how);
-        for (index, (got, want)) in completions.iter().zip(&alone).enumerate() {
-            assert_same(got, want, &format!("{}: request {index} {how}", fixture.name));
+    let check = |how: &str, engine: &mut Engine, which: Range<usize>| {
+        let completions = engine.complete(requests[which.clone()].to_vec()).expect(how);
+        for (index, got) in which.zip(&completions) {
+            assert_same(got, &alone[index], &format!("{}: request {index} {how}", fixture.name));
         }
         completions
     };
 
     let mut caching = build(Limits { prefix_caching: true, ..together });
-    check("among the others", &mut caching);
-    let cached = check("from the prefix cache", &mut caching);
-    assert!(cached[0].cached_tokens as usize + PAGE_TOKENS >= fixture.text().len());
+    check("among the others", &mut caching, 0..REQUESTS);
+    let cached = check("from the prefix cache", &mut caching, 0..REQUESTS);
+    assert!(cached[LONG].cached_tokens as usize + PAGE_TOKENS >= fixture.text().len());
     drop(caching);
 
     for (seqs, batched_tokens) in [(7, 13), (20, 100)] {
         let how = format!("in steps of {batched_tokens} tokens");
-        check(&how, &mut build(Limits { seqs, batched_tokens, ..together }));
+        check(&how, &mut build(Limits { seqs, batched_tokens, ..together }), 0..REQUESTS);
     }
 
-    // A preempted request recomputes everything, or with the cache only what was evicted.
-    for prefix_caching in [false, true] {
-        let pool_tokens = context + 2 * PAGE_TOKENS as u32;
-        let mut tight = build(Limits { pool_tokens, prefix_caching, ..together });
-        check("in a pool that forces preemption", &mut tight);
-        assert!(tight.stats().preemptions > 0, "the pool was large enough after all");
+    // The long request resumes from what is left of it in the cache, and the others from nothing.
+    let beside_long = fixture.text().len() + (2 * LONG + 2) * PAGE_TOKENS;
+    let tight = [(0..LONG + 1, beside_long, true), (LONG + 1..REQUESTS, 14 * PAGE_TOKENS, false)];
+    for (which, pool_tokens, prefix_caching) in tight {
+        let limits = Limits { pool_tokens: pool_tokens as u32, prefix_caching, ..together };
+        let mut engine = build(limits);
+        check("in a pool that forces preemption", &mut engine, which);
+        assert!(engine.stats().preemptions > 0, "nothing was preempted under {limits:?}");
     }
 }
 
@@ -65,17 +71,21 @@ fn assert_same(got: &Completion, want: &Completion, label: &str) {
     }
 }
 
-/// The first has the fixture's longest text as its prompt.
 fn requests(fixture: &Fixture) -> Vec<Request> {
     let request = |index: usize| {
-        let len = if index == 0 { fixture.text().len() } else { PROMPT_LENGTHS[index % 8] };
-        let prompt = fixture.excerpt(index, len);
+        let (prompt_len, max_tokens) = match index {
+            ..LONG => (PAGE_TOKENS - 1, OUTPUT_TOKENS_MAX),
+            LONG => (fixture.text().len(), OUTPUT_TOKENS_MAX),
+            _ => (PROMPT_LENGTHS[index % 8], 18 + index as u32 % 3),
+        };
+        let prompt = fixture.excerpt(index, prompt_len);
+        let stops = index % 7 == 5;
         Request {
-            max_tokens: Some(OUTPUT_TOKENS - index as u32 % 3),
-            min_tokens: if index % 5 == 4 { 6 } else { 0 },
-            stop_tokens: if index % 5 == 4 { prompt.clone() } else { Vec::new() },
+            max_tokens: Some(max_tokens),
+            min_tokens: if stops { 6 } else { 0 },
+            stop_tokens: if stops { prompt.clone() } else { Vec::new() },
             sampling: settings(index, &prompt),
-            prompt_logprobs: index % 9 == 3,
+            prompt_logprobs: index % 9 == 2,
             ..Request::new(prompt)
         }
     };
@@ -86,11 +96,11 @@ fn settings(index: usize, prompt: &[u32]) -> SamplingParams {
     let logprobs = (index % 11 != 10).then_some(index as u32 % 4 * 3);
     let base = SamplingParams { seed: 1000 + index as u64, logprobs, ..SamplingParams::default() };
     match index % 7 {
-        0 => SamplingParams { temperature: 0.8, top_p: 0.9, frequency_penalty: 0.4, ..base },
+        4 => SamplingParams { temperature: 0.8, top_p: 0.9, frequency_penalty: 0.4, ..base },
         1 => SamplingParams { temperature: 0.0, ..base },
         2 => base,
         3 => SamplingParams { temperature: 1.3, top_k: 20, ..base },
-        4 => SamplingParams { min_p: 0.05, logit_bias: vec![(prompt[0], 4.0)], ..base },
+        0 => SamplingParams { min_p: 0.05, logit_bias: vec![(prompt[0], 4.0)], ..base },
         5 => SamplingParams { temperature: 0.0, repetition_penalty: 1.3, ..base },
         _ => SamplingParams { top_k: 50, top_p: 0.8, min_p: 0.01, presence_penalty: 1.5, ..base },
     }

@@ -14,7 +14,7 @@ use crate::{Accuracy, Backend, Fixture, Limits, reference};
 /// Makes RoPE, each layer's window and one KV page wrong in turn, and expects each to miss the bar
 /// of the backend's precision.
 pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
-    let limits = Limits { graphs: false, ..reference::limits(fixture, 64, 64) };
+    let limits = Limits { graphs: false, ..reference::limits(fixture, 32, 32) };
     let bar = Accuracy::bar(backend.precision(), fixture);
     let expect_miss = |mistake: &str, mut engine| {
         let accuracy = Accuracy::measure(&mut engine, &fixture.reference.cases);

@@ -1,4 +1,4 @@
-//! Every check, on every tiny model.
+//! Every check, on every tiny model and on one whose sizes fill no vector.
 
 use std::num::NonZeroUsize;
 
@@ -9,7 +9,7 @@ use baton_cpu::{CpuOptions, Isa, KvDType};
 use crate::Cpu;
 
 fn on_every_model(check: impl Fn(&Cpu, &Fixture)) {
-    for fixture in Fixture::all_tiny() {
+    for fixture in Fixture::all_tiny().chain([Fixture::tiny("ragged")]) {
         for kv_dtype in [KvDType::F32, KvDType::Bf16] {
             check(&Cpu::new(kv_dtype), &fixture);
         }

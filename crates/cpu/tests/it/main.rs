@@ -2,6 +2,8 @@
 
 mod checkpoint;
 mod conformance;
+mod refusals;
+mod sampler;
 
 use std::num::NonZeroUsize;
 
