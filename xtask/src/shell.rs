@@ -1,6 +1,7 @@
 //! Finds the repository's folders and runs programs.
 
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -15,6 +16,22 @@ pub fn root() -> &'static Path {
 pub fn target_dir() -> Result<PathBuf> {
     let program = env::current_exe()?;
     Ok(program.ancestors().nth(2).context("run this as `cargo xtask`")?.to_owned())
+}
+
+/// A command that runs in the repository's root.
+///
+/// It lacks the variables in which cargo describes this package. Some build scripts watch those, so
+/// a cargo that inherited them would rebuild what a plain one has just built.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(root());
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(&name);
+        }
+    }
+    command
 }
 
 /// Shows `command`, runs it, and fails if it does.

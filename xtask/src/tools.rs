@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
-use crate::shell::{output, root, run, target_dir};
+use crate::shell::{command, output, root, run, target_dir};
 
 /// Programs that the tests start, each with the conda-forge package that has it.
 const PROGRAMS: &[(&str, &str)] = &[("grpcurl", "grpcurl")];
@@ -39,8 +39,7 @@ impl Tools {
 
     /// A command that runs in the repository's root, and finds the tools.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(root());
+        let mut command = command(program);
         command.env("PATH", &self.path).env("LD_LIBRARY_PATH", &self.library_path);
         command
     }
