@@ -11,6 +11,7 @@ use crate::{
     decoder::{Activations, Decoder},
     kv::KvCache,
     limits::Limits,
+    memory::Arena,
     pool::Pool,
     slots::Slots,
 };
@@ -53,7 +54,8 @@ impl CpuExecutor {
         let pool = Pool::new(threads).map_err(|error| {
             DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
         })?;
-        let mut machine = Machine { isa: options.isa.unwrap_or_else(Isa::best), pool };
+        let isa = options.isa.unwrap_or_else(Isa::best);
+        let mut machine = Machine { isa, pool, weights: Arena::default() };
         let decoder = Decoder::new(&mut machine, model)?;
         // After the weights, so that it is sized from the memory that they leave.
         let kv = KvCache::new(&model.spec, config, options.kv_dtype)?;
@@ -61,7 +63,7 @@ impl CpuExecutor {
         let kv_dtype = DType::from(options.kv_dtype).name();
         Ok(Self {
             info: ExecutorInfo {
-                device: format!("cpu ({}, {threads} thread{plural})", machine.isa.name()),
+                device: format!("cpu ({}, {threads} thread{plural})", isa.name()),
                 numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}"),
                 batch_invariant: true,
                 kv_pages: kv.pages,

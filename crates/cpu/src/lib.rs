@@ -32,4 +32,5 @@ pub use simd::Isa;
 struct Machine {
     isa: Isa,
     pool: pool::Pool,
+    weights: memory::Arena,
 }

@@ -8,10 +8,10 @@ use baton_engine::DeviceError;
 use baton_model::{DType, Linear};
 use bytemuck::cast_slice;
 use half::{bf16, f16};
-use memmap2::MmapMut;
 
 use crate::{
-    Machine, math, memory,
+    Machine, math,
+    memory::Span,
     pool::Disjoint,
     simd::{Element, Isa, LANES, Lanes, Rows, Sums},
 };
@@ -36,7 +36,7 @@ pub(crate) enum Finish {
 }
 
 pub(crate) struct Matrix {
-    panels: MmapMut,
+    panels: Span,
     dtype: DType,
     /// One for each pair of panels; zero where there is no bias.
     biases: Vec<Sums>,
@@ -86,8 +86,9 @@ impl Matrix {
         let inputs = first.shape()[1];
         let mixed = parts.iter().any(|part| part.weight.dtype() != first.dtype());
         let dtype = if mixed { DType::F32 } else { first.dtype() };
-        let mut panels = memory::allocate(sources.len() * inputs * dtype.bytes(), "the weights")?;
-        machine.pool.for_rows(&mut panels, LANES * inputs * dtype.bytes(), |index, panel| {
+        let panels = machine.weights.reserve(sources.len() * inputs * dtype.bytes())?;
+        let bytes = machine.weights.get_mut(&panels);
+        machine.pool.for_rows(bytes, LANES * inputs * dtype.bytes(), |index, panel| {
             for (lane, source) in sources[index * LANES..][..LANES].iter().enumerate() {
                 let Some((part, row)) = *source else { continue };
                 let row = parts[part].weight.rows(row..row + 1);
@@ -113,19 +114,25 @@ impl Matrix {
         let out = Disjoint::new(out);
         let items = rows.div_ceil(BLOCK_ROWS) * self.biases.len();
         let item_products = self.inputs * PAIR_OUTPUTS * rows.clamp(MEMORY_BOUND_ROWS, BLOCK_ROWS);
-        let isa = machine.isa;
+        let (isa, panels) = (machine.isa, machine.weights.get(&self.panels));
         machine.pool.run(items, TASK_PRODUCTS_MIN.div_ceil(item_products), |items| {
             match self.dtype {
-                DType::Bf16 => self.compute::<bf16>(isa, x, items, &out),
-                DType::F16 => self.compute::<f16>(isa, x, items, &out),
-                DType::F32 => self.compute::<f32>(isa, x, items, &out),
+                DType::Bf16 => self.compute::<bf16>(isa, cast_slice(panels), x, items, &out),
+                DType::F16 => self.compute::<f16>(isa, cast_slice(panels), x, items, &out),
+                DType::F32 => self.compute::<f32>(isa, cast_slice(panels), x, items, &out),
             }
         });
     }
 
     /// An item is one block of rows against one pair of panels.
-    fn compute<W: Element>(&self, isa: Isa, x: &[f32], items: Range<usize>, out: &Disjoint<f32>) {
-        let panels: &[Lanes<W>] = cast_slice(&self.panels);
+    fn compute<W: Element>(
+        &self,
+        isa: Isa,
+        panels: &[Lanes<W>],
+        x: &[f32],
+        items: Range<usize>,
+        out: &Disjoint<f32>,
+    ) {
         let pair_width = if self.finish == Finish::Gate { LANES } else { PAIR_OUTPUTS };
         let mut sums = vec![Sums::default(); BLOCK_ROWS.min(x.len() / self.inputs)];
         for item in items {

@@ -1,10 +1,13 @@
 //! Large allocations, and how much room there is for them.
 
-use std::fs;
+use std::{fs, ops::Range};
 
 use baton_engine::DeviceError;
 use memmap2::{MmapMut, MmapOptions};
 
+/// Many huge pages, so that the one left partly used in each block is little waste.
+const ARENA_BLOCK_BYTES: usize = 64 << 20;
+const CACHE_LINE_BYTES: usize = 64;
 /// Assumed where the system does not say.
 const FALLBACK_BYTES: u64 = 8 << 30;
 
@@ -23,6 +26,46 @@ pub(crate) fn allocate(bytes: usize, purpose: &str) -> Result<MmapMut, DeviceErr
     MmapOptions::new().len(bytes).map_anon().map_err(|error| {
         DeviceError(format!("cannot reserve {} MiB for {purpose}: {error}", bytes >> 20))
     })
+}
+
+/// Holds the weights back to back in huge pages. Decoding streams through all of them for each
+/// token, and with small pages spends much of its time translating addresses.
+#[derive(Default)]
+pub(crate) struct Arena {
+    blocks: Vec<MmapMut>,
+    /// Of the last block.
+    used_bytes: usize,
+}
+
+/// A part of an [`Arena`].
+pub(crate) struct Span {
+    block: usize,
+    bytes: Range<usize>,
+}
+
+impl Arena {
+    /// Zeroed, and aligned to a cache line.
+    pub fn reserve(&mut self, bytes: usize) -> Result<Span, DeviceError> {
+        if self.blocks.last().is_none_or(|block| block.len() < self.used_bytes + bytes) {
+            let block = allocate(bytes.next_multiple_of(ARENA_BLOCK_BYTES), "the weights")?;
+            // Only a hint: a kernel without huge pages refuses it.
+            #[cfg(target_os = "linux")]
+            let _ = block.advise(memmap2::Advice::HugePage);
+            self.blocks.push(block);
+            self.used_bytes = 0;
+        }
+        let start = self.used_bytes;
+        self.used_bytes += bytes.next_multiple_of(CACHE_LINE_BYTES);
+        Ok(Span { block: self.blocks.len() - 1, bytes: start..start + bytes })
+    }
+
+    pub fn get(&self, span: &Span) -> &[u8] {
+        &self.blocks[span.block][span.bytes.clone()]
+    }
+
+    pub fn get_mut(&mut self, span: &Span) -> &mut [u8] {
+        &mut self.blocks[span.block][span.bytes.clone()]
+    }
 }
 
 /// Memory that this process could still take, on the machine and in its container.
