@@ -14,7 +14,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::{
     cache::{Cache, Commit, create_parent, is_hex},
-    remote::{FetchError, Remote, RemoteFile},
+    remote::{Entry, FetchError, Remote, RemoteFile},
 };
 use crate::ModelError;
 
@@ -40,9 +40,13 @@ pub(super) fn ensure(
     if cache.is_known_absent(commit, name) {
         return Ok(None);
     }
-    let Some(file) = retry(|| remote.describe(commit, name))? else {
-        cache.mark_absent(commit, name);
-        return Ok(None);
+    let file = match retry(|| remote.describe(commit, name))? {
+        Entry::File(file) => file,
+        Entry::Absent => {
+            cache.mark_absent(commit, name);
+            return Ok(None);
+        }
+        Entry::NotServed => return Ok(None),
     };
     let _lock = cache.lock(&file.etag)?;
     let blob = cache.blob(&file.etag);

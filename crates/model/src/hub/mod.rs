@@ -75,7 +75,7 @@ impl Hub {
     }
 
     /// The snapshot folder of `name` at a branch, tag or commit, with every file that loading it
-    /// needs. When the hub cannot supply it, a complete copy in the cache stands in.
+    /// needs. When it cannot be fetched or stored, a complete copy in the cache stands in.
     pub fn fetch(&self, name: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
         let fail = |problem: String| ModelError::Hub { model: name.into(), problem };
         let revision = revision.unwrap_or(DEFAULT_REVISION);
@@ -91,6 +91,7 @@ impl Hub {
         let remote = Remote::new(self, name).map_err(fail)?;
         let problem = match update(&remote, &cache, revision) {
             Ok(folder) => return Ok(folder),
+            Err(FetchError::Local(error @ ModelError::Io { .. })) => error.to_string(),
             Err(FetchError::Local(error)) => return Err(error),
             Err(FetchError::Refused(problem) | FetchError::Interrupted(problem)) => problem,
         };

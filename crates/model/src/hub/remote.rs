@@ -46,6 +46,14 @@ impl FetchError {
     }
 }
 
+pub(super) enum Entry {
+    File(RemoteFile),
+    /// The hub says that the commit has no such file, which will never change.
+    Absent,
+    /// A bare 404, which from a mirror may only mean not yet.
+    NotServed,
+}
+
 pub(super) struct RemoteFile {
     /// The blob's name: hexadecimal digits and dashes, so safe as a file name.
     pub etag: String,
@@ -89,14 +97,13 @@ impl<'a> Remote<'a> {
         text(&response, "x-repo-commit").and_then(Commit::parse).ok_or_else(|| self.not_a_hub())
     }
 
-    /// `None` when the commit has no such file.
-    pub fn describe(&self, commit: &Commit, file: &str) -> Result<Option<RemoteFile>, FetchError> {
+    pub fn describe(&self, commit: &Commit, file: &str) -> Result<Entry, FetchError> {
         let response =
             self.send(Method::HEAD, self.url(commit.as_str(), file), |request| request)?;
-        if response.status() == StatusCode::NOT_FOUND
-            && matches!(text(&response, "x-error-code"), None | Some("EntryNotFound"))
-        {
-            return Ok(None);
+        match (response.status(), text(&response, "x-error-code")) {
+            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Entry::Absent),
+            (StatusCode::NOT_FOUND, None) => return Ok(Entry::NotServed),
+            _ => {}
         }
         self.check(&response)?;
         // A large file is a redirect to storage, and these headers describe its target.
@@ -108,7 +115,7 @@ impl<'a> Remote<'a> {
             });
         let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
         let (etag, size) = etag.zip(size).ok_or_else(|| self.not_a_hub())?;
-        Ok(Some(RemoteFile { etag, size }))
+        Ok(Entry::File(RemoteFile { etag, size }))
     }
 
     /// The file from byte `offset` on; a server that answers 200 and not 206 sends all of it.

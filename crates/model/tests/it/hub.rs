@@ -136,6 +136,26 @@ fn a_deleted_blob_is_fetched_again() {
 }
 
 #[test]
+fn a_file_that_a_mirror_lacked_is_asked_for_again() {
+    let setup = Setup::new("llama");
+    setup.mock.state().mirror = true;
+    let weights = setup.mock.state().files.remove(WEIGHTS).unwrap();
+    setup.refused(NAME, None, &["no weights"]);
+    setup.mock.state().files.insert(WEIGHTS.into(), weights);
+    setup.fetched(None);
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_serves_what_it_has() {
+    let setup = Setup::new("llama");
+    let folder = setup.fetched(None);
+    setup.mock.state().commit = "b".repeat(40);
+    fs::write(folder.with_file_name("b".repeat(40)), "in the way").unwrap();
+    assert_eq!(setup.fetched(None), folder);
+    setup.refused(NAME, Some("refs/pr/1"), &["cannot write"]);
+}
+
+#[test]
 fn concurrent_fetches_download_each_file_once() {
     let setup = Setup::new("llama3");
     thread::scope(|scope| {

@@ -37,6 +37,8 @@ pub struct State {
     pub etag_override: Option<String>,
     /// Hangs up on every request.
     pub down: bool,
+    /// Answers a missing file with a bare 404.
+    pub mirror: bool,
     pub faults: VecDeque<Fault>,
     pub seen: Vec<Seen>,
     storage: String,
@@ -141,7 +143,9 @@ impl State {
         if !["main", "refs%2Fpr%2F1", &self.commit].contains(&revision) {
             return error(404, "RevisionNotFound");
         }
-        let Some(bytes) = self.files.get(name) else { return error(404, "EntryNotFound") };
+        let Some(bytes) = self.files.get(name) else {
+            return if self.mirror { reply(404, "", &[]) } else { error(404, "EntryNotFound") };
+        };
         let etag = self.etag_override.clone().unwrap_or_else(|| etag(name, bytes));
         let commit = format!("x-repo-commit: {}\r\n", self.commit);
         if name.ends_with(".safetensors") {
