@@ -129,8 +129,7 @@ TINY_MODELS = [
     Tiny(
         "mistral",
         "Mistral",
-        shape(72, 4, 1, 120)
-        | {"head_dim": 32, "max_position_embeddings": 4096, "sliding_window": 24},
+        shape(72, 4, 1, 120) | {"head_dim": 32, "max_position_embeddings": 4096, "sliding_window": 24},
         shards=2,
     ),
     Tiny(
@@ -378,9 +377,7 @@ def make_all() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, help="record this folder, and make no fixtures")
     parser.add_argument("--out", type=Path, default=Path("reference.json"))
     parser.add_argument("--prompt-tokens", type=int, default=8000)
