@@ -14,7 +14,7 @@ use crate::PATIENCE;
 #[derive(Clone)]
 pub struct Grpc {
     pub address: SocketAddr,
-    channel: Channel,
+    pub channel: Channel,
 }
 
 impl Grpc {

@@ -2,38 +2,24 @@
 //!
 //! Nothing here waits for a fixed time, and every process ends with the value that started it.
 
+mod binary;
+mod cluster;
 pub mod grpc;
 pub mod http;
 pub mod models;
-mod process;
 mod server;
 
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
 
-pub use process::Process;
+pub use baton_testkit::{EtcdServer, Flow, PATIENCE, Port, Process, Proxy, eventually};
+pub use binary::baton;
+pub use cluster::Cluster;
 pub use server::Server;
-
-/// How long anything may take. Only a hang gets near it, even on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(300);
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The root of the repository.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
-
-/// Asks `probe` until it has an answer.
-pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(answer) = probe().await {
-            return answer;
-        }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
 }
 
 /// Runs a client program that has to succeed, and returns all that it printed.

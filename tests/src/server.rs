@@ -1,4 +1,4 @@
-//! A running `baton serve`.
+//! A running `baton serve`, `baton gateway` or `baton worker`.
 
 use std::ffi::OsStr;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use baton_proto::v1::DescribeWorkerResponse;
 
 use crate::grpc::Grpc;
 use crate::http::Http;
-use crate::{Process, eventually};
+use crate::{Process, baton, eventually};
 
 pub struct Server {
     pub process: Process,
@@ -26,23 +26,51 @@ impl Server {
     pub fn spawn(model: impl AsRef<Path>, flags: &str) -> Process {
         let flags = ["--device", "cpu"].into_iter().chain(flags.split_whitespace());
         let command = [OsStr::new("serve"), model.as_ref().as_os_str()];
-        Process::baton(command.into_iter().chain(flags.map(OsStr::new)))
+        Process::spawn(&mut baton(command.into_iter().chain(flags.map(OsStr::new))))
     }
 
-    /// Learns the addresses of `process` from its log, and waits until it is ready.
-    pub async fn ready(mut process: Process) -> Self {
+    /// Learns the addresses of `process` from its log.
+    pub async fn listening(mut process: Process) -> Self {
         let line = process.wait_for_line("listening").await;
         let address = |key| -> SocketAddr {
             let value = line.split_whitespace().find_map(|word| word.strip_prefix(key));
             value.unwrap().parse().unwrap()
         };
         let http = Http::new(address("http="));
+        Self { process, http, grpc: Grpc::connect(address("grpc=")).await }
+    }
+
+    /// Like [`Server::listening`], and waits until it is ready.
+    pub async fn ready(process: Process) -> Self {
+        let mut server = Self::listening(process).await;
+        server.wait_until_ready().await;
+        server
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.http.get("/ready").send().await.is_ok_and(|reply| reply.status().is_success())
+    }
+
+    pub async fn wait_until_ready(&mut self) {
         eventually("the server is ready", async || {
-            assert_eq!(process.status(), None, "the server has exited");
-            http.get("/ready").send().await.ok().filter(|reply| reply.status().is_success())
+            assert_eq!(self.process.status(), None, "the server has exited");
+            self.is_ready().await.then_some(())
         })
         .await;
-        Self { process, http, grpc: Grpc::connect(address("grpc=")).await }
+    }
+
+    /// What a gateway calls this worker, unless it was given `--advertise-host`.
+    pub fn name(&self) -> String {
+        self.grpc.address.to_string()
+    }
+
+    /// Waits until this gateway has links to exactly `count` workers.
+    pub async fn wait_for_workers(&self, count: u32) {
+        eventually(&format!("the gateway has {count} workers"), async || {
+            let linked = self.http.metric(r#"baton_workers{role="both"}"#).await;
+            (linked == f64::from(count)).then_some(())
+        })
+        .await;
     }
 
     /// Waits until the worker has this many requests running and waiting.

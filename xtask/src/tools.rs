@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use crate::shell::{command, output, root, run, target_dir};
 
 /// Programs that the tests start, each with the conda-forge package that has it.
-const PROGRAMS: &[(&str, &str)] = &[("grpcurl", "grpcurl")];
+const PROGRAMS: &[(&str, &str)] = &[("etcd", "etcd"), ("grpcurl", "grpcurl")];
 
 /// An environment in which the installed tools are found.
 pub struct Tools {

@@ -1,38 +1,11 @@
 //! A child process with a log.
 
-use std::ffi::OsStr;
-use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use tempfile::NamedTempFile;
 
-use crate::{eventually, root};
-
-/// `BATON_TESTS_BINARY` if it is set, or else a fresh debug build.
-static BINARY: LazyLock<PathBuf> =
-    LazyLock::new(|| env::var_os("BATON_TESTS_BINARY").map_or_else(build_binary, PathBuf::from));
-
-fn build_binary() -> PathBuf {
-    // Some build scripts watch these, and would run again after every plain build.
-    let mut cargo = command_without(env!("CARGO"), &["CARGO_PKG_", "CARGO_MANIFEST_"]);
-    let status = cargo.current_dir(root()).args(["build", "--package", "baton"]).status();
-    assert!(status.unwrap().success(), "the binary does not build");
-    // A test runs from TARGET/PROFILE/deps.
-    env::current_exe().unwrap().ancestors().nth(3).unwrap().join("debug/baton")
-}
-
-/// A command that does not inherit the variables whose names start with one of `prefixes`.
-fn command_without(program: impl AsRef<OsStr>, prefixes: &[&str]) -> Command {
-    let mut command = Command::new(program);
-    for (name, _) in env::vars_os() {
-        if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-            command.env_remove(name);
-        }
-    }
-    command
-}
+use crate::eventually;
 
 /// Killed when dropped; if the test is failing then, its log is shown.
 pub struct Process {
@@ -41,11 +14,6 @@ pub struct Process {
 }
 
 impl Process {
-    /// Starts `baton`, with none of the settings in the developer's environment.
-    pub fn baton(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        Self::spawn(command_without(&*BINARY, &["BATON_"]).args(args))
-    }
-
     pub fn spawn(command: &mut Command) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();

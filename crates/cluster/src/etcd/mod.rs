@@ -1,0 +1,133 @@
+//! The connection to etcd, and a cluster's place among its keys.
+
+mod config;
+mod error;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use etcd_client::{Client, ConnectOptions, GetOptions};
+use futures::future::select_ok;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::sync::{Mutex, SetOnce};
+use tokio::time::timeout;
+
+pub use self::config::{ConfigError, Credentials, EtcdConfig, Tls};
+pub use self::error::EtcdError;
+
+/// The longest that a call takes, connecting included.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What is percent-encoded in a part of a key: all but the characters of a host and port.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
+
+/// One cluster's handle on etcd. Clones share a connection.
+///
+/// It stays with one endpoint until a call fails there, then takes the first of them all to answer.
+/// The client library would spread calls over all endpoints, the dead ones too.
+#[derive(Clone)]
+pub struct Etcd(Arc<Shared>);
+
+struct Shared {
+    cluster: String,
+    endpoints: Vec<String>,
+    options: ConnectOptions,
+    /// Locked while connecting, so that a crowd of callers makes one connection.
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+struct Connection {
+    client: Client,
+    /// Set by the first call that blames the endpoint.
+    broken: SetOnce<()>,
+}
+
+impl Etcd {
+    /// Checks the settings. The first call connects.
+    pub fn new(config: EtcdConfig) -> Result<Self, ConfigError> {
+        let (endpoints, options) = config.resolve()?;
+        let connection = Mutex::default();
+        Ok(Self(Arc::new(Shared { cluster: config.cluster, endpoints, options, connection })))
+    }
+
+    pub fn cluster(&self) -> &str {
+        &self.0.cluster
+    }
+
+    /// `/baton/CLUSTER/PART/PART`. Any text may be a part: none can reach into another's keys.
+    pub fn key(&self, parts: &[&str]) -> String {
+        let parts = ["baton", self.cluster()].into_iter().chain(parts.iter().copied());
+        parts.map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED))).collect()
+    }
+
+    /// What every key below `parts` starts with.
+    pub fn prefix(&self, parts: &[&str]) -> String {
+        self.key(parts) + "/"
+    }
+
+    /// Runs `request` once, within [`CALL_TIMEOUT`]. After [`EtcdError::Unavailable`], a write may
+    /// or may not have happened.
+    pub async fn call<T, F>(&self, request: impl FnOnce(Client) -> F) -> Result<T, EtcdError>
+    where
+        F: Future<Output = Result<T, etcd_client::Error>>,
+    {
+        let mut used = None;
+        let attempt = async {
+            let client = used.insert(self.connection().await?).client.clone();
+            Ok(request(client).await?)
+        };
+        let result = timeout(CALL_TIMEOUT, attempt).await.unwrap_or(Err(EtcdError::silence()));
+        if let (Err(EtcdError::Unavailable(_) | EtcdError::Denied(_)), Some(used)) = (&result, used)
+        {
+            // Another call may have been the first.
+            used.broken.set(()).ok();
+        }
+        result
+    }
+
+    /// Whether etcd answers, and lets this user read the cluster's keys.
+    pub async fn check(&self) -> Result<(), EtcdError> {
+        self.call(|client| self.probe(client)).await.map(drop)
+    }
+
+    async fn connection(&self) -> Result<Arc<Connection>, EtcdError> {
+        let mut current = self.0.connection.lock().await;
+        if let Some(connection) = current.as_ref().filter(|known| !known.broken.initialized()) {
+            return Ok(connection.clone());
+        }
+        let attempts = self.0.endpoints.iter().map(|endpoint| Box::pin(self.connect(endpoint)));
+        let (client, _) = select_ok(attempts).await?;
+        Ok(current.insert(Arc::new(Connection { client, broken: SetOnce::new() })).clone())
+    }
+
+    async fn connect(&self, endpoint: &str) -> Result<Client, EtcdError> {
+        let connect = async {
+            self.probe(Client::connect([endpoint], Some(self.0.options.clone())).await?).await
+        };
+        connect.await.map_err(|error| EtcdError::from(error).at(endpoint))
+    }
+
+    /// A linearizable read, which only an endpoint that is part of a quorum can answer.
+    async fn probe(&self, mut client: Client) -> Result<Client, etcd_client::Error> {
+        client.get(self.prefix(&[]), Some(GetOptions::new().with_count_only())).await?;
+        Ok(client)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn user_text_stays_within_its_part_of_a_key() {
+        for (cluster, part, want) in [
+            ("default", "10.0.0.1:8101", "/baton/default/members/10.0.0.1:8101"),
+            ("a/members", "x/y", "/baton/a%2Fmembers/members/x%2Fy"),
+            ("a%2Fmembers", "", "/baton/a%252Fmembers/members/"),
+            ("é\n", "\0 ", "/baton/%C3%A9%0A/members/%00%20"),
+        ] {
+            let etcd = Etcd::new(EtcdConfig::new(["etcd:2379"], cluster)).unwrap();
+            assert_eq!(etcd.key(&["members", part]), want);
+        }
+    }
+}

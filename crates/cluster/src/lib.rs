@@ -1,0 +1,5 @@
+//! What the processes of a cluster share: who the workers are, and the sessions.
+//! Invariant: every wait for etcd is bounded, and losing etcd ends no process.
+
+pub mod etcd;
+pub mod members;

@@ -1,0 +1,119 @@
+//! A gateway's copy of the records.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::{MEMBERS, Member, Outage, RETRY_INTERVAL};
+use crate::etcd::{CALL_TIMEOUT, Etcd, EtcdError};
+
+/// How long a watch may be quiet before etcd is asked whether it is still there.
+const QUIET_MAX: Duration = Duration::from_secs(2);
+/// Tens of thousands of records.
+const LIST_BYTES_MAX: usize = 32 << 20;
+
+/// The members as last heard of. Without etcd it is simply built from its members.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Roster {
+    /// By key, since a deletion names nothing else.
+    records: BTreeMap<Vec<u8>, Member>,
+    /// Why it may be out of date.
+    pub problem: Option<String>,
+}
+
+impl Roster {
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.records.values()
+    }
+
+    /// One record that cannot be read must not hide the others.
+    fn put(&mut self, record: &KeyValue) {
+        match Member::decode(record.value()) {
+            Ok(member) => drop(self.records.insert(record.key().to_vec(), member)),
+            Err(error) => {
+                let key = String::from_utf8_lossy(record.key());
+                tracing::warn!(?key, error = error.to_string(), "ignoring a member's record");
+                self.records.remove(record.key());
+            }
+        }
+    }
+
+    fn apply(&mut self, changes: &WatchResponse) {
+        for event in changes.events() {
+            match (event.event_type(), event.kv()) {
+                (EventType::Put, Some(record)) => self.put(record),
+                (EventType::Delete, Some(record)) => drop(self.records.remove(record.key())),
+                (_, None) => {}
+            }
+        }
+    }
+}
+
+impl FromIterator<Member> for Roster {
+    fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
+        let records = members.into_iter().map(|member| (member.id.clone().into_bytes(), member));
+        Self { records: records.collect(), problem: None }
+    }
+}
+
+/// Keeps `roster` equal to what etcd has. While etcd is away, its members stay as they were.
+///
+/// A broken watch is never resumed, but begun again from a full list. That one path covers a
+/// compaction, a restart, and an etcd that comes back empty or from a backup.
+pub async fn follow(etcd: Etcd, roster: watch::Sender<Roster>) -> Infallible {
+    let mut outage = Outage::default();
+    loop {
+        let Err(error) = list_and_watch(&etcd, &roster, &mut outage).await;
+        roster.send_modify(|roster| roster.problem = Some(error.to_string()));
+        outage.report("follow the members", Some(error));
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+async fn list_and_watch(
+    etcd: &Etcd,
+    roster: &watch::Sender<Roster>,
+    outage: &mut Outage,
+) -> Result<Infallible, EtcdError> {
+    let prefix = etcd.prefix(&[MEMBERS]);
+    let open = |client: etcd_client::Client| async move {
+        let mut keys = client.kv_client().max_decoding_message_size(LIST_BYTES_MAX);
+        let list = keys.get(prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
+        let next = list.header().map_or(0, |header| header.revision() + 1);
+        let options = WatchOptions::new().with_prefix().with_start_revision(next);
+        Ok((list, client.watch_client().watch(prefix, Some(options)).await?))
+    };
+    let (list, mut changes) = etcd.call(open).await?;
+    let mut listed = Roster::default();
+    list.kvs().iter().for_each(|record| listed.put(record));
+    roster.send_replace(listed);
+    outage.report("follow the members", None);
+
+    loop {
+        let next = next_changes(&mut changes).await?;
+        if !next.events().is_empty() {
+            roster.send_modify(|roster| roster.apply(&next));
+        }
+    }
+}
+
+/// Fails within seconds if the endpoint is frozen or cut off, which by itself looks like calm.
+async fn next_changes(changes: &mut WatchStream) -> Result<WatchResponse, EtcdError> {
+    let next = match timeout(QUIET_MAX, changes.message()).await {
+        Ok(next) => next,
+        Err(_) => {
+            changes.request_progress().await?;
+            timeout(CALL_TIMEOUT, changes.message()).await.map_err(|_| EtcdError::silence())?
+        }
+    };
+    match next? {
+        Some(next) if next.compact_revision() != 0 => Err(EtcdError::Compacted),
+        Some(next) if next.canceled() => Err(EtcdError::Refused(next.cancel_reason().to_owned())),
+        Some(next) => Ok(next),
+        None => Err(EtcdError::Unavailable("it ended the watch".into())),
+    }
+}

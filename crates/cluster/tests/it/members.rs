@@ -1,0 +1,141 @@
+//! Registering and following.
+
+use baton_cluster::etcd::{Etcd, EtcdConfig};
+use baton_cluster::members::{Member, Registration, Roster, follow};
+use baton_testkit::{EtcdServer, Flow, PATIENCE, Proxy, eventually};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::connect;
+
+fn member(id: &str) -> Member {
+    Member { id: id.into(), address: id.into(), ..Member::default() }
+}
+
+/// Stays registered until the test ends.
+fn keep(etcd: &Etcd, id: &str) {
+    let (mut registration, member) = (Registration::new(etcd.clone()), member(id));
+    tokio::spawn(async move { registration.keep(&member).await });
+}
+
+struct Follower(watch::Receiver<Roster>);
+
+impl Follower {
+    fn of(etcd: Etcd) -> Self {
+        let (roster, copy) = watch::channel(Roster::default());
+        tokio::spawn(follow(etcd, roster));
+        Self(copy)
+    }
+
+    async fn until(&mut self, condition: impl FnMut(&Roster) -> bool) -> Roster {
+        let met = timeout(PATIENCE, self.0.wait_for(condition)).await;
+        met.expect("the roster gets there").unwrap().clone()
+    }
+
+    async fn until_current_with(&mut self, want: &[&str]) {
+        self.until(|roster| roster.problem.is_none() && ids(roster) == want).await;
+    }
+}
+
+fn ids(roster: &Roster) -> Vec<&str> {
+    roster.members().map(|member| member.id.as_str()).collect()
+}
+
+async fn leases(etcd: &Etcd) -> Vec<i64> {
+    let list = async || etcd.call(|mut etcd| async move { etcd.leases().await }).await.ok();
+    eventually("etcd answers", list).await.leases().iter().map(|lease| lease.id()).collect()
+}
+
+#[tokio::test]
+async fn a_follower_sees_members_of_its_cluster_join_change_and_leave() {
+    let server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    for other in ["tes", "test2", "test/members"] {
+        let other = Etcd::new(EtcdConfig::new([server.url()], other)).unwrap();
+        Registration::new(other).publish(&member("stranger")).await;
+    }
+    server.ctl("put /baton/test/members/junk {\"version\":99}").await;
+    keep(&etcd, "a");
+    let mut follower = Follower::of(etcd.clone());
+    follower.until_current_with(&["a"]).await;
+
+    let mut b = Registration::new(etcd);
+    b.publish(&member("b")).await;
+    follower.until_current_with(&["a", "b"]).await;
+    b.publish(&Member { draining: true, ..member("b") }).await;
+    follower.until(|roster| roster.members().any(|member| member.draining)).await;
+    b.leave().await.unwrap();
+    assert_eq!(server.ctl("get /baton/test/members/b").await, "");
+    follower.until_current_with(&["a"]).await;
+}
+
+#[tokio::test]
+async fn a_record_returns_when_it_or_its_lease_is_lost() {
+    let server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    let registered =
+        async || server.ctl("get /baton/test/members/a").await.lines().next().map(drop);
+    keep(&etcd, "a");
+    eventually("it registers", registered).await;
+
+    let first = leases(&etcd).await;
+    server.ctl(&format!("lease revoke {:x}", first[0])).await;
+    eventually("it registers under another lease", registered).await;
+    assert_ne!(leases(&etcd).await, first);
+
+    assert_eq!(server.ctl("del /baton/test/members/a").await, "1\n");
+    eventually("it writes its record again", registered).await;
+}
+
+#[tokio::test]
+async fn a_restarted_member_is_not_removed_with_the_lease_of_the_run_before() {
+    let server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    let (mut old, mut new) = (Registration::new(etcd.clone()), Registration::new(etcd));
+    old.publish(&member("a")).await;
+    new.publish(&member("a")).await;
+    old.leave().await.unwrap();
+    assert_ne!(server.ctl("get /baton/test/members/a").await, "");
+}
+
+#[tokio::test]
+async fn members_are_remembered_while_etcd_is_dead_or_frozen() {
+    let mut server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    keep(&etcd, "a");
+    let mut follower = Follower::of(etcd.clone());
+    follower.until_current_with(&["a"]).await;
+
+    server.stop();
+    assert_eq!(ids(&follower.until(|roster| roster.problem.is_some()).await), ["a"]);
+    keep(&etcd, "b");
+    server.restart().await;
+    follower.until_current_with(&["a", "b"]).await;
+
+    server.freeze();
+    assert_eq!(ids(&follower.until(|roster| roster.problem.is_some()).await), ["a", "b"]);
+    keep(&etcd, "c");
+    server.thaw();
+    follower.until_current_with(&["a", "b", "c"]).await;
+}
+
+#[tokio::test]
+async fn changes_that_were_compacted_behind_a_broken_watch_are_not_missed() {
+    let server = EtcdServer::start().await;
+    let (etcd, proxy) = (connect(&[&server.url()]), Proxy::to(server.address()).await);
+    let mut follower = Follower::of(connect(&[&proxy.url()]));
+    let mut a = Registration::new(etcd.clone());
+    a.publish(&member("a")).await;
+    follower.until_current_with(&["a"]).await;
+
+    proxy.set(Flow::Cut);
+    follower.until(|roster| roster.problem.is_some()).await;
+    a.leave().await.unwrap();
+    keep(&etcd, "b");
+    let registered =
+        async || server.ctl("get /baton/test/members/b").await.lines().next().map(drop);
+    eventually("b registers", registered).await;
+    server.compact().await;
+    proxy.set(Flow::Open);
+    assert_eq!(ids(&follower.until(|roster| roster.problem.is_none()).await), ["b"]);
+}
