@@ -1,7 +1,7 @@
 //! The forward pass: tokens to logits, in float32.
 
 use baton_engine::DeviceError;
-use baton_model::{LayerWeights, Linear, Model, ModelSpec, Tensor};
+use baton_model::{LayerWeights, Linear, Mlp, Model, ModelSpec, Tensor};
 use half::bf16;
 
 use crate::{
@@ -135,14 +135,17 @@ impl Decoder {
 
 impl Layer {
     fn new(machine: &mut Machine, weights: &LayerWeights) -> Result<Self, DeviceError> {
+        let Mlp::Dense(mlp) = &weights.mlp else {
+            return Err(DeviceError("the CPU executor does not run experts".into()));
+        };
         Ok(Self {
             attention_norm: weights.attention_norm.to_f32(),
             qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v], Finish::Store)?,
             qk_norm: weights.qk_norm.as_ref().map(|(q, k)| (q.to_f32(), k.to_f32())),
             output: Matrix::stacked(machine, &[&weights.o], Finish::Add)?,
             mlp_norm: weights.mlp_norm.to_f32(),
-            gate_up: Matrix::gated(machine, &weights.gate, &weights.up)?,
-            down: Matrix::stacked(machine, &[&weights.down], Finish::Add)?,
+            gate_up: Matrix::gated(machine, &mlp.gate, &mlp.up)?,
+            down: Matrix::stacked(machine, &[&mlp.down], Finish::Add)?,
         })
     }
 }

@@ -53,6 +53,17 @@ impl Shape {
         {
             return refuse(name, value, format!("a multiple of {unit}"));
         }
+        let extras = [
+            ("experts", spec.experts.is_some()),
+            ("embedding_multiplier", spec.embedding_scale != 1.0),
+            ("residual_multiplier", spec.residual_scale != 1.0),
+            ("logits_scaling", spec.logit_scale != 1.0),
+        ];
+        if let Some((name, _)) = extras.into_iter().find(|&(_, used)| used) {
+            return Err(CudaError::Unsupported(format!(
+                "the GPU does not run a model with {name}"
+            )));
+        }
         if spec.head_dim > HEAD_DIM_MAX {
             return refuse("head_dim", spec.head_dim, format!("at most {HEAD_DIM_MAX}"));
         }

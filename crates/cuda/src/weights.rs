@@ -3,7 +3,7 @@
 
 use std::{sync::Mutex, thread};
 
-use baton_model::{DType, LayerWeights, Linear, Tensor, Weights};
+use baton_model::{DType, LayerWeights, Linear, Mlp, Tensor, Weights};
 use half::bf16;
 
 use crate::{
@@ -138,6 +138,9 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn layer(&mut self, layer: &LayerWeights) -> Result<Layer> {
+        let Mlp::Dense(mlp) = &layer.mlp else {
+            return Err(crate::CudaError::Unsupported("the GPU does not run experts".into()));
+        };
         let (query_norm, key_norm) = match &layer.qk_norm {
             Some((query, key)) => (Some(self.vector(query)?), Some(self.vector(key)?)),
             None => (None, None),
@@ -149,8 +152,8 @@ impl Builder<'_> {
             key_norm,
             o: self.projection(&[&layer.o], Join::Stacked)?,
             mlp_norm: self.vector(&layer.mlp_norm)?,
-            gate_up: self.projection(&[&layer.gate, &layer.up], Join::Interleaved)?,
-            down: self.projection(&[&layer.down], Join::Stacked)?,
+            gate_up: self.projection(&[&mlp.gate, &mlp.up], Join::Interleaved)?,
+            down: self.projection(&[&mlp.down], Join::Stacked)?,
         })
     }
 

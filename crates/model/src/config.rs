@@ -125,6 +125,10 @@ fn spec(fields: &Fields, family: &Family) -> Result<ModelSpec, ModelError> {
         max_positions,
         rms_norm_eps: fields.positive("rms_norm_eps")?.unwrap_or(DEFAULT_RMS_NORM_EPS) as f32,
         attention_scale: (head_dim as f64).powf(-0.5) as f32,
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
+        experts: None,
         rope,
         layers: layers(fields, family, num_layers, max_positions)?,
     })

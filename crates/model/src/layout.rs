@@ -1,7 +1,8 @@
 //! Which tensor of a checkpoint plays which role.
 
 use crate::{
-    LayerWeights, Linear, ModelError, Tensor, Weights, checkpoint::Checkpoint, config::Config,
+    GatedMlp, LayerWeights, Linear, Mlp, ModelError, Tensor, Weights, checkpoint::Checkpoint,
+    config::Config,
 };
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -60,9 +61,11 @@ impl Layer<'_> {
             qk_norm,
             o: self.linear("self_attn.o_proj", [hidden, queries], config.output_bias)?,
             mlp_norm: self.tensor("post_attention_layernorm.weight", &[hidden])?,
-            gate: self.linear("mlp.gate_proj", [inner, hidden], config.mlp_bias)?,
-            up: self.linear("mlp.up_proj", [inner, hidden], config.mlp_bias)?,
-            down: self.linear("mlp.down_proj", [hidden, inner], config.mlp_bias)?,
+            mlp: Mlp::Dense(GatedMlp {
+                gate: self.linear("mlp.gate_proj", [inner, hidden], config.mlp_bias)?,
+                up: self.linear("mlp.up_proj", [inner, hidden], config.mlp_bias)?,
+                down: self.linear("mlp.down_proj", [hidden, inner], config.mlp_bias)?,
+            }),
         })
     }
 

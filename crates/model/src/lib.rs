@@ -21,6 +21,6 @@ pub use files::TextFiles;
 pub use generation::GenerationDefaults;
 pub use hub::{Hub, locate};
 pub use model::Model;
-pub use spec::{LayerSpec, ModelSpec, Rope};
+pub use spec::{ExpertsSpec, LayerSpec, ModelSpec, Rope};
 pub use tensor::{DType, Tensor};
-pub use weights::{LayerWeights, Linear, Weights};
+pub use weights::{GatedMlp, LayerWeights, Linear, Mlp, Weights};

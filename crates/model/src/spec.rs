@@ -1,9 +1,12 @@
 //! The shape and arithmetic of a decoder, whatever its family.
 
+use std::ops::Range;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub vocab_size: usize,
     pub hidden_size: usize,
+    /// Of the dense MLPs.
     pub intermediate_size: usize,
     pub num_heads: usize,
     /// Divides `num_heads`.
@@ -15,8 +18,39 @@ pub struct ModelSpec {
     pub rms_norm_eps: f32,
     /// Multiplies query-key products before the softmax.
     pub attention_scale: f32,
+    /// Multiplies a token's embedding.
+    pub embedding_scale: f32,
+    /// Multiplies the output of attention and of the MLP before each joins the residual stream.
+    pub residual_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
     pub rope: Rope,
     pub layers: Vec<LayerSpec>,
+    /// `None` when every layer is dense.
+    pub experts: Option<ExpertsSpec>,
+}
+
+/// A mixture of experts. A softmax of the router's logits gives each expert a weight. A token goes
+/// to the `top_k` heaviest, the lower index first among equals, and their weighted outputs are
+/// added in that order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertsSpec {
+    pub count: usize,
+    /// From 1 to `count`.
+    pub top_k: usize,
+    pub intermediate_size: usize,
+    /// Whether the chosen weights are divided by their sum.
+    pub normalize: bool,
+}
+
+impl ExpertsSpec {
+    /// The experts that `rank` holds when `ranks` share them. Shares follow one another, and the
+    /// first ranks hold one more than the rest, who may hold none.
+    pub fn share(&self, rank: usize, ranks: usize) -> Range<usize> {
+        assert!(rank < ranks);
+        let start = |rank: usize| rank * (self.count / ranks) + rank.min(self.count % ranks);
+        start(rank)..start(rank + 1)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,4 +66,24 @@ pub struct Rope {
     pub inv_freq: Vec<f32>,
     /// Multiplies both cosine and sine.
     pub magnitude: f32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[track_caller]
+    fn check(count: usize, want: &[Range<usize>]) {
+        let spec = ExpertsSpec { count, top_k: 1, intermediate_size: 1, normalize: false };
+        let shares: Vec<_> = (0..want.len()).map(|rank| spec.share(rank, want.len())).collect();
+        assert_eq!(shares, want);
+    }
+
+    #[test]
+    fn shares_hold_every_expert_once() {
+        check(8, &[0..4, 4..8]);
+        check(7, &[0..3, 3..5, 5..7]);
+        check(5, &[0..2, 2..3, 3..4, 4..5]);
+        check(2, &[0..1, 1..2, 2..2]); // more ranks than experts
+    }
 }

@@ -1,5 +1,7 @@
 //! A checkpoint's tensors by role, with their shapes checked against the spec.
 
+use std::slice;
+
 use crate::Tensor;
 
 #[derive(Clone, Debug)]
@@ -22,7 +24,23 @@ pub struct LayerWeights {
     pub qk_norm: Option<(Tensor, Tensor)>,
     pub o: Linear,
     pub mlp_norm: Tensor,
-    /// The MLP is `down(silu(gate(x)) * up(x))`.
+    pub mlp: Mlp,
+}
+
+#[derive(Clone, Debug)]
+pub enum Mlp {
+    Dense(GatedMlp),
+    /// Mixed as [`crate::ExpertsSpec`] describes. Neither the router nor an expert has a bias.
+    Experts {
+        /// `[experts, hidden_size]`.
+        router: Tensor,
+        experts: Vec<GatedMlp>,
+    },
+}
+
+/// `down(silu(gate(x)) * up(x))`.
+#[derive(Clone, Debug)]
+pub struct GatedMlp {
     pub gate: Linear,
     pub up: Linear,
     pub down: Linear,
@@ -46,10 +64,17 @@ impl Weights {
 
 impl LayerWeights {
     fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        let linears = [&self.q, &self.k, &self.v, &self.o, &self.gate, &self.up, &self.down];
+        let (router, mlps) = match &self.mlp {
+            Mlp::Dense(mlp) => (None, slice::from_ref(mlp)),
+            Mlp::Experts { router, experts } => (Some(router), &experts[..]),
+        };
+        let linears = [&self.q, &self.k, &self.v, &self.o]
+            .into_iter()
+            .chain(mlps.iter().flat_map(|mlp| [&mlp.gate, &mlp.up, &mlp.down]));
         [&self.attention_norm, &self.mlp_norm]
             .into_iter()
             .chain(self.qk_norm.iter().flat_map(|(q, k)| [q, k]))
-            .chain(linears.into_iter().flat_map(|x| [&x.weight].into_iter().chain(&x.bias)))
+            .chain(linears.flat_map(|x| [&x.weight].into_iter().chain(&x.bias)))
+            .chain(router)
     }
 }
