@@ -6,7 +6,7 @@ pub enum BatchMode {
     Uniform,
     /// A captured graph that takes any rows.
     Mixed,
-    /// No graph and no padding.
+    /// No graph. It is padded only in a group, to the size of the largest rank's step.
     Eager,
 }
 

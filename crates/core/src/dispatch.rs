@@ -68,11 +68,12 @@ impl BatchExecutionDescriptor {
         }
     }
 
-    /// Whether `shape` can be padded to this.
+    /// Whether `shape` can be padded to this. A step with no rows fits any descriptor.
     pub fn fits(&self, shape: BatchShape) -> bool {
         shape.num_tokens <= self.num_tokens
             && shape.num_reqs <= self.num_reqs
             && (self.uniform_token_count.is_none()
+                || shape.num_tokens == 0
                 || self.uniform_token_count == shape.uniform_token_count)
     }
 }

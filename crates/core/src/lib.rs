@@ -1,6 +1,7 @@
 //! Requests, the KV pool, the scheduler and graph dispatch.
 //! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
 
+mod agreement;
 mod config;
 mod descriptor;
 mod dispatch;
@@ -8,6 +9,7 @@ mod hash;
 mod ids;
 mod lru;
 pub mod noise;
+mod placement;
 mod plan;
 mod pool;
 mod request;
@@ -15,6 +17,7 @@ mod sampling;
 mod scheduler;
 mod validate;
 
+pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree};
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
     reserved_context,
@@ -23,6 +26,7 @@ pub use descriptor::{BatchExecutionDescriptor, BatchMode};
 pub use dispatch::{BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list};
 pub use hash::{CacheKey, PageHash};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
+pub use placement::{Placement, RANKS_MAX};
 pub use plan::{Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TokenMask};
 pub use pool::{PageChanges, PoolUsage};
 pub use request::{FinishReason, Request, RequestOutput};

@@ -1,6 +1,8 @@
 //! The contract that every device implements.
 
-use baton_core::{BatchExecutionDescriptor, StepOutput, StepPlan, TokenMask};
+use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
+
+use crate::{Collective, Meeting};
 
 /// Steps that may be launched and not yet collected: the one running and the one behind it.
 pub const STEPS_IN_FLIGHT_MAX: usize = 2;
@@ -33,7 +35,7 @@ pub struct ExecutorInfo {
 }
 
 /// The device failed. No page written by a step in flight may be cached, and the executor must not
-/// be used again.
+/// be used again, unless it is in a group and [`Executor::leave`] succeeds.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(pub String);
@@ -45,10 +47,15 @@ pub struct DeviceError(pub String);
 /// tokens of the one before it are known. Pages that a step touches stay reserved until it is
 /// collected, even if their request is cancelled. A page's unwritten positions may hold anything,
 /// NaN included.
+///
+/// A rank of a group steps only between `join` and `leave`. Every rank then makes the same calls in
+/// the same order with the same descriptors, `Eager` ones included, and each with its own plans.
 pub trait Executor: Send {
     fn info(&self) -> &ExecutorInfo;
 
-    /// Starts the model on a plan with at least one row, padded to `descriptor`.
+    /// Starts the model on a plan, padded to `descriptor`. Only in a group may the plan have no
+    /// rows: that is a padding step, which is sampled and collected like any other, and in which
+    /// the rank's experts serve the other ranks.
     fn forward(
         &mut self,
         plan: &StepPlan,
@@ -60,4 +67,31 @@ pub trait Executor: Send {
 
     /// Waits for the oldest step in flight.
     fn collect(&mut self) -> Result<StepOutput, DeviceError>;
+
+    /// The place in a group that this executor was built for.
+    fn placement(&self) -> Placement {
+        Placement::default()
+    }
+
+    /// Makes what the ranks need to find each other in the next epoch, in at most a few kilobytes.
+    /// Only rank 0 is asked, and a ticket may go unused.
+    fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
+        Ok(Vec::new())
+    }
+
+    /// Connects to the other ranks, which call this at about the same time, and captures whatever
+    /// depends on the connection. Blocks until it is done or the meeting's abort fires.
+    fn join(&mut self, _meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+        Err(DeviceError(format!("{} cannot join a group", self.info().device)))
+    }
+
+    /// Follows every `join`, failed or not, once its abort has fired and its collective has been
+    /// dropped. Discards the steps in flight, a half-launched one included. Nothing is read
+    /// afterwards of what the slots and pages hold.
+    ///
+    /// An error means that the device is beyond repair, and ends the process. Any other error of a
+    /// rank only ends the epoch.
+    fn leave(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
 }

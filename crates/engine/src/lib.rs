@@ -1,11 +1,15 @@
 //! The step loop, and the contract between it and a device.
 //! Invariant: nothing here knows which device runs the model.
 
+mod abort;
+mod collective;
 mod complete;
 mod engine;
 mod executor;
 mod step_loop;
 
+pub use abort::{Abort, Pulse};
+pub use collective::{Collective, Exchange, HostCollective, Meeting};
 pub use complete::{Completion, EngineError};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo, Launch, StepCounts, StepReport};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
