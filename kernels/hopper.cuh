@@ -111,12 +111,6 @@ DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, int column, int row, 
         : "memory");
 }
 
-DEVICE void prefetch_box(const TensorMap& map, int column, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 "r"(column), "r"(row)
-                 : "memory");
-}
-
 DEVICE void prefetch_map(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -2,8 +2,8 @@
 //         depend neither on m nor on the tile.
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu.
-// Layout: a block takes tiles of tile_m x TILE_N in turn. Its last warp copies, and each warpgroup
-//         multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
+// Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
+//         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
 //         the stage, and those results are dropped. The two blocks of a pair take neighbouring
 //         columns, and each copies half of x for both.
 // Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 in a pair);
@@ -22,7 +22,7 @@ struct Args {
     int depth;  // boxes along k in one stage
     int stages;
     int blocks_per_cluster;
-    int prefetch_boxes;  // of w, sent to L2 beyond what the stages hold while x is not ready
+    int w_in_flight;  // stages of w that may be on their way at once
     int epilogue;
 };
 
@@ -33,7 +33,7 @@ constexpr int STAGES_MAX = 32;
 // Tiles that run together cover this many rows, so that their x stays in L2.
 constexpr int BAND_TILES = 16;
 
-// The walk over tiles, which the copying warp and the multiplying warps make in step.
+// The walk over tiles, which the copying warps and the multiplying warps make in step.
 struct Tiles {
     int tile_m, m_tiles, n_groups, group, rank, index, stride;
 
@@ -56,6 +56,9 @@ struct Tiles {
     }
 };
 
+// The ring's own `full` barrier is for w; those for x follow the ring's.
+DEVICE u32 x_full(const Ring& ring) { return ring.barriers + 16 * STAGES_MAX + 8 * ring.stage; }
+
 // A stage holds `depth` boxes of x, then `depth` boxes of w.
 struct Stages {
     u32 base, x_box_bytes, bytes;
@@ -65,48 +68,48 @@ struct Stages {
     DEVICE u32 w(const Ring& ring) const { return x(ring) + depth * x_box_bytes; }
 };
 
-DEVICE void copy_tiles(const Args& a, const Stages& stages, Ring ring) {
+// Weights do not depend on the kernel before, so they stream in while that one ends. The copy
+// engine works in order, so few are asked for at once: x must not queue behind a whole ring of them.
+DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
-    int stage_k = a.depth * BOX_K, row, column;
-    u64 w_policy = cache_policy(tiles.m_tiles == 1), x_policy = cache_policy(false);
-    auto copy_w = [&](const Ring& at, int k) {
-        barrier_arrive_expecting(at.full(), stages.bytes);
-        ROLLED for (int box = 0; box < a.depth; box++) {
-            u32 to = stages.w(at) + box * W_BOX_BYTES;
-            copy_box(to, a.w, k + box * BOX_K, column, at.full(), w_policy);
-        }
-    };
-
-    // Weights do not depend on the kernel before, so they stream in while that one drains.
-    tiles.next(row, column);
-    int early_k = 0;
-    ROLLED for (Ring at = ring; at.lap == 0 && early_k < a.k; at.advance(), early_k += stage_k) {
-        copy_w(at, early_k);
-    }
-    prefetch_map(a.x);
-    int prefetch_end = min(a.k, early_k + a.prefetch_boxes * BOX_K);
-    ROLLED for (int k = early_k; k < prefetch_end; k += BOX_K) prefetch_box(a.w, k, column);
-    wait_for_inputs();
-
-    do {
-        ROLLED for (int k = 0; k < a.k; k += stage_k, ring.advance()) {
-            if (k >= early_k) {
-                ring.wait_empty();
-                copy_w(ring, k);
+    u64 policy = cache_policy(tiles.m_tiles == 1);
+    Ring landed = ring;
+    int in_flight = 0, row, column;
+    while (tiles.next(row, column)) {
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            if (in_flight < a.w_in_flight) {
+                in_flight++;
+            } else {
+                landed.wait_full();
+                landed.advance();
             }
+            ring.wait_empty();
+            barrier_arrive_expecting(ring.full(), a.depth * W_BOX_BYTES);
+            ROLLED for (int box = 0; box < a.depth; box++) {
+                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, column, ring.full(), policy);
+            }
+        }
+    }
+}
+
+DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
+    Tiles tiles(a);
+    u64 policy = cache_policy(false);
+    int row, column, skip = tiles.rank * a.tile_m / 2;
+    prefetch_map(a.x);
+    wait_for_inputs();
+    while (tiles.next(row, column)) {
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            u32 full = x_full(ring);
+            ring.wait_empty();
+            barrier_arrive_expecting(full, a.depth * stages.x_box_bytes);
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
-                if (tiles.group == 1) {
-                    copy_box(to, a.x, k + box * BOX_K, row, ring.full(), x_policy);
-                } else {
-                    int skip = tiles.rank * a.tile_m / 2;
-                    copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, ring.full());
-                }
+                if (tiles.group == 1) copy_box(to, a.x, k + box * BOX_K, row, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full);
             }
         }
-        early_k = 0;
-    } while (tiles.next(row, column));
-    start_next_kernel();
+    }
 }
 
 // Thread `lane` of a warp holds, of each 8 columns, 2 from lane % 4 * 2, in rows lane / 4 and 8 on.
@@ -143,6 +146,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
             u64 w = operand(stages.w(ring), ATOM_BYTES);
+            barrier_wait(x_full(ring), ring.lap);
             ring.wait_full();
             ROLLED for (int box = 0; box < a.depth; box++) {
                 pin(sum);
@@ -165,25 +169,31 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
     }
 }
 
-KERNEL void __launch_bounds__(288, 1) linear(const __grid_constant__ Args a) {
+KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
     extern __shared__ char memory[];
-    __shared__ u64 barriers[2 * STAGES_MAX];
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), readers = blockDim.x / 32 - 1;
+    __shared__ u64 barriers[3 * STAGES_MAX];
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), readers = blockDim.x / 32 - 2;
     bool paired = a.blocks_per_cluster == 2;
     u32 x_box_bytes = a.tile_m * ROW_BYTES;
     Stages stages{align_to_atom(shared_address(memory)), x_box_bytes,
                   a.depth * (x_box_bytes + W_BOX_BYTES), a.depth};
     Ring ring{shared_address(barriers), a.stages};
 
+    start_next_kernel();
     if (threadIdx.x == 0) {
         prefetch_map(a.w);
+        ROLLED for (Ring at = ring; at.lap == 0; at.advance()) barrier_init(x_full(at), 1);
         ring.init(readers * a.blocks_per_cluster);
     }
     __syncthreads();
     if (paired) cluster_sync();
 
-    if (warp < readers) multiply_tiles(a, stages, ring, warp);
-    else if (one_lane()) copy_tiles(a, stages, ring);
+    if (warp < readers) {
+        multiply_tiles(a, stages, ring, warp);
+    } else if (one_lane()) {
+        if (warp == readers) copy_w(a, stages, ring);
+        else copy_x(a, stages, ring);
+    }
     __syncwarp();
 
     // A block must outlive its partner's last arrival at its barriers.

@@ -4,21 +4,18 @@ use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, bench};
 
-const USAGE: &str = "usage: gpu-bench products | attention | steps MODEL_FOLDER [--deterministic]";
+const USAGE: &str = "usage: gpu-bench products | attention | steps FOLDER [--no-deterministic]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
+    let steps = |folder: &str, deterministic| {
+        bench::steps(Path::new(folder), &CudaOptions { deterministic, ..CudaOptions::default() })
+    };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["products"] => Ok(bench::products()?),
         ["attention"] => Ok(bench::attention()?),
-        ["steps", folder, ref flags @ ..] if matches!(flags, [] | ["--deterministic"]) => {
-            let options = CudaOptions {
-                deterministic: !flags.is_empty(),
-                dependent_launch: env::var("K_NOPDL").is_err(),
-                ..CudaOptions::default()
-            };
-            bench::steps(Path::new(folder), &options)
-        }
+        ["steps", folder] => steps(folder, true),
+        ["steps", folder, "--no-deterministic"] => steps(folder, false),
         _ => Err(USAGE.into()),
     }
 }

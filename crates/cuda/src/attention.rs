@@ -17,7 +17,9 @@ pub const TILE_KEYS: usize = 128;
 /// The least that one block does of a query's keys. It is part of the arithmetic.
 pub const SEGMENT_KEYS: usize = 1024;
 /// Room for the per-segment sums of split items, counted in queries of one KV head.
-const PARTIALS_MAX: usize = 16_384;
+const PARTIALS_MAX: usize = 49_152;
+/// An item with this many segments is split sooner, since its fold then costs next to nothing.
+const LONG_SEGMENTS: usize = 4;
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
 
@@ -72,7 +74,8 @@ impl Planner {
         for (keys, item) in whole {
             let segments = keys.div_ceil(SEGMENT_KEYS);
             let needed = segments * item.queries as usize;
-            if segments == 1 || cost(keys) <= fair_share || partials + needed > PARTIALS_MAX {
+            let share = if segments < LONG_SEGMENTS { fair_share } else { fair_share / 4 };
+            if segments == 1 || cost(keys) <= share || partials + needed > PARTIALS_MAX {
                 items.push((keys, item));
                 continue;
             }
@@ -233,8 +236,8 @@ mod tests {
 
     #[test]
     fn splits_stay_within_their_buffer() {
-        let items = plan(&[(100_000, 96)]);
-        assert!(items.len() <= PLANNER.items_max(1, 96));
+        let items = plan(&[(100_000, 192)]);
+        assert!(items.len() <= PLANNER.items_max(1, 192));
         assert!(items.iter().any(|item| item.segments == 0));
         let end = |item: &Item| (item.first_partial + item.segments * item.queries) as usize;
         assert!(items.iter().all(|item| end(item) <= PARTIALS_MAX));

@@ -43,7 +43,7 @@ impl Default for CudaOptions {
         Self {
             ordinal: 0,
             memory_utilization: 0.9,
-            deterministic: false,
+            deterministic: true,
             dependent_launch: true,
             portable_kernels: false,
             kernel_cache: compile::default_cache(),

@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     kernels::{Loader, Shape},
     pool::Pool,
-    product::{Output, Products, Use, padded_rows},
+    product::{Output, Products, Use, room_for},
     sampler::Logits,
     slots::Slots,
     step::Limits,
@@ -78,7 +78,7 @@ impl Scratch {
         limits: &Limits,
         logits: usize,
     ) -> Result<Self> {
-        let rows = padded_rows(limits.tokens.max(limits.slots));
+        let rows = room_for(limits.tokens.max(limits.slots));
         let bf16_rows = |width: usize| Buffer::zeroed(stream, rows * width * 2);
         Ok(Self {
             places: Buffer::zeroed(stream, rows * 16)?,
@@ -91,7 +91,7 @@ impl Scratch {
             gate_up: bf16_rows(2 * spec.intermediate_size)?,
             activated: bf16_rows(spec.intermediate_size)?,
             delta: bf16_rows(shape.hidden)?,
-            logits: Buffer::zeroed(stream, padded_rows(limits.slots) * logits * 4)?,
+            logits: Buffer::zeroed(stream, room_for(limits.slots) * logits * 4)?,
         })
     }
 

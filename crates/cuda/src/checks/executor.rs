@@ -43,19 +43,23 @@ fn deterministic() -> Cuda {
     Cuda(CudaOptions { deterministic: true, ..CudaOptions::default() })
 }
 
+fn free() -> Cuda {
+    Cuda(CudaOptions { deterministic: false, ..CudaOptions::default() })
+}
+
 fn portable() -> Cuda {
     Cuda(CudaOptions { portable_kernels: true, dependent_launch: false, ..deterministic().0 })
 }
 
-/// Made on the GPU host by `tests/gpu/run.py`.
+/// Made on the GPU host by `tests/gpu/run.sh`.
 fn llama_8b_shape() -> Fixture {
     let folder = env::var("BATON_TEST_LLAMA").expect("BATON_TEST_LLAMA names the 4-layer model");
     Fixture::open(Path::new(&folder), &Path::new(&folder).join("llama-8b.json"))
 }
 
 fn check_accuracy(fixture: &Fixture) {
-    let backends = [Cuda(CudaOptions::default()), deterministic(), portable()];
-    for (name, backend) in ["default", "deterministic", "portable"].into_iter().zip(backends) {
+    let backends = [deterministic(), free(), portable()];
+    for (name, backend) in ["deterministic", "free", "portable"].into_iter().zip(backends) {
         let accuracy = conformance::check_reference(&backend, fixture);
         println!(
             "{} {name}: {accuracy:.4?}; transformers: {:.4?}",

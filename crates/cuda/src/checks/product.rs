@@ -3,7 +3,7 @@ use half::bf16;
 use super::{poisoned, relative_error, rig};
 use crate::{
     driver::{Address, Buffer},
-    product::{Output, Problem, Products, TILE_WIDTHS, Use, padded_rows, tile::Tile, tiled::Tiled},
+    product::{Output, Problem, Products, TILE_WIDTHS, Use, room_for, tile::Tile, tiled::Tiled},
     rig::{Rig, noise},
     weights::Matrix,
 };
@@ -21,7 +21,9 @@ fn every_tile_gives_the_same_right_bits() {
     {
         let (x, w) = (noise(1, m * k, 1.0), noise(2, n * k, 1.0));
         let want = reference(&x, &w, k);
-        let [x, w] = [x, w].map(|values| Buffer::holding(&rig.stream, &values).unwrap());
+        let (values, x) = (x, poisoned(rig, room_for(m) * k * 2));
+        x.write(&rig.stream, &values).unwrap();
+        let w = Buffer::holding(&rig.stream, &w).unwrap();
         let problem = Problem { m, n, k, output: Output::F32 };
         let mut first = None;
         for tile in Tile::candidates(problem) {
@@ -41,7 +43,7 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, output: Output) {
     const ROWS_MAX: usize = 2500;
     let stream = &rig.stream;
     let (row, weights) = (noise(3, k, 1.0), noise(4, n * k, 0.02));
-    let x = Buffer::holding(stream, &row.repeat(padded_rows(ROWS_MAX))).unwrap();
+    let x = Buffer::holding(stream, &row.repeat(room_for(ROWS_MAX))).unwrap();
     let w = &Matrix { buffer: Buffer::holding(stream, &weights).unwrap(), n, k };
     let products =
         Products::new(rig.loader(), stream, &[Use { w, output, rows_max: ROWS_MAX }], true)
@@ -55,7 +57,7 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, output: Output) {
     }
     let mut first = None;
     for rows in [1, 3, 8, 17, 64, 65, 128, 250, 513, ROWS_MAX] {
-        let [scratch, out] = [(); 2].map(|()| poisoned(rig, padded_rows(rows) * n * 2));
+        let [scratch, out] = [(); 2].map(|()| poisoned(rig, room_for(rows) * n * 2));
         match output {
             Output::Activated => {
                 let w = (w, Address::default());

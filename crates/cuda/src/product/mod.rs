@@ -21,6 +21,8 @@ use crate::{
     weights::Matrix,
 };
 
+/// Up to here, starting early and streaming the weights counts for more than cuBLASLt's tiles.
+const SMALL_ROWS_MAX: usize = 64;
 /// Weights with fewer elements are never worth a call to cuBLASLt, which cannot overlap its start.
 const LARGE_WEIGHTS_MIN: usize = 1 << 20;
 /// The rows on which methods are compared bit for bit.
@@ -50,14 +52,26 @@ impl Problem {
         Self { m: padded_rows(rows), n: w.n, k: w.k, output }
     }
 
+    /// Activating in the product saves more than cuBLASLt's faster product would.
+    fn suits_cublas(self) -> bool {
+        self.m > SMALL_ROWS_MAX
+            && self.n * self.k >= LARGE_WEIGHTS_MIN
+            && self.output != Output::Activated
+    }
+
     /// Of a row as cuBLASLt writes it.
     fn row_bytes(self) -> usize {
         self.n * if self.output == Output::F32 { 4 } else { 2 }
     }
 }
 
-/// Products run at a few sizes, so their buffers need room for this many rows.
-pub fn padded_rows(rows: usize) -> usize {
+/// The rows that a product's buffers need for up to `rows` real ones.
+pub fn room_for(rows: usize) -> usize {
+    padded_rows(rows).next_multiple_of(tile::TILE_ROWS_MAX)
+}
+
+/// Products run at only a few sizes.
+fn padded_rows(rows: usize) -> usize {
     rows.next_multiple_of(match rows {
         ..=8 => rows.next_power_of_two(),
         9..=64 => 8,
@@ -144,9 +158,7 @@ impl Products {
             if let (Some(tiled), None) = (&tiled, &larger) {
                 probe.agrees(self, stream, problem, tiled)?;
             }
-            let large = problem.m > tile::knob("K_OWN_MAX", 64)
-                && problem.n * problem.k >= LARGE_WEIGHTS_MIN;
-            let wanted = large || tiled.is_none();
+            let wanted = problem.suits_cublas() || tiled.is_none();
             let algorithms =
                 if wanted { self.cublas.algorithms(problem, invariant)? } else { Vec::new() };
             let mut chosen = tiled.or(larger);
@@ -232,7 +244,7 @@ impl<'a> Probe<'a> {
         let noise = baton_core::noise::Noise::new(0, 0);
         let values =
             (0..PROBE_ROWS * largest.k).map(|i| bf16::from_f32(noise.gumbel(i as u32) - 0.5));
-        let x = Buffer::zeroed(stream, largest.m * largest.k * 2)?;
+        let x = Buffer::zeroed(stream, room_for(largest.m) * largest.k * 2)?;
         x.write(stream, &values.collect::<Vec<_>>())?;
         let out = Buffer::new(stream.gpu(), largest.m * largest.row_bytes())?;
         Ok(Self { w: usage.w, x, out, first: None })

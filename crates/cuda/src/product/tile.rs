@@ -8,11 +8,15 @@ pub const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 25
 pub const BOX_K: usize = 64;
 const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
+pub const TILE_ROWS_MAX: usize = 2 * WARPGROUP_ROWS;
 const STAGES_MAX: usize = 32;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
+/// Nearly all of a multiprocessor's. With half, two products could overlap, but the blocks of one
+/// then double up on the multiprocessors that come free first, which is slower.
+const RING_BYTES: usize = 216 << 10;
+const STAGE_BYTES_MAX: usize = 40 << 10;
+/// Enough to keep the memory busy.
+const W_BYTES_IN_FLIGHT: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
@@ -23,23 +27,24 @@ pub struct Tile {
     /// Boxes along k in one stage.
     pub depth: usize,
     pub stages: usize,
-    pub prefetch_boxes: usize,
+    /// Stages of w that may be on their way at once.
+    pub w_in_flight: usize,
 }
 
 impl Tile {
     pub fn new(m: usize, n: usize, paired: bool, k: usize) -> Self {
-        let budget =
-            if m <= WARPGROUP_ROWS { knob("K_SMEM", 108) } else { knob("K_SMEM2", 218) } << 10;
         let box_bytes = (m + n) * ROW_BYTES;
-        let depth = (budget / knob("K_STAGES", 4) / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K));
-        let depth = 1 << depth.ilog2();
-        let stages = (budget / (depth * box_bytes)).min(STAGES_MAX);
-        let prefetch_boxes = (knob("K_PREFETCH", 0) << 10) / (n * ROW_BYTES);
-        Self { m, n, paired, depth, stages, prefetch_boxes }
+        let depth = 1 << (STAGE_BYTES_MAX / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K)).ilog2();
+        let stages = (RING_BYTES / (depth * box_bytes)).min(STAGES_MAX);
+        let w_in_flight = match m {
+            ..=WARPGROUP_ROWS => W_BYTES_IN_FLIGHT.div_ceil(depth * n * ROW_BYTES).min(stages),
+            _ => stages,
+        };
+        Self { m, n, paired, depth, stages, w_in_flight }
     }
 
     pub fn candidates(problem: Problem) -> impl Iterator<Item = Self> {
-        let fewest = problem.m.div_ceil(2 * WARPGROUP_ROWS);
+        let fewest = problem.m.div_ceil(TILE_ROWS_MAX);
         let cuts = (problem.m > 16 && problem.m <= 512).then_some(2 * fewest);
         [fewest].into_iter().chain(cuts).flat_map(move |cuts| {
             let rows = problem.m.div_ceil(cuts);

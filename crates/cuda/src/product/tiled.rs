@@ -57,7 +57,7 @@ struct Args {
     depth: u32,
     stages: u32,
     blocks_per_cluster: u32,
-    prefetch_boxes: u32,
+    w_in_flight: u32,
     epilogue: Output,
 }
 
@@ -82,7 +82,8 @@ impl Tiled {
         let (Problem { m, n, k, output }, blocks_per_cluster) =
             (problem, tile.blocks_per_cluster());
         let args = Args {
-            x: TensorMap::new(x, m, k, tile.m / blocks_per_cluster)?,
+            // The copy engine is slow to fill rows that are not there, so it reads stale ones instead.
+            x: TensorMap::new(x, m.next_multiple_of(tile.m), k, tile.m / blocks_per_cluster)?,
             w: TensorMap::new(w, n, k, tile.n)?,
             out,
             m: m as u32,
@@ -92,12 +93,12 @@ impl Tiled {
             depth: tile.depth as u32,
             stages: tile.stages as u32,
             blocks_per_cluster: blocks_per_cluster as u32,
-            prefetch_boxes: tile.prefetch_boxes as u32,
+            w_in_flight: tile.w_in_flight as u32,
             epilogue: output,
         };
         let launch = Launch {
             blocks: tile.blocks(problem, stream.gpu().multiprocessors),
-            threads: 128 * tile.warpgroups() + 32,
+            threads: 128 * tile.warpgroups() + 64,
             shared_bytes: tile.shared_bytes(),
             blocks_per_cluster,
         };
