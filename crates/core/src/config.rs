@@ -1,11 +1,14 @@
 //! The limits that a scheduler works within.
 
-use crate::PAGE_TOKENS;
+use crate::{PAGE_TOKENS, Request};
 
 /// Room for 2,000 prompts of 1,000 tokens, in 8 MiB.
 pub const QUEUED_TOKENS_DEFAULT: u64 = 1 << 21;
 /// Bounds the queue when prompts are so short that their tokens do not.
 pub const QUEUED_REQUESTS_MAX: u32 = 1 << 14;
+/// A resumed request may fill the queue to this many times its limits. Otherwise new requests,
+/// which keep an overloaded queue full, would shut out the streams of a lost worker.
+const RESUMED_ROOM_FACTOR: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SchedulerConfig {
@@ -116,10 +119,12 @@ impl SchedulerConfig {
         Ok(self)
     }
 
-    /// Whether a request of `tokens` tokens may join `backlog`.
-    pub fn check_room(&self, backlog: Backlog, tokens: usize) -> Result<(), QueueFull> {
-        let after = backlog.with(tokens);
-        let fits = after.tokens <= self.max_queued_tokens && after.requests <= QUEUED_REQUESTS_MAX;
+    /// Whether a request may join `backlog`.
+    pub fn check_room(&self, backlog: Backlog, request: &Request) -> Result<(), QueueFull> {
+        let after = backlog.with(request.tokens.len());
+        let factor = if request.output().is_empty() { 1 } else { RESUMED_ROOM_FACTOR };
+        let fits = after.tokens <= self.max_queued_tokens.saturating_mul(factor.into())
+            && after.requests <= QUEUED_REQUESTS_MAX * factor;
         if fits || backlog.requests == 0 {
             return Ok(());
         }

@@ -2,11 +2,12 @@
 
 use baton_core::{
     Backlog, BatchExecutionDescriptor, BatchMode, ConfigError, DecodeFirstScheduler, DispatchTable,
-    InvalidRequest, PageChanges, QueueFull, Request, RequestId, RequestLimits, RequestOutput,
-    SchedulerConfig, SchedulerStats,
+    GroupStep, InvalidRequest, PageChanges, Placement, QueueFull, Request, RequestId,
+    RequestLimits, RequestOutput, SchedulerConfig, SchedulerStats, StepPlan,
 };
 
-use crate::{DeviceError, Executor, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+use crate::lockstep::Lockstep;
+use crate::{DeviceError, Executor, ExecutorInfo, Meeting, Move, STEPS_IN_FLIGHT_MAX, WakePeers};
 
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
@@ -26,6 +27,7 @@ pub struct EngineConfig {
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
     pub executor: ExecutorInfo,
+    pub placement: Placement,
     /// With the context limit as capped by the pool.
     pub scheduler: SchedulerConfig,
     /// Smallest first.
@@ -54,6 +56,8 @@ pub enum AdmitError {
 /// A step as it was launched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
+    /// Outside a group the epoch is 0, and the step counts launches.
+    pub at: GroupStep,
     pub descriptor: BatchExecutionDescriptor,
     /// Before padding.
     pub num_tokens: u32,
@@ -91,14 +95,53 @@ impl StepCounts {
     }
 }
 
-pub struct Engine {
-    info: EngineInfo,
-    scheduler: DecodeFirstScheduler,
-    graphs: DispatchTable,
-    executor: Box<dyn Executor>,
+/// What a step needs, alone or in a group.
+pub(crate) struct Stepper {
+    pub scheduler: DecodeFirstScheduler,
+    pub graphs: DispatchTable,
+    pub executor: Box<dyn Executor>,
     /// How many steps are launched before the oldest is collected.
     depth: usize,
     steps: StepCounts,
+}
+
+impl Stepper {
+    pub fn launch(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+        at: GroupStep,
+    ) -> Result<Launch, DeviceError> {
+        self.executor.forward(plan, descriptor)?;
+        self.executor.sample(&[])?;
+        self.steps.count(descriptor.mode);
+        let (num_tokens, num_rows) = (plan.num_tokens(), plan.rows.len() as u32);
+        Ok(Launch { at, descriptor, num_tokens, num_rows })
+    }
+
+    pub fn may_stay_in_flight(&self, launch: Option<Launch>) -> usize {
+        if launch.is_some() { self.depth - 1 } else { 0 }
+    }
+
+    fn advance_alone(&mut self) -> Result<StepReport, DeviceError> {
+        let at = GroupStep { epoch: 0, step: self.steps.total() };
+        let plan = self.scheduler.schedule();
+        let launch = plan.map(|plan| self.launch(&plan, self.graphs.dispatch(plan.shape()), at));
+        let launch = launch.transpose()?;
+        let pages = if self.scheduler.steps_in_flight() > self.may_stay_in_flight(launch) {
+            self.scheduler.commit(self.executor.collect()?)
+        } else {
+            PageChanges::default()
+        };
+        Ok(StepReport { launch, outputs: self.scheduler.take_outputs(), pages })
+    }
+}
+
+pub struct Engine {
+    info: EngineInfo,
+    stepper: Stepper,
+    /// Present while this is a rank that has joined its group.
+    lockstep: Option<Lockstep>,
     failure: Option<DeviceError>,
 }
 
@@ -111,6 +154,7 @@ impl Engine {
         let graphs = DispatchTable::new(config.capture);
         let info = EngineInfo {
             executor: device,
+            placement: executor.placement(),
             scheduler: scheduler.config().clone(),
             captured: graphs.captured().to_vec(),
             vocab_size: config.vocab_size,
@@ -118,8 +162,8 @@ impl Engine {
             numerics_class,
         };
         let depth = if config.overlap { STEPS_IN_FLIGHT_MAX } else { 1 };
-        let steps = StepCounts::default();
-        Ok(Self { info, scheduler, graphs, executor, depth, steps, failure: None })
+        let stepper = Stepper { scheduler, graphs, executor, depth, steps: StepCounts::default() };
+        Ok(Self { info, stepper, lockstep: None, failure: None })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -131,29 +175,32 @@ impl Engine {
     }
 
     pub fn scheduler(&self) -> &DecodeFirstScheduler {
-        &self.scheduler
+        &self.stepper.scheduler
     }
 
     pub fn stats(&self) -> SchedulerStats {
-        self.scheduler.stats()
+        self.scheduler().stats()
     }
 
     pub fn steps(&self) -> StepCounts {
-        self.steps
+        self.stepper.steps
     }
 
     /// Whether `step` has nothing to do.
     pub fn is_idle(&self) -> bool {
-        self.scheduler.is_idle()
+        match &self.lockstep {
+            Some(lockstep) => lockstep.is_idle(&self.stepper),
+            None => self.info.placement.is_grouped() || self.scheduler().is_idle(),
+        }
     }
 
     /// A refusal changes nothing.
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), AdmitError> {
-        if self.scheduler.is_unfinished(id) {
+        if self.scheduler().is_unfinished(id) {
             return Err(AdmitError::DuplicateId(id));
         }
         request.validate(self.limits())?;
-        self.info.scheduler.check_room(self.backlog(), request.tokens.len())?;
+        self.info.scheduler.check_room(self.backlog(), &request)?;
         self.enqueue(id, request);
         Ok(())
     }
@@ -164,16 +211,19 @@ impl Engine {
 
     /// For a request that has passed the checks of `submit` elsewhere.
     pub(crate) fn enqueue(&mut self, id: RequestId, request: Request) {
-        self.scheduler.submit(id, request);
+        self.stepper.scheduler.submit(id, request);
     }
 
     /// The next step reports the request's end, unless it has already ended.
     pub fn cancel(&mut self, id: RequestId) {
-        self.scheduler.cancel(id);
+        self.stepper.scheduler.cancel(id);
     }
 
     /// Launches a step if there is one to launch, then collects one unless the device could take
     /// another. After an error the executor is left alone, and every later call returns that error.
+    ///
+    /// A rank of a group makes one [`Move`] instead. If that fails, it fires its meeting's abort
+    /// and leaves the group, so an error here is one that leaving has not cured.
     pub fn step(&mut self) -> Result<StepReport, DeviceError> {
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
@@ -182,24 +232,60 @@ impl Engine {
     }
 
     fn advance(&mut self) -> Result<StepReport, DeviceError> {
-        let launch = self.launch()?;
-        let may_stay_in_flight = if launch.is_some() { self.depth - 1 } else { 0 };
-        let pages = if self.scheduler.steps_in_flight() > may_stay_in_flight {
-            self.scheduler.commit(self.executor.collect()?)
-        } else {
-            PageChanges::default()
-        };
-        Ok(StepReport { launch, outputs: self.scheduler.take_outputs(), pages })
+        match &mut self.lockstep {
+            Some(lockstep) => match lockstep.advance(&mut self.stepper) {
+                Ok(report) => Ok(report),
+                Err(DeviceError(cause)) => {
+                    lockstep.abort.fire(cause);
+                    self.leave().map(|()| StepReport::default())
+                }
+            },
+            None if self.info.placement.is_grouped() => Ok(StepReport::default()),
+            None => self.stepper.advance_alone(),
+        }
+    }
+}
+
+/// A rank of a group. An error means that the device is beyond repair; any lesser failure fires
+/// the meeting's abort.
+impl Engine {
+    /// See [`Executor::ticket`].
+    pub fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
+        self.stepper.executor.ticket()
     }
 
-    fn launch(&mut self) -> Result<Option<Launch>, DeviceError> {
-        let Some(plan) = self.scheduler.schedule() else { return Ok(None) };
-        let shape = plan.shape();
-        let descriptor = self.graphs.dispatch(shape);
-        self.executor.forward(&plan, descriptor)?;
-        self.executor.sample(&[])?;
-        self.steps.count(descriptor.mode);
-        let num_rows = plan.rows.len() as u32;
-        Ok(Some(Launch { descriptor, num_tokens: shape.num_tokens, num_rows }))
+    /// Blocks until the executor has joined, or the meeting's abort has fired.
+    pub fn join(&mut self, meeting: &Meeting, wake_peers: WakePeers) -> Result<(), DeviceError> {
+        assert!(self.lockstep.is_none(), "the epoch before was never left");
+        match self.stepper.executor.join(meeting) {
+            Ok(collective) => self.lockstep = Some(Lockstep::new(collective, meeting, wake_peers)),
+            Err(DeviceError(cause)) => {
+                meeting.abort.fire(cause);
+                self.stepper.executor.leave()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in another rank's call to the agreement `at`.
+    pub fn wake(&mut self, at: GroupStep) {
+        if let Some(lockstep) = &mut self.lockstep {
+            lockstep.wake(at);
+        }
+    }
+
+    /// `None` outside an epoch.
+    pub fn next_move(&self) -> Option<Move> {
+        self.lockstep.as_ref().map(|lockstep| lockstep.next)
+    }
+
+    /// Ends the epoch, if there is one. Every request is dropped with no further output, and so is
+    /// the cache, which the epoch's last steps may have spoilt.
+    pub fn leave(&mut self) -> Result<(), DeviceError> {
+        self.stepper.scheduler.clear();
+        let Some(lockstep) = self.lockstep.take() else { return Ok(()) };
+        lockstep.abort.fire("this rank has left");
+        drop(lockstep);
+        self.stepper.executor.leave()
     }
 }

@@ -6,6 +6,7 @@ mod collective;
 mod complete;
 mod engine;
 mod executor;
+mod lockstep;
 mod step_loop;
 
 pub use abort::{Abort, Pulse};
@@ -13,6 +14,7 @@ pub use collective::{Collective, Exchange, HostCollective, Meeting};
 pub use complete::{Completion, EngineError};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo, Launch, StepCounts, StepReport};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+pub use lockstep::{Move, WakePeers};
 pub use step_loop::{
     Event, RECENT_LAUNCHES_MAX, STALL_LIMIT_DEFAULT, Status, StepLoop, SubmitError, Unavailable,
 };

@@ -36,6 +36,9 @@ pub enum Unavailable {
     Stalled(Duration),
     #[error("the worker has failed and must be restarted: {0}")]
     Failed(String),
+    /// The only one that is no fault of this worker, which stays live.
+    #[error("the worker's group is not whole: {0}")]
+    Apart(String),
     #[error("the worker is stopping")]
     Stopped,
 }
@@ -59,7 +62,10 @@ pub struct Status {
     pub problem: Option<Unavailable>,
 }
 
+type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
+
 enum Command {
+    Run(Task),
     Submit(RequestId, Box<Request>),
     Cancel(RequestId),
     ReportCachedPages,
@@ -78,6 +84,8 @@ struct State {
     steps: StepCounts,
     recent: VecDeque<Launch>,
     busy_since: Option<Instant>,
+    /// Why a rank's group is not whole.
+    apart: Option<String>,
     ended: Option<Unavailable>,
 }
 
@@ -127,6 +135,7 @@ impl StepLoop {
         let info = engine.info().clone();
         let shared = Arc::new(Shared::default());
         shared.lock().stats = engine.stats();
+        shared.lock().apart = info.placement.is_grouped().then(|| "it has yet to form".into());
         let thread = thread::Builder::new().name("baton-step-loop".into()).spawn({
             let shared = Arc::clone(&shared);
             move || {
@@ -154,7 +163,7 @@ impl StepLoop {
         if let Some(problem) = self.problem(&state) {
             return Err(problem.into());
         }
-        self.info.scheduler.check_room(state.stats.waiting, tokens).map_err(AdmitError::from)?;
+        self.info.scheduler.check_room(state.stats.waiting, &request).map_err(AdmitError::from)?;
         state.stats.waiting = state.stats.waiting.with(tokens);
         state.unseen = state.unseen.with(tokens);
         state.next_id += 1;
@@ -176,6 +185,17 @@ impl StepLoop {
         }
     }
 
+    /// Runs `task` on the loop's thread before the next step, unless the loop ends first. An error
+    /// from it ends the loop.
+    pub fn run(&self, task: impl FnOnce(&mut Engine) -> Result<(), DeviceError> + Send + 'static) {
+        self.shared.send(self.shared.lock(), Command::Run(Box::new(task)));
+    }
+
+    /// A rank refuses requests for as long as a `cause` is set, as one is at the start.
+    pub fn set_apart(&self, cause: Option<String>) {
+        self.shared.lock().apart = cause;
+    }
+
     pub fn status(&self) -> Status {
         let state = self.shared.lock();
         Status {
@@ -194,12 +214,18 @@ impl StepLoop {
     fn problem(&self, state: &State) -> Option<Unavailable> {
         let busy_for = state.busy_for();
         let stalled = (busy_for > self.stall_limit).then_some(Unavailable::Stalled(busy_for));
-        state.ended.clone().or(stalled)
+        state.ended.clone().or(stalled).or_else(|| state.apart.clone().map(Unavailable::Apart))
     }
 
     /// Ends the loop after its current step. Returns why it ended, which may be an earlier failure.
     pub fn stop(&self) -> Unavailable {
         self.shared.end(Unavailable::Stopped)
+    }
+
+    /// Gives up on a loop whose thread will not come back: it has failed, and `join` does not wait.
+    pub fn abandon(&self, cause: String) -> Unavailable {
+        self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        self.shared.end(failed(cause))
     }
 
     /// Waits until a stopped loop has dropped its executor, or is past the stall limit.
@@ -244,10 +270,11 @@ fn run(
     shared: &Shared,
     listener: &mut impl FnMut(Event),
 ) -> Result<(), DeviceError> {
-    let mut commands = Vec::new();
+    let (mut commands, grouped) = (Vec::new(), engine.info().placement.is_grouped());
     while let Some(began) = wait_for_work(shared, engine.is_idle(), &mut commands) {
         for command in commands.drain(..) {
             match command {
+                Command::Run(task) => task(engine)?,
                 Command::Submit(id, request) => engine.enqueue(id, *request),
                 Command::Cancel(id) => engine.cancel(id),
                 Command::ReportCachedPages => {
@@ -257,9 +284,12 @@ fn run(
         }
         let report = engine.step()?;
         shared.lock().record(engine, report.launch);
-        listener(Event::Step { began, report });
+        // Of a rank's three moves in a step, two have nothing to tell.
+        if !grouped || report != StepReport::default() {
+            listener(Event::Step { began, report });
+        }
     }
-    Ok(())
+    if grouped { engine.leave() } else { Ok(()) }
 }
 
 /// Sleeps while there is nothing to do, then takes the commands and marks the start of a step.

@@ -21,6 +21,8 @@ pub(crate) fn describe(model: &str, step_loop: &StepLoop) -> v1::DescribeWorkerR
         descriptor: Some(launch.descriptor.into()),
         num_tokens: launch.num_tokens,
         num_reqs: launch.num_rows,
+        epoch: launch.at.epoch,
+        step: launch.at.step,
     });
     v1::DescribeWorkerResponse {
         model: model.to_owned(),
@@ -49,5 +51,6 @@ pub(crate) fn describe(model: &str, step_loop: &StepLoop) -> v1::DescribeWorkerR
         preemptions: status.stats.preemptions,
         captured_descriptors: info.captured.iter().map(|&graph| graph.into()).collect(),
         recent_steps: recent_steps.collect(),
+        group: None,
     }
 }

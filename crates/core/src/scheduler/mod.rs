@@ -227,6 +227,14 @@ impl DecodeFirstScheduler {
         }
     }
 
+    /// Forgets every request, step in flight and cached page. Only the counters go on.
+    pub fn clear(&mut self) {
+        let Self { preemptions, prefill_tokens, .. } = *self;
+        let empty =
+            Self::new(self.config.clone(), self.pool.usage().total(), self.numerics_class.clone());
+        *self = Self { preemptions, prefill_tokens, ..empty.expect("the limits fitted before") };
+    }
+
     /// What has happened to requests since the last call, in order.
     pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
         std::mem::take(&mut self.outputs)

@@ -1,0 +1,135 @@
+//! One rank's steps during one epoch of its group.
+//!
+//! Which move follows which depends only on the agreed descriptors, so every rank makes the same
+//! calls of its executor and its collective in the same order.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree};
+
+use crate::engine::Stepper;
+use crate::{Abort, Collective, DeviceError, Meeting, Pulse, StepReport};
+
+/// Asks every other rank to come to an agreement. It must not block.
+pub type WakePeers = Box<dyn Fn(GroupStep) + Send>;
+
+/// What a rank does in its next call of [`Engine::step`](crate::Engine::step).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// Nothing, until it has work or is woken. The ranks all fall asleep after the same agreement.
+    Sleep,
+    Plan,
+    /// Waits for the other ranks' proposals, and launches what they come to.
+    Agree(Proposal),
+    /// Waits for the oldest step in flight.
+    Collect,
+}
+
+pub(crate) struct Lockstep {
+    collective: Box<dyn Collective>,
+    pub abort: Abort,
+    pulse: Pulse,
+    wake_peers: WakePeers,
+    pub next: Move,
+    /// The agreement to come.
+    at: GroupStep,
+    /// The latest agreement that another rank has asked for. The request is remembered by its
+    /// number, so it makes no difference whether it arrives before this rank sleeps or after.
+    woken_for: Option<GroupStep>,
+    /// Between `Plan` and `Agree`.
+    plan: StepPlan,
+    /// For each step in flight, whether the scheduler knows of it; it does not of padding.
+    in_flight: VecDeque<bool>,
+    /// From the step collected last.
+    pages: PageChanges,
+}
+
+impl Lockstep {
+    pub fn new(collective: Box<dyn Collective>, meeting: &Meeting, wake_peers: WakePeers) -> Self {
+        Self {
+            collective,
+            abort: meeting.abort.clone(),
+            pulse: meeting.pulse.clone(),
+            wake_peers,
+            next: Move::Sleep,
+            at: GroupStep { epoch: meeting.epoch, step: 0 },
+            woken_for: None,
+            plan: StepPlan::default(),
+            in_flight: VecDeque::new(),
+            pages: PageChanges::default(),
+        }
+    }
+
+    pub fn wake(&mut self, at: GroupStep) {
+        if at.epoch == self.at.epoch {
+            self.woken_for = self.woken_for.max(Some(at));
+        }
+    }
+
+    fn is_woken(&self) -> bool {
+        self.woken_for >= Some(self.at)
+    }
+
+    pub fn is_idle(&self, stepper: &Stepper) -> bool {
+        self.next == Move::Sleep && !self.is_woken() && stepper.scheduler.is_idle()
+    }
+
+    pub fn advance(&mut self, stepper: &mut Stepper) -> Result<StepReport, DeviceError> {
+        self.abort.check()?;
+        let mut report = StepReport::default();
+        match self.next {
+            Move::Sleep if self.is_idle(stepper) => return Ok(report),
+            Move::Sleep => {
+                if !self.is_woken() {
+                    (self.wake_peers)(self.at);
+                }
+                self.plan(stepper);
+            }
+            Move::Plan => self.plan(stepper),
+            Move::Agree(proposal) => report = self.agree(proposal, stepper)?,
+            Move::Collect => self.collect(stepper)?,
+        }
+        self.pulse.beat();
+        Ok(report)
+    }
+
+    fn plan(&mut self, stepper: &mut Stepper) {
+        self.plan = stepper.scheduler.schedule().unwrap_or_default();
+        let shape = self.plan.shape();
+        let mode = stepper.graphs.dispatch(shape).mode;
+        self.next = Move::Agree(Proposal { at: self.at, shape, mode });
+    }
+
+    /// Only here are results given out. A rank that aborts in mid-step may have sent the others
+    /// rubbish, and its coming to the next agreement shows that it did not.
+    fn agree(&mut self, own: Proposal, stepper: &mut Stepper) -> Result<StepReport, DeviceError> {
+        let mut table = own.table(stepper.executor.placement());
+        self.collective.sum(&mut table)?;
+        self.abort.check()?;
+        let descriptor = agree(&table, self.at, &stepper.graphs)
+            .map_err(|disagreement| DeviceError(disagreement.to_string()))?;
+
+        let plan = mem::take(&mut self.plan);
+        let launch = descriptor.map(|agreed| stepper.launch(&plan, agreed, self.at)).transpose()?;
+        self.in_flight.extend(launch.map(|launch| launch.num_rows > 0));
+        self.at.step += 1;
+        self.next = match launch {
+            _ if self.in_flight.len() > stepper.may_stay_in_flight(launch) => Move::Collect,
+            Some(_) => Move::Plan,
+            None => Move::Sleep,
+        };
+        let (outputs, pages) = (stepper.scheduler.take_outputs(), mem::take(&mut self.pages));
+        Ok(StepReport { launch, outputs, pages })
+    }
+
+    fn collect(&mut self, stepper: &mut Stepper) -> Result<(), DeviceError> {
+        let output = stepper.executor.collect()?;
+        self.abort.check()?;
+        if self.in_flight.pop_front().expect("a step is in flight") {
+            self.pages = stepper.scheduler.commit(output);
+        }
+        self.next = Move::Plan;
+        Ok(())
+    }
+}
