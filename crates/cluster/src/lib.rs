@@ -2,4 +2,5 @@
 //! Invariant: every wait for etcd is bounded, and losing etcd ends no process.
 
 pub mod etcd;
+pub mod groups;
 pub mod members;
