@@ -28,7 +28,10 @@ pub struct Answer {
     request: Request,
     max_model_len: u32,
     presentation: Presentation,
-    cached_tokens: u32,
+    /// As the first worker that ran it said.
+    cached_tokens: Option<u32>,
+    /// What the resumed tokens released, and how the answer ended if it did with them.
+    resumed: (String, Option<FinishReason>),
     /// Gathered until the first chunk leaves.
     prompt_logprobs: Vec<TokenLogprobs>,
     /// Text between the detokenizer and the stop strings; a field to keep its allocation.
@@ -41,10 +44,46 @@ impl Answer {
             request,
             max_model_len,
             presentation,
-            cached_tokens: 0,
+            cached_tokens: None,
+            resumed: (String::new(), None),
             prompt_logprobs: Vec::new(),
             piece: String::new(),
         }
+    }
+
+    /// Goes through the tokens that the client has from a broken stream, so that a character or a
+    /// stop string which they leave incomplete is taken up where it was.
+    pub fn resumed(mut self, tokens: &[TokenId]) -> Result<Self, Error> {
+        let (mut text, mut end) = (String::new(), None);
+        for (taken, &token) in tokens.iter().enumerate() {
+            if end.is_some() {
+                let message = format!(
+                    "resume_token_ids has {} tokens, but the answer ends after {taken}; send the \
+                     request as it was at first",
+                    tokens.len()
+                );
+                return Err(Error::invalid("resume_token_ids", message));
+            }
+            end = self.append(token, &mut text);
+        }
+        Ok(Self { resumed: (text, end), ..self })
+    }
+
+    /// The text that the client has from before it resumed.
+    pub fn resumed_text(&self) -> &str {
+        &self.resumed.0
+    }
+
+    /// The only chunk of an answer that its resumed tokens complete.
+    pub fn finished_on_arrival(&self) -> Option<Chunk> {
+        self.resumed
+            .1
+            .map(|reason| Chunk { finish: Some(self.summary(reason)), ..Chunk::default() })
+    }
+
+    /// A new worker scores the prompt from its start.
+    pub fn begin_attempt(&mut self) {
+        self.prompt_logprobs.clear();
     }
 
     /// The request, with every token that has been generated so far.
@@ -55,7 +94,7 @@ impl Answer {
     /// Adds a worker's output to `chunk`. Tokens after the one that ends the answer are dropped.
     pub fn extend(&mut self, output: v1::LinkOutput, chunk: &mut Chunk) -> Result<(), Error> {
         if let Some(start) = output.start {
-            self.cached_tokens = start.cached_tokens.min(self.request.prompt_len);
+            self.cached_tokens.get_or_insert(start.cached_tokens.min(self.request.prompt_len));
         }
         self.score_prompt(output.prompt_logprobs)?;
         for token in output.tokens {
@@ -98,21 +137,26 @@ impl Answer {
             chunk.logprobs.push(self.presentation.describe(token.id, score, alternatives));
         }
         chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        // The prompt's scores are complete, so a later attempt need not repeat them.
+        self.request.prompt_logprobs = false;
         chunk.tokens.push(token.id);
-        self.request.tokens.push(token.id);
+        Ok(self.append(token.id, &mut chunk.text))
+    }
 
+    fn append(&mut self, token: TokenId, text: &mut String) -> Option<FinishReason> {
+        self.request.tokens.push(token);
         let finish = self.request.finish_reason(self.max_model_len);
         let is_stop_token = finish == Some(TokenFinish::Stop);
         if !is_stop_token || self.presentation.show_stop_token {
-            self.presentation.detokenizer.push(token.id, &mut self.piece);
+            self.presentation.detokenizer.push(token, &mut self.piece);
         }
-        if self.release_piece(&mut chunk.text) {
-            return Ok(Some(FinishReason::Stop));
+        if self.release_piece(text) {
+            return Some(FinishReason::Stop);
         }
         if finish.is_some() {
-            self.presentation.stop_strings.finish(&mut chunk.text);
+            self.presentation.stop_strings.finish(text);
         }
-        Ok(finish.map(|_| if is_stop_token { FinishReason::Stop } else { FinishReason::Length }))
+        finish.map(|_| if is_stop_token { FinishReason::Stop } else { FinishReason::Length })
     }
 
     /// Moves new text to `text`, less what may begin a stop string. True if it completed one.
@@ -129,12 +173,16 @@ impl Answer {
 
     fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) {
         chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        chunk.finish = Some(self.summary(reason));
+    }
+
+    fn summary(&self, reason: FinishReason) -> Finish {
         let usage = Usage {
             prompt_tokens: self.request.prompt_len,
-            cached_tokens: self.cached_tokens,
+            cached_tokens: self.cached_tokens.unwrap_or(0),
             completion_tokens: self.request.output().len() as u32,
         };
-        chunk.finish = Some(Finish { reason, usage });
+        Finish { reason, usage }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Why a request was refused or broke off.
 
 use baton_core::InvalidRequest;
+use baton_router::{CRASHES_MAX, QUARANTINE_TIME};
 use tonic::{Code, Status};
 
 /// Its message is for the client, and names the cause and the remedy.
@@ -20,6 +21,20 @@ pub enum Error {
     NoWorker,
     #[error("the worker was lost ({0}); send the request again")]
     WorkerLost(String),
+    #[error(
+        "no worker has the version of the model that the request is tied to; try again shortly, \
+         or start afresh if the model has been updated"
+    )]
+    VersionGone,
+    #[error(
+        "this prompt was on {CRASHES_MAX} workers in a row when they crashed, and is refused for \
+         {QUARANTINE_TIME:?}; the workers' logs may say why"
+    )]
+    Poisonous,
+    #[error("the request's deadline has passed; allow more time or ask for fewer tokens")]
+    DeadlineExceeded,
+    #[error("an operator cancelled the request")]
+    Cancelled,
     #[error("internal error: {0}")]
     Internal(String),
 }
@@ -34,6 +49,8 @@ pub enum ErrorKind {
     ResourceExhausted,
     /// No worker can serve it now; the same request may succeed later.
     Unavailable,
+    DeadlineExceeded,
+    Cancelled,
     Internal,
 }
 
@@ -48,8 +65,10 @@ impl Error {
             Self::Invalid { .. } => ErrorKind::InvalidArgument,
             Self::UnknownModel { .. } | Self::UnknownWorker { .. } => ErrorKind::NotFound,
             Self::Overloaded(_) | Self::SlowConsumer => ErrorKind::ResourceExhausted,
-            Self::NoWorker | Self::WorkerLost(_) => ErrorKind::Unavailable,
-            Self::Internal(_) => ErrorKind::Internal,
+            Self::NoWorker | Self::WorkerLost(_) | Self::VersionGone => ErrorKind::Unavailable,
+            Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
+            Self::Cancelled => ErrorKind::Cancelled,
+            Self::Poisonous | Self::Internal(_) => ErrorKind::Internal,
         }
     }
 
@@ -77,6 +96,7 @@ impl From<Status> for Error {
             Code::InvalidArgument => Self::Invalid { field: None, message },
             Code::ResourceExhausted => Self::Overloaded(message),
             Code::Unavailable => Self::WorkerLost(message),
+            Code::DeadlineExceeded => Self::DeadlineExceeded,
             _ => Self::Internal(message),
         }
     }

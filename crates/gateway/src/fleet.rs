@@ -1,63 +1,182 @@
-//! The workers that a gateway has links to, and the choice among them.
-//! Invariant: a choice does no I/O and reads no clock.
+//! The workers that a gateway has links to, and the models that they add up to.
+//! Invariant: the lock is never held across an await, and a token does not take it.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use baton_proto::v1;
+use baton_router::{
+    AffinityKey, Profile, Quarantine, Report, Router, Worker, WorkerId, WorkerState,
+};
+use tokio::sync::watch;
 use tonic::transport::Channel;
 
 use crate::link::Link;
+use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::{Error, ModelCard};
+
+/// Names of models that are remembered after their last worker has gone.
+const MODEL_NAMES_MAX: usize = 1024;
 
 pub struct Member {
     pub model: Arc<Model>,
     pub link: Link,
     /// For calls beside the link.
     pub channel: Channel,
-    /// The worker reports that its step loop is stuck.
-    pub stalled: bool,
+    pub load: v1::WorkerLoad,
 }
 
-#[derive(Default)]
+/// A worker as this gateway sees it.
+#[derive(Clone, Debug)]
+pub struct WorkerStatus {
+    pub name: String,
+    pub model: ModelCard,
+    pub numerics_class: String,
+    pub state: WorkerState,
+    /// As last reported, from all gateways.
+    pub load: v1::WorkerLoad,
+    /// Of this gateway.
+    pub requests: u32,
+    pub cached_pages: usize,
+}
+
+/// What a request asks of its model.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted<'a> {
+    /// Optional where one model is served.
+    pub name: Option<&'a str>,
+    pub fingerprint: Option<&'a str>,
+    pub tokenizer_fingerprint: Option<&'a str>,
+    pub affinity: Option<AffinityKey>,
+}
+
+pub struct Books {
+    pub router: Router<Member>,
+    pub quarantine: Quarantine,
+    model_names: BTreeSet<String>,
+}
+
 pub struct Fleet {
-    /// By the worker's name.
-    pub members: BTreeMap<String, Member>,
+    books: Mutex<Books>,
+    pub ready: watch::Sender<bool>,
+    pub metrics: Metrics,
+    epoch: Instant,
 }
 
 impl Fleet {
-    pub fn is_ready(&self) -> bool {
-        self.members.values().any(|member| !member.stalled)
+    pub fn new(metrics: Metrics) -> Self {
+        let books = Books {
+            router: Router::new(rand::random()),
+            quarantine: Quarantine::default(),
+            model_names: BTreeSet::new(),
+        };
+        let ready = watch::Sender::new(false);
+        Self { books: Mutex::new(books), ready, metrics, epoch: Instant::now() }
     }
 
-    fn models(&self) -> BTreeMap<&str, &Arc<Model>> {
-        let models = self.members.values().map(|member| &member.model);
-        models.map(|model| (model.card.name.as_str(), model)).collect()
+    /// Destructors take it too, and must not panic in their turn, so poison is ignored.
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Ordered by name.
+    /// The time as the router's policies count it.
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    /// The worker gets requests until the result is dropped.
+    pub fn join(&self, profile: Profile, member: Member) -> Membership<'_> {
+        let mut books = self.books();
+        if books.model_names.len() < MODEL_NAMES_MAX {
+            books.model_names.insert(profile.model.clone());
+        }
+        let id = books.router.add(profile, member);
+        self.publish(&books);
+        Membership { fleet: self, id }
+    }
+
+    fn publish(&self, books: &Books) {
+        self.metrics.workers.set(books.router.workers().count() as i64);
+        let ready = books.router.workers().any(|worker| worker.state() == WorkerState::Ready);
+        self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
+    }
+}
+
+impl Books {
+    /// One for each name, in order: the card of the version that most workers have.
     pub fn cards(&self) -> Vec<ModelCard> {
-        self.models().into_values().map(|model| model.card.clone()).collect()
+        let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
+        for card in self.router.workers().map(|worker| &worker.attached.model.card) {
+            let (workers, least) =
+                versions.entry((&card.name, &card.fingerprint)).or_insert((0, card));
+            *workers += 1;
+            *least = std::cmp::min_by_key(*least, card, |card| card.max_model_len);
+        }
+        let mut versions: Vec<_> = versions.into_values().collect();
+        versions.sort_by_key(|&(workers, card)| (&card.name, std::cmp::Reverse(workers)));
+        versions.dedup_by_key(|(_, card)| &card.name);
+        versions.into_iter().map(|(_, card)| card.clone()).collect()
     }
 
-    /// The model of that name, or the only one.
-    pub fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
+    /// The version of a model to prepare a request for. While a name has several, requests are
+    /// split as the workers are. Its context is the least of its workers', so any can take over.
+    pub fn model(&self, wanted: Wanted<'_>) -> Result<Arc<Model>, Error> {
+        let name = self.model_name(wanted.name)?;
+        let fits = |pin: Option<&str>, value: &str| pin.is_none_or(|pin| pin == value);
+        let suits = |worker: &Worker<Member>| {
+            let card = &worker.attached.model.card;
+            card.name == name
+                && fits(wanted.fingerprint, &card.fingerprint)
+                && fits(wanted.tokenizer_fingerprint, &card.tokenizer_fingerprint)
+        };
+        let key = wanted.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
+        let Some(home) = self.router.home(key, suits) else {
+            let served = self.router.workers().any(|worker| worker.profile().model == name);
+            return Err(if served { Error::VersionGone } else { Error::NoWorker });
+        };
+        let peers = self.router.workers().filter(|worker| {
+            let profile = worker.profile();
+            profile.fingerprint == home.profile().fingerprint
+                && profile.model == name
+                && worker.state() == WorkerState::Ready
+        });
+        let least = peers.min_by_key(|worker| worker.profile().limits.max_model_len);
+        Ok(least.unwrap_or(home).attached.model.clone())
+    }
+
+    fn model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
+        if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
+            return Ok(name);
+        }
+        let names = self.router.workers().map(|worker| worker.profile().model.as_str());
         let unknown = |name, served| Error::UnknownModel { name, served };
-        choose(self.models(), "model", name, unknown).cloned()
+        choose(names.map(|name| (name, name)).collect(), "model", asked, unknown)
     }
 
     /// The worker of that name, or the only one.
     pub fn member(&self, name: Option<&str>) -> Result<&Member, Error> {
-        let members = self.members.iter().map(|(name, member)| (name.as_str(), member)).collect();
-        choose(members, "worker", name, |name, known| Error::UnknownWorker { name, known })
+        let workers = self.router.workers();
+        let members = workers.map(|worker| (worker.profile().name.as_str(), &worker.attached));
+        let unknown = |name, known| Error::UnknownWorker { name, known };
+        choose(members.collect(), "worker", name, unknown)
     }
 
-    /// A link for a request that was prepared for `model`. Its tokens mean nothing to a worker
-    /// with another fingerprint, whatever that one calls its model.
-    pub fn route(&self, model: &ModelCard) -> Result<Link, Error> {
-        let serves = |member: &&Member| !member.stalled && member.model.card == *model;
-        let member = self.members.values().find(serves).ok_or(Error::NoWorker)?;
-        Ok(member.link.clone())
+    /// Ordered by name.
+    pub fn statuses(&self) -> Vec<WorkerStatus> {
+        let status = |worker: &Worker<Member>| WorkerStatus {
+            name: worker.profile().name.clone(),
+            model: worker.attached.model.card.clone(),
+            numerics_class: worker.profile().numerics_class.clone(),
+            state: worker.state(),
+            load: worker.attached.load,
+            requests: worker.tickets(),
+            cached_pages: worker.cached_pages(),
+        };
+        let mut statuses: Vec<_> = self.router.workers().map(status).collect();
+        statuses.sort_by(|a, b| a.name.cmp(&b.name));
+        statuses
     }
 }
 
@@ -73,5 +192,32 @@ fn choose<T: Copy>(
         Some(name) => choices.get(name).copied().ok_or_else(|| unknown(name.into(), names())),
         None if choices.len() == 1 => Ok(first),
         None => Err(Error::invalid(field, format!("{field} is missing; use one of {:?}", names()))),
+    }
+}
+
+/// Takes a worker out of the fleet, also when the future that uses it is dropped.
+pub struct Membership<'a> {
+    fleet: &'a Fleet,
+    id: WorkerId,
+}
+
+impl Membership<'_> {
+    pub fn report(&self, report: Report, load: v1::WorkerLoad) {
+        let mut books = self.fleet.books();
+        let changed = books.router.get(self.id).is_some_and(|was| was.state() != report.state);
+        if let Some(member) = books.router.report(self.id, report) {
+            member.load = load;
+        }
+        if changed {
+            self.fleet.publish(&books);
+        }
+    }
+}
+
+impl Drop for Membership<'_> {
+    fn drop(&mut self) {
+        let mut books = self.fleet.books();
+        books.router.remove(self.id);
+        self.fleet.publish(&books);
     }
 }

@@ -6,17 +6,24 @@ use std::time::{Duration, Instant};
 use baton_core::TokenId;
 use baton_proto::v1;
 use baton_proto::v1::debug_client::DebugClient;
+use baton_router::{AffinityKey, Retries};
 use futures::Stream;
 use prometheus_client::registry::Registry;
-use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
 use tonic::transport::Channel;
 
-use crate::fleet::{Fleet, Member};
+use crate::courier::Courier;
+use crate::dial::Dialer;
+use crate::fleet::{Fleet, Wanted};
+use crate::link::{self, Peer};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::prepare::{prepare, request_id};
+use crate::roster::{Entry, Roster};
+use crate::text::Texts;
 use crate::{
-    Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, Tokenized, link,
+    Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus,
+    Tokenized, WorkerStatus,
 };
 
 /// A worker describes itself without waiting for a step.
@@ -25,42 +32,31 @@ const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Clones share one set of workers.
 #[derive(Clone)]
 pub struct Gateway {
-    fleet: watch::Sender<Fleet>,
-    metrics: Arc<Metrics>,
+    fleet: Arc<Fleet>,
+    texts: Arc<Texts>,
+    dialer: Arc<Dialer>,
+    roster: Arc<Roster>,
 }
 
 impl Gateway {
     /// A gateway that refuses every request until it has a worker.
     pub fn new(registry: &mut Registry) -> Self {
-        Self { fleet: watch::Sender::default(), metrics: Arc::new(Metrics::register(registry)) }
+        let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
+        let texts = Arc::new(Texts::new());
+        let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone()));
+        Self { fleet, texts, dialer, roster: Arc::default() }
     }
 
-    /// Links to the worker at `channel` and sends it requests for as long as the future runs; the
-    /// output says why that ended. The worker's requests then fail. `name` must not be in use.
+    /// Links to a worker in this process and sends it requests for as long as the future runs; the
+    /// output says why that ended. `name` must not be in use.
     pub async fn use_worker(&self, name: &str, channel: Channel) -> LinkError {
-        let (model, link, pump) = match link::open(channel.clone(), &self.metrics).await {
-            Ok(opened) => opened,
-            Err(error) => return error,
-        };
-        let ModelCard { name: served, max_model_len, .. } = &model.card;
-        tracing::info!(worker = name, model = served, max_model_len, "ready");
-        let member = Member { model: Arc::new(model), link, channel, stalled: false };
-        self.change_fleet(|fleet| drop(fleet.members.insert(name.to_owned(), member)));
-        let _membership = Membership { gateway: self, name };
-
-        pump.run(|stalled| {
-            self.change_fleet(|fleet| {
-                fleet.members.entry(name.to_owned()).and_modify(|member| member.stalled = stalled);
-            });
-        })
-        .await
+        link::run(Peer { name, channel, is_remote: false }, &self.fleet, &self.texts).await
     }
 
-    fn change_fleet(&self, change: impl FnOnce(&mut Fleet)) {
-        self.fleet.send_modify(|fleet| {
-            change(fleet);
-            self.metrics.workers.set(fleet.members.len() as i64);
-        });
+    /// Gives the whole list of the cluster's workers, each as the `host:port` that is also its name.
+    /// Those on it are dialled until they answer. One that has left it is kept while its link lives.
+    pub fn set_workers(&self, addresses: impl IntoIterator<Item = String>) {
+        self.dialer.set_workers(addresses.into_iter().collect());
     }
 
     /// Starts a request. It resolves once a worker has queued it, so every refusal is known before
@@ -69,24 +65,41 @@ impl Gateway {
         self.start(request).await.inspect_err(|error| {
             tracing::debug!(error = error.to_string(), "request refused");
             if matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable) {
-                self.metrics.rejections.inc();
+                self.fleet.metrics.rejections.inc();
             }
         })
     }
 
     async fn start(&self, mut request: GenerateRequest) -> Result<Generation, Error> {
-        let first_token = (Instant::now(), self.metrics.time_to_first_token.clone());
+        let arrived = Instant::now();
         let request_id = request_id(request.request_id.take())?;
-        let model = self.model(request.model.as_deref())?;
+        let affinity = request.affinity_key.as_deref().map(AffinityKey::new);
+        let model = self.fleet.books().model(Wanted {
+            name: request.model.as_deref(),
+            fingerprint: request.fingerprint.as_deref(),
+            tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
+            affinity,
+        })?;
+        let deadline = request.deadline;
         let answer = prepare(&model, request).await?;
-        let link = self.fleet.borrow().route(&model.card)?;
-        let attempt = link.submit(answer.request().clone()).await?;
-        Ok(Generation::new(request_id, model, answer, attempt, first_token))
+
+        let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
+        let entry = Arc::new(Entry::new(request_id, arrived, name, prompt_tokens));
+        let courier = Courier {
+            fleet: self.fleet.clone(),
+            model,
+            affinity,
+            deadline,
+            in_cluster: self.dialer.is_in_use(),
+            retries: Retries::default(),
+            numerics_class: None,
+        };
+        Generation::start(courier, answer, entry.clone(), self.roster.enrol(entry)).await
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
     pub async fn tokenize(&self, model: Option<&str>, prompt: Prompt) -> Result<Tokenized, Error> {
-        let model = self.model(model)?;
+        let model = self.model(model, None)?;
         Ok(Tokenized {
             tokens: model.encode(prompt).await?,
             max_model_len: model.card.max_model_len,
@@ -99,32 +112,51 @@ impl Gateway {
         model: Option<&str>,
         tokens: Vec<TokenId>,
     ) -> Result<String, Error> {
-        self.model(model)?.decode(tokens).await
+        self.model(model, None)?.decode(tokens).await
     }
 
-    fn model(&self, name: Option<&str>) -> Result<Arc<Model>, Error> {
-        self.fleet.borrow().model(name)
+    /// The model of that name, or the only one, in a version that has that tokenizer.
+    pub(crate) fn model(
+        &self,
+        name: Option<&str>,
+        tokenizer_fingerprint: Option<&str>,
+    ) -> Result<Arc<Model>, Error> {
+        self.fleet.books().model(Wanted { name, tokenizer_fingerprint, ..Wanted::default() })
     }
 
     /// Ordered by name.
     pub fn models(&self) -> Vec<ModelCard> {
-        self.fleet.borrow().cards()
+        self.fleet.books().cards()
     }
 
     /// Whether a request would be served.
     pub fn is_ready(&self) -> bool {
-        self.fleet.borrow().is_ready()
+        *self.fleet.ready.borrow()
     }
 
-    /// [`Gateway::is_ready`] now, and again whenever it may have changed.
+    /// [`Gateway::is_ready`] now, and again whenever it has changed.
     pub fn readiness(&self) -> impl Stream<Item = bool> + Send + use<> {
-        futures::stream::unfold((self.fleet.subscribe(), true), |(mut fleet, first)| async move {
-            if !first {
-                fleet.changed().await.ok()?;
-            }
-            let ready = fleet.borrow_and_update().is_ready();
-            Some((ready, (fleet, false)))
-        })
+        WatchStream::new(self.fleet.ready.subscribe())
+    }
+
+    /// The workers that have a link, ordered by name.
+    pub fn workers(&self) -> Vec<WorkerStatus> {
+        self.fleet.books().statuses()
+    }
+
+    /// The unfinished requests, oldest first.
+    pub fn requests(&self) -> Vec<RequestStatus> {
+        self.roster.statuses()
+    }
+
+    /// Ends every request with that id with [`Error::Cancelled`], and says how many there were.
+    pub fn cancel(&self, request_id: &str) -> usize {
+        self.roster.cancel(request_id)
+    }
+
+    /// For calls to the worker of that name, or to the only one.
+    pub fn worker_channel(&self, name: Option<&str>) -> Result<Channel, Error> {
+        Ok(self.fleet.books().member(name)?.channel.clone())
     }
 
     /// Asks the worker of that name, or the only one, what it is doing.
@@ -132,21 +164,9 @@ impl Gateway {
         &self,
         name: Option<&str>,
     ) -> Result<v1::DescribeWorkerResponse, Error> {
-        let mut client = DebugClient::new(self.fleet.borrow().member(name)?.channel.clone());
+        let mut client = DebugClient::new(self.worker_channel(name)?);
         let call = client.describe_worker(v1::DescribeWorkerRequest::default());
         let silent = |_| Error::WorkerLost(format!("it gave no answer in {DESCRIBE_TIMEOUT:?}"));
         Ok(tokio::time::timeout(DESCRIBE_TIMEOUT, call).await.map_err(silent)??.into_inner())
-    }
-}
-
-/// Takes a worker out of the fleet, also when the future that uses it is dropped.
-struct Membership<'a> {
-    gateway: &'a Gateway,
-    name: &'a str,
-}
-
-impl Drop for Membership<'_> {
-    fn drop(&mut self) {
-        self.gateway.change_fleet(|fleet| drop(fleet.members.remove(self.name)));
     }
 }

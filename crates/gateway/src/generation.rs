@@ -1,54 +1,80 @@
 //! A running request, as a front reads it.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
 
 use baton_core::TokenId;
-use futures::{Stream, TryStreamExt};
-use prometheus_client::metrics::histogram::Histogram;
+use futures::future::BoxFuture;
+use futures::{FutureExt, Stream, TryStreamExt};
 
 use crate::answer::Answer;
-use crate::link::Attempt;
+use crate::courier::{Courier, Placed};
+use crate::fleet::Fleet;
+use crate::link::Event;
 use crate::model::Model;
+use crate::roster::{Enrolment, Entry};
 use crate::{Chunk, Error, ModelCard};
 
 /// The chunks of one answer. The stream ends after one chunk with a `finish`, or after one error.
 /// Tokens that arrived since the last poll come as one chunk. Dropping it cancels the request.
 ///
-/// Text is made by whoever polls, so streams share neither a task nor a lock.
+/// Text is made by whoever polls, so streams share neither a task nor a lock. The same poll moves
+/// the request when its worker is lost or drains, which its reader sees only as a pause.
 pub struct Generation {
-    request_id: String,
+    fleet: Arc<Fleet>,
     model: Arc<Model>,
     answer: Answer,
     state: State,
-    /// When the request arrived, and where to record the wait for its first token.
-    first_token: Option<(Instant, Histogram)>,
+    entry: Arc<Entry>,
+    /// Until the stream ends.
+    enrolment: Option<Enrolment>,
+    has_spoken: bool,
 }
 
 enum State {
-    Running(Attempt),
-    /// The error follows the chunk that was under way.
-    Failed(Error),
+    Running(Box<Run>),
+    Moving(BoxFuture<'static, Result<Moved, Error>>),
+    /// The last item, which follows the chunk that was under way.
+    Closing(Result<Chunk, Error>),
     Ended,
 }
 
+struct Run {
+    courier: Courier,
+    placed: Placed,
+}
+
+struct Moved {
+    run: Box<Run>,
+    /// False if it stays on its draining worker for want of a successor.
+    has_new_worker: bool,
+}
+
 impl Generation {
-    pub(crate) fn new(
-        request_id: String,
-        model: Arc<Model>,
+    /// Resolves once a worker has accepted the request.
+    pub(crate) async fn start(
+        mut courier: Courier,
         answer: Answer,
-        attempt: Attempt,
-        first_token: (Instant, Histogram),
-    ) -> Self {
-        let (state, first_token) = (State::Running(attempt), Some(first_token));
-        Self { request_id, model, answer, state, first_token }
+        entry: Arc<Entry>,
+        enrolment: Enrolment,
+    ) -> Result<Self, Error> {
+        let (fleet, model) = (courier.fleet.clone(), courier.model.clone());
+        let state = match answer.finished_on_arrival() {
+            Some(chunk) => State::Closing(Ok(chunk)),
+            None => {
+                let placed = courier.start(answer.request()).await?;
+                entry.moved_to(placed.worker());
+                State::Running(Box::new(Run { courier, placed }))
+            }
+        };
+        let enrolment = Some(enrolment);
+        Ok(Self { fleet, model, answer, state, entry, enrolment, has_spoken: false })
     }
 
     pub fn request_id(&self) -> &str {
-        &self.request_id
+        &self.entry.request_id
     }
 
     pub fn model(&self) -> &ModelCard {
@@ -65,6 +91,11 @@ impl Generation {
         &request.tokens[..request.prompt_len as usize]
     }
 
+    /// The text of `resume_token_ids` that the client already has, and that no chunk repeats.
+    pub fn resumed_text(&self) -> &str {
+        self.answer.resumed_text()
+    }
+
     /// The rest of the answer as one chunk, which has a `finish`.
     pub async fn collect_all(mut self) -> Result<Chunk, Error> {
         let mut whole = Chunk::default();
@@ -74,22 +105,85 @@ impl Generation {
         Ok(whole)
     }
 
-    /// Takes in all that the worker has sent. Leaving `Running` drops the attempt, which cancels
-    /// it on the worker if it has not ended there.
-    fn poll_chunk(&mut self, context: &mut Context<'_>) -> Chunk {
-        let mut chunk = Chunk::default();
-        while let State::Running(attempt) = &mut self.state {
-            let Poll::Ready(output) = attempt.poll_output(context) else { break };
-            let request_id = self.request_id.as_str();
-            if let Err(error) = output.and_then(|output| self.answer.extend(output, &mut chunk)) {
-                tracing::warn!(request_id, %error, "request failed");
-                self.state = State::Failed(error);
-            } else if let Some(finish) = &chunk.finish {
-                tracing::debug!(request_id, ?finish, "request finished");
-                self.state = State::Ended;
+    /// Takes in all that has happened; ready once no more will. Leaving `Running` for good drops the
+    /// attempt, which cancels it on the worker and closes the only way for its outputs to get here.
+    fn advance(&mut self, context: &mut Context<'_>, chunk: &mut Chunk) -> Poll<()> {
+        loop {
+            match &mut self.state {
+                State::Closing(_) | State::Ended => return Poll::Ready(()),
+                _ if self.entry.poll_cancelled(context).is_ready() => self.fail(Error::Cancelled),
+                State::Running(run) => match ready!(run.placed.poll_event(context)) {
+                    Event::Output(output) => match self.answer.extend(output, chunk) {
+                        Ok(()) if chunk.finish.is_some() => self.state = State::Ended,
+                        Ok(()) => {}
+                        Err(error) => self.recover(error),
+                    },
+                    Event::Draining => self.hand_over(),
+                    Event::Failed(error) => self.recover(error),
+                },
+                State::Moving(moving) => match ready!(moving.poll_unpin(context)) {
+                    Ok(moved) => self.settle(moved),
+                    Err(error) => self.fail(error),
+                },
             }
         }
-        chunk
+    }
+
+    fn take_run(&mut self) -> Box<Run> {
+        let State::Running(run) = mem::replace(&mut self.state, State::Ended) else {
+            unreachable!("only a running request has events")
+        };
+        run
+    }
+
+    fn recover(&mut self, error: Error) {
+        if !matches!(error, Error::WorkerLost(_)) {
+            return self.fail(error);
+        }
+        let (Run { mut courier, placed }, request) =
+            (*self.take_run(), self.answer.request().clone());
+        let loss = (placed.lose(), error);
+        self.state = State::Moving(Box::pin(async move {
+            let placed = courier.resume(&request, loss).await?;
+            Ok(Moved { run: Box::new(Run { courier, placed }), has_new_worker: true })
+        }));
+    }
+
+    /// The old attempt runs on, unread, until another worker has accepted the request.
+    fn hand_over(&mut self) {
+        let (mut run, request) = (self.take_run(), self.answer.request().clone());
+        self.state = State::Moving(Box::pin(async move {
+            let successor = run.courier.hand_over(&request).await;
+            let has_new_worker = successor.map(|placed| run.placed = placed).is_some();
+            Ok(Moved { run, has_new_worker })
+        }));
+    }
+
+    fn settle(&mut self, Moved { run, has_new_worker }: Moved) {
+        if has_new_worker {
+            let (request_id, worker) = (self.request_id(), run.placed.worker());
+            tracing::info!(request_id, worker, "request moved");
+            self.answer.begin_attempt();
+            self.entry.moved_to(worker);
+            self.fleet.metrics.failovers.inc();
+        }
+        self.state = State::Running(run);
+    }
+
+    fn fail(&mut self, error: Error) {
+        tracing::warn!(request_id = self.request_id(), %error, "request failed");
+        self.state = State::Closing(Err(error));
+    }
+
+    fn record(&mut self, chunk: &Chunk) {
+        self.entry.set_completion_tokens(self.answer.request().output().len());
+        if !mem::replace(&mut self.has_spoken, true) {
+            let waited = self.entry.arrived.elapsed();
+            self.fleet.metrics.time_to_first_token.observe(waited.as_secs_f64());
+        }
+        if let Some(finish) = &chunk.finish {
+            tracing::debug!(request_id = self.request_id(), ?finish, "request finished");
+        }
     }
 }
 
@@ -97,28 +191,25 @@ impl Stream for Generation {
     type Item = Result<Chunk, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let chunk = self.poll_chunk(context);
+        let mut chunk = Chunk::default();
+        let over = self.advance(context, &mut chunk);
+        if over.is_ready() {
+            self.enrolment = None;
+        }
         if !chunk.tokens.is_empty() || chunk.finish.is_some() {
-            if let Some((arrived, histogram)) = self.first_token.take() {
-                histogram.observe(arrived.elapsed().as_secs_f64());
-            }
+            self.record(&chunk);
             return Poll::Ready(Some(Ok(chunk)));
         }
-        match &self.state {
-            State::Running(_) => Poll::Pending,
-            State::Failed(error) => {
-                let error = error.clone();
-                self.state = State::Ended;
-                Poll::Ready(Some(Err(error)))
-            }
-            State::Ended => Poll::Ready(None),
-        }
+        over.map(|()| match mem::replace(&mut self.state, State::Ended) {
+            State::Closing(last) => Some(last),
+            _ => None,
+        })
     }
 }
 
 impl fmt::Debug for Generation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Generation");
-        fields.field("request_id", &self.request_id).finish_non_exhaustive()
+        fields.field("request_id", &self.request_id()).finish_non_exhaustive()
     }
 }

@@ -3,6 +3,8 @@
 //! worker.
 
 mod answer;
+mod courier;
+mod dial;
 mod error;
 mod fleet;
 mod gateway;
@@ -13,13 +15,17 @@ mod model;
 mod output;
 mod prepare;
 mod request;
+mod roster;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod text;
 pub mod transport;
 
+pub use baton_router::WorkerState;
 pub use error::{Error, ErrorKind};
+pub use fleet::WorkerStatus;
 pub use gateway::Gateway;
 pub use generation::Generation;
 pub use link::LinkError;
@@ -28,3 +34,4 @@ pub use output::{
 };
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
+pub use roster::RequestStatus;

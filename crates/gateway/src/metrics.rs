@@ -11,6 +11,7 @@ use prometheus_client::registry::{Registry, Unit};
 pub struct Metrics {
     pub workers: Gauge,
     pub rejections: Counter,
+    pub failovers: Counter,
     pub queue_time: Histogram,
     pub time_to_first_token: Histogram,
     pub time_between_tokens: Histogram,
@@ -26,6 +27,10 @@ impl Metrics {
         let help = "Requests refused for a full queue or for want of a worker";
         registry.register("baton_rejections", help, rejections.clone());
 
+        let failovers = Counter::default();
+        let help = "Requests that moved from a lost or draining worker to another";
+        registry.register("baton_failovers", help, failovers.clone());
+
         let mut seconds = |name: &str, help: &str| {
             // From half a millisecond to over four minutes.
             let histogram = Histogram::new(exponential_buckets(0.0005, 2.0, 20));
@@ -35,6 +40,7 @@ impl Metrics {
         Self {
             workers,
             rejections,
+            failovers,
             queue_time: seconds("baton_queue_time", "From reaching a worker to the first step"),
             time_to_first_token: seconds(
                 "baton_time_to_first_token",

@@ -1,16 +1,14 @@
 //! A served model as the gateway knows it, and the text work that needs its tokenizer.
 
-use std::collections::HashMap;
-use std::num::NonZero;
 use std::sync::Arc;
-use std::thread::available_parallelism;
 use std::time::SystemTime;
 
 use baton_core::{RequestLimits, TokenId};
 use baton_proto::v1;
-use baton_text::{Chat, LoadError, Tokenizer};
+use baton_text::{Chat, Tokenizer};
 use tokio::sync::Semaphore;
 
+use crate::text::Text;
 use crate::{Error, ModelCard, Prompt};
 
 /// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
@@ -22,30 +20,28 @@ pub struct Model {
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: Vec<TokenId>,
     pub defaults: v1::LinkSamplingDefaults,
-    /// One permit a core: more jobs at once would only take memory and finish later.
     text_jobs: Arc<Semaphore>,
 }
 
 impl Model {
-    /// Parses the tokenizer, which can take a second.
-    pub fn new(hello: v1::LinkHello, files: &HashMap<String, Vec<u8>>) -> Result<Self, LoadError> {
-        let tokenizer = Tokenizer::from_files(|name| files.get(name).map(Vec::as_slice))?;
+    pub fn new(hello: v1::LinkHello, text: Text) -> Self {
+        let Text { tokenizer, tokenizer_fingerprint, jobs } = text;
         // Fine-tunes often name their end-of-turn token in the tokenizer's settings alone.
         let mut eos_tokens = hello.stop_token_ids;
         eos_tokens.extend(tokenizer.eos_token().filter(|&id| id < hello.vocab_size));
-        let cores = available_parallelism().map_or(1, NonZero::get);
-        Ok(Self {
+        Self {
             card: ModelCard {
                 name: hello.model,
                 fingerprint: hello.fingerprint,
+                tokenizer_fingerprint,
                 max_model_len: hello.max_model_len,
                 vocab_size: hello.vocab_size,
             },
-            tokenizer: Arc::new(tokenizer),
+            tokenizer,
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
-            text_jobs: Arc::new(Semaphore::new(cores)),
-        })
+            text_jobs: jobs,
+        }
     }
 
     pub fn limits(&self) -> RequestLimits {

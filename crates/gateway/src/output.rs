@@ -8,6 +8,8 @@ pub struct ModelCard {
     pub name: String,
     /// Identifies the weights, the configuration and the tokenizer.
     pub fingerprint: String,
+    /// The BLAKE3 hash of `tokenizer.json`, in hexadecimal. Stored sessions contain it.
+    pub tokenizer_fingerprint: String,
     /// The most tokens that a prompt and its answer may have together.
     pub max_model_len: u32,
     pub vocab_size: u32,

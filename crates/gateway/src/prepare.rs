@@ -11,7 +11,7 @@ use crate::{Error, GenerateRequest, Prompt, Sampling};
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
 /// Scopes the prefix cache for requests that have no API key.
-const DEFAULT_TENANT: &str = "default";
+pub const DEFAULT_TENANT: &str = "default";
 /// Drawn seeds have this many bits, so that they survive a JSON parser that reads doubles.
 const DRAWN_SEED_BITS: u32 = 53;
 
@@ -32,7 +32,7 @@ pub fn request_id(asked: Option<String>) -> Result<String, Error> {
     Ok(id)
 }
 
-/// An answer that has no tokens yet, to a request that every worker of `model` will find valid.
+/// An answer that has only its resumed tokens, to a request that every worker of `model` will find valid.
 pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Error> {
     let stop_strings = StopStrings::new(&asked.stop, asked.include_stop_str_in_output)
         .map_err(|error| Error::invalid("stop", error))?;
@@ -42,7 +42,8 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
     let eos_tokens = if asked.ignore_eos { &[][..] } else { &model.eos_tokens };
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
     let alternatives = asked.logprobs.max(asked.prompt_logprobs);
-    let request = Request {
+    let has_seed = asked.sampling.seed.is_some();
+    let mut request = Request {
         max_tokens: asked.max_tokens,
         min_tokens: asked.min_tokens,
         stop_tokens: union(asked.stop_token_ids, eos_tokens),
@@ -52,12 +53,20 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
         prompt_logprobs: asked.prompt_logprobs.is_some(),
         ..Request::new(prompt)
     };
+    let resumes = !asked.resume_token_ids.is_empty();
+    if resumes && !has_seed && request.sampling.temperature > 0.0 {
+        let message = "resume_token_ids needs the seed from the broken stream's first response";
+        return Err(Error::invalid("seed", message));
+    }
+    request.tokens.extend(asked.resume_token_ids);
     request.validate(model.limits()).map_err(|mut invalid| {
         if invalid.field == "logprobs" && asked.logprobs != alternatives {
             invalid.field = "prompt_logprobs";
         }
         invalid
     })?;
+
+    let resumed = request.tokens.split_off(request.prompt_len as usize);
 
     // A completion continues its prompt's text, while a chat answer starts a text of its own.
     let context = if is_chat { &[][..] } else { &request.tokens };
@@ -69,7 +78,7 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
         logprobs: asked.logprobs,
         prompt_logprobs: asked.prompt_logprobs,
     };
-    Ok(Answer::new(request, model.card.max_model_len, presentation))
+    Answer::new(request, model.card.max_model_len, presentation).resumed(&resumed)
 }
 
 fn union(mut tokens: Vec<TokenId>, more: &[TokenId]) -> Vec<TokenId> {

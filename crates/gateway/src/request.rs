@@ -1,5 +1,7 @@
 //! What a front asks of the gateway.
 
+use std::time::Instant;
+
 use baton_core::TokenId;
 use baton_text::Chat;
 
@@ -32,6 +34,15 @@ pub struct GenerateRequest {
     pub priority: i32,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: String,
+    /// Requests with the same key go to the same worker while it has room.
+    pub affinity_key: Option<String>,
+    /// Only a version of the model with this fingerprint will do.
+    pub fingerprint: Option<String>,
+    /// Only a version of the model with this tokenizer will do.
+    pub tokenizer_fingerprint: Option<String>,
+    /// The start of the answer, which the client has from a stream that broke.
+    pub resume_token_ids: Vec<TokenId>,
+    pub deadline: Option<Instant>,
 }
 
 impl GenerateRequest {
@@ -53,6 +64,11 @@ impl GenerateRequest {
             prompt_logprobs: None,
             priority: 0,
             cache_salt: String::new(),
+            affinity_key: None,
+            fingerprint: None,
+            tokenizer_fingerprint: None,
+            resume_token_ids: Vec::new(),
+            deadline: None,
         }
     }
 }

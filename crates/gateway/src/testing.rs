@@ -3,14 +3,15 @@
 //! The worker's model has one token for each byte, whose id is that byte, and [`EOS`].
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_core::{FinishReason, Request, TokenId};
+use baton_core::{FinishReason, QUEUED_TOKENS_DEFAULT, Request, TokenId};
 use baton_proto::link::{End, PROTOCOL_VERSION};
 use baton_proto::v1::worker_server::{Worker, WorkerServer};
 use baton_proto::v1::{self, gateway_frame, worker_frame};
-use futures::{FutureExt, StreamExt};
+use futures::FutureExt;
 use prometheus_client::registry::Registry;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
@@ -40,6 +41,16 @@ pub fn soon<T>(future: impl Future<Output = T>) -> impl Future<Output = T> {
     tokio::time::timeout(PATIENCE, future).map(|outcome| outcome.expect("waited in vain"))
 }
 
+/// Waits for a state that a correct gateway is sure to reach.
+pub async fn until(holds: impl Fn() -> bool) {
+    soon(async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    })
+    .await;
+}
+
 pub fn tokens(text: &str) -> Vec<TokenId> {
     text.bytes().map(TokenId::from).collect()
 }
@@ -56,6 +67,8 @@ pub struct ScriptedWorker {
     outgoing: Frames,
     /// Ends when the gateway has given the worker up.
     pub link: JoinHandle<LinkError>,
+    /// Whether the gateway has asked it for the tokenizer.
+    pub files_sent: Arc<AtomicBool>,
 }
 
 impl ScriptedWorker {
@@ -68,16 +81,33 @@ impl ScriptedWorker {
 
     /// Returns once `gateway` is ready.
     pub async fn join(gateway: &Gateway) -> Self {
+        Self::join_as(gateway, "scripted", |_| {}).await
+    }
+
+    /// With a hello as `edit` changes it. Returns once `gateway` has taken or refused the worker.
+    pub async fn join_as(
+        gateway: &Gateway,
+        name: &'static str,
+        edit: impl FnOnce(&mut v1::LinkHello),
+    ) -> Self {
+        let mut hello = hello();
+        edit(&mut hello);
         let (hand_over, ends) = oneshot::channel();
-        let service = WorkerServer::new(Service(Mutex::new(Some(hand_over))));
+        let files_sent = Arc::new(AtomicBool::new(false));
+        let service = WorkerServer::new(Service {
+            hand_over: Mutex::new(Some(hand_over)),
+            fingerprint: hello.fingerprint.clone(),
+            files_sent: files_sent.clone(),
+        });
         let (user, channel) = (gateway.clone(), transport::in_process(Routes::new(service)));
-        let link = tokio::spawn(async move { user.use_worker("scripted", channel).await });
+        let link = tokio::spawn(async move { user.use_worker(name, channel).await });
 
         let (incoming, outgoing) = soon(ends).await.expect("the gateway opens a link");
-        let mut worker = Self { incoming, outgoing, link };
+        let mut worker = Self { incoming, outgoing, link, files_sent };
         assert!(matches!(worker.receive().await, gateway_frame::Kind::Open(_)));
-        worker.send(worker_frame::Kind::Hello(hello())).await;
-        soon(gateway.readiness().any(async |ready| ready)).await;
+        worker.send(worker_frame::Kind::Hello(hello)).await;
+        let is_listed = || gateway.workers().iter().any(|status| status.name == name);
+        until(|| is_listed() || worker.link.is_finished()).await;
         worker
     }
 
@@ -146,6 +176,9 @@ fn hello() -> v1::LinkHello {
         fingerprint: FINGERPRINT.into(),
         max_model_len: MAX_MODEL_LEN,
         vocab_size: EOS + 1,
+        max_num_seqs: 8,
+        max_queued_tokens: QUEUED_TOKENS_DEFAULT,
+        prefix_caching: true,
         stop_token_ids: vec![EOS],
         sampling_defaults: Some(defaults),
         ..Default::default()
@@ -172,7 +205,11 @@ pub fn text_files() -> HashMap<String, Vec<u8>> {
 }
 
 /// Hands the ends of its one link to the [`ScriptedWorker`].
-struct Service(Mutex<Option<oneshot::Sender<LinkEnds>>>);
+struct Service {
+    hand_over: Mutex<Option<oneshot::Sender<LinkEnds>>>,
+    fingerprint: String,
+    files_sent: Arc<AtomicBool>,
+}
 
 #[tonic::async_trait]
 impl Worker for Service {
@@ -183,7 +220,8 @@ impl Worker for Service {
         call: tonic::Request<Streaming<v1::GatewayFrame>>,
     ) -> Result<Response<Self::LinkStream>, Status> {
         let (outgoing, frames) = mpsc::channel(FRAMES_MAX);
-        let hand_over = self.0.lock().expect("not poisoned").take().expect("the first link");
+        let hand_over =
+            self.hand_over.lock().expect("not poisoned").take().expect("the first link");
         hand_over.send((call.into_inner(), outgoing)).expect("the test is waiting");
         Ok(Response::new(frames.into()))
     }
@@ -192,7 +230,8 @@ impl Worker for Service {
         &self,
         _: tonic::Request<v1::GetTextFilesRequest>,
     ) -> Result<Response<v1::GetTextFilesResponse>, Status> {
-        let fingerprint = FINGERPRINT.into();
+        self.files_sent.store(true, Ordering::Relaxed);
+        let fingerprint = self.fingerprint.clone();
         Ok(Response::new(v1::GetTextFilesResponse { files: text_files(), fingerprint }))
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, CacheKey, FinishReason, InvalidRequest, Logprobs, Request,
-    RequestLimits, SampledToken, SamplingParams, TokenId,
+    RequestLimits, SampledToken, SamplingParams, SchedulerConfig, TokenId,
 };
 
 use crate::v1;
@@ -24,6 +24,10 @@ impl v1::GatewayFrame {
     }
 
     pub fn submit(id: u64, request: Request) -> Self {
+        Self::submit_within(id, request, None)
+    }
+
+    pub fn submit_within(id: u64, request: Request, timeout: Option<Duration>) -> Self {
         let submit = v1::LinkRequest {
             id,
             token_ids: request.tokens,
@@ -35,6 +39,7 @@ impl v1::GatewayFrame {
             priority: request.priority,
             cache_key: request.cache_key.0.to_vec(),
             prompt_logprobs: request.prompt_logprobs,
+            timeout_millis: timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
         };
         Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
     }
@@ -47,6 +52,16 @@ impl v1::GatewayFrame {
 impl v1::LinkHello {
     pub fn limits(&self) -> RequestLimits {
         RequestLimits { max_model_len: self.max_model_len, vocab_size: self.vocab_size }
+    }
+
+    /// As far as it bears on routing.
+    pub fn scheduler_config(&self) -> SchedulerConfig {
+        let Self { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = *self;
+        SchedulerConfig {
+            max_queued_tokens: self.max_queued_tokens,
+            prefix_caching: self.prefix_caching,
+            ..SchedulerConfig::new(max_num_seqs, max_num_batched_tokens, max_model_len)
+        }
     }
 }
 

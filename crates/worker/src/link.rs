@@ -31,7 +31,7 @@ pub(crate) fn spawn(worker: Worker, inbound: Streaming<v1::GatewayFrame>) -> Fra
     // The reason for the end has a place even when the queue is full.
     let last_word = outbound.clone().try_reserve_owned().expect("a new channel has room");
     let link = Link {
-        requests: Requests::new(Arc::clone(&worker.step_loop)),
+        requests: Requests::new(worker.clone()),
         events: worker.events.subscribe(),
         worker,
         inbound,
@@ -64,7 +64,10 @@ impl Link {
         self.greet().await?;
         let worker = self.worker.clone();
         let mut ended = std::pin::pin!(worker.ended());
+        let mut draining = std::pin::pin!(worker.draining());
+        let mut drain_announced = false;
         loop {
+            let deadline = self.requests.next_deadline();
             tokio::select! {
                 frame = self.inbound.message() => match frame? {
                     Some(frame) => self.on_frame(frame).await?,
@@ -75,6 +78,11 @@ impl Link {
                     self.on_event(&event).await?;
                 }
                 () = time::sleep_until(self.last_sent + HEARTBEAT_INTERVAL) => {
+                    self.send_update(Vec::new(), PageChanges::default()).await?;
+                }
+                () = sleep_until(deadline) => self.requests.expire(Instant::now()),
+                () = &mut draining, if !drain_announced => {
+                    drain_announced = true;
                     self.send_update(Vec::new(), PageChanges::default()).await?;
                 }
                 reason = &mut ended => return self.on_ended(reason).await,
@@ -160,6 +168,7 @@ impl Link {
             pages_lost: pages.lost,
             busy_millis: status.busy_for.as_millis() as u64,
             stalled: matches!(status.problem, Some(Unavailable::Stalled(_))),
+            draining: self.worker.is_draining(),
         };
         self.send(worker_frame::Kind::Update(update)).await
     }
@@ -172,6 +181,13 @@ impl Link {
         })?;
         self.last_sent = Instant::now();
         Ok(())
+    }
+}
+
+async fn sleep_until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => time::sleep_until(deadline).await,
+        None => std::future::pending().await,
     }
 }
 

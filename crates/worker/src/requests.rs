@@ -1,31 +1,40 @@
 //! The unfinished requests of one link, under the gateway's ids and the step loop's.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
-use baton_core::{Request, RequestId, RequestOutput};
-use baton_engine::{AdmitError, StepLoop, SubmitError};
+use baton_core::{FinishReason, Request, RequestId, RequestOutput};
+use baton_engine::{AdmitError, SubmitError};
 use baton_proto::link::End;
 use baton_proto::v1;
+use tokio::sync::watch;
+use tokio::time;
 use tonic::Status;
+
+use crate::Worker;
 
 struct Unfinished {
     link_id: u64,
     arrived: Instant,
-    cancelled: bool,
+    deadline: Option<time::Instant>,
+    /// How it is to end, once the step loop has been told to cancel it.
+    cancelled: Option<End>,
+    /// Keeps [`Worker::drained`] waiting.
+    _occupant: watch::Receiver<()>,
 }
 
 /// Dropping it cancels them all.
 pub(crate) struct Requests {
-    step_loop: Arc<StepLoop>,
+    worker: Worker,
     unfinished: HashMap<RequestId, Unfinished>,
     ids: HashMap<u64, RequestId>,
+    /// With the gateway's ids.
+    deadlines: BTreeSet<(time::Instant, u64)>,
 }
 
 impl Requests {
-    pub fn new(step_loop: Arc<StepLoop>) -> Self {
-        Self { step_loop, unfinished: HashMap::new(), ids: HashMap::new() }
+    pub fn new(worker: Worker) -> Self {
+        Self { worker, unfinished: HashMap::new(), ids: HashMap::new(), deadlines: BTreeSet::new() }
     }
 
     /// Returns the acceptance or refusal. An error is a breach of the protocol.
@@ -35,11 +44,20 @@ impl Requests {
             let message = format!("request id {link_id} is already in flight on this link");
             return Err(Status::invalid_argument(message));
         }
+        // Before the check, so that a drain which begins in between waits for this request.
+        let _occupant = self.worker.occupancy.subscribe();
+        if self.worker.is_draining() {
+            return Ok(failure(link_id, Status::unavailable("the worker is draining")));
+        }
+        let timeout = request.timeout_millis.map(Duration::from_millis);
+        let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
         let request = Request::try_from(request).map_err(|error| AdmitError::from(error).into());
-        match request.and_then(|request| self.step_loop.submit(request)) {
+        match request.and_then(|request| self.worker.step_loop.submit(request)) {
             Ok(id) => {
                 self.ids.insert(link_id, id);
-                self.unfinished.insert(id, Unfinished { link_id, arrived, cancelled: false });
+                self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
+                let request = Unfinished { link_id, arrived, deadline, cancelled: None, _occupant };
+                self.unfinished.insert(id, request);
                 Ok(v1::LinkOutput { id: link_id, accepted: true, ..Default::default() })
             }
             Err(error) => Ok(failure(link_id, refusal(&error))),
@@ -47,21 +65,36 @@ impl Requests {
     }
 
     pub fn cancel(&mut self, link_id: u64) {
+        self.end_early(link_id, Ok(FinishReason::Cancelled));
+    }
+
+    pub fn next_deadline(&self) -> Option<time::Instant> {
+        self.deadlines.first().map(|&(deadline, _)| deadline)
+    }
+
+    /// Cancels the requests whose deadlines have passed.
+    pub fn expire(&mut self, now: time::Instant) {
+        while self.next_deadline().is_some_and(|deadline| deadline <= now)
+            && let Some((_, link_id)) = self.deadlines.pop_first()
+        {
+            self.end_early(link_id, Err(Status::deadline_exceeded("the deadline has passed")));
+        }
+    }
+
+    fn end_early(&mut self, link_id: u64, end: End) {
         if let Some(&id) = self.ids.get(&link_id)
             && let Some(request) = self.unfinished.get_mut(&id)
-            && !std::mem::replace(&mut request.cancelled, true)
+            && request.cancelled.is_none()
         {
-            self.step_loop.cancel(id);
+            request.cancelled = Some(end);
+            self.worker.step_loop.cancel(id);
         }
     }
 
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
         let &Unfinished { link_id, arrived, .. } = self.unfinished.get(&output.id)?;
-        if output.finish.is_some() {
-            self.unfinished.remove(&output.id);
-            self.ids.remove(&link_id);
-        }
+        let end = output.finish.map(|reason| self.retire(output.id, reason).into());
         let start = output.cached_tokens.map(|cached_tokens| v1::LinkStart {
             cached_tokens,
             queue_micros: began.duration_since(arrived).as_micros() as u64,
@@ -71,9 +104,18 @@ impl Requests {
             start,
             prompt_logprobs: output.prompt_logprobs.iter().cloned().map(Into::into).collect(),
             tokens: output.tokens.iter().cloned().map(Into::into).collect(),
-            end: output.finish.map(|reason| End::Ok(reason).into()),
+            end,
             accepted: false,
         })
+    }
+
+    fn retire(&mut self, id: RequestId, reason: FinishReason) -> End {
+        let request = self.unfinished.remove(&id).expect("it was just found");
+        self.ids.remove(&request.link_id);
+        if let Some(deadline) = request.deadline {
+            self.deadlines.remove(&(deadline, request.link_id));
+        }
+        request.cancelled.filter(|_| reason == FinishReason::Cancelled).unwrap_or(Ok(reason))
     }
 
     /// The last output of each request, for when the step loop has ended.
@@ -85,7 +127,7 @@ impl Requests {
 
 impl Drop for Requests {
     fn drop(&mut self) {
-        self.unfinished.keys().for_each(|&id| self.step_loop.cancel(id));
+        self.unfinished.keys().for_each(|&id| self.worker.step_loop.cancel(id));
     }
 }
 

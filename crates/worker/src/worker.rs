@@ -39,6 +39,9 @@ pub struct Worker {
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
+    draining: watch::Sender<bool>,
+    /// Each unfinished request holds a receiver, and nothing is ever sent.
+    pub(crate) occupancy: watch::Sender<()>,
 }
 
 impl Worker {
@@ -61,7 +64,8 @@ impl Worker {
         };
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
         registry.register_collector(Box::new(Metrics(Arc::downgrade(&step_loop))));
-        Ok(Self { card: Arc::new(card), step_loop, events, ended })
+        let (draining, occupancy) = (watch::Sender::new(false), watch::Sender::new(()));
+        Ok(Self { card: Arc::new(card), step_loop, events, ended, draining, occupancy })
     }
 
     pub fn link_service(&self) -> WorkerServer<Self> {
@@ -75,6 +79,27 @@ impl Worker {
     /// Fails while the step loop is stuck, and once it has ended.
     pub fn liveness(&self) -> Result<(), String> {
         self.step_loop.status().problem.map_or(Ok(()), |problem| Err(problem.to_string()))
+    }
+
+    /// Refuses new requests from now on, and asks every gateway to move the others.
+    pub fn start_drain(&self) {
+        self.draining.send_replace(true);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        *self.draining.borrow()
+    }
+
+    /// Resolves once a drain has begun.
+    pub async fn draining(&self) {
+        let mut draining = self.draining.subscribe();
+        draining.wait_for(|&draining| draining).await.expect("the sender is in `self`");
+    }
+
+    /// Resolves once a drain has begun and every request has moved or finished.
+    pub async fn drained(&self) {
+        self.draining().await;
+        self.occupancy.closed().await;
     }
 
     /// Fails the unfinished requests and ends every link, then blocks until the executor is dropped
@@ -108,6 +133,9 @@ impl Worker {
             max_model_len: info.scheduler.max_model_len,
             vocab_size: info.vocab_size,
             max_num_seqs: info.scheduler.max_num_seqs,
+            max_num_batched_tokens: info.scheduler.max_num_batched_tokens,
+            max_queued_tokens: info.scheduler.max_queued_tokens,
+            prefix_caching: info.scheduler.prefix_caching,
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults),
         }

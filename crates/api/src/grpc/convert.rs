@@ -24,6 +24,8 @@ pub fn status(error: Error) -> Status {
         ErrorKind::NotFound => Code::NotFound,
         ErrorKind::ResourceExhausted => Code::ResourceExhausted,
         ErrorKind::Unavailable => Code::Unavailable,
+        ErrorKind::DeadlineExceeded => Code::DeadlineExceeded,
+        ErrorKind::Cancelled => Code::Cancelled,
         ErrorKind::Internal => Code::Internal,
     };
     let mut message = error.to_string();
@@ -57,6 +59,9 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<GenerateRequest, Er
         prompt_logprobs: wire.prompt_logprobs,
         priority: wire.priority,
         cache_salt: wire.cache_salt,
+        affinity_key: given(wire.prompt_cache_key),
+        fingerprint: given(wire.fingerprint),
+        resume_token_ids: wire.resume_token_ids,
         ..GenerateRequest::new(prompt)
     })
 }
@@ -98,7 +103,7 @@ fn sampling(wire: v1::Sampling) -> Sampling {
 }
 
 pub fn model(card: ModelCard) -> v1::Model {
-    let ModelCard { name, fingerprint, max_model_len, vocab_size } = card;
+    let ModelCard { name, fingerprint, max_model_len, vocab_size, .. } = card;
     v1::Model { name, fingerprint, max_model_len, vocab_size }
 }
 

@@ -67,6 +67,9 @@ impl From<baton_gateway::Error> for ApiError {
             ErrorKind::NotFound => (StatusCode::NOT_FOUND, Some("model_not_found")),
             ErrorKind::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, None),
             ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, None),
+            ErrorKind::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, None),
+            // Not a status on which clients send the request again.
+            ErrorKind::Cancelled => (StatusCode::GONE, Some("cancelled")),
             ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, None),
         };
         Self { param: error.field().map(str::to_owned), code, ..Self::new(status, error) }

@@ -73,6 +73,7 @@ pub(super) fn request(
         sampling: sampling(fields)?,
         priority: fields.or_default("priority")?,
         cache_salt: fields.or_default("cache_salt")?,
+        affinity_key: fields.optional::<String>("prompt_cache_key")?.filter(|key| !key.is_empty()),
         ..defaults
     })
 }

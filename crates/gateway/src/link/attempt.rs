@@ -4,13 +4,13 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use baton_core::{Request, RequestId};
 use baton_proto::link::End;
-use baton_proto::v1;
 use tokio::sync::mpsc::{self, OwnedPermit, error::TrySendError};
 
-use super::switchboard::{Event, UNREAD_OUTPUTS_MAX};
+use super::switchboard::{Event, Submission, UNREAD_OUTPUTS_MAX};
 use crate::Error;
 
 /// The length of a link's command queue. Each request keeps one place in it for its cancel, so
@@ -18,38 +18,60 @@ use crate::Error;
 pub const REQUESTS_IN_FLIGHT_MAX: usize = 1 << 16;
 
 pub enum Command {
-    Submit { id: RequestId, request: Box<Request>, events: mpsc::Sender<Event> },
+    Submit { id: RequestId, submission: Box<Submission>, events: mpsc::Sender<Event> },
     Cancel(RequestId),
 }
 
 /// Sends requests to one worker.
 #[derive(Clone)]
 pub struct Link {
+    worker: Arc<str>,
     commands: mpsc::Sender<Command>,
     /// No id is used twice, so a late output of one attempt cannot reach another.
     next_id: Arc<AtomicU64>,
 }
 
+/// Why a request did not get into a worker's queue.
+pub enum Unaccepted {
+    Refused(Error),
+    /// The link ended first.
+    Lost(Error),
+}
+
 impl Link {
-    pub(super) fn new(commands: mpsc::Sender<Command>) -> Self {
-        Self { commands, next_id: Arc::default() }
+    pub(super) fn new(worker: &str, commands: mpsc::Sender<Command>) -> Self {
+        Self { worker: worker.into(), commands, next_id: Arc::default() }
     }
 
     /// Resolves when the worker has accepted or refused the request.
-    pub async fn submit(&self, request: Request) -> Result<Attempt, Error> {
-        let (submit, cancel) = (self.reserve()?, self.reserve()?);
+    pub async fn submit(
+        &self,
+        request: Request,
+        deadline: Option<Instant>,
+    ) -> Result<Attempt, Unaccepted> {
+        let reserve = || self.reserve().map_err(Unaccepted::Refused);
+        let (submit, cancel) = (reserve()?, reserve()?);
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         // The extra place is for the event that ends the attempt.
         let (sender, events) = mpsc::channel(UNREAD_OUTPUTS_MAX + 1);
-        submit.send(Command::Submit { id, request: Box::new(request), events: sender });
+        let submission = Box::new(Submission { request, deadline });
+        submit.send(Command::Submit { id, submission, events: sender });
 
-        let mut attempt = Attempt { id, events, cancel: Some(cancel) };
-        let first = poll_fn(|context| attempt.poll_output(context)).await?;
-        match first.end.map(End::from) {
-            None if first.accepted => Ok(attempt),
-            Some(Err(refusal)) => Err(refusal.into()),
-            _ => Err(Error::Internal("the worker neither accepted nor refused the request".into())),
-        }
+        let mut attempt = Attempt { worker: self.worker.clone(), id, events, cancel: Some(cancel) };
+        let first = loop {
+            match poll_fn(|context| attempt.poll_event(context)).await {
+                Event::Output(output) => break output,
+                // It is announced again.
+                Event::Draining => {}
+                Event::Failed(error @ Error::WorkerLost(_)) => return Err(Unaccepted::Lost(error)),
+                Event::Failed(error) => return Err(Unaccepted::Refused(error)),
+            }
+        };
+        Err(Unaccepted::Refused(match first.end.map(End::from) {
+            None if first.accepted => return Ok(attempt),
+            Some(Err(refusal)) => refusal.into(),
+            _ => Error::Internal("the worker neither accepted nor refused the request".into()),
+        }))
     }
 
     fn reserve(&self) -> Result<OwnedPermit<Command>, Error> {
@@ -64,6 +86,7 @@ impl Link {
 
 /// One worker's work on a request. Dropping it cancels that work.
 pub struct Attempt {
+    worker: Arc<str>,
     id: RequestId,
     events: mpsc::Receiver<Event>,
     /// Reserved up front, since `drop` can neither wait nor fail.
@@ -71,12 +94,14 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// The next output. Nothing follows an error, or an output with an `end`.
-    pub fn poll_output(
-        &mut self,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<v1::LinkOutput, Error>> {
-        self.events.poll_recv(context).map(|event| event.unwrap_or_else(|| Err(link_closed())))
+    pub fn worker(&self) -> &str {
+        &self.worker
+    }
+
+    /// Nothing follows a failure, or an output with an `end`.
+    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let closed = || Event::Failed(link_closed());
+        self.events.poll_recv(context).map(|event| event.unwrap_or_else(closed))
     }
 }
 

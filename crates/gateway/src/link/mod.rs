@@ -1,28 +1,33 @@
 //! The gateway's end of the one stream that carries all of its requests to a worker.
 
 mod attempt;
+mod pump;
 mod switchboard;
 
-use std::convert::Infallible;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::Duration;
 
-use baton_proto::link::MESSAGE_BYTES_MAX;
+use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_proto::v1::{self, worker_frame};
+use baton_router::{Profile, SILENCE_MAX};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
-pub use self::attempt::{Attempt, Link};
-use self::attempt::{Command, REQUESTS_IN_FLIGHT_MAX};
+use self::attempt::REQUESTS_IN_FLIGHT_MAX;
+pub use self::attempt::{Attempt, Link, Unaccepted};
+use self::pump::Pump;
+pub use self::switchboard::Event;
 use self::switchboard::Switchboard;
 #[cfg(test)]
 pub use self::switchboard::UNREAD_OUTPUTS_MAX;
 use crate::Error;
-use crate::metrics::Metrics;
+use crate::fleet::{Fleet, Member};
 use crate::model::Model;
+use crate::text::Texts;
 
 /// Frames handed to the transport and not yet written. Few, since no cancel can overtake them.
 const FRAMES_HANDED_OVER_MAX: usize = 16;
@@ -30,10 +35,19 @@ const FRAMES_HANDED_OVER_MAX: usize = 16;
 /// Why a link could not be opened, or ended.
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
+    #[error("cannot connect: {0}")]
+    Unreachable(String),
     #[error("the link failed: {}", .0.message())]
     Failed(#[from] Status),
     #[error("the worker closed the link")]
     Closed,
+    #[error("the worker has been silent for {0:?}")]
+    Silent(Duration),
+    #[error(
+        "the worker speaks link protocol {0} and the gateway {PROTOCOL_VERSION}; run the same \
+         release on both"
+    )]
+    Version(u32),
     #[error("the worker broke the link's protocol: {0}")]
     Protocol(&'static str),
     #[error("the worker was replaced while the link was being opened")]
@@ -42,28 +56,73 @@ pub enum LinkError {
     Tokenizer(String),
 }
 
-/// Opens a link and learns the worker's model. Requests move only while the pump runs.
-pub async fn open(channel: Channel, metrics: &Metrics) -> Result<(Model, Link, Pump), LinkError> {
-    let mut client = WorkerClient::new(channel).max_decoding_message_size(MESSAGE_BYTES_MAX);
-    let files = client.get_text_files(v1::GetTextFilesRequest {}).await?.into_inner();
+/// A worker to link to.
+pub struct Peer<'a> {
+    pub name: &'a str,
+    pub channel: Channel,
+    /// Whether silence means anything. A worker in this process freezes only with the gateway.
+    pub is_remote: bool,
+}
 
+/// Opens a link and keeps its worker in the fleet until it ends, then fails its attempts.
+pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
+    let (profile, member, mut pump) = match open(&peer, fleet, texts).await {
+        Ok(opened) => opened,
+        Err(error) => return error,
+    };
+    let max_model_len = profile.limits.max_model_len;
+    tracing::info!(worker = peer.name, model = profile.model, max_model_len, "ready");
+    let membership = fleet.join(profile, member);
+    let Err(error) = pump.run(&membership).await;
+    // First, so that no attempt is sent here again.
+    drop(membership);
+    pump.switchboard.fail_all(&Error::WorkerLost(error.to_string()));
+    error
+}
+
+async fn open(
+    peer: &Peer<'_>,
+    fleet: &Fleet,
+    texts: &Texts,
+) -> Result<(Profile, Member, Pump), LinkError> {
+    let channel = peer.channel.clone();
+    let client = WorkerClient::new(channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
     let (outgoing, frames) = mpsc::channel(FRAMES_HANDED_OVER_MAX);
+    let (hello, incoming) = tokio::select! {
+        greeted = greet(client.clone(), frames) => greeted?,
+        () = tokio::time::sleep(SILENCE_MAX), if peer.is_remote => {
+            return Err(LinkError::Silent(SILENCE_MAX));
+        }
+    };
+    let text = texts.get(&hello.fingerprint, client).await?;
+    let profile = Profile {
+        name: peer.name.to_owned(),
+        model: hello.model.clone(),
+        fingerprint: hello.fingerprint.clone(),
+        numerics_class: hello.numerics_class.clone(),
+        limits: hello.scheduler_config(),
+    };
+    let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
+    let (model, link) = (Arc::new(Model::new(hello, text)), Link::new(peer.name, sender));
+    let member = Member { model, link, channel, load: v1::WorkerLoad::default() };
+    let switchboard = Switchboard::new(fleet.metrics.clone());
+    let pump = Pump { incoming, outgoing, commands, switchboard, is_remote: peer.is_remote };
+    Ok((profile, member, pump))
+}
+
+async fn greet(
+    mut client: WorkerClient<Channel>,
+    frames: mpsc::Receiver<v1::GatewayFrame>,
+) -> Result<(v1::LinkHello, Streaming<v1::WorkerFrame>), LinkError> {
     let frames = stream::iter([v1::GatewayFrame::open()]).chain(ReceiverStream::new(frames));
     let mut incoming = client.link(frames).await?.into_inner();
-    let worker_frame::Kind::Hello(hello) = next_frame(&mut incoming).await? else {
-        return Err(LinkError::Protocol("its first frame is not a hello"));
-    };
-    if hello.fingerprint != files.fingerprint {
-        return Err(LinkError::Replaced);
+    match next_frame(&mut incoming).await? {
+        worker_frame::Kind::Hello(hello) if hello.protocol_version == PROTOCOL_VERSION => {
+            Ok((hello, incoming))
+        }
+        worker_frame::Kind::Hello(hello) => Err(LinkError::Version(hello.protocol_version)),
+        worker_frame::Kind::Update(_) => Err(LinkError::Protocol("its first frame is not a hello")),
     }
-    let model = tokio::task::spawn_blocking(move || Model::new(hello, &files.files))
-        .await
-        .map_err(|panic| LinkError::Tokenizer(panic.to_string()))?
-        .map_err(|error| LinkError::Tokenizer(error.to_string()))?;
-
-    let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
-    let switchboard = Switchboard::new(metrics.clone());
-    Ok((model, Link::new(sender), Pump { incoming, outgoing, commands, switchboard }))
 }
 
 async fn next_frame(
@@ -71,51 +130,4 @@ async fn next_frame(
 ) -> Result<worker_frame::Kind, LinkError> {
     let frame = incoming.message().await?.ok_or(LinkError::Closed)?;
     frame.kind.ok_or(LinkError::Protocol("it sent an empty frame"))
-}
-
-/// Moves frames between a link and its [`Switchboard`]. It waits neither for a client nor for room
-/// to write, so it always reads the link.
-pub struct Pump {
-    incoming: Streaming<v1::WorkerFrame>,
-    outgoing: mpsc::Sender<v1::GatewayFrame>,
-    commands: mpsc::Receiver<Command>,
-    switchboard: Switchboard,
-}
-
-impl Pump {
-    /// Runs until the link ends, then fails its requests. `on_stall` hears when the worker's step
-    /// loop gets stuck, and when it moves again.
-    pub async fn run(mut self, on_stall: impl Fn(bool)) -> LinkError {
-        let Err(error) = self.pump(on_stall).await;
-        self.switchboard.fail_all(&Error::WorkerLost(error.to_string()));
-        error
-    }
-
-    async fn pump(&mut self, on_stall: impl Fn(bool)) -> Result<Infallible, LinkError> {
-        let mut stalled = false;
-        loop {
-            tokio::select! {
-                frame = next_frame(&mut self.incoming) => {
-                    let worker_frame::Kind::Update(update) = frame? else {
-                        return Err(LinkError::Protocol("it sent a second hello"));
-                    };
-                    if update.stalled != stalled {
-                        stalled = update.stalled;
-                        on_stall(stalled);
-                    }
-                    self.switchboard.deliver(update.outputs, Instant::now());
-                }
-                Some(command) = self.commands.recv() => match command {
-                    Command::Submit { id, request, events } => {
-                        self.switchboard.submit(id, *request, events);
-                    }
-                    Command::Cancel(id) => self.switchboard.cancel(id),
-                },
-                // If the transport has gone, the read says why.
-                Ok(room) = self.outgoing.reserve(), if self.switchboard.has_frames() => {
-                    room.send(self.switchboard.next_frame().expect("it has frames"));
-                }
-            }
-        }
-    }
 }

@@ -17,7 +17,19 @@ pub const UNREAD_OUTPUTS_MAX: usize = 4096;
 /// Tokens of requests that the worker has not yet read. A request beyond that is refused.
 const UNSENT_TOKENS_MAX: usize = 16 << 20;
 
-pub type Event = Result<v1::LinkOutput, Error>;
+/// What an attempt hears.
+#[derive(Debug)]
+pub enum Event {
+    Output(v1::LinkOutput),
+    /// The worker would like the request to move.
+    Draining,
+    Failed(Error),
+}
+
+pub struct Submission {
+    pub request: Request,
+    pub deadline: Option<Instant>,
+}
 
 struct Route {
     events: mpsc::Sender<Event>,
@@ -27,7 +39,7 @@ struct Route {
 pub struct Switchboard {
     routes: HashMap<RequestId, Route>,
     /// Ids rise, so this is the order of arrival.
-    unsent_requests: BTreeMap<RequestId, Request>,
+    unsent_requests: BTreeMap<RequestId, Submission>,
     unsent_tokens: usize,
     unsent_cancels: VecDeque<RequestId>,
     metrics: Metrics,
@@ -44,14 +56,14 @@ impl Switchboard {
         }
     }
 
-    pub fn submit(&mut self, id: RequestId, request: Request, events: mpsc::Sender<Event>) {
+    pub fn submit(&mut self, id: RequestId, submission: Submission, events: mpsc::Sender<Event>) {
         let route = Route { events, last_token: None };
         if self.unsent_tokens >= UNSENT_TOKENS_MAX {
             let message = "the worker is not keeping up with new requests; try again shortly";
-            return route.send(Err(Error::Overloaded(message.into())));
+            return route.send(Event::Failed(Error::Overloaded(message.into())));
         }
-        self.unsent_tokens += request.tokens.len();
-        self.unsent_requests.insert(id, request);
+        self.unsent_tokens += submission.request.tokens.len();
+        self.unsent_requests.insert(id, submission);
         self.routes.insert(id, route);
     }
 
@@ -61,7 +73,7 @@ impl Switchboard {
             return;
         }
         match self.unsent_requests.remove(&id) {
-            Some(request) => self.unsent_tokens -= request.tokens.len(),
+            Some(unsent) => self.unsent_tokens -= unsent.request.tokens.len(),
             None => self.unsent_cancels.push_back(id),
         }
     }
@@ -71,13 +83,14 @@ impl Switchboard {
     }
 
     /// Cancels go first: they are small, and free the worker for the requests behind them.
-    pub fn next_frame(&mut self) -> Option<v1::GatewayFrame> {
+    pub fn next_frame(&mut self, now: Instant) -> Option<v1::GatewayFrame> {
         if let Some(id) = self.unsent_cancels.pop_front() {
             return Some(v1::GatewayFrame::cancel(id.0));
         }
-        let (id, request) = self.unsent_requests.pop_first()?;
+        let (id, Submission { request, deadline }) = self.unsent_requests.pop_first()?;
         self.unsent_tokens -= request.tokens.len();
-        Some(v1::GatewayFrame::submit(id.0, request))
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
+        Some(v1::GatewayFrame::submit_within(id.0, request, timeout))
     }
 
     /// Hands each output to its request. Those of cancelled requests are dropped.
@@ -87,19 +100,26 @@ impl Switchboard {
             let Some(route) = self.routes.get_mut(&id) else { continue };
             route.record_times(&output, now, &self.metrics);
             if output.end.is_some() {
-                route.send(Ok(output));
+                route.send(Event::Output(output));
                 self.routes.remove(&id);
             } else if route.events.capacity() > 1 {
-                route.send(Ok(output));
+                route.send(Event::Output(output));
             } else {
-                route.send(Err(Error::SlowConsumer));
+                route.send(Event::Failed(Error::SlowConsumer));
                 self.cancel(id);
             }
         }
     }
 
-    pub fn fail_all(self, error: &Error) {
-        self.routes.values().for_each(|route| route.send(Err(error.clone())));
+    pub fn announce_drain(&self) {
+        let with_room = self.routes.values().filter(|route| route.events.capacity() > 1);
+        with_room.for_each(|route| route.send(Event::Draining));
+    }
+
+    pub fn fail_all(&mut self, error: &Error) {
+        self.routes.values().for_each(|route| route.send(Event::Failed(error.clone())));
+        let ids: Vec<_> = self.routes.keys().copied().collect();
+        ids.into_iter().for_each(|id| self.cancel(id));
     }
 }
 
@@ -137,7 +157,8 @@ mod tests {
 
     fn submit(switchboard: &mut Switchboard, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
         let (sender, events) = mpsc::channel(2);
-        switchboard.submit(RequestId(id), Request::new(vec![0; tokens]), sender);
+        let submission = Submission { request: Request::new(vec![0; tokens]), deadline: None };
+        switchboard.submit(RequestId(id), submission, sender);
         events
     }
 
@@ -146,12 +167,12 @@ mod tests {
         let mut switchboard = switchboard();
         let _events = [0, 1, 2].map(|id| submit(&mut switchboard, id, 1));
         let submitted = |id| GatewayFrame::submit(id, Request::new(vec![0]));
-        assert_eq!(switchboard.next_frame(), Some(submitted(0)));
+        assert_eq!(switchboard.next_frame(Instant::now()), Some(submitted(0)));
 
         for id in [1, 0, 0] {
             switchboard.cancel(RequestId(id));
         }
-        let frames: Vec<_> = iter::from_fn(|| switchboard.next_frame()).collect();
+        let frames: Vec<_> = iter::from_fn(|| switchboard.next_frame(Instant::now())).collect();
         assert_eq!(frames, [GatewayFrame::cancel(0), submitted(2)]);
         assert_eq!(switchboard.unsent_tokens, 0);
     }
@@ -161,9 +182,9 @@ mod tests {
         let mut switchboard = switchboard();
         assert!(submit(&mut switchboard, 0, UNSENT_TOKENS_MAX).is_empty());
         let refused = submit(&mut switchboard, 1, 1).try_recv().unwrap();
-        assert!(matches!(refused, Err(Error::Overloaded(_))), "{refused:?}");
+        assert!(matches!(refused, Event::Failed(Error::Overloaded(_))), "{refused:?}");
 
-        switchboard.next_frame().unwrap();
+        switchboard.next_frame(Instant::now()).unwrap();
         assert!(submit(&mut switchboard, 2, 1).is_empty());
     }
 }

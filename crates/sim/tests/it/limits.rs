@@ -111,8 +111,9 @@ fn a_full_queue_refuses_until_it_has_room() {
 fn the_default_queue_holds_a_burst_and_is_bounded_for_any_prompts() {
     let config = SchedulerConfig::new(8, 64, 8192);
     let accepted = |tokens| {
+        let request = request('A', tokens, 1);
         let backlogs = std::iter::successors(Some(Default::default()), |&backlog| {
-            config.check_room(backlog, tokens).ok().map(|()| backlog.with(tokens))
+            config.check_room(backlog, &request).ok().map(|()| backlog.with(tokens))
         });
         backlogs.last().unwrap().requests
     };

@@ -1,0 +1,213 @@
+//! Gets a request accepted by a worker, at first and after every setback. The router and the retry
+//! policy decide; this does the waiting and the sending.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use baton_core::Request;
+use baton_router::{AffinityKey, Class, GiveUp, Query, Refusal, Retries, Setback, Ticket};
+use tokio::time::{sleep, timeout_at};
+
+use crate::Error;
+use crate::fleet::Fleet;
+use crate::link::{Attempt, Event, Link, Unaccepted};
+use crate::model::Model;
+
+/// How often a suspect looks whether its worker has emptied.
+const ALONE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// A setback, and what to tell the client if it is the last.
+pub type Failure = (Setback, Error);
+
+/// All of a request's routing state, which outlives its attempts.
+pub struct Courier {
+    pub fleet: Arc<Fleet>,
+    pub model: Arc<Model>,
+    pub affinity: Option<AffinityKey>,
+    pub deadline: Option<Instant>,
+    /// Whether workers come and go, so that waiting for one makes sense.
+    pub in_cluster: bool,
+    pub retries: Retries,
+    /// That of the last worker that had the request.
+    pub numerics_class: Option<String>,
+}
+
+impl Courier {
+    /// Finds a worker for a new request.
+    pub async fn start(&mut self, request: &Request) -> Result<Placed, Error> {
+        let (fingerprint, now) = (&self.model.card.fingerprint, self.fleet.now());
+        if self.fleet.books().quarantine.holds(fingerprint, request, now) {
+            return Err(Error::Poisonous);
+        }
+        within(self.deadline, self.persist(request, None)).await
+    }
+
+    /// Finds a worker for a stream that has lost its own.
+    pub async fn resume(&mut self, request: &Request, loss: Failure) -> Result<Placed, Error> {
+        if !self.in_cluster {
+            return Err(loss.1);
+        }
+        within(self.deadline, self.persist(request, Some(loss))).await
+    }
+
+    /// Asks one worker to take over from a draining one. The stream loses nothing by a refusal, so
+    /// it does not settle for another numerics class.
+    pub async fn hand_over(&mut self, request: &Request) -> Option<Placed> {
+        if self.retries.is_suspect() {
+            return None;
+        }
+        self.send(request, |class| Class::Required(class)).await.ok()?.ok()
+    }
+
+    async fn persist(
+        &mut self,
+        request: &Request,
+        mut failure: Option<Failure>,
+    ) -> Result<Placed, Error> {
+        // A worker's own refusal says more than that no other is left to ask.
+        let mut reason = Error::NoWorker;
+        loop {
+            if let Some((setback, error)) = failure {
+                if error != Error::NoWorker {
+                    reason = error;
+                }
+                match self.retries.after(setback, self.fleet.now(), rand::random()) {
+                    Ok(Duration::ZERO) => {}
+                    Ok(delay) => sleep(delay).await,
+                    Err(GiveUp::NoRoom | GiveUp::BudgetSpent) => return Err(reason),
+                    Err(GiveUp::Poisonous) => return Err(self.quarantine(request)),
+                }
+            }
+            match self.send(request, |class| Class::Preferred(class)).await? {
+                Ok(placed) => return Ok(placed),
+                Err(next) => failure = Some(next),
+            }
+        }
+    }
+
+    fn quarantine(&self, request: &Request) -> Error {
+        let (fingerprint, now) = (&self.model.card.fingerprint, self.fleet.now());
+        self.fleet.books().quarantine.add(fingerprint, request, now);
+        Error::Poisonous
+    }
+
+    /// Offers the request to one worker. After the outer error, no other would do better.
+    async fn send(
+        &mut self,
+        request: &Request,
+        class: fn(&str) -> Class<'_>,
+    ) -> Result<Result<Placed, Failure>, Error> {
+        let class = self.numerics_class.as_deref().map_or(Class::Any, class);
+        let (mut booking, link, numerics_class) = match self.book(request, class) {
+            Ok(booked) => booked,
+            Err(Refusal::NoWorker) => return Ok(Err((Setback::NoRoom, Error::NoWorker))),
+            Err(Refusal::Full(full)) => {
+                return Ok(Err((Setback::NoRoom, Error::Overloaded(full.to_string()))));
+            }
+        };
+        let (worker, booked) = (booking.ticket().worker(), Instant::now());
+        while !self.fleet.books().router.may_send(booking.ticket(), booked.elapsed()) {
+            sleep(ALONE_POLL_INTERVAL).await;
+        }
+        match link.submit(request.clone(), self.deadline).await {
+            Ok(attempt) => {
+                self.fleet.books().router.answered(booking.ticket());
+                self.retries.accepted();
+                self.numerics_class = Some(numerics_class);
+                Ok(Ok(Placed { attempt, booking, draining: false }))
+            }
+            Err(Unaccepted::Refused(error @ (Error::Overloaded(_) | Error::WorkerLost(_)))) => {
+                Ok(Err((Setback::Refused(worker), error)))
+            }
+            Err(Unaccepted::Refused(error)) => Err(error),
+            Err(Unaccepted::Lost(error)) => Ok(Err((Setback::Unanswered(worker), error))),
+        }
+    }
+
+    fn book(
+        &self,
+        request: &Request,
+        class: Class<'_>,
+    ) -> Result<(Booking, Link, String), Refusal> {
+        let card = &self.model.card;
+        let router = &mut self.fleet.books().router;
+        let ticket = router.place(Query {
+            request,
+            model: &card.name,
+            fingerprint: &card.fingerprint,
+            max_model_len: card.max_model_len,
+            class,
+            affinity: self.affinity,
+            retries: &self.retries,
+        })?;
+        let worker = router.get(ticket.worker()).expect("it was just chosen");
+        let (link, class) = (worker.attached.link.clone(), worker.profile().numerics_class.clone());
+        Ok((Booking { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))
+    }
+}
+
+async fn within<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let Some(deadline) = deadline else { return work.await };
+    timeout_at(deadline.into(), work).await.unwrap_or(Err(Error::DeadlineExceeded))
+}
+
+/// Hands its ticket back when dropped.
+struct Booking {
+    fleet: Arc<Fleet>,
+    ticket: Option<Ticket>,
+}
+
+impl Booking {
+    fn ticket(&mut self) -> &mut Ticket {
+        self.ticket.as_mut().expect("only drop takes it")
+    }
+
+    fn count_tokens(&mut self, tokens: usize) {
+        if let Some(ticket) = &mut self.ticket
+            && ticket.count_tokens(tokens as u32)
+        {
+            self.fleet.books().router.progressed(ticket);
+        }
+    }
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            self.fleet.books().router.release(ticket);
+        }
+    }
+}
+
+/// An attempt that a worker has accepted. Dropping it cancels that attempt.
+pub struct Placed {
+    attempt: Attempt,
+    booking: Booking,
+    draining: bool,
+}
+
+impl Placed {
+    pub fn worker(&self) -> &str {
+        self.attempt.worker()
+    }
+
+    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let event = std::task::ready!(self.attempt.poll_event(context));
+        match &event {
+            Event::Output(output) => self.booking.count_tokens(output.tokens.len()),
+            Event::Draining => self.draining = true,
+            Event::Failed(_) => {}
+        }
+        Poll::Ready(event)
+    }
+
+    /// What the loss of its worker counts as.
+    pub fn lose(mut self) -> Setback {
+        let ticket = self.booking.ticket();
+        if self.draining { Setback::Drained(ticket.worker()) } else { ticket.crash() }
+    }
+}

@@ -1,0 +1,83 @@
+//! Keeps a link to every worker on a changing list.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use baton_router::Backoff;
+
+use crate::fleet::Fleet;
+use crate::link::{self, Peer};
+use crate::text::Texts;
+use crate::transport;
+
+const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), last: Duration::from_secs(2) };
+/// A link that lived this long starts the back-off over.
+const STEADY_AFTER: Duration = Duration::from_secs(10);
+/// About one warning a minute for a worker that stays out of reach.
+const FAILURES_PER_WARNING: u32 = 40;
+
+/// Each address that has a task, and whether it is still on the list.
+type Listed = Mutex<HashMap<String, bool>>;
+
+pub struct Dialer {
+    fleet: Arc<Fleet>,
+    texts: Arc<Texts>,
+    listed: OnceLock<Listed>,
+}
+
+impl Dialer {
+    pub fn new(fleet: Arc<Fleet>, texts: Arc<Texts>) -> Self {
+        Self { fleet, texts, listed: OnceLock::new() }
+    }
+
+    /// Whether a lost worker may have a successor.
+    pub fn is_in_use(&self) -> bool {
+        self.listed.get().is_some()
+    }
+
+    pub fn set_workers(self: &Arc<Self>, mut addresses: BTreeSet<String>) {
+        let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
+        for (address, listed) in tasks.iter_mut() {
+            *listed = addresses.remove(address);
+        }
+        for address in addresses {
+            tasks.insert(address.clone(), true);
+            tokio::spawn(self.clone().keep_linked(address));
+        }
+    }
+
+    /// A link outlives its listing: a worker that has lost its lease is as good as before, and one
+    /// that means to leave closes the link itself.
+    async fn keep_linked(self: Arc<Self>, address: String) {
+        let mut failures = 0;
+        while self.keep_if_listed(&address) {
+            let began = Instant::now();
+            let error = match transport::dial(&address).await {
+                Ok(channel) => {
+                    let peer = Peer { name: &address, channel, is_remote: true };
+                    link::run(peer, &self.fleet, &self.texts).await
+                }
+                Err(error) => error,
+            };
+            if began.elapsed() >= STEADY_AFTER {
+                failures = 0;
+            }
+            if failures % FAILURES_PER_WARNING == 0 {
+                tracing::warn!(worker = address, %error, "no link to a worker");
+            }
+            tokio::time::sleep(REDIAL.delay(failures, rand::random())).await;
+            failures += 1;
+        }
+    }
+
+    /// Forgets the address's task unless the address is on the list.
+    fn keep_if_listed(&self, address: &str) -> bool {
+        let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
+        let listed = tasks[address];
+        if !listed {
+            tasks.remove(address);
+        }
+        listed
+    }
+}

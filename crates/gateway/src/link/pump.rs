@@ -1,0 +1,97 @@
+//! The loop that serves an open link.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use baton_core::{Backlog, PageChanges};
+use baton_proto::v1::{self, worker_frame};
+use baton_router::{Report, SILENCE_MAX, WATCHDOG_TICK, Watchdog, WorkerState};
+use tokio::sync::mpsc;
+use tokio::time::{MissedTickBehavior, interval};
+use tonic::Streaming;
+
+use super::attempt::Command;
+use super::switchboard::Switchboard;
+use super::{LinkError, next_frame};
+use crate::Error;
+use crate::fleet::Membership;
+
+/// Moves frames between a link and its [`Switchboard`]. It waits neither for a client nor for room
+/// to write, so it always reads the link.
+pub struct Pump {
+    pub incoming: Streaming<v1::WorkerFrame>,
+    pub outgoing: mpsc::Sender<v1::GatewayFrame>,
+    pub commands: mpsc::Receiver<Command>,
+    pub switchboard: Switchboard,
+    pub is_remote: bool,
+}
+
+impl Pump {
+    pub async fn run(&mut self, membership: &Membership<'_>) -> Result<Infallible, LinkError> {
+        let (mut watchdog, mut ticks) = (Watchdog::default(), interval(WATCHDOG_TICK));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut state = WorkerState::Ready;
+        loop {
+            tokio::select! {
+                frame = next_frame(&mut self.incoming) => {
+                    let worker_frame::Kind::Update(update) = frame? else {
+                        return Err(LinkError::Protocol("it sent a second hello"));
+                    };
+                    watchdog.heard();
+                    state = take_in(update, state, membership, &mut self.switchboard);
+                }
+                Some(command) = self.commands.recv() => match command {
+                    Command::Submit { id, submission, events } => {
+                        self.switchboard.submit(id, *submission, events);
+                    }
+                    Command::Cancel(id) => self.switchboard.cancel(id),
+                },
+                // If the transport has gone, the read says why.
+                Ok(room) = self.outgoing.reserve(), if self.switchboard.has_frames() => {
+                    room.send(self.switchboard.next_frame(Instant::now()).expect("it has frames"));
+                }
+                _ = ticks.tick(), if self.is_remote => {
+                    if watchdog.tick() {
+                        return Err(LinkError::Silent(SILENCE_MAX));
+                    }
+                    // A stream that found no successor may find one now.
+                    if state == WorkerState::Draining {
+                        self.switchboard.announce_drain();
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Tells the router before the requests, so that what they do next rests on this update.
+fn take_in(
+    update: v1::LinkUpdate,
+    was: WorkerState,
+    membership: &Membership<'_>,
+    switchboard: &mut Switchboard,
+) -> WorkerState {
+    let state = match update {
+        v1::LinkUpdate { stalled: true, .. } => WorkerState::Stalled,
+        v1::LinkUpdate { draining: true, .. } => WorkerState::Draining,
+        _ => WorkerState::Ready,
+    };
+    let load = update.load.unwrap_or_default();
+    let report = Report {
+        state,
+        running: load.requests_running,
+        waiting: Backlog { requests: load.requests_waiting, tokens: load.queued_tokens },
+        pages: PageChanges { lost: update.pages_lost, gained: update.pages_gained },
+    };
+    membership.report(report, load);
+    match state {
+        _ if state == was => {}
+        WorkerState::Ready => {}
+        WorkerState::Draining => switchboard.announce_drain(),
+        WorkerState::Stalled => {
+            switchboard.fail_all(&Error::WorkerLost("its step loop is stuck".into()));
+        }
+    }
+    switchboard.deliver(update.outputs, Instant::now());
+    state
+}

@@ -1,0 +1,22 @@
+//! Which worker gets a request, and what follows when that goes wrong.
+//! Invariant: no clock, socket, async runtime or source of randomness. Time is an argument, counted
+//! from any fixed moment, so a simulation drives the same code as a gateway.
+
+mod affinity;
+mod choice;
+mod quarantine;
+mod retry;
+mod router;
+mod ticket;
+mod watchdog;
+mod worker;
+
+pub use affinity::AffinityKey;
+pub use quarantine::{QUARANTINE_TIME, Quarantine};
+pub use retry::{
+    ALONE_WAIT_MAX, Backoff, CRASHES_MAX, GiveUp, LOSSES_MAX, Retries, SUCCESSOR_WAIT_MAX, Setback,
+};
+pub use router::{Class, Query, Refusal, Router};
+pub use ticket::Ticket;
+pub use watchdog::{SILENCE_MAX, WATCHDOG_TICK, Watchdog};
+pub use worker::{Profile, Report, Worker, WorkerId, WorkerState};

@@ -1,0 +1,135 @@
+//! Whether and when a request is sent again.
+
+use std::time::Duration;
+
+use crate::WorkerId;
+
+/// The retry budget: workers that one request may lose. A drain spends none of it.
+pub const LOSSES_MAX: u32 = 8;
+/// A request that is present at this many crashes in a row is refused. It is alone for the last.
+pub const CRASHES_MAX: u32 = 3;
+/// How long such a request waits for its worker to empty before it is sent all the same.
+pub const ALONE_WAIT_MAX: Duration = Duration::from_secs(5);
+/// How long a stream waits for a worker that will continue it.
+pub const SUCCESSOR_WAIT_MAX: Duration = Duration::from_secs(30);
+/// Tokens from one worker that clear a request of the crashes before.
+pub(crate) const CLEARING_TOKENS: u32 = 64;
+/// Workers that are asked in a row before the cluster counts as full.
+const ASKED_MAX: usize = 4;
+const RETRY_BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(50), last: Duration::from_secs(1) };
+
+/// Delays that double from `first` to `last`.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    pub first: Duration,
+    pub last: Duration,
+}
+
+impl Backoff {
+    /// `jitter`, from 0 to 1, takes off up to half, so that those who failed together come back apart.
+    pub fn delay(self, earlier_delays: u32, jitter: f64) -> Duration {
+        let whole = self.first.saturating_mul(2_u32.saturating_pow(earlier_delays)).min(self.last);
+        whole.mul_f64(1.0 - jitter / 2.0)
+    }
+}
+
+/// What kept an attempt from finishing its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setback {
+    /// The router had no worker for it.
+    NoRoom,
+    /// The worker said that it is full or leaving.
+    Refused(WorkerId),
+    /// The worker stopped at the end of a drain.
+    Drained(WorkerId),
+    /// The link ended before the worker had answered.
+    Unanswered(WorkerId),
+    /// The worker died, froze or was cut off while it had the request.
+    Crashed { worker: WorkerId, tokens_generated: u32, alone: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GiveUp {
+    NoRoom,
+    BudgetSpent,
+    /// Its last crash had no other request to blame.
+    Poisonous,
+}
+
+/// One request's record of setbacks.
+#[derive(Clone, Debug, Default)]
+pub struct Retries {
+    /// A request that no worker has yet accepted is refused rather than kept waiting.
+    admitted: bool,
+    losses: u32,
+    crashes: u32,
+    /// Since the last wait.
+    asked: Vec<WorkerId>,
+    waits: u32,
+    waiting_since: Option<Duration>,
+}
+
+impl Retries {
+    /// A worker has taken the request.
+    pub fn accepted(&mut self) {
+        let Self { losses, crashes, .. } = *self;
+        *self = Self { admitted: true, losses, crashes, ..Self::default() };
+    }
+
+    /// The workers not to ask next.
+    pub fn avoid(&self) -> &[WorkerId] {
+        &self.asked
+    }
+
+    /// Whether the next attempt is to have a worker to itself.
+    pub fn is_suspect(&self) -> bool {
+        self.crashes + 1 == CRASHES_MAX
+    }
+
+    /// How long to wait before the next attempt. `jitter` is a random number from 0 to 1.
+    pub fn after(
+        &mut self,
+        setback: Setback,
+        now: Duration,
+        jitter: f64,
+    ) -> Result<Duration, GiveUp> {
+        match setback {
+            Setback::Refused(worker) | Setback::Drained(worker)
+                if self.asked.len() + 1 < ASKED_MAX =>
+            {
+                self.asked.push(worker);
+                Ok(Duration::ZERO)
+            }
+            Setback::NoRoom | Setback::Refused(_) | Setback::Drained(_) => self.wait(now, jitter),
+            Setback::Unanswered(worker) => self.lose(worker, jitter),
+            Setback::Crashed { worker, tokens_generated, alone } => {
+                self.crashes =
+                    1 + if tokens_generated < CLEARING_TOKENS { self.crashes } else { 0 };
+                if self.crashes == CRASHES_MAX {
+                    return Err(if alone { GiveUp::Poisonous } else { GiveUp::BudgetSpent });
+                }
+                self.lose(worker, jitter)
+            }
+        }
+    }
+
+    fn lose(&mut self, worker: WorkerId, jitter: f64) -> Result<Duration, GiveUp> {
+        if self.losses == LOSSES_MAX {
+            return Err(GiveUp::BudgetSpent);
+        }
+        self.losses += 1;
+        self.asked.push(worker);
+        Ok(RETRY_BACKOFF.delay(self.losses - 1, jitter))
+    }
+
+    fn wait(&mut self, now: Duration, jitter: f64) -> Result<Duration, GiveUp> {
+        let since = *self.waiting_since.get_or_insert(now);
+        if !self.admitted || now - since >= SUCCESSOR_WAIT_MAX {
+            return Err(GiveUp::NoRoom);
+        }
+        self.asked.clear();
+        self.waits += 1;
+        Ok(RETRY_BACKOFF.delay(self.waits - 1, jitter))
+    }
+}

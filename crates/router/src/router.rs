@@ -1,0 +1,223 @@
+//! One gateway's workers, and the books of what it has sent them.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use baton_core::{QueueFull, Request};
+
+use crate::choice::{self, PageNames};
+use crate::retry::CLEARING_TOKENS;
+use crate::ticket::{Stage, Ticket};
+use crate::{ALONE_WAIT_MAX, AffinityKey, Profile, Report, Retries, Worker, WorkerId, WorkerState};
+
+/// A request that needs a worker.
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    pub request: &'a Request,
+    pub model: &'a str,
+    /// The request's tokens mean nothing to a worker with another one.
+    pub fingerprint: &'a str,
+    /// The context that the request was checked against.
+    pub max_model_len: u32,
+    pub class: Class<'a>,
+    pub affinity: Option<AffinityKey>,
+    pub retries: &'a Retries,
+}
+
+/// Only within its numerics class is a stream sure to go on as it would have.
+#[derive(Clone, Copy, Debug)]
+pub enum Class<'a> {
+    Any,
+    /// Another will do when no worker of this one is ready.
+    Preferred(&'a str),
+    Required(&'a str),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    NoWorker,
+    /// Every worker's queue is full; this is one of them.
+    Full(QueueFull),
+}
+
+/// `T` is what the owner attaches to each worker.
+#[derive(Debug)]
+pub struct Router<T> {
+    workers: BTreeMap<WorkerId, Worker<T>>,
+    salt: AffinityKey,
+    links: u64,
+    placements: u64,
+}
+
+impl<T> Router<T> {
+    /// Gateways need different `salt`s, or they all pick the same one of equal workers.
+    pub fn new(salt: u64) -> Self {
+        Self { workers: BTreeMap::new(), salt: AffinityKey(salt), links: 0, placements: 0 }
+    }
+
+    pub fn add(&mut self, profile: Profile, attached: T) -> WorkerId {
+        self.links += 1;
+        let id = WorkerId(self.links);
+        self.workers.insert(id, Worker::new(id, profile, attached));
+        id
+    }
+
+    /// Its tickets may still be handed in.
+    pub fn remove(&mut self, id: WorkerId) {
+        self.workers.remove(&id);
+    }
+
+    pub fn get(&self, id: WorkerId) -> Option<&Worker<T>> {
+        self.workers.get(&id)
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &Worker<T>> + Clone {
+        self.workers.values()
+    }
+
+    /// Takes in a worker's report, and returns what is attached to it.
+    pub fn report(&mut self, id: WorkerId, report: Report) -> Option<&mut T> {
+        let worker = self.workers.get_mut(&id)?;
+        worker.apply(report);
+        Some(&mut worker.attached)
+    }
+
+    /// The worker that `key` belongs to among those that `suit`, whatever its load; a ready one if
+    /// there is any.
+    pub fn home(&self, key: AffinityKey, suit: impl Fn(&Worker<T>) -> bool) -> Option<&Worker<T>> {
+        let suitable = self.workers().filter(|worker| suit(worker));
+        suitable.max_by_key(|worker| (worker.state == WorkerState::Ready, key.score(worker.key)))
+    }
+
+    /// Chooses a worker, and counts the request against it from now on.
+    pub fn place(&mut self, query: Query<'_>) -> Result<Ticket, Refusal> {
+        let ticket = self.choose(query)?;
+        let tokens = query.request.tokens.len();
+        self.placements += 1;
+        let worker = self.workers.get_mut(&ticket.worker).expect("it was just chosen");
+        worker.tickets += 1;
+        if ticket.suspect {
+            worker.suspects += 1;
+        } else {
+            worker.unanswered = worker.unanswered.with(tokens);
+        }
+        worker.prefill_tokens += ticket.prefill_tokens;
+        worker.expect(&ticket.pages);
+        if ticket.prefill_tokens > tokens as u64 / 2 {
+            worker.last_miss = self.placements;
+        }
+        Ok(ticket)
+    }
+
+    fn choose(&self, query: Query<'_>) -> Result<Ticket, Refusal> {
+        let Query { request, retries, .. } = query;
+        let (len, suspect) = (request.tokens.len(), retries.is_suspect());
+        let ticket = |worker: &Worker<T>, prefill_tokens: usize, pages| Ticket {
+            worker: worker.id,
+            stage: if suspect { Stage::Held } else { Stage::Unanswered },
+            len,
+            prefill_tokens: prefill_tokens as u64,
+            pages,
+            tokens_generated: 0,
+            suspect,
+            sent_alone: false,
+        };
+        let mut workers = self.candidates(query);
+        let &first = workers.first().ok_or(Refusal::NoWorker)?;
+        if self.workers.len() == 1 {
+            // With nothing to compare, the prompt is not hashed, and the worker judges its own queue.
+            return Ok(ticket(first, len, Vec::new()));
+        }
+        if !prefer(&mut workers, |worker| worker.check_room(request).is_ok()) {
+            first.check_room(request).map_err(Refusal::Full)?;
+        }
+        let mut pages = PageNames::new(request);
+        let chosen = match query.affinity {
+            _ if suspect => choice::emptiest(&workers),
+            Some(key) => choice::by_key(&workers, key),
+            None => choice::by_cost(&workers, &mut pages, self.salt),
+        };
+        let chosen = chosen.ok_or(Refusal::NoWorker)?;
+        Ok(ticket(chosen, pages.uncached(chosen), pages.on(chosen).to_vec()))
+    }
+
+    fn candidates(&self, query: Query<'_>) -> Vec<&Worker<T>> {
+        let final_len = query.request.final_len(query.max_model_len);
+        let serves = |worker: &&Worker<T>| {
+            let Profile { model, fingerprint, limits, .. } = &worker.profile;
+            worker.state == WorkerState::Ready
+                && fingerprint == query.fingerprint
+                && model == query.model
+                && limits.max_model_len >= final_len
+        };
+        let mut workers: Vec<_> = self.workers().filter(serves).collect();
+        match query.class {
+            Class::Any => {}
+            Class::Preferred(class) => {
+                prefer(&mut workers, |worker| worker.profile.numerics_class == class);
+            }
+            Class::Required(class) => {
+                workers.retain(|worker| worker.profile.numerics_class == class);
+            }
+        }
+        workers.retain(|worker| !query.retries.avoid().contains(&worker.id));
+        prefer(&mut workers, |worker| worker.suspects == 0);
+        workers
+    }
+
+    /// Whether the request is to be sent now; ask until it is. A suspect waits for its worker to
+    /// empty, but not for ever, since other gateways may keep that worker busy.
+    pub fn may_send(&mut self, ticket: &mut Ticket, waited: Duration) -> bool {
+        let Some(worker) = self.workers.get_mut(&ticket.worker) else { return true };
+        if ticket.stage == Stage::Held {
+            ticket.sent_alone = worker.requests() == 0;
+            if !ticket.sent_alone && waited < ALONE_WAIT_MAX {
+                return false;
+            }
+            ticket.stage = Stage::Unanswered;
+            worker.unanswered = worker.unanswered.with(ticket.len);
+        }
+        true
+    }
+
+    /// The worker has answered, so its reports count the request from here on.
+    pub fn answered(&mut self, ticket: &mut Ticket) {
+        if let Some(worker) = self.workers.get_mut(&ticket.worker)
+            && mem::replace(&mut ticket.stage, Stage::Answered) == Stage::Unanswered
+        {
+            worker.unanswered.requests -= 1;
+            worker.unanswered.tokens -= ticket.len as u64;
+        }
+    }
+
+    /// To be called when [`Ticket::count_tokens`] says so.
+    pub fn progressed(&mut self, ticket: &mut Ticket) {
+        let Some(worker) = self.workers.get_mut(&ticket.worker) else { return };
+        // With the first token, the worker has also reported the prompt's pages.
+        worker.prefill_tokens -= mem::take(&mut ticket.prefill_tokens);
+        worker.stop_expecting(&mem::take(&mut ticket.pages));
+        if ticket.tokens_generated >= CLEARING_TOKENS {
+            worker.suspects -= u32::from(mem::take(&mut ticket.suspect));
+        }
+    }
+
+    /// The attempt has ended, at whatever stage.
+    pub fn release(&mut self, mut ticket: Ticket) {
+        self.answered(&mut ticket);
+        self.progressed(&mut ticket);
+        if let Some(worker) = self.workers.get_mut(&ticket.worker) {
+            worker.tickets -= 1;
+            worker.suspects -= u32::from(ticket.suspect);
+        }
+    }
+}
+
+/// Keeps the workers that are `better`, unless there are none. True if there are.
+fn prefer<T>(workers: &mut Vec<&Worker<T>>, better: impl Fn(&Worker<T>) -> bool) -> bool {
+    let any = workers.iter().any(|worker| better(worker));
+    if any {
+        workers.retain(|worker| better(worker));
+    }
+    any
+}

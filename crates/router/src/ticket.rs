@@ -1,0 +1,49 @@
+//! One attempt's entry in a router's books.
+
+use crate::retry::CLEARING_TOKENS;
+use crate::{Setback, WorkerId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// A suspect that waits to be alone.
+    Held,
+    Unanswered,
+    Answered,
+}
+
+/// From [`Router::place`](crate::Router::place) to [`Router::release`](crate::Router::release).
+#[derive(Debug)]
+#[must_use]
+pub struct Ticket {
+    pub(crate) worker: WorkerId,
+    pub(crate) stage: Stage,
+    /// The request's tokens when it was placed.
+    pub(crate) len: usize,
+    /// These two are emptied when prefill ends.
+    pub(crate) prefill_tokens: u64,
+    pub(crate) pages: Vec<u64>,
+    pub(crate) tokens_generated: u32,
+    /// Other requests are kept from its worker.
+    pub(crate) suspect: bool,
+    pub(crate) sent_alone: bool,
+}
+
+impl Ticket {
+    pub fn worker(&self) -> WorkerId {
+        self.worker
+    }
+
+    /// True, at most twice in an attempt, when [`Router::progressed`](crate::Router::progressed) is
+    /// due. So a token costs no visit to the router.
+    pub fn count_tokens(&mut self, tokens: u32) -> bool {
+        let first = self.tokens_generated == 0 && tokens > 0;
+        self.tokens_generated += tokens;
+        first || (self.suspect && self.tokens_generated >= CLEARING_TOKENS)
+    }
+
+    /// The setback of losing its worker after that has accepted the request.
+    pub fn crash(&self) -> Setback {
+        let Self { worker, tokens_generated, sent_alone: alone, .. } = *self;
+        Setback::Crashed { worker, tokens_generated, alone }
+    }
+}

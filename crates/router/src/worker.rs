@@ -1,0 +1,156 @@
+//! What one gateway knows of one worker.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+
+use baton_core::{Backlog, PageChanges, QueueFull, Request, SchedulerConfig};
+
+use crate::AffinityKey;
+
+/// Names one link to a worker. A worker that comes back gets another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkerId(pub(crate) u64);
+
+/// What is fixed for as long as a link lives.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// The same at every gateway, which is how they agree on where a key belongs.
+    pub name: String,
+    pub model: String,
+    pub fingerprint: String,
+    pub numerics_class: String,
+    pub limits: SchedulerConfig,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WorkerState {
+    #[default]
+    Ready,
+    /// It takes no requests, and wants to be rid of those that it has.
+    Draining,
+    /// Its step loop is stuck.
+    Stalled,
+}
+
+/// What a worker says of itself with each step.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub state: WorkerState,
+    pub running: u32,
+    pub waiting: Backlog,
+    pub pages: PageChanges,
+}
+
+/// A worker, with whatever the router's owner attaches to it.
+#[derive(Debug)]
+pub struct Worker<T> {
+    pub attached: T,
+    pub(crate) id: WorkerId,
+    pub(crate) profile: Profile,
+    pub(crate) key: AffinityKey,
+    pub(crate) state: WorkerState,
+    running: u32,
+    waiting: Backlog,
+    cached: HashSet<u64>,
+    /// Tickets for this worker.
+    pub(crate) tickets: u32,
+    /// Those of them that its reports do not count yet.
+    pub(crate) unanswered: Backlog,
+    /// Uncached tokens of those that have had no token from it.
+    pub(crate) prefill_tokens: u64,
+    /// Their pages, which it is about to have, and how many tickets have each.
+    expected: HashMap<u64, u32>,
+    /// Tickets of requests that are to be alone.
+    pub(crate) suspects: u32,
+    /// The router's count of placements when it last sent this worker a prompt that it lacked.
+    pub(crate) last_miss: u64,
+}
+
+impl<T> Worker<T> {
+    pub(crate) fn new(id: WorkerId, profile: Profile, attached: T) -> Self {
+        Self {
+            attached,
+            id,
+            key: AffinityKey::new(&profile.name),
+            profile,
+            state: WorkerState::Ready,
+            running: 0,
+            waiting: Backlog::default(),
+            cached: HashSet::new(),
+            tickets: 0,
+            unanswered: Backlog::default(),
+            prefill_tokens: 0,
+            expected: HashMap::new(),
+            suspects: 0,
+            last_miss: 0,
+        }
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn state(&self) -> WorkerState {
+        self.state
+    }
+
+    /// Requests that this router has placed on it and not yet released.
+    pub fn tickets(&self) -> u32 {
+        self.tickets
+    }
+
+    pub fn cached_pages(&self) -> usize {
+        self.cached.len()
+    }
+
+    pub(crate) fn apply(&mut self, report: Report) {
+        (self.state, self.running, self.waiting) = (report.state, report.running, report.waiting);
+        for page in &report.pages.lost {
+            self.cached.remove(page);
+        }
+        self.cached.extend(report.pages.gained);
+    }
+
+    /// Of every gateway, those under way from this one included.
+    pub(crate) fn requests(&self) -> u32 {
+        self.running.saturating_add(self.waiting.requests).saturating_add(self.unanswered.requests)
+    }
+
+    /// What the worker itself would say, as far as is known here.
+    pub(crate) fn check_room(&self, request: &Request) -> Result<(), QueueFull> {
+        let backlog = Backlog {
+            requests: self.waiting.requests + self.unanswered.requests,
+            tokens: self.waiting.tokens + self.unanswered.tokens,
+        };
+        self.profile.limits.check_room(backlog, request)
+    }
+
+    /// How many of a sequence's pages it has or is about to have. A cache evicts a page before
+    /// those that lead to it, so what it has is a prefix.
+    pub(crate) fn pages_known(&self, pages: &[u64]) -> usize {
+        let knows = |page: &u64| self.cached.contains(page) || self.expected.contains_key(page);
+        if pages.first().is_some_and(knows) { pages.partition_point(knows) } else { 0 }
+    }
+
+    pub(crate) fn expect(&mut self, pages: &[u64]) {
+        pages.iter().for_each(|&page| *self.expected.entry(page).or_default() += 1);
+    }
+
+    pub(crate) fn stop_expecting(&mut self, pages: &[u64]) {
+        for &page in pages {
+            if let Entry::Occupied(mut tickets) = self.expected.entry(page) {
+                *tickets.get_mut() -= 1;
+                if *tickets.get() == 0 {
+                    tickets.remove();
+                }
+            }
+        }
+    }
+
+    /// Whether nothing is left on the books of tickets that were released.
+    pub fn is_settled(&self) -> bool {
+        (self.tickets, self.suspects, self.prefill_tokens) == (0, 0, 0)
+            && self.unanswered == Backlog::default()
+            && self.expected.is_empty()
+    }
+}
