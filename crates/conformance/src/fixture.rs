@@ -11,9 +11,21 @@ use serde::Deserialize;
 
 use crate::Accuracy;
 
-const TINY_MODELS: [&str; 7] =
-    ["llama", "llama3", "llama-linear", "llama-yarn", "mistral", "qwen2", "qwen3"];
-const CHECKPOINT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const TINY_MODELS: [&str; 11] = [
+    "llama",
+    "llama3",
+    "llama-linear",
+    "llama-yarn",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3-moe",
+    "granite",
+    "granite-moe",
+];
+const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 #[derive(Clone)]
 pub struct Fixture {
@@ -64,9 +76,18 @@ impl Fixture {
 
     /// SmolLM2-135M-Instruct, from the folder that `BATON_TEST_MODEL` names or else from the hub.
     pub fn smollm2() -> Self {
-        let model = env::var("BATON_TEST_MODEL").unwrap_or_else(|_| CHECKPOINT.into());
-        let folder = baton_model::locate(&model, None).unwrap_or_else(|error| panic!("{error}"));
-        Self::open(&folder, &reference_path("smollm2"))
+        let model = env::var("BATON_TEST_MODEL").unwrap_or_else(|_| SMOLLM2.into());
+        Self::checkpoint(&model, "smollm2")
+    }
+
+    /// Granite 3.1 1B-A400M Instruct, a mixture of experts of 2.7 GB, from the hub.
+    pub fn granite() -> Self {
+        Self::checkpoint(GRANITE, "granite-3.1")
+    }
+
+    fn checkpoint(model: &str, reference: &str) -> Self {
+        let folder = baton_model::locate(model, None).unwrap_or_else(|error| panic!("{error}"));
+        Self::open(&folder, &reference_path(reference))
     }
 
     /// Any model, with a reference from `make_fixtures.py --model`.

@@ -82,7 +82,7 @@ pub fn greedy(prompt: &[TokenId], max_tokens: u32) -> Request {
 
 /// A sequence with its slot and pages chosen by hand.
 #[derive(Clone)]
-pub(crate) struct Sequence {
+pub struct Sequence {
     slot: SlotId,
     pub pages: Vec<PageId>,
     pub prompt: Vec<TokenId>,
@@ -127,14 +127,14 @@ impl Sequence {
 }
 
 /// One row for each of `sequences`.
-pub(crate) fn plan(sequences: &mut [Sequence]) -> StepPlan {
+pub fn plan(sequences: &mut [Sequence]) -> StepPlan {
     let mut plan = StepPlan::default();
     sequences.iter_mut().for_each(|sequence| sequence.add_to(&mut plan));
     plan
 }
 
 /// Runs one step to its end, eagerly unless `graph` is given.
-pub(crate) fn run(
+pub fn run(
     executor: &mut impl Executor,
     plan: &StepPlan,
     graph: Option<BatchExecutionDescriptor>,

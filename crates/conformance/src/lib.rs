@@ -15,7 +15,7 @@ use baton_model::Model;
 
 pub use fixture::{Case, Fixture, Reference};
 pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
-pub use harness::{Limits, engine, greedy};
+pub use harness::{Limits, Sequence, engine, greedy, plan, run};
 pub use invariance::check_invariance;
 pub use reference::{Accuracy, check_reference};
 pub use sampling::{check_extreme_sampling, check_masks};

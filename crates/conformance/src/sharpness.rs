@@ -7,12 +7,12 @@ use baton_core::{
     TokenMask,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo};
-use baton_model::{Model, ModelSpec};
+use baton_model::{ExpertsSpec, Mlp, Model, ModelSpec};
 
 use crate::{Accuracy, Backend, Fixture, Limits, reference};
 
-/// Makes RoPE, each layer's window and one KV page wrong in turn, and expects each to miss the bar
-/// of the backend's precision.
+/// Makes RoPE, each layer's window, each scale, the routing, the experts and one KV page wrong in
+/// turn, and expects each to miss the bar of the backend's precision.
 pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
     let limits = Limits { graphs: false, ..reference::limits(fixture, 32, 32) };
     let bar = Accuracy::bar(backend.precision(), fixture);
@@ -23,6 +23,9 @@ pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
     for (mistake, spec) in wrong_specs(&fixture.model.spec) {
         let mut model: Model = fixture.model.clone();
         model.spec = spec;
+        expect_miss(&mistake, crate::engine(backend, &model, limits));
+    }
+    for (mistake, model) in wrong_experts(&fixture.model) {
         expect_miss(&mistake, crate::engine(backend, &model, limits));
     }
     let executor = backend.build(&fixture.model, &limits.executor_config());
@@ -48,6 +51,20 @@ fn wrong_specs(right: &ModelSpec) -> Vec<(String, ModelSpec)> {
     }
     add("RoPE slowed by a tenth", &|spec| spec.rope.inv_freq.iter_mut().for_each(|x| *x *= 0.9));
     add("no RoPE magnitude", &|spec| spec.rope.magnitude = 1.0);
+    add("no embedding scale", &|spec| spec.embedding_scale = 1.0);
+    add("no residual scale", &|spec| spec.residual_scale = 1.0);
+    add("no logit scale", &|spec| spec.logit_scale = 1.0);
+    let usual_scale = (right.head_dim as f64).powf(-0.5) as f32;
+    add("the usual attention scale", &|spec| spec.attention_scale = usual_scale);
+    if let Some(experts @ ExpertsSpec { top_k, normalize, .. }) = right.experts {
+        for wrong in [
+            ExpertsSpec { top_k: top_k - 1, ..experts },
+            ExpertsSpec { top_k: top_k + 1, ..experts },
+            ExpertsSpec { normalize: !normalize, ..experts },
+        ] {
+            add(&format!("{wrong:?}"), &|spec| spec.experts = Some(wrong));
+        }
+    }
     for (index, layer) in right.layers.iter().enumerate().take(3) {
         let windows = match layer.window {
             Some(window) => vec![None, Some(window - 1), Some(window + 1)],
@@ -59,6 +76,18 @@ fn wrong_specs(right: &ModelSpec) -> Vec<(String, ModelSpec)> {
         }
     }
     specs
+}
+
+/// For each layer with experts, the model in which its last expert has the weights of its first.
+fn wrong_experts(right: &Model) -> impl Iterator<Item = (String, Model)> {
+    (0..right.weights.layers.len()).filter_map(|index| {
+        let mut model = right.clone();
+        let Mlp::Experts { experts, .. } = &mut model.weights.layers[index].mlp else {
+            return None;
+        };
+        *experts.last_mut()? = experts[0].clone();
+        Some((format!("one wrong expert in layer {index}"), model))
+    })
 }
 
 /// Once a sequence has two full pages behind it, shows it the first in place of the latest.

@@ -59,6 +59,9 @@ impl<'a> Attention<'a> {
         self.append::<T>(kv);
         let spec = self.spec;
         out.resize(self.batch.tokens.len() * spec.num_heads * spec.head_dim, 0.0);
+        if out.is_empty() {
+            return;
+        }
         let out = Disjoint::new(out);
         let blocks: Vec<_> = self.batch.sequences.iter().flat_map(|x| self.blocks(x)).collect();
         let pairs: usize =

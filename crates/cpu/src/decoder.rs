@@ -1,16 +1,19 @@
 //! The forward pass: tokens to logits, in float32.
 
+use baton_core::Placement;
 use baton_engine::DeviceError;
-use baton_model::{LayerWeights, Linear, Mlp, Model, ModelSpec, Tensor};
+use baton_model::{LayerWeights, Model, ModelSpec, Tensor};
 use half::bf16;
 
 use crate::{
     KvDType, Machine,
     attention::Attention,
     batch::Batch,
+    group::Group,
     kv::KvCache,
     math,
     matrix::{Finish, Matrix},
+    mlp::Mlp,
 };
 
 pub(crate) struct Decoder {
@@ -27,8 +30,7 @@ struct Layer {
     qk_norm: Option<(Vec<f32>, Vec<f32>)>,
     output: Matrix,
     mlp_norm: Vec<f32>,
-    gate_up: Matrix,
-    down: Matrix,
+    mlp: Mlp,
 }
 
 /// One row for each token, kept from step to step only to save allocating them.
@@ -44,34 +46,39 @@ pub(crate) struct Activations {
 }
 
 impl Decoder {
-    pub fn new(machine: &mut Machine, model: &Model) -> Result<Self, DeviceError> {
-        let weights = &model.weights;
-        let layers = weights.layers.iter().map(|layer| Layer::new(machine, layer));
+    pub fn new(
+        machine: &mut Machine,
+        model: &Model,
+        placement: Placement,
+    ) -> Result<Self, DeviceError> {
+        let Model { spec, weights, .. } = model;
+        let layers = weights.layers.iter().map(|layer| Layer::new(machine, spec, placement, layer));
         let layers = layers.collect::<Result<_, _>>()?;
-        let head = weights.head.as_ref().unwrap_or(&weights.embedding);
-        let head = Linear { weight: head.clone(), bias: None };
+        let head = weights.head.as_ref().unwrap_or(&weights.embedding).clone().into();
         Ok(Self {
-            spec: model.spec.clone(),
+            spec: spec.clone(),
             embedding: weights.embedding.clone(),
             layers,
             final_norm: weights.final_norm.to_f32(),
-            head: Matrix::stacked(machine, &[&head], Finish::Store)?,
+            head: Matrix::stacked(machine, &[&head], Finish::Store(spec.logit_scale))?,
         })
     }
 
     pub fn forward(
         &self,
         machine: &mut Machine,
+        group: &Group,
         kv: &mut KvCache,
         batch: &Batch,
         activations: &mut Activations,
-    ) {
+    ) -> Result<(), DeviceError> {
         let Activations { residual, normed, qkv, attended, inner, logits } = activations;
         let spec = &self.spec;
         residual.clear();
         for &token in &batch.tokens {
             residual.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
         }
+        residual.iter_mut().for_each(|value| *value *= spec.embedding_scale);
         let angles: Vec<_> =
             batch.sequences.iter().flat_map(|x| spec.rope.table(x.positions())).collect();
 
@@ -91,11 +98,11 @@ impl Decoder {
             }
             layer.output.apply(machine, attended, residual);
             self.normalize(machine, residual, &layer.mlp_norm, normed);
-            layer.gate_up.apply(machine, normed, inner);
-            layer.down.apply(machine, inner, residual);
+            layer.mlp.apply(machine, group, normed, inner, residual)?;
         }
         self.normalize(machine, residual, &self.final_norm, normed);
         self.head.apply(machine, normed, logits);
+        Ok(())
     }
 
     fn normalize(&self, machine: &mut Machine, x: &[f32], weight: &[f32], out: &mut Vec<f32>) {
@@ -134,18 +141,19 @@ impl Decoder {
 }
 
 impl Layer {
-    fn new(machine: &mut Machine, weights: &LayerWeights) -> Result<Self, DeviceError> {
-        let Mlp::Dense(mlp) = &weights.mlp else {
-            return Err(DeviceError("the CPU executor does not run experts".into()));
-        };
+    fn new(
+        machine: &mut Machine,
+        spec: &ModelSpec,
+        placement: Placement,
+        weights: &LayerWeights,
+    ) -> Result<Self, DeviceError> {
         Ok(Self {
             attention_norm: weights.attention_norm.to_f32(),
-            qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v], Finish::Store)?,
+            qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v], Finish::STORE)?,
             qk_norm: weights.qk_norm.as_ref().map(|(q, k)| (q.to_f32(), k.to_f32())),
-            output: Matrix::stacked(machine, &[&weights.o], Finish::Add)?,
+            output: Matrix::stacked(machine, &[&weights.o], Finish::Add(spec.residual_scale))?,
             mlp_norm: weights.mlp_norm.to_f32(),
-            gate_up: Matrix::gated(machine, &mlp.gate, &mlp.up)?,
-            down: Matrix::stacked(machine, &[&mlp.down], Finish::Add)?,
+            mlp: Mlp::new(machine, spec, placement, &weights.mlp)?,
         })
     }
 }

@@ -2,13 +2,19 @@
 
 use std::{collections::VecDeque, num::NonZeroUsize, thread};
 
-use baton_core::{BatchExecutionDescriptor, PageId, RowOutput, StepOutput, StepPlan, TokenMask};
-use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+use baton_core::{
+    BatchExecutionDescriptor, PageId, Placement, RowOutput, StepOutput, StepPlan, TokenMask,
+};
+use baton_engine::{
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
+    STEPS_IN_FLIGHT_MAX,
+};
 use baton_model::{DType, Model};
 
 use crate::{
     Isa, KvDType, Machine,
     decoder::{Activations, Decoder},
+    group::Group,
     kv::KvCache,
     limits::Limits,
     memory::Arena,
@@ -28,12 +34,14 @@ pub struct CpuOptions {
     pub kv_dtype: KvDType,
     /// Unset, the fastest.
     pub isa: Option<Isa>,
+    pub placement: Placement,
 }
 
 pub struct CpuExecutor {
     info: ExecutorInfo,
     limits: Limits,
     machine: Machine,
+    group: Group,
     decoder: Decoder,
     kv: KvCache,
     activations: Activations,
@@ -56,7 +64,7 @@ impl CpuExecutor {
         })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
-        let decoder = Decoder::new(&mut machine, model)?;
+        let decoder = Decoder::new(&mut machine, model, options.placement)?;
         // After the weights, so that it is sized from the memory that they leave.
         let kv = KvCache::new(&model.spec, config, options.kv_dtype)?;
         let plural = if threads.get() == 1 { "" } else { "s" };
@@ -72,8 +80,10 @@ impl CpuExecutor {
                 config: config.clone(),
                 vocab_size: model.spec.vocab_size,
                 kv_pages: kv.pages,
+                grouped: options.placement.is_grouped(),
             },
             machine,
+            group: Group { placement: options.placement, exchange: None },
             decoder,
             kv,
             activations: Activations::default(),
@@ -159,7 +169,8 @@ impl Executor for CpuExecutor {
         let (plan, masks) =
             self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
         let batch = self.slots.advance(&plan).map_err(|problem| misuse(&problem))?;
-        self.decoder.forward(&mut self.machine, &mut self.kv, &batch, &mut self.activations);
+        let Self { machine, group, kv, activations, .. } = self;
+        self.decoder.forward(machine, group, kv, &batch, activations)?;
         let rows = self.outputs(&plan, &masks);
         for (row, output) in plan.rows.iter().zip(&rows) {
             let slot = self.slots.get_mut(row.slot);
@@ -169,6 +180,24 @@ impl Executor for CpuExecutor {
             }
         }
         Ok(StepOutput { rows })
+    }
+
+    fn placement(&self) -> Placement {
+        self.group.placement
+    }
+
+    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+        let exchange = meeting.exchange.clone();
+        self.group.exchange = Some(exchange.clone());
+        self.machine.pool.pulse = meeting.pulse.clone();
+        Ok(Box::new(HostCollective { exchange, ranks: self.group.placement.size }))
+    }
+
+    fn leave(&mut self) -> Result<(), DeviceError> {
+        self.group.exchange = None;
+        self.launching = None;
+        self.in_flight.clear();
+        Ok(())
     }
 }
 

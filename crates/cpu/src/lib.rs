@@ -1,6 +1,6 @@
 //! The CPU executor.
 //! Invariant: a row's bits depend on its own tokens alone: not on its neighbours, on chunk
-//! boundaries, on the number of threads or on the instruction set.
+//! boundaries, on the number of threads or of ranks, or on the instruction set.
 
 #[cfg(target_endian = "big")]
 compile_error!("weights are used as they are stored, which is little-endian");
@@ -10,14 +10,17 @@ mod attention;
 mod batch;
 mod decoder;
 mod executor;
+mod group;
 mod kv;
 mod limits;
 mod math;
 #[allow(unsafe_code)]
 mod matrix;
 mod memory;
+mod mlp;
 #[allow(unsafe_code)]
 mod pool;
+mod routing;
 mod sampler;
 #[allow(unsafe_code)]
 mod simd;

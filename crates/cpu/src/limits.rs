@@ -10,6 +10,8 @@ pub(crate) struct Limits {
     pub config: ExecutorConfig,
     pub vocab_size: usize,
     pub kv_pages: u32,
+    /// Only a rank of a group runs steps with no rows.
+    pub grouped: bool,
 }
 
 fn require(holds: bool, problem: &'static str) -> Result<(), &'static str> {
@@ -22,7 +24,7 @@ impl Limits {
         plan: &StepPlan,
         descriptor: BatchExecutionDescriptor,
     ) -> Result<(), &'static str> {
-        require(!plan.rows.is_empty(), "it has no rows")?;
+        require(self.grouped || !plan.rows.is_empty(), "it has no rows")?;
         self.check_descriptor(plan, descriptor)?;
         let mut slots = HashSet::new();
         require(plan.rows.iter().all(|row| slots.insert(row.slot)), "a slot has two rows")?;

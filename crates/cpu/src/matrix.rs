@@ -28,9 +28,10 @@ const MEMORY_BOUND_ROWS: usize = 8;
 /// What becomes of the sums.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Finish {
-    Store,
-    /// Added to what the output holds.
-    Add,
+    /// Multiplied by this.
+    Store(f32),
+    /// Multiplied by this, and added to what the output holds.
+    Add(f32),
     /// `silu(gate) * up`, where each pair is a panel of each.
     Gate,
 }
@@ -160,6 +161,8 @@ impl Matrix {
 }
 
 impl Finish {
+    pub const STORE: Self = Self::Store(1.0);
+
     #[inline(always)]
     fn apply(self, sums: &Sums, biases: &Sums, out: &mut [f32]) {
         let mut values = [0.0; PAIR_OUTPUTS];
@@ -167,8 +170,10 @@ impl Finish {
             *value = sums.as_flattened()[i] + biases.as_flattened()[i];
         }
         match self {
-            Self::Store => {}
-            Self::Add => values.iter_mut().zip(&*out).for_each(|(value, old)| *value += old),
+            Self::Store(scale) => values.iter_mut().for_each(|value| *value *= scale),
+            Self::Add(scale) => {
+                values.iter_mut().zip(&*out).for_each(|(value, old)| *value = *value * scale + old);
+            }
             Self::Gate => {
                 for lane in 0..LANES {
                     values[lane] = math::silu(values[lane]) * values[LANES + lane];

@@ -18,12 +18,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use baton_engine::Pulse;
+
 /// Longer than the gap between two jobs of a step, and about what it costs to wake a thread.
 const SPIN_TIME: Duration = Duration::from_micros(50);
 /// The fewest values worth handing to another thread for element-wise work.
 const ROW_VALUES_MIN: usize = 16 << 10;
+/// The most work between two beats of the pulse: well under a second, even for the largest items.
+const GRAINS_PER_BEAT: usize = 16;
 
 pub(crate) struct Pool {
+    pub pulse: Pulse,
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -56,7 +61,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new() };
+        let mut pool = Self { pulse: Pulse::default(), shared, workers: Vec::new() };
         for index in 1..threads.get() {
             let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("baton-cpu-{index}"));
@@ -65,10 +70,17 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Calls `work` on disjoint ranges that cover `0..items`, all but the last at least `grain`
-    /// long, and returns when every call has.
+    /// Calls `work` on disjoint ranges that cover `0..items`, and returns when every call has. A
+    /// thread takes at least `grain` items at a time, while there are that many.
     pub fn run(&mut self, items: usize, grain: usize, work: impl Fn(Range<usize>) + Sync) {
         let grain = grain.max(1);
+        let beat_items = grain.saturating_mul(GRAINS_PER_BEAT);
+        let work = |items: Range<usize>| {
+            for start in items.clone().step_by(beat_items) {
+                work(start..start + beat_items.min(items.end - start));
+                self.pulse.beat();
+            }
+        };
         if items <= grain || self.workers.is_empty() {
             return work(0..items);
         }
@@ -228,6 +240,16 @@ mod tests {
             });
         }
         assert_eq!(leaders.into_inner(), 20);
+    }
+
+    #[test]
+    fn the_pulse_beats_during_a_long_job() {
+        let mut pool = pool(1);
+        let pulse = pool.pulse.clone();
+        pool.run(10 * GRAINS_PER_BEAT, 1, |items| {
+            assert_eq!(pulse.count() as usize, items.start / GRAINS_PER_BEAT);
+        });
+        assert_eq!(pulse.count(), 10);
     }
 
     #[test]

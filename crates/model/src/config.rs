@@ -4,13 +4,12 @@ use serde_json::Value;
 
 use crate::{
     LayerSpec, ModelError, ModelSpec,
-    family::{Bias, FAMILIES, Family, Windows},
+    experts::ExpertsConfig,
+    family::{FAMILIES, Family, Switch, WindowedLayers},
     json::Fields,
     rope::RopeConfig,
 };
 
-const DEFAULT_RMS_NORM_EPS: f64 = 1e-6;
-const DEFAULT_SLIDING_WINDOW: u32 = 4096;
 const DEFAULT_MAX_WINDOW_LAYERS: usize = 28;
 
 /// Far above any real model; they keep a damaged config from exhausting memory.
@@ -33,6 +32,7 @@ const FIXED_OPTIONS: [(&str, Value); 9] = [
 pub(crate) struct Config {
     pub family: &'static Family,
     pub spec: ModelSpec,
+    pub experts: Option<ExpertsConfig>,
     pub tied_embeddings: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
@@ -43,18 +43,23 @@ impl Config {
     pub fn read(fields: &Fields) -> Result<Self, ModelError> {
         let family = family(fields)?;
         refuse_unsupported_options(fields)?;
-        let has = |bias| match bias {
-            Bias::Never => Ok(false),
-            Bias::Always => Ok(true),
-            Bias::If(key) => flag(fields, key),
+        let mut spec = plain_spec(fields, family)?;
+        if family.multipliers {
+            read_multipliers(fields, &mut spec)?;
+        }
+        let experts = match family.experts {
+            Some(experts) => ExpertsConfig::read(fields, experts, spec.layers.len())?,
+            None => None,
         };
+        spec.experts = experts.as_ref().map(|experts| experts.spec);
         Ok(Self {
             family,
-            spec: spec(fields, family)?,
-            tied_embeddings: flag(fields, "tie_word_embeddings")?,
-            qkv_bias: has(family.qkv_bias)?,
-            output_bias: has(family.output_bias)?,
-            mlp_bias: has(family.mlp_bias)?,
+            spec,
+            experts,
+            tied_embeddings: fields.is_on(Switch::If("tie_word_embeddings"))?,
+            qkv_bias: fields.is_on(family.qkv_bias)?,
+            output_bias: fields.is_on(family.output_bias)?,
+            mlp_bias: fields.is_on(family.mlp_bias)?,
         })
     }
 }
@@ -89,49 +94,63 @@ fn refuse_unsupported_options(fields: &Fields) -> Result<(), ModelError> {
     }
 }
 
-fn spec(fields: &Fields, family: &Family) -> Result<ModelSpec, ModelError> {
-    let required = |key| size(fields, key, None)?.ok_or_else(|| fields.absent(key));
-    let hidden_size = required("hidden_size")?;
-    let num_heads = required("num_attention_heads")?;
+/// Without multipliers and experts.
+fn plain_spec(fields: &Fields, family: &Family) -> Result<ModelSpec, ModelError> {
+    let hidden_size = fields.required_size("hidden_size")?;
+    let num_heads = fields.required_size("num_attention_heads")?;
     let num_kv_heads =
-        size(fields, "num_key_value_heads", family.default_kv_heads)?.unwrap_or(num_heads);
+        fields.size("num_key_value_heads", family.default_kv_heads)?.unwrap_or(num_heads);
     if !num_heads.is_multiple_of(num_kv_heads) {
         return Err(fields.invalid(format!(
             "`num_key_value_heads` is {num_kv_heads} but must divide the {num_heads} query heads"
         )));
     }
     let head_dim =
-        size(fields, "head_dim", family.default_head_dim)?.unwrap_or(hidden_size / num_heads);
+        fields.size("head_dim", family.default_head_dim)?.unwrap_or(hidden_size / num_heads);
     if !head_dim.is_multiple_of(2) || !(2..=HEAD_DIM_MAX).contains(&head_dim) {
         return Err(fields.invalid(format!(
             "`head_dim` is {head_dim} but must be even and from 2 to {HEAD_DIM_MAX}"
         )));
     }
-    let num_layers = required("num_hidden_layers")?;
+    let num_layers = fields.required_size("num_hidden_layers")?;
     if num_layers > LAYERS_MAX {
         return Err(fields.invalid(format!("`num_hidden_layers` must be at most {LAYERS_MAX}")));
     }
-    let declared_positions = size(fields, "max_position_embeddings", None)?
+    let declared_positions = fields
+        .size("max_position_embeddings", None)?
         .unwrap_or(family.default_max_positions as usize);
     let RopeConfig { rope, max_positions } =
-        RopeConfig::read(fields, head_dim, declared_positions)?;
+        RopeConfig::read(fields, family.default_rope_theta, head_dim, declared_positions)?;
     Ok(ModelSpec {
-        vocab_size: required("vocab_size")?,
+        vocab_size: fields.required_size("vocab_size")?,
         hidden_size,
-        intermediate_size: required("intermediate_size")?,
+        intermediate_size: fields.required_size("intermediate_size")?,
         num_heads,
         num_kv_heads,
         head_dim,
         max_positions,
-        rms_norm_eps: fields.positive("rms_norm_eps")?.unwrap_or(DEFAULT_RMS_NORM_EPS) as f32,
+        rms_norm_eps: fields.positive("rms_norm_eps")?.unwrap_or(family.default_rms_norm_eps)
+            as f32,
         attention_scale: (head_dim as f64).powf(-0.5) as f32,
         embedding_scale: 1.0,
         residual_scale: 1.0,
         logit_scale: 1.0,
-        experts: None,
         rope,
         layers: layers(fields, family, num_layers, max_positions)?,
+        experts: None,
     })
+}
+
+fn read_multipliers(fields: &Fields, spec: &mut ModelSpec) -> Result<(), ModelError> {
+    let read = |key| {
+        let invertible = |x: f64| x > 0.0 && (x as f32).is_normal();
+        fields.number(key, "above 0", invertible).map(|x| x.unwrap_or(1.0))
+    };
+    spec.embedding_scale = read("embedding_multiplier")? as f32;
+    spec.attention_scale = read("attention_multiplier")? as f32;
+    spec.residual_scale = read("residual_multiplier")? as f32;
+    spec.logit_scale = read("logits_scaling")?.recip() as f32;
+    Ok(())
 }
 
 fn layers(
@@ -142,11 +161,11 @@ fn layers(
 ) -> Result<Vec<LayerSpec>, ModelError> {
     let window = window(fields, family, max_positions)?;
     let Some(types) = fields.get::<Vec<String>>("layer_types")? else {
-        let first = match family.windows {
-            Windows::UpperLayers => {
+        let first = match family.windowed_layers {
+            WindowedLayers::ListedOrUpper => {
                 fields.get("max_window_layers")?.unwrap_or(DEFAULT_MAX_WINDOW_LAYERS)
             }
-            Windows::Never | Windows::EveryLayer => 0,
+            WindowedLayers::All | WindowedLayers::ListedOrAll => 0,
         };
         return Ok((0..count)
             .map(|i| LayerSpec { window: window.filter(|_| i >= first) })
@@ -156,17 +175,22 @@ fn layers(
         let listed = types.len();
         return Err(fields.invalid(format!("`layer_types` lists {listed} of {count} layers")));
     }
-    let layer =
-        |kind: &String| match kind.as_str() {
-            "full_attention" => Ok(LayerSpec { window: None }),
-            "sliding_attention" if window.is_some() => Ok(LayerSpec { window }),
-            "sliding_attention" => Err(fields
-                .invalid("`layer_types` has sliding_attention but no `sliding_window` is in use")),
-            other => Err(fields.unsupported(
-                format!("{other:?} in `layer_types`"),
-                "only full_attention and sliding_attention are",
-            )),
-        };
+    let layer = |kind: &String| match kind.as_str() {
+        "full_attention" if window.is_some() && family.windowed_layers == WindowedLayers::All => {
+            let what = format!("a window in only some layers of a {} model", family.model_type);
+            Err(fields.unsupported(what, "remove `layer_types` or `sliding_window`"))
+        }
+        "full_attention" => Ok(LayerSpec { window: None }),
+        "sliding_attention" if window.is_some() => Ok(LayerSpec { window }),
+        "sliding_attention" => {
+            Err(fields
+                .invalid("`layer_types` has sliding_attention but no `sliding_window` is in use"))
+        }
+        other => Err(fields.unsupported(
+            format!("{other:?} in `layer_types`"),
+            "only full_attention and sliding_attention are",
+        )),
+    };
     types.iter().map(layer).collect()
 }
 
@@ -176,28 +200,16 @@ fn window(
     family: &Family,
     max_positions: usize,
 ) -> Result<Option<u32>, ModelError> {
-    let window = match family.windows {
-        Windows::Never => match size(fields, "sliding_window", None)? {
+    let window = match family.window {
+        Switch::Never => match fields.size("sliding_window", None)? {
             Some(window) if window < max_positions => {
                 let what = format!("`sliding_window` in a {} model", family.model_type);
                 return Err(fields.unsupported(what, "remove it, or correct `model_type`"));
             }
             _ => None,
         },
-        Windows::UpperLayers if !flag(fields, "use_sliding_window")? => None,
-        _ => size(fields, "sliding_window", Some(DEFAULT_SLIDING_WINDOW))?,
+        switch if fields.is_on(switch)? => fields.size("sliding_window", family.default_window)?,
+        _ => None,
     };
     Ok(window.map(|window| window as u32))
-}
-
-fn flag(fields: &Fields, key: &str) -> Result<bool, ModelError> {
-    Ok(fields.get(key)?.unwrap_or(false))
-}
-
-/// A count that is above zero and fits 32 bits.
-fn size(fields: &Fields, key: &str, default: Option<u32>) -> Result<Option<usize>, ModelError> {
-    match fields.get_or_default(key, default)? {
-        Some(0) => Err(fields.invalid(format!("`{key}` must be above 0"))),
-        size => Ok(size.map(|size| size as usize)),
-    }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::ModelError;
+use crate::{ModelError, family::Switch};
 
 pub(crate) struct Fields {
     path: PathBuf,
@@ -62,6 +62,26 @@ impl Fields {
 
     pub fn positive(&self, key: &str) -> Result<Option<f64>, ModelError> {
         self.number(key, "above 0", |x| x as f32 > 0.0)
+    }
+
+    /// A count that is above zero and fits 32 bits.
+    pub fn size(&self, key: &str, default: Option<u32>) -> Result<Option<usize>, ModelError> {
+        match self.get_or_default(key, default)? {
+            Some(0) => Err(self.invalid(format!("`{key}` must be above 0"))),
+            size => Ok(size.map(|size| size as usize)),
+        }
+    }
+
+    pub fn required_size(&self, key: &str) -> Result<usize, ModelError> {
+        self.size(key, None)?.ok_or_else(|| self.absent(key))
+    }
+
+    pub fn is_on(&self, switch: Switch) -> Result<bool, ModelError> {
+        match switch {
+            Switch::Never => Ok(false),
+            Switch::Always => Ok(true),
+            Switch::If(key) => Ok(self.get(key)?.unwrap_or(false)),
+        }
     }
 
     /// The object under `key`, unless it is absent or empty.

@@ -1,8 +1,11 @@
 //! Which tensor of a checkpoint plays which role.
 
 use crate::{
-    GatedMlp, LayerWeights, Linear, Mlp, ModelError, Tensor, Weights, checkpoint::Checkpoint,
+    ExpertsSpec, GatedMlp, LayerWeights, Linear, Mlp, ModelError, Tensor, Weights,
+    checkpoint::Checkpoint,
     config::Config,
+    experts::ExpertsConfig,
+    family::{ExpertLayout, MLP_PROJECTIONS},
 };
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -44,7 +47,7 @@ struct Layer<'a> {
 impl Layer<'_> {
     fn take(mut self, config: &Config) -> Result<LayerWeights, ModelError> {
         let spec = &config.spec;
-        let (hidden, inner) = (spec.hidden_size, spec.intermediate_size);
+        let hidden = spec.hidden_size;
         let queries = spec.num_heads * spec.head_dim;
         let keys = spec.num_kv_heads * spec.head_dim;
         let qk_norm = if config.family.qk_norm {
@@ -61,11 +64,66 @@ impl Layer<'_> {
             qk_norm,
             o: self.linear("self_attn.o_proj", [hidden, queries], config.output_bias)?,
             mlp_norm: self.tensor("post_attention_layernorm.weight", &[hidden])?,
-            mlp: Mlp::Dense(GatedMlp {
-                gate: self.linear("mlp.gate_proj", [inner, hidden], config.mlp_bias)?,
-                up: self.linear("mlp.up_proj", [inner, hidden], config.mlp_bias)?,
-                down: self.linear("mlp.down_proj", [hidden, inner], config.mlp_bias)?,
-            }),
+            mlp: self.mlp(config)?,
+        })
+    }
+
+    fn mlp(&mut self, config: &Config) -> Result<Mlp, ModelError> {
+        let hidden = config.spec.hidden_size;
+        match &config.experts {
+            Some(experts) if experts.layers.contains(&self.index) => self.experts(experts, hidden),
+            _ => {
+                let shape = [config.spec.intermediate_size, hidden];
+                self.gated("mlp", MLP_PROJECTIONS, shape, config.mlp_bias).map(Mlp::Dense)
+            }
+        }
+    }
+
+    fn experts(&mut self, config: &ExpertsConfig, hidden: usize) -> Result<Mlp, ModelError> {
+        let ExpertsSpec { count, intermediate_size: inner, .. } = config.spec;
+        let [published, resaved] = config.layouts;
+        let layout = if self.is_stored_as(resaved) { resaved } else { published };
+        let (ExpertLayout::Separate { router, .. } | ExpertLayout::Fused { router, .. }) = layout;
+        let router = self.tensor(router, &[count, hidden])?;
+        let experts = match layout {
+            ExpertLayout::Separate { experts, projections, .. } => (0..count)
+                .map(|i| self.gated(&format!("{experts}.{i}"), projections, [inner, hidden], false))
+                .collect::<Result<_, _>>()?,
+            ExpertLayout::Fused { gate_up, down, .. } => {
+                let gate_up = self.tensor(gate_up, &[count, 2 * inner, hidden])?;
+                let down = self.tensor(down, &[count, hidden, inner])?;
+                let expert = |index| GatedMlp {
+                    gate: gate_up.entry(index).rows(0..inner).into(),
+                    up: gate_up.entry(index).rows(inner..2 * inner).into(),
+                    down: down.entry(index).into(),
+                };
+                (0..count).map(expert).collect()
+            }
+        };
+        Ok(Mlp::Experts { router, experts })
+    }
+
+    fn is_stored_as(&self, layout: ExpertLayout) -> bool {
+        let first = match layout {
+            ExpertLayout::Separate { experts, projections: [gate, ..], .. } => {
+                &format!("{experts}.0.{gate}.weight")
+            }
+            ExpertLayout::Fused { gate_up, .. } => gate_up,
+        };
+        self.checkpoint.has(&self.full_name(first))
+    }
+
+    fn gated(
+        &mut self,
+        prefix: &str,
+        [gate, up, down]: [&str; 3],
+        [inner, hidden]: [usize; 2],
+        bias: bool,
+    ) -> Result<GatedMlp, ModelError> {
+        Ok(GatedMlp {
+            gate: self.linear(&format!("{prefix}.{gate}"), [inner, hidden], bias)?,
+            up: self.linear(&format!("{prefix}.{up}"), [inner, hidden], bias)?,
+            down: self.linear(&format!("{prefix}.{down}"), [hidden, inner], bias)?,
         })
     }
 
@@ -77,6 +135,10 @@ impl Layer<'_> {
     }
 
     fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        self.checkpoint.take(&format!("model.layers.{}.{name}", self.index), shape)
+        self.checkpoint.take(&self.full_name(name), shape)
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        format!("model.layers.{}.{name}", self.index)
     }
 }

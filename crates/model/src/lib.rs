@@ -4,6 +4,7 @@
 mod checkpoint;
 mod config;
 mod error;
+mod experts;
 mod family;
 mod files;
 mod generation;

@@ -5,7 +5,6 @@ use std::{f64::consts::TAU, ops::Range};
 
 use crate::{ModelError, Rope, json::Fields};
 
-const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_POSITIONS: &str = "original_max_position_embeddings";
 
 /// Any other key would be a kind of scaling that is not applied here.
@@ -53,12 +52,13 @@ pub(crate) struct RopeConfig {
 impl RopeConfig {
     pub fn read(
         config: &Fields,
+        default_theta: f64,
         head_dim: usize,
         max_positions: usize,
     ) -> Result<Self, ModelError> {
         refuse_partial_rotary(config)?;
         let read_theta = |fields: &Fields| fields.number("rope_theta", "above 1", |x| x > 1.0);
-        let theta = read_theta(config)?.unwrap_or(DEFAULT_THETA);
+        let theta = read_theta(config)?.unwrap_or(default_theta);
         let Some(params) = config.object("rope_scaling")?.or(config.object("rope_parameters")?)
         else {
             return Ok(Self { rope: Base { theta, head_dim }.plain(), max_positions });

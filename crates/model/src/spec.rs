@@ -1,7 +1,5 @@
 //! The shape and arithmetic of a decoder, whatever its family.
 
-use std::ops::Range;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub vocab_size: usize,
@@ -43,16 +41,6 @@ pub struct ExpertsSpec {
     pub normalize: bool,
 }
 
-impl ExpertsSpec {
-    /// The experts that `rank` holds when `ranks` share them. Shares follow one another, and the
-    /// first ranks hold one more than the rest, who may hold none.
-    pub fn share(&self, rank: usize, ranks: usize) -> Range<usize> {
-        assert!(rank < ranks);
-        let start = |rank: usize| rank * (self.count / ranks) + rank.min(self.count % ranks);
-        start(rank)..start(rank + 1)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayerSpec {
     /// How many positions a token attends to, itself included; `None` is all before it.
@@ -66,24 +54,4 @@ pub struct Rope {
     pub inv_freq: Vec<f32>,
     /// Multiplies both cosine and sine.
     pub magnitude: f32,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[track_caller]
-    fn check(count: usize, want: &[Range<usize>]) {
-        let spec = ExpertsSpec { count, top_k: 1, intermediate_size: 1, normalize: false };
-        let shares: Vec<_> = (0..want.len()).map(|rank| spec.share(rank, want.len())).collect();
-        assert_eq!(shares, want);
-    }
-
-    #[test]
-    fn shares_hold_every_expert_once() {
-        check(8, &[0..4, 4..8]);
-        check(7, &[0..3, 3..5, 5..7]);
-        check(5, &[0..2, 2..3, 3..4, 4..5]);
-        check(2, &[0..1, 1..2, 2..2]); // more ranks than experts
-    }
 }

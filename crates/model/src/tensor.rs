@@ -62,6 +62,13 @@ impl Tensor {
         slice
     }
 
+    /// One entry along the first dimension, without that dimension.
+    pub(crate) fn entry(&self, index: usize) -> Self {
+        let mut entry = self.rows(index..index + 1);
+        entry.shape.remove(0);
+        entry
+    }
+
     pub fn to_f32(&self) -> Vec<f32> {
         let bytes = self.bytes();
         match self.dtype {

@@ -28,6 +28,7 @@ pub struct LayerWeights {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub enum Mlp {
     Dense(GatedMlp),
     /// Mixed as [`crate::ExpertsSpec`] describes. Neither the router nor an expert has a bias.
@@ -54,8 +55,14 @@ pub struct Linear {
     pub bias: Option<Tensor>,
 }
 
+impl From<Tensor> for Linear {
+    fn from(weight: Tensor) -> Self {
+        Self { weight, bias: None }
+    }
+}
+
 impl Weights {
-    /// Every tensor once, in an order that does not depend on how the files were split.
+    /// Every tensor once, in an order that does not depend on how they are stored.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let layers = self.layers.iter().flat_map(LayerWeights::tensors);
         [&self.embedding, &self.final_norm].into_iter().chain(&self.head).chain(layers)

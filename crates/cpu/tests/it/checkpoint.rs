@@ -1,4 +1,4 @@
-//! A real checkpoint: SmolLM2-135M-Instruct.
+//! Real checkpoints: SmolLM2-135M-Instruct, and with the feature `large-models` Granite 3.1.
 
 use std::{fs, os::unix::fs::symlink, sync::LazyLock};
 
@@ -66,4 +66,13 @@ fn a_resaved_folder_gives_the_same_logits_and_ends_at_its_own_stop_tokens() {
     assert_eq!(original.finish, Some(FinishReason::Length));
     assert_eq!(resaved.finish, Some(FinishReason::Stop));
     assert_eq!(resaved.tokens, original.tokens[..3]);
+}
+
+#[cfg(feature = "large-models")]
+#[test]
+fn a_real_mixture_of_experts_agrees_with_transformers() {
+    let granite = Fixture::granite();
+    for kv_dtype in [KvDType::F32, KvDType::Bf16] {
+        println!("{kv_dtype:?}: {:?}", check_reference(&Cpu::new(kv_dtype), &granite));
+    }
 }

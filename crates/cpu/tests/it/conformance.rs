@@ -33,7 +33,7 @@ fn a_head_size_that_is_not_hidden_size_over_heads_is_honoured() {
 
 /// Against the bf16 bar, since what misses that misses the float32 one too.
 #[test]
-fn every_fixture_notices_wrong_rope_a_wrong_window_and_a_wrong_page() {
+fn every_fixture_notices_wrong_rope_windows_scales_routing_and_pages() {
     Fixture::all_tiny().for_each(|x| check_fixture_is_sharp(&Cpu::new(KvDType::Bf16), &x));
 }
 

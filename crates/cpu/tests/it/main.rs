@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod conformance;
+mod group;
 mod refusals;
 mod sampler;
 
@@ -18,7 +19,7 @@ struct Cpu(CpuOptions);
 impl Cpu {
     /// On two threads, however many cores there are.
     fn new(kv_dtype: KvDType) -> Self {
-        Self(CpuOptions { threads: NonZeroUsize::new(2), kv_dtype, isa: None })
+        Self(CpuOptions { threads: NonZeroUsize::new(2), kv_dtype, ..CpuOptions::default() })
     }
 }
 

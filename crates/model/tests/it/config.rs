@@ -82,6 +82,11 @@ fn windows_follow_each_family() {
     check("qwen2", &["max_window_layers"], json!({}), &[None; 3]);
     check("qwen2", &["use_sliding_window"], json!({}), &[None; 3]);
     check("qwen3", &[], json!({"max_window_layers": 0}), &[Some(19), None]);
+    check("mixtral", &[], json!({}), &[Some(21); 2]);
+    check("mixtral", &["sliding_window"], json!({}), &[None; 2]);
+    check("qwen3-moe", &[], json!({"sliding_window": 9}), &[None; 3]);
+    let used = json!({"use_sliding_window": true, "sliding_window": 9, "max_window_layers": 2});
+    check("qwen3-moe", &[], used, &[Some(9); 3]);
 }
 
 #[test]
@@ -90,6 +95,8 @@ fn absent_and_null_keys_take_the_defaults_of_transformers() {
     let llama = spec("llama-linear", &[], nulls);
     assert_eq!((llama.num_kv_heads, llama.head_dim), (2, 32));
     assert_eq!((llama.max_positions, llama.rms_norm_eps), (2048, 1e-6));
+    let mixtral = spec("mixtral", &[], json!({}));
+    assert_eq!(mixtral, spec("mixtral", &[], json!({"rms_norm_eps": 1e-5, "rope_theta": 1e6})));
     // Qwen3's heads are 128 wide unless it says otherwise, and Mistral has 8 KV heads.
     Folder::of("qwen3").config(&["head_dim"], json!({})).refused(&["q_norm", "[128]"]);
     Folder::of("mistral").config(&["num_key_value_heads"], json!({})).refused(&["is 8"]);

@@ -1,6 +1,7 @@
 //! Model folders as users have them, and a hub on the loopback interface.
 
 mod config;
+mod experts;
 mod folder;
 mod generation;
 mod hub;
