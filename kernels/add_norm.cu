@@ -1,4 +1,4 @@
-// add_norm: residual += delta + bias, then out = RMS norm of the residual.
+// add_norm: residual += (delta + bias) * delta_scale, then out = RMS norm of the residual.
 // Shapes: a block of NORM_THREADS a row; residual, delta, out [rows, HIDDEN] bf16; weight, bias f32.
 //         With `step`, row i of out is made from the token that row i of the logits follows, and
 //         the residual is left as it is.
@@ -15,6 +15,7 @@ struct Args {
     bf16* out;
     Step* step;
     float epsilon;
+    float delta_scale;
 };
 
 constexpr int PASSES = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
@@ -44,7 +45,8 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(Args a) {
         if (column(p) >= HIDDEN) continue;
         x[p] = widen(delta[p]);
         if (a.bias) add(x[p], load8(a.bias + column(p)));
-        add(x[p], widen(residual[p]));
+        Eight before = widen(residual[p]);
+        UNROLL for (int i = 0; i < 8; i++) x[p].v[i] = fmaf(x[p].v[i], a.delta_scale, before.v[i]);
         if (!a.step) store8(a.residual + row + column(p), x[p]);
         UNROLL for (int i = 0; i < 8; i++) squares = fmaf(x[p].v[i], x[p].v[i], squares);
     }

@@ -25,13 +25,6 @@ DEVICE void finish_copy() {
     __syncthreads();
 }
 
-DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-        " {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
 DEVICE void multiply_keys(Scores& s, const Queries& q, u32 keys) {
     u32 lane = threadIdx.x % 32, b[4];
     UNROLL for (int j = 0; j < PADDED_DIM / 32; j++) {

@@ -59,6 +59,25 @@ DEVICE float sum_lanes(float x) {
 
 DEVICE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + __expf(-gate)) * up; }
 
+DEVICE u32 swiglu_pair(u32 gate, u32 up) {
+    return pack(swiglu(low_half(gate), low_half(up)), swiglu(high_half(gate), high_half(up)));
+}
+
+// Floats as integers in the same order.
+DEVICE u32 ordered(float x) {
+    u32 bits = __float_as_uint(x + 0.0f);
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// d [16, 8] += a [16, 16] * b [16, 8], over a warp.
+DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+        " {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
 // Dependent launch lets a kernel start before the one ahead of it has ended. Until it has called

@@ -17,6 +17,7 @@ struct Args {
     float* turns;
     int table_pages;
     float magnitude;
+    float scale;
 };
 
 KERNEL void embed(Args a) {
@@ -32,8 +33,11 @@ KERNEL void embed(Args a) {
 
     Token token = step.tokens()[t];
     Row row = step.rows()[token.row];
-    const uint4* embedding = (const uint4*)(a.table + (u64)token.id * HIDDEN);
-    for (int i = threadIdx.x; i < HIDDEN / 8; i += blockDim.x) residual[i] = embedding[i];
+    for (int i = threadIdx.x; i < HIDDEN / 8; i += blockDim.x) {
+        Eight embedding = load8(a.table + (u64)token.id * HIDDEN + 8 * i);
+        UNROLL for (int j = 0; j < 8; j++) embedding.v[j] *= a.scale;
+        residual[i] = narrow(embedding);
+    }
 
     int position = row.start + t - row.first_token;
     float* turns = a.turns + (u64)t * HEAD_DIM;

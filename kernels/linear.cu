@@ -1,7 +1,8 @@
 // linear: out = x * transpose(w), with each output summed over k in order in float32, so its bits
 //         depend neither on m nor on the tile.
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
-//         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu.
+//         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
+//         w is [experts, n, k], and each group of rows is a tile with its own expert.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
 //         the stage, and those results are dropped. The two blocks of a pair take neighbouring
@@ -10,6 +11,7 @@
 //         shared memory that reaches as far as the last stage is read.
 // Bound:  memory, 2 * n * k bytes, up to about 256 rows; the tensor cores above.
 // Check:  within rounding of a float64 product, and bit-equal across tiles and to cuBLASLt.
+#include "experts.cuh"
 #include "hopper.cuh"
 
 enum Epilogue { STORE_BF16, STORE_F32, ACTIVATE };
@@ -17,6 +19,7 @@ enum Epilogue { STORE_BF16, STORE_F32, ACTIVATE };
 struct Args {
     TensorMap x, w;
     void* out;
+    Groups* groups;
     int m, n, k;
     int tile_m;
     int depth;  // boxes along k in one stage
@@ -24,6 +27,7 @@ struct Args {
     int blocks_per_cluster;
     int w_in_flight;  // stages of w that may be on their way at once
     int epilogue;
+    int groups_are_new;  // whether the kernel just before this one lists them
 };
 
 constexpr int BOX_K = 64;
@@ -33,25 +37,30 @@ constexpr int STAGES_MAX = 32;
 // Tiles that run together cover this many rows, so that their x stays in L2.
 constexpr int BAND_TILES = 16;
 
+struct Tile {
+    int row, end_row, column, w_row;
+};
+
 // The walk over tiles, which the copying warps and the multiplying warps make in step.
 struct Tiles {
-    int tile_m, m_tiles, n_groups, group, rank, index, stride;
+    int m_tiles, n_steps, rank, index;
 
-    DEVICE Tiles(const Args& a) : tile_m(a.tile_m), group(a.blocks_per_cluster) {
-        m_tiles = (a.m + tile_m - 1) / tile_m;
-        n_groups = (a.n + group * TILE_N - 1) / (group * TILE_N);
-        rank = blockIdx.x % group;
-        index = blockIdx.x / group;
-        stride = gridDim.x / group;
+    DEVICE Tiles(const Args& a) {
+        m_tiles = a.groups ? a.groups->count : (a.m + a.tile_m - 1) / a.tile_m;
+        n_steps = (a.n - 1) / (a.blocks_per_cluster * TILE_N) + 1;
+        rank = blockIdx.x % a.blocks_per_cluster;
+        index = blockIdx.x / a.blocks_per_cluster;
     }
 
-    DEVICE bool next(int& row, int& column) {
-        if (index >= m_tiles * n_groups) return false;
-        int band = index / (BAND_TILES * n_groups), within = index % (BAND_TILES * n_groups);
+    DEVICE bool next(const Args& a, Tile& tile) {
+        if (index >= m_tiles * n_steps) return false;
+        int band = index / (BAND_TILES * n_steps), within = index % (BAND_TILES * n_steps);
         int height = min(BAND_TILES, m_tiles - band * BAND_TILES);
-        row = (band * BAND_TILES + within % height) * tile_m;
-        column = (within / height * group + rank) * TILE_N;
-        index += stride;
+        int m_tile = band * BAND_TILES + within % height, row = m_tile * a.tile_m;
+        int column = (within / height * a.blocks_per_cluster + rank) * TILE_N;
+        Group group = a.groups ? a.groups->list()[m_tile] : Group{0, row, min(row + a.tile_m, a.m)};
+        tile = {group.first_row, group.end_row, column, group.expert * a.n + column};
+        index += gridDim.x / a.blocks_per_cluster;
         return true;
     }
 };
@@ -72,10 +81,10 @@ struct Stages {
 // engine works in order, so few are asked for at once: x must not queue behind a whole ring of them.
 DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
-    u64 policy = cache_policy(tiles.m_tiles == 1);
+    u64 policy = cache_policy(a.groups ? a.tile_m <= 64 : tiles.m_tiles == 1);
     Ring landed = ring;
-    int in_flight = 0, row, column;
-    while (tiles.next(row, column)) {
+    int in_flight = 0;
+    for (Tile tile; tiles.next(a, tile);) {
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             if (in_flight < a.w_in_flight) {
                 in_flight++;
@@ -86,7 +95,7 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
             ring.wait_empty();
             barrier_arrive_expecting(ring.full(), a.depth * W_BOX_BYTES);
             ROLLED for (int box = 0; box < a.depth; box++) {
-                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, column, ring.full(), policy);
+                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, tile.w_row, ring.full(), policy);
             }
         }
     }
@@ -95,18 +104,18 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
 DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
     u64 policy = cache_policy(false);
-    int row, column, skip = tiles.rank * a.tile_m / 2;
+    int skip = tiles.rank * a.tile_m / 2;
     prefetch_map(a.x);
     wait_for_inputs();
-    while (tiles.next(row, column)) {
+    for (Tile tile; tiles.next(a, tile);) {
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u32 full = x_full(ring);
             ring.wait_empty();
             barrier_arrive_expecting(full, a.depth * stages.x_box_bytes);
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
-                if (tiles.group == 1) copy_box(to, a.x, k + box * BOX_K, row, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full);
+                if (a.blocks_per_cluster == 1) copy_box(to, a.x, k + box * BOX_K, tile.row, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, tile.row + skip, full);
             }
         }
     }
@@ -121,8 +130,7 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
         UNROLL for (int j = 0; j < TILE_N / 16; j++) {
             // Rounded first, as if the product had been stored and activate.cu had read it.
             const float* s = sum + 8 * j + 2 * half;
-            u32 gate = pack(s[0], s[1]), up = pack(s[4], s[5]);
-            u32 result = pack(swiglu(low_half(gate), low_half(up)), swiglu(high_half(gate), high_half(up)));
+            u32 result = swiglu_pair(pack(s[0], s[1]), pack(s[4], s[5]));
             if (column + 16 * j < a.n) out[4 * j] = result;
         }
     } else if (a.epilogue == STORE_BF16) {
@@ -140,8 +148,8 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
 
 DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int warp) {
     Tiles tiles(a);
-    int lane = threadIdx.x % 32, row, column;
-    while (tiles.next(row, column)) {
+    int lane = threadIdx.x % 32;
+    for (Tile tile; tiles.next(a, tile);) {
         float sum[TILE_N / 2] = {};
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
@@ -160,11 +168,11 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             }
             wgmma_wait<0>();
             pin(sum);
-            if (lane < tiles.group) barrier_arrive_in_block(ring.empty(), lane);
+            if (lane < a.blocks_per_cluster) barrier_arrive_in_block(ring.empty(), lane);
         }
         UNROLL for (int half = 0; half < 2; half++) {
-            int within = warp * 16 + half * 8 + lane / 4;
-            if (within < a.tile_m && row + within < a.m) store_row(a, sum, half, row + within, column);
+            int row = tile.row + warp * 16 + half * 8 + lane / 4;
+            if (row < tile.end_row) store_row(a, sum, half, row, tile.column);
         }
     }
 }
@@ -179,12 +187,14 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
                   a.depth * (x_box_bytes + W_BOX_BYTES), a.depth};
     Ring ring{shared_address(barriers), a.stages};
 
-    start_next_kernel();
     if (threadIdx.x == 0) {
         prefetch_map(a.w);
         ROLLED for (Ring at = ring; at.lap == 0; at.advance()) barrier_init(x_full(at), 1);
         ring.init(readers * a.blocks_per_cluster);
     }
+    // The next product may read the groups without waiting, so it starts only once they are listed.
+    if (a.groups_are_new) wait_for_inputs();
+    start_next_kernel();
     __syncthreads();
     if (paired) cluster_sync();
 

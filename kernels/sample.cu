@@ -36,13 +36,6 @@ struct Args {
 
 constexpr u32 THREADS = 1024;
 
-// Floats as integers in the same order.
-DEVICE u32 ordered(float x) {
-    u32 bits = __float_as_uint(x + 0.0f);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-DEVICE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
-
 // The larger rank has the larger value, or else the lower id.
 DEVICE u64 rank(float value, u32 id) { return (u64)ordered(value) << 32 | ~id; }
 DEVICE u32 id_of(u64 rank) { return ~(u32)rank; }

@@ -21,9 +21,10 @@ macro_rules! kernel_file {
 }
 pub(crate) use kernel_file;
 
-const HEADERS: [(&str, &str); 6] = [
+const HEADERS: [(&str, &str); 7] = [
     kernel_file!("attention.cuh"),
     kernel_file!("common.cuh"),
+    kernel_file!("experts.cuh"),
     kernel_file!("hopper.cuh"),
     kernel_file!("kv.cuh"),
     kernel_file!("sampling.cuh"),

@@ -28,6 +28,10 @@ pub enum CudaError {
     NoAlgorithm { m: usize, n: usize, k: usize },
     #[error("the CUDA driver failed: {0:?}")]
     Driver(#[from] DriverError),
+    #[error("NCCL failed: {0}; set NCCL_DEBUG=WARN for more")]
+    Nccl(String),
+    #[error("{0}")]
+    Group(String),
     #[error("cuBLASLt failed: {0:?}")]
     Cublas(#[from] CublasError),
 }

@@ -3,16 +3,20 @@
 use std::{collections::HashMap, path::PathBuf, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, StepOutput, StepPlan, TokenMask,
+    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenMask,
 };
-use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+use baton_engine::{
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, STEPS_IN_FLIGHT_MAX,
+};
 use baton_model::{ModelSpec, Weights};
 
 use crate::{
     compile,
     driver::{Event, Gpu, Graph, Pinned, Stream},
     error::Result,
+    experts::Experts,
     forward::Forward,
+    group::{self, Membership},
     kernels::{Family, Loader, Shape},
     pool::Pool,
     sampler::{Exchange, Sampler},
@@ -34,6 +38,7 @@ pub struct CudaOptions {
     pub dependent_launch: bool,
     /// Uses the kernels for other GPUs on Hopper too.
     pub portable_kernels: bool,
+    pub placement: Placement,
     /// Where compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
 }
@@ -46,6 +51,7 @@ impl Default for CudaOptions {
             deterministic: true,
             dependent_launch: true,
             portable_kernels: false,
+            placement: Placement::default(),
             kernel_cache: compile::default_cache(),
         }
     }
@@ -58,7 +64,8 @@ impl CudaOptions {
             gpu,
             family: if hopper { Family::Hopper } else { Family::Portable },
             cache: self.kernel_cache.as_deref(),
-            dependent_launch: self.dependent_launch,
+            // NCCL's launches come between ours, and take no part in it.
+            dependent_launch: self.dependent_launch && !self.placement.shares_experts(),
         }
     }
 }
@@ -73,7 +80,11 @@ struct Flight {
 pub struct CudaExecutor {
     info: ExecutorInfo,
     limits: Limits,
+    placement: Placement,
+    capture: Vec<BatchExecutionDescriptor>,
+    /// Declared before `membership`, whose communicators cannot end while a graph uses them.
     graphs: HashMap<BatchExecutionDescriptor, Graph>,
+    membership: Option<Membership>,
     pub(crate) stream: Stream,
     pub(crate) forward: Forward,
     pub(crate) pool: Pool,
@@ -93,6 +104,10 @@ impl CudaExecutor {
     ) -> Result<Self> {
         let began = Instant::now();
         let shape = Shape::of(spec)?;
+        let placement = options.placement;
+        if placement.is_grouped() {
+            group::require_nccl()?;
+        }
         let gpu = Gpu::open(options.ordinal)?;
         let (stream, loader) = (Stream::new(&gpu)?, options.loader(&gpu));
         let limits = Limits {
@@ -104,10 +119,18 @@ impl CudaExecutor {
 
         let weights = std::thread::scope(|scope| {
             scope.spawn(|| loader.warm_cache(shape));
-            DeviceWeights::upload(&stream, weights)
+            DeviceWeights::upload(&stream, spec, weights, placement)
         })?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");
-        let forward = Forward::new(loader, &stream, spec, weights, &limits, options.deterministic)?;
+        let forward = Forward::new(
+            loader,
+            &stream,
+            spec,
+            weights,
+            &limits,
+            placement,
+            options.deterministic,
+        )?;
         let sampler = Sampler::new(loader, &limits, forward.logits().stride)?;
         tracing::debug!(elapsed = ?began.elapsed(), "kernels are ready");
 
@@ -117,18 +140,11 @@ impl CudaExecutor {
             None => Pool::pages_that_fit(&gpu, shape, layers, options.memory_utilization)?,
         };
         let pool = Pool::new(&gpu, shape, layers, pages)?;
-        let capture = |&descriptor: &BatchExecutionDescriptor| {
-            let (tokens, logits) = (descriptor.num_tokens as usize, descriptor.num_reqs as usize);
-            Ok((descriptor, stream.capture(|| forward.enqueue(&stream, &pool, tokens, logits))?))
-        };
-        let graphs = config.capture.iter().map(capture).collect::<Result<_>>()?;
         let flight = |_| {
             let step = Pinned::new(&gpu, limits.step_words(&forward.attention.planner))?;
             Ok(Flight { step, exchange: Exchange::new(&gpu, &limits)?, done: Event::new(&gpu)? })
         };
         let flights = (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?;
-        stream.wait()?;
-        tracing::debug!(elapsed = ?began.elapsed(), "graphs are captured");
 
         let order = if options.deterministic { "invariant" } else { "free" };
         let info = ExecutorInfo {
@@ -141,11 +157,13 @@ impl CudaExecutor {
             batch_invariant: options.deterministic,
             kv_pages: pages as u32,
         };
-        let words = Vec::new();
-        Ok(Self {
+        let mut executor = Self {
             info,
             limits,
-            graphs,
+            placement,
+            capture: config.capture.clone(),
+            graphs: HashMap::new(),
+            membership: None,
             stream,
             forward,
             pool,
@@ -153,8 +171,27 @@ impl CudaExecutor {
             flights,
             launched: 0,
             collected: 0,
-            words,
-        })
+            words: Vec::new(),
+        };
+        if !placement.shares_experts() {
+            executor.capture()?;
+        }
+        tracing::debug!(elapsed = ?began.elapsed(), "the executor is ready");
+        Ok(executor)
+    }
+
+    fn capture(&mut self) -> Result<()> {
+        for &descriptor in &self.capture {
+            let (tokens, logits) = (descriptor.num_tokens, descriptor.num_reqs);
+            let graph = self.stream.capture(|| self.enqueue(tokens, logits))?;
+            self.graphs.insert(descriptor, graph);
+        }
+        self.stream.wait()
+    }
+
+    fn enqueue(&self, tokens: u32, logits: u32) -> Result<()> {
+        let exchange = self.membership.as_ref().and_then(Membership::exchange);
+        self.forward.enqueue(&self.stream, &self.pool, exchange, tokens as usize, logits as usize)
     }
 
     fn launch(&mut self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) -> Result<()> {
@@ -166,13 +203,8 @@ impl CudaExecutor {
         flight.step.store(words)?;
         flight.step.send(stream, size_of_val(&words[..]), &forward.slots.step, 0)?;
         match self.graphs.get(&descriptor) {
-            Some(graph) => graph.replay(stream),
-            None => forward.enqueue(
-                stream,
-                &self.pool,
-                plan.num_tokens() as usize,
-                plan.num_logits() as usize,
-            ),
+            Some(graph) => graph.replay(&self.stream),
+            None => self.enqueue(descriptor.num_tokens, plan.num_logits()),
         }
     }
 }
@@ -209,5 +241,37 @@ impl Executor for CudaExecutor {
         flight.done.wait()?;
         self.collected += 1;
         Ok(flight.exchange.output())
+    }
+
+    fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
+        self.stream.gpu().bind()?;
+        Ok(group::ticket()?)
+    }
+
+    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+        let gpu = self.stream.gpu();
+        gpu.bind()?;
+        let exchanged = self.forward.experts.as_ref().and_then(Experts::exchanged_bytes_max);
+        let (membership, agreement) = Membership::join(gpu, self.placement, exchanged, meeting)?;
+        self.membership = Some(membership);
+        if self.placement.shares_experts() {
+            self.capture()?;
+        }
+        Ok(Box::new(agreement))
+    }
+
+    fn leave(&mut self) -> Result<(), DeviceError> {
+        self.stream.gpu().bind()?;
+        group::drain(&self.stream)?;
+        if self.placement.shares_experts() {
+            self.graphs.clear();
+        }
+        self.membership = None;
+        self.collected = self.launched;
+        Ok(())
     }
 }

@@ -1,19 +1,23 @@
 //! The model's forward pass: a fixed run of launches over fixed buffers. Everything that differs
 //! from step to step is read from device memory, so any step can replay a captured pass.
 
+use baton_core::Placement;
 use baton_model::ModelSpec;
 
 use crate::{
     attention::{Attention, Operands},
     driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
+    experts::{Experts, Rows},
+    group::Communicator,
     kernels::{Loader, Shape},
     pool::Pool,
-    product::{Output, Products, Use, room_for},
+    product::{Output, Products, Use},
     sampler::Logits,
+    scratch::Scratch,
     slots::Slots,
     step::Limits,
-    weights::{DeviceWeights, Layer, Projection},
+    weights::{DeviceWeights, Layer, Mlp, Projection},
 };
 
 #[repr(C)]
@@ -27,6 +31,7 @@ struct EmbedArgs {
     turns: Address,
     table_pages: u32,
     magnitude: f32,
+    scale: f32,
 }
 
 #[repr(C)]
@@ -38,6 +43,7 @@ struct AddNormArgs {
     out: Address,
     step: Address,
     epsilon: f32,
+    delta_scale: f32,
 }
 
 #[repr(C)]
@@ -54,66 +60,6 @@ struct RopeAppendArgs {
     epsilon: f32,
 }
 
-/// Memory that holds nothing from one step to the next.
-pub struct Scratch {
-    places: Buffer,
-    turns: Buffer,
-    residual: Buffer,
-    normed: Buffer,
-    qkv: Buffer,
-    queries: Buffer,
-    attended: Buffer,
-    gate_up: Buffer,
-    activated: Buffer,
-    /// The output of a layer's attention or MLP, until the next norm adds it to the residual.
-    delta: Buffer,
-    logits: Buffer,
-}
-
-impl Scratch {
-    fn new(
-        stream: &Stream,
-        spec: &ModelSpec,
-        shape: Shape,
-        limits: &Limits,
-        logits: usize,
-    ) -> Result<Self> {
-        let rows = room_for(limits.tokens.max(limits.slots));
-        let bf16_rows = |width: usize| Buffer::zeroed(stream, rows * width * 2);
-        Ok(Self {
-            places: Buffer::zeroed(stream, rows * 16)?,
-            turns: Buffer::zeroed(stream, rows * shape.head_dim * 4)?,
-            residual: bf16_rows(shape.hidden)?,
-            normed: bf16_rows(shape.hidden)?,
-            qkv: bf16_rows(shape.qkv_heads() * shape.head_dim)?,
-            queries: bf16_rows(shape.heads * shape.padded_dim())?,
-            attended: bf16_rows(shape.heads * shape.head_dim)?,
-            gate_up: bf16_rows(2 * spec.intermediate_size)?,
-            activated: bf16_rows(spec.intermediate_size)?,
-            delta: bf16_rows(shape.hidden)?,
-            logits: Buffer::zeroed(stream, room_for(limits.slots) * logits * 4)?,
-        })
-    }
-
-    #[cfg(all(test, feature = "gpu-tests"))]
-    pub fn buffers(&self) -> [&Buffer; 11] {
-        let Self {
-            places,
-            turns,
-            residual,
-            normed,
-            qkv,
-            queries,
-            attended,
-            gate_up,
-            activated,
-            delta,
-            logits,
-        } = self;
-        [places, turns, residual, normed, qkv, queries, attended, gate_up, activated, delta, logits]
-    }
-}
-
 pub struct Forward {
     spec: ModelSpec,
     shape: Shape,
@@ -126,6 +72,7 @@ pub struct Forward {
     rope_append: Kernel,
     pub attention: Attention,
     products: Products,
+    pub experts: Option<Experts>,
 }
 
 impl Forward {
@@ -135,18 +82,26 @@ impl Forward {
         spec: &ModelSpec,
         weights: DeviceWeights,
         limits: &Limits,
+        placement: Placement,
         invariant: bool,
     ) -> Result<Self> {
         let shape = Shape::of(spec)?;
-        let layer = &weights.layers[0];
-        let uses = [
-            (&layer.qkv.matrix, Output::Bf16, limits.tokens),
-            (&layer.o.matrix, Output::Bf16, limits.tokens),
-            (&layer.gate_up.matrix, Output::Activated, limits.tokens),
-            (&layer.down.matrix, Output::Bf16, limits.tokens),
-            (weights.head(), Output::F32, limits.slots),
-        ];
-        let uses = uses.map(|(w, output, rows_max)| Use { w, output, rows_max });
+        let mut uses = vec![Use { w: &weights.head, output: Output::F32, rows_max: limits.slots }];
+        for layer in &weights.layers {
+            let usage = |w, output| Use { w, output, rows_max: limits.tokens };
+            uses.extend([&layer.qkv, &layer.o].map(|by| usage(&by.matrix, Output::Bf16)));
+            match &layer.mlp {
+                Mlp::Dense { gate_up, down } => uses.extend([
+                    usage(&gate_up.matrix, Output::Activated),
+                    usage(&down.matrix, Output::Bf16),
+                ]),
+                Mlp::Experts(weights) => uses.push(Experts::router_use(weights, limits, placement)),
+            }
+        }
+        let experts = spec
+            .experts
+            .as_ref()
+            .map(|experts| Experts::new(loader, stream, experts, shape.hidden, limits, placement));
         let attention = Attention::new(loader, stream, shape)?;
         Ok(Self {
             spec: spec.clone(),
@@ -154,10 +109,11 @@ impl Forward {
             products: Products::new(loader, stream, &uses, invariant)?,
             inv_freq: Buffer::holding(stream, &spec.rope.inv_freq)?,
             slots: Slots::new(loader, stream, limits, &attention.planner)?,
-            scratch: Scratch::new(stream, spec, shape, limits, weights.head().n)?,
+            scratch: Scratch::new(stream, spec, shape, limits, weights.head.n)?,
             embed: loader.ordered(shape.embed())?,
             add_norm: loader.overlapping(shape.add_norm())?,
             rope_append: loader.overlapping(shape.rope_append())?,
+            experts: experts.transpose()?,
             attention,
             weights,
         })
@@ -166,17 +122,19 @@ impl Forward {
     pub fn logits(&self) -> Logits {
         Logits {
             values: self.scratch.logits.address(),
-            stride: self.weights.head().n,
+            stride: self.weights.head.n,
             places: self.scratch.places.address(),
             slots: self.slots.states.address(),
         }
     }
 
-    /// Launches the pass for up to `tokens` tokens and `logits` rows of logits.
+    /// Launches the pass for up to `tokens` tokens and `logits` rows of logits. Shared experts
+    /// need the group's `exchange`.
     pub fn enqueue(
         &self,
         stream: &Stream,
         pool: &Pool,
+        exchange: Option<&Communicator>,
         tokens: usize,
         logits: usize,
     ) -> Result<()> {
@@ -186,16 +144,21 @@ impl Forward {
         for (index, layer) in self.weights.layers.iter().enumerate() {
             self.add_norm(stream, tokens, last, &layer.attention_norm, Address::default())?;
             self.attend(stream, tokens, layer, pool.layer(index), self.spec.layers[index].window)?;
-            self.add_norm(stream, tokens, Some(&layer.o), &layer.mlp_norm, Address::default())?;
-            self.mlp(stream, tokens, layer)?;
-            last = Some(&layer.down);
+            self.add_norm(
+                stream,
+                tokens,
+                Some(Buffer::address_of(&layer.o.bias)),
+                &layer.mlp_norm,
+                Address::default(),
+            )?;
+            last = Some(self.mlp(stream, tokens, &layer.mlp, exchange)?);
         }
         if logits == 0 {
             return Ok(());
         }
         self.add_norm(stream, logits, last, &self.weights.final_norm, self.slots.step.address())?;
         let (normed, out) = (self.scratch.normed.address(), self.scratch.logits.address());
-        self.products.multiply(stream, logits, normed, self.weights.head(), out, Output::F32)
+        self.products.multiply(stream, logits, normed, &self.weights.head, out, Output::F32)
     }
 
     fn embed(&self, stream: &Stream, tokens: usize) -> Result<()> {
@@ -209,27 +172,30 @@ impl Forward {
             turns: self.scratch.turns.address(),
             table_pages: self.slots.table_pages,
             magnitude: self.spec.rope.magnitude,
+            scale: self.spec.embedding_scale,
         };
         self.embed.launch(stream, Launch::new(tokens, self.shape.norm_threads()), &args)
     }
 
-    /// `from` is the projection that wrote `delta`. With a `step`, only logits' rows are made.
+    /// There is a `bias`, if only a null one, whenever `delta` has been written. With a `step`, only
+    /// the rows that need logits are made.
     fn add_norm(
         &self,
         stream: &Stream,
         rows: usize,
-        from: Option<&Projection>,
+        bias: Option<Address>,
         weight: &Buffer,
         step: Address,
     ) -> Result<()> {
         let args = AddNormArgs {
             residual: self.scratch.residual.address(),
-            delta: from.map(|_| self.scratch.delta.address()).unwrap_or_default(),
-            bias: from.map(|from| Buffer::address_of(&from.bias)).unwrap_or_default(),
+            delta: bias.map(|_| self.scratch.delta.address()).unwrap_or_default(),
+            bias: bias.unwrap_or_default(),
             weight: weight.address(),
             out: self.scratch.normed.address(),
             step,
             epsilon: self.spec.rms_norm_eps,
+            delta_scale: self.spec.residual_scale,
         };
         self.add_norm.launch(stream, Launch::new(rows, self.shape.norm_threads()), &args)
     }
@@ -269,12 +235,39 @@ impl Forward {
         self.project(stream, tokens, &scratch.attended, &layer.o, &scratch.delta)
     }
 
-    fn mlp(&self, stream: &Stream, tokens: usize, layer: &Layer) -> Result<()> {
-        let Scratch { normed, gate_up, activated, delta, .. } = &self.scratch;
-        let w = (&layer.gate_up.matrix, Buffer::address_of(&layer.gate_up.bias));
-        let (x, out) = (normed.address(), activated.address());
-        self.products.multiply_and_activate(stream, tokens, x, w, gate_up.address(), out)?;
-        self.project(stream, tokens, activated, &layer.down, delta)
+    /// Leaves the output in `delta`, and returns the bias that is still to be added.
+    fn mlp(
+        &self,
+        stream: &Stream,
+        tokens: usize,
+        mlp: &Mlp,
+        exchange: Option<&Communicator>,
+    ) -> Result<Address> {
+        let Scratch { normed, activated, delta, .. } = &self.scratch;
+        let x = normed.address();
+        match mlp {
+            Mlp::Dense { gate_up, down } => {
+                let w = (&gate_up.matrix, Buffer::address_of(&gate_up.bias));
+                let scratch = self.scratch.gate_up.address();
+                self.products.multiply_and_activate(
+                    stream,
+                    tokens,
+                    x,
+                    w,
+                    scratch,
+                    activated.address(),
+                )?;
+                self.project(stream, tokens, activated, down, delta)?;
+                Ok(Buffer::address_of(&down.bias))
+            }
+            Mlp::Experts(weights) => {
+                let experts = self.experts.as_ref().expect("the model has experts");
+                let rows =
+                    Rows { tokens, step: self.slots.step.address(), x, out: delta.address() };
+                experts.run(stream, &self.products, weights, rows, exchange)?;
+                Ok(Address::default())
+            }
+        }
     }
 
     fn project(

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use baton_core::{LOGIT_BIASES_MAX, LOGPROB_FLOOR, PAGE_TOKENS, STOP_TOKENS_MAX, TOP_LOGPROBS_MAX};
-use baton_model::ModelSpec;
+use baton_model::{ExpertsSpec, ModelSpec};
 use rayon::prelude::*;
 
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
 const _: () = assert!(PAGE_TOKENS == 16);
 
 const HEAD_DIM_MAX: usize = 128;
+/// Routing keeps one choice in each lane of a warp.
+const TOP_K_MAX: usize = 32;
 
 /// Which instructions the products and attention use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +46,7 @@ impl Shape {
         let multiples = [
             ("hidden_size", spec.hidden_size, 8),
             ("intermediate_size", spec.intermediate_size, 8),
+            ("moe_intermediate_size", spec.experts.as_ref().map_or(0, |e| e.intermediate_size), 8),
             ("head_dim", spec.head_dim, 16),
         ];
         let refuse = |name, value, rule: String| {
@@ -53,16 +56,9 @@ impl Shape {
         {
             return refuse(name, value, format!("a multiple of {unit}"));
         }
-        let extras = [
-            ("experts", spec.experts.is_some()),
-            ("embedding_multiplier", spec.embedding_scale != 1.0),
-            ("residual_multiplier", spec.residual_scale != 1.0),
-            ("logits_scaling", spec.logit_scale != 1.0),
-        ];
-        if let Some((name, _)) = extras.into_iter().find(|&(_, used)| used) {
-            return Err(CudaError::Unsupported(format!(
-                "the GPU does not run a model with {name}"
-            )));
+        let top_k = spec.experts.as_ref().map_or(0, |experts| experts.top_k);
+        if top_k > TOP_K_MAX {
+            return refuse("num_experts_per_tok", top_k, format!("at most {TOP_K_MAX}"));
         }
         if spec.head_dim > HEAD_DIM_MAX {
             return refuse("head_dim", spec.head_dim, format!("at most {HEAD_DIM_MAX}"));
@@ -95,10 +91,7 @@ impl Shape {
             ("SEGMENT_KEYS", SEGMENT_KEYS),
             ("RING_STAGES", attention::ring_stages(self)),
         ];
-        Source {
-            constants: sizes.map(|(name, size)| (name, size.to_string())).into(),
-            ..plain(file, entry)
-        }
+        sized(file, entry, &sizes)
     }
 
     pub fn embed(self) -> Source {
@@ -128,6 +121,15 @@ fn plain(file: (&'static str, &'static str), entry: &'static str) -> Source {
     Source { file, entry, constants: Vec::new(), wgmma_widths: Vec::new() }
 }
 
+fn sized(
+    file: (&'static str, &'static str),
+    entry: &'static str,
+    sizes: &[(&'static str, usize)],
+) -> Source {
+    let constants = sizes.iter().map(|&(name, size)| (name, size.to_string())).collect();
+    Source { constants, ..plain(file, entry) }
+}
+
 fn sampling(file: (&'static str, &'static str), entry: &'static str) -> Source {
     let constants = vec![
         ("LOGIT_BIASES_MAX", LOGIT_BIASES_MAX.to_string()),
@@ -152,6 +154,22 @@ pub fn set_up_slots() -> Source {
 
 pub fn sample() -> Source {
     sampling(kernel_file!("sample.cu"), "sample")
+}
+
+/// `route`, `dispatch`, `unsort` and `combine`.
+pub fn routing(hidden: usize, experts: &ExpertsSpec) -> [Source; 4] {
+    let sizes = [("HIDDEN", hidden), ("EXPERTS", experts.count), ("TOP_K", experts.top_k)];
+    let files = [
+        (kernel_file!("route.cu"), "route"),
+        (kernel_file!("dispatch.cu"), "dispatch"),
+        (kernel_file!("unsort.cu"), "unsort"),
+        (kernel_file!("combine.cu"), "combine"),
+    ];
+    files.map(|(file, entry)| sized(file, entry, &sizes))
+}
+
+pub fn grouped_portable() -> Source {
+    plain(kernel_file!("grouped_portable.cu"), "grouped")
 }
 
 pub fn linear(tile_n: usize) -> Source {
@@ -221,9 +239,12 @@ mod tests {
 
     #[test]
     fn every_kernel_compiles_cleanly() {
-        let ampere = sources(LLAMA_8B, Family::Portable);
+        let experts = ExpertsSpec { count: 128, top_k: 8, intermediate_size: 768, normalize: true };
+        let mut ampere = sources(LLAMA_8B, Family::Portable);
+        ampere.push(grouped_portable());
         let mut hopper = sources(LLAMA_8B, Family::Hopper);
-        hopper.extend([ODD.add_norm(), ODD.rope_append()]);
+        hopper.extend([ODD.add_norm(), ODD.rope_append(), grouped_portable()]);
+        hopper.extend(routing(2048, &experts));
         hopper.extend([Family::Hopper, Family::Portable].map(|family| ODD.attention(family)));
 
         let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels")).unwrap();

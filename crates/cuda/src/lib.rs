@@ -11,7 +11,9 @@ mod compile;
 mod driver;
 mod error;
 mod executor;
+mod experts;
 mod forward;
+mod group;
 mod kernels;
 mod pool;
 mod probe;
@@ -19,8 +21,10 @@ mod product;
 #[cfg(feature = "gpu-tests")]
 mod rig;
 mod sampler;
+mod scratch;
 mod slots;
 mod step;
+mod upload;
 mod weights;
 mod wgmma;
 

@@ -2,7 +2,7 @@ use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
     driver::Buffer,
-    product::{Output, Problem, TILE_WIDTHS, cublas::Cublas, tile::Tile, tiled::Tiled},
+    product::{Operands, Output, Problem, TILE_WIDTHS, cublas::Cublas, tile::Tile, tiled::Tiled},
     rig::Rig,
 };
 
@@ -33,6 +33,7 @@ pub fn products() -> Result<(), CudaError> {
     for (name, n, k, output) in SHAPES {
         let w =
             |call: usize| weights.address().offset(call % (WEIGHT_BYTES / (2 * n * k)) * 2 * n * k);
+        let at = |call| Operands { x, w: w(call), out };
         for m in ROWS.into_iter().filter(|&m| output != Output::F32 || m <= 256) {
             let (problem, floor) =
                 (Problem { m, n, k, output }, floor_us(2 * n * k, 2 * m * n * k));
@@ -41,7 +42,7 @@ pub fn products() -> Result<(), CudaError> {
                 let algorithm = &cublas.algorithms(problem, in_order)?[0];
                 print!(
                     " {:9.1}",
-                    time_us(stream, floor, |call| cublas.run(stream, algorithm, x, w(call), out))?
+                    time_us(stream, floor, |call| cublas.run(stream, algorithm, at(call)))?
                 );
             }
             let mut tiles: Vec<_> = Tile::candidates(problem).collect();
@@ -49,7 +50,7 @@ pub fn products() -> Result<(), CudaError> {
             tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
             for tile in tiles.into_iter().take(TILES_TRIED) {
                 let time = time_us(stream, floor, |call| {
-                    tiled.run(stream, problem, tile, x, w(call), out)
+                    tiled.run(stream, problem, tile, at(call), None)
                 })?;
                 print!("  {}x{}{} {time:.1}", tile.m, tile.n, if tile.paired { "p" } else { "" });
             }

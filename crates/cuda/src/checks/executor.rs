@@ -8,7 +8,7 @@ use baton_engine::ExecutorConfig;
 use baton_model::Model;
 
 use super::NAN_BYTE;
-use crate::{CudaError, CudaExecutor, CudaOptions};
+use crate::{CudaError, CudaExecutor, CudaOptions, experts::Experts};
 
 struct Cuda(CudaOptions);
 
@@ -24,8 +24,9 @@ impl Backend for Cuda {
     }
 
     fn poison(&self, executor: &mut CudaExecutor) {
-        for buffer in executor.forward.scratch.buffers().into_iter().chain([&executor.pool.buffer])
-        {
+        let experts = executor.forward.experts.iter().flat_map(Experts::activations);
+        let activations = executor.forward.scratch.buffers().into_iter().chain(experts);
+        for buffer in activations.chain([&executor.pool.buffer]) {
             buffer.fill(&executor.stream, NAN_BYTE).unwrap();
         }
     }
@@ -77,18 +78,20 @@ fn tiny_models_agree_with_transformers() {
 fn tiny_models_are_invariant() {
     Fixture::all_tiny()
         .for_each(|fixture| conformance::check_invariance(&deterministic(), &fixture));
-    conformance::check_invariance(&portable(), &Fixture::tiny("qwen2"));
+    conformance::check_invariance(&portable(), &Fixture::tiny("qwen3-moe"));
 }
 
 #[test]
 fn tiny_graphs_match_eager() {
-    conformance::check_graphs_match_eager(&deterministic(), &Fixture::tiny("llama"), 20, 64);
+    for fixture in ["llama", "qwen3-moe"].map(Fixture::tiny) {
+        conformance::check_graphs_match_eager(&deterministic(), &fixture, 20, 64);
+    }
 }
 
 #[test]
 fn tiny_padding_and_stale_memory_leave_no_trace() {
     for backend in [deterministic(), portable()] {
-        for fixture in ["llama", "qwen3"].map(Fixture::tiny) {
+        for fixture in ["llama", "qwen3", "qwen3-moe"].map(Fixture::tiny) {
             conformance::check_padding_is_inert(&backend, &fixture);
             conformance::check_unwritten_kv_is_ignored(&backend, &fixture);
         }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod executor;
+mod experts;
 mod product;
 mod sampler;
 

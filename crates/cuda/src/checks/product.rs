@@ -3,12 +3,20 @@ use half::bf16;
 use super::{poisoned, relative_error, rig};
 use crate::{
     driver::{Address, Buffer},
-    product::{Output, Problem, Products, TILE_WIDTHS, Use, room_for, tile::Tile, tiled::Tiled},
+    product::{
+        Operands, Output, Problem, Products, TILE_WIDTHS, Use, room_for, tile::Tile, tiled::Tiled,
+    },
     rig::{Rig, noise},
     weights::Matrix,
 };
 
-fn reference(x: &[bf16], w: &[bf16], k: usize) -> Vec<f64> {
+/// Of interleaved gate and up.
+pub fn activate(row: &[f64]) -> Vec<f64> {
+    let swiglu = |run: &[f64], i: usize| run[i] / (1.0 + (-run[i]).exp()) * run[8 + i];
+    row.chunks(16).flat_map(|run| (0..8).map(move |i| swiglu(run, i))).collect()
+}
+
+pub fn reference(x: &[bf16], w: &[bf16], k: usize) -> Vec<f64> {
     let dot = |a: &[bf16], b: &[bf16]| a.iter().zip(b).map(|(a, b)| a.to_f64() * b.to_f64()).sum();
     x.chunks(k).flat_map(|x| w.chunks(k).map(move |w| dot(x, w))).collect()
 }
@@ -28,7 +36,8 @@ fn every_tile_gives_the_same_right_bits() {
         let mut first = None;
         for tile in Tile::candidates(problem) {
             let out = poisoned(rig, (m + 1) * n * 4);
-            tiled.run(&rig.stream, problem, tile, x.address(), w.address(), out.address()).unwrap();
+            let at = Operands { x: x.address(), w: w.address(), out: out.address() };
+            tiled.run(&rig.stream, problem, tile, at, None).unwrap();
             let mut got: Vec<f32> = out.read(&rig.stream, 0, (m + 1) * n).unwrap();
             assert!(got.drain(m * n..).all(f32::is_nan), "{problem:?} {tile:?} wrote past its end");
             let error = relative_error(got.iter().copied(), &want);
@@ -44,16 +53,14 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, output: Output) {
     let stream = &rig.stream;
     let (row, weights) = (noise(3, k, 1.0), noise(4, n * k, 0.02));
     let x = Buffer::holding(stream, &row.repeat(room_for(ROWS_MAX))).unwrap();
-    let w = &Matrix { buffer: Buffer::holding(stream, &weights).unwrap(), n, k };
+    let w = &Matrix { buffer: Buffer::holding(stream, &weights).unwrap().into(), n, k };
     let products =
         Products::new(rig.loader(), stream, &[Use { w, output, rows_max: ROWS_MAX }], true)
             .unwrap();
 
     let mut want = reference(&row, &weights, k);
     if output == Output::Activated {
-        let swiglu =
-            |run: &[f64]| (0..8).map(|i| run[i] / (1.0 + (-run[i]).exp()) * run[8 + i]).collect();
-        want = want.chunks(16).flat_map::<Vec<_>, _>(swiglu).collect();
+        want = activate(&want);
     }
     let mut first = None;
     for rows in [1, 3, 8, 17, 64, 65, 128, 250, 513, ROWS_MAX] {

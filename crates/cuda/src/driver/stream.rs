@@ -34,6 +34,14 @@ impl Stream {
         Ok(unsafe { result::stream::synchronize(self.raw) }?)
     }
 
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is live.
+        match unsafe { sys::cuStreamQuery(self.raw) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => Ok(status.result().map(|()| true)?),
+        }
+    }
+
     /// Records what `enqueue` puts on this stream, without running it.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;

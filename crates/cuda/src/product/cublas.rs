@@ -7,9 +7,9 @@ use cudarc::cublaslt::{
     sys::{self, cublasLtMatmulPreferenceAttributes_t::*, cudaDataType::*},
 };
 
-use super::{Output, Problem};
+use super::{Operands, Output, Problem};
 use crate::{
-    driver::{Address, Buffer, Gpu, Stream},
+    driver::{Buffer, Gpu, Stream},
     error::Result,
 };
 
@@ -120,14 +120,8 @@ impl Cublas {
         found.map(|one| Ok(Algorithm { layouts: Layouts::new(problem)?, raw: one.algo })).collect()
     }
 
-    pub fn run(
-        &self,
-        stream: &Stream,
-        algorithm: &Algorithm,
-        x: Address,
-        w: Address,
-        out: Address,
-    ) -> Result<()> {
+    pub fn run(&self, stream: &Stream, algorithm: &Algorithm, at: Operands) -> Result<()> {
+        let Operands { x, w, out } = at;
         let layouts = &algorithm.layouts;
         // SAFETY: every descriptor is live, the scalars are read during the call, and the
         // addresses are only followed on the device.

@@ -2,10 +2,14 @@
 //! while the weights' bytes are the bound, and cuBLASLt above that.
 
 pub mod cublas;
+pub mod grouped;
 pub mod tile;
 pub mod tiled;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use cublas::{Algorithm, Cublas};
 use half::bf16;
@@ -65,6 +69,13 @@ impl Problem {
     }
 }
 
+#[derive(Clone, Copy)]
+pub struct Operands {
+    pub x: Address,
+    pub w: Address,
+    pub out: Address,
+}
+
 /// The rows that a product's buffers need for up to `rows` real ones.
 pub fn room_for(rows: usize) -> usize {
     padded_rows(rows).next_multiple_of(tile::TILE_ROWS_MAX)
@@ -82,7 +93,7 @@ fn padded_rows(rows: usize) -> usize {
     })
 }
 
-/// A weight matrix that stands for all of its shape, and how it is used.
+/// A weight matrix, and how it is used.
 pub struct Use<'a> {
     pub w: &'a Matrix,
     pub output: Output,
@@ -126,8 +137,8 @@ impl Products {
             (loader.family == Family::Hopper)
                 .then(|| Tile::best(problem, loader.gpu.multiprocessors))
         };
-        let widths =
-            uses.iter().flat_map(Use::problems).filter_map(tile).map(|tile| tile.n).collect();
+        let problems: HashSet<_> = uses.iter().flat_map(Use::problems).collect();
+        let widths = problems.into_iter().filter_map(tile).map(|tile| tile.n).collect();
         let (tiled, cublas) = rayon::join(
             || Tiled::new(loader, widths),
             || loader.gpu.bind().and_then(|()| Cublas::new(loader.gpu)),
@@ -136,7 +147,9 @@ impl Products {
         let mut products =
             Self { methods: HashMap::new(), tiled: tiled?, cublas: cublas?, activate };
         for usage in uses {
-            products.choose_methods(stream, usage, tile, invariant)?;
+            if !usage.problems().all(|problem| products.methods.contains_key(&problem)) {
+                products.choose_methods(stream, usage, tile, invariant)?;
+            }
         }
         Ok(products)
     }
@@ -222,10 +235,10 @@ impl Products {
         w: &Matrix,
         out: Address,
     ) -> Result<()> {
-        let w = w.buffer.address();
+        let at = Operands { x, w: w.buffer.address(), out };
         match method {
-            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, x, w, out),
-            Method::Cublas(algorithm) => self.cublas.run(stream, algorithm, x, w, out),
+            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at, None),
+            Method::Cublas(algorithm) => self.cublas.run(stream, algorithm, at),
         }
     }
 }

@@ -57,10 +57,22 @@ impl Tile {
     }
 
     pub fn best(problem: Problem, multiprocessors: usize) -> Self {
+        Self::cheapest(Self::candidates(problem), problem, multiprocessors)
+    }
+
+    /// For a product whose rows are cut into tiles of `m` already.
+    pub fn best_with_rows(m: usize, problem: Problem, multiprocessors: usize) -> Self {
+        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, m > WARPGROUP_ROWS, problem.k));
+        Self::cheapest(tiles.into_iter(), problem, multiprocessors)
+    }
+
+    fn cheapest(
+        tiles: impl Iterator<Item = Self>,
+        problem: Problem,
+        multiprocessors: usize,
+    ) -> Self {
         let cost = |tile: &Self| tile.cycles(problem, multiprocessors);
-        Self::candidates(problem)
-            .min_by(|a, b| cost(a).total_cmp(&cost(b)))
-            .expect("there are widths")
+        tiles.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there are widths")
     }
 
     /// An estimate of the cycles that the product takes for each 16 columns of k.

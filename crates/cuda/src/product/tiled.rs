@@ -6,7 +6,7 @@ use cudarc::driver::sys;
 use rayon::prelude::*;
 
 use super::{
-    Output, Problem,
+    Operands, Output, Problem,
     tile::{BOX_K, Tile},
 };
 use crate::{
@@ -50,6 +50,7 @@ struct Args {
     x: TensorMap,
     w: TensorMap,
     out: Address,
+    groups: Address,
     m: u32,
     n: u32,
     k: u32,
@@ -59,6 +60,16 @@ struct Args {
     blocks_per_cluster: u32,
     w_in_flight: u32,
     epilogue: Output,
+    groups_are_new: u32,
+}
+
+/// Rows that are sorted by expert, and listed on the device in groups of up to a tile's.
+#[derive(Clone, Copy)]
+pub struct Groups {
+    pub list: Address,
+    pub experts: usize,
+    /// Whether the kernel just before the product writes the list.
+    pub are_new: bool,
 }
 
 /// The kernel, by tile width.
@@ -70,22 +81,32 @@ impl Tiled {
         Ok(Self(widths.into_par_iter().map(load).collect::<Result<_>>()?))
     }
 
+    /// With `groups`, x needs room for a tile past its last row.
     pub fn run(
         &self,
         stream: &Stream,
         problem: Problem,
         tile: Tile,
-        x: Address,
-        w: Address,
-        out: Address,
+        at: Operands,
+        groups: Option<Groups>,
     ) -> Result<()> {
         let (Problem { m, n, k, output }, blocks_per_cluster) =
             (problem, tile.blocks_per_cluster());
+        let multiprocessors = stream.gpu().multiprocessors;
+        // The copy engine is slow to fill rows that are not there, so it reads stale ones instead.
+        let (x_rows, w_rows, blocks) = match groups {
+            None => (m.next_multiple_of(tile.m), n, tile.blocks(problem, multiprocessors)),
+            Some(groups) => (
+                m + tile.m,
+                groups.experts * n,
+                multiprocessors - multiprocessors % blocks_per_cluster,
+            ),
+        };
         let args = Args {
-            // The copy engine is slow to fill rows that are not there, so it reads stale ones instead.
-            x: TensorMap::new(x, m.next_multiple_of(tile.m), k, tile.m / blocks_per_cluster)?,
-            w: TensorMap::new(w, n, k, tile.n)?,
-            out,
+            x: TensorMap::new(at.x, x_rows, k, tile.m / blocks_per_cluster)?,
+            w: TensorMap::new(at.w, w_rows, k, tile.n)?,
+            out: at.out,
+            groups: groups.map(|groups| groups.list).unwrap_or_default(),
             m: m as u32,
             n: n as u32,
             k: k as u32,
@@ -95,13 +116,11 @@ impl Tiled {
             blocks_per_cluster: blocks_per_cluster as u32,
             w_in_flight: tile.w_in_flight as u32,
             epilogue: output,
+            groups_are_new: groups.is_some_and(|groups| groups.are_new).into(),
         };
-        let launch = Launch {
-            blocks: tile.blocks(problem, stream.gpu().multiprocessors),
-            threads: 128 * tile.warpgroups() + 64,
-            shared_bytes: tile.shared_bytes(),
-            blocks_per_cluster,
-        };
+        let threads = 128 * tile.warpgroups() + 64;
+        let launch =
+            Launch { blocks, threads, shared_bytes: tile.shared_bytes(), blocks_per_cluster };
         self.0[&tile.n].launch(stream, launch, &args)
     }
 }

@@ -1,0 +1,110 @@
+use baton_core::Placement;
+use baton_model::ExpertsSpec;
+use half::bf16;
+use rayon::prelude::*;
+
+use super::{
+    poisoned,
+    product::{activate, reference as product},
+    relative_error, rig,
+};
+use crate::{
+    driver::{Address, Buffer},
+    experts::{Experts, Rows},
+    product::{Products, room_for},
+    rig::{Rig, noise},
+    step::Limits,
+    weights::{ExpertWeights, Matrix},
+};
+
+const HIDDEN: usize = 328;
+const TOKENS: usize = 1500;
+const SPEC: ExpertsSpec =
+    ExpertsSpec { count: 128, top_k: 7, intermediate_size: 88, normalize: true };
+
+struct Layer {
+    router: Vec<bf16>,
+    gate_up: Vec<bf16>,
+    down: Vec<bf16>,
+}
+
+impl Layer {
+    /// Experts tie in pairs, so an odd `top_k` always has to choose between equals.
+    fn new() -> Self {
+        let size = SPEC.count * SPEC.intermediate_size * HIDDEN;
+        let distinct = noise(1, SPEC.count / 2 * HIDDEN, 0.05);
+        let router = distinct.chunks(HIDDEN).flat_map(|row| row.repeat(2)).collect();
+        Self { router, gate_up: noise(2, 2 * size, 0.05), down: noise(3, size, 0.1) }
+    }
+
+    fn reference(&self, x: &[bf16]) -> Vec<f64> {
+        let logits = product(x, &self.router, HIDDEN);
+        let mut chosen: Vec<_> = (0..SPEC.count).collect();
+        chosen.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        chosen.truncate(SPEC.top_k);
+        let total: f64 = chosen.iter().map(|&expert| logits[expert].exp()).sum();
+        let (mut out, size) = (vec![0.0; HIDDEN], SPEC.intermediate_size * HIDDEN);
+        for expert in chosen {
+            let gate_up = product(x, &self.gate_up[2 * expert * size..][..2 * size], HIDDEN);
+            let activated: Vec<_> = activate(&gate_up).into_iter().map(bf16::from_f64).collect();
+            let down =
+                product(&activated, &self.down[expert * size..][..size], SPEC.intermediate_size);
+            out.iter_mut().zip(down).for_each(|(out, y)| *out += y * logits[expert].exp() / total);
+        }
+        out
+    }
+}
+
+fn check(rig: &Rig) {
+    let (stream, layer, placement) = (&rig.stream, Layer::new(), Placement::default());
+    let matrix = |values: &[bf16], n, k| Matrix {
+        buffer: Buffer::holding(stream, values).unwrap().into(),
+        n,
+        k,
+    };
+    let weights = ExpertWeights {
+        router: matrix(&layer.router, SPEC.count, HIDDEN),
+        gate_up: matrix(&layer.gate_up, 2 * SPEC.intermediate_size, HIDDEN),
+        down: matrix(&layer.down, HIDDEN, SPEC.intermediate_size),
+    };
+    let limits = Limits { slots: 1, tokens: TOKENS, table_pages: 0, vocab: 0 };
+    let products = Products::new(
+        rig.loader(),
+        stream,
+        &[Experts::router_use(&weights, &limits, placement)],
+        true,
+    )
+    .unwrap();
+    let experts = Experts::new(rig.loader(), stream, &SPEC, HIDDEN, &limits, placement).unwrap();
+    let run = |x: &[bf16]| {
+        let [input, out] = [(); 2].map(|()| poisoned(rig, room_for(TOKENS) * HIDDEN * 2));
+        input.write(stream, x).unwrap();
+        let rows = Rows {
+            tokens: x.len() / HIDDEN,
+            step: Address::default(),
+            x: input.address(),
+            out: out.address(),
+        };
+        experts.run(stream, &products, &weights, rows, None).unwrap();
+        out.read::<bf16>(stream, 0, x.len()).unwrap()
+    };
+
+    let x = noise(4, TOKENS * HIDDEN, 1.0);
+    let all = run(&x);
+    x.par_chunks(HIDDEN).zip(all.par_chunks(HIDDEN)).enumerate().for_each(|(token, (x, got))| {
+        let error = relative_error(got.iter().map(|y| y.to_f32()), &layer.reference(x));
+        assert!(error < 1e-2, "token {token} is off by {error}");
+    });
+    for tokens in [1, 2, 9, 33, 200, 600] {
+        assert!(run(&x[..tokens * HIDDEN]) == all[..tokens * HIDDEN], "{tokens} tokens");
+    }
+
+    // Every token on the same experts, beside one whose logits are NaN.
+    let crowded = run(&[x[..HIDDEN].repeat(300), vec![bf16::NAN; HIDDEN]].concat());
+    assert!(crowded.chunks(HIDDEN).take(300).all(|got| got == &all[..HIDDEN]));
+}
+
+#[test]
+fn experts_are_right_and_the_same_in_any_batch() {
+    [false, true].map(rig).iter().for_each(check);
+}
