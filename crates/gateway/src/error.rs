@@ -2,6 +2,7 @@
 
 use baton_core::InvalidRequest;
 use baton_router::{CRASHES_MAX, QUARANTINE_TIME};
+use baton_sessions::Error as SessionError;
 use tonic::{Code, Status};
 
 /// Its message is for the client, and names the cause and the remedy.
@@ -35,6 +36,8 @@ pub enum Error {
     DeadlineExceeded,
     #[error("an operator cancelled the request")]
     Cancelled,
+    #[error(transparent)]
+    Session(#[from] SessionError),
     #[error("internal error: {0}")]
     Internal(String),
 }
@@ -45,6 +48,11 @@ pub enum ErrorKind {
     /// The request is wrong, and will be wrong next time.
     InvalidArgument,
     NotFound,
+    AlreadyExists,
+    /// Another call on the same session got in the way; the same request may succeed later.
+    Aborted,
+    /// This release cannot use what is stored.
+    FailedPrecondition,
     /// A queue or buffer is full; the same request may succeed later.
     ResourceExhausted,
     /// No worker can serve it now; the same request may succeed later.
@@ -68,6 +76,7 @@ impl Error {
             Self::NoWorker | Self::WorkerLost(_) | Self::VersionGone => ErrorKind::Unavailable,
             Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Self::Cancelled => ErrorKind::Cancelled,
+            Self::Session(error) => session_kind(error),
             Self::Poisonous | Self::Internal(_) => ErrorKind::Internal,
         }
     }
@@ -79,6 +88,21 @@ impl Error {
             Self::UnknownModel { .. } => Some("model"),
             _ => None,
         }
+    }
+}
+
+fn session_kind(error: &SessionError) -> ErrorKind {
+    use SessionError::*;
+    match error {
+        TooFewTurns { .. } => ErrorKind::InvalidArgument,
+        NotFound(_) => ErrorKind::NotFound,
+        Exists(_) => ErrorKind::AlreadyExists,
+        Busy | LockLost | Contended => ErrorKind::Aborted,
+        NewerFormat { .. } => ErrorKind::FailedPrecondition,
+        BudgetSpent { .. } | TooLarge | NoSpace => ErrorKind::ResourceExhausted,
+        Unavailable(_) | OutcomeUnknown(_) => ErrorKind::Unavailable,
+        Cancelled => ErrorKind::Cancelled,
+        Damaged { .. } | Refused(_) => ErrorKind::Internal,
     }
 }
 

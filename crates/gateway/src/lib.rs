@@ -16,6 +16,7 @@ mod output;
 mod prepare;
 mod request;
 mod roster;
+mod sessions;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -35,3 +36,4 @@ pub use output::{
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use roster::RequestStatus;
+pub use sessions::{Opening, Place, Reply, Sessions};

@@ -65,6 +65,9 @@ impl From<baton_gateway::Error> for ApiError {
         let (status, code) = match error.kind() {
             ErrorKind::InvalidArgument => (StatusCode::BAD_REQUEST, None),
             ErrorKind::NotFound => (StatusCode::NOT_FOUND, Some("model_not_found")),
+            ErrorKind::AlreadyExists | ErrorKind::Aborted | ErrorKind::FailedPrecondition => {
+                (StatusCode::CONFLICT, None)
+            }
             ErrorKind::ResourceExhausted => (StatusCode::TOO_MANY_REQUESTS, None),
             ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, None),
             ErrorKind::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, None),

@@ -1,0 +1,111 @@
+//! Sessions: the pipeline with a history in front of each request and a commit behind it.
+//! Invariant: a turn is the stateless request with the whole history, and nothing more.
+
+mod history;
+mod record;
+mod reply;
+#[cfg(test)]
+mod tests;
+mod turn;
+
+use std::sync::Arc;
+
+use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store};
+
+pub use self::reply::{Opening, Reply};
+use crate::prepare::DEFAULT_TENANT;
+use crate::{Error, Gateway, GenerateRequest};
+
+/// Where a request belongs. With neither id it is stateless.
+#[derive(Clone, Debug, Default)]
+pub struct Place {
+    pub session_id: Option<String>,
+    /// Makes a retry safe: a committed turn of this name is sent again, not computed again.
+    pub turn_id: Option<String>,
+}
+
+/// A gateway and the store of its sessions.
+#[derive(Clone)]
+pub struct Sessions {
+    gateway: Gateway,
+    store: Arc<Store>,
+}
+
+impl Sessions {
+    pub fn new(gateway: Gateway, store: Arc<Store>) -> Self {
+        Self { gateway, store }
+    }
+
+    /// Makes the session unless it exists, and returns its id and how many turns it has.
+    pub async fn open(&self, id: Option<String>) -> Result<(String, u32), Error> {
+        let key = new_key("session_id", id)?;
+        let turns = self.store.open(&key).await?;
+        Ok((key.id, turns))
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Session, Error> {
+        Ok(self.store.get(&key("session_id", id)?).await?)
+    }
+
+    /// Copies the first `turns` turns, or all, and returns the copy's id and how many it has.
+    pub async fn fork(
+        &self,
+        id: &str,
+        turns: Option<u32>,
+        new_id: Option<String>,
+    ) -> Result<(String, u32), Error> {
+        let (source, copy) = (key("session_id", id)?, new_key("new_session_id", new_id)?);
+        let turns = self.store.fork(&source, turns, &copy).await?;
+        Ok((copy.id, turns))
+    }
+
+    /// Cancels the running turn, on whichever gateway it is, and empties the session.
+    pub async fn reset(&self, id: &str) -> Result<(), Error> {
+        Ok(self.store.reset(&key("session_id", id)?).await?)
+    }
+
+    /// Cancels the running turn, on whichever gateway it is, and deletes the session if it exists.
+    pub async fn close(&self, id: &str) -> Result<(), Error> {
+        Ok(self.store.close(&key("session_id", id)?).await?)
+    }
+
+    /// Like [`Gateway::generate`]. A turn is committed before the chunk with its `finish` is given.
+    pub async fn generate(&self, place: Place, request: GenerateRequest) -> Result<Reply, Error> {
+        let (id, turn_id) = match (place.session_id, place.turn_id) {
+            (None, None) => return self.gateway.generate(request).await.map(Reply::from),
+            (None, Some(_)) => {
+                return Err(Error::invalid("turn_id", "turn_id names a turn; set session_id too"));
+            }
+            (Some(id), turn_id) => (id, turn_id),
+        };
+        turn_id.as_deref().map_or(Ok(()), |id| check_id("turn_id", id))?;
+        let key = key("session_id", &id)?;
+        let request = GenerateRequest { affinity_key: Some(key.to_string()), ..request };
+        match self.store.begin(&key, turn_id.as_deref()).await? {
+            Begun::New(open) => {
+                turn::run(&self.gateway, open, turn_id.unwrap_or_default(), request).await
+            }
+            Begun::Committed { earlier, turn } => {
+                turn::replay(&self.gateway, &earlier, *turn, request).await
+            }
+        }
+    }
+}
+
+fn key(field: &'static str, id: &str) -> Result<SessionKey, Error> {
+    check_id(field, id).map(|()| SessionKey::new(DEFAULT_TENANT, id))
+}
+
+fn new_key(field: &'static str, id: Option<String>) -> Result<SessionKey, Error> {
+    id.map_or_else(|| Ok(SessionKey::random(DEFAULT_TENANT)), |id| key(field, &id))
+}
+
+fn check_id(field: &'static str, id: &str) -> Result<(), Error> {
+    match id.len() {
+        1..=ID_BYTES_MAX => Ok(()),
+        bytes => {
+            let message = format!("{field} has {bytes} bytes; it must have 1 to {ID_BYTES_MAX}");
+            Err(Error::invalid(field, message))
+        }
+    }
+}

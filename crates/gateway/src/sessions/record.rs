@@ -1,0 +1,73 @@
+//! Between the gateway's types and the stored ones.
+
+use baton_sessions::stored;
+use baton_text::Message;
+
+use super::Opening;
+use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
+
+pub fn message(message: &Message) -> stored::Message {
+    let Message { role, content, extra } = message.clone();
+    let extra = (!extra.is_empty()).then(|| serde_json::Value::Object(extra).to_string());
+    stored::Message { role, content, extra_json: extra.unwrap_or_default() }
+}
+
+pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
+    let mut message = Message::new(&stored.role, &stored.content);
+    if !stored.extra_json.is_empty() {
+        let damaged = |error| Error::Internal(format!("a stored message is damaged: {error}"));
+        message.extra = serde_json::from_str(&stored.extra_json).map_err(damaged)?;
+    }
+    Ok(message)
+}
+
+/// `whole` is all of an answer's chunks in one.
+pub fn answer(opening: Opening, whole: Chunk, finish: &Finish) -> stored::Answer {
+    let reason = match finish.reason {
+        FinishReason::Stop => stored::Finish::Stop,
+        FinishReason::Length => stored::Finish::Length,
+    };
+    stored::Answer {
+        text: whole.text,
+        tokens: whole.tokens,
+        finish: reason.into(),
+        prompt_tokens: finish.usage.prompt_tokens,
+        cached_tokens: finish.usage.cached_tokens,
+        request_id: opening.request_id,
+        seed: opening.seed,
+        fingerprint: opening.fingerprint,
+        logprobs: whole.logprobs.into_iter().map(position).collect(),
+        prompt_logprobs: whole.prompt_logprobs.into_iter().map(position).collect(),
+    }
+}
+
+/// A stored answer as one chunk.
+pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
+    let reason = match answer.finish() {
+        stored::Finish::Length => FinishReason::Length,
+        stored::Finish::Stop | stored::Finish::Unspecified => FinishReason::Stop,
+    };
+    let stored::Answer { request_id, seed, fingerprint, prompt_tokens, cached_tokens, .. } = answer;
+    let usage =
+        Usage { prompt_tokens, cached_tokens, completion_tokens: answer.tokens.len() as u32 };
+    let whole = Chunk {
+        text: answer.text,
+        tokens: answer.tokens,
+        logprobs: answer.logprobs.into_iter().map(restore_position).collect(),
+        prompt_logprobs: answer.prompt_logprobs.into_iter().map(restore_position).collect(),
+        finish: Some(Finish { reason, usage }),
+    };
+    (Opening { request_id, seed, fingerprint }, whole)
+}
+
+fn position(position: TokenLogprobs) -> stored::Position {
+    let entry = |Logprob { token, logprob, bytes }| stored::Logprob { token, logprob, bytes };
+    let top = position.top.into_iter().map(entry).collect();
+    stored::Position { chosen: Some(entry(position.chosen)), top }
+}
+
+fn restore_position(position: stored::Position) -> TokenLogprobs {
+    let entry = |stored::Logprob { token, logprob, bytes }| Logprob { token, logprob, bytes };
+    let top = position.top.into_iter().map(entry).collect();
+    TokenLogprobs { chosen: entry(position.chosen.unwrap_or_default()), top }
+}

@@ -1,0 +1,176 @@
+//! Running a turn to its commit, and sending a committed one again.
+
+use std::time::Duration;
+
+use baton_sessions::OpenTurn;
+use baton_sessions::stored::Turn;
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::{Opening, Reply, history, record};
+use crate::prepare::prepare;
+use crate::{Chunk, Error, Gateway, GenerateRequest, Generation};
+
+/// How long a client that has stopped reading may keep its session busy.
+const UNREAD_LIMIT: Duration = Duration::from_secs(60);
+/// With every alternative, this many stay well below the 4 MiB that gRPC clients accept.
+const REPLAYED_TOKENS_PER_CHUNK: usize = 1024;
+
+/// `id` is empty for a turn that cannot be replayed.
+pub async fn run(
+    gateway: &Gateway,
+    mut open: OpenTurn,
+    id: String,
+    request: GenerateRequest,
+) -> Result<Reply, Error> {
+    let tokens = request.resume_token_ids.clone();
+    let (generation, turn) = match start(gateway, &mut open, id, request).await {
+        Ok(started) => started,
+        Err(refusal) => {
+            // The client may send a corrected request as soon as it hears of this one.
+            open.abandon().await;
+            return Err(refusal);
+        }
+    };
+    let opening = Opening::from(&generation);
+    let whole = Chunk { tokens, text: generation.resumed_text().to_owned(), ..Chunk::default() };
+    // Tokens that wait for the client are merged in the generation, so one place is enough.
+    let (client, chunks) = mpsc::channel(1);
+    // A task, so that a reset ends the turn whether or not its client is reading.
+    let last = tokio::spawn(Running { generation, turn, whole, client }.finish(open));
+    let last = async { last.await.map_err(|error| Error::Internal(error.to_string()))? };
+    let chunks = ReceiverStream::new(chunks).map(Ok).chain(stream::once(last));
+    Ok(Reply { opening, chunks: chunks.boxed() })
+}
+
+/// The generation, and the turn's record but for its answer.
+async fn start(
+    gateway: &Gateway,
+    open: &mut OpenTurn,
+    id: String,
+    request: GenerateRequest,
+) -> Result<(Generation, Turn), Error> {
+    let (request, input) = history::extend(gateway, open.history(), request).await?;
+    let turn = Turn { id, input: Some(input), ..Turn::default() };
+    open.check_room(&turn).await?;
+    let generation = tokio::select! {
+        generation = gateway.generate(request) => generation?,
+        cause = open.interrupted() => return Err(cause.into()),
+    };
+    let model = generation.model().name.clone();
+    Ok((generation, Turn { model, ..turn }))
+}
+
+struct Running {
+    generation: Generation,
+    turn: Turn,
+    /// The answer so far.
+    whole: Chunk,
+    client: mpsc::Sender<Chunk>,
+}
+
+impl Running {
+    /// Gives the last chunk once the turn is committed. The session is free by then in any case.
+    async fn finish(mut self, mut open: OpenTurn) -> Result<Chunk, Error> {
+        let client = self.client.clone();
+        let outcome = tokio::select! {
+            biased;
+            () = client.closed() => Err(Error::Cancelled),
+            cause = open.interrupted() => Err(cause.into()),
+            last = self.relay() => last,
+        };
+        let opening = Opening::from(&self.generation);
+        // The worker is told first, since the store may be slow.
+        drop(self.generation);
+        match &outcome {
+            Ok(Chunk { finish: Some(finish), .. }) => {
+                let answer = Some(record::answer(opening, self.whole, finish));
+                open.commit(Turn { answer, ..self.turn }).await?;
+            }
+            _ => open.abandon().await,
+        }
+        outcome
+    }
+
+    /// Passes on every chunk but the last, which it returns.
+    async fn relay(&mut self) -> Result<Chunk, Error> {
+        loop {
+            let chunk = self.generation.try_next().await?.expect("a finish or an error is last");
+            self.keep(&chunk);
+            if chunk.finish.is_some() {
+                return Ok(chunk);
+            }
+            let sent = timeout(UNREAD_LIMIT, self.client.send(chunk)).await;
+            sent.map_err(|_| Error::SlowConsumer)?.map_err(|_| Error::Cancelled)?;
+        }
+    }
+
+    /// Only a replay has a use for log-probabilities, which dwarf the rest.
+    fn keep(&mut self, chunk: &Chunk) {
+        if self.turn.id.is_empty() {
+            self.whole.text.push_str(&chunk.text);
+            self.whole.tokens.extend(&chunk.tokens);
+        } else {
+            self.whole.append(chunk.clone());
+        }
+    }
+}
+
+/// The answer of `turn`, less what `request` says that its client has already.
+pub async fn replay(
+    gateway: &Gateway,
+    earlier: &[Turn],
+    turn: Turn,
+    request: GenerateRequest,
+) -> Result<Reply, Error> {
+    if !history::is_input_of(&request.prompt, &turn) {
+        let message = "turn_id names a turn that had another input; give each turn its own id";
+        return Err(Error::invalid("turn_id", message));
+    }
+    let (opening, mut rest) = record::restore_answer(turn.answer.unwrap_or_default());
+    if !request.resume_token_ids.is_empty() {
+        let tokens = request.resume_token_ids.clone();
+        let request = GenerateRequest { model: Some(turn.model), ..request };
+        let (request, _) = history::extend(gateway, earlier, request).await?;
+        let model =
+            gateway.model(request.model.as_deref(), request.tokenizer_fingerprint.as_deref())?;
+        rest = without_start(rest, &tokens, prepare(&model, request).await?.resumed_text())?;
+    }
+    Ok(Reply { opening, chunks: stream::iter(pieces(rest)).map(Ok).boxed() })
+}
+
+fn without_start(mut whole: Chunk, tokens: &[u32], text: &str) -> Result<Chunk, Error> {
+    if !whole.tokens.starts_with(tokens) || !whole.text.starts_with(text) {
+        let message = "resume_token_ids is not the start of the turn's committed answer; leave it \
+                       out to get the whole answer";
+        return Err(Error::invalid("resume_token_ids", message));
+    }
+    whole.tokens.drain(..tokens.len());
+    whole.text.drain(..text.len());
+    whole.logprobs.drain(..whole.logprobs.len().saturating_sub(whole.tokens.len()));
+    Ok(whole)
+}
+
+/// The text and the finish come with the last piece.
+fn pieces(mut whole: Chunk) -> Vec<Chunk> {
+    // A turn that was resumed has none for its first tokens, and they would not line up.
+    if whole.logprobs.len() < whole.tokens.len() {
+        whole.logprobs.clear();
+    }
+    let mut pieces = Vec::new();
+    while whole.tokens.len() > REPLAYED_TOKENS_PER_CHUNK {
+        pieces.push(Chunk {
+            tokens: whole.tokens.drain(..REPLAYED_TOKENS_PER_CHUNK).collect(),
+            logprobs: whole
+                .logprobs
+                .drain(..REPLAYED_TOKENS_PER_CHUNK.min(whole.logprobs.len()))
+                .collect(),
+            prompt_logprobs: std::mem::take(&mut whole.prompt_logprobs),
+            ..Chunk::default()
+        });
+    }
+    pieces.push(whole);
+    pieces
+}

@@ -1,0 +1,77 @@
+//! Where each record lives. The layout is part of the stored format.
+
+use std::fmt;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// The longest id of a session or a turn.
+pub const ID_BYTES_MAX: usize = 256;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+
+/// Names a session. Those of different tenants have nothing to do with each other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SessionKey {
+    pub tenant: String,
+    pub id: String,
+}
+
+impl SessionKey {
+    pub fn new(tenant: impl Into<String>, id: impl Into<String>) -> Self {
+        Self { tenant: tenant.into(), id: id.into() }
+    }
+
+    /// A session that nobody can guess.
+    pub fn random(tenant: impl Into<String>) -> Self {
+        Self::new(tenant, random_name())
+    }
+}
+
+/// `TENANT/ID`, in which neither part can contain a slash.
+impl fmt::Display for SessionKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [tenant, id] = [&self.tenant, &self.id].map(|part| utf8_percent_encode(part, ESCAPED));
+        write!(out, "{tenant}/{id}")
+    }
+}
+
+pub fn random_name() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+/// The keys below one prefix. A `path` is a [`SessionKey`] as it displays.
+pub struct Keys(pub String);
+
+impl Keys {
+    pub fn head(&self, path: &str) -> String {
+        format!("{}heads/{path}", self.0)
+    }
+
+    pub fn lock(&self, path: &str) -> String {
+        format!("{}locks/{path}", self.0)
+    }
+
+    /// What the keys of a log's chunks begin with.
+    pub fn log(&self, log: &str) -> String {
+        format!("{}logs/{log}/", self.0)
+    }
+
+    pub fn chunk(&self, log: &str, index: u32) -> String {
+        format!("{}{index:08x}", self.log(log))
+    }
+
+    pub fn draft(&self, log: &str) -> String {
+        format!("{}drafts/{log}", self.0)
+    }
+
+    pub fn account(&self, index: u32) -> String {
+        format!("{}accounts/{index:02}", self.0)
+    }
+
+    pub fn receipt(&self, name: &str) -> String {
+        format!("{}receipts/{name}", self.0)
+    }
+
+    pub fn sweeper(&self) -> String {
+        format!("{}sweeper", self.0)
+    }
+}

@@ -1,0 +1,27 @@
+//! Keeps the histories of sessions, in etcd or in memory.
+//! Invariant: a change takes effect whole, in one transaction, or not at all. No clock and no lease
+//! decides whether a write is safe; only the revisions that the transaction compares do.
+
+mod budget;
+mod error;
+mod keys;
+pub mod kv;
+mod lock;
+mod log;
+mod record;
+mod store;
+mod sweep;
+mod turn;
+mod writer;
+
+/// The records of `proto/stored.proto`.
+pub mod stored {
+    include!(concat!(env!("OUT_DIR"), "/baton.stored.rs"));
+}
+
+pub use error::Error;
+pub use keys::{ID_BYTES_MAX, SessionKey};
+pub use log::SESSION_BYTES_MAX;
+pub use record::FORMAT_VERSION;
+pub use store::{Session, Settings, Store};
+pub use turn::{Begun, OpenTurn};

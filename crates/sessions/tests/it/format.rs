@@ -1,0 +1,115 @@
+//! What one release stores, every later one opens.
+
+use std::time::{Duration, SystemTime};
+
+use baton_sessions::kv::Op;
+use baton_sessions::stored::turn::Input;
+use baton_sessions::stored::{
+    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, Turn, Versioned,
+};
+use baton_sessions::{Begun, Error, FORMAT_VERSION, SessionKey, Settings};
+use prost::Message as _;
+
+use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
+
+on_both_stores!(
+    the_sample_of_format_1_opens_grows_and_closes,
+    a_newer_format_is_refused_and_left_as_it_is,
+    a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
+);
+
+/// Keys and hexadecimal values as format 1 has them. This file never changes.
+const SAMPLE: &str = include_str!("../format-1.txt");
+
+fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
+    let logprob = |token, logprob, text: &str| Logprob { token, logprob, bytes: text.into() };
+    let position =
+        Position { chosen: Some(logprob(7, -0.5, "!")), top: vec![logprob(8, -0.25, "?")] };
+    let answer = Some(Answer {
+        text: "Grüß dich!".into(),
+        tokens: vec![300, 70_000, 7],
+        finish: Finish::Stop.into(),
+        prompt_tokens: 40,
+        cached_tokens: 32,
+        request_id: "request".into(),
+        seed: u64::MAX,
+        fingerprint: "f00d".into(),
+        logprobs: vec![position.clone()],
+        prompt_logprobs: vec![position],
+    });
+    let turn = |id: &str, input| Turn {
+        id: id.into(),
+        model: "model".into(),
+        input: Some(input),
+        answer: answer.clone(),
+    };
+    let tokens = |text: Option<&str>| {
+        let (text, tokenizer) = (text.map(Into::into), "beef".into());
+        Input::Tokens(TokenInput { ids: vec![1, 2], text, tokenizer })
+    };
+    let extra_json = r#"{"name":"Ada"}"#.into();
+    let messages = vec![Message { role: "user".into(), content: "Hi".into(), extra_json }];
+    [
+        (
+            SessionKey::new("default", "42"),
+            vec![turn("a", tokens(Some("Hi"))), turn("", tokens(None))],
+        ),
+        (SessionKey::new("a/b", "é 1"), vec![turn("b", Input::Chat(ChatInput { messages }))]),
+    ]
+}
+
+async fn the_sample_of_format_1_opens_grows_and_closes(rig: Rig) {
+    for (key, hex) in SAMPLE.lines().map(|line| line.split_once(' ').unwrap()) {
+        let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+        rig.put(key, (0..hex.len()).step_by(2).map(byte).collect()).await;
+    }
+    let store = rig.store_with(Settings { ttl: Duration::MAX, ..Settings::default() });
+    for (key, mut turns) in sample_sessions() {
+        let Begun::New(open) = store.begin(&key, None).await.unwrap() else {
+            panic!("a turn without an id was replayed");
+        };
+        open.commit(turns[0].clone()).await.unwrap();
+        turns.push(turns[0].clone());
+        assert_eq!(store.get(&key).await.unwrap().turns, turns);
+        store.close(&key).await.unwrap();
+    }
+    rig.assert_empty().await;
+}
+
+async fn a_newer_format_is_refused_and_left_as_it_is(rig: Rig) {
+    let (store, s, version) = (rig.store(), &key("s"), FORMAT_VERSION + 1);
+    // Its second field has a type that no record of today has there.
+    let newer = [Versioned { version }.encode_to_vec(), vec![0x15, 1, 2, 3, 4]].concat();
+    for key in ["heads/tenant/s", "drafts/log", "logs/log/00000000"] {
+        rig.put(key, newer.clone()).await;
+    }
+    let all = async || {
+        [rig.entries("heads").await, rig.entries("drafts").await, rig.entries("logs").await]
+    };
+    let before = all().await;
+    open_with(&store, "t", &[]).await;
+    for error in [
+        store.open(s).await.err(),
+        store.get(s).await.err(),
+        store.fork(s, None, &key("copy")).await.err(),
+        store.fork(&key("t"), None, s).await.err(),
+        store.reset(s).await.err(),
+        store.close(s).await.err(),
+        begin(&store, "s").await.err(),
+    ] {
+        let key = "/sessions/heads/tenant/s".into();
+        assert_eq!(error, Some(Error::NewerFormat { key, version }));
+    }
+    store.sweep(SystemTime::now() + Settings::default().ttl).await.unwrap();
+    assert_eq!(all().await, before);
+}
+
+async fn a_session_that_lacks_a_chunk_says_so_and_can_be_reset(rig: Rig) {
+    let store = rig.store();
+    open_with(&store, "s", &["a", "b"]).await;
+    rig.apply(Op::Delete(rig.entries("logs").await.remove(0).key)).await;
+    assert!(matches!(store.get(&key("s")).await, Err(Error::Damaged { .. })));
+    store.reset(&key("s")).await.unwrap();
+    add(&store, "s", turn("c", 10)).await.unwrap();
+    assert_eq!(turn_ids(&store, "s").await, ["c"]);
+}
