@@ -24,7 +24,13 @@ pub fn smol() -> &'static Path {
 /// A Llama with random weights, 320 tokens of which most are single bytes, a ChatML template and a
 /// context of 8192.
 pub fn tiny() -> PathBuf {
-    root().join("tests/fixtures/llama")
+    fixture("llama")
+}
+
+/// A tiny model from `tests/fixtures`, or from the folder that `BATON_TEST_FIXTURES` names.
+pub fn fixture(name: &str) -> PathBuf {
+    let set = std::env::var_os("BATON_TEST_FIXTURES");
+    set.map_or_else(|| root().join("tests/fixtures"), PathBuf::from).join(name)
 }
 
 /// A model's folder in which files can be changed while the original stays as it is.

@@ -22,11 +22,12 @@ impl Server {
         Self::ready(Self::spawn(model, &format!("--port 0 --grpc-port 0 {flags}"))).await
     }
 
-    /// Starts `baton serve` on the CPU, with `flags` split at spaces.
+    /// Starts `baton serve` with `flags` split at spaces, on the CPU unless they name a device.
     pub fn spawn(model: impl AsRef<Path>, flags: &str) -> Process {
-        let flags = ["--device", "cpu"].into_iter().chain(flags.split_whitespace());
+        let flags = flags.split_whitespace();
         let command = [OsStr::new("serve"), model.as_ref().as_os_str()];
-        Process::spawn(&mut baton(command.into_iter().chain(flags.map(OsStr::new))))
+        let mut command = baton(command.into_iter().chain(flags.map(OsStr::new)));
+        Process::spawn(command.env("BATON_DEVICE", "cpu"))
     }
 
     /// Learns the addresses of `process` from its log.

@@ -15,7 +15,7 @@ const LINTS: &[(&str, &str)] = &[
     // The GPU tests cannot run here, but they must keep compiling.
     (
         "cargo",
-        "clippy --locked --workspace --all-targets --features baton-cuda/gpu-tests -- -D warnings",
+        "clippy --locked --workspace --all-targets --all-features -- -D warnings",
     ),
 ];
 

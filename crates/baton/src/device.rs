@@ -81,7 +81,8 @@ impl Device {
                 let options = CudaOptions {
                     ordinal,
                     memory_utilization: args.gpu_memory_utilization,
-                    deterministic: args.deterministic,
+                    deterministic: args.deterministic || !args.no_deterministic,
+                    dependent_launch: !args.no_dependent_launch,
                     ..Default::default()
                 };
                 Ok(Box::new(CudaExecutor::new(&model.spec, &model.weights, config, &options)?))

@@ -90,6 +90,12 @@ impl Fixture {
         Self::open(&folder, &reference_path(reference))
     }
 
+    /// Four layers of Llama 3 8B's shape, as `tests/gpu/run.sh` makes them on a GPU host.
+    pub fn llama_8b_shape() -> Self {
+        let folder = env::var("BATON_TEST_LLAMA").expect("BATON_TEST_LLAMA names the model");
+        Self::open(Path::new(&folder), &Path::new(&folder).join("llama-8b.json"))
+    }
+
     /// Any model, with a reference from `make_fixtures.py --model`.
     pub fn open(folder: &Path, reference: &Path) -> Self {
         let text = fs::read_to_string(reference);

@@ -1,7 +1,5 @@
 //! The conformance suite, on the whole executor.
 
-use std::{env, path::Path};
-
 use baton_conformance::{self as conformance, Backend, Fixture, Precision};
 use baton_core::PageId;
 use baton_engine::ExecutorConfig;
@@ -50,12 +48,6 @@ fn free() -> Cuda {
 
 fn portable() -> Cuda {
     Cuda(CudaOptions { portable_kernels: true, dependent_launch: false, ..deterministic().0 })
-}
-
-/// Made on the GPU host by `tests/gpu/run.sh`.
-fn llama_8b_shape() -> Fixture {
-    let folder = env::var("BATON_TEST_LLAMA").expect("BATON_TEST_LLAMA names the 4-layer model");
-    Fixture::open(Path::new(&folder), &Path::new(&folder).join("llama-8b.json"))
 }
 
 fn check_accuracy(fixture: &Fixture) {
@@ -136,15 +128,15 @@ fn smollm2_graphs_match_eager() {
 
 #[test]
 fn llama_8b_agrees_with_transformers() {
-    check_accuracy(&llama_8b_shape());
+    check_accuracy(&Fixture::llama_8b_shape());
 }
 
 #[test]
 fn llama_8b_is_invariant() {
-    conformance::check_invariance(&deterministic(), &llama_8b_shape());
+    conformance::check_invariance(&deterministic(), &Fixture::llama_8b_shape());
 }
 
 #[test]
 fn llama_8b_graphs_match_eager() {
-    conformance::check_graphs_match_eager(&deterministic(), &llama_8b_shape(), 256, 512);
+    conformance::check_graphs_match_eager(&deterministic(), &Fixture::llama_8b_shape(), 256, 512);
 }

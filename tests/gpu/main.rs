@@ -1,0 +1,3 @@
+//! The real binary on a real GPU. `cargo xtask gpu-test` packs these tests.
+
+mod serving;

@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Runs the GPU checks of the bundle that `cargo xtask gpu-test` packs, several at a time.
+#
+#   run.sh [PATTERN]    only the checks whose names match the regular expression
+#
+# Needs CUDA 13, NCCL, compute-sanitizer, and Python with torch and transformers.
+# Each check's output is kept in $LOGS; $JOBS says how many run at once.
+set -euo pipefail
+cd "$(dirname "$0")"
+pattern=${1:-.}
+export LOGS=${LOGS:-$PWD/logs} PATH=$PWD/bin:$PATH BATON_TESTS_BINARY=$PWD/bin/baton
+export BATON_TEST_FIXTURES=$PWD/fixtures BATON_TEST_LLAMA=$PWD/llama-8b
+export BATON_TEST_MODEL=${BATON_TEST_MODEL:-$PWD/smollm2}
+mkdir -p "$LOGS"
+
+# Lines of TOOL BINARY TEST, where TOOL is compute-sanitizer's or `plain`.
+list() {
+    executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
+    process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
+    executor-checks --list every_tile attention_is experts_are sampler:: tiny_graphs tiny_padding |
+        sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
+    for tool in racecheck synccheck; do
+        echo "$tool executor-checks checks::executor::tiny_sampling_holds_at_its_edges"
+    done
+}
+
+check() {
+    local name="$1 $3" began=$SECONDS result=ok sanitizer=()
+    [ "$1" = plain ] || sanitizer=(compute-sanitizer --tool "$1" --error-exitcode 1)
+    timeout "${PATIENCE:-600}" "${sanitizer[@]}" "$2" --exact "$3" --nocapture >"$LOGS/$name" 2>&1 &&
+        grep -q ' 1 passed' "$LOGS/$name" || result=FAILED
+    echo "$result $name ($((SECONDS - began)) s)"
+}
+export -f check
+
+run() { xargs -r -L 1 -P "${JOBS:-8}" bash -c 'check "$@"' check; }
+
+make_llama() {
+    [ -e llama-8b/llama-8b.json ] || {
+        python3 tools/make_shape_model.py llama-8b llama-8b --layers 4 &&
+            python3 tools/make_fixtures.py --model llama-8b --out llama-8b/llama-8b.json --device cuda
+    } >"$LOGS/make_llama" 2>&1 || echo "FAILED make_llama"
+}
+
+checks=$(list | grep -E -- "$pattern")
+{
+    { grep -v llama_8b <<<"$checks" || true; } | run &
+    if grep -q llama_8b <<<"$checks"; then
+        make_llama
+        grep llama_8b <<<"$checks" | run
+    fi
+    wait
+} | tee "$LOGS/summary"
+
+failed=$(grep -c ^FAILED "$LOGS/summary" || true)
+echo "$(grep -c ^ok "$LOGS/summary" || true) passed, $failed failed"
+[ "$failed" = 0 ]
