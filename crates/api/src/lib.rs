@@ -4,6 +4,9 @@
 pub mod grpc;
 pub mod http;
 
+/// Fails, with the reason, while a process should be sent no requests.
+pub type Readiness = std::sync::Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
+
 /// What a process reports about itself, whichever of gateway and worker it holds.
 pub trait Monitor: Send + Sync {
     /// Fails, with the reason, when only a restart will help.

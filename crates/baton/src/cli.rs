@@ -3,11 +3,15 @@
 use std::env;
 use std::ffi::OsString;
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
+use crate::cluster::{AdvertisedHost, ClusterArgs};
 use crate::device::DeviceChoice;
+use crate::group::{GroupArgs, RankArgs};
+use crate::sessions::SessionArgs;
 
 /// A language-model inference server.
 #[derive(Debug, Parser)]
@@ -25,6 +29,12 @@ pub struct Cli {
 pub enum Command {
     /// Serve one model over gRPC and OpenAI's HTTP API, with gateway and worker in one process
     Serve(ServeArgs),
+    /// Run one model as a worker of a cluster
+    Worker(WorkerArgs),
+    /// Serve every model that has a worker in a cluster, over gRPC and OpenAI's HTTP API
+    Gateway(GatewayArgs),
+    /// Print a cluster's workers, as a gateway sees them
+    Status(StatusArgs),
 }
 
 #[derive(Debug, Args)]
@@ -34,7 +44,68 @@ pub struct ServeArgs {
     #[command(flatten)]
     pub listen: ListenArgs,
     #[command(flatten)]
+    pub sessions: SessionArgs,
+    #[command(flatten)]
+    pub drain: DrainArgs,
+    #[command(flatten)]
     pub engine: EngineArgs,
+    #[command(flatten)]
+    pub group: GroupArgs,
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("port", |arg| arg.default_value("8100")))]
+#[command(mut_arg("grpc_port", |arg| arg.default_value("8101")))]
+pub struct WorkerArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub listen: ListenArgs,
+
+    /// The name or address that gateways dial, with a port if it is not --grpc-port [default: --host]
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Network")]
+    pub advertise_host: Option<AdvertisedHost>,
+
+    #[command(flatten)]
+    pub drain: DrainArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+    #[command(flatten)]
+    pub rank: RankArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct GatewayArgs {
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub listen: ListenArgs,
+
+    /// Nothing dials a gateway by itself; this lets one set of flags start every process
+    #[arg(long, hide = true)]
+    advertise_host: Option<AdvertisedHost>,
+
+    #[command(flatten)]
+    pub sessions: SessionArgs,
+    #[command(flatten)]
+    pub drain: DrainArgs,
+}
+
+#[derive(Debug, Args)]
+pub struct StatusArgs {
+    /// A gateway's gRPC address
+    #[arg(long, default_value = "http://127.0.0.1:8001")]
+    pub url: String,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Stopping")]
+pub struct DrainArgs {
+    /// How long running requests may go on after SIGTERM or Ctrl-C
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = duration)]
+    pub drain_timeout: Duration,
 }
 
 #[derive(Debug, Args)]
@@ -119,9 +190,17 @@ pub struct EngineArgs {
     #[arg(long)]
     pub no_enable_prefix_caching: bool,
 
-    /// Make a request's results independent of what else runs; the CPU always does
+    /// Make a request's results independent of what else runs; this is the default
     #[arg(long)]
     pub deterministic: bool,
+
+    /// On a GPU, let cuBLASLt sum in any order, so that results may depend on the batch
+    #[arg(long)]
+    pub no_deterministic: bool,
+
+    /// On a GPU, start each kernel only when the one before has ended; for profiling
+    #[arg(long)]
+    pub no_dependent_launch: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -169,10 +248,23 @@ fn is_setting(value: &str) -> bool {
 /// A count with vLLM's suffixes: `k` and `m` are powers of 1000, `K` and `M` powers of 1024.
 fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     let units = [("k", 1000), ("K", 1 << 10), ("m", 1_000_000), ("M", 1 << 20), ("", 1)];
-    let scaled = |(suffix, unit)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(unit);
-    let count = units.into_iter().find_map(scaled).filter(|&count| count > 0);
+    let count = scaled(text, &units).filter(|&count| count > 0);
     let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 8k")?;
     count.to_string().parse().map_err(|_| format!("{count} is too large"))
+}
+
+/// A whole number of `ms`, `s`, `m`, `h` or `d`. With no unit it counts seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let units =
+        [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000), ("", 1000)];
+    let millis = scaled(text, &units);
+    millis.map(Duration::from_millis).ok_or("expected a time such as 500ms, 30s, 5m or 2h")
+}
+
+/// A whole number times the unit that follows it.
+pub fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
+    let read = |&(suffix, unit)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(unit);
+    units.iter().find_map(read)
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -187,7 +279,7 @@ pub mod tests {
     /// Parses `baton serve` with these flags, and with no variable.
     pub fn serve(flags: &str) -> Result<ServeArgs, clap::Error> {
         let words = ["baton", "serve", "model"].into_iter().chain(flags.split_whitespace());
-        let Command::Serve(args) = Cli::try_parse_from(words)?.command;
+        let Command::Serve(args) = Cli::try_parse_from(words)?.command else { unreachable!() };
         Ok(args)
     }
 
@@ -217,6 +309,24 @@ pub mod tests {
     }
 
     #[test]
+    fn times_take_units() {
+        for (text, millis) in [("0", 0), ("30", 30_000), ("500ms", 500), ("2m", 120_000)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+    }
+
+    #[test]
+    fn a_worker_and_a_gateway_fit_on_one_host_with_their_default_ports() {
+        let ports = |line: &str| match Cli::parse_from(line.split(' ')).command {
+            Command::Worker(WorkerArgs { listen, .. })
+            | Command::Gateway(GatewayArgs { listen, .. }) => (listen.port, listen.grpc_port),
+            _ => unreachable!(),
+        };
+        assert_eq!(ports("baton worker model --etcd-endpoints etcd:2379"), (8100, 8101));
+        assert_eq!(ports("baton gateway --etcd-endpoints etcd:2379"), (8000, 8001));
+    }
+
+    #[test]
     fn a_bad_value_is_refused_with_its_flag() {
         for (flag, value) in [
             ("--max-model-len", "0"),
@@ -227,6 +337,7 @@ pub mod tests {
             ("--gpu-memory-utilization", "NaN"),
             ("--kv-cache-dtype", "fp8"),
             ("--device", "cuda:x"),
+            ("--drain-timeout", "soon"),
             ("--served-model-name", ""),
         ] {
             let message = serve(&format!("{flag}={value}")).unwrap_err().to_string();

@@ -1,8 +1,11 @@
 //! Which device runs the model. Nothing else in the binary knows one from another.
 
+use std::num::NonZeroUsize;
 use std::str::FromStr;
+use std::thread;
 
 use anyhow::{Result, bail, ensure};
+use baton_core::Placement;
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
 use baton_cuda::{CudaExecutor, CudaOptions, Probe};
 use baton_engine::{Executor, ExecutorConfig};
@@ -40,14 +43,28 @@ impl FromStr for DeviceChoice {
 }
 
 impl Device {
-    /// The device that the flags ask for, if it is there and can do what they say.
-    pub fn choose(args: &EngineArgs) -> Result<Self> {
+    /// The devices that the flags ask for, one for each of this process's `ranks`, if they are there
+    /// and can do what the flags say.
+    pub fn choose(args: &EngineArgs, ranks: usize) -> Result<Vec<Self>> {
         let device = resolve(args.device, baton_cuda::probe)?;
         ensure!(
             device == Self::Cpu || args.kv_cache_dtype != KvCacheDType::Float32,
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
         );
-        Ok(device)
+        device.spread(ranks, baton_cuda::probe)
+    }
+
+    /// Ranks share the CPU, and take one GPU each from this one on.
+    fn spread(self, ranks: usize, probe: impl FnOnce() -> Probe) -> Result<Vec<Self>> {
+        let Self::Cuda(first) = self else { return Ok(vec![self; ranks]) };
+        let visible = if let Probe::Present { devices } = probe() { devices } else { 0 };
+        ensure!(
+            first + ranks <= visible,
+            "--data-parallel-size {ranks} needs a GPU for each rank, cuda:{first} to cuda:{}, but \
+             {visible} are visible; lower it",
+            first + ranks - 1
+        );
+        Ok((first..first + ranks).map(Self::Cuda).collect())
     }
 
     /// The defaults of `--max-num-seqs` and `--max-num-batched-tokens`.
@@ -62,11 +79,14 @@ impl Device {
         self != Self::Cpu
     }
 
+    /// `ranks` is how many this process runs.
     pub fn executor(
         self,
         model: &Model,
         config: &ExecutorConfig,
         args: &EngineArgs,
+        placement: Placement,
+        ranks: usize,
     ) -> Result<Box<dyn Executor>> {
         match self {
             Self::Cpu => {
@@ -74,12 +94,15 @@ impl Device {
                     KvCacheDType::Auto | KvCacheDType::Float32 => KvDType::F32,
                     KvCacheDType::Bfloat16 => KvDType::Bf16,
                 };
-                let options = CpuOptions { threads: args.threads, kv_dtype, ..Default::default() };
+                let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+                let threads = args.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
+                let options = CpuOptions { threads, kv_dtype, placement, ..Default::default() };
                 Ok(Box::new(CpuExecutor::new(model, config, &options)?))
             }
             Self::Cuda(ordinal) => {
                 let options = CudaOptions {
                     ordinal,
+                    placement,
                     memory_utilization: args.gpu_memory_utilization,
                     deterministic: args.deterministic || !args.no_deterministic,
                     dependent_launch: !args.no_dependent_launch,
@@ -150,5 +173,15 @@ mod tests {
         check("cuda", absent(), Err("no driver"));
         check("cuda:1", two(), Ok(Device::Cuda(1)));
         check("cuda:2", two(), Err("2 are visible"));
+    }
+
+    #[test]
+    fn ranks_take_a_gpu_each_or_share_the_cpu() {
+        let spread = |first: Device, ranks| first.spread(ranks, || Probe::Present { devices: 3 });
+        assert_eq!(spread(Device::Cpu, 4).unwrap(), [Device::Cpu; 4]);
+        assert_eq!(spread(Device::Cuda(0), 3).unwrap(), [0, 1, 2].map(Device::Cuda));
+        assert_eq!(spread(Device::Cuda(1), 2).unwrap(), [1, 2].map(Device::Cuda));
+        let error = spread(Device::Cuda(1), 3).unwrap_err().to_string();
+        assert!(error.contains("cuda:1 to cuda:3, but 3 are visible"), "{error}");
     }
 }

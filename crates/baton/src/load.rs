@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use baton_core::{PAGE_TOKENS, SchedulerConfig, capture_list, reserved_context};
-use baton_engine::{Engine, EngineConfig, ExecutorConfig};
+use baton_core::{PAGE_TOKENS, Placement, SchedulerConfig, capture_list, reserved_context};
+use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
 use baton_model::Model;
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
@@ -15,37 +15,62 @@ use baton_worker::ModelCard;
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::device::Device;
 
-/// Blocks for the download and the load. What can be refused early is.
-pub fn engine(source: &ModelArgs, args: &EngineArgs) -> Result<(Engine, ModelCard)> {
-    let device = Device::choose(args)?;
+/// One engine for each of `placements`, the ranks of this process. Blocks for the download and the
+/// load. What can be refused early is.
+pub fn engines(
+    source: &ModelArgs,
+    args: &EngineArgs,
+    placements: &[Placement],
+) -> Result<(Vec<Engine>, ModelCard)> {
+    let devices = Device::choose(args, placements.len())?;
     let folder = baton_model::locate(&source.model, source.revision.as_deref())?;
     let started = Instant::now();
     let model = Model::open(&folder)?;
-    let mut scheduler = scheduler_config(args, device, model.spec.max_positions)?;
+    ensure!(
+        model.spec.experts.is_some() || !placements[0].expert_parallel,
+        "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
+    );
+    let scheduler = scheduler_config(args, devices[0], model.spec.max_positions)?;
     let config = executor_config(args, &scheduler);
 
-    let (executor, fingerprint) = thread::scope(|scope| {
-        let fingerprint = scope.spawn(|| model.fingerprint());
-        let executor = device.executor(&model, &config, args);
-        (executor, fingerprint.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    let (executors, fingerprint) = thread::scope(|scope| {
+        let (model, config) = (&model, &config);
+        let build = |(device, &placement): (&Device, _)| {
+            let device = *device;
+            scope.spawn(move || device.executor(model, config, args, placement, placements.len()))
+        };
+        let builders: Vec<_> = devices.iter().zip(placements).map(build).collect();
+        let fingerprint = model.fingerprint();
+        let built = builders.into_iter().map(|builder| builder.join());
+        let built = built.map(|executor| executor.unwrap_or_else(|panic| resume_unwind(panic)));
+        (built.collect::<Result<Vec<_>>>(), fingerprint)
     });
-    let executor = executor?;
-    if args.reserve_kv && args.max_model_len.is_none() {
-        let share = reserved_context(executor.info().kv_pages, scheduler.max_num_seqs);
-        scheduler.max_model_len = scheduler.max_model_len.min(share);
-    }
     let engine_config = EngineConfig {
         scheduler,
         capture: config.capture,
         vocab_size: model.spec.vocab_size.try_into()?,
         fingerprint: fingerprint.iter().map(|byte| format!("{byte:02x}")).collect(),
-        overlap: device.works_while_the_host_plans(),
+        overlap: devices[0].works_while_the_host_plans(),
     };
-    let engine = Engine::new(executor, engine_config)?;
-    report(&engine, config.max_model_len, started);
+    let engines = executors?.into_iter().map(|one| engine(one, engine_config.clone(), args));
+    let engines = engines.collect::<Result<Vec<_>>>()?;
+    engines.iter().for_each(|engine| report(engine, config.max_model_len, started));
 
     let name = source.served_model_name.as_ref().unwrap_or(&source.model);
-    Ok((engine, card(name, model)))
+    Ok((engines, card(name, model)))
+}
+
+fn engine(
+    executor: Box<dyn Executor>,
+    mut config: EngineConfig,
+    args: &EngineArgs,
+) -> Result<Engine> {
+    if args.reserve_kv && args.max_model_len.is_none() {
+        let scheduler = &mut config.scheduler;
+        let share = reserved_context(executor.info().kv_pages, scheduler.max_num_seqs);
+        scheduler.max_model_len = scheduler.max_model_len.min(share);
+    }
+    Ok(Engine::new(executor, config)?)
 }
 
 fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result<SchedulerConfig> {

@@ -1,11 +1,18 @@
 //! The `baton` command: flags and wiring.
 
 mod cli;
+mod cluster;
 mod device;
+mod gateway;
+mod group;
+mod lifecycle;
 mod listen;
 mod load;
 mod monitor;
 mod serve;
+mod sessions;
+mod status;
+mod worker;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -36,6 +43,9 @@ fn run(cli: Cli) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
+        Command::Worker(args) => runtime.block_on(worker::run(args)),
+        Command::Gateway(args) => runtime.block_on(gateway::run(args)),
+        Command::Status(args) => runtime.block_on(status::run(args)),
     };
     // A download or a load cannot be interrupted, and must not hold up the exit.
     runtime.shutdown_background();

@@ -10,10 +10,16 @@ use prometheus_client::registry::Registry;
 #[derive(Default)]
 pub struct ProcessMonitor {
     registry: Mutex<Registry>,
-    pub worker: OnceLock<Worker>,
+    /// Several if the process runs a whole group.
+    pub workers: OnceLock<Vec<Worker>>,
 }
 
 impl ProcessMonitor {
+    /// None until the model has loaded.
+    pub fn workers(&self) -> &[Worker] {
+        self.workers.get().map_or(&[], Vec::as_slice)
+    }
+
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -21,7 +27,7 @@ impl ProcessMonitor {
 
 impl baton_api::Monitor for ProcessMonitor {
     fn liveness(&self) -> Result<(), String> {
-        self.worker.get().map_or(Ok(()), Worker::liveness)
+        self.workers().iter().try_for_each(Worker::liveness)
     }
 
     fn metrics(&self) -> String {

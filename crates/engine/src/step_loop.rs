@@ -25,7 +25,7 @@ pub enum Event {
     Step { began: Instant, report: StepReport },
     /// Every cached page, as asked for by [`StepLoop::request_cached_pages`].
     CachedPages(Vec<u64>),
-    /// The last event. Requests that are unfinished get no more output.
+    /// Requests that are unfinished get no more output. From the loop, it is the last event.
     Ended(Unavailable),
 }
 

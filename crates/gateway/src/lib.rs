@@ -36,4 +36,4 @@ pub use output::{
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use roster::RequestStatus;
-pub use sessions::{Opening, Place, Reply, Sessions};
+pub use sessions::{Opening, Place, Reply, Sessions, restore_answer};

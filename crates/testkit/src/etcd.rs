@@ -77,6 +77,20 @@ impl EtcdServer {
         self.process.as_ref().expect("etcd runs").signal("CONT");
     }
 
+    /// Lets in only `user`, to the keys under `prefix`, and `root` with the password `root`.
+    pub async fn require_password(&self, user: &str, password: &str, prefix: &str) {
+        for command in [
+            "user add root:root",
+            &format!("user add {user}:{password}"),
+            &format!("role add {user}"),
+            &format!("role grant-permission {user} --prefix readwrite {prefix}"),
+            &format!("user grant-role {user} {user}"),
+            "auth enable",
+        ] {
+            self.ctl(command).await;
+        }
+    }
+
     /// Discards all history.
     pub async fn compact(&self) {
         let fields = self.ctl("put compacted now --write-out fields").await;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -22,9 +23,25 @@ pub enum Flow {
 
 pub struct Proxy {
     pub address: SocketAddr,
-    flow: watch::Sender<Flow>,
+    control: Arc<Control>,
     /// Aborted when dropped.
     _relay: JoinSet<()>,
+}
+
+struct Control {
+    flow: watch::Sender<Flow>,
+    /// Stalls the replies when a client sends it.
+    marker: Mutex<Option<&'static str>>,
+}
+
+impl Control {
+    fn inspect_request(&self, bytes: &[u8]) {
+        let is_sent =
+            |marker: &mut &str| bytes.windows(marker.len()).any(|w| w == marker.as_bytes());
+        if self.marker.lock().unwrap().take_if(is_sent).is_some() {
+            self.flow.send_replace(Flow::RepliesStalled);
+        }
+    }
 }
 
 impl Proxy {
@@ -32,7 +49,9 @@ impl Proxy {
     pub async fn to(target: SocketAddr) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
         let address = listener.local_addr().unwrap();
-        let (flow, current) = watch::channel(Flow::Open);
+        let flow = watch::Sender::new(Flow::Open);
+        let control = Arc::new(Control { flow, marker: Mutex::default() });
+        let current = control.clone();
         let mut accept = JoinSet::new();
         accept.spawn(async move {
             let mut connections = JoinSet::new();
@@ -40,7 +59,7 @@ impl Proxy {
                 connections.spawn(relay(client, target, current.clone()));
             }
         });
-        Self { address, flow, _relay: accept }
+        Self { address, control, _relay: accept }
     }
 
     pub fn url(&self) -> String {
@@ -48,21 +67,25 @@ impl Proxy {
     }
 
     pub fn set(&self, flow: Flow) {
-        self.flow.send_replace(flow);
+        self.control.flow.send_replace(flow);
+    }
+
+    /// Goes to [`Flow::RepliesStalled`] with the next small request that contains `marker`.
+    pub fn stall_replies_after(&self, marker: &'static str) {
+        *self.control.marker.lock().unwrap() = Some(marker);
     }
 }
 
-async fn relay(
-    mut client: TcpStream,
-    target: SocketAddr,
-    mut flow: watch::Receiver<Flow>,
-) -> io::Result<()> {
+async fn relay(mut client: TcpStream, target: SocketAddr, control: Arc<Control>) -> io::Result<()> {
+    let mut flow = control.flow.subscribe();
     let mut server = TcpStream::connect(target).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let requests = copy(from_client, to_server, flow.clone(), &[Flow::Open, Flow::RepliesStalled]);
-    let replies = copy(from_server, to_client, flow.clone(), &[Flow::Open]);
+    let (open, inspect) =
+        ([Flow::Open, Flow::RepliesStalled], |it: &_| control.inspect_request(it));
+    let requests = copy(from_client, to_server, flow.clone(), &open, inspect);
+    let replies = copy(from_server, to_client, flow.clone(), &[Flow::Open], |_| {});
     tokio::select! {
         ended = requests => ended,
         ended = replies => ended,
@@ -75,6 +98,7 @@ async fn copy(
     mut to: WriteHalf<'_>,
     mut flow: watch::Receiver<Flow>,
     moves_in: &[Flow],
+    inspect: impl Fn(&[u8]),
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
@@ -83,7 +107,10 @@ async fn copy(
         flow.wait_for(|flow| moves_in.contains(flow)).await.map_err(io::Error::other)?;
         match read? {
             0 => return Ok(()),
-            count => to.write_all(&buffer[..count]).await?,
+            count => {
+                inspect(&buffer[..count]);
+                to.write_all(&buffer[..count]).await?;
+            }
         }
     }
 }

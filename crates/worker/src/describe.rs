@@ -14,7 +14,11 @@ pub(crate) fn load(stats: &SchedulerStats) -> v1::WorkerLoad {
     }
 }
 
-pub(crate) fn describe(model: &str, step_loop: &StepLoop) -> v1::DescribeWorkerResponse {
+pub(crate) fn describe(
+    model: &str,
+    step_loop: &StepLoop,
+    group: Option<v1::GroupStatus>,
+) -> v1::DescribeWorkerResponse {
     let (info, status) = (step_loop.info(), step_loop.status());
     let (config, pool) = (&info.scheduler, status.stats.pool);
     let recent_steps = step_loop.recent_launches().into_iter().map(|launch| v1::RecentStep {
@@ -51,6 +55,6 @@ pub(crate) fn describe(model: &str, step_loop: &StepLoop) -> v1::DescribeWorkerR
         preemptions: status.stats.preemptions,
         captured_descriptors: info.captured.iter().map(|&graph| graph.into()).collect(),
         recent_steps: recent_steps.collect(),
-        group: None,
+        group,
     }
 }

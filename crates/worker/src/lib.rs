@@ -1,11 +1,15 @@
 //! The engine behind gRPC.
 //! Invariant: it sees token ids, never text, and nothing on a link can block the step loop.
 
+mod debug;
 mod describe;
+mod group;
 mod link;
 mod metrics;
 mod requests;
 mod worker;
 
 pub use baton_engine::STALL_LIMIT_DEFAULT;
+pub use group::GroupConfig;
+pub use metrics::register_metrics;
 pub use worker::{ModelCard, Worker};

@@ -103,7 +103,7 @@ impl Link {
                  {PROTOCOL_VERSION}; run the same release on both"
             )));
         }
-        if let Err(problem) = self.worker.liveness() {
+        if let Err(problem) = self.worker.availability() {
             return Err(Status::unavailable(problem));
         }
         self.worker.step_loop.request_cached_pages();
@@ -140,7 +140,8 @@ impl Link {
                 let pages = PageChanges { lost: Vec::new(), gained: pages.clone() };
                 self.send_update(Vec::new(), pages).await
             }
-            Event::CachedPages(_) | Event::Ended(_) => Ok(()),
+            Event::CachedPages(_) => Ok(()),
+            Event::Ended(reason) => self.fail(reason).await,
         }
     }
 
@@ -149,6 +150,10 @@ impl Link {
         while let Ok(event) = self.events.try_recv() {
             self.on_event(&event).await?;
         }
+        self.fail(&reason).await
+    }
+
+    async fn fail(&mut self, reason: &Unavailable) -> Result<(), Status> {
         let status = Status::unavailable(reason.to_string());
         let failures = self.requests.fail_all(&status);
         self.send_update(failures, PageChanges::default()).await?;

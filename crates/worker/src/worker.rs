@@ -10,11 +10,10 @@ use baton_engine::{Engine, Event, StepLoop, Unavailable};
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
 use baton_proto::v1::worker_server::WorkerServer;
-use prometheus_client::registry::Registry;
 use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::metrics::Metrics;
+use crate::group::Membership;
 use crate::{describe, link};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
@@ -31,6 +30,19 @@ pub struct ModelCard {
     pub text_files: HashMap<String, Vec<u8>>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Drain {
+    for_good: bool,
+    /// Because another rank of the group is stopping.
+    for_epoch: bool,
+}
+
+impl Drain {
+    fn is_on(&self) -> bool {
+        self.for_good || self.for_epoch
+    }
+}
+
 /// A handle; the step loop stops when the last one is dropped.
 #[derive(Clone)]
 pub struct Worker {
@@ -39,19 +51,15 @@ pub struct Worker {
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
-    draining: watch::Sender<bool>,
+    draining: watch::Sender<Drain>,
+    pub(crate) membership: Arc<Membership>,
     /// Each unfinished request holds a receiver, and nothing is ever sent.
     pub(crate) occupancy: watch::Sender<()>,
 }
 
 impl Worker {
-    /// Gives `engine` its thread and registers the worker's metrics.
-    pub fn start(
-        engine: Engine,
-        card: ModelCard,
-        stall_limit: Duration,
-        registry: &mut Registry,
-    ) -> io::Result<Self> {
+    /// Gives `engine` its thread.
+    pub fn start(engine: Engine, card: ModelCard, stall_limit: Duration) -> io::Result<Self> {
         let events = broadcast::Sender::new(EVENTS_MAX);
         let ended = watch::Sender::new(None);
         let listener = {
@@ -63,9 +71,9 @@ impl Worker {
             }
         };
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
-        registry.register_collector(Box::new(Metrics(Arc::downgrade(&step_loop))));
-        let (draining, occupancy) = (watch::Sender::new(false), watch::Sender::new(()));
-        Ok(Self { card: Arc::new(card), step_loop, events, ended, draining, occupancy })
+        let (draining, membership, occupancy) = Default::default();
+        let card = Arc::new(card);
+        Ok(Self { card, step_loop, events, ended, draining, membership, occupancy })
     }
 
     pub fn link_service(&self) -> WorkerServer<Self> {
@@ -73,27 +81,39 @@ impl Worker {
     }
 
     pub fn describe(&self) -> v1::DescribeWorkerResponse {
-        describe::describe(&self.card.name, &self.step_loop)
+        describe::describe(&self.card.name, &self.step_loop, self.group_status())
     }
 
     /// Fails while the step loop is stuck, and once it has ended.
     pub fn liveness(&self) -> Result<(), String> {
+        match self.step_loop.status().problem {
+            None | Some(Unavailable::Apart(_)) => Ok(()),
+            Some(problem) => Err(problem.to_string()),
+        }
+    }
+
+    /// Fails when liveness does, and while the worker's group is not whole.
+    pub fn availability(&self) -> Result<(), String> {
         self.step_loop.status().problem.map_or(Ok(()), |problem| Err(problem.to_string()))
     }
 
     /// Refuses new requests from now on, and asks every gateway to move the others.
     pub fn start_drain(&self) {
-        self.draining.send_replace(true);
+        self.draining.send_modify(|drain| drain.for_good = true);
+    }
+
+    pub(crate) fn drain_for_epoch(&self, on: bool) {
+        self.draining.send_modify(|drain| drain.for_epoch = on);
     }
 
     pub fn is_draining(&self) -> bool {
-        *self.draining.borrow()
+        self.draining.borrow().is_on()
     }
 
     /// Resolves once a drain has begun.
     pub async fn draining(&self) {
         let mut draining = self.draining.subscribe();
-        draining.wait_for(|&draining| draining).await.expect("the sender is in `self`");
+        draining.wait_for(Drain::is_on).await.expect("the sender is in `self`");
     }
 
     /// Resolves once a drain has begun and every request has moved or finished.
@@ -107,6 +127,11 @@ impl Worker {
     pub fn stop(&self) {
         self.ended.send_replace(Some(self.step_loop.stop()));
         self.step_loop.join();
+    }
+
+    /// Fails the worker without waiting for its step loop.
+    pub(crate) fn abandon(&self, cause: String) {
+        self.ended.send_replace(Some(self.step_loop.abandon(cause)));
     }
 
     /// Resolves with the cause when the step loop dies; never after a clean stop.
@@ -161,15 +186,5 @@ impl v1::worker_server::Worker for Worker {
             files: self.card.text_files.clone(),
             fingerprint: self.step_loop.info().fingerprint.clone(),
         }))
-    }
-}
-
-#[tonic::async_trait]
-impl v1::debug_server::Debug for Worker {
-    async fn describe_worker(
-        &self,
-        _: Request<v1::DescribeWorkerRequest>,
-    ) -> Result<Response<v1::DescribeWorkerResponse>, Status> {
-        Ok(Response::new(self.describe()))
     }
 }

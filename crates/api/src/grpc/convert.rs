@@ -3,8 +3,8 @@
 use std::{iter, mem};
 
 use baton_gateway::{
-    Chunk, Error, ErrorKind, FinishReason, GenerateRequest, Generation, Logprob, ModelCard, Prompt,
-    Sampling, TokenLogprobs, Usage,
+    Chunk, Error, ErrorKind, FinishReason, GenerateRequest, Logprob, ModelCard, Opening, Place,
+    Prompt, Reply, Sampling, TokenLogprobs, Usage,
 };
 use baton_proto::v1;
 use baton_text::{Chat, Message};
@@ -41,7 +41,7 @@ pub fn given(value: String) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
-pub fn generate_request(wire: v1::GenerateRequest) -> Result<GenerateRequest, Error> {
+pub fn generate_request(wire: v1::GenerateRequest) -> Result<(Place, GenerateRequest), Error> {
     use v1::generate_request::Input;
     let prompt = match wire.input {
         Some(Input::Text(text)) => Prompt::text(text),
@@ -49,7 +49,8 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<GenerateRequest, Er
         Some(Input::Chat(wire)) => chat(wire),
         None => return Err(no_input("text, tokens or chat")),
     };
-    Ok(GenerateRequest {
+    let place = Place { session_id: given(wire.session_id), turn_id: given(wire.turn_id) };
+    let request = GenerateRequest {
         model: given(wire.model),
         request_id: given(wire.request_id),
         max_tokens: wire.max_tokens,
@@ -66,7 +67,8 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<GenerateRequest, Er
         fingerprint: given(wire.fingerprint),
         resume_token_ids: wire.resume_token_ids,
         ..GenerateRequest::new(prompt)
-    })
+    };
+    Ok((place, request))
 }
 
 pub fn tokenize_prompt(
@@ -111,17 +113,20 @@ pub fn model(card: ModelCard) -> v1::Model {
 }
 
 /// The answer as responses, of which the first has what is needed to replay it.
-pub fn responses(
-    generation: Generation,
-) -> impl Stream<Item = Result<v1::GenerateResponse, Error>> {
-    let mut opening = v1::GenerateResponse {
-        request_id: generation.request_id().to_owned(),
-        seed: Some(generation.seed()),
-        fingerprint: generation.model().fingerprint.clone(),
-        ..Default::default()
-    };
-    let chunks = generation.map_ok(|chunk| stream::iter(split(chunk).map(Ok))).try_flatten();
-    chunks.map_ok(move |chunk| response(chunk, mem::take(&mut opening)))
+pub fn responses(reply: Reply) -> impl Stream<Item = Result<v1::GenerateResponse, Error>> {
+    let mut first = first_response(reply.opening);
+    let chunks = reply.chunks.map_ok(|chunk| stream::iter(split(chunk).map(Ok))).try_flatten();
+    chunks.map_ok(move |chunk| response(chunk, mem::take(&mut first)))
+}
+
+/// An answer as one response, without its log-probabilities.
+pub fn whole_response(opening: Opening, whole: Chunk) -> v1::GenerateResponse {
+    let Chunk { text, tokens, finish, .. } = whole;
+    response(Chunk { text, tokens, finish, ..Chunk::default() }, first_response(opening))
+}
+
+fn first_response(Opening { request_id, seed, fingerprint }: Opening) -> v1::GenerateResponse {
+    v1::GenerateResponse { request_id, seed: Some(seed), fingerprint, ..Default::default() }
 }
 
 /// Moves the log-probabilities of a long prompt into chunks of their own, ahead of the rest.

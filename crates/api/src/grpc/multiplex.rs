@@ -1,8 +1,9 @@
 //! Many requests over one call.
 
 use std::collections::HashMap;
+use std::time::Instant;
 
-use baton_gateway::{Gateway, check_request_id};
+use baton_gateway::{Sessions, check_request_id};
 use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
 use baton_proto::v1::{self, MultiplexRequest, MultiplexResponse};
@@ -17,12 +18,14 @@ pub const IN_FLIGHT_MAX: usize = 1024;
 
 /// Dropping the stream, as the server does when the client leaves, cancels every request.
 pub fn serve(
-    gateway: Gateway,
+    sessions: Sessions,
     requests: Streaming<MultiplexRequest>,
+    deadline: Option<Instant>,
 ) -> impl Stream<Item = Result<MultiplexResponse, Status>> {
     let call = Call {
-        gateway,
+        sessions,
         requests,
+        deadline,
         client_is_sending: true,
         in_flight: HashMap::new(),
         answers: SelectAll::new(),
@@ -31,8 +34,10 @@ pub fn serve(
 }
 
 struct Call {
-    gateway: Gateway,
+    sessions: Sessions,
     requests: Streaming<MultiplexRequest>,
+    /// The call's, and so each of its requests'.
+    deadline: Option<Instant>,
     client_is_sending: bool,
     /// An id is free again from the moment that its last event is produced.
     in_flight: HashMap<String, AbortHandle>,
@@ -86,10 +91,11 @@ impl Call {
             )));
         }
         let request = v1::GenerateRequest { request_id: id.to_owned(), ..request };
-        let request = convert::generate_request(request).map_err(status)?;
-        let (gateway, tag) = (self.gateway.clone(), id.to_owned());
-        let generation = async move { gateway.generate(request).await };
-        let responses = generation.map_ok(convert::responses).try_flatten_stream().map_err(status);
+        let (place, mut request) = convert::generate_request(request).map_err(status)?;
+        request.deadline = self.deadline;
+        let (sessions, tag) = (self.sessions.clone(), id.to_owned());
+        let reply = async move { sessions.generate(place, request).await };
+        let responses = reply.map_ok(convert::responses).try_flatten_stream().map_err(status);
 
         let (answer, abort) =
             stream::abortable(responses.map(move |item| tagged(tag.clone(), item)));

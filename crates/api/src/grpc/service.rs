@@ -1,22 +1,22 @@
-//! The calls of `baton.v1.Inference` and `baton.v1.Debug`.
+//! The calls of `baton.v1.Inference`.
 
-use baton_gateway::Gateway;
+use baton_gateway::{Gateway, Sessions};
 use baton_proto::v1;
-use baton_proto::v1::debug_server::Debug;
 use baton_proto::v1::inference_server::Inference;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::{self, given, status};
-use super::multiplex;
+use super::{deadline, multiplex};
 
 #[derive(Clone)]
 pub struct Service {
     pub gateway: Gateway,
+    pub sessions: Sessions,
 }
 
-type Reply<T> = Result<Response<T>, Status>;
+pub type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Inference for Service {
@@ -24,16 +24,19 @@ impl Inference for Service {
     type MultiplexStream = BoxStream<'static, Result<v1::MultiplexResponse, Status>>;
 
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
-        let request = convert::generate_request(call.into_inner()).map_err(status)?;
-        let generation = self.gateway.generate(request).await.map_err(status)?;
-        Ok(Response::new(convert::responses(generation).map_err(status).boxed()))
+        let deadline = deadline::of(call.metadata());
+        let (place, mut request) = convert::generate_request(call.into_inner()).map_err(status)?;
+        request.deadline = deadline;
+        let reply = self.sessions.generate(place, request).await.map_err(status)?;
+        Ok(Response::new(convert::responses(reply).map_err(status).boxed()))
     }
 
     async fn multiplex(
         &self,
         call: Request<Streaming<v1::MultiplexRequest>>,
     ) -> Reply<Self::MultiplexStream> {
-        Ok(Response::new(multiplex::serve(self.gateway.clone(), call.into_inner()).boxed()))
+        let (sessions, deadline) = (self.sessions.clone(), deadline::of(call.metadata()));
+        Ok(Response::new(multiplex::serve(sessions, call.into_inner(), deadline).boxed()))
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
@@ -59,16 +62,5 @@ impl Inference for Service {
     ) -> Reply<v1::ListModelsResponse> {
         let models = self.gateway.models().into_iter().map(convert::model).collect();
         Ok(Response::new(v1::ListModelsResponse { models }))
-    }
-}
-
-#[tonic::async_trait]
-impl Debug for Service {
-    async fn describe_worker(
-        &self,
-        call: Request<v1::DescribeWorkerRequest>,
-    ) -> Reply<v1::DescribeWorkerResponse> {
-        let worker = given(call.into_inner().worker);
-        self.gateway.describe_worker(worker.as_deref()).await.map(Response::new).map_err(status)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::future::pending;
 
-use baton_gateway::Gateway;
 use baton_gateway::testing::{EOS, FINGERPRINT, MODEL, ScriptedWorker, output, soon, tokens};
+use baton_gateway::{Gateway, Sessions};
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::multiplex_request::{Action, Cancel};
@@ -26,7 +26,10 @@ type Client = InferenceClient<Channel>;
 async fn connect(gateway: Gateway) -> Channel {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(super::serve(listener, gateway, pending()));
+    let roster = tokio::sync::watch::Sender::default().subscribe();
+    let cluster = super::Cluster { name: String::new(), roster };
+    let sessions = Sessions::new(gateway, baton_sessions::Store::in_memory(Default::default()));
+    tokio::spawn(super::serve(listener, sessions, cluster, pending()));
     Endpoint::from_shared(url).unwrap().connect().await.unwrap()
 }
 

@@ -25,6 +25,7 @@ use axum::serve::ListenerExt;
 use baton_gateway::Gateway;
 use tokio::net::TcpListener;
 
+pub use self::probes::serve_probes;
 use crate::Monitor;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -57,9 +58,7 @@ fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
         .route("/detokenize", post(tokens::detokenize))
         .route("/ready", get(probes::ready))
         .with_state(gateway)
-        .route("/health", get(probes::health))
-        .route("/metrics", get(probes::metrics))
-        .with_state(monitor)
+        .merge(probes::of_process(monitor))
         .fallback(error::unknown_route)
         .method_not_allowed_fallback(error::wrong_method)
         .layer(DefaultBodyLimit::max(fields::BODY_BYTES_MAX))

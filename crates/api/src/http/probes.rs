@@ -1,26 +1,55 @@
 //! `GET /health`, `/ready` and `/metrics`, for whatever runs the process.
 
+use std::io;
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use axum::routing::get;
 use baton_gateway::{Error, Gateway};
+use tokio::net::TcpListener;
 
 use super::error::ApiError;
-use crate::Monitor;
+use crate::{Monitor, Readiness};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(super) async fn health(State(monitor): State<Arc<dyn Monitor>>) -> Result<(), ApiError> {
-    monitor.liveness().map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason))
+/// Answers the probes alone, for a worker or for a gateway that is stopping. Any other request gets
+/// the reason for not being ready, if there is one.
+pub async fn serve_probes(
+    listener: TcpListener,
+    monitor: Arc<dyn Monitor>,
+    readiness: Readiness,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> io::Result<()> {
+    let ready = async |State(readiness): State<Readiness>| readiness().map_err(unavailable);
+    let other = async |State(readiness): State<Readiness>| {
+        let hint = "this port has only /health, /ready and /metrics; send requests to a gateway";
+        readiness().map_or_else(unavailable, |()| ApiError::new(StatusCode::NOT_FOUND, hint))
+    };
+    let router = Router::new().route("/ready", get(ready)).fallback(other).with_state(readiness);
+    axum::serve(listener, router.merge(of_process(monitor))).with_graceful_shutdown(shutdown).await
+}
+
+pub(super) fn of_process(monitor: Arc<dyn Monitor>) -> Router {
+    Router::new().route("/health", get(health)).route("/metrics", get(metrics)).with_state(monitor)
+}
+
+fn unavailable(reason: String) -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason)
+}
+
+async fn health(State(monitor): State<Arc<dyn Monitor>>) -> Result<(), ApiError> {
+    monitor.liveness().map_err(unavailable)
 }
 
 pub(super) async fn ready(State(gateway): State<Gateway>) -> Result<(), ApiError> {
     if gateway.is_ready() { Ok(()) } else { Err(Error::NoWorker.into()) }
 }
 
-pub(super) async fn metrics(State(monitor): State<Arc<dyn Monitor>>) -> impl IntoResponse {
+async fn metrics(State(monitor): State<Arc<dyn Monitor>>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, OPEN_METRICS)], monitor.metrics())
 }
 

@@ -50,12 +50,13 @@ impl Registration {
     }
 
     /// Removes the record. If that fails, it goes within [`LEASE_TTL`].
-    pub async fn leave(self) -> Result<(), EtcdError> {
+    pub async fn leave(&mut self) -> Result<(), EtcdError> {
         let Some(lease) = self.lease else { return Ok(()) };
         match self.etcd.call(|mut etcd| async move { etcd.lease_revoke(lease).await }).await {
-            Ok(_) | Err(EtcdError::LeaseLost) => Ok(()),
-            Err(error) => Err(error),
+            Ok(_) | Err(EtcdError::LeaseLost) => self.lease = None,
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
 
     async fn renew(&mut self, member: &Member) -> Result<(), EtcdError> {

@@ -26,6 +26,11 @@ pub struct Roster {
 }
 
 impl Roster {
+    /// With no members, and the reason for that.
+    pub fn outdated(problem: &str) -> Self {
+        Self { records: BTreeMap::new(), problem: Some(problem.to_owned()) }
+    }
+
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.records.values()
     }

@@ -49,24 +49,15 @@ async fn a_password_lets_in_also_after_the_token_is_lost() {
         Etcd::new(EtcdConfig { credentials, ..EtcdConfig::new([server.url()], "test") }).unwrap()
     };
     let (etcd, wrong, roleless) = (user("baton", "b"), user("baton", "x"), user("guest", "g"));
-    for command in [
-        "user add root:r",
-        "user add guest:g",
-        "user add baton:b",
-        "role add baton",
-        "role grant-permission baton --prefix readwrite /baton/test/",
-        "user grant-role baton baton",
-        "auth enable",
-    ] {
-        server.ctl(command).await;
-    }
+    server.ctl("user add guest:g").await;
+    server.require_password("baton", "b", "/baton/test/").await;
     for stranger in [wrong, roleless, connect(&[&server.url()])] {
         assert!(matches!(stranger.check().await, Err(EtcdError::Denied(_))));
     }
     until_it_answers(&etcd).await;
 
     // Changing a password, even to what it was, drops the user's tokens.
-    let root = etcd_client::ConnectOptions::new().with_user("root", "r");
+    let root = etcd_client::ConnectOptions::new().with_user("root", "root");
     let mut root = etcd_client::Client::connect([server.url()], Some(root)).await.unwrap();
     root.user_change_password("baton", "b").await.unwrap();
     assert_eq!(put(&etcd, vec![1], PutOptions::new()).await, Ok(()));

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store};
 
+pub use self::record::restore_answer;
 pub use self::reply::{Opening, Reply};
 use crate::prepare::DEFAULT_TENANT;
 use crate::{Error, Gateway, GenerateRequest};
@@ -34,6 +35,10 @@ pub struct Sessions {
 impl Sessions {
     pub fn new(gateway: Gateway, store: Arc<Store>) -> Self {
         Self { gateway, store }
+    }
+
+    pub fn gateway(&self) -> &Gateway {
+        &self.gateway
     }
 
     /// Makes the session unless it exists, and returns its id and how many turns it has.

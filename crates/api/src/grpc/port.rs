@@ -1,0 +1,73 @@
+//! What every gRPC port has: reflection, health checks and a graceful end.
+
+use std::future::pending;
+use std::pin::pin;
+
+use baton_gateway::transport;
+use futures::{Stream, StreamExt, stream};
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+use tonic::transport::server::TcpIncoming;
+use tonic_health::ServingStatus;
+use tonic_health::server::health_reporter;
+use tonic_reflection::pb::{v1 as reflection_v1, v1alpha as reflection_v1alpha};
+use tonic_reflection::server::Builder as Reflection;
+
+/// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
+/// way have ended. Health follows `readiness`.
+pub async fn serve(
+    listener: TcpListener,
+    routes: Routes,
+    services: &[&'static str],
+    readiness: impl Stream<Item = bool>,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), tonic::transport::Error> {
+    let (health, health_service) = health_reporter();
+    let routes = routes
+        .add_service(health_service)
+        .add_service(reflection(services).build_v1().expect("the descriptors are built in"))
+        .add_service(reflection(services).build_v1alpha().expect("the descriptors are built in"));
+    let report = async |ready| {
+        let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+        // The empty name stands for the server as a whole.
+        for &service in [""].iter().chain(services) {
+            health.set_service_status(service, status).await;
+        }
+    };
+    let mut readiness = pin!(readiness);
+    report(readiness.next().await.unwrap_or(false)).await;
+    let closing = async {
+        let mut readiness = pin!(readiness.take_until(shutdown));
+        while let Some(ready) = readiness.next().await {
+            report(ready).await;
+        }
+        report(false).await;
+    };
+
+    // Given `closing` itself, the server would keep the port open and unanswered until its last
+    // call had ended. It takes the end of its connections as the same signal, and `chain` drops the
+    // listener then, so that a new client is refused and can go elsewhere.
+    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let connections = connections.take_until(closing).chain(stream::empty());
+    let server = transport::server().add_routes(routes);
+    server.serve_with_incoming_shutdown(connections, pending()).await
+}
+
+/// Lists only what the port serves, of all that the descriptors have.
+fn reflection(services: &[&'static str]) -> Reflection<'static> {
+    let descriptors = [
+        baton_proto::DESCRIPTORS,
+        tonic_health::pb::FILE_DESCRIPTOR_SET,
+        reflection_v1::FILE_DESCRIPTOR_SET,
+        reflection_v1alpha::FILE_DESCRIPTOR_SET,
+    ];
+    let standard = [
+        tonic_health::pb::health_server::SERVICE_NAME,
+        reflection_v1::server_reflection_server::SERVICE_NAME,
+        reflection_v1alpha::server_reflection_server::SERVICE_NAME,
+    ];
+    let builder = Reflection::configure().include_reflection_service(false);
+    let builder =
+        descriptors.into_iter().fold(builder, Reflection::register_encoded_file_descriptor_set);
+    services.iter().copied().chain(standard).fold(builder, Reflection::with_service_name)
+}

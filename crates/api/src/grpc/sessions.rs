@@ -1,0 +1,118 @@
+//! The calls of `baton.v1.Sessions`.
+
+use baton_gateway::Sessions;
+use baton_proto::v1;
+use baton_proto::v1::session_turn::Input;
+use baton_sessions::stored;
+use prost::Message;
+use tonic::{Request, Response};
+
+use super::convert::{given, status, whole_response};
+use super::service::Reply;
+
+/// Half of what clients accept by default.
+const TURNS_BYTES_MAX: usize = 2 << 20;
+
+pub struct SessionsService(pub Sessions);
+
+#[tonic::async_trait]
+impl v1::sessions_server::Sessions for SessionsService {
+    async fn open_session(
+        &self,
+        call: Request<v1::OpenSessionRequest>,
+    ) -> Reply<v1::OpenSessionResponse> {
+        let opened = self.0.open(given(call.into_inner().session_id)).await;
+        let (session_id, turn_count) = opened.map_err(status)?;
+        Ok(Response::new(v1::OpenSessionResponse { session_id, turn_count }))
+    }
+
+    async fn get_session(
+        &self,
+        call: Request<v1::GetSessionRequest>,
+    ) -> Reply<v1::GetSessionResponse> {
+        let v1::GetSessionRequest { session_id, first_turn } = call.into_inner();
+        let session = self.0.get(&session_id).await.map_err(status)?;
+        Ok(Response::new(v1::GetSessionResponse {
+            session_id,
+            turn_count: session.turns.len() as u32,
+            turns: page(session.turns.into_iter().skip(first_turn as usize).map(turn)),
+            busy: session.busy,
+            stored_bytes: session.bytes,
+        }))
+    }
+
+    async fn fork_session(
+        &self,
+        call: Request<v1::ForkSessionRequest>,
+    ) -> Reply<v1::ForkSessionResponse> {
+        let v1::ForkSessionRequest { session_id, turn_count, new_session_id } = call.into_inner();
+        let forked = self.0.fork(&session_id, turn_count, given(new_session_id)).await;
+        let (session_id, turn_count) = forked.map_err(status)?;
+        Ok(Response::new(v1::ForkSessionResponse { session_id, turn_count }))
+    }
+
+    async fn reset_session(
+        &self,
+        call: Request<v1::ResetSessionRequest>,
+    ) -> Reply<v1::ResetSessionResponse> {
+        let session_id = call.into_inner().session_id;
+        self.0.reset(&session_id).await.map_err(status)?;
+        Ok(Response::new(v1::ResetSessionResponse { session_id }))
+    }
+
+    async fn close_session(
+        &self,
+        call: Request<v1::CloseSessionRequest>,
+    ) -> Reply<v1::CloseSessionResponse> {
+        let session_id = call.into_inner().session_id;
+        self.0.close(&session_id).await.map_err(status)?;
+        Ok(Response::new(v1::CloseSessionResponse { session_id }))
+    }
+}
+
+/// As many turns as fit in one response, and at least one.
+fn page(turns: impl Iterator<Item = v1::SessionTurn>) -> Vec<v1::SessionTurn> {
+    let mut bytes = 0;
+    let fitting = turns.enumerate().take_while(|(index, turn)| {
+        bytes += turn.encoded_len();
+        *index == 0 || bytes <= TURNS_BYTES_MAX
+    });
+    fitting.map(|(_, turn)| turn).collect()
+}
+
+fn turn(turn: stored::Turn) -> v1::SessionTurn {
+    let (input, answer) = (turn.input.map(input), turn.answer.map(answer));
+    v1::SessionTurn { turn_id: turn.id, model: turn.model, input, answer }
+}
+
+fn input(input: stored::turn::Input) -> Input {
+    match input {
+        stored::turn::Input::Tokens(stored::TokenInput { ids, text, .. }) => {
+            text.map_or(Input::Tokens(v1::Tokens { ids }), Input::Text)
+        }
+        stored::turn::Input::Chat(chat) => {
+            let message = |stored::Message { role, content, .. }| v1::ChatMessage { role, content };
+            Input::Chat(v1::Chat { messages: chat.messages.into_iter().map(message).collect() })
+        }
+    }
+}
+
+fn answer(answer: stored::Answer) -> v1::GenerateResponse {
+    let (opening, whole) = baton_gateway::restore_answer(answer);
+    whole_response(opening, whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_fits_in_a_response_but_is_never_empty() {
+        for (kib, want) in [(&[1, 1000, 1000, 1000][..], 3), (&[3000, 1], 1), (&[], 0)] {
+            let input = |kib: &usize| Some(Input::Text("a".repeat(kib << 10)));
+            let turns =
+                kib.iter().map(|kib| v1::SessionTurn { input: input(kib), ..Default::default() });
+            assert_eq!(page(turns).len(), want);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! A worker's gRPC port.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::response::Response;
+use baton_proto::v1::{debug_server, worker_server};
+use futures::StreamExt;
+use tokio::net::TcpListener;
+use tokio::time::interval;
+use tokio_stream::wrappers::IntervalStream;
+use tonic::Status;
+use tonic::service::Routes;
+use tower::ServiceExt;
+
+use super::port;
+use crate::Readiness;
+
+/// Nothing announces that a step loop has got stuck, so health has to ask.
+const READINESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Answers health checks and reflection from the start, and the link and `Debug` once `services`
+/// is set.
+pub async fn serve_worker(
+    listener: TcpListener,
+    services: Arc<OnceLock<Routes>>,
+    readiness: Readiness,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), tonic::transport::Error> {
+    let forward = move |request| forward(services.get().cloned(), request);
+    let routes = Routes::from(axum::Router::new().fallback(forward));
+    let names = [worker_server::SERVICE_NAME, debug_server::SERVICE_NAME];
+    let ticks = IntervalStream::new(interval(READINESS_INTERVAL));
+    port::serve(listener, routes, &names, ticks.map(|_| readiness().is_ok()), shutdown).await
+}
+
+async fn forward(services: Option<Routes>, request: Request) -> Response {
+    let Some(services) = services else {
+        return Status::unavailable("the worker is loading its model").into_http();
+    };
+    let Ok(response) = services.into_axum_router().oneshot(request).await;
+    response
+}

@@ -1,0 +1,117 @@
+//! `baton gateway`, and the part of it that `baton serve` runs too.
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use baton_api::Readiness;
+use baton_api::grpc::Cluster;
+use baton_cluster::members::{Roster, follow};
+use baton_gateway::{Gateway, Sessions};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::cli::{GatewayArgs, ListenArgs};
+use crate::lifecycle::{Servers, Signals};
+use crate::listen::Ports;
+use crate::monitor::ProcessMonitor;
+use crate::{cluster, sessions};
+
+/// Serves every model that has a worker, until a signal arrives.
+pub async fn run(args: GatewayArgs) -> Result<()> {
+    let signals = Signals::listen()?;
+    let config = args.cluster.config()?;
+    let etcd = cluster::connect(config.clone()).await?;
+    let store = sessions::open(&args.sessions, Some(config)).await?;
+    let monitor = Arc::new(ProcessMonitor::default());
+    let gateway = Gateway::new(&mut monitor.registry());
+
+    let unheard = Roster::outdated("etcd has not answered yet");
+    let (publish, roster) = watch::channel(unheard);
+    let cluster = Cluster { name: etcd.cluster().to_owned(), roster: roster.clone() };
+    tokio::spawn(follow(etcd, publish));
+    let sessions = Sessions::new(gateway.clone(), store);
+    let fronts = Fronts::start(&args.listen, sessions, cluster, monitor).await?;
+    fronts.serve(signals, args.drain.drain_timeout, link_to_members(gateway, roster)).await
+}
+
+async fn link_to_members(
+    gateway: Gateway,
+    mut roster: watch::Receiver<Roster>,
+) -> Result<Infallible> {
+    loop {
+        gateway.set_workers(roster.borrow_and_update().members().map(|m| m.address.clone()));
+        roster.changed().await?;
+    }
+}
+
+/// The ports that clients use.
+pub struct Fronts {
+    servers: Servers,
+    monitor: Arc<ProcessMonitor>,
+}
+
+impl Fronts {
+    pub async fn start(
+        args: &ListenArgs,
+        sessions: Sessions,
+        cluster: Cluster,
+        monitor: Arc<ProcessMonitor>,
+    ) -> Result<Self> {
+        let Ports { http, grpc } = Ports::bind(args).await?;
+        let mut servers = Servers::default();
+        let socket = http.as_fd().try_clone_to_owned()?;
+        tokio::spawn(probes_while_stopping(socket, monitor.clone(), servers.closing()));
+        let gateway = sessions.gateway().clone();
+        let http = baton_api::http::serve(http, gateway, monitor.clone(), servers.closing());
+        servers.spawn("HTTP", http);
+        let grpc = baton_api::grpc::serve(grpc, sessions, cluster, servers.closing());
+        servers.spawn("gRPC", grpc);
+        Ok(Self { servers, monitor })
+    }
+
+    /// Serves until a signal arrives and the running requests have ended. `workers` keeps the
+    /// gateway supplied meanwhile, and ends the process if it fails.
+    pub async fn serve(
+        mut self,
+        mut signals: Signals,
+        drain_timeout: Duration,
+        workers: impl Future<Output = Result<Infallible>> + Send + 'static,
+    ) -> Result<()> {
+        // A task of its own, since it may hold a link that is needed to the very end.
+        let workers = tokio::spawn(workers);
+        let until_drained = async {
+            tokio::select! {
+                error = self.servers.failed() => return Err(error),
+                () = signals.next() => {}
+            }
+            tokio::select! {
+                closed = self.servers.close() => closed,
+                () = signals.drain_deadline(drain_timeout) => Ok(()),
+            }
+        };
+        let outcome = tokio::select! {
+            outcome = until_drained => outcome,
+            ended = workers => Err(ended.map_or_else(Into::into, |Err(error)| error)),
+        };
+        self.servers.end(&self.monitor).await;
+        outcome
+    }
+}
+
+/// Takes over the HTTP port once the API has let go of it, so that a stopping gateway is seen to be
+/// live and unready, and its metrics can still be read.
+async fn probes_while_stopping(
+    socket: OwnedFd,
+    monitor: Arc<ProcessMonitor>,
+    closing: impl Future<Output = ()>,
+) -> io::Result<()> {
+    closing.await;
+    let readiness: Readiness = Arc::new(|| Err("this gateway is stopping; use another".into()));
+    let listener = TcpListener::from_std(socket.into())?;
+    baton_api::http::serve_probes(listener, monitor, readiness, pending()).await
+}

@@ -1,0 +1,52 @@
+//! The calls of `baton.v1.Debug`, on a worker.
+
+use baton_proto::v1;
+use tonic::{Request, Response, Status};
+
+use crate::Worker;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl v1::debug_server::Debug for Worker {
+    async fn describe_worker(
+        &self,
+        _: Request<v1::DescribeWorkerRequest>,
+    ) -> Reply<v1::DescribeWorkerResponse> {
+        Ok(Response::new(self.describe()))
+    }
+
+    async fn drain_worker(
+        &self,
+        _: Request<v1::DrainWorkerRequest>,
+    ) -> Reply<v1::DrainWorkerResponse> {
+        self.start_drain();
+        Ok(Response::new(v1::DrainWorkerResponse { load: self.describe().load }))
+    }
+
+    async fn describe_cluster(
+        &self,
+        _: Request<v1::DescribeClusterRequest>,
+    ) -> Reply<v1::DescribeClusterResponse> {
+        Err(only_on_a_gateway())
+    }
+
+    async fn list_requests(
+        &self,
+        _: Request<v1::ListRequestsRequest>,
+    ) -> Reply<v1::ListRequestsResponse> {
+        Err(only_on_a_gateway())
+    }
+
+    async fn cancel_request(
+        &self,
+        _: Request<v1::CancelRequestRequest>,
+    ) -> Reply<v1::CancelRequestResponse> {
+        Err(only_on_a_gateway())
+    }
+}
+
+/// A worker knows neither the other workers nor what clients call their requests.
+fn only_on_a_gateway() -> Status {
+    Status::failed_precondition("this is a worker; make this call on a gateway's gRPC port")
+}
