@@ -1,6 +1,8 @@
 //! Development chores.
 
 mod check;
+mod cluster;
+mod gpu_test;
 mod shell;
 mod tools;
 
@@ -20,6 +22,10 @@ enum Chore {
     Test,
     /// Runs rustfmt, clippy, ruff and mypy.
     Lint,
+    /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
+    Cluster(cluster::Options),
+    /// Packs the checks that need a GPU into one archive, for a host with no cargo or network.
+    GpuTest(gpu_test::Options),
     /// Runs a command with the tools at hand, such as `cargo test -p baton-tests`.
     Exec {
         program: OsString,
@@ -46,6 +52,8 @@ fn run(chore: Chore) -> Result<()> {
             check::test(&tools)
         }
         Chore::Lint => check::lint(&Tools::install()?),
+        Chore::Cluster(options) => cluster::start(options),
+        Chore::GpuTest(options) => gpu_test::pack(options),
         Chore::Exec { program, args } => shell::run(Tools::install()?.command(program).args(args)),
     }
 }

@@ -45,6 +45,14 @@ impl Tools {
     }
 }
 
+/// Finds or installs one program alone, whose conda-forge package has its name.
+pub fn program(name: &str) -> Result<PathBuf> {
+    if let Some(program) = find_on_path(name) {
+        return Ok(program);
+    }
+    Ok(install_program(name, name, &target_dir()?.join("tools").join(name))?.join(name))
+}
+
 fn install_python_packages(venv: &Path) -> Result<()> {
     let requirements = root().join("xtask/requirements.txt");
     // Written last, so that an interrupted install starts over. A venv cannot be moved, so its
@@ -77,7 +85,7 @@ fn install_program(program: &str, package: &str, prefix: &Path) -> Result<PathBu
     }
     if !is_on_path("micromamba") {
         bail!(
-            "the tests need {program}; put it on PATH, or install micromamba, with which it is \
+            "{program} is needed; put it on PATH, or install micromamba, with which it is \
              fetched from conda-forge"
         );
     }
@@ -87,7 +95,11 @@ fn install_program(program: &str, package: &str, prefix: &Path) -> Result<PathBu
 }
 
 fn is_on_path(program: &str) -> bool {
-    folders_in("PATH").iter().any(|folder| folder.join(program).is_file())
+    find_on_path(program).is_some()
+}
+
+fn find_on_path(program: &str) -> Option<PathBuf> {
+    folders_in("PATH").iter().map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
 fn prepend(folders: Vec<PathBuf>, variable: &str) -> Result<OsString> {
