@@ -1,13 +1,17 @@
-//! `baton serve` as its users meet it.
+//! `baton` as its users meet it.
 
 mod bad_input;
 mod clients;
+mod cluster;
+mod failover;
 mod folders;
+mod groups;
 mod grpc;
 mod http;
 mod lifecycle;
 mod sampling;
 mod scheduling;
+mod sessions;
 mod text;
 
 use baton_tests::merged;

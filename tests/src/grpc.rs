@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::inference_client::InferenceClient;
+use baton_proto::v1::sessions_client::SessionsClient;
 use baton_proto::v1::{self, GenerateRequest, GenerateResponse, Sampling};
 use tonic::Status;
 use tonic::transport::Channel;
@@ -27,6 +28,14 @@ impl Grpc {
         InferenceClient::new(self.channel.clone())
     }
 
+    pub fn sessions(&self) -> SessionsClient<Channel> {
+        SessionsClient::new(self.channel.clone())
+    }
+
+    pub fn debug(&self) -> DebugClient<Channel> {
+        DebugClient::new(self.channel.clone())
+    }
+
     /// The whole answer, as one response.
     pub async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Status> {
         let answer = async {
@@ -41,8 +50,12 @@ impl Grpc {
     }
 
     pub async fn describe_worker(&self) -> v1::DescribeWorkerResponse {
-        let mut client = DebugClient::new(self.channel.clone());
-        client.describe_worker(v1::DescribeWorkerRequest::default()).await.unwrap().into_inner()
+        let request = v1::DescribeWorkerRequest::default();
+        self.debug().describe_worker(request).await.unwrap().into_inner()
+    }
+
+    pub async fn describe_cluster(&self) -> v1::DescribeClusterResponse {
+        self.debug().describe_cluster(v1::DescribeClusterRequest {}).await.unwrap().into_inner()
     }
 }
 
@@ -52,6 +65,7 @@ pub fn append(answer: &mut GenerateResponse, next: GenerateResponse) {
     answer.text.push_str(&next.text);
     answer.token_ids.extend(next.token_ids);
     answer.logprobs.extend(next.logprobs);
+    answer.prompt_logprobs.extend(next.prompt_logprobs);
     answer.finish_reason = next.finish_reason;
     answer.usage = next.usage;
 }

@@ -32,6 +32,10 @@ impl Http {
         self.client.post(format!("http://{}{path}", self.address))
     }
 
+    pub async fn status(&self, path: &str) -> u16 {
+        self.get(path).send().await.unwrap().status().as_u16()
+    }
+
     /// The reply to a request that has to succeed.
     pub async fn call(&self, path: &str, body: &Value) -> Value {
         self.accepted(path, body).await.json().await.unwrap()
