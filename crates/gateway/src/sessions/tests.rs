@@ -1,7 +1,8 @@
 //! Turns against a scripted worker, with the store in memory.
 
 use baton_core::Request;
-use baton_sessions::{Settings, Store};
+use baton_sessions::stored::turn::Input;
+use baton_sessions::{Begun, Settings, Store};
 use baton_text::{Chat, Message};
 use futures::{StreamExt, TryStreamExt};
 
@@ -93,6 +94,21 @@ async fn a_chat_history_is_rendered_whole() {
     rig.turn(None, chat("Hi"), "Yo").await;
     let lines = ["user: Hi", "assistant: Yo", "user: Bye"].map(|line| [tokens(line), vec![EOS]]);
     assert_eq!(rig.turn(None, chat("Bye"), "").await.0, lines.concat().concat());
+}
+
+#[tokio::test]
+async fn tokens_are_not_given_to_a_model_with_another_tokenizer() {
+    let mut rig = Rig::new().await;
+    rig.turn(None, text("a"), "b").await;
+    let mut turn = rig.sessions.get(SESSION).await.unwrap().turns.remove(0);
+    let Some(Input::Tokens(input)) = &mut turn.input else { panic!("{turn:?}") };
+    input.tokenizer = "another".into();
+
+    rig.sessions.reset(SESSION).await.unwrap();
+    let key = super::key("session_id", SESSION).unwrap();
+    let Ok(Begun::New(open)) = rig.sessions.store.begin(&key, None).await else { panic!("busy") };
+    open.commit(turn).await.unwrap();
+    assert_eq!(rig.sessions.generate(place(None), text("c")).await.err(), Some(Error::VersionGone));
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Pauses and losses at the worst moments.
 
+use std::time::Duration;
+
 use baton_sessions::Error;
-use baton_sessions::kv::Op;
+use baton_sessions::kv::{Op, Txn};
 use baton_testkit::{EtcdServer, Flow, Proxy, eventually};
 
 use crate::rig::{MIB, Point, Rig, add, begin, key, open_with, turn, turn_ids};
@@ -101,6 +103,19 @@ async fn a_turn_outlives_a_restart_and_a_compaction_of_etcd() {
     server.compact().await;
     running.commit(turn("b", 10)).await.unwrap();
     assert_eq!(turn_ids(&store, "s").await, ["a", "b"]);
+}
+
+#[tokio::test]
+async fn a_turn_keeps_its_lock_for_longer_than_a_lease_lasts() {
+    let server = EtcdServer::start().await;
+    let rig = Rig::on(&server.url());
+    let store = rig.store();
+    open_with(&store, "s", &[]).await;
+    let running = begin(&store, "s").await.unwrap();
+    let longer = rig.kv.grant(Duration::from_secs(9)).await.unwrap();
+    let timer = rig.kv.txn(&Txn::default().mark("timer".into(), longer)).await.unwrap().unwrap();
+    rig.kv.changed("timer", timer).await.unwrap();
+    assert_eq!(running.commit(turn("a", 10)).await, Ok(()));
 }
 
 #[tokio::test]
