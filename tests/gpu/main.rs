@@ -1,3 +1,4 @@
 //! The real binary on a real GPU. `cargo xtask gpu-test` packs these tests.
 
+mod groups;
 mod serving;

@@ -4,6 +4,7 @@
 
 mod binary;
 mod cluster;
+pub mod groups;
 pub mod grpc;
 pub mod http;
 pub mod models;
