@@ -3,7 +3,9 @@
 
 mod executor;
 mod model;
+mod rank;
 mod rig;
 
 pub use model::{VOCAB_SIZE, expected};
+pub use rank::RankDevice;
 pub use rig::{Rig, Setup};

@@ -7,7 +7,7 @@ use baton_core::{
     BatchExecutionDescriptor, ConfigError, FinishReason, PageChanges, Request, RequestId,
     RequestOutput, SchedulerConfig, StepPlan, capture_list,
 };
-use baton_engine::{AdmitError, Completion, DeviceError, Engine, EngineConfig};
+use baton_engine::{AdmitError, Completion, DeviceError, Engine, EngineConfig, Executor};
 
 use crate::executor::{Device, FakeExecutor};
 use crate::{VOCAB_SIZE, expected};
@@ -45,6 +45,10 @@ impl Setup {
     }
 
     fn build(&self, device: Device, plans: mpsc::Sender<StepPlan>) -> Result<Engine, ConfigError> {
+        self.engine_over(Box::new(FakeExecutor::new(self, device, plans)))
+    }
+
+    pub(crate) fn engine_over(&self, executor: Box<dyn Executor>) -> Result<Engine, ConfigError> {
         let config = EngineConfig {
             scheduler: self.scheduler.clone(),
             capture: self.capture(),
@@ -52,7 +56,7 @@ impl Setup {
             fingerprint: "fake-model".into(),
             overlap: self.overlap,
         };
-        Engine::new(Box::new(FakeExecutor::new(self, device, plans)), config)
+        Engine::new(executor, config)
     }
 }
 

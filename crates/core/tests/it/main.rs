@@ -1,5 +1,6 @@
-//! Validation, page names and dispatch. The scheduler is tested through an engine, in `baton-sim`.
+//! Validation, page names, dispatch and agreement. The scheduler is tested in `baton-sim`.
 
+mod agreement;
 mod dispatch;
 mod hash;
 mod validate;

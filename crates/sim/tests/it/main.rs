@@ -1,16 +1,35 @@
 //! The scheduler, the pool and the step loop, over the fake executor.
 
 mod cache;
+mod cluster;
 mod limits;
+mod lockstep;
 mod order;
 mod simulation;
 mod step_loop;
 mod steps;
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::{env, panic};
 
 use baton_core::{Request, RequestId, RowInput, SchedulerConfig, SlotId, StepPlan};
 use baton_sim::{Rig, Setup};
+
+/// `SIMULATION_SEEDS=FIRST..END`, if it is set.
+fn seeds_asked_for() -> Option<Range<u64>> {
+    let seeds = env::var("SIMULATION_SEEDS").ok()?;
+    let (first, end) = seeds.split_once("..").expect("SIMULATION_SEEDS is FIRST..END");
+    Some(first.parse().unwrap()..end.parse().unwrap())
+}
+
+/// Names the seed for which `run` panics.
+fn for_each_seed(seeds: Range<u64>, mut run: impl FnMut(u64)) {
+    for seed in seeds {
+        let passed = panic::catch_unwind(panic::AssertUnwindSafe(|| run(seed))).is_ok();
+        assert!(passed, "seed {seed} failed; replay it with SIMULATION_SEEDS={seed}..{}", seed + 1);
+    }
+}
 
 /// A request whose prompt is its own name, `len` times over.
 fn request(name: char, len: usize, max_tokens: u32) -> Request {

@@ -1,8 +1,8 @@
 //! Random limits, arrivals, cancellations and crashes, all drawn from one seed. The rig checks the
 //! invariants after every step. `SIMULATION_SEEDS=FIRST..END` runs other seeds.
 
+use std::mem;
 use std::ops::Range;
-use std::{env, mem, panic};
 
 use baton_core::{
     CacheKey, FinishReason, PAGE_TOKENS, Request, RequestId, SamplingParams, SchedulerConfig,
@@ -11,6 +11,8 @@ use baton_core::{
 use baton_engine::AdmitError;
 use baton_sim::{Rig, Setup, VOCAB_SIZE};
 use rand::prelude::*;
+
+use crate::{for_each_seed, seeds_asked_for};
 
 const SEEDS: Range<u64> = 0..150;
 const STEPS: usize = 250;
@@ -147,19 +149,14 @@ impl<'a> Simulation<'a> {
 
 fn simulate(seeds: Range<u64>) -> Coverage {
     let mut coverage = Coverage::default();
-    for seed in seeds {
-        let run = panic::AssertUnwindSafe(|| Simulation::run(seed, &mut coverage));
-        let passed = panic::catch_unwind(run).is_ok();
-        assert!(passed, "seed {seed} failed; replay it with SIMULATION_SEEDS={seed}..{}", seed + 1);
-    }
+    for_each_seed(seeds, |seed| Simulation::run(seed, &mut coverage));
     coverage
 }
 
 #[test]
 fn invariants_hold_under_random_load() {
-    if let Ok(seeds) = env::var("SIMULATION_SEEDS") {
-        let (first, end) = seeds.split_once("..").expect("SIMULATION_SEEDS is FIRST..END");
-        println!("{:?}", simulate(first.parse().unwrap()..end.parse().unwrap()));
+    if let Some(seeds) = seeds_asked_for() {
+        println!("{:?}", simulate(seeds));
         return;
     }
     let coverage = simulate(SEEDS);

@@ -33,6 +33,7 @@ pub fn gated(setup: &Setup) -> (Engine, sync_mpsc::Sender<()>) {
 pub struct Served {
     pub worker: Worker,
     pub registry: Registry,
+    pub address: String,
     pub channel: Channel,
 }
 
@@ -43,15 +44,18 @@ impl Served {
 
     pub async fn with(engine: Engine, card: ModelCard, stall_limit: Duration) -> Self {
         let mut registry = Registry::default();
-        let worker = Worker::start(engine, card, stall_limit, &mut registry).unwrap();
+        let worker = Worker::start(engine, card, stall_limit).unwrap();
+        baton_worker::register_metrics([&worker], &mut registry);
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let url = format!("http://{}", incoming.local_addr().unwrap());
+        let address = incoming.local_addr().unwrap().to_string();
+        let url = format!("http://{address}");
         let server = Server::builder()
             .add_service(worker.link_service())
+            .add_service(worker.group_service())
             .add_service(DebugServer::new(worker.clone()));
         tokio::spawn(server.serve_with_incoming(incoming.with_nodelay(Some(true))));
         let channel = Endpoint::from_shared(url).unwrap().connect().await.unwrap();
-        Self { worker, registry, channel }
+        Self { worker, registry, address, channel }
     }
 
     pub fn client(&self) -> WorkerClient<Channel> {

@@ -1,6 +1,8 @@
 //! The worker as a gateway sees it, over loopback, with the fake executor behind it.
 
 mod faults;
+mod group;
 mod harness;
 mod inspect;
+mod leaving;
 mod link;
