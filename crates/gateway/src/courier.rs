@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout_at};
 
 use crate::Error;
 use crate::fleet::Fleet;
-use crate::link::{Attempt, Event, Link, Unaccepted};
+use crate::link::{Attempt, Event, Link, Submission, Unaccepted};
 use crate::model::Model;
 
 /// How often a suspect looks whether its worker has emptied.
@@ -110,7 +110,9 @@ impl Courier {
         while !self.fleet.books().router.may_send(booking.ticket(), booked.elapsed()) {
             sleep(ALONE_POLL_INTERVAL).await;
         }
-        match link.submit(request.clone(), self.deadline).await {
+        let (request, deadline, alone) =
+            (request.clone(), self.deadline, booking.ticket().is_alone());
+        match link.submit(Submission { request, deadline, alone }).await {
             Ok(attempt) => {
                 self.fleet.books().router.answered(booking.ticket());
                 self.retries.accepted();

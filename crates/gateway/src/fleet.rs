@@ -50,6 +50,8 @@ pub struct Wanted<'a> {
     pub fingerprint: Option<&'a str>,
     pub tokenizer_fingerprint: Option<&'a str>,
     pub affinity: Option<AffinityKey>,
+    /// A fingerprint that will not do.
+    pub except: Option<&'a str>,
 }
 
 pub struct Books {
@@ -128,6 +130,7 @@ impl Books {
         let suits = |worker: &Worker<Member>| {
             let card = &worker.attached.model.card;
             card.name == name
+                && wanted.except != Some(&card.fingerprint)
                 && fits(wanted.fingerprint, &card.fingerprint)
                 && fits(wanted.tokenizer_fingerprint, &card.tokenizer_fingerprint)
         };

@@ -64,23 +64,45 @@ impl Gateway {
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
         self.start(request).await.inspect_err(|error| {
             tracing::debug!(error = error.to_string(), "request refused");
-            if matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable) {
+            if is_rejection(error) {
                 self.fleet.metrics.rejections.inc();
             }
         })
     }
 
-    async fn start(&self, mut request: GenerateRequest) -> Result<Generation, Error> {
+    /// While a model is being updated, one version may be full or lose its last worker. The request
+    /// is then prepared afresh for another.
+    async fn start(&self, request: GenerateRequest) -> Result<Generation, Error> {
         let arrived = Instant::now();
-        let request_id = request_id(request.request_id.take())?;
-        let affinity = request.affinity_key.as_deref().map(AffinityKey::new);
-        let model = self.fleet.books().model(Wanted {
+        let wanted = Wanted {
             name: request.model.as_deref(),
             fingerprint: request.fingerprint.as_deref(),
             tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
-            affinity,
-        })?;
-        let deadline = request.deadline;
+            affinity: request.affinity_key.as_deref().map(AffinityKey::new),
+            except: None,
+        };
+        let (affinity, model) = (wanted.affinity, self.fleet.books().model(wanted)?);
+        let except = Some(model.card.fingerprint.as_str());
+        let other = self.fleet.books().model(Wanted { except, ..wanted });
+        let Ok(other) = other else {
+            return self.start_on(model, request, affinity, arrived).await;
+        };
+        match self.start_on(model, request.clone(), affinity, arrived).await {
+            Err(error) if is_rejection(&error) => {
+                self.start_on(other, request, affinity, arrived).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn start_on(
+        &self,
+        model: Arc<Model>,
+        mut request: GenerateRequest,
+        affinity: Option<AffinityKey>,
+        arrived: Instant,
+    ) -> Result<Generation, Error> {
+        let (request_id, deadline) = (request_id(request.request_id.take())?, request.deadline);
         let answer = prepare(&model, request).await?;
 
         let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
@@ -169,4 +191,9 @@ impl Gateway {
         let silent = |_| Error::WorkerLost(format!("it gave no answer in {DESCRIBE_TIMEOUT:?}"));
         Ok(tokio::time::timeout(DESCRIBE_TIMEOUT, call).await.map_err(silent)??.into_inner())
     }
+}
+
+/// Whether the request was turned away for want of room or of a worker.
+fn is_rejection(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable)
 }

@@ -17,6 +17,13 @@ pub const MESSAGE_BYTES_MAX: usize = 256 << 20;
 /// A worker sends a frame at least this often, whatever its step loop is doing.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What holds for one attempt at a request; see `LinkRequest`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub timeout: Option<Duration>,
+    pub alone: bool,
+}
+
 impl v1::GatewayFrame {
     pub fn open() -> Self {
         let open = v1::LinkOpen { protocol_version: PROTOCOL_VERSION };
@@ -24,10 +31,10 @@ impl v1::GatewayFrame {
     }
 
     pub fn submit(id: u64, request: Request) -> Self {
-        Self::submit_within(id, request, None)
+        Self::submit_on(id, request, Terms::default())
     }
 
-    pub fn submit_within(id: u64, request: Request, timeout: Option<Duration>) -> Self {
+    pub fn submit_on(id: u64, request: Request, Terms { timeout, alone }: Terms) -> Self {
         let submit = v1::LinkRequest {
             id,
             token_ids: request.tokens,
@@ -40,6 +47,7 @@ impl v1::GatewayFrame {
             cache_key: request.cache_key.0.to_vec(),
             prompt_logprobs: request.prompt_logprobs,
             timeout_millis: timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
+            alone,
         };
         Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
     }

@@ -33,6 +33,11 @@ impl Ticket {
         self.worker
     }
 
+    /// Whether it is for a suspect whose worker seemed empty. The worker must refuse it if it is not.
+    pub fn is_alone(&self) -> bool {
+        self.sent_alone
+    }
+
     /// True, at most twice in an attempt, when [`Router::progressed`](crate::Router::progressed) is
     /// due. So a token costs no visit to the router.
     pub fn count_tokens(&mut self, tokens: u32) -> bool {

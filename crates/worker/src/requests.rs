@@ -49,6 +49,10 @@ impl Requests {
         if self.worker.is_draining() {
             return Ok(failure(link_id, Status::unavailable("the worker is draining")));
         }
+        if request.alone && self.worker.occupancy.receiver_count() > 1 {
+            let message = "the request is to run alone, and the worker has others";
+            return Ok(failure(link_id, Status::resource_exhausted(message)));
+        }
         let timeout = request.timeout_millis.map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
         let request = Request::try_from(request).map_err(|error| AdmitError::from(error).into());

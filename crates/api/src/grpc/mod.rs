@@ -43,5 +43,6 @@ pub async fn serve(
         .add_service(DebugServer::new(DebugService { gateway, cluster }));
     let names =
         [inference_server::SERVICE_NAME, sessions_server::SERVICE_NAME, debug_server::SERVICE_NAME];
-    port::serve(listener, routes, &names, readiness, shutdown).await
+    port::serve(baton_gateway::transport::server(), listener, routes, &names, readiness, shutdown)
+        .await
 }

@@ -3,10 +3,10 @@
 use std::future::pending;
 use std::pin::pin;
 
-use baton_gateway::transport;
 use futures::{Stream, StreamExt, stream};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
+use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::health_reporter;
@@ -16,6 +16,7 @@ use tonic_reflection::server::Builder as Reflection;
 /// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
 /// way have ended. Health follows `readiness`.
 pub async fn serve(
+    mut server: Server,
     listener: TcpListener,
     routes: Routes,
     services: &[&'static str],
@@ -49,7 +50,7 @@ pub async fn serve(
     // listener then, so that a new client is refused and can go elsewhere.
     let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
     let connections = connections.take_until(closing).chain(stream::empty());
-    let server = transport::server().add_routes(routes);
+    let server = server.add_routes(routes);
     server.serve_with_incoming_shutdown(connections, pending()).await
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::extract::Request;
 use axum::response::Response;
+use baton_gateway::transport;
 use baton_proto::v1::{debug_server, worker_server};
 use futures::StreamExt;
 use tokio::net::TcpListener;
@@ -32,7 +33,15 @@ pub async fn serve_worker(
     let routes = Routes::from(axum::Router::new().fallback(forward));
     let names = [worker_server::SERVICE_NAME, debug_server::SERVICE_NAME];
     let ticks = IntervalStream::new(interval(READINESS_INTERVAL));
-    port::serve(listener, routes, &names, ticks.map(|_| readiness().is_ok()), shutdown).await
+    port::serve(
+        transport::worker_server(),
+        listener,
+        routes,
+        &names,
+        ticks.map(|_| readiness().is_ok()),
+        shutdown,
+    )
+    .await
 }
 
 async fn forward(services: Option<Routes>, request: Request) -> Response {
@@ -41,4 +50,34 @@ async fn forward(services: Option<Routes>, request: Request) -> Response {
     };
     let Ok(response) = services.into_axum_router().oneshot(request).await;
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use baton_proto::v1::DescribeWorkerRequest;
+    use baton_proto::v1::debug_client::DebugClient;
+    use tonic::Code;
+    use tonic::transport::Endpoint;
+    use tonic_health::pb::HealthCheckRequest;
+    use tonic_health::pb::health_check_response::ServingStatus;
+    use tonic_health::pb::health_client::HealthClient;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_worker_that_is_loading_answers_that_it_is() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let unready = Arc::new(|| Err(String::new()));
+        tokio::spawn(serve_worker(listener, Arc::default(), unready, pending()));
+        let channel = Endpoint::from_shared(url).unwrap().connect().await.unwrap();
+
+        let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await;
+        assert_eq!(health.unwrap().get_ref().status(), ServingStatus::NotServing);
+        let call =
+            DebugClient::new(channel).describe_worker(DescribeWorkerRequest::default()).await;
+        assert_eq!(call.unwrap_err().code(), Code::Unavailable);
+    }
 }

@@ -4,9 +4,8 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-use std::time::Instant;
 
-use baton_core::{Request, RequestId};
+use baton_core::RequestId;
 use baton_proto::link::End;
 use tokio::sync::mpsc::{self, OwnedPermit, error::TrySendError};
 
@@ -44,18 +43,13 @@ impl Link {
     }
 
     /// Resolves when the worker has accepted or refused the request.
-    pub async fn submit(
-        &self,
-        request: Request,
-        deadline: Option<Instant>,
-    ) -> Result<Attempt, Unaccepted> {
+    pub async fn submit(&self, submission: Submission) -> Result<Attempt, Unaccepted> {
         let reserve = || self.reserve().map_err(Unaccepted::Refused);
         let (submit, cancel) = (reserve()?, reserve()?);
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         // The extra place is for the event that ends the attempt.
         let (sender, events) = mpsc::channel(UNREAD_OUTPUTS_MAX + 1);
-        let submission = Box::new(Submission { request, deadline });
-        submit.send(Command::Submit { id, submission, events: sender });
+        submit.send(Command::Submit { id, submission: Box::new(submission), events: sender });
 
         let mut attempt = Attempt { worker: self.worker.clone(), id, events, cancel: Some(cancel) };
         let first = loop {

@@ -20,10 +20,10 @@ use tonic::{Status, Streaming};
 use self::attempt::REQUESTS_IN_FLIGHT_MAX;
 pub use self::attempt::{Attempt, Link, Unaccepted};
 use self::pump::Pump;
-pub use self::switchboard::Event;
 use self::switchboard::Switchboard;
 #[cfg(test)]
 pub use self::switchboard::UNREAD_OUTPUTS_MAX;
+pub use self::switchboard::{Event, Submission};
 use crate::Error;
 use crate::fleet::{Fleet, Member};
 use crate::model::Model;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use baton_core::{Request, RequestId};
+use baton_proto::link::Terms;
 use baton_proto::v1;
 use tokio::sync::mpsc;
 
@@ -29,6 +30,7 @@ pub enum Event {
 pub struct Submission {
     pub request: Request,
     pub deadline: Option<Instant>,
+    pub alone: bool,
 }
 
 struct Route {
@@ -87,10 +89,10 @@ impl Switchboard {
         if let Some(id) = self.unsent_cancels.pop_front() {
             return Some(v1::GatewayFrame::cancel(id.0));
         }
-        let (id, Submission { request, deadline }) = self.unsent_requests.pop_first()?;
+        let (id, Submission { request, deadline, alone }) = self.unsent_requests.pop_first()?;
         self.unsent_tokens -= request.tokens.len();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
-        Some(v1::GatewayFrame::submit_within(id.0, request, timeout))
+        Some(v1::GatewayFrame::submit_on(id.0, request, Terms { timeout, alone }))
     }
 
     /// Hands each output to its request. Those of cancelled requests are dropped.
@@ -157,7 +159,8 @@ mod tests {
 
     fn submit(switchboard: &mut Switchboard, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
         let (sender, events) = mpsc::channel(2);
-        let submission = Submission { request: Request::new(vec![0; tokens]), deadline: None };
+        let submission =
+            Submission { request: Request::new(vec![0; tokens]), deadline: None, alone: false };
         switchboard.submit(RequestId(id), submission, sender);
         events
     }

@@ -1,6 +1,7 @@
 //! The whole pipeline against a scripted worker.
 
 mod answers;
+mod failover;
 mod failures;
 mod requests;
 
