@@ -90,6 +90,11 @@ impl Etcd {
         self.call(|client| self.probe(client)).await.map(drop)
     }
 
+    /// Makes the next call choose an endpoint anew, for when a stream has failed at this one.
+    pub(crate) async fn disconnect(&self) {
+        self.0.connection.lock().await.take();
+    }
+
     async fn connection(&self) -> Result<Arc<Connection>, EtcdError> {
         let mut current = self.0.connection.lock().await;
         if let Some(connection) = current.as_ref().filter(|known| !known.broken.initialized()) {

@@ -75,6 +75,7 @@ pub async fn follow(etcd: Etcd, roster: watch::Sender<Roster>) -> Infallible {
         let Err(error) = list_and_watch(&etcd, &roster, &mut outage).await;
         roster.send_modify(|roster| roster.problem = Some(error.to_string()));
         outage.report("follow the members", Some(error));
+        etcd.disconnect().await;
         sleep(RETRY_INTERVAL).await;
     }
 }
