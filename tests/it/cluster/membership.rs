@@ -95,17 +95,29 @@ async fn a_worker_that_restarts_on_its_port_replaces_itself() {
 }
 
 #[tokio::test]
+async fn workers_that_advertise_one_address_say_so() {
+    let (cluster, port) = (Cluster::start().await, Port::reserve());
+    let flags = format!("--advertise-host {}", port.address());
+    let (a, b) = tokio::join!(cluster.worker(tiny(), &flags), cluster.worker(tiny(), &flags));
+    for worker in [a, b].each_mut() {
+        worker.process.wait_for_line("another worker registers this address").await;
+    }
+}
+
+#[tokio::test]
 async fn the_variables_that_kubernetes_injects_are_not_taken_for_ports() {
-    let cluster = Cluster::start().await;
-    let elsewhere = Port::reserve();
-    let link = format!("tcp://{}", elsewhere.address());
-    for mut command in [cluster.worker_command(tiny(), ""), cluster.command("gateway", "")] {
-        let (http, grpc) = (Port::reserve(), Port::reserve());
-        command.envs(["BATON_PORT", "BATON_WORKER_PORT", "BATON_GATEWAY_PORT"].map(|v| (v, &link)));
-        command.env("BATON_GRPC_PORT", grpc.address().port().to_string());
-        command.args(["--port", &http.address().port().to_string()]);
+    let (cluster, service) = (Cluster::start().await, Port::reserve());
+    let link = format!("tcp://{}", service.address());
+    // A loopback address of this test's own, on which the default ports are free.
+    let [high, low] = service.address().port().to_be_bytes();
+    let host = format!("--host 127.1.{high}.{low}");
+    for (mut command, ports) in [
+        (cluster.worker_command(tiny(), &host), (8100, 8101)),
+        (cluster.command("gateway", &host), (8000, 8001)),
+    ] {
+        command.envs(["BATON_PORT", "BATON_GRPC_PORT", "BATON_WORKER_PORT"].map(|v| (v, &link)));
         let server = Server::listening(Process::spawn(&mut command)).await;
-        assert_eq!((server.http.address, server.grpc.address), (http.address(), grpc.address()));
+        assert_eq!((server.http.address.port(), server.grpc.address.port()), ports);
     }
 }
 
