@@ -51,7 +51,7 @@ async fn a_rank_that_is_told_to_stop_waits_for_the_streams_of_the_others() {
     let group = Group::new(Device::Cpu, "mixtral", 2, "").await;
     let mut ranks = group.form().await;
     let gateway = group.cluster.gateway(2, "").await;
-    let streams = Streams::on(&gateway, &ranks[..1]).await;
+    let streams = Streams::on(Device::Cpu, &gateway, &ranks[..1]).await;
     let other = Direct::begin(&ranks[0], &request(0, 10, 500)).await;
 
     ranks[1].process.signal("TERM");

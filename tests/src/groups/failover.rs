@@ -14,8 +14,6 @@ use crate::{Server, assert_contains, eventually};
 const FLAGS: &str = "--max-num-seqs 12 --kv-cache-tokens 16384 --max-model-len 2048";
 /// The longest that a client may wait for its next token.
 const FAILOVER_TIME_MAX: Duration = Duration::from_secs(15);
-/// Many seconds' worth for a group, so that the fault comes before the end.
-const STREAM_TOKENS: u32 = 1500;
 const STREAMS_MAX: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,11 +32,13 @@ pub async fn check_failover(device: Device, model: &str, victim: usize, fault: F
     let gateway = device.stage("the gateway has its links", group.cluster.gateway(3, "")).await;
     let epoch = status(&ranks[0]).await.epoch;
 
-    let streams = device.stage("both ranks have streams", Streams::on(&gateway, &ranks)).await;
+    let streams =
+        device.stage("both ranks have streams", Streams::on(device, &gateway, &ranks)).await;
     ranks[victim].process.signal(if fault == Fault::Death { "KILL" } else { "STOP" });
-    let gap = device.stage("the streams are over", streams.check(&gateway)).await;
+    let (tokens, gap) = device.stage("the streams are over", streams.finish()).await;
     println!("the longest wait for a token was {gap:?}");
     assert!(gap < FAILOVER_TIME_MAX, "a client waited {gap:?}");
+    device.stage("they have run again undisturbed", compare(&gateway, tokens)).await;
     assert!(gateway.http.metric("baton_failovers_total").await >= 2.0);
     device.stage("the other rank has withdrawn", withdrawn(&gateway, &ranks[1 - victim])).await;
 
@@ -86,21 +86,26 @@ fn sampled(seed: usize, max_tokens: u32) -> GenerateRequest {
 type Read = Result<(Vec<u32>, Duration), Status>;
 
 /// Long answers that are being read through a gateway.
-pub struct Streams(Vec<JoinHandle<Read>>);
+pub struct Streams {
+    readers: Vec<JoinHandle<Read>>,
+    length: u32,
+}
 
 impl Streams {
     /// Starts streams until each of `workers` has one that is under way.
-    pub async fn on(gateway: &Server, workers: &[Server]) -> Self {
+    pub async fn on(device: Device, gateway: &Server, workers: &[Server]) -> Self {
+        // Many seconds' worth for a group, so that a fault comes before the end.
+        let length = if device == Device::Gpu { 400 } else { 1500 };
         let mut readers = Vec::new();
         for seed in 0..STREAMS_MAX {
-            let stream = gateway.grpc.inference().generate(sampled(seed, STREAM_TOKENS)).await;
+            let stream = gateway.grpc.inference().generate(sampled(seed, length)).await;
             let mut stream = stream.unwrap().into_inner();
             let first = stream.message().await.unwrap().unwrap();
             readers.push(tokio::spawn(read(first.token_ids, stream)));
             let running = gateway.grpc.debug().list_requests(ListRequestsRequest {}).await;
             let running = running.unwrap().into_inner().requests;
             if workers.iter().all(|worker| running.iter().any(|one| one.worker == worker.name())) {
-                return Self(readers);
+                return Self { readers, length };
             }
         }
         panic!("{STREAMS_MAX} streams left a worker without one");
@@ -108,21 +113,20 @@ impl Streams {
 
     /// Reads them to their ends, and returns their tokens and the longest wait for one.
     pub async fn finish(self) -> (Vec<Vec<u32>>, Duration) {
-        let reads = join_all(self.0).await.into_iter().map(|read| read.unwrap().unwrap());
+        let reads = join_all(self.readers).await.into_iter().map(|read| read.unwrap().unwrap());
         let (tokens, gaps): (Vec<_>, Vec<_>) = reads.unzip();
-        assert!(tokens.iter().all(|tokens| tokens.len() == STREAM_TOKENS as usize));
+        assert!(tokens.iter().all(|tokens| tokens.len() == self.length as usize));
         (tokens, gaps.into_iter().max().unwrap())
     }
+}
 
-    /// Like `finish`, and holds each to the same request run again from its start.
-    async fn check(self, gateway: &Server) -> Duration {
-        let (got, gap) = self.finish().await;
-        let again = (0..got.len()).map(|seed| gateway.grpc.generate(sampled(seed, STREAM_TOKENS)));
-        for (got, want) in got.into_iter().zip(join_all(again).await) {
-            assert_eq!(got, want.unwrap().token_ids);
-        }
-        gap
-    }
+/// Holds the tokens of each stream to the same request run from its start.
+async fn compare(gateway: &Server, streams: Vec<Vec<u32>>) {
+    let compare = async |(seed, got): (usize, Vec<u32>)| {
+        let want = gateway.grpc.generate(sampled(seed, got.len() as u32)).await.unwrap();
+        assert_eq!(got, want.token_ids);
+    };
+    join_all(streams.into_iter().enumerate().map(compare)).await;
 }
 
 async fn read(mut tokens: Vec<u32>, mut stream: Streaming<GenerateResponse>) -> Read {

@@ -112,19 +112,16 @@ async fn uneven_round(
     let seed = |index| 100 * (round + 1) + index;
     let (long, doomed) = (request(seed(0), 10, 100), request(seed(1), 30, 700));
     let decoding = Direct::begin(steady, &long).await;
-    let elsewhere = async {
-        let mut answers = vec![answer(busy, request(seed(2), 200, 3)).await];
-        answers.push(answer(busy, request(seed(3), 600, 3)).await);
-        let crowd = (0..CROWD).map(|index| answer(busy, request(seed(4 + index), 20, 110)));
-        answers.extend(join_all(crowd).await);
-        answers
-    };
+    let mut answers = vec![answer(busy, request(seed(2), 200, 3)).await];
+    answers.push(answer(busy, request(seed(3), 600, 3)).await);
+    let crowd = join_all((0..CROWD).map(|index| answer(busy, request(seed(4 + index), 20, 110))));
     let here = async {
         let running = Direct::begin(steady, &doomed).await;
         running.cancel();
         tokio::join!(running.finish(), decoding.finish())
     };
-    let (mut answers, ((cut_short, finish), (tokens, _))) = tokio::join!(elsewhere, here);
+    let (crowd, ((cut_short, finish), (tokens, _))) = tokio::join!(crowd, here);
+    answers.extend(crowd);
     *cancels += u32::from(finish == FinishReason::Cancelled);
     answers
         .extend([Answer { request: long, tokens }, Answer { request: doomed, tokens: cut_short }]);
@@ -180,7 +177,6 @@ impl Seen {
     async fn missing(&self, ranks: &[Server]) -> Vec<&'static str> {
         let idle: Role = |step| step.num_tokens == 0;
         let one_row: Role = |step| step.num_tokens == 1;
-        let few_rows: Role = |step| (1..=2).contains(&step.num_tokens);
         let crowd: Role = |step| (step.num_tokens, step.num_reqs) == (CROWD, CROWD);
         let prefill: Role = |step| step.num_tokens >= 200;
         let have = |mode, a, b| self.steps.have(ranks.len(), mode, a, b);
@@ -188,8 +184,8 @@ impl Seen {
         let cases = [
             ("an idle rank", have(BatchMode::Uniform, idle, one_row)),
             ("one row beside nine", have(BatchMode::Uniform, one_row, crowd)),
-            ("a prefill beside a decode", have(BatchMode::Mixed, few_rows, prefill)),
-            ("an eager step beside a decode", have(BatchMode::Eager, few_rows, prefill)),
+            ("a prefill beside a decode", have(BatchMode::Mixed, one_row, prefill)),
+            ("an eager step beside a decode", have(BatchMode::Eager, one_row, prefill)),
             ("a cancel", self.cancels > 0),
             ("a preemption", described.iter().any(|rank| rank.preemptions > 0)),
         ];
