@@ -13,10 +13,7 @@ const LINTS: &[(&str, &str)] = &[
     ("mypy", ""),
     ("cargo", "clippy --locked --workspace --all-targets -- -D warnings"),
     // The GPU tests cannot run here, but they must keep compiling.
-    (
-        "cargo",
-        "clippy --locked --workspace --all-targets --all-features -- -D warnings",
-    ),
+    ("cargo", "clippy --locked --workspace --all-targets --all-features -- -D warnings"),
 ];
 
 pub fn lint(tools: &Tools) -> Result<()> {

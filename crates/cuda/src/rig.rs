@@ -36,7 +36,7 @@ pub fn noise(seed: u64, count: usize, scale: f32) -> Vec<bf16> {
         .collect()
 }
 
-/// A row that brings its whole page table, and whose tokens do not matter.
+/// A row that brings its whole page table, and whose tokens are below 256.
 pub fn row(
     slot: usize,
     start: usize,
@@ -47,7 +47,7 @@ pub fn row(
         slot: SlotId(slot as u32),
         input: RowInput::Chunk {
             start: start as u32,
-            tokens: (0..tokens as u32).map(|i| i % 256).collect(),
+            tokens: (slot..slot + tokens).map(|i| i as u32 % 256).collect(),
         },
         first_new_page: 0,
         new_pages: pages.into_iter().map(|page| PageId(page as u32)).collect(),

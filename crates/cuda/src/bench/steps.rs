@@ -2,7 +2,7 @@ use std::{error::Error, path::Path, time::Instant};
 
 use baton_core::{BatchExecutionDescriptor, PAGE_TOKENS, SamplingParams, StepPlan, capture_list};
 use baton_engine::{Executor, ExecutorConfig};
-use baton_model::Model;
+use baton_model::{ExpertsSpec, Model, ModelSpec};
 
 use super::{fill_with_noise, floor_us};
 use crate::{CudaExecutor, CudaOptions, rig::row};
@@ -44,9 +44,6 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         1.0,
     )?;
 
-    let (layers, head) = (spec.layers.len(), spec.vocab_size * spec.hidden_size);
-    let [queries, keys] = [spec.num_heads, spec.num_kv_heads].map(|heads| heads * spec.head_dim);
-    let body = layers * spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size);
     println!("step: rows  context  tokens  temperature  floor us        us");
     for (rows, context, tokens, temperature) in STEPS {
         let pages = context.div_ceil(PAGE_TOKENS);
@@ -61,13 +58,31 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         let descriptor = config.capture.iter().find(fits).copied();
         let descriptor = descriptor.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
 
-        let products = floor_us(2 * (body + head), 2 * rows * (tokens * body + head));
-        let seen = layers * rows * tokens * (context - tokens / 2);
-        let floor = products + floor_us(4 * layers * rows * context * keys, 4 * seen * queries);
+        let floor = step_floor_us(spec, rows, context, tokens);
         let time = time_step_us(&mut executor, plan, descriptor)?;
         println!("{rows:10} {context:8} {tokens:7} {temperature:12} {floor:9.0} {time:9.0}");
     }
     Ok(())
+}
+
+/// Products, then attention. Every layer of an expert model counts as one with evenly used experts.
+fn step_floor_us(spec: &ModelSpec, rows: usize, context: usize, tokens: usize) -> f64 {
+    let (layers, head) = (spec.layers.len(), spec.vocab_size * spec.hidden_size);
+    let [queries, keys] = [spec.num_heads, spec.num_kv_heads].map(|heads| heads * spec.head_dim);
+    let (width_read, width_each) = match spec.experts {
+        None => (spec.intermediate_size, spec.intermediate_size),
+        Some(ExpertsSpec { count, top_k, intermediate_size, .. }) => {
+            let unused = (1.0 - top_k as f64 / count as f64).powi((rows * tokens) as i32);
+            (
+                ((count * intermediate_size) as f64 * (1.0 - unused)) as usize,
+                top_k * intermediate_size,
+            )
+        }
+    };
+    let body = |width| layers * spec.hidden_size * (2 * queries + 2 * keys + 3 * width);
+    let seen = layers * rows * tokens * (context - tokens / 2);
+    floor_us(2 * (body(width_read) + head), 2 * rows * (tokens * body(width_each) + head))
+        + floor_us(4 * layers * rows * context * keys, 4 * seen * queries)
 }
 
 fn time_step_us(
