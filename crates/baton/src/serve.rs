@@ -93,9 +93,11 @@ async fn keep_linked(gateway: &Gateway, worker: &Worker, channel: Channel) -> Re
 #[cfg(test)]
 mod tests {
     use baton_api::Monitor;
-    use baton_engine::DeviceError;
+    use baton_core::{Placement, StepOutput};
+    use baton_engine::{Collective, DeviceError, HostCollective, Meeting};
     use baton_gateway::testing::{soon, text_files};
     use baton_gateway::{GenerateRequest, Prompt};
+    use baton_sim::RankDevice;
 
     use super::*;
 
@@ -121,5 +123,55 @@ mod tests {
             assert!(message.contains("bus fault"), "{message}");
         }
         assert!(!gateway.is_ready());
+    }
+
+    /// Fails its first step if it has a `fault`.
+    struct Rank {
+        fault: Option<DeviceError>,
+    }
+
+    impl RankDevice for Rank {
+        fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+            Ok(Box::new(HostCollective { exchange: meeting.exchange.clone(), ranks: 2 }))
+        }
+
+        fn collect(&mut self, _: &mut StepOutput) -> Result<(), DeviceError> {
+            self.fault.take().map_or(Ok(()), Err)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_group_that_comes_apart_fails_its_requests_and_serves_again() {
+        let load = || {
+            let rank = |rank| {
+                let fault = (rank == 1).then(|| DeviceError("bus fault".into()));
+                let placement = Placement { rank, size: 2, expert_parallel: false };
+                baton_sim::Setup::new(8).rank(placement, Rank { fault })
+            };
+            Ok((
+                vec![rank(0), rank(1)],
+                ModelCard { text_files: text_files(), ..Default::default() },
+            ))
+        };
+        let monitor = Arc::new(ProcessMonitor::default());
+        let gateway = Gateway::new(&mut monitor.registry());
+        let ask = async || {
+            gateway.readiness().any(async |ready| ready).await;
+            let request =
+                GenerateRequest { max_tokens: Some(1), ..GenerateRequest::new(Prompt::text("Hi")) };
+            gateway.generate(request).await?.collect_all().await
+        };
+        let client = async {
+            let error = ask().await.unwrap_err().to_string();
+            assert!(error.contains("bus fault"), "{error}");
+            while ask().await.is_err() {
+                sleep(RELINK_DELAY).await;
+            }
+        };
+        let server = run_workers(load, gateway.clone(), monitor.clone(), watch::Sender::default());
+        tokio::select! {
+            Err(ended) = server => panic!("{ended}"),
+            () = soon(client) => assert_eq!(monitor.liveness(), Ok(())),
+        }
     }
 }

@@ -45,7 +45,7 @@ impl Rendezvous {
         loop {
             match attempt.advance(&ticket).await {
                 Ok(Some(formation)) => return formation,
-                Ok(None) => {}
+                Ok(None) => told = None,
                 Err(obstacle) => {
                     if told.as_ref() != Some(&obstacle) {
                         waiting(told.insert(obstacle));

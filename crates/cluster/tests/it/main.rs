@@ -1,6 +1,7 @@
 //! Against a real etcd.
 
 mod connection;
+mod groups;
 mod members;
 
 use baton_cluster::etcd::{Etcd, EtcdConfig};

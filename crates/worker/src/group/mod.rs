@@ -117,7 +117,7 @@ fn settings(worker: &Worker) -> Vec<(String, String)> {
         ("the model's fingerprint", info.fingerprint.clone()),
         ("--served-model-name", worker.hello().model),
         (
-            "the arithmetic (--device, --kv-cache-dtype, --deterministic)",
+            "the arithmetic (--device, --kv-cache-dtype, --no-deterministic)",
             info.executor.numerics.clone(),
         ),
         ("--max-num-batched-tokens", info.scheduler.max_num_batched_tokens.to_string()),
