@@ -33,7 +33,7 @@ struct Shared {
     endpoints: Vec<String>,
     options: ConnectOptions,
     /// Locked while connecting, so that a crowd of callers makes one connection.
-    connection: Mutex<Option<Arc<Connection>>>,
+    connection: Arc<Mutex<Option<Arc<Connection>>>>,
 }
 
 struct Connection {
@@ -46,7 +46,7 @@ impl Etcd {
     /// Checks the settings. The first call connects.
     pub fn new(config: EtcdConfig) -> Result<Self, ConfigError> {
         let (endpoints, options) = config.resolve()?;
-        let connection = Mutex::default();
+        let connection = Arc::default();
         Ok(Self(Arc::new(Shared { cluster: config.cluster, endpoints, options, connection })))
     }
 
@@ -96,13 +96,24 @@ impl Etcd {
     }
 
     async fn connection(&self) -> Result<Arc<Connection>, EtcdError> {
-        let mut current = self.0.connection.lock().await;
+        let mut current = self.0.connection.clone().lock_owned().await;
         if let Some(connection) = current.as_ref().filter(|known| !known.broken.initialized()) {
             return Ok(connection.clone());
         }
+        // A task, so that the attempt outlives its caller. One that has queued behind a silence has
+        // almost no time left, and under steady traffic neither has any that follows it.
+        let etcd = self.clone();
+        let attempt = tokio::spawn(async move {
+            let client = etcd.connect_to_any().await?;
+            Ok(current.insert(Arc::new(Connection { client, broken: SetOnce::new() })).clone())
+        });
+        attempt.await.map_err(|error| EtcdError::Unavailable(error.to_string()))?
+    }
+
+    async fn connect_to_any(&self) -> Result<Client, EtcdError> {
         let attempts = self.0.endpoints.iter().map(|endpoint| Box::pin(self.connect(endpoint)));
-        let (client, _) = select_ok(attempts).await?;
-        Ok(current.insert(Arc::new(Connection { client, broken: SetOnce::new() })).clone())
+        let first = timeout(CALL_TIMEOUT, select_ok(attempts)).await;
+        Ok(first.map_err(|_| EtcdError::silence())??.0)
     }
 
     async fn connect(&self, endpoint: &str) -> Result<Client, EtcdError> {

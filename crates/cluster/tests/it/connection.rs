@@ -3,6 +3,7 @@
 use baton_cluster::etcd::{Credentials, Etcd, EtcdConfig, EtcdError};
 use baton_testkit::{EtcdServer, Flow, Port, Proxy, eventually};
 use etcd_client::{GetOptions, PutOptions};
+use futures::FutureExt;
 
 use crate::connect;
 
@@ -31,6 +32,16 @@ async fn calls_avoid_dead_and_silent_endpoints_and_leave_one_that_falls_silent()
     second.set(Flow::Open);
     assert_eq!(etcd.check().await, Err(EtcdError::Unavailable("no answer in 3s".into())));
     until_it_answers(&etcd).await;
+}
+
+/// After a silence, each caller in the queue gets its turn to connect just before its time is up.
+#[tokio::test]
+async fn callers_that_each_give_up_too_soon_still_get_a_connection() {
+    let server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    let give_up_at_once = async || etcd.call(async |_| Ok(())).now_or_never()?.ok();
+    eventually("a call finds a connection", give_up_at_once).await;
+    assert_eq!(etcd.check().await, Ok(()));
 }
 
 #[tokio::test]
