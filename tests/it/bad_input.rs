@@ -107,7 +107,7 @@ async fn bad_and_unsupported_options_are_named() {
             ("stream", json!("yes"), "boolean"),
             ("n", json!(2), "supported only as 1"),
             ("echo", json!(true), "echo"),
-            ("response_format", json!({"type": "json_object"}), "response_format"),
+            ("response_format", json!({"type": "yaml"}), "json_object"),
             ("guided_regex", json!("a+"), "not supported"),
         ] {
             check(&server.http, COMPLETIONS, count(json!({param: value})), param, fragment).await;

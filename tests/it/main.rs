@@ -12,6 +12,7 @@ mod lifecycle;
 mod sampling;
 mod scheduling;
 mod sessions;
+mod structured;
 mod text;
 
 use baton_tests::merged;

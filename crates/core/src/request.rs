@@ -1,5 +1,7 @@
 //! One generation, in the form that any worker can take up at any point.
 
+use std::sync::Arc;
+
 use crate::{CacheKey, Logprobs, RequestId, SampledToken, SamplingParams, TokenId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +24,8 @@ pub struct Request {
     /// Reports the log-probability of each prompt token but the first, with as many alternatives as
     /// `sampling.logprobs` asks for.
     pub prompt_logprobs: bool,
+    /// A Lark grammar for the whole output. A stop token is chosen only where that is complete.
+    pub grammar: Option<Arc<str>>,
 }
 
 impl Request {
@@ -75,6 +79,8 @@ pub struct RequestOutput {
     pub tokens: Vec<SampledToken>,
     /// Present on exactly one output, the last.
     pub finish: Option<FinishReason>,
+    /// With `Cancelled`, if the request was at fault: what to tell its client.
+    pub failure: Option<String>,
 }
 
 impl RequestOutput {
@@ -95,6 +101,7 @@ impl RequestOutput {
             prompt_logprobs: Vec::new(),
             tokens: Vec::new(),
             finish: None,
+            failure: None,
         }
     }
 }

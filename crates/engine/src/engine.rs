@@ -1,12 +1,17 @@
 //! A scheduler and an executor, advanced one step at a time by the caller.
 
+use std::mem;
+use std::sync::Arc;
+
 use baton_core::{
     Backlog, BatchExecutionDescriptor, BatchMode, ConfigError, DecodeFirstScheduler, DispatchTable,
     GroupStep, InvalidRequest, PageChanges, Placement, QueueFull, Request, RequestId,
     RequestLimits, RequestOutput, SchedulerConfig, SchedulerStats, StepPlan,
 };
+use baton_grammar::{Compiler, GrammarError, Matcher};
 
 use crate::lockstep::Lockstep;
+use crate::masks::{self, MaskedRow, Matchers};
 use crate::{DeviceError, Executor, ExecutorInfo, Meeting, Move, STEPS_IN_FLIGHT_MAX, WakePeers};
 
 #[derive(Clone, Debug)]
@@ -103,9 +108,13 @@ pub(crate) struct Stepper {
     /// How many steps are launched before the oldest is collected.
     depth: usize,
     steps: StepCounts,
+    matchers: Matchers,
+    /// The masked rows of the latest step, while its sampling waits for the step before it.
+    unsampled: Vec<MaskedRow>,
 }
 
 impl Stepper {
+    /// A step whose masks need the tokens of the one before is left to [`Self::sample_if_waiting`].
     pub fn launch(
         &mut self,
         plan: &StepPlan,
@@ -113,10 +122,30 @@ impl Stepper {
         at: GroupStep,
     ) -> Result<Launch, DeviceError> {
         self.executor.forward(plan, descriptor)?;
-        self.executor.sample(&[])?;
+        let masked = self.matchers.masked_rows(plan, &self.scheduler);
+        if masked.is_empty() || self.scheduler.steps_in_flight() == 1 {
+            self.sample(&masked)?;
+        } else {
+            self.unsampled = masked;
+        }
         self.steps.count(descriptor.mode);
         let (num_tokens, num_rows) = (plan.num_tokens(), plan.rows.len() as u32);
         Ok(Launch { at, descriptor, num_tokens, num_rows })
+    }
+
+    /// Follows each commit. The device is in the waiting step's forward pass while the masks are made.
+    pub fn sample_if_waiting(&mut self) -> Result<(), DeviceError> {
+        let masked = mem::take(&mut self.unsampled);
+        if masked.is_empty() { Ok(()) } else { self.sample(&masked) }
+    }
+
+    fn sample(&mut self, masked: &[MaskedRow]) -> Result<(), DeviceError> {
+        self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler))
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
+        self.matchers.prune(&self.scheduler);
+        self.scheduler.take_outputs()
     }
 
     pub fn may_stay_in_flight(&self, launch: Option<Launch>) -> usize {
@@ -133,7 +162,8 @@ impl Stepper {
         } else {
             PageChanges::default()
         };
-        Ok(StepReport { launch, outputs: self.scheduler.take_outputs(), pages })
+        self.sample_if_waiting()?;
+        Ok(StepReport { launch, outputs: self.take_outputs(), pages })
     }
 }
 
@@ -143,7 +173,11 @@ pub struct Engine {
     /// Present while this is a rank that has joined its group.
     lockstep: Option<Lockstep>,
     failure: Option<DeviceError>,
+    pub(crate) compiler: Arc<Compiler>,
 }
+
+/// What compiling a request's grammar came to.
+pub(crate) type Compiled = Result<Box<Matcher>, GrammarError>;
 
 impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
@@ -162,8 +196,22 @@ impl Engine {
             numerics_class,
         };
         let depth = if config.overlap { STEPS_IN_FLIGHT_MAX } else { 1 };
-        let stepper = Stepper { scheduler, graphs, executor, depth, steps: StepCounts::default() };
-        Ok(Self { info, stepper, lockstep: None, failure: None })
+        let stepper = Stepper {
+            scheduler,
+            graphs,
+            executor,
+            depth,
+            steps: StepCounts::default(),
+            matchers: Matchers::default(),
+            unsampled: Vec::new(),
+        };
+        let compiler = Arc::new(Compiler::new(|| Err("the engine has none".into())));
+        Ok(Self { info, stepper, lockstep: None, failure: None, compiler })
+    }
+
+    /// Without one for its model, an engine fails every request that has a grammar.
+    pub fn with_compiler(self, compiler: Compiler) -> Self {
+        Self { compiler: Arc::new(compiler), ..self }
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -194,14 +242,16 @@ impl Engine {
         }
     }
 
-    /// A refusal changes nothing.
+    /// A refusal changes nothing. It blocks while the request's grammar compiles.
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), AdmitError> {
         if self.scheduler().is_unfinished(id) {
             return Err(AdmitError::DuplicateId(id));
         }
         request.validate(self.limits())?;
         self.info.scheduler.check_room(self.backlog(), &request)?;
-        self.enqueue(id, request);
+        let compile = |grammar| self.compiler.matcher(grammar, request.output()).map(Box::new);
+        let compiled = request.grammar.as_ref().map(compile);
+        self.enqueue(id, request, compiled);
         Ok(())
     }
 
@@ -210,13 +260,19 @@ impl Engine {
     }
 
     /// For a request that has passed the checks of `submit` elsewhere.
-    pub(crate) fn enqueue(&mut self, id: RequestId, request: Request) {
+    pub(crate) fn enqueue(&mut self, id: RequestId, request: Request, compiled: Option<Compiled>) {
         self.stepper.scheduler.submit(id, request);
+        match compiled {
+            Some(Ok(matcher)) => self.stepper.matchers.insert(id, matcher),
+            Some(Err(error)) => self.stepper.scheduler.fail(id, masks::failure(&error)),
+            None => {}
+        }
     }
 
     /// The next step reports the request's end, unless it has already ended.
     pub fn cancel(&mut self, id: RequestId) {
         self.stepper.scheduler.cancel(id);
+        self.stepper.matchers.remove(id);
     }
 
     /// Launches a step if there is one to launch, then collects one unless the device could take
@@ -283,6 +339,8 @@ impl Engine {
     /// the cache, which the epoch's last steps may have spoilt.
     pub fn leave(&mut self) -> Result<(), DeviceError> {
         self.stepper.scheduler.clear();
+        self.stepper.matchers = Matchers::default();
+        self.stepper.unsampled.clear();
         let Some(lockstep) = self.lockstep.take() else { return Ok(()) };
         lockstep.abort.fire("this rank has left");
         drop(lockstep);

@@ -41,7 +41,8 @@ pub struct ExecutorInfo {
 pub struct DeviceError(pub String);
 
 /// Runs steps in the order of their launch. A launch is `forward` then `sample`, and neither waits
-/// for the device. At most [`STEPS_IN_FLIGHT_MAX`] steps are launched and not yet collected.
+/// for the device. At most [`STEPS_IN_FLIGHT_MAX`] steps are launched and not yet collected. The
+/// step before may be collected between the two, since masks follow from its tokens.
 ///
 /// A slot's length, page table and pending token live here, so a step can be launched before the
 /// tokens of the one before it are known. Pages that a step touches stay reserved until it is
@@ -50,6 +51,7 @@ pub struct DeviceError(pub String);
 ///
 /// A rank of a group steps only between `join` and `leave`. Every rank then makes the same calls in
 /// the same order with the same descriptors, `Eager` ones included, and each with its own plans.
+/// Only `sample` may come before a `collect` on one rank and after it on another.
 pub trait Executor: Send {
     fn info(&self) -> &ExecutorInfo;
 

@@ -7,6 +7,7 @@ mod complete;
 mod engine;
 mod executor;
 mod lockstep;
+mod masks;
 mod step_loop;
 
 pub use abort::{Abort, Pulse};

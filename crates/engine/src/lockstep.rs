@@ -119,7 +119,7 @@ impl Lockstep {
             Some(_) => Move::Plan,
             None => Move::Sleep,
         };
-        let (outputs, pages) = (stepper.scheduler.take_outputs(), mem::take(&mut self.pages));
+        let (outputs, pages) = (stepper.take_outputs(), mem::take(&mut self.pages));
         Ok(StepReport { launch, outputs, pages })
     }
 
@@ -130,6 +130,6 @@ impl Lockstep {
             self.pages = stepper.scheduler.commit(output);
         }
         self.next = Move::Plan;
-        Ok(())
+        stepper.sample_if_waiting()
     }
 }

@@ -1,7 +1,7 @@
 //! An engine on a thread of its own. No call here waits for a step, except `join`.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use baton_core::{Backlog, Request, RequestId, SchedulerStats};
+use baton_grammar::Compiler;
 
+use crate::engine::Compiled;
 use crate::{AdmitError, DeviceError, Engine, EngineInfo, Launch, StepCounts, StepReport};
 
 /// How long one step may take before the loop counts as stuck. A full prefill step of a large model
@@ -66,7 +68,7 @@ type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
 
 enum Command {
     Run(Task),
-    Submit(RequestId, Box<Request>),
+    Submit(RequestId, Box<Request>, Option<Compiled>),
     Cancel(RequestId),
     ReportCachedPages,
 }
@@ -79,7 +81,9 @@ struct State {
     next_id: u64,
     /// Submitted since the current step began, so not yet in the engine's figures.
     unseen: Backlog,
-    /// `waiting` includes `unseen`.
+    /// Accepted, and kept from the loop until their grammars are compiled.
+    compiling: HashMap<RequestId, Box<Request>>,
+    /// `waiting` includes `unseen` and `compiling`.
     stats: SchedulerStats,
     steps: StepCounts,
     recent: VecDeque<Launch>,
@@ -109,6 +113,20 @@ impl Shared {
         }
     }
 
+    /// Runs on one of the compiler's threads. A request that has been cancelled costs nothing more.
+    fn compile(&self, id: RequestId, compiler: &Compiler) {
+        let inputs =
+            |request: &Request| Some((request.grammar.clone()?, request.output().to_vec()));
+        let found = self.lock().compiling.get(&id).and_then(|request| inputs(request));
+        let Some((grammar, output)) = found else { return };
+        let compiled = compiler.matcher(&grammar, &output).map(Box::new);
+        let mut state = self.lock();
+        if let Some(request) = state.compiling.remove(&id) {
+            state.hand_over(id, request, Some(compiled));
+            self.wake.notify_one();
+        }
+    }
+
     /// The first reason stands, and is returned.
     fn end(&self, reason: Unavailable) -> Unavailable {
         let reason = self.lock().ended.get_or_insert(reason).clone();
@@ -122,6 +140,7 @@ pub struct StepLoop {
     info: EngineInfo,
     stall_limit: Duration,
     shared: Arc<Shared>,
+    compiler: Arc<Compiler>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -132,7 +151,7 @@ impl StepLoop {
         stall_limit: Duration,
         mut listener: impl FnMut(Event) + Send + 'static,
     ) -> io::Result<Self> {
-        let info = engine.info().clone();
+        let (info, compiler) = (engine.info().clone(), engine.compiler.clone());
         let shared = Arc::new(Shared::default());
         shared.lock().stats = engine.stats();
         shared.lock().apart = info.placement.is_grouped().then(|| "it has yet to form".into());
@@ -148,7 +167,7 @@ impl StepLoop {
                 listener(Event::Ended(shared.end(reason)));
             }
         })?;
-        Ok(Self { info, stall_limit, shared, thread: Mutex::new(Some(thread)) })
+        Ok(Self { info, stall_limit, shared, compiler, thread: Mutex::new(Some(thread)) })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -165,16 +184,29 @@ impl StepLoop {
         }
         self.info.scheduler.check_room(state.stats.waiting, &request).map_err(AdmitError::from)?;
         state.stats.waiting = state.stats.waiting.with(tokens);
-        state.unseen = state.unseen.with(tokens);
         state.next_id += 1;
         let id = RequestId(state.next_id);
-        self.shared.send(state, Command::Submit(id, Box::new(request)));
+        if request.grammar.is_some() {
+            state.compiling.insert(id, Box::new(request));
+            drop(state);
+            let shared = Arc::clone(&self.shared);
+            self.compiler.spawn(move |compiler| shared.compile(id, compiler));
+        } else {
+            state.hand_over(id, Box::new(request), None);
+            drop(state);
+            self.shared.wake.notify_one();
+        }
         Ok(id)
     }
 
     /// Takes effect before the next step is planned.
     pub fn cancel(&self, id: RequestId) {
-        self.shared.send(self.shared.lock(), Command::Cancel(id));
+        let mut state = self.shared.lock();
+        // The engine reports its end, and takes both commands before it plans.
+        if let Some(request) = state.compiling.remove(&id) {
+            state.hand_over(id, request, None);
+        }
+        self.shared.send(state, Command::Cancel(id));
     }
 
     /// Asks for an [`Event::CachedPages`], to which the changes of later steps apply.
@@ -193,7 +225,12 @@ impl StepLoop {
 
     /// A rank refuses requests for as long as a `cause` is set, as one is at the start.
     pub fn set_apart(&self, cause: Option<String>) {
-        self.shared.lock().apart = cause;
+        let mut state = self.shared.lock();
+        if cause.is_some() {
+            // They end with the epoch, like the engine's requests.
+            state.compiling.clear();
+        }
+        state.apart = cause;
     }
 
     pub fn status(&self) -> Status {
@@ -252,10 +289,18 @@ impl State {
         self.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
+    fn hand_over(&mut self, id: RequestId, request: Box<Request>, compiled: Option<Compiled>) {
+        self.unseen = self.unseen.with(request.tokens.len());
+        self.commands.push(Command::Submit(id, request, compiled));
+    }
+
     fn record(&mut self, engine: &Engine, launch: Option<Launch>) {
         self.stats = engine.stats();
         self.stats.waiting.requests += self.unseen.requests;
         self.stats.waiting.tokens += self.unseen.tokens;
+        for request in self.compiling.values() {
+            self.stats.waiting = self.stats.waiting.with(request.tokens.len());
+        }
         self.steps = engine.steps();
         self.busy_since = None;
         self.recent.extend(launch);
@@ -275,7 +320,7 @@ fn run(
         for command in commands.drain(..) {
             match command {
                 Command::Run(task) => task(engine)?,
-                Command::Submit(id, request) => engine.enqueue(id, *request),
+                Command::Submit(id, request, compiled) => engine.enqueue(id, *request, compiled),
                 Command::Cancel(id) => engine.cancel(id),
                 Command::ReportCachedPages => {
                     listener(Event::CachedPages(engine.scheduler().cached_pages()));

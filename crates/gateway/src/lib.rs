@@ -24,6 +24,7 @@ mod tests;
 mod text;
 pub mod transport;
 
+pub use baton_grammar::{Constraint, json_expression};
 pub use baton_router::WorkerState;
 pub use error::{Error, ErrorKind};
 pub use fleet::WorkerStatus;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_core::{RequestLimits, TokenId};
+use baton_grammar::Constraint;
 use baton_proto::v1;
 use baton_text::{Chat, Tokenizer};
 use tokio::sync::Semaphore;
@@ -71,6 +72,15 @@ impl Model {
             return Err(Error::invalid("tokens", message));
         }
         self.run(tokens.len(), move |tokenizer| tokenizer.decode(&tokens, false)).await
+    }
+
+    /// The grammar for a worker. Even a short constraint may take long to check.
+    pub async fn grammar(&self, constraint: Option<Constraint>) -> Result<Option<Arc<str>>, Error> {
+        let Some(constraint) = constraint else { return Ok(None) };
+        let name = constraint.name();
+        let checked = self.run(usize::MAX, move |_| constraint.checked_grammar()).await?;
+        let refusal = |error| Error::invalid(name, format!("the {name} cannot be used: {error}"));
+        checked.map(Some).map_err(refusal)
     }
 
     /// Runs a job on an input of length `len`, off the async threads unless it is short.

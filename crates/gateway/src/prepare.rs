@@ -39,7 +39,9 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
     let is_chat = matches!(asked.prompt, Prompt::Chat(_));
     let prompt = model.encode(asked.prompt).await?;
 
-    let eos_tokens = if asked.ignore_eos { &[][..] } else { &model.eos_tokens };
+    let grammar = model.grammar(asked.constraint).await?;
+    let ignore_eos = asked.ignore_eos && grammar.is_none();
+    let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
     let alternatives = asked.logprobs.max(asked.prompt_logprobs);
     let has_seed = asked.sampling.seed.is_some();
@@ -51,6 +53,7 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
         priority: asked.priority,
         cache_key: CacheKey::new(DEFAULT_TENANT, &asked.cache_salt),
         prompt_logprobs: asked.prompt_logprobs.is_some(),
+        grammar,
         ..Request::new(prompt)
     };
     let resumes = !asked.resume_token_ids.is_empty();

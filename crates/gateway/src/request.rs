@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use baton_core::TokenId;
+use baton_grammar::Constraint;
 use baton_text::Chat;
 
 /// A request as its client wrote it: nothing is checked, and no default is filled in.
@@ -26,6 +27,8 @@ pub struct GenerateRequest {
     /// Whether special tokens are left out of the text.
     pub skip_special_tokens: bool,
     pub sampling: Sampling,
+    /// The form that the whole answer must have. It overrides `ignore_eos`.
+    pub constraint: Option<Constraint>,
     /// `Some(n)` reports each generated token's log-probability and `n` alternatives.
     pub logprobs: Option<u32>,
     /// The same for the prompt's tokens.
@@ -60,6 +63,7 @@ impl GenerateRequest {
             ignore_eos: false,
             skip_special_tokens: true,
             sampling: Sampling::default(),
+            constraint: None,
             logprobs: None,
             prompt_logprobs: None,
             priority: 0,

@@ -48,6 +48,7 @@ impl v1::GatewayFrame {
             prompt_logprobs: request.prompt_logprobs,
             timeout_millis: timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
             alone,
+            grammar: request.grammar.as_deref().map(str::to_owned),
         };
         Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
     }
@@ -95,6 +96,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             priority: wire.priority,
             cache_key: CacheKey(cache_key),
             prompt_logprobs: wire.prompt_logprobs,
+            grammar: wire.grammar.map(Into::into),
         })
     }
 }

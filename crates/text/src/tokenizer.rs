@@ -87,6 +87,11 @@ impl Tokenizer {
         self.vocabulary.bytes(id)
     }
 
+    /// Whether `id` is a token that `skip_special_tokens` leaves out.
+    pub fn is_special(&self, id: TokenId) -> bool {
+        self.vocabulary.piece(id).is_some_and(|piece| piece.is_special)
+    }
+
     /// The end-of-sequence token that the tokenizer's own files name.
     pub fn eos_token(&self) -> Option<TokenId> {
         self.eos_token

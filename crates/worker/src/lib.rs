@@ -1,5 +1,5 @@
 //! The engine behind gRPC.
-//! Invariant: it sees token ids, never text, and nothing on a link can block the step loop.
+//! Invariant: prompts and answers are token ids, never text, and nothing on a link can block the step loop.
 
 mod debug;
 mod describe;
@@ -7,6 +7,7 @@ mod group;
 mod link;
 mod metrics;
 mod requests;
+mod vocabulary;
 mod worker;
 
 pub use baton_engine::STALL_LIMIT_DEFAULT;

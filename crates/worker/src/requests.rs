@@ -98,7 +98,9 @@ impl Requests {
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
         let &Unfinished { link_id, arrived, .. } = self.unfinished.get(&output.id)?;
-        let end = output.finish.map(|reason| self.retire(output.id, reason).into());
+        let end = output.finish.map(|reason| self.retire(output.id, reason));
+        let failure = output.failure.as_ref().map(|cause| Err(Status::invalid_argument(cause)));
+        let end = failure.or(end).map(Into::into);
         let start = output.cached_tokens.map(|cached_tokens| v1::LinkStart {
             cached_tokens,
             queue_micros: began.duration_since(arrived).as_micros() as u64,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use baton_core::TokenId;
 use baton_engine::{Engine, Event, StepLoop, Unavailable};
+use baton_grammar::Compiler;
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
 use baton_proto::v1::worker_server::WorkerServer;
@@ -14,7 +15,7 @@ use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
-use crate::{describe, link};
+use crate::{describe, link, vocabulary};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
 const EVENTS_MAX: usize = 8192;
@@ -70,9 +71,14 @@ impl Worker {
                 event => drop(events.send(Arc::new(event))),
             }
         };
+        let card = Arc::new(card);
+        let compiler = Compiler::new({
+            let (card, vocab_size) = (card.clone(), engine.info().vocab_size);
+            move || vocabulary::token_texts(&card, vocab_size)
+        });
+        let engine = engine.with_compiler(compiler);
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
         let (draining, membership, occupancy) = Default::default();
-        let card = Arc::new(card);
         Ok(Self { card, step_loop, events, ended, draining, membership, occupancy })
     }
 

@@ -1,5 +1,6 @@
 //! Every kind of request, broken at a known token by every kind of signal.
 
+use baton_proto::v1::generate_request::Constraint;
 use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
 use baton_proto::v1::{GenerateRequest, GenerateResponse, MultiplexRequest};
@@ -67,6 +68,29 @@ async fn tapped_worker(cluster: &Cluster) -> (Server, Tap) {
     let (port, host) = (port.address().port(), tap.address);
     let flags = format!("{SMALL_POOL} --grpc-port {port} --advertise-host {host}");
     (cluster.worker(smol(), &flags).await, tap)
+}
+
+#[tokio::test]
+async fn an_answer_under_a_schema_is_the_same_and_valid_after_a_kill() {
+    let cluster = Cluster::start().await;
+    let (worker, tap) = tapped_worker(&cluster).await;
+    let gateway = cluster.gateway(1, "").await;
+    let digit = json!({"type": "integer", "minimum": 0, "maximum": 9});
+    let schema = json!({"type": "array", "items": digit, "minItems": 5, "maxItems": 5});
+    let constraint = Some(Constraint::JsonSchema(schema.to_string()));
+    let request = GenerateRequest { constraint, ..story(300) };
+    let want = content(gateway.grpc.generate(request.clone()).await.unwrap());
+
+    tap.cut_after(CUT);
+    let mut reader = Reader::open(&gateway, request).await;
+    reader.read(CUT - reader.answer.token_ids.len()).await;
+    let _successor = cluster.worker(smol(), SMALL_POOL).await;
+    gateway.wait_for_workers(2).await;
+    worker.process.signal("KILL");
+    let got = reader.finish().await;
+    assert_eq!((&got, failovers(&gateway).await), (&want, 1));
+    let digits: [u8; 5] = serde_json::from_str(&got.text).unwrap();
+    assert!(digits.iter().all(|&digit| digit <= 9), "{digits:?}");
 }
 
 #[tokio::test]

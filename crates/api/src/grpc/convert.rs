@@ -3,8 +3,8 @@
 use std::{iter, mem};
 
 use baton_gateway::{
-    Chunk, Error, ErrorKind, FinishReason, GenerateRequest, Logprob, ModelCard, Opening, Place,
-    Prompt, Reply, Sampling, TokenLogprobs, Usage,
+    Chunk, Constraint, Error, ErrorKind, FinishReason, GenerateRequest, Logprob, ModelCard,
+    Opening, Place, Prompt, Reply, Sampling, TokenLogprobs, Usage,
 };
 use baton_proto::v1;
 use baton_text::{Chat, Message};
@@ -59,6 +59,7 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<(Place, GenerateReq
         stop_token_ids: wire.stop_token_ids,
         ignore_eos: wire.ignore_eos,
         sampling: sampling(wire.sampling.unwrap_or_default()),
+        constraint: wire.constraint.map(constraint).transpose()?.flatten(),
         logprobs: wire.logprobs,
         prompt_logprobs: wire.prompt_logprobs,
         priority: wire.priority,
@@ -91,6 +92,20 @@ fn no_input(fields: &str) -> Error {
 fn chat(wire: v1::Chat) -> Prompt {
     let messages = wire.messages.into_iter().map(|turn| Message::new(turn.role, turn.content));
     Prompt::Chat(Chat::new(messages.collect()))
+}
+
+fn constraint(wire: v1::generate_request::Constraint) -> Result<Option<Constraint>, Error> {
+    use v1::generate_request::Constraint as Wire;
+    let not_json =
+        |error| Error::invalid("json_schema", format!("json_schema is not valid JSON: {error}"));
+    Ok(match wire {
+        Wire::JsonObject(wanted) => wanted.then_some(Constraint::JsonObject),
+        Wire::JsonSchema(text) => {
+            Some(Constraint::JsonSchema(serde_json::from_str(&text).map_err(not_json)?))
+        }
+        Wire::Regex(regex) => Some(Constraint::Regex(regex)),
+        Wire::Choice(choice) => Some(Constraint::Choice(choice.texts)),
+    })
 }
 
 fn sampling(wire: v1::Sampling) -> Sampling {

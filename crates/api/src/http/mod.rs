@@ -9,6 +9,7 @@ mod logprobs;
 mod models;
 mod options;
 mod probes;
+mod structured;
 mod tokens;
 
 use std::io;

@@ -27,8 +27,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("logits_processors", &["[]"]),
     ("return_token_ids", &["false"]),
     ("return_tokens_as_token_ids", &["false"]),
-    ("response_format", &[r#"{"type":"text"}"#]),
-    ("structured_outputs", &[]),
     ("guided_json", &[]),
     ("guided_regex", &[]),
     ("guided_choice", &[]),
@@ -71,6 +69,7 @@ pub(super) fn request(
             .optional("skip_special_tokens")?
             .unwrap_or(defaults.skip_special_tokens),
         sampling: sampling(fields)?,
+        constraint: super::structured::constraint(fields)?,
         priority: fields.or_default("priority")?,
         cache_salt: fields.or_default("cache_salt")?,
         affinity_key: fields.optional::<String>("prompt_cache_key")?.filter(|key| !key.is_empty()),

@@ -100,6 +100,13 @@ impl DecodeFirstScheduler {
         self.places.contains_key(&id)
     }
 
+    /// The unfinished request in a slot that a step in flight has a row for, with its tokens as of
+    /// the latest commit.
+    pub fn running_in(&self, slot: SlotId) -> Option<(RequestId, &Request)> {
+        let sequence = &self.slots[slot];
+        Some((sequence.id, sequence.unfinished_request()?))
+    }
+
     pub fn steps_in_flight(&self) -> usize {
         self.in_flight.len()
     }
@@ -135,6 +142,15 @@ impl DecodeFirstScheduler {
 
     /// Ends a request, unless it has ended. No later plan has a row for it.
     pub fn cancel(&mut self, id: RequestId) {
+        self.end_early(id, None);
+    }
+
+    /// Cancels a request through its own fault.
+    pub fn fail(&mut self, id: RequestId, cause: String) {
+        self.end_early(id, Some(cause));
+    }
+
+    fn end_early(&mut self, id: RequestId, failure: Option<String>) {
         match self.places.remove(&id) {
             None => return,
             Some(Place::Waiting(turn)) => drop(self.queue.remove(turn)),
@@ -143,7 +159,8 @@ impl DecodeFirstScheduler {
                 self.vacate_if_spent(slot);
             }
         }
-        self.outputs.push(RequestOutput::finished(id, FinishReason::Cancelled));
+        let output = RequestOutput::finished(id, FinishReason::Cancelled);
+        self.outputs.push(RequestOutput { failure, ..output });
     }
 
     /// Plans the next step, or returns `None` if nothing can run until a step is committed or a

@@ -93,6 +93,11 @@ impl Sequence {
         &self.request.tokens
     }
 
+    /// `None` once it has ended.
+    pub fn unfinished_request(&self) -> Option<&Request> {
+        (self.phase != Phase::Ended).then_some(&self.request)
+    }
+
     pub fn pages(&self) -> &[PageId] {
         self.table.pages()
     }
@@ -249,6 +254,7 @@ impl Sequence {
             prompt_logprobs: result.scores,
             tokens: result.tokens,
             finish: self.request.finish_reason(max_model_len).filter(|_| prompt_done),
+            failure: None,
         })
     }
 

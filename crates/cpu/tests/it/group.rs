@@ -34,7 +34,7 @@ impl Exchange for Channels {
 }
 
 /// One for each rank.
-fn meetings(size: u32) -> Vec<Meeting> {
+pub fn meetings(size: u32) -> Vec<Meeting> {
     let mut senders = vec![Vec::new(); size as usize];
     let mut inbox = |_| {
         let open = |senders: &mut Vec<_>| {
@@ -56,12 +56,12 @@ fn meetings(size: u32) -> Vec<Meeting> {
     senders.into_iter().zip(inboxes).map(meeting).collect()
 }
 
-fn executor(model: &Model, placement: Placement) -> CpuExecutor {
+pub fn executor(model: &Model, placement: Placement) -> CpuExecutor {
     let options = CpuOptions { threads: NonZeroUsize::new(1), placement, ..CpuOptions::default() };
     Cpu(options).build(model, &Limits::new(16, 256, 256).executor_config())
 }
 
-fn sharing(rank: u32, size: u32) -> Placement {
+pub fn sharing(rank: u32, size: u32) -> Placement {
     Placement { rank, size, expert_parallel: true }
 }
 

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod conformance;
+mod grammar;
 mod group;
 mod refusals;
 mod sampler;

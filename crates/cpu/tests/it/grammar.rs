@@ -1,0 +1,132 @@
+//! An engine's masks, with overlap and without, alone and in a group.
+
+use std::collections::HashMap;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use baton_conformance::{Fixture, Limits, engine, greedy};
+use baton_core::{FinishReason, Request, RequestId, RequestOutput, TokenId};
+use baton_engine::{Completion, Engine, Event, STALL_LIMIT_DEFAULT, StepLoop};
+use baton_grammar::{Compiler, Constraint, TokenTexts};
+
+use crate::Cpu;
+use crate::group::{executor, meetings, sharing};
+
+const STOP: TokenId = 0;
+const PAIRS: usize = 20;
+
+/// Token `n` is the byte `n`, as far as there are bytes.
+fn texts(fixture: &Fixture) -> TokenTexts {
+    (0..fixture.model.spec.vocab_size).map(|id| Vec::from_iter(u8::try_from(id))).collect()
+}
+
+fn with_grammars(engine: Engine, fixture: &Fixture) -> Engine {
+    let texts = texts(fixture);
+    engine.with_compiler(Compiler::new(move || Ok(texts)))
+}
+
+fn matching(regex: &str, request: Request) -> Request {
+    let grammar = Constraint::Regex(regex.into()).checked_grammar().unwrap();
+    Request { grammar: Some(grammar), stop_tokens: vec![STOP], ..request }
+}
+
+/// Every other one has a grammar, under which a mask that is one token late allows nothing right.
+fn requests(fixture: &Fixture) -> Vec<Request> {
+    let request = |index: usize| {
+        let free = greedy(&fixture.excerpt(index, 5 + 4 * index), 50);
+        if index % 2 == 1 { free } else { matching(&format!("([a-z][0-9]){{{PAIRS}}}"), free) }
+    };
+    (0..6).map(request).collect()
+}
+
+fn outcome(completion: &Completion) -> (Vec<TokenId>, Option<FinishReason>) {
+    (completion.token_ids(), completion.finish)
+}
+
+/// What each request gives by itself, without overlap.
+fn one_by_one(fixture: &Fixture) -> Vec<(Vec<TokenId>, Option<FinishReason>)> {
+    let limits = Limits { overlap: false, ..Limits::new(1, 32, 96) };
+    let mut engine = with_grammars(engine(&Cpu::default(), &fixture.model, limits), fixture);
+    let alone = |request| outcome(&engine.complete(vec![request]).unwrap()[0]);
+    requests(fixture).into_iter().map(alone).collect()
+}
+
+#[test]
+fn overlap_neighbours_and_preemption_change_no_answer() {
+    let fixture = Fixture::tiny("llama");
+    let want = one_by_one(&fixture);
+    for (tokens, finish) in want.iter().step_by(2) {
+        let (pairs, stop) = tokens.as_chunks::<2>();
+        assert_eq!((pairs.len(), stop, *finish), (PAIRS, &[STOP][..], Some(FinishReason::Stop)));
+        let fits = |&[letter, digit]: &[TokenId; 2]| {
+            (letter as u8).is_ascii_lowercase() && (digit as u8).is_ascii_digit()
+        };
+        assert!(pairs.iter().all(fits), "{tokens:?}");
+    }
+    for overlap in [false, true] {
+        let limits = Limits { overlap, pool_tokens: 160, ..Limits::new(6, 16, 96) };
+        let mut engine = with_grammars(engine(&Cpu::default(), &fixture.model, limits), &fixture);
+        let got = engine.complete(requests(&fixture)).unwrap();
+        assert_eq!(Vec::from_iter(got.iter().map(outcome)), want);
+        assert!(engine.stats().preemptions > 0);
+    }
+}
+
+/// Rank 1 samples each step before it collects the one before, and rank 0 after.
+#[test]
+fn overlapped_ranks_stay_in_step_when_only_one_has_masks() {
+    let fixture = &Fixture::tiny("mixtral");
+    let want = &one_by_one(fixture);
+    thread::scope(|scope| {
+        for (rank, meeting) in meetings(2).into_iter().enumerate() {
+            scope.spawn(move || {
+                let executor = executor(&fixture.model, sharing(rank as u32, 2));
+                let engine = Limits::new(16, 256, 256).engine_over(executor, &fixture.model);
+                let mut engine = with_grammars(engine, fixture);
+                engine.join(&meeting, Box::new(|_| ())).unwrap();
+                let own = requests(fixture).into_iter().skip(rank).step_by(2).collect();
+                let got = Vec::from_iter(engine.complete(own).unwrap().iter().map(outcome));
+                assert!(got.iter().eq(want.iter().skip(rank).step_by(2)), "rank {rank}");
+            });
+        }
+    });
+}
+
+#[test]
+fn a_grammar_that_is_slow_cancelled_or_failing_holds_up_no_other_request() {
+    let fixture = Fixture::tiny("llama");
+    let (texts, (release, released)) = (texts(&fixture), mpsc::channel::<()>());
+    let compiler =
+        Compiler::new(move || released.recv().map(|()| texts).map_err(|e| e.to_string()));
+    let engine = engine(&Cpu::default(), &fixture.model, Limits::new(4, 32, 96));
+    let (sender, outputs) = mpsc::channel();
+    let listener = move |event| {
+        if let Event::Step { report, .. } = event {
+            report.outputs.into_iter().for_each(|output| drop(sender.send(output)));
+        }
+    };
+    let step_loop = StepLoop::spawn(engine.with_compiler(compiler), STALL_LIMIT_DEFAULT, listener);
+    let step_loop = step_loop.unwrap();
+    let ends = |count| -> HashMap<RequestId, RequestOutput> {
+        let outputs = std::iter::repeat_with(|| outputs.recv_timeout(Duration::from_secs(300)));
+        let last = outputs.map(Result::unwrap).filter(|output| output.finish.is_some());
+        last.take(count).map(|output| (output.id, output)).collect()
+    };
+    let free = || greedy(&fixture.excerpt(0, 8), 20);
+    let dead_end = Request { stop_tokens: vec![b','.into()], ..matching("aaa,", free()) };
+    let [slow, failing, cancelled, other] =
+        [matching("a{9}", free()), dead_end, matching("a", free()), free()]
+            .map(|request| step_loop.submit(request).unwrap());
+
+    step_loop.cancel(cancelled);
+    let early = ends(2);
+    assert_eq!(early[&cancelled], RequestOutput::finished(cancelled, FinishReason::Cancelled));
+    assert_eq!(early[&other].finish, Some(FinishReason::Length));
+    assert_eq!(step_loop.status().stats.waiting.requests, 2);
+
+    release.send(()).unwrap();
+    let late = ends(2);
+    assert_eq!(late[&slow].finish, Some(FinishReason::Stop));
+    assert!(late[&failing].failure.as_ref().unwrap().contains("only a stop token"));
+}
