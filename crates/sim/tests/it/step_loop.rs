@@ -113,7 +113,7 @@ fn a_failed_step_caches_nothing_and_the_device_is_left_alone() {
     let mut engine = Setup::new(8).engine_on(move || Err(failure.take().unwrap())).unwrap();
     assert!(engine.complete(vec![request('A', 40, 2)]).is_err());
     assert_eq!(engine.step().unwrap_err().0, "bus fault");
-    assert_eq!(engine.scheduler().cached_pages(), []);
+    assert!(engine.scheduler().cached_pages().is_empty());
 }
 
 #[test]

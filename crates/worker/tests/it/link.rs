@@ -41,6 +41,7 @@ fn every_field_of_a_request_crosses_the_wire() {
         priority: -8,
         cache_key: CacheKey::new("tenant", "salt"),
         prompt_logprobs: true,
+        grammar: Some("start: /a/".into()),
     };
     assert_eq!(Request::try_from(wire(1, request.clone())), Ok(request));
 }
