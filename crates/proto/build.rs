@@ -11,6 +11,7 @@ fn main() -> io::Result<()> {
         .collect::<io::Result<Vec<_>>>()?;
     files.retain(|file| file.ends_with(".proto"));
     files.sort();
+    files.push(format!("{ROOT}/inference/grpc_service.proto"));
     let files: Vec<_> = files.iter().map(String::as_str).collect();
     tonic_prost_build::configure().compile_protos(&files, &[ROOT])
 }

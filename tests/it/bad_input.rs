@@ -51,7 +51,7 @@ async fn bad_prompts_and_messages_are_named() {
             (json!("x".repeat(300)), "300 tokens"),
             (json!([7, 320]), "outside the vocabulary"),
             (json!([-1]), "token ids"),
-            (json!(["a", "b"]), "list of prompts"),
+            (json!(["a", ""]), "empty"),
         ] {
             check(&server.http, COMPLETIONS, json!({"prompt": prompt}), "prompt", fragment).await;
         }
@@ -59,6 +59,7 @@ async fn bad_prompts_and_messages_are_named() {
         let image =
             json!([{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {}}]);
         let call = json!([{"role": "assistant", "content": null, "tool_calls": [{}]}]);
+        let tool = json!({"type": "function", "function": {"name": "f"}});
         let with = |more| ask("Hi", more);
         for (body, param, fragment) in [
             (ask(image, json!({})), "messages[0].content[1]", "image_url"),
@@ -67,8 +68,9 @@ async fn bad_prompts_and_messages_are_named() {
             (ask("x".repeat(300), json!({})), "messages", "256"),
             (json!({"messages": []}), "messages", "empty"),
             (json!({"messages": [{"content": "Hi"}]}), "messages[0]", "role"),
-            (json!({"messages": call}), "messages[0].tool_calls", "not supported"),
-            (with(json!({"tools": [{"type": "function"}]})), "tools", "tools"),
+            (json!({"messages": call}), "messages[0].tool_calls[0]", "function"),
+            (with(json!({"tools": [{"type": "function"}]})), "tools", "name"),
+            (with(json!({"tools": [tool]})), "tool_choice", "--tool-call-parser"),
             (with(json!({"max_completion_tokens": 999})), "max_completion_tokens", "256"),
             (with(json!({"top_logprobs": 2})), "top_logprobs", "logprobs: true"),
             (with(json!({"logprobs": true, "top_logprobs": 21})), "top_logprobs", "20"),
@@ -105,9 +107,9 @@ async fn bad_and_unsupported_options_are_named() {
             ("stop", json!([""]), "empty"),
             ("stop", json!(5), "string"),
             ("stream", json!("yes"), "boolean"),
-            ("n", json!(2), "supported only as 1"),
-            ("echo", json!(true), "echo"),
-            ("response_format", json!({"type": "yaml"}), "json_object"),
+            ("n", json!(0), "1 to 128"),
+            ("best_of", json!(2), "supported only as 1"),
+            ("response_format", json!({"type": "json_schema"}), "json_schema"),
             ("guided_regex", json!("a+"), "not supported"),
         ] {
             check(&server.http, COMPLETIONS, count(json!({param: value})), param, fragment).await;

@@ -8,11 +8,15 @@ mod folders;
 mod groups;
 mod grpc;
 mod http;
+mod kserve;
+mod launch_line;
 mod lifecycle;
+mod openai;
 mod sampling;
 mod scheduling;
 mod sessions;
 mod structured;
+mod terminal_chat;
 mod text;
 
 use baton_tests::merged;

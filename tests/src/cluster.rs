@@ -30,8 +30,9 @@ impl Cluster {
 
     /// With one thread, since several workers share the machine.
     pub fn worker_command(&self, model: impl AsRef<Path>, flags: &str) -> Command {
-        let mut command = self.command("worker", flags);
-        command.arg(model.as_ref()).env("BATON_DEVICE", "cpu").env("BATON_THREADS", "1");
+        let mut command = self.command("worker", "");
+        command.arg(model.as_ref()).args(flags.split_whitespace());
+        command.env("BATON_DEVICE", "cpu").env("BATON_THREADS", "1");
         command
     }
 

@@ -3,6 +3,7 @@
 
 pub mod grpc;
 pub mod http;
+mod kserve;
 
 /// Fails, with the reason, while a process should be sent no requests.
 pub type Readiness = std::sync::Arc<dyn Fn() -> Result<(), String> + Send + Sync>;

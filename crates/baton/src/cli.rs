@@ -8,10 +8,14 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
+use crate::chat::ChatArgs;
+use crate::client::UrlArgs;
 use crate::cluster::{AdvertisedHost, ClusterArgs};
 use crate::device::DeviceChoice;
 use crate::group::{GroupArgs, RankArgs};
+use crate::overrides::OverrideArgs;
 use crate::sessions::SessionArgs;
+use crate::vllm::{self, VllmArgs};
 
 /// A language-model inference server.
 #[derive(Debug, Parser)]
@@ -33,8 +37,10 @@ pub enum Command {
     Worker(WorkerArgs),
     /// Serve every model that has a worker in a cluster, over gRPC and OpenAI's HTTP API
     Gateway(GatewayArgs),
+    /// Talk to a model in the terminal
+    Chat(ChatArgs),
     /// Print a cluster's workers, as a gateway sees them
-    Status(StatusArgs),
+    Status(UrlArgs),
 }
 
 #[derive(Debug, Args)]
@@ -94,13 +100,6 @@ pub struct GatewayArgs {
 }
 
 #[derive(Debug, Args)]
-pub struct StatusArgs {
-    /// A gateway's gRPC address
-    #[arg(long, default_value = "http://127.0.0.1:8001")]
-    pub url: String,
-}
-
-#[derive(Debug, Args)]
 #[command(next_help_heading = "Stopping")]
 pub struct DrainArgs {
     /// How long running requests may go on after SIGTERM or Ctrl-C
@@ -117,9 +116,15 @@ pub struct ModelArgs {
     #[arg(long)]
     pub revision: Option<String>,
 
-    /// What requests call the model [default: MODEL]
-    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
-    pub served_model_name: Option<String>,
+    /// What requests call the model; responses use the first name [default: MODEL]
+    #[arg(long, num_args = 1.., value_name = "NAME")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Vec<String>,
+
+    #[command(flatten)]
+    pub overrides: OverrideArgs,
+    #[command(flatten)]
+    pub vllm: VllmArgs,
 }
 
 #[derive(Debug, Args)]
@@ -144,6 +149,10 @@ pub struct EngineArgs {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
+
+    /// The least precision to compute in; the CPU uses float32 and a GPU bfloat16
+    #[arg(long, default_value = "auto", value_name = "TYPE")]
+    pub dtype: DType,
 
     /// Threads that compute on the CPU device [default: one for each core]
     #[arg(long, value_name = "COUNT")]
@@ -186,6 +195,10 @@ pub struct EngineArgs {
     #[arg(long)]
     pub enforce_eager: bool,
 
+    /// Reuse the cached start of a prompt; this is the default
+    #[arg(long)]
+    pub enable_prefix_caching: bool,
+
     /// Compute every prompt in full
     #[arg(long)]
     pub no_enable_prefix_caching: bool,
@@ -204,6 +217,16 @@ pub struct EngineArgs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DType {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum KvCacheDType {
     /// float32 on the CPU, bfloat16 on a GPU
     Auto,
@@ -216,7 +239,8 @@ pub enum KvCacheDType {
 impl Cli {
     /// Reads the process's arguments and variables. On a mistake it prints the usage and exits.
     pub fn from_environment() -> Self {
-        let matches = command(&|name| env::var_os(name)).get_matches();
+        let matches =
+            command(&|name| env::var_os(name)).get_matches_from(vllm::respell(env::args_os()));
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
 }
@@ -339,6 +363,12 @@ pub mod tests {
             ("--device", "cuda:x"),
             ("--drain-timeout", "soon"),
             ("--served-model-name", ""),
+            ("--dtype", "int8"),
+            ("--hf-overrides", "[]"),
+            ("--override-generation-config", r#"{"max_new_tokens":9}"#),
+            ("--chat-template", "missing.jinja"),
+            ("--tool-call-parser", "pythonic"),
+            ("--reasoning-parser", "none"),
         ] {
             let message = serve(&format!("{flag}={value}")).unwrap_err().to_string();
             assert!(message.contains(flag) && message.contains(value), "{message}");

@@ -11,7 +11,7 @@ use baton_cuda::{CudaExecutor, CudaOptions, Probe};
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::Model;
 
-use crate::cli::{EngineArgs, KvCacheDType};
+use crate::cli::{DType, EngineArgs, KvCacheDType};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,23 @@ impl Device {
             device == Self::Cpu || args.kv_cache_dtype != KvCacheDType::Float32,
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
         );
+        device.check_precision(args.dtype)?;
         device.spread(ranks, baton_cuda::probe)
+    }
+
+    /// A device may compute more precisely than `--dtype` asks, but not less.
+    fn check_precision(self, asked: DType) -> Result<()> {
+        match (self, asked) {
+            (Self::Cpu, DType::Bfloat16 | DType::Float16) => {
+                tracing::info!("the CPU computes in float32, which is more than --dtype asks for");
+            }
+            (Self::Cuda(_), DType::Float16 | DType::Float32) => bail!(
+                "a GPU computes in bfloat16, whatever the checkpoint's type; use --dtype auto or \
+                 bfloat16, or --device cpu for float32"
+            ),
+            _ => {}
+        }
+        Ok(())
     }
 
     /// Ranks share the CPU, and take one GPU each from this one on.
@@ -151,6 +167,14 @@ fn resolve(choice: DeviceChoice, probe: impl FnOnce() -> Probe) -> Result<Device
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_device_takes_a_dtype_that_it_is_as_precise_as() {
+        let dtypes = [DType::Auto, DType::Bfloat16, DType::Float16, DType::Float32];
+        let takes = |device: Device| dtypes.map(|dtype| device.check_precision(dtype).is_ok());
+        assert_eq!(takes(Device::Cpu), [true; 4]);
+        assert_eq!(takes(Device::Cuda(0)), [true, true, false, false]);
+    }
 
     #[track_caller]
     fn check(choice: &str, probe: Probe, want: Result<Device, &str>) {

@@ -35,7 +35,8 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let cluster = Cluster { name: etcd.cluster().to_owned(), roster: roster.clone() };
     tokio::spawn(follow(etcd, publish));
     let sessions = Sessions::new(gateway.clone(), store);
-    let fronts = Fronts::start(&args.listen, sessions, cluster, monitor).await?;
+    let idle_limit = args.sessions.sequence_idle_limit();
+    let fronts = Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor).await?;
     fronts.serve(signals, args.drain.drain_timeout, link_to_members(gateway, roster)).await
 }
 
@@ -59,6 +60,7 @@ impl Fronts {
     pub async fn start(
         args: &ListenArgs,
         sessions: Sessions,
+        sequence_idle_limit: Duration,
         cluster: Cluster,
         monitor: Arc<ProcessMonitor>,
     ) -> Result<Self> {
@@ -69,7 +71,8 @@ impl Fronts {
         let gateway = sessions.gateway().clone();
         let http = baton_api::http::serve(http, gateway, monitor.clone(), servers.closing());
         servers.spawn("HTTP", http);
-        let grpc = baton_api::grpc::serve(grpc, sessions, cluster, servers.closing());
+        let grpc =
+            baton_api::grpc::serve(grpc, sessions, cluster, sequence_idle_limit, servers.closing());
         servers.spawn("gRPC", grpc);
         Ok(Self { servers, monitor })
     }

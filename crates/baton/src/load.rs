@@ -2,10 +2,11 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 use std::panic::resume_unwind;
+use std::path::Path;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use baton_core::{PAGE_TOKENS, Placement, SchedulerConfig, capture_list, reserved_context};
 use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
 use baton_model::Model;
@@ -22,10 +23,13 @@ pub fn engines(
     args: &EngineArgs,
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
+    source.vllm.report();
     let devices = Device::choose(args, placements.len())?;
     let folder = baton_model::locate(&source.model, source.revision.as_deref())?;
     let started = Instant::now();
-    let model = Model::open(&folder)?;
+    let model = open(&folder, source)?;
+    let card = card(source, &model);
+    source.overrides.check_template(&card)?;
     ensure!(
         model.spec.experts.is_some() || !placements[0].expert_parallel,
         "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
@@ -49,15 +53,23 @@ pub fn engines(
         scheduler,
         capture: config.capture,
         vocab_size: model.spec.vocab_size.try_into()?,
-        fingerprint: fingerprint.iter().map(|byte| format!("{byte:02x}")).collect(),
+        fingerprint: source.overrides.fingerprint(fingerprint),
         overlap: devices[0].works_while_the_host_plans(),
     };
     let engines = executors?.into_iter().map(|one| engine(one, engine_config.clone(), args));
     let engines = engines.collect::<Result<Vec<_>>>()?;
     engines.iter().for_each(|engine| report(engine, config.max_model_len, started));
+    Ok((engines, card))
+}
 
-    let name = source.served_model_name.as_ref().unwrap_or(&source.model);
-    Ok((engines, card(name, model)))
+/// An error names a file, whose text may not be what is at fault.
+fn open(folder: &Path, source: &ModelArgs) -> Result<Model> {
+    let overrides = source.overrides.of_files();
+    let model = Model::open_with(folder, &overrides);
+    match overrides.config.is_empty() && overrides.generation.is_empty() {
+        true => Ok(model?),
+        false => model.context("cannot load the model with its overrides"),
+    }
 }
 
 fn engine(
@@ -87,7 +99,7 @@ fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result
     let seqs = args.max_num_seqs.map_or(fitting_seqs, NonZeroU32::get);
     let config = SchedulerConfig {
         max_queued_tokens: args.max_queued_tokens,
-        prefix_caching: !args.no_enable_prefix_caching,
+        prefix_caching: args.enable_prefix_caching || !args.no_enable_prefix_caching,
         reserve_kv: args.reserve_kv,
         ..SchedulerConfig::new(seqs, budget.unwrap_or(default_budget.max(seqs)), max_model_len)
     };
@@ -126,8 +138,9 @@ fn report(engine: &Engine, wanted_context: u32, started: Instant) {
     }
 }
 
-fn card(name: &str, model: Model) -> ModelCard {
-    let (sampling, text) = (model.generation.sampling, model.text);
+fn card(source: &ModelArgs, model: &Model) -> ModelCard {
+    let (name, aliases) = source.served_model_name.split_first().unwrap_or((&source.model, &[]));
+    let (sampling, text) = (&model.generation.sampling, model.text.clone());
     let files = [
         ("tokenizer.json", Some(text.tokenizer)),
         ("tokenizer_config.json", text.tokenizer_config),
@@ -135,10 +148,12 @@ fn card(name: &str, model: Model) -> ModelCard {
         ("chat_template.jinja", text.chat_template_jinja),
         ("chat_template.json", text.chat_template_json),
     ];
+    let parsers = source.overrides.parser_files().map(|(file, name)| (file, Some(name)));
     let present = |(name, text): (&str, Option<String>)| Some((name.into(), text?.into()));
     ModelCard {
         name: name.to_owned(),
-        stop_tokens: model.generation.stop_tokens,
+        aliases: aliases.to_vec(),
+        stop_tokens: model.generation.stop_tokens.clone(),
         sampling_defaults: LinkSamplingDefaults {
             temperature: Some(sampling.temperature),
             top_k: Some(sampling.top_k),
@@ -146,7 +161,7 @@ fn card(name: &str, model: Model) -> ModelCard {
             min_p: Some(sampling.min_p),
             repetition_penalty: Some(sampling.repetition_penalty),
         },
-        text_files: files.into_iter().filter_map(present).collect(),
+        text_files: files.into_iter().chain(parsers).filter_map(present).collect(),
     }
 }
 

@@ -1,6 +1,8 @@
 //! The `baton` command: flags and wiring.
 
+mod chat;
 mod cli;
+mod client;
 mod cluster;
 mod device;
 mod gateway;
@@ -9,9 +11,11 @@ mod lifecycle;
 mod listen;
 mod load;
 mod monitor;
+mod overrides;
 mod serve;
 mod sessions;
 mod status;
+mod vllm;
 mod worker;
 
 use std::io::{self, IsTerminal};
@@ -45,6 +49,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Worker(args) => runtime.block_on(worker::run(args)),
         Command::Gateway(args) => runtime.block_on(gateway::run(args)),
+        Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
     };
     // A download or a load cannot be interrupted, and must not hold up the exit.

@@ -37,7 +37,9 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let (publish, roster) = watch::channel(Roster::default());
     let cluster = Cluster { name: String::new(), roster };
     let sessions = Sessions::new(gateway.clone(), sessions::open(&args.sessions, None).await?);
-    let fronts = Fronts::start(&args.listen, sessions, cluster, monitor.clone()).await?;
+    let idle_limit = args.sessions.sequence_idle_limit();
+    let fronts =
+        Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor.clone()).await?;
     let load = move || load::engines(&args.model, &args.engine, &args.group.placements());
     let worker = run_workers(load, gateway, monitor, publish);
     fronts.serve(signals, args.drain.drain_timeout, worker).await

@@ -30,6 +30,17 @@ pub struct SessionArgs {
     /// How long a session is kept after its last turn
     #[arg(long, default_value = "24h", value_name = "TIME", value_parser = lifetime)]
     pub session_ttl: Duration,
+
+    /// How long a KServe sequence is kept after its last request
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = lifetime)]
+    sequence_idle_timeout: Duration,
+}
+
+impl SessionArgs {
+    /// A sequence is a session, and cannot outlive it.
+    pub fn sequence_idle_limit(&self) -> Duration {
+        self.sequence_idle_timeout.min(self.session_ttl)
+    }
 }
 
 /// Opens the store and keeps it swept. An etcd of its own is used with `cluster`'s name and secrets.

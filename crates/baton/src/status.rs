@@ -1,17 +1,13 @@
 //! `baton status`: a cluster as a table.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_proto::v1::{self, ClusterWorker, DescribeClusterResponse};
-use tokio::time::timeout;
-use tonic::transport::Endpoint;
 
-use crate::cli::StatusArgs;
+use crate::client::{UrlArgs, printable};
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough to tell the versions of a model apart.
 const FINGERPRINT_CHARS: usize = 12;
 const COLUMNS: usize = 9;
@@ -20,26 +16,15 @@ const HEADINGS: [&str; COLUMNS] =
 /// The columns from here on hold numbers.
 const FIRST_NUMBER: usize = 5;
 
-pub async fn run(StatusArgs { url }: StatusArgs) -> Result<()> {
-    let silent = |_| anyhow!("no answer in {ANSWER_TIMEOUT:?}");
-    let answer = timeout(ANSWER_TIMEOUT, describe(&url)).await.map_err(silent).flatten();
-    let cluster = answer.with_context(|| {
-        format!("cannot ask {url:?}; --url has to be the gRPC port of a running gateway")
-    })?;
+pub async fn run(gateway: UrlArgs) -> Result<()> {
+    let request = v1::DescribeClusterRequest {};
+    let describe = async |channel| DebugClient::new(channel).describe_cluster(request).await;
+    let cluster = gateway.ask(describe).await?.into_inner();
     match io::stdout().write_all(render(&cluster).as_bytes()) {
         // As under `head`.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
-}
-
-async fn describe(url: &str) -> Result<DescribeClusterResponse> {
-    let address = url.strip_prefix("http://").unwrap_or(url);
-    ensure!(!address.contains("://"), "it is neither http://HOST:PORT nor HOST:PORT");
-    let channel = Endpoint::from_shared(format!("http://{address}"))?.connect().await;
-    let channel = channel.map_err(|error| anyhow!("{}", anyhow!(error).root_cause()))?;
-    let reply = DebugClient::new(channel).describe_cluster(v1::DescribeClusterRequest {}).await;
-    Ok(reply.map_err(|status| anyhow!("{}", status.message()))?.into_inner())
 }
 
 fn render(cluster: &DescribeClusterResponse) -> String {
@@ -90,12 +75,6 @@ fn table(rows: &[[String; COLUMNS]]) -> String {
     };
     let line = |row: &[String; COLUMNS]| row.iter().enumerate().map(pad).collect::<Vec<_>>();
     rows.iter().map(|row| line(row).join("  ") + "\n").collect()
-}
-
-/// Others chose these names, and none of them is to break a row or command the terminal.
-fn printable(text: &str) -> String {
-    let show = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
-    text.chars().map(show).collect()
 }
 
 #[cfg(test)]

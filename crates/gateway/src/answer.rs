@@ -7,13 +7,17 @@ use baton_proto::link::End;
 use baton_proto::v1;
 use baton_text::{Detokenizer, StopStrings, Tokenizer};
 
-use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
+use crate::parts::Parts;
+use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
 
 /// How tokens are shown to the client.
 pub struct Presentation {
     pub tokenizer: Arc<Tokenizer>,
     pub detokenizer: Detokenizer,
     pub stop_strings: StopStrings,
+    pub parts: Parts,
+    /// Until the first chunk leaves.
+    pub echo: Option<Echo>,
     /// Whether the token that ends the answer adds its text.
     pub show_stop_token: bool,
     /// The alternatives to show for each generated token; `None` shows no log-probabilities.
@@ -31,11 +35,13 @@ pub struct Answer {
     /// As the first worker that ran it said.
     cached_tokens: Option<u32>,
     /// What the resumed tokens released, and how the answer ended if it did with them.
-    resumed: (String, Option<FinishReason>),
+    resumed: (Chunk, Option<FinishReason>),
     /// Gathered until the first chunk leaves.
     prompt_logprobs: Vec<TokenLogprobs>,
     /// Text between the detokenizer and the stop strings; a field to keep its allocation.
     piece: String,
+    /// The same between the stop strings and the parts.
+    released: String,
 }
 
 impl Answer {
@@ -45,16 +51,17 @@ impl Answer {
             max_model_len,
             presentation,
             cached_tokens: None,
-            resumed: (String::new(), None),
+            resumed: (Chunk::default(), None),
             prompt_logprobs: Vec::new(),
             piece: String::new(),
+            released: String::new(),
         }
     }
 
-    /// Goes through the tokens that the client has from a broken stream, so that a character or a
-    /// stop string which they leave incomplete is taken up where it was.
+    /// Goes through the tokens that the client has from a broken stream, so that a character, a
+    /// stop string or a tool call which they leave incomplete is taken up where it was.
     pub fn resumed(mut self, tokens: &[TokenId]) -> Result<Self, Error> {
-        let (mut text, mut end) = (String::new(), None);
+        let (mut start, mut end) = (Chunk::default(), None);
         for (taken, &token) in tokens.iter().enumerate() {
             if end.is_some() {
                 let message = format!(
@@ -64,13 +71,13 @@ impl Answer {
                 );
                 return Err(Error::invalid("resume_token_ids", message));
             }
-            end = self.append(token, &mut text);
+            end = self.append(token, &mut start);
         }
-        Ok(Self { resumed: (text, end), ..self })
+        Ok(Self { resumed: (start, end), ..self })
     }
 
-    /// The text that the client has from before it resumed.
-    pub fn resumed_text(&self) -> &str {
+    /// What the client has from before it resumed.
+    pub fn start(&self) -> &Chunk {
         &self.resumed.0
     }
 
@@ -136,43 +143,62 @@ impl Answer {
             let score = token.logprobs.ok_or_else(missing)?;
             chunk.logprobs.push(self.presentation.describe(token.id, score, alternatives));
         }
-        chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        self.release_prompt(chunk);
         // The prompt's scores are complete, so a later attempt need not repeat them.
         self.request.prompt_logprobs = false;
-        chunk.tokens.push(token.id);
-        Ok(self.append(token.id, &mut chunk.text))
+        Ok(self.append(token.id, chunk))
     }
 
-    fn append(&mut self, token: TokenId, text: &mut String) -> Option<FinishReason> {
+    fn release_prompt(&mut self, chunk: &mut Chunk) {
+        chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        if let Some(echo) = self.presentation.echo.take() {
+            chunk.echo = Some(echo);
+        }
+    }
+
+    fn append(&mut self, token: TokenId, chunk: &mut Chunk) -> Option<FinishReason> {
+        chunk.tokens.push(token);
+        let end = self.spell(token);
+        let parts = &mut self.presentation.parts;
+        parts.push(self.released.drain(..).as_str(), chunk);
+        end.map(|reason| match (parts.finish(chunk), reason) {
+            (true, FinishReason::Stop) => FinishReason::ToolCalls,
+            _ => reason,
+        })
+    }
+
+    /// Takes one token as far as `released`.
+    fn spell(&mut self, token: TokenId) -> Option<FinishReason> {
         self.request.tokens.push(token);
         let finish = self.request.finish_reason(self.max_model_len);
         let is_stop_token = finish == Some(TokenFinish::Stop);
         if !is_stop_token || self.presentation.show_stop_token {
             self.presentation.detokenizer.push(token, &mut self.piece);
         }
-        if self.release_piece(text) {
+        if self.release_piece() {
             return Some(FinishReason::Stop);
         }
         if finish.is_some() {
-            self.presentation.stop_strings.finish(text);
+            self.presentation.stop_strings.finish(&mut self.released);
         }
         finish.map(|_| if is_stop_token { FinishReason::Stop } else { FinishReason::Length })
     }
 
-    /// Moves new text to `text`, less what may begin a stop string. True if it completed one.
-    fn release_piece(&mut self, text: &mut String) -> bool {
+    /// Moves new text to `released`, less what may begin a stop string. True if it completed one.
+    fn release_piece(&mut self) -> bool {
         let mut stopped = false;
         if self.request.output().len() > self.request.min_tokens as usize {
-            stopped = self.presentation.stop_strings.push(&self.piece, text).is_some();
+            stopped =
+                self.presentation.stop_strings.push(&self.piece, &mut self.released).is_some();
         } else {
-            text.push_str(&self.piece);
+            self.released.push_str(&self.piece);
         }
         self.piece.clear();
         stopped
     }
 
     fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) {
-        chunk.prompt_logprobs.append(&mut self.prompt_logprobs);
+        self.release_prompt(chunk);
         chunk.finish = Some(self.summary(reason));
     }
 

@@ -93,6 +93,7 @@ impl Fleet {
         let mut books = self.books();
         if books.model_names.len() < MODEL_NAMES_MAX {
             books.model_names.insert(profile.model.clone());
+            books.model_names.extend(member.model.card.aliases.iter().cloned());
         }
         let id = books.router.add(profile, member);
         self.publish(&books);
@@ -119,7 +120,15 @@ impl Books {
         let mut versions: Vec<_> = versions.into_values().collect();
         versions.sort_by_key(|&(workers, card)| (&card.name, std::cmp::Reverse(workers)));
         versions.dedup_by_key(|(_, card)| &card.name);
-        versions.into_iter().map(|(_, card)| card.clone()).collect()
+        let mut cards: Vec<_> = versions.into_iter().map(|(_, card)| card.clone()).collect();
+        for card in cards.clone() {
+            for alias in &card.aliases {
+                if cards.iter().all(|listed| listed.name != *alias) {
+                    cards.push(ModelCard { name: alias.clone(), ..card.clone() });
+                }
+            }
+        }
+        cards
     }
 
     /// The version of a model to prepare a request for. While a name has several, requests are
@@ -149,7 +158,20 @@ impl Books {
         Ok(least.unwrap_or(home).attached.model.clone())
     }
 
+    /// The model that has `alias`, unless one is called that. Of several, the first by name.
+    fn aliased(&self, alias: &str) -> Option<&str> {
+        let cards = || self.router.workers().map(|worker| &worker.attached.model.card);
+        if cards().any(|card| card.name == alias) {
+            return None;
+        }
+        let named = cards().filter(|card| card.aliases.iter().any(|name| name == alias));
+        named.map(|card| card.name.as_str()).min()
+    }
+
     fn model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
+        if let Some(name) = asked.and_then(|alias| self.aliased(alias)) {
+            return Ok(name);
+        }
         if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
             return Ok(name);
         }

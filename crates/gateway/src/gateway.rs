@@ -146,7 +146,12 @@ impl Gateway {
         self.fleet.books().model(Wanted { name, tokenizer_fingerprint, ..Wanted::default() })
     }
 
-    /// Ordered by name.
+    /// The model that a request with this name would get.
+    pub fn card(&self, name: Option<&str>) -> Result<ModelCard, Error> {
+        Ok(self.model(name, None)?.card.clone())
+    }
+
+    /// Ordered by name, and followed by a card for each alias.
     pub fn models(&self) -> Vec<ModelCard> {
         self.fleet.books().cards()
     }

@@ -91,9 +91,9 @@ impl Generation {
         &request.tokens[..request.prompt_len as usize]
     }
 
-    /// The text of `resume_token_ids` that the client already has, and that no chunk repeats.
-    pub fn resumed_text(&self) -> &str {
-        self.answer.resumed_text()
+    /// What the client already has of `resume_token_ids`, and no chunk repeats.
+    pub fn start_of_answer(&self) -> &Chunk {
+        self.answer.start()
     }
 
     /// The rest of the answer as one chunk, which has a `finish`.

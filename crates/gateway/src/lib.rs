@@ -3,6 +3,7 @@
 //! worker.
 
 mod answer;
+mod choices;
 mod courier;
 mod dial;
 mod error;
@@ -13,6 +14,7 @@ mod link;
 mod metrics;
 mod model;
 mod output;
+mod parts;
 mod prepare;
 mod request;
 mod roster;
@@ -26,15 +28,17 @@ pub mod transport;
 
 pub use baton_grammar::{Constraint, json_expression};
 pub use baton_router::WorkerState;
+pub use choices::{CHOICES_MAX, ChoiceChunk, Choices, Fanout, N_MAX};
 pub use error::{Error, ErrorKind};
 pub use fleet::WorkerStatus;
 pub use gateway::Gateway;
 pub use generation::Generation;
 pub use link::LinkError;
 pub use output::{
-    Chunk, Finish, FinishReason, Logprob, ModelCard, TokenLogprobs, Tokenized, Usage,
+    Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, TokenLogprobs, Tokenized, ToolCallDelta,
+    Usage,
 };
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use roster::RequestStatus;
-pub use sessions::{Opening, Place, Reply, Sessions, restore_answer};
+pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};

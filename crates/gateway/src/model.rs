@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_core::{RequestLimits, TokenId};
-use baton_grammar::Constraint;
+use baton_grammar::{Constraint, json_expression};
 use baton_proto::v1;
-use baton_text::{Chat, Tokenizer};
+use baton_text::{Chat, Message, Tokenizer, Tools};
 use tokio::sync::Semaphore;
 
 use crate::text::Text;
@@ -33,6 +33,7 @@ impl Model {
         Self {
             card: ModelCard {
                 name: hello.model,
+                aliases: hello.aliases,
                 fingerprint: hello.fingerprint,
                 tokenizer_fingerprint,
                 max_model_len: hello.max_model_len,
@@ -83,6 +84,14 @@ impl Model {
         checked.map(Some).map_err(refusal)
     }
 
+    /// The grammar of an answer that has to call one of `tools`.
+    pub async fn call_grammar(&self, tools: Tools) -> Result<Arc<str>, Error> {
+        let job = move |_: &_| Constraint::Lark(tools.grammar(json_expression)?).checked_grammar();
+        self.run(usize::MAX, job).await?.map_err(|error| {
+            Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
+        })
+    }
+
     /// Runs a job on an input of length `len`, off the async threads unless it is short.
     async fn run<T: Send + 'static>(
         &self,
@@ -105,8 +114,11 @@ fn chat_len(chat: &Chat) -> usize {
     /// What a template typically puts around one message.
     const MARKUP_BYTES: usize = 32;
     let messages = chat.messages.iter();
-    if !chat.variables.is_empty() || messages.clone().any(|message| !message.extra.is_empty()) {
+    let is_plain = |it: &Message| it.extra.is_empty() && it.tool_calls.is_empty();
+    let has_variables = !chat.variables.is_empty() || !chat.tools.definitions().is_empty();
+    if has_variables || !messages.clone().all(is_plain) {
         return usize::MAX;
     }
-    messages.map(|message| MARKUP_BYTES + message.role.len() + message.content.len()).sum()
+    let texts = messages.flat_map(|it| [&it.role, &it.content, &it.reasoning, &it.tool_call_id]);
+    MARKUP_BYTES * chat.messages.len() + texts.map(String::len).sum::<usize>()
 }

@@ -6,6 +6,8 @@ use baton_core::TokenId;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelCard {
     pub name: String,
+    /// Further names by which requests may ask for it.
+    pub aliases: Vec<String>,
     /// Identifies the weights, the configuration and the tokenizer.
     pub fingerprint: String,
     /// The BLAKE3 hash of `tokenizer.json`, in hexadecimal. Stored sessions contain it.
@@ -26,11 +28,17 @@ pub struct Tokenized {
 pub struct Chunk {
     /// Lags `tokens` while a character or a possible stop string is incomplete.
     pub text: String,
+    /// What the model thought before it answered. Like tool calls, it is no part of `text`.
+    pub reasoning: String,
+    /// In order, and at most one for each call.
+    pub tool_calls: Vec<ToolCallDelta>,
     pub tokens: Vec<TokenId>,
     /// One for each of `tokens` if the request asked for them, and otherwise empty.
     pub logprobs: Vec<TokenLogprobs>,
     /// If asked for, the first chunk has one for each prompt token but the first.
     pub prompt_logprobs: Vec<TokenLogprobs>,
+    /// If asked for, the first chunk has it.
+    pub echo: Option<Echo>,
     /// Present in the last chunk only.
     pub finish: Option<Finish>,
 }
@@ -39,11 +47,44 @@ impl Chunk {
     /// Extends this chunk by the one that follows it.
     pub fn append(&mut self, next: Self) {
         self.text.push_str(&next.text);
+        self.reasoning.push_str(&next.reasoning);
+        next.tool_calls.into_iter().for_each(|delta| self.add_to_calls(delta));
+        self.echo = self.echo.take().or(next.echo);
         self.tokens.extend(next.tokens);
         self.logprobs.extend(next.logprobs);
         self.prompt_logprobs.extend(next.prompt_logprobs);
         self.finish = next.finish;
     }
+
+    pub(crate) fn add_to_calls(&mut self, delta: ToolCallDelta) {
+        match self.tool_calls.last_mut() {
+            Some(last) if last.index == delta.index => last.arguments.push_str(&delta.arguments),
+            _ => self.tool_calls.push(delta),
+        }
+    }
+}
+
+/// What is new of one tool call.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCallDelta {
+    /// Counts the answer's calls from 0.
+    pub index: u32,
+    /// Empty but in the call's first delta.
+    pub id: String,
+    /// Likewise.
+    pub name: String,
+    /// Joined, they are a JSON object.
+    pub arguments: String,
+}
+
+/// The prompt, for a client that wants it back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Echo {
+    /// As it was sent, or else the text of its tokens.
+    pub text: String,
+    /// It has no entry in `prompt_logprobs`.
+    pub first_token: TokenId,
+    pub first_token_bytes: Vec<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,6 +99,8 @@ pub enum FinishReason {
     Stop,
     /// `max_tokens` or the end of the context.
     Length,
+    /// As `Stop`, after one or more complete tool calls.
+    ToolCalls,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

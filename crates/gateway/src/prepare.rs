@@ -1,19 +1,22 @@
 //! From what a client asked to a checked request with nothing left open.
 
+use std::sync::Arc;
+
 use baton_core::{CacheKey, Request, SamplingParams, TokenId};
 use baton_proto::v1;
-use baton_text::{Detokenizer, StopStrings};
+use baton_text::{Detokenizer, Splitter, StopStrings, Tools};
 
 use crate::answer::{Answer, Presentation};
 use crate::model::Model;
-use crate::{Error, GenerateRequest, Prompt, Sampling};
+use crate::parts::{Parts, chat_splitter};
+use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
 /// Scopes the prefix cache for requests that have no API key.
 pub const DEFAULT_TENANT: &str = "default";
 /// Drawn seeds have this many bits, so that they survive a JSON parser that reads doubles.
-const DRAWN_SEED_BITS: u32 = 53;
+pub const DRAWN_SEED_BITS: u32 = 53;
 
 /// Refuses an id that is too long to repeat.
 pub fn check_request_id(id: &str) -> Result<(), Error> {
@@ -36,10 +39,14 @@ pub fn request_id(asked: Option<String>) -> Result<String, Error> {
 pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Error> {
     let stop_strings = StopStrings::new(&asked.stop, asked.include_stop_str_in_output)
         .map_err(|error| Error::invalid("stop", error))?;
-    let is_chat = matches!(asked.prompt, Prompt::Chat(_));
+    let (tools, sent_text) = match &asked.prompt {
+        Prompt::Chat(chat) => (Some(chat.tools.clone()), None),
+        Prompt::Text { text, .. } if asked.echo => (None, Some(text.clone())),
+        _ => (None, None),
+    };
     let prompt = model.encode(asked.prompt).await?;
 
-    let grammar = model.grammar(asked.constraint).await?;
+    let grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
@@ -52,7 +59,9 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
         priority: asked.priority,
         cache_key: CacheKey::new(DEFAULT_TENANT, &asked.cache_salt),
-        prompt_logprobs: asked.prompt_logprobs.is_some(),
+        // A worker takes a request for no tokens only if it has a prompt to score.
+        prompt_logprobs: asked.prompt_logprobs.is_some()
+            || (asked.echo && asked.max_tokens == Some(0)),
         grammar,
         ..Request::new(prompt)
     };
@@ -72,16 +81,50 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
     let resumed = request.tokens.split_off(request.prompt_len as usize);
 
     // A completion continues its prompt's text, while a chat answer starts a text of its own.
-    let context = if is_chat { &[][..] } else { &request.tokens };
+    let (context, splitter) = match &tools {
+        Some(tools) => (&[][..], chat_splitter(&model.tokenizer, tools, &request)?),
+        None => (&request.tokens[..], Splitter::default()),
+    };
+    let detokenizer = Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens);
+    let echo = if asked.echo { Some(echo(model, &request.tokens, sent_text).await?) } else { None };
     let presentation = Presentation {
         tokenizer: model.tokenizer.clone(),
-        detokenizer: Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens),
+        detokenizer: detokenizer.showing(splitter.markers()),
+        parts: Parts::new(splitter, &request),
+        echo: echo.filter(|_| !resumes),
         stop_strings,
         show_stop_token: asked.include_stop_str_in_output,
         logprobs: asked.logprobs,
         prompt_logprobs: asked.prompt_logprobs,
     };
     Answer::new(request, model.card.max_model_len, presentation).resumed(&resumed)
+}
+
+/// What binds the answer: the client's constraint, or the calls that it requires.
+async fn grammar(
+    model: &Model,
+    constraint: Option<Constraint>,
+    tools: Option<&Tools>,
+) -> Result<Option<Arc<str>>, Error> {
+    match tools {
+        Some(tools) if constraint.is_some() && (tools.are_forced() || tools.are_optional()) => {
+            let message = "structured output leaves no place for a tool call; remove it, or set \
+                           tool_choice to none";
+            Err(Error::invalid("tool_choice", message))
+        }
+        Some(tools) if tools.are_forced() => model.call_grammar(tools.clone()).await.map(Some),
+        _ => model.grammar(constraint).await,
+    }
+}
+
+/// `prompt` is not empty.
+async fn echo(model: &Model, prompt: &[TokenId], sent_text: Option<String>) -> Result<Echo, Error> {
+    let text = match sent_text {
+        Some(text) => text,
+        None => model.decode(prompt.to_vec()).await?,
+    };
+    let first_token_bytes = model.tokenizer.token_bytes(prompt[0]).to_vec();
+    Ok(Echo { text, first_token: prompt[0], first_token_bytes })
 }
 
 fn union(mut tokens: Vec<TokenId>, more: &[TokenId]) -> Vec<TokenId> {

@@ -33,6 +33,8 @@ pub struct GenerateRequest {
     pub logprobs: Option<u32>,
     /// The same for the prompt's tokens.
     pub prompt_logprobs: Option<u32>,
+    /// Whether the first chunk repeats the prompt. With it, `max_tokens` may be 0.
+    pub echo: bool,
     /// Lower values are served first.
     pub priority: i32,
     /// Only requests with the same salt share cached prefixes.
@@ -66,6 +68,7 @@ impl GenerateRequest {
             constraint: None,
             logprobs: None,
             prompt_logprobs: None,
+            echo: false,
             priority: 0,
             cache_salt: String::new(),
             affinity_key: None,

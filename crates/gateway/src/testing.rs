@@ -197,7 +197,9 @@ pub fn text_files() -> HashMap<String, Vec<u8>> {
                 "vocab": {{{bytes} "<eos>": {EOS}}}}}
         }}"#
     );
-    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<eos>{% endfor %}";
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.reasoning_content }}{{ m.content }}\
+                    {% for c in m.tool_calls %}{{ c.id }}{{ c.function.arguments | tojson }}\
+                    {% endfor %}<eos>{% endfor %}{# <think> <tool_call></tool_call> #}";
     HashMap::from([
         ("tokenizer.json".into(), tokenizer.into()),
         ("chat_template.jinja".into(), template.into()),

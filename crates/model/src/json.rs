@@ -20,6 +20,10 @@ impl Fields {
         Ok(Self { path: path.into(), map })
     }
 
+    pub fn into_map(self) -> Map<String, Value> {
+        self.map
+    }
+
     /// The keys that are not null.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.map.iter().filter(|(_, value)| !value.is_null()).map(|(key, _)| key.as_str())

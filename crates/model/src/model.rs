@@ -5,8 +5,8 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use crate::{
-    GenerationDefaults, ModelError, ModelSpec, TextFiles, Weights, checkpoint::Checkpoint,
-    config::Config, files, json::Fields, layout,
+    GenerationDefaults, ModelError, ModelSpec, Overrides, TextFiles, Weights,
+    checkpoint::Checkpoint, config::Config, files, json::Fields, layout, overrides::patch,
 };
 
 /// The unit of parallel hashing. Changing it changes every fingerprint.
@@ -25,23 +25,36 @@ pub struct Model {
 impl Model {
     /// Reads the small files and maps the weights.
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
+        Self::open_with(folder, &Overrides::default())
+    }
+
+    pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self, ModelError> {
         let config_path = folder.join(files::CONFIG);
         let remedy = "give the folder of a model in the Hugging Face format";
         let config_json = files::read_required(&config_path, remedy)?;
+        let config_json = patch(&config_path, config_json, &overrides.config)?;
         let fields = Fields::parse(&config_path, &config_json)?;
         let config = Config::read(&fields)?;
 
         let generation_path = folder.join(files::GENERATION_CONFIG);
-        let generation_json = files::read_optional(&generation_path)?;
+        // Without that file, its keys are those of `config.json`.
+        let fallback = || (!overrides.generation.is_empty()).then(|| config_json.clone());
+        let generation_json = files::read_optional(&generation_path)?
+            .or_else(fallback)
+            .map(|json| patch(&generation_path, json, &overrides.generation))
+            .transpose()?;
         let generation = generation_json
             .as_ref()
             .map(|text| Fields::parse(&generation_path, text))
             .transpose()?;
 
+        let mut text = TextFiles::read(folder)?;
+        text.chat_template_jinja = overrides.chat_template.clone().or(text.chat_template_jinja);
+
         Ok(Self {
             generation: GenerationDefaults::read(generation.as_ref(), &fields, &config)?,
             weights: layout::weights(Checkpoint::open(folder)?, &config)?,
-            text: TextFiles::read(folder)?,
+            text,
             spec: config.spec,
             config_json,
             generation_json,

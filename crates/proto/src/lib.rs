@@ -8,5 +8,11 @@ pub mod v1 {
     tonic::include_proto!("baton.v1");
 }
 
+/// KServe's protocol, version 2, with Triton's extensions.
+#[allow(clippy::enum_variant_names, reason = "generated code")]
+pub mod inference {
+    tonic::include_proto!("inference");
+}
+
 /// The encoded `FileDescriptorSet` of every contract, comments included, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

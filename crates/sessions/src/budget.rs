@@ -10,9 +10,9 @@ use std::ops::Range;
 use prost::Message;
 
 use crate::kv::Txn;
-use crate::record::Record;
+use crate::record::{FIRST_FORMAT, Record};
 use crate::stored::Account;
-use crate::{Error, FORMAT_VERSION, Store};
+use crate::{Error, Store};
 
 /// Part of the stored format, as is [`account_of`].
 const ACCOUNTS: u32 = 32;
@@ -69,7 +69,7 @@ impl Store {
 
     fn put_account(&self, txn: Txn, index: u32, account: Record<Account>) -> Txn {
         let key = self.keys.account(index);
-        let value = Account { version: FORMAT_VERSION, ..account.value }.encode_to_vec();
+        let value = Account { version: FIRST_FORMAT, ..account.value }.encode_to_vec();
         txn.when(key.clone(), account.revision).put(key, value)
     }
 }

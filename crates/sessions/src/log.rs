@@ -9,10 +9,10 @@ use prost::Message;
 use crate::budget::{Charge, account_of};
 use crate::keys::random_name;
 use crate::kv::{ABSENT, Op, REPLY_BYTES_MAX, Txn, revision_of};
-use crate::record::{Record, now_ms};
+use crate::record::{FIRST_FORMAT, Record, now_ms};
 use crate::stored::{Draft, Head, Log, Turn};
 use crate::writer::{Conflicts, Written};
-use crate::{Error, FORMAT_VERSION, Store};
+use crate::{Error, Store};
 
 /// The most that one session may be charged. A turn reads all of its session.
 pub const SESSION_BYTES_MAX: u64 = 64 << 20;
@@ -37,7 +37,12 @@ impl Head {
     /// A session without turns.
     pub(crate) fn empty(path: &str) -> Self {
         let (log, bytes) = (random_name(), KEY_BYTES + path.len() as u64);
-        Self { version: FORMAT_VERSION, log, chunks: 0, turns: 0, bytes, used_at_ms: now_ms() }
+        Self { version: FIRST_FORMAT, log, bytes, used_at_ms: now_ms(), ..Self::default() }
+    }
+
+    /// This head in `format` at least.
+    pub(crate) fn in_format(self, format: u32) -> Self {
+        Self { version: self.version.max(format), ..self }
     }
 
     /// This session after `turns` more turns, which encode to `bytes`.
@@ -133,7 +138,7 @@ impl Store {
 
     /// Charges the whole log before any of it is written.
     async fn start_draft(&self, account: u32, head: &Head) -> Result<Record<Draft>, Error> {
-        let (version, bytes) = (FORMAT_VERSION, head.bytes);
+        let (version, bytes) = (FIRST_FORMAT, head.bytes);
         let value = Draft { version, bytes, account, started_at_ms: now_ms() };
         let txn = Txn::default().put(self.keys.draft(&head.log), value.encode_to_vec());
         let written = self.write_charged(txn, Charge { account, old: 0, new: bytes }).await?;

@@ -6,10 +6,30 @@ use prost::Message;
 
 use crate::Error;
 use crate::kv::{Entry, Revision};
-use crate::stored::Versioned;
+use crate::stored::turn::Input;
+use crate::stored::{Turn, Versioned};
 
-/// The newest stored format that this release understands, and the one that it writes.
-pub const FORMAT_VERSION: u32 = 1;
+/// The newest stored format that this release understands.
+pub const FORMAT_VERSION: u32 = 2;
+/// What a record is written in unless it needs more, so that older releases can use it.
+pub const FIRST_FORMAT: u32 = 1;
+/// Adds tool calls and reasoning.
+const TOOLS_FORMAT: u32 = 2;
+
+impl Turn {
+    /// The oldest format that understands all of the turn.
+    pub(crate) fn format(&self) -> u32 {
+        let messages = match &self.input {
+            Some(Input::Chat(chat)) => &chat.messages[..],
+            _ => &[],
+        };
+        let is_plain =
+            messages.iter().all(|it| {
+                it.reasoning.is_empty() && it.tool_calls.is_empty() && it.tool_call_id.is_empty()
+            }) && self.answer.iter().all(|it| it.reasoning.is_empty() && it.tool_calls.is_empty());
+        if is_plain { FIRST_FORMAT } else { TOOLS_FORMAT }
+    }
+}
 
 /// A record as it was read.
 #[derive(Clone, Debug, Default)]

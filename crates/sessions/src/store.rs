@@ -96,8 +96,9 @@ impl Store {
             return Err(Error::TooFewTurns { asked, turns: kept.len() as u32 });
         }
         kept.truncate(asked as usize);
+        let format = kept.iter().map(Turn::format).max().unwrap_or_default();
         let (path, bytes) = (&copy.to_string(), log::encode(kept));
-        let head = Head::empty(path).extended(asked as usize, bytes.len())?;
+        let head = Head::empty(path).extended(asked as usize, bytes.len())?.in_format(format);
         let switch = Switch { path, old: None, new: Some(&head), also: Txn::default() };
         let is_free = self.state(path, SystemTime::now()).await?.is_none();
         if is_free && self.switch_to_log(switch, &bytes).await? {
@@ -111,6 +112,20 @@ impl Store {
         let path = &key.to_string();
         let existed = self.interrupt(path, Some(&Head::empty(path))).await?;
         existed.then_some(()).ok_or_else(|| Error::NotFound(key.id.clone()))
+    }
+
+    /// Like [`Store::reset`], but makes the session if need be, and gives it a `ttl` of its own.
+    pub async fn restart(&self, key: &SessionKey, ttl: Duration) -> Result<(), Error> {
+        let (path, mut conflicts) = (&key.to_string(), Conflicts::default());
+        let ttl_ms = ttl.as_millis().try_into().unwrap_or(u64::MAX).max(1);
+        loop {
+            let new = Some(&Head { ttl_ms, ..Head::empty(path) });
+            let create = Switch { path, old: None, new, also: Txn::default() };
+            if self.interrupt(path, new).await? || self.switch(create, 0).await? {
+                return Ok(());
+            }
+            conflicts.pause().await?;
+        }
     }
 
     /// Deletes the session if it exists, and returns once its running turn has ended.
@@ -158,7 +173,8 @@ impl Store {
     }
 
     pub(crate) fn has_expired(&self, head: &Head, now: SystemTime) -> bool {
-        age(head.used_at_ms, now) >= self.settings.ttl
+        let idle = age(head.used_at_ms, now);
+        idle >= self.settings.ttl || (head.ttl_ms > 0 && idle >= Duration::from_millis(head.ttl_ms))
     }
 
     /// A head and exactly the turns that it leads to.

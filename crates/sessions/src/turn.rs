@@ -83,9 +83,10 @@ impl OpenTurn {
 
     /// Adds `turn` and unlocks the session, in a transaction that compares the lock and the head.
     pub async fn commit(self, turn: Turn) -> Result<(), Error> {
+        let format = turn.format().max(self.head.value.version);
         let (bytes, give_up) = (log::encode(vec![turn]), Instant::now() + PATIENCE);
         let error = loop {
-            match self.append(&bytes).await {
+            match self.append(&bytes, format).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => break self.store.why_lost(&self.path, self.lock.revision).await,
                 // The answer has been computed, so it is worth waiting for the store.
@@ -97,18 +98,19 @@ impl OpenTurn {
         Err(error)
     }
 
-    async fn append(&self, bytes: &[u8]) -> Result<bool, Error> {
+    async fn append(&self, bytes: &[u8], format: u32) -> Result<bool, Error> {
         let (store, path, old) = (&self.store, &*self.path, &self.head);
         let lock = store.keys.lock(path);
         let also = Txn::default().when(lock.clone(), self.lock.revision).then(Op::Delete(lock));
         if bytes.len() <= BATCH_BYTES {
-            let new = Some(&old.value.extended(1, bytes.len())?);
+            let new = Some(&old.value.extended(1, bytes.len())?.in_format(format));
             let also = store.put_chunks(also, &old.value.log, old.value.chunks, bytes);
             return store.switch(Switch { path, old: Some(old), new, also }, 0).await;
         }
         let turns = self.history.len() + 1;
         let bytes = [&log::encode(self.history.clone()), bytes].concat();
-        let new = Some(&Head::empty(path).extended(turns, bytes.len())?);
+        let empty = Head { ttl_ms: old.value.ttl_ms, ..Head::empty(path) };
+        let new = Some(&empty.extended(turns, bytes.len())?.in_format(format));
         store.switch_to_log(Switch { path, old: Some(old), new, also }, &bytes).await
     }
 }

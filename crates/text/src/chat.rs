@@ -1,7 +1,8 @@
 //! What a chat template is given, and how it can refuse.
 
-use serde::Serialize;
 use serde_json::{Map, Value};
+
+use crate::{ToolCall, Tools};
 
 /// A conversation to be turned into a prompt.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,30 +10,57 @@ pub struct Chat {
     pub messages: Vec<Message>,
     /// Whether the prompt ends by opening the assistant's turn.
     pub add_generation_prompt: bool,
-    /// Further variables of the template, such as `tools` or `enable_thinking`.
+    pub tools: Tools,
+    /// Further variables of the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
 }
 
 impl Chat {
     /// A conversation that the assistant is to answer.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, add_generation_prompt: true, variables: Map::new() }
+        Self {
+            messages,
+            add_generation_prompt: true,
+            tools: Tools::default(),
+            variables: Map::new(),
+        }
     }
 }
 
 /// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Message {
     pub role: String,
     pub content: String,
+    /// What the assistant thought before it answered.
+    pub reasoning: String,
+    /// The calls that the assistant made.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call whose result this is, or empty.
+    pub tool_call_id: String,
     /// Further keys that the template sees on this message, such as `name`.
-    #[serde(flatten)]
     pub extra: Map<String, Value>,
 }
 
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), extra: Map::new() }
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    /// Has only the keys that are in use, since templates ask whether a key is there.
+    pub(crate) fn for_template(&self) -> Map<String, Value> {
+        // OpenAI's newer name for the system role, which few templates know.
+        let role = if self.role == "developer" { "system" } else { &self.role };
+        let calls = self.tool_calls.iter().map(ToolCall::for_template);
+        let keys = [
+            ("role", Some(role.into())),
+            ("content", Some(self.content.as_str().into())),
+            ("reasoning_content", (!self.reasoning.is_empty()).then(|| (&*self.reasoning).into())),
+            ("tool_calls", (!self.tool_calls.is_empty()).then(|| calls.collect())),
+            ("tool_call_id", (!self.tool_call_id.is_empty()).then(|| (&*self.tool_call_id).into())),
+        ];
+        let keys = keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
+        keys.chain(self.extra.clone()).collect()
     }
 }
 

@@ -33,6 +33,12 @@ impl Detokenizer {
         Self { tokenizer, progress }
     }
 
+    /// Shows the tokens that are spelled as one of `markers`, even if they are special.
+    pub fn showing<'a>(mut self, markers: impl Iterator<Item = &'a str>) -> Self {
+        self.progress.shown.extend(markers.filter_map(|marker| self.tokenizer.token_id(marker)));
+        self
+    }
+
     /// Appends to `out` the characters that `id` completes.
     pub fn push(&mut self, id: TokenId, out: &mut String) {
         self.progress.push(&self.tokenizer.vocabulary, id, out);
@@ -42,13 +48,15 @@ impl Detokenizer {
 /// All that the next token's text depends on.
 pub(crate) struct Progress {
     skip_special_tokens: bool,
+    /// Special tokens that are never skipped.
+    shown: Vec<TokenId>,
     has_begun: bool,
     unfinished: Vec<u8>,
 }
 
 impl Progress {
     pub fn new(skip_special_tokens: bool) -> Self {
-        Self { skip_special_tokens, has_begun: false, unfinished: Vec::new() }
+        Self { skip_special_tokens, shown: Vec::new(), has_begun: false, unfinished: Vec::new() }
     }
 
     pub fn is_inside_character(&self) -> bool {
@@ -65,7 +73,8 @@ impl Progress {
     }
 
     fn visible<'v>(&self, vocabulary: &'v Vocabulary, id: TokenId) -> Option<&'v Piece> {
-        vocabulary.piece(id).filter(|piece| !(piece.is_special && self.skip_special_tokens))
+        let shows_special = || !self.skip_special_tokens || self.shown.contains(&id);
+        vocabulary.piece(id).filter(|piece| !piece.is_special || shows_special())
     }
 }
 

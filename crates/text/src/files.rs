@@ -1,9 +1,12 @@
 //! Reads the settings that a Hugging Face folder spreads over its tokenizer files.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
+
+use crate::{ReasoningFormat, ToolFormat, UnknownFormat};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
@@ -14,6 +17,11 @@ const TEMPLATE_JSON: &str = "chat_template.json";
 /// The files of a model folder that [`Tokenizer`](crate::Tokenizer) reads. Only the first is needed.
 pub const FILE_NAMES: [&str; 5] =
     [TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
+
+/// Not in a model's folder: names the [`ToolFormat`] to use in place of the template's.
+pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
+/// The same for the [`ReasoningFormat`].
+pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
 
 /// The name of a template that was given none.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -45,6 +53,8 @@ pub(crate) struct Files<'a> {
     pub special_tokens: BTreeMap<String, String>,
     /// The source of each chat template, by its name.
     pub templates: BTreeMap<String, String>,
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: Option<ReasoningFormat>,
 }
 
 impl<'a> Files<'a> {
@@ -76,8 +86,20 @@ impl<'a> Files<'a> {
         }
 
         let tokenizer = text(TOKENIZER)?.ok_or(LoadError::NoTokenizer)?;
-        Ok(Self { tokenizer, special_tokens, templates })
+        let sources = || templates.values().map(String::as_str);
+        let tool_format = named_format(TOOL_FORMAT_FILE, text(TOOL_FORMAT_FILE)?)?
+            .or_else(|| sources().find_map(ToolFormat::detect));
+        let reasoning_format = named_format(REASONING_FORMAT_FILE, text(REASONING_FORMAT_FILE)?)?
+            .or_else(|| sources().find_map(ReasoningFormat::detect));
+        Ok(Self { tokenizer, special_tokens, templates, tool_format, reasoning_format })
     }
+}
+
+fn named_format<F: FromStr<Err = UnknownFormat>>(
+    file: &'static str,
+    name: Option<&str>,
+) -> Result<Option<F>, LoadError> {
+    name.map(str::parse).transpose().map_err(|error| LoadError::invalid(file, error))
 }
 
 fn text_of<'a>(file: &'static str, bytes: &'a [u8]) -> Result<&'a str, LoadError> {

@@ -1,4 +1,5 @@
-//! Turns text into tokens and back: tokenizer, chat template, streaming detokenizer, stop strings.
+//! Turns text into tokens and back: tokenizer, chat template, streaming detokenizer, stop strings,
+//! and the parser of tool calls and reasoning.
 //!
 //! Invariant: no file, socket or clock. A gateway has no model folder, so files arrive as bytes,
 //! and the time that a template prints is an argument.
@@ -6,13 +7,19 @@
 mod chat;
 mod detokenizer;
 mod files;
+mod formats;
+mod split;
 mod stop;
 mod template;
 mod tokenizer;
+mod tools;
 mod vocabulary;
 
 pub use chat::{Chat, ChatError, Message};
 pub use detokenizer::Detokenizer;
-pub use files::{FILE_NAMES, LoadError};
+pub use files::{FILE_NAMES, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE};
+pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
+pub use split::{Part, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};
 pub use tokenizer::{EncodeError, Tokenizer};
+pub use tools::{TOOL_NAME_BYTES_MAX, TOOLS_MAX, ToolCall, ToolChoice, ToolError, Tools};

@@ -8,7 +8,7 @@ use crate::detokenizer::Progress;
 use crate::files::{Files, TOKENIZER};
 use crate::template::Templates;
 use crate::vocabulary::Vocabulary;
-use crate::{Chat, ChatError, LoadError};
+use crate::{Chat, ChatError, LoadError, ReasoningFormat, ToolFormat};
 
 /// Text for which the tokenizer has no tokens, not even an "unknown" one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +21,8 @@ pub struct Tokenizer {
     pub(crate) vocabulary: Vocabulary,
     templates: Result<Templates, ChatError>,
     eos_token: Option<TokenId>,
+    tool_format: Option<ToolFormat>,
+    reasoning_format: Option<ReasoningFormat>,
 }
 
 impl Tokenizer {
@@ -37,6 +39,8 @@ impl Tokenizer {
             vocabulary: Vocabulary::new(&encoder)?,
             eos_token: files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t)),
             templates: Templates::compile(files.templates, files.special_tokens),
+            tool_format: files.tool_format,
+            reasoning_format: files.reasoning_format,
             encoder,
         })
     }
@@ -92,9 +96,23 @@ impl Tokenizer {
         self.vocabulary.piece(id).is_some_and(|piece| piece.is_special)
     }
 
+    pub(crate) fn token_id(&self, spelling: &str) -> Option<TokenId> {
+        self.encoder.token_to_id(spelling)
+    }
+
     /// The end-of-sequence token that the tokenizer's own files name.
     pub fn eos_token(&self) -> Option<TokenId> {
         self.eos_token
+    }
+
+    /// How the model calls tools, if its template has a known way.
+    pub fn tool_format(&self) -> Option<ToolFormat> {
+        self.tool_format
+    }
+
+    /// How the model marks its reasoning, if its template has a known way.
+    pub fn reasoning_format(&self) -> Option<ReasoningFormat> {
+        self.reasoning_format
     }
 
     /// One more than the highest id that the tokenizer knows.

@@ -24,6 +24,8 @@ const EVENTS_MAX: usize = 8192;
 #[derive(Clone, Debug, Default)]
 pub struct ModelCard {
     pub name: String,
+    /// Further names by which requests may ask for it.
+    pub aliases: Vec<String>,
     /// The model's end-of-sequence tokens.
     pub stop_tokens: Vec<TokenId>,
     pub sampling_defaults: v1::LinkSamplingDefaults,
@@ -159,6 +161,7 @@ impl Worker {
         v1::LinkHello {
             protocol_version: PROTOCOL_VERSION,
             model: self.card.name.clone(),
+            aliases: self.card.aliases.clone(),
             fingerprint: info.fingerprint.clone(),
             numerics_class: info.numerics_class.clone(),
             max_model_len: info.scheduler.max_model_len,

@@ -34,8 +34,11 @@ impl Conversation {
     /// Takes a turn and compares it with the stateless request. Returns how many of the tokens that
     /// it shares with the turn before were not cached.
     async fn say(&mut self, gateway: &Server, line: &str) -> usize {
-        let message =
-            |role: &str, content: &str| ChatMessage { role: role.into(), content: content.into() };
+        let message = |role: &str, content: &str| ChatMessage {
+            role: role.into(),
+            content: content.into(),
+            ..Default::default()
+        };
         let (new, prompt, whole) = match &mut self.messages {
             None => {
                 let added = tokenize(gateway, tokenize_request::Input::Text(line.into())).await;
@@ -44,9 +47,9 @@ impl Conversation {
             }
             Some(messages) => {
                 messages.push(message("user", line));
-                let whole = v1::Chat { messages: messages.clone() };
+                let whole = v1::Chat { messages: messages.clone(), ..Default::default() };
                 let prompt = tokenize(gateway, tokenize_request::Input::Chat(whole.clone())).await;
-                let new = v1::Chat { messages: vec![message("user", line)] };
+                let new = v1::Chat { messages: vec![message("user", line)], ..Default::default() };
                 (Input::Chat(new), prompt, Input::Chat(whole))
             }
         };

@@ -3,13 +3,15 @@
 use std::{iter, mem};
 
 use baton_gateway::{
-    Chunk, Constraint, Error, ErrorKind, FinishReason, GenerateRequest, Logprob, ModelCard,
-    Opening, Place, Prompt, Reply, Sampling, TokenLogprobs, Usage,
+    ChoiceChunk, Choices, Chunk, Constraint, Error, ErrorKind, Fanout, FinishReason,
+    GenerateRequest, Logprob, ModelCard, Opening, Place, Prompt, Sampling, TokenLogprobs,
+    ToolCallDelta, Usage,
 };
 use baton_proto::v1;
-use baton_text::{Chat, Message};
 use futures::{Stream, TryStreamExt, stream};
 use tonic::{Code, Status};
+
+use super::chat::chat;
 
 /// A status travels in a header, percent-encoded, and clients drop headers beyond 8 KiB. Only a
 /// message that quotes the client's own input is ever this long.
@@ -41,13 +43,22 @@ pub fn given(value: String) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
-pub fn generate_request(wire: v1::GenerateRequest) -> Result<(Place, GenerateRequest), Error> {
+pub fn generate_request(
+    wire: v1::GenerateRequest,
+) -> Result<(Place, GenerateRequest, Fanout), Error> {
     use v1::generate_request::Input;
+    let mut fanout = Fanout { n: wire.n.unwrap_or(1), ..Fanout::default() };
     let prompt = match wire.input {
         Some(Input::Text(text)) => Prompt::text(text),
         Some(Input::Tokens(tokens)) => Prompt::Tokens(tokens.ids),
-        Some(Input::Chat(wire)) => chat(wire),
-        None => return Err(no_input("text, tokens or chat")),
+        Some(Input::Chat(wire)) => Prompt::Chat(chat(wire)?),
+        Some(Input::Prompts(list)) => {
+            let mut prompts = list.items.into_iter().map(listed_prompt);
+            let first = prompts.next().ok_or_else(|| no_input("prompts.items"))??;
+            fanout.more_prompts = prompts.collect::<Result<_, _>>()?;
+            first
+        }
+        None => return Err(no_input("text, tokens, chat or prompts")),
     };
     let place = Place { session_id: given(wire.session_id), turn_id: given(wire.turn_id) };
     let request = GenerateRequest {
@@ -62,6 +73,9 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<(Place, GenerateReq
         constraint: wire.constraint.map(constraint).transpose()?.flatten(),
         logprobs: wire.logprobs,
         prompt_logprobs: wire.prompt_logprobs,
+        echo: wire.echo,
+        include_stop_str_in_output: wire.include_stop_str_in_output,
+        skip_special_tokens: wire.skip_special_tokens.unwrap_or(true),
         priority: wire.priority,
         cache_salt: wire.cache_salt,
         affinity_key: given(wire.prompt_cache_key),
@@ -69,7 +83,15 @@ pub fn generate_request(wire: v1::GenerateRequest) -> Result<(Place, GenerateReq
         resume_token_ids: wire.resume_token_ids,
         ..GenerateRequest::new(prompt)
     };
-    Ok((place, request))
+    Ok((place, request, fanout))
+}
+
+fn listed_prompt(wire: v1::prompts::Prompt) -> Result<Prompt, Error> {
+    use v1::prompts::prompt::Input;
+    match wire.input.ok_or_else(|| no_input("text or tokens in each of prompts.items"))? {
+        Input::Text(text) => Ok(Prompt::text(text)),
+        Input::Tokens(tokens) => Ok(Prompt::Tokens(tokens.ids)),
+    }
 }
 
 pub fn tokenize_prompt(
@@ -80,18 +102,13 @@ pub fn tokenize_prompt(
     let add_special_tokens = add_special_tokens.unwrap_or(true);
     match input {
         Some(Input::Text(text)) => Ok(Prompt::Text { text, add_special_tokens }),
-        Some(Input::Chat(wire)) => Ok(chat(wire)),
+        Some(Input::Chat(wire)) => chat(wire).map(Prompt::Chat),
         None => Err(no_input("text or chat")),
     }
 }
 
 fn no_input(fields: &str) -> Error {
     Error::invalid("input", format!("the request has no prompt; set {fields}"))
-}
-
-fn chat(wire: v1::Chat) -> Prompt {
-    let messages = wire.messages.into_iter().map(|turn| Message::new(turn.role, turn.content));
-    Prompt::Chat(Chat::new(messages.collect()))
 }
 
 fn constraint(wire: v1::generate_request::Constraint) -> Result<Option<Constraint>, Error> {
@@ -127,17 +144,25 @@ pub fn model(card: ModelCard) -> v1::Model {
     v1::Model { name, fingerprint, max_model_len, vocab_size }
 }
 
-/// The answer as responses, of which the first has what is needed to replay it.
-pub fn responses(reply: Reply) -> impl Stream<Item = Result<v1::GenerateResponse, Error>> {
-    let mut first = first_response(reply.opening);
-    let chunks = reply.chunks.map_ok(|chunk| stream::iter(split(chunk).map(Ok))).try_flatten();
-    chunks.map_ok(move |chunk| response(chunk, mem::take(&mut first)))
+/// The answers as responses. The first of each has what is needed to replay it alone.
+pub fn responses(choices: Choices) -> impl Stream<Item = Result<v1::GenerateResponse, Error>> {
+    let mut firsts: Vec<_> = choices.openings.iter().cloned().map(first_response).collect();
+    let responses = choices.map_ok(move |ChoiceChunk { index, chunk, usage }| {
+        let mut first = mem::take(&mut firsts[index]);
+        stream::iter(split(chunk).map(move |chunk| {
+            let usage = usage.filter(|_| chunk.finish.is_some());
+            let base = v1::GenerateResponse { index: index as u32, ..mem::take(&mut first) };
+            Ok(response(chunk, usage, base))
+        }))
+    });
+    responses.try_flatten()
 }
 
 /// An answer as one response, without its log-probabilities.
 pub fn whole_response(opening: Opening, whole: Chunk) -> v1::GenerateResponse {
-    let Chunk { text, tokens, finish, .. } = whole;
-    response(Chunk { text, tokens, finish, ..Chunk::default() }, first_response(opening))
+    let usage = whole.finish.as_ref().map(|finish| finish.usage);
+    let whole = Chunk { logprobs: Vec::new(), prompt_logprobs: Vec::new(), ..whole };
+    response(whole, usage, first_response(opening))
 }
 
 fn first_response(Opening { request_id, seed, fingerprint }: Opening) -> v1::GenerateResponse {
@@ -155,19 +180,29 @@ fn split(mut chunk: Chunk) -> impl Iterator<Item = Chunk> {
     })
 }
 
-fn response(chunk: Chunk, base: v1::GenerateResponse) -> v1::GenerateResponse {
+fn response(
+    chunk: Chunk,
+    total: Option<Usage>,
+    base: v1::GenerateResponse,
+) -> v1::GenerateResponse {
     let finish_reason = match chunk.finish.as_ref().map(|finish| finish.reason) {
         None => v1::FinishReason::Unspecified,
         Some(FinishReason::Stop) => v1::FinishReason::Stop,
         Some(FinishReason::Length) => v1::FinishReason::Length,
+        Some(FinishReason::ToolCalls) => v1::FinishReason::ToolCalls,
     };
+    let call =
+        |ToolCallDelta { index, id, name, arguments }| v1::ToolCall { index, id, name, arguments };
     v1::GenerateResponse {
         text: chunk.text,
+        reasoning: chunk.reasoning,
+        tool_calls: chunk.tool_calls.into_iter().map(call).collect(),
+        prompt_text: chunk.echo.map(|echo| echo.text).unwrap_or_default(),
         token_ids: chunk.tokens,
         logprobs: chunk.logprobs.into_iter().map(token_logprobs).collect(),
         prompt_logprobs: chunk.prompt_logprobs.into_iter().map(token_logprobs).collect(),
         finish_reason: finish_reason.into(),
-        usage: chunk.finish.map(|finish| usage(finish.usage)),
+        usage: total.map(usage),
         ..base
     }
 }

@@ -1,7 +1,8 @@
 //! The native gRPC front, package `baton.v1`, with reflection and health checks.
 
+mod chat;
 mod convert;
-mod deadline;
+pub(crate) mod deadline;
 mod debug;
 mod multiplex;
 mod port;
@@ -11,38 +12,54 @@ mod sessions;
 mod tests;
 mod worker;
 
+use std::time::Duration;
+
 use baton_gateway::Sessions;
+use baton_proto::inference::grpc_inference_service_server::{self, GrpcInferenceServiceServer};
 use baton_proto::v1::debug_server::{self, DebugServer};
 use baton_proto::v1::inference_server::{self, InferenceServer};
 use baton_proto::v1::sessions_server::{self, SessionsServer};
 use tokio::net::TcpListener;
 use tonic::service::Routes;
 
+pub(crate) use self::convert::status;
 pub use self::debug::Cluster;
 use self::debug::DebugService;
+pub(crate) use self::service::Reply;
 use self::service::Service;
 use self::sessions::SessionsService;
 pub use self::worker::serve_worker;
+use crate::kserve;
 
 /// Holds a prompt of a few million tokens, which gRPC's default of 4 MiB does not.
 const REQUEST_BYTES_MAX: usize = 16 << 20;
 
-/// Serves until `shutdown` resolves and the calls under way have ended.
+/// Serves `baton.v1` and KServe until `shutdown` resolves and the calls under way have ended.
 pub async fn serve(
     listener: TcpListener,
     sessions: Sessions,
     cluster: Cluster,
+    sequence_idle_limit: Duration,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), tonic::transport::Error> {
     let gateway = sessions.gateway().clone();
     let readiness = gateway.readiness();
     let inference =
         InferenceServer::new(Service { gateway: gateway.clone(), sessions: sessions.clone() });
+    let kserve = GrpcInferenceServiceServer::new(kserve::Service::new(
+        sessions.clone(),
+        sequence_idle_limit,
+    ));
     let routes = Routes::new(inference.max_decoding_message_size(REQUEST_BYTES_MAX))
+        .add_service(kserve.max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(SessionsServer::new(SessionsService(sessions)))
         .add_service(DebugServer::new(DebugService { gateway, cluster }));
-    let names =
-        [inference_server::SERVICE_NAME, sessions_server::SERVICE_NAME, debug_server::SERVICE_NAME];
+    let names = [
+        inference_server::SERVICE_NAME,
+        sessions_server::SERVICE_NAME,
+        debug_server::SERVICE_NAME,
+        grpc_inference_service_server::SERVICE_NAME,
+    ];
     port::serve(baton_gateway::transport::server(), listener, routes, &names, readiness, shutdown)
         .await
 }

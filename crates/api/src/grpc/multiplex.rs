@@ -91,10 +91,10 @@ impl Call {
             )));
         }
         let request = v1::GenerateRequest { request_id: id.to_owned(), ..request };
-        let (place, mut request) = convert::generate_request(request).map_err(status)?;
+        let (place, mut request, fanout) = convert::generate_request(request).map_err(status)?;
         request.deadline = self.deadline;
         let (sessions, tag) = (self.sessions.clone(), id.to_owned());
-        let reply = async move { sessions.generate(place, request).await };
+        let reply = async move { sessions.generate_choices(place, request, fanout).await };
         let responses = reply.map_ok(convert::responses).try_flatten_stream().map_err(status);
 
         let (answer, abort) =

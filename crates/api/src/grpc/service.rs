@@ -25,10 +25,12 @@ impl Inference for Service {
 
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
         let deadline = deadline::of(call.metadata());
-        let (place, mut request) = convert::generate_request(call.into_inner()).map_err(status)?;
+        let (place, mut request, fanout) =
+            convert::generate_request(call.into_inner()).map_err(status)?;
         request.deadline = deadline;
-        let reply = self.sessions.generate(place, request).await.map_err(status)?;
-        Ok(Response::new(convert::responses(reply).map_err(status).boxed()))
+        let choices =
+            self.sessions.generate_choices(place, request, fanout).await.map_err(status)?;
+        Ok(Response::new(convert::responses(choices).map_err(status).boxed()))
     }
 
     async fn multiplex(

@@ -1,12 +1,13 @@
 //! The calls of `baton.v1.Sessions`.
 
-use baton_gateway::Sessions;
+use baton_gateway::{Error, Sessions, restore_message};
 use baton_proto::v1;
 use baton_proto::v1::session_turn::Input;
 use baton_sessions::stored;
 use prost::Message;
 use tonic::{Request, Response};
 
+use super::chat::wire_message;
 use super::convert::{given, status, whole_response};
 use super::service::Reply;
 
@@ -32,10 +33,13 @@ impl v1::sessions_server::Sessions for SessionsService {
     ) -> Reply<v1::GetSessionResponse> {
         let v1::GetSessionRequest { session_id, first_turn } = call.into_inner();
         let session = self.0.get(&session_id).await.map_err(status)?;
+        let turn_count = session.turns.len() as u32;
+        let turns = session.turns.into_iter().skip(first_turn as usize).map(turn);
+        let turns = turns.collect::<Result<Vec<_>, _>>().map_err(status)?;
         Ok(Response::new(v1::GetSessionResponse {
             session_id,
-            turn_count: session.turns.len() as u32,
-            turns: page(session.turns.into_iter().skip(first_turn as usize).map(turn)),
+            turn_count,
+            turns: page(turns.into_iter()),
             busy: session.busy,
             stored_bytes: session.bytes,
         }))
@@ -80,21 +84,22 @@ fn page(turns: impl Iterator<Item = v1::SessionTurn>) -> Vec<v1::SessionTurn> {
     fitting.map(|(_, turn)| turn).collect()
 }
 
-fn turn(turn: stored::Turn) -> v1::SessionTurn {
-    let (input, answer) = (turn.input.map(input), turn.answer.map(answer));
-    v1::SessionTurn { turn_id: turn.id, model: turn.model, input, answer }
+fn turn(turn: stored::Turn) -> Result<v1::SessionTurn, Error> {
+    let (input, answer) = (turn.input.map(input).transpose()?, turn.answer.map(answer));
+    Ok(v1::SessionTurn { turn_id: turn.id, model: turn.model, input, answer })
 }
 
-fn input(input: stored::turn::Input) -> Input {
-    match input {
+fn input(input: stored::turn::Input) -> Result<Input, Error> {
+    Ok(match input {
         stored::turn::Input::Tokens(stored::TokenInput { ids, text, .. }) => {
             text.map_or(Input::Tokens(v1::Tokens { ids }), Input::Text)
         }
         stored::turn::Input::Chat(chat) => {
-            let message = |stored::Message { role, content, .. }| v1::ChatMessage { role, content };
-            Input::Chat(v1::Chat { messages: chat.messages.into_iter().map(message).collect() })
+            let messages = chat.messages.iter().map(|it| restore_message(it).map(wire_message));
+            let messages = messages.collect::<Result<_, _>>()?;
+            Input::Chat(v1::Chat { messages, ..Default::default() })
         }
-    }
+    })
 }
 
 fn answer(answer: stored::Answer) -> v1::GenerateResponse {

@@ -29,7 +29,7 @@ async fn connect(gateway: Gateway) -> Channel {
     let roster = tokio::sync::watch::Sender::default().subscribe();
     let cluster = super::Cluster { name: String::new(), roster };
     let sessions = Sessions::new(gateway, baton_sessions::Store::in_memory(Default::default()));
-    tokio::spawn(super::serve(listener, sessions, cluster, pending()));
+    tokio::spawn(super::serve(listener, sessions, cluster, std::time::Duration::MAX, pending()));
     Endpoint::from_shared(url).unwrap().connect().await.unwrap()
 }
 
@@ -74,7 +74,7 @@ async fn the_first_response_allows_a_replay_and_the_last_has_the_usage() {
 async fn refusals_have_their_codes() {
     let (mut client, _worker) = start().await;
     for (request, code, fragment) in [
-        (GenerateRequest::default(), Code::InvalidArgument, "set text, tokens or chat"),
+        (GenerateRequest::default(), Code::InvalidArgument, "set text, tokens, chat or prompts"),
         (ask(""), Code::InvalidArgument, "prompt is empty"),
         (GenerateRequest { model: "other".into(), ..ask("Hi") }, Code::NotFound, MODEL),
         // Quoted whole, this name would not fit a header.

@@ -9,7 +9,7 @@ use axum::Json;
 use axum::http::HeaderValue;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use baton_gateway::{Chunk, FinishReason, Gateway, GenerateRequest, Generation};
+use baton_gateway::{ChoiceChunk, Chunk, Fanout, FinishReason, Gateway, GenerateRequest, Opening};
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
 
@@ -20,8 +20,8 @@ use super::{REQUEST_ID, unix_seconds};
 /// A stream that is silent for this long gets a comment, well before proxies give up on it.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// What differs between the answers of two endpoints.
-pub(super) trait Shape: Send + 'static {
+/// What differs between the answers of two endpoints. Each choice has its own copy.
+pub(super) trait Shape: Clone + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
@@ -30,16 +30,16 @@ pub(super) trait Shape: Send + 'static {
     fn param(&self, field: &'static str) -> &'static str;
 
     /// The choice for a whole answer.
-    fn whole(&mut self, answer: &Chunk) -> impl Serialize;
+    fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize;
 
     /// The choice for the next chunk of a stream.
-    fn delta(&mut self, chunk: &Chunk) -> impl Serialize;
+    fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize;
 }
 
 /// One of the answers to a request, around the `content` that its endpoint gives it.
 #[derive(Serialize)]
 pub(super) struct Choice<C, L> {
-    index: u32,
+    index: usize,
     #[serde(flatten)]
     content: C,
     logprobs: Option<L>,
@@ -47,35 +47,42 @@ pub(super) struct Choice<C, L> {
 }
 
 impl<C, L> Choice<C, L> {
-    pub fn new(chunk: &Chunk, content: C, logprobs: Option<L>) -> Self {
+    pub fn new(index: usize, chunk: &Chunk, content: C, logprobs: Option<L>) -> Self {
         let finish_reason = chunk.finish.as_ref().map(|finish| match finish.reason {
             FinishReason::Stop => "stop",
             FinishReason::Length => "length",
+            FinishReason::ToolCalls => "tool_calls",
         });
-        Self { index: 0, content, logprobs, finish_reason }
+        Self { index, content, logprobs, finish_reason }
     }
 }
 
 pub(super) async fn answer<S: Shape>(
     gateway: &Gateway,
     request: GenerateRequest,
+    fanout: Fanout,
     delivery: Delivery,
-    mut shape: S,
+    shape: S,
 ) -> Result<Response, ApiError> {
-    let generation = gateway.generate(request).await.map_err(|error| ApiError {
+    let started = gateway.generate_choices(request, fanout).await;
+    let (model, choices) = started.map_err(|error| ApiError {
         param: error.field().map(|field| shape.param(field).to_owned()),
         ..error.into()
     })?;
-    let request_id = HeaderValue::from_str(generation.request_id()).ok();
+    let opening = &choices.openings[0];
+    let request_id = HeaderValue::from_str(&opening.request_id).ok();
+    let mut shapes = vec![shape; choices.openings.len()];
     let mut response = match delivery {
         Delivery::Whole => {
-            let head = Head::new(&generation, S::ID_PREFIX, S::OBJECT);
-            let answer = generation.collect_all().await?;
-            Json(head.with(&[shape.whole(&answer)], Usage::of(&answer))).into_response()
+            let head = Head::new(model, opening, S::ID_PREFIX, S::OBJECT);
+            let (answers, usage) = choices.collect_all().await?;
+            let pairs = shapes.iter_mut().zip(&answers).enumerate();
+            let choices = pairs.map(|(index, (shape, answer))| shape.whole(index, answer));
+            Json(head.with(&choices.collect::<Vec<_>>(), Some(usage.into()))).into_response()
         }
         Delivery::Stream { include_usage } => {
-            let head = Head::new(&generation, S::ID_PREFIX, S::CHUNK_OBJECT);
-            event_stream(events(generation, head, shape, include_usage), KEEP_ALIVE_INTERVAL)
+            let head = Head::new(model, opening, S::ID_PREFIX, S::CHUNK_OBJECT);
+            event_stream(events(choices, head, shapes, include_usage), KEEP_ALIVE_INTERVAL)
         }
     };
     response.headers_mut().extend(request_id.map(|id| (REQUEST_ID, id)));
@@ -94,19 +101,18 @@ fn event_stream(
 }
 
 fn events(
-    chunks: impl Stream<Item = Result<Chunk, baton_gateway::Error>>,
+    chunks: impl Stream<Item = Result<ChoiceChunk, baton_gateway::Error>>,
     head: Head,
-    mut shape: impl Shape,
+    mut shapes: Vec<impl Shape>,
     include_usage: bool,
 ) -> impl Stream<Item = EventResult> {
     let chunks = chunks.flat_map(move |chunk| {
         let events = match chunk {
-            Ok(chunk) => {
-                let has_news =
-                    !chunk.text.is_empty() || !chunk.logprobs.is_empty() || chunk.finish.is_some();
-                let usage = Usage::of(&chunk).filter(|_| include_usage);
+            Ok(ChoiceChunk { index, chunk, usage }) => {
+                let usage = usage.filter(|_| include_usage).map(Usage::from);
+                let shape = &mut shapes[index];
                 [
-                    has_news.then(|| event(head.with(&[shape.delta(&chunk)], None))),
+                    has_news(&chunk).then(|| event(head.with(&[shape.delta(index, &chunk)], None))),
                     usage.map(|usage| event(head.with::<()>(&[], Some(usage)))),
                 ]
             }
@@ -115,6 +121,12 @@ fn events(
         stream::iter(events.into_iter().flatten())
     });
     chunks.chain(stream::iter([Ok(Event::default().data("[DONE]"))]))
+}
+
+/// False if the chunk's tokens are all held back.
+fn has_news(chunk: &Chunk) -> bool {
+    let has_text = !chunk.text.is_empty() || !chunk.reasoning.is_empty() || chunk.echo.is_some();
+    has_text || !chunk.tool_calls.is_empty() || !chunk.logprobs.is_empty() || chunk.finish.is_some()
 }
 
 /// Serializes in one piece, since `Event::json_data` scans each small write for line breaks.
@@ -133,14 +145,13 @@ struct Head {
 }
 
 impl Head {
-    fn new(generation: &Generation, id_prefix: &str, object: &'static str) -> Self {
-        let model = generation.model();
+    fn new(model: String, opening: &Opening, id_prefix: &str, object: &'static str) -> Self {
         Self {
-            id: format!("{id_prefix}-{}", generation.request_id()),
+            id: format!("{id_prefix}-{}", opening.request_id),
             object,
             created: unix_seconds(),
-            model: model.name.clone(),
-            system_fingerprint: model.fingerprint.clone(),
+            model,
+            system_fingerprint: opening.fingerprint.clone(),
         }
     }
 
@@ -171,15 +182,14 @@ struct PromptTokensDetails {
     cached_tokens: u32,
 }
 
-impl Usage {
-    fn of(chunk: &Chunk) -> Option<Self> {
-        let usage = chunk.finish.as_ref()?.usage;
-        Some(Self {
+impl From<baton_gateway::Usage> for Usage {
+    fn from(usage: baton_gateway::Usage) -> Self {
+        Self {
             prompt_tokens: usage.prompt_tokens,
             completion_tokens: usage.completion_tokens,
             total_tokens: usage.prompt_tokens + usage.completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens: usage.cached_tokens },
-        })
+        }
     }
 }
 
@@ -200,7 +210,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_stream_that_breaks_off_ends_with_its_error() {
-        let text = |text: &str| Ok(Chunk { text: text.into(), ..Chunk::default() });
+        let text = |text: &str| {
+            let chunk = Chunk { text: text.into(), ..Chunk::default() };
+            Ok(ChoiceChunk { index: 0, chunk, usage: None })
+        };
         let chunks = stream::iter([text("a\n\ndata: b"), text(""), Err(Error::SlowConsumer)]);
         let head = Head {
             id: "id".into(),
@@ -209,7 +222,7 @@ mod tests {
             model: "model".into(),
             system_fingerprint: "fingerprint".into(),
         };
-        let events = events(chunks, head, CompletionShape::new(false), true);
+        let events = events(chunks, head, vec![CompletionShape::new(false)], true);
         let body = event_stream(events, KEEP_ALIVE_INTERVAL).into_body();
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
 

@@ -3,33 +3,23 @@
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use baton_gateway::{Chunk, Gateway, Prompt};
-use baton_text::{Chat, Message};
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use baton_gateway::{Chunk, Fanout, Gateway, ToolCallDelta};
+use serde::Serialize;
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::ChatLogprobs;
-use super::options;
-
-/// Options that would change how the messages become a prompt, and their harmless values.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("tools", &["[]"]),
-    ("functions", &["[]"]),
-    ("documents", &["[]"]),
-    ("chat_template", &[]),
-    ("continue_final_message", &["false"]),
-    ("add_special_tokens", &["false"]),
-];
+use super::{messages, options};
 
 pub(super) async fn create(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     fields: Fields,
 ) -> Result<Response, ApiError> {
-    let mut request = options::request(prompt(&fields)?, &fields, &headers)?;
+    let fanout = Fanout { n: options::n(&fields)?, ..Fanout::default() };
+    fields.refuse(&[("echo", &["false"])])?;
+    let mut request = options::request(messages::prompt(&fields)?, &fields, &headers)?;
     let max_completion_tokens = fields.optional("max_completion_tokens")?;
     request.max_tokens = max_completion_tokens.or(request.max_tokens);
     request.logprobs = logprobs(&fields)?;
@@ -40,18 +30,7 @@ pub(super) async fn create(
     };
     let delivery = options::delivery(&fields)?;
     drop(fields); // A large body should not live as long as its answer.
-    answer(&gateway, request, delivery, shape).await
-}
-
-pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
-    fields.refuse(UNSUPPORTED)?;
-    let messages = fields.required::<Vec<WireMessage>>("messages")?.into_iter().enumerate();
-    let messages = messages.map(|(index, message)| message.convert(index));
-    Ok(Prompt::Chat(Chat {
-        messages: messages.collect::<Result<_, _>>()?,
-        add_generation_prompt: fields.optional("add_generation_prompt")?.unwrap_or(true),
-        variables: fields.or_default("chat_template_kwargs")?,
-    }))
+    answer(&gateway, request, fanout, delivery, shape).await
 }
 
 fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
@@ -62,77 +41,7 @@ fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(expecting = "a message with a role and content")]
-struct WireMessage {
-    role: String,
-    content: Option<Content>,
-    name: Option<String>,
-    tool_calls: Option<Vec<IgnoredAny>>,
-    function_call: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, or a list of parts that each have a type")]
-enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize)]
-struct Part {
-    r#type: String,
-    text: Option<String>,
-}
-
-impl WireMessage {
-    fn convert(self, index: usize) -> Result<Message, ApiError> {
-        let param = |field: &str| format!("messages[{index}].{field}");
-        let call = match (&self.tool_calls, &self.function_call) {
-            (Some(calls), _) if !calls.is_empty() => Some(param("tool_calls")),
-            (_, Some(_)) => Some(param("function_call")),
-            _ => None,
-        };
-        if let Some(call) = call {
-            return Err(ApiError::unsupported(
-                &call,
-                format!("{call} is not supported; remove it"),
-            ));
-        }
-
-        let content = match self.content {
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => {
-                let parts = parts.into_iter().enumerate();
-                let texts = parts.map(|(at, part)| part.text(param(&format!("content[{at}]"))));
-                texts.collect::<Result<Vec<_>, _>>()?.join("\n")
-            }
-            None => {
-                let param = param("content");
-                return Err(ApiError::invalid(&param, format!("{param} is required")));
-            }
-        };
-        // OpenAI's newer name for the system role, which few templates know.
-        let role = if self.role == "developer" { "system".to_owned() } else { self.role };
-        let mut message = Message::new(role, content);
-        message.extra.extend(self.name.map(|name| ("name".to_owned(), name.into())));
-        Ok(message)
-    }
-}
-
-impl Part {
-    fn text(self, param: String) -> Result<String, ApiError> {
-        match (self.r#type.as_str(), self.text) {
-            ("text", Some(text)) => Ok(text),
-            ("text", None) => Err(ApiError::invalid(&param, format!("{param} has no text"))),
-            (kind, _) => {
-                let message = format!("{param} has the type {kind:?}, but only text is supported");
-                Err(ApiError::unsupported(param, message))
-            }
-        }
-    }
-}
-
+#[derive(Clone)]
 struct ChatShape {
     has_logprobs: bool,
     has_max_completion_tokens: bool,
@@ -151,18 +60,64 @@ enum Reply<'a> {
 struct ReplyMessage<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: &'a str,
+    content: Option<&'a str>,
+    /// Clients know it by one name or the other.
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call<'a>>,
+}
+
+#[derive(Serialize)]
+struct Call<'a> {
+    /// In a delta only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<u32>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    id: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: Function<'a>,
+}
+
+#[derive(Serialize)]
+struct Function<'a> {
+    #[serde(skip_serializing_if = "str::is_empty")]
+    name: &'a str,
+    arguments: &'a str,
+}
+
+impl<'a> Call<'a> {
+    fn new(call: &'a ToolCallDelta, is_delta: bool) -> Self {
+        Self {
+            index: is_delta.then_some(call.index),
+            id: &call.id,
+            r#type: (!call.id.is_empty()).then_some("function"),
+            function: Function { name: &call.name, arguments: &call.arguments },
+        }
+    }
 }
 
 impl ChatShape {
     fn choice<'a>(
         &mut self,
+        index: usize,
         chunk: &'a Chunk,
-        reply: fn(ReplyMessage<'a>) -> Reply<'a>,
+        is_delta: bool,
     ) -> Choice<Reply<'a>, ChatLogprobs<'a>> {
-        let message = ReplyMessage { role: self.role.take(), content: &chunk.text };
+        let has_content = !chunk.text.is_empty() || chunk.tool_calls.is_empty();
+        let message = ReplyMessage {
+            role: self.role.take(),
+            content: has_content.then_some(&chunk.text),
+            reasoning: &chunk.reasoning,
+            reasoning_content: &chunk.reasoning,
+            tool_calls: chunk.tool_calls.iter().map(|call| Call::new(call, is_delta)).collect(),
+        };
+        let reply = if is_delta { Reply::Delta(message) } else { Reply::Message(message) };
         let logprobs = self.has_logprobs.then(|| ChatLogprobs::new(&chunk.logprobs));
-        Choice::new(chunk, reply(message), logprobs)
+        Choice::new(index, chunk, reply, logprobs)
     }
 }
 
@@ -180,11 +135,11 @@ impl Shape for ChatShape {
         }
     }
 
-    fn whole(&mut self, answer: &Chunk) -> impl Serialize {
-        self.choice(answer, Reply::Message)
+    fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize {
+        self.choice(index, answer, false)
     }
 
-    fn delta(&mut self, chunk: &Chunk) -> impl Serialize {
-        self.choice(chunk, Reply::Delta)
+    fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize {
+        self.choice(index, chunk, true)
     }
 }

@@ -1,10 +1,12 @@
 //! `POST /v1/completions`.
 
+use std::borrow::Cow;
+
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use baton_core::TokenId;
-use baton_gateway::{Chunk, Gateway, Prompt};
+use baton_gateway::{Chunk, Fanout, Gateway, Prompt};
 use serde::{Deserialize, Serialize};
 
 use super::answer::{Choice, Shape, answer};
@@ -16,49 +18,58 @@ use super::options;
 /// OpenAI's default, on this endpoint alone.
 const MAX_TOKENS_DEFAULT: u32 = 16;
 
+/// Options that only a chat has, and their harmless values.
+const UNSUPPORTED: &[(&str, &[&str])] =
+    &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])];
+
 pub(super) async fn create(
     State(gateway): State<Gateway>,
     headers: HeaderMap,
     fields: Fields,
 ) -> Result<Response, ApiError> {
-    let mut request = options::request(prompt(&fields)?, &fields, &headers)?;
+    fields.refuse(UNSUPPORTED)?;
+    let (prompt, more_prompts) = prompts(&fields)?;
+    let fanout = Fanout { n: options::n(&fields)?, more_prompts };
+    let mut request = options::request(prompt, &fields, &headers)?;
     request.max_tokens.get_or_insert(MAX_TOKENS_DEFAULT);
     request.logprobs = fields.optional("logprobs")?;
+    request.echo = fields.or_default("echo")?;
+    request.prompt_logprobs = request.logprobs.filter(|_| request.echo);
     let shape = CompletionShape::new(request.logprobs.is_some());
     let delivery = options::delivery(&fields)?;
     drop(fields); // A large body should not live as long as its answer.
-    answer(&gateway, request, delivery, shape).await
+    answer(&gateway, request, fanout, delivery, shape).await
 }
 
-pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
+/// The first prompt, and any others.
+pub(super) fn prompts(fields: &Fields) -> Result<(Prompt, Vec<Prompt>), ApiError> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a string, or a list of token ids from 0 up")]
+    #[serde(untagged)]
     enum Input {
         Text(String),
         Tokens(Vec<TokenId>),
+    }
+
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string, token ids from 0 up, or a list of either")]
+    enum Inputs {
+        One(Input),
         List(Vec<Input>),
     }
 
-    let mut input = fields.required("prompt")?;
-    // Some clients wrap even a single prompt in a list.
-    if let Input::List(list) = &mut input
-        && list.len() == 1
-    {
-        input = list.remove(0);
-    }
-    match input {
-        Input::Text(text) => {
-            let add_special_tokens = fields.optional("add_special_tokens")?.unwrap_or(true);
-            Ok(Prompt::Text { text, add_special_tokens })
-        }
-        Input::Tokens(tokens) => Ok(Prompt::Tokens(tokens)),
-        Input::List(_) => Err(ApiError::unsupported(
-            "prompt",
-            "a list of prompts is not supported; send one request for each",
-        )),
-    }
+    let add_special_tokens = fields.optional("add_special_tokens")?.unwrap_or(true);
+    let inputs = match fields.required("prompt")? {
+        Inputs::One(input) => vec![input],
+        Inputs::List(inputs) => inputs,
+    };
+    let mut prompts = inputs.into_iter().map(|input| match input {
+        Input::Text(text) => Prompt::Text { text, add_special_tokens },
+        Input::Tokens(tokens) => Prompt::Tokens(tokens),
+    });
+    Ok((prompts.next().expect("an empty list is read as token ids"), prompts.collect()))
 }
 
+#[derive(Clone)]
 pub(super) struct CompletionShape {
     has_logprobs: bool,
     /// Characters in the tokens that have been reported so far.
@@ -80,19 +91,22 @@ impl Shape for CompletionShape {
         field
     }
 
-    fn whole(&mut self, answer: &Chunk) -> impl Serialize {
-        self.delta(answer)
+    fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize {
+        self.delta(index, answer)
     }
 
-    fn delta(&mut self, chunk: &Chunk) -> impl Serialize {
+    fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize {
         #[derive(Serialize)]
         struct Content<'a> {
-            text: &'a str,
+            text: Cow<'a, str>,
         }
 
-        let logprobs = self
-            .has_logprobs
-            .then(|| CompletionLogprobs::new(&chunk.logprobs, &mut self.text_offset));
-        Choice::new(chunk, Content { text: &chunk.text }, logprobs)
+        let text = match &chunk.echo {
+            Some(prompt) => Cow::from([&*prompt.text, &chunk.text].concat()),
+            None => Cow::from(&chunk.text),
+        };
+        let logprobs =
+            self.has_logprobs.then(|| CompletionLogprobs::new(chunk, &mut self.text_offset));
+        Choice::new(index, chunk, Content { text }, logprobs)
     }
 }

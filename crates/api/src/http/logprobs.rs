@@ -2,31 +2,55 @@
 
 use std::borrow::Cow;
 
-use baton_gateway::{Logprob, TokenLogprobs};
+use baton_core::TokenId;
+use baton_gateway::{Chunk, Logprob, TokenLogprobs};
 use serde::{Serialize, Serializer};
 
 /// The shape of `/v1/completions`: one list for each field.
 #[derive(Default, Serialize)]
 pub(super) struct CompletionLogprobs<'a> {
     tokens: Vec<Cow<'a, str>>,
-    token_logprobs: Vec<f32>,
-    top_logprobs: Vec<Alternatives<'a>>,
+    /// Null for the first token of a prompt, like its alternatives.
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Vec<Option<Alternatives<'a>>>,
     text_offset: Vec<usize>,
 }
 
 impl<'a> CompletionLogprobs<'a> {
-    /// Moves `text_offset` past the characters that begin in these tokens.
-    pub fn new(positions: &'a [TokenLogprobs], text_offset: &mut usize) -> Self {
+    /// Moves `text_offset` past the characters that begin in the chunk's tokens.
+    pub fn new(chunk: &'a Chunk, text_offset: &mut usize) -> Self {
         let mut lists = Self::default();
-        for position in positions {
-            let chosen = &position.chosen;
-            lists.tokens.push(spelling(chosen));
-            lists.token_logprobs.push(chosen.logprob);
-            lists.top_logprobs.push(Alternatives(position));
-            lists.text_offset.push(*text_offset);
-            *text_offset += chosen.bytes.iter().filter(|&&byte| !is_continuation(byte)).count();
+        if let Some(echo) = &chunk.echo {
+            lists.push(echo.first_token, &echo.first_token_bytes, None, text_offset);
+            lists.extend(&chunk.prompt_logprobs, text_offset);
+            // A tokenizer may put a BOS or a space before the text, which the echo lacks.
+            let length = echo.text.chars().count();
+            let added = text_offset.saturating_sub(length);
+            lists.text_offset.iter_mut().for_each(|offset| *offset = offset.saturating_sub(added));
+            *text_offset = length;
         }
+        lists.extend(&chunk.logprobs, text_offset);
         lists
+    }
+
+    fn extend(&mut self, positions: &'a [TokenLogprobs], text_offset: &mut usize) {
+        for position in positions {
+            self.push(position.chosen.token, &position.chosen.bytes, Some(position), text_offset);
+        }
+    }
+
+    fn push(
+        &mut self,
+        token: TokenId,
+        bytes: &'a [u8],
+        scores: Option<&'a TokenLogprobs>,
+        text_offset: &mut usize,
+    ) {
+        self.tokens.push(spelling(token, bytes));
+        self.token_logprobs.push(scores.map(|scores| scores.chosen.logprob));
+        self.top_logprobs.push(scores.map(Alternatives));
+        self.text_offset.push(*text_offset);
+        *text_offset += bytes.iter().filter(|&&byte| !is_continuation(byte)).count();
     }
 }
 
@@ -38,7 +62,7 @@ impl Serialize for Alternatives<'_> {
         let mut entries = Vec::new();
         for candidate in self.0.top.iter().chain([&self.0.chosen]) {
             // Two tokens can have the same text; the likelier one keeps the key.
-            let key = spelling(candidate);
+            let key = spelling(candidate.token, &candidate.bytes);
             if entries.iter().all(|(taken, _)| *taken != key) {
                 entries.push((key, candidate.logprob));
             }
@@ -70,7 +94,7 @@ struct ChatToken<'a> {
 impl<'a> ChatLogprobs<'a> {
     pub fn new(positions: &'a [TokenLogprobs]) -> Self {
         let token = |token: &'a Logprob| ChatToken {
-            token: spelling(token),
+            token: spelling(token.token, &token.bytes),
             logprob: token.logprob,
             bytes: &token.bytes,
         };
@@ -84,11 +108,11 @@ impl<'a> ChatLogprobs<'a> {
 
 /// A token's text. A part of a character is written as OpenAI writes it, `bytes:\xf0\x9f`, and a
 /// token that has no text as vLLM writes ids, so that different tokens stay different.
-fn spelling(token: &Logprob) -> Cow<'_, str> {
-    match str::from_utf8(&token.bytes) {
-        Ok("") => format!("token_id:{}", token.token).into(),
+fn spelling(token: TokenId, bytes: &[u8]) -> Cow<'_, str> {
+    match str::from_utf8(bytes) {
+        Ok("") => format!("token_id:{token}").into(),
         Ok(text) => text.into(),
-        Err(_) => format!("bytes:{}", token.bytes.escape_ascii()).into(),
+        Err(_) => format!("bytes:{}", bytes.escape_ascii()).into(),
     }
 }
 

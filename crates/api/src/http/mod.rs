@@ -6,6 +6,7 @@ mod completions;
 mod error;
 mod fields;
 mod logprobs;
+mod messages;
 mod models;
 mod options;
 mod probes;
@@ -73,6 +74,27 @@ async fn echo_request_id(request: Request, next: Next) -> Response {
         response.headers_mut().insert(REQUEST_ID, id);
     }
     response
+}
+
+/// A request with the options that a body would have, for a front that is handed them as JSON.
+pub(crate) fn request_from_json(
+    prompt: baton_gateway::Prompt,
+    json: &[u8],
+) -> Result<baton_gateway::GenerateRequest, String> {
+    const ONE_PLAIN_ANSWER: &[(&str, &[&str])] = &[
+        ("n", &["1"]),
+        ("best_of", &["1"]),
+        ("echo", &["false"]),
+        ("logprobs", &[]),
+        ("prompt_logprobs", &[]),
+        ("tool_choice", &[]),
+        ("lora_name", &[]),
+    ];
+    let read = |fields: fields::Fields| {
+        fields.refuse(ONE_PLAIN_ANSWER)?;
+        options::request(prompt, &fields, &axum::http::HeaderMap::new())
+    };
+    fields::Fields::parse(json).and_then(read).map_err(|error| error.message)
 }
 
 /// The present, as OpenAI's `created` fields have it.

@@ -14,10 +14,7 @@ use super::fields::Fields;
 /// Options of OpenAI and vLLM that change the answer and that Baton lacks, each with the values
 /// that change nothing. Ignoring one would give a client something other than it asked for.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
     ("use_beam_search", &["false"]),
-    ("echo", &["false"]),
     ("suffix", &[r#""""#]),
     ("prompt_logprobs", &[]),
     ("prompt_embeds", &[]),
@@ -31,9 +28,10 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("guided_regex", &[]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("reasoning_effort", &[]),
+    ("verbosity", &[r#""medium""#]),
+    ("include_reasoning", &["true"]),
     ("modalities", &[r#"["text"]"#]),
     ("audio", &[]),
     ("web_search_options", &[]),
@@ -75,6 +73,13 @@ pub(super) fn request(
         affinity_key: fields.optional::<String>("prompt_cache_key")?.filter(|key| !key.is_empty()),
         ..defaults
     })
+}
+
+/// The answers to each prompt.
+pub(super) fn n(fields: &Fields) -> Result<u32, ApiError> {
+    let n = fields.optional("n")?.unwrap_or(1);
+    fields.refuse(&[("best_of", &[&u32::to_string(&n), "1"])])?;
+    Ok(n)
 }
 
 /// Some clients insist on sending a model, and send an empty one when they have none.

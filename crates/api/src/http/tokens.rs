@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 
 use super::error::ApiError;
 use super::fields::Fields;
-use super::{chat, completions, options};
+use super::{completions, messages, options};
 
 #[derive(Serialize)]
 pub(super) struct Tokenized {
@@ -29,8 +29,11 @@ pub(super) async fn tokenize(
 ) -> Result<Json<Tokenized>, ApiError> {
     fields.refuse(&[("return_token_strs", &["false"])])?;
     let prompt = match fields.optional::<IgnoredAny>("messages")? {
-        Some(_) => chat::prompt(&fields)?,
-        None => completions::prompt(&fields)?,
+        Some(_) => messages::prompt(&fields)?,
+        None => match completions::prompts(&fields)? {
+            (prompt, more) if more.is_empty() => prompt,
+            _ => return Err(ApiError::invalid("prompt", "send one prompt, not a list of prompts")),
+        },
     };
     let baton_gateway::Tokenized { tokens, max_model_len } =
         gateway.tokenize(options::model(&fields)?.as_deref(), prompt).await?;

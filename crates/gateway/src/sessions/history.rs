@@ -50,13 +50,13 @@ fn messages(history: &[Turn]) -> Result<Vec<Message>, Error> {
         for message in &input.messages {
             messages.push(record::restore_message(message)?);
         }
-        messages.push(Message::new("assistant", &answer.text));
+        messages.push(record::assistant_message(answer));
     }
     Ok(messages)
 }
 
 /// With the fingerprint of their tokenizer, if there are any.
-fn tokens(history: &[Turn]) -> Result<(Vec<u32>, Option<&str>), Error> {
+pub fn tokens(history: &[Turn]) -> Result<(Vec<u32>, Option<&str>), Error> {
     let (mut tokens, mut tokenizer) = (Vec::new(), None);
     for turn in history {
         let (Some(Input::Tokens(input)), Some(answer)) = (&turn.input, &turn.answer) else {

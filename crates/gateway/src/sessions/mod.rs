@@ -9,13 +9,15 @@ mod tests;
 mod turn;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use baton_core::TokenId;
 use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store};
 
-pub use self::record::restore_answer;
+pub use self::record::{restore_answer, restore_message};
 pub use self::reply::{Opening, Reply};
 use crate::prepare::DEFAULT_TENANT;
-use crate::{Error, Gateway, GenerateRequest};
+use crate::{Choices, Error, Fanout, Gateway, GenerateRequest};
 
 /// Where a request belongs. With neither id it is stateless.
 #[derive(Clone, Debug, Default)]
@@ -52,6 +54,16 @@ impl Sessions {
         Ok(self.store.get(&key("session_id", id)?).await?)
     }
 
+    /// Every token of a session that was given text or tokens.
+    pub async fn tokens(&self, id: &str) -> Result<Vec<TokenId>, Error> {
+        Ok(history::tokens(&self.get(id).await?.turns)?.0)
+    }
+
+    /// Makes or empties the session, which from now on expires after `ttl` without a turn.
+    pub async fn restart(&self, id: &str, ttl: Duration) -> Result<(), Error> {
+        Ok(self.store.restart(&key("session_id", id)?, ttl).await?)
+    }
+
     /// Copies the first `turns` turns, or all, and returns the copy's id and how many it has.
     pub async fn fork(
         &self,
@@ -72,6 +84,24 @@ impl Sessions {
     /// Cancels the running turn, on whichever gateway it is, and deletes the session if it exists.
     pub async fn close(&self, id: &str) -> Result<(), Error> {
         Ok(self.store.close(&key("session_id", id)?).await?)
+    }
+
+    /// Like [`Gateway::generate_choices`]. A turn has one.
+    pub async fn generate_choices(
+        &self,
+        place: Place,
+        request: GenerateRequest,
+        fanout: Fanout,
+    ) -> Result<Choices, Error> {
+        if place.session_id.is_none() && place.turn_id.is_none() {
+            return Ok(self.gateway.generate_choices(request, fanout).await?.1);
+        }
+        if !fanout.is_single() || request.echo {
+            let message = "a turn of a session has one prompt, one answer and no echo; remove n, \
+                           prompts and echo, or session_id";
+            return Err(Error::invalid("session_id", message));
+        }
+        Ok(self.generate(place, request).await?.into())
     }
 
     /// Like [`Gateway::generate`]. A turn is committed before the chunk with its `finish` is given.

@@ -1,19 +1,28 @@
 //! Between the gateway's types and the stored ones.
 
 use baton_sessions::stored;
-use baton_text::Message;
+use baton_text::{Message, ToolCall};
 
 use super::Opening;
-use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
+use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, ToolCallDelta, Usage};
 
 pub fn message(message: &Message) -> stored::Message {
-    let Message { role, content, extra } = message.clone();
+    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message.clone();
     let extra = (!extra.is_empty()).then(|| serde_json::Value::Object(extra).to_string());
-    stored::Message { role, content, extra_json: extra.unwrap_or_default() }
+    let call = |ToolCall { id, name, arguments }| stored::ToolCall { id, name, arguments };
+    let (extra_json, tool_calls) =
+        (extra.unwrap_or_default(), tool_calls.into_iter().map(call).collect());
+    stored::Message { role, content, extra_json, reasoning, tool_calls, tool_call_id }
 }
 
+/// A stored message as its client sent it.
 pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
-    let mut message = Message::new(&stored.role, &stored.content);
+    let mut message = Message {
+        reasoning: stored.reasoning.clone(),
+        tool_calls: restore_calls(&stored.tool_calls),
+        tool_call_id: stored.tool_call_id.clone(),
+        ..Message::new(&stored.role, &stored.content)
+    };
     if !stored.extra_json.is_empty() {
         let damaged = |error| Error::Internal(format!("a stored message is damaged: {error}"));
         message.extra = serde_json::from_str(&stored.extra_json).map_err(damaged)?;
@@ -21,14 +30,32 @@ pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
     Ok(message)
 }
 
+/// What an answer is in the history of later turns.
+pub fn assistant_message(answer: &stored::Answer) -> Message {
+    Message {
+        reasoning: answer.reasoning.clone(),
+        tool_calls: restore_calls(&answer.tool_calls),
+        ..Message::new("assistant", &answer.text)
+    }
+}
+
+fn restore_calls(calls: &[stored::ToolCall]) -> Vec<ToolCall> {
+    let call = |stored::ToolCall { id, name, arguments }| ToolCall { id, name, arguments };
+    calls.iter().cloned().map(call).collect()
+}
+
 /// `whole` is all of an answer's chunks in one.
 pub fn answer(opening: Opening, whole: Chunk, finish: &Finish) -> stored::Answer {
     let reason = match finish.reason {
         FinishReason::Stop => stored::Finish::Stop,
         FinishReason::Length => stored::Finish::Length,
+        FinishReason::ToolCalls => stored::Finish::ToolCalls,
     };
+    let call = |ToolCallDelta { id, name, arguments, .. }| stored::ToolCall { id, name, arguments };
     stored::Answer {
         text: whole.text,
+        reasoning: whole.reasoning,
+        tool_calls: whole.tool_calls.into_iter().map(call).collect(),
         tokens: whole.tokens,
         finish: reason.into(),
         prompt_tokens: finish.usage.prompt_tokens,
@@ -45,13 +72,23 @@ pub fn answer(opening: Opening, whole: Chunk, finish: &Finish) -> stored::Answer
 pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
     let reason = match answer.finish() {
         stored::Finish::Length => FinishReason::Length,
+        stored::Finish::ToolCalls => FinishReason::ToolCalls,
         stored::Finish::Stop | stored::Finish::Unspecified => FinishReason::Stop,
     };
     let stored::Answer { request_id, seed, fingerprint, prompt_tokens, cached_tokens, .. } = answer;
     let usage =
         Usage { prompt_tokens, cached_tokens, completion_tokens: answer.tokens.len() as u32 };
+    let call = |(stored::ToolCall { id, name, arguments }, index)| ToolCallDelta {
+        index,
+        id,
+        name,
+        arguments,
+    };
     let whole = Chunk {
         text: answer.text,
+        reasoning: answer.reasoning,
+        tool_calls: answer.tool_calls.into_iter().zip(0..).map(call).collect(),
+        echo: None,
         tokens: answer.tokens,
         logprobs: answer.logprobs.into_iter().map(restore_position).collect(),
         prompt_logprobs: answer.prompt_logprobs.into_iter().map(restore_position).collect(),

@@ -25,7 +25,6 @@ pub async fn run(
     id: String,
     request: GenerateRequest,
 ) -> Result<Reply, Error> {
-    let tokens = request.resume_token_ids.clone();
     let (generation, turn) = match start(gateway, &mut open, id, request).await {
         Ok(started) => started,
         Err(refusal) => {
@@ -35,7 +34,7 @@ pub async fn run(
         }
     };
     let opening = Opening::from(&generation);
-    let whole = Chunk { tokens, text: generation.resumed_text().to_owned(), ..Chunk::default() };
+    let whole = generation.start_of_answer().clone();
     // Tokens that wait for the client are merged in the generation, so one place is enough.
     let (client, chunks) = mpsc::channel(1);
     // A task, so that a reset ends the turn whether or not its client is reading.
@@ -109,11 +108,10 @@ impl Running {
 
     /// Only a replay has a use for log-probabilities, which dwarf the rest.
     fn keep(&mut self, chunk: &Chunk) {
+        self.whole.append(chunk.clone());
         if self.turn.id.is_empty() {
-            self.whole.text.push_str(&chunk.text);
-            self.whole.tokens.extend(&chunk.tokens);
-        } else {
-            self.whole.append(chunk.clone());
+            self.whole.logprobs.clear();
+            self.whole.prompt_logprobs.clear();
         }
     }
 }
@@ -131,24 +129,33 @@ pub async fn replay(
     }
     let (opening, mut rest) = record::restore_answer(turn.answer.unwrap_or_default());
     if !request.resume_token_ids.is_empty() {
-        let tokens = request.resume_token_ids.clone();
         let request = GenerateRequest { model: Some(turn.model), ..request };
         let (request, _) = history::extend(gateway, earlier, request).await?;
         let model =
             gateway.model(request.model.as_deref(), request.tokenizer_fingerprint.as_deref())?;
-        rest = without_start(rest, &tokens, prepare(&model, request).await?.resumed_text())?;
+        rest = without_start(rest, prepare(&model, request).await?.start())?;
     }
     Ok(Reply { opening, chunks: stream::iter(pieces(rest)).map(Ok).boxed() })
 }
 
-fn without_start(mut whole: Chunk, tokens: &[u32], text: &str) -> Result<Chunk, Error> {
-    if !whole.tokens.starts_with(tokens) || !whole.text.starts_with(text) {
+fn without_start(mut whole: Chunk, start: &Chunk) -> Result<Chunk, Error> {
+    let mut texts = vec![(&mut whole.text, &start.text), (&mut whole.reasoning, &start.reasoning)];
+    for (call, begun) in whole.tool_calls.iter_mut().zip(&start.tool_calls) {
+        call.id.clear();
+        call.name.clear();
+        texts.push((&mut call.arguments, &begun.arguments));
+    }
+    let texts_agree = texts.iter().all(|(whole, start)| whole.starts_with(*start));
+    if !whole.tokens.starts_with(&start.tokens) || !texts_agree {
         let message = "resume_token_ids is not the start of the turn's committed answer; leave it \
                        out to get the whole answer";
         return Err(Error::invalid("resume_token_ids", message));
     }
-    whole.tokens.drain(..tokens.len());
-    whole.text.drain(..text.len());
+    for (whole, start) in texts {
+        whole.drain(..start.len());
+    }
+    whole.tool_calls.retain(|call| !call.id.is_empty() || !call.arguments.is_empty());
+    whole.tokens.drain(..start.tokens.len());
     whole.logprobs.drain(..whole.logprobs.len().saturating_sub(whole.tokens.len()));
     Ok(whole)
 }

@@ -16,18 +16,18 @@ use crate::testing::{FINGERPRINT, MODEL, ScriptedWorker, output, soon, tokens, u
 use crate::{Chunk, Error, FinishReason, Gateway, Generation, LinkError, WorkerState};
 
 /// A gateway that expects workers to come and go, and the first of them.
-async fn cluster() -> (Gateway, ScriptedWorker) {
+pub async fn cluster() -> (Gateway, ScriptedWorker) {
     let gateway = Gateway::new(&mut Registry::default());
     gateway.set_workers([]);
     let worker = join(&gateway, "first").await;
     (gateway, worker)
 }
 
-async fn join(gateway: &Gateway, name: &'static str) -> ScriptedWorker {
+pub async fn join(gateway: &Gateway, name: &'static str) -> ScriptedWorker {
     ScriptedWorker::join_as(gateway, name, |_| {}).await
 }
 
-fn read(generation: Generation) -> JoinHandle<Result<Chunk, Error>> {
+pub fn read(generation: Generation) -> JoinHandle<Result<Chunk, Error>> {
     tokio::spawn(soon(generation.collect_all()))
 }
 
@@ -79,7 +79,7 @@ async fn a_client_resumes_after_any_token() {
     for cut in 1..through_stop {
         let Started { generation, id, sent } = start(&gateway, &mut worker, resume(cut)).await;
         assert_eq!(sent.output(), &script()[..cut]);
-        let had = generation.resumed_text().to_owned();
+        let had = generation.start_of_answer().text.clone();
         worker.step(vec![output(id, &script()[cut..])]).await;
         let rest = soon(generation.collect_all()).await.unwrap();
         assert_eq!(had + &rest.text, "a🦀b ");

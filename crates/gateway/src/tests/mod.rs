@@ -4,6 +4,7 @@ mod answers;
 mod failover;
 mod failures;
 mod requests;
+mod tools;
 
 use baton_core::Request;
 

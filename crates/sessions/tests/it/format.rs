@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use baton_sessions::kv::Op;
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{
-    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, Turn, Versioned,
+    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, ToolCall, Turn, Versioned,
 };
 use baton_sessions::{Begun, Error, FORMAT_VERSION, SessionKey, Settings};
 use prost::Message as _;
@@ -14,6 +14,7 @@ use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 
 on_both_stores!(
     the_sample_of_format_1_opens_grows_and_closes,
+    only_a_session_with_calls_or_reasoning_has_format_2,
     a_newer_format_is_refused_and_left_as_it_is,
     a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
 );
@@ -36,6 +37,7 @@ fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
         fingerprint: "f00d".into(),
         logprobs: vec![position.clone()],
         prompt_logprobs: vec![position],
+        ..Answer::default()
     });
     let turn = |id: &str, input| Turn {
         id: id.into(),
@@ -48,7 +50,12 @@ fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
         Input::Tokens(TokenInput { ids: vec![1, 2], text, tokenizer })
     };
     let extra_json = r#"{"name":"Ada"}"#.into();
-    let messages = vec![Message { role: "user".into(), content: "Hi".into(), extra_json }];
+    let messages = vec![Message {
+        role: "user".into(),
+        content: "Hi".into(),
+        extra_json,
+        ..Message::default()
+    }];
     [
         (
             SessionKey::new("default", "42"),
@@ -74,6 +81,33 @@ async fn the_sample_of_format_1_opens_grows_and_closes(rig: Rig) {
         store.close(&key).await.unwrap();
     }
     rig.assert_empty().await;
+}
+
+async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
+    let store = rig.store();
+    let format = async |id: &str| {
+        let heads = rig.entries("heads").await;
+        let head = heads.iter().find(|head| head.key.ends_with(&format!("/{id}"))).unwrap();
+        Versioned::decode(&head.value[..]).unwrap().version
+    };
+    let answer = |answer| Turn { answer: Some(answer), ..turn("b", 10) };
+    let result = Message { tool_call_id: "1".into(), ..Message::default() };
+    for new in [
+        answer(Answer { reasoning: "Hm".into(), ..Answer::default() }),
+        answer(Answer { tool_calls: vec![ToolCall::default()], ..Answer::default() }),
+        Turn { input: Some(Input::Chat(ChatInput { messages: vec![result] })), ..turn("b", 10) },
+    ] {
+        open_with(&store, "s", &["a"]).await;
+        assert_eq!(format("s").await, 1);
+        add(&store, "s", new).await.unwrap();
+        add(&store, "s", turn("c", 10)).await.unwrap();
+        store.fork(&key("s"), Some(1), &key("before")).await.unwrap();
+        store.fork(&key("s"), None, &key("after")).await.unwrap();
+        assert_eq!([format("s").await, format("before").await, format("after").await], [2, 1, 2]);
+        for id in ["s", "before", "after"] {
+            store.close(&key(id)).await.unwrap();
+        }
+    }
 }
 
 async fn a_newer_format_is_refused_and_left_as_it_is(rig: Rig) {

@@ -12,7 +12,7 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use crate::files::DEFAULT_TEMPLATE;
-use crate::{Chat, ChatError};
+use crate::{Chat, ChatError, Message};
 
 /// Work allowed for one rendering. A unit buys one instruction or 64 bytes of text, so this bounds
 /// both time and memory, and leaves room for tens of thousands of messages.
@@ -45,7 +45,9 @@ impl Templates {
     }
 
     pub fn render(&self, chat: &Chat, now: SystemTime) -> Result<String, ChatError> {
-        let has_tools = chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let tools = chat.tools.definitions();
+        let has_tools =
+            !tools.is_empty() || chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
         let template = match self.environment.get_template(TOOL_TEMPLATE) {
             Ok(template) if has_tools => template,
             _ => self.environment.get_template(DEFAULT_TEMPLATE).or(Err(ChatError::NoTemplate))?,
@@ -59,7 +61,11 @@ impl Templates {
             variables.map(|(name, value)| (name.clone(), Value::from(Serde(value)))).collect();
         let clock = Value::from_function(move |format: &str| strftime(format, now));
         context.insert("strftime_now".into(), clock);
-        context.insert("messages".into(), Serde(&chat.messages).into());
+        let messages: Vec<_> = chat.messages.iter().map(Message::for_template).collect();
+        context.insert("messages".into(), Serde(&messages).into());
+        if !tools.is_empty() {
+            context.insert("tools".into(), Serde(tools).into());
+        }
         context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
         template.render(context).map_err(explain)
     }
@@ -72,6 +78,7 @@ fn environment() -> Result<Environment<'static>, Error> {
     environment.set_fuel(Some(FUEL_MAX));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::tojson);
+    environment.add_filter("string", python_str);
     environment.add_function("raise_exception", raise_exception);
     environment.add_global("tools", ());
     environment.add_global("documents", ());
@@ -97,6 +104,13 @@ fn prepare(source: &str) -> String {
         }
     });
     pieces.collect()
+}
+
+/// Templates print the numbers in schemas and arguments with this.
+fn python_str(value: &Value) -> String {
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    let float = f64::try_from(value.clone()).ok().filter(|_| is_float);
+    float.map_or_else(|| value.to_string(), tojson::python_float)
 }
 
 fn strftime(format: &str, now: SystemTime) -> Result<String, Error> {

@@ -119,7 +119,7 @@ impl Writer<'_> {
 
 /// Rust and Python turn to an exponent at the same sizes, but Python signs it and pads it to two
 /// digits.
-fn python_float(float: f64) -> String {
+pub(super) fn python_float(float: f64) -> String {
     let text = format!("{float:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),

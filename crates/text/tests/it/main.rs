@@ -3,5 +3,6 @@
 mod decoding;
 mod files;
 mod reference;
+mod split;
 mod stop;
 mod templates;

@@ -50,6 +50,7 @@ fn every_field_of_a_request_crosses_the_wire() {
 async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let card = ModelCard {
         name: "tiny".into(),
+        aliases: Vec::new(),
         stop_tokens: vec![2, 28],
         sampling_defaults: v1::LinkSamplingDefaults { top_k: Some(20), ..Default::default() },
         text_files: HashMap::from([("tokenizer.json".into(), vec![b' '; 5 << 20])]),
@@ -62,6 +63,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
         prefix_caching: true,
         protocol_version: 1,
         model: "tiny".into(),
+        aliases: Vec::new(),
         fingerprint: "fake-model".into(),
         numerics_class: "fake-model/fake-v1".into(),
         max_model_len: 128,

@@ -1,0 +1,67 @@
+//! Between `baton.v1.Chat` and the conversation that a template is given.
+
+use baton_gateway::Error;
+use baton_proto::v1;
+use baton_proto::v1::chat::{ToolChoice as WireChoice, ToolMode};
+use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use super::convert::given;
+
+pub fn chat(wire: v1::Chat) -> Result<Chat, Error> {
+    let definitions = wire.tools.into_iter().map(definition).collect::<Result<_, _>>()?;
+    let is_parallel = wire.parallel_tool_calls.unwrap_or(true);
+    let tools = Tools::new(definitions, tool_choice(wire.tool_choice)?, is_parallel);
+    Ok(Chat {
+        messages: wire.messages.into_iter().map(message).collect(),
+        add_generation_prompt: wire.add_generation_prompt.unwrap_or(true),
+        tools: tools.map_err(|error| Error::invalid(error.field(), error))?,
+        variables: object("chat_template_kwargs", &wire.chat_template_kwargs)?.unwrap_or_default(),
+    })
+}
+
+/// In OpenAI's form, which templates are written for.
+fn definition(tool: v1::Tool) -> Result<Value, Error> {
+    let mut function = Map::from_iter([("name".to_owned(), tool.name.into())]);
+    function.extend(given(tool.description).map(|text| ("description".to_owned(), text.into())));
+    let parameters: Option<Value> = object("parameters", &tool.parameters)?;
+    function.extend(parameters.map(|schema| ("parameters".to_owned(), schema)));
+    Ok(json!({"type": "function", "function": function}))
+}
+
+fn object<T: DeserializeOwned>(field: &'static str, json: &str) -> Result<Option<T>, Error> {
+    let invalid = |error| Error::invalid(field, format!("{field} must be a JSON object: {error}"));
+    (!json.is_empty()).then(|| serde_json::from_str(json)).transpose().map_err(invalid)
+}
+
+fn tool_choice(wire: Option<WireChoice>) -> Result<ToolChoice, Error> {
+    let mode = match wire {
+        None => return Ok(ToolChoice::Auto),
+        Some(WireChoice::ToolName(name)) => return Ok(ToolChoice::Named(name)),
+        Some(WireChoice::ToolMode(mode)) => mode,
+    };
+    match ToolMode::try_from(mode) {
+        Ok(ToolMode::Unspecified | ToolMode::Auto) => Ok(ToolChoice::Auto),
+        Ok(ToolMode::None) => Ok(ToolChoice::None),
+        Ok(ToolMode::Required) => Ok(ToolChoice::Required),
+        Err(_) => Err(Error::invalid("tool_mode", format!("tool_mode has no value {mode}"))),
+    }
+}
+
+fn message(wire: v1::ChatMessage) -> Message {
+    let v1::ChatMessage { role, content, name, reasoning, tool_calls, tool_call_id } = wire;
+    let call = |v1::ToolCall { id, name, arguments, .. }| ToolCall { id, name, arguments };
+    let tool_calls = tool_calls.into_iter().map(call).collect();
+    let extra = given(name).map(|name| ("name".to_owned(), name.into())).into_iter().collect();
+    Message { role, content, reasoning, tool_calls, tool_call_id, extra }
+}
+
+pub fn wire_message(message: Message) -> v1::ChatMessage {
+    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
+    let call =
+        |(ToolCall { id, name, arguments }, index)| v1::ToolCall { index, id, name, arguments };
+    let tool_calls = tool_calls.into_iter().zip(0..).map(call).collect();
+    let name = extra.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
+    v1::ChatMessage { role, content, name, reasoning, tool_calls, tool_call_id }
+}

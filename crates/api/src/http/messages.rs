@@ -1,0 +1,150 @@
+//! The messages and tools of a chat request.
+
+use baton_gateway::Prompt;
+use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::error::ApiError;
+use super::fields::Fields;
+
+/// Options that would change how the messages become a prompt, and their harmless values.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("functions", &["[]"]),
+    ("documents", &["[]"]),
+    ("chat_template", &[]),
+    ("continue_final_message", &["false"]),
+    ("add_special_tokens", &["false"]),
+];
+
+pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
+    fields.refuse(UNSUPPORTED)?;
+    let messages = fields.required::<Vec<WireMessage>>("messages")?.into_iter().enumerate();
+    let messages = messages.map(|(index, message)| message.convert(index));
+    Ok(Prompt::Chat(Chat {
+        messages: messages.collect::<Result<_, _>>()?,
+        add_generation_prompt: fields.optional("add_generation_prompt")?.unwrap_or(true),
+        tools: tools(fields)?,
+        variables: fields.or_default("chat_template_kwargs")?,
+    }))
+}
+
+fn tools(fields: &Fields) -> Result<Tools, ApiError> {
+    let choice = fields.optional("tool_choice")?.map(tool_choice).transpose()?;
+    let is_parallel = fields.optional("parallel_tool_calls")?.unwrap_or(true);
+    Tools::new(fields.or_default("tools")?, choice.unwrap_or_default(), is_parallel)
+        .map_err(|error| ApiError::invalid(error.field(), error))
+}
+
+fn tool_choice(choice: Value) -> Result<ToolChoice, ApiError> {
+    match (choice.as_str(), choice["function"]["name"].as_str()) {
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.to_owned())),
+        _ => Err(ApiError::unsupported(
+            "tool_choice",
+            r#"tool_choice must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}"#,
+        )),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a message with a role and content")]
+struct WireMessage {
+    role: String,
+    content: Option<Content>,
+    name: Option<String>,
+    reasoning: Option<String>,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<WireCall>>,
+    tool_call_id: Option<String>,
+    function_call: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, or a list of parts that each have a type")]
+enum Content {
+    Text(String),
+    Parts(Vec<Part>),
+}
+
+#[derive(Deserialize)]
+struct Part {
+    r#type: String,
+    text: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a call with an id and a function")]
+struct WireCall {
+    id: Option<String>,
+    function: WireFunction,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a function with a name and arguments")]
+struct WireFunction {
+    name: String,
+    /// JSON text, though some clients send the object itself.
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl WireMessage {
+    fn convert(self, index: usize) -> Result<Message, ApiError> {
+        let param = |field: &str| format!("messages[{index}].{field}");
+        if self.function_call.is_some() {
+            let param = param("function_call");
+            let message = format!("{param} is not supported; use tool_calls");
+            return Err(ApiError::unsupported(param, message));
+        }
+        let content = match self.content {
+            Some(Content::Text(text)) => text,
+            Some(Content::Parts(parts)) => {
+                let parts = parts.into_iter().enumerate();
+                let texts = parts.map(|(at, part)| part.text(param(&format!("content[{at}]"))));
+                texts.collect::<Result<Vec<_>, _>>()?.join("\n")
+            }
+            // An answer that was all calls or reasoning has none.
+            None if self.role == "assistant" => String::new(),
+            None => {
+                let param = param("content");
+                return Err(ApiError::invalid(&param, format!("{param} is required")));
+            }
+        };
+        Ok(Message {
+            role: self.role,
+            content,
+            reasoning: self.reasoning_content.or(self.reasoning).unwrap_or_default(),
+            tool_calls: self.tool_calls.into_iter().flatten().map(WireCall::convert).collect(),
+            tool_call_id: self.tool_call_id.unwrap_or_default(),
+            extra: self.name.map(|name| ("name".to_owned(), name.into())).into_iter().collect(),
+        })
+    }
+}
+
+impl Part {
+    fn text(self, param: String) -> Result<String, ApiError> {
+        match (self.r#type.as_str(), self.text) {
+            ("text", Some(text)) => Ok(text),
+            ("text", None) => Err(ApiError::invalid(&param, format!("{param} has no text"))),
+            (kind, _) => {
+                let message = format!("{param} has the type {kind:?}, but only text is supported");
+                Err(ApiError::unsupported(param, message))
+            }
+        }
+    }
+}
+
+impl WireCall {
+    fn convert(self) -> ToolCall {
+        let arguments = match self.function.arguments {
+            Value::Null => String::new(),
+            Value::String(json) => json,
+            object => object.to_string(),
+        };
+        ToolCall { id: self.id.unwrap_or_default(), name: self.function.name, arguments }
+    }
+}

@@ -1,0 +1,100 @@
+//! Running a request's rows, and gathering what they give into responses.
+
+use std::mem;
+use std::time::Instant;
+
+use baton_gateway::{Chunk, Error, Place};
+use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
+use futures::future::{ready, try_join_all};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
+use tonic::Status;
+
+use super::Service;
+use super::request::{self, Job, Row};
+use super::response::Layout;
+use super::sequence::Turn;
+use crate::grpc::status;
+
+/// The gRPC call that a request came on.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub is_stream: bool,
+    pub deadline: Option<Instant>,
+}
+
+/// They end with a final response or one error. Dropping them cancels every row.
+type Responses = BoxStream<'static, Result<ModelInferResponse, Status>>;
+
+impl Service {
+    /// A request of a sequence takes its place in line here, before anything is awaited.
+    pub(super) fn infer(&self, wire: ModelInferRequest, call: Call) -> Responses {
+        let model = self.model(&wire.model_name, &wire.model_version);
+        match model.and_then(|model| request::parse(model, wire, call)) {
+            Ok(mut job) => {
+                let turn = job.step.take().map(|step| self.sequences.enter(step));
+                self.clone().start(job, turn).try_flatten_stream().boxed()
+            }
+            Err(refusal) => stream::once(ready(Err(refusal))).boxed(),
+        }
+    }
+
+    async fn start(self, job: Job, mut turn: Option<Turn>) -> Result<Responses, Status> {
+        let Job { rows, streams, ends_empty, layout, .. } = job;
+        let split = |Row { request, echo }| (request, Chunk { text: echo, ..Chunk::default() });
+        let (mut requests, unsent): (Vec<_>, Vec<_>) = rows.into_iter().map(split).unzip();
+        let replies = match &mut turn {
+            Some(turn) => vec![turn.generate(requests.remove(0)).await?],
+            None => {
+                let generate = |request| self.sessions.generate(Place::default(), request);
+                try_join_all(requests.into_iter().map(generate)).await.map_err(status)?
+            }
+        };
+        let replies = replies.into_iter().enumerate();
+        let chunks = replies.map(|(row, reply)| reply.chunks.map_ok(move |chunk| (row, chunk)));
+        let chunks = stream::select_all(chunks).boxed();
+        let running = unsent.len();
+        let batch = Batch { chunks, unsent, running, streams, ends_empty, layout, turn };
+        let next = async |mut batch: Batch| Ok(batch.next().await?.map(|next| (next, batch)));
+        Ok(stream::try_unfold(batch, next).map_err(status).boxed())
+    }
+}
+
+struct Batch {
+    /// Each with its row.
+    chunks: BoxStream<'static, Result<(usize, Chunk), Error>>,
+    /// What each row has given since the last response, and its finish once it has one.
+    unsent: Vec<Chunk>,
+    running: usize,
+    streams: bool,
+    ends_empty: bool,
+    layout: Layout,
+    turn: Option<Turn>,
+}
+
+impl Batch {
+    async fn next(&mut self) -> Result<Option<ModelInferResponse>, Error> {
+        while let Some((row, chunk)) = self.chunks.try_next().await? {
+            self.running -= usize::from(chunk.finish.is_some());
+            let has_text = !chunk.text.is_empty();
+            self.unsent[row].append(chunk);
+            if self.running == 0 {
+                return self.last().await.map(Some);
+            }
+            if self.streams && has_text {
+                let response = self.layout.response(&self.unsent, &[], false);
+                self.unsent[row].text.clear();
+                return Ok(Some(response));
+            }
+        }
+        Ok(mem::take(&mut self.ends_empty).then(|| self.layout.empty(true)))
+    }
+
+    async fn last(&mut self) -> Result<ModelInferResponse, Error> {
+        let history = match &self.turn {
+            Some(turn) => turn.finish(self.layout.wants_history()).await?,
+            None => Vec::new(),
+        };
+        Ok(self.layout.response(&self.unsent, &history, !self.ends_empty))
+    }
+}

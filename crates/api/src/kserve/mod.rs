@@ -1,0 +1,137 @@
+//! The KServe v2 front, with Triton's extensions: text generation as tensors.
+
+mod describe;
+mod infer;
+mod model;
+mod options;
+mod request;
+mod response;
+mod sequence;
+mod signature;
+mod tensor;
+
+use std::time::Duration;
+
+use baton_gateway::{Sessions, WorkerState};
+use baton_proto::inference as wire;
+use baton_proto::inference::grpc_inference_service_server::GrpcInferenceService;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use tonic::{Request, Response, Status, Streaming};
+
+use self::infer::Call;
+use self::model::Model;
+use self::sequence::Sequences;
+use crate::grpc::{Reply, deadline, status};
+
+/// Requests in flight on one stream. Further ones are read as these end.
+const IN_FLIGHT_MAX: usize = 1024;
+/// With this header, a failed request ends its stream with a status.
+const ERRORS_END_STREAM: &str = "triton_grpc_error";
+
+#[derive(Clone)]
+pub struct Service {
+    sessions: Sessions,
+    sequences: Sequences,
+}
+
+impl Service {
+    /// A sequence is forgotten after `idle_limit` without a request.
+    pub fn new(sessions: Sessions, idle_limit: Duration) -> Self {
+        Self { sequences: Sequences::new(sessions.clone(), idle_limit), sessions }
+    }
+
+    fn model(&self, name: &str, version: &str) -> Result<Model, Status> {
+        Model::find(self.sessions.gateway(), name, version)
+    }
+}
+
+#[tonic::async_trait]
+impl GrpcInferenceService for Service {
+    type ModelStreamInferStream =
+        BoxStream<'static, Result<wire::ModelStreamInferResponse, Status>>;
+
+    async fn server_live(
+        &self,
+        _: Request<wire::ServerLiveRequest>,
+    ) -> Reply<wire::ServerLiveResponse> {
+        Ok(Response::new(wire::ServerLiveResponse { live: true }))
+    }
+
+    async fn server_ready(
+        &self,
+        _: Request<wire::ServerReadyRequest>,
+    ) -> Reply<wire::ServerReadyResponse> {
+        Ok(Response::new(wire::ServerReadyResponse { ready: self.sessions.gateway().is_ready() }))
+    }
+
+    async fn model_ready(
+        &self,
+        call: Request<wire::ModelReadyRequest>,
+    ) -> Reply<wire::ModelReadyResponse> {
+        let wire::ModelReadyRequest { name, version } = call.into_inner();
+        let ready = self.model(&name, &version).is_ok_and(|model| {
+            let mut workers = self.sessions.gateway().workers().into_iter();
+            workers.any(|it| it.model.name == model.served && it.state == WorkerState::Ready)
+        });
+        Ok(Response::new(wire::ModelReadyResponse { ready }))
+    }
+
+    async fn server_metadata(
+        &self,
+        _: Request<wire::ServerMetadataRequest>,
+    ) -> Reply<wire::ServerMetadataResponse> {
+        Ok(Response::new(describe::server()))
+    }
+
+    async fn model_metadata(
+        &self,
+        call: Request<wire::ModelMetadataRequest>,
+    ) -> Reply<wire::ModelMetadataResponse> {
+        let wire::ModelMetadataRequest { name, version } = call.into_inner();
+        Ok(Response::new(describe::metadata(self.model(&name, &version)?)))
+    }
+
+    async fn model_config(
+        &self,
+        call: Request<wire::ModelConfigRequest>,
+    ) -> Reply<wire::ModelConfigResponse> {
+        let wire::ModelConfigRequest { name, version } = call.into_inner();
+        let config = describe::config(self.model(&name, &version)?, self.sequences.idle_limit);
+        Ok(Response::new(wire::ModelConfigResponse { config: Some(config) }))
+    }
+
+    async fn model_infer(
+        &self,
+        call: Request<wire::ModelInferRequest>,
+    ) -> Reply<wire::ModelInferResponse> {
+        let terms = Call { is_stream: false, deadline: deadline::of(call.metadata()) };
+        let response = self.infer(call.into_inner(), terms).try_next().await?;
+        Ok(Response::new(response.expect("a request has a response or an error")))
+    }
+
+    async fn model_stream_infer(
+        &self,
+        call: Request<Streaming<wire::ModelInferRequest>>,
+    ) -> Reply<Self::ModelStreamInferStream> {
+        let terms = Call { is_stream: true, deadline: deadline::of(call.metadata()) };
+        let header = call.metadata().get(ERRORS_END_STREAM);
+        let errors_end_stream = header.is_some_and(|v| v.as_bytes().eq_ignore_ascii_case(b"true"));
+        let service = self.clone();
+        let answer = move |request: wire::ModelInferRequest| {
+            let id = request.id.clone();
+            service.infer(request, terms).map(move |outcome| match outcome {
+                Ok(response) => Ok(response::streamed(response)),
+                Err(status) if errors_end_stream => Err(status),
+                Err(status) => Ok(response::failure(&id, &status)),
+            })
+        };
+        let answers = call.into_inner().map_ok(answer);
+        Ok(Response::new(answers.try_flatten_unordered(IN_FLIGHT_MAX).boxed()))
+    }
+}
+
+/// Refuses a request for what it holds. The message may quote it, at any length.
+fn invalid(message: impl ToString) -> Status {
+    status(baton_gateway::Error::Invalid { field: None, message: message.to_string() })
+}

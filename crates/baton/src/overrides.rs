@@ -1,0 +1,145 @@
+//! Flags that change what a model's files say. Each of them changes the fingerprint too.
+
+use std::fs;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use baton_model::Overrides;
+use baton_text::{
+    Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat, TOOL_FORMAT_FILE, Tokenizer,
+    ToolFormat,
+};
+use baton_worker::ModelCard;
+use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
+
+type Object = Map<String, Value>;
+
+/// The keys of `generation_config.json` that are defaults for sampling.
+const SAMPLING_KEYS: [&str; 6] =
+    ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Changing the model")]
+pub struct OverrideArgs {
+    /// A JSON object whose keys replace those of config.json
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    hf_overrides: Option<Object>,
+
+    /// Where the defaults for sampling come from
+    #[arg(long, default_value = "auto", value_name = "SOURCE")]
+    generation_config: GenerationConfig,
+
+    /// A JSON object of defaults for sampling, such as {"temperature": 0.6}
+    #[arg(long, value_name = "JSON", value_parser = sampling_defaults)]
+    override_generation_config: Option<Object>,
+
+    /// A Jinja file, or a template itself, to use in place of the model's
+    #[arg(long, value_name = "FILE", value_parser = template)]
+    chat_template: Option<String>,
+
+    /// How the model writes tool calls, by vLLM's name [default: told from the template]
+    #[arg(long, value_name = "NAME")]
+    tool_call_parser: Option<ToolFormat>,
+
+    /// How the model marks its reasoning, by vLLM's name [default: told from the template]
+    #[arg(long, value_name = "NAME")]
+    reasoning_parser: Option<ReasoningFormat>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum GenerationConfig {
+    /// The model's generation_config.json
+    Auto,
+    /// None: a temperature of 1 and no truncation
+    Vllm,
+}
+
+impl OverrideArgs {
+    pub fn of_files(&self) -> Overrides {
+        let mut generation = Object::new();
+        if self.generation_config == GenerationConfig::Vllm {
+            generation.extend(SAMPLING_KEYS.map(|key| (key.into(), Value::Null)));
+        }
+        let asked = self.override_generation_config.clone().unwrap_or_default();
+        // A file's `"do_sample": false` would hide the temperature.
+        if asked.contains_key("temperature") {
+            generation.insert("do_sample".into(), Value::Null);
+        }
+        generation.extend(asked);
+        let config = self.hf_overrides.clone().unwrap_or_default();
+        Overrides { config, generation, chat_template: self.chat_template.clone() }
+    }
+
+    /// The parsers that were named, as text files for the gateway.
+    pub fn parser_files(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let tools = self.tool_call_parser.map(|it| (TOOL_FORMAT_FILE, it.to_string()));
+        let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
+        tools.into_iter().chain(reasoning)
+    }
+
+    /// The model's fingerprint with the parsers in it, since gateways keep text files by that.
+    pub fn fingerprint(&self, of_model: [u8; 32]) -> String {
+        let add = |hash: blake3::Hash, (file, name)| {
+            blake3::keyed_hash(hash.as_bytes(), format!("{file}={name}").as_bytes())
+        };
+        self.parser_files().fold(of_model.into(), add).to_string()
+    }
+
+    /// A model's own broken template fails only chats, but one that was asked for fails the start.
+    pub fn check_template(&self, card: &ModelCard) -> Result<()> {
+        if self.chat_template.is_none() {
+            return Ok(());
+        }
+        let tokenizer = Tokenizer::from_files(|name| card.text_files.get(name).map(Vec::as_slice))?;
+        let chat = Chat::new(vec![Message::new("user", "Hello")]);
+        match tokenizer.render_chat(&chat, SystemTime::now()) {
+            Err(ChatError::BrokenTemplate(why)) => bail!("--chat-template does not compile: {why}"),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn object(json: &str) -> Result<Object, String> {
+    serde_json::from_str(json)
+        .map_err(|error| format!("expected a JSON object, quoted for the shell ({error})"))
+}
+
+fn sampling_defaults(json: &str) -> Result<Object, String> {
+    let object = object(json)?;
+    match object.keys().find(|key| !SAMPLING_KEYS.contains(&key.as_str())) {
+        Some(key) => Err(format!("{key} has no default here; set {}", SAMPLING_KEYS.join(", "))),
+        None => Ok(object),
+    }
+}
+
+/// As in vLLM, what names no file and looks like Jinja is the template.
+fn template(value: &str) -> Result<String, String> {
+    match fs::read_to_string(value) {
+        Ok(source) if source.trim().is_empty() => Err("the file is empty".into()),
+        Ok(source) => Ok(source),
+        Err(_) if value.contains(['{', '}', '\n']) => Ok(value.into()),
+        Err(error) => Err(format!("cannot read that file: {error}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use crate::cli::tests::serve;
+
+    #[test]
+    fn each_parser_gives_another_fingerprint() {
+        let fingerprint = |flags| serve(flags).unwrap().model.overrides.fingerprint([0xab; 32]);
+        assert_eq!(fingerprint(""), "ab".repeat(32));
+        let flags = [
+            "",
+            "--tool-call-parser hermes",
+            "--tool-call-parser mistral",
+            "--reasoning-parser mistral",
+            "--tool-call-parser mistral --reasoning-parser mistral",
+        ];
+        assert_eq!(HashSet::from(flags.map(fingerprint)).len(), flags.len());
+    }
+}

@@ -1,0 +1,93 @@
+//! Sorts an answer's text into the reasoning, text and tool calls of its chunks.
+
+use baton_core::{Request, TokenId};
+use baton_text::{Part, Splitter, Tokenizer, Tools};
+
+use crate::{Chunk, Error, ToolCallDelta};
+
+/// Mistral's templates take only ids of nine letters and digits, and any other takes those too.
+const CALL_ID_LEN: usize = 9;
+const CALL_ID_ALPHABET: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+/// Enough for the longest marker of reasoning, at a token for each byte.
+const PROMPT_END_TOKENS: usize = 32;
+
+pub struct Parts {
+    splitter: Splitter,
+    /// Ids follow from the prompt and the seed, so an answer that is resumed keeps them.
+    ids: blake3::OutputReader,
+    calls: u32,
+}
+
+/// The parser for the answer to a chat with these `tools`.
+pub fn chat_splitter(
+    tokenizer: &Tokenizer,
+    tools: &Tools,
+    request: &Request,
+) -> Result<Splitter, Error> {
+    if tools.are_forced() {
+        return Ok(Splitter::for_forced_calls(tools));
+    }
+    let mut splitter = Splitter::default();
+    // A constraint binds the whole answer, which leaves no place for reasoning.
+    if let Some(format) = tokenizer.reasoning_format().filter(|_| request.grammar.is_none()) {
+        splitter = splitter.with_reasoning(format, &prompt_end(tokenizer, &request.tokens));
+    }
+    if !tools.are_optional() {
+        return Ok(splitter);
+    }
+    let unknown = "this model's chat template has no known format for tool calls, so tool_choice \
+                   cannot be auto; require or name a tool, or start the server with \
+                   --tool-call-parser";
+    let format = tokenizer.tool_format().ok_or_else(|| Error::invalid("tool_choice", unknown))?;
+    Ok(splitter.with_calls(format, tools))
+}
+
+fn prompt_end(tokenizer: &Tokenizer, prompt: &[TokenId]) -> String {
+    tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..], false)
+}
+
+impl Parts {
+    /// `request` has only its prompt.
+    pub fn new(splitter: Splitter, request: &Request) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&request.sampling.seed.to_le_bytes());
+        // Each message makes the prompt longer, so ids differ within a conversation.
+        hasher.update(&request.prompt_len.to_le_bytes());
+        Self { splitter, ids: hasher.finalize_xof(), calls: 0 }
+    }
+
+    pub fn push(&mut self, text: &str, chunk: &mut Chunk) {
+        let Self { splitter, ids, calls } = self;
+        splitter.push(text, &mut |part| add(part, chunk, ids, calls));
+    }
+
+    /// Releases what was held back, and says whether the answer has calls, all of them complete.
+    pub fn finish(&mut self, chunk: &mut Chunk) -> bool {
+        let Self { splitter, ids, calls } = self;
+        splitter.finish(&mut |part| add(part, chunk, ids, calls))
+    }
+}
+
+fn add(part: Part<'_>, chunk: &mut Chunk, ids: &mut blake3::OutputReader, calls: &mut u32) {
+    match part {
+        Part::Text(text) => chunk.text.push_str(text),
+        Part::Reasoning(text) => chunk.reasoning.push_str(text),
+        Part::Call(name) => {
+            let (index, id, name) = (*calls, next_id(ids), name.to_owned());
+            chunk.add_to_calls(ToolCallDelta { index, id, name, arguments: String::new() });
+            *calls += 1;
+        }
+        Part::Arguments("") => {}
+        Part::Arguments(json) => {
+            let (index, arguments) = (*calls - 1, json.to_owned());
+            chunk.add_to_calls(ToolCallDelta { index, arguments, ..ToolCallDelta::default() });
+        }
+    }
+}
+
+fn next_id(ids: &mut blake3::OutputReader) -> String {
+    let mut bytes = [0; CALL_ID_LEN];
+    ids.fill(&mut bytes);
+    let letter = |byte: &u8| CALL_ID_ALPHABET[usize::from(*byte) % CALL_ID_ALPHABET.len()];
+    bytes.iter().map(letter).map(char::from).collect()
+}

@@ -1,0 +1,128 @@
+//! How model families mark tool calls and reasoning, and how a chat template gives that away.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// How a model writes a tool call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolFormat {
+    /// A JSON object in `<tool_call>` tags, as in Hermes and Qwen.
+    Hermes,
+    /// `<function=NAME>` and `<parameter=KEY>` elements in `<tool_call>` tags.
+    Qwen3Coder,
+    /// JSON objects that open the answer, or follow `<|python_tag|>`.
+    Llama3,
+    /// `[TOOL_CALLS]` and a JSON list, or a name and its arguments.
+    Mistral,
+    /// A JSON list that opens the answer, or follows `<|tool_call|>`.
+    Granite,
+}
+
+/// How a model sets its reasoning apart from its answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReasoningFormat {
+    /// `<think>` tags, as in DeepSeek-R1 and Qwen3.
+    Think,
+    /// `[THINK]` tags.
+    Mistral,
+    /// A sentence before each part.
+    Granite,
+}
+
+/// A parser's name that is not known.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("there is no parser {name:?}; use one of {}", known.join(", "))]
+pub struct UnknownFormat {
+    name: String,
+    known: Vec<&'static str>,
+}
+
+impl ToolFormat {
+    /// vLLM's names.
+    const NAMES: &[(&str, Self)] = &[
+        ("hermes", Self::Hermes),
+        ("qwen3_coder", Self::Qwen3Coder),
+        ("qwen3_xml", Self::Qwen3Coder),
+        ("llama3_json", Self::Llama3),
+        ("mistral", Self::Mistral),
+        ("granite", Self::Granite),
+    ];
+
+    /// What only that family's templates contain. The first to match counts.
+    const SIGNS: &[(&[&str], Self)] = &[
+        (&["<tool_call>", "<function=", "<parameter="], Self::Qwen3Coder),
+        (&["<tool_call>", "</tool_call>"], Self::Hermes),
+        (&["[TOOL_CALLS]"], Self::Mistral),
+        (&["<|tool_call|>"], Self::Granite),
+        (&["<|start_header_id|>", "ipython"], Self::Llama3),
+    ];
+
+    pub(crate) fn detect(template: &str) -> Option<Self> {
+        let matches = |signs: &[&str]| signs.iter().all(|sign| template.contains(sign));
+        Self::SIGNS.iter().find(|(signs, _)| matches(signs)).map(|&(_, format)| format)
+    }
+}
+
+impl ReasoningFormat {
+    /// vLLM's names.
+    const NAMES: &[(&str, Self)] = &[
+        ("deepseek_r1", Self::Think),
+        ("qwen3", Self::Think),
+        ("mistral", Self::Mistral),
+        ("granite", Self::Granite),
+    ];
+
+    /// What comes before the reasoning, and what after.
+    pub(crate) fn markers(self) -> [&'static str; 2] {
+        match self {
+            Self::Think => ["<think>", "</think>"],
+            Self::Mistral => ["[THINK]", "[/THINK]"],
+            Self::Granite => ["Here is my thought process:", "Here is my response:"],
+        }
+    }
+
+    pub(crate) fn detect(template: &str) -> Option<Self> {
+        let mut formats = Self::NAMES.iter().map(|&(_, format)| format);
+        formats.find(|format| format.markers().iter().any(|marker| template.contains(marker)))
+    }
+}
+
+fn by_name<F: Copy>(names: &[(&'static str, F)], name: &str) -> Result<F, UnknownFormat> {
+    let known = || names.iter().map(|&(name, _)| name).collect();
+    let found = names.iter().find(|(known, _)| *known == name);
+    found
+        .map(|&(_, format)| format)
+        .ok_or_else(|| UnknownFormat { name: name.into(), known: known() })
+}
+
+fn name_of<F: PartialEq>(names: &[(&'static str, F)], format: &F) -> &'static str {
+    names.iter().find(|(_, named)| named == format).expect("every format has a name").0
+}
+
+impl FromStr for ToolFormat {
+    type Err = UnknownFormat;
+
+    fn from_str(name: &str) -> Result<Self, UnknownFormat> {
+        by_name(Self::NAMES, name)
+    }
+}
+
+impl FromStr for ReasoningFormat {
+    type Err = UnknownFormat;
+
+    fn from_str(name: &str) -> Result<Self, UnknownFormat> {
+        by_name(Self::NAMES, name)
+    }
+}
+
+impl fmt::Display for ToolFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(name_of(Self::NAMES, self))
+    }
+}
+
+impl fmt::Display for ReasoningFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(name_of(Self::NAMES, self))
+    }
+}

@@ -1,0 +1,189 @@
+//! The functions that a client offers the model, and the calls that it makes.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+/// Tools in one request.
+pub const TOOLS_MAX: usize = 512;
+/// Length of a tool's name.
+pub const TOOL_NAME_BYTES_MAX: usize = 256;
+
+/// One call of a function.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    /// What the message with its result refers to.
+    pub id: String,
+    pub name: String,
+    /// A JSON object as the model wrote it, which may be cut off or malformed.
+    pub arguments: String,
+}
+
+/// Whether the model may, must or must not call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// The model sees the tools, but all that it writes is text.
+    None,
+    #[default]
+    Auto,
+    Required,
+    /// Exactly one call, of this tool.
+    Named(String),
+}
+
+/// Why a request's tools are refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ToolError {
+    #[error("there are {0} tools but the limit is {TOOLS_MAX}")]
+    TooMany(usize),
+    #[error("tools[{0}] must have the type \"function\"; no other kind of tool is supported")]
+    NotAFunction(usize),
+    #[error(
+        "tools[{0}] needs a function name of at most {TOOL_NAME_BYTES_MAX} bytes, made of letters, \
+         digits and _-.:/"
+    )]
+    BadName(usize),
+    #[error("the parameters of tools[{0}] must be the JSON schema of an object")]
+    BadParameters(usize),
+    #[error("two tools are called {0:?}; rename one")]
+    Duplicate(String),
+    #[error("tool_choice names {0:?}, which is not among the tools")]
+    UnknownChoice(String),
+    #[error("tool_choice requires a call, but there are no tools")]
+    NothingToCall,
+}
+
+impl ToolError {
+    /// The field of the request that is at fault.
+    pub fn field(&self) -> &'static str {
+        match self {
+            Self::UnknownChoice(_) | Self::NothingToCall => "tool_choice",
+            _ => "tools",
+        }
+    }
+}
+
+/// The checked tools of one request. The default is none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tools {
+    /// As the client wrote them, since templates print them key by key.
+    definitions: Vec<Value>,
+    choice: ToolChoice,
+    is_parallel: bool,
+}
+
+impl Tools {
+    /// Each definition is `{"type": "function", "function": {"name", "description", "parameters"}}`.
+    /// Unless `is_parallel`, an answer has at most one call.
+    pub fn new(
+        definitions: Vec<Value>,
+        choice: ToolChoice,
+        is_parallel: bool,
+    ) -> Result<Self, ToolError> {
+        if definitions.len() > TOOLS_MAX {
+            return Err(ToolError::TooMany(definitions.len()));
+        }
+        let mut names = HashSet::new();
+        for (index, definition) in definitions.iter().enumerate() {
+            let name = check(index, definition)?;
+            if !names.insert(name) {
+                return Err(ToolError::Duplicate(name.to_owned()));
+            }
+        }
+        match choice {
+            ToolChoice::Named(name) if !names.contains(&*name) => {
+                Err(ToolError::UnknownChoice(name))
+            }
+            ToolChoice::Required if names.is_empty() => Err(ToolError::NothingToCall),
+            _ => Ok(Self { definitions, choice, is_parallel }),
+        }
+    }
+
+    pub fn definitions(&self) -> &[Value] {
+        &self.definitions
+    }
+
+    /// Whether the model decides for itself, and so calls in its own format.
+    pub fn are_optional(&self) -> bool {
+        self.choice == ToolChoice::Auto && !self.definitions.is_empty()
+    }
+
+    /// Whether the answer has to follow [`Self::grammar`].
+    pub fn are_forced(&self) -> bool {
+        matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
+    }
+
+    pub(crate) fn is_parallel(&self) -> bool {
+        self.is_parallel && !matches!(self.choice, ToolChoice::Named(_))
+    }
+
+    /// The name and the parameters' schema of each tool that may be called.
+    pub(crate) fn callable(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let functions = self.definitions.iter().map(|definition| &definition["function"]);
+        functions
+            .filter_map(|function| Some((function["name"].as_str()?, &function["parameters"])))
+            .filter(|(name, _)| !matches!(&self.choice, ToolChoice::Named(only) if only != name))
+    }
+
+    /// A Lark grammar for a JSON list of calls, which needs no token that only some models have.
+    /// `json_rule` writes the rule for a schema. Each schema is a rule of its own, so that a `$ref`
+    /// in it keeps its root.
+    pub fn grammar<E>(&self, json_rule: impl Fn(&Value) -> Result<String, E>) -> Result<String, E> {
+        let (mut calls, mut rules) = (Vec::new(), String::new());
+        for (index, (name, parameters)) in self.callable().enumerate() {
+            let head = Value::from(format!(r#"{{"name": "{name}", "arguments": "#));
+            calls.push(format!(r#"{head} arguments_{index} "}}""#));
+            rules += &format!("arguments_{index}: {}\n", json_rule(&object_schema(parameters))?);
+        }
+        let more = if self.is_parallel() { r#"(", " call)*"# } else { "" };
+        Ok(format!("start: \"[\" call {more} \"]\"\ncall: {}\n{rules}", calls.join(" | ")))
+    }
+}
+
+/// Gives the tool's name.
+fn check(index: usize, definition: &Value) -> Result<&str, ToolError> {
+    if definition["type"] != "function" {
+        return Err(ToolError::NotAFunction(index));
+    }
+    let function = &definition["function"];
+    let name = function["name"].as_str().unwrap_or_default();
+    if !(1..=TOOL_NAME_BYTES_MAX).contains(&name.len()) || !name.chars().all(is_name_character) {
+        return Err(ToolError::BadName(index));
+    }
+    let parameters = &function["parameters"];
+    let is_of_object =
+        parameters.is_object() && parameters.get("type").is_none_or(|t| t == "object");
+    if parameters.is_null() || is_of_object {
+        Ok(name)
+    } else {
+        Err(ToolError::BadParameters(index))
+    }
+}
+
+/// None of these has to be escaped in any family's format.
+pub(crate) fn is_name_character(character: char) -> bool {
+    character.is_alphanumeric() || "_-.:/".contains(character)
+}
+
+/// A function takes the parameters that it lists and no others, unless its schema says otherwise.
+fn object_schema(parameters: &Value) -> Value {
+    let mut schema = parameters.as_object().cloned().unwrap_or_default();
+    if schema.is_empty() || schema.contains_key("properties") {
+        schema.entry("additionalProperties").or_insert(false.into());
+    }
+    schema.insert("type".into(), "object".into());
+    schema.into()
+}
+
+impl ToolCall {
+    /// Templates expect the arguments as an object. What is not JSON stays a string, so that a
+    /// conversation can go on after a call that was cut off.
+    pub(crate) fn for_template(&self) -> Value {
+        let arguments = match self.arguments.trim() {
+            "" => json!({}),
+            text => serde_json::from_str(text).unwrap_or_else(|_| Value::from(text)),
+        };
+        let function = json!({"name": self.name, "arguments": arguments});
+        json!({"id": self.id, "type": "function", "function": function})
+    }
+}
