@@ -4,7 +4,7 @@ use std::process::Command;
 
 use baton_proto::inference::grpc_inference_service_client::GrpcInferenceServiceClient;
 use baton_proto::inference::infer_parameter::ParameterChoice;
-use baton_proto::inference::model_infer_request::InferInputTensor;
+use baton_proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use baton_proto::inference::{InferParameter, InferTensorContents, ModelInferRequest};
 use baton_proto::v1::GetSessionRequest;
 use baton_tests::models::{smol, tiny};
@@ -49,35 +49,43 @@ async fn triton_clients_work_unchanged() {
     server.wait_until_idle().await;
 }
 
-/// Adds one token of input and two of output to the sequence 7, and gives the input's length.
-async fn step(gateway: &Server, starts: bool) -> Result<u32, Status> {
+/// Adds the input "a" and `tokens` sampled tokens to the sequence 7, and gives one output.
+pub async fn extend(
+    gateway: &Server,
+    starts: bool,
+    tokens: i64,
+    output: &str,
+) -> Result<InferTensorContents, Status> {
+    let contents = InferTensorContents { bytes_contents: vec!["a".into()], ..Default::default() };
     let text = InferInputTensor {
         name: "text_input".into(),
         datatype: "BYTES".into(),
         shape: vec![1, 1],
-        contents: Some(InferTensorContents {
-            bytes_contents: vec!["a".into()],
-            ..Default::default()
-        }),
+        contents: Some(contents),
         ..Default::default()
     };
     let parameters = [
         ("sequence_id", ParameterChoice::Uint64Param(7)),
         ("sequence_start", ParameterChoice::BoolParam(starts)),
-        ("max_tokens", ParameterChoice::Int64Param(2)),
+        ("max_tokens", ParameterChoice::Int64Param(tokens)),
         ("ignore_eos", ParameterChoice::BoolParam(true)),
+        ("seed", ParameterChoice::Int64Param(3)),
     ];
     let parameters = parameters
         .map(|(name, value)| (name.into(), InferParameter { parameter_choice: Some(value) }));
     let request = ModelInferRequest {
         inputs: vec![text],
+        outputs: vec![InferRequestedOutputTensor { name: output.into(), ..Default::default() }],
         parameters: parameters.into(),
         ..Default::default()
     };
     let mut client = GrpcInferenceServiceClient::new(gateway.grpc.channel.clone());
-    let mut outputs = client.model_infer(request).await?.into_inner().outputs.into_iter();
-    let length = outputs.find(|output| output.name == "num_input_tokens").unwrap();
-    Ok(length.contents.unwrap().uint_contents[0])
+    Ok(client.model_infer(request).await?.into_inner().outputs.remove(0).contents.unwrap())
+}
+
+/// Adds three tokens in all, and gives the length of the input with its history.
+async fn step(gateway: &Server, starts: bool) -> Result<u32, Status> {
+    Ok(extend(gateway, starts, 2, "num_input_tokens").await?.uint_contents[0])
 }
 
 #[tokio::test]

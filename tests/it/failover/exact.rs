@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 
 use super::tap::Tap;
 use super::{Reader, SMALL_POOL, content, failovers, requests, sampled, story};
-use crate::COUNT;
+use crate::{COUNT, kserve};
 
 /// Two of the second crab's three tokens are out, and the `7` of the stop string.
 const CUT: usize = 5;
-const KINDS: usize = 4;
+const KINDS: usize = 5;
 
 fn crabs() -> GenerateRequest {
     sampled("🦀🦀🦀🦀🦀🦀", 9, 0.3)
@@ -62,6 +62,11 @@ async fn over_http(gateway: &Server) -> (String, Vec<Value>) {
     (baton_tests::http::texts(&events).concat(), scores.flatten().cloned().collect())
 }
 
+/// The history of a new sequence.
+async fn over_kserve(gateway: &Server) -> Vec<u32> {
+    kserve::extend(gateway, true, 12, "history").await.unwrap().uint_contents
+}
+
 async fn tapped_worker(cluster: &Cluster) -> (Server, Tap) {
     let port = Port::reserve();
     let tap = Tap::to(port.address());
@@ -100,9 +105,11 @@ async fn a_signal_within_a_character_or_a_stop_string_changes_no_kind_of_answer(
     let gateway = cluster.gateway(1, "").await;
     let plain = async |request| content(gateway.grpc.generate(request).await.unwrap());
     let want = tokio::join!(plain(crabs()), plain(counting()));
-    let want_others = tokio::join!(multiplexed(&gateway), over_http(&gateway));
+    let want_others =
+        tokio::join!(multiplexed(&gateway), over_http(&gateway), over_kserve(&gateway));
     assert_eq!((want.0.text.as_str(), want.1.text.as_str()), ("🦀🦀🦀", " 6, "));
     assert_eq!((want_others.0.prompt_logprobs.len(), want_others.1.1.len()), (3, 12));
+    assert_eq!(want_others.2.len(), 13);
 
     for (round, signal) in (1..).zip(["KILL", "TERM", "STOP"]) {
         tap.cut_after(CUT);
@@ -124,9 +131,9 @@ async fn a_signal_within_a_character_or_a_stop_string_changes_no_kind_of_answer(
             worker.process.signal(signal);
             (successor, tokio::join!(crabs.finish(), counting.finish()))
         };
-        let ((successor, got), multiplexed, http) =
-            tokio::join!(broken, multiplexed(&gateway), over_http(&gateway));
-        assert_eq!((&got, &(multiplexed, http)), (&want, &want_others), "after {signal}");
+        let ((successor, got), multiplexed, http, kserve) =
+            tokio::join!(broken, multiplexed(&gateway), over_http(&gateway), over_kserve(&gateway));
+        assert_eq!((&got, &(multiplexed, http, kserve)), (&want, &want_others), "after {signal}");
         assert_eq!(failovers(&gateway).await as usize, round * KINDS);
         gateway.wait_for_workers(1).await;
         (worker, tap) = successor;
