@@ -5,6 +5,7 @@
 // Needs:  HIDDEN % 8 == 0. delta, bias and step may be null.
 // Bound:  memory, 8 * rows * HIDDEN bytes; latency for small batches.
 // Check:  the reference checks; the order of the sum is fixed by HIDDEN alone.
+#include "fp8.cuh"
 #include "step.cuh"
 
 struct Args {
@@ -16,6 +17,7 @@ struct Args {
     Step* step;
     float epsilon;
     float delta_scale;
+    int quantize;  // whether out is scaled rows of FP8
 };
 
 constexpr int PASSES = (HIDDEN / 8 + NORM_THREADS - 1) / NORM_THREADS;
@@ -61,6 +63,15 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(Args a) {
     UNROLL for (int p = 0; p < PASSES; p++) {
         if (column(p) >= HIDDEN) continue;
         UNROLL for (int i = 0; i < 8; i++) x[p].v[i] = x[p].v[i] * scale * weight[p].v[i];
-        store8(a.out + (u64)blockIdx.x * HIDDEN + column(p), x[p]);
+        if (!a.quantize) store8(a.out + (u64)blockIdx.x * HIDDEN + column(p), x[p]);
     }
+#if __CUDA_ARCH__ >= 890
+    if (!a.quantize) return;
+    float top = 0;
+    UNROLL for (int p = 0; p < PASSES; p++) top = column(p) < HIDDEN ? largest(x[p], top) : top;
+    ScaledRow out(a.out, blockIdx.x, HIDDEN, top);
+    UNROLL for (int p = 0; p < PASSES; p++) {
+        if (column(p) < HIDDEN) out.store(column(p), x[p]);
+    }
+#endif
 }

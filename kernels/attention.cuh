@@ -131,7 +131,7 @@ struct Softmax {
 };
 
 DEVICE void round_weights(const Scores& s, Weights& p) {
-    UNROLL for (int i = 0; i < TILE_KEYS / 4; i++) p[i / 4][i % 4] = pack(s[2 * i], s[2 * i + 1]);
+    UNROLL for (int i = 0; i < TILE_KEYS / 4; i++) p[i / 4][i % 4] = pack_operands(s[2 * i], s[2 * i + 1]);
 }
 
 DEVICE void shrink_outputs(Outputs& o, const float (&shrink)[2]) {

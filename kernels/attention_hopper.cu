@@ -1,16 +1,23 @@
 // attention: paged causal attention for prefill and decode alike, on wgmma and bulk copies.
 // Shapes: see attention.cuh; an item has up to 128 queries.
 // Layout: a block for each multiprocessor takes items in turn. One warp copies tiles of keys and of
-//         values into a ring, and two warpgroups take 64 queries each.
-// Needs:  sm_90a; RING_STAGES tiles and 256 parked outputs of shared memory.
+//         values into a ring, and two warpgroups take 64 queries each. With FP8_KV the copies go to
+//         a ring of their own, from which three more warps widen them into the first.
+// Needs:  sm_90a; shared memory for both rings and 256 parked outputs.
 // Bound:  decode by memory, the bytes of KV read; prefill by the tensor cores,
 //         4 * PADDED_DIM operations for each query and key that it sees.
 // Check:  within rounding of a float64 reference, and bit-equal however rows are cut or split.
 #include "attention.cuh"
+#include "fp8.cuh"
 #include "hopper.cuh"
 
 constexpr int READER_WARPS = 8;
 constexpr int READERS = READER_WARPS * 32;
+constexpr int WIDENING_WARPS = 3;
+constexpr u32 STORED_TILE_BYTES = TILE_PAGES * STORED_BLOCK_BYTES;
+// In FP8, the ring of copies has the room of two fifths of the tiles.
+constexpr int WIDE_STAGES = FP8_KV ? RING_STAGES - RING_STAGES * 2 / 5 : RING_STAGES;
+constexpr int FP8_STAGES = 2 * (RING_STAGES - WIDE_STAGES);
 
 DEVICE void copy_items(const Args& a, u32 tiles, Ring ring) {
     int lane = threadIdx.x % 32;
@@ -31,11 +38,11 @@ DEVICE void copy_items(const Args& a, u32 tiles, Ring ring) {
             UNROLL for (int values = 0; values < 2; values++, ring.advance()) {
                 int pages = values ? TILE_PAGES : key_pages;
                 ring.wait_empty();
-                if (lane == 0) barrier_arrive_expecting(ring.full(), pages * BLOCK_BYTES);
+                if (lane == 0) barrier_arrive_expecting(ring.full(), pages * STORED_BLOCK_BYTES);
                 __syncwarp();
                 if (lane < pages) {
-                    copy_bytes(tiles + ring.stage * TILE_BYTES + lane * BLOCK_BYTES,
-                               a.pool + block_offset(page, work.head, values), BLOCK_BYTES, ring.full(), policy);
+                    copy_bytes(tiles + ring.stage * STORED_TILE_BYTES + lane * STORED_BLOCK_BYTES,
+                               a.pool + block_offset(page, work.head, values), STORED_BLOCK_BYTES, ring.full(), policy);
                 }
             }
             page = next_page;
@@ -43,6 +50,29 @@ DEVICE void copy_items(const Args& a, u32 tiles, Ring ring) {
     }
     start_next_kernel();
     if (blockIdx.x == 0) wait_for_inputs();
+}
+
+DEVICE void widen_items(const Args& a, const uint2* copies, Ring from, uint4* tiles, Ring to) {
+    constexpr int CHUNKS = TILE_BYTES / 16, THREADS = 32 * WIDENING_WARPS, LOADS = 4;
+    int thread = threadIdx.x - READERS - 32;
+    Work work;
+    for (int round = 0; work.take(a, round); round++) {
+        ROLLED for (int left = 2 * (work.end_tile - work.first_tile); left > 0; left--) {
+            from.wait_full();
+            to.wait_empty();
+            // A warp takes runs of 32 * LOADS chunks, of which a tile has a whole number.
+            ROLLED for (int i = thread / 32 * 32 * LOADS + thread % 32; i < CHUNKS; i += THREADS * LOADS) {
+                uint2 bytes[LOADS];
+                UNROLL for (int j = 0; j < LOADS; j++) bytes[j] = copies[from.stage * CHUNKS + i + 32 * j];
+                UNROLL for (int j = 0; j < LOADS; j++) tiles[to.stage * CHUNKS + i + 32 * j] = from_fp8(bytes[j]);
+            }
+            publish_shared();
+            __syncwarp();
+            if (thread % 32 == 0) barrier_arrive(to.full()), barrier_arrive(from.empty());
+            from.advance();
+            to.advance();
+        }
+    }
 }
 
 struct Reader {
@@ -146,16 +176,23 @@ DEVICE void read_items(const Args& a, Reader reader, float4* parked, int warp) {
 
 KERNEL void __launch_bounds__(READERS + 128, 1) attention(const __grid_constant__ Args a) {
     extern __shared__ float4 memory[];
-    __shared__ u64 barriers[2 * RING_STAGES];
+    __shared__ u64 barriers[2 * (WIDE_STAGES + FP8_STAGES)];
     u32 tiles = align_to_atom(shared_address(memory + READERS * PADDED_DIM / 8));
-    Ring ring{shared_address(barriers), RING_STAGES};
-    if (threadIdx.x == 0) ring.init(READER_WARPS);
+    u32 copies = tiles + WIDE_STAGES * TILE_BYTES;
+    Ring ring{shared_address(barriers), WIDE_STAGES};
+    Ring fp8_ring{shared_address(barriers + 2 * WIDE_STAGES), FP8_STAGES};
+    if (threadIdx.x == 0) {
+        ring.init(READER_WARPS, FP8_KV ? WIDENING_WARPS : 1);
+        if (FP8_KV) fp8_ring.init(WIDENING_WARPS);
+    }
     __syncthreads();
 
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp >= READER_WARPS) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (warp == READER_WARPS) copy_items(a, tiles, ring);
+        auto at = [](u32 address) { return (char*)memory + (address - shared_address(memory)); };
+        if (warp == READER_WARPS) copy_items(a, FP8_KV ? copies : tiles, FP8_KV ? fp8_ring : ring);
+        else if (FP8_KV) widen_items(a, (uint2*)at(copies), fp8_ring, (uint4*)at(tiles), ring);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         read_items(a, {tiles, ring}, memory + threadIdx.x, warp);

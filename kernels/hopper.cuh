@@ -17,10 +17,13 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Makes initialised barriers visible to the copy engine and to the cluster's other blocks.
 DEVICE void barrier_init_fence() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_shared();
 }
 
 DEVICE void barrier_arrive(u32 barrier) {
@@ -55,16 +58,16 @@ DEVICE void cluster_sync() {
 }
 
 // A place in a ring of shared-memory stages. Each stage has a `full` barrier, which copies
-// complete, and an `empty` one, at which its readers arrive.
+// or other writers complete, and an `empty` one, at which its readers arrive.
 struct Ring {
     u32 barriers;  // shared address of `stages` pairs of barriers
     int stages;
     int stage = 0;
     u32 lap = 0;
 
-    DEVICE void init(u32 readers) const {
+    DEVICE void init(u32 readers, u32 writers = 1) const {
         ROLLED for (int s = 0; s < stages; s++) {
-            barrier_init(barriers + 16 * s, 1);
+            barrier_init(barriers + 16 * s, writers);
             barrier_init(barriers + 16 * s + 8, readers);
         }
         barrier_init_fence();
@@ -146,6 +149,11 @@ DEVICE void pin(float (&registers)[N]) {
 }
 
 // Generated for each width in use, because the instruction names every accumulator register:
-//   wgmma(d, a, b)                          d += a * b, both from shared memory
-//   wgmma<TRANSPOSED>(d, a, b, accumulate)  the same with `a` in four registers
+//   wgmma<IS_FP8>(d, a, b)                  d += a * b over 32 bytes of k, both from shared memory
+//   wgmma<TRANSPOSED>(d, a, b, accumulate)  the same in ATTENTION_TYPE, with `a` in four registers
+#if FP8_KV
+#define ATTENTION_TYPE ".f16"
+#else
+#define ATTENTION_TYPE ".bf16"
+#endif
 #include "wgmma.cuh"

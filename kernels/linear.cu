@@ -2,7 +2,8 @@
 //         depend neither on m nor on the tile.
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
-//         w is [experts, n, k], and each group of rows is a tile with its own expert.
+//         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
+//         are scaled rows, and k counts pairs of values, so that the copies are the same.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
 //         the stage, and those results are dropped. The two blocks of a pair take neighbouring
@@ -12,12 +13,14 @@
 // Bound:  memory, 2 * n * k bytes, up to about 256 rows; the tensor cores above.
 // Check:  within rounding of a float64 product, and bit-equal across tiles and to cuBLASLt.
 #include "experts.cuh"
+#include "fp8.cuh"
 #include "hopper.cuh"
 
 enum Epilogue { STORE_BF16, STORE_F32, ACTIVATE };
 
 struct Args {
     TensorMap x, w;
+    const char *x_rows, *w_rows;
     void* out;
     Groups* groups;
     int m, n, k;
@@ -146,10 +149,31 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
     }
 }
 
+// The scales of a tile's columns, spread over a warp. They are asked for before the sums are made.
+struct Scales {
+    float columns[(TILE_N + 31) / 32];
+
+    DEVICE Scales(const Args& a, const Tile& tile) {
+        UNROLL for (int i = 0; FP8 && i < (TILE_N + 31) / 32; i++) {
+            columns[i] = scale_of(a.w_rows, min(tile.column + 32 * i + (int)threadIdx.x % 32, a.n - 1), 2 * a.k);
+        }
+    }
+
+    DEVICE void apply(const Args& a, float (&sum)[TILE_N / 2], int row) const {
+        float rows[2] = {scale_of(a.x_rows, min(row, a.m - 1), 2 * a.k), scale_of(a.x_rows, min(row + 8, a.m - 1), 2 * a.k)};
+        UNROLL for (int i = 0; i < TILE_N / 4; i++) {
+            int j = i / 2, odd = i % 2;
+            float column = __shfl_sync(ALL_LANES, columns[j / 4], j % 4 * 8 + threadIdx.x % 4 * 2 + odd);
+            UNROLL for (int half = 0; half < 2; half++) sum[4 * j + 2 * half + odd] *= column * rows[half];
+        }
+    }
+};
+
 DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int warp) {
     Tiles tiles(a);
     int lane = threadIdx.x % 32;
     for (Tile tile; tiles.next(a, tile);) {
+        Scales scales(a, tile);
         float sum[TILE_N / 2] = {};
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
@@ -160,7 +184,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
                 pin(sum);
                 wgmma_begin();
                 UNROLL for (u32 bytes = 0; bytes < ROW_BYTES; bytes += 32) {
-                    wgmma(sum, operand_offset(x, bytes), operand_offset(w, bytes));
+                    wgmma<FP8>(sum, operand_offset(x, bytes), operand_offset(w, bytes));
                 }
                 wgmma_commit();
                 x = operand_offset(x, stages.x_box_bytes);
@@ -170,6 +194,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             pin(sum);
             if (lane < a.blocks_per_cluster) barrier_arrive_in_block(ring.empty(), lane);
         }
+        if (FP8) scales.apply(a, sum, tile.row + warp * 16 + lane / 4);
         UNROLL for (int half = 0; half < 2; half++) {
             int row = tile.row + warp * 16 + half * 8 + lane / 4;
             if (row < tile.end_row) store_row(a, sum, half, row, tile.column);

@@ -1,12 +1,13 @@
 // rope_append: adds biases, normalises and turns queries and keys, and files keys and values in
 //              their pages.
 // Shapes: qkv [tokens, HEADS + 2 * KV_HEADS, HEAD_DIM] bf16; queries [tokens, HEADS, PADDED_DIM]
-//         bf16; pool as in kv.cuh. A thread has 8 dimensions from each half of one head.
+//         and pool as in kv.cuh. A thread has 8 dimensions from each half of one head.
 // Needs:  HEAD_DIM % 16 == 0; whole warps. bias and the norm weights may be null.
 //         Attention multiplies a page's unwritten values by zero, so they are cleared here when
 //         the page is first used: they could be NaN.
 // Bound:  memory, 4 * tokens * (HEADS + 2 * KV_HEADS) * HEAD_DIM bytes.
 // Check:  the reference checks, and those that poison the pool.
+#include "fp8.cuh"
 #include "kv.cuh"
 
 struct Args {
@@ -45,6 +46,14 @@ DEVICE void turn(Eight (&x)[2], const Eight& cosine, const Eight& sine) {
     }
 }
 
+DEVICE void store(char* block, int token, int chunk, const Eight& x) {
+#if FP8_KV
+    *(uint2*)(block + chunk_offset(token, chunk) / SHRINKAGE) = to_fp8(x);
+#else
+    store8((bf16*)(block + chunk_offset(token, chunk)), x);
+#endif
+}
+
 KERNEL void __launch_bounds__(128) rope_append(Args a) {
     start_next_kernel();
     u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
@@ -76,14 +85,15 @@ KERNEL void __launch_bounds__(128) rope_append(Args a) {
     UNROLL for (int h = 0; h < 2; h++) {
         int chunk = real ? lane + h * HALF / 8 : 2 * lane + h;
         if (is_query) {
-            store8(a.queries + ((u64)t * HEADS + head) * PADDED_DIM + chunk * 8, x[h]);
+            auto pair = [&](int i) { return pack_operands(x[h].v[i], x[h].v[i + 1]); };
+            *(uint4*)(a.queries + ((u64)t * HEADS + head) * PADDED_DIM + chunk * 8) = {pair(0), pair(2), pair(4), pair(6)};
             continue;
         }
         char* block = a.pool + block_offset(place.page, (head - HEADS) % KV_HEADS, is_value);
         int token = place.position % PAGE_TOKENS;
-        store8((bf16*)(block + chunk_offset(token, chunk)), x[h]);
+        store(block, token, chunk, x[h]);
         if (is_value && place.clear_tail) {
-            while (++token < PAGE_TOKENS) *(uint4*)(block + chunk_offset(token, chunk)) = uint4{};
+            while (++token < PAGE_TOKENS) store(block, token, chunk, Eight{});
         }
     }
 }

@@ -9,8 +9,8 @@ use baton_tests::grpc::greedy;
 /// How many times as far from float32 as `transformers` in bf16 an answer may be.
 const ERROR_RATIO_MAX: f64 = 1.5;
 
-async fn serve(fixture: &Fixture) -> Server {
-    let flags = "--device cuda --kv-cache-tokens 16384 --max-model-len 8192";
+async fn serve(fixture: &Fixture, more: &str) -> Server {
+    let flags = &format!("--device cuda --kv-cache-tokens 16384 --max-model-len 8192 {more}");
     let server = Server::serve(&fixture.folder, flags).await;
     assert!(server.grpc.describe_worker().await.device.starts_with("cuda"));
     server
@@ -78,7 +78,7 @@ async fn check_accuracy(server: &Server, fixture: &Fixture) {
 #[tokio::test]
 async fn smollm2_answers_within_the_error_of_bf16() {
     let fixture = Fixture::smollm2();
-    let server = serve(&fixture).await;
+    let server = serve(&fixture, "").await;
     let answer = server.grpc.generate(greedy("1, 2, 3, 4, 5,", 12)).await.unwrap();
     assert_eq!(answer.text, " 6, 7, 8, 9,");
     check_accuracy(&server, &fixture).await;
@@ -87,5 +87,30 @@ async fn smollm2_answers_within_the_error_of_bf16() {
 #[tokio::test]
 async fn llama_8b_answers_within_the_error_of_bf16() {
     let fixture = Fixture::llama_8b_shape();
-    check_accuracy(&serve(&fixture).await, &fixture).await;
+    check_accuracy(&serve(&fixture, "").await, &fixture).await;
+}
+
+async fn perplexity(server: &Server, request: GenerateRequest) -> f64 {
+    let answer =
+        server.grpc.generate(GenerateRequest { prompt_logprobs: Some(0), ..request }).await;
+    let scores = answer.unwrap().prompt_logprobs;
+    (scores.iter().map(|score| error(score, 0.0)).sum::<f64>() / scores.len() as f64).exp()
+}
+
+/// Prints what FP8 costs. The bound only catches wrong arithmetic, which costs far more.
+#[tokio::test]
+async fn smollm2_stays_sensible_in_fp8() {
+    const RATIO_MAX: f64 = 1.1;
+    const WEIGHTS: &str = "--quantization fp8";
+    const KV: &str = "--kv-cache-dtype fp8";
+    let (fixture, mut in_bf16) = (Fixture::smollm2(), None);
+    for flags in ["", WEIGHTS, KV, &format!("{WEIGHTS} {KV}")] {
+        let server = serve(&fixture, flags).await;
+        let passage = perplexity(&server, from_tokens(fixture.text(), 1)).await;
+        let licence = perplexity(&server, greedy(include_str!("../../LICENSE"), 1)).await;
+        println!("perplexity with {flags:?}: passage {passage:.3}, licence {licence:.3}");
+        let (plain_passage, plain_licence) = *in_bf16.get_or_insert((passage, licence));
+        assert_eq!(flags.is_empty(), passage == plain_passage, "the flags changed nothing");
+        assert!(passage <= RATIO_MAX * plain_passage && licence <= RATIO_MAX * plain_licence);
+    }
 }

@@ -183,6 +183,10 @@ pub struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>)]
     pub kv_cache_tokens: Option<NonZeroU64>,
 
+    /// On a Hopper GPU, keep the layers' weights in this type and multiply in it
+    #[arg(long, value_name = "TYPE")]
+    pub quantization: Option<Quantization>,
+
     /// How keys and values are stored
     #[arg(long, default_value = "auto", value_name = "TYPE")]
     pub kv_cache_dtype: KvCacheDType,
@@ -234,6 +238,14 @@ pub enum KvCacheDType {
     Float32,
     #[value(alias = "bf16")]
     Bfloat16,
+    /// On a Hopper GPU only
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Quantization {
+    Fp8,
 }
 
 impl Cli {
@@ -359,7 +371,8 @@ pub mod tests {
             ("--kv-cache-tokens", "many"),
             ("--gpu-memory-utilization", "1.5"),
             ("--gpu-memory-utilization", "NaN"),
-            ("--kv-cache-dtype", "fp8"),
+            ("--kv-cache-dtype", "fp8_e5m2"),
+            ("--quantization", "awq"),
             ("--device", "cuda:x"),
             ("--drain-timeout", "soon"),
             ("--served-model-name", ""),

@@ -7,11 +7,11 @@ use std::thread;
 use anyhow::{Result, bail, ensure};
 use baton_core::Placement;
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
-use baton_cuda::{CudaExecutor, CudaOptions, Probe};
+use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::Model;
 
-use crate::cli::{DType, EngineArgs, KvCacheDType};
+use crate::cli::{DType, EngineArgs, KvCacheDType, Quantization};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,10 @@ impl Device {
         ensure!(
             device == Self::Cpu || args.kv_cache_dtype != KvCacheDType::Float32,
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
+        );
+        ensure!(
+            device != Self::Cpu || fp8(args) == Fp8::default(),
+            "--quantization fp8 and --kv-cache-dtype fp8 need a Hopper GPU; leave them out on the CPU"
         );
         device.check_precision(args.dtype)?;
         device.spread(ranks, baton_cuda::probe)
@@ -107,8 +111,8 @@ impl Device {
         match self {
             Self::Cpu => {
                 let kv_dtype = match args.kv_cache_dtype {
-                    KvCacheDType::Auto | KvCacheDType::Float32 => KvDType::F32,
                     KvCacheDType::Bfloat16 => KvDType::Bf16,
+                    _ => KvDType::F32,
                 };
                 let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
                 let threads = args.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
@@ -119,6 +123,7 @@ impl Device {
                 let options = CudaOptions {
                     ordinal,
                     placement,
+                    fp8: fp8(args),
                     memory_utilization: args.gpu_memory_utilization,
                     deterministic: args.deterministic || !args.no_deterministic,
                     dependent_launch: !args.no_dependent_launch,
@@ -127,6 +132,13 @@ impl Device {
                 Ok(Box::new(CudaExecutor::new(&model.spec, &model.weights, config, &options)?))
             }
         }
+    }
+}
+
+fn fp8(args: &EngineArgs) -> Fp8 {
+    Fp8 {
+        weights: args.quantization == Some(Quantization::Fp8),
+        kv: args.kv_cache_dtype == KvCacheDType::Fp8,
     }
 }
 

@@ -1,21 +1,21 @@
-//! Times kernels and whole steps beside their floors.
+//! Times kernels and whole steps beside their floors, which are those of bf16.
 
 use std::{env, error::Error, path::Path};
 
-use baton_cuda::{CudaOptions, bench};
+use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str = "usage: gpu-bench products | attention | steps FOLDER [--no-deterministic]";
+const USAGE: &str = "usage: gpu-bench products | attention | steps FOLDER [--fp8]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
-    let steps = |folder: &str, deterministic| {
-        bench::steps(Path::new(folder), &CudaOptions { deterministic, ..CudaOptions::default() })
+    let steps = |folder: &str, fp8| {
+        bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() })
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["products"] => Ok(bench::products()?),
         ["attention"] => Ok(bench::attention()?),
-        ["steps", folder] => steps(folder, true),
-        ["steps", folder, "--no-deterministic"] => steps(folder, false),
+        ["steps", folder] => steps(folder, Fp8::default()),
+        ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }),
         _ => Err(USAGE.into()),
     }
 }

@@ -21,10 +21,11 @@ macro_rules! kernel_file {
 }
 pub(crate) use kernel_file;
 
-const HEADERS: [(&str, &str); 7] = [
+const HEADERS: [(&str, &str); 8] = [
     kernel_file!("attention.cuh"),
     kernel_file!("common.cuh"),
     kernel_file!("experts.cuh"),
+    kernel_file!("fp8.cuh"),
     kernel_file!("hopper.cuh"),
     kernel_file!("kv.cuh"),
     kernel_file!("sampling.cuh"),

@@ -17,8 +17,10 @@ use crate::{
     experts::Experts,
     forward::Forward,
     group::{self, Membership},
-    kernels::{Family, Loader, Shape},
+    kernels::{Family, Fp8, Loader, Shape},
     pool::Pool,
+    product::cublas,
+    quantize::Quantizer,
     sampler::{Exchange, Sampler},
     step::{self, Limits},
     weights::DeviceWeights,
@@ -38,6 +40,7 @@ pub struct CudaOptions {
     pub dependent_launch: bool,
     /// Uses the kernels for other GPUs on Hopper too.
     pub portable_kernels: bool,
+    pub fp8: Fp8,
     pub placement: Placement,
     /// Where compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
@@ -51,6 +54,7 @@ impl Default for CudaOptions {
             deterministic: true,
             dependent_launch: true,
             portable_kernels: false,
+            fp8: Fp8::default(),
             placement: Placement::default(),
             kernel_cache: compile::default_cache(),
         }
@@ -58,6 +62,21 @@ impl Default for CudaOptions {
 }
 
 impl CudaOptions {
+    /// Everything about this executor that decides the bits of its results.
+    fn numerics(&self, loader: Loader, limits: &Limits) -> String {
+        let [weights, kv] =
+            [self.fp8.weights, self.fp8.kv].map(|fp8| if fp8 { "fp8" } else { "bf16" });
+        let order = match (self.deterministic, loader.family) {
+            (false, _) => "free".to_owned(),
+            (true, Family::Hopper) => "invariant".to_owned(),
+            // There, every product is held to whatever cuBLASLt does at its largest size.
+            (true, Family::Portable) => {
+                format!("cublaslt{}-{}-{}", cublas::version(), limits.tokens, limits.slots)
+            }
+        };
+        format!("cuda/sm{}/{weights}/{kv}/{order}/{ARITHMETIC_VERSION}", loader.gpu.capability)
+    }
+
     pub(crate) fn loader<'a>(&'a self, gpu: &'a Gpu) -> Loader<'a> {
         let hopper = gpu.capability == 90 && !self.portable_kernels;
         Loader {
@@ -103,13 +122,14 @@ impl CudaExecutor {
         options: &CudaOptions,
     ) -> Result<Self> {
         let began = Instant::now();
-        let shape = Shape::of(spec)?;
+        let shape = Shape::of(spec, options.fp8)?;
         let placement = options.placement;
         if placement.is_grouped() {
             group::require_nccl()?;
         }
         let gpu = Gpu::open(options.ordinal)?;
         let (stream, loader) = (Stream::new(&gpu)?, options.loader(&gpu));
+        options.fp8.check(spec, loader.family)?;
         let limits = Limits {
             slots: config.max_num_seqs as usize,
             tokens: config.max_num_batched_tokens as usize,
@@ -118,19 +138,12 @@ impl CudaExecutor {
         };
 
         let weights = std::thread::scope(|scope| {
-            scope.spawn(|| loader.warm_cache(shape));
-            DeviceWeights::upload(&stream, spec, weights, placement)
+            scope.spawn(|| loader.warm_cache(shape, options.fp8.weights));
+            let quantizer = options.fp8.weights.then(|| Quantizer::new(loader)).transpose()?;
+            DeviceWeights::upload(&stream, spec, weights, placement, quantizer.as_ref())
         })?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");
-        let forward = Forward::new(
-            loader,
-            &stream,
-            spec,
-            weights,
-            &limits,
-            placement,
-            options.deterministic,
-        )?;
+        let forward = Forward::new(loader, &stream, spec, weights, &limits, options)?;
         let sampler = Sampler::new(loader, &limits, forward.logits().stride)?;
         tracing::debug!(elapsed = ?began.elapsed(), "kernels are ready");
 
@@ -146,14 +159,9 @@ impl CudaExecutor {
         };
         let flights = (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?;
 
-        let order = if options.deterministic { "invariant" } else { "free" };
         let info = ExecutorInfo {
             device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
-            numerics: format!(
-                "cuda/sm{}/{:?}/bf16/{order}/{ARITHMETIC_VERSION}",
-                gpu.capability, loader.family
-            )
-            .to_lowercase(),
+            numerics: options.numerics(loader, &limits),
             batch_invariant: options.deterministic,
             kv_pages: pages as u32,
         };

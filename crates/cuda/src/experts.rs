@@ -258,7 +258,7 @@ impl Experts {
             (&self.sorted, &weights.gate_up, &self.activated, Output::Activated, true),
             (&self.activated, &weights.down, &self.outputs, Output::Bf16, false),
         ] {
-            let problem = Problem { m: choices, n: w.n, k: w.k, output };
+            let problem = Problem { m: choices, n: w.n, k: w.k, output, fp8: false };
             let at = Operands { x: x.address(), w: w.buffer.address(), out: out.address() };
             self.grouped.run(
                 stream,

@@ -1,10 +1,10 @@
 //! The model's forward pass: a fixed run of launches over fixed buffers. Everything that differs
 //! from step to step is read from device memory, so any step can replay a captured pass.
 
-use baton_core::Placement;
 use baton_model::ModelSpec;
 
 use crate::{
+    CudaOptions,
     attention::{Attention, Operands},
     driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
@@ -13,11 +13,12 @@ use crate::{
     kernels::{Loader, Shape},
     pool::Pool,
     product::{Output, Products, Use},
+    quantize::Quantizer,
     sampler::Logits,
     scratch::Scratch,
     slots::Slots,
     step::Limits,
-    weights::{DeviceWeights, Layer, Mlp, Projection},
+    weights::{DeviceWeights, Layer, Matrix, Mlp},
 };
 
 #[repr(C)]
@@ -44,6 +45,7 @@ struct AddNormArgs {
     step: Address,
     epsilon: f32,
     delta_scale: f32,
+    quantize: u32,
 }
 
 #[repr(C)]
@@ -72,6 +74,7 @@ pub struct Forward {
     rope_append: Kernel,
     pub attention: Attention,
     products: Products,
+    quantizer: Option<Quantizer>,
     pub experts: Option<Experts>,
 }
 
@@ -82,10 +85,9 @@ impl Forward {
         spec: &ModelSpec,
         weights: DeviceWeights,
         limits: &Limits,
-        placement: Placement,
-        invariant: bool,
+        options: &CudaOptions,
     ) -> Result<Self> {
-        let shape = Shape::of(spec)?;
+        let (shape, placement) = (Shape::of(spec, options.fp8)?, options.placement);
         let mut uses = vec![Use { w: &weights.head, output: Output::F32, rows_max: limits.slots }];
         for layer in &weights.layers {
             let usage = |w, output| Use { w, output, rows_max: limits.tokens };
@@ -106,7 +108,8 @@ impl Forward {
         Ok(Self {
             spec: spec.clone(),
             shape,
-            products: Products::new(loader, stream, &uses, invariant)?,
+            products: Products::new(loader, stream, &uses, options.deterministic)?,
+            quantizer: options.fp8.weights.then(|| Quantizer::new(loader)).transpose()?,
             inv_freq: Buffer::holding(stream, &spec.rope.inv_freq)?,
             slots: Slots::new(loader, stream, limits, &attention.planner)?,
             scratch: Scratch::new(stream, spec, shape, limits, weights.head.n)?,
@@ -178,7 +181,7 @@ impl Forward {
     }
 
     /// There is a `bias`, if only a null one, whenever `delta` has been written. With a `step`, only
-    /// the rows that need logits are made.
+    /// the rows that need logits are made, and those never in FP8.
     fn add_norm(
         &self,
         stream: &Stream,
@@ -196,6 +199,7 @@ impl Forward {
             step,
             epsilon: self.spec.rms_norm_eps,
             delta_scale: self.spec.residual_scale,
+            quantize: (self.quantizer.is_some() && step == Address::default()).into(),
         };
         self.add_norm.launch(stream, Launch::new(rows, self.shape.norm_threads()), &args)
     }
@@ -209,9 +213,10 @@ impl Forward {
         window: Option<u32>,
     ) -> Result<()> {
         let scratch = &self.scratch;
-        self.project(stream, tokens, &scratch.normed, &layer.qkv, &scratch.qkv)?;
+        let (normed, qkv) = (scratch.normed.address(), scratch.qkv.address());
+        self.products.multiply(stream, tokens, normed, &layer.qkv.matrix, qkv, Output::Bf16)?;
         let args = RopeAppendArgs {
-            qkv: scratch.qkv.address(),
+            qkv,
             bias: Buffer::address_of(&layer.qkv.bias),
             query_norm: Buffer::address_of(&layer.query_norm),
             key_norm: Buffer::address_of(&layer.key_norm),
@@ -232,7 +237,7 @@ impl Forward {
             scale: self.spec.attention_scale,
         };
         self.attention.run(stream, &self.slots, operands)?;
-        self.project(stream, tokens, &scratch.attended, &layer.o, &scratch.delta)
+        self.make_delta(stream, tokens, &scratch.attended, &layer.o.matrix)
     }
 
     /// Leaves the output in `delta`, and returns the bias that is still to be added.
@@ -257,7 +262,7 @@ impl Forward {
                     scratch,
                     activated.address(),
                 )?;
-                self.project(stream, tokens, activated, down, delta)?;
+                self.make_delta(stream, tokens, activated, &down.matrix)?;
                 Ok(Buffer::address_of(&down.bias))
             }
             Mlp::Experts(weights) => {
@@ -270,14 +275,13 @@ impl Forward {
         }
     }
 
-    fn project(
-        &self,
-        stream: &Stream,
-        rows: usize,
-        x: &Buffer,
-        by: &Projection,
-        out: &Buffer,
-    ) -> Result<()> {
-        self.products.multiply(stream, rows, x.address(), &by.matrix, out.address(), Output::Bf16)
+    /// The product that ends attention or an MLP.
+    fn make_delta(&self, stream: &Stream, rows: usize, x: &Buffer, w: &Matrix) -> Result<()> {
+        let (mut x, quantized) = (x.address(), self.scratch.quantized.address());
+        if let Some(quantizer) = &self.quantizer {
+            quantizer.run(stream, rows, w.k, x, quantized)?;
+            x = quantized;
+        }
+        self.products.multiply(stream, rows, x, w, self.scratch.delta.address(), Output::Bf16)
     }
 }

@@ -31,6 +31,31 @@ pub enum Family {
     Portable,
 }
 
+/// What is kept in FP8 (e4m3), which only Hopper's kernels can do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fp8 {
+    /// The layers' weights, with a scale for each output, and their inputs, with one for each token.
+    pub weights: bool,
+    /// Keys and values, unscaled.
+    pub kv: bool,
+}
+
+impl Fp8 {
+    pub(crate) fn check(self, spec: &ModelSpec, family: Family) -> Result<()> {
+        let refusal = match (family, self) {
+            (Family::Portable, Self { weights: true, .. }) => {
+                "--quantization fp8 needs a Hopper GPU"
+            }
+            (Family::Portable, Self { kv: true, .. }) => "--kv-cache-dtype fp8 needs a Hopper GPU",
+            _ if self.weights && spec.experts.is_some() => {
+                "--quantization fp8 does not cover experts"
+            }
+            _ => return Ok(()),
+        };
+        Err(CudaError::Unavailable(format!("{refusal}; leave it out")))
+    }
+}
+
 /// The sizes that kernels are compiled for.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -38,14 +63,16 @@ pub struct Shape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub fp8_kv: bool,
 }
 
 impl Shape {
     /// Refuses what the kernels' 16-byte accesses and register tiles cannot take.
-    pub fn of(spec: &ModelSpec) -> Result<Self> {
+    pub fn of(spec: &ModelSpec, fp8: Fp8) -> Result<Self> {
+        let unit = if fp8.weights { 16 } else { 8 };
         let multiples = [
-            ("hidden_size", spec.hidden_size, 8),
-            ("intermediate_size", spec.intermediate_size, 8),
+            ("hidden_size", spec.hidden_size, unit),
+            ("intermediate_size", spec.intermediate_size, unit),
             ("moe_intermediate_size", spec.experts.as_ref().map_or(0, |e| e.intermediate_size), 8),
             ("head_dim", spec.head_dim, 16),
         ];
@@ -64,12 +91,23 @@ impl Shape {
             return refuse("head_dim", spec.head_dim, format!("at most {HEAD_DIM_MAX}"));
         }
         let &ModelSpec { hidden_size, num_heads, num_kv_heads, head_dim, .. } = spec;
-        Ok(Self { hidden: hidden_size, heads: num_heads, kv_heads: num_kv_heads, head_dim })
+        Ok(Self {
+            hidden: hidden_size,
+            heads: num_heads,
+            kv_heads: num_kv_heads,
+            head_dim,
+            fp8_kv: fp8.kv,
+        })
     }
 
     /// Queries, keys and values are stored with zeros up to this size.
     pub fn padded_dim(self) -> usize {
         self.head_dim.next_multiple_of(64)
+    }
+
+    /// Of one token's key, or value, for one head.
+    pub fn kv_bytes(self) -> usize {
+        self.padded_dim() * if self.fp8_kv { 1 } else { 2 }
     }
 
     pub fn qkv_heads(self) -> usize {
@@ -88,6 +126,7 @@ impl Shape {
             ("HEAD_DIM", self.head_dim),
             ("PADDED_DIM", self.padded_dim()),
             ("NORM_THREADS", self.norm_threads()),
+            ("FP8_KV", self.fp8_kv.into()),
             ("SEGMENT_KEYS", SEGMENT_KEYS),
             ("RING_STAGES", attention::ring_stages(self)),
         ];
@@ -172,20 +211,24 @@ pub fn grouped_portable() -> Source {
     plain(kernel_file!("grouped_portable.cu"), "grouped")
 }
 
-pub fn linear(tile_n: usize) -> Source {
-    Source {
-        constants: vec![("TILE_N", tile_n.to_string())],
-        wgmma_widths: vec![tile_n],
-        ..plain(kernel_file!("linear.cu"), "linear")
-    }
+pub fn quantize() -> Source {
+    plain(kernel_file!("quantize.cu"), "quantize")
 }
 
-fn sources(shape: Shape, family: Family) -> Vec<Source> {
+pub fn linear(tile_n: usize, fp8: bool) -> Source {
+    let sizes = [("TILE_N", tile_n), ("FP8", fp8.into())];
+    Source { wgmma_widths: vec![tile_n], ..sized(kernel_file!("linear.cu"), "linear", &sizes) }
+}
+
+fn sources(shape: Shape, family: Family, fp8_weights: bool) -> Vec<Source> {
     let mut sources =
         vec![sample(), shape.attention(family), set_up_slots(), begin_step(), activate()];
     sources.extend([shape.embed(), shape.add_norm(), shape.rope_append()]);
     if family == Family::Hopper {
-        sources.extend(TILE_WIDTHS.map(linear));
+        sources.extend(TILE_WIDTHS.map(|width| linear(width, false)));
+    }
+    if fp8_weights {
+        sources.extend(TILE_WIDTHS.map(|width| linear(width, true)));
     }
     sources
 }
@@ -201,9 +244,9 @@ pub struct Loader<'a> {
 
 impl Loader<'_> {
     /// Compiles whatever the cache lacks on all cores. A failure shows when the kernel is loaded.
-    pub fn warm_cache(&self, shape: Shape) {
+    pub fn warm_cache(&self, shape: Shape, fp8_weights: bool) {
         if self.cache.is_some() {
-            sources(shape, self.family).into_par_iter().for_each(|source| {
+            sources(shape, self.family, fp8_weights).into_par_iter().for_each(|source| {
                 let _ = source.cubin(self.gpu.capability, self.cache);
             });
         }
@@ -234,15 +277,24 @@ mod tests {
 
     /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
     const SPILLED_BYTES_MAX: u32 = 128;
-    const LLAMA_8B: Shape = Shape { hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128 };
-    const ODD: Shape = Shape { hidden: 584, heads: 9, kv_heads: 3, head_dim: 48 };
+    const LLAMA_8B: Shape =
+        Shape { hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false };
+    const ODD: Shape = Shape { hidden: 584, heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false };
 
     #[test]
     fn every_kernel_compiles_cleanly() {
         let experts = ExpertsSpec { count: 128, top_k: 8, intermediate_size: 768, normalize: true };
-        let mut ampere = sources(LLAMA_8B, Family::Portable);
+        let mut ampere = sources(LLAMA_8B, Family::Portable, false);
         ampere.push(grouped_portable());
-        let mut hopper = sources(LLAMA_8B, Family::Hopper);
+        let mut hopper = sources(LLAMA_8B, Family::Hopper, false);
+        let fp8 = Shape { fp8_kv: true, ..LLAMA_8B };
+        hopper.extend([
+            quantize(),
+            linear(48, true),
+            linear(256, true),
+            fp8.rope_append(),
+            fp8.attention(Family::Hopper),
+        ]);
         hopper.extend([ODD.add_norm(), ODD.rope_append(), grouped_portable()]);
         hopper.extend(routing(2048, &experts));
         hopper.extend([Family::Hopper, Family::Portable].map(|family| ODD.attention(family)));

@@ -18,6 +18,7 @@ mod kernels;
 mod pool;
 mod probe;
 mod product;
+mod quantize;
 #[cfg(feature = "gpu-tests")]
 mod rig;
 mod sampler;
@@ -30,4 +31,5 @@ mod wgmma;
 
 pub use error::CudaError;
 pub use executor::{CudaExecutor, CudaOptions};
+pub use kernels::Fp8;
 pub use probe::{Probe, probe};

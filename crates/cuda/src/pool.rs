@@ -53,5 +53,5 @@ impl Pool {
 }
 
 fn page_bytes(shape: Shape) -> usize {
-    shape.kv_heads * 2 * PAGE_TOKENS * shape.padded_dim() * size_of::<half::bf16>()
+    shape.kv_heads * 2 * PAGE_TOKENS * shape.kv_bytes()
 }

@@ -7,6 +7,7 @@ use crate::{
     error::Result,
     kernels::Shape,
     product::room_for,
+    quantize::SCALE_BYTES,
     step::Limits,
 };
 
@@ -22,6 +23,8 @@ pub struct Scratch {
     pub activated: Buffer,
     /// The output of a layer's attention or MLP, until the next norm adds it to the residual.
     pub delta: Buffer,
+    /// A product's input in FP8, unless a norm made it.
+    pub quantized: Buffer,
     pub logits: Buffer,
 }
 
@@ -36,17 +39,19 @@ impl Scratch {
     ) -> Result<Self> {
         let rows = room_for(limits.tokens.max(limits.slots));
         let bf16_rows = |width: usize| Buffer::zeroed(stream, rows * width * 2);
+        let widest_input = spec.intermediate_size.max(shape.heads * shape.head_dim);
         Ok(Self {
             places: Buffer::zeroed(stream, rows * 16)?,
             turns: Buffer::zeroed(stream, rows * shape.head_dim * 4)?,
             residual: bf16_rows(shape.hidden)?,
-            normed: bf16_rows(shape.hidden)?,
+            normed: bf16_rows(shape.hidden + SCALE_BYTES / 2)?,
             qkv: bf16_rows(shape.qkv_heads() * shape.head_dim)?,
             queries: bf16_rows(shape.heads * shape.padded_dim())?,
             attended: bf16_rows(shape.heads * shape.head_dim)?,
             gate_up: bf16_rows(2 * spec.intermediate_size)?,
             activated: bf16_rows(spec.intermediate_size)?,
             delta: bf16_rows(shape.hidden)?,
+            quantized: Buffer::zeroed(stream, rows * (widest_input + SCALE_BYTES))?,
             logits: Buffer::zeroed(stream, room_for(limits.slots) * logits * 4)?,
         })
     }
@@ -54,10 +59,10 @@ impl Scratch {
     #[cfg(all(test, feature = "gpu-tests"))]
     pub fn buffers(&self) -> Vec<&Buffer> {
         let Self { places, turns, residual, normed, qkv, queries, .. } = self;
-        let Self { attended, gate_up, activated, delta, logits, .. } = self;
+        let Self { attended, gate_up, activated, delta, quantized, logits, .. } = self;
         vec![
             places, turns, residual, normed, qkv, queries, attended, gate_up, activated, delta,
-            logits,
+            quantized, logits,
         ]
     }
 }

@@ -8,6 +8,7 @@ use half::bf16;
 use crate::{
     driver::{Event, Gpu, Pinned, Stream},
     error::Result,
+    quantize::{Quantizer, row_bytes},
     weights::Matrix,
 };
 
@@ -82,6 +83,7 @@ struct Piece<'a> {
 /// One thread cannot read the page cache as fast as the bus takes it, so several share the pieces.
 pub fn copy_all<'a>(
     gpu: &Gpu,
+    quantizer: Option<&Quantizer>,
     matrices: impl Iterator<Item = (&'a Matrix, &'a Contents)>,
 ) -> Result<()> {
     let mut pieces = Vec::new();
@@ -100,13 +102,17 @@ pub fn copy_all<'a>(
     let next = || pieces.lock().expect("taking a piece does not panic").next();
     thread::scope(|scope| {
         let copiers: Vec<_> =
-            (0..threads).map(|_| scope.spawn(|| copy_pieces(gpu, next))).collect();
+            (0..threads).map(|_| scope.spawn(|| copy_pieces(gpu, quantizer, next))).collect();
         copiers.into_iter().try_for_each(|copier| copier.join().expect("a copier panicked"))
     })
 }
 
 /// Fills one pinned buffer while the other is on its way.
-fn copy_pieces<'a>(gpu: &Gpu, next: impl Fn() -> Option<Piece<'a>>) -> Result<()> {
+fn copy_pieces<'a>(
+    gpu: &Gpu,
+    quantizer: Option<&Quantizer>,
+    next: impl Fn() -> Option<Piece<'a>>,
+) -> Result<()> {
     gpu.bind()?;
     let stream = Stream::new(gpu)?;
     let stage = || Ok::<_, crate::CudaError>((Pinned::new(gpu, COPY_BYTES / 4)?, Event::new(gpu)?));
@@ -117,8 +123,15 @@ fn copy_pieces<'a>(gpu: &Gpu, next: impl Fn() -> Option<Piece<'a>>) -> Result<()
         sent.wait()?;
         let staged = bytemuck::cast_slice_mut(staging.words_mut()).chunks_exact_mut(matrix.k);
         rows.clone().zip(staged).for_each(|(row, out)| contents.write_row(row, out));
-        let row_bytes = matrix.k * size_of::<bf16>();
-        staging.send(&stream, rows.len() * row_bytes, &matrix.buffer, rows.start * row_bytes)?;
+        let row_bytes = row_bytes(matrix.k, matrix.fp8);
+        let offset = rows.start * row_bytes;
+        match quantizer.filter(|_| matrix.fp8) {
+            Some(quantizer) => {
+                let to = matrix.buffer.address().offset(offset);
+                quantizer.run(&stream, rows.len(), matrix.k, staging.address(), to)?;
+            }
+            None => staging.send(&stream, rows.len() * row_bytes, &matrix.buffer, offset)?,
+        }
         sent.record(&stream)?;
     }
     stream.wait()

@@ -5,11 +5,11 @@ use std::{ops::Range, sync::Arc};
 
 use baton_core::Placement;
 use baton_model::{self as model, GatedMlp, LayerWeights, Linear, ModelSpec, Tensor, Weights};
-use half::bf16;
 
 use crate::{
     driver::{Buffer, Stream},
     error::Result,
+    quantize::{Quantizer, row_bytes},
     upload::{Contents, Join, copy_all},
 };
 
@@ -22,6 +22,8 @@ pub struct Matrix {
     pub buffer: Arc<Buffer>,
     pub n: usize,
     pub k: usize,
+    /// Whether its rows are scaled FP8 instead.
+    pub fp8: bool,
 }
 
 pub struct Projection {
@@ -60,15 +62,16 @@ pub struct DeviceWeights {
 }
 
 impl DeviceWeights {
-    /// Of the experts, only the rank's share is read.
+    /// Of the experts, only the rank's share is read. With a `quantizer`, layers are kept in FP8.
     pub fn upload(
         stream: &Stream,
         spec: &ModelSpec,
         weights: &Weights,
         placement: Placement,
+        quantizer: Option<&Quantizer>,
     ) -> Result<Self> {
         let held = placement.experts(spec.experts.as_ref().map_or(0, |experts| experts.count));
-        let mut builder = Builder { stream, held, unfilled: Vec::new() };
+        let mut builder = Builder { stream, held, fp8: quantizer.is_some(), unfilled: Vec::new() };
         let embedding = builder.for_logits(&weights.embedding)?;
         let head = weights.head.as_ref().map(|head| builder.for_logits(head)).transpose()?;
         let layers =
@@ -78,6 +81,7 @@ impl DeviceWeights {
         let final_norm = Buffer::holding(stream, &final_norm)?;
         copy_all(
             stream.gpu(),
+            quantizer,
             builder.unfilled.iter().map(|(matrix, contents)| (matrix, contents)),
         )?;
         Ok(Self { head: head.unwrap_or_else(|| embedding.clone()), embedding, layers, final_norm })
@@ -88,6 +92,7 @@ impl DeviceWeights {
 struct Builder<'a> {
     stream: &'a Stream,
     held: Range<usize>,
+    fp8: bool,
     unfilled: Vec<(Matrix, Contents)>,
 }
 
@@ -131,7 +136,7 @@ impl Builder<'_> {
         let (lengths, k) = (vec![tensor.shape()[0]], tensor.shape()[1]);
         let rows = lengths[0].next_multiple_of(LOGITS_ALIGNMENT);
         let blocks = vec![vec![tensor.clone()]];
-        self.matrix(Contents { blocks, lengths, join: Join::Stacked, rows }, rows, k)
+        self.matrix(Contents { blocks, lengths, join: Join::Stacked, rows }, rows, k, false)
     }
 
     fn projection(&mut self, parts: &[&Linear], join: Join) -> Result<Projection> {
@@ -164,12 +169,12 @@ impl Builder<'_> {
     fn joined(&mut self, like: &[&Linear], blocks: Vec<Vec<Tensor>>, join: Join) -> Result<Matrix> {
         let lengths = lengths(like);
         let (n, k) = (lengths.iter().sum(), like[0].weight.shape()[1]);
-        self.matrix(Contents { rows: blocks.len() * n, blocks, lengths, join }, n, k)
+        self.matrix(Contents { rows: blocks.len() * n, blocks, lengths, join }, n, k, self.fp8)
     }
 
-    fn matrix(&mut self, contents: Contents, n: usize, k: usize) -> Result<Matrix> {
-        let buffer = Buffer::new(self.stream.gpu(), contents.rows * k * size_of::<bf16>())?;
-        let matrix = Matrix { buffer: Arc::new(buffer), n, k };
+    fn matrix(&mut self, contents: Contents, n: usize, k: usize, fp8: bool) -> Result<Matrix> {
+        let buffer = Buffer::new(self.stream.gpu(), contents.rows * row_bytes(k, fp8))?;
+        let matrix = Matrix { buffer: Arc::new(buffer), n, k, fp8 };
         self.unfilled.push((matrix.clone(), contents));
         Ok(matrix)
     }

@@ -9,7 +9,8 @@ use crate::{
     step::Limits,
 };
 
-const LLAMA_8B: Shape = Shape { hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128 };
+const LLAMA_8B: Shape =
+    Shape { hidden: 4096, heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false };
 /// Rows, each one's context, and its new tokens.
 const STEPS: [(usize, usize, usize); 13] = [
     (1, 256, 1),

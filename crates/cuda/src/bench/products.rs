@@ -2,7 +2,7 @@ use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
     driver::Buffer,
-    product::{Operands, Output, Problem, TILE_WIDTHS, cublas::Cublas, tile::Tile, tiled::Tiled},
+    product::{Operands, Output, Problem, cublas::Cublas, tile::Tile, tiled::Tiled},
     rig::Rig,
 };
 
@@ -24,7 +24,7 @@ const TILES_TRIED: usize = 8;
 pub fn products() -> Result<(), CudaError> {
     let rig = Rig::new(CudaOptions::default())?;
     let (stream, gpu) = (&rig.stream, rig.stream.gpu());
-    let (tiled, cublas) = (Tiled::new(rig.loader(), TILE_WIDTHS.into())?, Cublas::new(gpu)?);
+    let (tiled, cublas) = (Tiled::of_every_width(rig.loader())?, Cublas::new(gpu)?);
     let (weights, x) = (noisy(stream, WEIGHT_BYTES, 0.02)?, noisy(stream, 8192 * 14336 * 2, 1.0)?);
     let out = Buffer::new(gpu, 8192 * 28672 * 2)?;
     let (x, out) = (x.address(), out.address());
@@ -36,7 +36,7 @@ pub fn products() -> Result<(), CudaError> {
         let at = |call| Operands { x, w: w(call), out };
         for m in ROWS.into_iter().filter(|&m| output != Output::F32 || m <= 256) {
             let (problem, floor) =
-                (Problem { m, n, k, output }, floor_us(2 * n * k, 2 * m * n * k));
+                (Problem { m, n, k, output, fp8: false }, floor_us(2 * n * k, 2 * m * n * k));
             print!("{name:8} {m:5} {floor:9.1}");
             for in_order in [false, true] {
                 let algorithm = &cublas.algorithms(problem, in_order)?[0];

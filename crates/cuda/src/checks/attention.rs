@@ -1,5 +1,6 @@
 use baton_core::PAGE_TOKENS;
-use half::bf16;
+use float8::F8E4M3;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::{poisoned, relative_error, rig};
@@ -27,10 +28,16 @@ fn page_of(index: usize) -> usize {
     2 * (PAGES - index) - 1
 }
 
+fn to_fp8(x: bf16) -> F8E4M3 {
+    F8E4M3::from_f32(x.to_f32())
+}
+
 impl Sequence {
     fn new(shape: Shape) -> Self {
         let make = |seed, heads, scale| noise(seed, LENGTH * heads * shape.head_dim, scale);
-        let (keys, values) = (make(2, shape.kv_heads, 1.0), make(3, shape.kv_heads, 1.0));
+        let stored = |x| if shape.fp8_kv { bf16::from_f32(to_fp8(x).to_f32()) } else { x };
+        let [keys, values] =
+            [2, 3].map(|seed| make(seed, shape.kv_heads, 1.0).into_iter().map(stored).collect());
         Self { shape, queries: make(1, shape.heads, 2.0), keys, values }
     }
 
@@ -39,7 +46,7 @@ impl Sequence {
     }
 
     /// As `kv.cuh` describes it, with the last page's unwritten values cleared.
-    fn pool(&self) -> Vec<bf16> {
+    fn pool(&self) -> Vec<u8> {
         let (kv_heads, dims) = (self.shape.kv_heads, self.shape.padded_dim());
         let mut pool = vec![bf16::NAN; 2 * PAGES * kv_heads * 2 * PAGE_TOKENS * dims];
         for (half, (source, end)) in
@@ -61,7 +68,10 @@ impl Sequence {
                 }
             }
         }
-        pool
+        match self.shape.fp8_kv {
+            true => pool.into_iter().map(|x| to_fp8(x).to_bits()).collect(),
+            false => bytemuck::cast_slice(&pool).to_vec(),
+        }
     }
 
     fn reference(&self, position: usize, head: usize, window: Option<u32>) -> Vec<f64> {
@@ -98,8 +108,10 @@ fn check(rig: &Rig, shape: Shape) {
             .map(|(slot, &(start, n))| row(slot, start, n, table(start + n)));
         attention.set_rows(stream, plan.collect()).unwrap();
         let queries = select(&sequence.queries, width, rows);
-        let padded: Vec<_> =
-            queries.chunks(shape.head_dim).flat_map(|x| [x, &padding].concat()).collect();
+        let padded = queries.chunks(shape.head_dim).flat_map(|x| [x, &padding].concat());
+        let bits =
+            |x: bf16| if shape.fp8_kv { f16::from_f32(x.into()).to_bits() } else { x.to_bits() };
+        let padded: Vec<_> = padded.map(bits).collect();
         let (padded, out) =
             (Buffer::holding(stream, &padded).unwrap(), poisoned(rig, queries.len() * 2));
         attention.run(stream, &padded, pool.address(), &out, window).unwrap();
@@ -137,18 +149,23 @@ fn select(by_position: &[bf16], width: usize, rows: &[(usize, usize)]) -> Vec<bf
         .collect()
 }
 
-fn check_shapes(rig: &Rig) {
+fn check_shapes(rig: &Rig, fp8_kv: bool) {
     for (heads, kv_heads, head_dim) in [(32, 8, 128), (9, 3, 64), (7, 1, 96), (2, 2, 16)] {
-        check(rig, Shape { hidden: 64, heads, kv_heads, head_dim });
+        check(rig, Shape { hidden: 64, heads, kv_heads, head_dim, fp8_kv });
     }
 }
 
 #[test]
 fn attention_is_right_and_the_same_however_rows_are_cut() {
-    check_shapes(&rig(false));
+    check_shapes(&rig(false), false);
+}
+
+#[test]
+fn fp8_attention_is_right_and_the_same_however_rows_are_cut() {
+    check_shapes(&rig(false), true);
 }
 
 #[test]
 fn portable_attention_is_right_and_the_same_however_rows_are_cut() {
-    check_shapes(&rig(true));
+    check_shapes(&rig(true), false);
 }

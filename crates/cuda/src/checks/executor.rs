@@ -6,7 +6,7 @@ use baton_engine::ExecutorConfig;
 use baton_model::Model;
 
 use super::NAN_BYTE;
-use crate::{CudaError, CudaExecutor, CudaOptions, experts::Experts};
+use crate::{CudaError, CudaExecutor, CudaOptions, Fp8, experts::Experts};
 
 struct Cuda(CudaOptions);
 
@@ -48,6 +48,10 @@ fn free() -> Cuda {
 
 fn portable() -> Cuda {
     Cuda(CudaOptions { portable_kernels: true, dependent_launch: false, ..deterministic().0 })
+}
+
+fn fp8() -> Cuda {
+    Cuda(CudaOptions { fp8: Fp8 { weights: true, kv: true }, ..CudaOptions::default() })
 }
 
 fn check_accuracy(fixture: &Fixture) {
@@ -139,4 +143,17 @@ fn llama_8b_is_invariant() {
 #[test]
 fn llama_8b_graphs_match_eager() {
     conformance::check_graphs_match_eager(&deterministic(), &Fixture::llama_8b_shape(), 256, 512);
+}
+
+#[test]
+fn tiny_fp8_steps_are_invariant_and_padding_is_inert() {
+    let (backend, fixture) = (fp8(), Fixture::tiny("qwen3"));
+    conformance::check_graphs_match_eager(&backend, &fixture, 8, 32);
+    conformance::check_padding_is_inert(&backend, &fixture);
+    conformance::check_unwritten_kv_is_ignored(&backend, &fixture);
+}
+
+#[test]
+fn smollm2_is_invariant_in_fp8() {
+    conformance::check_invariance(&fp8(), &Fixture::smollm2());
 }

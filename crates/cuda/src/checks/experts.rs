@@ -61,6 +61,7 @@ fn check(rig: &Rig) {
         buffer: Buffer::holding(stream, values).unwrap().into(),
         n,
         k,
+        fp8: false,
     };
     let weights = ExpertWeights {
         router: matrix(&layer.router, SPEC.count, HIDDEN),

@@ -3,9 +3,8 @@ use half::bf16;
 use super::{poisoned, relative_error, rig};
 use crate::{
     driver::{Address, Buffer},
-    product::{
-        Operands, Output, Problem, Products, TILE_WIDTHS, Use, room_for, tile::Tile, tiled::Tiled,
-    },
+    product::{Operands, Output, Problem, Products, Use, room_for, tile::Tile, tiled::Tiled},
+    quantize::{Quantizer, row_bytes},
     rig::{Rig, noise},
     weights::Matrix,
 };
@@ -24,7 +23,7 @@ pub fn reference(x: &[bf16], w: &[bf16], k: usize) -> Vec<f64> {
 #[test]
 fn every_tile_gives_the_same_right_bits() {
     let rig = &rig(false);
-    let tiled = Tiled::new(rig.loader(), TILE_WIDTHS.into()).unwrap();
+    let tiled = Tiled::of_every_width(rig.loader()).unwrap();
     for (m, n, k) in [(1, 48, 64), (5, 272, 1160), (33, 4400, 72), (100, 80, 2056), (2300, 528, 40)]
     {
         let (x, w) = (noise(1, m * k, 1.0), noise(2, n * k, 1.0));
@@ -32,7 +31,7 @@ fn every_tile_gives_the_same_right_bits() {
         let (values, x) = (x, poisoned(rig, room_for(m) * k * 2));
         x.write(&rig.stream, &values).unwrap();
         let w = Buffer::holding(&rig.stream, &w).unwrap();
-        let problem = Problem { m, n, k, output: Output::F32 };
+        let problem = Problem { m, n, k, output: Output::F32, fp8: false };
         let mut first = None;
         for tile in Tile::candidates(problem) {
             let out = poisoned(rig, (m + 1) * n * 4);
@@ -53,7 +52,7 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, output: Output) {
     let stream = &rig.stream;
     let (row, weights) = (noise(3, k, 1.0), noise(4, n * k, 0.02));
     let x = Buffer::holding(stream, &row.repeat(room_for(ROWS_MAX))).unwrap();
-    let w = &Matrix { buffer: Buffer::holding(stream, &weights).unwrap().into(), n, k };
+    let w = &Matrix { buffer: Buffer::holding(stream, &weights).unwrap().into(), n, k, fp8: false };
     let products =
         Products::new(rig.loader(), stream, &[Use { w, output, rows_max: ROWS_MAX }], true)
             .unwrap();
@@ -97,5 +96,46 @@ fn a_row_has_the_same_bits_at_every_size() {
         check_invariance(&rig, 4096, 14336, Output::Bf16);
         check_invariance(&rig, 1032, 1048, Output::Bf16);
         check_invariance(&rig, 3072, 576, Output::Activated);
+    }
+}
+
+#[test]
+fn fp8_products_are_close_and_the_same_at_every_size() {
+    const ROWS: usize = 300;
+    let rig = &rig(false);
+    let (stream, quantizer) = (&rig.stream, Quantizer::new(rig.loader()).unwrap());
+    // Rows differ in size by orders of magnitude, so a scale on the wrong one shows.
+    let make = |seed, rows: usize, k| -> (Vec<bf16>, Buffer) {
+        let values: Vec<_> = (0..rows)
+            .flat_map(|row| noise(seed + row as u64, k, 3f32.powi(row as i32 % 7 - 3)))
+            .collect();
+        let (plain, scaled) = (
+            Buffer::holding(stream, &values).unwrap(),
+            poisoned(rig, room_for(rows) * row_bytes(k, true)),
+        );
+        quantizer.run(stream, rows, k, plain.address(), scaled.address()).unwrap();
+        stream.wait().unwrap();
+        (values, scaled)
+    };
+    for (n, k) in [(4104, 1040), (512, 14336)] {
+        let ((x, x_scaled), (w, w_scaled)) = (make(0, ROWS, k), make(1 << 20, n, k));
+        let want = reference(&x, &w, k);
+        let (w, output) = (&Matrix { buffer: w_scaled.into(), n, k, fp8: true }, Output::F32);
+        let products =
+            Products::new(rig.loader(), stream, &[Use { w, output, rows_max: ROWS }], true)
+                .unwrap();
+        let run = |rows| {
+            let out = poisoned(rig, room_for(rows) * n * 4);
+            products.multiply(stream, rows, x_scaled.address(), w, out.address(), output).unwrap();
+            out.read::<f32>(stream, 0, rows * n).unwrap()
+        };
+        let all = run(ROWS);
+        for (got, want) in all.chunks(n).zip(want.chunks(n)) {
+            let error = relative_error(got.iter().copied(), want);
+            assert!(error < 0.06, "{n} x {k} is off by {error}");
+        }
+        for rows in [1, 8, 17, 64, 130] {
+            assert!(run(rows) == all[..rows * n], "{rows} x {n} x {k}");
+        }
     }
 }

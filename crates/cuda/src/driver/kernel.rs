@@ -36,6 +36,9 @@ pub struct Kernel {
 // SAFETY: a module belongs to its context, not to a thread.
 unsafe impl Send for Kernel {}
 
+// SAFETY: the driver lets several threads launch one function at once.
+unsafe impl Sync for Kernel {}
+
 impl Kernel {
     /// With `overlaps`, it may start before the kernel ahead of it in the stream has ended.
     pub fn load(gpu: &Gpu, cubin: &[u8], name: &str, overlaps: bool) -> Result<Self> {

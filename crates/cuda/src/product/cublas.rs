@@ -33,6 +33,11 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
+pub fn version() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { sys::cublasLtGetVersion() }
+}
+
 fn raw<T>(value: &T) -> *const c_void {
     ptr::from_ref(value).cast()
 }
@@ -45,7 +50,7 @@ struct Layouts {
 }
 
 impl Layouts {
-    fn new(Problem { m, n, k, output }: Problem) -> Result<Self> {
+    fn new(Problem { m, n, k, output, .. }: Problem) -> Result<Self> {
         let layout = |kind, rows: usize, columns: usize| {
             let layout =
                 result::create_matrix_layout(kind, rows as u64, columns as u64, rows as i64)?;

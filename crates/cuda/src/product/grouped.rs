@@ -2,7 +2,7 @@
 //! groups, so a launch is shaped for the ones that even routing would give.
 
 use super::{
-    Operands, Output, Problem, TILE_WIDTHS,
+    Operands, Output, Problem,
     tile::{TILE_ROWS_MAX, Tile},
     tiled::{Groups, Tiled},
 };
@@ -42,7 +42,7 @@ pub enum Grouped {
 impl Grouped {
     pub fn new(loader: Loader) -> Result<Self> {
         Ok(match loader.family {
-            Family::Hopper => Self::Hopper(Tiled::new(loader, TILE_WIDTHS.into())?),
+            Family::Hopper => Self::Hopper(Tiled::of_every_width(loader)?),
             Family::Portable => Self::Portable(loader.ordered(kernels::grouped_portable())?),
         })
     }

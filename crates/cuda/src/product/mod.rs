@@ -22,6 +22,7 @@ use crate::{
     driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
     kernels::{self, Family, Loader},
+    quantize::SCALE_BYTES,
     weights::Matrix,
 };
 
@@ -49,16 +50,24 @@ pub struct Problem {
     pub n: usize,
     pub k: usize,
     pub output: Output,
+    /// Whether both operands are scaled rows of FP8.
+    pub fp8: bool,
 }
 
 impl Problem {
     fn new(rows: usize, w: &Matrix, output: Output) -> Self {
-        Self { m: padded_rows(rows), n: w.n, k: w.k, output }
+        Self { m: padded_rows(rows), n: w.n, k: w.k, output, fp8: w.fp8 }
+    }
+
+    /// The length of an operand's row in two-byte words, which is all that copying it needs to know.
+    fn k_words(self) -> usize {
+        if self.fp8 { self.k / 2 } else { self.k }
     }
 
     /// Activating in the product saves more than cuBLASLt's faster product would.
     fn suits_cublas(self) -> bool {
-        self.m > SMALL_ROWS_MAX
+        !self.fp8
+            && self.m > SMALL_ROWS_MAX
             && self.n * self.k >= LARGE_WEIGHTS_MIN
             && self.output != Output::Activated
     }
@@ -138,9 +147,10 @@ impl Products {
                 .then(|| Tile::best(problem, loader.gpu.multiprocessors))
         };
         let problems: HashSet<_> = uses.iter().flat_map(Use::problems).collect();
-        let widths = problems.into_iter().filter_map(tile).map(|tile| tile.n).collect();
+        let variants =
+            problems.into_iter().filter_map(|problem| Some((tile(problem)?.n, problem.fp8)));
         let (tiled, cublas) = rayon::join(
-            || Tiled::new(loader, widths),
+            || Tiled::new(loader, variants),
             || loader.gpu.bind().and_then(|()| Cublas::new(loader.gpu)),
         );
         let activate = loader.overlapping(kernels::activate())?;
@@ -257,7 +267,7 @@ impl<'a> Probe<'a> {
         let noise = baton_core::noise::Noise::new(0, 0);
         let values =
             (0..PROBE_ROWS * largest.k).map(|i| bf16::from_f32(noise.gumbel(i as u32) - 0.5));
-        let x = Buffer::zeroed(stream, room_for(largest.m) * largest.k * 2)?;
+        let x = Buffer::zeroed(stream, room_for(largest.m) * (largest.k * 2 + SCALE_BYTES))?;
         x.write(stream, &values.collect::<Vec<_>>())?;
         let out = Buffer::new(stream.gpu(), largest.m * largest.row_bytes())?;
         Ok(Self { w: usage.w, x, out, first: None })

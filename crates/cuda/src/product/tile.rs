@@ -50,7 +50,7 @@ impl Tile {
             let rows = problem.m.div_ceil(cuts);
             TILE_WIDTHS.into_iter().flat_map(move |n| {
                 [(8, false), (16, true)].map(|(unit, paired)| {
-                    Self::new(rows.next_multiple_of(unit), n, paired, problem.k)
+                    Self::new(rows.next_multiple_of(unit), n, paired, problem.k_words())
                 })
             })
         })
@@ -62,7 +62,7 @@ impl Tile {
 
     /// For a product whose rows are cut into tiles of `m` already.
     pub fn best_with_rows(m: usize, problem: Problem, multiprocessors: usize) -> Self {
-        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, m > WARPGROUP_ROWS, problem.k));
+        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, m > WARPGROUP_ROWS, problem.k_words()));
         Self::cheapest(tiles.into_iter(), problem, multiprocessors)
     }
 

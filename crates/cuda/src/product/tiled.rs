@@ -6,21 +6,22 @@ use cudarc::driver::sys;
 use rayon::prelude::*;
 
 use super::{
-    Operands, Output, Problem,
+    Operands, Output, Problem, TILE_WIDTHS,
     tile::{BOX_K, Tile},
 };
 use crate::{
     driver::{Address, Kernel, Launch, Stream},
     error::Result,
     kernels::{self, Loader},
+    quantize::row_bytes,
 };
 
 #[repr(C, align(64))]
 struct TensorMap([u64; 16]);
 
 impl TensorMap {
-    /// A row-major bf16 matrix, copied in swizzled boxes. Whatever lies outside it reads as zero.
-    fn new(start: Address, rows: usize, columns: usize, box_rows: usize) -> Result<Self> {
+    /// An operand, copied in swizzled boxes of two-byte words. Whatever lies outside it reads as zero.
+    fn new(start: Address, rows: usize, of: Problem, box_rows: usize) -> Result<Self> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: each array has the length that two dimensions call for, and `start` is only
         // followed on the device.
@@ -30,8 +31,8 @@ impl TensorMap {
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                 2,
                 start.as_ptr(),
-                [columns as u64, rows as u64].as_ptr(),
-                [2 * columns as u64].as_ptr(),
+                [of.k_words() as u64, rows as u64].as_ptr(),
+                [row_bytes(of.k, of.fp8) as u64].as_ptr(),
                 [BOX_K as u32, box_rows as u32].as_ptr(),
                 [1, 1].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
@@ -49,6 +50,8 @@ impl TensorMap {
 struct Args {
     x: TensorMap,
     w: TensorMap,
+    x_rows: Address,
+    w_rows: Address,
     out: Address,
     groups: Address,
     m: u32,
@@ -72,13 +75,18 @@ pub struct Groups {
     pub are_new: bool,
 }
 
-/// The kernel, by tile width.
-pub struct Tiled(HashMap<usize, Kernel>);
+/// The kernel, by tile width and whether it is for FP8.
+pub struct Tiled(HashMap<(usize, bool), Kernel>);
 
 impl Tiled {
-    pub fn new(loader: Loader, widths: BTreeSet<usize>) -> Result<Self> {
-        let load = |width| Ok((width, loader.overlapping(kernels::linear(width))?));
-        Ok(Self(widths.into_par_iter().map(load).collect::<Result<_>>()?))
+    pub fn new(loader: Loader, variants: impl IntoIterator<Item = (usize, bool)>) -> Result<Self> {
+        let load =
+            |(width, fp8)| Ok(((width, fp8), loader.overlapping(kernels::linear(width, fp8))?));
+        Ok(Self(BTreeSet::from_iter(variants).into_par_iter().map(load).collect::<Result<_>>()?))
+    }
+
+    pub fn of_every_width(loader: Loader) -> Result<Self> {
+        Self::new(loader, TILE_WIDTHS.map(|width| (width, false)))
     }
 
     /// With `groups`, x needs room for a tile past its last row.
@@ -90,7 +98,7 @@ impl Tiled {
         at: Operands,
         groups: Option<Groups>,
     ) -> Result<()> {
-        let (Problem { m, n, k, output }, blocks_per_cluster) =
+        let (Problem { m, n, output, fp8, .. }, blocks_per_cluster) =
             (problem, tile.blocks_per_cluster());
         let multiprocessors = stream.gpu().multiprocessors;
         // The copy engine is slow to fill rows that are not there, so it reads stale ones instead.
@@ -103,13 +111,15 @@ impl Tiled {
             ),
         };
         let args = Args {
-            x: TensorMap::new(at.x, x_rows, k, tile.m / blocks_per_cluster)?,
-            w: TensorMap::new(at.w, w_rows, k, tile.n)?,
+            x: TensorMap::new(at.x, x_rows, problem, tile.m / blocks_per_cluster)?,
+            w: TensorMap::new(at.w, w_rows, problem, tile.n)?,
+            x_rows: at.x,
+            w_rows: at.w,
             out: at.out,
             groups: groups.map(|groups| groups.list).unwrap_or_default(),
             m: m as u32,
             n: n as u32,
-            k: k as u32,
+            k: problem.k_words() as u32,
             tile_m: tile.m as u32,
             depth: tile.depth as u32,
             stages: tile.stages as u32,
@@ -121,6 +131,6 @@ impl Tiled {
         let threads = 128 * tile.warpgroups() + 64;
         let launch =
             Launch { blocks, threads, shared_bytes: tile.shared_bytes(), blocks_per_cluster };
-        self.0[&tile.n].launch(stream, launch, &args)
+        self.0[&(tile.n, fp8)].launch(stream, launch, &args)
     }
 }
