@@ -3,8 +3,9 @@
 
 use super::mesh::Heard;
 
-/// Ticks without a word from a rank, which is then dead, frozen or cut off.
-const SILENT_TICKS_MAX: u32 = 6;
+/// Ticks without a word from a rank, which is then dead, frozen or cut off. A gateway waits a
+/// little longer, so that it does not move that rank's streams to one that is about to withdraw.
+const SILENT_TICKS_MAX: u32 = 4;
 /// Ticks in which this rank is in a step and no rank gets anything done.
 const STUCK_TICKS_MAX: u32 = 10;
 
@@ -78,13 +79,13 @@ mod tests {
 
     #[test]
     fn silence_or_a_standstill_ends_an_epoch_and_nothing_else_does() {
-        let silent = || Verdict::Silent { rank: 1, ticks: 6 };
+        let silent = || Verdict::Silent { rank: 1, ticks: 4 };
         check(|tick| (tick, 7, None), None); // idle
         check(|tick| (tick, tick / 9, Some(7)), None); // the other rank's long step
         check(|tick| (tick, 7, Some(tick / 9)), None); // this rank's
-        check(|tick| (tick / 5, tick, Some(tick)), None); // late, but there
-        check(|_| (0, 0, None), Some((6, silent()))); // never heard from
-        check(|tick| (tick.min(20), 0, Some(tick)), Some((26, silent())));
+        check(|tick| (tick / 4, tick, Some(tick)), None); // late, but there
+        check(|_| (0, 0, None), Some((4, silent()))); // never heard from
+        check(|tick| (tick.min(20), 0, Some(tick)), Some((24, silent())));
         check(|tick| (tick, tick.min(20), Some(7)), Some((30, Verdict::Stuck { ticks: 10 })));
     }
 }
