@@ -65,6 +65,8 @@ async fn what_changes_the_model_changes_its_fingerprint() {
 async fn what_cannot_be_done_is_refused_with_advice() {
     for (flags, advice) in [
         ("-tp 2", "start a worker on each GPU"),
+        ("-q fp8", "need a Hopper GPU"),
+        ("--kv-cache-dtype fp8", "need a Hopper GPU"),
         ("--tool-call-parser pythonic", "use one of hermes"),
         ("--chat-template {%if", "--chat-template does not compile"),
         (r#"--hf-overrides {"hidden_size":"wide"}"#, "with its overrides"),
