@@ -5,6 +5,8 @@ mod agreement;
 mod config;
 mod descriptor;
 mod dispatch;
+mod draft_plan;
+mod drafting;
 mod hash;
 mod ids;
 mod lru;
@@ -15,6 +17,7 @@ mod pool;
 mod request;
 mod sampling;
 mod scheduler;
+mod tree;
 mod validate;
 
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree};
@@ -24,6 +27,8 @@ pub use config::{
 };
 pub use descriptor::{BatchExecutionDescriptor, BatchMode};
 pub use dispatch::{BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list};
+pub use draft_plan::{DraftPlan, DraftRow};
+pub use drafting::{DraftSequence, Fed};
 pub use hash::{CacheKey, PageHash};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
 pub use placement::{Placement, RANKS_MAX};
@@ -35,4 +40,5 @@ pub use sampling::{
     TOP_LOGPROBS_MAX,
 };
 pub use scheduler::{DecodeFirstScheduler, SchedulerStats};
+pub use tree::{SpeculationLimits, TREE_DEPTH_MAX, TREE_NODES_MAX, TokenTree};
 pub use validate::{InvalidRequest, RequestLimits};

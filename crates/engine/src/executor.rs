@@ -1,6 +1,9 @@
 //! The contract that every device implements.
 
-use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
+use baton_core::{
+    BatchExecutionDescriptor, DraftPlan, Placement, SpeculationLimits, StepOutput, StepPlan,
+    TokenId, TokenMask,
+};
 
 use crate::{Collective, Meeting};
 
@@ -10,7 +13,7 @@ pub const STEPS_IN_FLIGHT_MAX: usize = 2;
 /// The limits that an executor is built for.
 #[derive(Clone, Debug)]
 pub struct ExecutorConfig {
-    /// The number of slots; it also bounds the positions that need logits in one step.
+    /// The number of slots; without `speculation` it also bounds the positions that need logits.
     pub max_num_seqs: u32,
     pub max_num_batched_tokens: u32,
     /// No position reaches this.
@@ -19,6 +22,15 @@ pub struct ExecutorConfig {
     pub kv_cache_tokens: Option<u64>,
     /// The descriptors to capture. Steps may use these and `Eager` ones.
     pub capture: Vec<BatchExecutionDescriptor>,
+    /// Unset, no row is a tree.
+    pub speculation: Option<SpeculationLimits>,
+}
+
+impl ExecutorConfig {
+    /// The most positions of a step that need logits.
+    pub fn logits_max(&self) -> u32 {
+        self.speculation.map_or(self.max_num_seqs, |limits| limits.logits_max)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +81,16 @@ pub trait Executor: Send {
 
     /// Waits for the oldest step in flight.
     fn collect(&mut self) -> Result<StepOutput, DeviceError>;
+
+    /// Runs the drafter that the executor was built with, and returns each row's drafts as the
+    /// target's tokens. It blocks, and no step may be in flight.
+    ///
+    /// Drafts are sampled with the slot's settings and noise. Penalties count accepted tokens only.
+    /// Nothing of the target changes, not even the states kept from its latest step, and in a group
+    /// the other ranks take no part.
+    fn draft(&mut self, _plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
+        Err(DeviceError(format!("{} has no drafter", self.info().device)))
+    }
 
     /// The place in a group that this executor was built for.
     fn placement(&self) -> Placement {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -58,29 +59,39 @@ impl Checkpoint {
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
-        let Stored { path, file, data_start, info } =
-            self.stored.remove(name).ok_or_else(|| {
-                let problem =
-                    format!("the weights lack the tensor `{name}`, which config.json needs");
-                ModelError::invalid(&self.folder, problem)
-            })?;
-        let dtype = match info.dtype {
+        let stored = self.remove(name)?;
+        let dtype = match stored.info.dtype {
             Dtype::BF16 => DType::Bf16,
             Dtype::F16 => DType::F16,
             Dtype::F32 => DType::F32,
-            other => {
-                let what = format!("the type {other} of the tensor `{name}`");
-                return Err(ModelError::unsupported(&path, what, "use bf16, f16 or f32 weights"));
-            }
+            _ => return Err(stored.wrong_type(name, "use bf16, f16 or f32 weights")),
         };
-        if info.shape != shape {
-            let found = &info.shape;
-            let problem =
-                format!("the tensor `{name}` is {found:?} but config.json needs {shape:?}");
-            return Err(ModelError::invalid(&path, problem));
+        let range = stored.range(name, shape)?;
+        Ok(Tensor { file: stored.file, range, dtype, shape: stored.info.shape })
+    }
+
+    pub fn take_integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>, ModelError> {
+        let stored = self.remove(name)?;
+        let bytes = &stored.file[stored.range(name, &[len])?];
+        match stored.info.dtype {
+            Dtype::I64 => Ok(bytes.as_chunks().0.iter().map(|&x| i64::from_le_bytes(x)).collect()),
+            Dtype::I32 => {
+                Ok(bytes.as_chunks().0.iter().map(|&x| i32::from_le_bytes(x).into()).collect())
+            }
+            _ => Err(stored.wrong_type(name, "it must hold 32-bit or 64-bit integers")),
         }
-        let (start, end) = info.data_offsets;
-        Ok(Tensor { file, range: data_start + start..data_start + end, dtype, shape: info.shape })
+    }
+
+    fn remove(&mut self, name: &str) -> Result<Stored, ModelError> {
+        self.stored.remove(name).ok_or_else(|| {
+            let problem = format!("the weights lack the tensor `{name}`, which config.json needs");
+            ModelError::invalid(&self.folder, problem)
+        })
+    }
+
+    /// Lets the tensors whose names start with `prefix` go unused.
+    pub fn discard(&mut self, prefix: &str) {
+        self.stored.retain(|name, _| !name.starts_with(prefix));
     }
 
     /// Refuses a tensor that was never taken, since the model that it belongs to computes with it.
@@ -94,6 +105,24 @@ impl Checkpoint {
             )),
             None => Ok(()),
         }
+    }
+}
+
+impl Stored {
+    /// Where in the file its bytes are, provided that it has this shape.
+    fn range(&self, name: &str, shape: &[usize]) -> Result<Range<usize>, ModelError> {
+        let TensorInfo { shape: found, data_offsets: (start, end), .. } = &self.info;
+        if found != shape {
+            let problem =
+                format!("the tensor `{name}` is {found:?} but config.json needs {shape:?}");
+            return Err(ModelError::invalid(&self.path, problem));
+        }
+        Ok(self.data_start + start..self.data_start + end)
+    }
+
+    fn wrong_type(&self, name: &str, remedy: &str) -> ModelError {
+        let what = format!("the type {} of the tensor `{name}`", self.info.dtype);
+        ModelError::unsupported(&self.path, what, remedy)
     }
 }
 

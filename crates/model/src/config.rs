@@ -41,6 +41,12 @@ pub(crate) struct Config {
 
 impl Config {
     pub fn read(fields: &Fields) -> Result<Self, ModelError> {
+        refuse_other_architectures(fields, family(fields)?)?;
+        Self::read_decoder(fields)
+    }
+
+    /// For layers of the family's kind, whatever is built from them.
+    pub fn read_decoder(fields: &Fields) -> Result<Self, ModelError> {
         let family = family(fields)?;
         refuse_unsupported_options(fields)?;
         let mut spec = plain_spec(fields, family)?;
@@ -67,10 +73,13 @@ impl Config {
 fn family(fields: &Fields) -> Result<&'static Family, ModelError> {
     let model_type: String = fields.require("model_type")?;
     let family = FAMILIES.iter().find(|family| family.model_type == model_type);
-    let family = family.ok_or_else(|| {
+    family.ok_or_else(|| {
         let known = FAMILIES.map(|family| family.model_type).join(", ");
         fields.unsupported(format!("`model_type` {model_type:?}"), format!("use one of {known}"))
-    })?;
+    })
+}
+
+fn refuse_other_architectures(fields: &Fields, family: &Family) -> Result<(), ModelError> {
     let architectures: Vec<String> = fields.get("architectures")?.unwrap_or_default();
     // Early Llama conversions spell theirs `LLaMAForCausalLM`.
     match architectures.iter().find(|name| !name.eq_ignore_ascii_case(family.architecture)) {
@@ -78,7 +87,7 @@ fn family(fields: &Fields) -> Result<&'static Family, ModelError> {
             format!("the architecture {other:?}"),
             format!("use a {} checkpoint", family.architecture),
         )),
-        None => Ok(family),
+        None => Ok(()),
     }
 }
 

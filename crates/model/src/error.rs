@@ -17,6 +17,9 @@ pub enum ModelError {
     /// The file asks for arithmetic that no executor does.
     #[error("{}: {what} is not supported; {remedy}", path.display())]
     Unsupported { path: PathBuf, what: String, remedy: String },
+    /// A drafter cannot work with its target.
+    #[error("the drafter in {} does not fit the model: {problem}", path.display())]
+    Misfit { path: PathBuf, problem: String },
     /// A name could not be turned into a folder.
     #[error("cannot get the model {model:?}: {problem}")]
     Hub { model: String, problem: String },
@@ -30,6 +33,10 @@ impl ModelError {
 
     pub(crate) fn invalid(path: &Path, problem: impl Into<String>) -> Self {
         Self::Invalid { path: path.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn misfit(path: &Path, problem: impl Into<String>) -> Self {
+        Self::Misfit { path: path.into(), problem: problem.into() }
     }
 
     pub(crate) fn unsupported(

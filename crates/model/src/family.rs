@@ -35,6 +35,8 @@ pub(crate) struct Family {
     /// Whether the config scales embeddings, attention, residuals and logits.
     pub multipliers: bool,
     pub experts: Option<Experts>,
+    /// What the names of its multi-token prediction layers start with, before the index.
+    pub prediction_layers: Option<&'static str>,
     pub default_window: Option<u32>,
     pub default_max_positions: u32,
     /// `None` is as many as there are query heads.
@@ -76,8 +78,8 @@ const FUSED_IN_MLP: ExpertLayout = ExpertLayout::Fused {
     down: "mlp.experts.down_proj",
 };
 
-pub(crate) const FAMILIES: [Family; 8] =
-    [LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE, GRANITE_MOE];
+pub(crate) const FAMILIES: [Family; 9] =
+    [LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GRANITE, GRANITE_MOE, MIMO];
 
 const LLAMA: Family = Family {
     model_type: "llama",
@@ -90,6 +92,7 @@ const LLAMA: Family = Family {
     windowed_layers: WindowedLayers::ListedOrAll,
     multipliers: false,
     experts: None,
+    prediction_layers: None,
     default_window: None,
     default_max_positions: 2048,
     default_kv_heads: None,
@@ -149,6 +152,13 @@ const QWEN2: Family = Family {
     default_kv_heads: Some(32),
     default_eos: None,
     ..LLAMA
+};
+
+const MIMO: Family = Family {
+    model_type: "mimo",
+    architecture: "MiMoForCausalLM",
+    prediction_layers: Some("model.mtp_layers."),
+    ..QWEN2
 };
 
 const QWEN3: Family = Family {

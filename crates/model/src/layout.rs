@@ -13,12 +13,29 @@ const HEAD: &str = "lm_head.weight";
 
 pub(crate) fn weights(mut checkpoint: Checkpoint, config: &Config) -> Result<Weights, ModelError> {
     let (embedding, head) = embedding_and_head(&mut checkpoint, config)?;
-    let layers = (0..config.spec.layers.len())
-        .map(|index| Layer { checkpoint: &mut checkpoint, index }.take(config))
-        .collect::<Result<_, _>>()?;
+    let layer = |index| {
+        let experts = config.experts.as_ref().filter(|experts| experts.layers.contains(&index));
+        let layer =
+            Layer { checkpoint: &mut checkpoint, prefix: &format!("model.layers.{index}.") };
+        layer.take(config, config.spec.hidden_size, experts)
+    };
+    let layers = (0..config.spec.layers.len()).map(layer).collect::<Result<_, _>>()?;
     let final_norm = checkpoint.take("model.norm.weight", &[config.spec.hidden_size])?;
+    if let Some(prefix) = config.family.prediction_layers {
+        checkpoint.discard(prefix);
+    }
     checkpoint.finish()?;
     Ok(Weights { embedding, layers, final_norm, head })
+}
+
+/// The layer whose names start with `prefix`, and whose q, k and v have `inputs` inputs.
+pub(crate) fn dense_layer(
+    checkpoint: &mut Checkpoint,
+    prefix: &str,
+    inputs: usize,
+    config: &Config,
+) -> Result<LayerWeights, ModelError> {
+    Layer { checkpoint, prefix }.take(config, inputs, None)
 }
 
 /// A tied pair may be stored under either name or both. `transformers` unties two that differ.
@@ -41,11 +58,16 @@ fn embedding_and_head(
 
 struct Layer<'a> {
     checkpoint: &'a mut Checkpoint,
-    index: usize,
+    prefix: &'a str,
 }
 
 impl Layer<'_> {
-    fn take(mut self, config: &Config) -> Result<LayerWeights, ModelError> {
+    fn take(
+        mut self,
+        config: &Config,
+        inputs: usize,
+        experts: Option<&ExpertsConfig>,
+    ) -> Result<LayerWeights, ModelError> {
         let spec = &config.spec;
         let hidden = spec.hidden_size;
         let queries = spec.num_heads * spec.head_dim;
@@ -58,21 +80,21 @@ impl Layer<'_> {
         };
         Ok(LayerWeights {
             attention_norm: self.tensor("input_layernorm.weight", &[hidden])?,
-            q: self.linear("self_attn.q_proj", [queries, hidden], config.qkv_bias)?,
-            k: self.linear("self_attn.k_proj", [keys, hidden], config.qkv_bias)?,
-            v: self.linear("self_attn.v_proj", [keys, hidden], config.qkv_bias)?,
+            q: self.linear("self_attn.q_proj", [queries, inputs], config.qkv_bias)?,
+            k: self.linear("self_attn.k_proj", [keys, inputs], config.qkv_bias)?,
+            v: self.linear("self_attn.v_proj", [keys, inputs], config.qkv_bias)?,
             qk_norm,
             o: self.linear("self_attn.o_proj", [hidden, queries], config.output_bias)?,
             mlp_norm: self.tensor("post_attention_layernorm.weight", &[hidden])?,
-            mlp: self.mlp(config)?,
+            mlp: self.mlp(config, experts)?,
         })
     }
 
-    fn mlp(&mut self, config: &Config) -> Result<Mlp, ModelError> {
+    fn mlp(&mut self, config: &Config, experts: Option<&ExpertsConfig>) -> Result<Mlp, ModelError> {
         let hidden = config.spec.hidden_size;
-        match &config.experts {
-            Some(experts) if experts.layers.contains(&self.index) => self.experts(experts, hidden),
-            _ => {
+        match experts {
+            Some(experts) => self.experts(experts, hidden),
+            None => {
                 let shape = [config.spec.intermediate_size, hidden];
                 self.gated("mlp", MLP_PROJECTIONS, shape, config.mlp_bias).map(Mlp::Dense)
             }
@@ -139,6 +161,6 @@ impl Layer<'_> {
     }
 
     fn full_name(&self, name: &str) -> String {
-        format!("model.layers.{}.{name}", self.index)
+        format!("{}{name}", self.prefix)
     }
 }

@@ -3,6 +3,7 @@
 
 mod checkpoint;
 mod config;
+mod draft;
 mod error;
 mod experts;
 mod family;
@@ -18,10 +19,11 @@ mod spec;
 mod tensor;
 mod weights;
 
+pub use draft::{DraftModel, InputJoin, StateInput};
 pub use error::ModelError;
 pub use files::TextFiles;
 pub use generation::GenerationDefaults;
-pub use hub::{Hub, locate};
+pub use hub::{Hub, locate, locate_head};
 pub use model::Model;
 pub use overrides::Overrides;
 pub use spec::{ExpertsSpec, LayerSpec, ModelSpec, Rope};

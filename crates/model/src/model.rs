@@ -1,6 +1,6 @@
 //! A model folder, opened and checked.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
@@ -18,7 +18,8 @@ pub struct Model {
     pub weights: Weights,
     pub generation: GenerationDefaults,
     pub text: TextFiles,
-    config_json: String,
+    pub(crate) folder: PathBuf,
+    pub(crate) config_json: String,
     generation_json: Option<String>,
 }
 
@@ -56,6 +57,7 @@ impl Model {
             weights: layout::weights(Checkpoint::open(folder)?, &config)?,
             text,
             spec: config.spec,
+            folder: folder.into(),
             config_json,
             generation_json,
         })

@@ -73,11 +73,11 @@ impl Cache {
             .or_else(|| Commit::parse(fs::read_to_string(self.reference()).ok()?.trim()))
     }
 
-    /// The revision's snapshot, if it has every file that a model cannot do without.
-    pub fn complete_snapshot(&self) -> Option<PathBuf> {
+    /// The revision's snapshot, if it has its weights, its config and the `other` files.
+    pub fn complete_snapshot(&self, other: &[&str]) -> Option<PathBuf> {
         let folder = self.snapshot(&self.cached_commit()?);
         let mut needed = checkpoint::file_names(&folder).ok()?;
-        needed.extend([files::CONFIG.into(), files::TOKENIZER.into()]);
+        needed.extend(other.iter().chain([&files::CONFIG]).map(|&file| file.into()));
         needed.iter().all(|file| folder.join(file).exists()).then_some(folder)
     }
 

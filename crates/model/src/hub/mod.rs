@@ -13,7 +13,7 @@ use self::{
     cache::Cache,
     remote::{FetchError, Remote},
 };
-use crate::{ModelError, checkpoint, config::Config, files, json::Fields};
+use crate::{ModelError, checkpoint, config::Config, draft::HeadConfig, files, json::Fields};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
@@ -26,9 +26,37 @@ const OPTIONAL_FILES: [&str; 5] = [
     files::CHAT_TEMPLATE_JSON,
 ];
 
+/// What a repository has to hold besides its config and its weights.
+struct Contents {
+    check_config: fn(&Fields) -> Result<(), ModelError>,
+    required: &'static [&'static str],
+    optional: &'static [&'static str],
+}
+
+const MODEL: Contents = Contents {
+    check_config: |fields| Config::read(fields).map(drop),
+    required: &[files::TOKENIZER],
+    optional: &OPTIONAL_FILES,
+};
+
+const HEAD: Contents = Contents {
+    check_config: |fields| HeadConfig::read(fields).map(drop),
+    required: &[],
+    optional: &[],
+};
+
 /// The folder for `model`: itself if it is one, or else that name's snapshot in the cache, fetched
 /// as the `HF_*` variables direct. It blocks, so async code calls it on a thread of its own.
 pub fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
+    find(model, revision, &MODEL)
+}
+
+/// The same for an EAGLE-3 head.
+pub fn locate_head(head: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
+    find(head, revision, &HEAD)
+}
+
+fn find(model: &str, revision: Option<&str>, contents: &Contents) -> Result<PathBuf, ModelError> {
     let path = Path::new(model);
     if path.is_dir() {
         return Ok(path.into());
@@ -36,7 +64,7 @@ pub fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, ModelError
     if path.exists() {
         return Err(ModelError::invalid(path, "this is a file; give the model's folder"));
     }
-    Hub::from_vars(|name| env::var(name).ok()).fetch(model, revision)
+    Hub::from_vars(|name| env::var(name).ok()).snapshot(model, revision, contents)
 }
 
 /// Where models come from and where they are kept.
@@ -77,11 +105,25 @@ impl Hub {
     /// The snapshot folder of `name` at a branch, tag or commit, with every file that loading it
     /// needs. When it cannot be fetched or stored, a complete copy in the cache stands in.
     pub fn fetch(&self, name: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
+        self.snapshot(name, revision, &MODEL)
+    }
+
+    /// The same for an EAGLE-3 head.
+    pub fn fetch_head(&self, name: &str, revision: Option<&str>) -> Result<PathBuf, ModelError> {
+        self.snapshot(name, revision, &HEAD)
+    }
+
+    fn snapshot(
+        &self,
+        name: &str,
+        revision: Option<&str>,
+        contents: &Contents,
+    ) -> Result<PathBuf, ModelError> {
         let fail = |problem: String| ModelError::Hub { model: name.into(), problem };
         let revision = revision.unwrap_or(DEFAULT_REVISION);
         let cache = Cache::new(&self.cache, name, revision).map_err(fail)?;
         if self.offline {
-            return cache.complete_snapshot().ok_or_else(|| {
+            return cache.complete_snapshot(contents.required).ok_or_else(|| {
                 fail(format!(
                     "revision {revision:?} is not complete in {}; unset HF_HUB_OFFLINE to fetch it",
                     self.cache.display()
@@ -89,13 +131,14 @@ impl Hub {
             });
         }
         let remote = Remote::new(self, name).map_err(fail)?;
-        let problem = match update(&remote, &cache, revision) {
+        let problem = match update(&remote, &cache, revision, contents) {
             Ok(folder) => return Ok(folder),
             Err(FetchError::Local(error @ ModelError::Io { .. })) => error.to_string(),
             Err(FetchError::Local(error)) => return Err(error),
             Err(FetchError::Refused(problem) | FetchError::Interrupted(problem)) => problem,
         };
-        let folder = cache.complete_snapshot().ok_or_else(|| fail(problem.clone()))?;
+        let folder =
+            cache.complete_snapshot(contents.required).ok_or_else(|| fail(problem.clone()))?;
         tracing::warn!("using the cached copy of {name}: {problem}");
         Ok(folder)
     }
@@ -103,7 +146,12 @@ impl Hub {
 
 /// Brings the cache up to date. The revision is pinned to a commit first, so that a push in the
 /// meantime cannot mix two versions, and recorded last, so that it never names a partial snapshot.
-fn update(remote: &Remote, cache: &Cache, revision: &str) -> Result<PathBuf, FetchError> {
+fn update(
+    remote: &Remote,
+    cache: &Cache,
+    revision: &str,
+    contents: &Contents,
+) -> Result<PathBuf, FetchError> {
     let commit = remote.commit(revision)?;
     let folder = cache.snapshot(&commit);
     let fetch = |file: &str| download::ensure(remote, cache, &commit, file);
@@ -113,9 +161,11 @@ fn update(remote: &Remote, cache: &Cache, revision: &str) -> Result<PathBuf, Fet
 
     // Refuse an unsupported model before its weights are fetched.
     let config = require(files::CONFIG)?;
-    Config::read(&Fields::parse(&config, &read(&config)?)?)?;
-    require(files::TOKENIZER)?;
-    for file in OPTIONAL_FILES {
+    (contents.check_config)(&Fields::parse(&config, &read(&config)?)?)?;
+    for file in contents.required {
+        require(file)?;
+    }
+    for file in contents.optional {
         fetch(file)?;
     }
     if fetch(files::WEIGHTS)?.is_none() {
