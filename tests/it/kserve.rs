@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use baton_net::Channel;
 use baton_proto::inference::grpc_inference_service_client::GrpcInferenceServiceClient;
 use baton_proto::inference::infer_parameter::ParameterChoice;
 use baton_proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
@@ -56,6 +57,15 @@ pub async fn extend(
     tokens: i64,
     output: &str,
 ) -> Result<InferTensorContents, Status> {
+    extend_over(gateway.grpc.channel.clone().into(), starts, tokens, output).await
+}
+
+pub async fn extend_over(
+    channel: Channel,
+    starts: bool,
+    tokens: i64,
+    output: &str,
+) -> Result<InferTensorContents, Status> {
     let contents = InferTensorContents { bytes_contents: vec!["a".into()], ..Default::default() };
     let text = InferInputTensor {
         name: "text_input".into(),
@@ -79,7 +89,7 @@ pub async fn extend(
         parameters: parameters.into(),
         ..Default::default()
     };
-    let mut client = GrpcInferenceServiceClient::new(gateway.grpc.channel.clone());
+    let mut client = GrpcInferenceServiceClient::new(channel);
     Ok(client.model_infer(request).await?.into_inner().outputs.remove(0).contents.unwrap())
 }
 

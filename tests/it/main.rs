@@ -1,6 +1,9 @@
 //! `baton` as its users meet it.
 
 mod bad_input;
+mod bench;
+mod certificates;
+mod chart;
 mod clients;
 mod cluster;
 mod failover;
@@ -14,8 +17,10 @@ mod lifecycle;
 mod openai;
 mod sampling;
 mod scheduling;
+mod security;
 mod sessions;
 mod structured;
+mod telemetry;
 mod terminal_chat;
 mod text;
 

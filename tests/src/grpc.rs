@@ -7,8 +7,8 @@ use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::sessions_client::SessionsClient;
 use baton_proto::v1::{self, GenerateRequest, GenerateResponse, Sampling};
-use tonic::Status;
 use tonic::transport::Channel;
+use tonic::{Response, Status, Streaming};
 
 use crate::PATIENCE;
 
@@ -38,15 +38,7 @@ impl Grpc {
 
     /// The whole answer, as one response.
     pub async fn generate(&self, request: GenerateRequest) -> Result<GenerateResponse, Status> {
-        let answer = async {
-            let mut stream = self.inference().generate(request).await?.into_inner();
-            let mut answer = stream.message().await?.expect("an answer has a response");
-            while let Some(next) = stream.message().await? {
-                append(&mut answer, next);
-            }
-            Ok(answer)
-        };
-        tokio::time::timeout(PATIENCE, answer).await.expect("the answer ends")
+        whole(self.inference().generate(request)).await
     }
 
     pub async fn describe_worker(&self) -> v1::DescribeWorkerResponse {
@@ -57,6 +49,21 @@ impl Grpc {
     pub async fn describe_cluster(&self) -> v1::DescribeClusterResponse {
         self.debug().describe_cluster(v1::DescribeClusterRequest {}).await.unwrap().into_inner()
     }
+}
+
+/// The answer to a call of `Generate`, as one response.
+pub async fn whole(
+    call: impl Future<Output = Result<Response<Streaming<GenerateResponse>>, Status>>,
+) -> Result<GenerateResponse, Status> {
+    let answer = async {
+        let mut stream = call.await?.into_inner();
+        let mut answer = stream.message().await?.expect("an answer has a response");
+        while let Some(next) = stream.message().await? {
+            append(&mut answer, next);
+        }
+        Ok(answer)
+    };
+    tokio::time::timeout(PATIENCE, answer).await.expect("the answer ends")
 }
 
 /// Extends an unfinished `answer` by its next response.

@@ -10,6 +10,13 @@ use crate::PATIENCE;
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 
+/// reqwest needs a provider even without TLS.
+pub fn install_crypto() {
+    // It fails if a test has done it before.
+    #[allow(deprecated)]
+    rustls::crypto::ring::default_provider().install_default().ok();
+}
+
 #[derive(Clone)]
 pub struct Http {
     pub address: SocketAddr,
@@ -18,9 +25,7 @@ pub struct Http {
 
 impl Http {
     pub fn new(address: SocketAddr) -> Self {
-        // reqwest needs a provider even without TLS. Installing fails if a test has done it before.
-        #[allow(deprecated)]
-        rustls::crypto::ring::default_provider().install_default().ok();
+        install_crypto();
         Self { address, client: Client::builder().no_proxy().timeout(PATIENCE).build().unwrap() }
     }
 
@@ -71,6 +76,13 @@ impl Http {
         assert_eq!(response.status(), 200, "{body}: {}", response.text().await.unwrap());
         response
     }
+}
+
+/// reqwest needs a provider even without TLS.
+pub fn install_crypto() {
+    // It fails if a test has done it before.
+    #[allow(deprecated)]
+    rustls::crypto::ring::default_provider().install_default().ok();
 }
 
 /// The status of a request that has to fail, and the `error` object of its body.

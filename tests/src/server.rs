@@ -30,15 +30,19 @@ impl Server {
         Process::spawn(command.env("BATON_DEVICE", "cpu"))
     }
 
-    /// Learns the addresses of `process` from its log.
     pub async fn listening(mut process: Process) -> Self {
+        let (http, grpc) = Self::addresses(&mut process).await;
+        Self { process, http: Http::new(http), grpc: Grpc::connect(grpc).await }
+    }
+
+    /// Learns the HTTP and gRPC addresses of `process` from its log.
+    pub async fn addresses(process: &mut Process) -> (SocketAddr, SocketAddr) {
         let line = process.wait_for_line("listening").await;
         let address = |key| -> SocketAddr {
-            let value = line.split_whitespace().find_map(|word| word.strip_prefix(key));
+            let value = line.split([' ', '"', '\n']).find_map(|word| word.strip_prefix(key));
             value.unwrap().parse().unwrap()
         };
-        let http = Http::new(address("http="));
-        Self { process, http, grpc: Grpc::connect(address("grpc=")).await }
+        (address("http="), address("grpc="))
     }
 
     /// Like [`Server::listening`], and waits until it is ready.

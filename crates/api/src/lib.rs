@@ -1,6 +1,7 @@
 //! The gRPC and HTTP fronts of the gateway.
 //! Invariant: a front only translates; whatever decides an answer lives in `baton-gateway`.
 
+pub mod access;
 pub mod grpc;
 pub mod http;
 mod kserve;
@@ -13,6 +14,6 @@ pub trait Monitor: Send + Sync {
     /// Fails, with the reason, when only a restart will help.
     fn liveness(&self) -> Result<(), String>;
 
-    /// Every metric of the process, as OpenMetrics text.
+    /// Every metric of the process, in Prometheus's text format.
     fn metrics(&self) -> String;
 }

@@ -8,12 +8,14 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 
+use crate::bench::BenchArgs;
 use crate::chat::ChatArgs;
 use crate::client::UrlArgs;
 use crate::cluster::{AdvertisedHost, ClusterArgs};
 use crate::device::DeviceChoice;
 use crate::group::{GroupArgs, RankArgs};
 use crate::overrides::OverrideArgs;
+use crate::security::SecurityArgs;
 use crate::sessions::SessionArgs;
 use crate::vllm::{self, VllmArgs};
 
@@ -27,6 +29,10 @@ pub struct Cli {
     /// error, warn, info, debug or trace; or a filter such as `info,baton_gateway=debug`
     #[arg(long, global = true, default_value = "info", value_name = "FILTER")]
     pub log_level: String,
+
+    /// How the log on standard error is written
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
+    pub log_format: crate::telemetry::Format,
 }
 
 #[derive(Debug, Subcommand)]
@@ -41,6 +47,8 @@ pub enum Command {
     Chat(ChatArgs),
     /// Print a cluster's workers, as a gateway sees them
     Status(UrlArgs),
+    /// Put load on gateways or any OpenAI server, and report latency and goodput
+    Bench(BenchArgs),
 }
 
 #[derive(Debug, Args)]
@@ -62,6 +70,10 @@ pub struct ServeArgs {
 #[derive(Debug, Args)]
 #[command(mut_arg("port", |arg| arg.default_value("8100")))]
 #[command(mut_arg("grpc_port", |arg| arg.default_value("8101")))]
+#[command(mut_arg("max_connection_age", |arg| arg.hide(true)))]
+#[command(mut_arg("keepalive_interval", |arg| arg.hide(true)))]
+#[command(mut_arg("api_key", |arg| arg.hide(true)))]
+#[command(mut_arg("api_keys_file", |arg| arg.hide(true)))]
 pub struct WorkerArgs {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -141,6 +153,17 @@ pub struct ListenArgs {
     /// The gRPC port; 0 takes a free one
     #[arg(long, default_value_t = 8001, value_name = "PORT")]
     pub grpc_port: u16,
+
+    /// Tell a client to connect anew after this long, so that new gateways get traffic; 0 never does
+    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = duration)]
+    pub max_connection_age: Duration,
+
+    /// Ping a gRPC client that is silent for this long, and drop it after as long again; 0 never does
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
+    pub keepalive_interval: Duration,
+
+    #[command(flatten)]
+    pub security: SecurityArgs,
 }
 
 #[derive(Debug, Args)]
@@ -194,6 +217,10 @@ pub struct EngineArgs {
     /// Split the KV pool evenly over --max-num-seqs, so that no request is ever preempted
     #[arg(long)]
     pub reserve_kv: bool,
+
+    /// Guess tokens and verify them, such as {"method": "ngram"}; the output does not change
+    #[arg(long, value_name = "JSON")]
+    pub speculative_config: Option<crate::speculation::SpeculativeConfig>,
 
     /// Run every step unpadded, without captured graphs
     #[arg(long)]

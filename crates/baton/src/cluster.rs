@@ -1,12 +1,13 @@
 //! From flags to a place in a cluster.
 
+use std::fs;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 use baton_cluster::etcd::{Credentials, Etcd, EtcdConfig, EtcdError, Tls};
+use baton_net::Secret;
 use clap::Args;
 use tonic::codegen::http::uri::Authority;
 
@@ -43,22 +44,6 @@ pub struct ClusterArgs {
     pub etcd_password: Option<Secret>,
 }
 
-/// Text that `Debug` does not show.
-#[derive(Clone)]
-pub struct Secret(String);
-
-impl From<String> for Secret {
-    fn from(text: String) -> Self {
-        Self(text)
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("<secret>")
-    }
-}
-
 impl ClusterArgs {
     pub fn config(&self) -> Result<EtcdConfig> {
         let read = |flag: &str, path: &Option<PathBuf>| {
@@ -72,7 +57,8 @@ impl ClusterArgs {
             endpoints: self.etcd_endpoints.clone(),
             cluster: self.cluster.clone(),
             tls: Tls { ca: read("--etcd-ca", &self.etcd_ca)?, identity },
-            credentials: credentials.map(|(user, Secret(password))| Credentials { user, password }),
+            credentials: credentials
+                .map(|(user, password)| Credentials { user, password: password.reveal() }),
         })
     }
 }

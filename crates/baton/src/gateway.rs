@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use baton_api::Readiness;
+use baton_api::access::{Port, Terms};
 use baton_api::grpc::Cluster;
 use baton_cluster::members::{Roster, follow};
 use baton_gateway::{Gateway, Sessions};
@@ -19,21 +20,24 @@ use crate::cli::{GatewayArgs, ListenArgs};
 use crate::lifecycle::{Servers, Signals};
 use crate::listen::Ports;
 use crate::monitor::ProcessMonitor;
-use crate::{cluster, sessions};
+use crate::{cluster, sessions, telemetry};
 
 /// Serves every model that has a worker, until a signal arrives.
 pub async fn run(args: GatewayArgs) -> Result<()> {
     let signals = Signals::listen()?;
+    let dialer = args.listen.security.gateway_dialer(&args.cluster.cluster)?;
     let config = args.cluster.config()?;
     let etcd = cluster::connect(config.clone()).await?;
     let store = sessions::open(&args.sessions, Some(config)).await?;
     let monitor = Arc::new(ProcessMonitor::default());
-    let gateway = Gateway::new(&mut monitor.registry());
+    let gateway = Gateway::with_dialer(&mut monitor.registry(), dialer);
 
     let unheard = Roster::outdated("etcd has not answered yet");
     let (publish, roster) = watch::channel(unheard);
     let cluster = Cluster { name: etcd.cluster().to_owned(), roster: roster.clone() };
     tokio::spawn(follow(etcd, publish));
+    telemetry::watch_etcd(roster.clone(), &mut monitor.registry());
+    telemetry::watch_sessions(store.clone(), args.sessions.session_budget, &mut monitor.registry());
     let sessions = Sessions::new(gateway.clone(), store);
     let idle_limit = args.sessions.sequence_idle_limit();
     let fronts = Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor).await?;
@@ -64,10 +68,10 @@ impl Fronts {
         cluster: Cluster,
         monitor: Arc<ProcessMonitor>,
     ) -> Result<Self> {
-        let Ports { http, grpc } = Ports::bind(args).await?;
+        let Ports { http, grpc } = Ports::for_clients(args).await?;
         let mut servers = Servers::default();
-        let socket = http.as_fd().try_clone_to_owned()?;
-        tokio::spawn(probes_while_stopping(socket, monitor.clone(), servers.closing()));
+        let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());
+        tokio::spawn(probes_while_stopping(socket, terms, monitor.clone(), servers.closing()));
         let gateway = sessions.gateway().clone();
         let http = baton_api::http::serve(http, gateway, monitor.clone(), servers.closing());
         servers.spawn("HTTP", http);
@@ -110,11 +114,12 @@ impl Fronts {
 /// live and unready, and its metrics can still be read.
 async fn probes_while_stopping(
     socket: OwnedFd,
+    terms: Terms,
     monitor: Arc<ProcessMonitor>,
     closing: impl Future<Output = ()>,
 ) -> io::Result<()> {
     closing.await;
     let readiness: Readiness = Arc::new(|| Err("this gateway is stopping; use another".into()));
     let listener = TcpListener::from_std(socket.into())?;
-    baton_api::http::serve_probes(listener, monitor, readiness, pending()).await
+    baton_api::http::serve_probes(Port { listener, terms }, monitor, readiness, pending()).await
 }

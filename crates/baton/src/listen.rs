@@ -2,8 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Context;
+use baton_api::access::{Port, Terms};
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use crate::cli::ListenArgs;
@@ -13,18 +15,40 @@ use crate::cli::ListenArgs;
 const BACKLOG: u32 = 4096;
 
 pub struct Ports {
-    pub http: TcpListener,
-    pub grpc: TcpListener,
+    pub http: Port,
+    pub grpc: Port,
 }
 
 impl Ports {
-    pub async fn bind(args: &ListenArgs) -> anyhow::Result<Self> {
+    pub async fn for_clients(args: &ListenArgs) -> anyhow::Result<Self> {
+        let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
+        let terms = Terms {
+            tls: args.security.server_tls()?,
+            guard: args.security.client_guard()?,
+            max_connection_age: unless_zero(args.max_connection_age),
+            keepalive_interval: unless_zero(args.keepalive_interval),
+        };
+        Self::bind(args, terms, "--api-key or --api-keys-file").await
+    }
+
+    pub async fn of_worker(args: &ListenArgs, cluster: &str) -> anyhow::Result<Self> {
+        let (tls, guard) = (args.security.server_tls()?, args.security.worker_guard(cluster)?);
+        Self::bind(args, Terms { tls, guard, ..Terms::default() }, "--cluster-token").await
+    }
+
+    /// `remedy` names the flags that would close the ports to strangers.
+    async fn bind(args: &ListenArgs, terms: Terms, remedy: &str) -> anyhow::Result<Self> {
         raise_open_file_limit();
         let http = bind(&args.host, args.port, "--port").await?;
         let grpc = bind(&args.host, args.grpc_port, "--grpc-port").await?;
         // Scripts read the ports from this line.
         tracing::info!("listening http={} grpc={}", http.local_addr()?, grpc.local_addr()?);
-        Ok(Self { http, grpc })
+        let ip = grpc.local_addr()?.ip();
+        if !ip.to_canonical().is_loopback() && terms.admit_anyone() {
+            tracing::warn!("anyone who can reach --host {ip} can use this process; set {remedy}");
+        }
+        let port = |listener| Port { listener, terms: terms.clone() };
+        Ok(Self { http: port(http), grpc: port(grpc) })
     }
 }
 
@@ -48,7 +72,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Each client takes a file descriptor, and the default limit of 1024 is soon reached.
-fn raise_open_file_limit() {
+pub fn raise_open_file_limit() {
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }

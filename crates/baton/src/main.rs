@@ -1,5 +1,6 @@
 //! The `baton` command: flags and wiring.
 
+mod bench;
 mod chat;
 mod cli;
 mod client;
@@ -12,23 +13,30 @@ mod listen;
 mod load;
 mod monitor;
 mod overrides;
+mod security;
 mod serve;
 mod sessions;
+mod speculation;
 mod status;
+mod telemetry;
 mod vllm;
 mod worker;
 
-use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use tracing_subscriber::EnvFilter;
 
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    match run(Cli::from_environment()) {
+    let cli = Cli::from_environment();
+    let is_json = cli.log_format == telemetry::Format::Json;
+    match run(cli) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_json && tracing::event_enabled!(tracing::Level::ERROR) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -37,21 +45,17 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(&cli.log_level).context("invalid --log-level")?)
-        .with_writer(io::stderr)
-        .with_ansi(io::stderr().is_terminal())
-        .with_target(false)
-        .init();
-
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
+    let telemetry = runtime.block_on(async { telemetry::start(&cli) })?;
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Worker(args) => runtime.block_on(worker::run(args)),
         Command::Gateway(args) => runtime.block_on(gateway::run(args)),
         Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
+        Command::Bench(args) => runtime.block_on(bench::run(args)),
     };
+    drop(telemetry);
     // A download or a load cannot be interrupted, and must not hold up the exit.
     runtime.shutdown_background();
     outcome

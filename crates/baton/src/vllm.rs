@@ -33,7 +33,6 @@ const ONE_DEVICE: &str = "a model runs on one device; start a worker on each GPU
 const OWN_TOKENIZER: &str = "the model's own tokenizer.json is used; put the file in its folder";
 const NO_LORA: &str = "there is no LoRA; merge the adapter into the weights and serve those";
 const USE_OVERRIDES: &str = "set that key of config.json with --hf-overrides";
-const NO_SECURITY: &str = "there is no authentication or TLS; put a proxy that has them in front";
 const ONLY_TEXT: &str = "only text generation is served";
 
 const FLAGS: &[(&str, Rule)] = &[
@@ -52,6 +51,7 @@ const FLAGS: &[(&str, Rule)] = &[
     ("no-enable-log-requests", Switch),
     ("disable-log-stats", Switch),
     ("disable-uvicorn-access-log", Switch),
+    ("enable-ssl-refresh", Switch),
     ("uvicorn-log-level", AnyValue),
     ("max-log-len", AnyValue),
     ("seed", AnyValue),
@@ -82,11 +82,7 @@ const FLAGS: &[(&str, Rule)] = &[
     ("config", Only(&[], "give the settings as flags or as BATON_* variables")),
     ("rope-scaling", Only(&[], USE_OVERRIDES)),
     ("rope-theta", Only(&[], USE_OVERRIDES)),
-    ("speculative-config", Only(&[], "there is no speculative decoding")),
     ("tool-parser-plugin", Only(&[], "choose a built-in --tool-call-parser")),
-    ("api-key", Only(&[], NO_SECURITY)),
-    ("ssl-keyfile", Only(&[], NO_SECURITY)),
-    ("ssl-certfile", Only(&[], NO_SECURITY)),
     ("lora-modules", Only(&[], NO_LORA)),
     ("enable-lora", Refused(NO_LORA)),
     ("enable-log-requests", Refused("use --log-level debug")),

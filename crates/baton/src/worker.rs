@@ -26,10 +26,11 @@ use crate::{cluster, load};
 pub async fn run(args: WorkerArgs) -> Result<()> {
     let mut signals = Signals::listen()?;
     let placement = args.rank.placement()?;
+    let dialer = args.listen.security.worker_dialer(&args.cluster.cluster)?;
     let etcd = cluster::connect(args.cluster.config()?).await?;
     let mut registration = Registration::new(etcd.clone());
-    let ports = Ports::bind(&args.listen).await?;
-    let bound = ports.grpc.local_addr()?;
+    let ports = Ports::of_worker(&args.listen, &args.cluster.cluster).await?;
+    let bound = ports.grpc.listener.local_addr()?;
     let address = cluster::advertised_address(args.advertise_host.as_ref(), bound)?;
     let progress = Progress::default();
     let mut servers = progress.serve(ports);
@@ -40,7 +41,8 @@ pub async fn run(args: WorkerArgs) -> Result<()> {
         progress.services.get_or_init(|| services(worker));
         if placement.is_grouped() {
             let name = &args.rank.data_parallel_group;
-            worker.join_group(GroupConfig::new(name, Rendezvous::in_etcd(etcd, name), &address));
+            let config = GroupConfig::new(name, Rendezvous::in_etcd(etcd, name), &address);
+            worker.join_group(GroupConfig { dialer: dialer.clone(), ..config });
         }
         tokio::select! {
             cause = worker.failed() => Err(anyhow!(cause)),

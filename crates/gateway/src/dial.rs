@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use baton_router::Backoff;
 
 use crate::fleet::Fleet;
-use crate::link::{self, Peer};
+use crate::link::{self, LinkError, Peer};
 use crate::text::Texts;
-use crate::transport;
 
 const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), last: Duration::from_secs(2) };
 /// A link that lived this long starts the back-off over.
@@ -23,12 +22,13 @@ type Listed = Mutex<HashMap<String, bool>>;
 pub struct Dialer {
     fleet: Arc<Fleet>,
     texts: Arc<Texts>,
+    network: baton_net::Dialer,
     listed: OnceLock<Listed>,
 }
 
 impl Dialer {
-    pub fn new(fleet: Arc<Fleet>, texts: Arc<Texts>) -> Self {
-        Self { fleet, texts, listed: OnceLock::new() }
+    pub fn new(fleet: Arc<Fleet>, texts: Arc<Texts>, network: baton_net::Dialer) -> Self {
+        Self { fleet, texts, network, listed: OnceLock::new() }
     }
 
     /// Whether a lost worker may have a successor.
@@ -53,12 +53,12 @@ impl Dialer {
         let mut failures = 0;
         while self.keep_if_listed(&address) {
             let began = Instant::now();
-            let error = match transport::dial(&address).await {
+            let error = match self.network.connect(&address).await {
                 Ok(channel) => {
                     let peer = Peer { name: &address, channel, is_remote: true };
                     link::run(peer, &self.fleet, &self.texts).await
                 }
-                Err(error) => error,
+                Err(error) => LinkError::Unreachable(error.to_string()),
             };
             if began.elapsed() >= STEADY_AFTER {
                 failures = 0;

@@ -16,6 +16,10 @@ pub enum Error {
     UnknownWorker { name: String, known: Vec<String> },
     #[error("{0}")]
     Overloaded(String),
+    #[error(
+        "this API key's limit on answers under way is {0}; wait for one to end, or ask for fewer"
+    )]
+    TenantLimit(u32),
     #[error("the request was cancelled because its client stopped reading the answer")]
     SlowConsumer,
     #[error("no worker is ready to serve the model; try again shortly")]
@@ -72,7 +76,9 @@ impl Error {
         match self {
             Self::Invalid { .. } => ErrorKind::InvalidArgument,
             Self::UnknownModel { .. } | Self::UnknownWorker { .. } => ErrorKind::NotFound,
-            Self::Overloaded(_) | Self::SlowConsumer => ErrorKind::ResourceExhausted,
+            Self::Overloaded(_) | Self::TenantLimit(_) | Self::SlowConsumer => {
+                ErrorKind::ResourceExhausted
+            }
             Self::NoWorker | Self::WorkerLost(_) | Self::VersionGone => ErrorKind::Unavailable,
             Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Self::Cancelled => ErrorKind::Cancelled,

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use baton_net::Channel;
 use baton_proto::v1;
 use baton_router::{
-    AffinityKey, Profile, Quarantine, Report, Router, Worker, WorkerId, WorkerState,
+    AffinityKey, Profile, Quarantine, Report, Role, Router, Worker, WorkerId, WorkerState,
 };
 use tokio::sync::watch;
-use tonic::transport::Channel;
 
 use crate::link::Link;
 use crate::metrics::Metrics;
@@ -26,6 +26,7 @@ pub struct Member {
     /// For calls beside the link.
     pub channel: Channel,
     pub load: v1::WorkerLoad,
+    pub role: Role,
 }
 
 /// A worker as this gateway sees it.
@@ -95,14 +96,17 @@ impl Fleet {
             books.model_names.insert(profile.model.clone());
             books.model_names.extend(member.model.card.aliases.iter().cloned());
         }
-        let id = books.router.add(profile, member);
+        let id = books.router.add_as(profile, member.role, member);
         self.publish(&books);
         Membership { fleet: self, id }
     }
 
     fn publish(&self, books: &Books) {
-        self.metrics.workers.set(books.router.workers().count() as i64);
-        let ready = books.router.workers().any(|worker| worker.state() == WorkerState::Ready);
+        for (role, gauge) in &self.metrics.workers {
+            gauge
+                .set(books.router.workers().filter(|worker| worker.role() == *role).count() as i64);
+        }
+        let ready = books.router.takers().any(|worker| worker.state() == WorkerState::Ready);
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
     }
 }
@@ -111,7 +115,7 @@ impl Books {
     /// One for each name, in order: the card of the version that most workers have.
     pub fn cards(&self) -> Vec<ModelCard> {
         let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
-        for card in self.router.workers().map(|worker| &worker.attached.model.card) {
+        for card in self.router.takers().map(|worker| &worker.attached.model.card) {
             let (workers, least) =
                 versions.entry((&card.name, &card.fingerprint)).or_insert((0, card));
             *workers += 1;
@@ -145,10 +149,10 @@ impl Books {
         };
         let key = wanted.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
         let Some(home) = self.router.home(key, suits) else {
-            let served = self.router.workers().any(|worker| worker.profile().model == name);
+            let served = self.router.takers().any(|worker| worker.profile().model == name);
             return Err(if served { Error::VersionGone } else { Error::NoWorker });
         };
-        let peers = self.router.workers().filter(|worker| {
+        let peers = self.router.takers().filter(|worker| {
             let profile = worker.profile();
             profile.fingerprint == home.profile().fingerprint
                 && profile.model == name
@@ -160,7 +164,7 @@ impl Books {
 
     /// The model that has `alias`, unless one is called that. Of several, the first by name.
     fn aliased(&self, alias: &str) -> Option<&str> {
-        let cards = || self.router.workers().map(|worker| &worker.attached.model.card);
+        let cards = || self.router.takers().map(|worker| &worker.attached.model.card);
         if cards().any(|card| card.name == alias) {
             return None;
         }
@@ -175,7 +179,7 @@ impl Books {
         if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
             return Ok(name);
         }
-        let names = self.router.workers().map(|worker| worker.profile().model.as_str());
+        let names = self.router.takers().map(|worker| worker.profile().model.as_str());
         let unknown = |name, served| Error::UnknownModel { name, served };
         choose(names.map(|name| (name, name)).collect(), "model", asked, unknown)
     }

@@ -1,16 +1,16 @@
 //! What fronts call.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use baton_core::TokenId;
+use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_router::{AffinityKey, Retries};
 use futures::Stream;
 use prometheus_client::registry::Registry;
 use tokio_stream::wrappers::WatchStream;
-use tonic::transport::Channel;
 
 use crate::courier::Courier;
 use crate::dial::Dialer;
@@ -18,8 +18,10 @@ use crate::fleet::{Fleet, Wanted};
 use crate::link::{self, Peer};
 use crate::metrics::Metrics;
 use crate::model::Model;
+use crate::observation::Observation;
 use crate::prepare::{prepare, request_id};
 use crate::roster::{Entry, Roster};
+use crate::tenant::{Seats, Tenant};
 use crate::text::Texts;
 use crate::{
     Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus,
@@ -36,20 +38,43 @@ pub struct Gateway {
     texts: Arc<Texts>,
     dialer: Arc<Dialer>,
     roster: Arc<Roster>,
+    seats: Arc<Seats>,
+    tenant: Arc<Tenant>,
 }
 
 impl Gateway {
     /// A gateway that refuses every request until it has a worker.
     pub fn new(registry: &mut Registry) -> Self {
+        Self::with_dialer(registry, baton_net::Dialer::default())
+    }
+
+    /// Like [`Gateway::new`], for workers that ask for a token or TLS.
+    pub fn with_dialer(registry: &mut Registry, dialer: baton_net::Dialer) -> Self {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
-        let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone()));
-        Self { fleet, texts, dialer, roster: Arc::default() }
+        let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
+        let (roster, seats, tenant) = Default::default();
+        Self { fleet, texts, dialer, roster, seats, tenant }
+    }
+
+    /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
+    pub fn set_remote_prefill_min_tokens(&self, tokens: u32) {
+        self.fleet.books().router.remote_prefill_min_tokens = tokens;
+    }
+
+    /// The same gateway, on which requests are those of `tenant` and not the default one's.
+    pub fn for_tenant(&self, tenant: Arc<Tenant>) -> Self {
+        Self { tenant, ..self.clone() }
+    }
+
+    pub fn tenant(&self) -> &Tenant {
+        &self.tenant
     }
 
     /// Links to a worker in this process and sends it requests for as long as the future runs; the
     /// output says why that ended. `name` must not be in use.
-    pub async fn use_worker(&self, name: &str, channel: Channel) -> LinkError {
+    pub async fn use_worker(&self, name: &str, channel: impl Into<Channel>) -> LinkError {
+        let channel = channel.into();
         link::run(Peer { name, channel, is_remote: false }, &self.fleet, &self.texts).await
     }
 
@@ -61,19 +86,27 @@ impl Gateway {
 
     /// Starts a request. It resolves once a worker has queued it, so every refusal is known before
     /// a front has to send anything. Dropping the future cancels the request.
-    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
-        self.start(request).await.inspect_err(|error| {
-            tracing::debug!(error = error.to_string(), "request refused");
-            if is_rejection(error) {
-                self.fleet.metrics.rejections.inc();
+    pub async fn generate(&self, mut request: GenerateRequest) -> Result<Generation, Error> {
+        let mut observation = Observation::begin(&self.fleet.metrics, &mut request);
+        match self.start(request, &mut observation).await {
+            Ok(generation) => Ok(generation.observed_by(observation)),
+            Err(error) => {
+                if is_rejection(&error) {
+                    self.fleet.metrics.rejections.inc();
+                }
+                observation.refused(&error);
+                Err(error)
             }
-        })
+        }
     }
 
     /// While a model is being updated, one version may be full or lose its last worker. The request
     /// is then prepared afresh for another.
-    async fn start(&self, request: GenerateRequest) -> Result<Generation, Error> {
-        let arrived = Instant::now();
+    async fn start(
+        &self,
+        request: GenerateRequest,
+        observation: &mut Observation,
+    ) -> Result<Generation, Error> {
         let wanted = Wanted {
             name: request.model.as_deref(),
             fingerprint: request.fingerprint.as_deref(),
@@ -85,11 +118,11 @@ impl Gateway {
         let except = Some(model.card.fingerprint.as_str());
         let other = self.fleet.books().model(Wanted { except, ..wanted });
         let Ok(other) = other else {
-            return self.start_on(model, request, affinity, arrived).await;
+            return self.start_on(model, request, affinity, observation).await;
         };
-        match self.start_on(model, request.clone(), affinity, arrived).await {
+        match self.start_on(model, request.clone(), affinity, observation).await {
             Err(error) if is_rejection(&error) => {
-                self.start_on(other, request, affinity, arrived).await
+                self.start_on(other, request, affinity, observation).await
             }
             outcome => outcome,
         }
@@ -100,13 +133,17 @@ impl Gateway {
         model: Arc<Model>,
         mut request: GenerateRequest,
         affinity: Option<AffinityKey>,
-        arrived: Instant,
+        observation: &mut Observation,
     ) -> Result<Generation, Error> {
         let (request_id, deadline) = (request_id(request.request_id.take())?, request.deadline);
-        let answer = prepare(&model, request).await?;
+        observation.set_model(&model.card.name);
+        let seat = self.seats.take(&self.tenant)?;
+        let preparing = observation.span.child("prepare");
+        let answer = prepare(&model, request, &self.tenant).await?;
+        drop(preparing);
 
         let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
-        let entry = Arc::new(Entry::new(request_id, arrived, name, prompt_tokens));
+        let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
         let courier = Courier {
             fleet: self.fleet.clone(),
             model,
@@ -115,8 +152,9 @@ impl Gateway {
             in_cluster: self.dialer.is_in_use(),
             retries: Retries::default(),
             numerics_class: None,
+            traceparent: observation.span.traceparent(),
         };
-        Generation::start(courier, answer, entry.clone(), self.roster.enrol(entry)).await
+        Generation::start(courier, answer, entry.clone(), self.roster.enrol(entry, seat)).await
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
@@ -198,7 +236,9 @@ impl Gateway {
     }
 }
 
-/// Whether the request was turned away for want of room or of a worker.
+/// Whether the request was turned away for want of room or of a worker. More workers would
+/// not help a tenant at its limit.
 fn is_rejection(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable)
+        && !matches!(error, Error::TenantLimit(_))
 }

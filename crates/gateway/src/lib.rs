@@ -13,12 +13,14 @@ mod generation;
 mod link;
 mod metrics;
 mod model;
+mod observation;
 mod output;
 mod parts;
 mod prepare;
 mod request;
 mod roster;
 mod sessions;
+mod tenant;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -27,7 +29,8 @@ mod text;
 pub mod transport;
 
 pub use baton_grammar::{Constraint, json_expression};
-pub use baton_router::WorkerState;
+pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
+pub use baton_telemetry::TraceContext;
 pub use choices::{CHOICES_MAX, ChoiceChunk, Choices, Fanout, N_MAX};
 pub use error::{Error, ErrorKind};
 pub use fleet::WorkerStatus;
@@ -42,3 +45,4 @@ pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use roster::RequestStatus;
 pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};
+pub use tenant::Tenant;

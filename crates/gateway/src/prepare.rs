@@ -9,12 +9,10 @@ use baton_text::{Detokenizer, Splitter, StopStrings, Tools};
 use crate::answer::{Answer, Presentation};
 use crate::model::Model;
 use crate::parts::{Parts, chat_splitter};
-use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling};
+use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
-/// Scopes the prefix cache for requests that have no API key.
-pub const DEFAULT_TENANT: &str = "default";
 /// Drawn seeds have this many bits, so that they survive a JSON parser that reads doubles.
 pub const DRAWN_SEED_BITS: u32 = 53;
 
@@ -28,15 +26,23 @@ pub fn check_request_id(id: &str) -> Result<(), Error> {
     Err(Error::invalid("request_id", message))
 }
 
+pub fn new_request_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
 /// The client's id for a request, or a new one.
 pub fn request_id(asked: Option<String>) -> Result<String, Error> {
-    let id = asked.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+    let id = asked.unwrap_or_else(new_request_id);
     check_request_id(&id)?;
     Ok(id)
 }
 
 /// An answer that has only its resumed tokens, to a request that every worker of `model` will find valid.
-pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Error> {
+pub async fn prepare(
+    model: &Model,
+    asked: GenerateRequest,
+    tenant: &Tenant,
+) -> Result<Answer, Error> {
     let stop_strings = StopStrings::new(&asked.stop, asked.include_stop_str_in_output)
         .map_err(|error| Error::invalid("stop", error))?;
     let (tools, sent_text) = match &asked.prompt {
@@ -57,8 +63,8 @@ pub async fn prepare(model: &Model, asked: GenerateRequest) -> Result<Answer, Er
         min_tokens: asked.min_tokens,
         stop_tokens: union(asked.stop_token_ids, eos_tokens),
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
-        priority: asked.priority,
-        cache_key: CacheKey::new(DEFAULT_TENANT, &asked.cache_salt),
+        priority: asked.priority.max(tenant.priority_ceiling),
+        cache_key: CacheKey::new(&tenant.name, &asked.cache_salt),
         // A worker takes a request for no tokens only if it has a prompt to score.
         prompt_logprobs: asked.prompt_logprobs.is_some()
             || (asked.echo && asked.max_tokens == Some(0)),

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 
+use crate::tenant::Seat;
+
 /// A request as it stands.
 #[derive(Clone, Debug)]
 pub struct RequestStatus {
@@ -85,10 +87,10 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn enrol(self: &Arc<Self>, entry: Arc<Entry>) -> Enrolment {
+    pub fn enrol(self: &Arc<Self>, entry: Arc<Entry>, seat: Seat) -> Enrolment {
         let place = self.arrivals.fetch_add(1, Ordering::Relaxed);
         lock(&self.entries).insert(place, entry);
-        Enrolment { roster: self.clone(), place }
+        Enrolment { roster: self.clone(), place, _seat: seat }
     }
 
     /// Oldest first.
@@ -108,10 +110,11 @@ impl Roster {
     }
 }
 
-/// Keeps a request on the roster until it is dropped.
+/// Keeps a request on the roster, and in its tenant's count, until it is dropped.
 pub struct Enrolment {
     roster: Arc<Roster>,
     place: u64,
+    _seat: Seat,
 }
 
 impl Drop for Enrolment {

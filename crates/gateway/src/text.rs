@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
+use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_text::Tokenizer;
 use tokio::sync::{OnceCell, Semaphore};
-use tonic::transport::Channel;
 
 use crate::LinkError;
 

@@ -9,7 +9,7 @@ pub const ID_BYTES_MAX: usize = 256;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
 /// Names a session. Those of different tenants have nothing to do with each other.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SessionKey {
     pub tenant: String,
     pub id: String,

@@ -1,14 +1,13 @@
 //! Reaching etcd: several endpoints, TLS and passwords.
 
-use std::fs;
 use std::process::Command;
 
 use baton_tests::models::tiny;
 use baton_tests::{Cluster, EtcdServer, Flow, Port, Process, Proxy, Server, assert_contains};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 
 use super::{check_serves, wait_for_members};
+use crate::certificates::make_authority;
 
 const PASSWORD: &str = "correct-horse-battery";
 
@@ -34,24 +33,6 @@ async fn a_cluster_forms_past_a_dead_endpoint_and_moves_on_from_one_that_falls_s
     cluster.etcd.ctl("del --prefix /baton/default/members/").await;
     let b = cluster.worker(tiny(), &flags).await;
     wait_for_members(&gateway, &[&a, &b]).await;
-}
-
-/// Writes `NAME.pem`, and a certificate for loopback that it has signed, as `NAME.crt` and `NAME.key`.
-fn make_authority(folder: &TempDir, name: &str) -> String {
-    let mut params = CertificateParams::default();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.distinguished_name.push(DnType::CommonName, name);
-    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new(["127.0.0.1".into()]).unwrap().signed_by(&key, &authority);
-
-    let stem = folder.path().join(name).display().to_string();
-    let files =
-        [("pem", authority.pem()), ("crt", leaf.unwrap().pem()), ("key", key.serialize_pem())];
-    for (extension, text) in files {
-        fs::write(format!("{stem}.{extension}"), text).unwrap();
-    }
-    stem
 }
 
 #[tokio::test]

@@ -6,6 +6,8 @@ pub(crate) mod deadline;
 mod debug;
 mod multiplex;
 mod port;
+#[cfg(test)]
+mod port_tests;
 mod service;
 mod sessions;
 #[cfg(test)]
@@ -19,16 +21,16 @@ use baton_proto::inference::grpc_inference_service_server::{self, GrpcInferenceS
 use baton_proto::v1::debug_server::{self, DebugServer};
 use baton_proto::v1::inference_server::{self, InferenceServer};
 use baton_proto::v1::sessions_server::{self, SessionsServer};
-use tokio::net::TcpListener;
 use tonic::service::Routes;
 
-pub(crate) use self::convert::status;
+pub(crate) use self::convert::{status, trace};
 pub use self::debug::Cluster;
 use self::debug::DebugService;
 pub(crate) use self::service::Reply;
 use self::service::Service;
 use self::sessions::SessionsService;
 pub use self::worker::serve_worker;
+use crate::access::Port;
 use crate::kserve;
 
 /// Holds a prompt of a few million tokens, which gRPC's default of 4 MiB does not.
@@ -36,7 +38,7 @@ const REQUEST_BYTES_MAX: usize = 16 << 20;
 
 /// Serves `baton.v1` and KServe until `shutdown` resolves and the calls under way have ended.
 pub async fn serve(
-    listener: TcpListener,
+    port: impl Into<Port>,
     sessions: Sessions,
     cluster: Cluster,
     sequence_idle_limit: Duration,
@@ -60,6 +62,13 @@ pub async fn serve(
         debug_server::SERVICE_NAME,
         grpc_inference_service_server::SERVICE_NAME,
     ];
-    port::serve(baton_gateway::transport::server(), listener, routes, &names, readiness, shutdown)
-        .await
+    port::serve(
+        baton_gateway::transport::server(),
+        port.into(),
+        routes,
+        &names,
+        readiness,
+        shutdown,
+    )
+    .await
 }

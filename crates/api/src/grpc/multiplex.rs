@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use baton_gateway::{Sessions, check_request_id};
+use baton_gateway::{Sessions, TraceContext, check_request_id};
 use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
 use baton_proto::v1::{self, MultiplexRequest, MultiplexResponse};
@@ -12,6 +12,7 @@ use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 use tonic::{Status, Streaming};
 
 use super::convert::{self, status};
+use crate::access::Caller;
 
 /// Requests in flight on one call. One more fails with `RESOURCE_EXHAUSTED`.
 pub const IN_FLIGHT_MAX: usize = 1024;
@@ -19,13 +20,17 @@ pub const IN_FLIGHT_MAX: usize = 1024;
 /// Dropping the stream, as the server does when the client leaves, cancels every request.
 pub fn serve(
     sessions: Sessions,
+    caller: Caller,
     requests: Streaming<MultiplexRequest>,
     deadline: Option<Instant>,
+    trace: TraceContext,
 ) -> impl Stream<Item = Result<MultiplexResponse, Status>> {
     let call = Call {
         sessions,
+        caller,
         requests,
         deadline,
+        trace,
         client_is_sending: true,
         in_flight: HashMap::new(),
         answers: SelectAll::new(),
@@ -35,9 +40,11 @@ pub fn serve(
 
 struct Call {
     sessions: Sessions,
+    caller: Caller,
     requests: Streaming<MultiplexRequest>,
     /// The call's, and so each of its requests'.
     deadline: Option<Instant>,
+    trace: TraceContext,
     client_is_sending: bool,
     /// An id is free again from the moment that its last event is produced.
     in_flight: HashMap<String, AbortHandle>,
@@ -93,7 +100,8 @@ impl Call {
         let request = v1::GenerateRequest { request_id: id.to_owned(), ..request };
         let (place, mut request, fanout) = convert::generate_request(request).map_err(status)?;
         request.deadline = self.deadline;
-        let (sessions, tag) = (self.sessions.clone(), id.to_owned());
+        request.trace = self.trace.clone();
+        let (sessions, tag) = (self.caller.sessions(&self.sessions)?, id.to_owned());
         let reply = async move { sessions.generate_choices(place, request, fanout).await };
         let responses = reply.map_ok(convert::responses).try_flatten_stream().map_err(status);
 

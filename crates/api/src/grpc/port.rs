@@ -1,10 +1,14 @@
-//! What every gRPC port has: reflection, health checks and a graceful end.
+//! What every gRPC port has: TLS, a guard, reflection, health checks and a graceful end.
 
 use std::future::pending;
 use std::pin::pin;
 
-use futures::{Stream, StreamExt, stream};
-use tokio::net::TcpListener;
+use axum::extract::{Extension, Request, State};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use baton_net::{Connection, Peer};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use tonic::Status;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
@@ -13,11 +17,13 @@ use tonic_health::server::health_reporter;
 use tonic_reflection::pb::{v1 as reflection_v1, v1alpha as reflection_v1alpha};
 use tonic_reflection::server::Builder as Reflection;
 
+use crate::access::{Guard, Port, Terms};
+
 /// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
 /// way have ended. Health follows `readiness`.
 pub async fn serve(
     mut server: Server,
-    listener: TcpListener,
+    Port { listener, terms }: Port,
     routes: Routes,
     services: &[&'static str],
     readiness: impl Stream<Item = bool>,
@@ -28,6 +34,15 @@ pub async fn serve(
         .add_service(health_service)
         .add_service(reflection(services).build_v1().expect("the descriptors are built in"))
         .add_service(reflection(services).build_v1alpha().expect("the descriptors are built in"));
+    let Terms { tls, guard, max_connection_age, keepalive_interval } = terms;
+    let routes = routes.into_axum_router().layer(middleware::from_fn_with_state(guard, admit));
+    if let Some(age) = max_connection_age {
+        // With no grace period given, running calls may take as long as they need.
+        server = server.max_connection_age(age);
+    }
+    if let interval @ Some(_) = keepalive_interval {
+        server = server.http2_keepalive_interval(interval).http2_keepalive_timeout(interval);
+    }
     let report = async |ready| {
         let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
         // The empty name stands for the server as a whole.
@@ -48,10 +63,23 @@ pub async fn serve(
     // Given `closing` itself, the server would keep the port open and unanswered until its last
     // call had ended. It takes the end of its connections as the same signal, and `chain` drops the
     // listener then, so that a new client is refused and can go elsewhere.
-    let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let connections =
+        TcpIncoming::from(listener).map_ok(|stream| Connection::accept(stream, tls.as_ref(), "h2"));
     let connections = connections.take_until(closing).chain(stream::empty());
-    let server = server.add_routes(routes);
+    let server = server.add_routes(routes.into());
     server.serve_with_incoming_shutdown(connections, pending()).await
+}
+
+async fn admit(
+    State(guard): State<Guard>,
+    Extension(peer): Extension<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    match guard.admit(&peer, &mut request) {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => Status::from(refusal).into_http(),
+    }
 }
 
 /// Lists only what the port serves, of all that the descriptors have.

@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::convert::{self, given, status};
 use super::{deadline, multiplex};
+use crate::access::Caller;
 
 #[derive(Clone)]
 pub struct Service {
@@ -24,12 +25,14 @@ impl Inference for Service {
     type MultiplexStream = BoxStream<'static, Result<v1::MultiplexResponse, Status>>;
 
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
+        let sessions = Caller::of(call.extensions())?.sessions(&self.sessions)?;
         let deadline = deadline::of(call.metadata());
+        let trace = convert::trace(call.metadata());
         let (place, mut request, fanout) =
             convert::generate_request(call.into_inner()).map_err(status)?;
         request.deadline = deadline;
-        let choices =
-            self.sessions.generate_choices(place, request, fanout).await.map_err(status)?;
+        request.trace = trace;
+        let choices = sessions.generate_choices(place, request, fanout).await.map_err(status)?;
         Ok(Response::new(convert::responses(choices).map_err(status).boxed()))
     }
 
@@ -38,7 +41,11 @@ impl Inference for Service {
         call: Request<Streaming<v1::MultiplexRequest>>,
     ) -> Reply<Self::MultiplexStream> {
         let (sessions, deadline) = (self.sessions.clone(), deadline::of(call.metadata()));
-        Ok(Response::new(multiplex::serve(sessions, call.into_inner(), deadline).boxed()))
+        let trace = convert::trace(call.metadata());
+        let caller = Caller::of(call.extensions())?.clone();
+        Ok(Response::new(
+            multiplex::serve(sessions, caller, call.into_inner(), deadline, trace).boxed(),
+        ))
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {

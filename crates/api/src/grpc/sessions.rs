@@ -10,11 +10,18 @@ use tonic::{Request, Response};
 use super::chat::wire_message;
 use super::convert::{given, status, whole_response};
 use super::service::Reply;
+use crate::access::{Caller, Refusal};
 
 /// Half of what clients accept by default.
 const TURNS_BYTES_MAX: usize = 2 << 20;
 
 pub struct SessionsService(pub Sessions);
+
+impl SessionsService {
+    fn own<T>(&self, call: &Request<T>) -> Result<Sessions, Refusal> {
+        Caller::of(call.extensions())?.sessions(&self.0)
+    }
+}
 
 #[tonic::async_trait]
 impl v1::sessions_server::Sessions for SessionsService {
@@ -22,7 +29,8 @@ impl v1::sessions_server::Sessions for SessionsService {
         &self,
         call: Request<v1::OpenSessionRequest>,
     ) -> Reply<v1::OpenSessionResponse> {
-        let opened = self.0.open(given(call.into_inner().session_id)).await;
+        let sessions = self.own(&call)?;
+        let opened = sessions.open(given(call.into_inner().session_id)).await;
         let (session_id, turn_count) = opened.map_err(status)?;
         Ok(Response::new(v1::OpenSessionResponse { session_id, turn_count }))
     }
@@ -31,8 +39,9 @@ impl v1::sessions_server::Sessions for SessionsService {
         &self,
         call: Request<v1::GetSessionRequest>,
     ) -> Reply<v1::GetSessionResponse> {
+        let sessions = self.own(&call)?;
         let v1::GetSessionRequest { session_id, first_turn } = call.into_inner();
-        let session = self.0.get(&session_id).await.map_err(status)?;
+        let session = sessions.get(&session_id).await.map_err(status)?;
         let turn_count = session.turns.len() as u32;
         let turns = session.turns.into_iter().skip(first_turn as usize).map(turn);
         let turns = turns.collect::<Result<Vec<_>, _>>().map_err(status)?;
@@ -49,8 +58,9 @@ impl v1::sessions_server::Sessions for SessionsService {
         &self,
         call: Request<v1::ForkSessionRequest>,
     ) -> Reply<v1::ForkSessionResponse> {
+        let sessions = self.own(&call)?;
         let v1::ForkSessionRequest { session_id, turn_count, new_session_id } = call.into_inner();
-        let forked = self.0.fork(&session_id, turn_count, given(new_session_id)).await;
+        let forked = sessions.fork(&session_id, turn_count, given(new_session_id)).await;
         let (session_id, turn_count) = forked.map_err(status)?;
         Ok(Response::new(v1::ForkSessionResponse { session_id, turn_count }))
     }
@@ -59,8 +69,9 @@ impl v1::sessions_server::Sessions for SessionsService {
         &self,
         call: Request<v1::ResetSessionRequest>,
     ) -> Reply<v1::ResetSessionResponse> {
+        let sessions = self.own(&call)?;
         let session_id = call.into_inner().session_id;
-        self.0.reset(&session_id).await.map_err(status)?;
+        sessions.reset(&session_id).await.map_err(status)?;
         Ok(Response::new(v1::ResetSessionResponse { session_id }))
     }
 
@@ -68,8 +79,9 @@ impl v1::sessions_server::Sessions for SessionsService {
         &self,
         call: Request<v1::CloseSessionRequest>,
     ) -> Reply<v1::CloseSessionResponse> {
+        let sessions = self.own(&call)?;
         let session_id = call.into_inner().session_id;
-        self.0.close(&session_id).await.map_err(status)?;
+        sessions.close(&session_id).await.map_err(status)?;
         Ok(Response::new(v1::CloseSessionResponse { session_id }))
     }
 }

@@ -6,9 +6,8 @@ use std::time::Duration;
 use axum::extract::Request;
 use axum::response::Response;
 use baton_gateway::transport;
-use baton_proto::v1::{debug_server, worker_server};
+use baton_proto::v1::{debug_server, group_server, worker_server};
 use futures::StreamExt;
-use tokio::net::TcpListener;
 use tokio::time::interval;
 use tokio_stream::wrappers::IntervalStream;
 use tonic::Status;
@@ -17,6 +16,7 @@ use tower::ServiceExt;
 
 use super::port;
 use crate::Readiness;
+use crate::access::Port;
 
 /// Nothing announces that a step loop has got stuck, so health has to ask.
 const READINESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -24,18 +24,19 @@ const READINESS_INTERVAL: Duration = Duration::from_millis(100);
 /// Answers health checks and reflection from the start, and the link and `Debug` once `services`
 /// is set.
 pub async fn serve_worker(
-    listener: TcpListener,
+    port: impl Into<Port>,
     services: Arc<OnceLock<Routes>>,
     readiness: Readiness,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), tonic::transport::Error> {
     let forward = move |request| forward(services.get().cloned(), request);
     let routes = Routes::from(axum::Router::new().fallback(forward));
-    let names = [worker_server::SERVICE_NAME, debug_server::SERVICE_NAME];
+    let names =
+        [worker_server::SERVICE_NAME, debug_server::SERVICE_NAME, group_server::SERVICE_NAME];
     let ticks = IntervalStream::new(interval(READINESS_INTERVAL));
     port::serve(
         transport::worker_server(),
-        listener,
+        port.into(),
         routes,
         &names,
         ticks.map(|_| readiness().is_ok()),
@@ -58,6 +59,7 @@ mod tests {
 
     use baton_proto::v1::DescribeWorkerRequest;
     use baton_proto::v1::debug_client::DebugClient;
+    use tokio::net::TcpListener;
     use tonic::Code;
     use tonic::transport::Endpoint;
     use tonic_health::pb::HealthCheckRequest;

@@ -1,19 +1,19 @@
 //! `POST /v1/chat/completions`.
 
-use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use baton_gateway::{Chunk, Fanout, Gateway, ToolCallDelta};
+use baton_gateway::{Chunk, Fanout, ToolCallDelta};
 use serde::Serialize;
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::ChatLogprobs;
+use super::port::Own;
 use super::{messages, options};
 
 pub(super) async fn create(
-    State(gateway): State<Gateway>,
+    Own(gateway): Own,
     headers: HeaderMap,
     fields: Fields,
 ) -> Result<Response, ApiError> {

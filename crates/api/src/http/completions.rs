@@ -2,11 +2,10 @@
 
 use std::borrow::Cow;
 
-use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use baton_core::TokenId;
-use baton_gateway::{Chunk, Fanout, Gateway, Prompt};
+use baton_gateway::{Chunk, Fanout, Prompt};
 use serde::{Deserialize, Serialize};
 
 use super::answer::{Choice, Shape, answer};
@@ -14,6 +13,7 @@ use super::error::ApiError;
 use super::fields::Fields;
 use super::logprobs::CompletionLogprobs;
 use super::options;
+use super::port::Own;
 
 /// OpenAI's default, on this endpoint alone.
 const MAX_TOKENS_DEFAULT: u32 = 16;
@@ -23,7 +23,7 @@ const UNSUPPORTED: &[(&str, &[&str])] =
     &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])];
 
 pub(super) async fn create(
-    State(gateway): State<Gateway>,
+    Own(gateway): Own,
     headers: HeaderMap,
     fields: Fields,
 ) -> Result<Response, ApiError> {

@@ -9,6 +9,7 @@ mod logprobs;
 mod messages;
 mod models;
 mod options;
+mod port;
 mod probes;
 mod structured;
 mod tokens;
@@ -20,34 +21,25 @@ use std::time::SystemTime;
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request};
 use axum::http::HeaderName;
-use axum::middleware::{self, Next};
+use axum::middleware::Next;
 use axum::response::Response;
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use baton_gateway::Gateway;
-use tokio::net::TcpListener;
 
 pub use self::probes::serve_probes;
 use crate::Monitor;
+use crate::access::Port;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Answers on `listener` until `shutdown` resolves and the open requests have ended.
+/// Answers on `port` until `shutdown` resolves and the open requests have ended.
 pub async fn serve(
-    listener: TcpListener,
+    port: impl Into<Port>,
     gateway: Gateway,
     monitor: Arc<dyn Monitor>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
-    // A token is a small write, which Nagle's algorithm would hold until the last one is acknowledged.
-    let listener = listener.tap_io(|connection| {
-        if let Err(error) = connection.set_nodelay(true) {
-            tracing::debug!(%error, "cannot set TCP_NODELAY");
-        }
-    });
-    // As a make-service the routes are prepared once, and not for each connection.
-    let service = router(gateway, monitor).into_make_service();
-    axum::serve(listener, service).with_graceful_shutdown(shutdown).await
+    port::serve(port.into(), router(gateway, monitor), shutdown).await
 }
 
 fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
@@ -64,7 +56,6 @@ fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
         .fallback(error::unknown_route)
         .method_not_allowed_fallback(error::wrong_method)
         .layer(DefaultBodyLimit::max(fields::BODY_BYTES_MAX))
-        .layer(middleware::from_fn(echo_request_id))
 }
 
 async fn echo_request_id(request: Request, next: Next) -> Response {

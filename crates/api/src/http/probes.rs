@@ -9,17 +9,18 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use baton_gateway::{Error, Gateway};
-use tokio::net::TcpListener;
 
 use super::error::ApiError;
+use super::port;
+use crate::access::Port;
 use crate::{Monitor, Readiness};
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Answers the probes alone, for a worker or for a gateway that is stopping. Any other request gets
 /// the reason for not being ready, if there is one.
 pub async fn serve_probes(
-    listener: TcpListener,
+    port: impl Into<Port>,
     monitor: Arc<dyn Monitor>,
     readiness: Readiness,
     shutdown: impl Future<Output = ()> + Send + 'static,
@@ -30,7 +31,7 @@ pub async fn serve_probes(
         readiness().map_or_else(unavailable, |()| ApiError::new(StatusCode::NOT_FOUND, hint))
     };
     let router = Router::new().route("/ready", get(ready)).fallback(other).with_state(readiness);
-    axum::serve(listener, router.merge(of_process(monitor))).with_graceful_shutdown(shutdown).await
+    port::serve(port.into(), router.merge(of_process(monitor)), shutdown).await
 }
 
 pub(super) fn of_process(monitor: Arc<dyn Monitor>) -> Router {
@@ -50,7 +51,7 @@ pub(super) async fn ready(State(gateway): State<Gateway>) -> Result<(), ApiError
 }
 
 async fn metrics(State(monitor): State<Arc<dyn Monitor>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, OPEN_METRICS)], monitor.metrics())
+    ([(header::CONTENT_TYPE, PROMETHEUS_TEXT)], monitor.metrics())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Instant;
 
-use baton_gateway::{Chunk, Error, Place};
+use baton_gateway::{Chunk, Error, Place, Sessions, TraceContext};
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
 use futures::future::{ready, try_join_all};
 use futures::stream::{self, BoxStream};
@@ -14,6 +14,7 @@ use super::Service;
 use super::request::{self, Job, Row};
 use super::response::Layout;
 use super::sequence::Turn;
+use crate::access::Caller;
 use crate::grpc::status;
 
 /// The gRPC call that a request came on.
@@ -28,25 +29,40 @@ type Responses = BoxStream<'static, Result<ModelInferResponse, Status>>;
 
 impl Service {
     /// A request of a sequence takes its place in line here, before anything is awaited.
-    pub(super) fn infer(&self, wire: ModelInferRequest, call: Call) -> Responses {
-        let model = self.model(&wire.model_name, &wire.model_version);
-        match model.and_then(|model| request::parse(model, wire, call)) {
-            Ok(mut job) => {
-                let turn = job.step.take().map(|step| self.sequences.enter(step));
-                self.clone().start(job, turn).try_flatten_stream().boxed()
+    pub(super) fn infer(
+        &self,
+        caller: &Caller,
+        wire: ModelInferRequest,
+        call: Call,
+        trace: &TraceContext,
+    ) -> Responses {
+        let parse = || {
+            let sessions = caller.sessions(&self.sessions)?;
+            let model = self.model(&wire.model_name, &wire.model_version)?;
+            Ok((sessions, request::parse(model, wire, call)?))
+        };
+        match parse() {
+            Ok((sessions, mut job)) => {
+                job.rows.iter_mut().for_each(|row| row.request.trace = trace.clone());
+                let turn = job.step.take().map(|step| self.sequences.enter(sessions.clone(), step));
+                Self::start(sessions, job, turn).try_flatten_stream().boxed()
             }
             Err(refusal) => stream::once(ready(Err(refusal))).boxed(),
         }
     }
 
-    async fn start(self, job: Job, mut turn: Option<Turn>) -> Result<Responses, Status> {
+    async fn start(
+        sessions: Sessions,
+        job: Job,
+        mut turn: Option<Turn>,
+    ) -> Result<Responses, Status> {
         let Job { rows, streams, ends_empty, layout, .. } = job;
         let split = |Row { request, echo }| (request, Chunk { text: echo, ..Chunk::default() });
         let (mut requests, unsent): (Vec<_>, Vec<_>) = rows.into_iter().map(split).unzip();
         let replies = match &mut turn {
             Some(turn) => vec![turn.generate(requests.remove(0)).await?],
             None => {
-                let generate = |request| self.sessions.generate(Place::default(), request);
+                let generate = |request| sessions.generate(Place::default(), request);
                 try_join_all(requests.into_iter().map(generate)).await.map_err(status)?
             }
         };

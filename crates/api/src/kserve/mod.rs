@@ -22,7 +22,8 @@ use tonic::{Request, Response, Status, Streaming};
 use self::infer::Call;
 use self::model::Model;
 use self::sequence::Sequences;
-use crate::grpc::{Reply, deadline, status};
+use crate::access::Caller;
+use crate::grpc::{Reply, deadline, status, trace};
 
 /// Requests in flight on one stream. Further ones are read as these end.
 const IN_FLIGHT_MAX: usize = 1024;
@@ -38,7 +39,7 @@ pub struct Service {
 impl Service {
     /// A sequence is forgotten after `idle_limit` without a request.
     pub fn new(sessions: Sessions, idle_limit: Duration) -> Self {
-        Self { sequences: Sequences::new(sessions.clone(), idle_limit), sessions }
+        Self { sequences: Sequences::new(idle_limit), sessions }
     }
 
     fn model(&self, name: &str, version: &str) -> Result<Model, Status> {
@@ -106,7 +107,9 @@ impl GrpcInferenceService for Service {
         call: Request<wire::ModelInferRequest>,
     ) -> Reply<wire::ModelInferResponse> {
         let terms = Call { is_stream: false, deadline: deadline::of(call.metadata()) };
-        let response = self.infer(call.into_inner(), terms).try_next().await?;
+        let trace = trace(call.metadata());
+        let caller = Caller::of(call.extensions())?.clone();
+        let response = self.infer(&caller, call.into_inner(), terms, &trace).try_next().await?;
         Ok(Response::new(response.expect("a request has a response or an error")))
     }
 
@@ -117,10 +120,11 @@ impl GrpcInferenceService for Service {
         let terms = Call { is_stream: true, deadline: deadline::of(call.metadata()) };
         let header = call.metadata().get(ERRORS_END_STREAM);
         let errors_end_stream = header.is_some_and(|v| v.as_bytes().eq_ignore_ascii_case(b"true"));
-        let service = self.clone();
+        let (service, trace) = (self.clone(), trace(call.metadata()));
+        let caller = Caller::of(call.extensions())?.clone();
         let answer = move |request: wire::ModelInferRequest| {
             let id = request.id.clone();
-            service.infer(request, terms).map(move |outcome| match outcome {
+            service.infer(&caller, request, terms, &trace).map(move |outcome| match outcome {
                 Ok(response) => Ok(response::streamed(response)),
                 Err(status) if errors_end_stream => Err(status),
                 Err(status) => Ok(response::failure(&id, &status)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use baton_core::TokenId;
 use baton_gateway::{Error, GenerateRequest, Place, Reply, Sessions};
-use baton_sessions::{Error as SessionError, ID_BYTES_MAX};
+use baton_sessions::{Error as SessionError, ID_BYTES_MAX, SessionKey};
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout_at};
@@ -62,30 +62,30 @@ impl Step {
 }
 
 /// The tickets of each sequence's unfinished requests, in the order of their arrival.
-type Lines = HashMap<String, watch::Sender<VecDeque<u64>>>;
+type Lines = HashMap<SessionKey, watch::Sender<VecDeque<u64>>>;
 
 #[derive(Clone)]
 pub struct Sequences {
     pub idle_limit: Duration,
-    sessions: Sessions,
     lines: Arc<Mutex<Lines>>,
 }
 
 impl Sequences {
-    pub fn new(sessions: Sessions, idle_limit: Duration) -> Self {
-        Self { idle_limit, sessions, lines: Arc::default() }
+    pub fn new(idle_limit: Duration) -> Self {
+        Self { idle_limit, lines: Arc::default() }
     }
 
     /// Puts `step` behind the requests of its sequence that this gateway has already.
-    pub fn enter(&self, step: Step) -> Turn {
+    pub fn enter(&self, sessions: Sessions, step: Step) -> Turn {
+        let key = SessionKey::new(&sessions.gateway().tenant().name, &step.session_id);
         let mut lines = self.lines();
-        let line = lines.entry(step.session_id.clone()).or_default();
+        let line = lines.entry(key.clone()).or_default();
         let mut ticket = 0;
         line.send_modify(|tickets| {
             ticket = tickets.back().map_or(0, |last| last + 1);
             tickets.push_back(ticket);
         });
-        Turn { sequences: self.clone(), step, line: line.subscribe(), ticket }
+        Turn { sequences: self.clone(), sessions, key, step, line: line.subscribe(), ticket }
     }
 
     /// A destructor takes the lock too, so poison is ignored.
@@ -97,6 +97,9 @@ impl Sequences {
 /// A place in a sequence's line, which the next request waits for until this is dropped.
 pub struct Turn {
     sequences: Sequences,
+    /// Those of the sequence's tenant.
+    sessions: Sessions,
+    key: SessionKey,
     step: Step,
     line: watch::Receiver<VecDeque<u64>>,
     ticket: u64,
@@ -115,10 +118,10 @@ impl Turn {
         let first = self.line.wait_for(|tickets| tickets.front() == Some(&ticket)).await.map(drop);
         first.expect("a line outlives its tickets");
 
-        let Sequences { sessions, idle_limit, .. } = &self.sequences;
+        let (sessions, idle_limit) = (&self.sessions, self.sequences.idle_limit);
         let id = &self.step.session_id;
         if self.step.starts {
-            sessions.restart(id, *idle_limit).await.map_err(status)?;
+            sessions.restart(id, idle_limit).await.map_err(status)?;
         }
         let place = Place { session_id: Some(id.clone()), turn_id: None };
         loop {
@@ -137,7 +140,7 @@ impl Turn {
 
     /// Follows a committed turn. Gives the sequence's history if that is wanted.
     pub async fn finish(&self, wants_history: bool) -> Result<Vec<TokenId>, Error> {
-        let (sessions, id) = (&self.sequences.sessions, &self.step.session_id);
+        let (sessions, id) = (&self.sessions, &self.step.session_id);
         let history = if wants_history { sessions.tokens(id).await? } else { Vec::new() };
         if self.step.ends {
             sessions.close(id).await?;
@@ -148,7 +151,7 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let (mut lines, id) = (self.sequences.lines(), &self.step.session_id);
+        let (mut lines, id) = (self.sequences.lines(), &self.key);
         lines[id].send_modify(|tickets| tickets.retain(|&ticket| ticket != self.ticket));
         if lines[id].borrow().is_empty() {
             lines.remove(id);

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use baton_net::Channel;
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::sessions_client::SessionsClient;
 use baton_proto::v1::{self, ChatMessage, GenerateRequest, GenerateResponse};
 use tokio::time::{sleep, timeout};
-use tonic::transport::Channel;
 use tonic::{Code, Streaming};
 
 use super::ChatArgs;

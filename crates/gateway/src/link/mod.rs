@@ -7,14 +7,14 @@ mod switchboard;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_net::Channel;
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_proto::v1::{self, worker_frame};
-use baton_router::{Profile, SILENCE_MAX};
+use baton_router::{Profile, Role, SILENCE_MAX};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 
 use self::attempt::REQUESTS_IN_FLIGHT_MAX;
@@ -102,9 +102,14 @@ async fn open(
         numerics_class: hello.numerics_class.clone(),
         limits: hello.scheduler_config(),
     };
+    let role = match hello.role() {
+        v1::WorkerRole::Both => Role::Both,
+        v1::WorkerRole::Prefill => Role::Prefill,
+        v1::WorkerRole::Generation => Role::Generation,
+    };
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
     let (model, link) = (Arc::new(Model::new(hello, text)), Link::new(peer.name, sender));
-    let member = Member { model, link, channel, load: v1::WorkerLoad::default() };
+    let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role };
     let switchboard = Switchboard::new(fleet.metrics.clone());
     let pump = Pump { incoming, outgoing, commands, switchboard, is_remote: peer.is_remote };
     Ok((profile, member, pump))

@@ -16,8 +16,7 @@ use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store};
 
 pub use self::record::{restore_answer, restore_message};
 pub use self::reply::{Opening, Reply};
-use crate::prepare::DEFAULT_TENANT;
-use crate::{Choices, Error, Fanout, Gateway, GenerateRequest};
+use crate::{Choices, Error, Fanout, Gateway, GenerateRequest, Tenant};
 
 /// Where a request belongs. With neither id it is stateless.
 #[derive(Clone, Debug, Default)]
@@ -39,19 +38,24 @@ impl Sessions {
         Self { gateway, store }
     }
 
+    /// The same, with only the sessions of `tenant` in sight, and its requests made as that tenant's.
+    pub fn for_tenant(&self, tenant: Arc<Tenant>) -> Self {
+        Self { gateway: self.gateway.for_tenant(tenant), store: self.store.clone() }
+    }
+
     pub fn gateway(&self) -> &Gateway {
         &self.gateway
     }
 
     /// Makes the session unless it exists, and returns its id and how many turns it has.
     pub async fn open(&self, id: Option<String>) -> Result<(String, u32), Error> {
-        let key = new_key("session_id", id)?;
+        let key = self.new_key("session_id", id)?;
         let turns = self.store.open(&key).await?;
         Ok((key.id, turns))
     }
 
     pub async fn get(&self, id: &str) -> Result<Session, Error> {
-        Ok(self.store.get(&key("session_id", id)?).await?)
+        Ok(self.store.get(&self.key("session_id", id)?).await?)
     }
 
     /// Every token of a session that was given text or tokens.
@@ -61,7 +65,7 @@ impl Sessions {
 
     /// Makes or empties the session, which from now on expires after `ttl` without a turn.
     pub async fn restart(&self, id: &str, ttl: Duration) -> Result<(), Error> {
-        Ok(self.store.restart(&key("session_id", id)?, ttl).await?)
+        Ok(self.store.restart(&self.key("session_id", id)?, ttl).await?)
     }
 
     /// Copies the first `turns` turns, or all, and returns the copy's id and how many it has.
@@ -71,19 +75,19 @@ impl Sessions {
         turns: Option<u32>,
         new_id: Option<String>,
     ) -> Result<(String, u32), Error> {
-        let (source, copy) = (key("session_id", id)?, new_key("new_session_id", new_id)?);
+        let (source, copy) = (self.key("session_id", id)?, self.new_key("new_session_id", new_id)?);
         let turns = self.store.fork(&source, turns, &copy).await?;
         Ok((copy.id, turns))
     }
 
     /// Cancels the running turn, on whichever gateway it is, and empties the session.
     pub async fn reset(&self, id: &str) -> Result<(), Error> {
-        Ok(self.store.reset(&key("session_id", id)?).await?)
+        Ok(self.store.reset(&self.key("session_id", id)?).await?)
     }
 
     /// Cancels the running turn, on whichever gateway it is, and deletes the session if it exists.
     pub async fn close(&self, id: &str) -> Result<(), Error> {
-        Ok(self.store.close(&key("session_id", id)?).await?)
+        Ok(self.store.close(&self.key("session_id", id)?).await?)
     }
 
     /// Like [`Gateway::generate_choices`]. A turn has one.
@@ -114,7 +118,7 @@ impl Sessions {
             (Some(id), turn_id) => (id, turn_id),
         };
         turn_id.as_deref().map_or(Ok(()), |id| check_id("turn_id", id))?;
-        let key = key("session_id", &id)?;
+        let key = self.key("session_id", &id)?;
         let request = GenerateRequest { affinity_key: Some(key.to_string()), ..request };
         match self.store.begin(&key, turn_id.as_deref()).await? {
             Begun::New(open) => {
@@ -125,14 +129,15 @@ impl Sessions {
             }
         }
     }
-}
 
-fn key(field: &'static str, id: &str) -> Result<SessionKey, Error> {
-    check_id(field, id).map(|()| SessionKey::new(DEFAULT_TENANT, id))
-}
+    fn key(&self, field: &'static str, id: &str) -> Result<SessionKey, Error> {
+        check_id(field, id).map(|()| SessionKey::new(&self.gateway.tenant().name, id))
+    }
 
-fn new_key(field: &'static str, id: Option<String>) -> Result<SessionKey, Error> {
-    id.map_or_else(|| Ok(SessionKey::random(DEFAULT_TENANT)), |id| key(field, &id))
+    fn new_key(&self, field: &'static str, id: Option<String>) -> Result<SessionKey, Error> {
+        let random = || Ok(SessionKey::random(&self.gateway.tenant().name));
+        id.map_or_else(random, |id| self.key(field, &id))
+    }
 }
 
 fn check_id(field: &'static str, id: &str) -> Result<(), Error> {

@@ -105,7 +105,7 @@ async fn tokens_are_not_given_to_a_model_with_another_tokenizer() {
     input.tokenizer = "another".into();
 
     rig.sessions.reset(SESSION).await.unwrap();
-    let key = super::key("session_id", SESSION).unwrap();
+    let key = rig.sessions.key("session_id", SESSION).unwrap();
     let Ok(Begun::New(open)) = rig.sessions.store.begin(&key, None).await else { panic!("busy") };
     open.commit(turn).await.unwrap();
     assert_eq!(rig.sessions.generate(place(None), text("c")).await.err(), Some(Error::VersionGone));

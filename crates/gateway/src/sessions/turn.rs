@@ -133,7 +133,7 @@ pub async fn replay(
         let (request, _) = history::extend(gateway, earlier, request).await?;
         let model =
             gateway.model(request.model.as_deref(), request.tokenizer_fingerprint.as_deref())?;
-        rest = without_start(rest, prepare(&model, request).await?.start())?;
+        rest = without_start(rest, prepare(&model, request, gateway.tenant()).await?.start())?;
     }
     Ok(Reply { opening, chunks: stream::iter(pieces(rest)).map(Ok).boxed() })
 }

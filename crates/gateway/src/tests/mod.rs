@@ -4,6 +4,8 @@ mod answers;
 mod failover;
 mod failures;
 mod requests;
+mod suspects;
+mod tenants;
 mod tools;
 
 use baton_core::Request;

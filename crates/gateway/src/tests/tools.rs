@@ -94,7 +94,8 @@ async fn a_session_keeps_a_resumed_call_and_replays_it_from_any_token() {
 
     let model = gateway.model(None, None).unwrap();
     for had in 1..script().len() {
-        let start = crate::prepare::prepare(&model, ask(had)).await.unwrap().start().clone();
+        let answer = crate::prepare::prepare(&model, ask(had), gateway.tenant()).await;
+        let start = answer.unwrap().start().clone();
         assert_eq!(check(start, turn("1", ask(had)).await), id);
     }
 

@@ -8,6 +8,7 @@ use std::{iter, mem};
 
 use baton_core::Placement;
 use baton_engine::{Abort, DeviceError, Exchange};
+use baton_net::Channel;
 use baton_proto::v1::group_client::GroupClient;
 use baton_proto::v1::rank_frame::Kind;
 use baton_proto::v1::{RankChunk, RankFrame, RankOpen, RankState};
@@ -15,7 +16,6 @@ use futures::{Stream, StreamExt, stream};
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::time::sleep;
 use tokio_stream::wrappers::{ReceiverStream, WatchStream};
-use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
 /// Well within gRPC's limit on a message.

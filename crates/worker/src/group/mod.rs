@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use baton_cluster::groups::Rendezvous;
 use baton_core::Placement;
+use baton_net::Dialer;
 use baton_proto::v1::group_server::GroupServer;
 use baton_proto::v1::{self, rank_frame};
 use tokio::sync::watch;
@@ -31,6 +32,8 @@ pub struct GroupConfig {
     pub address: String,
     /// The ranks that need no dialling, by address.
     pub in_process: HashMap<String, Channel>,
+    /// For the others.
+    pub dialer: Dialer,
     /// The time between signs of life, of which every deadline is a multiple.
     pub tick: Duration,
 }
@@ -38,7 +41,14 @@ pub struct GroupConfig {
 impl GroupConfig {
     pub fn new(name: &str, rendezvous: Rendezvous, address: &str) -> Self {
         let (name, address) = (name.to_owned(), address.to_owned());
-        Self { name, rendezvous, address, in_process: HashMap::new(), tick: Duration::from_secs(1) }
+        Self {
+            name,
+            rendezvous,
+            address,
+            in_process: HashMap::new(),
+            dialer: Dialer::default(),
+            tick: Duration::from_secs(1),
+        }
     }
 }
 
@@ -122,6 +132,7 @@ fn settings(worker: &Worker) -> Vec<(String, String)> {
         ),
         ("--max-num-batched-tokens", info.scheduler.max_num_batched_tokens.to_string()),
         ("--max-num-seqs", info.scheduler.max_num_seqs.to_string()),
+        ("the size of drafts (--speculative-config)", format!("{:?}", info.verification)),
         ("--enforce-eager", info.captured.is_empty().to_string()),
     ];
     settings.map(|(name, value)| (name.to_owned(), value)).into()

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use baton_cluster::groups::{Bid, Formation, Obstacle, Seat};
 use baton_core::{GroupStep, Placement};
 use baton_engine::{DeviceError, Engine, Event, Meeting, Pulse, Unavailable};
+use baton_net::Channel;
 use baton_proto::v1::RankState;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, sleep, timeout_at};
-use tonic::transport::{Channel, Endpoint};
 
 use super::mesh::Mesh;
 use super::watchdog::{Stillness, Verdict, Watchdog};
@@ -126,10 +126,10 @@ impl Rank {
 
     fn channel(&self, address: &str) -> Result<Channel, String> {
         if let Some(channel) = self.config.in_process.get(address) {
-            return Ok(channel.clone());
+            return Ok(channel.clone().into());
         }
-        let endpoint = Endpoint::from_shared(format!("http://{address}"));
-        Ok(endpoint.map_err(|_| format!("a rank gave {address:?} as its address"))?.connect_lazy())
+        let channel = self.config.dialer.connect_lazy(address);
+        channel.map_err(|_| format!("a rank gave {address:?} as its address"))
     }
 
     /// Never resolves.

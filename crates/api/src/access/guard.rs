@@ -1,0 +1,134 @@
+//! The check in front of every route of a port.
+//! Invariant: a path is closed unless it is listed here.
+
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::http::Extensions;
+use baton_gateway::{Sessions, Tenant};
+use baton_net::{CLUSTER_HEADER, Digest, Peer, Watched, cluster_header};
+use tonic::Status;
+
+use super::Keys;
+
+/// What probes and scrapers ask, which have no key and no certificate.
+const OPEN_PATHS: &[&str] = &[
+    "/health",
+    "/ready",
+    "/metrics",
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    "/inference.GRPCInferenceService/ServerLive",
+    "/inference.GRPCInferenceService/ServerReady",
+    // Without these, `grpcurl` could not ask for health.
+    "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+];
+const ADMIN_PREFIX: &str = "/baton.v1.Debug/";
+
+/// What a caller has to show, beyond a certificate.
+#[derive(Clone, Default)]
+pub enum Guard {
+    #[default]
+    Open,
+    /// For clients.
+    Keys(Watched<Keys>),
+    /// For a worker's callers: one of `tokens`, if there are any.
+    Cluster { name: String, tokens: Vec<Digest> },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("this port needs a client certificate")]
+    NoCertificate,
+    #[error("this server needs an API key; send it as the header \"authorization: Bearer KEY\"")]
+    NoKey,
+    #[error("the API key is wrong, or has been revoked")]
+    WrongKey,
+    #[error("Debug needs an admin key")]
+    NotAdmin,
+    #[error("the cluster token is missing or wrong; give every process the same --cluster-token")]
+    WrongToken,
+    #[error("the worker at this address belongs to another --cluster")]
+    OtherCluster,
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let message = refusal.to_string();
+        match refusal {
+            Refusal::NotAdmin => Self::permission_denied(message),
+            Refusal::OtherCluster => Self::failed_precondition(message),
+            _ => Self::unauthenticated(message),
+        }
+    }
+}
+
+impl Guard {
+    pub(super) fn has_secret(&self) -> bool {
+        match self {
+            Self::Open => false,
+            Self::Keys(_) => true,
+            Self::Cluster { tokens, .. } => !tokens.is_empty(),
+        }
+    }
+
+    /// Gives the request its [`Caller`], unless its path is open.
+    pub(crate) fn admit(&self, peer: &Peer, request: &mut Request) -> Result<(), Refusal> {
+        if !OPEN_PATHS.contains(&request.uri().path()) {
+            let caller = self.check(peer, request);
+            let caller = caller.inspect_err(|cause| tracing::debug!(%cause, "caller refused"))?;
+            request.extensions_mut().insert(caller);
+        }
+        Ok(())
+    }
+
+    fn check(&self, peer: &Peer, request: &Request) -> Result<Caller, Refusal> {
+        if peer.lacks_certificate() {
+            return Err(Refusal::NoCertificate);
+        }
+        let shown = Digest::of_bearer(request.headers());
+        match self {
+            Self::Open => Ok(Caller(None)),
+            Self::Keys(keys) => {
+                let shown = shown.ok_or(Refusal::NoKey)?;
+                let is_admin = keys.get().find(shown).ok_or(Refusal::WrongKey)?.is_admin;
+                if !is_admin && request.uri().path().starts_with(ADMIN_PREFIX) {
+                    return Err(Refusal::NotAdmin);
+                }
+                Ok(Caller(Some((keys.clone(), shown))))
+            }
+            Self::Cluster { name, tokens } => {
+                if !tokens.is_empty() && !shown.is_some_and(|shown| tokens.contains(&shown)) {
+                    return Err(Refusal::WrongToken);
+                }
+                // An operator's client names no cluster.
+                match request.headers().get(CLUSTER_HEADER) {
+                    Some(theirs) if theirs != cluster_header(name) => Err(Refusal::OtherCluster),
+                    _ => Ok(Caller(None)),
+                }
+            }
+        }
+    }
+}
+
+/// Who made a call. It is looked up again for each request, so that a long call which carries many
+/// does not outlast its key.
+#[derive(Clone)]
+pub(crate) struct Caller(Option<(Watched<Keys>, Digest)>);
+
+impl Caller {
+    pub fn of(extensions: &Extensions) -> Result<&Self, Refusal> {
+        extensions.get().ok_or(Refusal::NoKey)
+    }
+
+    pub fn tenant(&self) -> Result<Arc<Tenant>, Refusal> {
+        let Some((keys, shown)) = &self.0 else { return Ok(Arc::default()) };
+        Ok(keys.get().find(*shown).ok_or(Refusal::WrongKey)?.tenant.clone())
+    }
+
+    /// This caller's part of `all`.
+    pub fn sessions(&self, all: &Sessions) -> Result<Sessions, Refusal> {
+        Ok(all.for_tenant(self.tenant()?))
+    }
+}

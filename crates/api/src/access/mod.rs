@@ -1,0 +1,43 @@
+//! Who may use a port, and as which tenant.
+
+mod guard;
+mod keys;
+
+use std::time::Duration;
+
+use baton_net::ServerTls;
+use tokio::net::TcpListener;
+
+pub use self::guard::Guard;
+pub(crate) use self::guard::{Caller, Refusal};
+pub use self::keys::Keys;
+
+/// A listening socket, and the terms on which it is used.
+pub struct Port {
+    pub listener: TcpListener,
+    pub terms: Terms,
+}
+
+/// The default lets everyone in, without TLS, for as long as they like.
+#[derive(Clone, Default)]
+pub struct Terms {
+    pub tls: Option<ServerTls>,
+    pub guard: Guard,
+    /// After this a client is told to connect anew. Its running calls go on.
+    pub max_connection_age: Option<Duration>,
+    /// How long a gRPC client may be silent before it is pinged, and then has to answer.
+    pub keepalive_interval: Option<Duration>,
+}
+
+impl Terms {
+    /// Whether a caller needs neither a secret nor a certificate.
+    pub fn admit_anyone(&self) -> bool {
+        !self.guard.has_secret() && !self.tls.as_ref().is_some_and(ServerTls::is_mutual)
+    }
+}
+
+impl From<TcpListener> for Port {
+    fn from(listener: TcpListener) -> Self {
+        Self { listener, terms: Terms::default() }
+    }
+}
