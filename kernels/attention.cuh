@@ -20,6 +20,7 @@ struct Args {
     float* partials;  // [partial, KV_HEADS, PARTIAL_FLOATS]
     u32* arrivals;    // [partial, KV_HEADS], zero between launches
     int table_pages;
+    int first_fork_page;
     int window;   // positions that a query sees, itself included
     float scale;  // of query-key products, times log2(e)
 };
@@ -62,7 +63,10 @@ struct Work {
 
     // A tile that runs past the sequence repeats its last page, whose values are finite.
     DEVICE int page(const Args& a, int index) const {
-        return a.page_tables[(u64)item.slot * a.table_pages + min(index, last_page)];
+        index = min(index, last_page);
+        int forked = index - item.start / PAGE_TOKENS;
+        if (item.fork >= 0 && forked >= 0) return a.first_fork_page + item.fork + forked;
+        return a.page_tables[(u64)item.slot * a.table_pages + index];
     }
 
     // Items come longest first and are dealt back and forth, which evens out the blocks' loads.

@@ -53,7 +53,7 @@ DEVICE void copy_items(const Args& a, u32 tiles, Ring ring) {
 }
 
 DEVICE void widen_items(const Args& a, const uint2* copies, Ring from, uint4* tiles, Ring to) {
-    constexpr int CHUNKS = TILE_BYTES / 16, THREADS = 32 * WIDENING_WARPS, LOADS = 4;
+    constexpr int TILE_CHUNKS = TILE_BYTES / 16, THREADS = 32 * WIDENING_WARPS, LOADS = 4;
     int thread = threadIdx.x - READERS - 32;
     Work work;
     for (int round = 0; work.take(a, round); round++) {
@@ -61,10 +61,10 @@ DEVICE void widen_items(const Args& a, const uint2* copies, Ring from, uint4* ti
             from.wait_full();
             to.wait_empty();
             // A warp takes runs of 32 * LOADS chunks, of which a tile has a whole number.
-            ROLLED for (int i = thread / 32 * 32 * LOADS + thread % 32; i < CHUNKS; i += THREADS * LOADS) {
+            ROLLED for (int i = thread / 32 * 32 * LOADS + thread % 32; i < TILE_CHUNKS; i += THREADS * LOADS) {
                 uint2 bytes[LOADS];
-                UNROLL for (int j = 0; j < LOADS; j++) bytes[j] = copies[from.stage * CHUNKS + i + 32 * j];
-                UNROLL for (int j = 0; j < LOADS; j++) tiles[to.stage * CHUNKS + i + 32 * j] = from_fp8(bytes[j]);
+                UNROLL for (int j = 0; j < LOADS; j++) bytes[j] = copies[from.stage * TILE_CHUNKS + i + 32 * j];
+                UNROLL for (int j = 0; j < LOADS; j++) tiles[to.stage * TILE_CHUNKS + i + 32 * j] = from_fp8(bytes[j]);
             }
             publish_shared();
             __syncwarp();

@@ -39,7 +39,8 @@ KERNEL void embed(Args a) {
         residual[i] = narrow(embedding);
     }
 
-    int position = row.start + t - row.first_token;
+    int index = t - row.first_token, written_at = row.start + index;
+    int position = row.nodes_at ? row.start + step.nodes(row)[index].depth : written_at;
     float* turns = a.turns + (u64)t * HEAD_DIM;
     for (int i = threadIdx.x; i < HEAD_DIM / 2; i += blockDim.x) {
         float sine, cosine;
@@ -48,9 +49,9 @@ KERNEL void embed(Args a) {
         turns[HEAD_DIM / 2 + i] = sine * a.magnitude;
     }
     if (threadIdx.x == 0) {
-        int page = a.page_tables[(u64)row.slot * a.table_pages + position / PAGE_TOKENS];
-        bool last = t == row.first_token + row.tokens - 1;
-        bool page_is_new = position - position % PAGE_TOKENS >= row.start;
-        a.places[t] = {position, page, last && page_is_new};
+        int page = a.page_tables[(u64)row.slot * a.table_pages + written_at / PAGE_TOKENS];
+        bool last = index == row.tokens - 1;
+        bool page_is_new = written_at - written_at % PAGE_TOKENS >= row.start;
+        a.places[t] = {position, page, last && page_is_new, written_at % PAGE_TOKENS};
     }
 }

@@ -34,3 +34,13 @@ DEVICE u32 chunk_offset(u32 token, u32 chunk) {
     return token / 8 * TOKEN_GROUP_BYTES + chunk / 8 * 1024 + token % 8 * 128 +
            ((chunk ^ token) % 8) * 16;
 }
+
+constexpr int CHUNKS = PADDED_DIM / 8;
+
+struct alignas(16 / SHRINKAGE) StoredChunk {
+    u32 words[4 / SHRINKAGE];
+};
+
+DEVICE StoredChunk& stored(char* pool, int page, int head, bool values, int token, int chunk) {
+    return *(StoredChunk*)(pool + block_offset(page, head, values) + chunk_offset(token, chunk) / SHRINKAGE);
+}

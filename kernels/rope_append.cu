@@ -90,7 +90,7 @@ KERNEL void __launch_bounds__(128) rope_append(Args a) {
             continue;
         }
         char* block = a.pool + block_offset(place.page, (head - HEADS) % KV_HEADS, is_value);
-        int token = place.position % PAGE_TOKENS;
+        int token = place.in_page;
         store(block, token, chunk, x[h]);
         if (is_value && place.clear_tail) {
             while (++token < PAGE_TOKENS) store(block, token, chunk, Eight{});

@@ -8,10 +8,18 @@
 // Check:  the CPU sampler's tokens; every sum has a fixed order.
 #include "sampling.cuh"
 
+enum Role : u32 {
+    SCORE,  // the token `argument`
+    NEXT,   // the slot's next token
+    NODE,   // what would follow a tree's node; the slot is left to accept.cu
+    DRAFT,  // a guess at the token of position `argument`, which is not counted
+};
+
 struct Task {
     u32 slot;
-    u32 token;    // of the step, which these logits follow
-    int scored;   // the token to score, or negative to choose one
+    u32 token;  // of the step, which these logits follow
+    Role role;
+    u32 argument;
     int mask_at;  // in words of `input`, or negative
 };
 
@@ -27,6 +35,8 @@ struct Args {
     const float* logits;
     float* adjusted;
     const Place* places;
+    Step* step;
+    u32* picks;  // for each token of the step that is a node
     const Sampling* sampling;
     u32* counts;
     Slot* slots;
@@ -178,6 +188,18 @@ DEVICE u32 draw(const Logits& logits, const Settings& s, u64 top, u32 position) 
     }
 }
 
+// Lists the drafted tokens on the way to a node, itself included, and returns how many they are.
+DEVICE int drafts_to(Step& step, int token, u32* drafts) {
+    const Row& row = step.rows()[step.tokens()[token].row];
+    const Node* nodes = step.nodes(row);
+    int node = token - row.first_token, depth = nodes[node].depth;
+    for (; threadIdx.x == 0 && node > 0; node = nodes[node].parent) {
+        drafts[nodes[node].depth - 1] = step.tokens()[row.first_token + node].id;
+    }
+    __syncthreads();
+    return depth;
+}
+
 // Writes the logits after biases, penalties, bans and the mask.
 DEVICE void adjust(const Args& a, const Task& task, const Settings& s, u32 position, const Logits& raw,
                    float* out) {
@@ -187,9 +209,13 @@ DEVICE void adjust(const Args& a, const Task& task, const Settings& s, u32 posit
     for (u32 i = threadIdx.x; i < s.biases; i += THREADS) out[slot.biases[i].token] += slot.biases[i].value;
     __syncthreads();
     if (s.has_penalties()) {
+        __shared__ u32 drafts[TREE_DEPTH_MAX];
+        int depth = task.role == NODE ? drafts_to(*a.step, task.token, drafts) : 0;
         const u32* counts = a.counts + (u64)task.slot * a.vocab;
         _Pragma("unroll 4") for (u32 id = threadIdx.x; id < a.vocab; id += THREADS) {
-            u32 count = counts[id], uses = count & ~IN_PROMPT;
+            u32 count = counts[id];
+            for (int i = 0; i < depth; i++) count += drafts[i] == id;
+            u32 uses = count & ~IN_PROMPT;
             if (count == 0) continue;
             float x = out[id];
             x = x > 0 ? x / s.repetition_penalty : x * s.repetition_penalty;
@@ -231,9 +257,9 @@ KERNEL void __launch_bounds__(THREADS) sample(Args a) {
     Logits raw{a.logits + (u64)blockIdx.x * a.stride, a.vocab};
     u64 raw_top = raw.best();
 
-    u32 token = task.scored;
-    if (task.scored < 0) {
-        u32 position = a.places[task.token].position + 1;
+    u32 token = task.argument;
+    if (task.role != SCORE) {
+        u32 position = task.role == DRAFT ? task.argument : a.places[task.token].position + 1;
         Logits logits = raw;
         u64 top = raw_top;
         bool bans = s.banned > 0 && position < s.banned_until;
@@ -246,13 +272,15 @@ KERNEL void __launch_bounds__(THREADS) sample(Args a) {
         bool greedy = s.temperature == 0 || !isfinite(value_of(top));
         token = greedy ? id_of(top) : draw(logits, s, top, position);
         if (threadIdx.x == 0) {
-            a.slots[task.slot].pending = token;
-            if (s.has_penalties()) a.counts[(u64)task.slot * a.vocab + token]++;
+            if (task.role == NODE) a.picks[task.token] = token;
+            else a.slots[task.slot].pending = token;
+            if (task.role == NEXT && s.has_penalties()) a.counts[(u64)task.slot * a.vocab + token]++;
         }
     }
 
     Result& result = a.results[blockIdx.x];
-    int alternatives = min(task.scored < 0 ? s.top_logprobs : max(s.top_logprobs, 0), (int)a.vocab);
+    int alternatives = min(task.role == SCORE ? max(s.top_logprobs, 0) : s.top_logprobs, (int)a.vocab);
+    if (task.role == DRAFT) alternatives = -1;
     if (alternatives >= 0) report_logprobs(raw, raw_top, token, alternatives, result);
     if (threadIdx.x == 0) result.token = token, result.alternatives = alternatives;
 }

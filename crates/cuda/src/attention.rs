@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use baton_core::{PAGE_TOKENS, Row};
+use baton_core::PAGE_TOKENS;
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     error::Result,
     kernels::{Family, Loader, Shape},
     slots::Slots,
+    strands::Strand,
 };
 
 pub const TILE_KEYS: usize = 128;
@@ -22,6 +23,7 @@ const PARTIALS_MAX: usize = 49_152;
 const LONG_SEGMENTS: usize = 4;
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
+const NO_FORK: u32 = u32::MAX;
 
 /// As many tiles as fit in a multiprocessor beside the parked outputs.
 pub fn ring_stages(shape: Shape) -> usize {
@@ -37,9 +39,10 @@ pub struct Item {
     first_token: u32,
     first_query: u32,
     queries: u32,
-    segment: u32,
-    segments: u32,
+    segment: u16,
+    segments: u16,
     first_partial: u32,
+    fork: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -60,13 +63,13 @@ impl Planner {
         Self { group: shape.heads / shape.kv_heads, kv_heads: shape.kv_heads, item_queries, blocks }
     }
 
-    pub fn items_max(&self, rows: usize, tokens: usize) -> usize {
-        rows + tokens * self.group / self.item_queries + PARTIALS_MAX
+    pub fn items_max(&self, strands: usize, tokens: usize) -> usize {
+        strands + tokens * self.group / self.item_queries + PARTIALS_MAX
     }
 
     /// Items, longest first. One that would outlast a block's fair share is split by segment.
-    pub fn plan(&self, rows: &[Row]) -> Vec<Item> {
-        let whole = self.whole_items(rows);
+    pub fn plan(&self, strands: &[Strand]) -> Vec<Item> {
+        let whole = self.whole_items(strands);
         let total: usize = whole.iter().map(|&(keys, _)| cost(keys)).sum();
         let fair_share = total * self.kv_heads / self.blocks;
 
@@ -81,7 +84,7 @@ impl Planner {
             }
             items.extend((0..segments).map(|segment| {
                 let keys = SEGMENT_KEYS.min(keys - segment * SEGMENT_KEYS);
-                let (segment, segments) = (segment as u32, segments as u32);
+                let (segment, segments) = (segment as u16, segments as u16);
                 (keys, Item { segment, segments, first_partial: partials as u32, ..item })
             }));
             partials += needed;
@@ -91,25 +94,24 @@ impl Planner {
     }
 
     /// Each item with an upper bound on its keys, most keys first.
-    fn whole_items(&self, rows: &[Row]) -> Vec<(usize, Item)> {
-        let (mut items, mut first_token) = (Vec::with_capacity(rows.len()), 0);
-        for (index, row) in rows.iter().enumerate() {
-            let tokens = row.input.num_tokens();
-            let start = (row.input.end_max() - tokens) as usize;
-            let all_queries = tokens as usize * self.group;
-            for first_query in (0..all_queries).step_by(self.item_queries) {
-                let queries = self.item_queries.min(all_queries - first_query);
+    fn whole_items(&self, strands: &[Strand]) -> Vec<(usize, Item)> {
+        let mut items = Vec::with_capacity(strands.len());
+        for strand in strands {
+            let (start, depth) = (strand.row_start_max as usize, strand.depth as usize);
+            let end_query = (depth + strand.tokens as usize) * self.group;
+            for first_query in (depth * self.group..end_query).step_by(self.item_queries) {
+                let queries = self.item_queries.min(end_query - first_query);
                 let item = Item {
-                    row: index as u32,
-                    slot: row.slot.0,
-                    first_token,
+                    row: strand.row,
+                    slot: strand.slot,
+                    first_token: strand.first_token - strand.depth,
+                    fork: strand.first_fork_page.unwrap_or(NO_FORK),
                     first_query: first_query as u32,
                     queries: queries as u32,
                     ..Item::default()
                 };
                 items.push((start + (first_query + queries).div_ceil(self.group), item));
             }
-            first_token += tokens;
         }
         items.sort_by_key(|&(keys, _)| Reverse(keys));
         items
@@ -124,6 +126,8 @@ fn cost(keys: usize) -> usize {
 pub struct Operands {
     pub queries: Address,
     pub pool: Address,
+    /// Counted from `pool`.
+    pub first_fork_page: u32,
     pub out: Address,
     pub window: Option<u32>,
     pub scale: f32,
@@ -139,6 +143,7 @@ struct Args {
     partials: Address,
     arrivals: Address,
     table_pages: u32,
+    first_fork_page: u32,
     window: i32,
     scale: f32,
 }
@@ -171,7 +176,7 @@ impl Attention {
     }
 
     pub fn run(&self, stream: &Stream, slots: &Slots, operands: Operands) -> Result<()> {
-        let Operands { queries, pool, out, window, scale } = operands;
+        let Operands { queries, pool, first_fork_page, out, window, scale } = operands;
         let args = Args {
             step: slots.step.address(),
             page_tables: slots.page_tables.address(),
@@ -181,6 +186,7 @@ impl Attention {
             partials: self.partials.address(),
             arrivals: self.arrivals.address(),
             table_pages: slots.table_pages,
+            first_fork_page,
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
             scale: scale * std::f32::consts::LOG2_E,
         };
@@ -193,9 +199,10 @@ const _: () =
 
 #[cfg(test)]
 mod tests {
-    use baton_core::{RowInput, SlotId};
+    use baton_core::{Row, RowInput, SlotId};
 
     use super::*;
+    use crate::strands::Strands;
 
     const PLANNER: Planner = Planner { group: 4, kv_heads: 8, item_queries: 128, blocks: 132 };
 
@@ -209,12 +216,12 @@ mod tests {
             score: Vec::new(),
             sample: true,
         };
-        PLANNER.plan(&rows.iter().zip(0..).map(row).collect::<Vec<_>>())
+        PLANNER.plan(&Strands::of(&rows.iter().zip(0..).map(row).collect::<Vec<_>>()).strands)
     }
 
     /// Items are (row, first query, queries, segment, segments).
     #[track_caller]
-    fn check(rows: &[(u32, usize)], want: &[(u32, u32, u32, u32, u32)]) {
+    fn check(rows: &[(u32, usize)], want: &[(u32, u32, u32, u16, u16)]) {
         let brief = |i: &Item| (i.row, i.first_query, i.queries, i.segment, i.segments);
         assert_eq!(plan(rows).iter().map(brief).collect::<Vec<_>>(), want);
     }
@@ -239,7 +246,8 @@ mod tests {
         let items = plan(&[(100_000, 192)]);
         assert!(items.len() <= PLANNER.items_max(1, 192));
         assert!(items.iter().any(|item| item.segments == 0));
-        let end = |item: &Item| (item.first_partial + item.segments * item.queries) as usize;
+        let end =
+            |item: &Item| (item.first_partial + u32::from(item.segments) * item.queries) as usize;
         assert!(items.iter().all(|item| end(item) <= PARTIALS_MAX));
     }
 }

@@ -1,93 +1,34 @@
 //! The `Executor` for one GPU: start-up, graph capture, and the steps in flight.
 
-use std::{collections::HashMap, path::PathBuf, time::Instant};
+use std::{collections::HashMap, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenMask,
+    BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenId,
+    TokenMask,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PlanLimits,
+    STEPS_IN_FLIGHT_MAX,
 };
-use baton_model::{ModelSpec, Weights};
+use baton_model::{DraftModel, ModelSpec, Weights};
 
 use crate::{
-    compile,
+    CudaOptions,
+    drafter::{DraftNetwork, Drafter},
     driver::{Event, Gpu, Graph, Pinned, Stream},
     error::Result,
     experts::Experts,
-    forward::Forward,
+    forward::{Forward, Pass},
     group::{self, Membership},
-    kernels::{Family, Fp8, Loader, Shape},
-    pool::Pool,
-    product::cublas,
+    kernels::Shape,
+    pool::{self, Pool},
     quantize::Quantizer,
     sampler::{Exchange, Sampler},
-    step::{self, Limits},
+    step::Limits,
+    taps::Taps,
+    trees::Acceptor,
     weights::DeviceWeights,
 };
-
-/// Raise this with any change to the kernels that changes a bit of their results.
-const ARITHMETIC_VERSION: u32 = 1;
-
-#[derive(Clone, Debug)]
-pub struct CudaOptions {
-    pub ordinal: usize,
-    /// The share of the GPU's memory that this executor may hold, when the pool has no set size.
-    pub memory_utilization: f64,
-    /// Makes each row's bits independent of the rest of its step.
-    pub deterministic: bool,
-    /// Lets a kernel start while the one before it ends. It changes no result.
-    pub dependent_launch: bool,
-    /// Uses the kernels for other GPUs on Hopper too.
-    pub portable_kernels: bool,
-    pub fp8: Fp8,
-    pub placement: Placement,
-    /// Where compiled kernels are kept.
-    pub kernel_cache: Option<PathBuf>,
-}
-
-impl Default for CudaOptions {
-    fn default() -> Self {
-        Self {
-            ordinal: 0,
-            memory_utilization: 0.9,
-            deterministic: true,
-            dependent_launch: true,
-            portable_kernels: false,
-            fp8: Fp8::default(),
-            placement: Placement::default(),
-            kernel_cache: compile::default_cache(),
-        }
-    }
-}
-
-impl CudaOptions {
-    /// Everything about this executor that decides the bits of its results.
-    fn numerics(&self, loader: Loader, limits: &Limits) -> String {
-        let [weights, kv] =
-            [self.fp8.weights, self.fp8.kv].map(|fp8| if fp8 { "fp8" } else { "bf16" });
-        let order = match (self.deterministic, loader.family) {
-            (false, _) => "free".to_owned(),
-            (true, Family::Hopper) => "invariant".to_owned(),
-            // There, every product is held to whatever cuBLASLt does at its largest size.
-            (true, Family::Portable) => {
-                format!("cublaslt{}-{}-{}", cublas::version(), limits.tokens, limits.slots)
-            }
-        };
-        format!("cuda/sm{}/{weights}/{kv}/{order}/{ARITHMETIC_VERSION}", loader.gpu.capability)
-    }
-
-    pub(crate) fn loader<'a>(&'a self, gpu: &'a Gpu) -> Loader<'a> {
-        let hopper = gpu.capability == 90 && !self.portable_kernels;
-        Loader {
-            gpu,
-            family: if hopper { Family::Hopper } else { Family::Portable },
-            cache: self.kernel_cache.as_deref(),
-            // NCCL's launches come between ours, and take no part in it.
-            dependent_launch: self.dependent_launch && !self.placement.shares_experts(),
-        }
-    }
-}
 
 /// The host memory of one step, which is the device's from launch until `done`.
 struct Flight {
@@ -98,9 +39,8 @@ struct Flight {
 
 pub struct CudaExecutor {
     info: ExecutorInfo,
-    limits: Limits,
+    limits: PlanLimits,
     placement: Placement,
-    capture: Vec<BatchExecutionDescriptor>,
     /// Declared before `membership`, whose communicators cannot end while a graph uses them.
     graphs: HashMap<BatchExecutionDescriptor, Graph>,
     membership: Option<Membership>,
@@ -108,9 +48,13 @@ pub struct CudaExecutor {
     pub(crate) forward: Forward,
     pub(crate) pool: Pool,
     sampler: Sampler,
+    acceptor: Option<Acceptor>,
+    pub(crate) drafter: Option<Drafter>,
     flights: Vec<Flight>,
     launched: usize,
     collected: usize,
+    /// Of the latest step, whose states the taps hold.
+    latest_tokens: u32,
     words: Vec<u32>,
 }
 
@@ -118,6 +62,16 @@ impl CudaExecutor {
     pub fn new(
         spec: &ModelSpec,
         weights: &Weights,
+        config: &ExecutorConfig,
+        options: &CudaOptions,
+    ) -> Result<Self> {
+        Self::with_drafter(spec, weights, None, config, options)
+    }
+
+    pub fn with_drafter(
+        spec: &ModelSpec,
+        weights: &Weights,
+        drafter: Option<&DraftModel>,
         config: &ExecutorConfig,
         options: &CudaOptions,
     ) -> Result<Self> {
@@ -130,12 +84,7 @@ impl CudaExecutor {
         let gpu = Gpu::open(options.ordinal)?;
         let (stream, loader) = (Stream::new(&gpu)?, options.loader(&gpu));
         options.fp8.check(spec, loader.family)?;
-        let limits = Limits {
-            slots: config.max_num_seqs as usize,
-            tokens: config.max_num_batched_tokens as usize,
-            table_pages: (config.max_model_len as usize).div_ceil(PAGE_TOKENS),
-            vocab: spec.vocab_size,
-        };
+        let limits = Limits::of(config, spec.vocab_size);
 
         let weights = std::thread::scope(|scope| {
             scope.spawn(|| loader.warm_cache(shape, options.fp8.weights));
@@ -143,16 +92,37 @@ impl CudaExecutor {
             DeviceWeights::upload(&stream, spec, weights, placement, quantizer.as_ref())
         })?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");
-        let forward = Forward::new(loader, &stream, spec, weights, &limits, options)?;
+        let mut forward = Forward::new(loader, &stream, spec, weights, &limits, options)?;
+        let tapped = drafter.map_or(&[][..], DraftModel::taps);
+        forward.taps = Taps::new(loader, spec, shape, tapped, limits.tokens)?;
+        let network = |model| DraftNetwork::new(loader, &stream, model, &forward, &limits, options);
+        let network = drafter.map(network).transpose()?;
+        let acceptor =
+            config.speculation.map(|_| Acceptor::new(loader, shape, limits)).transpose()?;
         let sampler = Sampler::new(loader, &limits, forward.logits().stride)?;
         tracing::debug!(elapsed = ?began.elapsed(), "kernels are ready");
 
         let layers = spec.layers.len();
         let pages = match config.kv_cache_tokens {
             Some(tokens) => tokens as usize / PAGE_TOKENS,
-            None => Pool::pages_that_fit(&gpu, shape, layers, options.memory_utilization)?,
+            None => {
+                let page_bytes = pool::page_bytes(shape);
+                let each =
+                    layers * page_bytes + network.as_ref().map_or(0, DraftNetwork::page_bytes);
+                let forks = limits.fork_pages() * page_bytes;
+                Pool::pages_that_fit(&gpu, each, forks, options.memory_utilization)?
+            }
         };
-        let pool = Pool::new(&gpu, shape, layers, pages)?;
+        let pool = Pool::new(&gpu, shape, layers, pages, limits.fork_pages())?;
+        let limits_of_plans = PlanLimits {
+            config: config.clone(),
+            vocab_size: spec.vocab_size,
+            kv_pages: pages as u32,
+            grouped: placement.is_grouped(),
+        };
+        let drafter =
+            |network| Drafter::new(&stream, network, &limits_of_plans, forward.taps.as_ref());
+        let drafter = network.map(drafter).transpose()?;
         let flight = |_| {
             let step = Pinned::new(&gpu, limits.step_words(&forward.attention.planner))?;
             Ok(Flight { step, exchange: Exchange::new(&gpu, &limits)?, done: Event::new(&gpu)? })
@@ -167,18 +137,20 @@ impl CudaExecutor {
         };
         let mut executor = Self {
             info,
-            limits,
+            limits: limits_of_plans,
             placement,
-            capture: config.capture.clone(),
             graphs: HashMap::new(),
             membership: None,
             stream,
             forward,
             pool,
             sampler,
+            acceptor,
+            drafter,
             flights,
             launched: 0,
             collected: 0,
+            latest_tokens: 0,
             words: Vec::new(),
         };
         if !placement.shares_experts() {
@@ -189,17 +161,22 @@ impl CudaExecutor {
     }
 
     fn capture(&mut self) -> Result<()> {
-        for &descriptor in &self.capture {
-            let (tokens, logits) = (descriptor.num_tokens, descriptor.num_reqs);
-            let graph = self.stream.capture(|| self.enqueue(tokens, logits))?;
+        for &descriptor in &self.limits.config.capture {
+            let graph = self.stream.capture(|| self.enqueue(descriptor, descriptor.num_reqs))?;
             self.graphs.insert(descriptor, graph);
         }
         self.stream.wait()
     }
 
-    fn enqueue(&self, tokens: u32, logits: u32) -> Result<()> {
+    fn enqueue(&self, descriptor: BatchExecutionDescriptor, logits: u32) -> Result<()> {
         let exchange = self.membership.as_ref().and_then(Membership::exchange);
-        self.forward.enqueue(&self.stream, &self.pool, exchange, tokens as usize, logits as usize)
+        let pass = Pass {
+            tokens: descriptor.num_tokens as usize,
+            logits: logits as usize,
+            forks: descriptor.uniform_token_count != Some(1),
+        };
+        self.forward.begin(&self.stream, pass.tokens)?;
+        self.forward.finish(&self.stream, &self.pool, exchange, pass, None)
     }
 
     fn launch(&mut self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) -> Result<()> {
@@ -207,12 +184,10 @@ impl CudaExecutor {
         stream.gpu().bind()?;
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
         self.sampler.begin(stream, plan, &mut flight.exchange)?;
-        step::encode(plan, &forward.attention.planner.plan(&plan.rows), words);
-        flight.step.store(words)?;
-        flight.step.send(stream, size_of_val(&words[..]), &forward.slots.step, 0)?;
+        forward.send(stream, plan, &[], words, &mut flight.step)?;
         match self.graphs.get(&descriptor) {
             Some(graph) => graph.replay(&self.stream),
-            None => self.enqueue(descriptor.num_tokens, plan.num_logits()),
+            None => self.enqueue(descriptor, plan.num_logits()),
         }
     }
 }
@@ -228,16 +203,26 @@ impl Executor for CudaExecutor {
         descriptor: BatchExecutionDescriptor,
     ) -> Result<(), DeviceError> {
         assert!(self.launched - self.collected < STEPS_IN_FLIGHT_MAX, "too many steps in flight");
-        if descriptor.mode != BatchMode::Eager && !self.graphs.contains_key(&descriptor) {
-            return Err(DeviceError(format!("{descriptor:?} was not captured")));
-        }
-        self.limits.check(plan, descriptor, self.pool.pages)?;
+        let refusal = |why| DeviceError(format!("the step cannot run as {descriptor:?}: {why}"));
+        self.limits.check(plan, descriptor).map_err(refusal)?;
+        self.latest_tokens = plan.num_tokens();
         Ok(self.launch(plan, descriptor)?)
     }
 
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
         self.sampler.sample(&self.stream, self.forward.logits(), masks, &mut flight.exchange)?;
+        if let Some((acceptor, rows)) =
+            self.acceptor.as_ref().zip(flight.exchange.rows_with_trees())
+        {
+            acceptor.run(
+                &self.stream,
+                rows,
+                self.sampler.picks(),
+                &self.forward.slots,
+                &self.pool,
+            )?;
+        }
         flight.done.record(&self.stream)?;
         self.launched += 1;
         Ok(())
@@ -249,6 +234,17 @@ impl Executor for CudaExecutor {
         flight.done.wait()?;
         self.collected += 1;
         Ok(flight.exchange.output())
+    }
+
+    fn draft(&mut self, plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
+        assert_eq!(self.collected, self.launched, "a step is in flight");
+        let drafter = self.drafter.as_mut().ok_or(DeviceError("there is no drafter".into()))?;
+        let refusal = |why| DeviceError(format!("the drafter cannot run its plan: {why}"));
+        self.limits
+            .check_drafts(plan, drafter.network.draft_limits, self.latest_tokens)
+            .map_err(refusal)?;
+        self.stream.gpu().bind()?;
+        Ok(drafter.draft(&self.stream, plan, self.forward.taps.as_ref(), &mut self.sampler)?)
     }
 
     fn placement(&self) -> Placement {

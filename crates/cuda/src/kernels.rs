@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
-use baton_core::{LOGIT_BIASES_MAX, LOGPROB_FLOOR, PAGE_TOKENS, STOP_TOKENS_MAX, TOP_LOGPROBS_MAX};
+use baton_core::{
+    LOGIT_BIASES_MAX, LOGPROB_FLOOR, PAGE_TOKENS, STOP_TOKENS_MAX, TOP_LOGPROBS_MAX,
+    TREE_DEPTH_MAX, TREE_NODES_MAX,
+};
 use baton_model::{ExpertsSpec, ModelSpec};
 use rayon::prelude::*;
 
@@ -145,6 +148,22 @@ impl Shape {
         self.source(kernel_file!("rope_append.cu"), "rope_append")
     }
 
+    pub fn fork_kv(self) -> Source {
+        self.source(kernel_file!("fork_kv.cu"), "fork_kv")
+    }
+
+    pub fn accept(self) -> Source {
+        sampling(self.source(kernel_file!("accept.cu"), "accept"))
+    }
+
+    pub fn tap(self) -> Source {
+        self.source(kernel_file!("tap.cu"), "tap")
+    }
+
+    pub fn join(self) -> Source {
+        self.source(kernel_file!("join.cu"), "join")
+    }
+
     pub fn attention(self, family: Family) -> Source {
         match family {
             Family::Hopper => Source {
@@ -169,14 +188,16 @@ fn sized(
     Source { constants, ..plain(file, entry) }
 }
 
-fn sampling(file: (&'static str, &'static str), entry: &'static str) -> Source {
-    let constants = vec![
+fn sampling(mut source: Source) -> Source {
+    source.constants.extend([
         ("LOGIT_BIASES_MAX", LOGIT_BIASES_MAX.to_string()),
         ("STOP_TOKENS_MAX", STOP_TOKENS_MAX.to_string()),
         ("TOP_LOGPROBS_MAX", TOP_LOGPROBS_MAX.to_string()),
         ("LOGPROB_FLOOR", format!("{LOGPROB_FLOOR:?}f")),
-    ];
-    Source { constants, ..plain(file, entry) }
+        ("TREE_NODES_MAX", TREE_NODES_MAX.to_string()),
+        ("TREE_DEPTH_MAX", TREE_DEPTH_MAX.to_string()),
+    ]);
+    source
 }
 
 pub fn begin_step() -> Source {
@@ -188,11 +209,19 @@ pub fn activate() -> Source {
 }
 
 pub fn set_up_slots() -> Source {
-    sampling(kernel_file!("set_up_slots.cu"), "set_up_slots")
+    sampling(plain(kernel_file!("set_up_slots.cu"), "set_up_slots"))
 }
 
 pub fn sample() -> Source {
-    sampling(kernel_file!("sample.cu"), "sample")
+    sampling(plain(kernel_file!("sample.cu"), "sample"))
+}
+
+pub fn gather() -> Source {
+    plain(kernel_file!("gather.cu"), "gather")
+}
+
+pub fn spread_logits() -> Source {
+    plain(kernel_file!("spread_logits.cu"), "spread_logits")
 }
 
 /// `route`, `dispatch`, `unsort` and `combine`.
@@ -296,6 +325,14 @@ mod tests {
             fp8.attention(Family::Hopper),
         ]);
         hopper.extend([ODD.add_norm(), ODD.rope_append(), grouped_portable()]);
+        hopper.extend([
+            fp8.fork_kv(),
+            ODD.accept(),
+            ODD.tap(),
+            ODD.join(),
+            gather(),
+            spread_logits(),
+        ]);
         hopper.extend(routing(2048, &experts));
         hopper.extend([Family::Hopper, Family::Portable].map(|family| ODD.attention(family)));
 

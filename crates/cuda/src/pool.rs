@@ -14,7 +14,8 @@ const UNTRACKED_BYTES: usize = 1 << 30;
 /// The part of that which is taken after the pool has been sized.
 const GRAPH_BYTES: usize = 512 << 20;
 
-/// Layer by layer, each laid out as `kv.cuh` says. Pages start with arbitrary contents.
+/// Layer by layer, each laid out as `kv.cuh` says, and then the fork pages, which every layer uses in
+/// its turn. Pages start with arbitrary contents.
 pub struct Pool {
     pub buffer: Buffer,
     pub layers: usize,
@@ -24,19 +25,32 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(gpu: &Gpu, shape: Shape, layers: usize, pages: usize) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        shape: Shape,
+        layers: usize,
+        pages: usize,
+        fork_pages: usize,
+    ) -> Result<Self> {
         let page_bytes = page_bytes(shape);
-        let buffer = Buffer::new(gpu, (layers * page_bytes).saturating_mul(pages))?;
+        let all_pages = layers.saturating_mul(pages).saturating_add(fork_pages);
+        let buffer = Buffer::new(gpu, page_bytes.saturating_mul(all_pages))?;
         Ok(Self { buffer, layers, pages, page_bytes })
     }
 
-    /// The pages that fit if this process is to hold at most `share` of the GPU's memory.
-    pub fn pages_that_fit(gpu: &Gpu, shape: Shape, layers: usize, share: f64) -> Result<usize> {
+    /// The pages of `bytes_each` that fit beside `reserved` bytes, if this process is to hold at
+    /// most `share` of the GPU's memory.
+    pub fn pages_that_fit(
+        gpu: &Gpu,
+        bytes_each: usize,
+        reserved: usize,
+        share: f64,
+    ) -> Result<usize> {
         let (free, total) = gpu.memory()?;
         let used = gpu.allocated() + UNTRACKED_BYTES;
         let allowed =
             ((total as f64 * share) as usize).min((used + free).saturating_sub(GRAPH_BYTES));
-        match allowed.saturating_sub(used) / (layers * page_bytes(shape)) {
+        match allowed.saturating_sub(used + reserved) / bytes_each {
             0 => Err(CudaError::NoRoomForKv { used_mib: used >> 20, allowed_mib: allowed >> 20 }),
             pages => Ok(pages),
         }
@@ -47,11 +61,17 @@ impl Pool {
         (layer * self.pages + page) * self.page_bytes
     }
 
+    /// Counted from the start of `layer`.
+    pub fn first_fork_page(&self, layer: usize) -> u32 {
+        ((self.layers - layer) * self.pages) as u32
+    }
+
     pub fn layer(&self, layer: usize) -> Address {
         self.buffer.address().offset(self.offset(layer, 0))
     }
 }
 
-fn page_bytes(shape: Shape) -> usize {
+/// Of one page in one layer.
+pub fn page_bytes(shape: Shape) -> usize {
     shape.kv_heads * 2 * PAGE_TOKENS * shape.kv_bytes()
 }

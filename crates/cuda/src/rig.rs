@@ -71,7 +71,7 @@ impl BareAttention {
 
     pub fn set_rows(&self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
         let (plan, mut words) = (StepPlan { rows, ..StepPlan::default() }, Vec::new());
-        step::encode(&plan, &self.attention.planner.plan(&plan.rows), &mut words);
+        step::encode(&plan, &self.attention.planner, &[], &mut words);
         self.slots.step.write(stream, &words)?;
         self.slots.begin_step(stream)?;
         stream.wait()
@@ -89,7 +89,7 @@ impl BareAttention {
         self.attention.run(
             stream,
             &self.slots,
-            Operands { queries, pool, out, window, scale: self.scale },
+            Operands { queries, pool, first_fork_page: 0, out, window, scale: self.scale },
         )
     }
 }

@@ -37,7 +37,7 @@ impl Scratch {
         limits: &Limits,
         logits: usize,
     ) -> Result<Self> {
-        let rows = room_for(limits.tokens.max(limits.slots));
+        let rows = room_for(limits.tokens).max(limits.logit_room());
         let bf16_rows = |width: usize| Buffer::zeroed(stream, rows * width * 2);
         let widest_input = spec.intermediate_size.max(shape.heads * shape.head_dim);
         Ok(Self {
@@ -52,7 +52,7 @@ impl Scratch {
             activated: bf16_rows(spec.intermediate_size)?,
             delta: bf16_rows(shape.hidden)?,
             quantized: Buffer::zeroed(stream, rows * (widest_input + SCALE_BYTES))?,
-            logits: Buffer::zeroed(stream, room_for(limits.slots) * logits * 4)?,
+            logits: Buffer::zeroed(stream, limits.logit_room() * logits * 4)?,
         })
     }
 

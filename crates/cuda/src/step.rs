@@ -1,10 +1,14 @@
-//! Lays a plan out as the words that `step.cuh` reads, and checks it against the executor's limits.
+//! Lays a plan out as the words that `step.cuh` reads.
 
-use baton_core::{BatchExecutionDescriptor, PAGE_TOKENS, Row, RowInput, StepPlan};
-use baton_engine::DeviceError;
+use baton_core::{PAGE_TOKENS, Row, RowInput, StepPlan, TokenId};
+use baton_engine::ExecutorConfig;
 use bytemuck::{Pod, Zeroable};
 
-use crate::attention::{Item, Planner};
+use crate::{
+    attention::{Item, Planner},
+    product::room_for,
+    strands::{FORK_PAGES_MAX, ForkPage, Strands},
+};
 
 const FROM_SLOT: u32 = u32::MAX;
 
@@ -18,7 +22,10 @@ struct Header {
     rows_at: u32,
     tokens_at: u32,
     logits_at: u32,
-    unused: u32,
+    states_at: u32,
+    num_forks: u32,
+    forks_at: u32,
+    unused: [u32; 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,6 +38,7 @@ struct DeviceRow {
     first_new_page: u32,
     new_pages: u32,
     new_pages_at: u32,
+    nodes_at: u32,
 }
 
 pub const fn words_of<T>() -> usize {
@@ -42,51 +50,61 @@ pub const fn words_of<T>() -> usize {
 pub struct Limits {
     pub slots: usize,
     pub tokens: usize,
+    /// Rows of logits in one step; at least `slots`.
+    pub logits: usize,
+    /// Whether a tree may be more than a chain.
+    pub branches: bool,
     /// The length of a slot's page table.
     pub table_pages: usize,
     pub vocab: usize,
 }
 
 impl Limits {
+    /// For steps with no trees.
+    pub fn plain(slots: usize, tokens: usize, table_pages: usize, vocab: usize) -> Self {
+        Self { slots, tokens, logits: slots, branches: false, table_pages, vocab }
+    }
+
+    pub fn of(config: &ExecutorConfig, vocab: usize) -> Self {
+        let (slots, tokens) = (config.max_num_seqs, config.max_num_batched_tokens);
+        let table_pages = (config.max_model_len as usize).div_ceil(PAGE_TOKENS);
+        Self {
+            logits: config.logits_max() as usize,
+            branches: config.speculation.is_some_and(|trees| trees.branches),
+            ..Self::plain(slots as usize, tokens as usize, table_pages, vocab)
+        }
+    }
+
+    pub fn without_trees(&self) -> Self {
+        Self::plain(self.slots, self.tokens, self.table_pages, self.vocab)
+    }
+
+    pub fn fork_pages(&self) -> usize {
+        if self.branches { self.logits * FORK_PAGES_MAX } else { 0 }
+    }
+
+    /// The rows that the output head may touch, whole or in slices of `slots`.
+    pub fn logit_room(&self) -> usize {
+        room_for(self.logits)
+            .max((self.logits - 1) / self.slots * self.slots + room_for(self.slots))
+    }
+
     pub fn step_words(&self, planner: &Planner) -> usize {
-        let each_row = words_of::<DeviceRow>() + self.table_pages + 1;
-        let items = planner.items_max(self.slots, self.tokens);
-        words_of::<Header>() + items * words_of::<Item>() + self.slots * each_row + 2 * self.tokens
+        words_of::<Header>()
+            + planner.items_max(self.logits, self.tokens) * words_of::<Item>()
+            + self.slots * (words_of::<DeviceRow>() + self.table_pages)
+            + self.tokens * 3 // an id, a row and a state
+            + self.logits * 3 // a token, a parent and a depth
+            + self.fork_pages() * words_of::<ForkPage>()
     }
+}
 
-    /// Kernels trust the plan, so one that would take them outside their buffers stops here.
-    pub fn check(
-        &self,
-        plan: &StepPlan,
-        descriptor: BatchExecutionDescriptor,
-        pool_pages: usize,
-    ) -> Result<(), DeviceError> {
-        let reqs = self.slots.min(descriptor.num_reqs as usize);
-        let fits = plan.num_tokens() <= descriptor.num_tokens
-            && descriptor.num_tokens as usize <= self.tokens
-            && plan.rows.len() <= reqs
-            && plan.num_logits() as usize <= reqs;
-        if !fits {
-            return Err(DeviceError(format!("the step does not fit {descriptor:?}")));
-        }
-        match plan.rows.iter().find(|row| !self.holds(row, pool_pages)) {
-            Some(row) => Err(DeviceError(format!("the row of {:?} is out of bounds", row.slot))),
-            None => Ok(()),
-        }
-    }
-
-    fn holds(&self, row: &Row, pool_pages: usize) -> bool {
-        let known = match &row.input {
-            RowInput::Chunk { tokens, .. } => &tokens[..],
-            RowInput::Pending { .. } => &[],
-        };
-        (row.slot.0 as usize) < self.slots
-            && row.input.num_tokens() >= row.num_logits().max(1)
-            && row.input.end_max() as usize <= self.table_pages * PAGE_TOKENS
-            && row.first_new_page as usize + row.new_pages.len() <= self.table_pages
-            && row.new_pages.iter().all(|page| (page.0 as usize) < pool_pages)
-            && known.iter().chain(&row.score).all(|&id| (id as usize) < self.vocab)
-    }
+/// What a row of logits is for.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Score(TokenId),
+    Next,
+    Node,
 }
 
 /// One row of a step's logits.
@@ -95,8 +113,7 @@ pub struct LogitRow {
     pub row: usize,
     /// The step's token that the logits follow.
     pub token: u32,
-    /// `None` where a token is to be chosen.
-    pub scored: Option<u32>,
+    pub purpose: Purpose,
 }
 
 pub fn logit_rows(plan: &StepPlan) -> impl Iterator<Item = LogitRow> {
@@ -104,59 +121,88 @@ pub fn logit_rows(plan: &StepPlan) -> impl Iterator<Item = LogitRow> {
     plan.rows.iter().enumerate().flat_map(move |(index, row)| {
         let first = end;
         end += row.input.num_tokens();
-        let scores = (first..).zip(&row.score).map(|(token, &id)| (token, Some(id)));
-        let sample = row.sample.then_some((end - 1, None));
-        scores.chain(sample).map(move |(token, scored)| LogitRow { row: index, token, scored })
+        let scores = (first..).zip(&row.score).map(|(token, &id)| (token, Purpose::Score(id)));
+        let (sampled, purpose) = match row.input {
+            RowInput::Tree { .. } => (first..end, Purpose::Node),
+            _ => (end - u32::from(row.sample)..end, Purpose::Next),
+        };
+        let all = scores.chain(sampled.map(move |token| (token, purpose)));
+        all.map(move |(token, purpose)| LogitRow { row: index, token, purpose })
     })
 }
 
-/// Replaces the contents of `words`.
-pub fn encode(plan: &StepPlan, items: &[Item], words: &mut Vec<u32>) {
-    let (num_rows, num_tokens, num_logits) =
-        (plan.rows.len(), plan.num_tokens(), plan.num_logits());
-    let rows_at = (words_of::<Header>() + items.len() * words_of::<Item>()) as u32;
-    let tokens_at = rows_at + (num_rows * words_of::<DeviceRow>()) as u32;
-    let logits_at = tokens_at + 2 * num_tokens;
+/// Replaces the contents of `words`. Only a drafter's tokens have `states`.
+pub fn encode(plan: &StepPlan, planner: &Planner, states: &[u32], words: &mut Vec<u32>) {
+    let Strands { strands, fork_pages } = Strands::of(&plan.rows);
+    let items = planner.plan(&strands);
+    words.clear();
+    words.resize(words_of::<Header>(), 0);
+    words.extend_from_slice(bytemuck::cast_slice(&items));
+    let rows_at = words.len();
+    words.resize(rows_at + plan.rows.len() * words_of::<DeviceRow>(), 0);
+
+    let tokens_at = words.len() as u32;
+    for (row, index) in plan.rows.iter().zip(0..) {
+        let ids = match &row.input {
+            RowInput::Chunk { tokens, .. } => &tokens[..],
+            RowInput::Pending { .. } => &[FROM_SLOT],
+            RowInput::Tree { tree, .. } => tree.tokens(),
+        };
+        words.extend(ids.iter().flat_map(|&id| [id, index]));
+    }
     let header = Header {
         num_items: items.len() as u32,
-        num_rows: num_rows as u32,
-        num_tokens,
-        num_logits,
-        rows_at,
+        num_rows: plan.rows.len() as u32,
+        num_tokens: plan.num_tokens(),
+        num_logits: plan.num_logits(),
+        rows_at: rows_at as u32,
         tokens_at,
-        logits_at,
-        unused: 0,
+        logits_at: append(words, logit_rows(plan).map(|logits| logits.token)),
+        states_at: append(words, states.iter().copied()),
+        num_forks: fork_pages.len() as u32,
+        forks_at: append(words, bytemuck::cast_slice(&fork_pages).iter().copied()),
+        unused: [0; 2],
     };
-    words.clear();
-    words.extend_from_slice(bytemuck::cast_slice(&[header]));
-    words.extend_from_slice(bytemuck::cast_slice(items));
+    place(words, 0, header);
 
-    let (mut first_token, mut new_pages_at) = (0, logits_at + num_logits);
-    for row in &plan.rows {
-        let encoded = DeviceRow {
-            slot: row.slot.0,
-            first_token,
-            tokens: row.input.num_tokens(),
-            start: match row.input {
-                RowInput::Chunk { start, .. } => start,
-                RowInput::Pending { .. } => FROM_SLOT,
-            },
-            first_new_page: row.first_new_page,
-            new_pages: row.new_pages.len() as u32,
-            new_pages_at,
-        };
-        words.extend_from_slice(bytemuck::cast_slice(&[encoded]));
+    let mut first_token = 0;
+    for (index, row) in plan.rows.iter().enumerate() {
+        let encoded = encode_row(row, first_token, words);
+        place(words, rows_at + index * words_of::<DeviceRow>(), encoded);
         first_token += encoded.tokens;
-        new_pages_at += encoded.new_pages;
     }
-    for (row, index) in plan.rows.iter().zip(0..) {
-        match &row.input {
-            RowInput::Chunk { tokens, .. } => {
-                words.extend(tokens.iter().flat_map(|&id| [id, index]))
-            }
-            RowInput::Pending { .. } => words.extend([FROM_SLOT, index]),
+}
+
+/// Appends the row's lists.
+fn encode_row(row: &Row, first_token: u32, words: &mut Vec<u32>) -> DeviceRow {
+    let (start, nodes_at) = match &row.input {
+        RowInput::Chunk { start, .. } => (*start, 0),
+        RowInput::Pending { .. } => (FROM_SLOT, 0),
+        RowInput::Tree { start, tree } => {
+            let nodes = tree.parents().iter().zip(tree.depths());
+            (*start, append(words, nodes.flat_map(|(&parent, &depth)| [parent, depth])))
         }
+    };
+    DeviceRow {
+        slot: row.slot.0,
+        first_token,
+        tokens: row.input.num_tokens(),
+        start,
+        first_new_page: row.first_new_page,
+        new_pages: row.new_pages.len() as u32,
+        new_pages_at: append(words, row.new_pages.iter().map(|page| page.0)),
+        nodes_at,
     }
-    words.extend(logit_rows(plan).map(|logits| logits.token));
-    words.extend(plan.rows.iter().flat_map(|row| &row.new_pages).map(|page| page.0));
+}
+
+/// Returns where the list starts.
+fn append(words: &mut Vec<u32>, list: impl Iterator<Item = u32>) -> u32 {
+    let start = words.len() as u32;
+    words.extend(list);
+    start
+}
+
+/// Overwrites the words from `at`.
+pub fn place<T: Pod>(words: &mut [u32], at: usize, value: T) {
+    words[at..][..words_of::<T>()].copy_from_slice(bytemuck::cast_slice(&[value]));
 }

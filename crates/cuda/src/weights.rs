@@ -4,7 +4,9 @@
 use std::{ops::Range, sync::Arc};
 
 use baton_core::Placement;
-use baton_model::{self as model, GatedMlp, LayerWeights, Linear, ModelSpec, Tensor, Weights};
+use baton_model::{
+    self as model, DraftModel, GatedMlp, LayerWeights, Linear, ModelSpec, Tensor, Weights,
+};
 
 use crate::{
     driver::{Buffer, Stream},
@@ -24,6 +26,16 @@ pub struct Matrix {
     pub k: usize,
     /// Whether its rows are scaled FP8 instead.
     pub fp8: bool,
+}
+
+impl Matrix {
+    /// In bf16.
+    pub fn upload(stream: &Stream, weight: &Tensor) -> Result<Self> {
+        let mut builder = Builder::whole(stream);
+        let linear = Linear { weight: weight.clone(), bias: None };
+        let matrix = builder.projection(&[&linear], Join::Stacked)?.matrix;
+        builder.fill(None).map(|()| matrix)
+    }
 }
 
 pub struct Projection {
@@ -71,32 +83,62 @@ impl DeviceWeights {
         quantizer: Option<&Quantizer>,
     ) -> Result<Self> {
         let held = placement.experts(spec.experts.as_ref().map_or(0, |experts| experts.count));
-        let mut builder = Builder { stream, held, fp8: quantizer.is_some(), unfilled: Vec::new() };
-        let embedding = builder.for_logits(&weights.embedding)?;
-        let head = weights.head.as_ref().map(|head| builder.for_logits(head)).transpose()?;
+        let builder =
+            Builder { held: Some(held), fp8: quantizer.is_some(), ..Builder::whole(stream) };
+        Self::build(builder, spec, weights, [None, None], quantizer)
+    }
+
+    /// In bf16, with every expert. What it has in common with the `target` is not copied again.
+    pub fn upload_drafter(stream: &Stream, drafter: &DraftModel, target: &Self) -> Result<Self> {
+        let shared = [
+            drafter.shares_embedding.then(|| target.embedding.clone()),
+            drafter.shares_head.then(|| target.head.clone()),
+        ];
+        Self::build(Builder::whole(stream), &drafter.spec, &drafter.weights, shared, None)
+    }
+
+    fn build(
+        mut builder: Builder,
+        spec: &ModelSpec,
+        weights: &Weights,
+        [embedding, head]: [Option<Matrix>; 2],
+        quantizer: Option<&Quantizer>,
+    ) -> Result<Self> {
+        let embedding = embedding.map_or_else(|| builder.for_logits(&weights.embedding), Ok)?;
+        let head = match (head, &weights.head) {
+            (Some(shared), _) => shared,
+            (None, Some(own)) => builder.for_logits(own)?,
+            (None, None) => embedding.clone(),
+        };
         let layers =
             weights.layers.iter().map(|layer| builder.layer(layer)).collect::<Result<_>>()?;
         let final_norm: Vec<_> =
             weights.final_norm.to_f32().iter().map(|x| x * spec.logit_scale).collect();
-        let final_norm = Buffer::holding(stream, &final_norm)?;
-        copy_all(
-            stream.gpu(),
-            quantizer,
-            builder.unfilled.iter().map(|(matrix, contents)| (matrix, contents)),
-        )?;
-        Ok(Self { head: head.unwrap_or_else(|| embedding.clone()), embedding, layers, final_norm })
+        let final_norm = Buffer::holding(builder.stream, &final_norm)?;
+        builder.fill(quantizer)?;
+        Ok(Self { embedding, layers, final_norm, head })
     }
 }
 
 /// Allocates every matrix before any is filled, so that a model that cannot fit fails at once.
 struct Builder<'a> {
     stream: &'a Stream,
-    held: Range<usize>,
+    /// The experts to take; `None` is all.
+    held: Option<Range<usize>>,
     fp8: bool,
     unfilled: Vec<(Matrix, Contents)>,
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    fn whole(stream: &'a Stream) -> Self {
+        Self { stream, held: None, fp8: false, unfilled: Vec::new() }
+    }
+
+    fn fill(self, quantizer: Option<&Quantizer>) -> Result<()> {
+        let matrices = self.unfilled.iter().map(|(matrix, contents)| (matrix, contents));
+        copy_all(self.stream.gpu(), quantizer, matrices)
+    }
+
     fn layer(&mut self, layer: &LayerWeights) -> Result<Layer> {
         let (query_norm, key_norm) = match &layer.qk_norm {
             Some((query, key)) => (Some(self.vector(query)?), Some(self.vector(key)?)),
@@ -161,7 +203,8 @@ impl Builder<'_> {
         parts: fn(&GatedMlp) -> Vec<&Linear>,
         join: Join,
     ) -> Result<Matrix> {
-        let blocks = experts[self.held.clone()].iter().map(|mlp| tensors(&parts(mlp))).collect();
+        let held = self.held.clone().unwrap_or(0..experts.len());
+        let blocks = experts[held].iter().map(|mlp| tensors(&parts(mlp))).collect();
         self.joined(&parts(&experts[0]), blocks, join)
     }
 

@@ -33,7 +33,7 @@ const POOL_BYTES: usize = 2 << 30;
 pub fn attention() -> Result<(), CudaError> {
     let rig = Rig::new(CudaOptions::default())?;
     let (stream, Shape { heads, kv_heads, head_dim, .. }) = (&rig.stream, LLAMA_8B);
-    let limits = Limits { slots: 256, tokens: 8192, table_pages: 8192, vocab: 256 };
+    let limits = Limits::plain(256, 8192, 8192, 256);
     let attention = BareAttention::new(&rig, LLAMA_8B, &limits)?;
     let query_bytes = limits.tokens * heads * head_dim * 2;
     let (pool, queries) = (noisy(stream, POOL_BYTES, 1.0)?, noisy(stream, query_bytes, 1.0)?);

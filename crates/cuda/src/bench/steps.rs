@@ -32,6 +32,7 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         max_model_len: 8192,
         kv_cache_tokens: Some(200_000),
         capture: capture_list(256, 8192),
+        speculation: None,
     };
     let began = Instant::now();
     let mut executor = CudaExecutor::new(spec, weights, &config, options)?;

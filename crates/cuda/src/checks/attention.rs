@@ -93,7 +93,7 @@ impl Sequence {
 
 fn check(rig: &Rig, shape: Shape) {
     let (stream, sequence) = (&rig.stream, Sequence::new(shape));
-    let limits = Limits { slots: 256, tokens: LENGTH, table_pages: PAGES, vocab: 256 };
+    let limits = Limits::plain(256, LENGTH, PAGES, 256);
     let attention = BareAttention::new(rig, shape, &limits).unwrap();
     let pool = Buffer::holding(stream, &sequence.pool()).unwrap();
     let width = shape.heads * shape.head_dim;

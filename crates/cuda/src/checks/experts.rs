@@ -68,7 +68,7 @@ fn check(rig: &Rig) {
         gate_up: matrix(&layer.gate_up, 2 * SPEC.intermediate_size, HIDDEN),
         down: matrix(&layer.down, HIDDEN, SPEC.intermediate_size),
     };
-    let limits = Limits { slots: 1, tokens: TOKENS, table_pages: 0, vocab: 0 };
+    let limits = Limits::plain(1, TOKENS, 0, 0);
     let products = Products::new(
         rig.loader(),
         stream,

@@ -50,7 +50,7 @@ fn assert_close(got: &Logprobs, want: &Logprobs) {
 fn check(vocab: usize) {
     let rig = rig(false);
     let (stream, stride) = (&rig.stream, vocab.next_multiple_of(64));
-    let limits = Limits { slots: ROWS, tokens: ROWS, table_pages: 0, vocab };
+    let limits = Limits::plain(ROWS, ROWS, 0, vocab);
     let mut sampler = Sampler::new(rig.loader(), &limits, stride).unwrap();
     let mut exchange = Exchange::new(stream.gpu(), &limits).unwrap();
     let mut values: Vec<f32> = noise(5, ROWS * stride, 1.5).into_iter().map(f32::from).collect();
@@ -88,6 +88,7 @@ fn check(vocab: usize) {
             values: on_device.address(),
             stride,
             places: places.address(),
+            step: Default::default(),
             slots: slots.address(),
         };
         sampler.begin(stream, &plan, &mut exchange).unwrap();

@@ -1,71 +1,47 @@
 //! The model's forward pass: a fixed run of launches over fixed buffers. Everything that differs
 //! from step to step is read from device memory, so any step can replay a captured pass.
 
+mod args;
+
+use baton_core::StepPlan;
 use baton_model::ModelSpec;
 
+use self::args::{AddNormArgs, EmbedArgs, RopeAppendArgs};
 use crate::{
     CudaOptions,
     attention::{Attention, Operands},
-    driver::{Address, Buffer, Kernel, Launch, Stream},
+    driver::{Address, Buffer, Kernel, Launch, Pinned, Stream},
     error::Result,
     experts::{Experts, Rows},
     group::Communicator,
-    kernels::{Loader, Shape},
+    kernels::{Family, Loader, Shape},
     pool::Pool,
     product::{Output, Products, Use},
     quantize::Quantizer,
     sampler::Logits,
     scratch::Scratch,
     slots::Slots,
-    step::Limits,
-    weights::{DeviceWeights, Layer, Matrix, Mlp},
+    step::{self, Limits},
+    taps::Taps,
+    trees::Forks,
+    weights::{DeviceWeights, Matrix, Mlp},
 };
 
-#[repr(C)]
-struct EmbedArgs {
-    step: Address,
-    page_tables: Address,
-    table: Address,
-    inv_freq: Address,
-    residual: Address,
-    places: Address,
-    turns: Address,
-    table_pages: u32,
-    magnitude: f32,
-    scale: f32,
-}
-
-#[repr(C)]
-struct AddNormArgs {
-    residual: Address,
-    delta: Address,
-    bias: Address,
-    weight: Address,
-    out: Address,
-    step: Address,
-    epsilon: f32,
-    delta_scale: f32,
-    quantize: u32,
-}
-
-#[repr(C)]
-struct RopeAppendArgs {
-    qkv: Address,
-    bias: Address,
-    query_norm: Address,
-    key_norm: Address,
-    places: Address,
-    turns: Address,
-    queries: Address,
-    pool: Address,
-    tokens: u32,
-    epsilon: f32,
+/// The most that a pass has to do.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    pub tokens: usize,
+    pub logits: usize,
+    /// Whether a tree may have a side branch.
+    pub forks: bool,
 }
 
 pub struct Forward {
     spec: ModelSpec,
     shape: Shape,
-    weights: DeviceWeights,
+    pub weights: DeviceWeights,
+    /// The most rows of logits in one product.
+    head_rows: usize,
     inv_freq: Buffer,
     pub slots: Slots,
     pub scratch: Scratch,
@@ -76,6 +52,8 @@ pub struct Forward {
     products: Products,
     quantizer: Option<Quantizer>,
     pub experts: Option<Experts>,
+    forks: Option<Forks>,
+    pub taps: Option<Taps>,
 }
 
 impl Forward {
@@ -88,7 +66,9 @@ impl Forward {
         options: &CudaOptions,
     ) -> Result<Self> {
         let (shape, placement) = (Shape::of(spec, options.fp8)?, options.placement);
-        let mut uses = vec![Use { w: &weights.head, output: Output::F32, rows_max: limits.slots }];
+        // A portable product's bits follow from its largest size, which trees must not change.
+        let head_rows = if loader.family == Family::Hopper { limits.logits } else { limits.slots };
+        let mut uses = vec![Use { w: &weights.head, output: Output::F32, rows_max: head_rows }];
         for layer in &weights.layers {
             let usage = |w, output| Use { w, output, rows_max: limits.tokens };
             uses.extend([&layer.qkv, &layer.o].map(|by| usage(&by.matrix, Output::Bf16)));
@@ -117,6 +97,9 @@ impl Forward {
             add_norm: loader.overlapping(shape.add_norm())?,
             rope_append: loader.overlapping(shape.rope_append())?,
             experts: experts.transpose()?,
+            forks: limits.branches.then(|| Forks::new(loader, shape)).transpose()?,
+            taps: None,
+            head_rows,
             attention,
             weights,
         })
@@ -127,26 +110,54 @@ impl Forward {
             values: self.scratch.logits.address(),
             stride: self.weights.head.n,
             places: self.scratch.places.address(),
+            step: self.slots.step.address(),
             slots: self.slots.states.address(),
         }
     }
 
-    /// Launches the pass for up to `tokens` tokens and `logits` rows of logits. Shared experts
-    /// need the group's `exchange`.
-    pub fn enqueue(
+    /// Starts copying the description of the next pass to the device, by way of `words` and `pinned`.
+    pub fn send(
+        &self,
+        stream: &Stream,
+        plan: &StepPlan,
+        states: &[u32],
+        words: &mut Vec<u32>,
+        pinned: &mut Pinned,
+    ) -> Result<()> {
+        step::encode(plan, &self.attention.planner, states, words);
+        pinned.store(words)?;
+        pinned.send(stream, size_of_val(&words[..]), &self.slots.step, 0)
+    }
+
+    /// Launches a pass as far as the embeddings, which start the residual stream.
+    pub fn begin(&self, stream: &Stream, tokens: usize) -> Result<()> {
+        self.slots.begin_step(stream)?;
+        self.embed(stream, tokens)
+    }
+
+    /// Launches the rest. Shared experts need the group's `exchange`. With `first_input`, the first
+    /// layer's q, k and v read that, and not the norm of the residual stream.
+    pub fn finish(
         &self,
         stream: &Stream,
         pool: &Pool,
         exchange: Option<&Communicator>,
-        tokens: usize,
-        logits: usize,
+        pass: Pass,
+        mut first_input: Option<Address>,
     ) -> Result<()> {
-        self.slots.begin_step(stream)?;
-        self.embed(stream, tokens)?;
+        let Pass { tokens, logits, .. } = pass;
+        let normed = self.scratch.normed.address();
+        let tap = |layer, bias| match &self.taps {
+            Some(taps) => taps.keep(stream, &self.scratch, tokens, layer, bias),
+            None => Ok(()),
+        };
         let mut last = None;
         for (index, layer) in self.weights.layers.iter().enumerate() {
-            self.add_norm(stream, tokens, last, &layer.attention_norm, Address::default())?;
-            self.attend(stream, tokens, layer, pool.layer(index), self.spec.layers[index].window)?;
+            tap(index, last)?;
+            if first_input.is_none() {
+                self.add_norm(stream, tokens, last, &layer.attention_norm, Address::default())?;
+            }
+            self.attend(stream, pass, first_input.take().unwrap_or(normed), pool, index)?;
             self.add_norm(
                 stream,
                 tokens,
@@ -156,12 +167,18 @@ impl Forward {
             )?;
             last = Some(self.mlp(stream, tokens, &layer.mlp, exchange)?);
         }
+        tap(self.weights.layers.len(), last)?;
         if logits == 0 {
             return Ok(());
         }
         self.add_norm(stream, logits, last, &self.weights.final_norm, self.slots.step.address())?;
-        let (normed, out) = (self.scratch.normed.address(), self.scratch.logits.address());
-        self.products.multiply(stream, logits, normed, &self.weights.head, out, Output::F32)
+        let head = &self.weights.head;
+        (0..logits).step_by(self.head_rows).try_for_each(|first| {
+            let x = normed.offset(first * head.k * 2);
+            let out = self.scratch.logits.address().offset(first * head.n * 4);
+            let rows = self.head_rows.min(logits - first);
+            self.products.multiply(stream, rows, x, head, out, Output::F32)
+        })
     }
 
     fn embed(&self, stream: &Stream, tokens: usize) -> Result<()> {
@@ -207,14 +224,14 @@ impl Forward {
     fn attend(
         &self,
         stream: &Stream,
-        tokens: usize,
-        layer: &Layer,
-        pool: Address,
-        window: Option<u32>,
+        Pass { tokens, forks, .. }: Pass,
+        x: Address,
+        pool: &Pool,
+        index: usize,
     ) -> Result<()> {
-        let scratch = &self.scratch;
-        let (normed, qkv) = (scratch.normed.address(), scratch.qkv.address());
-        self.products.multiply(stream, tokens, normed, &layer.qkv.matrix, qkv, Output::Bf16)?;
+        let (scratch, layer) = (&self.scratch, &self.weights.layers[index]);
+        let qkv = scratch.qkv.address();
+        self.products.multiply(stream, tokens, x, &layer.qkv.matrix, qkv, Output::Bf16)?;
         let args = RopeAppendArgs {
             qkv,
             bias: Buffer::address_of(&layer.qkv.bias),
@@ -223,17 +240,21 @@ impl Forward {
             places: scratch.places.address(),
             turns: scratch.turns.address(),
             queries: scratch.queries.address(),
-            pool,
+            pool: pool.layer(index),
             tokens: tokens as u32,
             epsilon: self.spec.rms_norm_eps,
         };
         let threads = tokens * self.shape.qkv_heads() * self.shape.padded_dim() / 16;
         self.rope_append.launch(stream, Launch::new(threads.div_ceil(128), 128), &args)?;
+        if let Some(forks) = self.forks.as_ref().filter(|_| forks) {
+            forks.run(stream, &self.slots, pool, index)?;
+        }
         let operands = Operands {
             queries: scratch.queries.address(),
-            pool,
+            pool: pool.layer(index),
+            first_fork_page: pool.first_fork_page(index),
             out: scratch.attended.address(),
-            window,
+            window: self.spec.layers[index].window,
             scale: self.spec.attention_scale,
         };
         self.attention.run(stream, &self.slots, operands)?;
