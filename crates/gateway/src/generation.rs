@@ -11,9 +11,9 @@ use futures::{FutureExt, Stream, TryStreamExt};
 
 use crate::answer::Answer;
 use crate::courier::{Courier, Placed};
-use crate::fleet::Fleet;
 use crate::link::Event;
 use crate::model::Model;
+use crate::observation::Observation;
 use crate::roster::{Enrolment, Entry};
 use crate::{Chunk, Error, ModelCard};
 
@@ -23,14 +23,14 @@ use crate::{Chunk, Error, ModelCard};
 /// Text is made by whoever polls, so streams share neither a task nor a lock. The same poll moves
 /// the request when its worker is lost or drains, which its reader sees only as a pause.
 pub struct Generation {
-    fleet: Arc<Fleet>,
     model: Arc<Model>,
     answer: Answer,
     state: State,
     entry: Arc<Entry>,
     /// Until the stream ends.
     enrolment: Option<Enrolment>,
-    has_spoken: bool,
+    /// Likewise.
+    observation: Option<Observation>,
 }
 
 enum State {
@@ -60,7 +60,7 @@ impl Generation {
         entry: Arc<Entry>,
         enrolment: Enrolment,
     ) -> Result<Self, Error> {
-        let (fleet, model) = (courier.fleet.clone(), courier.model.clone());
+        let model = courier.model.clone();
         let state = match answer.finished_on_arrival() {
             Some(chunk) => State::Closing(Ok(chunk)),
             None => {
@@ -70,7 +70,17 @@ impl Generation {
             }
         };
         let enrolment = Some(enrolment);
-        Ok(Self { fleet, model, answer, state, entry, enrolment, has_spoken: false })
+        Ok(Self { model, answer, state, entry, enrolment, observation: None })
+    }
+
+    pub(crate) fn observed_by(mut self, mut observation: Observation) -> Self {
+        let worker = if let State::Running(run) = &self.state { run.placed.worker() } else { "" };
+        observation.started(self.answer.request(), worker);
+        if let State::Closing(Ok(only)) = &self.state {
+            observation.delivered(only);
+        }
+        self.observation = Some(observation);
+        self
     }
 
     pub fn request_id(&self) -> &str {
@@ -130,9 +140,10 @@ impl Generation {
     }
 
     fn take_run(&mut self) -> Box<Run> {
-        let State::Running(run) = mem::replace(&mut self.state, State::Ended) else {
+        let State::Running(mut run) = mem::replace(&mut self.state, State::Ended) else {
             unreachable!("only a running request has events")
         };
+        run.placed.credit(&mut run.courier.retries);
         run
     }
 
@@ -161,28 +172,27 @@ impl Generation {
 
     fn settle(&mut self, Moved { run, has_new_worker }: Moved) {
         if has_new_worker {
-            let (request_id, worker) = (self.request_id(), run.placed.worker());
-            tracing::info!(request_id, worker, "request moved");
+            let worker = run.placed.worker();
+            self.observe(|observation| observation.moved(worker));
             self.answer.begin_attempt();
             self.entry.moved_to(worker);
-            self.fleet.metrics.failovers.inc();
         }
         self.state = State::Running(run);
     }
 
     fn fail(&mut self, error: Error) {
-        tracing::warn!(request_id = self.request_id(), %error, "request failed");
+        self.observe(|observation| observation.failed(&error));
         self.state = State::Closing(Err(error));
     }
 
     fn record(&mut self, chunk: &Chunk) {
         self.entry.set_completion_tokens(self.answer.request().output().len());
-        if !mem::replace(&mut self.has_spoken, true) {
-            let waited = self.entry.arrived.elapsed();
-            self.fleet.metrics.time_to_first_token.observe(waited.as_secs_f64());
-        }
-        if let Some(finish) = &chunk.finish {
-            tracing::debug!(request_id = self.request_id(), ?finish, "request finished");
+        self.observe(|observation| observation.delivered(chunk));
+    }
+
+    fn observe(&mut self, tell: impl FnOnce(&mut Observation)) {
+        if let Some(observation) = &mut self.observation {
+            tell(observation);
         }
     }
 }
@@ -193,11 +203,14 @@ impl Stream for Generation {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let mut chunk = Chunk::default();
         let over = self.advance(context, &mut chunk);
-        if over.is_ready() {
-            self.enrolment = None;
-        }
-        if !chunk.tokens.is_empty() || chunk.finish.is_some() {
+        let has_news = !chunk.tokens.is_empty() || chunk.finish.is_some();
+        if has_news {
             self.record(&chunk);
+        }
+        if over.is_ready() {
+            (self.enrolment, self.observation) = (None, None);
+        }
+        if has_news {
             return Poll::Ready(Some(Ok(chunk)));
         }
         over.map(|()| match mem::replace(&mut self.state, State::Ended) {

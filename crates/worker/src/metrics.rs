@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use baton_core::SchedulerStats;
-use baton_engine::{Status, StepCounts, StepLoop};
+use baton_engine::{SpeculationStats, Status, StepCounts, StepLoop};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
@@ -19,6 +19,11 @@ pub fn register_metrics<'a>(
     workers: impl IntoIterator<Item = &'a Worker>,
     registry: &mut Registry,
 ) {
+    let workers = Vec::from_iter(workers);
+    // Only a worker that is alone in its process has a role.
+    if let Some(importer) = workers.first().and_then(|worker| worker.importer()) {
+        importer.metrics.register(registry);
+    }
     let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop));
     registry.register_collector(Box::new(Metrics(step_loops.collect())));
 }
@@ -51,6 +56,13 @@ impl Collector for Metrics {
         let help = "Share of the KV pages that requests hold.";
         encode(&mut encoder, "baton_kv_cache_usage_ratio", help, usage)?;
 
+        let is_available = all.iter().all(|one| one.problem.is_none());
+        let help = "1 unless the step loop is stuck or the worker's group is not whole.";
+        encode(&mut encoder, "baton_worker_available", help, ConstGauge::new(is_available as i64))?;
+        let busy_for = all.iter().map(|one| one.busy_for).max().unwrap_or_default();
+        let (busy_for, help) = (ConstGauge::new(busy_for.as_secs_f64()), "Time in this step.");
+        encode(&mut encoder, "baton_current_step_seconds", help, busy_for)?;
+
         // The encoder adds `_total` to the name of a counter.
         let totals = [
             ("baton_preemptions", "Requests that gave up their pages.", sum(|s| s.preemptions)),
@@ -63,6 +75,7 @@ impl Collector for Metrics {
         for (name, help, value) in totals {
             encode(&mut encoder, name, help, ConstCounter::new(value))?;
         }
+        encode_speculation(&mut encoder, &all)?;
         encode_steps(&mut encoder, &all)
     }
 }
@@ -74,6 +87,25 @@ fn encode(
     metric: impl EncodeMetric,
 ) -> fmt::Result {
     metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+}
+
+fn encode_speculation(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {
+    let sum = |of: fn(SpeculationStats) -> u64| all.iter().map(|one| of(one.speculation)).sum();
+    let totals: [(_, _, u64); 3] = [
+        ("baton_speculative_drafts", "Chains and trees verified.", sum(|s| s.trees)),
+        ("baton_speculative_draft_tokens", "Drafted tokens verified.", sum(|s| s.draft_tokens)),
+        (
+            "baton_speculative_accepted_tokens",
+            "Drafted tokens accepted.",
+            sum(|s| s.accepted_tokens),
+        ),
+    ];
+    for (name, help, value) in totals {
+        encode(encoder, name, help, ConstCounter::new(value))?;
+    }
+    let length = all.iter().map(|one| one.speculation.draft_length).max().unwrap_or(0);
+    let help = "Tokens to guess ahead in the latest step; 0 while speculation is off.";
+    encode(encoder, "baton_speculative_draft_length", help, ConstGauge::new(i64::from(length)))
 }
 
 fn encode_steps(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {

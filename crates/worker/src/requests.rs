@@ -12,6 +12,8 @@ use tokio::time;
 use tonic::Status;
 
 use crate::Worker;
+use crate::handoff::Import;
+use crate::stages::Stages;
 
 struct Unfinished {
     link_id: u64,
@@ -19,6 +21,9 @@ struct Unfinished {
     deadline: Option<time::Instant>,
     /// How it is to end, once the step loop has been told to cancel it.
     cancelled: Option<End>,
+    stages: Stages,
+    has_started: bool,
+    _import: Option<Import>,
     /// Keeps [`Worker::drained`] waiting.
     _occupant: watch::Receiver<()>,
 }
@@ -55,17 +60,28 @@ impl Requests {
         }
         let timeout = request.timeout_millis.map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
-        let request = Request::try_from(request).map_err(|error| AdmitError::from(error).into());
-        match request.and_then(|request| self.worker.step_loop.submit(request)) {
-            Ok(id) => {
+        let stages = Stages::begin(&request);
+        match self.accept(request) {
+            Ok((id, _import)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
-                let request = Unfinished { link_id, arrived, deadline, cancelled: None, _occupant };
+                let request =
+                    Unfinished { link_id, arrived, deadline, cancelled: None, stages, has_started: false, _import, _occupant };
                 self.unfinished.insert(id, request);
                 Ok(v1::LinkOutput { id: link_id, accepted: true, ..Default::default() })
             }
             Err(error) => Ok(failure(link_id, refusal(&error))),
         }
+    }
+
+    /// With the hand-off, if the request names a prefill worker and this is a generation worker.
+    fn accept(&self, wire: v1::LinkRequest) -> Result<(RequestId, Option<Import>), SubmitError> {
+        let convert = |wire| Request::try_from(wire).map_err(AdmitError::from);
+        let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty()) else {
+            return Ok((self.worker.step_loop.submit(convert(wire)?)?, None));
+        };
+        let (id, import) = importer.submit(&self.worker, convert(wire.clone())?, wire)?;
+        Ok((id, Some(import)))
     }
 
     pub fn cancel(&mut self, link_id: u64) {
@@ -97,7 +113,13 @@ impl Requests {
 
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
-        let &Unfinished { link_id, arrived, .. } = self.unfinished.get(&output.id)?;
+        let Unfinished { link_id, arrived, stages, has_started, .. } = self.unfinished.get_mut(&output.id)?;
+        // A request that started on a prefill worker starts here again, with an output of nothing else.
+        if output.cached_tokens.is_some() && std::mem::replace(has_started, true) {
+            return None;
+        }
+        let (link_id, arrived) = (*link_id, *arrived);
+        stages.advance(output, began.duration_since(arrived));
         let end = output.finish.map(|reason| self.retire(output.id, reason));
         let failure = output.failure.as_ref().map(|cause| Err(Status::invalid_argument(cause)));
         let end = failure.or(end).map(Into::into);
@@ -141,7 +163,7 @@ fn failure(id: u64, status: Status) -> v1::LinkOutput {
     v1::LinkOutput { id, end: Some(End::Err(status).into()), ..Default::default() }
 }
 
-fn refusal(error: &SubmitError) -> Status {
+pub(crate) fn refusal(error: &SubmitError) -> Status {
     let message = error.to_string();
     match error {
         SubmitError::Refused(AdmitError::QueueFull(_)) => Status::resource_exhausted(message),

@@ -1,0 +1,68 @@
+//! From flags to logs and traces, and the metrics of what a gateway depends on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_cluster::members::Roster;
+use baton_sessions::Store;
+use baton_telemetry::{LogFormat, Telemetry};
+use clap::ValueEnum;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Registry, Unit};
+use tokio::sync::watch;
+
+use crate::cli::{Cli, Command};
+
+/// Reading how much the sessions hold costs one call to their store.
+const SESSION_BYTES_INTERVAL: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn start(cli: &Cli) -> Result<Telemetry, baton_telemetry::Error> {
+    let format = match cli.log_format {
+        Format::Text => LogFormat::Text,
+        Format::Json => LogFormat::Json,
+    };
+    let service = match cli.command {
+        Command::Serve(_) => Some("baton"),
+        Command::Gateway(_) => Some("baton-gateway"),
+        Command::Worker(_) => Some("baton-worker"),
+        _ => None,
+    };
+    Telemetry::start(&cli.log_level, format, service)
+}
+
+pub fn watch_etcd(mut roster: watch::Receiver<Roster>, registry: &mut Registry) {
+    let (reachable, registered): (Gauge, Gauge) = Default::default();
+    registry.register("baton_etcd_reachable", "1 while etcd answers", reachable.clone());
+    let help = "Workers that have a record in etcd";
+    registry.register("baton_workers_registered", help, registered.clone());
+    tokio::spawn(async move {
+        roster.mark_changed();
+        while roster.changed().await.is_ok() {
+            let roster = roster.borrow_and_update();
+            reachable.set(roster.problem.is_none().into());
+            registered.set(roster.members().count() as i64);
+        }
+    });
+}
+
+pub fn watch_sessions(store: Arc<Store>, budget: u64, registry: &mut Registry) {
+    let (used, allowed): (Gauge, Gauge) = Default::default();
+    let help = "What all sessions hold, as last read from their store";
+    registry.register_with_unit("baton_sessions_used", help, Unit::Bytes, used.clone());
+    allowed.set(budget.try_into().unwrap_or(i64::MAX));
+    registry.register_with_unit("baton_sessions_budget", "--session-budget", Unit::Bytes, allowed);
+    tokio::spawn(async move {
+        loop {
+            if let Ok(bytes) = store.used_bytes().await {
+                used.set(bytes as i64);
+            }
+            tokio::time::sleep(SESSION_BYTES_INTERVAL).await;
+        }
+    });
+}
