@@ -10,7 +10,13 @@ use anyhow::{Context, Result, bail};
 use crate::shell::{command, output, root, run, target_dir};
 
 /// Programs that the tests start, each with the conda-forge package that has it.
-const PROGRAMS: &[(&str, &str)] = &[("etcd", "etcd"), ("grpcurl", "grpcurl")];
+const PROGRAMS: &[(&str, &str)] = &[
+    ("etcd", "etcd"),
+    ("grpcurl", "grpcurl"),
+    ("helm", "kubernetes-helm"),
+    // With kube-controller-manager.
+    ("kube-apiserver", "kubernetes-server"),
+];
 
 /// An environment in which the installed tools are found.
 pub struct Tools {
@@ -30,6 +36,9 @@ impl Tools {
             if !is_on_path(program) {
                 folders.push(install_program(program, package, &home.join(program))?);
             }
+        }
+        if !is_on_path("promtool") || !is_on_path("prometheus") {
+            folders.push(install_prometheus(&home.join("prometheus"))?);
         }
         Ok(Self {
             path: prepend(folders, "PATH")?,
@@ -94,6 +103,31 @@ fn install_program(program: &str, package: &str, prefix: &Path) -> Result<PathBu
     Ok(folder)
 }
 
+/// conda-forge's package lacks promtool, so this unpacks Debian's. With package lists of its own,
+/// apt needs no root and changes nothing outside `prefix`.
+fn install_prometheus(prefix: &Path) -> Result<PathBuf> {
+    const SCRIPT: &str = r#"
+        set -e
+        mkdir -p lists/partial cache
+        apt="apt-get -qq -o Dir::State::Lists=$PWD/lists -o Dir::Cache=$PWD/cache"
+        apt="$apt -o APT::Sandbox::User=$(id -un)"
+        $apt update
+        $apt download prometheus
+        dpkg-deb --extract prometheus_*.deb .
+        # Since Debian 13 it is a package of its own.
+        [ -e usr/bin/promtool ] || { $apt download promtool; dpkg-deb --extract promtool_*.deb .; }
+        mv usr/bin ../bin
+    "#;
+    let (folder, download) = (prefix.join("bin"), prefix.join("download"));
+    if !folder.exists() {
+        fs::create_dir_all(&download)?;
+        run(Command::new("sh").args(["-c", SCRIPT]).current_dir(&download))
+            .context("prometheus and promtool are needed; put them on PATH")?;
+        fs::remove_dir_all(download)?;
+    }
+    Ok(folder)
+}
+
 fn is_on_path(program: &str) -> bool {
     find_on_path(program).is_some()
 }
@@ -102,7 +136,7 @@ fn find_on_path(program: &str) -> Option<PathBuf> {
     folders_in("PATH").iter().map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
-fn prepend(folders: Vec<PathBuf>, variable: &str) -> Result<OsString> {
+pub fn prepend(folders: Vec<PathBuf>, variable: &str) -> Result<OsString> {
     Ok(env::join_paths([folders, folders_in(variable)].concat())?)
 }
 

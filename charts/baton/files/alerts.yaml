@@ -1,0 +1,104 @@
+# Prometheus rules. Each target needs the label baton_cluster, which the chart's ServiceMonitors add.
+groups:
+  - name: baton
+    rules:
+      - alert: BatonNoGateway
+        expr: absent(baton_workers{baton_cluster!=""})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway can be scraped.
+
+      - alert: BatonNoWorker
+        expr: sum by (baton_cluster, instance) (baton_workers{baton_cluster!="", role!="prefill"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway {{ $labels.instance }} has no worker that generates.
+
+      - alert: BatonRequestsFailing
+        expr: |
+          sum by (baton_cluster) (rate(baton_requests_total{baton_cluster!="", outcome=~"unavailable|internal"}[5m]))
+            / sum by (baton_cluster) (rate(baton_requests_total{baton_cluster!=""}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail through no fault of their own."
+
+      - alert: BatonOverloaded
+        expr: |
+          sum by (baton_cluster) (rate(baton_rejections_total{baton_cluster!=""}[5m]))
+            / sum by (baton_cluster) (rate(baton_requests_total{baton_cluster!=""}[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are turned away."
+
+      - alert: BatonSlowFirstToken
+        expr: |
+          histogram_quantile(0.95,
+            sum by (baton_cluster, le) (rate(baton_time_to_first_token_seconds_bucket{baton_cluster!=""}[5m]))) > 8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One request in twenty waits {{ $value | humanizeDuration }} or more for its first token.
+
+      - alert: BatonProcessDown
+        expr: up{baton_cluster!=""} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+
+      - alert: BatonWorkerUnavailable
+        expr: baton_worker_available{baton_cluster!=""} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The worker {{ $labels.instance }} is stuck, or its group is not whole.
+
+      - alert: BatonWorkerUnreachable
+        expr: |
+          max by (baton_cluster, instance) (baton_workers_registered{baton_cluster!=""})
+            > sum by (baton_cluster, instance) (baton_workers{baton_cluster!=""})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} has no link to a registered worker.
+
+      - alert: BatonPreempting
+        expr: rate(baton_preemptions_total{baton_cluster!=""}[5m]) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The KV pool of {{ $labels.instance }} is too small for its load.
+
+      - alert: BatonHandOffsFailing
+        expr: |
+          sum by (baton_cluster) (rate(baton_handoffs_total{baton_cluster!="", outcome="fallback"}[5m]))
+            / sum by (baton_cluster) (rate(baton_handoffs_total{baton_cluster!=""}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Generation workers compute {{ $value | humanizePercentage }} of the long prompts themselves.
+
+      - alert: BatonSessionsNearlyFull
+        expr: max by (baton_cluster) (baton_sessions_used_bytes{baton_cluster!=""} / baton_sessions_budget_bytes) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions hold {{ $value | humanizePercentage }} of their budget.
+
+      - alert: BatonEtcdUnreachable
+        expr: baton_etcd_reachable{baton_cluster!=""} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway {{ $labels.instance }} cannot reach etcd, so sessions fail and new workers get nothing.
+
+      - alert: BatonEtcdNearlyFull
+        expr: etcd_mvcc_db_total_size_in_bytes{baton_cluster!=""} / etcd_server_quota_backend_bytes > 0.8
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: etcd on {{ $labels.instance }} is at {{ $value | humanizePercentage }} of its quota.

@@ -1,0 +1,40 @@
+{{- /*
+A rolling update would wait for ever: its first new rank is not ready until all ranks match. So a
+StatefulSet's name has a hash of its pods, and a change makes a new one in place of the old. The
+group's name in etcd is the same, so that old and new ranks never meet.
+*/}}
+{{- range $name, $settings := (include "baton.workers" . | fromJson).groups }}
+{{- $it := dict "root" $ "component" "worker" "pool" $name "suffix" (printf "worker-%s" $name) }}
+{{- $env := dict
+  "BATON_DATA_PARALLEL_SIZE" (int $settings.ranks)
+  "BATON_ENABLE_EXPERT_PARALLEL" (toString $settings.expertParallel) }}
+{{- $pod := dict "root" $ "settings" $settings "env" $env "isRank" true }}
+{{- $hash := print (include "baton.workerPod" $pod) (toJson $settings.podAnnotations) | sha256sum | trunc 6 }}
+{{- range until (int $settings.replicas) }}
+{{- $group := printf "%s-%d-%s" $name . $hash }}
+{{- $_ := set $env "BATON_DATA_PARALLEL_GROUP" $group }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {{- include "baton.metadata" (merge (dict "suffix" $group) $it) | nindent 2 }}
+spec:
+  serviceName: {{ include "baton.name" $ }}-worker
+  replicas: {{ int $settings.ranks }}
+  podManagementPolicy: Parallel
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $it | nindent 6 }}
+      baton/group: {{ $group }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" $it | nindent 8 }}
+        baton/group: {{ $group }}
+      annotations: {{ toJson $settings.podAnnotations }}
+    spec:
+      {{- include "baton.workerPod" $pod | nindent 6 }}
+{{- end }}
+---
+{{ include "baton.disruptionBudget" $it }}
+{{- end }}
