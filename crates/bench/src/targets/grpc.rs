@@ -1,0 +1,130 @@
+//! Baton's own API.
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use baton_net::Channel;
+use baton_proto::v1::generate_request::Input;
+use baton_proto::v1::inference_client::InferenceClient;
+use baton_proto::v1::sessions_client::SessionsClient;
+use baton_proto::v1::{self, GenerateRequest};
+use tonic::Status;
+
+use super::{Answer, Served, Server, Target};
+use crate::{Format, Turn};
+
+/// To each server. One connection is read by one task, and carries at most 4,096 calls.
+const CONNECTIONS: usize = 8;
+
+pub struct Grpc {
+    /// Neighbours lead to different servers.
+    channels: Vec<Channel>,
+    model: Served,
+}
+
+impl Grpc {
+    /// `servers` is not empty.
+    pub async fn connect(servers: &[Server], model: Option<&str>) -> Result<Self> {
+        let mut channels = Vec::new();
+        for Server { dialer, address, .. } in
+            servers.iter().cycle().take(CONNECTIONS * servers.len())
+        {
+            let channel = dialer.connect(address).await;
+            channels.push(channel.with_context(|| format!("cannot connect to {address}"))?);
+        }
+        let listed =
+            InferenceClient::new(channels[0].clone()).list_models(v1::ListModelsRequest {}).await;
+        let served = |model: v1::Model| Served {
+            name: model.name,
+            max_model_len: Some(model.max_model_len),
+            vocab_size: Some(model.vocab_size),
+        };
+        let listed = listed
+            .map_err(failure)
+            .context("it has to be the gRPC port of a gateway; for an HTTP port, add --api openai");
+        let model = listed.and_then(|listed| {
+            Served::choose(listed.into_inner().models.into_iter().map(served).collect(), model)
+        });
+        let model = model.with_context(|| format!("cannot use {}", servers[0].address))?;
+        Ok(Self { channels, model })
+    }
+
+    fn channel(&self, route: usize) -> Channel {
+        self.channels[route % self.channels.len()].clone()
+    }
+}
+
+impl Target for Grpc {
+    type Request = GenerateRequest;
+
+    fn model(&self) -> &Served {
+        &self.model
+    }
+
+    fn servers(&self) -> usize {
+        self.channels.len() / CONNECTIONS
+    }
+
+    fn prepare(&self, turn: Turn<'_>, session: Option<&str>) -> GenerateRequest {
+        let message = |(role, content): (&str, _)| v1::ChatMessage {
+            role: role.into(),
+            content,
+            ..Default::default()
+        };
+        let input = match turn.workload.format {
+            Format::Tokens => Input::Tokens(v1::Tokens { ids: turn.tokens() }),
+            Format::Text => Input::Text(turn.text()),
+            Format::Chat => Input::Chat(v1::Chat {
+                messages: turn.chat().map(message).collect(),
+                ..Default::default()
+            }),
+        };
+        let temperature = Some(turn.workload.temperature);
+        GenerateRequest {
+            model: self.model.name.clone(),
+            input: Some(input),
+            max_tokens: Some(turn.max_tokens),
+            ignore_eos: turn.workload.ignore_eos,
+            sampling: Some(v1::Sampling { temperature, ..Default::default() }),
+            session_id: session.unwrap_or_default().into(),
+            ..Default::default()
+        }
+    }
+
+    async fn send(
+        &self,
+        route: usize,
+        request: GenerateRequest,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        let mut client = InferenceClient::new(self.channel(route));
+        let mut stream = client.generate(request).await.map_err(failure)?.into_inner();
+        let mut finished = false;
+        while let Some(response) = stream.message().await.map_err(failure)? {
+            if !response.token_ids.is_empty() {
+                answer.arrived(response.token_ids.len() as u32);
+            }
+            if let Some(usage) = response.usage {
+                (answer.prompt_tokens, answer.cached_tokens) =
+                    (usage.prompt_tokens, usage.cached_tokens);
+                finished = true;
+            }
+        }
+        ensure!(finished, "the stream ended before its answer");
+        Ok(())
+    }
+
+    async fn open_session(&self, route: usize, id: &str) -> Result<()> {
+        let request = v1::OpenSessionRequest { session_id: id.into() };
+        SessionsClient::new(self.channel(route)).open_session(request).await.map_err(failure)?;
+        Ok(())
+    }
+
+    async fn close_session(&self, route: usize, id: &str) {
+        let request = v1::CloseSessionRequest { session_id: id.into() };
+        // One that stays open expires.
+        SessionsClient::new(self.channel(route)).close_session(request).await.ok();
+    }
+}
+
+fn failure(status: Status) -> Error {
+    anyhow!("{:?}: {}", status.code(), status.message())
+}

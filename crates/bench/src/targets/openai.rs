@@ -1,0 +1,247 @@
+//! OpenAI's completions and chat completions, streamed.
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Client, RequestBuilder, Response, redirect};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Answer, Served, Server, Target};
+use crate::{Format, Turn};
+
+/// Of one line of a stream, of a list of models, and of an error.
+const BODY_BYTES_MAX: usize = 4 << 20;
+
+pub struct OpenAi {
+    /// Each with its URL up to and including `/v1`.
+    clients: Vec<(Client, String)>,
+    model: Served,
+}
+
+impl OpenAi {
+    /// `servers` is not empty.
+    pub async fn connect(servers: &[Server], model: Option<&str>) -> Result<Self> {
+        let clients = servers.iter().map(client).collect::<Result<Vec<_>>>()?;
+        let (client, base) = &clients[0];
+        let listed = match list_models(client, base).await {
+            Ok(listed) => Ok(listed),
+            // Not every server has the list, and the first request will tell what else is wrong.
+            Err(_) if model.is_some() => Ok(Vec::new()),
+            Err(error) => Err(error.context("it has to be the HTTP port of an OpenAI server")),
+        };
+        let model = listed.and_then(|listed| Served::choose(listed, model));
+        let model = model.with_context(|| format!("cannot use {base}"))?;
+        Ok(Self { clients, model })
+    }
+}
+
+fn client(Server { dialer, address, path }: &Server) -> Result<(Client, String)> {
+    // An error only means that the process has a provider already.
+    #[allow(deprecated)]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    // A proxy or a redirect would put the load on another host than the one that was named.
+    let builder = Client::builder().no_proxy().redirect(redirect::Policy::none());
+    let builder = builder.default_headers(dialer.headers().clone()).http1_only();
+    let (builder, scheme) = match dialer.tls_config() {
+        Some(mut config) => {
+            config.alpn_protocols = vec![b"http/1.1".into()];
+            (builder.use_preconfigured_tls(config), "https")
+        }
+        None => (builder, "http"),
+    };
+    let path = path.trim_end_matches('/');
+    let path = path.strip_suffix("/v1").unwrap_or(path);
+    Ok((builder.build()?, format!("{scheme}://{address}{path}/v1")))
+}
+
+async fn list_models(client: &Client, base: &str) -> Result<Vec<Served>> {
+    #[derive(Deserialize)]
+    struct List {
+        data: Vec<Model>,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        id: String,
+        max_model_len: Option<u32>,
+    }
+    let body = body(call(client.get(format!("{base}/models"))).await?).await?;
+    let list: List = serde_json::from_slice(&body).context("its list of models is malformed")?;
+    let served = |Model { id, max_model_len }| Served { name: id, max_model_len, vocab_size: None };
+    Ok(list.data.into_iter().map(served).collect())
+}
+
+impl Target for OpenAi {
+    /// The endpoint and the body.
+    type Request = (&'static str, String);
+
+    fn model(&self) -> &Served {
+        &self.model
+    }
+
+    fn servers(&self) -> usize {
+        self.clients.len()
+    }
+
+    fn prepare(&self, turn: Turn<'_>, _session: Option<&str>) -> Self::Request {
+        let message = |(role, content): (&str, String)| json!({"role": role, "content": content});
+        let (endpoint, field, prompt) = match turn.workload.format {
+            Format::Tokens => ("completions", "prompt", turn.tokens().into()),
+            Format::Text => ("completions", "prompt", turn.text().into()),
+            Format::Chat => ("chat/completions", "messages", turn.chat().map(message).collect()),
+        };
+        let mut body = json!({
+            "model": self.model.name,
+            "max_tokens": turn.max_tokens,
+            "temperature": turn.workload.temperature,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+        });
+        body[field] = prompt;
+        if turn.workload.ignore_eos {
+            body["ignore_eos"] = true.into();
+        }
+        (endpoint, body.to_string())
+    }
+
+    async fn send(
+        &self,
+        route: usize,
+        (endpoint, body): Self::Request,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        let (client, base) = &self.clients[route % self.clients.len()];
+        let request = client.post(format!("{base}/{endpoint}"));
+        let mut response =
+            call(request.header(CONTENT_TYPE, "application/json").body(body)).await?;
+        let mut events = Events::default();
+        while let Some(bytes) = response.chunk().await.map_err(failure)? {
+            events.read(&bytes, answer)?;
+        }
+        ensure!(events.finished, "the stream ended before its answer");
+        Ok(())
+    }
+}
+
+async fn call(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await.map_err(failure)?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let body = body(response).await.unwrap_or_default();
+    let said = match serde_json::from_slice::<Value>(&body) {
+        Ok(json) => complaint(json.get("error").unwrap_or(&json)),
+        Err(_) => String::from_utf8_lossy(&body).into_owned(),
+    };
+    bail!("HTTP {}: {said}", status.as_u16())
+}
+
+async fn body(mut response: Response) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(bytes) = response.chunk().await.map_err(failure)? {
+        body.extend(bytes);
+        ensure!(body.len() <= BODY_BYTES_MAX, "its reply is over {BODY_BYTES_MAX} bytes");
+    }
+    Ok(body)
+}
+
+fn complaint(error: &Value) -> String {
+    error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned)
+}
+
+fn failure(error: reqwest::Error) -> Error {
+    anyhow!("{}", Error::from(error).root_cause())
+}
+
+/// Reads server-sent events, each of which has its data on one line.
+#[derive(Default)]
+struct Events {
+    line: Vec<u8>,
+    finished: bool,
+}
+
+impl Events {
+    fn read(&mut self, bytes: &[u8], answer: &mut Answer) -> Result<()> {
+        for part in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.line.extend(part);
+            ensure!(self.line.len() <= BODY_BYTES_MAX, "an event is over {BODY_BYTES_MAX} bytes");
+            if part.ends_with(b"\n") {
+                let data = self.line.strip_prefix(b"data:").map(<[u8]>::trim_ascii);
+                if let Some(data) = data.filter(|&data| !data.is_empty() && data != b"[DONE]") {
+                    let event = serde_json::from_slice(data).context("an event is not JSON")?;
+                    self.finished |= take_in(&event, answer)?;
+                }
+                self.line.clear();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// True if the event has the answer's finish reason.
+fn take_in(event: &Value, answer: &mut Answer) -> Result<bool> {
+    ensure!(event["error"].is_null(), "{}", complaint(&event["error"]));
+    let (choice, usage) = (&event["choices"][0], &event["usage"]);
+    let delta = &choice["delta"];
+    let texts =
+        [&choice["text"], &delta["content"], &delta["reasoning"], &delta["reasoning_content"]];
+    if texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty())) {
+        answer.arrived(1);
+    }
+    for (count, reported) in [
+        (&mut answer.output_tokens, &usage["completion_tokens"]),
+        (&mut answer.prompt_tokens, &usage["prompt_tokens"]),
+        (&mut answer.cached_tokens, &usage["prompt_tokens_details"]["cached_tokens"]),
+    ] {
+        *count = u32::deserialize(reported).unwrap_or(*count);
+    }
+    let finished = choice["finish_reason"].is_string();
+    if finished && answer.arrivals.is_empty() {
+        // None of its tokens had any text.
+        answer.arrived(0);
+    }
+    Ok(finished)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `want` is whether it finished, its chunks, and its output, prompt and cached tokens.
+    #[track_caller]
+    fn check(stream: &str, want: Result<(bool, usize, [u32; 3]), &str>) {
+        for size in [1, 7, stream.len()] {
+            let (mut events, mut answer) = (Events::default(), Answer::default());
+            let read =
+                stream.as_bytes().chunks(size).try_for_each(|part| events.read(part, &mut answer));
+            let counts = [answer.output_tokens, answer.prompt_tokens, answer.cached_tokens];
+            let got = read.map(|()| (events.finished, answer.arrivals.len(), counts));
+            assert_eq!(got.map_err(|error| error.to_string()), want.map_err(str::to_owned));
+        }
+    }
+
+    #[test]
+    fn a_stream_is_read_however_it_is_cut() {
+        let completion = concat!(
+            ": keep-alive\n\n",
+            "data: {\"choices\":[{\"text\":\"é\",\"finish_reason\":null}],\"usage\":null}\r\n\r\n",
+            "data:{\"choices\":[{\"text\":\"b c\",\"finish_reason\":\"length\"}]}\n\n",
+        );
+        let usage = concat!(
+            r#"data: {"choices":[],"usage":{"completion_tokens":3,"prompt_tokens":9,"#,
+            r#""prompt_tokens_details":{"cached_tokens":4}}}"#,
+            "\n\ndata: [DONE]\n\n",
+        );
+        check(completion, Ok((true, 2, [2, 0, 0])));
+        check(&format!("{completion}{usage}"), Ok((true, 2, [3, 9, 4])));
+        let role =
+            "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\",\"content\":\"\"}}]}\n\n";
+        check(role, Ok((false, 0, [0; 3])));
+        check(
+            "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n",
+            Ok((false, 1, [1, 0, 0])),
+        );
+        check("data: {\"error\":{\"message\":\"lost\"}}\n\ndata: [DONE]\n\n", Err("lost"));
+        check("data: <html>\n\n", Err("an event is not JSON"));
+    }
+}

@@ -1,0 +1,179 @@
+//! What is sent: conversations of random tokens.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde::{Deserialize, Serialize};
+
+/// Each is one token in common vocabularies.
+static WORDS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    "time year people way day man thing woman life child world school state family student group \
+     country problem hand part place case week company system program question work number night \
+     point home water room mother area money story fact month lot right study book eye job word \
+     business issue side kind head house service friend father power hour game line end member law"
+        .split(' ')
+        .collect()
+});
+
+/// How prompts are sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Tokens,
+    /// A word for each token.
+    Text,
+    /// The same words, as messages.
+    Chat,
+}
+
+/// A number of tokens, drawn evenly from a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Length {
+    least: u32,
+    most: u32,
+}
+
+impl Length {
+    pub const MAX: u32 = 1 << 22;
+
+    pub fn exactly(tokens: u32) -> Self {
+        Self { least: tokens, most: tokens }
+    }
+
+    /// `None` unless both are from 1 to [`Length::MAX`], and in order.
+    pub fn between(least: u32, most: u32) -> Option<Self> {
+        (1 <= least && least <= most && most <= Self::MAX).then_some(Self { least, most })
+    }
+
+    fn draw(self, rng: &mut ChaCha8Rng) -> u32 {
+        rng.random_range(self.least..=self.most)
+    }
+}
+
+impl fmt::Display for Length {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.least == self.most {
+            true => write!(formatter, "{}", self.least),
+            false => write!(formatter, "{}-{}", self.least, self.most),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub format: Format,
+    /// Every token id is below this.
+    pub vocab_size: u32,
+    /// Each conversation starts with one of `prefixes` shared prefixes of this length.
+    pub prefix_tokens: u32,
+    pub prefixes: u32,
+    /// What the first turn adds to the prefix.
+    pub prompt_tokens: Length,
+    pub output_tokens: Length,
+    pub turns: u32,
+    /// What each later turn adds to the history.
+    pub turn_tokens: Length,
+    /// From the end of an answer to the next turn.
+    pub think_millis: u64,
+    /// Whether the server keeps the history.
+    pub sessions: bool,
+    pub ignore_eos: bool,
+    pub temperature: f32,
+}
+
+impl Default for Workload {
+    fn default() -> Self {
+        Self {
+            format: Format::Tokens,
+            vocab_size: 30_000,
+            prefix_tokens: 0,
+            prefixes: 1,
+            prompt_tokens: Length::exactly(256),
+            output_tokens: Length::exactly(64),
+            turns: 1,
+            turn_tokens: Length::exactly(64),
+            think_millis: 0,
+            sessions: false,
+            ignore_eos: true,
+            temperature: 0.0,
+        }
+    }
+}
+
+impl Workload {
+    /// The most tokens that a conversation reaches with its last answer.
+    pub fn context(&self) -> u64 {
+        let [prompt, turn, output] = [self.prompt_tokens, self.turn_tokens, self.output_tokens]
+            .map(|length| u64::from(length.most));
+        let later_turns = u64::from(self.turns.saturating_sub(1));
+        u64::from(self.prefix_tokens) + prompt + output + later_turns * (turn + output)
+    }
+}
+
+/// One request.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn<'a> {
+    pub workload: &'a Workload,
+    /// What the user and the assistant have said in turn; the user has the first and the last.
+    pub messages: &'a [Vec<u32>],
+    pub max_tokens: u32,
+}
+
+impl Turn<'_> {
+    pub fn tokens(&self) -> Vec<u32> {
+        self.messages.concat()
+    }
+
+    pub fn text(&self) -> String {
+        self.messages.iter().map(|message| words(message)).collect()
+    }
+
+    /// Roles and contents.
+    pub fn chat(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        roles.zip(self.messages.iter().map(|message| words(message)))
+    }
+}
+
+fn words(tokens: &[u32]) -> String {
+    tokens.iter().flat_map(|&token| [" ", WORDS[token as usize % WORDS.len()]]).collect()
+}
+
+/// In its history, random tokens stand in for each answer. Not every server gives token ids back,
+/// and this way all get the same prompts.
+pub(crate) struct Conversation<'a> {
+    workload: &'a Workload,
+    rng: ChaCha8Rng,
+    messages: Vec<Vec<u32>>,
+    last_answer_tokens: u32,
+}
+
+impl<'a> Conversation<'a> {
+    pub fn new(workload: &'a Workload, rng: ChaCha8Rng) -> Self {
+        Self { workload, rng, messages: Vec::new(), last_answer_tokens: 0 }
+    }
+
+    pub fn next_turn(&mut self) -> Turn<'_> {
+        let Self { workload, rng, messages, last_answer_tokens } = self;
+        let draw = |count, rng: &mut ChaCha8Rng| -> Vec<u32> {
+            (0..count).map(|_| rng.random_range(0..workload.vocab_size)).collect()
+        };
+        if messages.is_empty() {
+            // Apart from the seed, so that load machines share the prefixes too.
+            let prefix = rng.random_range(0..workload.prefixes);
+            let prefix =
+                draw(workload.prefix_tokens, &mut ChaCha8Rng::seed_from_u64(prefix.into()));
+            messages.push([prefix, draw(workload.prompt_tokens.draw(rng), rng)].concat());
+        } else {
+            match workload.sessions {
+                true => messages.clear(),
+                false => messages.push(draw(*last_answer_tokens, rng)),
+            }
+            messages.push(draw(workload.turn_tokens.draw(rng), rng));
+        }
+        *last_answer_tokens = workload.output_tokens.draw(rng);
+        Turn { workload, messages, max_tokens: *last_answer_tokens }
+    }
+}

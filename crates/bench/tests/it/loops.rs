@@ -1,0 +1,100 @@
+use std::collections::BTreeSet;
+
+use baton_bench::{Goal, Length, Load, Rates};
+use tokio::time::Instant;
+
+use crate::{Fake, SECOND, STEP, Sent, plan};
+
+#[tokio::test(start_paused = true)]
+async fn a_closed_loop_measures_what_the_server_does_after_the_warmup() {
+    let (level, sent) = Fake::new(4).run(&plan(), Load::Clients(4)).await;
+    assert_eq!((sent.len(), level.tally.completed, level.tally.failed()), (440, 400, 0));
+    assert_eq!(level.rates(), Rates { requests: 40.0, goodput: 40.0, output_tokens: 400.0 });
+    assert_eq!(level.cells().join(" "), "4 400 0 40.0 40.0 400 0% 10.0 10.0 10.0 10.0 10.0 100");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_ends_a_level_early() {
+    let mut plan = plan();
+    plan.schedule.requests = Some(20);
+    let (level, _) = Fake::new(4).run(&plan, Load::Clients(4)).await;
+    assert_eq!((level.tally.completed, level.seconds), (20, 0.5));
+    assert_eq!(Fake::new(4).run(&plan, Load::Rate(20.0)).await.0.tally.completed, 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_limit_of_a_goal_counts() {
+    for (ttft, tpot, latency, good) in
+        [(10, 10, 100, 100), (9, 10, 100, 0), (10, 9, 100, 0), (10, 10, 99, 0)]
+    {
+        let mut plan = plan();
+        let [ttft_millis, tpot_millis, latency_millis] = [ttft, tpot, latency].map(Some);
+        plan.goal = Goal { ttft_millis, tpot_millis, latency_millis };
+        let tally = Fake::new(1).run(&plan, Load::Clients(1)).await.0.tally;
+        assert_eq!((tally.completed, tally.good), (100, good));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_loop_is_a_poisson_process_that_a_slow_server_does_not_hold_back() {
+    let run = async |slots| {
+        let begun = Instant::now();
+        let (level, sent) = Fake::new(slots).run(&plan(), Load::Rate(100.0)).await;
+        assert!(begun.elapsed() < 13 * SECOND);
+        (
+            level.tally,
+            sent.into_iter().map(|sent| (sent.at - begun, sent.tokens)).collect::<Vec<_>>(),
+        )
+    };
+    let ((fast, sent), (slow, sent_to_slow)) = (run(1000).await, run(5).await);
+    assert_eq!(sent, sent_to_slow);
+    assert!((900..1100).contains(&fast.completed), "{}", fast.completed);
+    // Of exponential gaps, 1/e² are over twice the mean.
+    let long_gaps = sent.windows(2).filter(|pair| pair[1].0 - pair[0].0 > 2 * STEP).count();
+    assert!((0.10..0.17).contains(&(long_gaps as f64 / sent.len() as f64)), "{long_gaps}");
+
+    assert_eq!(slow.completed + slow.errors["unfinished after --grace"], fast.completed);
+    assert!(slow.ttft.percentile(99.0) > Some(5000.0) && fast.ttft.percentile(99.0) < Some(12.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_turn_extends_its_history_after_the_think_time_and_goes_to_the_next_server() {
+    let mut plan = plan();
+    let workload = &mut plan.workload;
+    (workload.turns, workload.turn_tokens, workload.think_millis) = (3, Length::exactly(5), 400);
+    (workload.prefix_tokens, workload.prefixes) = (16, 2);
+    let (_, sent) = Fake::new(1).run(&plan, Load::Clients(1)).await;
+    let conversations: Vec<&[Sent]> = sent.chunks_exact(3).collect();
+    for turns in &conversations {
+        assert_eq!(turns.iter().map(|turn| turn.tokens.len()).collect::<Vec<_>>(), [24, 39, 54]);
+        for pair in turns.windows(2) {
+            assert!(pair[1].tokens.starts_with(&pair[0].tokens));
+            assert_eq!((pair[1].at - pair[0].at, pair[1].route - pair[0].route), (SECOND / 2, 1));
+        }
+    }
+    assert_eq!(plan.workload.context(), 54 + 10);
+    let starts = |sent: &[Sent], len| {
+        sent.iter().map(|sent| sent.tokens[..len].to_vec()).collect::<BTreeSet<_>>()
+    };
+    assert_eq!((starts(&sent, 16).len(), starts(&sent, 24).len()), (2, conversations.len()));
+
+    plan.seed = 2;
+    let (_, other) = Fake::new(1).run(&plan, Load::Clients(1)).await;
+    assert_eq!(starts(&other, 16), starts(&sent, 16));
+    assert!(starts(&other, 24).is_disjoint(&starts(&sent, 24)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_and_short_answers_are_failures() {
+    let refusing = Fake { refusal: Some("full"), ..Fake::new(1) };
+    let tally = refusing.run(&plan(), Load::Clients(1)).await.0.tally;
+    assert_eq!((tally.completed, tally.errors["full"]), (0, 100));
+
+    let (mut plan, curt) = (plan(), || Fake { tokens_max: 5, ..Fake::new(1) });
+    let tally = curt().run(&plan, Load::Clients(1)).await.0.tally;
+    assert!(
+        tally.completed == 0 && tally.errors.keys().any(|cause| cause.contains("--no-ignore-eos"))
+    );
+    plan.workload.ignore_eos = false;
+    assert_eq!(curt().run(&plan, Load::Clients(1)).await.0.tally.completed, 200);
+}

@@ -1,0 +1,120 @@
+//! `baton bench` against real servers.
+
+use std::fs;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use baton_tests::models::tiny;
+use baton_tests::{Cluster, Port, Process, Server, assert_contains, baton, run_client};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// So that what is measured does not depend on the machine's speed.
+const COUNTED: &str = "--warmup 0 --requests 6 --output-tokens 4";
+
+/// Runs in `folder` with `flags` split at spaces, and gives the runs of its report.
+async fn bench(folder: &Path, name: &str, flags: &str) -> Vec<Value> {
+    let mut command = baton(["bench", "--json", name].into_iter().chain(flags.split_whitespace()));
+    assert_contains(&run_client(command.current_dir(folder)).await, "GOODPUT");
+    let report: Value = serde_json::from_slice(&fs::read(folder.join(name)).unwrap()).unwrap();
+    report["runs"].as_array().unwrap().clone()
+}
+
+/// Completed requests, and their output, prompt and cached tokens.
+fn counts(level: &Value) -> [u64; 4] {
+    ["completed", "output_tokens", "prompt_tokens", "cached_tokens"]
+        .map(|name| level["tally"][name].as_u64().unwrap())
+}
+
+#[tokio::test]
+async fn every_api_and_format_is_measured_and_token_ids_give_exact_counts() {
+    let (server, folder) =
+        (Server::serve(tiny(), "--api-key secret").await, TempDir::new().unwrap());
+    let grpc = format!("--url {}", server.grpc.address);
+    let openai = format!("--api openai --vocab-size 320 --url http://{}/v1/", server.http.address);
+    for target in [&grpc, &openai] {
+        for format in ["tokens", "text", "chat"] {
+            let flags = format!(
+                "{target} --api-key secret {COUNTED} --prompt-format {format} --concurrency 1 \
+                 --turns 3 --prompt-tokens 33 --turn-tokens 12"
+            );
+            let [completed, output, prompt, cached] =
+                counts(&bench(folder.path(), "run.json", &flags).await[0]["levels"][0]);
+            assert_eq!((completed, output), (6, 24), "{flags}");
+            assert!(cached > prompt / 3, "{flags}");
+            if format == "tokens" {
+                assert_eq!((prompt, cached), (2 * (33 + 49 + 65), 2 * (32 + 48)));
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn sessions_and_an_open_loop_go_through_two_gateways() {
+    let (cluster, folder) = (Cluster::start().await, TempDir::new().unwrap());
+    let _worker = cluster.worker(tiny(), "").await;
+    let gateways = [cluster.gateway(1, "").await, cluster.gateway(1, "").await];
+    let target = format!("--url {},{} {COUNTED}", gateways[0].name(), gateways[1].name());
+
+    let flags = format!(
+        "{target} --sessions --concurrency 1 --turns 3 --prompt-tokens 33 --turn-tokens 12"
+    );
+    let run = &bench(folder.path(), "sessions.json", &flags).await[0];
+    assert_eq!(counts(&run["levels"][0])[..3], [6, 24, 2 * (33 + 49 + 65)]);
+
+    let flags = format!("{target} --rate 50,100 --prompt-tokens 8 --goal-ttft 1h");
+    let run = &bench(folder.path(), "open.json", &flags).await[0];
+    for (level, rate) in [(0, 50.0), (1, 100.0)] {
+        let level = &run["levels"][level];
+        assert_eq!((&level["load"]["rate"], &level["tally"]["good"]), (&rate.into(), &6.into()));
+    }
+    for gateway in &gateways {
+        // The small first request of each run, and half of the rest.
+        let served = gateway.http.metric("baton_time_to_first_token_seconds_count").await;
+        assert_eq!(served, 2.0 + 9.0);
+    }
+}
+
+#[tokio::test]
+async fn reports_of_several_machines_and_servers_merge_into_one_page() {
+    let (server, folder) = (Server::serve(tiny(), "").await, TempDir::new().unwrap());
+    let flags = format!("--url {} {COUNTED} --prompt-tokens 8 --concurrency 2", server.name());
+    let run = bench(folder.path(), "a.json", &format!("{flags} --label a --seed 1")).await;
+    bench(folder.path(), "b.json", &format!("{flags} --label <b>")).await;
+    let first = fs::read_to_string(folder.path().join("a.json")).unwrap();
+    fs::write(folder.path().join("twin.json"), first.replace(r#""seeds":[1]"#, r#""seeds":[2]"#))
+        .unwrap();
+
+    let runs =
+        bench(folder.path(), "all.json", "--merge a.json twin.json b.json --html all.html").await;
+    assert_eq!((runs.len(), &runs[0]["levels"][0]["load"]["clients"]), (2, &4.into()));
+    assert_eq!(counts(&runs[0]["levels"][0]), counts(&run[0]["levels"][0]).map(|count| 2 * count));
+    let page = fs::read_to_string(folder.path().join("all.html")).unwrap();
+    assert!(page.contains("&lt;b&gt;") && !page.contains("<b>"));
+}
+
+#[tokio::test]
+async fn a_mistake_is_named_before_any_load_is_sent() {
+    let (server, closed) = (Server::serve(tiny(), "--api-key secret").await, Port::reserve());
+    let (grpc, http) = (server.grpc.address, server.http.address);
+    let earlier = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() - 60;
+    for (flags, want) in [
+        (format!("{}", closed.address()), "cannot connect"),
+        (format!("{http}"), "--api openai"),
+        (format!("{grpc} --api openai"), "HTTP port"),
+        (format!("{grpc} --api-key wrong"), "Unauthenticated"),
+        (format!("{http} --api openai --api-key wrong"), "HTTP 401"),
+        (format!("{http} --api openai"), "--vocab-size"),
+        (format!("{http} --api openai --sessions"), "--api grpc"),
+        (format!("{grpc} --model other"), "NotFound"),
+        (format!("{grpc} --turns 100"), "the context holds 8192"),
+        (format!("{grpc} --start-at {earlier}"), "--start-at was"),
+        (format!("{grpc} --json missing/run.json"), "existing folder"),
+        (format!("{grpc} --merge Cargo.toml"), "not written by"),
+    ] {
+        let mut command = baton(["bench", "--url"].into_iter().chain(flags.split(' ')));
+        let mut client = Process::spawn(command.env("BATON_API_KEY", "secret"));
+        assert!(!client.wait().await.success());
+        assert_contains(&client.log(), want);
+    }
+}
