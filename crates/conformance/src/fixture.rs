@@ -7,7 +7,7 @@ use std::{
 
 use baton_core::TokenId;
 use baton_model::Model;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::Accuracy;
 
@@ -24,6 +24,8 @@ const TINY_MODELS: [&str; 11] = [
     "granite",
     "granite-moe",
 ];
+const FP8_MODELS: [&str; 5] =
+    ["fp8-tensor", "fp8-block-moe", "compressed-tensor", "compressed-channel", "compressed-block"];
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -74,6 +76,11 @@ impl Fixture {
         TINY_MODELS.into_iter().map(Self::tiny)
     }
 
+    /// One for each layout of FP8 checkpoints, with references for their weights widened to bf16.
+    pub fn all_fp8() -> impl Iterator<Item = Self> {
+        FP8_MODELS.into_iter().map(Self::tiny)
+    }
+
     /// SmolLM2-135M-Instruct, from the folder that `BATON_TEST_MODEL` names or else from the hub.
     pub fn smollm2() -> Self {
         let model = env::var("BATON_TEST_MODEL").unwrap_or_else(|_| SMOLLM2.into());
@@ -98,13 +105,11 @@ impl Fixture {
 
     /// Any model, with a reference from `make_fixtures.py --model`.
     pub fn open(folder: &Path, reference: &Path) -> Self {
-        let text = fs::read_to_string(reference);
-        let text = text.unwrap_or_else(|error| panic!("{}: {error}", reference.display()));
         Self {
             name: reference.file_stem().unwrap_or_default().display().to_string(),
             folder: folder.into(),
             model: Model::open(folder).unwrap_or_else(|error| panic!("{error}")),
-            reference: serde_json::from_str(&text).expect("the reference has the recorded form"),
+            reference: read_reference(reference),
         }
     }
 
@@ -120,11 +125,17 @@ impl Fixture {
     }
 }
 
-fn root() -> PathBuf {
+pub(crate) fn read_reference<T: DeserializeOwned>(path: &Path) -> T {
+    let text = fs::read_to_string(path);
+    let text = text.unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    serde_json::from_str(&text).expect("the reference has the recorded form")
+}
+
+pub(crate) fn root() -> PathBuf {
     let in_repository = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
     env::var_os("BATON_TEST_FIXTURES").map_or_else(in_repository, PathBuf::from)
 }
 
-fn reference_path(name: &str) -> PathBuf {
+pub(crate) fn reference_path(name: &str) -> PathBuf {
     root().join("reference").join(format!("{name}.json"))
 }

@@ -83,19 +83,23 @@ impl Matrix {
         outputs: usize,
         finish: Finish,
     ) -> Result<Self, DeviceError> {
-        let first = &parts[0].weight;
-        let inputs = first.shape()[1];
-        let mixed = parts.iter().any(|part| part.weight.dtype() != first.dtype());
-        let dtype = if mixed { DType::F32 } else { first.dtype() };
+        let inputs = parts[0].weight.shape()[1];
+        let widened = |part: &Linear| match part.weight.dtype() {
+            DType::Fp8 => DType::Bf16,
+            stored => stored,
+        };
+        let mixed = parts.iter().any(|part| widened(part) != widened(parts[0]));
+        let dtype = if mixed { DType::F32 } else { widened(parts[0]) };
         let panels = machine.weights.reserve(sources.len() * inputs * dtype.bytes())?;
         let bytes = machine.weights.get_mut(&panels);
         machine.pool.for_rows(bytes, LANES * inputs * dtype.bytes(), |index, panel| {
             for (lane, source) in sources[index * LANES..][..LANES].iter().enumerate() {
                 let Some((part, row)) = *source else { continue };
                 let row = parts[part].weight.rows(row..row + 1);
-                match dtype {
+                match row.dtype() {
+                    _ if mixed => fill_lane::<4>(panel, lane, cast_slice(&row.to_f32())),
+                    DType::Fp8 => fill_lane::<2>(panel, lane, cast_slice(&row.to_bf16())),
                     DType::Bf16 | DType::F16 => fill_lane::<2>(panel, lane, row.bytes()),
-                    DType::F32 if mixed => fill_lane::<4>(panel, lane, cast_slice(&row.to_f32())),
                     DType::F32 => fill_lane::<4>(panel, lane, row.bytes()),
                 }
             }
@@ -118,7 +122,9 @@ impl Matrix {
         let (isa, panels) = (machine.isa, machine.weights.get(&self.panels));
         machine.pool.run(items, TASK_PRODUCTS_MIN.div_ceil(item_products), |items| {
             match self.dtype {
-                DType::Bf16 => self.compute::<bf16>(isa, cast_slice(panels), x, items, &out),
+                DType::Bf16 | DType::Fp8 => {
+                    self.compute::<bf16>(isa, cast_slice(panels), x, items, &out)
+                }
                 DType::F16 => self.compute::<f16>(isa, cast_slice(panels), x, items, &out),
                 DType::F32 => self.compute::<f32>(isa, cast_slice(panels), x, items, &out),
             }

@@ -11,13 +11,22 @@ use std::{
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
 
-use crate::{DType, ModelError, Tensor, files, json::Fields};
+use crate::{
+    DType, ModelError, Tensor, config::Config, files, json::Fields, quantization::Quantization,
+    scales::Scales,
+};
 
 /// What a clone made without Git LFS has in place of a large file.
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
+/// What follows a weight's name in that of its scales. Despite its name, the second multiplies too.
+const SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
+/// What an FP8 checkpoint may have calibrated. Executors round activations by their own rules.
+const ACTIVATIONS: [&str; 8] =
+    [".input", ".output", "activation", ".q", ".k", ".v", ".kv", ".prob_output"];
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
+    quantization: Option<Quantization>,
     /// The tensors that nobody has taken yet.
     stored: BTreeMap<String, Stored>,
 }
@@ -30,10 +39,17 @@ struct Stored {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self, ModelError> {
-        let mut checkpoint = Self { folder: folder.into(), stored: BTreeMap::new() };
+    pub fn open(folder: &Path, config: &Config) -> Result<Self, ModelError> {
+        let mut checkpoint = Self {
+            folder: folder.into(),
+            quantization: config.quantization,
+            stored: BTreeMap::new(),
+        };
         for name in file_names(folder)? {
             checkpoint.add(&folder.join(name))?;
+        }
+        if config.quantization.is_some() {
+            checkpoint.stored.retain(|name, stored| !stored.is_idle_in_fp8(name));
         }
         Ok(checkpoint)
     }
@@ -60,14 +76,43 @@ impl Checkpoint {
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
         let stored = self.remove(name)?;
-        let dtype = match stored.info.dtype {
-            Dtype::BF16 => DType::Bf16,
-            Dtype::F16 => DType::F16,
-            Dtype::F32 => DType::F32,
-            _ => return Err(stored.wrong_type(name, "use bf16, f16 or f32 weights")),
+        match (stored.info.dtype, self.quantization) {
+            (Dtype::F8_E4M3, Some(quantization)) => {
+                let range = stored.range(name, shape)?;
+                let scales = Some(self.take_scales(name, shape, quantization)?);
+                let shape = shape.into();
+                Ok(Tensor { file: stored.file, range, dtype: DType::Fp8, shape, scales })
+            }
+            (Dtype::F8_E4M3, None) => {
+                Err(stored.wrong_type(name, "it needs a `quantization_config` in config.json"))
+            }
+            _ => stored.unscaled(name, shape),
+        }
+    }
+
+    fn take_scales(
+        &mut self,
+        weight: &str,
+        shape: &[usize],
+        quantization: Quantization,
+    ) -> Result<Scales, ModelError> {
+        let [usual, other] = SCALE_SUFFIXES.map(|suffix| format!("{weight}{suffix}"));
+        let name = if self.has(&other) { other } else { usual };
+        let stored = self.remove(&name)?;
+        let found = &stored.info.shape;
+        let invalid = |problem| ModelError::invalid(&stored.path, format!("`{name}` {problem}"));
+        let block = Scales::block_for(shape, found, quantization.block);
+        let Some((block, &matrix)) = block.zip(shape.last_chunk()) else {
+            return Err(invalid(format!(
+                "is {found:?}, which for a weight of {shape:?} is neither one scale, nor one for \
+                 each row, nor one for each block that config.json declares"
+            )));
         };
-        let range = stored.range(name, shape)?;
-        Ok(Tensor { file: stored.file, range, dtype, shape: stored.info.shape })
+        let grid = stored.unscaled(&name, found)?.to_f32();
+        if let Some(scale) = grid.iter().find(|scale| !(0.0..=f32::MAX).contains(*scale)) {
+            return Err(invalid(format!("holds the scale {scale}; quantize the model again")));
+        }
+        Ok(Scales { grid: grid.into(), block, matrix, first_row: 0 })
     }
 
     pub fn take_integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>, ModelError> {
@@ -109,6 +154,27 @@ impl Checkpoint {
 }
 
 impl Stored {
+    fn unscaled(&self, name: &str, shape: &[usize]) -> Result<Tensor, ModelError> {
+        let dtype = match self.info.dtype {
+            Dtype::BF16 => DType::Bf16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            _ => return Err(self.wrong_type(name, "use a checkpoint with bf16, f16 or f32 there")),
+        };
+        let range = self.range(name, shape)?;
+        Ok(Tensor { file: self.file.clone(), range, dtype, shape: shape.into(), scales: None })
+    }
+
+    /// Whether it is a part of an FP8 checkpoint that has no bearing on the weights.
+    fn is_idle_in_fp8(&self, name: &str) -> bool {
+        if name.ends_with(".weight_zero_point") {
+            let (start, end) = self.info.data_offsets;
+            return self.file[self.data_start..][start..end].iter().all(|&byte| byte == 0);
+        }
+        let subject = name.strip_suffix("_scale").or_else(|| name.strip_suffix("_zero_point"));
+        subject.is_some_and(|subject| ACTIVATIONS.iter().any(|x| subject.ends_with(x)))
+    }
+
     /// Where in the file its bytes are, provided that it has this shape.
     fn range(&self, name: &str, shape: &[usize]) -> Result<Range<usize>, ModelError> {
         let TensorInfo { shape: found, data_offsets: (start, end), .. } = &self.info;

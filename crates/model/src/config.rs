@@ -7,6 +7,7 @@ use crate::{
     experts::ExpertsConfig,
     family::{FAMILIES, Family, Switch, WindowedLayers},
     json::Fields,
+    quantization::Quantization,
     rope::RopeConfig,
 };
 
@@ -17,10 +18,8 @@ const LAYERS_MAX: usize = 4096;
 const HEAD_DIM_MAX: usize = 4096;
 
 /// Options that change the arithmetic, each with the only value besides null that is supported.
-const FIXED_OPTIONS: [(&str, Value); 9] = [
-    ("quantization_config", Value::Null),
+const FIXED_OPTIONS: [(&str, Value); 7] = [
     ("quantization", Value::Null),
-    ("compression_config", Value::Null),
     ("attention_chunk_size", Value::Null),
     ("dual_chunk_attention_config", Value::Null),
     ("llama_4_scaling", Value::Null),
@@ -33,6 +32,7 @@ pub(crate) struct Config {
     pub family: &'static Family,
     pub spec: ModelSpec,
     pub experts: Option<ExpertsConfig>,
+    pub quantization: Option<Quantization>,
     pub tied_embeddings: bool,
     pub qkv_bias: bool,
     pub output_bias: bool,
@@ -62,6 +62,7 @@ impl Config {
             family,
             spec,
             experts,
+            quantization: Quantization::read(fields)?,
             tied_embeddings: fields.is_on(Switch::If("tie_word_embeddings"))?,
             qkv_bias: fields.is_on(family.qkv_bias)?,
             output_bias: fields.is_on(family.output_bias)?,

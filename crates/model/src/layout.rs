@@ -52,6 +52,7 @@ fn embedding_and_head(
     let head = checkpoint.take(HEAD, &shape)?;
     let copy = config.tied_embeddings
         && head.dtype() == embedding.dtype()
+        && head.scales == embedding.scales
         && head.bytes() == embedding.bytes();
     Ok((embedding, (!copy).then_some(head)))
 }

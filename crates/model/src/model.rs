@@ -54,7 +54,7 @@ impl Model {
 
         Ok(Self {
             generation: GenerationDefaults::read(generation.as_ref(), &fields, &config)?,
-            weights: layout::weights(Checkpoint::open(folder)?, &config)?,
+            weights: layout::weights(Checkpoint::open(folder, &config)?, &config)?,
             text,
             spec: config.spec,
             folder: folder.into(),
@@ -82,6 +82,9 @@ impl Model {
         let mut chunks = Vec::new();
         for tensor in self.weights.tensors() {
             hasher.update(tensor.dtype().name().as_bytes());
+            if let Some(scales) = &tensor.scales {
+                scales.hash(&mut hasher, tensor.shape()[0]);
+            }
             chunks.extend(tensor.bytes().chunks(FINGERPRINT_CHUNK_BYTES));
         }
         for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {

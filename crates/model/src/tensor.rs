@@ -5,11 +5,15 @@ use std::{ops::Range, sync::Arc};
 use half::{bf16, f16};
 use memmap2::Mmap;
 
+use crate::scales::Scales;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DType {
     Bf16,
     F16,
     F32,
+    /// e4m3, which a tensor multiplies by its scales.
+    Fp8,
 }
 
 impl DType {
@@ -17,6 +21,7 @@ impl DType {
         match self {
             Self::Bf16 | Self::F16 => 2,
             Self::F32 => 4,
+            Self::Fp8 => 1,
         }
     }
 
@@ -25,6 +30,7 @@ impl DType {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
             Self::F32 => "f32",
+            Self::Fp8 => "fp8",
         }
     }
 }
@@ -36,6 +42,8 @@ pub struct Tensor {
     pub(crate) range: Range<usize>,
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
+    /// Present exactly when the type is FP8.
+    pub(crate) scales: Option<Scales>,
 }
 
 impl Tensor {
@@ -47,6 +55,7 @@ impl Tensor {
         &self.shape
     }
 
+    /// As stored, so in FP8 they are not yet scaled.
     pub fn bytes(&self) -> &[u8] {
         &self.file[self.range.clone()]
     }
@@ -59,6 +68,9 @@ impl Tensor {
         let mut slice = self.clone();
         slice.range = start..start + rows.len() * row_bytes;
         slice.shape[0] = rows.len();
+        if let Some(scales) = &mut slice.scales {
+            scales.first_row += rows.start * row_bytes / scales.matrix[1];
+        }
         slice
     }
 
@@ -69,12 +81,27 @@ impl Tensor {
         entry
     }
 
+    /// What a whole row of a matrix in FP8 is multiplied by. `None` for another type, and where
+    /// rows cross several blocks.
+    pub fn row_scale(&self, row: usize) -> Option<f32> {
+        self.scales
+            .as_ref()
+            .filter(|scales| scales.are_by_row())
+            .map(|scales| scales.of_row(row)[0])
+    }
+
+    /// Scaled, and then rounded to the nearest.
+    pub fn to_bf16(&self) -> Vec<bf16> {
+        self.to_f32().into_iter().map(bf16::from_f32).collect()
+    }
+
     pub fn to_f32(&self) -> Vec<f32> {
         let bytes = self.bytes();
         match self.dtype {
             DType::Bf16 => widen(bytes, |x| bf16::from_le_bytes(x).to_f32()),
             DType::F16 => widen(bytes, |x| f16::from_le_bytes(x).to_f32()),
             DType::F32 => widen(bytes, f32::from_le_bytes),
+            DType::Fp8 => self.scales.as_ref().expect("FP8 comes with scales").apply(bytes),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use crate::Tensor;
+use crate::{DType, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct Weights {
@@ -62,6 +62,10 @@ impl From<Tensor> for Linear {
 }
 
 impl Weights {
+    pub fn has_fp8(&self) -> bool {
+        self.tensors().any(|tensor| tensor.dtype() == DType::Fp8)
+    }
+
     /// Every tensor once, in an order that does not depend on how they are stored.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let layers = self.layers.iter().flat_map(LayerWeights::tensors);
@@ -70,18 +74,26 @@ impl Weights {
 }
 
 impl LayerWeights {
-    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        let (router, mlps) = match &self.mlp {
-            Mlp::Dense(mlp) => (None, slice::from_ref(mlp)),
-            Mlp::Experts { router, experts } => (Some(router), &experts[..]),
+    /// Those of attention and of the MLP or every expert.
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        let mlps = match &self.mlp {
+            Mlp::Dense(mlp) => slice::from_ref(mlp),
+            Mlp::Experts { experts, .. } => &experts[..],
         };
-        let linears = [&self.q, &self.k, &self.v, &self.o]
+        [&self.q, &self.k, &self.v, &self.o]
             .into_iter()
-            .chain(mlps.iter().flat_map(|mlp| [&mlp.gate, &mlp.up, &mlp.down]));
+            .chain(mlps.iter().flat_map(|mlp| [&mlp.gate, &mlp.up, &mlp.down]))
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let router = match &self.mlp {
+            Mlp::Dense(_) => None,
+            Mlp::Experts { router, .. } => Some(router),
+        };
         [&self.attention_norm, &self.mlp_norm]
             .into_iter()
             .chain(self.qk_norm.iter().flat_map(|(q, k)| [q, k]))
-            .chain(linears.flat_map(|x| [&x.weight].into_iter().chain(&x.bias)))
+            .chain(self.linears().flat_map(|x| [&x.weight].into_iter().chain(&x.bias)))
             .chain(router)
     }
 }

@@ -24,6 +24,14 @@ fn every_family_agrees_with_transformers() {
 }
 
 #[test]
+fn every_fp8_layout_agrees_with_transformers_on_its_widened_weights() {
+    for fixture in Fixture::all_fp8() {
+        assert!(fixture.model.weights.has_fp8());
+        println!("{}: {:?}", fixture.name, check_reference(&Cpu::new(KvDType::F32), &fixture));
+    }
+}
+
+#[test]
 fn a_head_size_that_is_not_hidden_size_over_heads_is_honoured() {
     let fixture = Fixture::tiny("llama");
     let spec = &fixture.model.spec;
@@ -40,6 +48,21 @@ fn every_fixture_notices_wrong_rope_windows_scales_routing_and_pages() {
 #[test]
 fn a_request_gives_the_same_bits_however_it_is_scheduled() {
     on_every_model(check_invariance);
+}
+
+#[test]
+fn every_node_of_a_tree_gets_the_bits_of_a_plain_run() {
+    on_every_model(|cpu, fixture| check_trees(cpu, fixture, 48));
+    for (name, edge) in [("llama", 16), ("qwen2", 128), ("mistral", 1024)] {
+        check_trees(&Cpu::default(), &Fixture::tiny(name), edge);
+    }
+}
+
+#[test]
+fn drafts_change_no_bit_however_a_request_is_scheduled() {
+    for name in ["llama", "mistral", "qwen3-moe"] {
+        check_speculation(&Cpu::default(), &Fixture::tiny(name));
+    }
 }
 
 #[test]

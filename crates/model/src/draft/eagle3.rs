@@ -82,7 +82,7 @@ impl DraftModel {
         let path = folder.join(files::CONFIG);
         let json = files::read_required(&path, "give the folder of an EAGLE-3 head")?;
         let config = HeadConfig::read(&Fields::parse(&path, &json)?)?;
-        let spec = config.decoder.spec.clone();
+        let mut spec = config.decoder.spec.clone();
         let (vocabulary, hidden) = (target.spec.vocab_size, target.spec.hidden_size);
         require_same(folder, "vocabulary size", spec.vocab_size, vocabulary)?;
         require_same(folder, "hidden size", spec.hidden_size, hidden)?;
@@ -90,7 +90,7 @@ impl DraftModel {
         require_same(folder, "`target_hidden_size`", read, hidden)?;
         let taps = config.taps(folder, target.spec.layers.len())?;
 
-        let mut checkpoint = Checkpoint::open(folder)?;
+        let mut checkpoint = Checkpoint::open(folder, &config.decoder)?;
         let numbered = checkpoint.has("layers.0.hidden_norm.weight");
         let prefix = if numbered { "layers.0." } else { "midlayer." };
         let layer = layout::dense_layer(&mut checkpoint, prefix, 2 * hidden, &config.decoder)?;
@@ -113,6 +113,7 @@ impl DraftModel {
         };
         let shares_head = !checkpoint.has(HEAD) && target_ids.is_none();
         let head = if shares_head {
+            spec.logit_scale = target.spec.logit_scale;
             theirs.head.as_ref().unwrap_or(&theirs.embedding).clone()
         } else {
             checkpoint.take(HEAD, &[config.head_size, hidden])?

@@ -6,7 +6,7 @@ mod standalone;
 
 use std::path::Path;
 
-use baton_core::TokenId;
+use baton_core::{DraftLimits, TokenId};
 
 pub(crate) use self::eagle3::HeadConfig;
 use crate::{ModelError, ModelSpec, Tensor, Weights};
@@ -68,6 +68,14 @@ impl DraftModel {
     /// The number of logits.
     pub fn head_size(&self) -> usize {
         self.target_ids.as_ref().map_or(self.spec.vocab_size, Vec::len)
+    }
+
+    pub fn limits(&self) -> DraftLimits {
+        // A config's sizes fit 32 bits.
+        DraftLimits {
+            max_positions: self.spec.max_positions as u32,
+            reads_states: self.states.is_some(),
+        }
     }
 
     /// The target's residual streams that the executor has to keep from each step.

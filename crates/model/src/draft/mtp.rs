@@ -22,7 +22,7 @@ impl DraftModel {
         }
 
         let (prefix, hidden) = (format!("{prefix}0."), target.spec.hidden_size);
-        let mut checkpoint = Checkpoint::open(folder)?;
+        let mut checkpoint = Checkpoint::open(folder, &config)?;
         let layer = layout::dense_layer(&mut checkpoint, &prefix, hidden, &config)?;
         let mut take =
             |name: &str, shape: &[usize]| checkpoint.take(&format!("{prefix}{name}.weight"), shape);

@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use baton_model::{Hub, Model, locate};
+use baton_model::{DraftModel, Hub, Model, locate};
 use tempfile::TempDir;
 
 use crate::{
@@ -69,6 +69,16 @@ fn a_model_lands_in_the_layout_of_the_python_client_and_is_fetched_once() {
     setup.mock.take_downloads();
     setup.fetched(None);
     assert_eq!(setup.mock.state().seen.len(), 1, "only the revision is looked up");
+}
+
+#[test]
+fn a_head_needs_no_tokenizer_and_is_then_found_offline() {
+    let mut setup = Setup::new("llama-eagle3");
+    let folder = setup.hub.fetch_head(NAME, None).unwrap();
+    DraftModel::eagle3(&folder, &Model::open(&fixture("llama")).unwrap()).unwrap();
+    setup.hub.offline = true;
+    assert_eq!(setup.hub.fetch_head(NAME, None).unwrap(), folder);
+    setup.refused(NAME, None, &["not complete"]);
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! The factors that turn a matrix of FP8 values into weights.
+
+use std::{
+    array,
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
+
+use float8::F8E4M3;
+
+use crate::quantization::Block;
+
+static VALUES: LazyLock<[f32; 256]> =
+    LazyLock::new(|| array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32()));
+
+/// One for each block of a matrix, or of each in a stack of matrices. A whole matrix and a row are
+/// blocks too, and the last blocks may reach past the edge.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Scales {
+    /// `[matrices, rows of blocks, columns of blocks]`.
+    pub grid: Arc<[f32]>,
+    pub block: Block,
+    /// The rows and columns of one matrix.
+    pub matrix: [usize; 2],
+    /// Where in the stack a view of it starts.
+    pub first_row: usize,
+}
+
+impl Scales {
+    /// The blocks for which a tensor of `shape` has scales of the shape `found`, if there are any.
+    /// Only the config can tell the size of a block that is `declared`.
+    pub fn block_for(shape: &[usize], found: &[usize], declared: Option<Block>) -> Option<Block> {
+        let (stack, &[rows, columns]) = shape.split_last_chunk()?;
+        match *found.strip_prefix(stack)? {
+            [] | [1] | [1, 1] => Some([rows, columns]),
+            [count] | [count, 1] if count == rows => Some([1, columns]),
+            [down, across] => declared.filter(|&[height, width]| {
+                [down, across] == [rows.div_ceil(height), columns.div_ceil(width)]
+            }),
+            _ => None,
+        }
+    }
+
+    pub fn are_by_row(&self) -> bool {
+        self.block[1] >= self.matrix[1]
+    }
+
+    /// Those of the blocks that the view's `row` crosses.
+    pub fn of_row(&self, row: usize) -> &[f32] {
+        &self.grid[self.span(row)]
+    }
+
+    fn span(&self, row: usize) -> Range<usize> {
+        let ([rows, columns], [height, width]) = (self.matrix, self.block);
+        let (row, across) = (self.first_row + row, columns.div_ceil(width));
+        let band = row / rows * rows.div_ceil(height) + row % rows / height;
+        band * across..(band + 1) * across
+    }
+
+    /// Adds those of the view's first `rows` rows, with the blocks' size.
+    pub fn hash(&self, hasher: &mut blake3::Hasher, rows: usize) {
+        let block = self.block.iter().flat_map(|&size| (size as u64).to_le_bytes());
+        let scales = self.grid[self.span(0).start..self.span(rows - 1).end].iter();
+        hasher.update(&block.chain(scales.flat_map(|x| x.to_le_bytes())).collect::<Vec<_>>());
+    }
+
+    /// `bytes` are the view's.
+    pub fn apply(&self, bytes: &[u8]) -> Vec<f32> {
+        let (values, mut weights) = (&*VALUES, Vec::with_capacity(bytes.len()));
+        for (row, bytes) in bytes.chunks(self.matrix[1]).enumerate() {
+            for (run, scale) in bytes.chunks(self.block[1]).zip(self.of_row(row)) {
+                weights.extend(run.iter().map(|&bits| values[usize::from(bits)] * scale));
+            }
+        }
+        weights
+    }
+}
