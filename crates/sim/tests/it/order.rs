@@ -42,6 +42,19 @@ fn a_lone_long_prompt_takes_the_whole_budget() {
 }
 
 #[test]
+fn prefill_gets_half_the_budget_beside_a_crowd_of_decodes() {
+    for (decodes, chunk) in [(127, 897), (128, 448)] {
+        let mut rig = Rig::new(&setup(256, 1024, 512));
+        for _ in 0..decodes {
+            submit(&mut rig, request('X', 2, 9));
+        }
+        rig.step();
+        submit(&mut rig, request('L', 2000, 1));
+        assert_eq!(rig.step().unwrap().num_tokens(), decodes + chunk);
+    }
+}
+
+#[test]
 fn a_short_prompt_runs_at_once_behind_any_number_of_long_ones() {
     let long = ['A', 'B', 'C'].map(|name| request(name, 300, 1));
     for setup in both_depths(setup(8, 64, 64)) {
