@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from tiny_drafters import DRAFTERS, add_prediction_layer, record_drafter, write_heads
 from tiny_models import SPECIAL_TOKENS, TINY_MODELS, VOCAB_SIZE, Json, Tiny, write_tiny
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -156,12 +157,18 @@ def make_tiny(tiny: Tiny) -> None:
     write_tiny(FIXTURES / tiny.name, tiny, rng)
     prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
     record(FIXTURES / tiny.name, prompts, REFERENCES / f"{tiny.name}.json")
+    if tiny.name == "mimo":
+        add_prediction_layer(FIXTURES / tiny.name, rng)
 
 
 def make(names: list[str]) -> None:
     for tiny in TINY_MODELS:
         if tiny.name in names:
             make_tiny(tiny)
+    if "drafters" in names:
+        write_heads(FIXTURES)
+        for name in DRAFTERS:
+            record_drafter(FIXTURES, name, REFERENCES / f"{name}.json")
     if "rope" in names:
         record_rope_variants(FIXTURES / "llama-yarn", REFERENCES / "rope.json")
     for name, checkpoint in CHECKPOINTS.items():
@@ -171,7 +178,7 @@ def make(names: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    known = [*(tiny.name for tiny in TINY_MODELS), "rope", *CHECKPOINTS]
+    known = [*(tiny.name for tiny in TINY_MODELS), "drafters", "rope", *CHECKPOINTS]
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--model", type=Path, help="record this folder, and make no fixtures")
     parser.add_argument("--out", type=Path, default=Path("reference.json"))

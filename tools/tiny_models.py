@@ -195,6 +195,12 @@ TINY_MODELS = [
             "tie_word_embeddings": True,
         },
     ),
+    # Deep enough for the default taps of an EAGLE-3 head. It becomes a MiMo model once its reference is recorded.
+    Tiny(
+        "mimo",
+        "Qwen2",
+        shape(64, 2, 1, 48) | {"num_hidden_layers": 7, "max_position_embeddings": 4096, "rope_theta": 640000},
+    ),
     # For the CPU alone: no size is a multiple of a vector, and one product mixes stored types.
     Tiny(
         "ragged",

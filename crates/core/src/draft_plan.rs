@@ -2,6 +2,15 @@
 
 use crate::{PageId, SlotId, TokenId};
 
+/// What the plans for a drafter's model depend on.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftLimits {
+    /// No position of the drafter reaches this.
+    pub max_positions: u32,
+    /// Whether each token comes with the target's state at the position before it.
+    pub reads_states: bool,
+}
+
 /// At most `max_num_batched_tokens` tokens, and no slot has two rows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DraftPlan {

@@ -1,8 +1,10 @@
 //! The forward pass: tokens to logits, in float32.
 
-use baton_core::Placement;
+use std::sync::Arc;
+
+use baton_core::{Placement, TokenId};
 use baton_engine::DeviceError;
-use baton_model::{LayerWeights, Model, ModelSpec, Tensor};
+use baton_model::{LayerWeights, ModelSpec, Tensor, Weights};
 use half::bf16;
 
 use crate::{
@@ -14,6 +16,7 @@ use crate::{
     math,
     matrix::{Finish, Matrix},
     mlp::Mlp,
+    taps::Taps,
 };
 
 pub(crate) struct Decoder {
@@ -21,7 +24,7 @@ pub(crate) struct Decoder {
     embedding: Tensor,
     layers: Vec<Layer>,
     final_norm: Vec<f32>,
-    head: Matrix,
+    head: Arc<Matrix>,
 }
 
 struct Layer {
@@ -36,22 +39,35 @@ struct Layer {
 /// One row for each token, kept from step to step only to save allocating them.
 #[derive(Default)]
 pub(crate) struct Activations {
-    residual: Vec<f32>,
-    normed: Vec<f32>,
+    /// After a pass, the stream before the final norm, for the batch's `wanted` tokens.
+    pub residual: Vec<f32>,
+    /// The same after the final norm.
+    pub normed: Vec<f32>,
     qkv: Vec<f32>,
     attended: Vec<f32>,
     inner: Vec<f32>,
     /// One row for each of the batch's `wanted` tokens.
     pub logits: Vec<f32>,
+    pub taps: Taps,
+}
+
+/// What the activations hold when the layers start.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Entry {
+    Residual,
+    /// That, and the input of the first layer's attention.
+    Normed,
 }
 
 impl Decoder {
+    /// `head_from` is a decoder that already holds the same head.
     pub fn new(
         machine: &mut Machine,
-        model: &Model,
+        spec: &ModelSpec,
+        weights: &Weights,
         placement: Placement,
+        head_from: Option<&Self>,
     ) -> Result<Self, DeviceError> {
-        let Model { spec, weights, .. } = model;
         let layers = weights.layers.iter().map(|layer| Layer::new(machine, spec, placement, layer));
         let layers = layers.collect::<Result<_, _>>()?;
         let head = weights.head.as_ref().unwrap_or(&weights.embedding).clone().into();
@@ -60,7 +76,10 @@ impl Decoder {
             embedding: weights.embedding.clone(),
             layers,
             final_norm: weights.final_norm.to_f32(),
-            head: Matrix::stacked(machine, &[&head], Finish::Store(spec.logit_scale))?,
+            head: match head_from {
+                Some(other) => other.head.clone(),
+                None => Matrix::stacked(machine, &[&head], Finish::Store(spec.logit_scale))?.into(),
+            },
         })
     }
 
@@ -72,18 +91,38 @@ impl Decoder {
         batch: &Batch,
         activations: &mut Activations,
     ) -> Result<(), DeviceError> {
-        let Activations { residual, normed, qkv, attended, inner, logits } = activations;
-        let spec = &self.spec;
-        residual.clear();
-        for &token in &batch.tokens {
-            residual.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
+        self.embed(&batch.tokens, &mut activations.residual);
+        self.forward_from(Entry::Residual, machine, group, kv, batch, activations)
+    }
+
+    pub fn embed(&self, tokens: &[TokenId], out: &mut Vec<f32>) {
+        out.clear();
+        for &token in tokens {
+            out.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
         }
-        residual.iter_mut().for_each(|value| *value *= spec.embedding_scale);
+        out.iter_mut().for_each(|value| *value *= self.spec.embedding_scale);
+    }
+
+    /// The layers and the head.
+    pub fn forward_from(
+        &self,
+        entry: Entry,
+        machine: &mut Machine,
+        group: &Group,
+        kv: &mut KvCache,
+        batch: &Batch,
+        activations: &mut Activations,
+    ) -> Result<(), DeviceError> {
+        let Activations { residual, normed, qkv, attended, inner, logits, taps } = activations;
+        let (spec, depth) = (&self.spec, self.layers.len());
         let angles: Vec<_> =
             batch.sequences.iter().flat_map(|x| spec.rope.table(x.positions())).collect();
 
         for (index, layer) in self.layers.iter().enumerate() {
-            self.normalize(machine, residual, &layer.attention_norm, normed);
+            taps.offer(index, residual);
+            if index > 0 || entry == Entry::Residual {
+                self.normalize(machine, residual, &layer.attention_norm, normed);
+            }
             layer.qkv.apply(machine, normed, qkv);
             self.rotate(machine, layer, &angles, qkv);
             let attention = Attention { spec, layer: index, batch, qkv };
@@ -92,7 +131,7 @@ impl Decoder {
                 KvDType::Bf16 => attention.run::<bf16>(machine, kv, attended),
             }
             // Past the last layer's keys and values, only tokens that need logits matter.
-            if index + 1 == self.layers.len() {
+            if index + 1 == depth && !taps.has(depth) {
                 keep_rows(residual, spec.hidden_size, &batch.wanted);
                 keep_rows(attended, spec.num_heads * spec.head_dim, &batch.wanted);
             }
@@ -100,12 +139,16 @@ impl Decoder {
             self.normalize(machine, residual, &layer.mlp_norm, normed);
             layer.mlp.apply(machine, group, normed, inner, residual)?;
         }
+        if taps.has(depth) {
+            taps.offer(depth, residual);
+            keep_rows(residual, spec.hidden_size, &batch.wanted);
+        }
         self.normalize(machine, residual, &self.final_norm, normed);
         self.head.apply(machine, normed, logits);
         Ok(())
     }
 
-    fn normalize(&self, machine: &mut Machine, x: &[f32], weight: &[f32], out: &mut Vec<f32>) {
+    pub fn normalize(&self, machine: &mut Machine, x: &[f32], weight: &[f32], out: &mut Vec<f32>) {
         let (isa, width, epsilon) = (machine.isa, self.spec.hidden_size, self.spec.rms_norm_eps);
         out.resize(x.len(), 0.0);
         machine.pool.for_rows(out, width, |token, row| {
@@ -159,8 +202,13 @@ impl Layer {
 }
 
 impl Activations {
+    pub fn with_taps(layers: &[usize]) -> Self {
+        Self { taps: Taps::new(layers), ..Self::default() }
+    }
+
     pub fn fill_with_nan(&mut self) {
-        let Self { residual, normed, qkv, attended, inner, logits } = self;
+        let Self { residual, normed, qkv, attended, inner, logits, taps } = self;
+        taps.fill_with_nan();
         for buffer in [residual, normed, qkv, attended, inner, logits] {
             buffer.fill(f32::NAN);
         }

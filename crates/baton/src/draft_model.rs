@@ -1,0 +1,48 @@
+//! The model that `--speculative-config` names, if it names one.
+
+use anyhow::{Context, Result};
+use baton_engine::{EngineInfo, ModelDrafter, ModelDrafterConfig};
+use baton_model::{DraftModel, Model, ModelError, locate, locate_head};
+
+use crate::speculation::{Checkpoint, Method, ModelKind, SpeculativeConfig};
+
+/// Blocks for the download. A drafter that does not fit `target` is refused.
+pub fn open(config: Option<&SpeculativeConfig>, target: &Model) -> Result<Option<DraftModel>> {
+    let Some(Method::Model { kind, .. }) = config.map(|config| &config.method) else {
+        return Ok(None);
+    };
+    load(kind, target).map(Some).context("cannot use the drafter of --speculative-config")
+}
+
+fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel, ModelError> {
+    match kind {
+        ModelKind::DraftModel(Checkpoint { model, revision }) => {
+            DraftModel::standalone(&locate(model, revision.as_deref())?, target)
+        }
+        ModelKind::Eagle3(Checkpoint { model, revision }) => {
+            DraftModel::eagle3(&locate_head(model, revision.as_deref())?, target)
+        }
+        ModelKind::Mtp => DraftModel::mtp(target),
+    }
+}
+
+/// What drives `model` in `engine`'s executor.
+pub fn drafter(
+    model: &DraftModel,
+    drafts_max: u32,
+    pass_cost: f32,
+    engine: &EngineInfo,
+) -> ModelDrafter {
+    let max_positions = model.limits().max_positions;
+    if max_positions < engine.scheduler.max_model_len {
+        tracing::warn!(
+            "the drafter's context is {max_positions} tokens; nothing longer gets drafts"
+        );
+    }
+    ModelDrafter::new(ModelDrafterConfig {
+        drafts_max,
+        pass_cost,
+        model: model.limits(),
+        max_num_batched_tokens: engine.scheduler.max_num_batched_tokens,
+    })
+}

@@ -1,0 +1,95 @@
+//! How tokens and hidden states enter a drafter that reads both.
+
+use baton_engine::DeviceError;
+use baton_model::{InputJoin, StateInput, Tensor};
+
+use crate::{
+    Machine,
+    batch::Batch,
+    decoder::{Activations, Decoder, Entry},
+    matrix::{Finish, Matrix},
+};
+
+pub(super) struct StateReader {
+    tap_projection: Option<Matrix>,
+    token_norm: Vec<f32>,
+    state_norm: Vec<f32>,
+    join: Join,
+    next_state_normed: bool,
+    zero_first_token: bool,
+}
+
+/// As [`InputJoin`].
+enum Join {
+    Attention { normed_residual: bool },
+    Projection(Matrix),
+}
+
+impl StateReader {
+    pub fn new(machine: &mut Machine, input: &StateInput) -> Result<Self, DeviceError> {
+        let mut matrix = |x: &Tensor| Matrix::stacked(machine, &[&x.clone().into()], Finish::STORE);
+        Ok(Self {
+            tap_projection: input.tap_projection.as_ref().map(&mut matrix).transpose()?,
+            token_norm: input.token_norm.to_f32(),
+            state_norm: input.state_norm.to_f32(),
+            join: match &input.join {
+                &InputJoin::Attention { normed_residual } => Join::Attention { normed_residual },
+                InputJoin::Projection(weight) => Join::Projection(matrix(weight)?),
+            },
+            next_state_normed: input.next_state_normed,
+            zero_first_token: input.zero_first_token,
+        })
+    }
+
+    /// The states of the first pass, from the target's taps.
+    pub fn first_states(&self, machine: &mut Machine, taps: Vec<f32>) -> Vec<f32> {
+        let Some(projection) = &self.tap_projection else { return taps };
+        let mut states = Vec::new();
+        projection.apply(machine, &taps, &mut states);
+        states
+    }
+
+    /// The states that a pass leaves for the next, one for each token that had logits.
+    pub fn next_states<'a>(&self, activations: &'a Activations) -> &'a [f32] {
+        if self.next_state_normed { &activations.normed } else { &activations.residual }
+    }
+
+    /// Readies `activations` for the decoder's layers.
+    pub fn enter(
+        &self,
+        machine: &mut Machine,
+        decoder: &Decoder,
+        batch: &Batch,
+        states: &[f32],
+        activations: &mut Activations,
+    ) -> Entry {
+        let Activations { residual, normed, .. } = activations;
+        let width = decoder.spec.hidden_size;
+        decoder.embed(&batch.tokens, residual);
+        for sequence in batch.sequences.iter().filter(|x| self.zero_first_token && x.start == 0) {
+            residual[sequence.tokens.start * width..][..width].fill(0.0);
+        }
+        let (mut normed_tokens, mut normed_states) = (Vec::new(), Vec::new());
+        decoder.normalize(machine, residual, &self.token_norm, &mut normed_tokens);
+        decoder.normalize(machine, states, &self.state_norm, &mut normed_states);
+        match &self.join {
+            &Join::Attention { normed_residual } => {
+                side_by_side(&normed_tokens, &normed_states, width, normed);
+                residual.copy_from_slice(if normed_residual { &normed_states } else { states });
+                Entry::Normed
+            }
+            Join::Projection(projection) => {
+                side_by_side(&normed_states, &normed_tokens, width, normed);
+                projection.apply(machine, normed, residual);
+                Entry::Residual
+            }
+        }
+    }
+}
+
+fn side_by_side(left: &[f32], right: &[f32], width: usize, out: &mut Vec<f32>) {
+    out.clear();
+    for (left, right) in left.chunks_exact(width).zip(right.chunks_exact(width)) {
+        out.extend(left.iter().chain(right));
+    }
+}

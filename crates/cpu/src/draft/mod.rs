@@ -1,0 +1,185 @@
+//! A second, smaller decoder that guesses the tokens ahead.
+
+mod input;
+
+use baton_core::{DraftLimits, DraftPlan, DraftRow, PAGE_TOKENS, PageId, Placement, TokenId};
+use baton_engine::DeviceError;
+use baton_model::DraftModel;
+
+use self::input::StateReader;
+use crate::{
+    Machine, Sampler,
+    batch::{Batch, Sequence},
+    decoder::{Activations, Decoder},
+    group::Group,
+    kv::KvCache,
+    slots::Slots,
+    taps::Taps,
+};
+
+pub(crate) struct Drafter {
+    weights: DraftWeights,
+    kv: KvCache,
+    /// For each slot.
+    page_tables: Vec<Vec<PageId>>,
+    activations: Activations,
+}
+
+/// A drafter's weights, which are loaded before the pools are sized.
+pub(crate) struct DraftWeights {
+    decoder: Decoder,
+    reader: Option<StateReader>,
+    target_ids: Option<Vec<TokenId>>,
+    limits: DraftLimits,
+}
+
+impl DraftWeights {
+    pub fn new(
+        machine: &mut Machine,
+        model: &DraftModel,
+        target: &Decoder,
+    ) -> Result<Self, DeviceError> {
+        let (DraftModel { spec, weights, .. }, alone) = (model, Placement::default());
+        Ok(Self {
+            decoder: Decoder::new(
+                machine,
+                spec,
+                weights,
+                alone,
+                model.shares_head.then_some(target),
+            )?,
+            reader: model.states.as_ref().map(|x| StateReader::new(machine, x)).transpose()?,
+            target_ids: model.target_ids.clone(),
+            limits: model.limits(),
+        })
+    }
+}
+
+impl Drafter {
+    pub fn new(weights: DraftWeights, kv: KvCache, slots: u32) -> Self {
+        let page_tables = vec![Vec::new(); slots as usize];
+        Self { weights, kv, page_tables, activations: Activations::default() }
+    }
+
+    pub fn limits(&self) -> DraftLimits {
+        self.weights.limits
+    }
+
+    /// Those of the last pass.
+    pub fn logits(&self) -> &[f32] {
+        &self.activations.logits
+    }
+
+    pub fn fill_with_nan(&mut self) {
+        self.kv.fill_with_nan();
+        self.activations.fill_with_nan();
+    }
+
+    /// The plan must have passed `PlanLimits::check_drafts`.
+    pub fn run(
+        &mut self,
+        machine: &mut Machine,
+        plan: &DraftPlan,
+        slots: &Slots,
+        taps: &Taps,
+    ) -> Result<Vec<Vec<TokenId>>, DeviceError> {
+        for row in &plan.rows {
+            self.admit(row, slots).map_err(|problem| misuse(row, problem))?;
+        }
+        let width = self.weights.decoder.spec.hidden_size;
+        let mut states = self.weights.reader.as_ref().map_or_else(Vec::new, |reader| {
+            let tokens = plan.rows.iter().flat_map(|row| &row.states);
+            reader.first_states(machine, taps.gather(tokens, width))
+        });
+
+        let mut drafts = vec![Vec::new(); plan.rows.len()];
+        for pass in 0..plan.num_passes() {
+            self.forward(machine, plan, &drafts, pass, &states)?;
+            states.clear();
+            let sampling = plan.rows.iter().zip(&mut drafts).filter(|(row, _)| pass < row.drafts);
+            for (index, (row, drafts)) in sampling.enumerate() {
+                let sampler = slots.get(row.slot).sampler.as_ref().expect("the row was admitted");
+                drafts.push(self.sample(sampler, index, row.first_draft_at + pass));
+                if let Some(reader) = self.weights.reader.as_ref().filter(|_| pass + 1 < row.drafts)
+                {
+                    states.extend(&reader.next_states(&self.activations)[index * width..][..width]);
+                }
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// Takes in the row's pages, and checks what depends on its slot.
+    fn admit(&mut self, row: &DraftRow, slots: &Slots) -> Result<(), &'static str> {
+        let table = &mut self.page_tables[row.slot.0 as usize];
+        if !row.new_pages.is_empty() {
+            if row.first_new_page as usize > table.len() {
+                return Err("would have a gap in its page table");
+            }
+            table.splice(row.first_new_page as usize.., row.new_pages.iter().copied());
+        }
+        if row.end() as usize > table.len() * PAGE_TOKENS {
+            return Err("has too few pages for its row");
+        }
+        if row.drafts > 0 && slots.get(row.slot).sampler.is_none() {
+            return Err("wants drafts but was never set up");
+        }
+        Ok(())
+    }
+
+    /// Leaves logits for each row that samples in this pass.
+    fn forward(
+        &mut self,
+        machine: &mut Machine,
+        plan: &DraftPlan,
+        drafts: &[Vec<TokenId>],
+        pass: u32,
+        states: &[f32],
+    ) -> Result<(), DeviceError> {
+        let Self { weights: DraftWeights { decoder, reader, .. }, kv, page_tables, activations } =
+            self;
+        let mut batch = Batch::default();
+        for (row, drafts) in plan.rows.iter().zip(drafts) {
+            let (start, fed) = match pass as usize {
+                0 => (row.start as usize, &row.tokens[..]),
+                done if pass < row.drafts => {
+                    (row.start as usize + row.tokens.len() + done - 1, &drafts[done - 1..])
+                }
+                _ => continue,
+            };
+            let tokens = batch.tokens.len()..batch.tokens.len() + fed.len();
+            batch.tokens.extend(fed);
+            batch.wanted.extend((pass < row.drafts).then_some(tokens.end - 1));
+            let pages = &page_tables[row.slot.0 as usize];
+            batch.sequences.push(Sequence { tokens, start, pages });
+        }
+        let alone = Group { placement: Placement::default(), exchange: None };
+        let Some(reader) = reader else {
+            return decoder.forward(machine, &alone, kv, &batch, activations);
+        };
+        let entry = reader.enter(machine, decoder, &batch, states, activations);
+        decoder.forward_from(entry, machine, &alone, kv, &batch, activations)
+    }
+
+    /// Chooses from row `index` of the logits.
+    fn sample(&self, sampler: &Sampler, index: usize, position: u32) -> TokenId {
+        let vocab_size = self.weights.decoder.spec.vocab_size;
+        let Some(ids) = &self.weights.target_ids else {
+            return sampler.pick_after(
+                &[],
+                &self.logits()[index * vocab_size..][..vocab_size],
+                position,
+            );
+        };
+        // No bias or penalty brings a NaN back.
+        let mut logits = vec![f32::NAN; vocab_size];
+        for (&id, &logit) in ids.iter().zip(&self.logits()[index * ids.len()..]) {
+            logits[id as usize] = logit;
+        }
+        sampler.pick_after(&[], &logits, position)
+    }
+}
+
+fn misuse(row: &DraftRow, problem: &str) -> DeviceError {
+    DeviceError(format!("the CPU executor refused to draft: slot {} {problem}", row.slot.0))
+}

@@ -1,0 +1,106 @@
+#!/usr/bin/env python3
+"""Measures how many of an EAGLE-3 head's drafts Baton accepts, and vLLM, on the same prompts.
+
+    measure_acceptance.py MODEL_FOLDER HEAD_FOLDER [--baton BINARY] [--peer PEER_FOLDER] [--out FOLDER]
+
+HEAD_FOLDER is from train_eagle3.py, and PEER_FOLDER is the unpacked archive of pack_vllm.py. Each server that is
+named is started in turn, answers the held-out prompts greedily with drafts of a fixed length, and is asked for its
+own counts. Logs and acceptance.json go to --out. Needs aiohttp.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from serve_bench import await_model
+
+PROMPTS_PER_REQUEST = 16
+PATIENCE_S = 180
+# Verified rows, their drafts, and the drafts that were accepted.
+COUNTERS = {
+    "baton": [f"baton_speculative_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")],
+    "vllm": [f"vllm:spec_decode_num_{name}_total" for name in ("drafts", "draft_tokens", "accepted_tokens")],
+}
+
+
+def counts(url: str, names: list[str]) -> list[float]:
+    with urllib.request.urlopen(f"{url}/metrics", timeout=PATIENCE_S) as reply:
+        samples = [line.split() for line in reply.read().decode().splitlines() if line]
+    return [sum(float(words[-1]) for words in samples if words[0].partition("{")[0] == name) for name in names]
+
+
+def answer(url: str, model: str, prompts: list[list[int]], max_tokens: int) -> int:
+    """Returns the number of tokens in the answers."""
+    body = {"model": model, "prompt": prompts, "max_tokens": max_tokens, "temperature": 0}
+    request = urllib.request.Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request, timeout=PATIENCE_S) as reply:
+        return json.load(reply)["usage"]["completion_tokens"]
+
+
+def measure(name: str, command: list[str], args: argparse.Namespace) -> dict[str, float]:
+    prompts = json.loads((args.head / "held_out.json").read_text())
+    parts = [prompts[at : at + PROMPTS_PER_REQUEST] for at in range(0, len(prompts), PROMPTS_PER_REQUEST)]
+    url, began = f"http://127.0.0.1:{args.port}", time.monotonic()
+    with open(args.out / f"acceptance-{name}.log", "w") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    try:
+        model = await_model(url, server, PATIENCE_S)
+        with ThreadPoolExecutor(len(parts)) as pool:
+            tokens = sum(pool.map(lambda part: answer(url, model, part, args.max_tokens), parts))
+        rows, drafted, accepted = counts(url, COUNTERS[name])
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+    return {
+        "prompts": len(prompts),
+        "tokens": tokens,
+        "drafted": drafted,
+        "accepted": accepted,
+        "acceptance": accepted / drafted,
+        "tokens_per_step": 1 + accepted / rows,
+        "seconds": time.monotonic() - began,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("head", type=Path)
+    parser.add_argument("--baton")
+    parser.add_argument("--peer")
+    parser.add_argument("--out", type=Path, default=Path())
+    parser.add_argument("--drafts", type=int, default=3)
+    parser.add_argument("--max-tokens", type=int, default=192)
+    parser.add_argument("--port", type=int, default=8000)
+    args = parser.parse_args()
+    if not (args.baton or args.peer):
+        parser.error("name a server with --baton or --peer")
+    drafter = {"method": "eagle3", "model": str(args.head.resolve()), "num_speculative_tokens": args.drafts}
+    shared = f"--port {args.port} --max-model-len 1024 --max-num-seqs 256 --gpu-memory-utilization 0.3"
+    flags = [args.model, *shared.split(), "--no-enable-prefix-caching", "--speculative-config"]
+    commands = {}
+    if args.baton:
+        commands["baton"] = [args.baton, "serve", *flags, json.dumps(drafter | {"adaptive": False})]
+    if args.peer:
+        launcher = Path(__file__).with_name("serve_vllm.sh")
+        # Compiling and capturing would take it longer than the measurement.
+        commands["vllm"] = ["bash", str(launcher), args.peer, *flags, json.dumps(drafter), "--enforce-eager"]
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = {}
+    for name, command in commands.items():
+        results[name] = measure(name, command, args)
+        print(f"{name:6}", "  ".join(f"{key} {value:.6g}" for key, value in results[name].items()), flush=True)
+        (args.out / "acceptance.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
