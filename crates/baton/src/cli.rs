@@ -14,6 +14,7 @@ use crate::client::UrlArgs;
 use crate::cluster::{AdvertisedHost, ClusterArgs};
 use crate::device::DeviceChoice;
 use crate::group::{GroupArgs, RankArgs};
+use crate::handoff::HandOffArgs;
 use crate::overrides::OverrideArgs;
 use crate::security::SecurityArgs;
 use crate::sessions::SessionArgs;
@@ -92,6 +93,8 @@ pub struct WorkerArgs {
     pub engine: EngineArgs,
     #[command(flatten)]
     pub rank: RankArgs,
+    #[command(flatten)]
+    pub hand_off: HandOffArgs,
 }
 
 #[derive(Debug, Args)]
@@ -109,6 +112,11 @@ pub struct GatewayArgs {
     pub sessions: SessionArgs,
     #[command(flatten)]
     pub drain: DrainArgs,
+
+    /// The uncached tokens from which a prompt goes to a prefill worker
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>, help_heading = "Hand-off")]
+    #[arg(default_value_t = baton_gateway::REMOTE_PREFILL_MIN_TOKENS_DEFAULT)]
+    pub remote_prefill_min_tokens: u32,
 }
 
 #[derive(Debug, Args)]
@@ -245,6 +253,10 @@ pub struct EngineArgs {
     /// On a GPU, start each kernel only when the one before has ended; for profiling
     #[arg(long)]
     pub no_dependent_launch: bool,
+
+    /// Set for a prefill or generation worker.
+    #[arg(skip)]
+    pub hands_off: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -309,7 +321,7 @@ fn is_setting(value: &str) -> bool {
 }
 
 /// A count with vLLM's suffixes: `k` and `m` are powers of 1000, `K` and `M` powers of 1024.
-fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+pub fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     let units = [("k", 1000), ("K", 1 << 10), ("m", 1_000_000), ("M", 1 << 20), ("", 1)];
     let count = scaled(text, &units).filter(|&count| count > 0);
     let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 8k")?;

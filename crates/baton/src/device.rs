@@ -8,10 +8,15 @@ use anyhow::{Result, bail, ensure};
 use baton_core::Placement;
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
 use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
-use baton_engine::{Executor, ExecutorConfig};
-use baton_model::Model;
+use baton_engine::{Executor, ExecutorConfig, StepCost};
+use baton_model::{DraftModel, Model, ModelSpec};
 
 use crate::cli::{DType, EngineArgs, KvCacheDType, Quantization};
+
+/// The weights that a step of Llama 3 8B reads.
+const MEASURED_WEIGHTS: f32 = 7.5e9;
+/// Roughly the weights that a GPU could read in the time that a layer's kernels take to start.
+const LAUNCH_WEIGHTS: f32 = 2.5e7;
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,10 +104,33 @@ impl Device {
         self != Self::Cpu
     }
 
+    /// What drafts cost. The GPU's figures are an H100's with a dense model of [`MEASURED_WEIGHTS`].
+    pub fn step_cost(self, spec: &ModelSpec) -> StepCost {
+        // The host's share of a step grows as the model shrinks.
+        let no_overlap = (0.02 * MEASURED_WEIGHTS / weights_read(spec, spec.vocab_size)).min(0.1);
+        match (self, spec.experts) {
+            (Self::Cpu, _) => StepCost { free_tokens: 1, per_token: 0.2, no_overlap: 0.0 },
+            (Self::Cuda(_), None) => StepCost { free_tokens: 32, per_token: 0.003, no_overlap },
+            // Each further token wakes further experts.
+            (Self::Cuda(_), Some(_)) => StepCost { free_tokens: 1, per_token: 0.2, no_overlap },
+        }
+    }
+
+    /// An estimate of one pass of `drafter`, as a share of a step of `target`.
+    pub fn pass_cost(self, drafter: &DraftModel, target: &ModelSpec) -> f32 {
+        let per_layer = if self == Self::Cpu { 0.0 } else { LAUNCH_WEIGHTS };
+        // The embedding, the head and the sampler count as one more layer.
+        let cost = |spec: &ModelSpec, logits| {
+            weights_read(spec, logits) + per_layer * (spec.layers.len() + 1) as f32
+        };
+        cost(&drafter.spec, drafter.head_size()) / cost(target, target.vocab_size)
+    }
+
     /// `ranks` is how many this process runs.
     pub fn executor(
         self,
         model: &Model,
+        drafter: Option<&DraftModel>,
         config: &ExecutorConfig,
         args: &EngineArgs,
         placement: Placement,
@@ -117,7 +145,7 @@ impl Device {
                 let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
                 let threads = args.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
                 let options = CpuOptions { threads, kv_dtype, placement, ..Default::default() };
-                Ok(Box::new(CpuExecutor::new(model, config, &options)?))
+                Ok(Box::new(CpuExecutor::with_drafter(model, drafter, config, &options)?))
             }
             Self::Cuda(ordinal) => {
                 let options = CudaOptions {
@@ -129,10 +157,18 @@ impl Device {
                     dependent_launch: !args.no_dependent_launch,
                     ..Default::default()
                 };
-                Ok(Box::new(CudaExecutor::new(&model.spec, &model.weights, config, &options)?))
+                let (options, Model { spec, weights, .. }) = (options.suited_to(model)?, model);
+                Ok(Box::new(CudaExecutor::with_drafter(spec, weights, drafter, config, &options)?))
             }
         }
     }
+}
+
+/// For one token, with a head of `logits` rows.
+fn weights_read(spec: &ModelSpec, logits: usize) -> f32 {
+    let attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim;
+    let inner = spec.experts.map_or(spec.intermediate_size, |x| x.top_k * x.intermediate_size);
+    ((spec.layers.len() * (attention + 3 * inner) + logits) * spec.hidden_size) as f32
 }
 
 fn fp8(args: &EngineArgs) -> Fp8 {

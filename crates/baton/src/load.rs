@@ -7,14 +7,27 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use baton_core::{PAGE_TOKENS, Placement, SchedulerConfig, capture_list, reserved_context};
-use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
+use baton_core::{
+    PAGE_TOKENS, Placement, SchedulerConfig, SpeculationLimits, capture_list,
+    capture_list_with_trees, reserved_context,
+};
+use baton_engine::{
+    Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
+};
 use baton_model::Model;
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
 
 use crate::cli::{EngineArgs, ModelArgs};
 use crate::device::Device;
+use crate::draft_model;
+use crate::speculation::Method;
+
+/// The default budget where pages are handed off: a chunk's pages move while the next is computed.
+const HAND_OFF_BUDGET: u32 = 2048;
+
+/// [`engines`], or a test's stand-in for it.
+pub type Loader = fn(&ModelArgs, &EngineArgs, &[Placement]) -> Result<(Vec<Engine>, ModelCard)>;
 
 /// One engine for each of `placements`, the ranks of this process. Blocks for the download and the
 /// load. What can be refused early is.
@@ -36,12 +49,15 @@ pub fn engines(
     );
     let scheduler = scheduler_config(args, devices[0], model.spec.max_positions)?;
     let config = executor_config(args, &scheduler);
+    let draft = draft_model::open(args.speculative_config.as_ref(), &model)?;
 
     let (executors, fingerprint) = thread::scope(|scope| {
-        let (model, config) = (&model, &config);
+        let (model, draft, config) = (&model, draft.as_ref(), &config);
         let build = |(device, &placement): (&Device, _)| {
             let device = *device;
-            scope.spawn(move || device.executor(model, config, args, placement, placements.len()))
+            scope.spawn(move || {
+                device.executor(model, draft, config, args, placement, placements.len())
+            })
         };
         let builders: Vec<_> = devices.iter().zip(placements).map(build).collect();
         let fingerprint = model.fingerprint();
@@ -51,12 +67,26 @@ pub fn engines(
     });
     let engine_config = EngineConfig {
         scheduler,
-        capture: config.capture,
+        capture: config.capture.clone(),
         vocab_size: model.spec.vocab_size.try_into()?,
         fingerprint: source.overrides.fingerprint(fingerprint),
         overlap: devices[0].works_while_the_host_plans(),
     };
-    let engines = executors?.into_iter().map(|one| engine(one, engine_config.clone(), args));
+    let engines = executors?.into_iter().map(|executor| {
+        let engine = engine(executor, engine_config.clone(), args)?;
+        let Some(speculative) = &args.speculative_config else { return Ok(engine) };
+        let drafter: Box<dyn Drafter> = match &speculative.method {
+            Method::Ngram(ngram) => Box::new(*ngram),
+            Method::Lookahead(lookahead) => Box::new(Lookahead::new(*lookahead)),
+            Method::Model { drafts, .. } => {
+                let draft = draft.as_ref().expect("the method's model was opened");
+                let cost = devices[0].pass_cost(draft, &model.spec);
+                Box::new(draft_model::drafter(draft, *drafts, cost, engine.info()))
+            }
+        };
+        let policy = speculative.policy(devices[0].step_cost(&model.spec));
+        Ok(engine.with_speculation(Speculation::new(drafter, policy, config.logits_max())))
+    });
     let engines = engines.collect::<Result<Vec<_>>>()?;
     engines.iter().for_each(|engine| report(engine, config.max_model_len, started));
     Ok((engines, card))
@@ -94,6 +124,7 @@ fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result
     );
     // Every sequence needs a token of the budget, so a default gives way to the flag that is set.
     let (default_seqs, default_budget) = device.default_batch();
+    let default_budget = default_budget.min(if args.hands_off { HAND_OFF_BUDGET } else { u32::MAX });
     let budget = args.max_num_batched_tokens.map(NonZeroU32::get);
     let fitting_seqs = default_seqs.min(budget.unwrap_or(default_budget));
     let seqs = args.max_num_seqs.map_or(fitting_seqs, NonZeroU32::get);
@@ -109,15 +140,21 @@ fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result
 
 fn executor_config(args: &EngineArgs, scheduler: &SchedulerConfig) -> ExecutorConfig {
     let &SchedulerConfig { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = scheduler;
+    let speculative = args.speculative_config.as_ref();
+    let trees = speculative.map(|config| (config.row_tokens(), config.limits(scheduler)));
     ExecutorConfig {
         max_num_seqs,
         max_num_batched_tokens,
         max_model_len,
         kv_cache_tokens: args.kv_cache_tokens.map(NonZeroU64::get),
-        capture: match args.enforce_eager {
-            true => Vec::new(),
-            false => capture_list(max_num_seqs, max_num_batched_tokens),
+        capture: match trees {
+            _ if args.enforce_eager => Vec::new(),
+            None => capture_list(max_num_seqs, max_num_batched_tokens),
+            Some((row, SpeculationLimits { logits_max, .. })) => {
+                capture_list_with_trees(max_num_seqs, max_num_batched_tokens, row, logits_max)
+            }
         },
+        speculation: trees.map(|(_, limits)| limits),
     }
 }
 
@@ -138,7 +175,7 @@ fn report(engine: &Engine, wanted_context: u32, started: Instant) {
     }
 }
 
-fn card(source: &ModelArgs, model: &Model) -> ModelCard {
+pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
     let (name, aliases) = source.served_model_name.split_first().unwrap_or((&source.model, &[]));
     let (sampling, text) = (&model.generation.sampling, model.text.clone());
     let files = [

@@ -6,8 +6,12 @@ mod cli;
 mod client;
 mod cluster;
 mod device;
+mod draft_model;
+#[cfg(test)]
+mod fault_tests;
 mod gateway;
 mod group;
+mod handoff;
 mod lifecycle;
 mod listen;
 mod load;
@@ -22,34 +26,43 @@ mod telemetry;
 mod vllm;
 mod worker;
 
-use std::process::ExitCode;
+use std::io::{self, Write};
 
 use anyhow::Context;
 
 use crate::cli::{Cli, Command};
 
-fn main() -> ExitCode {
-    let cli = Cli::from_environment();
-    let is_json = cli.log_format == telemetry::Format::Json;
-    match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if is_json && tracing::event_enabled!(tracing::Level::ERROR) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+fn main() {
+    execute(Cli::from_environment(), load::engines);
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
+/// Returns only on success.
+fn execute(cli: Cli, loader: load::Loader) {
+    let is_json = cli.log_format == telemetry::Format::Json;
+    match run(cli, loader) {
+        Ok(()) => return,
+        Err(error) if is_json && tracing::event_enabled!(tracing::Level::ERROR) => {
+            tracing::error!("{error:#}");
+        }
+        Err(error) => eprintln!("error: {error:#}"),
+    }
+    exit_with_failure();
+}
+
+/// Skips the exit handlers of libraries: after a fault, a GPU driver's may wait for ever.
+#[allow(unsafe_code)]
+fn exit_with_failure() -> ! {
+    io::stdout().flush().ok();
+    // SAFETY: it takes no pointer, and nothing of the process runs after it.
+    unsafe { libc::_exit(1) }
+}
+
+fn run(cli: Cli, loader: load::Loader) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
     let telemetry = runtime.block_on(async { telemetry::start(&cli) })?;
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
-        Command::Worker(args) => runtime.block_on(worker::run(args)),
+        Command::Worker(args) => runtime.block_on(worker::run(args, loader)),
         Command::Gateway(args) => runtime.block_on(gateway::run(args)),
         Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),

@@ -3,8 +3,9 @@
 use baton_core::{
     BatchExecutionDescriptor, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
     SamplingParams, SchedulerConfig, SlotId, StepPlan, TokenId, TokenMask, capture_list,
+    capture_list_with_trees,
 };
-use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
+use baton_engine::{DrafterInfo, Engine, EngineConfig, Executor, ExecutorConfig};
 use baton_model::Model;
 
 use crate::Backend;
@@ -19,6 +20,8 @@ pub struct Limits {
     pub graphs: bool,
     pub prefix_caching: bool,
     pub overlap: bool,
+    /// The drafter whose trees the executor must verify.
+    pub speculation: Option<DrafterInfo>,
 }
 
 impl Limits {
@@ -33,20 +36,31 @@ impl Limits {
             graphs: true,
             prefix_caching: false,
             overlap: true,
+            speculation: None,
         }
     }
 
+    /// With room to verify chains of `drafts` drafts.
+    pub fn drafting(self, drafts: u32) -> Self {
+        Self { speculation: Some(DrafterInfo::chain(drafts)), ..self }
+    }
+
     pub fn executor_config(self) -> ExecutorConfig {
+        let scheduler = SchedulerConfig::new(self.seqs, self.batched_tokens, self.context);
+        let trees = self.speculation.map(|x| (x.row_tokens(), x.limits(&scheduler, u32::MAX)));
         ExecutorConfig {
             max_num_seqs: self.seqs,
             max_num_batched_tokens: self.batched_tokens,
             max_model_len: self.context,
             kv_cache_tokens: Some(self.pool_tokens.into()),
-            capture: if self.graphs {
-                capture_list(self.seqs, self.batched_tokens)
-            } else {
-                vec![]
+            capture: match trees {
+                _ if !self.graphs => Vec::new(),
+                None => capture_list(self.seqs, self.batched_tokens),
+                Some((row, limits)) => {
+                    capture_list_with_trees(self.seqs, self.batched_tokens, row, limits.logits_max)
+                }
             },
+            speculation: trees.map(|(_, limits)| limits),
         }
     }
 

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use baton_core::{PAGE_TOKENS, Request, SamplingParams};
-use baton_engine::{Completion, Engine};
+use baton_engine::{
+    Completion, DraftPolicy, Drafter, Engine, Lookahead, LookaheadConfig, Ngram, Speculation,
+};
 
 use crate::{Backend, Fixture, Limits, engine};
 
@@ -19,16 +21,46 @@ const PROMPT_LENGTHS: [usize; 8] = [33, 1, 16, 31, 5, 17, 15, 16];
 /// the same tokens and log-probabilities from them all together, from the prefix cache, in other
 /// chunk sizes and under preemption.
 pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
+    check_schedules(backend, fixture, || None);
+}
+
+/// [`check_invariance`] with n-gram drafts and then with lookahead, against the same plain run.
+/// Speculation is off while more than 24 requests run, so it switches in mid-prefill too.
+pub fn check_speculation(backend: &impl Backend, fixture: &Fixture) {
+    let ngram = Ngram { drafts_max: 4, match_min: 1, match_max: 3 };
+    let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };
+    let accepted = [
+        check_schedules(backend, fixture, || Some(Box::new(ngram))),
+        check_schedules(backend, fixture, || Some(Box::new(Lookahead::new(lookahead)))),
+    ];
+    assert!(!accepted.contains(&0), "{}: drafts accepted: {accepted:?}", fixture.name);
+}
+
+/// Returns how many drafts were accepted.
+fn check_schedules(
+    backend: &impl Backend,
+    fixture: &Fixture,
+    drafter: impl Fn() -> Option<Box<dyn Drafter>>,
+) -> u64 {
     let requests = requests(fixture);
     let context = fixture.text().len() as u32 + OUTPUT_TOKENS_MAX;
     let pool_tokens = context + (REQUESTS * 6 * PAGE_TOKENS) as u32;
     let together = Limits { pool_tokens, ..Limits::new(REQUESTS as u32, 512, context) };
-    let build = |limits| engine(backend, &fixture.model, limits);
+    let build = |limits| {
+        let Some(drafter) = drafter() else { return engine(backend, &fixture.model, limits) };
+        let limits = Limits { speculation: Some(drafter.info()), ..limits };
+        let policy = DraftPolicy { running_max: 24, ..DraftPolicy::PINNED };
+        let speculation = Speculation::new(drafter, policy, limits.executor_config().logits_max());
+        engine(backend, &fixture.model, limits).with_speculation(speculation)
+    };
 
     let plain = Limits { batched_tokens: context, graphs: false, overlap: false, ..together };
-    let alone = one_by_one(build(plain), &requests);
-    let check = |how: &str, engine: &mut Engine, which: Range<usize>| {
+    let alone = one_by_one(engine(backend, &fixture.model, plain), &requests);
+    let mut accepted = 0;
+    let mut check = |how: &str, engine: &mut Engine, which: Range<usize>| {
+        let before = engine.speculation().accepted_tokens;
         let completions = engine.complete(requests[which.clone()].to_vec()).expect(how);
+        accepted += engine.speculation().accepted_tokens - before;
         for (index, got) in which.zip(&completions) {
             assert_same(got, &alone[index], &format!("{}: request {index} {how}", fixture.name));
         }
@@ -53,8 +85,14 @@ pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
         let limits = Limits { pool_tokens: pool_tokens as u32, prefix_caching, ..together };
         let mut engine = build(limits);
         check("in a pool that forces preemption", &mut engine, which);
-        assert!(engine.stats().preemptions > 0, "nothing was preempted under {limits:?}");
+        // Accepted drafts may end the short requests before the pool runs out.
+        let may_escape = drafter().is_some() && !prefix_caching;
+        assert!(
+            engine.stats().preemptions > 0 || may_escape,
+            "nothing was preempted under {limits:?}"
+        );
     }
+    accepted
 }
 
 fn one_by_one(mut engine: Engine, requests: &[Request]) -> Vec<Completion> {

@@ -1,6 +1,7 @@
 //! Checks that every executor must pass. Each is a function that panics with what went wrong.
 //! Invariant: a check reaches the device only through [`Backend`] and the executor contract.
 
+mod drafts;
 mod fixture;
 mod graphs;
 mod harness;
@@ -8,18 +9,23 @@ mod invariance;
 mod reference;
 mod sampling;
 mod sharpness;
+mod trees;
 
 use baton_core::PageId;
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::Model;
 
+pub use drafts::{
+    DraftBackend, DraftFixture, LogitError, check_draft_logits, check_drafter, measure_draft_logits,
+};
 pub use fixture::{Case, Fixture, Reference};
 pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
 pub use harness::{Limits, Sequence, engine, greedy, plan, run};
-pub use invariance::check_invariance;
-pub use reference::{Accuracy, check_reference};
+pub use invariance::{check_invariance, check_speculation};
+pub use reference::{Accuracy, check_reference, measure_accuracy};
 pub use sampling::{check_extreme_sampling, check_masks};
 pub use sharpness::check_fixture_is_sharp;
+pub use trees::check_trees;
 
 /// Builds executors of one kind, and reaches into them as only a test may.
 ///

@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use crate::{Backend, Case, Fixture, Limits, Precision, engine, greedy};
 
-const FLOAT32_ERROR_MAX: f64 = 0.001;
+pub(crate) const FLOAT32_ERROR_MAX: f64 = 0.001;
 /// An executor in bf16 may be this many times as far from float32 as `transformers` in bf16 is.
-const BF16_ERROR_RATIO_MAX: f64 = 1.5;
+pub(crate) const BF16_ERROR_RATIO_MAX: f64 = 1.5;
 
 /// The distance from the float32 reference, with the reference's tokens fed at every position.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -107,4 +107,10 @@ fn continuation_error(case: &Case, got: &Completion) -> f64 {
         }
     }
     worst
+}
+
+/// For arithmetic that is coarser than bf16, whose bar is the caller's to set.
+pub fn measure_accuracy(backend: &impl Backend, fixture: &Fixture) -> Accuracy {
+    let mut engine = engine(backend, &fixture.model, limits(fixture, 128, 2048));
+    Accuracy::measure(&mut engine, &fixture.reference.cases)
 }

@@ -7,6 +7,8 @@ use crate::{BatchExecutionDescriptor, BatchMode, BatchShape, DispatchTable, Plac
 
 /// The width of a rank's row in the table.
 pub const PROPOSAL_WORDS: usize = 6;
+/// [`Proposal::drafts`], in the word of the mode.
+const DRAFTS_BIT: u64 = 1 << 8;
 
 /// Names one agreement of a group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +27,8 @@ pub struct Proposal {
     pub shape: BatchShape,
     /// The mode that it would run in alone.
     pub mode: BatchMode,
+    /// Whether it speculates, and so must have this step's tokens before it plans the next.
+    pub drafts: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -53,6 +57,7 @@ impl Proposal {
             BatchMode::Mixed => 2,
             BatchMode::Eager => 3,
         };
+        let mode = if self.drafts { mode | DRAFTS_BIT } else { mode };
         let uniform = uniform_token_count.unwrap_or(0);
         [self.at.epoch, self.at.step, num_tokens.into(), num_reqs.into(), uniform.into(), mode]
     }
@@ -64,13 +69,14 @@ impl Proposal {
             num_reqs: reqs.try_into().ok()?,
             uniform_token_count: Some(uniform.try_into().ok()?).filter(|&count| count > 0),
         };
-        let mode = match mode {
+        let drafts = mode & DRAFTS_BIT != 0;
+        let mode = match mode & !DRAFTS_BIT {
             1 => BatchMode::Uniform,
             2 => BatchMode::Mixed,
             3 => BatchMode::Eager,
             _ => return None,
         };
-        Some(Self { at: GroupStep { epoch, step }, shape, mode })
+        Some(Self { at: GroupStep { epoch, step }, shape, mode, drafts })
     }
 }
 
@@ -98,6 +104,11 @@ pub fn agree(
         true => BatchExecutionDescriptor::eager(shape),
         false => graphs.dispatch(shape),
     }))
+}
+
+/// Whether any rank speculates. Every rank then collects the agreed step before the next agreement.
+pub fn any_drafts(table: &[u64]) -> bool {
+    table.as_chunks().0.iter().filter_map(|&row| Proposal::decode(row)).any(|rank| rank.drafts)
 }
 
 fn cover(a: BatchShape, b: BatchShape) -> BatchShape {

@@ -4,6 +4,8 @@ use crate::{BatchExecutionDescriptor, BatchMode, StepPlan};
 
 /// Beyond this a step's kernels run long enough to hide their launches, so a graph gains nothing.
 pub const MIXED_GRAPH_TOKENS_MAX: u32 = 512;
+/// So a step is padded to a larger mixed graph by less than this.
+const LARGE_PADDING_MAX: u32 = 32;
 
 /// Graphs for every decode step, and for other steps of up to [`MIXED_GRAPH_TOKENS_MAX`] tokens.
 pub fn capture_list(
@@ -25,6 +27,31 @@ pub fn capture_list(
         uniform_token_count: None,
     });
     decode.chain(mixed).collect()
+}
+
+/// [`capture_list`], and graphs in which every token needs logits: for one tree of `row_tokens`
+/// tokens, for `logits_max` tokens, and sparsely in between.
+pub fn capture_list_with_trees(
+    max_num_seqs: u32,
+    max_num_batched_tokens: u32,
+    row_tokens: u32,
+    logits_max: u32,
+) -> Vec<BatchExecutionDescriptor> {
+    let mut graphs = capture_list(max_num_seqs, max_num_batched_tokens);
+    let sparse = (16..128).step_by(16).chain((128..256).step_by(32));
+    let sparse = sparse.chain((256..=MIXED_GRAPH_TOKENS_MAX).step_by(64));
+    for size in [row_tokens, 8, logits_max].into_iter().chain(sparse) {
+        let graph = BatchExecutionDescriptor {
+            mode: BatchMode::Mixed,
+            num_tokens: size,
+            num_reqs: size,
+            uniform_token_count: None,
+        };
+        if size <= logits_max && !graphs.contains(&graph) {
+            graphs.push(graph);
+        }
+    }
+    graphs
 }
 
 /// By 16 up to 256, then by 32.
@@ -89,7 +116,9 @@ pub struct DispatchTable {
 
 impl DispatchTable {
     pub fn new(mut captured: Vec<BatchExecutionDescriptor>) -> Self {
-        captured.sort_by_key(|graph| (graph.num_tokens, graph.mode != BatchMode::Uniform));
+        captured.sort_by_key(|graph| {
+            (graph.num_tokens, graph.mode != BatchMode::Uniform, graph.num_reqs)
+        });
         let largest = captured.last().map_or(0, |graph| graph.num_tokens);
         let first_candidate = (0..=largest)
             .map(|tokens| captured.partition_point(|graph| graph.num_tokens < tokens))
@@ -107,7 +136,12 @@ impl DispatchTable {
             Some(&first) if shape.num_tokens > 0 => &self.captured[first..],
             _ => &[],
         };
-        let graph = candidates.iter().copied().find(|graph| graph.fits(shape));
+        let is_wasteful = |graph: &BatchExecutionDescriptor| {
+            graph.mode == BatchMode::Mixed
+                && graph.num_tokens > MIXED_GRAPH_TOKENS_MAX
+                && graph.num_tokens - shape.num_tokens >= LARGE_PADDING_MAX
+        };
+        let graph = candidates.iter().copied().find(|x| x.fits(shape) && !is_wasteful(x));
         graph.unwrap_or(BatchExecutionDescriptor::eager(shape))
     }
 }

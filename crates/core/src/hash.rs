@@ -28,6 +28,14 @@ impl PageHash {
         Self(blake3::keyed_hash(&self.0, bytes.as_flattened()).into())
     }
 
+    /// The names of the full pages of `tokens`, which follow this one.
+    pub fn chain(mut self, tokens: &[TokenId]) -> impl Iterator<Item = Self> {
+        tokens.as_chunks().0.iter().map(move |tokens| {
+            self = self.child(tokens);
+            self
+        })
+    }
+
     /// The first 64 bits: enough to route by, never to share a page by.
     pub fn prefix(&self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[0])

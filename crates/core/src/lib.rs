@@ -20,14 +20,16 @@ mod scheduler;
 mod tree;
 mod validate;
 
-pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree};
+pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
     reserved_context,
 };
 pub use descriptor::{BatchExecutionDescriptor, BatchMode};
-pub use dispatch::{BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list};
-pub use draft_plan::{DraftPlan, DraftRow};
+pub use dispatch::{
+    BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list, capture_list_with_trees,
+};
+pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, Fed};
 pub use hash::{CacheKey, PageHash};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
@@ -39,6 +41,6 @@ pub use sampling::{
     LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,
     TOP_LOGPROBS_MAX,
 };
-pub use scheduler::{DecodeFirstScheduler, SchedulerStats};
+pub use scheduler::{DecodeFirstScheduler, DraftRoom, PinnedPages, SchedulerStats};
 pub use tree::{SpeculationLimits, TREE_DEPTH_MAX, TREE_NODES_MAX, TokenTree};
 pub use validate::{InvalidRequest, RequestLimits};

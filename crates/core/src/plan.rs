@@ -1,8 +1,9 @@
 //! What the scheduler asks of an executor for one step, and what comes back.
 
-use crate::{PageId, SlotId, SlotSetups, TokenId};
+use crate::{PageId, SlotId, SlotSetups, TokenId, TokenTree};
 
-/// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits.
+/// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits, or with
+/// trees [`SpeculationLimits::logits_max`](crate::SpeculationLimits::logits_max).
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepPlan {
     pub rows: Vec<Row>,
@@ -38,7 +39,10 @@ pub struct Row {
 
 impl Row {
     pub fn num_logits(&self) -> u32 {
-        self.score.len() as u32 + u32::from(self.sample)
+        match &self.input {
+            RowInput::Tree { tree, .. } => tree.len() as u32,
+            _ => self.score.len() as u32 + u32::from(self.sample),
+        }
     }
 }
 
@@ -50,6 +54,13 @@ pub enum RowInput {
     /// The token that the slot sampled last, which the host may not have seen yet. The executor
     /// knows its position; the scheduler only knows that it is at most `position_max`.
     Pending { position_max: u32 },
+    /// The pending token, at position `start`, and drafts. The row samples, scores nothing and has no
+    /// mask, and its pages have room for node `i` at `start + i`.
+    ///
+    /// A node is at position `start + depth`, and sees the cache, its ancestors and itself. Its pick
+    /// is what a plain run would choose after that path. The executor [accepts](TokenTree::accept) a
+    /// path, and leaves pages and slot as a plain run of that path would.
+    Tree { start: u32, tree: TokenTree },
 }
 
 impl RowInput {
@@ -57,7 +68,13 @@ impl RowInput {
         match self {
             Self::Chunk { tokens, .. } => tokens.len() as u32,
             Self::Pending { .. } => 1,
+            Self::Tree { tree, .. } => tree.len() as u32,
         }
+    }
+
+    /// An upper bound on the position of the row's first token.
+    pub fn start_max(&self) -> u32 {
+        self.end_max() - self.num_tokens()
     }
 
     /// An upper bound on the sequence's length once the row has run.
@@ -65,6 +82,7 @@ impl RowInput {
         match self {
             Self::Chunk { start, tokens } => start + tokens.len() as u32,
             Self::Pending { position_max } => position_max + 1,
+            Self::Tree { start, tree } => start + tree.len() as u32,
         }
     }
 }
@@ -88,8 +106,10 @@ pub struct StepOutput {
 pub struct RowOutput {
     /// One for each of the row's `score` tokens.
     pub scores: Vec<Logprobs>,
-    /// Empty unless the row samples.
+    /// Empty unless the row samples. For a tree, the picks along the accepted path.
     pub tokens: Vec<SampledToken>,
+    /// For a tree, the pick at every node; otherwise empty.
+    pub picks: Vec<TokenId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

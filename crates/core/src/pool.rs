@@ -1,7 +1,7 @@
 //! The pages of KV memory and the prefix cache over them. Every operation takes constant time.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 
 use crate::lru::Lru;
 use crate::{PageHash, PageId};
@@ -27,6 +27,19 @@ impl PoolUsage {
 pub struct PageChanges {
     pub lost: Vec<u64>,
     pub gained: Vec<u64>,
+}
+
+impl PageChanges {
+    /// Adds the changes that came next.
+    pub fn extend(&mut self, later: Self) {
+        for page in later.lost {
+            match self.gained.iter().position(|&gained| gained == page) {
+                Some(at) => _ = self.gained.remove(at),
+                None => self.lost.push(page),
+            }
+        }
+        self.gained.extend(later.gained);
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -73,12 +86,20 @@ impl KvPool {
         Some(id)
     }
 
+    /// Holds exactly these pages, which must be free. It visits every free page.
+    pub fn claim(&mut self, ids: &BTreeSet<PageId>) {
+        self.free.retain(|id| !ids.contains(id));
+        ids.iter().for_each(|id| self.pages[id.0 as usize].holders = 1);
+    }
+
     fn evict(&mut self) -> Option<PageId> {
         let id = self.evictable.oldest_first().next()?;
         self.evictable.remove(id);
         let hash = self.pages[id.0 as usize].hash.take().expect("an evictable page is cached");
         self.cached.remove(&hash);
         self.changes.lost.push(hash.prefix());
+        // A page that a hand-off brought can come and go between two reports.
+        self.changes.gained.retain(|&gained| gained != hash.prefix());
         Some(id)
     }
 

@@ -26,6 +26,9 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// A Lark grammar for the whole output. A stop token is chosen only where that is complete.
     pub grammar: Option<Arc<str>>,
+    /// Uses the prefix cache even where that is off, since a hand-off goes through it. The key must
+    /// then be the request's alone.
+    pub always_cached: bool,
 }
 
 impl Request {
@@ -94,7 +97,7 @@ impl RequestOutput {
         Self { finish: Some(reason), ..Self::empty(id) }
     }
 
-    fn empty(id: RequestId) -> Self {
+    pub(crate) fn empty(id: RequestId) -> Self {
         Self {
             id,
             cached_tokens: None,

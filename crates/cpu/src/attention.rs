@@ -56,14 +56,47 @@ struct Scratch {
 impl<'a> Attention<'a> {
     /// Adds the batch's keys and values to `kv`; `out` becomes `[tokens, num_heads, head_dim]`.
     pub fn run<T: Element>(&self, machine: &mut Machine, kv: &mut KvCache, out: &mut Vec<f32>) {
-        self.append::<T>(kv);
-        let spec = self.spec;
-        out.resize(self.batch.tokens.len() * spec.num_heads * spec.head_dim, 0.0);
-        if out.is_empty() {
+        let Batch { tokens, sequences, forks, .. } = self.batch;
+        out.resize(tokens.len() * self.spec.num_heads * self.spec.head_dim, 0.0);
+        let is_forked = |index| forks.iter().any(|fork| fork.runs.contains(&index));
+        let plain = sequences.iter().enumerate().filter(|&(index, _)| !is_forked(index));
+        self.attend::<T>(machine, kv, plain.map(|(_, sequence)| sequence).collect(), out);
+
+        // Branches take turns at their true positions, so each sees what a plain run would.
+        let rounds = forks.iter().map(|fork| fork.runs.len()).max().unwrap_or(0);
+        for round in 0..rounds {
+            let mut runs = Vec::new();
+            for fork in forks.iter().filter(|fork| round < fork.runs.len()) {
+                let (root, run) =
+                    (&sequences[fork.runs.start], &sequences[fork.runs.start + round]);
+                let path = fork.tree.path_to((run.tokens.start - root.tokens.start) as u32);
+                let path = path.iter().map(|&node| root.tokens.start + node as usize);
+                self.append::<T>(kv, root, path);
+                runs.push(run);
+            }
+            self.attend::<T>(machine, kv, runs, out);
+        }
+        // Until a path is accepted, the nodes lie side by side.
+        for fork in forks {
+            let root = &sequences[fork.runs.start];
+            self.append::<T>(kv, root, (root.tokens.start..).take(fork.tree.len()));
+        }
+    }
+
+    /// No two of `sequences` share a position.
+    fn attend<T: Element>(
+        &self,
+        machine: &mut Machine,
+        kv: &mut KvCache,
+        sequences: Vec<&Sequence<'a>>,
+        out: &mut [f32],
+    ) {
+        if sequences.is_empty() {
             return;
         }
-        let out = Disjoint::new(out);
-        let blocks: Vec<_> = self.batch.sequences.iter().flat_map(|x| self.blocks(x)).collect();
+        sequences.iter().for_each(|x| self.append::<T>(kv, x, x.tokens.clone()));
+        let (spec, out) = (self.spec, Disjoint::new(out));
+        let blocks: Vec<_> = sequences.iter().flat_map(|x| self.blocks(x)).collect();
         let pairs: usize =
             blocks.iter().map(|x| x.tokens.len() * x.pages.len() * PAGE_TOKENS).sum();
         let block_products = pairs * self.group() * spec.head_dim / blocks.len();
@@ -94,17 +127,21 @@ impl<'a> Attention<'a> {
         window.map_or(0, |window| (position + 1).saturating_sub(window as usize))
     }
 
-    fn append<T: Element>(&self, kv: &mut KvCache) {
+    /// Stores the keys and values of the batch's `tokens` from the start of `sequence`.
+    fn append<T: Element>(
+        &self,
+        kv: &mut KvCache,
+        sequence: &Sequence,
+        tokens: impl Iterator<Item = usize>,
+    ) {
         let ModelSpec { num_heads, num_kv_heads, .. } = *self.spec;
-        for sequence in &self.batch.sequences {
-            for (position, token) in sequence.positions().zip(sequence.tokens.clone()) {
-                let page = sequence.pages[position / PAGE_TOKENS];
-                for head in 0..num_kv_heads {
-                    let key = self.heads(token, num_heads + head, 1);
-                    let value = self.heads(token, num_heads + num_kv_heads + head, 1);
-                    let head = KvHead { layer: self.layer, head };
-                    kv.write::<T>(page, head, position % PAGE_TOKENS, key, value);
-                }
+        for (position, token) in (sequence.start..).zip(tokens) {
+            let page = sequence.pages[position / PAGE_TOKENS];
+            for head in 0..num_kv_heads {
+                let key = self.heads(token, num_heads + head, 1);
+                let value = self.heads(token, num_heads + num_kv_heads + head, 1);
+                let head = KvHead { layer: self.layer, head };
+                kv.write::<T>(page, head, position % PAGE_TOKENS, key, value);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_core::{PageId, TokenId};
+use baton_core::{PageId, TokenId, TokenTree};
 
 #[derive(Default)]
 pub(crate) struct Batch<'a> {
@@ -10,6 +10,41 @@ pub(crate) struct Batch<'a> {
     pub sequences: Vec<Sequence<'a>>,
     /// The indices of the tokens after which logits are wanted.
     pub wanted: Vec<usize>,
+    /// The trees that are more than chains.
+    pub forks: Vec<Fork<'a>>,
+}
+
+/// A tree whose branches want the same positions.
+pub(crate) struct Fork<'a> {
+    pub tree: &'a TokenTree,
+    /// Indices into `sequences`: one for each run of nodes in which each is the child of the one before.
+    pub runs: Range<usize>,
+}
+
+impl<'a> Batch<'a> {
+    /// Adds the nodes of `tree`, which are the batch's tokens from `first`, rooted at position `start`.
+    pub fn push_tree(
+        &mut self,
+        tree: &'a TokenTree,
+        first: usize,
+        start: usize,
+        pages: &'a [PageId],
+    ) {
+        let first_run = self.sequences.len();
+        for (node, (&parent, &depth)) in tree.parents().iter().zip(tree.depths()).enumerate() {
+            match self.sequences.last_mut() {
+                Some(run) if parent as usize + 1 == node => run.tokens.end += 1,
+                _ => {
+                    let tokens = first + node..first + node + 1;
+                    self.sequences.push(Sequence { tokens, start: start + depth as usize, pages });
+                }
+            }
+        }
+        self.wanted.extend(first..first + tree.len());
+        if !tree.is_chain() {
+            self.forks.push(Fork { tree, runs: first_run..self.sequences.len() });
+        }
+    }
 }
 
 pub(crate) struct Sequence<'a> {

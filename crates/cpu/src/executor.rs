@@ -1,22 +1,23 @@
 //! The executor: `forward` and `sample` queue a step, and `collect` computes it.
 
-use std::{collections::VecDeque, num::NonZeroUsize, thread};
+use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc, thread};
 
 use baton_core::{
-    BatchExecutionDescriptor, PageId, Placement, RowOutput, StepOutput, StepPlan, TokenMask,
+    BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput, StepOutput,
+    StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
-    STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting, PageStore,
+    PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
-use baton_model::{DType, Model};
+use baton_model::{DType, DraftModel, Model};
 
 use crate::{
-    Isa, KvDType, Machine,
+    Isa, KvDType, Machine, Sampler,
     decoder::{Activations, Decoder},
+    draft::{DraftWeights, Drafter},
     group::Group,
     kv::KvCache,
-    limits::Limits,
     memory::Arena,
     pool::Pool,
     slots::Slots,
@@ -39,13 +40,16 @@ pub struct CpuOptions {
 
 pub struct CpuExecutor {
     info: ExecutorInfo,
-    limits: Limits,
+    limits: PlanLimits,
     machine: Machine,
     group: Group,
     decoder: Decoder,
     kv: KvCache,
     activations: Activations,
     slots: Slots,
+    drafter: Option<Drafter>,
+    /// Of the latest step.
+    step_tokens: u32,
     /// After `forward` and before `sample`.
     launching: Option<StepPlan>,
     in_flight: VecDeque<(StepPlan, Vec<TokenMask>)>,
@@ -57,6 +61,15 @@ impl CpuExecutor {
         config: &ExecutorConfig,
         options: &CpuOptions,
     ) -> Result<Self, DeviceError> {
+        Self::with_drafter(model, None, config, options)
+    }
+
+    pub fn with_drafter(
+        model: &Model,
+        drafter: Option<&DraftModel>,
+        config: &ExecutorConfig,
+        options: &CpuOptions,
+    ) -> Result<Self, DeviceError> {
         let threads = options.threads.or_else(|| thread::available_parallelism().ok());
         let threads = threads.unwrap_or(NonZeroUsize::MIN);
         let pool = Pool::new(threads).map_err(|error| {
@@ -64,9 +77,13 @@ impl CpuExecutor {
         })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
-        let decoder = Decoder::new(&mut machine, model, options.placement)?;
+        let decoder =
+            Decoder::new(&mut machine, &model.spec, &model.weights, options.placement, None)?;
+        let draft_weights =
+            drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
         // After the weights, so that it is sized from the memory that they leave.
-        let kv = KvCache::new(&model.spec, config, options.kv_dtype)?;
+        let (kv, draft_kv) =
+            KvCache::pair(&model.spec, drafter.map(|x| &x.spec), config, options.kv_dtype)?;
         let plural = if threads.get() == 1 { "" } else { "s" };
         let kv_dtype = DType::from(options.kv_dtype).name();
         Ok(Self {
@@ -76,7 +93,7 @@ impl CpuExecutor {
                 batch_invariant: true,
                 kv_pages: kv.pages,
             },
-            limits: Limits {
+            limits: PlanLimits {
                 config: config.clone(),
                 vocab_size: model.spec.vocab_size,
                 kv_pages: kv.pages,
@@ -86,7 +103,11 @@ impl CpuExecutor {
             group: Group { placement: options.placement, exchange: None },
             decoder,
             kv,
-            activations: Activations::default(),
+            activations: Activations::with_taps(drafter.map_or(&[], DraftModel::taps)),
+            drafter: draft_weights
+                .zip(draft_kv)
+                .map(|(weights, kv)| Drafter::new(weights, kv, config.max_num_seqs)),
+            step_tokens: 0,
             slots: Slots::new(config.max_num_seqs),
             launching: None,
             in_flight: VecDeque::new(),
@@ -102,6 +123,12 @@ impl CpuExecutor {
     pub fn poison(&mut self) {
         self.kv.fill_with_nan();
         self.activations.fill_with_nan();
+        self.drafter.iter_mut().for_each(Drafter::fill_with_nan);
+    }
+
+    /// The raw logits of the drafter's latest pass, a row for each draft that it chose.
+    pub fn draft_logits(&self) -> &[f32] {
+        self.drafter.as_ref().map_or(&[], Drafter::logits)
     }
 
     /// Scores and samples from the logits of the forward pass.
@@ -119,6 +146,10 @@ impl CpuExecutor {
             let (row, logits) = (&plan.rows[index], &inputs[index]);
             let slot = self.slots.get(row.slot);
             let Some(sampler) = &slot.sampler else { return };
+            if let RowInput::Tree { start, tree } = &row.input {
+                output[0] = verify(sampler, *start, tree, logits);
+                return;
+            }
             let mask = masks.iter().find(|mask| mask.row == index).map(|mask| &mask.allowed[..]);
             let (scored, sampled) = logits.split_at(row.score.len());
             output[0] = RowOutput {
@@ -128,6 +159,7 @@ impl CpuExecutor {
                     .map(|(x, &id)| sampler.score(x, id))
                     .collect(),
                 tokens: sampled.iter().map(|x| sampler.sample(x, slot.len, mask)).collect(),
+                picks: Vec::new(),
             };
         });
         outputs
@@ -158,9 +190,7 @@ impl Executor for CpuExecutor {
 
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         let plan = self.launching.take().ok_or_else(|| misuse("it has no forward pass"))?;
-        if !masks.iter().all(|mask| plan.rows.get(mask.row).is_some_and(|row| row.sample)) {
-            return Err(misuse("a mask belongs to no sampling row"));
-        }
+        PlanLimits::check_masks(&plan, masks).map_err(misuse)?;
         self.in_flight.push_back((plan, masks.to_vec()));
         Ok(())
     }
@@ -171,15 +201,25 @@ impl Executor for CpuExecutor {
         let batch = self.slots.advance(&plan).map_err(|problem| misuse(&problem))?;
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
+        self.step_tokens = plan.num_tokens();
         let rows = self.outputs(&plan, &masks);
         for (row, output) in plan.rows.iter().zip(&rows) {
-            let slot = self.slots.get_mut(row.slot);
-            slot.pending = output.tokens.last().map(|token| token.id);
-            if let Some((sampler, token)) = slot.sampler.as_mut().zip(slot.pending) {
-                sampler.accept(token);
-            }
+            self.slots.get_mut(row.slot).settle(row, output, &mut self.kv);
         }
         Ok(StepOutput { rows })
+    }
+
+    fn draft(&mut self, plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
+        let drafter = self.drafter.as_mut().ok_or_else(|| misuse("it has no drafter"))?;
+        if self.launching.is_some() || !self.in_flight.is_empty() {
+            return Err(misuse("drafting has to wait for the steps in flight"));
+        }
+        self.limits.check_drafts(plan, drafter.limits(), self.step_tokens).map_err(misuse)?;
+        drafter.run(&mut self.machine, plan, &self.slots, &self.activations.taps)
+    }
+
+    fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        Some(self.kv.store())
     }
 
     fn placement(&self) -> Placement {
@@ -199,6 +239,19 @@ impl Executor for CpuExecutor {
         self.in_flight.clear();
         Ok(())
     }
+}
+
+/// Picks a token at every node of a tree rooted at position `start`, and reports the accepted ones.
+fn verify(sampler: &Sampler, start: u32, tree: &TokenTree, logits: &[&[f32]]) -> RowOutput {
+    let pick = |node: u32| {
+        let path = tree.path_to(node);
+        let drafts: Vec<_> = path[1..].iter().map(|&node| tree.tokens()[node as usize]).collect();
+        sampler.pick_after(&drafts, logits[node as usize], start + path.len() as u32)
+    };
+    let picks: Vec<_> = (0..tree.len() as u32).map(pick).collect();
+    let report = |node: u32| sampler.report(logits[node as usize], picks[node as usize]);
+    let tokens = tree.accept(&picks).into_iter().map(report).collect();
+    RowOutput { scores: Vec::new(), tokens, picks }
 }
 
 fn misuse(problem: &str) -> DeviceError {

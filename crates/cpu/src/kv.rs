@@ -3,14 +3,16 @@
 //! Both are laid out as panels for the product kernel: keys as `[head_dim, 16 tokens]`, and values
 //! as `[16 tokens, 16 dimensions]` for each sixteen dimensions of the head.
 
+use std::sync::Arc;
+
 use baton_core::{PAGE_TOKENS, PageId};
-use baton_engine::{DeviceError, ExecutorConfig};
+use baton_engine::{DeviceError, ExecutorConfig, PageLayout, PageStore};
 use baton_model::{DType, ModelSpec};
 use bytemuck::{cast_slice, cast_slice_mut};
-use memmap2::MmapMut;
 
 use crate::{
     memory,
+    page_store::PageMemory,
     simd::{Element, LANES, Lanes},
 };
 
@@ -44,7 +46,7 @@ pub(crate) struct KvHead {
 }
 
 pub(crate) struct KvCache {
-    memory: MmapMut,
+    memory: PageMemory,
     pub dtype: KvDType,
     pub pages: u32,
     page_bytes: usize,
@@ -54,17 +56,23 @@ pub(crate) struct KvCache {
 }
 
 impl KvCache {
-    pub fn new(
+    /// The model's pool, and one of as many pages for its drafter.
+    pub fn pair(
         spec: &ModelSpec,
+        drafter: Option<&ModelSpec>,
         config: &ExecutorConfig,
         dtype: KvDType,
-    ) -> Result<Self, DeviceError> {
-        let block_values = PAGE_TOKENS * (spec.head_dim + spec.head_dim.next_multiple_of(LANES));
-        let block_bytes = block_values * DType::from(dtype).bytes();
-        let page_bytes = spec.layers.len() * spec.num_kv_heads * block_bytes;
-        let pages = page_count(config, page_bytes as u64, memory::available_bytes())?;
+    ) -> Result<(Self, Option<Self>), DeviceError> {
+        let bytes = page_bytes(spec, dtype) + drafter.map_or(0, |spec| page_bytes(spec, dtype));
+        let pages = page_count(config, bytes as u64, memory::available_bytes())?;
+        let pool = |spec| Self::new(spec, pages, dtype);
+        Ok((pool(spec)?, drafter.map(pool).transpose()?))
+    }
+
+    fn new(spec: &ModelSpec, pages: u32, dtype: KvDType) -> Result<Self, DeviceError> {
+        let (block_bytes, page_bytes) = (block_bytes(spec, dtype), page_bytes(spec, dtype));
         Ok(Self {
-            memory: memory::allocate(pages as usize * page_bytes, "the KV cache")?,
+            memory: PageMemory::new(memory::allocate(pages as usize * page_bytes, "the KV cache")?),
             dtype,
             pages,
             page_bytes,
@@ -79,7 +87,7 @@ impl KvCache {
     }
 
     fn block<T: Element>(&self, page: PageId, head: KvHead) -> &[Lanes<T>] {
-        cast_slice(&self.memory[self.block_start(page, head)..][..self.block_bytes])
+        cast_slice(self.memory.get(self.block_start(page, head), self.block_bytes))
     }
 
     /// For each dimension, its value in each token of the page.
@@ -102,7 +110,7 @@ impl KvCache {
         value: &[f32],
     ) {
         let start = self.block_start(page, head);
-        let block: &mut [Lanes<T>] = cast_slice_mut(&mut self.memory[start..][..self.block_bytes]);
+        let block: &mut [Lanes<T>] = cast_slice_mut(self.memory.get_mut(start, self.block_bytes));
         let (keys, values) = block.split_at_mut(self.head_dim);
         for (tokens, &x) in keys.iter_mut().zip(key) {
             tokens[offset] = T::narrow(x);
@@ -114,14 +122,47 @@ impl KvCache {
         }
     }
 
+    /// Copies a sequence's keys and values, in every layer, from one position to another.
+    pub fn copy_position(&mut self, pages: &[PageId], from: usize, to: usize) {
+        let value_bytes = DType::from(self.dtype).bytes();
+        let (row_bytes, panels) = (LANES * value_bytes, self.head_dim.div_ceil(LANES));
+        let keys = (0..self.head_dim).map(|dim| (dim * row_bytes, value_bytes));
+        let values = (0..panels).map(|panel| self.head_dim + panel * PAGE_TOKENS);
+        // Where each part of the page's first token starts, and its length, which is also its stride.
+        let parts = keys.chain(values.map(|row| (row * row_bytes, row_bytes)));
+        for block in (0..self.page_bytes).step_by(self.block_bytes) {
+            for (start, len) in parts.clone() {
+                let [from, to] = [from, to].map(|position| {
+                    let page = pages[position / PAGE_TOKENS].0 as usize * self.page_bytes;
+                    page + block + start + position % PAGE_TOKENS * len
+                });
+                self.memory.copy_within(from..from + len, to);
+            }
+        }
+    }
+
     pub fn page_bytes(&self, page: PageId) -> &[u8] {
-        &self.memory[page.0 as usize * self.page_bytes..][..self.page_bytes]
+        self.memory.get(page.0 as usize * self.page_bytes, self.page_bytes)
+    }
+
+    pub fn store(&self) -> Arc<dyn PageStore> {
+        let layer_bytes = self.kv_heads * self.block_bytes;
+        self.memory.store(PageLayout { layers: self.page_bytes / layer_bytes, layer_bytes })
     }
 
     /// All ones is a NaN in every type.
     pub fn fill_with_nan(&mut self) {
-        self.memory.fill(u8::MAX);
+        self.memory.get_mut(0, self.memory.size()).fill(u8::MAX);
     }
+}
+
+fn block_bytes(spec: &ModelSpec, dtype: KvDType) -> usize {
+    let values = PAGE_TOKENS * (spec.head_dim + spec.head_dim.next_multiple_of(LANES));
+    values * DType::from(dtype).bytes()
+}
+
+fn page_bytes(spec: &ModelSpec, dtype: KvDType) -> usize {
+    spec.layers.len() * spec.num_kv_heads * block_bytes(spec, dtype)
 }
 
 fn page_count(
@@ -164,6 +205,7 @@ mod tests {
             max_model_len: context,
             kv_cache_tokens: tokens,
             capture: Vec::new(),
+            speculation: None,
         };
         assert_eq!(page_count(&config, 1 << 20, free_gib << 30).ok(), want);
     }

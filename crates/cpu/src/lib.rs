@@ -9,15 +9,17 @@ compile_error!("weights are used as they are stored, which is little-endian");
 mod attention;
 mod batch;
 mod decoder;
+mod draft;
 mod executor;
 mod group;
 mod kv;
-mod limits;
 mod math;
 #[allow(unsafe_code)]
 mod matrix;
 mod memory;
 mod mlp;
+#[allow(unsafe_code)]
+mod page_store;
 #[allow(unsafe_code)]
 mod pool;
 mod routing;
@@ -25,6 +27,7 @@ mod sampler;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;
+mod taps;
 
 pub use executor::{CpuExecutor, CpuOptions};
 pub use kv::KvDType;

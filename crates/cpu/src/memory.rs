@@ -10,6 +10,7 @@ const ARENA_BLOCK_BYTES: usize = 64 << 20;
 const CACHE_LINE_BYTES: usize = 64;
 /// Assumed where the system does not say.
 const FALLBACK_BYTES: u64 = 8 << 30;
+const REMEDY: &str = "free some memory, raise the process's limit, or use a smaller model";
 
 /// The files that hold a container's limit and usage, under cgroup v2 and v1.
 const CGROUP_FILES: [(&str, &str, &str); 2] = [
@@ -24,7 +25,7 @@ const CGROUP_FILES: [(&str, &str, &str); 2] = [
 /// Zeroed and page-aligned. A page takes up memory only once it is touched.
 pub(crate) fn allocate(bytes: usize, purpose: &str) -> Result<MmapMut, DeviceError> {
     MmapOptions::new().len(bytes).map_anon().map_err(|error| {
-        DeviceError(format!("cannot reserve {} MiB for {purpose}: {error}", bytes >> 20))
+        DeviceError(format!("cannot reserve {} MiB for {purpose}: {error}; {REMEDY}", bytes >> 20))
     })
 }
 
@@ -47,7 +48,9 @@ impl Arena {
     /// Zeroed, and aligned to a cache line.
     pub fn reserve(&mut self, bytes: usize) -> Result<Span, DeviceError> {
         if self.blocks.last().is_none_or(|block| block.len() < self.used_bytes + bytes) {
-            let block = allocate(bytes.next_multiple_of(ARENA_BLOCK_BYTES), "the weights")?;
+            let block_bytes = bytes.next_multiple_of(ARENA_BLOCK_BYTES);
+            self.check_room(block_bytes)?;
+            let block = allocate(block_bytes, "the weights")?;
             // Only a hint: a kernel without huge pages refuses it.
             #[cfg(target_os = "linux")]
             let _ = block.advise(memmap2::Advice::HugePage);
@@ -57,6 +60,22 @@ impl Arena {
         let start = self.used_bytes;
         self.used_bytes += bytes.next_multiple_of(CACHE_LINE_BYTES);
         Ok(Span { block: self.blocks.len() - 1, bytes: start..start + bytes })
+    }
+
+    /// The system grants more than it has, and kills the process once that is written.
+    fn check_room(&self, bytes: usize) -> Result<(), DeviceError> {
+        let available = available_bytes();
+        if bytes as u64 <= available {
+            return Ok(());
+        }
+        let held: usize = self.blocks.iter().map(|block| block.len()).sum();
+        Err(DeviceError(format!(
+            "the weights do not fit in memory: after {} MiB they need at least {} MiB more, and {} \
+             MiB are free; {REMEDY}",
+            held >> 20,
+            bytes >> 20,
+            available >> 20,
+        )))
     }
 
     pub fn get(&self, span: &Span) -> &[u8] {
@@ -83,4 +102,18 @@ pub(crate) fn available_bytes() -> u64 {
 fn read_field(path: &str, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     text.split_whitespace().skip_while(|word| *word != name).nth(1)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn too_little_memory_for_the_weights_is_refused_with_a_remedy() {
+        let mut arena = Arena::default();
+        arena.reserve(1).unwrap();
+        let error = arena.reserve(1 << 46).err().unwrap().0;
+        assert!(error.contains("do not fit in memory: after 64 MiB") && error.contains(REMEDY));
+        assert!(allocate(1 << 62, "a test").unwrap_err().0.contains(REMEDY));
+    }
 }

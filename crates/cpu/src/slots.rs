@@ -1,15 +1,16 @@
 //! What the executor remembers of each running sequence.
 
-use baton_core::{PAGE_TOKENS, PageId, Row, RowInput, SlotId, StepPlan, TokenId};
+use baton_core::{PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId, StepPlan, TokenId};
 
 use crate::{
     Sampler,
     batch::{Batch, Sequence},
+    kv::KvCache,
 };
 
 #[derive(Clone, Default)]
 pub(crate) struct Slot {
-    pages: Vec<PageId>,
+    pub pages: Vec<PageId>,
     /// Positions whose keys and values are in the pages once the current step has run.
     pub len: u32,
     pub pending: Option<TokenId>,
@@ -32,7 +33,7 @@ impl Slots {
     }
 
     /// Moves each slot past its row, and gathers what the decoder needs.
-    pub fn advance(&mut self, plan: &StepPlan) -> Result<Batch<'_>, String> {
+    pub fn advance<'a>(&'a mut self, plan: &'a StepPlan) -> Result<Batch<'a>, String> {
         for (index, &slot) in plan.setups.slots.iter().enumerate() {
             self.get_mut(slot).sampler = Some(Sampler::new(&plan.setups, index));
         }
@@ -45,10 +46,14 @@ impl Slots {
         for row in &plan.rows {
             let (slot, count) = (self.get(row.slot), row.input.num_tokens() as usize);
             let tokens = first..first + count;
-            batch.wanted.extend(tokens.clone().take(row.score.len()));
-            batch.wanted.extend(row.sample.then_some(tokens.end - 1));
             let start = slot.len as usize - count;
-            batch.sequences.push(Sequence { tokens, start, pages: &slot.pages });
+            if let RowInput::Tree { tree, .. } = &row.input {
+                batch.push_tree(tree, first, start, &slot.pages);
+            } else {
+                batch.wanted.extend(tokens.clone().take(row.score.len()));
+                batch.wanted.extend(row.sample.then_some(tokens.end - 1));
+                batch.sequences.push(Sequence { tokens, start, pages: &slot.pages });
+            }
             first += count;
         }
         Ok(batch)
@@ -56,6 +61,22 @@ impl Slots {
 }
 
 impl Slot {
+    /// Takes in what its row chose. Of a tree, it keeps only the accepted path.
+    pub fn settle(&mut self, row: &Row, output: &RowOutput, kv: &mut KvCache) {
+        if let RowInput::Tree { start, tree } = &row.input {
+            let path = tree.accept(&output.picks);
+            // No node lies before its depth, so none is overwritten before it has moved.
+            for (depth, &node) in (0..).zip(&path).filter(|&(depth, &node)| depth != node) {
+                kv.copy_position(&self.pages, (start + node) as usize, (start + depth) as usize);
+            }
+            self.len = start + path.len() as u32;
+        }
+        self.pending = output.tokens.last().map(|token| token.id);
+        if let Some(sampler) = &mut self.sampler {
+            output.tokens.iter().for_each(|token| sampler.accept(token.id));
+        }
+    }
+
     fn advance(&mut self, row: &Row, fed: &mut Vec<TokenId>) -> Result<(), &'static str> {
         if !row.new_pages.is_empty() {
             if row.first_new_page as usize > self.pages.len() {
@@ -75,6 +96,13 @@ impl Slot {
             RowInput::Pending { .. } => {
                 fed.push(pending.ok_or("has no pending token")?);
                 self.len += 1;
+            }
+            RowInput::Tree { start, tree } => {
+                if (self.len, pending) != (*start, Some(tree.tokens()[0])) {
+                    return Err("has a tree that does not start from its pending token");
+                }
+                fed.extend(tree.tokens());
+                self.len = row.input.end_max();
             }
         }
         if self.len as usize > self.pages.len() * PAGE_TOKENS {

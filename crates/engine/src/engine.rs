@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use baton_core::{
     Backlog, BatchExecutionDescriptor, BatchMode, ConfigError, DecodeFirstScheduler, DispatchTable,
-    GroupStep, InvalidRequest, PageChanges, Placement, QueueFull, Request, RequestId,
-    RequestLimits, RequestOutput, SchedulerConfig, SchedulerStats, StepPlan,
+    GroupStep, InvalidRequest, PageChanges, PinnedPages, Placement, QueueFull, Request, RequestId,
+    RequestLimits, RequestOutput, SchedulerConfig, SchedulerStats, StepOutput, StepPlan,
 };
 use baton_grammar::{Compiler, GrammarError, Matcher};
 
 use crate::lockstep::Lockstep;
 use crate::masks::{self, MaskedRow, Matchers};
-use crate::{DeviceError, Executor, ExecutorInfo, Meeting, Move, STEPS_IN_FLIGHT_MAX, WakePeers};
+use crate::{
+    DeviceError, Executor, ExecutorInfo, Meeting, Move, PageStore, STEPS_IN_FLIGHT_MAX,
+    Speculation, SpeculationStats, WakePeers,
+};
 
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
@@ -40,6 +43,8 @@ pub struct EngineInfo {
     pub vocab_size: u32,
     pub fingerprint: String,
     pub numerics_class: String,
+    /// With speculation, the most tokens of a tree, and the most that a step verifies.
+    pub verification: Option<(u32, u32)>,
 }
 
 impl EngineInfo {
@@ -76,6 +81,7 @@ pub struct StepReport {
     /// In order; a request may have more than one.
     pub outputs: Vec<RequestOutput>,
     pub pages: PageChanges,
+    pub pinned: Vec<PinnedPages>,
 }
 
 /// Launched steps by mode.
@@ -111,9 +117,31 @@ pub(crate) struct Stepper {
     matchers: Matchers,
     /// The masked rows of the latest step, while its sampling waits for the step before it.
     unsampled: Vec<MaskedRow>,
+    speculation: Option<Speculation>,
 }
 
 impl Stepper {
+    /// Only a step that is planned while the executor has none in flight can have drafts.
+    pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
+        let Some(speculation) = &mut self.speculation else { return Ok(self.scheduler.schedule()) };
+        let executor: &mut dyn Executor = &mut *self.executor;
+        speculation.plan(&mut self.scheduler, executor_is_idle.then_some(executor))
+    }
+
+    /// Whether the step planned last must be collected before the next is planned.
+    pub fn speculates(&self) -> bool {
+        self.speculation.as_ref().is_some_and(Speculation::is_waiting)
+    }
+
+    pub fn commit(&mut self, output: StepOutput) -> PageChanges {
+        if let Some(speculation) = &mut self.speculation
+            && self.scheduler.steps_in_flight() == 1
+        {
+            speculation.observe(&output);
+        }
+        self.scheduler.commit(output)
+    }
+
     /// A step whose masks need the tokens of the one before is left to [`Self::sample_if_waiting`].
     pub fn launch(
         &mut self,
@@ -148,22 +176,24 @@ impl Stepper {
         self.scheduler.take_outputs()
     }
 
-    pub fn may_stay_in_flight(&self, launch: Option<Launch>) -> usize {
-        if launch.is_some() { self.depth - 1 } else { 0 }
+    pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {
+        if launch.is_some() && !speculates { self.depth - 1 } else { 0 }
     }
 
     fn advance_alone(&mut self) -> Result<StepReport, DeviceError> {
         let at = GroupStep { epoch: 0, step: self.steps.total() };
-        let plan = self.scheduler.schedule();
+        let plan = self.plan(self.scheduler.steps_in_flight() == 0)?;
         let launch = plan.map(|plan| self.launch(&plan, self.graphs.dispatch(plan.shape()), at));
         let launch = launch.transpose()?;
-        let pages = if self.scheduler.steps_in_flight() > self.may_stay_in_flight(launch) {
-            self.scheduler.commit(self.executor.collect()?)
-        } else {
-            PageChanges::default()
-        };
-        self.sample_if_waiting()?;
-        Ok(StepReport { launch, outputs: self.take_outputs(), pages })
+        let staying = self.may_stay_in_flight(launch, self.speculates());
+        let mut pages = PageChanges::default();
+        while self.scheduler.steps_in_flight() > staying {
+            let output = self.executor.collect()?;
+            pages.extend(self.commit(output));
+            self.sample_if_waiting()?;
+        }
+        let pinned = self.scheduler.take_pinned();
+        Ok(StepReport { launch, outputs: self.take_outputs(), pages, pinned })
     }
 }
 
@@ -194,6 +224,7 @@ impl Engine {
             vocab_size: config.vocab_size,
             fingerprint: config.fingerprint,
             numerics_class,
+            verification: None,
         };
         let depth = if config.overlap { STEPS_IN_FLIGHT_MAX } else { 1 };
         let stepper = Stepper {
@@ -204,6 +235,7 @@ impl Engine {
             steps: StepCounts::default(),
             matchers: Matchers::default(),
             unsampled: Vec::new(),
+            speculation: None,
         };
         let compiler = Arc::new(Compiler::new(|| Err("the engine has none".into())));
         Ok(Self { info, stepper, lockstep: None, failure: None, compiler })
@@ -212,6 +244,20 @@ impl Engine {
     /// Without one for its model, an engine fails every request that has a grammar.
     pub fn with_compiler(self, compiler: Compiler) -> Self {
         Self { compiler: Arc::new(compiler), ..self }
+    }
+
+    /// The executor must have been built for the drafter's trees.
+    pub fn with_speculation(mut self, speculation: Speculation) -> Self {
+        if speculation.info.looks_ahead {
+            self.stepper.scheduler.recompute_last_cached_page();
+        }
+        self.info.verification = Some((speculation.info.row_tokens(), speculation.logits_max));
+        self.stepper.speculation = Some(speculation);
+        self
+    }
+
+    pub fn speculation(&self) -> SpeculationStats {
+        self.stepper.speculation.as_ref().map(Speculation::stats).unwrap_or_default()
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -224,6 +270,15 @@ impl Engine {
 
     pub fn scheduler(&self) -> &DecodeFirstScheduler {
         &self.stepper.scheduler
+    }
+
+    /// For the holds of a hand-off; requests go through the engine.
+    pub fn scheduler_mut(&mut self) -> &mut DecodeFirstScheduler {
+        &mut self.stepper.scheduler
+    }
+
+    pub fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        self.stepper.executor.page_store()
     }
 
     pub fn stats(&self) -> SchedulerStats {
@@ -240,6 +295,11 @@ impl Engine {
             Some(lockstep) => lockstep.is_idle(&self.stepper),
             None => self.info.placement.is_grouped() || self.scheduler().is_idle(),
         }
+    }
+
+    /// See [`Executor::check_device`].
+    pub(crate) fn check_device(&mut self) -> Result<(), DeviceError> {
+        self.stepper.executor.check_device()
     }
 
     /// A refusal changes nothing. It blocks while the request's grammar compiles.
@@ -341,6 +401,7 @@ impl Engine {
         self.stepper.scheduler.clear();
         self.stepper.matchers = Matchers::default();
         self.stepper.unsampled.clear();
+        self.stepper.speculation.iter_mut().for_each(Speculation::reset);
         let Some(lockstep) = self.lockstep.take() else { return Ok(()) };
         lockstep.abort.fire("this rank has left");
         drop(lockstep);

@@ -1,11 +1,13 @@
 //! The contract that every device implements.
 
+use std::sync::Arc;
+
 use baton_core::{
     BatchExecutionDescriptor, DraftPlan, Placement, SpeculationLimits, StepOutput, StepPlan,
     TokenId, TokenMask,
 };
 
-use crate::{Collective, Meeting};
+use crate::{Collective, Meeting, PageStore};
 
 /// Steps that may be launched and not yet collected: the one running and the one behind it.
 pub const STEPS_IN_FLIGHT_MAX: usize = 2;
@@ -90,6 +92,17 @@ pub trait Executor: Send {
     /// the other ranks take no part.
     fn draft(&mut self, _plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
         Err(DeviceError(format!("{} has no drafter", self.info().device)))
+    }
+
+    /// Fails if the device has. It is asked now and then while no step is in flight, and an error
+    /// ends the process, in a group too.
+    fn check_device(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// `None` if the executor can take no part in a hand-off.
+    fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        None
     }
 
     /// The place in a group that this executor was built for.

@@ -4,18 +4,30 @@
 mod abort;
 mod collective;
 mod complete;
+mod drafter;
 mod engine;
 mod executor;
+mod limits;
 mod lockstep;
 mod masks;
+mod model_drafter;
+mod page_store;
+mod speculation;
 mod step_loop;
 
 pub use abort::{Abort, Pulse};
 pub use collective::{Collective, Exchange, HostCollective, Meeting};
 pub use complete::{Completion, EngineError};
+pub use drafter::{Drafter, DrafterInfo, Drafts};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo, Launch, StepCounts, StepReport};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+pub use limits::PlanLimits;
 pub use lockstep::{Move, WakePeers};
+pub use model_drafter::{ModelDrafter, ModelDrafterConfig};
+pub use page_store::{DevicePair, HostPages, PageLayout, PageStore, Pairing, Side};
+pub use speculation::{
+    DraftPolicy, Lookahead, LookaheadConfig, Ngram, Speculation, SpeculationStats, StepCost,
+};
 pub use step_loop::{
     Event, RECENT_LAUNCHES_MAX, STALL_LIMIT_DEFAULT, Status, StepLoop, SubmitError, Unavailable,
 };

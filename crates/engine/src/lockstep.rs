@@ -1,12 +1,12 @@
 //! One rank's steps during one epoch of its group.
 //!
-//! Which move follows which depends only on the agreed descriptors, so every rank makes the same
+//! Which move follows which depends only on what was agreed, so every rank makes the same
 //! calls of its executor and its collective in the same order.
 
 use std::collections::VecDeque;
 use std::mem;
 
-use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree};
+use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree, any_drafts};
 
 use crate::engine::Stepper;
 use crate::{Abort, Collective, DeviceError, Meeting, Pulse, StepReport};
@@ -41,7 +41,9 @@ pub(crate) struct Lockstep {
     plan: StepPlan,
     /// For each step in flight, whether the scheduler knows of it; it does not of padding.
     in_flight: VecDeque<bool>,
-    /// From the step collected last.
+    /// How many of them may stay in flight until the next agreement.
+    staying: usize,
+    /// From the steps collected since the last agreement.
     pages: PageChanges,
 }
 
@@ -57,6 +59,7 @@ impl Lockstep {
             woken_for: None,
             plan: StepPlan::default(),
             in_flight: VecDeque::new(),
+            staying: 0,
             pages: PageChanges::default(),
         }
     }
@@ -84,9 +87,9 @@ impl Lockstep {
                 if !self.is_woken() {
                     (self.wake_peers)(self.at);
                 }
-                self.plan(stepper);
+                self.plan(stepper)?;
             }
-            Move::Plan => self.plan(stepper),
+            Move::Plan => self.plan(stepper)?,
             Move::Agree(proposal) => report = self.agree(proposal, stepper)?,
             Move::Collect => self.collect(stepper)?,
         }
@@ -94,11 +97,13 @@ impl Lockstep {
         Ok(report)
     }
 
-    fn plan(&mut self, stepper: &mut Stepper) {
-        self.plan = stepper.scheduler.schedule().unwrap_or_default();
+    fn plan(&mut self, stepper: &mut Stepper) -> Result<(), DeviceError> {
+        self.plan = stepper.plan(self.in_flight.is_empty())?.unwrap_or_default();
         let shape = self.plan.shape();
         let mode = stepper.graphs.dispatch(shape).mode;
-        self.next = Move::Agree(Proposal { at: self.at, shape, mode });
+        self.next =
+            Move::Agree(Proposal { at: self.at, shape, mode, drafts: stepper.speculates() });
+        Ok(())
     }
 
     /// Only here are results given out. A rank that aborts in mid-step may have sent the others
@@ -114,22 +119,23 @@ impl Lockstep {
         let launch = descriptor.map(|agreed| stepper.launch(&plan, agreed, self.at)).transpose()?;
         self.in_flight.extend(launch.map(|launch| launch.num_rows > 0));
         self.at.step += 1;
+        self.staying = stepper.may_stay_in_flight(launch, any_drafts(&table));
         self.next = match launch {
-            _ if self.in_flight.len() > stepper.may_stay_in_flight(launch) => Move::Collect,
+            _ if self.in_flight.len() > self.staying => Move::Collect,
             Some(_) => Move::Plan,
             None => Move::Sleep,
         };
         let (outputs, pages) = (stepper.take_outputs(), mem::take(&mut self.pages));
-        Ok(StepReport { launch, outputs, pages })
+        Ok(StepReport { launch, outputs, pages, pinned: stepper.scheduler.take_pinned() })
     }
 
     fn collect(&mut self, stepper: &mut Stepper) -> Result<(), DeviceError> {
         let output = stepper.executor.collect()?;
         self.abort.check()?;
         if self.in_flight.pop_front().expect("a step is in flight") {
-            self.pages = stepper.scheduler.commit(output);
+            self.pages.extend(stepper.commit(output));
         }
-        self.next = Move::Plan;
+        self.next = if self.in_flight.len() > self.staying { Move::Collect } else { Move::Plan };
         stepper.sample_if_waiting()
     }
 }

@@ -12,11 +12,15 @@ use baton_core::{Backlog, Request, RequestId, SchedulerStats};
 use baton_grammar::Compiler;
 
 use crate::engine::Compiled;
-use crate::{AdmitError, DeviceError, Engine, EngineInfo, Launch, StepCounts, StepReport};
+use crate::{
+    AdmitError, DeviceError, Engine, EngineInfo, Launch, SpeculationStats, StepCounts, StepReport,
+};
 
 /// How long one step may take before the loop counts as stuck. A full prefill step of a large model
 /// on a CPU takes minutes.
 pub const STALL_LIMIT_DEFAULT: Duration = Duration::from_secs(300);
+/// How long a loop may sleep before it looks whether its device has failed.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Launches that are remembered for inspection.
 pub const RECENT_LAUNCHES_MAX: usize = 64;
 
@@ -59,6 +63,7 @@ pub struct Status {
     /// Requests that the loop has not seen yet count as waiting.
     pub stats: SchedulerStats,
     pub steps: StepCounts,
+    pub speculation: SpeculationStats,
     /// Time spent in the current step; zero when idle.
     pub busy_for: Duration,
     pub problem: Option<Unavailable>,
@@ -81,11 +86,12 @@ struct State {
     next_id: u64,
     /// Submitted since the current step began, so not yet in the engine's figures.
     unseen: Backlog,
-    /// Accepted, and kept from the loop until their grammars are compiled.
-    compiling: HashMap<RequestId, Box<Request>>,
-    /// `waiting` includes `unseen` and `compiling`.
+    /// Accepted, and kept from the loop until their hand-offs end and their grammars are compiled.
+    withheld: HashMap<RequestId, Box<Request>>,
+    /// `waiting` includes `unseen` and `withheld`.
     stats: SchedulerStats,
     steps: StepCounts,
+    speculation: SpeculationStats,
     recent: VecDeque<Launch>,
     busy_since: Option<Instant>,
     /// Why a rank's group is not whole.
@@ -117,11 +123,11 @@ impl Shared {
     fn compile(&self, id: RequestId, compiler: &Compiler) {
         let inputs =
             |request: &Request| Some((request.grammar.clone()?, request.output().to_vec()));
-        let found = self.lock().compiling.get(&id).and_then(|request| inputs(request));
+        let found = self.lock().withheld.get(&id).and_then(|request| inputs(request));
         let Some((grammar, output)) = found else { return };
         let compiled = compiler.matcher(&grammar, &output).map(Box::new);
         let mut state = self.lock();
-        if let Some(request) = state.compiling.remove(&id) {
+        if let Some(request) = state.withheld.remove(&id) {
             state.hand_over(id, request, Some(compiled));
             self.wake.notify_one();
         }
@@ -176,6 +182,11 @@ impl StepLoop {
 
     /// Accepts or refuses at once. An accepted request's outputs carry the id returned.
     pub fn submit(&self, request: Request) -> Result<RequestId, SubmitError> {
+        self.accept(request).inspect(|&id| self.proceed(id, |_| {}))
+    }
+
+    /// Like [`Self::submit`], but the request only counts as waiting until [`Self::proceed`].
+    pub fn accept(&self, request: Request) -> Result<RequestId, SubmitError> {
         request.validate(self.info.limits()).map_err(AdmitError::from)?;
         let tokens = request.tokens.len();
         let mut state = self.shared.lock();
@@ -186,24 +197,33 @@ impl StepLoop {
         state.stats.waiting = state.stats.waiting.with(tokens);
         state.next_id += 1;
         let id = RequestId(state.next_id);
+        state.withheld.insert(id, Box::new(request));
+        Ok(id)
+    }
+
+    /// Lets an accepted request run, unless it has been cancelled. `update` may add to it what was
+    /// computed elsewhere, and must leave it valid or finished.
+    pub fn proceed(&self, id: RequestId, update: impl FnOnce(&mut Request)) {
+        let mut state = self.shared.lock();
+        let Some(mut request) = state.withheld.remove(&id) else { return };
+        update(&mut request);
         if request.grammar.is_some() {
-            state.compiling.insert(id, Box::new(request));
+            state.withheld.insert(id, request);
             drop(state);
             let shared = Arc::clone(&self.shared);
             self.compiler.spawn(move |compiler| shared.compile(id, compiler));
         } else {
-            state.hand_over(id, Box::new(request), None);
+            state.hand_over(id, request, None);
             drop(state);
             self.shared.wake.notify_one();
         }
-        Ok(id)
     }
 
     /// Takes effect before the next step is planned.
     pub fn cancel(&self, id: RequestId) {
         let mut state = self.shared.lock();
         // The engine reports its end, and takes both commands before it plans.
-        if let Some(request) = state.compiling.remove(&id) {
+        if let Some(request) = state.withheld.remove(&id) {
             state.hand_over(id, request, None);
         }
         self.shared.send(state, Command::Cancel(id));
@@ -228,7 +248,7 @@ impl StepLoop {
         let mut state = self.shared.lock();
         if cause.is_some() {
             // They end with the epoch, like the engine's requests.
-            state.compiling.clear();
+            state.withheld.clear();
         }
         state.apart = cause;
     }
@@ -238,6 +258,7 @@ impl StepLoop {
         Status {
             stats: state.stats,
             steps: state.steps,
+            speculation: state.speculation,
             busy_for: state.busy_for(),
             problem: self.problem(&state),
         }
@@ -298,10 +319,11 @@ impl State {
         self.stats = engine.stats();
         self.stats.waiting.requests += self.unseen.requests;
         self.stats.waiting.tokens += self.unseen.tokens;
-        for request in self.compiling.values() {
+        for request in self.withheld.values() {
             self.stats.waiting = self.stats.waiting.with(request.tokens.len());
         }
         self.steps = engine.steps();
+        self.speculation = engine.speculation();
         self.busy_since = None;
         self.recent.extend(launch);
         if self.recent.len() > RECENT_LAUNCHES_MAX {
@@ -317,6 +339,11 @@ fn run(
 ) -> Result<(), DeviceError> {
     let (mut commands, grouped) = (Vec::new(), engine.info().placement.is_grouped());
     while let Some(began) = wait_for_work(shared, engine.is_idle(), &mut commands) {
+        if commands.is_empty() && engine.is_idle() {
+            engine.check_device()?;
+            shared.lock().busy_since = None;
+            continue;
+        }
         for command in commands.drain(..) {
             match command {
                 Command::Run(task) => task(engine)?,
@@ -337,12 +364,12 @@ fn run(
     if grouped { engine.leave() } else { Ok(()) }
 }
 
-/// Sleeps while there is nothing to do, then takes the commands and marks the start of a step.
+/// Sleeps a while if there is nothing to do, then takes the commands and marks the start of a step.
 /// Returns `None` once the loop is to stop.
 fn wait_for_work(shared: &Shared, idle: bool, commands: &mut Vec<Command>) -> Option<Instant> {
     let asleep = |state: &mut State| idle && state.commands.is_empty() && state.ended.is_none();
-    let mut state =
-        shared.wake.wait_while(shared.lock(), asleep).unwrap_or_else(PoisonError::into_inner);
+    let woken = shared.wake.wait_timeout_while(shared.lock(), IDLE_CHECK_INTERVAL, asleep);
+    let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
     if state.ended.is_some() {
         return None;
     }

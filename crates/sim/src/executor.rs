@@ -6,7 +6,7 @@ use std::sync::mpsc;
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
-    StepOutput, StepPlan, TokenId, TokenMask,
+    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
 
@@ -22,6 +22,47 @@ struct Slot {
     len: u32,
     pending: Option<TokenId>,
     sampler: Option<Sampler>,
+}
+
+type Pool = [[u64; PAGE_TOKENS]];
+
+impl Slot {
+    fn cell<'a>(&self, pool: &'a mut Pool, position: u32) -> &'a mut u64 {
+        let position = position as usize;
+        &mut pool[self.pages[position / PAGE_TOKENS].0 as usize][position % PAGE_TOKENS]
+    }
+
+    fn context(&self, pool: &mut Pool) -> Context {
+        let mut context = Context::default();
+        (0..self.len).for_each(|position| context.attend(*self.cell(pool, position)));
+        context
+    }
+
+    /// Writes every node side by side, as a device does, and then moves the accepted ones.
+    fn verify(&mut self, tree: &TokenTree, pool: &mut Pool) -> RowOutput {
+        let start = self.len;
+        let root = (self.context(pool), self.sampler.clone().expect("the slot is set up"));
+        let (mut states, mut sampled) = (vec![root; tree.len()], Vec::new());
+        for (node, &token) in tree.tokens().iter().enumerate() {
+            let (mut context, mut sampler) = states[tree.parents()[node] as usize].clone();
+            if node > 0 {
+                sampler.count(token);
+            }
+            *self.cell(pool, start + node as u32) = context.feed(token);
+            sampled.push(sampler.clone().sample(context, start + tree.depths()[node] + 1));
+            states[node] = (context, sampler);
+        }
+        let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
+        let mut tokens = Vec::new();
+        for node in tree.accept(&picks) {
+            *self.cell(pool, self.len) = *self.cell(pool, start + node);
+            self.len += 1;
+            self.pending = Some(picks[node as usize]);
+            self.sampler.iter_mut().for_each(|sampler| sampler.count(picks[node as usize]));
+            tokens.push(sampled[node as usize].clone());
+        }
+        RowOutput { scores: Vec::new(), tokens, picks }
+    }
 }
 
 struct InFlight {
@@ -63,7 +104,7 @@ impl FakeExecutor {
         let limits = &self.setup.scheduler;
         assert!(self.in_flight.len() < STEPS_IN_FLIGHT_MAX, "too many steps in flight");
         assert!((1..=limits.max_num_batched_tokens).contains(&plan.num_tokens()));
-        assert!(plan.num_logits() <= limits.max_num_seqs, "too many logits");
+        assert!(plan.num_logits() <= self.setup.logits_max(), "too many logits");
         assert!(descriptor.fits(plan.shape()), "{descriptor:?} is too small");
         assert!(descriptor.mode == BatchMode::Eager || self.setup.capture().contains(&descriptor));
         for (at, row) in plan.rows.iter().enumerate() {
@@ -87,7 +128,12 @@ impl FakeExecutor {
             self.slots[row.slot.0 as usize] = Slot { len: start, ..Slot::default() };
         }
         let slot = &mut self.slots[row.slot.0 as usize];
-        assert_eq!(slot.pages.len(), row.first_new_page as usize, "a gap in the page table");
+        // Pages that only rejected drafts were in have been given back.
+        slot.pages.truncate((slot.len as usize).div_ceil(PAGE_TOKENS));
+        assert!(
+            row.first_new_page == 0 || slot.pages.len() == row.first_new_page as usize,
+            "a gap in the page table"
+        );
         slot.pages.extend(&row.new_pages);
     }
 
@@ -112,15 +158,15 @@ impl FakeExecutor {
                 assert!(slot.len <= *position_max);
                 vec![slot.pending.take().expect("the slot has sampled")]
             }
+            RowInput::Tree { start, tree } => {
+                assert_eq!((slot.len, slot.pending), (*start, Some(tree.tokens()[0])));
+                return slot.verify(tree, &mut self.pool);
+            }
         };
-        let cell =
-            |at: u32| (slot.pages[at as usize / PAGE_TOKENS].0 as usize, at as usize % PAGE_TOKENS);
-        let (mut context, mut output) = (Context::default(), RowOutput::default());
-        (0..slot.len).map(cell).for_each(|(page, at)| context.attend(self.pool[page][at]));
+        let (mut context, mut output) = (slot.context(&mut self.pool), RowOutput::default());
         let mut targets = row.score.iter();
         for (position, &token) in (slot.len..).zip(&tokens) {
-            let (page, at) = cell(position);
-            self.pool[page][at] = context.feed(token);
+            *slot.cell(&mut self.pool, position) = context.feed(token);
             output.scores.extend(targets.next().map(|&target| context.score(target)));
         }
         slot.len += tokens.len() as u32;

@@ -1,11 +1,13 @@
 //! A fake model and executor, for testing what lies above the `Executor` trait.
 //! Invariant: only tests depend on this crate.
 
+mod drafter;
 mod executor;
 mod model;
 mod rank;
 mod rig;
 
+pub use drafter::Guessing;
 pub use model::{VOCAB_SIZE, expected};
 pub use rank::RankDevice;
 pub use rig::{Rig, Setup};

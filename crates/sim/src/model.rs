@@ -5,7 +5,7 @@ use baton_engine::Completion;
 
 pub const VOCAB_SIZE: u32 = 128;
 
-fn mix(a: u64, b: u64) -> u64 {
+pub(crate) fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     x ^ (x >> 29)
 }
@@ -33,6 +33,7 @@ impl Context {
 }
 
 /// One slot's settings and penalty state.
+#[derive(Clone)]
 pub(crate) struct Sampler {
     settings: u64,
     history: Option<u64>,
@@ -61,8 +62,13 @@ impl Sampler {
             .chain(0..first)
             .find(|id| position >= self.banned_until || !self.banned.contains(id))
             .expect("a valid request leaves some token allowed");
-        self.history = self.history.map(|digest| mix(digest, id.into()));
+        self.count(id);
         SampledToken { id, logprobs: self.logprobs.then(|| context.score(id)) }
+    }
+
+    /// Counts `token` as output.
+    pub fn count(&mut self, token: TokenId) {
+        self.history = self.history.map(|digest| mix(digest, token.into()));
     }
 }
 

@@ -5,12 +5,15 @@ use std::sync::mpsc;
 
 use baton_core::{
     BatchExecutionDescriptor, ConfigError, FinishReason, PageChanges, Request, RequestId,
-    RequestOutput, SchedulerConfig, StepPlan, capture_list,
+    RequestOutput, SchedulerConfig, StepPlan, capture_list, capture_list_with_trees,
 };
-use baton_engine::{AdmitError, Completion, DeviceError, Engine, EngineConfig, Executor};
+use baton_engine::{
+    AdmitError, Completion, DeviceError, Engine, EngineConfig, Executor, Speculation,
+};
 
+use crate::drafter::Guesser;
 use crate::executor::{Device, FakeExecutor};
-use crate::{VOCAB_SIZE, expected};
+use crate::{Guessing, VOCAB_SIZE, expected};
 
 /// No test needs more steps than this to drain an engine.
 const DRAIN_STEPS_MAX: usize = 20_000;
@@ -20,12 +23,18 @@ pub struct Setup {
     pub scheduler: SchedulerConfig,
     pub kv_pages: u32,
     pub overlap: bool,
+    pub guessing: Option<Guessing>,
 }
 
 impl Setup {
     /// 8 sequences, 64 tokens a step and a context of 8,192, with no overlap.
     pub fn new(kv_pages: u32) -> Self {
-        Self { scheduler: SchedulerConfig::new(8, 64, 8192), kv_pages, overlap: false }
+        Self {
+            scheduler: SchedulerConfig::new(8, 64, 8192),
+            kv_pages,
+            overlap: false,
+            guessing: None,
+        }
     }
 
     pub fn engine(&self) -> Result<Engine, ConfigError> {
@@ -41,7 +50,19 @@ impl Setup {
     }
 
     pub(crate) fn capture(&self) -> Vec<BatchExecutionDescriptor> {
-        capture_list(self.scheduler.max_num_seqs, self.scheduler.max_num_batched_tokens)
+        let SchedulerConfig { max_num_seqs: seqs, max_num_batched_tokens: tokens, .. } =
+            self.scheduler;
+        match self.guessing {
+            Some(Guessing { info, .. }) => {
+                capture_list_with_trees(seqs, tokens, info.row_tokens(), self.logits_max())
+            }
+            None => capture_list(seqs, tokens),
+        }
+    }
+
+    pub(crate) fn logits_max(&self) -> u32 {
+        let limits = self.guessing.map(|x| x.info.limits(&self.scheduler, x.policy.running_max));
+        limits.map_or(self.scheduler.max_num_seqs, |limits| limits.logits_max)
     }
 
     fn build(&self, device: Device, plans: mpsc::Sender<StepPlan>) -> Result<Engine, ConfigError> {
@@ -56,7 +77,10 @@ impl Setup {
             fingerprint: "fake-model".into(),
             overlap: self.overlap,
         };
-        Engine::new(executor, config)
+        let engine = Engine::new(executor, config)?;
+        let Some(guessing) = self.guessing else { return Ok(engine) };
+        let drafter = Box::new(Guesser::new(guessing, engine.limits().max_model_len));
+        Ok(engine.with_speculation(Speculation::new(drafter, guessing.policy, self.logits_max())))
     }
 }
 

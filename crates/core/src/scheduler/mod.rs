@@ -1,5 +1,7 @@
 //! Picks the work for each step, and takes in its results.
 
+mod drafts;
+mod holds;
 mod pages;
 mod prefill;
 mod queue;
@@ -8,6 +10,9 @@ mod slots;
 
 use std::collections::{HashMap, VecDeque};
 
+pub use self::drafts::DraftRoom;
+use self::holds::Holds;
+pub use self::holds::PinnedPages;
 use self::prefill::Budget;
 use self::queue::{Queue, Turn};
 use self::sequence::{LaunchedRow, Sequence};
@@ -45,6 +50,8 @@ pub struct DecodeFirstScheduler {
     pool: KvPool,
     queue: Queue,
     slots: Slots,
+    holds: Holds,
+    recomputes_last_hit: bool,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
@@ -66,6 +73,8 @@ impl DecodeFirstScheduler {
             pool: KvPool::new(kv_pages),
             queue: Queue::default(),
             slots: Slots::new(config.max_num_seqs),
+            holds: Holds::default(),
+            recomputes_last_hit: false,
             places: HashMap::new(),
             in_flight: VecDeque::new(),
             outputs: Vec::new(),
@@ -113,7 +122,10 @@ impl DecodeFirstScheduler {
 
     /// Whether there is nothing to schedule, commit or take.
     pub fn is_idle(&self) -> bool {
-        self.places.is_empty() && self.in_flight.is_empty() && self.outputs.is_empty()
+        (self.places.is_empty() || self.waits_for_holds())
+            && self.in_flight.is_empty()
+            && self.outputs.is_empty()
+            && !self.holds.has_news()
     }
 
     /// Every cached page, by [`PageHash::prefix`].
@@ -126,9 +138,11 @@ impl DecodeFirstScheduler {
     pub fn submit(&mut self, id: RequestId, request: Request) {
         assert!(!self.is_unfinished(id), "{id:?} is in use");
         let SchedulerConfig { prefix_caching, max_model_len, .. } = self.config;
-        let root = prefix_caching.then(|| PageHash::root(&self.numerics_class, request.cache_key));
+        let cached = prefix_caching || request.always_cached;
+        let root = cached.then(|| PageHash::root(&self.numerics_class, request.cache_key));
         self.arrivals += 1;
-        let sequence = Sequence::new(id, request, self.arrivals, root, max_model_len);
+        let mut sequence = Sequence::new(id, request, self.arrivals, root, max_model_len);
+        sequence.table.recomputes_last_hit = self.recomputes_last_hit;
         match sequence.finished_on_arrival(max_model_len) {
             Some(output) => self.outputs.push(output),
             None => self.enqueue(Box::new(sequence)),
@@ -235,6 +249,7 @@ impl DecodeFirstScheduler {
             }
             self.vacate_if_spent(row.slot);
         }
+        self.holds.pin_exports(&mut self.pool);
         self.pool.take_changes()
     }
 
@@ -244,12 +259,19 @@ impl DecodeFirstScheduler {
         }
     }
 
-    /// Forgets every request, step in flight and cached page. Only the counters go on.
+    /// Forgets every request, step in flight and cached page. Only counters and holds go on.
     pub fn clear(&mut self) {
-        let Self { preemptions, prefill_tokens, .. } = *self;
+        let holds = std::mem::take(&mut self.holds);
+        let Self { preemptions, prefill_tokens, recomputes_last_hit, .. } = *self;
         let empty =
             Self::new(self.config.clone(), self.pool.usage().total(), self.numerics_class.clone());
-        *self = Self { preemptions, prefill_tokens, ..empty.expect("the limits fitted before") };
+        *self = Self {
+            preemptions,
+            prefill_tokens,
+            recomputes_last_hit,
+            ..empty.expect("the limits fitted before")
+        };
+        self.holds = holds.into_orphans(&mut self.pool);
     }
 
     /// What has happened to requests since the last call, in order.
@@ -259,8 +281,8 @@ impl DecodeFirstScheduler {
 
     /// Panics if the books do not balance. It visits every page, so it is for tests and simulation.
     pub fn assert_consistent(&self) {
-        let held = self.slots.iter().flat_map(|(_, sequence)| sequence.pages()).copied();
-        self.pool.assert_consistent(held);
+        let held = self.slots.iter().flat_map(|(_, sequence)| sequence.pages());
+        self.pool.assert_consistent(held.chain(self.holds.pages()).copied());
         self.queue.assert_consistent();
         assert!(self.slots.iter().is_sorted_by_key(|(_, sequence)| sequence.seniority()));
         for (slot, sequence) in self.slots.iter() {

@@ -18,12 +18,15 @@ pub(super) struct PageTable {
     /// The root, then the names of full pages as far as they have been needed. It outlives
     /// preemption, so no page is hashed twice. Empty when prefix caching is off.
     chain: Vec<PageHash>,
+    /// Whether it does without the last page that the cache has for it.
+    pub recomputes_last_hit: bool,
 }
 
 impl PageTable {
     /// With no `root`, the sequence neither reads nor fills the cache.
     pub fn new(root: Option<PageHash>) -> Self {
-        Self { pages: Vec::new(), sent: 0, offered: 0, chain: Vec::from_iter(root) }
+        let chain = Vec::from_iter(root);
+        Self { pages: Vec::new(), sent: 0, offered: 0, chain, recomputes_last_hit: false }
     }
 
     pub fn pages(&self) -> &[PageId] {
@@ -50,7 +53,8 @@ impl PageTable {
         positions: u32,
         headroom: usize,
     ) -> Option<u32> {
-        let hits: Vec<_> = (0..).map_while(|at| pool.find(&self.hash(reusable, at)?)).collect();
+        let mut hits: Vec<_> = (0..).map_while(|at| pool.find(&self.hash(reusable, at)?)).collect();
+        hits.pop_if(|_| self.recomputes_last_hit);
         let at_no_cost = hits.iter().filter(|&&page| pool.is_held(page)).count();
         if pages_for(positions) - at_no_cost + headroom > pool.available() {
             return None;
@@ -69,6 +73,12 @@ impl PageTable {
             self.pages.push(page);
         }
         true
+    }
+
+    /// Gives back the pages beyond `positions` positions, which only drafts were in.
+    pub fn trim(&mut self, pool: &mut KvPool, positions: u32) {
+        self.pages.drain(pages_for(positions)..).rev().for_each(|page| pool.release(page));
+        self.sent = self.sent.min(self.pages.len());
     }
 
     /// The pages that the executor lacks for `positions` positions, and the index of the first.

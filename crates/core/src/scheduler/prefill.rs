@@ -10,6 +10,9 @@ use super::queue::{ShortestFirst, Turn};
 use super::{DecodeFirstScheduler, Place};
 use crate::{SlotId, StepPlan};
 
+/// Every stream that decodes waits for the whole step. With this many, prefill gets half the tokens.
+const CROWD_OF_DECODES: usize = 128;
+
 /// Room in a step.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Budget {
@@ -55,6 +58,9 @@ struct Contenders {
 
 impl DecodeFirstScheduler {
     pub(super) fn plan_prefill(&mut self, mut budget: Budget, plan: &mut StepPlan) {
+        if plan.rows.len() >= CROWD_OF_DECODES {
+            budget.tokens = budget.half().tokens;
+        }
         let mut contenders = self.contenders();
         let Some(first) = self.first_in_turn(&mut contenders) else { return };
         let mut share = self.slots[first].chunk_cost(budget.half());
@@ -117,8 +123,9 @@ impl DecodeFirstScheduler {
 
     fn admit(&mut self, turn: Turn, contenders: &mut Contenders) -> Option<SlotId> {
         let headroom = contenders.headroom.take().filter(|_| !self.slots.is_full())?;
-        let kept = if self.config.reserve_kv { 0 } else { headroom };
+        let kept = if self.config.reserve_kv { self.kept_beside_holds(turn) } else { headroom };
         if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, kept) {
+            self.note_turned_away(turn);
             return None;
         }
         let mut sequence = self.queue.remove(turn);

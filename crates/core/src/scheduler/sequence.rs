@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+pub(super) enum Phase {
     /// Known tokens are left to feed, or the sequence waits.
     Prefill,
     /// Each row feeds the token that the row before it sampled.
@@ -28,6 +28,8 @@ pub(super) struct LaunchedRow {
     end: u32,
     scores: usize,
     sample: bool,
+    /// The position of its root, if it is a tree.
+    root: Option<u32>,
 }
 
 impl From<&Row> for LaunchedRow {
@@ -37,6 +39,7 @@ impl From<&Row> for LaunchedRow {
             end: row.input.end_max(),
             scores: row.score.len(),
             sample: row.sample,
+            root: matches!(row.input, RowInput::Tree { .. }).then(|| row.input.start_max()),
         }
     }
 }
@@ -46,14 +49,18 @@ pub(super) struct Sequence {
     pub id: RequestId,
     pub turn: Turn,
     /// Its tokens grow as steps are collected.
-    request: Request,
+    pub request: Request,
     /// No token is sampled for this position or a later one.
-    final_len: u32,
-    table: PageTable,
-    phase: Phase,
+    pub final_len: u32,
+    pub table: PageTable,
+    pub phase: Phase,
     /// Positions that came from the cache or are in a launched step.
-    launched: u32,
-    rows_in_flight: u8,
+    pub launched: u32,
+    pub rows_in_flight: u8,
+    /// Counts the times that any sequence has taken a slot, up to this one's latest.
+    pub admission: u64,
+    /// Where its first row since then started.
+    pub inherited: Option<u32>,
     /// The prompt positions whose logits have yet to score the token after them.
     unscored: Range<u32>,
     /// Whether the slot has this sequence's sampling settings.
@@ -82,6 +89,8 @@ impl Sequence {
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,
+            admission: 0,
+            inherited: None,
             unscored: 0..if request.prompt_logprobs { request.prompt_len - 1 } else { 0 },
             set_up: false,
             started: false,
@@ -211,6 +220,7 @@ impl Sequence {
         sample: bool,
         plan: &mut StepPlan,
     ) {
+        self.inherited.get_or_insert(self.launched);
         self.launched = input.end_max();
         self.rows_in_flight += 1;
         if sample {
@@ -235,6 +245,9 @@ impl Sequence {
         pool: &mut KvPool,
         max_model_len: u32,
     ) -> Option<RequestOutput> {
+        if let Some(start) = row.root {
+            return self.commit_tree(start, result.tokens, pool, max_model_len);
+        }
         assert_eq!(
             (result.scores.len(), result.tokens.len()),
             (row.scores, usize::from(row.sample)),

@@ -11,6 +11,7 @@ pub(super) struct Slots {
     /// The occupied slots, by [`Sequence::seniority`].
     order: Vec<SlotId>,
     free: Vec<SlotId>,
+    admissions: u64,
 }
 
 impl Slots {
@@ -19,6 +20,7 @@ impl Slots {
             sequences: (0..count).map(|_| None).collect(),
             order: Vec::new(),
             free: (0..count).rev().map(SlotId).collect(),
+            admissions: 0,
         }
     }
 
@@ -35,7 +37,9 @@ impl Slots {
         self.free.is_empty()
     }
 
-    pub fn insert(&mut self, sequence: Box<Sequence>) -> SlotId {
+    pub fn insert(&mut self, mut sequence: Box<Sequence>) -> SlotId {
+        self.admissions += 1;
+        (sequence.admission, sequence.inherited) = (self.admissions, None);
         let slot = self.free.pop().expect("a slot is free");
         self.order.insert(self.rank(&sequence), slot);
         self.sequences[slot.0 as usize] = Some(sequence);

@@ -20,7 +20,7 @@ fn prefill(tokens: u32) -> BatchShape {
 fn proposals(graphs: &DispatchTable, shapes: &[BatchShape]) -> Vec<Proposal> {
     shapes
         .iter()
-        .map(|&shape| Proposal { at: AT, shape, mode: graphs.dispatch(shape).mode })
+        .map(|&shape| Proposal { at: AT, shape, mode: graphs.dispatch(shape).mode, drafts: false })
         .collect()
 }
 

@@ -1,7 +1,7 @@
 use baton_core::BatchMode::{self, Eager, Mixed, Uniform};
 use baton_core::{
     BatchExecutionDescriptor, BatchShape, DispatchTable, Row, RowInput, SlotId, StepPlan,
-    capture_list,
+    capture_list, capture_list_with_trees,
 };
 
 fn sizes(mode: BatchMode, max_num_seqs: u32, max_num_batched_tokens: u32) -> Vec<u32> {
@@ -51,6 +51,28 @@ fn a_batch_is_uniform_when_its_rows_are_equally_long() {
     let counts = [&[1, 1][..], &[3, 3], &[5], &[1, 3, 1], &[]];
     let got = counts.map(|lengths| shape(lengths, 0).uniform_token_count);
     assert_eq!(got, [Some(1), Some(3), Some(5), None, None]);
+}
+
+#[test]
+fn trees_in_every_slot_have_a_graph_of_exactly_their_size() {
+    for (seqs, drafts) in [(1, 4), (7, 4), (10, 1), (255, 2), (256, 4)] {
+        let (row, all) = (drafts + 1, seqs * (drafts + 1));
+        let list = capture_list_with_trees(seqs, 8192, row, all);
+        assert!(list.len() <= capture_list(seqs, 8192).len() + 10, "{} graphs", list.len());
+        let table = DispatchTable::new(list);
+        check(&table, shape(&vec![row; seqs as usize], drafts as usize), (Mixed, all, all));
+        check(&table, shape(&[row], drafts as usize), (Mixed, row, row));
+    }
+}
+
+#[test]
+fn graphs_for_trees_make_no_plain_step_larger() {
+    let plain = DispatchTable::new(capture_list(256, 8192));
+    let table = DispatchTable::new(capture_list_with_trees(256, 8192, 5, 1280));
+    for tokens in (9..1249).chain([1281]) {
+        let shape = shape(&[1, tokens - 1], 0);
+        assert_eq!(table.dispatch(shape), plain.dispatch(shape));
+    }
 }
 
 #[test]

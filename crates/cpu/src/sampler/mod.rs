@@ -5,6 +5,7 @@
 mod logprobs;
 mod truncate;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use baton_core::{Logprobs, SampledToken, SlotSetups, TokenId, noise::Noise};
@@ -74,7 +75,20 @@ impl Sampler {
     /// The token for `position`, which counts the prompt too. `mask` is as in `TokenMask`.
     /// A token whose logit is NaN is never chosen, and if nothing may be chosen, token 0 is.
     pub fn sample(&self, logits: &[f32], position: u32, mask: Option<&[u32]>) -> SampledToken {
-        let id = self.choose(&self.adjust(logits, position, mask), position);
+        self.report(logits, self.choose(&self.adjust(logits, position, mask), position))
+    }
+
+    /// The token for `position` if `drafts`, which end just before it, were output too.
+    pub fn pick_after(&self, drafts: &[TokenId], logits: &[f32], position: u32) -> TokenId {
+        let mut sampler = Cow::Borrowed(self);
+        if self.penalties.is_some() {
+            drafts.iter().for_each(|&token| sampler.to_mut().accept(token));
+        }
+        sampler.choose(&sampler.adjust(logits, position, None), position)
+    }
+
+    /// A chosen token, with the log-probabilities that the settings ask for.
+    pub fn report(&self, logits: &[f32], id: TokenId) -> SampledToken {
         SampledToken { id, logprobs: self.logprobs.map(|top| logprobs(logits, id, top)) }
     }
 

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod conformance;
+mod drafters;
 mod grammar;
 mod group;
 mod refusals;

@@ -1,11 +1,12 @@
 //! Steps that break the contract are refused, as a device with captured graphs would have to.
 
-use baton_conformance::{Backend, Fixture, Limits};
+use baton_conformance::{Backend, Fixture, Limits, run};
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, PageId, Row, RowInput, SamplingParams, SlotId, StepPlan,
+    TokenMask, TokenTree,
 };
 use baton_cpu::CpuExecutor;
-use baton_engine::{DeviceError, Executor};
+use baton_engine::{DeviceError, DrafterInfo, Executor};
 
 use crate::Cpu;
 
@@ -82,6 +83,32 @@ fn a_plan_must_stay_within_the_limits() {
     check(None, |plan| plan.rows[0].first_new_page = 1, "gap");
     check(None, |plan| plan.rows[0].score = vec![320], "vocabulary");
     check(None, |plan| plan.setups.logit_bias[0] = vec![(320, 1.0)], "vocabulary");
+}
+
+#[test]
+fn a_tree_must_be_of_a_kind_that_the_executor_was_built_for() {
+    let limits = Limits { speculation: Some(DrafterInfo::chain(2)), ..Limits::new(4, 32, 64) };
+    let check_tree = |change: fn(&mut Row, &mut TokenTree), masks: &[TokenMask], want: &str| {
+        let mut executor =
+            Cpu::default().build(&Fixture::tiny("llama").model, &limits.executor_config());
+        let pending = run(&mut executor, &valid_plan(), None, &[])[0].tokens[0].id;
+        let (mut row, mut tree) = (valid_plan().rows.remove(0), TokenTree::chain(pending, &[5]));
+        change(&mut row, &mut tree);
+        row.input = RowInput::Tree { start: 3, tree };
+        let plan = StepPlan { rows: vec![row], ..StepPlan::default() };
+        let launched = executor.forward(&plan, BatchExecutionDescriptor::eager(plan.shape()));
+        let error =
+            launched.and_then(|()| executor.sample(masks)).and_then(|()| executor.collect());
+        assert!(error.as_ref().is_err_and(|error| error.0.contains(want)), "{error:?}");
+    };
+    check_tree(|_, tree| _ = tree.push(0, 6), &[], "more than a chain");
+    check_tree(|_, tree| _ = tree.push(1, 320), &[], "vocabulary");
+    check_tree(|_, tree| *tree = TokenTree::chain(0, &[5; 12]), &[], "need logits");
+    check_tree(|_, tree| *tree = TokenTree::new(tree.tokens()[0] ^ 1), &[], "pending token");
+    check_tree(|row, _| row.sample = false, &[], "must sample");
+    check_tree(|_, _| {}, &[TokenMask { row: 0, allowed: vec![1] }], "has a mask");
+    let tree = RowInput::Tree { start: 0, tree: TokenTree::new(5) };
+    check(None, |plan| plan.rows[0].input = tree, "speculation is off");
 }
 
 #[test]

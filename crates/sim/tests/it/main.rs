@@ -6,6 +6,7 @@ mod limits;
 mod lockstep;
 mod order;
 mod simulation;
+mod speculation;
 mod step_loop;
 mod steps;
 
@@ -71,6 +72,7 @@ impl Names {
                 format!("{}{}", self.0[&row.slot], tokens.len())
             }
             RowInput::Pending { .. } => self.0[&row.slot].to_string(),
+            RowInput::Tree { tree, .. } => format!("{}+{}", self.0[&row.slot], tree.len() - 1),
         });
         rows.collect::<Vec<_>>().join(" ")
     }

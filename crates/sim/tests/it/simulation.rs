@@ -9,12 +9,12 @@ use baton_core::{
     reserved_context,
 };
 use baton_engine::AdmitError;
-use baton_sim::{Rig, Setup, VOCAB_SIZE};
+use baton_sim::{Guessing, Rig, Setup, VOCAB_SIZE};
 use rand::prelude::*;
 
 use crate::{for_each_seed, seeds_asked_for};
 
-const SEEDS: Range<u64> = 0..150;
+const SEEDS: Range<u64> = 0..300;
 const STEPS: usize = 250;
 
 /// How often the interesting things happened.
@@ -26,6 +26,7 @@ struct Coverage {
     resumed: u64,
     stopped: u64,
     cancelled: u64,
+    accepted_drafts: u64,
 }
 
 struct Simulation<'a> {
@@ -51,7 +52,12 @@ fn random_setup(rng: &mut StdRng) -> Setup {
         kv_pages += seqs;
         scheduler.max_model_len = reserved_context(kv_pages, seqs);
     }
-    Setup { scheduler, kv_pages, overlap: rng.random_bool(0.7) }
+    Setup {
+        scheduler,
+        kv_pages,
+        overlap: rng.random_bool(0.7),
+        guessing: rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random())),
+    }
 }
 
 impl<'a> Simulation<'a> {
@@ -139,6 +145,7 @@ impl<'a> Simulation<'a> {
 
     fn tally(&mut self) {
         self.coverage.preemptions += self.rig.engine().stats().preemptions;
+        self.coverage.accepted_drafts += self.rig.engine().speculation().accepted_tokens;
         for got in self.accepted.iter().map(|(id, _)| self.rig.got(*id)) {
             self.coverage.cached_tokens += u64::from(got.cached_tokens);
             self.coverage.stopped += u64::from(got.finish == Some(FinishReason::Stop));
@@ -160,8 +167,17 @@ fn invariants_hold_under_random_load() {
         return;
     }
     let coverage = simulate(SEEDS);
-    let Coverage { preemptions, cached_tokens, refusals, resumed, stopped, cancelled } = coverage;
-    let counts = [preemptions, cached_tokens, refusals, resumed, stopped, cancelled];
+    let Coverage { preemptions, cached_tokens, refusals, resumed, stopped, cancelled, .. } =
+        coverage;
+    let counts = [
+        preemptions,
+        cached_tokens,
+        refusals,
+        resumed,
+        stopped,
+        cancelled,
+        coverage.accepted_drafts,
+    ];
     assert!(counts.iter().all(|&count| count >= 50), "the load has become too tame: {coverage:?}");
 }
 

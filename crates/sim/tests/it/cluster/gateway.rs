@@ -47,6 +47,7 @@ struct Attempt {
     link: usize,
     ticket: Ticket,
     booked: Duration,
+    sent: bool,
     accepted: bool,
     draining: bool,
 }
@@ -129,7 +130,8 @@ impl World {
         self.attempts += 1;
         self.tally.suspects += u32::from(stream.retries.is_suspect());
         let (id, booked) = (RequestId(self.attempts), self.now);
-        let attempt = Attempt { id, link, ticket, booked, accepted: false, draining: false };
+        let attempt =
+            Attempt { id, link, ticket, booked, sent: false, accepted: false, draining: false };
         assert!(stream.attempt.replace(attempt).is_none(), "two attempts at once");
         self.links[link].attempts.insert(id, index);
         self.offer(index, id);
@@ -144,6 +146,7 @@ impl World {
         if router.may_send(&mut attempt.ticket, self.now - attempt.booked) {
             let (link, request) = (attempt.link, Box::new(stream.request.clone()));
             let alone = attempt.ticket.is_alone();
+            attempt.sent = true;
             self.send_down(link, Down::Submit { id, stream: index, request, alone });
         } else {
             self.after(ALONE_POLL_INTERVAL, Event::Offer { stream: index, attempt: id });
@@ -204,7 +207,7 @@ impl World {
         self.gateways[gateway].router.remove(worker);
         for index in mem::take(attempts).into_values() {
             let setback = match self.streams[index].attempt.as_ref().expect("it is on the link") {
-                Attempt { accepted: false, .. } => Setback::Unanswered(worker),
+                Attempt { sent: false, .. } => Setback::Unanswered(worker),
                 Attempt { draining: true, .. } => Setback::Drained(worker),
                 Attempt { ticket, .. } => ticket.crash(),
             };
@@ -260,6 +263,7 @@ impl World {
         if ticket.count_tokens(output.tokens.len() as u32) {
             self.gateways[stream.gateway].router.progressed(ticket);
         }
+        stream.retries.progressed(ticket);
         stream.request.tokens.extend(output.tokens.iter().map(|token| token.id));
         assert!(stream.expected.starts_with(stream.request.output()), "stream {index} went astray");
         if output.finish.is_some() {

@@ -13,13 +13,13 @@ use baton_core::{
     BatchMode, FinishReason, Placement, Request, RequestId, SchedulerConfig, TokenId,
 };
 use baton_engine::{Engine, Launch, Meeting, Move, Pulse};
-use baton_sim::{Setup, VOCAB_SIZE, expected};
+use baton_sim::{Guessing, Setup, VOCAB_SIZE, expected};
 use rand::prelude::*;
 
 use self::wire::{Fault, Port, Record, Wire};
 use crate::{for_each_seed, seeds_asked_for};
 
-const SEEDS: Range<u64> = 0..100;
+const SEEDS: Range<u64> = 0..200;
 const EVENTS: usize = 2000;
 /// No run needs this many to finish what it has begun.
 const DRAIN_EVENTS_MAX: usize = 200_000;
@@ -34,6 +34,7 @@ struct Coverage {
     wakes_in_sleep: u64,
     spoilt_tokens: u64,
     resumed: u64,
+    accepted_drafts: u64,
 }
 
 /// An unfinished request, as its gateway knows it.
@@ -87,7 +88,9 @@ impl<'a> Simulation<'a> {
     fn new(mut rng: StdRng, coverage: &'a mut Coverage) -> Self {
         let budget = *[12, 64, 600].choose(&mut rng).unwrap();
         let scheduler = SchedulerConfig::new(rng.random_range(1..=10), budget, 600);
-        let setup = Setup { scheduler, kv_pages: rng.random_range(4..50), overlap: rng.random() };
+        let guessing = rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random()));
+        let setup =
+            Setup { scheduler, kv_pages: rng.random_range(4..50), overlap: rng.random(), guessing };
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
         let mut sim = Self { rng, setup, wire, ranks, epoch: 0, streams, arrivals: 0, coverage };
@@ -250,6 +253,7 @@ impl<'a> Simulation<'a> {
             assert_eq!(engine.next_move(), Some(Move::Sleep));
             assert_eq!(engine.stats().pool.held, 0, "the pool is not whole");
             self.coverage.preemptions += engine.stats().preemptions;
+            self.coverage.accepted_drafts += engine.speculation().accepted_tokens;
         }
         self.coverage.spoilt_tokens += self.wire.lock().unwrap().spoilt_tokens;
     }
@@ -268,7 +272,7 @@ fn ranks_stay_in_step_and_never_hang_whatever_the_timing_and_the_faults() {
         return;
     }
     let seen = simulate(SEEDS);
-    let steps = [seen.padding_steps, seen.eager_steps, seen.preemptions];
+    let steps = [seen.padding_steps, seen.eager_steps, seen.preemptions, seen.accepted_drafts];
     let faults = [seen.spoilt_tokens, seen.resumed];
     let counts = [&steps[..], &faults, &[seen.wakes_before_sleep, seen.wakes_in_sleep]].concat();
     assert!(counts.iter().all(|&count| count >= 20), "the load has become too tame: {seen:?}");

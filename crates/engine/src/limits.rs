@@ -1,0 +1,123 @@
+//! Holds a plan to the limits that an executor was built for. Kernels trust a plan, so a GPU needs
+//! this; the CPU refuses the same plans, so that a test without a GPU catches a wrong schedule.
+
+use baton_core::{
+    BatchExecutionDescriptor, BatchMode, DraftLimits, DraftPlan, PAGE_TOKENS, PageId, Row,
+    RowInput, StepPlan, TokenId, TokenMask,
+};
+
+use crate::ExecutorConfig;
+
+#[derive(Clone, Debug)]
+pub struct PlanLimits {
+    pub config: ExecutorConfig,
+    pub vocab_size: usize,
+    pub kv_pages: u32,
+    /// Only a rank of a group runs steps with no rows.
+    pub grouped: bool,
+}
+
+fn require(holds: bool, problem: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(problem) }
+}
+
+impl PlanLimits {
+    /// An error says what is wrong with the step.
+    pub fn check(
+        &self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), &'static str> {
+        require(self.grouped || !plan.rows.is_empty(), "it has no rows")?;
+        self.check_descriptor(plan, descriptor)?;
+        let mut slots = plan.rows.iter().map(|row| &row.slot);
+        let mut named = slots.clone().chain(&plan.setups.slots);
+        require(named.all(|slot| slot.0 < self.config.max_num_seqs), "a slot does not exist")?;
+        let mut taken = vec![false; self.config.max_num_seqs as usize];
+        let distinct = slots.all(|slot| !std::mem::replace(&mut taken[slot.0 as usize], true));
+        require(distinct, "a slot has two rows")?;
+        let setups = &plan.setups;
+        self.check_tokens(setups.history.iter().chain(&setups.banned).flatten())?;
+        self.check_tokens(setups.logit_bias.iter().flatten().map(|(token, _)| token))?;
+        plan.rows.iter().try_for_each(|row| self.check_row(row))
+    }
+
+    pub fn check_masks(plan: &StepPlan, masks: &[TokenMask]) -> Result<(), &'static str> {
+        masks.iter().try_for_each(|mask| {
+            let row = plan.rows.get(mask.row).filter(|row| row.sample);
+            let row = row.ok_or("a mask belongs to no sampling row")?;
+            require(!matches!(row.input, RowInput::Tree { .. }), "a tree has a mask")
+        })
+    }
+
+    /// `model` is the drafter, and `step_tokens` counts the tokens of the latest step.
+    pub fn check_drafts(
+        &self,
+        plan: &DraftPlan,
+        model: DraftLimits,
+        step_tokens: u32,
+    ) -> Result<(), &'static str> {
+        let config = &self.config;
+        require(!plan.rows.is_empty(), "it has no rows")?;
+        require(plan.num_tokens() <= config.max_num_batched_tokens, "it has too many tokens")?;
+        let mut taken = vec![false; config.max_num_seqs as usize];
+        plan.rows.iter().try_for_each(|row| {
+            let taken = taken.get_mut(row.slot.0 as usize).ok_or("a slot does not exist")?;
+            require(!std::mem::replace(taken, true), "a slot has two rows")?;
+            require(!row.tokens.is_empty(), "a row is empty")?;
+            let context = config.max_model_len.min(model.max_positions);
+            require(row.end() <= context, "a row passes the context")?;
+            let states = if model.reads_states { row.tokens.len() } else { 0 };
+            require(row.states.len() == states, "a row has the wrong number of states")?;
+            require(row.states.iter().all(|&x| x < step_tokens), "a state does not exist")?;
+            self.check_pages(row.first_new_page, &row.new_pages)?;
+            self.check_tokens(&row.tokens)
+        })
+    }
+
+    fn check_pages(&self, first: u32, pages: &[PageId]) -> Result<(), &'static str> {
+        require(pages.iter().all(|page| page.0 < self.kv_pages), "a page does not exist")?;
+        let table_pages = (self.config.max_model_len as usize).div_ceil(PAGE_TOKENS);
+        require(first as usize + pages.len() <= table_pages, "a page table passes the context")
+    }
+
+    fn check_descriptor(
+        &self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), &'static str> {
+        let config = &self.config;
+        let known = descriptor.mode == BatchMode::Eager || config.capture.contains(&descriptor);
+        require(known, "the descriptor was not captured")?;
+        require(descriptor.fits(plan.shape()), "it does not fit the descriptor")?;
+        require(descriptor.num_tokens <= config.max_num_batched_tokens, "it has too many tokens")?;
+        require(descriptor.num_reqs <= config.logits_max(), "too many positions need logits")
+    }
+
+    fn check_row(&self, row: &Row) -> Result<(), &'static str> {
+        require(row.input.num_tokens() > 0, "a row is empty")?;
+        require(row.num_logits() <= row.input.num_tokens(), "a row has more logits than tokens")?;
+        require(row.input.end_max() <= self.config.max_model_len, "a row passes the context")?;
+        self.check_pages(row.first_new_page, &row.new_pages)?;
+        match &row.input {
+            RowInput::Chunk { tokens, .. } => self.check_tokens(tokens)?,
+            RowInput::Pending { .. } => {}
+            RowInput::Tree { tree, .. } => {
+                let limits =
+                    self.config.speculation.ok_or("it has a tree, but speculation is off")?;
+                require(limits.branches || tree.is_chain(), "a tree is more than a chain")?;
+                require(row.sample && row.score.is_empty(), "a tree must sample and not score")?;
+                self.check_tokens(tree.tokens())?;
+            }
+        }
+        self.check_tokens(&row.score)
+    }
+
+    fn check_tokens<'a>(
+        &self,
+        tokens: impl IntoIterator<Item = &'a TokenId>,
+    ) -> Result<(), &'static str> {
+        let known = tokens.into_iter().all(|&token| (token as usize) < self.vocab_size);
+        require(known, "a token is outside the vocabulary")
+    }
+}
