@@ -34,7 +34,20 @@ fn command_without(program: impl AsRef<OsStr>, prefixes: &[&str]) -> Command {
 
 /// A `baton` command with none of the settings in the developer's environment.
 pub fn baton(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
-    let mut command = command_without(&*BINARY, &["BATON_"]);
+    let mut command = command_without(&*BINARY, &["BATON_", "OTEL_"]);
     command.args(args);
     command
+}
+
+/// `command`, started by a program such as `taskset` that then becomes it.
+pub fn under(wrapper: &[&str], command: &Command) -> Command {
+    let mut wrapped = Command::new(wrapper[0]);
+    wrapped.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapped.env(name, value),
+            None => wrapped.env_remove(name),
+        };
+    }
+    wrapped
 }

@@ -10,13 +10,6 @@ use crate::PATIENCE;
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 
-/// reqwest needs a provider even without TLS.
-pub fn install_crypto() {
-    // It fails if a test has done it before.
-    #[allow(deprecated)]
-    rustls::crypto::ring::default_provider().install_default().ok();
-}
-
 #[derive(Clone)]
 pub struct Http {
     pub address: SocketAddr,

@@ -27,7 +27,8 @@ impl Stages {
         if !self.whole.is_recorded() {
             return;
         }
-        if let Some(cached_tokens) = output.cached_tokens {
+        // After a hand-off it starts a second time.
+        if let Some(cached_tokens) = output.cached_tokens.filter(|_| self.tokens == 0) {
             self.whole.set("baton.queue_seconds", waited.as_secs_f64());
             self.whole.set("baton.cached_tokens", i64::from(cached_tokens));
         }

@@ -1,0 +1,106 @@
+//! What an install and an upgrade leave in the API server.
+
+use baton_tests::assert_contains;
+use serde_json::{Value, json};
+
+use super::kubernetes::{Kubernetes, Namespace};
+use super::{component, items, name, text, values_files};
+
+const SETS: &str = "apps/v1/statefulsets";
+const TOKEN: &str = "baton-cluster-token";
+
+#[tokio::test]
+async fn each_values_file_lints_installs_and_upgrades() {
+    let kubernetes = Kubernetes::start().await;
+    kubernetes.define_monitoring_kinds().await;
+    let mut tokens = Vec::new();
+    for file in values_files() {
+        let namespace = kubernetes.namespace(&file).await;
+        namespace.helm(&format!("lint --strict . -f values/{file}.yaml")).await.unwrap();
+        namespace.apply(&file, &json!({})).await.unwrap();
+        namespace.pods().await.iter().for_each(check_pod);
+        let (token, sets) = (namespace.secret(TOKEN).await, namespace.list(SETS).await);
+        assert!(!tokens.contains(&token) && token[0].1.len() >= 32, "{token:?}");
+
+        namespace.apply(&file, &everything_on()).await.unwrap();
+        assert_eq!(namespace.secret(TOKEN).await, token);
+        check_groups_were_replaced(&sets, &namespace.list(SETS).await);
+        assert_eq!(namespace.list("monitoring.coreos.com/v1/servicemonitors").await.len(), 3);
+        let rules = namespace.list("monitoring.coreos.com/v1/prometheusrules").await;
+        let first = text(&rules[0]["spec"]["groups"][0]["rules"][0]["expr"]);
+        assert_contains(first, &format!("baton_cluster=\"{file}.baton\""));
+        tokens.push(token);
+    }
+    check_mistakes(&kubernetes.namespace("mistakes").await).await;
+}
+
+fn everything_on() -> Value {
+    json!({
+        "image": {"tag": "next", "pullSecrets": ["registry"]},
+        "auth": {"apiKeySecret": "key", "apiKeysSecret": "keys"},
+        "tls": {"secret": "tls"},
+        "tracing": {"endpoint": "http://collector:4318", "headersSecret": "headers"},
+        "gateway": {"autoscaling": {"enabled": true}},
+        "worker": {"hfTokenSecret": "hub", "cacheVolume": {"persistentVolumeClaim": {"claimName": "models"}}},
+        "networkPolicy": {"clients": [{"podSelector": {}}], "scrapers": [{"podSelector": {}}]},
+        "monitoring": {"serviceMonitor": true, "rules": true, "dashboard": true, "labels": {"release": "a"}},
+    })
+}
+
+fn check_pod(pod: &Value) {
+    let spec = &pod["spec"];
+    assert_eq!(spec["enableServiceLinks"], false, "{pod}");
+    if component(pod) == "etcd" {
+        return;
+    }
+    let container = &spec["containers"][0];
+    let variable = |name: &str| {
+        text(&items(&container["env"]).iter().find(|it| it["name"] == name).unwrap()["value"])
+    };
+    let drain: u64 = variable("BATON_DRAIN_TIMEOUT").trim_end_matches('s').parse().unwrap();
+    let pre_stop = container["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64().unwrap_or(0);
+    assert!(spec["terminationGracePeriodSeconds"].as_u64().unwrap() >= pre_stop + drain + 5);
+    // Only readiness may wait for a download, or for the rest of a group.
+    for probe in ["startupProbe", "livenessProbe"] {
+        assert_eq!(container[probe]["httpGet"]["path"], "/health");
+    }
+    let has_gpu = container["resources"]["limits"]["nvidia.com/gpu"] == "1";
+    assert_eq!(has_gpu, text(&container["image"]).ends_with("-cuda"), "{pod}");
+    assert_eq!(has_gpu, component(pod) == "worker" && variable("BATON_DEVICE") == "cuda");
+}
+
+fn check_groups_were_replaced(before: &[Value], after: &[Value]) {
+    assert_eq!(before.len(), after.len());
+    for set in before {
+        let is_kept = after.iter().any(|now| now["metadata"]["uid"] == set["metadata"]["uid"]);
+        assert_eq!(is_kept, component(set) == "etcd", "{}", name(set));
+    }
+}
+
+async fn check_mistakes(namespace: &Namespace<'_>) {
+    namespace.apply("cpu-trial", &json!({})).await.unwrap();
+    for (values, complaint) in [
+        (json!({"worker": {"replica": 2}}), "replica"),
+        (json!({"pools": {"cpu": {"role": "decode"}}}), "/pools/cpu/role"),
+        (json!({"etcd": {"members": 2}}), "/etcd/members"),
+        (json!({"etcd": {"members": 3}}), "etcd.members was 1"),
+        (json!({"groups": {"cpu": {}}}), "both a pool and a group"),
+        (json!({"networkPolicy": {"clients": [{"podSelector": {}}]}}), "scrapers narrowed"),
+    ] {
+        assert_contains(&namespace.apply("cpu-trial", &values).await.unwrap_err(), complaint);
+    }
+
+    let external = json!({"endpoints": ["https://a:2379"], "caSecret": "a", "clientSecret": "b", "userSecret": "c"});
+    let values = json!({
+        "etcd": {"external": external},
+        "auth": {"clusterTokenSecret": "mine"},
+        "worker": {"gpu": true},
+        "pools": {"cpu": {"replicas": 0, "gpu": false}},
+    });
+    namespace.apply("cpu-trial", &values).await.unwrap();
+    assert!(namespace.list(SETS).await.is_empty());
+    assert!(namespace.list("secrets").await.iter().all(|secret| name(secret) != TOKEN));
+    let pool = &namespace.list("apps/v1/deployments").await[1]["spec"];
+    assert_eq!(pool["replicas"], 0);
+    assert!(!text(&pool["template"]["spec"]["containers"][0]["image"]).ends_with("-cuda"));
+}

@@ -1,0 +1,83 @@
+//! The pods of each values file as real processes, on the CPU and with a tiny model.
+
+use baton_tests::models::fixture;
+use baton_tests::{Server, assert_contains, merged};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use serde_json::{Value, json};
+
+use super::kubelet::{Kubelet, Pod};
+use super::kubernetes::{Kubernetes, Namespace, RELEASE};
+use super::{component, name, values_files};
+
+const KEY: &str = "the-admins-key";
+const TENANTS_KEY: &str = "the-tenants-key";
+/// The file that is also run with keys and TLS, since it has every kind of call.
+const SECURED: &str = "disaggregated";
+
+#[tokio::test]
+async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
+    let model = fixture("qwen3-moe");
+    let (kubernetes, plain) = tokio::join!(Kubernetes::start(), Server::serve(&model, ""));
+    // Long enough to go to a prefill worker.
+    let request =
+        json!({"prompt": vec![7; 1100], "max_tokens": 8, "temperature": 0, "ignore_eos": true});
+    let want = plain.http.complete(&request).await;
+
+    for file in values_files() {
+        let namespace = kubernetes.namespace(&file).await;
+        let env = json!({"BATON_THREADS": "1", "BATON_KV_CACHE_TOKENS": "4K"});
+        let mut values = json!({"worker": {"model": model, "gpu": false, "env": env}});
+        if file == SECURED {
+            values = merged(values, secure(&namespace).await);
+        }
+        namespace.apply(&file, &values).await.unwrap();
+        let mut kubelet = Kubelet::run_all(&namespace).await;
+
+        let scheme = if file == SECURED { "https" } else { "http" };
+        let gateway = kubelet.pods.iter().find(|pod| component(&pod.manifest) == "gateway");
+        let url = format!("{scheme}://{}:8000/v1/completions", gateway.unwrap().ip);
+        let post = |key| kubernetes.client.post(&url).bearer_auth(key).json(&request).send();
+        let answer: Value = post(TENANTS_KEY).await.unwrap().json().await.unwrap();
+        assert_eq!(answer["choices"][0]["text"], want, "{file}: {answer}");
+        assert_eq!(post("another").await.unwrap().status() == 401, file == SECURED);
+        kubelet.helm_test().await.unwrap();
+
+        for pod in kubelet.pods.iter_mut().filter(|pod| component(&pod.manifest) == "worker") {
+            check_stops(pod).await;
+        }
+        assert_contains(&kubelet.helm_test().await.unwrap_err(), "Failed");
+        for pod in kubelet.pods.iter_mut().filter(|pod| component(&pod.manifest) == "gateway") {
+            check_stops(pod).await;
+        }
+    }
+}
+
+async fn check_stops(pod: &mut Pod) {
+    pod.process.signal("TERM");
+    assert_eq!(pod.process.wait().await.code(), Some(0), "{}", name(&pod.manifest));
+    for line in pod.process.log().lines() {
+        assert!(serde_json::from_str::<Value>(line).is_ok(), "{line}");
+    }
+}
+
+/// Makes the Secrets, and returns the values that name them.
+async fn secure(namespace: &Namespace<'_>) -> Value {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new([RELEASE.to_owned()]).unwrap();
+    let certificate = certificate.signed_by(&key, &authority).unwrap().pem();
+    let keys = json!({"keys": [{"name": "search", "key": TENANTS_KEY}]});
+    for (name, entries) in [
+        (
+            "tls",
+            json!({"tls.crt": certificate, "tls.key": key.serialize_pem(), "ca.crt": authority.pem()}),
+        ),
+        ("key", json!({"key": KEY})),
+        ("keys", json!({"keys.json": keys.to_string()})),
+    ] {
+        namespace.create_secret(name, entries).await;
+    }
+    json!({"auth": {"apiKeySecret": "key", "apiKeysSecret": "keys"}, "tls": {"secret": "tls"}})
+}
