@@ -26,7 +26,8 @@ pub fn lint(tools: &Tools) -> Result<()> {
 /// Tests that need the real checkpoint download it themselves, into the Hugging Face cache.
 pub fn test(tools: &Tools) -> Result<()> {
     // Built together with the tests, the binary shares their compiled dependencies.
-    run(tools.command("cargo").args(["build", "--locked", "--workspace", "--bins", "--tests"]))?;
+    let targets = ["--bins", "--tests", "--examples"];
+    run(tools.command("cargo").args(["build", "--locked", "--workspace"]).args(targets))?;
     run(tools
         .command("cargo")
         .args(["test", "--locked", "--workspace", "--no-fail-fast"])

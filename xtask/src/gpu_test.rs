@@ -14,8 +14,9 @@ const BUILD: &str = "--locked --release --message-format=json-render-diagnostics
                      --features baton-cuda/gpu-tests,baton-tests/gpu-tests \
                      -p baton -p baton-cuda -p baton-tests";
 /// Cargo's name for each target, and its name in the bundle.
-const PROGRAMS: [(&str, &str); 4] = [
+const PROGRAMS: [(&str, &str); 5] = [
     ("baton", "baton"),
+    ("gateway-bench", "gateway-bench"),
     ("gpu-bench", "gpu-bench"),
     ("baton_cuda", "executor-checks"),
     ("gpu", "process-checks"),

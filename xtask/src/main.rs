@@ -3,6 +3,7 @@
 mod check;
 mod cluster;
 mod gpu_test;
+mod load;
 mod shell;
 mod tools;
 
@@ -24,6 +25,12 @@ enum Chore {
     Lint,
     /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
     Cluster(cluster::Options),
+    /// Checks every answer of a cluster in network namespaces, under load and faults.
+    LoadTest(load::Options),
+    /// Measures what a gateway costs, in front of an executor that takes no time.
+    GatewayBench(load::Options),
+    /// Measures what a server spends on requests ten times the usual size, and on refusals.
+    ScalingBench(load::Options),
     /// Packs the checks that need a GPU into one archive, for a host with no cargo or network.
     GpuTest(gpu_test::Options),
     /// Runs a command with the tools at hand, such as `cargo test -p baton-tests`.
@@ -49,10 +56,14 @@ fn run(chore: Chore) -> Result<()> {
         Chore::Test => {
             let tools = Tools::install()?;
             check::lint(&tools)?;
-            check::test(&tools)
+            check::test(&tools)?;
+            load::short_load_test()
         }
         Chore::Lint => check::lint(&Tools::install()?),
         Chore::Cluster(options) => cluster::start(options),
+        Chore::LoadTest(options) => load::load_test(options),
+        Chore::GatewayBench(options) => load::gateway_bench(options),
+        Chore::ScalingBench(options) => load::scaling_bench(options),
         Chore::GpuTest(options) => gpu_test::pack(options),
         Chore::Exec { program, args } => shell::run(Tools::install()?.command(program).args(args)),
     }
