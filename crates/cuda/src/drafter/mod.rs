@@ -7,8 +7,8 @@ mod vocabulary;
 
 use std::collections::BTreeMap;
 
-use baton_core::{DraftPlan, MIXED_GRAPH_TOKENS_MAX, Placement, TokenId};
-use baton_engine::{DraftLimits, PlanLimits};
+use baton_core::{DraftLimits, DraftPlan, MIXED_GRAPH_TOKENS_MAX, Placement, TokenId};
+use baton_engine::PlanLimits;
 use baton_model::DraftModel;
 
 use self::{
@@ -85,6 +85,11 @@ impl DraftNetwork {
             states,
             vocabulary: vocabulary.transpose()?,
         })
+    }
+
+    #[cfg(all(test, feature = "gpu-tests"))]
+    pub fn head_size(&self) -> usize {
+        self.vocabulary.as_ref().map_or(self.limits.vocab, |vocabulary| vocabulary.count)
     }
 
     /// What a page takes in its pool.

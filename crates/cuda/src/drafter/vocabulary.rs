@@ -29,7 +29,7 @@ struct Args {
 
 pub struct Vocabulary {
     ids: Buffer,
-    count: usize,
+    pub count: usize,
     wide: Buffer,
     stride: usize,
     kernel: Kernel,

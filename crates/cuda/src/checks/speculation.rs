@@ -1,0 +1,80 @@
+//! The conformance checks of trees and of model drafters.
+
+use baton_conformance::{
+    DraftBackend, DraftFixture, Fixture, check_draft_logits, check_drafter, check_speculation,
+    check_trees,
+};
+use baton_engine::ExecutorConfig;
+use baton_model::{DraftModel, Model};
+
+use super::executor::{Cuda, deterministic, fp8, portable};
+use crate::CudaExecutor;
+
+impl DraftBackend for Cuda {
+    fn build_with_drafter(
+        &self,
+        Model { spec, weights, .. }: &Model,
+        drafter: &DraftModel,
+        config: &ExecutorConfig,
+    ) -> CudaExecutor {
+        CudaExecutor::with_drafter(spec, weights, Some(drafter), config, &self.0).unwrap()
+    }
+
+    fn draft_logits(&self, executor: &mut CudaExecutor, rows: usize) -> Vec<f32> {
+        let network = &executor.drafter.as_ref().unwrap().network;
+        let (logits, stride) = (&network.forward.scratch.logits, network.forward.logits().stride);
+        let padded: Vec<f32> = logits.read(&executor.stream, 0, rows * stride).unwrap();
+        padded.chunks(stride).flat_map(|row| &row[..network.head_size()]).copied().collect()
+    }
+}
+
+#[test]
+fn tiny_trees_get_the_bits_of_a_plain_run() {
+    Fixture::all_tiny().for_each(|fixture| check_trees(&deterministic(), &fixture, 48));
+}
+
+#[test]
+fn tiny_trees_cross_pages_tiles_and_segments() {
+    for (name, edge) in [("llama", 16), ("qwen2", 128), ("mistral", 1024), ("llama", 1024)] {
+        check_trees(&deterministic(), &Fixture::tiny(name), edge);
+    }
+}
+
+#[test]
+fn tiny_forks_work_in_fp8_and_on_portable_kernels() {
+    for backend in [fp8(), portable()] {
+        check_trees(&backend, &Fixture::tiny("qwen3"), 128);
+    }
+}
+
+#[test]
+fn tiny_drafts_change_no_bit_however_a_request_is_scheduled() {
+    for name in ["llama", "mistral", "qwen3-moe"] {
+        check_speculation(&deterministic(), &Fixture::tiny(name));
+    }
+    check_speculation(&portable(), &Fixture::tiny("llama"));
+}
+
+#[test]
+fn tiny_drafters_follow_their_sequences() {
+    for fixture in DraftFixture::all() {
+        println!("{}: {:?}", fixture.name, check_drafter(&deterministic(), &fixture));
+    }
+}
+
+#[test]
+fn tiny_draft_logits_agree_with_pytorch_on_portable_kernels() {
+    for fixture in DraftFixture::all() {
+        println!("{}: {:?}", fixture.name, check_draft_logits(&portable(), &fixture));
+    }
+}
+
+#[test]
+fn smollm2_trees_get_the_bits_of_a_plain_run() {
+    check_trees(&deterministic(), &Fixture::smollm2(), 128);
+}
+
+#[test]
+fn llama_8b_trees_get_the_bits_of_a_plain_run() {
+    check_trees(&deterministic(), &Fixture::llama_8b_shape(), 1024);
+}
