@@ -7,7 +7,7 @@ use std::process::Command;
 use baton_net::Dialer;
 use baton_tests::grpc::greedy;
 use baton_tests::models::tiny;
-use baton_tests::{Cluster, Process, assert_contains, baton, root, run_client};
+use baton_tests::{Cluster, Process, assert_contains, baton, eventually, root, run_client};
 use futures::stream;
 use reqwest::Method;
 use serde_json::json;
@@ -211,4 +211,32 @@ async fn a_gateway_links_only_to_a_worker_of_its_cluster_that_it_trusts_and_that
     gateway.wait_until_ready(&client).await;
     gateway.generate(&client, greedy("abc", 3)).await.unwrap();
     gateway.assert_no_secret_is_logged();
+}
+
+#[tokio::test]
+async fn pages_are_handed_off_with_the_token_over_mutual_tls() {
+    let (cluster, folder) = (Cluster::start().await, TempDir::new().unwrap());
+    let ours = make_authority(&folder, "ours");
+    let flags = format!("{} --cluster-token {}", tls_flags(&ours, &ours), secret("token"));
+    let worker = |role| {
+        let mut command = cluster.worker_command(tiny(), &format!("{flags} --role {role}"));
+        Node::listening(Process::spawn(&mut command))
+    };
+    let mut gateway =
+        cluster.command("gateway", &format!("{flags} --remote-prefill-min-tokens 32"));
+    let gateway = Node::listening(Process::spawn(&mut gateway));
+    let (gateway, _prefill, generation) =
+        tokio::join!(gateway, worker("prefill"), worker("generation"));
+
+    let client = over_tls(&ours, Some(&ours));
+    let has_metric = async |node: &Node, line: &str| {
+        let reply = node.request(&client, Method::GET, "/metrics").send().await.unwrap();
+        reply.text().await.unwrap().contains(line)
+    };
+    for role in ["prefill", "generation"] {
+        let line = format!(r#"baton_workers{{role="{role}"}} 1"#);
+        eventually(&line, async || has_metric(&gateway, &line).await.then_some(())).await;
+    }
+    gateway.generate(&client, greedy(&"abc ".repeat(50), 3)).await.unwrap();
+    assert!(has_metric(&generation, r#"baton_handoffs_total{outcome="ok"} 1"#).await);
 }
