@@ -4,17 +4,22 @@
 
 mod binary;
 mod cluster;
+pub mod drafters;
 pub mod groups;
 pub mod grpc;
+pub mod handoff;
 pub mod http;
+pub mod limits;
 pub mod models;
 mod server;
+pub mod speculation;
+pub mod usage;
 
 use std::path::Path;
 use std::process::Command;
 
 pub use baton_testkit::{EtcdServer, Flow, PATIENCE, Port, Process, Proxy, eventually};
-pub use binary::baton;
+pub use binary::{baton, under};
 pub use cluster::Cluster;
 pub use server::Server;
 
