@@ -109,7 +109,7 @@ impl Device {
         // The host's share of a step grows as the model shrinks.
         let no_overlap = (0.02 * MEASURED_WEIGHTS / weights_read(spec, spec.vocab_size)).min(0.1);
         match (self, spec.experts) {
-            (Self::Cpu, _) => StepCost { free_tokens: 1, per_token: 0.2, no_overlap: 0.0 },
+            (Self::Cpu, _) => StepCost { free_tokens: 1, per_token: 0.12, no_overlap: 0.0 },
             (Self::Cuda(_), None) => StepCost { free_tokens: 32, per_token: 0.003, no_overlap },
             // Each further token wakes further experts.
             (Self::Cuda(_), Some(_)) => StepCost { free_tokens: 1, per_token: 0.2, no_overlap },

@@ -1,9 +1,12 @@
-//! Turns rows of bf16 into the scaled rows of FP8 that `fp8.cuh` describes.
+//! The scaled rows of FP8 that `fp8.cuh` describes: making them, and which checkpoints have them.
+
+use baton_model::{DType, LayerWeights, Model};
 
 use crate::{
-    driver::{Address, Kernel, Launch, Stream},
+    CudaOptions, Fp8,
+    driver::{Address, Gpu, Kernel, Launch, Stream},
     error::Result,
-    kernels::{self, Loader},
+    kernels::{self, Family, Loader, Shape},
 };
 
 pub const SCALE_BYTES: usize = 128;
@@ -11,6 +14,58 @@ pub const SCALE_BYTES: usize = 128;
 /// Of a row of `width` values.
 pub fn row_bytes(width: usize, fp8: bool) -> usize {
     if fp8 { width + SCALE_BYTES } else { 2 * width }
+}
+
+/// `out` has the row's [`row_bytes`].
+pub fn write_scaled_row(values: &[u8], scale: f32, out: &mut [u8]) {
+    let (front, back) = out.split_at_mut(values.len());
+    front.copy_from_slice(values);
+    back.fill(0);
+    back[..size_of::<f32>()].copy_from_slice(&scale.to_le_bytes());
+}
+
+impl CudaOptions {
+    /// Turns FP8 weights on if the model is stored so and this GPU can keep them unchanged.
+    pub fn suited_to(mut self, model: &Model) -> Result<Self> {
+        if !model.weights.has_fp8() {
+            return Ok(self);
+        }
+        let mut obstacle = obstacle_to_fp8(model);
+        if obstacle.is_none() && self.loader(&Gpu::open(self.ordinal)?).family != Family::Hopper {
+            obstacle = Some("only Hopper's kernels multiply in FP8");
+        }
+        match (obstacle, self.fp8.weights) {
+            (None, _) => {
+                tracing::info!("multiplying in FP8, with the checkpoint's own weights and scales");
+                self.fp8.weights = true;
+            }
+            (Some(why), false) => tracing::info!("widening the FP8 weights to bf16, since {why}"),
+            (Some(why @ (IN_BLOCKS | IN_PART)), true) => tracing::warn!(
+                "--quantization fp8 rounds weights anew, to one scale for each channel, since {why}"
+            ),
+            // The executor refuses the flag.
+            (Some(_), true) => {}
+        }
+        Ok(self)
+    }
+}
+
+const IN_BLOCKS: &str = "the kernels cannot keep the checkpoint's block scales";
+const IN_PART: &str = "the checkpoint leaves some layers unquantized";
+
+/// Why no GPU can multiply by the layers' matrices as they are stored.
+fn obstacle_to_fp8(model: &Model) -> Option<&'static str> {
+    let layers = &model.weights.layers;
+    let matrices = || layers.iter().flat_map(LayerWeights::linears).map(|linear| &linear.weight);
+    if model.spec.experts.is_some() {
+        Some("the FP8 kernels do not cover experts")
+    } else if Shape::of(&model.spec, Fp8 { weights: true, kv: false }).is_err() {
+        Some("the FP8 kernels do not take the model's sizes")
+    } else if matrices().any(|x| x.dtype() == DType::Fp8 && x.row_scale(0).is_none()) {
+        Some(IN_BLOCKS)
+    } else {
+        matrices().any(|x| x.dtype() != DType::Fp8).then_some(IN_PART)
+    }
 }
 
 #[repr(C)]
@@ -38,5 +93,21 @@ impl Quantizer {
         let threads = width.div_ceil(32).next_multiple_of(32).min(1024);
         let launch = Launch { shared_bytes: 2 * width, ..Launch::new(rows, threads) };
         self.0.launch(stream, launch, &Args { from, to, width: width as u32 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_conformance::Fixture;
+
+    use super::*;
+
+    #[test]
+    fn only_dense_layers_that_are_all_in_scaled_rows_stay_in_fp8() {
+        let obstacle = |name| obstacle_to_fp8(&Fixture::tiny(name).model);
+        assert_eq!(["fp8-tensor", "compressed-channel"].map(obstacle), [None; 2]);
+        assert_eq!(obstacle("compressed-block"), Some(IN_BLOCKS));
+        assert_eq!(obstacle("compressed-tensor"), Some(IN_PART));
+        assert!(obstacle("fp8-block-moe").unwrap().contains("experts"));
     }
 }

@@ -8,7 +8,7 @@ use half::bf16;
 use crate::{
     driver::{Event, Gpu, Pinned, Stream},
     error::Result,
-    quantize::{Quantizer, row_bytes},
+    quantize::{Quantizer, row_bytes, write_scaled_row},
     weights::Matrix,
 };
 
@@ -53,22 +53,32 @@ pub struct Contents {
 }
 
 impl Contents {
-    fn write_row(&self, row: usize, out: &mut [bf16]) {
+    /// The tensor that has the matrix's `row`, and where; `None` for a row of zeros.
+    fn locate(&self, row: usize) -> Option<(&Tensor, usize)> {
         let block_rows: usize = self.lengths.iter().sum();
-        let place = self
-            .blocks
-            .get(row / block_rows)
-            .zip(self.join.locate(&self.lengths, row % block_rows));
-        let Some((block, (part, row))) = place else {
-            return out.fill(bf16::ZERO);
-        };
-        let part = &block[part];
+        let (part, within) = self.join.locate(&self.lengths, row % block_rows)?;
+        Some((&self.blocks.get(row / block_rows)?[part], within))
+    }
+
+    /// Whether the checkpoint has every part as scaled rows of FP8 already.
+    fn is_scaled(&self) -> bool {
+        self.blocks.iter().flatten().all(|part| part.row_scale(0).is_some())
+    }
+
+    fn write_scaled_row(&self, row: usize, out: &mut [u8]) {
+        let Some((part, row)) = self.locate(row) else { return out.fill(0) };
+        let width = part.shape()[1];
+        let scale = part.row_scale(row).expect("the contents are scaled");
+        write_scaled_row(&part.bytes()[row * width..][..width], scale, out);
+    }
+
+    fn write_row(&self, row: usize, out: &mut [bf16]) {
+        let Some((part, row)) = self.locate(row) else { return out.fill(bf16::ZERO) };
         if part.dtype() == DType::Bf16 {
             let out: &mut [u8] = bytemuck::cast_slice_mut(out);
             out.copy_from_slice(&part.bytes()[row * out.len()..][..out.len()]);
         } else {
-            let values = part.rows(row..row + 1).to_f32();
-            out.iter_mut().zip(values).for_each(|(out, x)| *out = bf16::from_f32(x));
+            out.copy_from_slice(&part.rows(row..row + 1).to_bf16());
         }
     }
 }
@@ -78,6 +88,31 @@ struct Piece<'a> {
     matrix: &'a Matrix,
     contents: &'a Contents,
     rows: std::ops::Range<usize>,
+    /// Whether they are staged as scaled FP8, and so reach the GPU as the checkpoint has them.
+    scaled: bool,
+}
+
+impl<'a> Piece<'a> {
+    fn all(matrix: &'a Matrix, contents: &'a Contents) -> impl Iterator<Item = Self> {
+        let scaled = matrix.fp8 && contents.is_scaled();
+        let rows = COPY_BYTES / row_bytes(matrix.k, scaled);
+        (0..contents.rows).step_by(rows).map(move |row| Self {
+            matrix,
+            contents,
+            rows: row..contents.rows.min(row + rows),
+            scaled,
+        })
+    }
+
+    fn stage(&self, staging: &mut [u8]) {
+        let staged = staging.chunks_exact_mut(row_bytes(self.matrix.k, self.scaled));
+        for (row, out) in self.rows.clone().zip(staged) {
+            match self.scaled {
+                true => self.contents.write_scaled_row(row, out),
+                false => self.contents.write_row(row, bytemuck::cast_slice_mut(out)),
+            }
+        }
+    }
 }
 
 /// One thread cannot read the page cache as fast as the bus takes it, so several share the pieces.
@@ -86,16 +121,8 @@ pub fn copy_all<'a>(
     quantizer: Option<&Quantizer>,
     matrices: impl Iterator<Item = (&'a Matrix, &'a Contents)>,
 ) -> Result<()> {
-    let mut pieces = Vec::new();
-    for (matrix, contents) in matrices {
-        let rows = COPY_BYTES / (matrix.k * size_of::<bf16>());
-        let starts = (0..contents.rows).step_by(rows);
-        pieces.extend(starts.map(|row| Piece {
-            matrix,
-            contents,
-            rows: row..contents.rows.min(row + rows),
-        }));
-    }
+    let pieces: Vec<_> =
+        matrices.flat_map(|(matrix, contents)| Piece::all(matrix, contents)).collect();
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let threads = cores.min(COPY_THREADS_MAX).min(pieces.len().div_ceil(16));
     let pieces = Mutex::new(pieces.into_iter());
@@ -117,15 +144,15 @@ fn copy_pieces<'a>(
     let stream = Stream::new(gpu)?;
     let stage = || Ok::<_, crate::CudaError>((Pinned::new(gpu, COPY_BYTES / 4)?, Event::new(gpu)?));
     let mut stages = [stage()?, stage()?];
-    while let Some(Piece { matrix, contents, rows }) = next() {
+    while let Some(piece) = next() {
         stages.swap(0, 1);
         let (staging, sent) = &mut stages[0];
         sent.wait()?;
-        let staged = bytemuck::cast_slice_mut(staging.words_mut()).chunks_exact_mut(matrix.k);
-        rows.clone().zip(staged).for_each(|(row, out)| contents.write_row(row, out));
+        piece.stage(bytemuck::cast_slice_mut(staging.words_mut()));
+        let Piece { matrix, rows, scaled, .. } = piece;
         let row_bytes = row_bytes(matrix.k, matrix.fp8);
         let offset = rows.start * row_bytes;
-        match quantizer.filter(|_| matrix.fp8) {
+        match quantizer.filter(|_| matrix.fp8 && !scaled) {
             Some(quantizer) => {
                 let to = matrix.buffer.address().offset(offset);
                 quantizer.run(&stream, rows.len(), matrix.k, staging.address(), to)?;
@@ -139,6 +166,9 @@ fn copy_pieces<'a>(
 
 #[cfg(test)]
 mod tests {
+    use baton_conformance::Fixture;
+    use float8::F8E4M3;
+
     use super::*;
 
     #[track_caller]
@@ -156,5 +186,31 @@ mod tests {
         check(Join::Interleaved, &[16, 16], 8, Some((1, 0)));
         check(Join::Interleaved, &[16, 16], 17, Some((0, 9)));
         check(Join::Interleaved, &[16, 16], 31, Some((1, 15)));
+    }
+
+    #[test]
+    fn stored_fp8_rows_keep_their_bytes_and_scales() {
+        for name in ["fp8-tensor", "compressed-channel"] {
+            let layer = Fixture::tiny(name).model.weights.layers.remove(0);
+            let parts = vec![layer.q.weight, layer.k.weight];
+            let contents = Contents {
+                blocks: vec![parts.clone()],
+                lengths: vec![64, 32],
+                join: Join::Stacked,
+                rows: 97,
+            };
+            assert!(contents.is_scaled());
+            let mut out = [0xff; 64 + 128];
+            for (row, part, within) in [(0, 0, 0), (63, 0, 63), (64, 1, 0), (95, 1, 31)] {
+                contents.write_scaled_row(row, &mut out);
+                let stored = parts[part].rows(within..within + 1);
+                assert_eq!(&out[..64], stored.bytes());
+                let scale = f32::from_le_bytes(out[64..68].try_into().unwrap());
+                let scaled = out[..64].iter().map(|&bits| F8E4M3::from_bits(bits).to_f32() * scale);
+                assert_eq!(scaled.collect::<Vec<_>>(), stored.to_f32());
+            }
+            contents.write_scaled_row(96, &mut out);
+            assert_eq!(out, [0; 64 + 128]);
+        }
     }
 }

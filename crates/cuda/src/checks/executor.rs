@@ -8,7 +8,7 @@ use baton_model::Model;
 use super::NAN_BYTE;
 use crate::{CudaError, CudaExecutor, CudaOptions, Fp8, experts::Experts};
 
-struct Cuda(CudaOptions);
+pub struct Cuda(pub CudaOptions);
 
 impl Backend for Cuda {
     type Executor = CudaExecutor;
@@ -24,7 +24,7 @@ impl Backend for Cuda {
     fn poison(&self, executor: &mut CudaExecutor) {
         let experts = executor.forward.experts.iter().flat_map(Experts::activations);
         let activations = executor.forward.scratch.buffers().into_iter().chain(experts);
-        for buffer in activations.chain([&executor.pool.buffer]) {
+        for buffer in activations.chain([&*executor.pool.buffer]) {
             buffer.fill(&executor.stream, NAN_BYTE).unwrap();
         }
     }
@@ -38,7 +38,7 @@ impl Backend for Cuda {
     }
 }
 
-fn deterministic() -> Cuda {
+pub fn deterministic() -> Cuda {
     Cuda(CudaOptions { deterministic: true, ..CudaOptions::default() })
 }
 
@@ -46,11 +46,11 @@ fn free() -> Cuda {
     Cuda(CudaOptions { deterministic: false, ..CudaOptions::default() })
 }
 
-fn portable() -> Cuda {
+pub fn portable() -> Cuda {
     Cuda(CudaOptions { portable_kernels: true, dependent_launch: false, ..deterministic().0 })
 }
 
-fn fp8() -> Cuda {
+pub fn fp8() -> Cuda {
     Cuda(CudaOptions { fp8: Fp8 { weights: true, kv: true }, ..CudaOptions::default() })
 }
 

@@ -3,8 +3,12 @@
 mod attention;
 mod executor;
 mod experts;
+mod faults;
 mod product;
 mod sampler;
+mod speculation;
+mod stored_fp8;
+mod transfer;
 
 use crate::{CudaOptions, driver::Buffer, rig::Rig};
 
