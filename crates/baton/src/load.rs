@@ -124,7 +124,8 @@ fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result
     );
     // Every sequence needs a token of the budget, so a default gives way to the flag that is set.
     let (default_seqs, default_budget) = device.default_batch();
-    let default_budget = default_budget.min(if args.hands_off { HAND_OFF_BUDGET } else { u32::MAX });
+    let default_budget =
+        default_budget.min(if args.hands_off { HAND_OFF_BUDGET } else { u32::MAX });
     let budget = args.max_num_batched_tokens.map(NonZeroU32::get);
     let fitting_seqs = default_seqs.min(budget.unwrap_or(default_budget));
     let seqs = args.max_num_seqs.map_or(fitting_seqs, NonZeroU32::get);

@@ -11,7 +11,7 @@ use baton_cluster::members::{Limits, Member, Registration, Role};
 use baton_engine::Engine;
 use baton_proto::link::PROTOCOL_VERSION;
 use baton_proto::v1::debug_server::DebugServer;
-use baton_worker::{GroupConfig, ModelCard, STALL_LIMIT_DEFAULT, Worker};
+use baton_worker::{GroupConfig, HandOffConfig, ModelCard, STALL_LIMIT_DEFAULT, Worker};
 use futures::future::join;
 use tokio::task::spawn_blocking;
 use tonic::service::Routes;
@@ -23,7 +23,7 @@ use crate::monitor::ProcessMonitor;
 use crate::{cluster, load};
 
 /// Works until a signal arrives. An error means that the model did not load or the engine died.
-pub async fn run(args: WorkerArgs) -> Result<()> {
+pub async fn run(mut args: WorkerArgs, loader: load::Loader) -> Result<()> {
     let mut signals = Signals::listen()?;
     let placement = args.rank.placement()?;
     let dialer = args.listen.security.worker_dialer(&args.cluster.cluster)?;
@@ -32,12 +32,14 @@ pub async fn run(args: WorkerArgs) -> Result<()> {
     let ports = Ports::of_worker(&args.listen, &args.cluster.cluster).await?;
     let bound = ports.grpc.listener.local_addr()?;
     let address = cluster::advertised_address(args.advertise_host.as_ref(), bound)?;
+    let hand_off = args.hand_off.config(&etcd, &dialer);
+    args.engine.hands_off = hand_off.role != Role::Both;
     let progress = Progress::default();
     let mut servers = progress.serve(ports);
 
     let work = async {
-        let load = move || load::engines(&args.model, &args.engine, &[placement]);
-        let worker = &start(load, &progress.monitor).await?[0];
+        let load = move || loader(&args.model, &args.engine, &[placement]);
+        let worker = &start(load, Some(hand_off), &progress.monitor).await?[0];
         progress.services.get_or_init(|| services(worker));
         if placement.is_grouped() {
             let name = &args.rank.data_parallel_group;
@@ -68,12 +70,14 @@ pub async fn run(args: WorkerArgs) -> Result<()> {
 /// Loads the model and starts a step loop for each engine.
 pub async fn start(
     load: impl FnOnce() -> Result<(Vec<Engine>, ModelCard)> + Send + 'static,
+    hand_off: Option<HandOffConfig>,
     monitor: &ProcessMonitor,
 ) -> Result<&[Worker]> {
     let (engines, card) = spawn_blocking(load).await??;
     let start = |engine| Worker::start(engine, card.clone(), STALL_LIMIT_DEFAULT);
     let workers = engines.into_iter().map(start).collect::<Result<Vec<_>, _>>();
     let workers = workers.context("cannot start the step loop")?;
+    hand_off.map_or(Ok(()), |config| workers[0].take_role(config))?;
     baton_worker::register_metrics(&workers, &mut monitor.registry());
     Ok(monitor.workers.get_or_init(|| workers))
 }
@@ -82,6 +86,7 @@ pub async fn start(
 pub fn services(worker: &Worker) -> Routes {
     Routes::new(worker.link_service())
         .add_service(worker.group_service())
+        .add_service(worker.hand_off_service())
         .add_service(DebugServer::new(worker.clone()))
 }
 
@@ -91,7 +96,7 @@ pub fn member(worker: &Worker, address: &str) -> Member {
     let limits = description.limits.unwrap_or_default();
     Member {
         id: address.to_owned(),
-        role: Role::Both,
+        role: worker.role(),
         address: address.to_owned(),
         model: description.model,
         fingerprint: description.fingerprint,
