@@ -1,7 +1,10 @@
 //! What a model's folder decides.
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
 use baton_tests::http::{CHAT, COMPLETIONS, refusal, texts};
-use baton_tests::models::{Variant, smol, tiny};
+use baton_tests::models::{Variant, fixture, smol, tiny};
 use baton_tests::{Server, assert_contains, merged};
 use serde_json::{Map, Value, json};
 
@@ -20,6 +23,41 @@ async fn a_template_in_its_own_file_gives_the_same_prompt() {
     assert_eq!(reply["usage"]["prompt_tokens"], 37);
     assert_contains(reply["choices"][0]["message"]["content"].as_str().unwrap(), "Paris");
     assert_eq!(reply["choices"][0]["finish_reason"], "stop");
+}
+
+#[tokio::test]
+async fn files_from_another_editor_in_a_folder_of_links_give_the_same_answer() {
+    let plain = Variant::of(fixture("llama3"));
+    let template = plain.edit("tokenizer_config.json", |config| config["chat_template"].take());
+    plain.write("chat_template.jinja", template.as_str().unwrap());
+    plain.write("generation_config.json", r#"{"top_k": 3}"#);
+    plain.write("special_tokens_map.json", r#"{"eos_token": "<|im_end|>"}"#);
+
+    let parent = tempfile::tempdir().unwrap();
+    let [blobs, edited] = ["the blobs", "my model (copy é)"].map(|name| parent.path().join(name));
+    [&blobs, &edited].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    for entry in fs::read_dir(&plain).unwrap().map(Result::unwrap) {
+        let (name, mut bytes) =
+            (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
+        if name.ends_with(".json") {
+            let extra = json!({"_edited_by": {"tool": ["x", 1, null]}});
+            bytes =
+                serde_json::to_vec_pretty(&merged(serde_json::from_slice(&bytes).unwrap(), extra))
+                    .unwrap();
+        }
+        if !name.ends_with(".safetensors") {
+            bytes =
+                format!("\u{feff}{}", str::from_utf8(&bytes).unwrap().replace('\n', "\r\n")).into();
+        }
+        fs::write(blobs.join(&name), bytes).unwrap();
+        symlink(format!("../the blobs/{name}"), edited.join(name)).unwrap();
+    }
+
+    let body =
+        ask("One\ntwo", json!({"max_tokens": 20, "temperature": 1, "seed": 7, "logprobs": true}));
+    let (plain, edited) = tokio::join!(Server::serve(&plain, ""), Server::serve(&edited, ""));
+    let (want, got) = (plain.http.call(CHAT, &body).await, edited.http.call(CHAT, &body).await);
+    assert_eq!((&got["choices"], &got["usage"]), (&want["choices"], &want["usage"]));
 }
 
 #[tokio::test]

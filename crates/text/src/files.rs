@@ -23,6 +23,18 @@ pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
 /// The same for the [`ReasoningFormat`].
 pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
 
+const TOKENIZER_SECTIONS: [&str; 9] = [
+    "version",
+    "truncation",
+    "padding",
+    "added_tokens",
+    "normalizer",
+    "pre_tokenizer",
+    "model",
+    "decoder",
+    "post_processor",
+];
+
 /// The name of a template that was given none.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
 
@@ -92,6 +104,15 @@ impl<'a> Files<'a> {
         let reasoning_format = named_format(REASONING_FORMAT_FILE, text(REASONING_FORMAT_FILE)?)?
             .or_else(|| sources().find_map(ReasoningFormat::detect));
         Ok(Self { tokenizer, special_tokens, templates, tool_format, reasoning_format })
+    }
+
+    /// The library stumbles over a key that it does not know, so a second try leaves those out.
+    pub fn encoder(&self) -> tokenizers::Result<tokenizers::Tokenizer> {
+        tokenizers::Tokenizer::from_bytes(self.tokenizer).or_else(|_| {
+            let mut sections: Map<String, Value> = serde_json::from_str(self.tokenizer)?;
+            sections.retain(|key, _| TOKENIZER_SECTIONS.contains(&key.as_str()));
+            tokenizers::Tokenizer::from_bytes(serde_json::to_vec(&sections)?)
+        })
     }
 }
 

@@ -10,9 +10,20 @@ use crate::template::Templates;
 use crate::vocabulary::Vocabulary;
 use crate::{Chat, ChatError, LoadError, ReasoningFormat, ToolFormat};
 
-/// Text for which the tokenizer has no tokens, not even an "unknown" one.
+/// One text, of which the tokenizer makes a hundred times as many bytes while it works.
+pub const TEXT_BYTES_MAX: usize = 8 << 20;
+/// A text that may have too many tokens is counted first, in pieces of this size.
+const PIECE_BYTES: usize = 64 << 10;
+/// More tokens than cutting a text can add to it.
+const CUT_TOKENS_MAX: usize = 256;
+/// Twice what prose has, so that a text which fits is seldom read twice.
+const BYTES_PER_TOKEN: usize = 8;
+/// A longer text is always counted first.
+const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
+
+/// Text that is too long, or for which the tokenizer has no tokens, not even an "unknown" one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the model's tokenizer cannot encode this text: {0}")]
+#[error("{0}")]
 pub struct EncodeError(String);
 
 /// A model's tokenizer and chat templates.
@@ -32,7 +43,7 @@ impl Tokenizer {
     pub fn from_files<'a>(contents: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, LoadError> {
         let files = Files::read(contents)?;
         let invalid = |error| LoadError::invalid(TOKENIZER, error);
-        let mut encoder = tokenizers::Tokenizer::from_bytes(files.tokenizer).map_err(invalid)?;
+        let mut encoder = files.encoder().map_err(invalid)?;
         // Settings left over from training would silently cut or pad prompts.
         encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
         Ok(Self {
@@ -52,14 +63,40 @@ impl Tokenizer {
         text: &str,
         add_special_tokens: bool,
     ) -> Result<Vec<TokenId>, EncodeError> {
-        let encoding = self
-            .encoder
-            .encode_fast(text, add_special_tokens)
-            .map_err(|error| EncodeError(error.to_string()))?;
+        let encoding = self.encoder.encode_fast(text, add_special_tokens).map_err(|error| {
+            EncodeError(format!("the model's tokenizer cannot encode this text: {error}"))
+        })?;
         Ok(match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
             (ids @ [added, own, ..], [1, 0, ..]) if added == own => ids[1..].to_vec(),
             (ids, _) => ids.to_vec(),
         })
+    }
+
+    /// Like [`Self::encode`], but refuses a text with far more than `tokens_max` tokens, in time and
+    /// memory that go by that limit and not by the text. One with a few more may pass.
+    pub fn encode_within(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        tokens_max: usize,
+    ) -> Result<Vec<TokenId>, EncodeError> {
+        let refusal = |problem| Err(EncodeError(format!("the prompt has {problem}; shorten it")));
+        if text.len() > TEXT_BYTES_MAX {
+            return refusal(format!("{} bytes but the limit is {TEXT_BYTES_MAX}", text.len()));
+        }
+        let plausible = tokens_max.saturating_mul(BYTES_PER_TOKEN);
+        if text.len() > plausible.clamp(PIECE_BYTES, UNCOUNTED_BYTES_MAX) {
+            let (mut rest, mut tokens) = (text, 0);
+            while !rest.is_empty() {
+                let piece;
+                (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+                tokens += self.encode(piece, false)?.len().saturating_sub(CUT_TOKENS_MAX);
+                if tokens > tokens_max {
+                    return refusal(format!("more tokens than the limit of {tokens_max}"));
+                }
+            }
+        }
+        self.encode(text, add_special_tokens)
     }
 
     /// The prompt for `chat` as transformers renders it, with `now` (in UTC) as the present.
