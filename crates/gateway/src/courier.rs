@@ -31,6 +31,8 @@ pub struct Courier {
     pub retries: Retries,
     /// That of the last worker that had the request.
     pub numerics_class: Option<String>,
+    /// Empty unless the request is traced.
+    pub traceparent: String,
 }
 
 impl Courier {
@@ -112,7 +114,10 @@ impl Courier {
         }
         let (request, deadline, alone) =
             (request.clone(), self.deadline, booking.ticket().is_alone());
-        match link.submit(Submission { request, deadline, alone }).await {
+        let traceparent = self.traceparent.clone();
+        let prefill_worker = booking.prefill_worker().unwrap_or_default();
+        let submission = Submission { request, deadline, alone, traceparent, prefill_worker };
+        match link.submit(submission).await {
             Ok(attempt) => {
                 self.fleet.books().router.answered(booking.ticket());
                 self.retries.accepted();
@@ -123,7 +128,8 @@ impl Courier {
                 Ok(Err((Setback::Refused(worker), error)))
             }
             Err(Unaccepted::Refused(error)) => Err(error),
-            Err(Unaccepted::Lost(error)) => Ok(Err((Setback::Unanswered(worker), error))),
+            Err(Unaccepted::Unsent(error)) => Ok(Err((Setback::Unanswered(worker), error))),
+            Err(Unaccepted::Lost(error)) => Ok(Err((booking.ticket().crash(), error))),
         }
     }
 
@@ -168,6 +174,12 @@ impl Booking {
         self.ticket.as_mut().expect("only drop takes it")
     }
 
+    /// The name of the worker that is to compute the prompt, unless there is none or it has gone.
+    fn prefill_worker(&mut self) -> Option<String> {
+        let id = self.ticket().prefill_worker()?;
+        Some(self.fleet.books().router.get(id)?.profile().name.clone())
+    }
+
     fn count_tokens(&mut self, tokens: usize) {
         if let Some(ticket) = &mut self.ticket
             && ticket.count_tokens(tokens as u32)
@@ -205,6 +217,11 @@ impl Placed {
             Event::Failed(_) => {}
         }
         Poll::Ready(event)
+    }
+
+    /// Puts its progress on the request's record.
+    pub fn credit(&mut self, retries: &mut Retries) {
+        retries.progressed(self.booking.ticket());
     }
 
     /// What the loss of its worker counts as.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::WorkerId;
+use crate::{Ticket, WorkerId};
 
 /// The retry budget: workers that one request may lose. A drain spends none of it.
 pub const LOSSES_MAX: u32 = 8;
@@ -43,9 +43,9 @@ pub enum Setback {
     Refused(WorkerId),
     /// The worker stopped at the end of a drain.
     Drained(WorkerId),
-    /// The link ended before the worker had answered.
+    /// The link ended before the request was written to it.
     Unanswered(WorkerId),
-    /// The worker died, froze or was cut off while it had the request.
+    /// The worker died, froze or was cut off after the request was sent, accepted or not.
     Crashed { worker: WorkerId, tokens_generated: u32, alone: bool },
 }
 
@@ -75,6 +75,13 @@ impl Retries {
     pub fn accepted(&mut self) {
         let Self { losses, crashes, .. } = *self;
         *self = Self { admitted: true, losses, crashes, ..Self::default() };
+    }
+
+    /// Takes note of what an attempt has generated so far, which may clear the request.
+    pub fn progressed(&mut self, ticket: &Ticket) {
+        if ticket.tokens_generated >= CLEARING_TOKENS {
+            self.crashes = 0;
+        }
     }
 
     /// The workers not to ask next.
@@ -125,7 +132,8 @@ impl Retries {
 
     fn wait(&mut self, now: Duration, jitter: f64) -> Result<Duration, GiveUp> {
         let since = *self.waiting_since.get_or_insert(now);
-        if !self.admitted || now - since >= SUCCESSOR_WAIT_MAX {
+        // A suspect's client would try again, with a clean record.
+        if !(self.admitted || self.is_suspect()) || now - since >= SUCCESSOR_WAIT_MAX {
             return Err(GiveUp::NoRoom);
         }
         self.asked.clear();

@@ -26,9 +26,30 @@ pub struct Ticket {
     /// Other requests are kept from its worker.
     pub(crate) suspect: bool,
     pub(crate) sent_alone: bool,
+    /// For the prefill worker that computes the prompt, until prefill ends.
+    pub(crate) prefill: Option<Box<Ticket>>,
 }
 
 impl Ticket {
+    pub(crate) fn new(worker: WorkerId, len: usize) -> Self {
+        Self {
+            worker,
+            stage: Stage::Unanswered,
+            len,
+            prefill_tokens: 0,
+            pages: Vec::new(),
+            tokens_generated: 0,
+            suspect: false,
+            sent_alone: false,
+            prefill: None,
+        }
+    }
+
+    /// The worker to name for a hand-off.
+    pub fn prefill_worker(&self) -> Option<WorkerId> {
+        self.prefill.as_ref().map(|ticket| ticket.worker)
+    }
+
     pub fn worker(&self) -> WorkerId {
         self.worker
     }
@@ -46,7 +67,7 @@ impl Ticket {
         first || (self.suspect && self.tokens_generated >= CLEARING_TOKENS)
     }
 
-    /// The setback of losing its worker after that has accepted the request.
+    /// The setback of losing its worker after the request was sent.
     pub fn crash(&self) -> Setback {
         let Self { worker, tokens_generated, sent_alone: alone, .. } = *self;
         Setback::Crashed { worker, tokens_generated, alone }

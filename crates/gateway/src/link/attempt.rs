@@ -1,6 +1,5 @@
 //! A request's side of a link.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
@@ -33,7 +32,9 @@ pub struct Link {
 /// Why a request did not get into a worker's queue.
 pub enum Unaccepted {
     Refused(Error),
-    /// The link ended first.
+    /// The link ended before the request was written.
+    Unsent(Error),
+    /// The link ended after that, so the request may be the cause.
     Lost(Error),
 }
 
@@ -52,12 +53,16 @@ impl Link {
         submit.send(Command::Submit { id, submission: Box::new(submission), events: sender });
 
         let mut attempt = Attempt { worker: self.worker.clone(), id, events, cancel: Some(cancel) };
+        let mut draining = false;
         let first = loop {
-            match poll_fn(|context| attempt.poll_event(context)).await {
+            let event = attempt.events.recv().await;
+            match event.ok_or_else(|| Unaccepted::Unsent(link_closed()))? {
                 Event::Output(output) => break output,
                 // It is announced again.
-                Event::Draining => {}
-                Event::Failed(error @ Error::WorkerLost(_)) => return Err(Unaccepted::Lost(error)),
+                Event::Draining => draining = true,
+                Event::Failed(error @ Error::WorkerLost(_)) if !draining => {
+                    return Err(Unaccepted::Lost(error));
+                }
                 Event::Failed(error) => return Err(Unaccepted::Refused(error)),
             }
         };

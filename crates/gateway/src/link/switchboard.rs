@@ -31,6 +31,9 @@ pub struct Submission {
     pub request: Request,
     pub deadline: Option<Instant>,
     pub alone: bool,
+    pub traceparent: String,
+    /// Empty unless the prompt is to be handed off.
+    pub prefill_worker: String,
 }
 
 struct Route {
@@ -61,8 +64,10 @@ impl Switchboard {
     pub fn submit(&mut self, id: RequestId, submission: Submission, events: mpsc::Sender<Event>) {
         let route = Route { events, last_token: None };
         if self.unsent_tokens >= UNSENT_TOKENS_MAX {
-            let message = "the worker is not keeping up with new requests; try again shortly";
-            return route.send(Event::Failed(Error::Overloaded(message.into())));
+            let message = format!(
+                "{UNSENT_TOKENS_MAX} tokens wait to be sent to the worker; try again shortly"
+            );
+            return route.send(Event::Failed(Error::Overloaded(message)));
         }
         self.unsent_tokens += submission.request.tokens.len();
         self.unsent_requests.insert(id, submission);
@@ -89,10 +94,15 @@ impl Switchboard {
         if let Some(id) = self.unsent_cancels.pop_front() {
             return Some(v1::GatewayFrame::cancel(id.0));
         }
-        let (id, Submission { request, deadline, alone }) = self.unsent_requests.pop_first()?;
+        let (id, Submission { request, deadline, alone, traceparent, prefill_worker }) =
+            self.unsent_requests.pop_first()?;
         self.unsent_tokens -= request.tokens.len();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
-        Some(v1::GatewayFrame::submit_on(id.0, request, Terms { timeout, alone }))
+        Some(v1::GatewayFrame::submit_on(
+            id.0,
+            request,
+            Terms { timeout, alone, traceparent, prefill_worker },
+        ))
     }
 
     /// Hands each output to its request. Those of cancelled requests are dropped.
@@ -118,8 +128,10 @@ impl Switchboard {
         with_room.for_each(|route| route.send(Event::Draining));
     }
 
+    /// A request that was never written gets no event, which is how it knows.
     pub fn fail_all(&mut self, error: &Error) {
-        self.routes.values().for_each(|route| route.send(Event::Failed(error.clone())));
+        let written = self.routes.iter().filter(|(id, _)| !self.unsent_requests.contains_key(id));
+        written.for_each(|(_, route)| route.send(Event::Failed(error.clone())));
         let ids: Vec<_> = self.routes.keys().copied().collect();
         ids.into_iter().for_each(|id| self.cancel(id));
     }
@@ -159,8 +171,13 @@ mod tests {
 
     fn submit(switchboard: &mut Switchboard, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
         let (sender, events) = mpsc::channel(2);
-        let submission =
-            Submission { request: Request::new(vec![0; tokens]), deadline: None, alone: false };
+        let submission = Submission {
+            request: Request::new(vec![0; tokens]),
+            deadline: None,
+            alone: false,
+            traceparent: String::new(),
+            prefill_worker: String::new(),
+        };
         switchboard.submit(RequestId(id), submission, sender);
         events
     }

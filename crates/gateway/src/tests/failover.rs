@@ -31,7 +31,7 @@ pub fn read(generation: Generation) -> JoinHandle<Result<Chunk, Error>> {
     tokio::spawn(soon(generation.collect_all()))
 }
 
-async fn drain(gateway: &Gateway, worker: &ScriptedWorker) {
+pub async fn drain(gateway: &Gateway, worker: &ScriptedWorker) {
     worker.update(v1::LinkUpdate { draining: true, ..Default::default() }).await;
     until(|| gateway.workers().iter().any(|worker| worker.state == WorkerState::Draining)).await;
 }

@@ -53,6 +53,16 @@ fn a_new_request_is_refused_at_once_and_a_stream_waits_for_a_while() {
 }
 
 #[test]
+fn a_suspect_waits_for_a_worker_even_if_none_has_accepted_it() {
+    let crash = Setback::Crashed { worker: router(1, 0).1[0], tokens_generated: 0, alone: false };
+    let mut retries = Retries::default();
+    for setback in [crash, crash, Setback::NoRoom] {
+        assert!(retries.after(setback, Duration::ZERO, 0.0).is_ok());
+    }
+    assert_eq!(retries.after(Setback::NoRoom, SUCCESSOR_WAIT_MAX, 0.0), Err(GiveUp::NoRoom));
+}
+
+#[test]
 fn delays_double_up_to_a_limit_and_jitter_takes_off_up_to_half() {
     let backoff = Backoff { first: Duration::from_secs(2), last: Duration::from_secs(10) };
     let rows = [(0, 0.0), (0, 1.0), (2, 0.0), (3, 0.0), (u32::MAX, 1.0)];
