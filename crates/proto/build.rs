@@ -13,5 +13,9 @@ fn main() -> io::Result<()> {
     files.sort();
     files.push(format!("{ROOT}/inference/grpc_service.proto"));
     let files: Vec<_> = files.iter().map(String::as_str).collect();
-    tonic_prost_build::configure().compile_protos(&files, &[ROOT])
+    tonic_prost_build::configure()
+        .server_codec("Inference", "crate::inbound::Codec")
+        .server_codec("GRPCInferenceService", "crate::inbound::Codec")
+        .bytes(".baton.v1.Sealed")
+        .compile_protos(&files, &[ROOT])
 }

@@ -58,7 +58,7 @@ pub async fn first_token(gateway: &Server, worker: &IdleWorker, samples: u32) {
         let mut stream = gateway.grpc.inference().generate(request).await.unwrap().into_inner();
         assert_eq!(stream.message().await.unwrap().unwrap().token_ids.len(), 1);
         through.record(sent.elapsed());
-        assert_eq!(stream.message().await.unwrap(), None);
+        while stream.message().await.unwrap().is_some() {}
     }
     let [direct, through] = [direct, through].map(|timings| timings.percentile(50.0).unwrap());
     println!(
@@ -71,8 +71,8 @@ pub async fn first_token(gateway: &Server, worker: &IdleWorker, samples: u32) {
 fn has_token(frame: v1::WorkerFrame) -> bool {
     let Some(worker_frame::Kind::Update(update)) = frame.kind else { return false };
     update.outputs.iter().any(|output| {
-        assert!(output.accepted || !output.tokens.is_empty(), "{output:?}");
-        !output.accepted
+        assert!(!matches!(output.end, Some(v1::link_output::End::Failure(_))), "{output:?}");
+        !output.tokens.is_empty()
     })
 }
 

@@ -4,7 +4,10 @@
 pub mod access;
 pub mod grpc;
 pub mod http;
+mod json;
 mod kserve;
+
+pub use kserve::rows as kserve_rows;
 
 /// Fails, with the reason, while a process should be sent no requests.
 pub type Readiness = std::sync::Arc<dyn Fn() -> Result<(), String> + Send + Sync>;

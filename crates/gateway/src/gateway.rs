@@ -19,7 +19,7 @@ use crate::link::{self, Peer};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::observation::Observation;
-use crate::prepare::{prepare, request_id};
+use crate::prepare::{check_sizes, prepare, request_id};
 use crate::roster::{Entry, Roster};
 use crate::tenant::{Seats, Tenant};
 use crate::text::Texts;
@@ -30,6 +30,8 @@ use crate::{
 
 /// A worker describes itself without waiting for a step.
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Tokens that a text may have if it is only to be tokenized.
+const TOKENIZED_MAX: u32 = 1 << 20;
 
 /// Clones share one set of workers.
 #[derive(Clone)]
@@ -107,6 +109,7 @@ impl Gateway {
         request: GenerateRequest,
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
+        check_sizes(&request)?;
         let wanted = Wanted {
             name: request.model.as_deref(),
             fingerprint: request.fingerprint.as_deref(),
@@ -160,8 +163,9 @@ impl Gateway {
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
     pub async fn tokenize(&self, model: Option<&str>, prompt: Prompt) -> Result<Tokenized, Error> {
         let model = self.model(model, None)?;
+        let limit = TOKENIZED_MAX.max(model.card.max_model_len);
         Ok(Tokenized {
-            tokens: model.encode(prompt).await?,
+            tokens: model.encode_within(prompt, limit).await?,
             max_model_len: model.card.max_model_len,
         })
     }

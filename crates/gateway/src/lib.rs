@@ -10,6 +10,7 @@ mod error;
 mod fleet;
 mod gateway;
 mod generation;
+mod jobs;
 mod link;
 mod metrics;
 mod model;

@@ -6,22 +6,18 @@ use std::time::SystemTime;
 use baton_core::{RequestLimits, TokenId};
 use baton_grammar::{Constraint, json_expression};
 use baton_proto::v1;
-use baton_text::{Chat, Message, Tokenizer, Tools};
-use tokio::sync::Semaphore;
+use baton_text::{ChatError, TEXT_BYTES_MAX, Tokenizer, Tools};
 
+use crate::jobs::{Jobs, Load};
 use crate::text::Text;
 use crate::{Error, ModelCard, Prompt};
-
-/// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
-/// async thread. More would hold up the streams that share that thread.
-const INLINE_LEN_MAX: usize = 1024;
 
 pub struct Model {
     pub card: ModelCard,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: Vec<TokenId>,
     pub defaults: v1::LinkSamplingDefaults,
-    text_jobs: Arc<Semaphore>,
+    jobs: Arc<Jobs>,
 }
 
 impl Model {
@@ -42,7 +38,7 @@ impl Model {
             tokenizer,
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
-            text_jobs: jobs,
+            jobs,
         }
     }
 
@@ -50,75 +46,82 @@ impl Model {
         RequestLimits { max_model_len: self.card.max_model_len, vocab_size: self.card.vocab_size }
     }
 
+    /// Refuses a text that is far too long for the context, without reading all of it.
     pub async fn encode(&self, prompt: Prompt) -> Result<Vec<TokenId>, Error> {
+        self.encode_within(prompt, self.card.max_model_len).await
+    }
+
+    pub async fn encode_within(&self, prompt: Prompt, limit: u32) -> Result<Vec<TokenId>, Error> {
+        let limit = limit as usize;
         match prompt {
             Prompt::Tokens(tokens) => Ok(tokens),
-            Prompt::Text { text, add_special_tokens } => self
-                .run(text.len(), move |tokenizer| tokenizer.encode(&text, add_special_tokens))
-                .await?
-                .map_err(|error| Error::invalid("prompt", error)),
-            Prompt::Chat(chat) => self
-                .run(chat_len(&chat), move |tokenizer| {
-                    tokenizer.encode_chat(&chat, SystemTime::now())
-                })
-                .await?
-                .map_err(|error| Error::invalid("messages", error)),
+            Prompt::Text { text, add_special_tokens } => {
+                // One that is refused for its size need not wait to hear it.
+                let load = Load::Text(if text.len() > TEXT_BYTES_MAX { 0 } else { text.len() });
+                let job = move |it: &Tokenizer| it.encode_within(&text, add_special_tokens, limit);
+                self.run(load, job).await?.map_err(|error| Error::invalid("prompt", error))
+            }
+            Prompt::Chat(chat) => {
+                let load = Load::of_chat(&chat);
+                let job = move |it: &Tokenizer| -> Result<_, ChatError> {
+                    Ok(it.encode_within(
+                        &it.render_chat(&chat, SystemTime::now())?,
+                        false,
+                        limit,
+                    )?)
+                };
+                self.run(load, job).await?.map_err(|error| Error::invalid("messages", error))
+            }
         }
     }
 
     pub async fn decode(&self, tokens: Vec<TokenId>) -> Result<String, Error> {
-        let vocab_size = self.card.vocab_size;
-        if let Some(id) = tokens.iter().find(|&&id| id >= vocab_size) {
-            let message = format!("token id {id} is outside the vocabulary of {vocab_size} ids");
-            return Err(Error::invalid("tokens", message));
-        }
-        self.run(tokens.len(), move |tokenizer| tokenizer.decode(&tokens, false)).await
+        let (load, vocab_size) = (Load::Text(tokens.len()), self.card.vocab_size);
+        let job = move |tokenizer: &Tokenizer| {
+            let mut bytes = 0;
+            for &id in &tokens {
+                bytes += tokenizer.token_bytes(id).len();
+                if id >= vocab_size {
+                    return Err(format!(
+                        "token id {id} is outside the vocabulary of {vocab_size} ids"
+                    ));
+                }
+                if bytes > TEXT_BYTES_MAX {
+                    return Err(format!(
+                        "the tokens spell more than {TEXT_BYTES_MAX} bytes; send fewer"
+                    ));
+                }
+            }
+            Ok(tokenizer.decode(&tokens, false))
+        };
+        self.run(load, job).await?.map_err(|message| Error::invalid("tokens", message))
     }
 
-    /// The grammar for a worker. Even a short constraint may take long to check.
+    /// The grammar for a worker.
     pub async fn grammar(&self, constraint: Option<Constraint>) -> Result<Option<Arc<str>>, Error> {
         let Some(constraint) = constraint else { return Ok(None) };
-        let name = constraint.name();
-        let checked = self.run(usize::MAX, move |_| constraint.checked_grammar()).await?;
+        let (name, load) = (constraint.name(), Load::of_constraint(&constraint));
+        let checked = self.run(load, move |_| constraint.checked_grammar()).await?;
         let refusal = |error| Error::invalid(name, format!("the {name} cannot be used: {error}"));
         checked.map(Some).map_err(refusal)
     }
 
     /// The grammar of an answer that has to call one of `tools`.
     pub async fn call_grammar(&self, tools: Tools) -> Result<Arc<str>, Error> {
+        let load = Load::of_calls(&tools);
         let job = move |_: &_| Constraint::Lark(tools.grammar(json_expression)?).checked_grammar();
-        self.run(usize::MAX, job).await?.map_err(|error| {
+        self.run(load, job).await?.map_err(|error| {
             Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
         })
     }
 
-    /// Runs a job on an input of length `len`, off the async threads unless it is short.
-    async fn run<T: Send + 'static>(
+    /// Runs a job, off the async threads unless it is short.
+    pub async fn run<T: Send + 'static>(
         &self,
-        len: usize,
+        load: Load,
         job: impl FnOnce(&Tokenizer) -> T + Send + 'static,
     ) -> Result<T, Error> {
-        if len <= INLINE_LEN_MAX {
-            return Ok(job(&self.tokenizer));
-        }
-        let permit = self.text_jobs.clone().acquire_owned().await.expect("never closed");
         let tokenizer = self.tokenizer.clone();
-        // The permit goes with the job, which runs on if its client leaves.
-        let job = move || (job(&tokenizer), permit).0;
-        tokio::task::spawn_blocking(job).await.map_err(|error| Error::Internal(error.to_string()))
+        self.jobs.run(load, move || job(&tokenizer)).await
     }
-}
-
-/// Roughly the bytes that a chat renders to. Structured values are taken to be long.
-fn chat_len(chat: &Chat) -> usize {
-    /// What a template typically puts around one message.
-    const MARKUP_BYTES: usize = 32;
-    let messages = chat.messages.iter();
-    let is_plain = |it: &Message| it.extra.is_empty() && it.tool_calls.is_empty();
-    let has_variables = !chat.variables.is_empty() || !chat.tools.definitions().is_empty();
-    if has_variables || !messages.clone().all(is_plain) {
-        return usize::MAX;
-    }
-    let texts = messages.flat_map(|it| [&it.role, &it.content, &it.reasoning, &it.tool_call_id]);
-    MARKUP_BYTES * chat.messages.len() + texts.map(String::len).sum::<usize>()
 }

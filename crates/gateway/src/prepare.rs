@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKey, Request, SamplingParams, TokenId};
+use baton_core::{CacheKey, Request, STOP_TOKENS_MAX, SamplingParams, TokenId};
 use baton_proto::v1;
 use baton_text::{Detokenizer, Splitter, StopStrings, Tools};
 
 use crate::answer::{Answer, Presentation};
+use crate::jobs::Load;
 use crate::model::Model;
 use crate::parts::{Parts, chat_splitter};
 use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
+/// A salt or a key, which is hashed for each of a request's answers.
+const KEY_BYTES_MAX: usize = 4096;
 /// Drawn seeds have this many bits, so that they survive a JSON parser that reads doubles.
 pub const DRAWN_SEED_BITS: u32 = 53;
 
@@ -24,6 +27,22 @@ pub fn check_request_id(id: &str) -> Result<(), Error> {
     let message =
         format!("request_id has {} bytes; at most {REQUEST_ID_BYTES_MAX} are allowed", id.len());
     Err(Error::invalid("request_id", message))
+}
+
+/// Refuses what would take long to hash or sort, before that is done.
+pub fn check_sizes(request: &GenerateRequest) -> Result<(), Error> {
+    let key = request.affinity_key.as_deref().unwrap_or_default();
+    for (field, size, unit, limit) in [
+        ("cache_salt", request.cache_salt.len(), "bytes", KEY_BYTES_MAX),
+        ("prompt_cache_key", key.len(), "bytes", KEY_BYTES_MAX),
+        ("stop_token_ids", request.stop_token_ids.len(), "entries", STOP_TOKENS_MAX),
+    ] {
+        if size > limit {
+            let message = format!("{field} has {size} {unit}; at most {limit} are allowed");
+            return Err(Error::invalid(field, message));
+        }
+    }
+    Ok(())
 }
 
 pub fn new_request_id() -> String {
@@ -103,7 +122,8 @@ pub async fn prepare(
         logprobs: asked.logprobs,
         prompt_logprobs: asked.prompt_logprobs,
     };
-    Answer::new(request, model.card.max_model_len, presentation).resumed(&resumed)
+    let answer = Answer::new(request, model.card.max_model_len, presentation);
+    model.run(Load::Text(resumed.len()), move |_| answer.resumed(&resumed)).await?
 }
 
 /// What binds the answer: the client's constraint, or the calls that it requires.

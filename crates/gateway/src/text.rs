@@ -1,18 +1,17 @@
 //! Tokenizers, each fetched and parsed once however many workers have it.
 
 use std::collections::HashMap;
-use std::num::NonZero;
 use std::sync::{Arc, Mutex};
-use std::thread::available_parallelism;
 use std::time::Duration;
 
 use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_text::Tokenizer;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
 
 use crate::LinkError;
+use crate::jobs::Jobs;
 
 /// Beyond this many, the tokenizers that no worker or request uses are dropped.
 const KEPT_MAX: usize = 4;
@@ -24,19 +23,17 @@ pub struct Text {
     pub tokenizer: Arc<Tokenizer>,
     /// Equal for models to which the same token ids mean the same text.
     pub tokenizer_fingerprint: String,
-    /// One permit a core, for all models: more jobs at once would only take memory and finish later.
-    pub jobs: Arc<Semaphore>,
+    pub jobs: Arc<Jobs>,
 }
 
 pub struct Texts {
     by_fingerprint: Mutex<HashMap<String, Arc<OnceCell<Text>>>>,
-    jobs: Arc<Semaphore>,
+    jobs: Arc<Jobs>,
 }
 
 impl Texts {
     pub fn new() -> Self {
-        let cores = available_parallelism().map_or(1, NonZero::get);
-        Self { by_fingerprint: Mutex::default(), jobs: Arc::new(Semaphore::new(cores)) }
+        Self { by_fingerprint: Mutex::default(), jobs: Arc::new(Jobs::new()) }
     }
 
     /// Asks `worker` only if no other worker with that fingerprint has been asked.

@@ -1,5 +1,6 @@
 //! The wire contracts and their conversions.
 
+pub mod inbound;
 pub mod link;
 
 /// Messages, clients and servers of the package `baton.v1`.

@@ -5,8 +5,6 @@
 //! Only when that one has used up its share is the free space dealt out again, in a transaction over
 //! all of them.
 
-use std::ops::Range;
-
 use prost::Message;
 
 use crate::kv::Txn;
@@ -30,21 +28,26 @@ pub struct Charge {
     pub new: u64,
 }
 
+/// A damaged record may hold any number, which must not wrap round to a small one.
+fn total(accounts: &[Record<Account>]) -> u64 {
+    accounts.iter().map(|account| account.value.used).fold(0, u64::saturating_add)
+}
+
 impl Store {
     /// Adds `charge` to `txn`. One that adds no bytes is never refused.
     pub(crate) async fn charge(&self, txn: Txn, charge: Charge) -> Result<Txn, Error> {
         let Charge { account: index, old, new } = charge;
         let budget = self.settings.budget;
-        let mut own = self.accounts(index..index + 1).await?.remove(0);
-        own.value.used = own.value.used.saturating_sub(old) + new;
+        let mut own = self.accounts([index]).await?.remove(0);
+        own.value.used = own.value.used.saturating_sub(old).saturating_add(new);
         if new <= old || (own.value.budget == budget && own.value.used <= own.value.allowed) {
             return Ok(self.put_account(txn, index, own));
         }
 
         let mut all = self.accounts(0..ACCOUNTS).await?;
         let own = &mut all[index as usize];
-        own.value.used = own.value.used.saturating_sub(old) + new;
-        let used = all.iter().map(|account| account.value.used).sum();
+        own.value.used = own.value.used.saturating_sub(old).saturating_add(new);
+        let used = total(&all);
         let free =
             budget.checked_sub(used).ok_or(Error::BudgetSpent { needed: new - old, budget })?;
         Ok((0..).zip(all).fold(txn, |txn, (index, mut account)| {
@@ -56,11 +59,14 @@ impl Store {
 
     /// The bytes that count against the budget.
     pub async fn used_bytes(&self) -> Result<u64, Error> {
-        Ok(self.accounts(0..ACCOUNTS).await?.iter().map(|account| account.value.used).sum())
+        Ok(total(&self.accounts(0..ACCOUNTS).await?))
     }
 
-    async fn accounts(&self, indices: Range<u32>) -> Result<Vec<Record<Account>>, Error> {
-        let keys: Vec<_> = indices.map(|index| self.keys.account(index)).collect();
+    async fn accounts(
+        &self,
+        indices: impl IntoIterator<Item = u32>,
+    ) -> Result<Vec<Record<Account>>, Error> {
+        let keys: Vec<_> = indices.into_iter().map(|index| self.keys.account(index)).collect();
         let entries = self.kv.get(&keys).await?;
         let decode =
             |entry: &Option<_>| entry.as_ref().map_or(Ok(Record::default()), Record::decode);

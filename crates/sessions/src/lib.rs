@@ -21,6 +21,7 @@ pub mod stored {
 
 pub use error::Error;
 pub use keys::{ID_BYTES_MAX, SessionKey};
+pub use lock::Witness;
 pub use log::SESSION_BYTES_MAX;
 pub use record::FORMAT_VERSION;
 pub use store::{Session, Settings, Store};

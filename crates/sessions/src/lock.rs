@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
@@ -17,6 +17,20 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const WATCH_PAUSE: Duration = Duration::from_millis(500);
 /// How long a reset or a close waits for the running turn to end.
 const EVICTION_GRACE: Duration = Duration::from_secs(3);
+
+/// A lock keeps a clone of this until its session is free, however its turn ends.
+#[derive(Clone, Default)]
+pub struct Witness {
+    _alive: Option<watch::Receiver<()>>,
+}
+
+impl Witness {
+    /// With a future that resolves once it and all its clones are gone.
+    pub fn new() -> (Self, impl Future<Output = ()> + Send) {
+        let (sender, alive) = watch::channel(());
+        (Self { _alive: Some(alive) }, async move { sender.closed().await })
+    }
+}
 
 /// Dropping it lets go of the session a moment later.
 pub struct Lock {
@@ -38,12 +52,16 @@ impl Lock {
         store: &Arc<Store>,
         path: &str,
         head: Revision,
+        witness: Witness,
     ) -> Result<Option<Self>, Error> {
         let (store, path) = (store.clone(), path.to_owned());
         let (report, taken) = oneshot::channel();
         let (done, is_done) = oneshot::channel();
         // A task, so that a caller who leaves half-way does not leave the session locked.
-        let task = tokio::spawn(async move { store.keep_lock(&path, head, report, is_done).await });
+        let task = tokio::spawn(async move {
+            store.keep_lock(&path, head, report, is_done).await;
+            drop(witness);
+        });
         let taken = taken.await.expect("the keeper reports")?;
         Ok(taken.map(|(revision, lost)| Self { revision, keeper: Keeper { done, task }, lost }))
     }

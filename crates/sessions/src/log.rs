@@ -28,6 +28,15 @@ pub fn encode(turns: Vec<Turn>) -> Vec<u8> {
     Log { turns }.encode_to_vec()
 }
 
+/// A long log would hold up the streams that share this thread.
+async fn decode(bytes: Vec<u8>) -> Result<Log, prost::DecodeError> {
+    if bytes.len() <= CHUNK_BYTES {
+        return Log::decode(&bytes[..]);
+    }
+    let decoded = tokio::task::spawn_blocking(move || Log::decode(&bytes[..]));
+    decoded.await.expect("decoding does not panic")
+}
+
 /// What chunks with this many bytes are charged.
 fn cost(bytes: usize) -> u64 {
     bytes as u64 + bytes.div_ceil(CHUNK_BYTES) as u64 * KEY_BYTES
@@ -50,7 +59,7 @@ impl Head {
         let head = Self {
             chunks: self.chunks + bytes.div_ceil(CHUNK_BYTES) as u32,
             turns: self.turns + turns as u32,
-            bytes: self.bytes + cost(bytes),
+            bytes: self.bytes.saturating_add(cost(bytes)),
             used_at_ms: now_ms(),
             ..self.clone()
         };
@@ -82,7 +91,7 @@ impl Store {
             next = end;
         }
         let key = self.keys.log(&head.log);
-        let turns = Log::decode(&bytes[..]).map_err(|error| Error::damaged(&key, error))?.turns;
+        let turns = decode(bytes).await.map_err(|error| Error::damaged(&key, error))?.turns;
         let is_whole = |turn: &Turn| turn.input.is_some() && turn.answer.is_some();
         if turns.len() != head.turns as usize || !turns.iter().all(is_whole) {
             return Err(Error::damaged(&key, "it does not hold the turns that its head counts"));
@@ -111,8 +120,11 @@ impl Store {
             txn = txn.then(Op::DeletePrefix(self.keys.log(&old.log)));
         }
         let bytes = |head: Option<&Head>| head.map_or(0, |head| head.bytes);
-        let charge =
-            Charge { account: account_of(path), old: bytes(old) + prepaid, new: bytes(new) };
+        let charge = Charge {
+            account: account_of(path),
+            old: bytes(old).saturating_add(prepaid),
+            new: bytes(new),
+        };
         Ok(self.write_charged(txn, charge).await?.is_some())
     }
 

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::budget::{Charge, account_of};
 use crate::kv::{Op, Txn};
-use crate::lock::Lock;
+use crate::lock::{Lock, Witness};
 use crate::log::{self, BATCH_BYTES, Switch};
 use crate::record::Record;
 use crate::stored::{Head, Turn};
@@ -37,6 +37,16 @@ impl Store {
         key: &SessionKey,
         turn_id: Option<&str>,
     ) -> Result<Begun, Error> {
+        self.begin_witnessed(key, turn_id, &Witness::default()).await
+    }
+
+    /// Like [`Store::begin`], for a caller who may drop the turn and wants to know when it is over.
+    pub async fn begin_witnessed(
+        self: &Arc<Self>,
+        key: &SessionKey,
+        turn_id: Option<&str>,
+        witness: &Witness,
+    ) -> Result<Begun, Error> {
         let (path, mut conflicts) = (key.to_string(), Conflicts::default());
         loop {
             let (state, mut history) = self.read(key).await?;
@@ -48,7 +58,9 @@ impl Store {
             if state.lock.is_some() {
                 return Err(Error::Busy);
             }
-            if let Some(lock) = Lock::take(self, &path, state.head.revision).await? {
+            if let Some(lock) =
+                Lock::take(self, &path, state.head.revision, witness.clone()).await?
+            {
                 let (store, head) = (self.clone(), state.head);
                 return Ok(Begun::New(OpenTurn { store, path, head, history, lock }));
             }

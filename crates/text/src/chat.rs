@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::template::FUEL_MAX;
 use crate::{ToolCall, Tools};
 
 /// A conversation to be turned into a prompt.
@@ -75,7 +76,10 @@ pub enum ChatError {
     NoMessages,
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
-    #[error("the model's chat template ran past its limit of work; shorten the conversation")]
+    #[error(
+        "the model's chat template ran past its limit of {FUEL_MAX} units of work; shorten the \
+         conversation"
+    )]
     TooMuchWork,
     #[error("the model's chat template failed on this conversation: {0}")]
     Failed(String),

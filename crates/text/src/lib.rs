@@ -21,5 +21,5 @@ pub use files::{FILE_NAMES, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE};
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use split::{Part, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};
-pub use tokenizer::{EncodeError, Tokenizer};
+pub use tokenizer::{EncodeError, TEXT_BYTES_MAX, Tokenizer};
 pub use tools::{TOOL_NAME_BYTES_MAX, TOOLS_MAX, ToolCall, ToolChoice, ToolError, Tools};

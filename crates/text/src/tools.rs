@@ -1,6 +1,7 @@
 //! The functions that a client offers the model, and the calls that it makes.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -66,8 +67,9 @@ impl ToolError {
 /// The checked tools of one request. The default is none.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tools {
-    /// As the client wrote them, since templates print them key by key.
-    definitions: Vec<Value>,
+    /// As the client wrote them, since templates print them key by key. The answers to a request
+    /// share them.
+    definitions: Arc<[Value]>,
     choice: ToolChoice,
     is_parallel: bool,
 }
@@ -95,7 +97,7 @@ impl Tools {
                 Err(ToolError::UnknownChoice(name))
             }
             ToolChoice::Required if names.is_empty() => Err(ToolError::NothingToCall),
-            _ => Ok(Self { definitions, choice, is_parallel }),
+            _ => Ok(Self { definitions: definitions.into(), choice, is_parallel }),
         }
     }
 
@@ -118,11 +120,16 @@ impl Tools {
     }
 
     /// The name and the parameters' schema of each tool that may be called.
-    pub(crate) fn callable(&self) -> impl Iterator<Item = (&str, &Value)> {
+    fn callable(&self) -> impl Iterator<Item = (&str, &Value)> {
         let functions = self.definitions.iter().map(|definition| &definition["function"]);
         functions
             .filter_map(|function| Some((function["name"].as_str()?, &function["parameters"])))
             .filter(|(name, _)| !matches!(&self.choice, ToolChoice::Named(only) if only != name))
+    }
+
+    /// The parameters' schema of the tool, if it may be called.
+    pub(crate) fn parameters(&self, name: &str) -> Option<&Value> {
+        self.callable().find(|&(known, _)| known == name).map(|(_, schema)| schema)
     }
 
     /// A Lark grammar for a JSON list of calls, which needs no token that only some models have.

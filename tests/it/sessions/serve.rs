@@ -61,6 +61,36 @@ async fn multiplex_carries_turns_and_each_refusal_has_its_code() {
 }
 
 #[tokio::test]
+async fn a_turn_that_is_cancelled_over_multiplex_frees_its_session_before_it_says_so() {
+    let etcd = EtcdServer::start().await;
+    let server = Server::serve(tiny(), &format!("--session-store {}", etcd.url())).await;
+    open(&server, SESSION).await;
+    let (requests, sent) = futures::channel::mpsc::unbounded();
+    let mut events = server.grpc.inference().multiplex(sent).await.unwrap().into_inner();
+    let send = |action| {
+        let request = MultiplexRequest { request_id: "mine".into(), action: Some(action) };
+        requests.unbounded_send(request).unwrap();
+    };
+    let mut next = async || events.message().await.unwrap().unwrap().event.unwrap();
+    for round in 0..20 {
+        send(Action::Generate(named("endless", 8000)));
+        // In the other rounds the cancel comes while the turn is beginning.
+        if round % 2 == 0 {
+            let first = next().await;
+            assert!(matches!(first, Event::Response(_)), "{first:?}");
+        }
+        send(Action::Cancel(Default::default()));
+        let error = loop {
+            if let Event::Error(error) = next().await {
+                break error;
+            }
+        };
+        assert_eq!(Code::from(error.code), Code::Cancelled, "{error:?}");
+        assert!(!get(&server, SESSION).await.unwrap().busy, "round {round}");
+    }
+}
+
+#[tokio::test]
 async fn a_replay_has_the_log_probabilities() {
     let server = Server::serve(tiny(), "").await;
     open(&server, SESSION).await;

@@ -1,6 +1,7 @@
 //! Between `baton.v1.Chat` and the conversation that a template is given.
 
 use baton_gateway::Error;
+use baton_proto::inbound::aside;
 use baton_proto::v1;
 use baton_proto::v1::chat::{ToolChoice as WireChoice, ToolMode};
 use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
@@ -8,13 +9,23 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::convert::given;
+use crate::json::Values;
 
 pub fn chat(wire: v1::Chat) -> Result<Chat, Error> {
+    aside(prost::Message::encoded_len(&wire), || convert(wire))
+}
+
+fn convert(wire: v1::Chat) -> Result<Chat, Error> {
+    let messages: Vec<_> = wire.messages.into_iter().map(message).collect();
+    let mut values = Values::default();
+    values.add_arguments(&messages)?;
+    values.add(&wire.chat_template_kwargs)?;
+    wire.tools.iter().try_for_each(|tool| values.add(&tool.parameters))?;
     let definitions = wire.tools.into_iter().map(definition).collect::<Result<_, _>>()?;
     let is_parallel = wire.parallel_tool_calls.unwrap_or(true);
     let tools = Tools::new(definitions, tool_choice(wire.tool_choice)?, is_parallel);
     Ok(Chat {
-        messages: wire.messages.into_iter().map(message).collect(),
+        messages,
         add_generation_prompt: wire.add_generation_prompt.unwrap_or(true),
         tools: tools.map_err(|error| Error::invalid(error.field(), error))?,
         variables: object("chat_template_kwargs", &wire.chat_template_kwargs)?.unwrap_or_default(),

@@ -7,11 +7,13 @@ use baton_gateway::{
     GenerateRequest, Logprob, ModelCard, Opening, Place, Prompt, Sampling, TokenLogprobs,
     ToolCallDelta, Usage,
 };
+use baton_proto::inbound::aside;
 use baton_proto::v1;
 use futures::{Stream, TryStreamExt, stream};
 use tonic::{Code, Status};
 
 use super::chat::chat;
+use crate::json::Values;
 
 /// A status travels in a header, percent-encoded, and clients drop headers beyond 8 KiB. Only a
 /// message that quotes the client's own input is ever this long.
@@ -41,6 +43,10 @@ pub fn status(error: Error) -> Status {
 /// On the wire, an unset string is an empty one.
 pub fn given(value: String) -> Option<String> {
     (!value.is_empty()).then_some(value)
+}
+
+pub fn trace(metadata: &tonic::metadata::MetadataMap) -> baton_gateway::TraceContext {
+    baton_gateway::TraceContext::from_headers(|name| metadata.get(name)?.to_str().ok())
 }
 
 pub fn generate_request(
@@ -117,9 +123,10 @@ fn constraint(wire: v1::generate_request::Constraint) -> Result<Option<Constrain
         |error| Error::invalid("json_schema", format!("json_schema is not valid JSON: {error}"));
     Ok(match wire {
         Wire::JsonObject(wanted) => wanted.then_some(Constraint::JsonObject),
-        Wire::JsonSchema(text) => {
-            Some(Constraint::JsonSchema(serde_json::from_str(&text).map_err(not_json)?))
-        }
+        Wire::JsonSchema(text) => Some(Constraint::JsonSchema(aside(text.len(), || {
+            Values::default().add(&text)?;
+            serde_json::from_str(&text).map_err(not_json)
+        })?)),
         Wire::Regex(regex) => Some(Constraint::Regex(regex)),
         Wire::Choice(choice) => Some(Constraint::Choice(choice.texts)),
     })

@@ -8,7 +8,7 @@ use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
 use baton_proto::v1::{self, MultiplexRequest, MultiplexResponse};
 use futures::stream::{self, AbortHandle, BoxStream, SelectAll};
-use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt};
 use tonic::{Status, Streaming};
 
 use super::convert::{self, status};
@@ -47,8 +47,14 @@ struct Call {
     trace: TraceContext,
     client_is_sending: bool,
     /// An id is free again from the moment that its last event is produced.
-    in_flight: HashMap<String, AbortHandle>,
+    in_flight: HashMap<String, InFlight>,
     answers: SelectAll<BoxStream<'static, MultiplexResponse>>,
+}
+
+struct InFlight {
+    abort: AbortHandle,
+    /// A cancelled turn is in flight until its session is free for the next.
+    is_turn: bool,
 }
 
 impl Call {
@@ -101,22 +107,38 @@ impl Call {
         let (place, mut request, fanout) = convert::generate_request(request).map_err(status)?;
         request.deadline = self.deadline;
         request.trace = self.trace.clone();
-        let (sessions, tag) = (self.caller.sessions(&self.sessions)?, id.to_owned());
+        let (tag, is_turn) = (id.to_owned(), place.session_id.is_some());
+        let (sessions, session_is_free) = self.caller.sessions(&self.sessions)?.witnessed();
         let reply = async move { sessions.generate_choices(place, request, fanout).await };
         let responses = reply.map_ok(convert::responses).try_flatten_stream().map_err(status);
 
-        let (answer, abort) =
-            stream::abortable(responses.map(move |item| tagged(tag.clone(), item)));
-        self.in_flight.insert(id.to_owned(), abort);
-        self.answers.push(answer.boxed());
+        let (responses, abort) = stream::abortable(responses);
+        self.in_flight.insert(id.to_owned(), InFlight { abort: abort.clone(), is_turn });
+        let end = async move {
+            if !(is_turn && abort.is_aborted()) {
+                return stream::iter(None);
+            }
+            session_is_free.await;
+            stream::iter(Some(Err(cancelled())))
+        };
+        let answer = responses.chain(end.flatten_stream());
+        self.answers.push(answer.map(move |item| tagged(tag.clone(), item)).boxed());
         Ok(())
     }
 
     fn cancel(&mut self, id: &str) -> Result<(), Status> {
-        let Some(answer) = self.in_flight.remove(id) else { return Ok(()) };
-        answer.abort();
-        Err(Status::cancelled("the client cancelled the request"))
+        let Some(InFlight { abort, is_turn }) = self.in_flight.get(id) else { return Ok(()) };
+        abort.abort();
+        if *is_turn {
+            return Ok(());
+        }
+        self.in_flight.remove(id);
+        Err(cancelled())
     }
+}
+
+fn cancelled() -> Status {
+    Status::cancelled("the client cancelled the request")
 }
 
 fn tagged(request_id: String, item: Result<v1::GenerateResponse, Status>) -> MultiplexResponse {

@@ -10,6 +10,7 @@ use axum::http::HeaderValue;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use baton_gateway::{ChoiceChunk, Chunk, Fanout, FinishReason, Gateway, GenerateRequest, Opening};
+use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
 
@@ -78,7 +79,9 @@ pub(super) async fn answer<S: Shape>(
             let (answers, usage) = choices.collect_all().await?;
             let pairs = shapes.iter_mut().zip(&answers).enumerate();
             let choices = pairs.map(|(index, (shape, answer))| shape.whole(index, answer));
-            Json(head.with(&choices.collect::<Vec<_>>(), Some(usage.into()))).into_response()
+            aside(answers.iter().map(json_len).sum(), || {
+                Json(head.with(&choices.collect::<Vec<_>>(), Some(usage.into()))).into_response()
+            })
         }
         Delivery::Stream { include_usage } => {
             let head = Head::new(model, opening, S::ID_PREFIX, S::CHUNK_OBJECT);
@@ -87,6 +90,14 @@ pub(super) async fn answer<S: Shape>(
     };
     response.headers_mut().extend(request_id.map(|id| (REQUEST_ID, id)));
     Ok(response)
+}
+
+/// Roughly the bytes that an answer is written in.
+fn json_len(answer: &Chunk) -> usize {
+    const LOGPROB_BYTES: usize = 64;
+    let positions = answer.logprobs.iter().chain(&answer.prompt_logprobs);
+    let logprobs: usize = positions.map(|position| 1 + position.top.len()).sum();
+    answer.text.len() + answer.reasoning.len() + logprobs * LOGPROB_BYTES
 }
 
 type EventResult = Result<Event, axum::Error>;

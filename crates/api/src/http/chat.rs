@@ -2,35 +2,42 @@
 
 use axum::http::HeaderMap;
 use axum::response::Response;
-use baton_gateway::{Chunk, Fanout, ToolCallDelta};
+use baton_gateway::{Chunk, Fanout, GenerateRequest, ToolCallDelta};
 use serde::Serialize;
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
-use super::fields::Fields;
+use super::fields::{Body, Fields};
 use super::logprobs::ChatLogprobs;
+use super::options::Delivery;
 use super::port::Own;
 use super::{messages, options};
 
 pub(super) async fn create(
     Own(gateway): Own,
     headers: HeaderMap,
-    fields: Fields,
+    body: Body,
 ) -> Result<Response, ApiError> {
-    let fanout = Fanout { n: options::n(&fields)?, ..Fanout::default() };
+    let (request, fanout, delivery, shape) = body.read(|fields| read(fields, &headers))?;
+    answer(&gateway, request, fanout, delivery, shape).await
+}
+
+fn read(
+    fields: &Fields,
+    headers: &HeaderMap,
+) -> Result<(GenerateRequest, Fanout, Delivery, ChatShape), ApiError> {
+    let fanout = Fanout { n: options::n(fields)?, ..Fanout::default() };
     fields.refuse(&[("echo", &["false"])])?;
-    let mut request = options::request(messages::prompt(&fields)?, &fields, &headers)?;
+    let mut request = options::request(messages::prompt(fields)?, fields, headers)?;
     let max_completion_tokens = fields.optional("max_completion_tokens")?;
     request.max_tokens = max_completion_tokens.or(request.max_tokens);
-    request.logprobs = logprobs(&fields)?;
+    request.logprobs = logprobs(fields)?;
     let shape = ChatShape {
         has_logprobs: request.logprobs.is_some(),
         has_max_completion_tokens: max_completion_tokens.is_some(),
         role: Some("assistant"),
     };
-    let delivery = options::delivery(&fields)?;
-    drop(fields); // A large body should not live as long as its answer.
-    answer(&gateway, request, fanout, delivery, shape).await
+    Ok((request, fanout, options::delivery(fields)?, shape))
 }
 
 fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {

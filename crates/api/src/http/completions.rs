@@ -1,18 +1,21 @@
 //! `POST /v1/completions`.
 
 use std::borrow::Cow;
+use std::fmt;
 
 use axum::http::HeaderMap;
 use axum::response::Response;
 use baton_core::TokenId;
-use baton_gateway::{Chunk, Fanout, Prompt};
+use baton_gateway::{Chunk, Fanout, GenerateRequest, Prompt};
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
-use super::fields::Fields;
+use super::fields::{Body, Fields};
 use super::logprobs::CompletionLogprobs;
-use super::options;
+use super::options::{self, Delivery};
 use super::port::Own;
 
 /// OpenAI's default, on this endpoint alone.
@@ -25,48 +28,75 @@ const UNSUPPORTED: &[(&str, &[&str])] =
 pub(super) async fn create(
     Own(gateway): Own,
     headers: HeaderMap,
-    fields: Fields,
+    body: Body,
 ) -> Result<Response, ApiError> {
+    let (request, fanout, delivery, shape) = body.read(|fields| read(fields, &headers))?;
+    answer(&gateway, request, fanout, delivery, shape).await
+}
+
+fn read(
+    fields: &Fields,
+    headers: &HeaderMap,
+) -> Result<(GenerateRequest, Fanout, Delivery, CompletionShape), ApiError> {
     fields.refuse(UNSUPPORTED)?;
-    let (prompt, more_prompts) = prompts(&fields)?;
-    let fanout = Fanout { n: options::n(&fields)?, more_prompts };
-    let mut request = options::request(prompt, &fields, &headers)?;
+    let (prompt, more_prompts) = prompts(fields)?;
+    let fanout = Fanout { n: options::n(fields)?, more_prompts };
+    let mut request = options::request(prompt, fields, headers)?;
     request.max_tokens.get_or_insert(MAX_TOKENS_DEFAULT);
     request.logprobs = fields.optional("logprobs")?;
     request.echo = fields.or_default("echo")?;
     request.prompt_logprobs = request.logprobs.filter(|_| request.echo);
     let shape = CompletionShape::new(request.logprobs.is_some());
-    let delivery = options::delivery(&fields)?;
-    drop(fields); // A large body should not live as long as its answer.
-    answer(&gateway, request, fanout, delivery, shape).await
+    Ok((request, fanout, options::delivery(fields)?, shape))
 }
 
 /// The first prompt, and any others.
 pub(super) fn prompts(fields: &Fields) -> Result<(Prompt, Vec<Prompt>), ApiError> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Input {
-        Text(String),
-        Tokens(Vec<TokenId>),
-    }
-
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a string, token ids from 0 up, or a list of either")]
-    enum Inputs {
-        One(Input),
-        List(Vec<Input>),
-    }
-
+    const EXPECTED: &str = "prompt: expected a string, token ids from 0 up, or a list of either";
     let add_special_tokens = fields.optional("add_special_tokens")?.unwrap_or(true);
-    let inputs = match fields.required("prompt")? {
-        Inputs::One(input) => vec![input],
-        Inputs::List(inputs) => inputs,
+    let first_item = fields.json("prompt").strip_prefix('[').unwrap_or_default().trim_start();
+    let inputs = if first_item.starts_with(['"', '[']) {
+        fields.optional("prompt")
+    } else {
+        fields.optional("prompt").map(|input| input.map(|input| vec![input]))
     };
+    let inputs: Vec<Input> = (inputs.map_err(|_| ApiError::invalid("prompt", EXPECTED))?)
+        .ok_or_else(|| ApiError::invalid("prompt", "prompt is required"))?;
     let mut prompts = inputs.into_iter().map(|input| match input {
         Input::Text(text) => Prompt::Text { text, add_special_tokens },
         Input::Tokens(tokens) => Prompt::Tokens(tokens),
     });
     Ok((prompts.next().expect("an empty list is read as token ids"), prompts.collect()))
+}
+
+/// Not `untagged`, which would first copy each token id into 32 bytes.
+enum Input {
+    Text(String),
+    Tokens(Vec<TokenId>),
+}
+
+impl<'de> Deserialize<'de> for Input {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(InputVisitor)
+    }
+}
+
+struct InputVisitor;
+
+impl<'de> Visitor<'de> for InputVisitor {
+    type Value = Input;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a string or token ids")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Input, E> {
+        Ok(Input::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, ids: A) -> Result<Input, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(ids)).map(Input::Tokens)
+    }
 }
 
 #[derive(Clone)]

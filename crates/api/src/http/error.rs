@@ -10,6 +10,8 @@ use serde::Serialize;
 
 /// A full queue or a missing worker is usually over within moments.
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
+/// Only a message that quotes the client's own input is ever this long.
+const MESSAGE_BYTES_MAX: usize = 2048;
 
 #[derive(Debug)]
 pub(super) struct ApiError {
@@ -23,7 +25,9 @@ pub(super) struct ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None }
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(MESSAGE_BYTES_MAX));
+        Self { status, message, param: None, code: None }
     }
 
     pub fn invalid(param: impl Into<String>, message: impl Display) -> Self {

@@ -5,24 +5,31 @@ use std::collections::BTreeMap;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
+use baton_proto::inbound::aside;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::error::ApiError;
+use crate::json::Values;
 
 /// Room for a prompt of several million tokens, as text or as ids.
 pub(super) const BODY_BYTES_MAX: usize = 32 << 20;
 
+/// Their numbers are token ids, which take little more room parsed than written.
+const ID_FIELDS: [&str; 2] = ["prompt", "tokens"];
+
+pub(super) struct Body(Bytes);
+
 /// The fields of a request's body. A `null` counts as absent, and unknown fields are ignored.
 pub(super) struct Fields(BTreeMap<String, Box<RawValue>>);
 
-impl<S: Send + Sync> FromRequest<S> for Fields {
+impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
         match Bytes::from_request(request, state).await {
-            Ok(body) => Self::parse(&body),
+            Ok(body) => Ok(Self(body)),
             Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
                 let limit = BODY_BYTES_MAX >> 20;
                 let message = format!("the body is over the limit of {limit} MiB; shorten it");
@@ -33,11 +40,25 @@ impl<S: Send + Sync> FromRequest<S> for Fields {
     }
 }
 
+impl Body {
+    /// What `read` makes of the fields. The body does not outlive this, nor hold up other streams.
+    pub fn read<T>(self, read: impl FnOnce(&Fields) -> Result<T, ApiError>) -> Result<T, ApiError> {
+        aside(self.0.len(), move || {
+            let fields = Fields::parse(&self.0)?;
+            drop(self);
+            read(&fields)
+        })
+    }
+}
+
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let mut values = Values::default();
+        values.add_all_but_scalars(body)?;
         let mut json = serde_json::Deserializer::from_slice(body);
-        let fields = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        let fields: BTreeMap<String, Box<RawValue>> = serde_path_to_error::deserialize(&mut json)
+            .map_err(|error| {
             match error.path().iter().next() {
                 Some(serde_path_to_error::Segment::Map { key }) => {
                     ApiError::invalid(key, malformed_field(key, body, error.inner()))
@@ -46,7 +67,14 @@ impl Fields {
             }
         })?;
         json.end().map_err(|error| malformed_body(&error))?;
+        let mut others = fields.iter().filter(|(name, _)| !ID_FIELDS.contains(&name.as_str()));
+        others.try_for_each(|(_, raw)| values.add_scalars(raw.get()))?;
         Ok(Self(fields))
+    }
+
+    /// The field as it was written, or nothing.
+    pub fn json(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", |raw| raw.get())
     }
 
     pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ApiError> {

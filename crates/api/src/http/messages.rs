@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::Fields;
+use crate::json::Values;
 
 /// Options that would change how the messages become a prompt, and their harmless values.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -22,8 +23,10 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let messages = fields.required::<Vec<WireMessage>>("messages")?.into_iter().enumerate();
     let messages = messages.map(|(index, message)| message.convert(index));
+    let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
+    Values::default().add_arguments(&messages)?;
     Ok(Prompt::Chat(Chat {
-        messages: messages.collect::<Result<_, _>>()?,
+        messages,
         add_generation_prompt: fields.optional("add_generation_prompt")?.unwrap_or(true),
         tools: tools(fields)?,
         variables: fields.or_default("chat_template_kwargs")?,

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::error::ApiError;
 use super::fields::Fields;
+use crate::json::Values;
 
 const FORMAT: &str = "response_format";
 const OUTPUTS: &str = "structured_outputs";
@@ -73,6 +74,7 @@ pub(super) fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError
 
 fn schema(value: Value) -> Result<Constraint, ApiError> {
     let Value::String(text) = value else { return Ok(Constraint::JsonSchema(value)) };
+    Values::default().add(&text)?;
     serde_json::from_str(&text).map(Constraint::JsonSchema).map_err(|error| {
         let param = format!("{OUTPUTS}.json");
         ApiError::invalid(&param, format!("{param} is not valid JSON: {error}"))

@@ -4,10 +4,12 @@ use std::mem;
 use std::time::Instant;
 
 use baton_gateway::{Chunk, Error, Place, Sessions, TraceContext};
+use baton_proto::inbound::aside;
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
 use futures::future::{ready, try_join_all};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
+use prost::Message;
 use tonic::Status;
 
 use super::Service;
@@ -39,7 +41,7 @@ impl Service {
         let parse = || {
             let sessions = caller.sessions(&self.sessions)?;
             let model = self.model(&wire.model_name, &wire.model_version)?;
-            Ok((sessions, request::parse(model, wire, call)?))
+            Ok((sessions, aside(wire.encoded_len(), || request::parse(model, wire, call))?))
         };
         match parse() {
             Ok((sessions, mut job)) => {

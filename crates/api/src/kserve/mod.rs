@@ -21,6 +21,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::infer::Call;
 use self::model::Model;
+pub use self::request::rows;
 use self::sequence::Sequences;
 use crate::access::Caller;
 use crate::grpc::{Reply, deadline, status, trace};

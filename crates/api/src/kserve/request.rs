@@ -17,6 +17,7 @@ use super::response::Layout;
 use super::sequence::Step;
 use super::signature::{CONTROLS, Input, Output, STATE_INPUT, Tensor};
 use crate::grpc::status;
+use crate::json::Values;
 
 /// A request that has passed every check that needs no tokenizer.
 pub struct Job {
@@ -69,6 +70,14 @@ pub fn parse(model: Model, wire: ModelInferRequest, call: Call) -> Result<Job, S
     let (model, id, is_batched) = (model.name, wire.id, inputs.batch.is_some());
     let layout = Layout { model, id, outputs, is_batched, is_raw, is_stream: call.is_stream };
     Ok(Job { rows, step, streams, ends_empty, layout })
+}
+
+/// What a KServe request on a stream asks of a model, row by row. It needs no server.
+pub fn rows(wire: ModelInferRequest) -> Result<Vec<GenerateRequest>, Status> {
+    let name = wire.model_name.clone();
+    let model = Model { served: name.clone(), name, kind: Kind::Any };
+    let job = parse(model, wire, Call { is_stream: true, deadline: None })?;
+    Ok(job.rows.into_iter().map(|row| row.request).collect())
 }
 
 /// Each under the name that the client gave it.
@@ -133,6 +142,10 @@ impl Inputs {
         if !inputs.tensors.contains_key(&Input::Text) {
             return Err(invalid("the input text_input is missing"));
         }
+        let mut values = Values::default();
+        let options = inputs.tensors.get(&Input::SamplingParameters).into_iter();
+        let mut rows = options.flat_map(|tensor| &tensor.bytes_contents);
+        rows.try_for_each(|json| values.add(json)).map_err(status)?;
         Ok(inputs)
     }
 

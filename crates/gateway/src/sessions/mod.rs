@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::TokenId;
-use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store};
+use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store, Witness};
 
 pub use self::record::{restore_answer, restore_message};
 pub use self::reply::{Opening, Reply};
@@ -31,16 +31,24 @@ pub struct Place {
 pub struct Sessions {
     gateway: Gateway,
     store: Arc<Store>,
+    witness: Witness,
 }
 
 impl Sessions {
     pub fn new(gateway: Gateway, store: Arc<Store>) -> Self {
-        Self { gateway, store }
+        Self { gateway, store, witness: Witness::default() }
     }
 
     /// The same, with only the sessions of `tenant` in sight, and its requests made as that tenant's.
     pub fn for_tenant(&self, tenant: Arc<Tenant>) -> Self {
-        Self { gateway: self.gateway.for_tenant(tenant), store: self.store.clone() }
+        Self { gateway: self.gateway.for_tenant(tenant), ..self.clone() }
+    }
+
+    /// The same, and a future that resolves once these have been dropped and each turn that was
+    /// begun through them has let go of its session.
+    pub fn witnessed(self) -> (Self, impl Future<Output = ()> + Send + use<>) {
+        let (witness, gone) = Witness::new();
+        (Self { witness, ..self }, gone)
     }
 
     pub fn gateway(&self) -> &Gateway {
@@ -120,7 +128,7 @@ impl Sessions {
         turn_id.as_deref().map_or(Ok(()), |id| check_id("turn_id", id))?;
         let key = self.key("session_id", &id)?;
         let request = GenerateRequest { affinity_key: Some(key.to_string()), ..request };
-        match self.store.begin(&key, turn_id.as_deref()).await? {
+        match self.store.begin_witnessed(&key, turn_id.as_deref(), &self.witness).await? {
             Begun::New(open) => {
                 turn::run(&self.gateway, open, turn_id.unwrap_or_default(), request).await
             }

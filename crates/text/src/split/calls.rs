@@ -1,13 +1,10 @@
 //! Finds where calls begin and end, in any family's format.
 
-use std::collections::HashMap;
 use std::mem;
-
-use serde_json::Value;
 
 use super::json::{JsonCall, NamedCall};
 use super::xml::{FUNCTION, XmlCall};
-use super::{Draft, Part, Sink, Step, certain_len};
+use super::{Draft, Part, SPACE_BYTES_MAX, Sink, Step, certain_len};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
 
@@ -41,9 +38,7 @@ impl Markup {
 pub(super) struct Calls {
     format: ToolFormat,
     markup: Markup,
-    /// The schema of each tool's parameters.
-    tools: HashMap<String, Value>,
-    is_parallel: bool,
+    tools: Tools,
     state: State,
     held: String,
     begun: usize,
@@ -70,13 +65,11 @@ enum Reader {
 impl Calls {
     pub fn new(format: ToolFormat, tools: &Tools) -> Self {
         let markup = Markup::of(format);
-        let schemas = tools.callable().map(|(name, schema)| (name.to_owned(), schema.clone()));
         Self {
             format,
             state: if markup.may_start_bare { State::Expecting(0) } else { State::Text },
             markup,
-            tools: schemas.collect(),
-            is_parallel: tools.is_parallel(),
+            tools: tools.clone(),
             held: String::new(),
             begun: 0,
             completed: 0,
@@ -126,7 +119,9 @@ impl Calls {
         let rest = self.held[markup_len..].trim_start();
         let before = &self.held[..self.held.len() - rest.len()];
         let words = || openers.iter().chain(joiners).chain(closers).chain([&FUNCTION]);
-        if words().any(|word| word.len() > rest.len() && word.starts_with(rest)) {
+        if before.len() - markup_len > SPACE_BYTES_MAX {
+            self.give_up(sink);
+        } else if words().any(|word| word.len() > rest.len() && word.starts_with(rest)) {
             self.state = State::Expecting(markup_len);
         } else if closers.contains(&rest) && self.follows_call(before) {
             self.held.clear();
@@ -164,10 +159,10 @@ impl Calls {
         };
         match &draft.name {
             None if matches!(step, Step::More) => return,
-            Some(name) if self.tools.contains_key(name) => {
+            Some(name) if *has_begun || self.tools.parameters(name).is_some() => {
                 let is_new = !mem::replace(has_begun, true);
                 self.begun += usize::from(is_new);
-                if self.is_parallel || self.begun == 1 {
+                if self.tools.is_parallel() || self.begun == 1 {
                     if is_new {
                         sink(Part::Call(name));
                     }

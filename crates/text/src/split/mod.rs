@@ -12,6 +12,10 @@ use self::calls::Calls;
 use self::reasoning::Reasoning;
 use crate::{ReasoningFormat, ToolFormat, Tools};
 
+/// Whitespace that is held back in case a marker follows. Each character has it read again, and a
+/// model can write whitespace for ever.
+const SPACE_BYTES_MAX: usize = 128;
+
 /// The next piece of an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part<'a> {
@@ -83,9 +87,12 @@ fn through(calls: &mut Option<Calls>, sink: Sink<'_>) -> impl FnMut(Part<'_>) {
 
 /// The length of `held` without an ending that may become a marker, and the whitespace before it.
 fn certain_len(held: &str, markers: &[&str]) -> usize {
-    let mut starts = held.char_indices().map(|(start, _)| start);
-    let marker = starts.find(|&start| markers.iter().any(|it| it.starts_with(&held[start..])));
-    held[..marker.unwrap_or(held.len())].trim_end().len()
+    let longest = markers.iter().map(|it| it.len()).max().unwrap_or(0);
+    let mut endings =
+        (held.len().saturating_sub(longest)..held.len()).filter_map(|at| held.get(at..));
+    let marker = endings.find(|ending| markers.iter().any(|it| it.starts_with(ending)));
+    let text = &held[..held.len() - marker.map_or(0, str::len)];
+    text.trim_end().len().max(text.ceil_char_boundary(text.len().saturating_sub(SPACE_BYTES_MAX)))
 }
 
 /// What has been read of one call.

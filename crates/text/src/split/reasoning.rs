@@ -1,6 +1,6 @@
 //! The reasoning at the start of an answer.
 
-use super::{Part, Sink, certain_len};
+use super::{Part, SPACE_BYTES_MAX, Sink, certain_len};
 use crate::ReasoningFormat;
 
 /// Drops the markers, and the whitespace on both sides of each.
@@ -43,7 +43,12 @@ impl Reasoning {
                 self.held.clear();
                 State::Opened
             }
-            State::Undecided if open.starts_with(self.held.trim_start()) => State::Undecided,
+            State::Undecided
+                if self.held.len() <= SPACE_BYTES_MAX
+                    && open.starts_with(self.held.trim_start()) =>
+            {
+                State::Undecided
+            }
             State::Opened | State::Inside if self.held.ends_with(close) => {
                 self.held.clear();
                 State::Closed

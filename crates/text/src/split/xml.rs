@@ -1,11 +1,11 @@
 //! Qwen3-Coder's calls, whose parameters become a JSON object by the types in the tool's schema.
 
-use std::collections::HashMap;
 use std::mem;
 
 use serde_json::Value;
 
-use super::{Draft, Step};
+use super::{Draft, SPACE_BYTES_MAX, Step};
+use crate::Tools;
 use crate::tools::is_name_character;
 
 pub(super) const FUNCTION: &str = "<function=";
@@ -37,12 +37,7 @@ enum State {
 }
 
 impl XmlCall {
-    pub fn push(
-        &mut self,
-        character: char,
-        draft: &mut Draft,
-        schemas: &HashMap<String, Value>,
-    ) -> Step {
+    pub fn push(&mut self, character: char, draft: &mut Draft, tools: &Tools) -> Step {
         match (&self.state, character) {
             (State::Start, _) => self.state = State::Name,
             (State::Name, '>') => {
@@ -54,7 +49,7 @@ impl XmlCall {
                 return Step::Stray(character.into());
             }
             (State::Key, '>') => {
-                let schema = draft.name.as_ref().and_then(|name| schemas.get(name));
+                let schema = draft.name.as_ref().and_then(|name| tools.parameters(name));
                 self.begin_value(schema.unwrap_or(&Value::Null), &mut draft.arguments);
             }
             (State::Name | State::Key, _) => self.held.push(character),
@@ -73,7 +68,9 @@ impl XmlCall {
         } else if tag == FUNCTION_END {
             json.push('}');
             return Step::Complete;
-        } else if !PARAMETER.starts_with(tag) && !FUNCTION_END.starts_with(tag) {
+        } else if self.held.len() - tag.len() > SPACE_BYTES_MAX
+            || !(PARAMETER.starts_with(tag) || FUNCTION_END.starts_with(tag))
+        {
             json.push('}');
             return Step::Stray(mem::take(&mut self.held));
         }

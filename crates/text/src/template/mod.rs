@@ -16,7 +16,7 @@ use crate::{Chat, ChatError, Message};
 
 /// Work allowed for one rendering. A unit buys one instruction or 64 bytes of text, so this bounds
 /// both time and memory, and leaves room for tens of thousands of messages.
-const FUEL_MAX: u64 = 5_000_000;
+pub(crate) const FUEL_MAX: u64 = 5_000_000;
 
 /// Preferred over the default template when the conversation has tools.
 const TOOL_TEMPLATE: &str = "tool_use";

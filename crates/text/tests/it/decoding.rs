@@ -57,6 +57,16 @@ fn texts_encode_and_decode_as_in_transformers() {
 }
 
 #[test]
+fn a_long_text_is_refused_only_if_it_has_too_many_tokens() {
+    // Pieces end inside words, and the words are long enough for the text to be counted first.
+    let (tokenizer, text) = (tokenizer("word_level"), "incomprehensibilité ".repeat(7000));
+    let ids = tokenizer.encode(&text, true).unwrap();
+    assert_eq!(tokenizer.encode_within(&text, true, ids.len()).unwrap(), ids);
+    let refusal = tokenizer.encode_within(&text, true, 5000).unwrap_err().to_string();
+    assert!(refusal.contains("limit of 5000"), "{refusal}");
+}
+
+#[test]
 fn a_character_comes_out_with_its_last_byte_or_never() {
     let crab = &ids("sentencepiece", "🦀")[1..];
     assert_eq!(stream("sentencepiece", &[], crab), ["", "", "", "🦀"]);

@@ -153,6 +153,23 @@ fn arguments_stream_and_a_call_that_is_cut_off_is_not_complete() {
 }
 
 #[test]
+fn endless_whitespace_is_not_held_back() {
+    let space = " \n\u{2003}".repeat(1000);
+    for format in [Hermes, Qwen3Coder, Llama3, Mistral, Granite] {
+        for start in ["", "a", "<think>a", "<tool_call>", "<tool_call><function=f>"] {
+            let mut splitter = calls_in(format).with_reasoning(ReasoningFormat::Think, "");
+            let mut released = 0;
+            splitter.push(&format!("{start}{space}"), &mut |part| {
+                if let Part::Text(text) | Part::Reasoning(text) = part {
+                    released += text.len();
+                }
+            });
+            assert!(released >= space.len() - 128, "{format} after {start:?}: {released}");
+        }
+    }
+}
+
+#[test]
 fn reasoning_is_split_from_the_answer() {
     use ReasoningFormat::{Granite, Mistral, Think};
     let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;

@@ -1,0 +1,155 @@
+//! Work on text and grammars, kept off the threads that carry streams.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread::available_parallelism;
+
+use baton_grammar::Constraint;
+use baton_text::{Chat, Message, Tools};
+use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
+
+use crate::Error;
+
+/// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
+/// async thread. More would hold up the streams that share that thread.
+const INLINE_LEN_MAX: usize = 1024;
+/// Longer text waits in a line of its own, so that ordinary prompts are never behind it.
+const SHORT_LEN_MAX: usize = 256 << 10;
+/// The input of all the jobs that wait or run in one line.
+const LINE_BYTES_MAX: usize = 256 << 20;
+
+/// What a job works on, and about how many bytes that is.
+#[derive(Clone, Copy)]
+pub enum Load {
+    Text(usize),
+    /// Even a short one may take long to check.
+    Grammar(usize),
+}
+
+/// For all models. More jobs at once than there are cores would only take memory and finish later.
+pub struct Jobs {
+    short: Line,
+    long: Line,
+    grammars: Line,
+}
+
+struct Line {
+    threads: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
+}
+
+impl Jobs {
+    pub fn new() -> Self {
+        let cores = available_parallelism().map_or(1, NonZero::get);
+        let line = |threads| Line {
+            threads: Arc::new(Semaphore::new(threads)),
+            bytes: Arc::new(Semaphore::new(LINE_BYTES_MAX)),
+        };
+        Self { short: line(cores), long: line(cores.div_ceil(4)), grammars: line(cores) }
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        load: Load,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Error> {
+        let (line, bytes) = match load {
+            Load::Text(..=INLINE_LEN_MAX) => return Ok(job()),
+            Load::Text(bytes @ ..=SHORT_LEN_MAX) => (&self.short, bytes),
+            Load::Text(bytes) => (&self.long, bytes),
+            Load::Grammar(bytes) => (&self.grammars, bytes),
+        };
+        let room = line.bytes.clone().try_acquire_many_owned(bytes.min(LINE_BYTES_MAX) as u32);
+        let room = room.map_err(|_| {
+            Error::Overloaded(format!(
+                "the prompts and schemas that wait to be read are at their limit of {} MiB; try \
+                 again shortly",
+                LINE_BYTES_MAX >> 20
+            ))
+        })?;
+        let thread = line.threads.clone().acquire_owned().await.expect("never closed");
+        // The permits go with the job, which runs on if its client leaves.
+        let job = move || (job(), room, thread).0;
+        tokio::task::spawn_blocking(job).await.map_err(|error| Error::Internal(error.to_string()))
+    }
+}
+
+impl Load {
+    pub fn of_chat(chat: &Chat) -> Self {
+        /// What a template typically puts around one message or call.
+        const MARKUP_BYTES: usize = 32;
+        let message_len = |it: &Message| {
+            let calls = it.tool_calls.iter().flat_map(|it| [&it.id, &it.name, &it.arguments]);
+            let texts = [&it.role, &it.content, &it.reasoning, &it.tool_call_id];
+            let text_len: usize = texts.into_iter().chain(calls).map(String::len).sum();
+            MARKUP_BYTES * (1 + it.tool_calls.len()) + text_len + map_len(&it.extra)
+        };
+        let len = chat.messages.iter().map(message_len).sum::<usize>();
+        // A template may make anything of these.
+        match map_len(&chat.variables) + tools_len(&chat.tools) {
+            0 => Self::Text(len),
+            more => Self::Text(len + more + INLINE_LEN_MAX),
+        }
+    }
+
+    pub fn of_constraint(constraint: &Constraint) -> Self {
+        Self::Grammar(match constraint {
+            Constraint::JsonObject => 0,
+            Constraint::JsonSchema(schema) => value_len(schema),
+            Constraint::Regex(text) | Constraint::Lark(text) => text.len(),
+            Constraint::Choice(texts) => texts.iter().map(String::len).sum(),
+        })
+    }
+
+    pub fn of_calls(tools: &Tools) -> Self {
+        Self::Grammar(tools_len(tools))
+    }
+}
+
+fn tools_len(tools: &Tools) -> usize {
+    tools.definitions().iter().map(value_len).sum()
+}
+
+fn map_len(map: &Map<String, Value>) -> usize {
+    map.iter().map(|(key, value)| key.len() + value_len(value)).sum()
+}
+
+fn value_len(value: &Value) -> usize {
+    /// Quotes and separators, or a short number.
+    const PUNCTUATION_BYTES: usize = 6;
+    PUNCTUATION_BYTES
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(value_len).sum(),
+            Value::Object(map) => map_len(map),
+            _ => 0,
+        }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures::poll;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_line_refuses_and_holds_up_no_other() {
+        let jobs = Jobs::new();
+        let (release, released) = mpsc::channel::<()>();
+        let mut huge = Box::pin(jobs.run(Load::Text(LINE_BYTES_MAX), move || released.recv()));
+        assert!(poll!(&mut huge).is_pending());
+
+        let long = Load::Text(SHORT_LEN_MAX + 1);
+        let refusal = jobs.run(long, || ()).await.unwrap_err();
+        assert!(matches!(&refusal, Error::Overloaded(why) if why.contains("256 MiB")), "{refusal}");
+        for load in [Load::Text(SHORT_LEN_MAX), Load::Grammar(1)] {
+            assert_eq!(jobs.run(load, || 7).await, Ok(7));
+        }
+        drop(release);
+        huge.await.unwrap().unwrap_err();
+        assert_eq!(jobs.run(long, || 7).await, Ok(7));
+    }
+}
