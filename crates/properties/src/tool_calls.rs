@@ -1,0 +1,111 @@
+//! The parser of tool calls and reasoning: a sound call comes out as it went in, and anything else
+//! loses no text and does not depend on how it is divided.
+
+use std::sync::LazyLock;
+
+use arbitrary::{Result, Unstructured};
+use baton_text::ToolFormat::{self, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::{Part, ReasoningFormat, Splitter, ToolChoice, Tools};
+use serde_json::{Value, json};
+
+use crate::draw;
+
+#[rustfmt::skip]
+const WORDS: &[&str] = &[
+    "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]",
+    "[CALL_ID]", "<function=", "<function=f>", "</function>", "<parameter=", "<parameter=s>",
+    "</parameter>", "<think>", "</think>", r#"{"name": "f""#, r#""arguments": "#, "name",
+    "arguments", "f", "s", "<", ">", "[", "]", "{", "}", ",", ":", ";", "\"", "\\", " ", "\n", "é",
+];
+const NAMES: [&str; 2] = ["f", "get.time"];
+
+static TOOLS: LazyLock<Tools> = LazyLock::new(|| {
+    let properties = json!({"s": {"type": "string"}, "o": {"type": "object"}});
+    let tool = |name| {
+        let function = json!({"name": name, "parameters": {"properties": properties}});
+        json!({"type": "function", "function": function})
+    };
+    Tools::new(NAMES.map(tool).into(), ToolChoice::Auto, true).unwrap()
+});
+
+#[derive(Debug, Default, PartialEq)]
+struct Parsed {
+    reasoning: String,
+    text: String,
+    /// Name and arguments.
+    calls: Vec<(String, String)>,
+    ends_in_calls: bool,
+}
+
+pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
+    let format = *input.choose(&[Hermes, Qwen3Coder, Llama3, Mistral, Granite])?;
+    let reasons = input.arbitrary()?;
+    let parse = |pieces: &mut dyn Iterator<Item = &str>| parse(format, reasons, pieces);
+
+    let (mut answer, mut sent) = (String::new(), Vec::new());
+    for _ in 0..input.int_in_range(0..=2)? {
+        let name = *input.choose(&NAMES)?;
+        let (string, object) = (draw::text(input, 4, WORDS)?, draw::object(input, 2, WORDS)?);
+        let arguments = json!({"s": string, "o": object});
+        // That format has no way to escape its own end.
+        if format != Qwen3Coder || !arguments.to_string().contains("</parameter>") {
+            answer += &written(format, name, &arguments, input.arbitrary()?);
+            sent.push((name.to_owned(), arguments));
+        }
+    }
+    let parsed = parse(&mut [&*answer].into_iter());
+    let read = |(name, json): &(String, String)| Some((name.clone(), json.parse().ok()?));
+    assert_eq!(parsed.calls.iter().map(read).collect::<Option<Vec<_>>>(), Some(sent), "{answer:?}");
+    assert_eq!((&*parsed.text, parsed.ends_in_calls), ("", !answer.is_empty()), "{answer:?}");
+
+    for _ in 0..input.int_in_range(1..=3)? {
+        let mut offset = || input.int_in_range(0..=answer.len());
+        let [start, end] = [offset()?, offset()?].map(|at| answer.floor_char_boundary(at));
+        answer.replace_range(start..end.max(start), &draw::text(input, 12, WORDS)?);
+    }
+    let parsed = parse(&mut [&*answer].into_iter());
+    assert_eq!(parse(&mut answer.split_inclusive(|_| true)), parsed, "{answer:?}");
+    assert!(parsed.calls.iter().all(|(name, _)| NAMES.contains(&name.as_str())), "{answer:?}");
+    if parsed.calls.is_empty() && !(reasons && answer.trim_start().starts_with("<think>")) {
+        assert_eq!(parsed, Parsed { text: answer, ..Parsed::default() });
+    }
+    Ok(())
+}
+
+/// A call as a model writes it, in one of the two ways that most formats have.
+fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool) -> String {
+    let call = match is_other_way {
+        true => json!({"arguments": arguments, "name": name}).to_string(),
+        false => format!("{:#}", json!({"name": name, "arguments": arguments})),
+    };
+    match format {
+        Hermes => format!("<tool_call>\n{call}\n</tool_call>\n"),
+        Llama3 => format!("<|python_tag|>{call};"),
+        Mistral if is_other_way => format!("[TOOL_CALLS]{name}[ARGS]{arguments}"),
+        Mistral => format!("[TOOL_CALLS] [{call}]"),
+        Granite => format!("<|tool_call|>[{call}]"),
+        Qwen3Coder => format!(
+            "<tool_call>\n<function={name}>\n<parameter=s>\n{}\n</parameter>\n<parameter=o>\n{}\n\
+             </parameter>\n</function>\n</tool_call>",
+            arguments["s"].as_str().unwrap(),
+            arguments["o"]
+        ),
+    }
+}
+
+fn parse(format: ToolFormat, reasons: bool, pieces: &mut dyn Iterator<Item = &str>) -> Parsed {
+    let mut splitter = Splitter::default().with_calls(format, &TOOLS);
+    if reasons {
+        splitter = splitter.with_reasoning(ReasoningFormat::Think, "");
+    }
+    let mut all = Parsed::default();
+    let mut sink = |part: Part<'_>| match part {
+        Part::Text(text) => all.text += text,
+        Part::Reasoning(text) => all.reasoning += text,
+        Part::Call(name) => all.calls.push((name.into(), String::new())),
+        Part::Arguments(json) => all.calls.last_mut().expect("a call has begun").1 += json,
+    };
+    pieces.for_each(|piece| splitter.push(piece, &mut sink));
+    let ends_in_calls = splitter.finish(&mut sink);
+    Parsed { ends_in_calls, ..all }
+}
