@@ -30,7 +30,8 @@ impl Names {
     /// `tokens` must fill page `index`.
     pub fn get(&mut self, tokens: &[TokenId], index: usize) -> PageHash {
         let (pages, _) = tokens.as_chunks::<PAGE_TOKENS>();
-        for known in self.0.len() - 1..=index {
+        while self.0.len() <= index + 1 {
+            let known = self.0.len() - 1;
             self.0.push(self.0[known].child(&pages[known]));
         }
         self.0[index + 1]
