@@ -15,8 +15,8 @@ FROM python:3.11-slim-bookworm AS cuda-libraries
 RUN pip install --no-cache-dir --no-deps --target /wheels \
         nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.4.3.11 nvidia-nccl-cu13==2.32.3 \
     && mkdir /libraries \
-    && cp /wheels/nvidia/cu13/lib/libnvrtc*.so.* /wheels/nvidia/cu13/lib/libcublasLt.so.* \
-        /wheels/nvidia/nccl/lib/libnccl.so.* /libraries
+    && cp /wheels/nvidia/cu13/lib/libnvrtc.so.13 /wheels/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 \
+        /wheels/nvidia/cu13/lib/libcublasLt.so.13 /wheels/nvidia/nccl/lib/libnccl.so.2 /libraries
 
 FROM debian:bookworm-slim AS base
 RUN apt-get update \

@@ -53,3 +53,18 @@ impl Drop for Telemetry {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_collector_no_span_is_built_whatever_the_log_level() {
+        let _telemetry = Telemetry::start("trace", LogFormat::Json, None).unwrap();
+        let parent = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01";
+        let trace = TraceContext::from_headers(|_| Some(parent));
+        let span = Span::served(|| unreachable!("the span was built"), &trace);
+        assert_eq!(span.child("stage").traceparent(), "");
+        assert!(!Span::remote("call", parent).is_recorded());
+    }
+}

@@ -64,6 +64,7 @@ fn check_pod(pod: &Value) {
     for probe in ["startupProbe", "livenessProbe"] {
         assert_eq!(container[probe]["httpGet"]["path"], "/health");
     }
+    assert_contains(text(&container["image"]), concat!(":", env!("CARGO_PKG_VERSION")));
     let has_gpu = container["resources"]["limits"]["nvidia.com/gpu"] == "1";
     assert_eq!(has_gpu, text(&container["image"]).ends_with("-cuda"), "{pod}");
     assert_eq!(has_gpu, component(pod) == "worker" && variable("BATON_DEVICE") == "cuda");

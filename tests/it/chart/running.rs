@@ -1,7 +1,7 @@
 //! The pods of each values file as real processes, on the CPU and with a tiny model.
 
 use baton_tests::models::fixture;
-use baton_tests::{Server, assert_contains, merged};
+use baton_tests::{Server, assert_contains, eventually, merged};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::{Value, json};
 
@@ -34,12 +34,23 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
         let mut kubelet = Kubelet::run_all(&namespace).await;
 
         let scheme = if file == SECURED { "https" } else { "http" };
-        let gateway = kubelet.pods.iter().find(|pod| component(&pod.manifest) == "gateway");
-        let url = format!("{scheme}://{}:8000/v1/completions", gateway.unwrap().ip);
+        let pods = |kind| kubelet.pods.iter().filter(move |pod| component(&pod.manifest) == kind);
+        let gateway = format!("{scheme}://{}:8000", pods("gateway").next().unwrap().ip);
+        eventually("the gateway has every worker", async || {
+            let linked = total(&kubernetes, &gateway, "baton_workers{").await;
+            (linked == pods("worker").count()).then_some(())
+        })
+        .await;
+        let url = format!("{gateway}/v1/completions");
         let post = |key| kubernetes.client.post(&url).bearer_auth(key).json(&request).send();
         let answer: Value = post(TENANTS_KEY).await.unwrap().json().await.unwrap();
         assert_eq!(answer["choices"][0]["text"], want, "{file}: {answer}");
         assert_eq!(post("another").await.unwrap().status() == 401, file == SECURED);
+        let mut hand_offs = 0;
+        for worker in pods("worker").map(|pod| format!("{scheme}://{}:8100", pod.ip)) {
+            hand_offs += total(&kubernetes, &worker, r#"baton_handoffs_total{outcome="ok"}"#).await;
+        }
+        assert_eq!(hand_offs, usize::from(file == "disaggregated"));
         kubelet.helm_test().await.unwrap();
 
         for pod in kubelet.pods.iter_mut().filter(|pod| component(&pod.manifest) == "worker") {
@@ -50,6 +61,14 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
             check_stops(pod).await;
         }
     }
+}
+
+/// The sum of a process's series whose names start with `prefix`.
+async fn total(kubernetes: &Kubernetes, origin: &str, prefix: &str) -> usize {
+    let reply = kubernetes.client.get(format!("{origin}/metrics")).send().await.unwrap();
+    let text = reply.text().await.unwrap();
+    let series = text.lines().filter(|line| line.starts_with(prefix));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
 }
 
 async fn check_stops(pod: &mut Pod) {
