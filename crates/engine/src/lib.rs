@@ -14,6 +14,7 @@ mod model_drafter;
 mod page_store;
 mod speculation;
 mod step_loop;
+mod stepper;
 
 pub use abort::{Abort, Pulse};
 pub use collective::{Collective, Exchange, HostCollective, Meeting};

@@ -8,7 +8,7 @@ use std::mem;
 
 use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree, any_drafts};
 
-use crate::engine::Stepper;
+use crate::stepper::Stepper;
 use crate::{Abort, Collective, DeviceError, Meeting, Pulse, StepReport};
 
 /// Asks every other rank to come to an agreement. It must not block.

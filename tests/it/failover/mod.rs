@@ -3,7 +3,8 @@
 mod exact;
 mod faults;
 mod prefixes;
-mod tap;
+mod speculation;
+pub mod tap;
 
 use std::time::{Duration, Instant};
 

@@ -50,21 +50,22 @@ fn step(
     }
     let read = if drafter.pass_cost > 0.0 { BUDGET.min(*unread) } else { 0 };
     *unread -= read;
-    let is_behind = read > 0 && *unread > 0;
+    // The sequences that it has read to their end get drafts.
+    let trees = if read == 0 { decodes } else { decodes * read / (read + *unread) };
     *unread += prefill;
     let asked = controller.drafts(decodes, tokens);
-    let drafts = if is_behind || decodes == 0 { 0 } else { asked };
-    let nodes = if drafts == 0 { 0 } else { decodes * drafter.nodes(drafts) };
+    let drafts = if trees == 0 { 0 } else { asked };
+    let nodes = if drafts == 0 { 0 } else { trees * drafter.nodes(drafts) };
     let passes = drafts.max((read > 0).into());
     controller.observe(Outcome {
         decodes,
         tokens,
         drafts: asked,
         nodes,
-        accepted: decodes * good.min(drafts),
-        rejected: if good < drafts { decodes } else { 0 },
+        accepted: trees * good.min(drafts),
+        rejected: if good < drafts { trees } else { 0 },
         passes,
-        tokens_fed: read + decodes * drafts,
+        tokens_fed: read + trees * drafts,
     });
     let drafting = (0..passes).map(|pass| milliseconds(decodes + if pass == 0 { read } else { 0 }));
     let time = milliseconds(tokens + nodes) + 0.1 + drafter.pass_cost * drafting.sum::<f32>();

@@ -56,11 +56,18 @@ impl Speculation {
     /// `logits_max` is that of the executor's [`SpeculationLimits`](baton_core::SpeculationLimits).
     pub fn new(drafter: Box<dyn Drafter>, policy: DraftPolicy, logits_max: u32) -> Self {
         let info = drafter.info();
+        let controller = Controller::new(info, policy);
+        if !controller.is_on(1) {
+            tracing::warn!(
+                "speculation stays off, since on this device even good drafts of this size cost more \
+                 than they save; make them smaller, or set \"adaptive\": false"
+            );
+        }
         Self {
             drafter,
             info,
             logits_max,
-            controller: Controller::new(info, policy),
+            controller,
             watched: None,
             latest: HashMap::new(),
             stats: SpeculationStats::default(),

@@ -1,0 +1,130 @@
+//! The parts of a step: plan, launch, sample and commit.
+
+use std::mem;
+
+use baton_core::{
+    BatchExecutionDescriptor, DecodeFirstScheduler, DispatchTable, GroupStep, PageChanges,
+    RequestOutput, StepOutput, StepPlan,
+};
+
+use crate::masks::{MaskedRow, Matchers};
+use crate::{
+    DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
+};
+
+/// What a step needs, alone or in a group.
+pub(crate) struct Stepper {
+    pub scheduler: DecodeFirstScheduler,
+    pub graphs: DispatchTable,
+    pub executor: Box<dyn Executor>,
+    /// How many steps are launched before the oldest is collected.
+    depth: usize,
+    pub steps: StepCounts,
+    pub matchers: Matchers,
+    /// The masked rows of the latest step, while its sampling waits for the step before it.
+    unsampled: Vec<MaskedRow>,
+    pub speculation: Option<Speculation>,
+}
+
+impl Stepper {
+    pub fn new(
+        scheduler: DecodeFirstScheduler,
+        graphs: DispatchTable,
+        executor: Box<dyn Executor>,
+        overlap: bool,
+    ) -> Self {
+        Self {
+            scheduler,
+            graphs,
+            executor,
+            depth: if overlap { STEPS_IN_FLIGHT_MAX } else { 1 },
+            steps: StepCounts::default(),
+            matchers: Matchers::default(),
+            unsampled: Vec::new(),
+            speculation: None,
+        }
+    }
+
+    /// Forgets every request, step in flight and cached page.
+    pub fn clear(&mut self) {
+        self.scheduler.clear();
+        self.matchers = Matchers::default();
+        self.unsampled.clear();
+        self.speculation.iter_mut().for_each(Speculation::reset);
+    }
+
+    /// Only a step that is planned while the executor has none in flight can have drafts.
+    pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
+        let Some(speculation) = &mut self.speculation else { return Ok(self.scheduler.schedule()) };
+        let executor: &mut dyn Executor = &mut *self.executor;
+        speculation.plan(&mut self.scheduler, executor_is_idle.then_some(executor))
+    }
+
+    /// Whether the step planned last must be collected before the next is planned.
+    pub fn speculates(&self) -> bool {
+        self.speculation.as_ref().is_some_and(Speculation::is_waiting)
+    }
+
+    pub fn commit(&mut self, output: StepOutput) -> PageChanges {
+        if let Some(speculation) = &mut self.speculation
+            && self.scheduler.steps_in_flight() == 1
+        {
+            speculation.observe(&output);
+        }
+        self.scheduler.commit(output)
+    }
+
+    /// A step whose masks need the tokens of the one before is left to [`Self::sample_if_waiting`].
+    pub fn launch(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+        at: GroupStep,
+    ) -> Result<Launch, DeviceError> {
+        self.executor.forward(plan, descriptor)?;
+        let masked = self.matchers.masked_rows(plan, &self.scheduler);
+        if masked.is_empty() || self.scheduler.steps_in_flight() == 1 {
+            self.sample(&masked)?;
+        } else {
+            self.unsampled = masked;
+        }
+        self.steps.count(descriptor.mode);
+        let (num_tokens, num_rows) = (plan.num_tokens(), plan.rows.len() as u32);
+        Ok(Launch { at, descriptor, num_tokens, num_rows })
+    }
+
+    /// Follows each commit. The device is in the waiting step's forward pass while the masks are made.
+    pub fn sample_if_waiting(&mut self) -> Result<(), DeviceError> {
+        let masked = mem::take(&mut self.unsampled);
+        if masked.is_empty() { Ok(()) } else { self.sample(&masked) }
+    }
+
+    fn sample(&mut self, masked: &[MaskedRow]) -> Result<(), DeviceError> {
+        self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler))
+    }
+
+    pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
+        self.matchers.prune(&self.scheduler);
+        self.scheduler.take_outputs()
+    }
+
+    pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {
+        if launch.is_some() && !speculates { self.depth - 1 } else { 0 }
+    }
+
+    pub fn advance_alone(&mut self) -> Result<StepReport, DeviceError> {
+        let at = GroupStep { epoch: 0, step: self.steps.total() };
+        let plan = self.plan(self.scheduler.steps_in_flight() == 0)?;
+        let launch = plan.map(|plan| self.launch(&plan, self.graphs.dispatch(plan.shape()), at));
+        let launch = launch.transpose()?;
+        let staying = self.may_stay_in_flight(launch, self.speculates());
+        let mut pages = PageChanges::default();
+        while self.scheduler.steps_in_flight() > staying {
+            let output = self.executor.collect()?;
+            pages.extend(self.commit(output));
+            self.sample_if_waiting()?;
+        }
+        let pinned = self.scheduler.take_pinned();
+        Ok(StepReport { launch, outputs: self.take_outputs(), pages, pinned })
+    }
+}
