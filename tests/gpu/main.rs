@@ -1,4 +1,6 @@
 //! The real binary on a real GPU. `cargo xtask gpu-test` packs these tests.
 
 mod groups;
+mod handoff;
 mod serving;
+mod speculation;

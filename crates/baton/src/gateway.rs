@@ -31,6 +31,7 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let store = sessions::open(&args.sessions, Some(config)).await?;
     let monitor = Arc::new(ProcessMonitor::default());
     let gateway = Gateway::with_dialer(&mut monitor.registry(), dialer);
+    gateway.set_remote_prefill_min_tokens(args.remote_prefill_min_tokens);
 
     let unheard = Roster::outdated("etcd has not answered yet");
     let (publish, roster) = watch::channel(unheard);

@@ -52,7 +52,7 @@ async fn run_workers(
     monitor: Arc<ProcessMonitor>,
     roster: watch::Sender<Roster>,
 ) -> Result<Infallible> {
-    let workers = worker::start(load, &monitor).await?;
+    let workers = worker::start(load, None, &monitor).await?;
     roster.send_replace(workers.iter().map(|one| worker::member(one, &name(one))).collect());
     let connect = |one| (name(one), transport::in_process(worker::services(one)));
     let channels: HashMap<_, _> = workers.iter().map(connect).collect();

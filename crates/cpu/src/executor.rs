@@ -7,8 +7,8 @@ use baton_core::{
     StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting, PageStore,
-    PlanLimits, STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
+    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
 use baton_model::{DType, DraftModel, Model};
 

@@ -1,14 +1,14 @@
 //! The `Executor` for one GPU: start-up, graph capture, and the steps in flight.
 
-use std::{collections::HashMap, time::Instant};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use baton_core::{
     BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenId,
     TokenMask,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PlanLimits,
-    STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PageStore,
+    PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
 use baton_model::{DraftModel, ModelSpec, Weights};
 
@@ -26,6 +26,7 @@ use crate::{
     sampler::{Exchange, Sampler},
     step::Limits,
     taps::Taps,
+    transfer::{Pages, Store},
     trees::Acceptor,
     weights::DeviceWeights,
 };
@@ -47,6 +48,7 @@ pub struct CudaExecutor {
     pub(crate) stream: Stream,
     pub(crate) forward: Forward,
     pub(crate) pool: Pool,
+    store: Arc<Store>,
     sampler: Sampler,
     acceptor: Option<Acceptor>,
     pub(crate) drafter: Option<Drafter>,
@@ -123,6 +125,7 @@ impl CudaExecutor {
         let drafter =
             |network| Drafter::new(&stream, network, &limits_of_plans, forward.taps.as_ref());
         let drafter = network.map(drafter).transpose()?;
+        let store = Arc::new(Store::new(&gpu, Pages::of(&pool))?);
         let flight = |_| {
             let step = Pinned::new(&gpu, limits.step_words(&forward.attention.planner))?;
             Ok(Flight { step, exchange: Exchange::new(&gpu, &limits)?, done: Event::new(&gpu)? })
@@ -144,6 +147,7 @@ impl CudaExecutor {
             stream,
             forward,
             pool,
+            store,
             sampler,
             acceptor,
             drafter,
@@ -245,6 +249,16 @@ impl Executor for CudaExecutor {
             .map_err(refusal)?;
         self.stream.gpu().bind()?;
         Ok(drafter.draft(&self.stream, plan, self.forward.taps.as_ref(), &mut self.sampler)?)
+    }
+
+    fn check_device(&mut self) -> Result<(), DeviceError> {
+        self.stream.gpu().bind()?;
+        self.flights[0].done.record(&self.stream)?;
+        Ok(self.stream.is_idle().map(drop)?)
+    }
+
+    fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        Some(self.store.clone())
     }
 
     fn placement(&self) -> Placement {

@@ -29,6 +29,7 @@ mod slots;
 mod step;
 mod strands;
 mod taps;
+mod transfer;
 mod trees;
 mod upload;
 mod weights;

@@ -1,5 +1,7 @@
 //! The KV pool's memory: how much of it there is, and where a layer's pages lie.
 
+use std::sync::Arc;
+
 use baton_core::PAGE_TOKENS;
 
 use crate::{
@@ -17,7 +19,8 @@ const GRAPH_BYTES: usize = 512 << 20;
 /// Layer by layer, each laid out as `kv.cuh` says, and then the fork pages, which every layer uses in
 /// its turn. Pages start with arbitrary contents.
 pub struct Pool {
-    pub buffer: Buffer,
+    /// Shared with the copies of a hand-off.
+    pub buffer: Arc<Buffer>,
     pub layers: usize,
     pub pages: usize,
     /// Of one page in one layer.
@@ -34,7 +37,7 @@ impl Pool {
     ) -> Result<Self> {
         let page_bytes = page_bytes(shape);
         let all_pages = layers.saturating_mul(pages).saturating_add(fork_pages);
-        let buffer = Buffer::new(gpu, page_bytes.saturating_mul(all_pages))?;
+        let buffer = Arc::new(Buffer::new(gpu, page_bytes.saturating_mul(all_pages))?);
         Ok(Self { buffer, layers, pages, page_bytes })
     }
 

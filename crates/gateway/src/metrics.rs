@@ -42,8 +42,10 @@ impl ByModel {
 impl Metrics {
     pub fn register(registry: &mut Registry) -> Self {
         let by_role = Family::<[(&str, &str); 1], Gauge>::default();
-        let roles = [(Role::Both, "both"), (Role::Prefill, "prefill"), (Role::Generation, "generation")];
-        let workers = roles.map(|(role, name)| (role, by_role.get_or_create(&[("role", name)]).clone()));
+        let roles =
+            [(Role::Both, "both"), (Role::Prefill, "prefill"), (Role::Generation, "generation")];
+        let workers =
+            roles.map(|(role, name)| (role, by_role.get_or_create(&[("role", name)]).clone()));
         registry.register("baton_workers", "Workers that the gateway has a link to", by_role);
 
         let rejections = Counter::default();

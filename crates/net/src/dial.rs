@@ -4,8 +4,10 @@ use std::error::Error;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{fmt, io, iter};
+use std::{fmt, io, iter, mem};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustls::ClientConfig;
@@ -20,12 +22,14 @@ use tonic::transport::{self, Endpoint};
 use tower::{Service, service_fn};
 
 use crate::accept::{HANDSHAKE_TIMEOUT, Io};
-use crate::{ClientTls, Secret, Unsendable};
+use crate::{ClientTls, Secret, Unsendable, resend};
 
 /// Large enough that neither a long prompt nor a step's output waits for a window update.
 pub const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 /// Several streams' worth, so that one unread stream does not hold up its connection.
 pub const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
+const BULK_FRAME_BYTES: u32 = 1 << 20;
+const BULK_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / 2;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Names the cluster in which the caller takes a worker to be.
@@ -56,6 +60,7 @@ pub struct Dialer {
     headers: Arc<HeaderMap>,
     tls: Option<ClientTls>,
     bulk: bool,
+    resends: bool,
 }
 
 impl Dialer {
@@ -80,6 +85,11 @@ impl Dialer {
         Self { bulk: true, ..self }
     }
 
+    /// For a gateway, whose connections age out: a call that it has not taken is sent again.
+    pub fn resending(self) -> Self {
+        Self { resends: true, ..self }
+    }
+
     /// What goes with each call, for an HTTP client.
     pub fn headers(&self) -> &HeaderMap {
         &self.headers
@@ -95,7 +105,7 @@ impl Dialer {
         let tls = self.tls.clone();
         let connector = service_fn(move |uri| open(uri, tls.clone()));
         let inner = self.endpoint(address)?.connect_with_connector(connector).await?;
-        Ok(Channel { inner, headers: self.headers.clone() })
+        Ok(Channel { inner, headers: self.headers.clone(), resends: self.resends })
     }
 
     /// Like [`Dialer::connect`], but the first call connects.
@@ -103,7 +113,7 @@ impl Dialer {
         let tls = self.tls.clone();
         let connector = service_fn(move |uri| open(uri, tls.clone()));
         let inner = self.endpoint(address)?.connect_with_connector_lazy(connector);
-        Ok(Channel { inner, headers: self.headers.clone() })
+        Ok(Channel { inner, headers: self.headers.clone(), resends: self.resends })
     }
 
     /// Given an `https` address, the gRPC library would add TLS of its own.
@@ -111,7 +121,11 @@ impl Dialer {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let origin = format!("{scheme}://{address}").parse();
         let origin = origin.map_err(|_| DialError("the address is not HOST:PORT".into()))?;
-        Ok(widened(Endpoint::from_shared(format!("http://{address}"))?.origin(origin)))
+        let endpoint = widened(Endpoint::from_shared(format!("http://{address}"))?.origin(origin));
+        if !self.bulk {
+            return Ok(endpoint);
+        }
+        Ok(endpoint.max_frame_size(BULK_FRAME_BYTES).initial_stream_window_size(BULK_WINDOW_BYTES))
     }
 }
 
@@ -142,12 +156,13 @@ async fn open(uri: Uri, tls: Option<ClientTls>) -> io::Result<TokioIo<Box<dyn Io
 #[derive(Clone)]
 pub struct Channel {
     inner: transport::Channel,
+    resends: bool,
     headers: Arc<HeaderMap>,
 }
 
 impl From<transport::Channel> for Channel {
     fn from(inner: transport::Channel) -> Self {
-        Self { inner, headers: Arc::default() }
+        Self { inner, headers: Arc::default(), resends: false }
     }
 }
 
@@ -160,7 +175,7 @@ impl fmt::Debug for Channel {
 impl Service<Request<Body>> for Channel {
     type Response = <transport::Channel as Service<Request<Body>>>::Response;
     type Error = transport::Error;
-    type Future = transport::channel::ResponseFuture;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
         self.inner.poll_ready(context)
@@ -170,6 +185,11 @@ impl Service<Request<Body>> for Channel {
         for (name, value) in &*self.headers {
             request.headers_mut().insert(name, value.clone());
         }
-        self.inner.call(request)
+        if !self.resends {
+            return self.inner.call(request).boxed();
+        }
+        // The one that was polled has a place in the queue, and its clone has not.
+        let clone = self.inner.clone();
+        resend::call(mem::replace(&mut self.inner, clone), request).boxed()
     }
 }

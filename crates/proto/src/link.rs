@@ -18,10 +18,12 @@ pub const MESSAGE_BYTES_MAX: usize = 256 << 20;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What holds for one attempt at a request; see `LinkRequest`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Terms {
     pub timeout: Option<Duration>,
     pub alone: bool,
+    pub traceparent: String,
+    pub prefill_worker: String,
 }
 
 impl v1::GatewayFrame {
@@ -34,7 +36,11 @@ impl v1::GatewayFrame {
         Self::submit_on(id, request, Terms::default())
     }
 
-    pub fn submit_on(id: u64, request: Request, Terms { timeout, alone }: Terms) -> Self {
+    pub fn submit_on(
+        id: u64,
+        request: Request,
+        Terms { timeout, alone, traceparent, prefill_worker }: Terms,
+    ) -> Self {
         let submit = v1::LinkRequest {
             id,
             token_ids: request.tokens,
@@ -48,6 +54,8 @@ impl v1::GatewayFrame {
             prompt_logprobs: request.prompt_logprobs,
             timeout_millis: timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
             alone,
+            traceparent,
+            prefill_worker,
             grammar: request.grammar.as_deref().map(str::to_owned),
         };
         Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
@@ -97,6 +105,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             cache_key: CacheKey(cache_key),
             prompt_logprobs: wire.prompt_logprobs,
             grammar: wire.grammar.map(Into::into),
+            always_cached: false,
         })
     }
 }

@@ -34,12 +34,8 @@ impl<'a> PageNames<'a> {
         }
         let class = worker.profile.numerics_class.as_str();
         let at = self.by_class.iter().position(|&(known, _)| known == class).unwrap_or_else(|| {
-            let mut hash = PageHash::root(class, self.request.cache_key);
-            let pages = self.request.tokens.as_chunks().0.iter().map(|tokens| {
-                hash = hash.child(tokens);
-                hash.prefix()
-            });
-            self.by_class.push((class, pages.collect()));
+            let pages = PageHash::root(class, self.request.cache_key).chain(&self.request.tokens);
+            self.by_class.push((class, pages.map(|page| page.prefix()).collect()));
             self.by_class.len() - 1
         });
         &self.by_class[at].1

@@ -4,6 +4,7 @@
 
 mod affinity;
 mod choice;
+mod handoff;
 mod quarantine;
 mod retry;
 mod router;
@@ -12,6 +13,7 @@ mod watchdog;
 mod worker;
 
 pub use affinity::AffinityKey;
+pub use handoff::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, Role};
 pub use quarantine::{QUARANTINE_TIME, Quarantine};
 pub use retry::{
     ALONE_WAIT_MAX, Backoff, CRASHES_MAX, GiveUp, LOSSES_MAX, Retries, SUCCESSOR_WAIT_MAX, Setback,

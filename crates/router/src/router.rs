@@ -9,7 +9,10 @@ use baton_core::{QueueFull, Request};
 use crate::choice::{self, PageNames};
 use crate::retry::CLEARING_TOKENS;
 use crate::ticket::{Stage, Ticket};
-use crate::{ALONE_WAIT_MAX, AffinityKey, Profile, Report, Retries, Worker, WorkerId, WorkerState};
+use crate::{
+    ALONE_WAIT_MAX, AffinityKey, Profile, REMOTE_PREFILL_MIN_TOKENS_DEFAULT, Report, Retries, Role,
+    Worker, WorkerId, WorkerState, handoff,
+};
 
 /// A request that needs a worker.
 #[derive(Clone, Copy)]
@@ -48,18 +51,30 @@ pub struct Router<T> {
     salt: AffinityKey,
     links: u64,
     placements: u64,
+    /// The uncached tokens from which a prompt goes to a prefill worker.
+    pub remote_prefill_min_tokens: u32,
 }
 
 impl<T> Router<T> {
     /// Gateways need different `salt`s, or they all pick the same one of equal workers.
     pub fn new(salt: u64) -> Self {
-        Self { workers: BTreeMap::new(), salt: AffinityKey(salt), links: 0, placements: 0 }
+        Self {
+            workers: BTreeMap::new(),
+            salt: AffinityKey(salt),
+            links: 0,
+            placements: 0,
+            remote_prefill_min_tokens: REMOTE_PREFILL_MIN_TOKENS_DEFAULT,
+        }
     }
 
     pub fn add(&mut self, profile: Profile, attached: T) -> WorkerId {
+        self.add_as(profile, Role::Both, attached)
+    }
+
+    pub fn add_as(&mut self, profile: Profile, role: Role, attached: T) -> WorkerId {
         self.links += 1;
         let id = WorkerId(self.links);
-        self.workers.insert(id, Worker::new(id, profile, attached));
+        self.workers.insert(id, Worker::new(id, profile, role, attached));
         id
     }
 
@@ -76,6 +91,11 @@ impl<T> Router<T> {
         self.workers.values()
     }
 
+    /// Those that take requests, which prefill workers do not.
+    pub fn takers(&self) -> impl Iterator<Item = &Worker<T>> + Clone {
+        self.workers().filter(|worker| worker.role != Role::Prefill)
+    }
+
     /// Takes in a worker's report, and returns what is attached to it.
     pub fn report(&mut self, id: WorkerId, report: Report) -> Option<&mut T> {
         let worker = self.workers.get_mut(&id)?;
@@ -86,42 +106,50 @@ impl<T> Router<T> {
     /// The worker that `key` belongs to among those that `suit`, whatever its load; a ready one if
     /// there is any.
     pub fn home(&self, key: AffinityKey, suit: impl Fn(&Worker<T>) -> bool) -> Option<&Worker<T>> {
-        let suitable = self.workers().filter(|worker| suit(worker));
+        let suitable = self.takers().filter(|worker| suit(worker));
         suitable.max_by_key(|worker| (worker.state == WorkerState::Ready, key.score(worker.key)))
     }
 
     /// Chooses a worker, and counts the request against it from now on.
     pub fn place(&mut self, query: Query<'_>) -> Result<Ticket, Refusal> {
-        let ticket = self.choose(query)?;
-        let tokens = query.request.tokens.len();
+        let mut ticket = self.choose(query)?;
+        let (taker, min_tokens) = (&self.workers[&ticket.worker], self.remote_prefill_min_tokens);
+        let prefill = handoff::choose(self.workers(), taker, query, min_tokens, self.salt);
+        ticket.prefill = prefill.map(Box::new);
         self.placements += 1;
+        self.book(&mut ticket);
+        Ok(ticket)
+    }
+
+    fn book(&mut self, ticket: &mut Ticket) {
         let worker = self.workers.get_mut(&ticket.worker).expect("it was just chosen");
         worker.tickets += 1;
-        if ticket.suspect {
-            worker.suspects += 1;
-        } else {
-            worker.unanswered = worker.unanswered.with(tokens);
+        match ticket.stage {
+            Stage::Held => worker.suspects += 1,
+            Stage::Unanswered => worker.unanswered = worker.unanswered.with(ticket.len),
+            Stage::Answered => {}
         }
-        worker.prefill_tokens += ticket.prefill_tokens;
         worker.expect(&ticket.pages);
-        if ticket.prefill_tokens > tokens as u64 / 2 {
+        if ticket.prefill_tokens > ticket.len as u64 / 2 {
             worker.last_miss = self.placements;
         }
-        Ok(ticket)
+        if let Some(prefill) = &mut ticket.prefill {
+            ticket.prefill_tokens = 0;
+            self.book(prefill);
+        } else {
+            worker.prefill_tokens += ticket.prefill_tokens;
+        }
     }
 
     fn choose(&self, query: Query<'_>) -> Result<Ticket, Refusal> {
         let Query { request, retries, .. } = query;
         let (len, suspect) = (request.tokens.len(), retries.is_suspect());
         let ticket = |worker: &Worker<T>, prefill_tokens: usize, pages| Ticket {
-            worker: worker.id,
             stage: if suspect { Stage::Held } else { Stage::Unanswered },
-            len,
             prefill_tokens: prefill_tokens as u64,
             pages,
-            tokens_generated: 0,
             suspect,
-            sent_alone: false,
+            ..Ticket::new(worker.id, len)
         };
         let mut workers = self.candidates(query);
         let &first = workers.first().ok_or(Refusal::NoWorker)?;
@@ -151,7 +179,7 @@ impl<T> Router<T> {
                 && model == query.model
                 && limits.max_model_len >= final_len
         };
-        let mut workers: Vec<_> = self.workers().filter(serves).collect();
+        let mut workers: Vec<_> = self.takers().filter(serves).collect();
         match query.class {
             Class::Any => {}
             Class::Preferred(class) => {
@@ -193,6 +221,9 @@ impl<T> Router<T> {
 
     /// To be called when [`Ticket::count_tokens`] says so.
     pub fn progressed(&mut self, ticket: &mut Ticket) {
+        if let Some(prefill) = ticket.prefill.take() {
+            self.release(*prefill);
+        }
         let Some(worker) = self.workers.get_mut(&ticket.worker) else { return };
         // With the first token, the worker has also reported the prompt's pages.
         worker.prefill_tokens -= mem::take(&mut ticket.prefill_tokens);

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use baton_core::{Backlog, PageChanges, QueueFull, Request, SchedulerConfig};
 
-use crate::AffinityKey;
+use crate::{AffinityKey, Role};
 
 /// Names one link to a worker. A worker that comes back gets another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,6 +47,7 @@ pub struct Worker<T> {
     pub attached: T,
     pub(crate) id: WorkerId,
     pub(crate) profile: Profile,
+    pub(crate) role: Role,
     pub(crate) key: AffinityKey,
     pub(crate) state: WorkerState,
     running: u32,
@@ -67,12 +68,13 @@ pub struct Worker<T> {
 }
 
 impl<T> Worker<T> {
-    pub(crate) fn new(id: WorkerId, profile: Profile, attached: T) -> Self {
+    pub(crate) fn new(id: WorkerId, profile: Profile, role: Role, attached: T) -> Self {
         Self {
             attached,
             id,
             key: AffinityKey::new(&profile.name),
             profile,
+            role,
             state: WorkerState::Ready,
             running: 0,
             waiting: Backlog::default(),
@@ -88,6 +90,10 @@ impl<T> Worker<T> {
 
     pub fn profile(&self) -> &Profile {
         &self.profile
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
     }
 
     pub fn state(&self) -> WorkerState {
@@ -116,6 +122,12 @@ impl<T> Worker<T> {
         self.running.saturating_add(self.waiting.requests).saturating_add(self.unanswered.requests)
     }
 
+    /// Prompt tokens that it has yet to compute: those that it reports as waiting, or those that
+    /// this router has placed, whichever are more.
+    pub(crate) fn tokens_ahead(&self) -> u64 {
+        self.waiting.tokens.max(self.prefill_tokens)
+    }
+
     /// What the worker itself would say, as far as is known here.
     pub(crate) fn check_room(&self, request: &Request) -> Result<(), QueueFull> {
         let backlog = Backlog {
@@ -130,6 +142,11 @@ impl<T> Worker<T> {
     pub(crate) fn pages_known(&self, pages: &[u64]) -> usize {
         let knows = |page: &u64| self.cached.contains(page) || self.expected.contains_key(page);
         if pages.first().is_some_and(knows) { pages.partition_point(knows) } else { 0 }
+    }
+
+    /// How many of a sequence's pages it has already.
+    pub(crate) fn pages_cached(&self, pages: &[u64]) -> usize {
+        pages.partition_point(|page| self.cached.contains(page))
     }
 
     pub(crate) fn expect(&mut self, pages: &[u64]) {

@@ -4,13 +4,17 @@
 mod debug;
 mod describe;
 mod group;
+mod handoff;
 mod link;
 mod metrics;
 mod requests;
+mod stages;
 mod vocabulary;
 mod worker;
 
 pub use baton_engine::STALL_LIMIT_DEFAULT;
 pub use group::GroupConfig;
+pub use handoff::frames as hand_off_frames;
+pub use handoff::{HandOffConfig, KvTransport, TRANSFER_STREAMS_DEFAULT};
 pub use metrics::register_metrics;
 pub use worker::{ModelCard, Worker};

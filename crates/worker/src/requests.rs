@@ -7,6 +7,7 @@ use baton_core::{FinishReason, Request, RequestId, RequestOutput};
 use baton_engine::{AdmitError, SubmitError};
 use baton_proto::link::End;
 use baton_proto::v1;
+use baton_telemetry::Span;
 use tokio::sync::watch;
 use tokio::time;
 use tonic::Status;
@@ -61,12 +62,20 @@ impl Requests {
         let timeout = request.timeout_millis.map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
         let stages = Stages::begin(&request);
-        match self.accept(request) {
+        match self.accept(request, &stages.whole) {
             Ok((id, _import)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
-                let request =
-                    Unfinished { link_id, arrived, deadline, cancelled: None, stages, has_started: false, _import, _occupant };
+                let request = Unfinished {
+                    link_id,
+                    arrived,
+                    deadline,
+                    cancelled: None,
+                    stages,
+                    has_started: false,
+                    _import,
+                    _occupant,
+                };
                 self.unfinished.insert(id, request);
                 Ok(v1::LinkOutput { id: link_id, accepted: true, ..Default::default() })
             }
@@ -75,12 +84,17 @@ impl Requests {
     }
 
     /// With the hand-off, if the request names a prefill worker and this is a generation worker.
-    fn accept(&self, wire: v1::LinkRequest) -> Result<(RequestId, Option<Import>), SubmitError> {
+    fn accept(
+        &self,
+        wire: v1::LinkRequest,
+        span: &Span,
+    ) -> Result<(RequestId, Option<Import>), SubmitError> {
         let convert = |wire| Request::try_from(wire).map_err(AdmitError::from);
-        let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty()) else {
+        let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty())
+        else {
             return Ok((self.worker.step_loop.submit(convert(wire)?)?, None));
         };
-        let (id, import) = importer.submit(&self.worker, convert(wire.clone())?, wire)?;
+        let (id, import) = importer.submit(&self.worker, convert(wire.clone())?, wire, span)?;
         Ok((id, Some(import)))
     }
 
@@ -113,7 +127,8 @@ impl Requests {
 
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
-        let Unfinished { link_id, arrived, stages, has_started, .. } = self.unfinished.get_mut(&output.id)?;
+        let Unfinished { link_id, arrived, stages, has_started, .. } =
+            self.unfinished.get_mut(&output.id)?;
         // A request that started on a prefill worker starts here again, with an output of nothing else.
         if output.cached_tokens.is_some() && std::mem::replace(has_started, true) {
             return None;

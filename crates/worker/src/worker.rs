@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use baton_core::TokenId;
-use baton_engine::{Engine, Event, StepLoop, Unavailable};
+use baton_engine::{Engine, Event, PageStore, StepLoop, Unavailable};
 use baton_grammar::Compiler;
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
@@ -15,6 +15,7 @@ use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
+use crate::handoff::Part;
 use crate::{describe, link, vocabulary};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
@@ -58,6 +59,9 @@ pub struct Worker {
     pub(crate) membership: Arc<Membership>,
     /// Each unfinished request holds a receiver, and nothing is ever sent.
     pub(crate) occupancy: watch::Sender<()>,
+    pub(crate) page_store: Option<Arc<dyn PageStore>>,
+    /// Unset for the role `Both`.
+    pub(crate) part: Arc<OnceLock<Part>>,
 }
 
 impl Worker {
@@ -79,9 +83,20 @@ impl Worker {
             move || vocabulary::token_texts(&card, vocab_size)
         });
         let engine = engine.with_compiler(compiler);
+        let page_store = engine.page_store();
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
-        let (draining, membership, occupancy) = Default::default();
-        Ok(Self { card, step_loop, events, ended, draining, membership, occupancy })
+        let (draining, membership, occupancy, part) = Default::default();
+        Ok(Self {
+            card,
+            step_loop,
+            events,
+            ended,
+            draining,
+            membership,
+            occupancy,
+            page_store,
+            part,
+        })
     }
 
     pub fn link_service(&self) -> WorkerServer<Self> {
@@ -172,6 +187,7 @@ impl Worker {
             prefix_caching: info.scheduler.prefix_caching,
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults),
+            role: self.link_role().into(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Requests sent straight to one worker, which a gateway would not let a test choose.
 
 use baton_core::{FinishReason, Request, SampledToken, SamplingParams};
-use baton_proto::link::End;
+use baton_proto::link::{End, Terms};
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_proto::v1::{GatewayFrame, WorkerFrame, worker_frame};
 use futures::channel::mpsc;
@@ -38,9 +38,13 @@ pub struct Direct {
 impl Direct {
     /// Returns once the request has its first token.
     pub async fn begin(worker: &Server, request: &Request) -> Self {
+        Self::begin_on(worker, request, Terms::default()).await
+    }
+
+    pub async fn begin_on(worker: &Server, request: &Request, terms: Terms) -> Self {
         let (outgoing, frames) = mpsc::unbounded();
         outgoing.unbounded_send(GatewayFrame::open()).unwrap();
-        outgoing.unbounded_send(GatewayFrame::submit(ID, request.clone())).unwrap();
+        outgoing.unbounded_send(GatewayFrame::submit_on(ID, request.clone(), terms)).unwrap();
         let link = WorkerClient::new(worker.grpc.channel.clone()).link(frames).await;
         let incoming = link.unwrap().into_inner();
         let mut direct = Self { outgoing, incoming, tokens: Vec::new(), finish: None };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::Request;
 use axum::response::Response;
 use baton_gateway::transport;
-use baton_proto::v1::{debug_server, group_server, worker_server};
+use baton_proto::v1::{debug_server, group_server, hand_off_server, worker_server};
 use futures::StreamExt;
 use tokio::time::interval;
 use tokio_stream::wrappers::IntervalStream;
@@ -31,8 +31,12 @@ pub async fn serve_worker(
 ) -> Result<(), tonic::transport::Error> {
     let forward = move |request| forward(services.get().cloned(), request);
     let routes = Routes::from(axum::Router::new().fallback(forward));
-    let names =
-        [worker_server::SERVICE_NAME, debug_server::SERVICE_NAME, group_server::SERVICE_NAME];
+    let names = [
+        worker_server::SERVICE_NAME,
+        debug_server::SERVICE_NAME,
+        group_server::SERVICE_NAME,
+        hand_off_server::SERVICE_NAME,
+    ];
     let ticks = IntervalStream::new(interval(READINESS_INTERVAL));
     port::serve(
         transport::worker_server(),

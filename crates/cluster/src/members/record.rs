@@ -28,6 +28,10 @@ pub enum Role {
     /// Computes prompts and generates.
     #[default]
     Both,
+    /// Computes prompts for generation workers.
+    Prefill,
+    /// Generates, and leaves long prompts to prefill workers.
+    Generation,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +61,8 @@ impl Role {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Both => "both",
+            Self::Prefill => "prefill",
+            Self::Generation => "generation",
         }
     }
 }

@@ -124,7 +124,11 @@ impl DecodeFirstScheduler {
         else {
             return;
         };
-        pages.iter().zip(names).take(count).for_each(|(&page, &name)| self.pool.publish(page, name));
+        pages
+            .iter()
+            .zip(names)
+            .take(count)
+            .for_each(|(&page, &name)| self.pool.publish(page, name));
     }
 
     /// No copy may touch the hold's pages any more.

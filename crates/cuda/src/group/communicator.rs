@@ -35,7 +35,7 @@ pub fn require_nccl() -> Result<()> {
     if unsafe { sys::is_culib_present() } {
         return Ok(());
     }
-    let why = "a group of GPU ranks needs libnccl.so.2; install NCCL, or `pip install \
+    let why = "joining GPUs needs libnccl.so.2; install NCCL, or `pip install \
                nvidia-nccl-cu13` and put site-packages/nvidia/nccl/lib on LD_LIBRARY_PATH";
     Err(CudaError::Unavailable(why.into()))
 }
@@ -102,6 +102,21 @@ impl Communicator {
                 raw,
                 stream.raw().cast(),
             )
+        })
+    }
+
+    /// `peer` must receive as many bytes.
+    pub fn send(&self, stream: &Stream, from: Address, bytes: usize, peer: u32) -> Result<()> {
+        // SAFETY: as in `sum`.
+        self.call(|raw| unsafe {
+            sys::ncclSend(from.as_ptr(), bytes, ncclUint8, peer as i32, raw, stream.raw().cast())
+        })
+    }
+
+    pub fn receive(&self, stream: &Stream, to: Address, bytes: usize, peer: u32) -> Result<()> {
+        // SAFETY: as in `sum`.
+        self.call(|raw| unsafe {
+            sys::ncclRecv(to.as_ptr(), bytes, ncclUint8, peer as i32, raw, stream.raw().cast())
         })
     }
 

@@ -15,7 +15,7 @@ use std::{
 use baton_core::{PROPOSAL_WORDS, Placement};
 use baton_engine::{Abort, Collective, DeviceError, Meeting};
 use communicator::ID_BYTES;
-pub use communicator::{Communicator, require_nccl};
+pub use communicator::{Communicator, new_id, require_nccl};
 
 use crate::{
     CudaError,

@@ -42,6 +42,7 @@ fn every_field_of_a_request_crosses_the_wire() {
         cache_key: CacheKey::new("tenant", "salt"),
         prompt_logprobs: true,
         grammar: Some("start: /a/".into()),
+        always_cached: false,
     };
     assert_eq!(Request::try_from(wire(1, request.clone())), Ok(request));
 }
@@ -71,6 +72,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
         max_num_seqs: 8,
         stop_token_ids: vec![2, 28],
         sampling_defaults: Some(card.sampling_defaults),
+        role: v1::WorkerRole::Both.into(),
     };
     assert_eq!(served.link().await.hello, want);
     let files = served.client().get_text_files(v1::GetTextFilesRequest {}).await.unwrap();

@@ -1,0 +1,189 @@
+//! One hand-off, on the generation worker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_core::{PageHash, Request, RequestId, RequestOutput};
+use baton_engine::{Event, StepReport, SubmitError};
+use baton_proto::v1;
+use baton_telemetry::Span;
+use prost::Message;
+use tokio::task::JoinSet;
+use tokio::time::{self, sleep_until};
+
+use super::frames::{self, Answer, Expected, News, Parser};
+use super::hold::Hold;
+use super::landing::Landing;
+use super::peers::Peers;
+use super::transport::Client;
+use super::{Failure, HandOffConfig, Local, Metrics, PROGRESS_TIMEOUT, in_time};
+use crate::Worker;
+
+/// What a generation worker's hand-offs share.
+pub(crate) struct Importer {
+    pub(super) local: Arc<Local>,
+    peers: Peers,
+    pub metrics: Metrics,
+}
+
+/// A hand-off under way. Dropping it ends that, and leaves the request to be cancelled.
+pub(crate) type Import = JoinSet<()>;
+
+impl Importer {
+    pub(super) fn new(local: Arc<Local>, config: &HandOffConfig) -> Self {
+        Self { peers: Peers::new(local.clone(), config), local, metrics: Metrics::default() }
+    }
+
+    /// Accepts or refuses at once, like the step loop. `request` is what `wire` converts to.
+    pub fn submit(
+        self: &Arc<Self>,
+        worker: &Worker,
+        mut request: Request,
+        wire: v1::LinkRequest,
+        parent: &Span,
+    ) -> Result<(RequestId, Import), SubmitError> {
+        let names = self.local.name_pages(&mut request);
+        let id = worker.step_loop.accept(request.clone())?;
+        let span = parent.child("hand_off");
+        span.set("baton.prefill_worker", wire.prefill_worker.clone());
+        let task = Task {
+            worker: worker.clone(),
+            importer: self.clone(),
+            id,
+            request,
+            landing: None,
+            span,
+        };
+        let mut import = Import::new();
+        import.spawn(task.run(wire, names));
+        Ok((id, import))
+    }
+}
+
+struct Task {
+    worker: Worker,
+    importer: Arc<Importer>,
+    id: RequestId,
+    /// With the prefill worker's answer, from when that has been sent on.
+    request: Request,
+    landing: Option<Landing>,
+    span: Span,
+}
+
+impl Task {
+    /// However the hand-off ends, the request goes on as a resumed one would, from what is cached.
+    async fn run(mut self, wire: v1::LinkRequest, names: Vec<PageHash>) {
+        let address = wire.prefill_worker.clone();
+        let outcome = self.hand_off(wire, names).await;
+        self.importer.metrics.ended(outcome.is_ok());
+        if let Err(failure) = outcome {
+            let trace_id = self.span.trace_id();
+            tracing::warn!(prefill_worker = address, trace_id, %failure, "computing a prompt here instead");
+            self.span.fail("fallback");
+            if failure == Failure::Silent {
+                self.importer.peers.forget(&address);
+            }
+        }
+        self.landing.iter().for_each(Landing::keep);
+        self.worker.step_loop.proceed(self.id, |request| *request = self.request);
+    }
+
+    async fn hand_off(
+        &mut self,
+        wire: v1::LinkRequest,
+        names: Vec<PageHash>,
+    ) -> Result<(), Failure> {
+        let peer = self.importer.peers.get(&wire.prefill_worker)?;
+        let (transport, expected) = (peer.transport().await?, self.expected(names.len()));
+        let final_len = self.request.final_len(self.max_model_len()) as usize;
+        let reserved = match final_len > self.request.tokens.len() + 1 {
+            true => Some(
+                Hold::import(&self.worker.step_loop, self.id, names)
+                    .await
+                    .ok_or(Failure::NoRoom)?,
+            ),
+            false => None,
+        };
+        let importer = self.importer.clone();
+        let landing = Landing::new(importer, transport, reserved, expected.pages as usize);
+        let call = v1::PrefillRequest {
+            header: Some(self.importer.local.header.clone()),
+            request: Some(wire),
+            pages_wanted: self.landing.insert(landing).pages_wanted() as u32,
+            traceparent: self.span.traceparent(),
+        };
+        self.span.set("baton.pages", i64::from(call.pages_wanted));
+        self.follow(peer.control.clone(), call, Parser::new(expected)).await
+    }
+
+    fn max_model_len(&self) -> u32 {
+        self.worker.step_loop.info().scheduler.max_model_len
+    }
+
+    fn is_finished(&self) -> bool {
+        self.request.finish_reason(self.max_model_len()).is_some()
+    }
+
+    fn expected(&self, pages: usize) -> Expected {
+        let request = &self.request;
+        Expected {
+            pages: pages as u32,
+            scores: if request.prompt_logprobs { request.prompt_len as usize - 1 } else { 0 },
+            tokens: usize::from(!self.is_finished()),
+            has_logprobs: request.sampling.logprobs.is_some(),
+            vocab_size: self.worker.step_loop.info().vocab_size,
+        }
+    }
+
+    /// Makes the controlling call, and fetches pages as it announces them.
+    async fn follow(
+        &mut self,
+        mut control: Client,
+        call: v1::PrefillRequest,
+        mut parser: Parser,
+    ) -> Result<(), Failure> {
+        let call = control.prefill(frames::seal(call.encode_to_vec(), 0));
+        let mut events = in_time(call).await??.into_inner();
+        let (mut terms, mut ready, mut is_answered) = (v1::PrefillAccepted::default(), 0, false);
+        let (mut started, mut heard) = (Instant::now(), time::Instant::now());
+        loop {
+            let is_finished = self.is_finished();
+            let landing = self.landing.as_mut().expect("it precedes the call");
+            if is_answered && (is_finished || landing.is_complete()) {
+                return Ok(());
+            }
+            landing.ask(terms, ready);
+            let frame = tokio::select! {
+                biased;
+                frame = events.message() => frame?.ok_or(Failure::Protocol("it ended the call"))?,
+                Some(fetched) = landing.next() => {
+                    fetched?;
+                    continue;
+                }
+                () = sleep_until(heard + PROGRESS_TIMEOUT) => return Err(Failure::Silent),
+            };
+            heard = time::Instant::now();
+            match parser.take(frame)? {
+                News::Nothing => {}
+                News::Accepted(offered) => terms = offered,
+                News::Started => started = Instant::now(),
+                News::Ready(pages) => ready = pages as usize,
+                News::Answered(answer) => {
+                    is_answered = true;
+                    self.send_on(answer, started);
+                }
+            }
+        }
+    }
+
+    /// Gives the gateway the first token as a step's output, without waiting for the pages.
+    fn send_on(&mut self, Answer { cached_tokens, scores, tokens }: Answer, began: Instant) {
+        self.request.tokens.extend(tokens.iter().map(|token| token.id));
+        self.request.prompt_logprobs = false;
+        let started = RequestOutput::started(self.id, cached_tokens);
+        let outputs = vec![RequestOutput { prompt_logprobs: scores, tokens, ..started }];
+        let report = StepReport { outputs, ..StepReport::default() };
+        // An error only says that no link is open.
+        self.worker.events.send(Arc::new(Event::Step { began, report })).ok();
+    }
+}

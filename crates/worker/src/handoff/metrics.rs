@@ -1,0 +1,40 @@
+//! What a generation worker counts of its hand-offs.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::Registry;
+
+type By<C = Counter> = Family<[(&'static str, &'static str); 1], C>;
+
+/// Clones share their values.
+#[derive(Clone, Default)]
+pub(crate) struct Metrics {
+    outcomes: By,
+    bytes: By,
+    seconds: By<Counter<f64, AtomicU64>>,
+}
+
+impl Metrics {
+    pub fn register(&self, registry: &mut Registry) {
+        for outcome in ["ok", "fallback"] {
+            drop(self.outcomes.get_or_create(&[("outcome", outcome)]));
+        }
+        ["grpc", "nccl"].into_iter().for_each(|transport| self.moved(transport, 0, 0.0));
+        let help = "Prompts left to a prefill worker, by whether this one had to compute any of it";
+        registry.register("baton_handoffs", help, self.outcomes.clone());
+        registry.register("baton_handoff_bytes", "Bytes of KV pages received", self.bytes.clone());
+        let help = "Time in which a hand-off had pages on their way, summed over hand-offs";
+        registry.register("baton_handoff_transfer_seconds", help, self.seconds.clone());
+    }
+
+    pub(super) fn ended(&self, is_ok: bool) {
+        self.outcomes.get_or_create(&[("outcome", if is_ok { "ok" } else { "fallback" })]).inc();
+    }
+
+    pub(super) fn moved(&self, transport: &'static str, bytes: usize, seconds: f64) {
+        self.bytes.get_or_create(&[("transport", transport)]).inc_by(bytes as u64);
+        self.seconds.get_or_create(&[("transport", transport)]).inc_by(seconds);
+    }
+}
