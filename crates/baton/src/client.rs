@@ -84,7 +84,7 @@ impl AccessArgs {
                 bail!("--url {url:?} is none of HOST:PORT, http://HOST:PORT and https://HOST:PORT")
             }
         };
-        let mut dialer = Dialer::default();
+        let mut dialer = Dialer::default().resending();
         if let Some(key) = &self.api_key {
             dialer = dialer.with_secret(key).context("invalid --api-key")?;
         }

@@ -3,6 +3,7 @@
 
 mod accept;
 mod dial;
+mod resend;
 mod secret;
 mod tls;
 mod watched;
