@@ -2,16 +2,17 @@
 //! changes its output, and that panics on any breach of the executor contract.
 
 use std::collections::VecDeque;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
     StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
-use baton_engine::{DeviceError, Executor, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+use baton_engine::{DeviceError, Executor, ExecutorInfo, PageStore, STEPS_IN_FLIGHT_MAX};
 
 use crate::Setup;
 use crate::model::{Context, Sampler};
+use crate::pages::Pages;
 
 /// Runs at the start of each `collect`; it may block, fail or panic as a device might.
 pub(crate) type Device = Box<dyn FnMut() -> Result<(), DeviceError> + Send>;
@@ -74,7 +75,7 @@ struct InFlight {
 pub(crate) struct FakeExecutor {
     info: ExecutorInfo,
     setup: Setup,
-    pool: Vec<[u64; PAGE_TOKENS]>,
+    pool: Pages,
     slots: Vec<Slot>,
     in_flight: VecDeque<InFlight>,
     device: Device,
@@ -92,7 +93,7 @@ impl FakeExecutor {
                 kv_pages: setup.kv_pages,
             },
             setup: setup.clone(),
-            pool: vec![[u64::MAX; PAGE_TOKENS]; setup.kv_pages as usize],
+            pool: Pages::new(setup.kv_pages),
             slots: (0..setup.scheduler.max_num_seqs).map(|_| Slot::default()).collect(),
             in_flight: VecDeque::new(),
             device,
@@ -160,13 +161,13 @@ impl FakeExecutor {
             }
             RowInput::Tree { start, tree } => {
                 assert_eq!((slot.len, slot.pending), (*start, Some(tree.tokens()[0])));
-                return slot.verify(tree, &mut self.pool);
+                return slot.verify(tree, &mut self.pool.lock());
             }
         };
-        let (mut context, mut output) = (slot.context(&mut self.pool), RowOutput::default());
+        let (mut context, mut output) = (slot.context(&mut self.pool.lock()), RowOutput::default());
         let mut targets = row.score.iter();
         for (position, &token) in (slot.len..).zip(&tokens) {
-            *slot.cell(&mut self.pool, position) = context.feed(token);
+            *slot.cell(&mut self.pool.lock(), position) = context.feed(token);
             output.scores.extend(targets.next().map(|&target| context.score(target)));
         }
         slot.len += tokens.len() as u32;
@@ -209,6 +210,10 @@ impl Executor for FakeExecutor {
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         assert!(masks.is_empty(), "the fake model takes no masks");
         Ok(())
+    }
+
+    fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        Some(Arc::new(self.pool.clone()))
     }
 
     fn collect(&mut self) -> Result<StepOutput, DeviceError> {

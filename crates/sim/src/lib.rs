@@ -4,8 +4,10 @@
 mod drafter;
 mod executor;
 mod model;
+mod pages;
 mod rank;
 mod rig;
+pub mod sizing;
 
 pub use drafter::Guessing;
 pub use model::{VOCAB_SIZE, expected};

@@ -1,5 +1,6 @@
 //! The router's choices and the retry policy's verdicts.
 
+mod handoff;
 mod retry;
 mod routing;
 

@@ -8,7 +8,7 @@ use baton_router::{
 
 use crate::{CONTEXT, profile, router};
 
-fn query<'a>(request: &'a Request, retries: &'a Retries) -> Query<'a> {
+pub fn query<'a>(request: &'a Request, retries: &'a Retries) -> Query<'a> {
     let (model, fingerprint, max_model_len) = ("model", "v1", CONTEXT);
     Query { request, model, fingerprint, max_model_len, class: Class::Any, affinity: None, retries }
 }

@@ -2,6 +2,7 @@
 
 mod cache;
 mod cluster;
+mod handoff;
 mod limits;
 mod lockstep;
 mod order;

@@ -52,6 +52,7 @@ impl Served {
         let server = Server::builder()
             .add_service(worker.link_service())
             .add_service(worker.group_service())
+            .add_service(worker.hand_off_service())
             .add_service(DebugServer::new(worker.clone()));
         tokio::spawn(server.serve_with_incoming(incoming.with_nodelay(Some(true))));
         let channel = Endpoint::from_shared(url).unwrap().connect().await.unwrap();

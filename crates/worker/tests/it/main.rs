@@ -2,6 +2,7 @@
 
 mod faults;
 mod group;
+mod handoff;
 mod harness;
 mod inspect;
 mod leaving;

@@ -1,0 +1,183 @@
+//! The scheduler's holds: seeded hand-offs between two engines, and which loads they suit.
+
+use std::collections::BTreeMap;
+
+use baton_core::{PAGE_TOKENS, PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId};
+use baton_engine::Engine;
+use baton_sim::{Setup, expected};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{for_each_seed, request, seeds_asked_for};
+
+const CONTEXT: u32 = 160;
+const REQUESTS: u64 = 30;
+const TURNS_MAX: usize = 20_000;
+
+fn names(engine: &Engine, request: &Request) -> Vec<PageHash> {
+    PageHash::root(&engine.info().numerics_class, request.cache_key)
+        .chain(&request.tokens)
+        .collect()
+}
+
+/// A hand-off under way.
+struct Moving {
+    /// On the prefill engine, and on the generation engine for the last of them.
+    pinned: Vec<PageId>,
+    reserved: Vec<PageId>,
+    landed: usize,
+}
+
+struct World {
+    prefill: Engine,
+    generation: Engine,
+    /// With the tokens that each has got so far.
+    requests: BTreeMap<RequestId, Request>,
+    moving: BTreeMap<RequestId, Moving>,
+}
+
+impl World {
+    fn arrive(&mut self, id: RequestId, request: Request, hands_off: bool) {
+        let names = names(&self.generation, &request);
+        let import = || self.generation.scheduler_mut().begin_import(id, names.clone());
+        match hands_off.then(import).flatten() {
+            Some(reserved) => {
+                let landed = names.len() - reserved.len();
+                self.moving.insert(id, Moving { pinned: Vec::new(), reserved, landed });
+                self.prefill.scheduler_mut().begin_export(id, names);
+                self.prefill
+                    .submit(id, Request { max_tokens: Some(1), ..request.clone() })
+                    .unwrap();
+            }
+            None => self.generation.submit(id, request.clone()).unwrap(),
+        }
+        self.requests.insert(id, request);
+    }
+
+    /// Moves one page. With none to move, it ends the hand-off if that is complete.
+    fn transfer(&mut self, id: RequestId) {
+        let (moving, request) = (self.moving.get_mut(&id).unwrap(), &self.requests[&id]);
+        let total = request.prompt_len as usize / PAGE_TOKENS;
+        if let Some(&from) = moving.pinned.get(moving.landed) {
+            let to = moving.reserved[moving.landed + moving.reserved.len() - total];
+            let bytes = self.prefill.page_store().unwrap().export(&[from]).unwrap();
+            self.generation.page_store().unwrap().import(&[to], (*bytes).as_ref()).unwrap();
+            moving.landed += 1;
+        } else if moving.landed == total && !request.output().is_empty() {
+            self.end(id);
+        }
+    }
+
+    fn end(&mut self, id: RequestId) {
+        self.prefill.cancel(id);
+        self.prefill.scheduler_mut().release_hold(id);
+        self.generation.scheduler_mut().land(id, self.moving.remove(&id).unwrap().landed);
+        self.generation.submit(id, self.requests[&id].clone()).unwrap();
+        self.generation.scheduler_mut().release_hold(id);
+    }
+
+    /// Like a step loop, it leaves an idle engine alone, so one that is idle too soon never ends.
+    fn step(&mut self, on_prefill: bool) {
+        let engine = if on_prefill { &mut self.prefill } else { &mut self.generation };
+        if engine.is_idle() {
+            return;
+        }
+        let report = engine.step().unwrap();
+        engine.scheduler().assert_consistent();
+        for output in report.outputs {
+            if on_prefill == self.moving.contains_key(&output.id) {
+                let tokens = output.tokens.iter().map(|token| token.id);
+                self.requests.get_mut(&output.id).unwrap().tokens.extend(tokens);
+            }
+        }
+        for pinned in report.pinned {
+            self.moving.get_mut(&pinned.id).unwrap().pinned.extend(pinned.pages);
+        }
+    }
+}
+
+/// Returns the tokens that the prefill engine computed.
+fn simulate(seed: u64) -> u64 {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let [prefill, generation] = [(); 2].map(|()| {
+        let (seqs, reserve_kv) = (rng.random_range(1..5), rng.random_bool(0.3));
+        let scheduler = SchedulerConfig::new(seqs, rng.random_range(8..100), CONTEXT);
+        let kv_pages = if reserve_kv { 10 * seqs } else { rng.random_range(10..40) };
+        let scheduler = SchedulerConfig { reserve_kv, ..scheduler };
+        Setup { scheduler, overlap: rng.random(), ..Setup::new(kv_pages) }.engine().unwrap()
+    });
+    let mut world =
+        World { prefill, generation, requests: BTreeMap::new(), moving: BTreeMap::new() };
+    let mut arrivals = (0..REQUESTS).map(RequestId).peekable();
+    for turn in 0.. {
+        assert!(turn < TURNS_MAX, "no end");
+        let some = world.moving.keys().nth(rng.random_range(0..=world.moving.len())).copied();
+        match (rng.random_range(0..100), some) {
+            (0..4, _) if arrivals.peek().is_some() => {
+                // Prompts of one letter share their pages.
+                let (name, len) = (rng.random_range('a'..'g'), rng.random_range(1..120));
+                let request = request(name, len, rng.random_range(1..40));
+                world.arrive(arrivals.next().unwrap(), request, rng.random_bool(0.8));
+            }
+            (4, Some(id)) => world.end(id),
+            (5..40, Some(id)) => world.transfer(id),
+            _ => world.step(rng.random_bool(0.3)),
+        }
+        let is_idle = world.prefill.is_idle() && world.generation.is_idle();
+        if is_idle && world.moving.is_empty() && arrivals.peek().is_none() {
+            break;
+        }
+    }
+    for request in world.requests.values() {
+        let prompt = request.tokens[..request.prompt_len as usize].to_vec();
+        let want: Vec<TokenId> =
+            expected(&Request { tokens: prompt, ..request.clone() }, CONTEXT).token_ids();
+        assert_eq!(request.output(), want);
+    }
+    for engine in [&world.prefill, &world.generation] {
+        assert_eq!(engine.stats().pool.held, 0);
+        assert!(!engine.info().scheduler.reserve_kv || engine.stats().preemptions == 0);
+    }
+    world.prefill.stats().prefill_tokens
+}
+
+#[test]
+fn hand_offs_that_end_at_any_point_keep_the_tokens_and_the_books() {
+    let mut remote_tokens = 0;
+    for_each_seed(seeds_asked_for().unwrap_or(0..100), |seed| remote_tokens += simulate(seed));
+    assert!(remote_tokens > 0);
+}
+
+#[test]
+fn an_engine_sleeps_while_a_hold_has_the_pages_that_it_needs() {
+    let mut engine = Setup::new(10).engine().unwrap();
+    let names = names(&engine, &request('a', 128, 1));
+    engine.scheduler_mut().begin_import(RequestId(0), names).unwrap();
+    engine.submit(RequestId(1), request('b', 64, 1)).unwrap();
+    assert_eq!(engine.step().unwrap().launch, None);
+    assert!(engine.is_idle());
+    engine.scheduler_mut().release_hold(RequestId(0));
+    assert!(!engine.is_idle() && engine.step().unwrap().launch.is_some());
+}
+
+#[test]
+fn pages_that_a_copy_may_write_outlive_the_end_of_an_epoch_and_are_never_cached() {
+    let mut engine = Setup::new(10).engine().unwrap();
+    let (id, names) = (RequestId(9), names(&engine, &request('a', 64, 1)));
+    let reserved = engine.scheduler_mut().begin_import(id, names).unwrap();
+    engine.leave().unwrap();
+    engine.scheduler().assert_consistent();
+    engine.scheduler_mut().land(id, 4);
+    assert_eq!((engine.stats().pool.held, engine.scheduler().cached_pages().len()), (4, 0));
+
+    let other = request('a', 80, 9);
+    engine.submit(RequestId(0), other.clone()).unwrap();
+    let mut got = Vec::new();
+    while !engine.is_idle() {
+        engine.page_store().unwrap().import(&reserved, &[7; 4 * 128]).unwrap();
+        got.extend(engine.step().unwrap().outputs.into_iter().flat_map(|output| output.tokens));
+    }
+    assert_eq!(got, expected(&other, CONTEXT).tokens);
+    engine.scheduler_mut().release_hold(id);
+    assert_eq!(engine.stats().pool.held, 0);
+}
