@@ -1,16 +1,17 @@
 #!/usr/bin/env python3
 """Measures what a step with drafts costs and what it yields, with one client.
 
-    speculation_bench.py --baton ./baton MODEL CONFIG... [--flags '--max-model-len 4096']
+    speculation_bench.py --baton ./baton MODEL CONFIG... [--flags='--max-model-len 4096']
 
 Serves MODEL on loopback, plainly and then with each CONFIG (a --speculative-config), and prints the
-time of a step, its ratio to the plain one, tokens a step, and the share of drafts accepted. Time runs
-from a stream's first token to its last; steps and drafts come from the server's metrics.
+time of a step, its ratio to the plain one, tokens a step, and the share of drafts accepted. Steps and
+drafts come from the server's metrics. The prefix cache is off, and the time and steps of the same
+requests cut to one token are subtracted, which leaves decoding.
 
 Prompts are random token ids unless --prompts names a JSON list of texts, each of which is sent as one
 chat turn. Only real texts say anything of acceptance. To measure the cost of verifying, set
-"adaptive": false and see that DRAFTED is 100%; --repeat makes the answer one token over and over, so
-that even `ngram` drafts in every step of a model with random weights.
+"adaptive": false and see that DRAFTED, the share of steps with drafts, is near 100%. --repeat makes the
+answer one token over and over, so that even `ngram` drafts for a model with random weights.
 """
 
 import argparse
@@ -31,6 +32,7 @@ from typing import Any
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PATIENCE_S = 300
 REPEATED_TOKEN = 100
+WARM_UP_TOKENS = 8
 
 Request = tuple[str, dict[str, Any]]
 
@@ -78,27 +80,25 @@ def metrics(url: str) -> Counter[str]:
     sys.exit("the server never became idle")
 
 
-def complete(url: str, path: str, body: dict[str, Any]) -> tuple[float, int]:
-    """Returns the seconds from the first event to the last, and the tokens of the answer."""
-    data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
-    request = urllib.request.Request(url + path, data, {"Content-Type": "application/json"})
-    times, last = [], b""
-    with HTTP.open(request, timeout=PATIENCE_S) as reply:
-        for line in reply:
-            if line.startswith(b"data: {") and b'"role"' not in line:
-                times.append(time.monotonic())
-                last = line
-    return times[-1] - times[0], json.loads(last.removeprefix(b"data: "))["usage"]["completion_tokens"]
+def run(url: str, requests: list[Request]) -> tuple[float, Counter[str]]:
+    """Returns the seconds that the requests take one after another, and what they add to the counts."""
+    before, tokens, began = metrics(url), 0, time.monotonic()
+    for path, body in requests:
+        request = urllib.request.Request(url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with HTTP.open(request, timeout=PATIENCE_S) as reply:
+            tokens += json.load(reply)["usage"]["completion_tokens"]
+    seconds = time.monotonic() - began
+    return seconds, metrics(url) - before + Counter(tokens=tokens)
 
 
 def measure(url: str, requests: list[Request]) -> dict[str, float]:
-    """Every prompt must fit one step, which is left out with the token that it gives."""
-    complete(url, "/v1/completions", {"prompt": [REPEATED_TOKEN] * 8, "max_tokens": 16, "ignore_eos": True})
-    before = metrics(url)
-    runs = [complete(url, path, body) for path, body in requests]
-    counts = metrics(url) - before
-    seconds, tokens = sum(run[0] for run in runs), sum(run[1] - 1 for run in runs)
-    steps = counts["baton_steps_total"] - len(runs)
+    def cut_to(tokens: int) -> list[Request]:
+        return [(path, body | {"max_tokens": tokens}) for path, body in requests]
+
+    run(url, cut_to(WARM_UP_TOKENS))
+    (prompt_seconds, prompt_counts), (all_seconds, all_counts) = run(url, cut_to(1)), run(url, requests)
+    seconds, counts = all_seconds - prompt_seconds, all_counts - prompt_counts
+    steps, tokens = counts["baton_steps_total"], counts["tokens"]
     drafted = counts["baton_speculative_draft_tokens_total"]
     return {
         "step_ms": 1e3 * seconds / steps,
@@ -137,10 +137,11 @@ def main() -> None:
     args = parser.parse_args()
 
     requests, results = make_requests(args), {}
+    command = [args.baton, "serve", args.model, "--no-enable-prefix-caching", *shlex.split(args.flags)]
     print(" STEP_MS  COST  DRAFTED  TOKENS/STEP  ACCEPTED    TOK/S  CONFIG", flush=True)
     for config in ["plain", *args.configs]:
         speculation = [] if config == "plain" else ["--speculative-config", config]
-        with serve([args.baton, "serve", args.model, *shlex.split(args.flags), *speculation]) as url:
+        with serve(command + speculation) as url:
             got = results[config] = measure(url, requests)
         got["cost"] = got["step_ms"] / results["plain"]["step_ms"]
         row = "{step_ms:8.3f} {cost:5.3f} {drafted:8.0%} {tokens_a_step:12.2f} {acceptance:9.1%} {tok_s:8.1f}"
