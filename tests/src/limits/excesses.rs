@@ -30,7 +30,7 @@ fn invalid(what: &'static str, limit: &'static str, call: Call) -> Excess {
 }
 
 pub fn excesses() -> Vec<Excess> {
-    [sizes(), values(), options()].into_iter().flatten().collect()
+    [sizes(), values(), options(), room()].into_iter().flatten().collect()
 }
 
 fn sizes() -> Vec<Excess> {
@@ -52,6 +52,7 @@ fn sizes() -> Vec<Excess> {
         ];
         all.extend(calls.map(|call| invalid(what, limit, call)));
     }
+    let ids = v1::DetokenizeRequest { token_ids: vec![1; 3 * MIB], ..Default::default() };
     let content = "1,".repeat(MIB);
     let message = v1::ChatMessage { role: "user".into(), content, ..Default::default() };
     let messages = list(r#"{"role": "user", "content": ""}"#, 10);
@@ -59,6 +60,7 @@ fn sizes() -> Vec<Excess> {
     all.extend([
         invalid("context, as a chat", "8192", Call::grpc(GENERATE, &chat_of(message))),
         invalid("context, as ids", "8192", Call::completion(json!({"prompt": vec![7; 100_000]}))),
+        invalid("text, from ids", "8388608", Call::grpc("/baton.v1.Inference/Detokenize", &ids)),
         invalid("template", "5000000 units", Call::http(CHAT, rounds)),
     ]);
     all
@@ -113,13 +115,33 @@ fn options() -> Vec<Excess> {
     all
 }
 
+fn room() -> Vec<Excess> {
+    let full = |what, limit, call: Call| {
+        let status = if call.is_grpc { Code::ResourceExhausted as u16 } else { 429 };
+        Excess { what, call, status, limit }
+    };
+    let ids = |count| generate(Input::Tokens(v1::Tokens { ids: vec![7; count] }));
+    let many = GenerateRequest { n: Some(128), max_tokens: Some(4000), ..ids(4000) };
+    let body = json!({"prompt": vec![7; 4000], "n": 128, "max_tokens": 4000, "ignore_eos": true});
+    let rows = infer(64, &"a".repeat(1000), json!({"max_tokens": 4000, "ignore_eos": true}));
+    let turn = GenerateRequest { session_id: "s".into(), ..ids(20_000) };
+    vec![
+        full("queue", "20000", Call::completion(body)),
+        full("queue", "20000", Call::grpc(GENERATE, &many)),
+        full("queue", "20000", Call::grpc(INFER, &rows)),
+        full("session budget", "16384", Call::grpc(GENERATE, &turn)),
+    ]
+}
+
 /// A server that refuses every one of [`excesses`], and has started the threads that they need.
 pub async fn strict_server() -> (Server, Variant) {
     let model = Variant::of(tiny());
     let template = "{% if loops %}{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}\
                     {% endfor %}{% endif %}{% for m in messages %}{{ m.content }}{% endfor %}";
     model.write("chat_template.jinja", template);
-    let server = Server::serve(&model, "").await;
+    let server =
+        Server::serve(&model, "--max-num-seqs 1 --max-queued-tokens 20000 --session-budget 16KiB")
+            .await;
     let session = v1::OpenSessionRequest { session_id: "s".into() };
     server.grpc.sessions().open_session(session).await.unwrap();
     let constraint = Some(Constraint::JsonObject(true));

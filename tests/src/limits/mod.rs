@@ -87,7 +87,10 @@ impl Sender {
             return Err((code.parse().unwrap(), message.replace("%20", " ")));
         }
         match response.status().as_u16() {
-            200 => Ok(drop(response.bytes().await.unwrap())),
+            200 => {
+                response.bytes().await.unwrap();
+                Ok(())
+            }
             status => Err((status, response.text().await.unwrap())),
         }
     }
