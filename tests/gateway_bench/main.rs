@@ -25,8 +25,8 @@ struct Options {
     /// The gateway's cores; all else keeps to the others [default: the first two]
     #[arg(long, value_delimiter = ',')]
     cores: Vec<u32>,
-    /// How long tokens are relayed
-    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=600))]
+    /// How long tokens are relayed, and how long streams are held open
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=60))]
     seconds: u64,
     /// Streams that are held open
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(256..=20_000))]
@@ -72,12 +72,12 @@ fn share_cores(wanted: &[u32]) -> String {
 }
 
 async fn run(options: Options, cores: &str) {
-    let (cluster, model) = (Cluster::start().await, options.model.unwrap_or_else(tiny));
+    let (cluster, model) = (Cluster::start().await, options.model.clone().unwrap_or_else(tiny));
     let worker = IdleWorker::start(&model, options.streams, &cluster.etcd.url()).await;
     let mut command = under(&["taskset", "--cpu-list", cores], &cluster.command("gateway", ""));
     let gateway = Server::ready(Process::spawn(&mut command)).await;
 
     measures::first_token(&gateway, &worker, options.samples).await;
-    measures::relay(&gateway, &worker, Duration::from_secs(options.seconds)).await;
-    measures::open_streams(&gateway, &worker, options.streams, options.connections).await;
+    let rate = measures::relay(&gateway, &worker, Duration::from_secs(options.seconds)).await;
+    measures::open_streams(&gateway, &worker, &options, rate).await;
 }

@@ -15,15 +15,16 @@ use futures::future::join_all;
 use rand::Rng;
 use tokio::time::{sleep, timeout};
 
+use crate::Options;
 use crate::worker::IdleWorker;
 
 const PROMPT_TOKENS: u32 = 128;
 const RELAY_CLIENTS: u32 = 256;
 const RELAY_OUTPUT_TOKENS: u32 = 256;
 const HELD_PROMPT_TOKENS: u32 = 1000;
-const HELD_STEP: Duration = Duration::from_millis(100);
-/// That each stream gets while all are open.
-const HELD_TOKENS: usize = 32;
+/// Open streams get tokens at this share of the relay's rate, as far as the limits on a step allow.
+const HELD_SHARE: f64 = 0.25;
+const HELD_STEP_SECONDS: (f64, f64) = (0.1, 5.0);
 /// Between timed requests, so that each finds every process idle.
 const REST: Duration = Duration::from_millis(1);
 
@@ -76,7 +77,8 @@ fn has_token(frame: v1::WorkerFrame) -> bool {
     })
 }
 
-pub async fn relay(gateway: &Server, worker: &IdleWorker, duration: Duration) {
+/// Returns the tokens a second.
+pub async fn relay(gateway: &Server, worker: &IdleWorker, duration: Duration) -> f64 {
     let (address, (dialer, path)) = (gateway.name(), Default::default());
     let servers = [baton_bench::Server { dialer, address, path }];
     let target = Arc::new(baton_bench::Grpc::connect(&servers, None).await.unwrap());
@@ -95,10 +97,18 @@ pub async fn relay(gateway: &Server, worker: &IdleWorker, duration: Duration) {
         level.rates().output_tokens,
         level.tally.chunks as f64 / level.seconds
     );
+    level.rates().output_tokens
 }
 
-pub async fn open_streams(gateway: &Server, worker: &IdleWorker, streams: u32, connections: u32) {
-    worker.slow_down(HELD_STEP);
+pub async fn open_streams(
+    gateway: &Server,
+    worker: &IdleWorker,
+    options: &Options,
+    relay_rate: f64,
+) {
+    let Options { streams, connections, seconds, .. } = *options;
+    let (step, (least, most)) = (f64::from(streams) / (HELD_SHARE * relay_rate), HELD_STEP_SECONDS);
+    worker.slow_down(Duration::from_secs_f64(step.clamp(least, most)));
     let mut clients = Vec::new();
     for _ in 0..connections {
         clients.push(Grpc::connect(gateway.grpc.address).await);
@@ -108,13 +118,17 @@ pub async fn open_streams(gateway: &Server, worker: &IdleWorker, streams: u32, c
             (client.inference(), request(prompt(worker, HELD_PROMPT_TOKENS), None));
         tokio::spawn(async move { client.generate(request).await.unwrap().into_inner() })
     });
-    let read = join_all(open).await.into_iter().map(Result::unwrap).map(|mut stream| {
+    let opened = timeout(PATIENCE, join_all(open)).await.expect("every stream opens");
+    let until = Instant::now() + Duration::from_secs(seconds);
+    let read = opened.into_iter().map(Result::unwrap).map(|mut stream| {
         tokio::spawn(async move {
-            for _ in 0..HELD_TOKENS {
+            loop {
                 let response = stream.message().await.unwrap().expect("it is open");
                 assert_eq!(response.usage, None, "the stream has ended");
+                if Instant::now() > until {
+                    break stream;
+                }
             }
-            stream
         })
     });
     let held = timeout(PATIENCE, join_all(read)).await.expect("every stream gets its tokens");
