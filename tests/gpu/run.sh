@@ -2,6 +2,7 @@
 # Runs the GPU checks of the bundle that `cargo xtask gpu-test` packs, several at a time.
 #
 #   run.sh [PATTERN]    only the checks whose names match the regular expression
+#   run.sh soak [FLAGS] the soak on the GPU instead, for three minutes
 #
 # Needs CUDA 13, NCCL, compute-sanitizer, and Python with torch and transformers.
 # Each check's output is kept in $LOGS; $JOBS says how many run at once.
@@ -11,6 +12,9 @@ pattern=${1:-.}
 export LOGS=${LOGS:-$PWD/logs} PATH=$PWD/bin:$PATH BATON_TESTS_BINARY=$PWD/bin/baton
 export BATON_TEST_FIXTURES=$PWD/fixtures BATON_TEST_LLAMA=$PWD/llama-8b
 export BATON_TEST_MODEL=${BATON_TEST_MODEL:-$PWD/smollm2}
+if [ "$pattern" = soak ]; then
+    exec soak --device cuda --model "$BATON_TEST_MODEL" --seconds 180 --rate 200 --clients 32 "${@:2}"
+fi
 mkdir -p "$LOGS"
 
 # Lines of TOOL BINARY TEST, where TOOL is compute-sanitizer's or `plain`.

@@ -14,9 +14,10 @@ const BUILD: &str = "--locked --release --message-format=json-render-diagnostics
                      --features baton-cuda/gpu-tests,baton-tests/gpu-tests \
                      -p baton -p baton-cuda -p baton-tests";
 /// Cargo's name for each target, and its name in the bundle.
-const PROGRAMS: [(&str, &str); 5] = [
+const PROGRAMS: [(&str, &str); 6] = [
     ("baton", "baton"),
     ("gateway-bench", "gateway-bench"),
+    ("soak", "soak"),
     ("gpu-bench", "gpu-bench"),
     ("baton_cuda", "executor-checks"),
     ("gpu", "process-checks"),

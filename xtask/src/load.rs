@@ -1,4 +1,4 @@
-//! The load test and the benchmarks, which are programs of the package `baton-tests`.
+//! The load test, the soak and the benchmarks, which are programs of the package `baton-tests`.
 
 use std::ffi::{OsStr, OsString};
 use std::iter;
@@ -43,6 +43,17 @@ pub fn gateway_bench(options: Options) -> Result<()> {
 pub fn scaling_bench(options: Options) -> Result<()> {
     build("release", "scaling-bench")?;
     start("release", "scaling-bench", &options.args)
+}
+
+/// In the dev profile, like the load test.
+pub fn soak(options: Options) -> Result<()> {
+    build("dev", "soak")?;
+    start("debug", "soak", &options.args)
+}
+
+/// Every kind of request twice, which is too few for memory to settle.
+pub fn short_soak() -> Result<()> {
+    start("debug", "soak", &["--seconds", "0", "--rate", "1000", "--memory-slack", "64"])
 }
 
 fn build(profile: &str, example: &str) -> Result<()> {

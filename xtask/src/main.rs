@@ -27,6 +27,8 @@ enum Chore {
     Cluster(cluster::Options),
     /// Checks every answer of a cluster in network namespaces, under load and faults.
     LoadTest(load::Options),
+    /// Runs a cluster under every kind of request for 20 minutes, and checks that nothing leaks.
+    Soak(load::Options),
     /// Measures what a gateway costs, in front of an executor that takes no time.
     GatewayBench(load::Options),
     /// Measures what a server spends on requests ten times the usual size, and on refusals.
@@ -57,11 +59,13 @@ fn run(chore: Chore) -> Result<()> {
             let tools = Tools::install()?;
             check::lint(&tools)?;
             check::test(&tools)?;
+            load::short_soak()?;
             load::short_load_test()
         }
         Chore::Lint => check::lint(&Tools::install()?),
         Chore::Cluster(options) => cluster::start(options),
         Chore::LoadTest(options) => load::load_test(options),
+        Chore::Soak(options) => load::soak(options),
         Chore::GatewayBench(options) => load::gateway_bench(options),
         Chore::ScalingBench(options) => load::scaling_bench(options),
         Chore::GpuTest(options) => gpu_test::pack(options),
