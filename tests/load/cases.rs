@@ -42,7 +42,7 @@ pub async fn with_plain_answers(seed: u64, count: u32) -> Vec<Case> {
         let plain = server.grpc.generate(request.clone()).await.unwrap();
         Case { request, plain }
     };
-    stream::iter(requests).map(|request| answer(request)).buffered(PLAIN_QUEUE).collect().await
+    stream::iter(requests).map(answer).buffered(PLAIN_QUEUE).collect().await
 }
 
 fn tokens(rng: &mut ChaCha8Rng, most: usize) -> Vec<u32> {
