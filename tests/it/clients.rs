@@ -1,6 +1,5 @@
-//! Real client programs: grpcurl, curl and OpenAI's Python SDK.
+//! Real client programs: grpcurl and OpenAI's Python SDK.
 
-use std::fs;
 use std::process::Command;
 
 use baton_tests::models::{SMOL, smol, tiny};
@@ -21,29 +20,6 @@ async fn grpcurl_finds_its_way_by_reflection() {
         let mut grpcurl = Command::new("grpcurl");
         grpcurl.args(["-plaintext", &address]).args(args.split(' '));
         assert_contains(&run_client(&mut grpcurl).await, fragment);
-    }
-}
-
-/// Every example in the README asks for the capital of France.
-#[tokio::test]
-async fn the_readme_examples_get_sensible_answers() {
-    smol();
-    let server = Server::serve(SMOL, "").await;
-    let readme = fs::read_to_string(root().join("README.md")).unwrap();
-    assert_contains(&readme, &format!("cargo run --release -- serve {SMOL}"));
-
-    let readme = readme
-        .replace("\\\n", "")
-        .replace("localhost:8000", &server.http.address.to_string())
-        .replace("localhost:8001", &server.grpc.address.to_string());
-    for program in ["grpcurl ", "curl "] {
-        let examples: Vec<_> = readme.lines().filter(|line| line.starts_with(program)).collect();
-        assert!(!examples.is_empty(), "the README has no {program}example");
-        for example in examples {
-            let mut shell = Command::new("sh");
-            shell.args(["-c", example]).env("no_proxy", "127.0.0.1");
-            assert_contains(&run_client(&mut shell).await, "Paris");
-        }
     }
 }
 

@@ -8,6 +8,8 @@ use crate::tools::Tools;
 /// Quickest first, so that a slip fails early.
 const LINTS: &[(&str, &str)] = &[
     ("cargo", "fmt --all --check"),
+    ("buf", "breaking proto --against tests/released/proto.binpb"),
+    ("buf", "breaking crates/sessions/proto --against tests/released/stored.binpb"),
     ("ruff", "format --check"),
     ("ruff", "check"),
     ("mypy", ""),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::shell::{command, output, root, run, target_dir};
+use crate::shell::{command, copy, output, root, run, target_dir};
 use crate::tools;
 
 const BUNDLE: &str = "baton-gpu-test";
@@ -76,9 +76,4 @@ fn cargo(subcommand: &str) -> Result<Vec<(String, PathBuf)>> {
         Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
     };
     Ok(messages.lines().filter_map(program).collect())
-}
-
-/// Follows links, of which a Hugging Face snapshot is made.
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    run(command("cp").arg("-RL").arg(from).arg(to))
 }

@@ -2,6 +2,7 @@
 
 mod check;
 mod cluster;
+mod dist;
 mod gpu_test;
 mod load;
 mod shell;
@@ -21,7 +22,7 @@ use crate::tools::Tools;
 enum Chore {
     /// Runs the lints, then every test that needs no GPU.
     Test,
-    /// Runs rustfmt, clippy, ruff and mypy.
+    /// Runs rustfmt, buf, clippy, ruff and mypy.
     Lint,
     /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
     Cluster(cluster::Options),
@@ -33,6 +34,8 @@ enum Chore {
     GatewayBench(load::Options),
     /// Measures what a server spends on requests ten times the usual size, and on refusals.
     ScalingBench(load::Options),
+    /// Builds a release archive with the binary, the manual and shell completions.
+    Dist(dist::Options),
     /// Packs the checks that need a GPU into one archive, for a host with no cargo or network.
     GpuTest(gpu_test::Options),
     /// Runs a command with the tools at hand, such as `cargo test -p baton-tests`.
@@ -59,6 +62,7 @@ fn run(chore: Chore) -> Result<()> {
             let tools = Tools::install()?;
             check::lint(&tools)?;
             check::test(&tools)?;
+            dist::pack_debug_build()?;
             load::short_soak()?;
             load::short_load_test()
         }
@@ -68,6 +72,7 @@ fn run(chore: Chore) -> Result<()> {
         Chore::Soak(options) => load::soak(options),
         Chore::GatewayBench(options) => load::gateway_bench(options),
         Chore::ScalingBench(options) => load::scaling_bench(options),
+        Chore::Dist(options) => dist::pack(options),
         Chore::GpuTest(options) => gpu_test::pack(options),
         Chore::Exec { program, args } => shell::run(Tools::install()?.command(program).args(args)),
     }

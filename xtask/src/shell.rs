@@ -49,6 +49,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }
 
+/// Follows links, of which a Hugging Face snapshot is made.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    run(command("cp").arg("-RL").arg(from).arg(to))
+}
+
 fn describe(command: &Command) -> String {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::shell::{command, output, root, run, target_dir};
 
-/// Programs that the tests start, each with the conda-forge package that has it.
+/// Programs that the checks start, each with the conda-forge package that has it.
 const PROGRAMS: &[(&str, &str)] = &[
+    ("buf", "buf"),
     ("etcd", "etcd"),
     ("grpcurl", "grpcurl"),
     ("helm", "kubernetes-helm"),

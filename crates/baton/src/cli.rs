@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::time::Duration;
 
@@ -28,11 +29,23 @@ pub struct Cli {
     pub command: Command,
 
     /// error, warn, info, debug or trace; or a filter such as `info,baton_gateway=debug`
-    #[arg(long, global = true, default_value = "info", value_name = "FILTER")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "info",
+        value_name = "FILTER",
+        help_heading = "Logs"
+    )]
     pub log_level: String,
 
     /// How the log on standard error is written
-    #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "text",
+        value_name = "FORMAT",
+        help_heading = "Logs"
+    )]
     pub log_format: crate::telemetry::Format,
 }
 
@@ -50,6 +63,8 @@ pub enum Command {
     Status(UrlArgs),
     /// Put load on gateways or any OpenAI server, and report latency and goodput
     Bench(BenchArgs),
+    /// Print a script with which a shell completes these commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Debug, Args)]
@@ -128,6 +143,7 @@ pub struct DrainArgs {
 }
 
 #[derive(Debug, Args)]
+#[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A folder in the Hugging Face format, or a model's name on the Hugging Face Hub
     pub model: String,
@@ -175,7 +191,7 @@ pub struct ListenArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Engine")]
+#[command(next_help_heading = "Device")]
 pub struct EngineArgs {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
@@ -190,28 +206,30 @@ pub struct EngineArgs {
     pub threads: Option<NonZeroUsize>,
 
     /// The most tokens in a prompt and its answer together [default: the model's context]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>)]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_model_len: Option<NonZeroU32>,
 
     /// Requests that run at once [default: 32 on the CPU, 256 on a GPU]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
     pub max_num_seqs: Option<NonZeroU32>,
 
     /// Tokens that one step computes [default: 512 on the CPU, 8192 on a GPU]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>)]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_num_batched_tokens: Option<NonZeroU32>,
 
     /// Prompt tokens that may wait for their turn; further requests are refused
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
     #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]
+    #[arg(help_heading = "Scheduling")]
     pub max_queued_tokens: u64,
 
     /// The share of the GPU's memory for weights, working memory and the KV pool
     #[arg(long, default_value_t = 0.9, value_name = "SHARE", value_parser = share)]
+    #[arg(help_heading = "KV cache")]
     pub gpu_memory_utilization: f64,
 
     /// The size of the KV pool [default: set by the device's memory]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>)]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>, help_heading = "KV cache")]
     pub kv_cache_tokens: Option<NonZeroU64>,
 
     /// On a Hopper GPU, keep the layers' weights in this type and multiply in it
@@ -219,11 +237,11 @@ pub struct EngineArgs {
     pub quantization: Option<Quantization>,
 
     /// How keys and values are stored
-    #[arg(long, default_value = "auto", value_name = "TYPE")]
+    #[arg(long, default_value = "auto", value_name = "TYPE", help_heading = "KV cache")]
     pub kv_cache_dtype: KvCacheDType,
 
     /// Split the KV pool evenly over --max-num-seqs, so that no request is ever preempted
-    #[arg(long)]
+    #[arg(long, help_heading = "KV cache")]
     pub reserve_kv: bool,
 
     /// Guess tokens and verify them, such as {"method": "ngram"}; the output does not change
@@ -235,11 +253,11 @@ pub struct EngineArgs {
     pub enforce_eager: bool,
 
     /// Reuse the cached start of a prompt; this is the default
-    #[arg(long)]
+    #[arg(long, help_heading = "KV cache")]
     pub enable_prefix_caching: bool,
 
     /// Compute every prompt in full
-    #[arg(long)]
+    #[arg(long, help_heading = "KV cache")]
     pub no_enable_prefix_caching: bool,
 
     /// Make a request's results independent of what else runs; this is the default
@@ -296,8 +314,15 @@ impl Cli {
     }
 }
 
+pub fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
+    // In one piece, since the generator panics when a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "baton", &mut script);
+    io::stdout().write_all(&script)
+}
+
 /// The command line, in which `--some-flag` falls back on `BATON_SOME_FLAG`.
-fn command(variable: &dyn Fn(&str) -> Option<OsString>) -> clap::Command {
+pub fn command(variable: &dyn Fn(&str) -> Option<OsString>) -> clap::Command {
     let with_variables = |command: clap::Command| command.mut_args(|arg| bind(arg, variable));
     with_variables(Cli::command()).mut_subcommands(with_variables)
 }

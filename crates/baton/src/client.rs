@@ -25,7 +25,7 @@ pub struct UrlArgs {
 
 #[derive(Debug, Args)]
 pub struct AccessArgs {
-    /// Prefer the variable: anyone on the host can read a command line
+    /// The key to send. Prefer the variable: anyone on the host can read a command line
     #[arg(long, value_name = "KEY", hide_env_values = true, allow_hyphen_values = true)]
     #[arg(help_heading = "Security")]
     api_key: Option<Secret>,

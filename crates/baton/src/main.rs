@@ -9,6 +9,8 @@ mod device;
 mod draft_model;
 #[cfg(test)]
 mod fault_tests;
+#[cfg(test)]
+mod flag_tests;
 mod gateway;
 mod group;
 mod handoff;
@@ -67,6 +69,7 @@ fn run(cli: Cli, loader: load::Loader) -> anyhow::Result<()> {
         Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Bench(args) => runtime.block_on(bench::run(args)),
+        Command::Completions { shell } => Ok(cli::print_completions(shell)?),
     };
     drop(telemetry);
     // A download or a load cannot be interrupted, and must not hold up the exit.
