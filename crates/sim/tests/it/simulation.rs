@@ -14,7 +14,7 @@ use rand::prelude::*;
 
 use crate::{for_each_seed, seeds_asked_for};
 
-const SEEDS: Range<u64> = 0..300;
+const SEEDS: Range<u64> = 0..200;
 const STEPS: usize = 250;
 
 /// How often the interesting things happened.

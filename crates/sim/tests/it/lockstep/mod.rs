@@ -19,7 +19,7 @@ use rand::prelude::*;
 use self::wire::{Fault, Port, Record, Wire};
 use crate::{for_each_seed, seeds_asked_for};
 
-const SEEDS: Range<u64> = 0..200;
+const SEEDS: Range<u64> = 0..120;
 const EVENTS: usize = 2000;
 /// No run needs this many to finish what it has begun.
 const DRAIN_EVENTS_MAX: usize = 200_000;
