@@ -2,7 +2,7 @@
 
 use baton_sim::sizing::{Layout, Load, meets_goal};
 
-const WORKERS: usize = 4;
+const WORKERS: usize = 8;
 /// The rates that are tried are powers of this, from 1 to 300 requests a second.
 const RATE_STEP: f64 = 1.05;
 const RUNGS: i32 = 117;
@@ -34,13 +34,14 @@ fn best(layouts: &[Layout], load: Load, gap_ms: f64) -> String {
 
 fn main() {
     let mixed =
-        [512, 256, 1024, 2048, 8192].map(|budget| Layout::Mixed { workers: WORKERS, budget });
-    let pools = [2, 3, 1].map(|prefill| Layout::Pools { prefill, generation: WORKERS - prefill });
+        [512, 256, 128, 2048, 8192].map(|budget| Layout::Mixed { workers: WORKERS, budget });
+    let pools = [5, 4, 6, 3, 2, 7, 1]
+        .map(|prefill| Layout::Pools { prefill, generation: WORKERS - prefill });
     println!(
         "| Prompt | Output | Longest pause | Mixed | Prefill + generation |\n|---|---|---|---|---|"
     );
-    for (prompt_tokens, output_tokens) in [(1000, 250), (4000, 250), (8000, 250), (8000, 1000)] {
-        for gap_ms in [15.0, 30.0, 250.0] {
+    for (prompt_tokens, output_tokens) in [(16000, 250), (8000, 250), (4000, 1000), (1000, 250)] {
+        for gap_ms in [10.0, 20.0, 250.0] {
             let load = Load { prompt_tokens, output_tokens };
             let (mixed, pools) = (best(&mixed, load, gap_ms), best(&pools, load, gap_ms));
             println!("| {prompt_tokens} | {output_tokens} | {gap_ms} ms | {mixed} | {pools} |");

@@ -31,6 +31,7 @@ pub fn step_ms(rows: impl Iterator<Item = (u32, u32)>) -> f64 {
 #[cfg(test)]
 mod tests {
     #[test]
+    #[expect(clippy::approx_constant, reason = "6.28 is a measurement")]
     fn every_measured_step_is_matched_within_2_percent() {
         // Rows, new tokens of each, their length, and the measured milliseconds.
         for (rows, new, len, measured) in [

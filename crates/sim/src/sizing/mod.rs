@@ -5,7 +5,7 @@ mod cost;
 mod run;
 
 /// How long requests arrive for.
-const DURATION_MS: f64 = 15_000.0;
+const DURATION_MS: f64 = 20_000.0;
 /// By when a request has its second token, so that a transfer counts against it.
 const START_MS_MAX: f64 = 1000.0;
 /// The share of requests that may miss the goal.

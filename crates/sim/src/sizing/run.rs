@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use baton_core::{
     Backlog, CacheKey, DecodeFirstScheduler, PageHash, Request, RequestId, RequestOutput, Row,
-    RowOutput, SampledToken, SchedulerConfig, StepOutput, StepPlan,
+    RowOutput, SampledToken, SchedulerConfig, StepOutput,
 };
 use baton_router::{Class, Profile, Query, Report, Retries, Role, Router, Ticket, WorkerId};
 use rand::rngs::StdRng;
@@ -24,7 +24,7 @@ const NAME: &str = "model";
 
 enum Event {
     Arrival(usize),
-    StepEnd(usize, StepPlan),
+    StepEnd(usize, Vec<Row>),
     Landed(usize),
 }
 
@@ -72,7 +72,7 @@ impl Run {
             }
         };
         // No two prompts share a page.
-        let limits = SchedulerConfig::new(MAX_NUM_SEQS, budget, CONTEXT);
+        let limits = SchedulerConfig::new(MAX_NUM_SEQS.min(budget), budget, CONTEXT);
         let limits = SchedulerConfig { prefix_caching: false, ..limits };
         let mut router = Router::new(0);
         let worker = |(index, role): (usize, Role)| {
@@ -115,7 +115,7 @@ impl Run {
             self.now = f64::from_bits(time);
             match event {
                 Event::Arrival(stream) => self.arrive(stream),
-                Event::StepEnd(worker, plan) => self.end_step(worker, &plan),
+                Event::StepEnd(worker, rows) => self.end_step(worker, &rows),
                 Event::Landed(stream) => self.land(stream),
             }
             if self.misses as f64 > MISSES_MAX * self.streams.len() as f64 {
@@ -144,7 +144,12 @@ impl Run {
             affinity: None,
             retries: &Retries::default(),
         };
-        let ticket = stream.ticket.insert(self.router.place(query).expect("no queue fills"));
+        let Ok(ticket) = self.router.place(query) else {
+            // Every queue is full, so those in them have missed the goal too.
+            self.misses = self.streams.len();
+            return;
+        };
+        let ticket = stream.ticket.insert(ticket);
         self.router.answered(ticket);
         let index_of = |id| self.router.get(id).expect("no worker leaves").attached;
         let taker = index_of(ticket.worker());
@@ -192,20 +197,21 @@ impl Run {
             .report(worker.id, Report { running: stats.running, waiting, ..Report::default() });
         if let Some(plan) = plan {
             let rows = plan.rows.iter().map(|row| (row.input.num_tokens(), row.input.end_max()));
-            self.post(self.now + step_ms(rows), Event::StepEnd(index, plan));
+            self.post(self.now + step_ms(rows), Event::StepEnd(index, plan.rows));
         }
     }
 
-    fn end_step(&mut self, index: usize, plan: &StepPlan) {
+    fn end_step(&mut self, index: usize, rows: &[Row]) {
         let worker = &mut self.workers[index];
         let output = |row: &Row| {
             let tokens =
                 Vec::from_iter(row.sample.then_some(SampledToken { id: 0, logprobs: None }));
             RowOutput { tokens, ..RowOutput::default() }
         };
-        worker.scheduler.commit(StepOutput { rows: plan.rows.iter().map(output).collect() });
+        worker.scheduler.commit(StepOutput { rows: rows.iter().map(output).collect() });
         worker.is_busy = false;
-        worker.sent_at = worker.sent_at.max(self.now) + f64::from(plan.num_tokens()) * TRANSFER_MS;
+        let tokens: u32 = rows.iter().map(|row| row.input.num_tokens()).sum();
+        worker.sent_at = worker.sent_at.max(self.now) + f64::from(tokens) * TRANSFER_MS;
         let landed_at = (worker.role == Role::Prefill).then_some(worker.sent_at);
         for output in worker.scheduler.take_outputs().iter().filter(|out| !out.tokens.is_empty()) {
             self.take_token(output);

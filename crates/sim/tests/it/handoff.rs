@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use baton_core::{PAGE_TOKENS, PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId};
 use baton_engine::Engine;
+use baton_sim::sizing::{Layout, Load, meets_goal};
 use baton_sim::{Setup, expected};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -180,4 +181,15 @@ fn pages_that_a_copy_may_write_outlive_the_end_of_an_epoch_and_are_never_cached(
     assert_eq!(got, expected(&other, CONTEXT).tokens);
     engine.scheduler_mut().release_hold(id);
     assert_eq!(engine.stats().pool.held, 0);
+}
+
+/// Two rows of the sizing table, each at a rate between its two figures.
+#[test]
+fn pools_win_on_long_prompts_with_short_pauses_and_lose_when_pauses_do_not_matter() {
+    let mixed = |budget| Layout::Mixed { workers: 8, budget };
+    let load = Load { prompt_tokens: 16_000, output_tokens: 250 };
+    let pools = Layout::Pools { prefill: 5, generation: 3 };
+    let layouts = [pools, mixed(512), mixed(2048)];
+    assert_eq!(layouts.map(|layout| meets_goal(layout, load, 5.0, 20.0)), [true, false, false]);
+    assert_eq!(layouts.map(|layout| meets_goal(layout, load, 8.5, 250.0)), [false, false, true]);
 }
