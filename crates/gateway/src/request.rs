@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use baton_core::TokenId;
 use baton_grammar::Constraint;
+use baton_telemetry::TraceContext;
 use baton_text::Chat;
 
 /// A request as its client wrote it: nothing is checked, and no default is filled in.
@@ -48,6 +49,7 @@ pub struct GenerateRequest {
     /// The start of the answer, which the client has from a stream that broke.
     pub resume_token_ids: Vec<TokenId>,
     pub deadline: Option<Instant>,
+    pub trace: TraceContext,
 }
 
 impl GenerateRequest {
@@ -76,6 +78,7 @@ impl GenerateRequest {
             tokenizer_fingerprint: None,
             resume_token_ids: Vec::new(),
             deadline: None,
+            trace: TraceContext::default(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
 use baton_core::TokenId;
-use baton_gateway::{GenerateRequest, Prompt, Sampling};
+use baton_gateway::{GenerateRequest, Prompt, Sampling, TraceContext};
 use serde::Deserialize;
 
 use super::REQUEST_ID;
@@ -71,6 +71,7 @@ pub(super) fn request(
         priority: fields.or_default("priority")?,
         cache_salt: fields.or_default("cache_salt")?,
         affinity_key: fields.optional::<String>("prompt_cache_key")?.filter(|key| !key.is_empty()),
+        trace: TraceContext::from_headers(|name| headers.get(name)?.to_str().ok()),
         ..defaults
     })
 }
