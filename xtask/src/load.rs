@@ -1,7 +1,7 @@
 //! The load test, the soak and the benchmarks, which are programs of the package `baton-tests`.
 
 use std::ffi::{OsStr, OsString};
-use std::iter;
+use std::{env, iter};
 
 use anyhow::{Context, Result};
 
@@ -13,13 +13,21 @@ use crate::tools;
 pub struct Options {
     /// For the program; --help lists them
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    args: Vec<OsString>,
+    flags: Vec<OsString>,
+}
+
+impl Options {
+    /// As they were typed: the parser drops a leading `--`, which the program needs.
+    fn flags(self) -> Vec<OsString> {
+        let dropped = env::args_os().nth(2).filter(|first| first == "--");
+        dropped.into_iter().chain(self.flags).collect()
+    }
 }
 
 /// In the dev profile, whose assertions are part of the test.
 pub fn load_test(options: Options) -> Result<()> {
     build("dev", "load-test")?;
-    start_load_test(&options.args)
+    start_load_test(&options.flags())
 }
 
 /// One round of every fault, with the programs that the tests have built.
@@ -37,18 +45,18 @@ fn start_load_test(args: &[impl AsRef<OsStr>]) -> Result<()> {
 
 pub fn gateway_bench(options: Options) -> Result<()> {
     build("release", "gateway-bench")?;
-    start("release", "gateway-bench", &options.args)
+    start("release", "gateway-bench", &options.flags())
 }
 
 pub fn scaling_bench(options: Options) -> Result<()> {
     build("release", "scaling-bench")?;
-    start("release", "scaling-bench", &options.args)
+    start("release", "scaling-bench", &options.flags())
 }
 
 /// In the dev profile, like the load test.
 pub fn soak(options: Options) -> Result<()> {
     build("dev", "soak")?;
-    start("debug", "soak", &options.args)
+    start("debug", "soak", &options.flags())
 }
 
 /// Every kind of request twice, which is too few for memory to settle.
