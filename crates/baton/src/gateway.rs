@@ -69,7 +69,7 @@ impl Fronts {
         cluster: Cluster,
         monitor: Arc<ProcessMonitor>,
     ) -> Result<Self> {
-        let Ports { http, grpc } = Ports::for_clients(args).await?;
+        let Ports { http, grpc } = Ports::for_clients(args, &monitor).await?;
         let mut servers = Servers::default();
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());
         tokio::spawn(probes_while_stopping(socket, terms, monitor.clone(), servers.closing()));

@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Context;
-use baton_api::access::{Port, Terms};
+use baton_api::access::{Port, Refusals, Terms};
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use crate::cli::ListenArgs;
+use crate::monitor::ProcessMonitor;
 
 /// Connections that wait to be accepted. With the usual 128, a burst of clients loses packets and
 /// waits a second for them to be sent again.
@@ -20,20 +21,27 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub async fn for_clients(args: &ListenArgs) -> anyhow::Result<Self> {
+    pub async fn for_clients(args: &ListenArgs, monitor: &ProcessMonitor) -> anyhow::Result<Self> {
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
         let terms = Terms {
             tls: args.security.server_tls()?,
             guard: args.security.client_guard()?,
+            refusals: Refusals::register(&mut monitor.registry()),
             max_connection_age: unless_zero(args.max_connection_age),
             keepalive_interval: unless_zero(args.keepalive_interval),
         };
         Self::bind(args, terms, "--api-key or --api-keys-file").await
     }
 
-    pub async fn of_worker(args: &ListenArgs, cluster: &str) -> anyhow::Result<Self> {
+    pub async fn of_worker(
+        args: &ListenArgs,
+        cluster: &str,
+        monitor: &ProcessMonitor,
+    ) -> anyhow::Result<Self> {
         let (tls, guard) = (args.security.server_tls()?, args.security.worker_guard(cluster)?);
-        Self::bind(args, Terms { tls, guard, ..Terms::default() }, "--cluster-token").await
+        let refusals = Refusals::register(&mut monitor.registry());
+        Self::bind(args, Terms { tls, guard, refusals, ..Terms::default() }, "--cluster-token")
+            .await
     }
 
     /// `remedy` names the flags that would close the ports to strangers.

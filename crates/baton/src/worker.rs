@@ -29,12 +29,12 @@ pub async fn run(mut args: WorkerArgs, loader: load::Loader) -> Result<()> {
     let dialer = args.listen.security.worker_dialer(&args.cluster.cluster)?;
     let etcd = cluster::connect(args.cluster.config()?).await?;
     let mut registration = Registration::new(etcd.clone());
-    let ports = Ports::of_worker(&args.listen, &args.cluster.cluster).await?;
+    let progress = Progress::default();
+    let ports = Ports::of_worker(&args.listen, &args.cluster.cluster, &progress.monitor).await?;
     let bound = ports.grpc.listener.local_addr()?;
     let address = cluster::advertised_address(args.advertise_host.as_ref(), bound)?;
     let hand_off = args.hand_off.config(&etcd, &dialer);
     args.engine.hands_off = hand_off.role != Role::Both;
-    let progress = Progress::default();
     let mut servers = progress.serve(ports);
 
     let work = async {

@@ -9,7 +9,7 @@ use prometheus_client::metrics::counter::Counter;
 
 use crate::metrics::Metrics;
 use crate::prepare::{check_request_id, new_request_id};
-use crate::{Chunk, Error, ErrorKind, FinishReason, GenerateRequest, Prompt, Usage};
+use crate::{Chunk, Error, ErrorKind, GenerateRequest, Prompt, Usage};
 
 /// The target of the lines about single requests, for `--log-level`.
 const REQUESTS: &str = "baton::requests";
@@ -91,7 +91,7 @@ impl Observation {
         self.usage.completion_tokens += chunk.tokens.len() as u32;
         if let Some(finish) = &chunk.finish {
             (self.outcome, self.usage) = ("ok", finish.usage);
-            self.span.set_list("gen_ai.response.finish_reasons", reason_name(finish.reason));
+            self.span.set_list("gen_ai.response.finish_reasons", finish.reason.name());
             self.metrics.request_duration.observe(self.arrived.elapsed().as_secs_f64());
         }
     }
@@ -161,14 +161,6 @@ impl Drop for Observation {
 fn message(error: &Error) -> Option<String> {
     use ErrorKind::*;
     matches!(error.kind(), ResourceExhausted | Unavailable | Internal).then(|| error.to_string())
-}
-
-fn reason_name(reason: FinishReason) -> &'static str {
-    match reason {
-        FinishReason::Stop => "stop",
-        FinishReason::Length => "length",
-        FinishReason::ToolCalls => "tool_calls",
-    }
 }
 
 fn kind_name(kind: ErrorKind) -> &'static str {

@@ -159,6 +159,17 @@ async fn a_wrong_or_missing_key_token_or_certificate_is_refused_on_every_port_an
     let all_but_debug = |path: &str| if path.contains("Debug") { Forbidden } else { Admitted };
     check(&gateway, &of_gateway, &showing(&certified, "user"), all_but_debug).await;
     check(&worker, &of_worker, &showing(&certified, "next-token"), |_| Admitted).await;
+    for (node, want) in [
+        (&gateway, &["no_certificate", "no_key", "not_admin", "wrong_key"][..]),
+        (&worker, &["no_certificate", "wrong_token"]),
+    ] {
+        let metrics = node.request(&probe, Method::GET, "/metrics").send().await.unwrap();
+        let metrics = metrics.text().await.unwrap();
+        let counted = metrics.lines().filter(|line| !line.ends_with(" 0")).filter_map(|line| {
+            line.strip_prefix("baton_callers_refused_total{reason=\"")?.split('"').next()
+        });
+        assert_eq!(Vec::from_iter(BTreeSet::from_iter(counted)), want);
+    }
 
     let status = |key: &str, flags: &str| {
         let mut status = baton(["status", "--url", &gateway.grpc.to_string()]);

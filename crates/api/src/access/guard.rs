@@ -7,9 +7,8 @@ use axum::extract::Request;
 use axum::http::Extensions;
 use baton_gateway::{Sessions, Tenant};
 use baton_net::{CLUSTER_HEADER, Digest, Peer, Watched, cluster_header};
-use tonic::Status;
 
-use super::Keys;
+use super::{Keys, Refusal};
 
 /// What probes and scrapers ask, which have no key and no certificate.
 const OPEN_PATHS: &[&str] = &[
@@ -37,33 +36,6 @@ pub enum Guard {
     Cluster { name: String, tokens: Vec<Digest> },
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
-    #[error("this port needs a client certificate")]
-    NoCertificate,
-    #[error("this server needs an API key; send it as the header \"authorization: Bearer KEY\"")]
-    NoKey,
-    #[error("the API key is wrong, or has been revoked")]
-    WrongKey,
-    #[error("Debug needs an admin key")]
-    NotAdmin,
-    #[error("the cluster token is missing or wrong; give every process the same --cluster-token")]
-    WrongToken,
-    #[error("the worker at this address belongs to another --cluster")]
-    OtherCluster,
-}
-
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        let message = refusal.to_string();
-        match refusal {
-            Refusal::NotAdmin => Self::permission_denied(message),
-            Refusal::OtherCluster => Self::failed_precondition(message),
-            _ => Self::unauthenticated(message),
-        }
-    }
-}
-
 impl Guard {
     pub(super) fn has_secret(&self) -> bool {
         match self {
@@ -73,11 +45,9 @@ impl Guard {
         }
     }
 
-    /// Gives the request its [`Caller`], unless its path is open.
-    pub(crate) fn admit(&self, peer: &Peer, request: &mut Request) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, peer: &Peer, request: &mut Request) -> Result<(), Refusal> {
         if !OPEN_PATHS.contains(&request.uri().path()) {
-            let caller = self.check(peer, request);
-            let caller = caller.inspect_err(|cause| tracing::debug!(%cause, "caller refused"))?;
+            let caller = self.check(peer, request)?;
             request.extensions_mut().insert(caller);
         }
         Ok(())

@@ -2,15 +2,19 @@
 
 mod guard;
 mod keys;
+mod refusal;
 
 use std::time::Duration;
 
-use baton_net::ServerTls;
+use axum::extract::Request;
+use baton_net::{Peer, ServerTls};
 use tokio::net::TcpListener;
 
+pub(crate) use self::guard::Caller;
 pub use self::guard::Guard;
-pub(crate) use self::guard::{Caller, Refusal};
 pub use self::keys::Keys;
+pub(crate) use self::refusal::Refusal;
+pub use self::refusal::Refusals;
 
 /// A listening socket, and the terms on which it is used.
 pub struct Port {
@@ -23,6 +27,7 @@ pub struct Port {
 pub struct Terms {
     pub tls: Option<ServerTls>,
     pub guard: Guard,
+    pub refusals: Refusals,
     /// After this a client is told to connect anew. Its running calls go on.
     pub max_connection_age: Option<Duration>,
     /// How long a gRPC client may be silent before it is pinged, and then has to answer.
@@ -33,6 +38,14 @@ impl Terms {
     /// Whether a caller needs neither a secret nor a certificate.
     pub fn admit_anyone(&self) -> bool {
         !self.guard.has_secret() && !self.tls.as_ref().is_some_and(ServerTls::is_mutual)
+    }
+
+    /// Gives the request its [`Caller`], unless its path is open.
+    pub(crate) fn admit(&self, peer: &Peer, request: &mut Request) -> Result<(), Refusal> {
+        self.guard.admit(peer, request).inspect_err(|&cause| {
+            tracing::debug!(%cause, "caller refused");
+            self.refusals.count(cause);
+        })
     }
 }
 

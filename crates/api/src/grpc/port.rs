@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::pin::pin;
+use std::sync::Arc;
 
 use axum::extract::{Extension, Request, State};
 use axum::middleware::{self, Next};
@@ -17,7 +18,7 @@ use tonic_health::server::health_reporter;
 use tonic_reflection::pb::{v1 as reflection_v1, v1alpha as reflection_v1alpha};
 use tonic_reflection::server::Builder as Reflection;
 
-use crate::access::{Guard, Port, Terms};
+use crate::access::{Port, Terms};
 
 /// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
 /// way have ended. Health follows `readiness`.
@@ -34,8 +35,9 @@ pub async fn serve(
         .add_service(health_service)
         .add_service(reflection(services).build_v1().expect("the descriptors are built in"))
         .add_service(reflection(services).build_v1alpha().expect("the descriptors are built in"));
-    let Terms { tls, guard, max_connection_age, keepalive_interval } = terms;
-    let routes = routes.into_axum_router().layer(middleware::from_fn_with_state(guard, admit));
+    let guard = middleware::from_fn_with_state(Arc::new(terms.clone()), admit);
+    let routes = routes.into_axum_router().layer(guard);
+    let Terms { tls, max_connection_age, keepalive_interval, .. } = terms;
     if let Some(age) = max_connection_age {
         // With no grace period given, running calls may take as long as they need.
         server = server.max_connection_age(age);
@@ -71,12 +73,12 @@ pub async fn serve(
 }
 
 async fn admit(
-    State(guard): State<Guard>,
+    State(terms): State<Arc<Terms>>,
     Extension(peer): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    match guard.admit(&peer, &mut request) {
+    match terms.admit(&peer, &mut request) {
         Ok(()) => next.run(request).await,
         Err(refusal) => Status::from(refusal).into_http(),
     }

@@ -9,7 +9,7 @@ use axum::Json;
 use axum::http::HeaderValue;
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use baton_gateway::{ChoiceChunk, Chunk, Fanout, FinishReason, Gateway, GenerateRequest, Opening};
+use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, Opening};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
@@ -49,11 +49,7 @@ pub(super) struct Choice<C, L> {
 
 impl<C, L> Choice<C, L> {
     pub fn new(index: usize, chunk: &Chunk, content: C, logprobs: Option<L>) -> Self {
-        let finish_reason = chunk.finish.as_ref().map(|finish| match finish.reason {
-            FinishReason::Stop => "stop",
-            FinishReason::Length => "length",
-            FinishReason::ToolCalls => "tool_calls",
-        });
+        let finish_reason = chunk.finish.as_ref().map(|finish| finish.reason.name());
         Self { index, content, logprobs, finish_reason }
     }
 }

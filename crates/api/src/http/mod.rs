@@ -3,6 +3,7 @@
 mod answer;
 mod chat;
 mod completions;
+mod connections;
 mod error;
 mod fields;
 mod logprobs;

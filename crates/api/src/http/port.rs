@@ -1,21 +1,19 @@
 //! What every HTTP port has: TLS, a guard, and connections that age out.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::connect_info::Connected;
-use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
+use axum::extract::{Extension, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, Version, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::serve::{IncomingStream, Listener};
 use baton_gateway::Gateway;
-use baton_net::{Connection, Peer};
+use baton_net::Peer;
 
+use super::connections::{self, HEADERS_TIMEOUT};
 use super::echo_request_id;
 use super::error::ApiError;
 use crate::access::{Caller, Port, Refusal, Terms};
@@ -29,18 +27,17 @@ pub async fn serve(
     let router = router
         .layer(middleware::from_fn_with_state(Arc::new(port.terms.clone()), apply_terms))
         .layer(middleware::from_fn(echo_request_id));
-    // As a make-service the routes are prepared once, and not for each connection.
-    let service = router.into_make_service_with_connect_info::<Client>();
-    axum::serve(port, service).with_graceful_shutdown(shutdown).await
+    connections::serve(port, router, HEADERS_TIMEOUT, shutdown).await;
+    Ok(())
 }
 
 async fn apply_terms(
     State(terms): State<Arc<Terms>>,
-    ConnectInfo(Client(peer)): ConnectInfo<Client>,
+    Extension(peer): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    if let Err(refusal) = terms.guard.admit(&peer, &mut request) {
+    if let Err(refusal) = terms.admit(&peer, &mut request) {
         return ApiError::from(refusal).into_response();
     }
     let version = request.version();
@@ -51,29 +48,6 @@ async fn apply_terms(
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
-}
-
-impl Listener for Port {
-    type Io = Connection;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let (stream, address) = Listener::accept(&mut self.listener).await;
-        (Connection::accept(stream, self.terms.tls.as_ref(), "http/1.1"), address)
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
-    }
-}
-
-#[derive(Clone)]
-struct Client(Peer);
-
-impl Connected<IncomingStream<'_, Port>> for Client {
-    fn connect_info(stream: IncomingStream<'_, Port>) -> Self {
-        Self(stream.io().peer().clone())
-    }
 }
 
 /// The gateway as the caller's tenant.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use baton_core::TokenId;
-use baton_gateway::{Chunk, FinishReason, Usage};
+use baton_gateway::{Chunk, Usage};
 use baton_proto::inference::infer_parameter::ParameterChoice;
 use baton_proto::inference::model_infer_response::InferOutputTensor;
 use baton_proto::inference::{
@@ -78,11 +78,9 @@ fn contents(output: Output, rows: &[Chunk], history: &[TokenId]) -> InferTensorC
     let usage = rows.iter().map(|row| row.finish.as_ref().map_or(Usage::default(), |it| it.usage));
     match output {
         Output::Text => strings(|row| &row.text),
-        Output::FinishReason => strings(|row| match row.finish.as_ref().map(|it| it.reason) {
-            None => "",
-            Some(FinishReason::Length) => "length",
-            Some(_) => "stop",
-        }),
+        Output::FinishReason => {
+            strings(|row| row.finish.as_ref().map_or("", |it| it.reason.name()))
+        }
         Output::PromptTokens => numbers(usage.map(|usage| usage.prompt_tokens).collect()),
         Output::CompletionTokens => numbers(usage.map(|usage| usage.completion_tokens).collect()),
         Output::History => numbers(history.to_vec()),
