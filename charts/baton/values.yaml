@@ -56,6 +56,9 @@ gateway:
   # How long a stopping gateway takes new requests, while the Service's proxies forget it.
   preStopSeconds: 5
   drainSeconds: 120
+  # When clients are told to connect anew, so that new gateways get traffic. 0 never tells them,
+  # which suits gRPC clients that do not send a call again after a GOAWAY, such as plain tonic.
+  connectionAgeSeconds: 300
   service:
     type: ClusterIP
     httpPort: 8000

@@ -1,7 +1,7 @@
 {{- $settings := .Values.gateway }}
 {{- $it := dict "root" . "component" "gateway" "suffix" "gateway" "settings" $settings "spread" true }}
 {{- $secrets := set (include "baton.secretFolders" . | fromYaml) "keys" .Values.auth.apiKeysSecret }}
-{{- $env := dict }}
+{{- $env := dict "BATON_MAX_CONNECTION_AGE" (printf "%ds" (int $settings.connectionAgeSeconds)) }}
 {{- if .Values.auth.apiKeysSecret }}
 {{- $_ := set $env "BATON_API_KEYS_FILE" "/etc/baton/keys/keys.json" }}
 {{- end }}

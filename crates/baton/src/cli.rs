@@ -3,20 +3,20 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::bench::BenchArgs;
 use crate::chat::ChatArgs;
 use crate::client::UrlArgs;
 use crate::cluster::{AdvertisedHost, ClusterArgs};
-use crate::device::DeviceChoice;
+use crate::engine_flags::EngineArgs;
 use crate::group::{GroupArgs, RankArgs};
 use crate::handoff::HandOffArgs;
 use crate::overrides::OverrideArgs;
+use crate::quantities::{duration, tokens};
 use crate::security::SecurityArgs;
 use crate::sessions::SessionArgs;
 use crate::vllm::{self, VllmArgs};
@@ -179,7 +179,7 @@ pub struct ListenArgs {
     pub grpc_port: u16,
 
     /// Tell a client to connect anew after this long, so that new gateways get traffic; 0 never does
-    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = duration)]
+    #[arg(long, default_value = "0", value_name = "TIME", value_parser = duration)]
     pub max_connection_age: Duration,
 
     /// Ping a gRPC client that is silent for this long, and drop it after as long again; 0 never does
@@ -188,121 +188,6 @@ pub struct ListenArgs {
 
     #[command(flatten)]
     pub security: SecurityArgs,
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Device")]
-pub struct EngineArgs {
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, default_value = "auto")]
-    pub device: DeviceChoice,
-
-    /// The least precision to compute in; the CPU uses float32 and a GPU bfloat16
-    #[arg(long, default_value = "auto", value_name = "TYPE")]
-    pub dtype: DType,
-
-    /// Threads that compute on the CPU device [default: one for each core]
-    #[arg(long, value_name = "COUNT")]
-    pub threads: Option<NonZeroUsize>,
-
-    /// The most tokens in a prompt and its answer together [default: the model's context]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
-    pub max_model_len: Option<NonZeroU32>,
-
-    /// Requests that run at once [default: 32 on the CPU, 256 on a GPU]
-    #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
-    pub max_num_seqs: Option<NonZeroU32>,
-
-    /// Tokens that one step computes [default: 512 on the CPU, 8192 on a GPU]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
-    pub max_num_batched_tokens: Option<NonZeroU32>,
-
-    /// Prompt tokens that may wait for their turn; further requests are refused
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
-    #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]
-    #[arg(help_heading = "Scheduling")]
-    pub max_queued_tokens: u64,
-
-    /// The share of the GPU's memory for weights, working memory and the KV pool
-    #[arg(long, default_value_t = 0.9, value_name = "SHARE", value_parser = share)]
-    #[arg(help_heading = "KV cache")]
-    pub gpu_memory_utilization: f64,
-
-    /// The size of the KV pool [default: set by the device's memory]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>, help_heading = "KV cache")]
-    pub kv_cache_tokens: Option<NonZeroU64>,
-
-    /// On a Hopper GPU, keep the layers' weights in this type and multiply in it
-    #[arg(long, value_name = "TYPE")]
-    pub quantization: Option<Quantization>,
-
-    /// How keys and values are stored
-    #[arg(long, default_value = "auto", value_name = "TYPE", help_heading = "KV cache")]
-    pub kv_cache_dtype: KvCacheDType,
-
-    /// Split the KV pool evenly over --max-num-seqs, so that no request is ever preempted
-    #[arg(long, help_heading = "KV cache")]
-    pub reserve_kv: bool,
-
-    /// Guess tokens and verify them, such as {"method": "ngram"}; the output does not change
-    #[arg(long, value_name = "JSON")]
-    pub speculative_config: Option<crate::speculation::SpeculativeConfig>,
-
-    /// Run every step unpadded, without captured graphs
-    #[arg(long)]
-    pub enforce_eager: bool,
-
-    /// Reuse the cached start of a prompt; this is the default
-    #[arg(long, help_heading = "KV cache")]
-    pub enable_prefix_caching: bool,
-
-    /// Compute every prompt in full
-    #[arg(long, help_heading = "KV cache")]
-    pub no_enable_prefix_caching: bool,
-
-    /// Make a request's results independent of what else runs; this is the default
-    #[arg(long)]
-    pub deterministic: bool,
-
-    /// On a GPU, let cuBLASLt sum in any order, so that results may depend on the batch
-    #[arg(long)]
-    pub no_deterministic: bool,
-
-    /// On a GPU, start each kernel only when the one before has ended; for profiling
-    #[arg(long)]
-    pub no_dependent_launch: bool,
-
-    /// Set for a prefill or generation worker.
-    #[arg(skip)]
-    pub hands_off: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum DType {
-    Auto,
-    Bfloat16,
-    #[value(alias = "half")]
-    Float16,
-    #[value(alias = "float")]
-    Float32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum KvCacheDType {
-    /// float32 on the CPU, bfloat16 on a GPU
-    Auto,
-    #[value(alias = "f32")]
-    Float32,
-    #[value(alias = "bf16")]
-    Bfloat16,
-    /// On a Hopper GPU only
-    #[value(alias = "fp8_e4m3")]
-    Fp8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Quantization {
-    Fp8,
 }
 
 impl Cli {
@@ -345,33 +230,6 @@ fn is_setting(value: &str) -> bool {
     !value.is_empty() && !is_service_link
 }
 
-/// A count with vLLM's suffixes: `k` and `m` are powers of 1000, `K` and `M` powers of 1024.
-pub fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
-    let units = [("k", 1000), ("K", 1 << 10), ("m", 1_000_000), ("M", 1 << 20), ("", 1)];
-    let count = scaled(text, &units).filter(|&count| count > 0);
-    let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 8k")?;
-    count.to_string().parse().map_err(|_| format!("{count} is too large"))
-}
-
-/// A whole number of `ms`, `s`, `m`, `h` or `d`. With no unit it counts seconds.
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    let units =
-        [("ms", 1), ("s", 1000), ("m", 60_000), ("h", 3_600_000), ("d", 86_400_000), ("", 1000)];
-    let millis = scaled(text, &units);
-    millis.map(Duration::from_millis).ok_or("expected a time such as 500ms, 30s, 5m or 2h")
-}
-
-/// A whole number times the unit that follows it.
-pub fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
-    let read = |&(suffix, unit)| text.strip_suffix(suffix)?.parse::<u64>().ok()?.checked_mul(unit);
-    units.iter().find_map(read)
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    let share = text.parse().ok().filter(|&share| share > 0.0 && share <= 1.0);
-    share.ok_or("expected a number above 0 and at most 1")
-}
-
 #[cfg(test)]
 pub mod tests {
     use super::*;
@@ -398,20 +256,6 @@ pub mod tests {
         }
         for value in ["", "tcp://10.0.0.1:8000", "udp://[fd00::1]:53"] {
             assert_eq!(flags_without_variable(Some(value)), ["port", "grpc_port"]);
-        }
-    }
-
-    #[test]
-    fn token_counts_take_suffixes() {
-        for (text, want) in [("8192", 8192), ("8k", 8000), ("8K", 8192), ("1M", 1 << 20)] {
-            assert_eq!(tokens::<u32>(text), Ok(want));
-        }
-    }
-
-    #[test]
-    fn times_take_units() {
-        for (text, millis) in [("0", 0), ("30", 30_000), ("500ms", 500), ("2m", 120_000)] {
-            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
         }
     }
 

@@ -11,7 +11,7 @@ use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig, StepCost};
 use baton_model::{DraftModel, Model, ModelSpec};
 
-use crate::cli::{DType, EngineArgs, KvCacheDType, Quantization};
+use crate::engine_flags::{DType, EngineArgs, KvCacheDType, Quantization};
 
 /// The weights that a step of Llama 3 8B reads.
 const MEASURED_WEIGHTS: f32 = 7.5e9;

@@ -19,7 +19,8 @@ use clap::Parser;
 use futures::StreamExt;
 use prometheus_client::registry::Registry;
 
-use crate::cli::{Cli, EngineArgs, ModelArgs};
+use crate::cli::{Cli, ModelArgs};
+use crate::engine_flags::EngineArgs;
 
 const TEST: &str = "fault_tests::a_device_fault_ends_the_process_and_its_streams_fail_over";
 /// A worker's variables: its etcd, the file that fails its device, and how many steps it takes

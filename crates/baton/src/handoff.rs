@@ -7,7 +7,7 @@ use baton_worker::{HandOffConfig, KvTransport, TRANSFER_STREAMS_DEFAULT};
 use clap::{Args, ValueEnum, value_parser};
 use tokio::sync::watch;
 
-use crate::cli::scaled;
+use crate::quantities::scaled;
 
 const STREAMS_MAX: i64 = 32;
 const CHUNK_BYTES_MAX: u64 = 64 << 20;

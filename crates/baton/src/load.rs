@@ -18,9 +18,10 @@ use baton_model::Model;
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
 
-use crate::cli::{EngineArgs, ModelArgs};
+use crate::cli::ModelArgs;
 use crate::device::Device;
 use crate::draft_model;
+use crate::engine_flags::EngineArgs;
 use crate::speculation::Method;
 
 /// The default budget where pages are handed off: a chunk's pages move while the next is computed.

@@ -7,6 +7,7 @@ mod client;
 mod cluster;
 mod device;
 mod draft_model;
+mod engine_flags;
 #[cfg(test)]
 mod fault_tests;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod listen;
 mod load;
 mod monitor;
 mod overrides;
+mod quantities;
 mod security;
 mod serve;
 mod sessions;

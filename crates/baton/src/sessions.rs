@@ -8,8 +8,8 @@ use baton_cluster::etcd::EtcdConfig;
 use baton_sessions::{Settings, Store};
 use clap::Args;
 
-use crate::cli::{duration, scaled};
 use crate::cluster;
+use crate::quantities::{duration, scaled};
 
 /// The value of `--session-store` that is no URL.
 const MEMORY: &str = "memory";

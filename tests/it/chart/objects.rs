@@ -60,6 +60,9 @@ fn check_pod(pod: &Value) {
     let drain: u64 = variable("BATON_DRAIN_TIMEOUT").trim_end_matches('s').parse().unwrap();
     let pre_stop = container["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64().unwrap_or(0);
     assert!(spec["terminationGracePeriodSeconds"].as_u64().unwrap() >= pre_stop + drain + 5);
+    if component(pod) == "gateway" {
+        assert_eq!(variable("BATON_MAX_CONNECTION_AGE"), "300s");
+    }
     // Only readiness may wait for a download, or for the rest of a group.
     for probe in ["startupProbe", "livenessProbe"] {
         assert_eq!(container[probe]["httpGet"]["path"], "/health");

@@ -6,8 +6,8 @@ use std::time::Duration;
 use baton_bench::{Format, Goal, Length, Load, Schedule, Workload};
 use clap::{Args, ValueEnum, value_parser};
 
-use crate::cli::{duration, tokens};
 use crate::client::AccessArgs;
+use crate::quantities::{duration, tokens};
 
 const TIME_MAX: Duration = Duration::from_secs(24 * 3600);
 const CLIENTS_MAX: i64 = 20_000;

@@ -1,0 +1,123 @@
+//! The flags that choose a device and size its engine.
+
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+
+use clap::{Args, ValueEnum};
+
+use crate::device::DeviceChoice;
+use crate::quantities::{share, tokens};
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Device")]
+pub struct EngineArgs {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+
+    /// The least precision to compute in; the CPU uses float32 and a GPU bfloat16
+    #[arg(long, default_value = "auto", value_name = "TYPE")]
+    pub dtype: DType,
+
+    /// Threads that compute on the CPU device [default: one for each core]
+    #[arg(long, value_name = "COUNT")]
+    pub threads: Option<NonZeroUsize>,
+
+    /// The most tokens in a prompt and its answer together [default: the model's context]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
+    pub max_model_len: Option<NonZeroU32>,
+
+    /// Requests that run at once [default: 32 on the CPU, 256 on a GPU]
+    #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
+    pub max_num_seqs: Option<NonZeroU32>,
+
+    /// Tokens that one step computes [default: 512 on the CPU, 8192 on a GPU]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
+    pub max_num_batched_tokens: Option<NonZeroU32>,
+
+    /// Prompt tokens that may wait for their turn; further requests are refused
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
+    #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]
+    #[arg(help_heading = "Scheduling")]
+    pub max_queued_tokens: u64,
+
+    /// The share of the GPU's memory for weights, working memory and the KV pool
+    #[arg(long, default_value_t = 0.9, value_name = "SHARE", value_parser = share)]
+    #[arg(help_heading = "KV cache")]
+    pub gpu_memory_utilization: f64,
+
+    /// The size of the KV pool [default: set by the device's memory]
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>, help_heading = "KV cache")]
+    pub kv_cache_tokens: Option<NonZeroU64>,
+
+    /// On a Hopper GPU, keep the layers' weights in this type and multiply in it
+    #[arg(long, value_name = "TYPE")]
+    pub quantization: Option<Quantization>,
+
+    /// How keys and values are stored
+    #[arg(long, default_value = "auto", value_name = "TYPE", help_heading = "KV cache")]
+    pub kv_cache_dtype: KvCacheDType,
+
+    /// Split the KV pool evenly over --max-num-seqs, so that no request is ever preempted
+    #[arg(long, help_heading = "KV cache")]
+    pub reserve_kv: bool,
+
+    /// Guess tokens and verify them, such as {"method": "ngram"}; the output does not change
+    #[arg(long, value_name = "JSON")]
+    pub speculative_config: Option<crate::speculation::SpeculativeConfig>,
+
+    /// Run every step unpadded, without captured graphs
+    #[arg(long)]
+    pub enforce_eager: bool,
+
+    /// Reuse the cached start of a prompt; this is the default
+    #[arg(long, help_heading = "KV cache")]
+    pub enable_prefix_caching: bool,
+
+    /// Compute every prompt in full
+    #[arg(long, help_heading = "KV cache")]
+    pub no_enable_prefix_caching: bool,
+
+    /// Make a request's results independent of what else runs; this is the default
+    #[arg(long)]
+    pub deterministic: bool,
+
+    /// On a GPU, let cuBLASLt sum in any order, so that results may depend on the batch
+    #[arg(long)]
+    pub no_deterministic: bool,
+
+    /// On a GPU, start each kernel only when the one before has ended; for profiling
+    #[arg(long)]
+    pub no_dependent_launch: bool,
+
+    /// Set for a prefill or generation worker.
+    #[arg(skip)]
+    pub hands_off: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum DType {
+    Auto,
+    Bfloat16,
+    #[value(alias = "half")]
+    Float16,
+    #[value(alias = "float")]
+    Float32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum KvCacheDType {
+    /// float32 on the CPU, bfloat16 on a GPU
+    Auto,
+    #[value(alias = "f32")]
+    Float32,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    /// On a Hopper GPU only
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Quantization {
+    Fp8,
+}
