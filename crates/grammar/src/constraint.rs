@@ -46,6 +46,10 @@ impl Constraint {
             Self::JsonObject => Self::JsonSchema(json!({ "type": "object" })).grammar()?,
             Self::JsonSchema(schema) => format!("start: {}", json_expression(schema)?),
             Self::Regex(regex) if regex.is_empty() => return Err(GrammarError::Empty),
+            // The library would drop it.
+            Self::Regex(regex) if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 => {
+                return Err(GrammarError::LoneBackslash);
+            }
             Self::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "")),
             Self::Choice(texts) if texts.is_empty() => return Err(GrammarError::Empty),
             Self::Choice(texts) => {

@@ -19,6 +19,8 @@ pub enum GrammarError {
     NotAnObject,
     #[error("it is empty")]
     Empty,
+    #[error("it ends in a backslash that escapes nothing; remove or double it")]
+    LoneBackslash,
     #[error("{0}")]
     Refused(String),
     #[error("the answer so far does not fit it; resume with the request as it was at first")]

@@ -50,6 +50,7 @@ fn each_kind_allows_its_texts_and_no_others() {
     check(schema(json!({})), &["1", "null", r#""a""#], &["a"]);
     check(schema(json!({"type": "integer", "maximum": 20})), &["2", "20", "-3"], &["21", "2.5"]);
     check(Constraint::Regex(r"\d{2}/[a-c]+".into()), &["12/a", "12/cab"], &["12/", "x12/a"]);
+    check(Constraint::Regex(r"a\\".into()), &[r"a\"], &["a"]);
     check(Constraint::Regex("^a\n(é|\"b\")?$".into()), &["a\n", "a\né", "a\n\"b\""], &["a"]);
     let texts = ["a", "ab", "", "a.*", "\"\\\n\x7f", "/x/ | \"y\"", "🦀"];
     check(choice(&texts), &texts, &["b", "abc", "aa", "x", "y"]);
@@ -109,6 +110,7 @@ fn refusals_name_their_cause_in_one_short_line() {
         (Constraint::Regex("(a".into()), "unclosed group"),
         (Constraint::Regex("a(?=b)".into()), "look-around"),
         (Constraint::Regex(String::new()), "empty"),
+        (Constraint::Regex(r"a\\\".into()), "backslash"),
         (choice(&[]), "empty"),
     ] {
         let message = constraint.checked_grammar().expect_err(cause).to_string();
