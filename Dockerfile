@@ -10,10 +10,11 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/source/target \
     cargo build --release --locked --package baton && cp target/release/baton /baton
 
-# NVIDIA's wheels hold just these libraries, without the rest of the toolkit.
+# NVIDIA's wheels hold just these libraries, without the rest of the toolkit. The versions are CUDA
+# 13.0's, on which the GPU checks are run.
 FROM python:3.11-slim-bookworm AS cuda-libraries
 RUN pip install --no-cache-dir --no-deps --target /wheels \
-        nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.4.3.11 nvidia-nccl-cu13==2.32.3 \
+        nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3 nvidia-nccl-cu13==2.28.9 \
     && mkdir /libraries \
     && cp /wheels/nvidia/cu13/lib/libnvrtc.so.13 /wheels/nvidia/cu13/lib/libnvrtc-builtins.so.13.0 \
         /wheels/nvidia/cu13/lib/libcublasLt.so.13 /wheels/nvidia/nccl/lib/libnccl.so.2 /libraries
