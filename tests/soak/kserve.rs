@@ -49,7 +49,7 @@ pub async fn sequence(channel: Channel, body: Value, id: &str) -> Result<String,
 fn request(mut body: Value, rows: usize) -> ModelInferRequest {
     let prompt = body.as_object_mut().unwrap().remove("prompt").unwrap();
     let texts = |name, text: &str| {
-        let bytes_contents = vec![text.as_bytes().to_vec().into(); rows];
+        let bytes_contents = vec![text.as_bytes().to_vec(); rows];
         tensor(name, "BYTES", rows, InferTensorContents { bytes_contents, ..Default::default() })
     };
     let inputs = vec![

@@ -69,9 +69,12 @@ async fn run(options: Options) {
     println!("SECONDS EXCHANGES{}", names.concat());
     for stretch in 1..=STRETCHES {
         traffic.run_until(begun + Duration::from_secs(options.seconds) * stretch / STRETCHES).await;
+        if stretch == STRETCHES {
+            traffic.run_until_all_has_happened().await;
+        }
         cluster.wait_until_idle().await;
-        let usage =
-            Usage::at_rest(cluster.processes().map(|(_, server)| server.process.id())).await;
+        let processes = cluster.processes().map(|(_, server)| server.process.id());
+        let usage = Usage::at_rest(processes, warm.first()).await;
         let cells = usage.map(|usage| format!("{:>22}", usage.to_string()));
         println!("{:>7} {:>9}{}", begun.elapsed().as_secs(), traffic.begun(), cells.concat());
         if stretch >= WARM_UP_STRETCHES {

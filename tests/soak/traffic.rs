@@ -23,6 +23,7 @@ use crate::{Options, STRETCHES};
 
 /// A run goes through the deck at least this often, however short it is.
 const ROUNDS_MIN: usize = 2;
+const EXTRA_STRETCHES_MAX: usize = 50;
 /// Of the exchanges after the first round, which is left alone and gives the answers to compare.
 const REPEATED: f64 = 0.2;
 const BROKEN_OFF: f64 = 0.3;
@@ -99,6 +100,15 @@ impl<'a> Traffic<'a> {
             }
         };
         join_all((0..self.options.clients).map(|_| one_client())).await;
+    }
+
+    /// In a short run, every exchange may happen to end before it could be broken off.
+    pub async fn run_until_all_has_happened(&self) {
+        for _ in 0..EXTRA_STRETCHES_MAX {
+            if self.counts().iter().any(|(_, count)| *count == 0) {
+                self.run_until(Instant::now()).await;
+            }
+        }
     }
 
     async fn exchange(&self, client: &Client, number: usize) {

@@ -7,7 +7,7 @@ use baton_tests::usage::memory;
 
 /// A server learns of a closed connection a little after its client.
 const SETTLE: Duration = Duration::from_millis(250);
-const SETTLINGS_MAX: usize = 40;
+const SETTLINGS_MAX: usize = 120;
 /// A file that is read now and then, or a connection that is being replaced.
 const FILES_SLACK: usize = 2;
 
@@ -19,13 +19,19 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Once their numbers of open files have stopped changing.
-    pub async fn at_rest<const N: usize>(processes: [u32; N]) -> [Self; N] {
+    /// Once their numbers of open files have stopped changing, and have had time to fall back to
+    /// those of `warm`.
+    pub async fn at_rest<const N: usize>(
+        processes: [u32; N],
+        warm: Option<&[Self; N]>,
+    ) -> [Self; N] {
         let mut usage = processes.map(Self::of);
         for _ in 0..SETTLINGS_MAX {
             tokio::time::sleep(SETTLE).await;
             let before = std::mem::replace(&mut usage, processes.map(Self::of));
-            if before.map(|usage| usage.files) == usage.map(|usage| usage.files) {
+            let mut pairs = usage.iter().zip(warm.into_iter().flatten());
+            let is_back = pairs.all(|(now, warm)| now.files <= warm.files + FILES_SLACK);
+            if is_back && before.map(|usage| usage.files) == usage.map(|usage| usage.files) {
                 break;
             }
         }

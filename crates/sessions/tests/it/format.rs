@@ -14,13 +14,15 @@ use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 
 on_both_stores!(
     the_sample_of_format_1_opens_grows_and_closes,
+    the_sample_of_format_2_opens_grows_and_closes,
     only_a_session_with_calls_or_reasoning_has_format_2,
     a_newer_format_is_refused_and_left_as_it_is,
     a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
 );
 
-/// Keys and hexadecimal values as format 1 has them. This file never changes.
-const SAMPLE: &str = include_str!("../format-1.txt");
+// Keys and hexadecimal values as each format has them. These files never change.
+const FORMAT_1: &str = include_str!("../format-1.txt");
+const FORMAT_2: &str = include_str!("../format-2.txt");
 
 fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
     let logprob = |token, logprob, text: &str| Logprob { token, logprob, bytes: text.into() };
@@ -65,13 +67,46 @@ fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
     ]
 }
 
+fn session_with_calls() -> (SessionKey, Vec<Turn>) {
+    let call = ToolCall { id: "a1b2c3d4e".into(), name: "now".into(), arguments: "{}".into() };
+    let asked = Message {
+        role: "assistant".into(),
+        reasoning: "Ask.".into(),
+        tool_calls: vec![call.clone()],
+        ..Message::default()
+    };
+    let result = Message {
+        role: "tool".into(),
+        content: "Noon".into(),
+        tool_call_id: call.id.clone(),
+        ..Message::default()
+    };
+    let answer = Answer {
+        reasoning: "Again.".into(),
+        tool_calls: vec![call],
+        finish: Finish::ToolCalls.into(),
+        ..Answer::default()
+    };
+    let input = Some(Input::Chat(ChatInput { messages: vec![asked, result] }));
+    let turn = Turn { id: "a".into(), model: "model".into(), input, answer: Some(answer) };
+    (SessionKey::new("default", "calls"), vec![turn])
+}
+
 async fn the_sample_of_format_1_opens_grows_and_closes(rig: Rig) {
-    for (key, hex) in SAMPLE.lines().map(|line| line.split_once(' ').unwrap()) {
+    check_sample(rig, FORMAT_1, &sample_sessions()).await;
+}
+
+async fn the_sample_of_format_2_opens_grows_and_closes(rig: Rig) {
+    check_sample(rig, FORMAT_2, &[session_with_calls()]).await;
+}
+
+async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>)]) {
+    for (key, hex) in sample.lines().map(|line| line.split_once(' ').unwrap()) {
         let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
         rig.put(key, (0..hex.len()).step_by(2).map(byte).collect()).await;
     }
     let store = rig.store_with(Settings { ttl: Duration::MAX, ..Settings::default() });
-    for (key, mut turns) in sample_sessions() {
+    for (key, mut turns) in sessions.iter().cloned() {
         let Begun::New(open) = store.begin(&key, None).await.unwrap() else {
             panic!("a turn without an id was replayed");
         };
