@@ -1,7 +1,9 @@
-//! The pages of KV memory and the prefix cache over them. Every operation takes constant time.
+//! The pages of KV memory and the prefix cache over them. Taking, finding or giving back a page
+//! takes constant time.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
+use std::mem;
 
 use crate::lru::Lru;
 use crate::{PageHash, PageId};
@@ -46,6 +48,8 @@ impl PageChanges {
 struct Page {
     holders: u32,
     hash: Option<PageHash>,
+    /// Whether it has entered the cache since the changes were last taken, and is still there.
+    is_news: bool,
 }
 
 #[derive(Debug)]
@@ -54,7 +58,9 @@ pub(crate) struct KvPool {
     free: Vec<PageId>,
     evictable: Lru,
     cached: HashMap<PageHash, PageId>,
-    changes: PageChanges,
+    /// Since the changes were last taken. A page that a hand-off brought can come and go in that time.
+    published: Vec<PageId>,
+    lost: Vec<u64>,
 }
 
 impl KvPool {
@@ -65,7 +71,8 @@ impl KvPool {
             evictable: Lru::new(pages),
             // Sized once, since growing a large table would delay a step.
             cached: HashMap::with_capacity(2 * pages as usize),
-            changes: PageChanges::default(),
+            published: Vec::new(),
+            lost: Vec::new(),
         }
     }
 
@@ -95,11 +102,10 @@ impl KvPool {
     fn evict(&mut self) -> Option<PageId> {
         let id = self.evictable.oldest_first().next()?;
         self.evictable.remove(id);
-        let hash = self.pages[id.0 as usize].hash.take().expect("an evictable page is cached");
+        let page = mem::take(&mut self.pages[id.0 as usize]);
+        let hash = page.hash.expect("an evictable page is cached");
         self.cached.remove(&hash);
-        self.changes.lost.push(hash.prefix());
-        // A page that a hand-off brought can come and go between two reports.
-        self.changes.gained.retain(|&gained| gained != hash.prefix());
+        self.lost.push(hash.prefix());
         Some(id)
     }
 
@@ -133,13 +139,18 @@ impl KvPool {
     pub fn publish(&mut self, id: PageId, hash: PageHash) {
         if let Entry::Vacant(entry) = self.cached.entry(hash) {
             entry.insert(id);
-            self.pages[id.0 as usize].hash = Some(hash);
-            self.changes.gained.push(hash.prefix());
+            let page = &mut self.pages[id.0 as usize];
+            (page.hash, page.is_news) = (Some(hash), true);
+            self.published.push(id);
         }
     }
 
     pub fn take_changes(&mut self) -> PageChanges {
-        std::mem::take(&mut self.changes)
+        let gained = self.published.drain(..).filter_map(|id| {
+            let page = &mut self.pages[id.0 as usize];
+            page.hash.filter(|_| mem::take(&mut page.is_news)).map(|hash| hash.prefix())
+        });
+        PageChanges { gained: gained.collect(), lost: mem::take(&mut self.lost) }
     }
 
     pub fn cached_prefixes(&self) -> Vec<u64> {

@@ -80,8 +80,7 @@ impl DecodeFirstScheduler {
         let tokens = self.config.max_num_batched_tokens - plan.num_tokens();
         let mut spare = tokens.min(room.logits_max - plan.num_logits());
         // As at admission, each sequence that may still grow can count on its next page.
-        let growing = self.slots.iter().filter(|(_, sequence)| sequence.may_grow()).count();
-        let headroom = if self.config.reserve_kv { 0 } else { growing };
+        let headroom = if self.config.reserve_kv { 0 } else { self.slots.growing() };
         let wants = |row: &Row| {
             matches!(row.input, RowInput::Pending { .. })
                 && self.slots[row.slot].drafts_left(Some(row)) > 0

@@ -99,9 +99,12 @@ impl DecodeFirstScheduler {
         let at_no_cost = pages.iter().filter(|&&page| self.pool.is_held(page)).count();
         let backlog = self.queue.backlog();
         let waiting = backlog.tokens as usize / PAGE_TOKENS + backlog.requests as usize;
-        let growing = self.slots.iter().filter(|(_, sequence)| sequence.may_grow()).count();
-        // The request's next token needs a page beyond its full ones.
-        let kept = if self.config.reserve_kv { self.promised(names.len()) } else { growing + 1 };
+        let kept = if self.config.reserve_kv {
+            self.promised() + pages_for(self.config.max_model_len).saturating_sub(names.len())
+        } else {
+            // The request's next token needs a page beyond its full ones.
+            self.slots.growing() + 1
+        };
         if names.len() - at_no_cost + waiting + kept > self.pool.available() {
             return None;
         }
@@ -147,11 +150,10 @@ impl DecodeFirstScheduler {
         mem::take(&mut self.holds.unreported)
     }
 
-    /// Under `reserve_kv`, what the running sequences and a newcomer with `pages` may yet take.
-    fn promised(&self, pages: usize) -> usize {
-        let context = pages_for(self.config.max_model_len);
-        let held = self.slots.iter().map(|(_, sequence)| sequence.pages().len());
-        held.chain([pages]).map(|held| context.saturating_sub(held)).sum()
+    /// What the running sequences may yet take. It is less than their shares of the pool, or a prompt
+    /// could wait for ever for the pages that its own export pins.
+    fn promised(&self) -> usize {
+        self.slots.iter().map(|(_, sequence)| sequence.pages_to_come()).sum()
     }
 
     /// Under `reserve_kv`, the pages that admitting `turn` must leave. Without holds, the slots'
@@ -160,8 +162,9 @@ impl DecodeFirstScheduler {
         if self.holds.by_request.is_empty() {
             return 0;
         }
-        let positions = self.queue.get_mut(turn).prefill_left();
-        self.promised(pages_for(positions))
+        let newcomer = self.queue.get_mut(turn);
+        let later = newcomer.pages_to_come().saturating_sub(pages_for(newcomer.prefill_left()));
+        self.promised() + later
     }
 
     pub(super) fn note_turned_away(&mut self, turn: Turn) {

@@ -135,9 +135,16 @@ impl Sequence {
         self.phase == Phase::Decode && self.launched + 1 < self.final_len
     }
 
-    /// Whether it may yet need another page. The last token is never fed.
+    /// The most pages that it may yet need beside those that it has. The last token is never fed.
+    pub fn pages_to_come(&self) -> usize {
+        match self.phase {
+            Phase::Ended => 0,
+            _ => pages_for(self.final_len - 1).saturating_sub(self.pages().len()),
+        }
+    }
+
     pub fn may_grow(&self) -> bool {
-        self.phase != Phase::Ended && self.pages().len() < pages_for(self.final_len - 1)
+        self.pages_to_come() > 0
     }
 
     /// Whether it has ended and no step touches its slot or pages.

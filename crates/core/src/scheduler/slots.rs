@@ -33,6 +33,11 @@ impl Slots {
         self.order.iter().map(|&slot| (slot, &self[slot]))
     }
 
+    /// How many sequences may yet need another page.
+    pub fn growing(&self) -> usize {
+        self.iter().filter(|(_, sequence)| sequence.may_grow()).count()
+    }
+
     pub fn is_full(&self) -> bool {
         self.free.is_empty()
     }

@@ -162,6 +162,41 @@ fn an_engine_sleeps_while_a_hold_has_the_pages_that_it_needs() {
 }
 
 #[test]
+fn with_reserved_pages_a_prompt_never_waits_for_the_pages_of_its_own_export() {
+    let scheduler = SchedulerConfig { reserve_kv: true, ..SchedulerConfig::new(1, 64, CONTEXT) };
+    let mut engine = Setup { scheduler, ..Setup::new(10) }.engine().unwrap();
+    let prompt = request('a', 64, 1);
+    // The second time, the export pins the last page and the request computes it again.
+    for id in [0, 1].map(RequestId) {
+        let names = names(&engine, &prompt);
+        engine.scheduler_mut().begin_export(id, names);
+        engine.submit(id, prompt.clone()).unwrap();
+        while !engine.is_idle() {
+            engine.step().unwrap();
+        }
+        assert!(!engine.scheduler().is_unfinished(id), "{id:?} waits");
+        engine.scheduler_mut().release_hold(id);
+    }
+}
+
+#[test]
+fn pages_that_land_and_are_evicted_between_two_steps_are_not_reported_as_gained() {
+    let mut engine = Setup::new(5).engine().unwrap();
+    for name in ['a', 'b', 'a'] {
+        let (id, names) = (RequestId(0), names(&engine, &request(name, 64, 1)));
+        engine.scheduler_mut().begin_import(id, names).unwrap();
+        engine.scheduler_mut().land(id, 4);
+        engine.scheduler_mut().release_hold(id);
+    }
+    engine.submit(RequestId(1), request('c', 1, 1)).unwrap();
+    let (mut gained, mut cached) =
+        (engine.step().unwrap().pages.gained, engine.scheduler().cached_pages());
+    gained.sort();
+    cached.sort();
+    assert_eq!((gained, 4), (cached.clone(), cached.len()));
+}
+
+#[test]
 fn pages_that_a_copy_may_write_outlive_the_end_of_an_epoch_and_are_never_cached() {
     let mut engine = Setup::new(10).engine().unwrap();
     let (id, names) = (RequestId(9), names(&engine, &request('a', 64, 1)));
