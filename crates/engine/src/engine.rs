@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use baton_core::{
-    Backlog, BatchExecutionDescriptor, BatchMode, ConfigError, DecodeFirstScheduler, DispatchTable,
-    GroupStep, InvalidRequest, PageChanges, PinnedPages, Placement, QueueFull, Request, RequestId,
-    RequestLimits, RequestOutput, SchedulerConfig, SchedulerStats,
+    Backlog, BatchExecutionDescriptor, ConfigError, DecodeFirstScheduler, DispatchTable, GroupStep,
+    InvalidRequest, Placement, QueueFull, Request, RequestId, RequestLimits, SchedulerConfig,
+    SchedulerStats,
 };
 use baton_grammar::{Compiler, GrammarError, Matcher};
 
@@ -14,7 +14,7 @@ use crate::masks;
 use crate::stepper::Stepper;
 use crate::{
     DeviceError, Executor, ExecutorInfo, Meeting, Move, PageStore, Speculation, SpeculationStats,
-    WakePeers,
+    StepCounts, StepReport, WakePeers,
 };
 
 #[derive(Clone, Debug)]
@@ -61,49 +61,6 @@ pub enum AdmitError {
     QueueFull(#[from] QueueFull),
     #[error("request id {} is already in flight; choose another", .0.0)]
     DuplicateId(RequestId),
-}
-
-/// A step as it was launched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Launch {
-    /// Outside a group the epoch is 0, and the step counts launches.
-    pub at: GroupStep,
-    pub descriptor: BatchExecutionDescriptor,
-    /// Before padding.
-    pub num_tokens: u32,
-    pub num_rows: u32,
-}
-
-/// What one call of [`Engine::step`] did.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct StepReport {
-    pub launch: Option<Launch>,
-    /// In order; a request may have more than one.
-    pub outputs: Vec<RequestOutput>,
-    pub pages: PageChanges,
-    pub pinned: Vec<PinnedPages>,
-}
-
-/// Launched steps by mode.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct StepCounts {
-    pub uniform: u64,
-    pub mixed: u64,
-    pub eager: u64,
-}
-
-impl StepCounts {
-    pub fn total(&self) -> u64 {
-        self.uniform + self.mixed + self.eager
-    }
-
-    pub(crate) fn count(&mut self, mode: BatchMode) {
-        match mode {
-            BatchMode::Uniform => self.uniform += 1,
-            BatchMode::Mixed => self.mixed += 1,
-            BatchMode::Eager => self.eager += 1,
-        }
-    }
 }
 
 pub struct Engine {

@@ -12,6 +12,7 @@ mod lockstep;
 mod masks;
 mod model_drafter;
 mod page_store;
+mod report;
 mod speculation;
 mod step_loop;
 mod stepper;
@@ -20,12 +21,13 @@ pub use abort::{Abort, Pulse};
 pub use collective::{Collective, Exchange, HostCollective, Meeting};
 pub use complete::{Completion, EngineError};
 pub use drafter::{Drafter, DrafterInfo, Drafts};
-pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo, Launch, StepCounts, StepReport};
+pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
 pub use limits::PlanLimits;
 pub use lockstep::{Move, WakePeers};
 pub use model_drafter::{ModelDrafter, ModelDrafterConfig};
 pub use page_store::{DevicePair, HostPages, PageLayout, PageStore, Pairing, Side};
+pub use report::{Launch, StepCounts, StepReport};
 pub use speculation::{
     DraftPolicy, Lookahead, LookaheadConfig, Ngram, Speculation, SpeculationStats, StepCost,
 };

@@ -1,17 +1,17 @@
 //! An engine on a thread of its own. No call here waits for a step, except `join`.
 
-use std::any::Any;
-use std::collections::{HashMap, VecDeque};
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+mod shared;
+mod turns;
+
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
-use baton_core::{Backlog, Request, RequestId, SchedulerStats};
+use baton_core::{Request, RequestId, SchedulerStats};
 use baton_grammar::Compiler;
 
-use crate::engine::Compiled;
+use self::shared::{Command, Shared, State};
 use crate::{
     AdmitError, DeviceError, Engine, EngineInfo, Launch, SpeculationStats, StepCounts, StepReport,
 };
@@ -19,8 +19,6 @@ use crate::{
 /// How long one step may take before the loop counts as stuck. A full prefill step of a large model
 /// on a CPU takes minutes.
 pub const STALL_LIMIT_DEFAULT: Duration = Duration::from_secs(300);
-/// How long a loop may sleep before it looks whether its device has failed.
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Launches that are remembered for inspection.
 pub const RECENT_LAUNCHES_MAX: usize = 64;
 
@@ -69,78 +67,6 @@ pub struct Status {
     pub problem: Option<Unavailable>,
 }
 
-type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
-
-enum Command {
-    Run(Task),
-    Submit(RequestId, Box<Request>, Option<Compiled>),
-    Cancel(RequestId),
-    ReportCachedPages,
-}
-
-/// The lock is never held across a step or a call of the listener.
-#[derive(Default)]
-struct State {
-    /// Bounded by the queue's limits, given that a request is cancelled at most once.
-    commands: Vec<Command>,
-    next_id: u64,
-    /// Submitted since the current step began, so not yet in the engine's figures.
-    unseen: Backlog,
-    /// Accepted, and kept from the loop until their hand-offs end and their grammars are compiled.
-    withheld: HashMap<RequestId, Box<Request>>,
-    /// `waiting` includes `unseen` and `withheld`.
-    stats: SchedulerStats,
-    steps: StepCounts,
-    speculation: SpeculationStats,
-    recent: VecDeque<Launch>,
-    busy_since: Option<Instant>,
-    /// Why a rank's group is not whole.
-    apart: Option<String>,
-    ended: Option<Unavailable>,
-}
-
-#[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    wake: Condvar,
-}
-
-impl Shared {
-    /// A panic must not keep its own cause from being reported, so poison is ignored.
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn send(&self, mut state: MutexGuard<'_, State>, command: Command) {
-        if state.ended.is_none() {
-            state.commands.push(command);
-            drop(state);
-            self.wake.notify_one();
-        }
-    }
-
-    /// Runs on one of the compiler's threads. A request that has been cancelled costs nothing more.
-    fn compile(&self, id: RequestId, compiler: &Compiler) {
-        let inputs =
-            |request: &Request| Some((request.grammar.clone()?, request.output().to_vec()));
-        let found = self.lock().withheld.get(&id).and_then(|request| inputs(request));
-        let Some((grammar, output)) = found else { return };
-        let compiled = compiler.matcher(&grammar, &output).map(Box::new);
-        let mut state = self.lock();
-        if let Some(request) = state.withheld.remove(&id) {
-            state.hand_over(id, request, Some(compiled));
-            self.wake.notify_one();
-        }
-    }
-
-    /// The first reason stands, and is returned.
-    fn end(&self, reason: Unavailable) -> Unavailable {
-        let reason = self.lock().ended.get_or_insert(reason).clone();
-        self.wake.notify_one();
-        reason
-    }
-}
-
 /// Dropping it stops the loop.
 pub struct StepLoop {
     info: EngineInfo,
@@ -153,9 +79,9 @@ pub struct StepLoop {
 impl StepLoop {
     /// `listener` runs on the loop's thread, between steps, and must not block.
     pub fn spawn(
-        mut engine: Engine,
+        engine: Engine,
         stall_limit: Duration,
-        mut listener: impl FnMut(Event) + Send + 'static,
+        listener: impl FnMut(Event) + Send + 'static,
     ) -> io::Result<Self> {
         let (info, compiler) = (engine.info().clone(), engine.compiler.clone());
         let shared = Arc::new(Shared::default());
@@ -163,15 +89,7 @@ impl StepLoop {
         shared.lock().apart = info.placement.is_grouped().then(|| "it has yet to form".into());
         let thread = thread::Builder::new().name("baton-step-loop".into()).spawn({
             let shared = Arc::clone(&shared);
-            move || {
-                let steps = AssertUnwindSafe(|| run(&mut engine, &shared, &mut listener));
-                let reason = match panic::catch_unwind(steps) {
-                    Ok(Ok(())) => Unavailable::Stopped,
-                    Ok(Err(error)) => failed(error.0),
-                    Err(panic) => failed(panic_message(&*panic)),
-                };
-                listener(Event::Ended(shared.end(reason)));
-            }
+            move || turns::run_to_end(engine, &shared, listener)
         })?;
         Ok(Self { info, stall_limit, shared, compiler, thread: Mutex::new(Some(thread)) })
     }
@@ -283,7 +201,7 @@ impl StepLoop {
     /// Gives up on a loop whose thread will not come back: it has failed, and `join` does not wait.
     pub fn abandon(&self, cause: String) -> Unavailable {
         self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
-        self.shared.end(failed(cause))
+        self.shared.end(turns::failed(cause))
     }
 
     /// Waits until a stopped loop has dropped its executor, or is past the stall limit.
@@ -303,87 +221,4 @@ impl Drop for StepLoop {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-impl State {
-    fn busy_for(&self) -> Duration {
-        self.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
-    fn hand_over(&mut self, id: RequestId, request: Box<Request>, compiled: Option<Compiled>) {
-        self.unseen = self.unseen.with(request.tokens.len());
-        self.commands.push(Command::Submit(id, request, compiled));
-    }
-
-    fn record(&mut self, engine: &Engine, launch: Option<Launch>) {
-        self.stats = engine.stats();
-        self.stats.waiting.requests += self.unseen.requests;
-        self.stats.waiting.tokens += self.unseen.tokens;
-        for request in self.withheld.values() {
-            self.stats.waiting = self.stats.waiting.with(request.tokens.len());
-        }
-        self.steps = engine.steps();
-        self.speculation = engine.speculation();
-        self.busy_since = None;
-        self.recent.extend(launch);
-        if self.recent.len() > RECENT_LAUNCHES_MAX {
-            self.recent.pop_front();
-        }
-    }
-}
-
-fn run(
-    engine: &mut Engine,
-    shared: &Shared,
-    listener: &mut impl FnMut(Event),
-) -> Result<(), DeviceError> {
-    let (mut commands, grouped) = (Vec::new(), engine.info().placement.is_grouped());
-    while let Some(began) = wait_for_work(shared, engine.is_idle(), &mut commands) {
-        if commands.is_empty() && engine.is_idle() {
-            engine.check_device()?;
-            shared.lock().busy_since = None;
-            continue;
-        }
-        for command in commands.drain(..) {
-            match command {
-                Command::Run(task) => task(engine)?,
-                Command::Submit(id, request, compiled) => engine.enqueue(id, *request, compiled),
-                Command::Cancel(id) => engine.cancel(id),
-                Command::ReportCachedPages => {
-                    listener(Event::CachedPages(engine.scheduler().cached_pages()));
-                }
-            }
-        }
-        let report = engine.step()?;
-        shared.lock().record(engine, report.launch);
-        // Of a rank's three moves in a step, two have nothing to tell.
-        if !grouped || report != StepReport::default() {
-            listener(Event::Step { began, report });
-        }
-    }
-    if grouped { engine.leave() } else { Ok(()) }
-}
-
-/// Sleeps a while if there is nothing to do, then takes the commands and marks the start of a step.
-/// Returns `None` once the loop is to stop.
-fn wait_for_work(shared: &Shared, idle: bool, commands: &mut Vec<Command>) -> Option<Instant> {
-    let asleep = |state: &mut State| idle && state.commands.is_empty() && state.ended.is_none();
-    let woken = shared.wake.wait_timeout_while(shared.lock(), IDLE_CHECK_INTERVAL, asleep);
-    let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
-    if state.ended.is_some() {
-        return None;
-    }
-    mem::swap(&mut state.commands, commands);
-    state.unseen = Backlog::default();
-    Some(*state.busy_since.insert(Instant::now()))
-}
-
-fn failed(cause: String) -> Unavailable {
-    tracing::error!(cause, "the step loop has failed");
-    Unavailable::Failed(cause)
-}
-
-fn panic_message(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    format!("panic: {}", text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message"))
 }

@@ -1,0 +1,111 @@
+//! What the loop's thread and its callers share.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use baton_core::{Backlog, Request, RequestId, SchedulerStats};
+use baton_grammar::Compiler;
+
+use super::{RECENT_LAUNCHES_MAX, Unavailable};
+use crate::engine::Compiled;
+use crate::{DeviceError, Engine, Launch, SpeculationStats, StepCounts};
+
+pub(super) type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
+
+pub(super) enum Command {
+    Run(Task),
+    Submit(RequestId, Box<Request>, Option<Compiled>),
+    Cancel(RequestId),
+    ReportCachedPages,
+}
+
+/// The lock is never held across a step or a call of the listener.
+#[derive(Default)]
+pub(super) struct State {
+    /// Bounded by the queue's limits, given that a request is cancelled at most once.
+    pub commands: Vec<Command>,
+    pub next_id: u64,
+    /// Submitted since the current step began, so not yet in the engine's figures.
+    pub unseen: Backlog,
+    /// Accepted, and kept from the loop until their hand-offs end and their grammars are compiled.
+    pub withheld: HashMap<RequestId, Box<Request>>,
+    /// `waiting` includes `unseen` and `withheld`.
+    pub stats: SchedulerStats,
+    pub steps: StepCounts,
+    pub speculation: SpeculationStats,
+    pub recent: VecDeque<Launch>,
+    pub busy_since: Option<Instant>,
+    /// Why a rank's group is not whole.
+    pub apart: Option<String>,
+    pub ended: Option<Unavailable>,
+}
+
+#[derive(Default)]
+pub(super) struct Shared {
+    state: Mutex<State>,
+    pub wake: Condvar,
+}
+
+impl Shared {
+    /// A panic must not keep its own cause from being reported, so poison is ignored.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn send(&self, mut state: MutexGuard<'_, State>, command: Command) {
+        if state.ended.is_none() {
+            state.commands.push(command);
+            drop(state);
+            self.wake.notify_one();
+        }
+    }
+
+    /// Runs on one of the compiler's threads. A request that has been cancelled costs nothing more.
+    pub fn compile(&self, id: RequestId, compiler: &Compiler) {
+        let inputs =
+            |request: &Request| Some((request.grammar.clone()?, request.output().to_vec()));
+        let found = self.lock().withheld.get(&id).and_then(|request| inputs(request));
+        let Some((grammar, output)) = found else { return };
+        let compiled = compiler.matcher(&grammar, &output).map(Box::new);
+        let mut state = self.lock();
+        if let Some(request) = state.withheld.remove(&id) {
+            state.hand_over(id, request, Some(compiled));
+            self.wake.notify_one();
+        }
+    }
+
+    /// The first reason stands, and is returned.
+    pub fn end(&self, reason: Unavailable) -> Unavailable {
+        let reason = self.lock().ended.get_or_insert(reason).clone();
+        self.wake.notify_one();
+        reason
+    }
+}
+
+impl State {
+    pub fn busy_for(&self) -> Duration {
+        self.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn hand_over(&mut self, id: RequestId, request: Box<Request>, compiled: Option<Compiled>) {
+        self.unseen = self.unseen.with(request.tokens.len());
+        self.commands.push(Command::Submit(id, request, compiled));
+    }
+
+    pub fn record(&mut self, engine: &Engine, launch: Option<Launch>) {
+        self.stats = engine.stats();
+        self.stats.waiting.requests += self.unseen.requests;
+        self.stats.waiting.tokens += self.unseen.tokens;
+        for request in self.withheld.values() {
+            self.stats.waiting = self.stats.waiting.with(request.tokens.len());
+        }
+        self.steps = engine.steps();
+        self.speculation = engine.speculation();
+        self.busy_since = None;
+        self.recent.extend(launch);
+        if self.recent.len() > RECENT_LAUNCHES_MAX {
+            self.recent.pop_front();
+        }
+    }
+}
