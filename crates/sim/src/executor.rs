@@ -93,7 +93,7 @@ impl FakeExecutor {
                 kv_pages: setup.kv_pages,
             },
             setup: setup.clone(),
-            pool: Pages::new(setup.kv_pages),
+            pool: Pages::new(setup),
             slots: (0..setup.scheduler.max_num_seqs).map(|_| Slot::default()).collect(),
             in_flight: VecDeque::new(),
             device,

@@ -9,6 +9,8 @@ use baton_engine::{
     Abort, DeviceError, DevicePair, HostPages, PageLayout, PageStore, Pairing, Side,
 };
 
+use crate::Setup;
+
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 type Page = [u64; PAGE_TOKENS];
@@ -18,15 +20,19 @@ type Wire = (Option<Sender<Vec<u8>>>, Option<Receiver<Vec<u8>>>);
 static WIRES: Mutex<Vec<Wire>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
-pub(crate) struct Pages(Arc<Mutex<Vec<Page>>>);
+pub(crate) struct Pages {
+    pool: Arc<Mutex<Vec<Page>>>,
+    loses_sends: bool,
+}
 
 impl Pages {
-    pub fn new(count: u32) -> Self {
-        Self(Arc::new(Mutex::new(vec![[u64::MAX; PAGE_TOKENS]; count as usize])))
+    pub fn new(setup: &Setup) -> Self {
+        let pool = vec![[u64::MAX; PAGE_TOKENS]; setup.kv_pages as usize];
+        Self { pool: Arc::new(Mutex::new(pool)), loses_sends: setup.loses_sends }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Vec<Page>> {
-        self.0.lock().unwrap()
+        self.pool.lock().unwrap()
     }
 }
 
@@ -90,6 +96,7 @@ impl DevicePair for Pair {
         assert!(pages.len() <= self.capacity, "the pages do not fit the pair");
         let gone = || DeviceError("the other side has gone".into());
         match &self.wire {
+            (Some(_), _) if self.pages.loses_sends => Ok(()),
             (Some(sender), _) => {
                 sender.send((*self.pages.export(pages)?).as_ref().to_vec()).map_err(|_| gone())
             }

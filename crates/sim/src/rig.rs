@@ -24,6 +24,8 @@ pub struct Setup {
     pub kv_pages: u32,
     pub overlap: bool,
     pub guessing: Option<Guessing>,
+    /// Its pairs connect, but nothing that they send arrives.
+    pub loses_sends: bool,
 }
 
 impl Setup {
@@ -34,6 +36,7 @@ impl Setup {
             kv_pages,
             overlap: false,
             guessing: None,
+            loses_sends: false,
         }
     }
 

@@ -57,6 +57,7 @@ fn random_setup(rng: &mut StdRng) -> Setup {
         kv_pages,
         overlap: rng.random_bool(0.7),
         guessing: rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random())),
+        loses_sends: false,
     }
 }
 

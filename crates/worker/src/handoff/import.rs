@@ -81,7 +81,7 @@ impl Task {
             tracing::warn!(prefill_worker = address, trace_id, %failure, "computing a prompt here instead");
             self.span.fail("fallback");
             if failure == Failure::Silent {
-                self.importer.peers.forget(&address);
+                self.importer.peers.give_up_on(&address);
             }
         }
         self.landing.iter().for_each(Landing::keep);

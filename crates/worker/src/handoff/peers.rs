@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_cluster::members::{Role, Roster};
 use baton_net::Dialer;
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::transport::{Client, Grpc, Nccl, Transport};
 use super::{Failure, HandOffConfig, KvTransport, Local};
 
-/// Under `Auto`, the least time from one attempt at a pair to the next.
+/// Under `Auto`, the least time to an attempt at a pair, from the one before or from a silence.
 const PAIR_RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(super) struct Peer {
@@ -21,13 +21,18 @@ pub(super) struct Peer {
     pub control: Client,
     grpc: Arc<Grpc>,
     nccl: Mutex<Option<Arc<Nccl>>>,
+    /// When the connections before these were given up.
+    fell_silent: Option<Instant>,
 }
 
 impl Peer {
     /// Only under `Nccl` does it wait for a pair.
     pub async fn transport(&self) -> Result<Arc<dyn Transport>, Failure> {
+        // The silence may have been a pair's, and the next would connect and hang too.
+        let is_wary = self.fell_silent.is_some_and(|since| since.elapsed() < PAIR_RETRY_INTERVAL);
         let nccl = match self.local.transport {
             KvTransport::Grpc => None,
+            KvTransport::Auto if is_wary => None,
             KvTransport::Auto => {
                 Some(self.pair(PAIR_RETRY_INTERVAL)).filter(|nccl| nccl.is_up() == Some(true))
             }
@@ -74,17 +79,23 @@ impl Peers {
         if !is_listed(address) {
             return Err(Failure::Unregistered);
         }
-        let peer = Arc::new(self.dial(address)?);
+        let peer = Arc::new(self.dial(address, None)?);
         peers.insert(address.to_owned(), peer.clone());
         Ok(peer)
     }
 
     /// The next hand-off dials anew, since a connection that has gone dark never says so.
-    pub fn forget(&self, address: &str) {
-        lock(&self.by_address).remove(address);
+    pub fn give_up_on(&self, address: &str) {
+        let mut peers = lock(&self.by_address);
+        if peers.remove(address).is_some()
+            && let Ok(peer) = self.dial(address, Some(Instant::now()))
+        {
+            peers.insert(address.to_owned(), Arc::new(peer));
+        }
     }
 
-    fn dial(&self, address: &str) -> Result<Peer, Failure> {
+    /// Connections are made on their first use.
+    fn dial(&self, address: &str, fell_silent: Option<Instant>) -> Result<Peer, Failure> {
         let client = || {
             let channel = self.dialer.connect_lazy(address);
             let channel = channel.map_err(|error| Failure::Other(error.to_string()))?;
@@ -92,7 +103,8 @@ impl Peers {
         };
         let clients = (0..self.local.streams).map(|_| client()).collect::<Result<_, Failure>>()?;
         let grpc = Arc::new(Grpc::new(self.local.clone(), clients));
-        Ok(Peer { local: self.local.clone(), control: client()?, grpc, nccl: Mutex::default() })
+        let (local, control) = (self.local.clone(), client()?);
+        Ok(Peer { local, control, grpc, nccl: Mutex::default(), fell_silent })
     }
 }
 

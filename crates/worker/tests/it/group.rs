@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use baton_cluster::groups::Rendezvous;
+use baton_cluster::groups::{Bid, Rendezvous, Seat};
 use baton_core::{Placement, StepOutput};
 use baton_engine::{Collective, DeviceError, HostCollective, Meeting};
 use baton_proto::v1::group_client::GroupClient;
@@ -14,7 +14,7 @@ use baton_sim::{RankDevice, Setup, expected};
 use baton_worker::GroupConfig;
 use tonic::Code;
 
-use crate::harness::{Served, request};
+use crate::harness::{DEADLINE, Served, request};
 
 const RANKS: u32 = 2;
 /// Short, yet so long that a busy machine does not keep a rank silent for six.
@@ -177,6 +177,36 @@ async fn messages_of_any_size_arrive_whole() {
         })
     };
     assert_eq!(run(&group([script(0), script(1)]).await[0], 1).await, Ok(()));
+}
+
+#[tokio::test]
+async fn a_rank_that_knows_nothing_of_drafts_is_seated_in_a_group_without_them() {
+    let placement = Placement { rank: 0, size: RANKS, expert_parallel: false };
+    let device = Device { script: Script::default(), meeting: None };
+    let engine = Setup::new(64).rank(placement, device);
+    let (info, rendezvous) = (engine.info().clone(), Rendezvous::in_memory());
+    let leader = Served::new(engine).await;
+    leader.worker.join_group(GroupConfig::new("test", rendezvous.clone(), &leader.address));
+
+    let settings = [
+        ("the release", env!("CARGO_PKG_VERSION")),
+        ("--data-parallel-size", "2"),
+        ("--enable-expert-parallel", "false"),
+        ("the model's fingerprint", &info.fingerprint),
+        ("--served-model-name", ""),
+        (
+            "the arithmetic (--device, --kv-cache-dtype, --no-deterministic)",
+            &info.executor.numerics,
+        ),
+        ("--max-num-batched-tokens", "64"),
+        ("--max-num-seqs", "8"),
+        ("--enforce-eager", "false"),
+    ];
+    let settings = settings.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+    let other = Served::new(Setup::new(64).engine().unwrap()).await;
+    let bid = Bid { seat: Seat { address: other.address, nonce: 1 }, last_epoch: 0, settings };
+    let meeting = rendezvous.meet((1, RANKS), &bid, || async { Vec::new() }, |_| {});
+    assert_eq!(tokio::time::timeout(DEADLINE, meeting).await.unwrap().seats[1], bid.seat);
 }
 
 #[tokio::test]

@@ -23,8 +23,12 @@ struct Pools {
 
 impl Pools {
     async fn start(prefill: KvTransport, generation: KvTransport) -> Self {
+        Self::with(Setup::new(512), prefill, generation).await
+    }
+
+    async fn with(setup: Setup, prefill: KvTransport, generation: KvTransport) -> Self {
         let start = async |role, transport, roster| {
-            let served = Served::new(Setup::new(512).engine().unwrap()).await;
+            let served = Served::new(setup.engine().unwrap()).await;
             let config = HandOffConfig::new(role, watch::channel(roster).1);
             let config = HandOffConfig { transport, streams: 3, chunk_bytes: 1, ..config };
             served.worker.take_role(config).unwrap();
@@ -106,6 +110,20 @@ async fn auto_uses_grpc_until_a_pair_is_up() {
         pools.run().await;
     }
     assert_eq!(pools.counts(), [0, 10 * (pools.requests - 1), 10]);
+}
+
+#[tokio::test]
+async fn auto_goes_back_to_grpc_after_a_pair_has_hung() {
+    let setup = Setup { loses_sends: true, ..Setup::new(512) };
+    let mut pools = Pools::with(setup, KvTransport::Auto, KvTransport::Auto).await;
+    while pools.counts()[0] == 0 {
+        pools.run().await;
+    }
+    // More than it took the first pair to connect.
+    for _ in 0..pools.requests + 5 {
+        pools.run().await;
+    }
+    assert_eq!(pools.counts(), [1, 10 * (pools.requests - 1), 0]);
 }
 
 #[tokio::test]

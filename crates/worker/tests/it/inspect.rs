@@ -43,14 +43,23 @@ async fn description_and_metrics_show_the_latest_step_while_the_next_one_blocks(
 
     let mut metrics = String::new();
     encode(&mut metrics, &served.registry).unwrap();
-    let samples: Vec<_> = metrics.lines().filter(|line| !line.starts_with('#')).collect();
+    let (timed, samples): (Vec<_>, Vec<_>) = metrics
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .partition(|line| line.starts_with("baton_current_step_seconds "));
+    assert_eq!(timed.len(), 1);
     let want = [
         "baton_requests_running 1",
         "baton_requests_waiting 1",
         "baton_queued_tokens 7",
         "baton_kv_cache_usage_ratio 0.25",
+        "baton_worker_available 1",
         "baton_preemptions_total 0",
         "baton_prefill_tokens_total 20",
+        "baton_speculative_drafts_total 0",
+        "baton_speculative_draft_tokens_total 0",
+        "baton_speculative_accepted_tokens_total 0",
+        "baton_speculative_draft_length 0",
         "baton_steps_total{mode=\"uniform\"} 2",
         "baton_steps_total{mode=\"mixed\"} 1",
         "baton_steps_total{mode=\"eager\"} 0",

@@ -1,0 +1,82 @@
+//! A worker's own pages, as its hand-offs see them.
+
+use std::sync::Arc;
+
+use baton_core::{CacheKey, PAGE_TOKENS, PageHash, Request};
+use baton_engine::{DeviceError, EngineInfo, PageStore};
+use baton_proto::v1;
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use super::{HandOffConfig, KvTransport, READS_PER_STREAM};
+
+/// Of the frames, and of what a header says about a page's bytes.
+const VERSION: u32 = 1;
+
+/// What both roles know of their own worker.
+pub(super) struct Local {
+    pub store: Arc<dyn PageStore>,
+    pub header: v1::HandOffHeader,
+    prefix_caching: bool,
+    /// `Grpc` if the store cannot be paired.
+    pub transport: KvTransport,
+    pub streams: usize,
+    pub chunk_pages: usize,
+    /// One for each chunk that may be in host memory.
+    pub copies: Arc<Semaphore>,
+}
+
+impl Local {
+    pub fn new(
+        store: Arc<dyn PageStore>,
+        info: &EngineInfo,
+        config: &HandOffConfig,
+    ) -> Result<Self, DeviceError> {
+        let pairing = || match info.placement.is_grouped() {
+            true => Err(DeviceError("ranks of a group hand off over gRPC only".into())),
+            false => store.pairing().map(drop),
+        };
+        let transport = match config.transport {
+            KvTransport::Auto if pairing().is_err() => KvTransport::Grpc,
+            KvTransport::Nccl => pairing().map(|()| KvTransport::Nccl).map_err(|why| {
+                DeviceError(format!("cannot use --kv-transport nccl: {why}; use grpc"))
+            })?,
+            chosen => chosen,
+        };
+        let (layout, streams) = (store.layout(), config.streams.max(1));
+        let chunk_pages = (config.chunk_bytes / layout.page_bytes()).max(1);
+        store.prepare(streams * READS_PER_STREAM, chunk_pages)?;
+        let header = v1::HandOffHeader {
+            version: VERSION,
+            numerics_class: info.numerics_class.clone(),
+            page_tokens: PAGE_TOKENS as u32,
+            layer_groups: vec![v1::LayerGroup {
+                name: "target".into(),
+                layers: layout.layers as u32,
+                layer_bytes: layout.layer_bytes as u32,
+            }],
+        };
+        let copies = Arc::new(Semaphore::new(streams * READS_PER_STREAM));
+        let prefix_caching = info.scheduler.prefix_caching;
+        Ok(Self { store, header, prefix_caching, transport, streams, chunk_pages, copies })
+    }
+
+    pub fn check(&self, theirs: Option<&v1::HandOffHeader>) -> Result<(), Status> {
+        if theirs == Some(&self.header) {
+            return Ok(());
+        }
+        let own = &self.header;
+        let message = format!("the workers' pages differ: {own:?} here, and {theirs:?} there");
+        Err(Status::failed_precondition(message))
+    }
+
+    /// Returns the names of the request's full pages. Where the prefix cache is off, they are made
+    /// names that no other request has.
+    pub fn name_pages(&self, request: &mut Request) -> Vec<PageHash> {
+        if !self.prefix_caching {
+            (request.always_cached, request.cache_key) = (true, CacheKey(rand::random()));
+        }
+        let root = PageHash::root(&self.header.numerics_class, request.cache_key);
+        root.chain(&request.tokens).collect()
+    }
+}
