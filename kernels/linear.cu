@@ -149,9 +149,10 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
     }
 }
 
-// The scales of a tile's columns, spread over a warp. They are asked for before the sums are made.
+// The scales of a tile's columns, spread over a warp, and of a thread's rows. They are asked for
+// before the sums are made.
 struct Scales {
-    float columns[(TILE_N + 31) / 32];
+    float columns[(TILE_N + 31) / 32], rows[2];
 
     DEVICE Scales(const Args& a, const Tile& tile) {
         UNROLL for (int i = 0; FP8 && i < (TILE_N + 31) / 32; i++) {
@@ -159,8 +160,12 @@ struct Scales {
         }
     }
 
-    DEVICE void apply(const Args& a, float (&sum)[TILE_N / 2], int row) const {
-        float rows[2] = {scale_of(a.x_rows, min(row, a.m - 1), 2 * a.k), scale_of(a.x_rows, min(row + 8, a.m - 1), 2 * a.k)};
+    // Only once some of x has landed, which shows that the kernel before has ended.
+    DEVICE void load_rows(const Args& a, int row) {
+        UNROLL for (int half = 0; half < 2; half++) rows[half] = scale_of(a.x_rows, min(row + 8 * half, a.m - 1), 2 * a.k);
+    }
+
+    DEVICE void apply(float (&sum)[TILE_N / 2]) const {
         UNROLL for (int i = 0; i < TILE_N / 4; i++) {
             int j = i / 2, odd = i % 2;
             float column = __shfl_sync(ALL_LANES, columns[j / 4], j % 4 * 8 + threadIdx.x % 4 * 2 + odd);
@@ -179,6 +184,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
             u64 w = operand(stages.w(ring), ATOM_BYTES);
             barrier_wait(x_full(ring), ring.lap);
+            if (FP8 && k == 0) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
             ring.wait_full();
             ROLLED for (int box = 0; box < a.depth; box++) {
                 pin(sum);
@@ -194,7 +200,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             pin(sum);
             if (lane < a.blocks_per_cluster) barrier_arrive_in_block(ring.empty(), lane);
         }
-        if (FP8) scales.apply(a, sum, tile.row + warp * 16 + lane / 4);
+        if (FP8) scales.apply(sum);
         UNROLL for (int half = 0; half < 2; half++) {
             int row = tile.row + warp * 16 + half * 8 + lane / 4;
             if (row < tile.end_row) store_row(a, sum, half, row, tile.column);

@@ -71,12 +71,12 @@ fn every_layout_agrees_with_transformers_when_widened() {
 }
 
 #[test]
-fn every_dense_layout_is_close_and_invariant_in_fp8() {
+fn every_dense_layout_is_close_in_fp8_at_any_batch_size() {
     let backend = Cuda(CudaOptions { fp8: Fp8 { weights: true, kv: false }, ..Default::default() });
     for fixture in Fixture::all_fp8().filter(|fixture| fixture.model.spec.experts.is_none()) {
         let accuracy = conformance::measure_accuracy(&backend, &fixture);
         println!("{}: {accuracy:.4?}", fixture.name);
         assert!(accuracy.mean_error < MEAN_ERROR_MAX);
-        conformance::check_invariance(&backend, &fixture);
+        conformance::check_graphs_match_eager(&backend, &fixture, 8, 32);
     }
 }
