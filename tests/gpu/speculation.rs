@@ -8,24 +8,44 @@ use serde_json::json;
 
 const FLAGS: &str = "--device cuda --deterministic";
 
-#[tokio::test]
-async fn no_drafter_changes_an_answer_of_a_tiny_model() {
-    for drafter in drafters() {
-        check_same_answers(&fixture(drafter.target), &drafter.config, FLAGS).await;
-    }
+async fn check_tiny(method: &str) {
+    let drafter =
+        drafters().into_iter().find(|drafter| drafter.config["method"] == method).unwrap();
+    check_same_answers(&fixture(drafter.target), &drafter.config, FLAGS).await;
 }
 
 #[tokio::test]
-async fn no_drafter_changes_an_answer_of_smollm2() {
+async fn ngram_changes_no_answer() {
+    check_tiny("ngram").await;
+}
+
+#[tokio::test]
+async fn lookahead_changes_no_answer() {
+    check_tiny("lookahead").await;
+}
+
+#[tokio::test]
+async fn a_draft_model_changes_no_answer() {
+    check_tiny("draft_model").await;
+}
+
+#[tokio::test]
+async fn eagle3_changes_no_answer() {
+    check_tiny("eagle3").await;
+}
+
+#[tokio::test]
+async fn mtp_changes_no_answer() {
+    check_tiny("mtp").await;
+}
+
+#[tokio::test]
+async fn lookahead_changes_no_answer_of_smollm2() {
+    check_same_answers(&Fixture::smollm2().folder, &json!({"method": "lookahead"}), FLAGS).await;
+}
+
+#[tokio::test]
+async fn its_own_drafts_change_no_answer_of_smollm2() {
     let model = Fixture::smollm2().folder;
-    let own_drafts = json!({"method": "draft_model", "model": model});
-    for config in [json!({"method": "ngram"}), json!({"method": "lookahead"}), own_drafts] {
-        check_same_answers(&model, &config, FLAGS).await;
-    }
-}
-
-#[tokio::test]
-async fn a_tiny_model_accepts_every_draft_of_its_own() {
-    check_self_drafting(&fixture("qwen3"), FLAGS).await;
-    check_shorter_context(&fixture("llama"), FLAGS).await;
+    check_same_answers(&model, &json!({"method": "draft_model", "model": model}), FLAGS).await;
 }

@@ -191,11 +191,12 @@ impl Pair {
         .await;
     }
 
-    /// During one long prefill, short requests push the batch past its limit and then end.
+    /// During one long prefill, short requests push the batch past its limit and then end. The last
+    /// has waited for a slot, so that even a drafter which has fallen behind has something to draft.
     async fn check_switching(&self) {
         eventually("speculation has been off during a prefill", async || {
             let salt = self.speculating.wait_until_idle().await.steps as usize;
-            let prompts = [1000, 20, 20, 20].map(|len| self.letters.prompt(salt + len, len));
+            let prompts = [1000, 20, 20, 20, 21].map(|len| self.letters.prompt(salt + len, len));
             let body = |prompt: Value| {
                 self.letters.request(1, 0, json!({"prompt": prompt, "max_tokens": 12}))
             };
@@ -206,6 +207,7 @@ impl Pair {
                 self.check(&body(json!(prompt))).await;
             }
             let alone = self.metric(TREES).await - before - together;
+            println!("{together} trees together, {alone} one by one");
             (0 < together && together < alone).then_some(())
         })
         .await;
