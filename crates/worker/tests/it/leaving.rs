@@ -39,7 +39,7 @@ async fn a_worker_keeps_a_deadline_by_itself() {
     setup.scheduler.max_model_len = 100_000;
     let served = Served::new(setup.engine().unwrap()).await;
     let mut link = served.link().await;
-    let within = |timeout| Terms { timeout: Some(timeout), alone: false };
+    let within = |timeout| Terms { timeout: Some(timeout), ..Terms::default() };
     link.send(GatewayFrame::submit_on(0, request(1, 4, 99_000), within(Duration::from_millis(5))));
     link.send(GatewayFrame::submit_on(1, request(1, 4, 3), within(Duration::MAX / 2000)));
     assert_eq!(link.answer(0).await.failure.unwrap().code(), Code::DeadlineExceeded);
@@ -56,7 +56,7 @@ async fn a_request_that_is_to_be_alone_is_refused_beside_one_of_any_gateway() {
         link.send(GatewayFrame::submit_on(
             0,
             request(1, 4, 3),
-            Terms { timeout: None, alone: true },
+            Terms { alone: true, ..Terms::default() },
         ));
         assert_eq!(link.verdict(0).await.accepted, accepted);
     }
