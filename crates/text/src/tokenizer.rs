@@ -1,5 +1,7 @@
 //! One model's mapping between text and tokens.
 
+use std::num::NonZeroUsize;
+use std::thread;
 use std::time::SystemTime;
 
 use baton_core::TokenId;
@@ -20,6 +22,9 @@ const CUT_TOKENS_MAX: usize = 256;
 const BYTES_PER_TOKEN: usize = 8;
 /// A longer text is always counted first.
 const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
+/// The tokenizer remembers how it has cut words, on each thread apart. The cores share this many,
+/// so that its memory does not grow with the machine.
+const WORDS_CACHED: usize = 16_384;
 
 /// Text that is too long, or for which the tokenizer has no tokens, not even an "unknown" one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,6 +51,10 @@ impl Tokenizer {
         let mut encoder = files.encoder().map_err(invalid)?;
         // Settings left over from training would silently cut or pad prompts.
         encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let mut model = encoder.get_model().clone();
+        model.resize_cache(WORDS_CACHED / cores);
+        encoder.with_model(model);
         Ok(Self {
             vocabulary: Vocabulary::new(&encoder)?,
             eos_token: files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t)),
