@@ -192,11 +192,12 @@ impl Pair {
     }
 
     /// During one long prefill, short requests push the batch past its limit and then end. The last
-    /// has waited for a slot, so that even a drafter which has fallen behind has something to draft.
+    /// prompt waits for their slots and outlasts the first, so it has room for drafts and a drafter
+    /// that has not fallen behind.
     async fn check_switching(&self) {
         eventually("speculation has been off during a prefill", async || {
             let salt = self.speculating.wait_until_idle().await.steps as usize;
-            let prompts = [1000, 20, 20, 20, 21].map(|len| self.letters.prompt(salt + len, len));
+            let prompts = [700, 20, 20, 20, 400].map(|len| self.letters.prompt(salt + len, len));
             let body = |prompt: Value| {
                 self.letters.request(1, 0, json!({"prompt": prompt, "max_tokens": 12}))
             };
