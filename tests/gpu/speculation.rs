@@ -40,12 +40,20 @@ async fn mtp_changes_no_answer() {
 }
 
 #[tokio::test]
-async fn lookahead_changes_no_answer_of_smollm2() {
-    check_same_answers(&Fixture::smollm2().folder, &json!({"method": "lookahead"}), FLAGS).await;
+async fn ngram_and_lookahead_change_no_answer_of_smollm2() {
+    for method in ["ngram", "lookahead"] {
+        check_same_answers(&Fixture::smollm2().folder, &json!({"method": method}), FLAGS).await;
+    }
 }
 
 #[tokio::test]
 async fn its_own_drafts_change_no_answer_of_smollm2() {
     let model = Fixture::smollm2().folder;
     check_same_answers(&model, &json!({"method": "draft_model", "model": model}), FLAGS).await;
+}
+
+#[tokio::test]
+async fn a_tiny_model_accepts_every_draft_of_its_own() {
+    check_self_drafting(&fixture("qwen3"), FLAGS).await;
+    check_shorter_context(&fixture("llama"), FLAGS).await;
 }
