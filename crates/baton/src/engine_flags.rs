@@ -34,6 +34,11 @@ pub struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_num_batched_tokens: Option<NonZeroU32>,
 
+    /// While other requests stream, a prompt with more uncached tokens than this is computed in small steps
+    #[arg(long, default_value_t = 16_384, value_name = "TOKENS", value_parser = tokens::<u32>)]
+    #[arg(help_heading = "Scheduling")]
+    pub paced_prompt_tokens: u32,
+
     /// Prompt tokens that may wait for their turn; further requests are refused
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
     #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]

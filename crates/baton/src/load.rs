@@ -113,7 +113,9 @@ fn engine(
         let share = reserved_context(executor.info().kv_pages, scheduler.max_num_seqs);
         scheduler.max_model_len = scheduler.max_model_len.min(share);
     }
-    Ok(Engine::new(executor, config)?)
+    let mut engine = Engine::new(executor, config)?;
+    engine.scheduler_mut().pace_prompts_over(args.paced_prompt_tokens);
+    Ok(engine)
 }
 
 fn scheduler_config(args: &EngineArgs, device: Device, context: usize) -> Result<SchedulerConfig> {

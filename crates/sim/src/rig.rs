@@ -122,6 +122,11 @@ impl Rig {
         &self.engine
     }
 
+    pub fn pacing_prompts_over(mut self, tokens: u32) -> Self {
+        self.engine.scheduler_mut().pace_prompts_over(tokens);
+        self
+    }
+
     /// What a request has got so far.
     pub fn got(&self, id: RequestId) -> &Completion {
         &self.requests[&id].got

@@ -1,5 +1,6 @@
 //! Picks the work for each step, and takes in its results.
 
+mod budget;
 mod drafts;
 mod holds;
 mod pages;
@@ -13,7 +14,6 @@ use std::collections::{HashMap, VecDeque};
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
-use self::prefill::Budget;
 use self::queue::{Queue, Turn};
 use self::sequence::{LaunchedRow, Sequence};
 use self::slots::Slots;
@@ -52,6 +52,7 @@ pub struct DecodeFirstScheduler {
     slots: Slots,
     holds: Holds,
     recomputes_last_hit: bool,
+    unpaced_tokens_max: u32,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
@@ -75,6 +76,7 @@ impl DecodeFirstScheduler {
             slots: Slots::new(config.max_num_seqs),
             holds: Holds::default(),
             recomputes_last_hit: false,
+            unpaced_tokens_max: u32::MAX,
             places: HashMap::new(),
             in_flight: VecDeque::new(),
             outputs: Vec::new(),
@@ -83,6 +85,11 @@ impl DecodeFirstScheduler {
             prefill_tokens: 0,
             config,
         })
+    }
+
+    /// From now on, a prompt with more than `tokens` to compute gets only small steps beside decodes.
+    pub fn pace_prompts_over(&mut self, tokens: u32) {
+        self.unpaced_tokens_max = tokens;
     }
 
     /// With the context limit as capped by the pool.
@@ -149,7 +156,8 @@ impl DecodeFirstScheduler {
         }
     }
 
-    fn enqueue(&mut self, sequence: Box<Sequence>) {
+    fn enqueue(&mut self, mut sequence: Box<Sequence>) {
+        sequence.size_up(&self.pool, self.unpaced_tokens_max);
         self.places.insert(sequence.id, Place::Waiting(sequence.turn));
         self.queue.push(sequence);
     }
@@ -191,12 +199,7 @@ impl DecodeFirstScheduler {
                 self.slots[slot].launch_decode(slot, &mut plan);
             }
         }
-        let decodes = plan.rows.len() as u32;
-        let budget = Budget {
-            tokens: self.config.max_num_batched_tokens - decodes,
-            logits: self.config.max_num_seqs - decodes,
-        };
-        self.plan_prefill(budget, &mut plan);
+        self.plan_prefill(&mut plan);
         if plan.rows.is_empty() {
             return None;
         }
@@ -262,13 +265,15 @@ impl DecodeFirstScheduler {
     /// Forgets every request, step in flight and cached page. Only counters and holds go on.
     pub fn clear(&mut self) {
         let holds = std::mem::take(&mut self.holds);
-        let Self { preemptions, prefill_tokens, recomputes_last_hit, .. } = *self;
+        let Self { preemptions, prefill_tokens, recomputes_last_hit, unpaced_tokens_max, .. } =
+            *self;
         let empty =
             Self::new(self.config.clone(), self.pool.usage().total(), self.numerics_class.clone());
         *self = Self {
             preemptions,
             prefill_tokens,
             recomputes_last_hit,
+            unpaced_tokens_max,
             ..empty.expect("the limits fitted before")
         };
         self.holds = holds.into_orphans(&mut self.pool);

@@ -44,6 +44,13 @@ impl PageTable {
         Some(self.chain[index + 1])
     }
 
+    /// The pages of `reusable` that it would take from the cache.
+    pub fn hits(&mut self, pool: &KvPool, reusable: &[TokenId]) -> Vec<PageId> {
+        let mut hits: Vec<_> = (0..).map_while(|at| pool.find(&self.hash(reusable, at)?)).collect();
+        hits.pop_if(|_| self.recomputes_last_hit);
+        hits
+    }
+
     /// Takes pages for `positions` positions, from the cache as far as it has `reusable`, provided
     /// that `headroom` pages stay available. Returns the positions found in the cache.
     pub fn acquire(
@@ -53,8 +60,7 @@ impl PageTable {
         positions: u32,
         headroom: usize,
     ) -> Option<u32> {
-        let mut hits: Vec<_> = (0..).map_while(|at| pool.find(&self.hash(reusable, at)?)).collect();
-        hits.pop_if(|_| self.recomputes_last_hit);
+        let hits = self.hits(pool, reusable);
         let at_no_cost = hits.iter().filter(|&&page| pool.is_held(page)).count();
         if pages_for(positions) - at_no_cost + headroom > pool.available() {
             return None;

@@ -4,47 +4,11 @@
 //! to the shortest prompts first, so a long one starves nothing, and equal prompts finish one by one.
 
 use std::cmp::Reverse;
-use std::ops::{Add, Sub};
 
+use super::budget::Budget;
 use super::queue::{ShortestFirst, Turn};
 use super::{DecodeFirstScheduler, Place};
 use crate::{SlotId, StepPlan};
-
-/// Every stream that decodes waits for the whole step. With this many, prefill gets half the tokens.
-const CROWD_OF_DECODES: usize = 128;
-
-/// Room in a step.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Budget {
-    pub tokens: u32,
-    pub logits: u32,
-}
-
-impl Budget {
-    fn is_spent(self) -> bool {
-        self.tokens == 0 || self.logits == 0
-    }
-
-    fn half(self) -> Self {
-        Self { tokens: self.tokens.div_ceil(2), logits: self.logits.div_ceil(2) }
-    }
-}
-
-impl Add for Budget {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { tokens: self.tokens + other.tokens, logits: self.logits + other.logits }
-    }
-}
-
-impl Sub for Budget {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self { tokens: self.tokens - other.tokens, logits: self.logits - other.logits }
-    }
-}
 
 /// The contenders for one step's prefill budget.
 struct Contenders {
@@ -57,11 +21,12 @@ struct Contenders {
 }
 
 impl DecodeFirstScheduler {
-    pub(super) fn plan_prefill(&mut self, mut budget: Budget, plan: &mut StepPlan) {
-        if plan.rows.len() >= CROWD_OF_DECODES {
-            budget.tokens = budget.half().tokens;
-        }
+    /// `plan` has its decodes.
+    pub(super) fn plan_prefill(&mut self, plan: &mut StepPlan) {
         let mut contenders = self.contenders();
+        let begun = contenders.running.iter().map(|&slot| self.slots[slot].prefill_left());
+        let backlog = begun.map(u64::from).sum::<u64>() + self.queue.tokens_to_compute();
+        let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
         let Some(first) = self.first_in_turn(&mut contenders) else { return };
         let mut share = self.slots[first].chunk_cost(budget.half());
         // The chunk may grow into what the others leave, and then reach the end of its prompt.
@@ -71,12 +36,14 @@ impl DecodeFirstScheduler {
 
         contenders.running.sort_by_key(|&slot| Reverse(ShortestFirst::of(&self.slots[slot])));
         while !budget.is_spent()
-            && let Some(slot) = self.next_shortest(&mut contenders)
+            && let Some(slot) = self.next_shortest(&mut contenders, budget)
         {
             if let Some(share) = unclaimed.take_if(|_| slot == first) {
                 budget = budget + share;
             }
-            budget = budget - self.launch_chunk(slot, budget, plan);
+            if budget.tokens_for(self.slots[slot].is_long) > 0 {
+                budget = budget - self.launch_chunk(slot, budget, plan);
+            }
         }
         if let Some(share) = unclaimed {
             self.launch_chunk(first, budget + share, plan);
@@ -113,10 +80,11 @@ impl DecodeFirstScheduler {
     }
 
     /// `contenders.running` must have the shortest last.
-    fn next_shortest(&mut self, contenders: &mut Contenders) -> Option<SlotId> {
+    fn next_shortest(&mut self, contenders: &mut Contenders, budget: Budget) -> Option<SlotId> {
         let running = contenders.running.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
         let waiting = self.queue.shortest().filter(|&key| running.is_none_or(|other| key < other));
         waiting
+            .filter(|key| budget.tokens_for(self.queue.get_mut(key.turn).is_long) > 0)
             .and_then(|key| self.admit(key.turn, contenders))
             .or_else(|| contenders.running.pop())
     }

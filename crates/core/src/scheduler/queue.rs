@@ -18,14 +18,15 @@ pub(super) struct Turn {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ShortestFirst {
     class: (i32, bool),
-    prefill_left: u32,
+    tokens_to_compute: u32,
     pub turn: Turn,
 }
 
 impl ShortestFirst {
     pub fn of(sequence: &Sequence) -> Self {
         let turn = sequence.turn;
-        Self { class: (turn.priority, turn.fresh), prefill_left: sequence.prefill_left(), turn }
+        let tokens_to_compute = sequence.tokens_to_compute();
+        Self { class: (turn.priority, turn.fresh), tokens_to_compute, turn }
     }
 }
 
@@ -34,6 +35,7 @@ pub(super) struct Queue {
     by_turn: BTreeMap<Turn, (ShortestFirst, Box<Sequence>)>,
     by_length: BTreeSet<ShortestFirst>,
     tokens: u64,
+    tokens_to_compute: u64,
 }
 
 impl Queue {
@@ -41,9 +43,14 @@ impl Queue {
         Backlog { requests: self.by_turn.len() as u32, tokens: self.tokens }
     }
 
+    pub fn tokens_to_compute(&self) -> u64 {
+        self.tokens_to_compute
+    }
+
     pub fn push(&mut self, sequence: Box<Sequence>) {
         let key = ShortestFirst::of(&sequence);
         self.tokens += sequence.tokens().len() as u64;
+        self.tokens_to_compute += u64::from(key.tokens_to_compute);
         self.by_length.insert(key);
         self.by_turn.insert(key.turn, (key, sequence));
     }
@@ -63,6 +70,7 @@ impl Queue {
     pub fn remove(&mut self, turn: Turn) -> Box<Sequence> {
         let (key, sequence) = self.by_turn.remove(&turn).expect("the sequence waits");
         self.by_length.remove(&key);
+        self.tokens_to_compute -= u64::from(key.tokens_to_compute);
         self.tokens -= sequence.tokens().len() as u64;
         sequence
     }
@@ -75,5 +83,7 @@ impl Queue {
             tokens += sequence.tokens().len() as u64;
         }
         assert_eq!((self.tokens, self.by_length.len()), (tokens, self.by_turn.len()));
+        let to_compute = self.by_length.iter().map(|key| u64::from(key.tokens_to_compute));
+        assert_eq!(self.tokens_to_compute, to_compute.sum());
     }
 }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use super::budget::Budget;
 use super::pages::{PageTable, pages_for};
-use super::prefill::Budget;
 use super::queue::Turn;
 use crate::pool::KvPool;
 use crate::{
-    PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId,
-    StepPlan, TokenId,
+    PAGE_TOKENS, PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput,
+    SlotId, StepPlan, TokenId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,10 @@ pub(super) struct Sequence {
     /// Positions that came from the cache or are in a launched step.
     pub launched: u32,
     pub rows_in_flight: u8,
+    /// While it waits, the positions that the cache had when it joined the queue.
+    expected_hits: u32,
+    /// Whether it then had so many tokens to compute that it is paced.
+    pub is_long: bool,
     /// Counts the times that any sequence has taken a slot, up to this one's latest.
     pub admission: u64,
     /// Where its first row since then started.
@@ -89,6 +93,8 @@ impl Sequence {
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,
+            expected_hits: 0,
+            is_long: false,
             admission: 0,
             inherited: None,
             unscored: 0..if request.prompt_logprobs { request.prompt_len - 1 } else { 0 },
@@ -130,6 +136,11 @@ impl Sequence {
         }
     }
 
+    /// Those of [`Self::prefill_left`] that the cache is not expected to have.
+    pub fn tokens_to_compute(&self) -> u32 {
+        self.prefill_left() - self.expected_hits
+    }
+
     /// False as soon as the row that reaches the length limit is launched.
     pub fn decodes(&self) -> bool {
         self.phase == Phase::Decode && self.launched + 1 < self.final_len
@@ -156,15 +167,28 @@ impl Sequence {
         self.phase = Phase::Ended;
     }
 
+    /// The positions that the cache may supply. One that needs logits must be fed.
+    fn reusable(&self) -> usize {
+        let all_but_last = self.prefill_left().saturating_sub(1);
+        (if self.unscored.is_empty() { all_but_last } else { self.unscored.start }) as usize
+    }
+
+    /// Estimates its prefill as it joins the queue, so that a short turn on a long, cached history
+    /// counts as short.
+    pub fn size_up(&mut self, pool: &KvPool, unpaced_tokens_max: u32) {
+        let reusable = &self.request.tokens[..self.reusable()];
+        self.expected_hits = (self.table.hits(pool, reusable).len() * PAGE_TOKENS) as u32;
+        self.is_long = self.tokens_to_compute() > unpaced_tokens_max;
+    }
+
     /// Takes the pages for all known tokens, so that prefill never runs out of them.
     pub fn acquire_pages(&mut self, pool: &mut KvPool, headroom: usize) -> bool {
-        // A position that needs logits must be fed, whatever the cache has.
-        let positions = self.prefill_left();
-        let reusable = if self.unscored.is_empty() { positions - 1 } else { self.unscored.start };
-        let reusable = &self.request.tokens[..reusable as usize];
-        let cached = self.table.acquire(pool, reusable, positions, headroom);
-        self.launched = cached.unwrap_or(0);
-        cached.is_some()
+        let (positions, reusable) = (self.prefill_left(), &self.request.tokens[..self.reusable()]);
+        let Some(cached) = self.table.acquire(pool, reusable, positions, headroom) else {
+            return false;
+        };
+        (self.launched, self.expected_hits) = (cached, 0);
+        true
     }
 
     /// The output that announces the start, unless this is a return from preemption.
@@ -201,9 +225,10 @@ impl Sequence {
         } else {
             (left.min(budget.logits), self.unscored.len() as u32)
         };
-        let tokens = limit.min(budget.tokens);
+        let tokens = limit.min(budget.tokens_for(self.is_long));
         let sample = tokens == left && self.generates();
-        Budget { tokens, logits: scores.min(tokens) + u32::from(sample) }
+        let long_tokens = if self.is_long { tokens } else { 0 };
+        Budget { tokens, long_tokens, logits: scores.min(tokens) + u32::from(sample) }
     }
 
     /// Adds the longest prefill chunk that fits `budget` to the plan, and returns its cost.

@@ -8,7 +8,11 @@ use crate::{Names, both_depths, request, setup, submit};
 /// `arrivals[i]` are submitted before step `i`; `want` is the plans from the first on.
 #[track_caller]
 fn check(setup: &Setup, arrivals: &[&[Request]], want: &[&str]) {
-    let mut rig = Rig::new(setup);
+    check_rig(Rig::new(setup), arrivals, want);
+}
+
+#[track_caller]
+fn check_rig(mut rig: Rig, arrivals: &[&[Request]], want: &[&str]) {
     let mut plans = Vec::new();
     for &requests in arrivals {
         for request in requests {
@@ -52,6 +56,27 @@ fn prefill_gets_half_the_budget_beside_a_crowd_of_decodes() {
         submit(&mut rig, request('L', 2000, 1));
         assert_eq!(rig.step().unwrap().num_tokens(), decodes + chunk);
     }
+}
+
+#[test]
+fn beside_a_decode_long_prompts_go_in_small_steps_that_grow_with_their_backlog() {
+    let check_beside_decode = |prompts: &[(char, usize)], want| {
+        let prompts: Vec<_> = prompts.iter().map(|&(name, len)| request(name, len, 1)).collect();
+        let rig = Rig::new(&setup(8, 4096, 8192)).pacing_prompts_over(4096);
+        check_rig(rig, &[&[request('X', 2, 9)], &prompts], &["X2", want]);
+    };
+    check_beside_decode(&[('L', 4096)], "X L4095");
+    check_beside_decode(&[('L', 4097)], "X L511");
+    check_beside_decode(&[('L', 8000), ('s', 3000)], "X s3000 L511");
+    check_beside_decode(&[('L', 8000), ('M', 5000)], "X M255 L256");
+    check_beside_decode(&['A', 'B', 'C', 'D', 'E'].map(|name| (name, 8000)), "X A1023");
+}
+
+#[test]
+fn a_short_turn_on_a_cached_history_counts_as_short() {
+    let (history, long) = (request('H', 400, 1), request('L', 300, 1));
+    let arrivals: [&[Request]; 4] = [&[history], &[], &[], &[long, request('H', 410, 1)]];
+    check(&setup(8, 200, 64), &arrivals, &["H200", "H200", "H10 L190"]);
 }
 
 #[test]

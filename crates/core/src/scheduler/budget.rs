@@ -1,0 +1,70 @@
+//! How much prefill a step may have beside its decodes, each of which waits for the whole step.
+
+use std::ops::{Add, Sub};
+
+use crate::SchedulerConfig;
+
+/// With this many decodes, prefill gets half the tokens.
+const CROWD_OF_DECODES: u32 = 128;
+/// A step of this size keeps a GPU's products busy, and is short enough for streams to flow.
+const PACED_STEP_TOKENS: u32 = 512;
+/// Paced steps grow until this many of them would clear the backlog.
+const PACED_STEPS_MAX: u64 = 64;
+
+/// Room in a step.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    pub tokens: u32,
+    /// How many of the tokens may go to long prompts, which are paced.
+    pub long_tokens: u32,
+    pub logits: u32,
+}
+
+impl Budget {
+    /// `backlog` counts the tokens that are left to prefill.
+    pub fn beside(decodes: u32, backlog: u64, config: &SchedulerConfig) -> Self {
+        let left = config.max_num_batched_tokens - decodes;
+        let tokens = if decodes < CROWD_OF_DECODES { left } else { left.div_ceil(2) };
+        let pace = u64::from(PACED_STEP_TOKENS);
+        let step = backlog.div_ceil(PACED_STEPS_MAX).next_multiple_of(pace);
+        let paced = step.saturating_sub(decodes.into()).max(pace / 2).min(tokens.into()) as u32;
+        let long_tokens = if decodes == 0 { tokens } else { paced };
+        Self { tokens, long_tokens, logits: config.max_num_seqs - decodes }
+    }
+
+    pub fn is_spent(self) -> bool {
+        self.tokens == 0 || self.logits == 0
+    }
+
+    pub fn tokens_for(self, is_long: bool) -> u32 {
+        if is_long { self.tokens.min(self.long_tokens) } else { self.tokens }
+    }
+
+    pub fn half(self) -> Self {
+        self.join(self, |whole, _| whole.div_ceil(2))
+    }
+
+    fn join(self, other: Self, join: fn(u32, u32) -> u32) -> Self {
+        Self {
+            tokens: join(self.tokens, other.tokens),
+            long_tokens: join(self.long_tokens, other.long_tokens),
+            logits: join(self.logits, other.logits),
+        }
+    }
+}
+
+impl Add for Budget {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.join(other, u32::add)
+    }
+}
+
+impl Sub for Budget {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.join(other, u32::sub)
+    }
+}
