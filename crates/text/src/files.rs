@@ -23,6 +23,7 @@ pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
 /// The same for the [`ReasoningFormat`].
 pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
 
+const TOKENIZER_VERSION: &str = "1.0";
 const TOKENIZER_SECTIONS: [&str; 9] = [
     "version",
     "truncation",
@@ -50,6 +51,11 @@ pub enum LoadError {
     Invalid { file: &'static str, reason: String },
     #[error("{TOKENIZER} uses the decoder {0}, which is not supported")]
     UnsupportedDecoder(&'static str),
+    #[error(
+        "{TOKENIZER} has format version {0}, and only {TOKENIZER_VERSION} is supported; use the file \
+         of the original model, or one saved by a tokenizers release before 1.0"
+    )]
+    UnsupportedVersion(String),
 }
 
 impl LoadError {
@@ -107,11 +113,16 @@ impl<'a> Files<'a> {
     }
 
     /// The library stumbles over a key that it does not know, so a second try leaves those out.
-    pub fn encoder(&self) -> tokenizers::Result<tokenizers::Tokenizer> {
+    pub fn encoder(&self) -> Result<tokenizers::Tokenizer, LoadError> {
+        let invalid = |error| LoadError::invalid(TOKENIZER, error);
         tokenizers::Tokenizer::from_bytes(self.tokenizer).or_else(|_| {
-            let mut sections: Map<String, Value> = serde_json::from_str(self.tokenizer)?;
+            let mut sections: Map<String, Value> =
+                serde_json::from_str(self.tokenizer).map_err(|error| invalid(error.into()))?;
+            if let Some(version) = sections.get("version").filter(|&x| x != TOKENIZER_VERSION) {
+                return Err(LoadError::UnsupportedVersion(version.to_string()));
+            }
             sections.retain(|key, _| TOKENIZER_SECTIONS.contains(&key.as_str()));
-            tokenizers::Tokenizer::from_bytes(serde_json::to_vec(&sections)?)
+            tokenizers::Tokenizer::from_bytes(Value::Object(sections).to_string()).map_err(invalid)
         })
     }
 }

@@ -48,7 +48,7 @@ impl Tokenizer {
     pub fn from_files<'a>(contents: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, LoadError> {
         let files = Files::read(contents)?;
         let invalid = |error| LoadError::invalid(TOKENIZER, error);
-        let mut encoder = files.encoder().map_err(invalid)?;
+        let mut encoder = files.encoder()?;
         // Settings left over from training would silently cut or pad prompts.
         encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);

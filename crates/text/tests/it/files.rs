@@ -73,3 +73,13 @@ fn a_missing_or_damaged_file_is_named() {
         assert!(error.starts_with(name), "{error}");
     }
 }
+
+#[test]
+fn a_newer_format_is_not_called_damaged() {
+    let file = json!({"version": "2.0", "model": {}}).to_string();
+    let error = load("word_level", &[("tokenizer.json", file)]).err().unwrap().to_string();
+    assert!(
+        error.starts_with(r#"tokenizer.json has format version "2.0", and only 1.0"#),
+        "{error}"
+    );
+}
