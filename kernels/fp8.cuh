@@ -1,6 +1,7 @@
-// FP8 (e4m3). A scaled row is `width` FP8 values and then, at the start of SCALE_BYTES that keep
-// rows aligned, the f32 that they are to be multiplied by. Each row has its own scale, whether it is a
-// token or an output channel, so no row depends on another.
+// FP8 (e4m3). Each row has its own scale, by which its values are to be multiplied, whether it is a
+// token or an output channel, so no row depends on another. A token's is a scaled row: `width` values,
+// then its scale at the start of SCALE_BYTES that keep rows aligned. A matrix of weights has all its
+// values and then all its scales, so that streaming it reads no padding.
 #pragma once
 #include "common.cuh"
 
@@ -32,27 +33,34 @@ DEVICE float largest(const Eight& e, float so_far) {
     return so_far;
 }
 
+DEVICE Eight times(Eight e, float factor) {
+    UNROLL for (int i = 0; i < 8; i++) e.v[i] *= factor;
+    return e;
+}
+
+// The smallest scale at which a block's row fits. Every thread brings the largest magnitude among its
+// values, and all wait for each other.
+DEVICE float smallest_scale(float top) {
+    __shared__ u32 tops[32];
+    u32 lane = threadIdx.x % 32, warp_top = __reduce_max_sync(ALL_LANES, __float_as_uint(top));
+    if (lane == 0) tops[threadIdx.x / 32] = warp_top;
+    __syncthreads();
+    top = __uint_as_float(__reduce_max_sync(ALL_LANES, lane < blockDim.x / 32 ? tops[lane] : 0));
+    return fmaxf(top, 1e-20f) / FP8_MAX;
+}
+
 // A block's writer of one scaled row.
 struct ScaledRow {
     char* start;
     float inverse;
 
-    // Every thread brings the largest magnitude among its values.
     DEVICE ScaledRow(void* rows, u64 row, int width, float top) : start((char*)rows + row * (width + SCALE_BYTES)) {
-        __shared__ u32 tops[32];
-        u32 lane = threadIdx.x % 32, warp_top = __reduce_max_sync(ALL_LANES, __float_as_uint(top));
-        if (lane == 0) tops[threadIdx.x / 32] = warp_top;
-        __syncthreads();
-        top = __uint_as_float(__reduce_max_sync(ALL_LANES, lane < blockDim.x / 32 ? tops[lane] : 0));
-        float scale = fmaxf(top, 1e-20f) / FP8_MAX;
+        float scale = smallest_scale(top);
         inverse = 1 / scale;
         if (threadIdx.x == 0) *(float*)(start + width) = scale;
     }
 
-    DEVICE void store(int column, Eight e) const {
-        UNROLL for (int i = 0; i < 8; i++) e.v[i] *= inverse;
-        *(uint2*)(start + column) = to_fp8(e);
-    }
+    DEVICE void store(int column, const Eight& e) const { *(uint2*)(start + column) = to_fp8(times(e, inverse)); }
 };
 #endif
 

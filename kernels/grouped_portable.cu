@@ -15,6 +15,7 @@ struct Args {
     Groups* groups;
     int n, k;
     int activate;
+    int x_is_one_row;  // which then stands for every group's
 };
 
 KERNEL void __launch_bounds__(128) grouped(Args a) {
@@ -23,17 +24,18 @@ KERNEL void __launch_bounds__(128) grouped(Args a) {
         Group group = a.groups->list()[unit / strips];
         int column = unit % strips * 16;
         const bf16* w = a.w + (u64)group.expert * a.n * a.k;
+        int skipped = a.x_is_one_row ? group.first_row : 0, end = group.end_row - skipped;
 
         float sum[2][2][4] = {};
         _Pragma("unroll 4") for (int base = 0; base < a.k; base += 32) {
             int k = base + lane % 4 * 8;
-            auto load = [&](const bf16* matrix, int row, int end) {
-                return row < end && k < a.k ? *(const uint4*)(matrix + (u64)row * a.k + k) : uint4{};
+            auto load = [&](const bf16* matrix, int row, int rows) {
+                return row < rows && k < a.k ? *(const uint4*)(matrix + (u64)row * a.k + k) : uint4{};
             };
             uint4 b[2] = {load(w, column + lane / 4, a.n), load(w, column + 8 + lane / 4, a.n)};
             UNROLL for (int i = 0; i < 2; i++) {
-                int row = group.first_row + 16 * i + lane / 4;
-                uint4 upper = load(a.x, row, group.end_row), lower = load(a.x, row + 8, group.end_row);
+                int row = group.first_row - skipped + 16 * i + lane / 4;
+                uint4 upper = load(a.x, row, end), lower = load(a.x, row + 8, end);
                 UNROLL for (int j = 0; j < 2; j++) {
                     mma(sum[i][j], {upper.x, lower.x, upper.y, lower.y}, b[j].x, b[j].y);
                     mma(sum[i][j], {upper.z, lower.z, upper.w, lower.w}, b[j].z, b[j].w);

@@ -53,6 +53,15 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
         : "memory");
 }
 
+DEVICE bool barrier_has_passed(u32 barrier, u32 parity) {
+    u32 passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return passed;
+}
+
 DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -97,19 +106,20 @@ DEVICE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 pol
         : "memory");
 }
 
-DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+// `slab` counts along the map's third dimension.
+DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, int slab, u32 barrier, u64 policy) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(column), "r"(row), "r"(slab), "r"(barrier), "l"(policy)
         : "memory");
 }
 
 // Writes to the same place, and signals the same barrier, in both blocks of a cluster.
 DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, 0}], [%4], %5;" ::"r"(to),
         "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((unsigned short)3)
         : "memory");
 }

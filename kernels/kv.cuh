@@ -2,7 +2,8 @@
 // A block holds PAGE_TOKENS x PADDED_DIM bf16 as swizzled atoms of 8 tokens x 64 dimensions, token
 // group first. That is the form in which the tensor cores read it, so a tile of keys is just its
 // pages' blocks, copied end to end. Dimensions from HEAD_DIM to PADDED_DIM are zero.
-// With FP8_KV the pool has each value as one unscaled FP8 byte, in the same order.
+// With FP8_KV the pool has each value as one unscaled FP8 byte, in the same order, and keys and
+// queries are spread over all of PADDED_DIM by rope_append.cu.
 #pragma once
 #include "step.cuh"
 

@@ -3,7 +3,7 @@
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
 //         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
-//         are scaled rows, and k counts pairs of values, so that the copies are the same.
+//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
 //         the stage, and those results are dropped. The two blocks of a pair take neighbouring
@@ -20,7 +20,8 @@ enum Epilogue { STORE_BF16, STORE_F32, ACTIVATE };
 
 struct Args {
     TensorMap x, w;
-    const char *x_rows, *w_rows;
+    const char* x_rows;
+    const float* w_scales;
     void* out;
     Groups* groups;
     int m, n, k;
@@ -29,8 +30,11 @@ struct Args {
     int stages;
     int blocks_per_cluster;
     int w_in_flight;  // stages of w that may be on their way at once
+    int starts_gently;  // whether just one may be until x comes
     int epilogue;
+    int in_slabs;        // whether the maps cut k into boxes, so that one copy brings a stage's
     int groups_are_new;  // whether the kernel just before this one lists them
+    int x_is_one_row;    // which then stands for every group's
 };
 
 constexpr int BOX_K = 64;
@@ -87,9 +91,12 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
     u64 policy = cache_policy(a.groups ? a.tile_m <= 64 : tiles.m_tiles == 1);
     Ring landed = ring;
     int in_flight = 0;
+    u32 first_x = x_full(ring);
+    bool is_early = a.starts_gently;
     for (Tile tile; tiles.next(a, tile);) {
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
-            if (in_flight < a.w_in_flight) {
+            is_early = is_early && ring.lap == 0 && !barrier_has_passed(first_x, 0);
+            if (in_flight < (is_early ? 1 : a.w_in_flight)) {
                 in_flight++;
             } else {
                 landed.wait_full();
@@ -97,8 +104,12 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
             }
             ring.wait_empty();
             barrier_arrive_expecting(ring.full(), a.depth * W_BOX_BYTES);
+            if (a.in_slabs) {
+                copy_box(stages.w(ring), a.w, 0, tile.w_row, k / BOX_K, ring.full(), policy);
+                continue;
+            }
             ROLLED for (int box = 0; box < a.depth; box++) {
-                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, tile.w_row, ring.full(), policy);
+                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, tile.w_row, 0, ring.full(), policy);
             }
         }
     }
@@ -111,14 +122,19 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     prefetch_map(a.x);
     wait_for_inputs();
     for (Tile tile; tiles.next(a, tile);) {
+        int row = a.x_is_one_row ? 0 : tile.row;
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u32 full = x_full(ring);
             ring.wait_empty();
             barrier_arrive_expecting(full, a.depth * stages.x_box_bytes);
+            if (a.in_slabs) {
+                copy_box(stages.x(ring), a.x, 0, row, k / BOX_K, full, policy);
+                continue;
+            }
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
-                if (a.blocks_per_cluster == 1) copy_box(to, a.x, k + box * BOX_K, tile.row, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, tile.row + skip, full);
+                if (a.blocks_per_cluster == 1) copy_box(to, a.x, k + box * BOX_K, row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full);
             }
         }
     }
@@ -156,7 +172,7 @@ struct Scales {
 
     DEVICE Scales(const Args& a, const Tile& tile) {
         UNROLL for (int i = 0; FP8 && i < (TILE_N + 31) / 32; i++) {
-            columns[i] = scale_of(a.w_rows, min(tile.column + 32 * i + (int)threadIdx.x % 32, a.n - 1), 2 * a.k);
+            columns[i] = a.w_scales[min(tile.column + 32 * i + (int)threadIdx.x % 32, a.n - 1)];
         }
     }
 

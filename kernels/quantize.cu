@@ -1,4 +1,4 @@
-// quantize: turns rows of bf16 into scaled rows of FP8; weights as they load, and activations.
+// quantize: turns a product's input from bf16 into scaled rows of FP8.
 // Shapes: a block a row; from [rows, width] bf16; to as in fp8.cuh.
 // Needs:  width % 16 == 0; a row of shared memory.
 // Bound:  memory, 3 * rows * width bytes; latency for small batches.

@@ -27,15 +27,13 @@ constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS;
 constexpr int LANES = PADDED_DIM / 16;
 constexpr int HALF = HEAD_DIM / 2;
 
-DEVICE void normalise(Eight (&x)[2], const float* weight, int dim, float epsilon) {
+// Every lane of a warp must call it, whether or not its head `is_normed`.
+DEVICE void normalise(Eight (&x)[2], bool is_normed, const Eight (&weight)[2], float epsilon) {
     float squares = 0;
     UNROLL for (int i = 0; i < 16; i++) squares = fmaf(x[i / 8].v[i % 8], x[i / 8].v[i % 8], squares);
     float scale = rsqrtf(sum_lanes<LANES>(squares) / HEAD_DIM + epsilon);
-    if (!weight) return;
-    UNROLL for (int h = 0; h < 2; h++) {
-        Eight w = load8(weight + h * HALF + dim);
-        UNROLL for (int i = 0; i < 8; i++) x[h].v[i] = x[h].v[i] * scale * w.v[i];
-    }
+    if (!is_normed) return;
+    UNROLL for (int i = 0; i < 16; i++) x[i / 8].v[i % 8] = x[i / 8].v[i % 8] * scale * weight[i / 8].v[i % 8];
 }
 
 DEVICE void turn(Eight (&x)[2], const Eight& cosine, const Eight& sine) {
@@ -44,6 +42,25 @@ DEVICE void turn(Eight (&x)[2], const Eight& cosine, const Eight& sine) {
         x[0].v[i] = fmaf(first, cosine.v[i], -second * sine.v[i]);
         x[1].v[i] = fmaf(second, cosine.v[i], first * sine.v[i]);
     }
+}
+
+// Multiplies a head by an orthogonal Hadamard matrix, which changes no product of a query and a key.
+// Without it a few large dimensions make up those products, and their FP8 errors cannot average out.
+// Every lane of a warp must call it.
+DEVICE void spread(Eight (&x)[2]) {
+    auto at = [&](int i) -> float& { return x[i / 8].v[i % 8]; };
+    UNROLL for (int gap = 1; gap < 16; gap *= 2) {
+        UNROLL for (int i = 0; i < 16; i++) {
+            if (i & gap) continue;
+            float first = at(i), second = at(i + gap);
+            at(i) = first + second, at(i + gap) = first - second;
+        }
+    }
+    UNROLL for (int gap = 1; gap < LANES; gap *= 2) {
+        float sign = threadIdx.x & gap ? -1 : 1;
+        UNROLL for (int i = 0; i < 16; i++) at(i) = fmaf(at(i), sign, __shfl_xor_sync(ALL_LANES, at(i), gap));
+    }
+    UNROLL for (int i = 0; i < 16; i++) at(i) *= 1 / sqrtf(PADDED_DIM);
 }
 
 DEVICE void store(char* block, int token, int chunk, const Eight& x) {
@@ -60,8 +77,13 @@ KERNEL void __launch_bounds__(128) rope_append(Args a) {
     int lane = thread % LANES, head = thread / LANES % ALL_HEADS, t = thread / LANES / ALL_HEADS;
     int dim = lane * 8;
     bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
-    // Lanes beyond the head's real size write the zeros that pad it.
+    // Lanes beyond the head's real size write the dimensions that pad it.
     bool real = t < a.tokens && dim < HALF;
+    bool is_normed = a.query_norm && real && !is_value;
+    Eight weight[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (is_normed) weight[h] = load8((is_query ? a.query_norm : a.key_norm) + h * HALF + dim);
+    }
     wait_for_inputs();
 
     Place place = t < a.tokens ? a.places[t] : Place{0, -1};
@@ -75,12 +97,12 @@ KERNEL void __launch_bounds__(128) rope_append(Args a) {
         cosine = load8(a.turns + (u64)t * HEAD_DIM + dim);
         sine = load8(a.turns + (u64)t * HEAD_DIM + HALF + dim);
     }
-    if (a.query_norm) {
-        const float* weight = is_query ? a.query_norm : a.key_norm;
-        normalise(x, real && !is_value ? weight : nullptr, dim, a.epsilon);
-    }
+    if (a.query_norm) normalise(x, is_normed, weight, a.epsilon);
+    Eight turned[2] = {x[0], x[1]};
+    turn(turned, cosine, sine);
+    if (FP8_KV) spread(turned);
+    if (!is_value) x[0] = turned[0], x[1] = turned[1];
     if (place.page < 0) return;
-    if (!is_value) turn(x, cosine, sine);
 
     UNROLL for (int h = 0; h < 2; h++) {
         int chunk = real ? lane + h * HALF / 8 : 2 * lane + h;

@@ -1,5 +1,6 @@
 // route: picks each token's experts, and gives it a row among each one's rows.
-//        Which row depends on timing, but no result depends on the row.
+//        Which row depends on timing, but no result depends on the row. With `groups`, there is one
+//        token and every expert is held: nothing needs sorting, so each choice is listed as a group.
 // Shapes: a warp a token; logits [tokens, stride] f32; choices [tokens, TOP_K]; counts [held].
 // Needs:  zeroed counts. With `step`, tokens past its own are padding and get no expert.
 //         NaN logits still give distinct, valid experts.
@@ -13,6 +14,7 @@ struct Args {
     const Step* step;
     Choice* choices;
     int* counts;
+    Groups* groups;
     int tokens, stride;
     int first_held, held;
     int normalize;
@@ -58,5 +60,9 @@ KERNEL void __launch_bounds__(128) route(Args a) {
     if (lane >= TOP_K) return;
     int expert = chosen - a.first_held;
     bool here = !padding && 0 <= expert && expert < a.held;
-    a.choices[t * TOP_K + lane] = {here ? expert : -1, here ? atomicAdd(a.counts + expert, 1) : 0, weight / total};
+    int row = here && !a.groups ? atomicAdd(a.counts + expert, 1) : lane;
+    a.choices[t * TOP_K + lane] = {here ? expert : -1, row, weight / total};
+    if (!a.groups) return;
+    a.groups->list()[lane] = {expert, row, row + 1};
+    if (lane == 0) a.groups->count = padding ? 0 : TOP_K;
 }

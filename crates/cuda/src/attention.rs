@@ -1,7 +1,7 @@
 //! Cuts a step's attention into items that keep the GPU full, and launches the kernel.
 //! How it is cut changes no bit of the result; `attention.cuh` says why.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, iter};
 
 use baton_core::PAGE_TOKENS;
 use bytemuck::{Pod, Zeroable};
@@ -23,6 +23,10 @@ const PARTIALS_MAX: usize = 49_152;
 const LONG_SEGMENTS: usize = 4;
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
+/// Items with more queries than this are bound by the tensor cores, and their sums are dear to share.
+const NARROW_QUERIES_MAX: u32 = 32;
+/// A round of whole items that keeps the blocks this busy beats splitting them.
+const GOOD_ROUND_PERCENT: usize = 70;
 const NO_FORK: u32 = u32::MAX;
 
 /// As many tiles as fit in a multiprocessor beside the parked outputs.
@@ -73,8 +77,17 @@ impl Planner {
         let total: usize = whole.iter().map(|&(keys, _)| cost(keys)).sum();
         let fair_share = total * self.kv_heads / self.blocks;
 
+        let is_wide = |item: &Item| item.queries > NARROW_QUERIES_MAX;
+        let wide = whole.iter().filter(|(_, item)| is_wide(item)).map(|&(keys, _)| cost(keys));
+        let mut to_keep = self.in_good_rounds(wide);
+
         let (mut items, mut partials) = (Vec::with_capacity(whole.len()), 0);
         for (keys, item) in whole {
+            if to_keep > 0 && is_wide(&item) {
+                to_keep -= 1;
+                items.push((keys, item));
+                continue;
+            }
             let segments = keys.div_ceil(SEGMENT_KEYS);
             let needed = segments * item.queries as usize;
             let share = if segments < LONG_SEGMENTS { fair_share } else { fair_share / 4 };
@@ -89,8 +102,19 @@ impl Planner {
             }));
             partials += needed;
         }
-        items.sort_by_key(|&(keys, _)| Reverse(keys));
+        // Items that read one segment run together, so that it comes from memory once.
+        items.sort_by_key(|&(keys, item)| (Reverse(keys), item.row, item.segment));
         items.into_iter().map(|(_, item)| item).collect()
+    }
+
+    /// How many of the first items make good rounds, in which each block takes one for one KV head.
+    /// Their `costs` descend.
+    fn in_good_rounds(&self, costs: impl Iterator<Item = usize>) -> usize {
+        let units: Vec<_> = costs.flat_map(|cost| iter::repeat_n(cost, self.kv_heads)).collect();
+        let is_good = |round: &&[usize]| {
+            100 * round.iter().sum::<usize>() >= GOOD_ROUND_PERCENT * self.blocks * round[0]
+        };
+        units.chunks(self.blocks).take_while(is_good).map(<[_]>::len).sum::<usize>() / self.kv_heads
     }
 
     /// Each item with an upper bound on its keys, most keys first.
@@ -239,6 +263,21 @@ mod tests {
         assert!(plan(&[(2000, 1); 128]).iter().all(|item| item.segments == 0));
         let one_long = [vec![(2000, 1); 127], vec![(100_000, 1)]].concat();
         assert!(plan(&one_long).iter().all(|item| (item.segments > 0) == (item.row == 127)));
+    }
+
+    #[test]
+    fn a_chunk_is_split_only_past_its_last_good_round() {
+        let whole = |rows| plan(rows).iter().filter(|item| item.segments == 0).count();
+        assert_eq!(whole(&[(16_000, 512)]), 16);
+        assert_eq!(whole(&[(32_000, 1), (16_000, 511)]), 16);
+        assert_eq!(whole(&[(16_000, 576)]), 16);
+        assert_eq!(whole(&[(16_000, 256)]), 0);
+    }
+
+    #[test]
+    fn items_that_share_a_segment_are_neighbours() {
+        let want = [(0, 128, 128, 0, 2), (0, 0, 128, 0, 2), (0, 128, 128, 1, 2), (0, 0, 128, 1, 2)];
+        check(&[(1500, 64)], &want);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::{CudaError, error::Result};
 /// A file of `kernels/`, by name and text.
 macro_rules! kernel_file {
     ($name:literal) => {
-        ($name, include_str!(concat!("../../../kernels/", $name)))
+        ($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/", $name)))
     };
 }
 pub(crate) use kernel_file;

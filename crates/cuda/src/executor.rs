@@ -22,7 +22,7 @@ use crate::{
     group::{self, Membership},
     kernels::Shape,
     pool::{self, Pool},
-    quantize::Quantizer,
+    quantize::WeightQuantizer,
     sampler::{Exchange, Sampler},
     step::Limits,
     taps::Taps,
@@ -90,7 +90,8 @@ impl CudaExecutor {
 
         let weights = std::thread::scope(|scope| {
             scope.spawn(|| loader.warm_cache(shape, options.fp8.weights));
-            let quantizer = options.fp8.weights.then(|| Quantizer::new(loader)).transpose()?;
+            let quantizer =
+                options.fp8.weights.then(|| WeightQuantizer::new(loader)).transpose()?;
             DeviceWeights::upload(&stream, spec, weights, placement, quantizer.as_ref())
         })?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");

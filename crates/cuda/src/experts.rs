@@ -15,7 +15,7 @@ use crate::{
     group::Communicator,
     kernels::{self, Loader},
     product::{
-        Operands, Output, Problem, Products, Use,
+        Operands, Output, Problem,
         grouped::{GROUP_ROWS_MIN, Grouped},
         room_for,
         tile::TILE_ROWS_MAX,
@@ -31,11 +31,21 @@ const CHOICE_BYTES: usize = 12;
 const GROUP_BYTES: usize = 16;
 
 #[repr(C)]
+struct RouterArgs {
+    x: Address,
+    w: Address,
+    logits: Address,
+    tokens: u32,
+    stride: u32,
+}
+
+#[repr(C)]
 struct RouteArgs {
     logits: Address,
     step: Address,
     choices: Address,
     counts: Address,
+    groups: Address,
     tokens: u32,
     stride: u32,
     first_held: u32,
@@ -83,6 +93,13 @@ pub struct Rows {
     pub out: Address,
 }
 
+impl Rows {
+    /// A lone token needs no sorting. Ranks that share the experts never route just one.
+    fn is_lone(self) -> bool {
+        self.tokens == 1
+    }
+}
+
 pub struct Experts {
     spec: ExpertsSpec,
     hidden: usize,
@@ -101,6 +118,7 @@ pub struct Experts {
     activated: Buffer,
     /// The experts' outputs; afterwards, when they are shared, those that are received.
     outputs: Buffer,
+    router: Kernel,
     route: Kernel,
     dispatch: Kernel,
     unsort: Kernel,
@@ -127,7 +145,7 @@ impl Experts {
         let rows = |width: usize| Buffer::zeroed(stream, (choices + TILE_ROWS_MAX) * width * 2);
         let gathered =
             placement.shares_experts().then(|| Buffer::zeroed(stream, tokens * hidden * 2));
-        let [route, dispatch, unsort, combine] = kernels::routing(hidden, spec);
+        let [router, route, dispatch, unsort, combine] = kernels::routing(hidden, spec);
         Ok(Self {
             spec: *spec,
             hidden,
@@ -148,24 +166,13 @@ impl Experts {
             sorted: rows(hidden)?,
             activated: rows(spec.intermediate_size)?,
             outputs: rows(hidden)?,
+            router: loader.overlapping(router)?,
             route: loader.overlapping(route)?,
             dispatch: loader.overlapping(dispatch)?,
             unsort: loader.ordered(unsort)?,
             combine: loader.overlapping(combine)?,
             grouped: Grouped::new(loader)?,
         })
-    }
-
-    pub fn router_use<'a>(
-        weights: &'a ExpertWeights,
-        limits: &Limits,
-        placement: Placement,
-    ) -> Use<'a> {
-        Use {
-            w: &weights.router,
-            output: Output::F32,
-            rows_max: limits.tokens * sharers(placement),
-        }
     }
 
     /// The most that one rank gets from another in one exchange; `None` unless experts are shared.
@@ -181,13 +188,12 @@ impl Experts {
     pub fn run(
         &self,
         stream: &Stream,
-        products: &Products,
         weights: &ExpertWeights,
         rows: Rows,
         exchange: Option<&Communicator>,
     ) -> Result<()> {
         let Some(gathered) = &self.gathered else {
-            self.route(stream, products, weights, rows)?;
+            self.route(stream, weights, rows)?;
             self.multiply(stream, weights, rows)?;
             return self.combine(stream, rows, 0, false);
         };
@@ -197,7 +203,7 @@ impl Experts {
         let tokens = rows.tokens * sharers(self.placement);
         let all = Rows { tokens, step: Address::default(), x: gathered.address(), ..rows };
         exchange.gather(stream, rows.x, all.x, bytes)?;
-        self.route(stream, products, weights, all)?;
+        self.route(stream, weights, all)?;
         self.multiply(stream, weights, all)?;
 
         let (sorted, sent) = (self.outputs.address(), self.sorted.address());
@@ -212,22 +218,22 @@ impl Experts {
         self.combine(stream, rows, self.placement.rank as usize * rows.tokens, true)
     }
 
-    fn route(
-        &self,
-        stream: &Stream,
-        products: &Products,
-        weights: &ExpertWeights,
-        rows: Rows,
-    ) -> Result<()> {
-        let logits = self.logits.address();
-        products.multiply(stream, rows.tokens, rows.x, &weights.router, logits, Output::F32)?;
+    fn route(&self, stream: &Stream, weights: &ExpertWeights, rows: Rows) -> Result<()> {
+        let (logits, w) = (self.logits.address(), &weights.router);
+        let (tokens, stride) = (rows.tokens as u32, w.n as u32);
+        let strips = w.n / 16;
+        let blocks_each =
+            rows.tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors).div_ceil(strips));
+        let args = RouterArgs { x: rows.x, w: w.buffer.address(), logits, tokens, stride };
+        self.router.launch(stream, Launch::new(strips * blocks_each, 256), &args)?;
         let args = RouteArgs {
             logits,
             step: rows.step,
             choices: self.choices.address(),
             counts: self.counts.address(),
-            tokens: rows.tokens as u32,
-            stride: weights.router.n as u32,
+            groups: if rows.is_lone() { self.groups.address() } else { Address::default() },
+            tokens,
+            stride,
             first_held: self.held.start as u32,
             held: self.held.len() as u32,
             normalize: self.spec.normalize.into(),
@@ -253,20 +259,20 @@ impl Experts {
             held: experts as u32,
             group_rows: grouping.rows as u32,
         };
-        self.dispatch.launch(stream, threads(32 * (choices + 1)), &args)?;
-        for (x, w, out, output, are_new) in [
-            (&self.sorted, &weights.gate_up, &self.activated, Output::Activated, true),
-            (&self.activated, &weights.down, &self.outputs, Output::Bf16, false),
+        let mut inputs = rows.x;
+        if !rows.is_lone() {
+            self.dispatch.launch(stream, threads(32 * (choices + 1)), &args)?;
+            inputs = args.sorted;
+        }
+        for (x, w, out, output, is_first) in [
+            (inputs, &weights.gate_up, &self.activated, Output::Activated, true),
+            (self.activated.address(), &weights.down, &self.outputs, Output::Bf16, false),
         ] {
             let problem = Problem { m: choices, n: w.n, k: w.k, output, fp8: false };
-            let at = Operands { x: x.address(), w: w.buffer.address(), out: out.address() };
-            self.grouped.run(
-                stream,
-                problem,
-                grouping,
-                at,
-                Groups { list: args.groups, experts, are_new },
-            )?;
+            let at = Operands { x, w: w.buffer.address(), out: out.address() };
+            let x_is_one_row = is_first && rows.is_lone();
+            let groups = Groups { list: args.groups, experts, are_new: is_first, x_is_one_row };
+            self.grouped.run(stream, problem, grouping, at, groups)?;
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Raise this with any change to the kernels that changes a bit of their results.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 
 #[derive(Clone, Debug)]
 pub struct CudaOptions {

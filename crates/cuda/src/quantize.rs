@@ -1,4 +1,6 @@
-//! The scaled rows of FP8 that `fp8.cuh` describes: making them, and which checkpoints have them.
+//! The rows of FP8 that `fp8.cuh` describes: making them, and which checkpoints have them.
+
+use std::ops::Range;
 
 use baton_model::{DType, LayerWeights, Model};
 
@@ -7,21 +9,14 @@ use crate::{
     driver::{Address, Gpu, Kernel, Launch, Stream},
     error::Result,
     kernels::{self, Family, Loader, Shape},
+    weights::Matrix,
 };
 
 pub const SCALE_BYTES: usize = 128;
 
-/// Of a row of `width` values.
+/// Of a token's row of `width` values.
 pub fn row_bytes(width: usize, fp8: bool) -> usize {
     if fp8 { width + SCALE_BYTES } else { 2 * width }
-}
-
-/// `out` has the row's [`row_bytes`].
-pub fn write_scaled_row(values: &[u8], scale: f32, out: &mut [u8]) {
-    let (front, back) = out.split_at_mut(values.len());
-    front.copy_from_slice(values);
-    back.fill(0);
-    back[..size_of::<f32>()].copy_from_slice(&scale.to_le_bytes());
 }
 
 impl CudaOptions {
@@ -75,6 +70,7 @@ struct Args {
     width: u32,
 }
 
+/// For the inputs of products.
 pub struct Quantizer(Kernel);
 
 impl Quantizer {
@@ -93,6 +89,36 @@ impl Quantizer {
         let threads = width.div_ceil(32).next_multiple_of(32).min(1024);
         let launch = Launch { shared_bytes: 2 * width, ..Launch::new(rows, threads) };
         self.0.launch(stream, launch, &Args { from, to, width: width as u32 })
+    }
+}
+
+#[repr(C)]
+struct WeightArgs {
+    from: Address,
+    values: Address,
+    scales: Address,
+    width: u32,
+}
+
+pub struct WeightQuantizer(Kernel);
+
+impl WeightQuantizer {
+    pub fn new(loader: Loader) -> Result<Self> {
+        Ok(Self(loader.ordered(kernels::quantize_weights())?))
+    }
+
+    /// `from` has just those `rows` of the matrix, in bf16.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        from: Address,
+        to: &Matrix,
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let [values, scales] = [to.values_at(rows.start), to.scales_at(rows.start)]
+            .map(|at| to.buffer.address().offset(at));
+        let launch = Launch { shared_bytes: 2 * to.k, ..Launch::new(rows.len(), 256) };
+        self.0.launch(stream, launch, &WeightArgs { from, values, scales, width: to.k as u32 })
     }
 }
 

@@ -8,7 +8,7 @@ use half::bf16;
 use crate::{
     driver::{Event, Gpu, Pinned, Stream},
     error::Result,
-    quantize::{Quantizer, row_bytes, write_scaled_row},
+    quantize::WeightQuantizer,
     weights::Matrix,
 };
 
@@ -65,11 +65,11 @@ impl Contents {
         self.blocks.iter().flatten().all(|part| part.row_scale(0).is_some())
     }
 
-    fn write_scaled_row(&self, row: usize, out: &mut [u8]) {
-        let Some((part, row)) = self.locate(row) else { return out.fill(0) };
-        let width = part.shape()[1];
-        let scale = part.row_scale(row).expect("the contents are scaled");
-        write_scaled_row(&part.bytes()[row * width..][..width], scale, out);
+    /// Writes the row's stored bytes, and returns its scale.
+    fn write_fp8_row(&self, row: usize, out: &mut [u8]) -> f32 {
+        let (part, row) = self.locate(row).expect("a matrix in FP8 is not padded");
+        out.copy_from_slice(&part.bytes()[row * out.len()..][..out.len()]);
+        part.row_scale(row).expect("the contents are scaled")
     }
 
     fn write_row(&self, row: usize, out: &mut [bf16]) {
@@ -95,7 +95,7 @@ struct Piece<'a> {
 impl<'a> Piece<'a> {
     fn all(matrix: &'a Matrix, contents: &'a Contents) -> impl Iterator<Item = Self> {
         let scaled = matrix.fp8 && contents.is_scaled();
-        let rows = COPY_BYTES / row_bytes(matrix.k, scaled);
+        let rows = COPY_BYTES / (2 * matrix.k);
         (0..contents.rows).step_by(rows).map(move |row| Self {
             matrix,
             contents,
@@ -104,13 +104,30 @@ impl<'a> Piece<'a> {
         })
     }
 
-    fn stage(&self, staging: &mut [u8]) {
-        let staged = staging.chunks_exact_mut(row_bytes(self.matrix.k, self.scaled));
-        for (row, out) in self.rows.clone().zip(staged) {
-            match self.scaled {
-                true => self.contents.write_scaled_row(row, out),
-                false => self.contents.write_row(row, bytemuck::cast_slice_mut(out)),
+    /// Starts the rows on their way to the matrix, by way of `staging`.
+    fn send(
+        &self,
+        stream: &Stream,
+        staging: &mut Pinned,
+        quantizer: Option<&WeightQuantizer>,
+    ) -> Result<()> {
+        let Self { matrix, contents, rows, .. } = self;
+        let (bytes, at) = (matrix.values_at(rows.len()), matrix.values_at(rows.start));
+        if self.scaled {
+            let (values, scales) = staging.words_mut().split_at_mut(bytes / 4);
+            let values = bytemuck::cast_slice_mut(values).chunks_exact_mut(matrix.k);
+            for ((row, values), scale) in rows.clone().zip(values).zip(scales) {
+                *scale = contents.write_fp8_row(row, values).to_bits();
             }
+            let scales = bytes..bytes + 4 * rows.len();
+            staging.send(stream, scales, &matrix.buffer, matrix.scales_at(rows.start))?;
+        } else {
+            let staged = bytemuck::cast_slice_mut(staging.words_mut()).chunks_exact_mut(matrix.k);
+            rows.clone().zip(staged).for_each(|(row, out)| contents.write_row(row, out));
+        }
+        match quantizer.filter(|_| matrix.fp8 && !self.scaled) {
+            Some(quantizer) => quantizer.run(stream, staging.address(), matrix, rows.clone()),
+            None => staging.send(stream, 0..bytes, &matrix.buffer, at),
         }
     }
 }
@@ -118,7 +135,7 @@ impl<'a> Piece<'a> {
 /// One thread cannot read the page cache as fast as the bus takes it, so several share the pieces.
 pub fn copy_all<'a>(
     gpu: &Gpu,
-    quantizer: Option<&Quantizer>,
+    quantizer: Option<&WeightQuantizer>,
     matrices: impl Iterator<Item = (&'a Matrix, &'a Contents)>,
 ) -> Result<()> {
     let pieces: Vec<_> =
@@ -137,7 +154,7 @@ pub fn copy_all<'a>(
 /// Fills one pinned buffer while the other is on its way.
 fn copy_pieces<'a>(
     gpu: &Gpu,
-    quantizer: Option<&Quantizer>,
+    quantizer: Option<&WeightQuantizer>,
     next: impl Fn() -> Option<Piece<'a>>,
 ) -> Result<()> {
     gpu.bind()?;
@@ -148,17 +165,7 @@ fn copy_pieces<'a>(
         stages.swap(0, 1);
         let (staging, sent) = &mut stages[0];
         sent.wait()?;
-        piece.stage(bytemuck::cast_slice_mut(staging.words_mut()));
-        let Piece { matrix, rows, scaled, .. } = piece;
-        let row_bytes = row_bytes(matrix.k, matrix.fp8);
-        let offset = rows.start * row_bytes;
-        match quantizer.filter(|_| matrix.fp8 && !scaled) {
-            Some(quantizer) => {
-                let to = matrix.buffer.address().offset(offset);
-                quantizer.run(&stream, rows.len(), matrix.k, staging.address(), to)?;
-            }
-            None => staging.send(&stream, rows.len() * row_bytes, &matrix.buffer, offset)?,
-        }
+        piece.send(&stream, staging, quantizer)?;
         sent.record(&stream)?;
     }
     stream.wait()
@@ -197,20 +204,17 @@ mod tests {
                 blocks: vec![parts.clone()],
                 lengths: vec![64, 32],
                 join: Join::Stacked,
-                rows: 97,
+                rows: 96,
             };
             assert!(contents.is_scaled());
-            let mut out = [0xff; 64 + 128];
+            let mut out = [0xff; 64];
             for (row, part, within) in [(0, 0, 0), (63, 0, 63), (64, 1, 0), (95, 1, 31)] {
-                contents.write_scaled_row(row, &mut out);
+                let scale = contents.write_fp8_row(row, &mut out);
                 let stored = parts[part].rows(within..within + 1);
-                assert_eq!(&out[..64], stored.bytes());
-                let scale = f32::from_le_bytes(out[64..68].try_into().unwrap());
-                let scaled = out[..64].iter().map(|&bits| F8E4M3::from_bits(bits).to_f32() * scale);
+                assert_eq!(out, stored.bytes());
+                let scaled = out.iter().map(|&bits| F8E4M3::from_bits(bits).to_f32() * scale);
                 assert_eq!(scaled.collect::<Vec<_>>(), stored.to_f32());
             }
-            contents.write_scaled_row(96, &mut out);
-            assert_eq!(out, [0; 64 + 128]);
         }
     }
 }

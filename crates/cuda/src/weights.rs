@@ -11,7 +11,7 @@ use baton_model::{
 use crate::{
     driver::{Buffer, Stream},
     error::Result,
-    quantize::{Quantizer, row_bytes},
+    quantize::WeightQuantizer,
     upload::{Contents, Join, copy_all},
 };
 
@@ -24,11 +24,27 @@ pub struct Matrix {
     pub buffer: Arc<Buffer>,
     pub n: usize,
     pub k: usize,
-    /// Whether its rows are scaled FP8 instead.
+    /// Whether it is FP8 instead, followed by a scale for each row.
     pub fp8: bool,
 }
 
 impl Matrix {
+    /// Has room for `rows`, which are more than `n` with experts.
+    pub fn empty(stream: &Stream, rows: usize, n: usize, k: usize, fp8: bool) -> Result<Self> {
+        let bytes = rows * if fp8 { k + size_of::<f32>() } else { 2 * k };
+        Ok(Self { buffer: Arc::new(Buffer::new(stream.gpu(), bytes)?), n, k, fp8 })
+    }
+
+    /// The byte at which a row starts.
+    pub fn values_at(&self, row: usize) -> usize {
+        row * self.k * if self.fp8 { 1 } else { 2 }
+    }
+
+    /// The byte at which its scale does.
+    pub fn scales_at(&self, row: usize) -> usize {
+        self.values_at(self.n) + row * size_of::<f32>()
+    }
+
     /// In bf16.
     pub fn upload(stream: &Stream, weight: &Tensor) -> Result<Self> {
         let mut builder = Builder::whole(stream);
@@ -80,7 +96,7 @@ impl DeviceWeights {
         spec: &ModelSpec,
         weights: &Weights,
         placement: Placement,
-        quantizer: Option<&Quantizer>,
+        quantizer: Option<&WeightQuantizer>,
     ) -> Result<Self> {
         let held = placement.experts(spec.experts.as_ref().map_or(0, |experts| experts.count));
         let builder =
@@ -102,7 +118,7 @@ impl DeviceWeights {
         spec: &ModelSpec,
         weights: &Weights,
         [embedding, head]: [Option<Matrix>; 2],
-        quantizer: Option<&Quantizer>,
+        quantizer: Option<&WeightQuantizer>,
     ) -> Result<Self> {
         let embedding = embedding.map_or_else(|| builder.for_logits(&weights.embedding), Ok)?;
         let head = match (head, &weights.head) {
@@ -134,7 +150,7 @@ impl<'a> Builder<'a> {
         Self { stream, held: None, fp8: false, unfilled: Vec::new() }
     }
 
-    fn fill(self, quantizer: Option<&Quantizer>) -> Result<()> {
+    fn fill(self, quantizer: Option<&WeightQuantizer>) -> Result<()> {
         let matrices = self.unfilled.iter().map(|(matrix, contents)| (matrix, contents));
         copy_all(self.stream.gpu(), quantizer, matrices)
     }
@@ -216,8 +232,7 @@ impl<'a> Builder<'a> {
     }
 
     fn matrix(&mut self, contents: Contents, n: usize, k: usize, fp8: bool) -> Result<Matrix> {
-        let buffer = Buffer::new(self.stream.gpu(), contents.rows * row_bytes(k, fp8))?;
-        let matrix = Matrix { buffer: Arc::new(buffer), n, k, fp8 };
+        let matrix = Matrix::empty(self.stream, contents.rows, n, k, fp8)?;
         self.unfilled.push((matrix.clone(), contents));
         Ok(matrix)
     }

@@ -30,7 +30,7 @@ fn fill_with_noise(stream: &Stream, buffer: &Buffer, bytes: usize, scale: f32) -
     let mut piece = Pinned::new(stream.gpu(), PIECE_BYTES / 4)?;
     bytemuck::cast_slice_mut(piece.words_mut()).copy_from_slice(&noise(0, PIECE_BYTES / 2, scale));
     for offset in (0..bytes).step_by(PIECE_BYTES) {
-        piece.send(stream, PIECE_BYTES.min(bytes - offset), buffer, offset)?;
+        piece.send(stream, 0..PIECE_BYTES.min(bytes - offset), buffer, offset)?;
     }
     stream.wait()
 }

@@ -8,7 +8,7 @@ use super::{fill_with_noise, floor_us};
 use crate::{CudaExecutor, CudaOptions, rig::row};
 
 /// Rows, each one's context, its new tokens, and its temperature.
-const STEPS: [(usize, usize, usize, f32); 11] = [
+const STEPS: [(usize, usize, usize, f32); 12] = [
     (1, 256, 1, 0.0),
     (8, 640, 1, 0.0),
     (32, 1150, 1, 0.0),
@@ -20,6 +20,7 @@ const STEPS: [(usize, usize, usize, f32); 11] = [
     (1, 512, 512, 0.0),
     (8, 1024, 1024, 0.0),
     (1, 8000, 8000, 0.0),
+    (1, 16_000, 512, 0.0),
 ];
 const SECONDS_EACH: f64 = 0.15;
 
@@ -29,7 +30,7 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
     let config = ExecutorConfig {
         max_num_seqs: 256,
         max_num_batched_tokens: 8192,
-        max_model_len: 8192,
+        max_model_len: 16_384,
         kv_cache_tokens: Some(200_000),
         capture: capture_list(256, 8192),
         speculation: None,

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     driver::{Address, Buffer},
     experts::{Experts, Rows},
-    product::{Products, room_for},
+    product::room_for,
     rig::{Rig, noise},
     step::Limits,
     weights::{ExpertWeights, Matrix},
@@ -69,13 +69,6 @@ fn check(rig: &Rig) {
         down: matrix(&layer.down, HIDDEN, SPEC.intermediate_size),
     };
     let limits = Limits::plain(1, TOKENS, 0, 0);
-    let products = Products::new(
-        rig.loader(),
-        stream,
-        &[Experts::router_use(&weights, &limits, placement)],
-        true,
-    )
-    .unwrap();
     let experts = Experts::new(rig.loader(), stream, &SPEC, HIDDEN, &limits, placement).unwrap();
     let run = |x: &[bf16]| {
         let [input, out] = [(); 2].map(|()| poisoned(rig, room_for(TOKENS) * HIDDEN * 2));
@@ -86,7 +79,7 @@ fn check(rig: &Rig) {
             x: input.address(),
             out: out.address(),
         };
-        experts.run(stream, &products, &weights, rows, None).unwrap();
+        experts.run(stream, &weights, rows, None).unwrap();
         out.read::<bf16>(stream, 0, x.len()).unwrap()
     };
 

@@ -1,10 +1,11 @@
+use float8::F8E4M3;
 use half::bf16;
 
 use super::{poisoned, relative_error, rig};
 use crate::{
     driver::{Address, Buffer},
     product::{Operands, Output, Problem, Products, Use, room_for, tile::Tile, tiled::Tiled},
-    quantize::{Quantizer, row_bytes},
+    quantize::{Quantizer, WeightQuantizer, row_bytes},
     rig::{Rig, noise},
     weights::Matrix,
 };
@@ -24,8 +25,9 @@ pub fn reference(x: &[bf16], w: &[bf16], k: usize) -> Vec<f64> {
 fn every_tile_gives_the_same_right_bits() {
     let rig = &rig(false);
     let tiled = Tiled::of_every_width(rig.loader()).unwrap();
-    for (m, n, k) in [(1, 48, 64), (5, 272, 1160), (33, 4400, 72), (100, 80, 2056), (2300, 528, 40)]
-    {
+    let whole_boxes = [(1, 48, 64), (7, 272, 1216), (100, 80, 320)];
+    let ragged = [(5, 272, 1160), (33, 4400, 72), (100, 80, 2056), (2300, 528, 40)];
+    for (m, n, k) in whole_boxes.into_iter().chain(ragged) {
         let (x, w) = (noise(1, m * k, 1.0), noise(2, n * k, 1.0));
         let want = reference(&x, &w, k);
         let (values, x) = (x, poisoned(rig, room_for(m) * k * 2));
@@ -99,28 +101,55 @@ fn a_row_has_the_same_bits_at_every_size() {
     }
 }
 
+/// Rows differ in size by orders of magnitude, so a scale on the wrong one shows.
+fn uneven_rows(seed: u64, rows: usize, k: usize) -> Vec<bf16> {
+    let row = |row| noise(seed + row as u64, k, 3f32.powi(row as i32 % 7 - 3));
+    (0..rows).flat_map(row).collect()
+}
+
+fn fp8_weights(rig: &Rig, values: &[bf16], k: usize) -> Matrix {
+    let (stream, n) = (&rig.stream, values.len() / k);
+    let (plain, w) =
+        (Buffer::holding(stream, values).unwrap(), Matrix::empty(stream, n, n, k, true).unwrap());
+    WeightQuantizer::new(rig.loader()).unwrap().run(stream, plain.address(), &w, 0..n).unwrap();
+    stream.wait().unwrap();
+    w
+}
+
+#[test]
+fn each_row_of_fp8_weights_gets_the_scale_that_rounds_it_best() {
+    let (rig, k) = (&rig(false), 592);
+    let weights = [uneven_rows(0, 99, k), vec![bf16::ZERO; k]].concat();
+    let w = fp8_weights(rig, &weights, k);
+    let bytes: Vec<u8> = w.buffer.read(&rig.stream, 0, w.n * k).unwrap();
+    let scales: Vec<f32> = w.buffer.read(&rig.stream, w.scales_at(0), w.n).unwrap();
+    for ((row, bytes), scale) in weights.chunks(k).zip(bytes.chunks(k)).zip(scales) {
+        let row = || row.iter().map(|x| x.to_f32());
+        let squared = |x: f32, rounded: F8E4M3, scale: f32| (x - rounded.to_f32() * scale).powi(2);
+        let got: f32 =
+            row().zip(bytes).map(|(x, &bits)| squared(x, F8E4M3::from_bits(bits), scale)).sum();
+        let smallest = row().map(f32::abs).fold(1e-20, f32::max) / 448.0;
+        for other in (0..32u8).map(|step| smallest * (f32::from(step) / 32.0).exp2()) {
+            let error: f32 = row().map(|x| squared(x, F8E4M3::from_f32(x / other), other)).sum();
+            assert!(got <= 1.01 * error, "{got} with {scale}, but {error} with {other}");
+        }
+    }
+}
+
 #[test]
 fn fp8_products_are_close_and_the_same_at_every_size() {
     const ROWS: usize = 300;
     let rig = &rig(false);
     let (stream, quantizer) = (&rig.stream, Quantizer::new(rig.loader()).unwrap());
-    // Rows differ in size by orders of magnitude, so a scale on the wrong one shows.
-    let make = |seed, rows: usize, k| -> (Vec<bf16>, Buffer) {
-        let values: Vec<_> = (0..rows)
-            .flat_map(|row| noise(seed + row as u64, k, 3f32.powi(row as i32 % 7 - 3)))
-            .collect();
-        let (plain, scaled) = (
-            Buffer::holding(stream, &values).unwrap(),
-            poisoned(rig, room_for(rows) * row_bytes(k, true)),
-        );
-        quantizer.run(stream, rows, k, plain.address(), scaled.address()).unwrap();
-        stream.wait().unwrap();
-        (values, scaled)
-    };
     for (n, k) in [(4104, 1040), (512, 14336)] {
-        let ((x, x_scaled), (w, w_scaled)) = (make(0, ROWS, k), make(1 << 20, n, k));
+        let (x, w) = (uneven_rows(0, ROWS, k), uneven_rows(1 << 20, n, k));
         let want = reference(&x, &w, k);
-        let (w, output) = (&Matrix { buffer: w_scaled.into(), n, k, fp8: true }, Output::F32);
+        let (x, x_scaled) = (
+            Buffer::holding(stream, &x).unwrap(),
+            poisoned(rig, room_for(ROWS) * row_bytes(k, true)),
+        );
+        quantizer.run(stream, ROWS, k, x.address(), x_scaled.address()).unwrap();
+        let (w, output) = (&fp8_weights(rig, &w, k), Output::F32);
         let products =
             Products::new(rig.loader(), stream, &[Use { w, output, rows_max: ROWS }], true)
                 .unwrap();

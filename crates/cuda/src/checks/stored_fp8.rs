@@ -7,7 +7,7 @@ use baton_model::{Mlp as StoredMlp, Tensor};
 use super::{executor::Cuda, rig};
 use crate::{
     CudaOptions, Fp8,
-    quantize::{Quantizer, row_bytes},
+    quantize::WeightQuantizer,
     upload::Join,
     weights::{DeviceWeights, Matrix, Mlp},
 };
@@ -19,15 +19,15 @@ const MEAN_ERROR_MAX: f64 = 0.35;
 #[test]
 fn rows_reach_the_gpu_with_their_own_bytes_and_scales() {
     let rig = &rig(false);
-    let (stream, quantizer) = (&rig.stream, Quantizer::new(rig.loader()).unwrap());
+    let (stream, quantizer) = (&rig.stream, WeightQuantizer::new(rig.loader()).unwrap());
     let check = |matrix: &Matrix, parts: &[&Tensor], join: Join| {
         let lengths: Vec<_> = parts.iter().map(|part| part.shape()[0]).collect();
-        let (k, stride) = (matrix.k, row_bytes(matrix.k, true));
-        let got: Vec<u8> = matrix.buffer.read(stream, 0, matrix.n * stride).unwrap();
-        for (row, got) in got.chunks(stride).enumerate() {
+        let values: Vec<u8> = matrix.buffer.read(stream, 0, matrix.n * matrix.k).unwrap();
+        let scales: Vec<f32> = matrix.buffer.read(stream, matrix.scales_at(0), matrix.n).unwrap();
+        for (row, (values, scale)) in values.chunks(matrix.k).zip(scales).enumerate() {
             let (part, row) = join.locate(&lengths, row).unwrap();
-            assert_eq!(&got[..k], parts[part].rows(row..row + 1).bytes());
-            assert_eq!(got[k..k + 4], parts[part].row_scale(row).unwrap().to_le_bytes());
+            assert_eq!(values, parts[part].rows(row..row + 1).bytes());
+            assert_eq!(Some(scale), parts[part].row_scale(row));
         }
     };
     for Fixture { model, .. } in BY_ROW.map(Fixture::tiny) {

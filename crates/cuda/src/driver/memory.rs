@@ -1,6 +1,6 @@
 //! Device memory and pinned host memory.
 
-use std::{ptr::NonNull, slice, sync::atomic::Ordering};
+use std::{ops::Range, ptr::NonNull, slice, sync::atomic::Ordering};
 
 use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
@@ -150,10 +150,16 @@ impl Pinned {
         Ok(())
     }
 
-    /// Starts copying the first `bytes` to byte `offset` of a buffer.
-    pub fn send(&self, stream: &Stream, bytes: usize, to: &Buffer, offset: usize) -> Result<()> {
-        assert!(offset + bytes <= to.bytes);
-        let from = &bytemuck::cast_slice::<u32, u8>(self.words())[..bytes];
+    /// Starts copying some `bytes` to byte `offset` of a buffer.
+    pub fn send(
+        &self,
+        stream: &Stream,
+        bytes: Range<usize>,
+        to: &Buffer,
+        offset: usize,
+    ) -> Result<()> {
+        assert!(offset + bytes.len() <= to.bytes);
+        let from = &bytemuck::cast_slice::<u32, u8>(self.words())[bytes];
         // SAFETY: both ranges were checked. The copy outlives the call, but dropping either side
         // waits for the device.
         Ok(unsafe { result::memcpy_htod_async(to.address.offset(offset).0, from, stream.raw()) }?)

@@ -72,12 +72,9 @@ impl Forward {
         for layer in &weights.layers {
             let usage = |w, output| Use { w, output, rows_max: limits.tokens };
             uses.extend([&layer.qkv, &layer.o].map(|by| usage(&by.matrix, Output::Bf16)));
-            match &layer.mlp {
-                Mlp::Dense { gate_up, down } => uses.extend([
-                    usage(&gate_up.matrix, Output::Activated),
-                    usage(&down.matrix, Output::Bf16),
-                ]),
-                Mlp::Experts(weights) => uses.push(Experts::router_use(weights, limits, placement)),
+            if let Mlp::Dense { gate_up, down } = &layer.mlp {
+                uses.push(usage(&gate_up.matrix, Output::Activated));
+                uses.push(usage(&down.matrix, Output::Bf16));
             }
         }
         let experts = spec
@@ -126,7 +123,7 @@ impl Forward {
     ) -> Result<()> {
         step::encode(plan, &self.attention.planner, states, words);
         pinned.store(words)?;
-        pinned.send(stream, size_of_val(&words[..]), &self.slots.step, 0)
+        pinned.send(stream, 0..size_of_val(&words[..]), &self.slots.step, 0)
     }
 
     /// Launches a pass as far as the embeddings, which start the residual stream.
@@ -290,7 +287,7 @@ impl Forward {
                 let experts = self.experts.as_ref().expect("the model has experts");
                 let rows =
                     Rows { tokens, step: self.slots.step.address(), x, out: delta.address() };
-                experts.run(stream, &self.products, weights, rows, exchange)?;
+                experts.run(stream, weights, rows, exchange)?;
                 Ok(Address::default())
             }
         }

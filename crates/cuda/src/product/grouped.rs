@@ -24,6 +24,7 @@ struct PortableArgs {
     n: u32,
     k: u32,
     activate: u32,
+    x_is_one_row: u32,
 }
 
 /// How one step's rows are expected to fall.
@@ -86,6 +87,7 @@ impl Grouped {
                     n: problem.n as u32,
                     k: problem.k as u32,
                     activate: (problem.output == Output::Activated).into(),
+                    x_is_one_row: groups.x_is_one_row.into(),
                 };
                 kernel.launch(stream, Launch::new(4 * multiprocessors, 128), &args)
             }

@@ -50,7 +50,7 @@ pub struct Problem {
     pub n: usize,
     pub k: usize,
     pub output: Output,
-    /// Whether both operands are scaled rows of FP8.
+    /// Whether both operands are FP8, as `fp8.cuh` lays them out.
     pub fp8: bool,
 }
 

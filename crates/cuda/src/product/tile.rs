@@ -1,6 +1,6 @@
 //! Chooses how `linear.cu` cuts a product. No choice changes a bit of the result.
 
-use super::Problem;
+use super::{Output, Problem};
 
 /// The widths that the kernel is compiled for.
 pub const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
@@ -10,6 +10,8 @@ const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
 pub const TILE_ROWS_MAX: usize = 2 * WARPGROUP_ROWS;
 const STAGES_MAX: usize = 32;
+/// Up to here, the tensor cores have time to spare.
+const FEW_ROWS_MAX: usize = 32;
 
 /// Nearly all of a multiprocessor's. With half, two products could overlap, but the blocks of one
 /// then double up on the multiprocessors that come free first, which is slower.
@@ -72,7 +74,12 @@ impl Tile {
         multiprocessors: usize,
     ) -> Self {
         let cost = |tile: &Self| tile.cycles(problem, multiprocessors);
-        tiles.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there are widths")
+        let tile = tiles.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there are widths");
+        // Memory idles while the last tile is activated, so a narrow one is worth more waves.
+        let halves = problem.output == Output::Activated
+            && tile.m <= FEW_ROWS_MAX
+            && TILE_WIDTHS.contains(&(tile.n / 2));
+        if halves { Self::new(tile.m, tile.n / 2, tile.paired, problem.k_words()) } else { tile }
     }
 
     /// An estimate of the cycles that the product takes for each 16 columns of k.
@@ -83,6 +90,13 @@ impl Tile {
         let from_l2 = 32.0 * (m / self.blocks_per_cluster() as f64 + n) / 20.0;
         let pairing = if self.paired { 3.0 } else { 0.0 };
         waves * (tensor_cores.max(from_l2) + pairing + 0.5)
+    }
+
+    /// A product that narrows its rows waits for attention, whose loads a deep queue of weights would
+    /// slow. If the ring holds all of a tile's weights, they have time to come a stage at a time.
+    pub fn starts_gently(self, problem: Problem) -> bool {
+        let holds_all = problem.k_words() <= self.stages * self.depth * BOX_K;
+        problem.n <= problem.k && holds_all && self.m <= FEW_ROWS_MAX
     }
 
     pub fn warpgroups(self) -> usize {

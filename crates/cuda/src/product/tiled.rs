@@ -21,20 +21,28 @@ struct TensorMap([u64; 16]);
 
 impl TensorMap {
     /// An operand, copied in swizzled boxes of two-byte words. Whatever lies outside it reads as zero.
-    fn new(start: Address, rows: usize, of: Problem, box_rows: usize) -> Result<Self> {
+    /// With `slabs`, one copy brings that many boxes along k, which a box's width must divide.
+    fn new(
+        start: Address,
+        [rows, row_bytes]: [usize; 2],
+        of: Problem,
+        box_rows: usize,
+        slabs: Option<usize>,
+    ) -> Result<Self> {
+        let columns = if slabs.is_some() { BOX_K } else { of.k_words() };
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
-        // SAFETY: each array has the length that two dimensions call for, and `start` is only
+        // SAFETY: each array has the length that three dimensions call for, and `start` is only
         // followed on the device.
         unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                2,
+                3,
                 start.as_ptr(),
-                [of.k_words() as u64, rows as u64].as_ptr(),
-                [row_bytes(of.k, of.fp8) as u64].as_ptr(),
-                [BOX_K as u32, box_rows as u32].as_ptr(),
-                [1, 1].as_ptr(),
+                [columns, rows, of.k_words() / columns].map(|size| size as u64).as_ptr(),
+                [row_bytes as u64, 2 * BOX_K as u64].as_ptr(),
+                [BOX_K, box_rows, slabs.unwrap_or(1)].map(|size| size as u32).as_ptr(),
+                [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -51,7 +59,7 @@ struct Args {
     x: TensorMap,
     w: TensorMap,
     x_rows: Address,
-    w_rows: Address,
+    w_scales: Address,
     out: Address,
     groups: Address,
     m: u32,
@@ -62,8 +70,11 @@ struct Args {
     stages: u32,
     blocks_per_cluster: u32,
     w_in_flight: u32,
+    starts_gently: u32,
     epilogue: Output,
+    in_slabs: u32,
     groups_are_new: u32,
+    x_is_one_row: u32,
 }
 
 /// Rows that are sorted by expert, and listed on the device in groups of up to a tile's.
@@ -73,6 +84,8 @@ pub struct Groups {
     pub experts: usize,
     /// Whether the kernel just before the product writes the list.
     pub are_new: bool,
+    /// Whether the first row of x stands for every group's.
+    pub x_is_one_row: bool,
 }
 
 /// The kernel, by tile width and whether it is for FP8.
@@ -98,7 +111,7 @@ impl Tiled {
         at: Operands,
         groups: Option<Groups>,
     ) -> Result<()> {
-        let (Problem { m, n, output, fp8, .. }, blocks_per_cluster) =
+        let (Problem { m, n, k, output, fp8 }, blocks_per_cluster) =
             (problem, tile.blocks_per_cluster());
         let multiprocessors = stream.gpu().multiprocessors;
         // The copy engine is slow to fill rows that are not there, so it reads stale ones instead.
@@ -110,11 +123,18 @@ impl Tiled {
                 multiprocessors - multiprocessors % blocks_per_cluster,
             ),
         };
+        let slabs = (!tile.paired && problem.k_words().is_multiple_of(BOX_K)).then_some(tile.depth);
         let args = Args {
-            x: TensorMap::new(at.x, x_rows, problem, tile.m / blocks_per_cluster)?,
-            w: TensorMap::new(at.w, w_rows, problem, tile.n)?,
+            x: TensorMap::new(
+                at.x,
+                [x_rows, row_bytes(k, fp8)],
+                problem,
+                tile.m / blocks_per_cluster,
+                slabs,
+            )?,
+            w: TensorMap::new(at.w, [w_rows, 2 * problem.k_words()], problem, tile.n, slabs)?,
             x_rows: at.x,
-            w_rows: at.w,
+            w_scales: at.w.offset(n * k),
             out: at.out,
             groups: groups.map(|groups| groups.list).unwrap_or_default(),
             m: m as u32,
@@ -125,8 +145,11 @@ impl Tiled {
             stages: tile.stages as u32,
             blocks_per_cluster: blocks_per_cluster as u32,
             w_in_flight: tile.w_in_flight as u32,
+            starts_gently: (groups.is_none() && tile.starts_gently(problem)).into(),
             epilogue: output,
+            in_slabs: slabs.is_some().into(),
             groups_are_new: groups.is_some_and(|groups| groups.are_new).into(),
+            x_is_one_row: groups.is_some_and(|groups| groups.x_is_one_row).into(),
         };
         let threads = 128 * tile.warpgroups() + 64;
         let launch =
