@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Times Baton and vLLM, each at its defaults, on one model and one GPU.
 #
-#   compare_with_vllm.sh BATON MODEL_FOLDER PEER_FOLDER OUT_FOLDER
+#   compare_with_vllm.sh BATON MODEL_FOLDER PEER_FOLDER OUT_FOLDER [baton|vllm]
 #
 # PEER_FOLDER is the unpacked archive of pack_vllm.py. The results are OUT_FOLDER/*.json.
+# Each server takes about five minutes; name one to time it alone.
 set -euo pipefail
 export BATON=$1 MODEL=$2 PEER=$3 RESULTS=$4
 TOOLS=$(dirname "$0")
@@ -20,9 +21,13 @@ bench() {
 # The first start compiles the kernels, and the second finds them in the cache.
 XDG_CACHE_HOME=$(mktemp -d)
 export XDG_CACHE_HOME
-echo "Baton"
-bench baton '"$BATON" serve "$MODEL" --max-model-len 40960' --then "$AGENTS"
-echo "Baton, --no-deterministic"
-bench baton-free '"$BATON" serve "$MODEL" --max-model-len 40960 --no-deterministic'
-echo "vLLM"
-bench vllm 'bash "$TOOLS/serve_vllm.sh" "$PEER" "$MODEL" --max-model-len 40960' --then "$AGENTS"
+if [ "${5:-baton}" = baton ]; then
+    echo "Baton"
+    bench baton '"$BATON" serve "$MODEL" --max-model-len 40960' --then "$AGENTS"
+    echo "Baton, --no-deterministic"
+    bench baton-free '"$BATON" serve "$MODEL" --max-model-len 40960 --no-deterministic'
+fi
+if [ "${5:-vllm}" = vllm ]; then
+    echo "vLLM"
+    bench vllm 'bash "$TOOLS/serve_vllm.sh" "$PEER" "$MODEL" --max-model-len 40960' --then "$AGENTS"
+fi
