@@ -49,12 +49,14 @@ make_llama() {
 
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v llama_8b <<<"$checks" || true; } | run &
+    { grep -v -e llama_8b -e ^synccheck <<<"$checks" || true; } | run &
     if grep -q llama_8b <<<"$checks"; then
         make_llama
         grep llama_8b <<<"$checks" | run
     fi
     wait
+    # Beside the others, this tool may not get the memory in which it tracks barriers.
+    { grep ^synccheck <<<"$checks" || true; } | run
 } | tee "$LOGS/summary"
 
 failed=$(grep -c ^FAILED "$LOGS/summary" || true)

@@ -97,10 +97,9 @@ async fn perplexity(server: &Server, request: GenerateRequest) -> f64 {
     (scores.iter().map(|score| error(score, 0.0)).sum::<f64>() / scores.len() as f64).exp()
 }
 
-/// Prints what FP8 costs. The bound only catches wrong arithmetic, which costs far more.
 #[tokio::test]
 async fn smollm2_stays_sensible_in_fp8() {
-    const RATIO_MAX: f64 = 1.1;
+    const RATIO_MAX: f64 = 1.03;
     const WEIGHTS: &str = "--quantization fp8";
     const KV: &str = "--kv-cache-dtype fp8";
     let (fixture, mut in_bf16) = (Fixture::smollm2(), None);
