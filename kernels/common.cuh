@@ -78,6 +78,9 @@ DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// __syncthreads for a block's first `threads`, which are whole warps.
+DEVICE void sync_first(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
 // Dependent launch lets a kernel start before the one ahead of it has ended. Until it has called

@@ -38,14 +38,14 @@ DEVICE Eight times(Eight e, float factor) {
     return e;
 }
 
-// The smallest scale at which a block's row fits. Every thread brings the largest magnitude among its
-// values, and all wait for each other.
-DEVICE float smallest_scale(float top) {
+// The smallest scale at which a row fits. Each of a block's first `threads` brings the largest magnitude
+// among its values, and they wait for each other.
+DEVICE float smallest_scale(float top, u32 threads) {
     __shared__ u32 tops[32];
     u32 lane = threadIdx.x % 32, warp_top = __reduce_max_sync(ALL_LANES, __float_as_uint(top));
     if (lane == 0) tops[threadIdx.x / 32] = warp_top;
-    __syncthreads();
-    top = __uint_as_float(__reduce_max_sync(ALL_LANES, lane < blockDim.x / 32 ? tops[lane] : 0));
+    sync_first(threads);
+    top = __uint_as_float(__reduce_max_sync(ALL_LANES, lane < threads / 32 ? tops[lane] : 0));
     return fmaxf(top, 1e-20f) / FP8_MAX;
 }
 
@@ -55,7 +55,7 @@ struct ScaledRow {
     float inverse;
 
     DEVICE ScaledRow(void* rows, u64 row, int width, float top) : start((char*)rows + row * (width + SCALE_BYTES)) {
-        float scale = smallest_scale(top);
+        float scale = smallest_scale(top, blockDim.x);
         inverse = 1 / scale;
         if (threadIdx.x == 0) *(float*)(start + width) = scale;
     }

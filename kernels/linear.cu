@@ -3,7 +3,8 @@
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
 //         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
-//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same.
+//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a lone
+//         row of x may instead be bf16.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
 //         the stage, and those results are dropped. The two blocks of a pair take neighbouring
@@ -35,6 +36,7 @@ struct Args {
     int in_slabs;        // whether the maps cut k into boxes, so that one copy brings a stage's
     int groups_are_new;  // whether the kernel just before this one lists them
     int x_is_one_row;    // which then stands for every group's
+    int quantizes_x;     // a lone row, if each block has one tile, whose k fits in the ring
 };
 
 constexpr int BOX_K = 64;
@@ -43,6 +45,7 @@ constexpr u32 W_BOX_BYTES = TILE_N * ROW_BYTES;
 constexpr int STAGES_MAX = 32;
 // Tiles that run together cover this many rows, so that their x stays in L2.
 constexpr int BAND_TILES = 16;
+constexpr int QUANTIZED_STAGES_MAX = 8;
 
 struct Tile {
     int row, end_row, column, w_row;
@@ -140,6 +143,32 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     }
 }
 
+// In place of quantize.cu and copy_x: one warpgroup writes the first row of every box, where the
+// swizzle moves nothing, a thread 8 values of each stage. Returns the row's scale.
+DEVICE float quantize_x(const Args& a, const Stages& stages, Ring ring) {
+    int box = threadIdx.x / 16, stage_k = a.depth * BOX_K;
+    uint4 values[QUANTIZED_STAGES_MAX];
+    wait_for_inputs();
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX; s++) {
+        int k = s * stage_k + 4 * threadIdx.x;
+        values[s] = box < a.depth && k < a.k ? *(const uint4*)(a.x_rows + 4 * k) : uint4{};
+    }
+    float top = 0;
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX && s * stage_k < a.k; s++) top = largest(widen(values[s]), top);
+    float scale = smallest_scale(top, 128), inverse = 1 / scale;
+
+    u32 to = stages.base + box * stages.x_box_bytes + threadIdx.x % 16 * 8;
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX && s * stage_k < a.k; s++) {
+        uint2 bytes = to_fp8(times(widen(values[s]), inverse));
+        if (box < a.depth) *(uint2*)__cvta_shared_to_generic(to + s * stages.bytes) = bytes;
+    }
+    publish_shared();
+    sync_first(128);
+    ring.stage = threadIdx.x;
+    if (ring.stage < ring.stages) barrier_arrive(x_full(ring));
+    return scale;
+}
+
 // Thread `lane` of a warp holds, of each 8 columns, 2 from lane % 4 * 2, in rows lane / 4 and 8 on.
 DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, int row, int column) {
     int pair = threadIdx.x % 4;
@@ -195,12 +224,13 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
     int lane = threadIdx.x % 32;
     for (Tile tile; tiles.next(a, tile);) {
         Scales scales(a, tile);
+        if (FP8 && a.quantizes_x) scales.rows[0] = scales.rows[1] = quantize_x(a, stages, ring);
         float sum[TILE_N / 2] = {};
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
             u64 w = operand(stages.w(ring), ATOM_BYTES);
             barrier_wait(x_full(ring), ring.lap);
-            if (FP8 && k == 0) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
+            if (FP8 && k == 0 && !a.quantizes_x) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
             ring.wait_full();
             ROLLED for (int box = 0; box < a.depth; box++) {
                 pin(sum);
@@ -249,7 +279,7 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
         multiply_tiles(a, stages, ring, warp);
     } else if (one_lane()) {
         if (warp == readers) copy_w(a, stages, ring);
-        else copy_x(a, stages, ring);
+        else if (!a.quantizes_x) copy_x(a, stages, ring);
     }
     __syncwarp();
 

@@ -38,7 +38,7 @@ KERNEL void __launch_bounds__(32 * WARPS) quantize_weights(Args a) {
     _Pragma("unroll 4") for (int i = threadIdx.x; i < chunks; i += 32 * WARPS) {
         top = largest(widen(row[i] = a.from[first + i]), top);
     }
-    float smallest = smallest_scale(top);
+    float smallest = smallest_scale(top, blockDim.x);
 
     // Each lane tries one candidate.
     float scale = candidate(smallest, lane), inverse = 1 / scale, error = 0;

@@ -2,7 +2,12 @@ use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
     driver::Buffer,
-    product::{Operands, Output, Problem, cublas::Cublas, tile::Tile, tiled::Tiled},
+    product::{
+        Operands, Output, Problem,
+        cublas::Cublas,
+        tile::Tile,
+        tiled::{Input, Tiled},
+    },
     rig::Rig,
 };
 
@@ -50,7 +55,7 @@ pub fn products() -> Result<(), CudaError> {
             tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
             for tile in tiles.into_iter().take(TILES_TRIED) {
                 let time = time_us(stream, floor, |call| {
-                    tiled.run(stream, problem, tile, at(call), None)
+                    tiled.run(stream, problem, tile, at(call), Input::Rows)
                 })?;
                 print!("  {}x{}{} {time:.1}", tile.m, tile.n, if tile.paired { "p" } else { "" });
             }

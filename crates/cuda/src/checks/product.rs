@@ -4,7 +4,11 @@ use half::bf16;
 use super::{poisoned, relative_error, rig};
 use crate::{
     driver::{Address, Buffer},
-    product::{Operands, Output, Problem, Products, Use, room_for, tile::Tile, tiled::Tiled},
+    product::{
+        Operands, Output, Problem, Products, Use, room_for,
+        tile::Tile,
+        tiled::{Input, Tiled},
+    },
     quantize::{Quantizer, WeightQuantizer, row_bytes},
     rig::{Rig, noise},
     weights::Matrix,
@@ -38,7 +42,7 @@ fn every_tile_gives_the_same_right_bits() {
         for tile in Tile::candidates(problem) {
             let out = poisoned(rig, (m + 1) * n * 4);
             let at = Operands { x: x.address(), w: w.address(), out: out.address() };
-            tiled.run(&rig.stream, problem, tile, at, None).unwrap();
+            tiled.run(&rig.stream, problem, tile, at, Input::Rows).unwrap();
             let mut got: Vec<f32> = out.read(&rig.stream, 0, (m + 1) * n).unwrap();
             assert!(got.drain(m * n..).all(f32::is_nan), "{problem:?} {tile:?} wrote past its end");
             let error = relative_error(got.iter().copied(), &want);
@@ -166,5 +170,36 @@ fn fp8_products_are_close_and_the_same_at_every_size() {
         for rows in [1, 8, 17, 64, 130] {
             assert!(run(rows) == all[..rows * n], "{rows} x {n} x {k}");
         }
+    }
+}
+
+#[test]
+fn fp8_products_quantize_a_lone_row_as_they_would_among_others() {
+    let rig = &rig(false);
+    let stream = &rig.stream;
+    let fitting = [(4096, 4096), (576, 1536), (4104, 1040), (48, 16), (128, 400)];
+    let (too_long, too_many_tiles) = ((512, 14336), (40_000, 256));
+    for (n, k) in fitting.into_iter().chain([too_long, too_many_tiles]) {
+        let x = Buffer::holding(stream, &uneven_rows(0, 2, k)).unwrap();
+        let w = &fp8_weights(rig, &uneven_rows(1 << 20, n, k), k);
+        let uses = [Use { w, output: Output::Bf16, rows_max: 2 }];
+        let products = Products::new(rig.loader(), stream, &uses, true).unwrap();
+        let [(alone, alone_scratch), (among_others, scratch)] = [1, 2].map(|rows| {
+            let scratch = poisoned(rig, room_for(rows) * row_bytes(k, true));
+            let out = poisoned(rig, room_for(rows) * n * 2);
+            products
+                .quantize_and_multiply(
+                    stream,
+                    rows,
+                    x.address(),
+                    w,
+                    scratch.address(),
+                    out.address(),
+                )
+                .unwrap();
+            (out.read::<bf16>(stream, 0, n).unwrap(), scratch.read::<u8>(stream, 0, k).unwrap())
+        });
+        assert!(alone == among_others, "{n} x {k}");
+        assert_eq!(alone_scratch != scratch, fitting.contains(&(n, k)), "{n} x {k}");
     }
 }

@@ -17,7 +17,6 @@ use crate::{
     kernels::{Family, Loader, Shape},
     pool::Pool,
     product::{Output, Products, Use},
-    quantize::Quantizer,
     sampler::Logits,
     scratch::Scratch,
     slots::Slots,
@@ -50,7 +49,7 @@ pub struct Forward {
     rope_append: Kernel,
     pub attention: Attention,
     products: Products,
-    quantizer: Option<Quantizer>,
+    fp8_weights: bool,
     pub experts: Option<Experts>,
     forks: Option<Forks>,
     pub taps: Option<Taps>,
@@ -86,7 +85,7 @@ impl Forward {
             spec: spec.clone(),
             shape,
             products: Products::new(loader, stream, &uses, options.deterministic)?,
-            quantizer: options.fp8.weights.then(|| Quantizer::new(loader)).transpose()?,
+            fp8_weights: options.fp8.weights,
             inv_freq: Buffer::holding(stream, &spec.rope.inv_freq)?,
             slots: Slots::new(loader, stream, limits, &attention.planner)?,
             scratch: Scratch::new(stream, spec, shape, limits, weights.head.n)?,
@@ -213,7 +212,7 @@ impl Forward {
             step,
             epsilon: self.spec.rms_norm_eps,
             delta_scale: self.spec.residual_scale,
-            quantize: (self.quantizer.is_some() && step == Address::default()).into(),
+            quantize: (self.fp8_weights && step == Address::default()).into(),
         };
         self.add_norm.launch(stream, Launch::new(rows, self.shape.norm_threads()), &args)
     }
@@ -295,11 +294,7 @@ impl Forward {
 
     /// The product that ends attention or an MLP.
     fn make_delta(&self, stream: &Stream, rows: usize, x: &Buffer, w: &Matrix) -> Result<()> {
-        let (mut x, quantized) = (x.address(), self.scratch.quantized.address());
-        if let Some(quantizer) = &self.quantizer {
-            quantizer.run(stream, rows, w.k, x, quantized)?;
-            x = quantized;
-        }
-        self.products.multiply(stream, rows, x, w, self.scratch.delta.address(), Output::Bf16)
+        let (quantized, delta) = (self.scratch.quantized.address(), self.scratch.delta.address());
+        self.products.quantize_and_multiply(stream, rows, x.address(), w, quantized, delta)
     }
 }

@@ -4,7 +4,7 @@
 use super::{
     Operands, Output, Problem,
     tile::{TILE_ROWS_MAX, Tile},
-    tiled::{Groups, Tiled},
+    tiled::{Groups, Input, Tiled},
 };
 use crate::{
     driver::{Address, Kernel, Launch, Stream},
@@ -76,7 +76,7 @@ impl Grouped {
             Self::Hopper(tiled) => {
                 let expected = Problem { m: grouping.rows * grouping.expected_groups, ..problem };
                 let tile = Tile::best_with_rows(grouping.rows, expected, multiprocessors);
-                tiled.run(stream, problem, tile, at, Some(groups))
+                tiled.run(stream, problem, tile, at, Input::Groups(groups))
             }
             Self::Portable(kernel) => {
                 let args = PortableArgs {

@@ -3,6 +3,7 @@
 
 pub mod cublas;
 pub mod grouped;
+mod probe;
 pub mod tile;
 pub mod tiled;
 
@@ -12,17 +13,17 @@ use std::{
 };
 
 use cublas::{Algorithm, Cublas};
-use half::bf16;
+use probe::Probe;
 pub use tile::TILE_WIDTHS;
 use tile::Tile;
-use tiled::Tiled;
+use tiled::{Input, Tiled};
 
 use crate::{
     CudaError,
-    driver::{Address, Buffer, Kernel, Launch, Stream},
+    driver::{Address, Kernel, Launch, Stream},
     error::Result,
     kernels::{self, Family, Loader},
-    quantize::SCALE_BYTES,
+    quantize::Quantizer,
     weights::Matrix,
 };
 
@@ -30,8 +31,6 @@ use crate::{
 const SMALL_ROWS_MAX: usize = 64;
 /// Weights with fewer elements are never worth a call to cuBLASLt, which cannot overlap its start.
 const LARGE_WEIGHTS_MIN: usize = 1 << 20;
-/// The rows on which methods are compared bit for bit.
-const PROBE_ROWS: usize = 8;
 
 /// The twin of `Epilogue` in `linear.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -137,6 +136,8 @@ pub struct Products {
     tiled: Tiled,
     cublas: Cublas,
     activate: Kernel,
+    /// For FP8 weights.
+    quantizer: Option<Quantizer>,
 }
 
 impl Products {
@@ -154,8 +155,10 @@ impl Products {
             || loader.gpu.bind().and_then(|()| Cublas::new(loader.gpu)),
         );
         let activate = loader.overlapping(kernels::activate())?;
+        let has_fp8 = uses.iter().any(|usage| usage.w.fp8);
+        let quantizer = has_fp8.then(|| Quantizer::new(loader)).transpose()?;
         let mut products =
-            Self { methods: HashMap::new(), tiled: tiled?, cublas: cublas?, activate };
+            Self { methods: HashMap::new(), tiled: tiled?, cublas: cublas?, activate, quantizer };
         for usage in uses {
             if !usage.problems().all(|problem| products.methods.contains_key(&problem)) {
                 products.choose_methods(stream, usage, tile, invariant)?;
@@ -216,6 +219,33 @@ impl Products {
         self.run(stream, problem, &self.methods[&problem], x, w, out)
     }
 
+    /// From bf16 to bf16, whatever the weights are. `quantized` is scratch for when they are FP8 and
+    /// the product cannot quantize x itself.
+    pub fn quantize_and_multiply(
+        &self,
+        stream: &Stream,
+        rows: usize,
+        x: Address,
+        w: &Matrix,
+        quantized: Address,
+        out: Address,
+    ) -> Result<()> {
+        let problem = Problem::new(rows, w, Output::Bf16);
+        match (&self.methods[&problem], self.quantizer.as_ref().filter(|_| w.fp8)) {
+            (method, None) => self.run(stream, problem, method, x, w, out),
+            (Method::Tiled(tile), _)
+                if tile.can_quantize(problem, stream.gpu().multiprocessors) =>
+            {
+                let at = Operands { x, w: w.buffer.address(), out };
+                self.tiled.run(stream, problem, *tile, at, Input::Bf16Row)
+            }
+            (method, Some(quantizer)) => {
+                quantizer.run(stream, rows, w.k, x, quantized)?;
+                self.run(stream, problem, method, quantized, w, out)
+            }
+        }
+    }
+
     /// The first half of an MLP. `gate_up` is scratch for when the product cannot activate itself.
     pub fn multiply_and_activate(
         &self,
@@ -247,44 +277,8 @@ impl Products {
     ) -> Result<()> {
         let at = Operands { x, w: w.buffer.address(), out };
         match method {
-            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at, None),
+            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at, Input::Rows),
             Method::Cublas(algorithm) => self.cublas.run(stream, algorithm, at),
         }
-    }
-}
-
-/// Fixed noise to multiply by real weights, and the rows that it gave first.
-struct Probe<'a> {
-    w: &'a Matrix,
-    x: Buffer,
-    out: Buffer,
-    first: Option<Vec<u8>>,
-}
-
-impl<'a> Probe<'a> {
-    fn new(stream: &Stream, usage: &Use<'a>) -> Result<Self> {
-        let largest = Problem::new(usage.rows_max.max(PROBE_ROWS), usage.w, usage.output);
-        let noise = baton_core::noise::Noise::new(0, 0);
-        let values =
-            (0..PROBE_ROWS * largest.k).map(|i| bf16::from_f32(noise.gumbel(i as u32) - 0.5));
-        let x = Buffer::zeroed(stream, room_for(largest.m) * (largest.k * 2 + SCALE_BYTES))?;
-        x.write(stream, &values.collect::<Vec<_>>())?;
-        let out = Buffer::new(stream.gpu(), largest.m * largest.row_bytes())?;
-        Ok(Self { w: usage.w, x, out, first: None })
-    }
-
-    fn agrees(
-        &mut self,
-        products: &Products,
-        stream: &Stream,
-        problem: Problem,
-        method: &Method,
-    ) -> Result<bool> {
-        let output = if problem.output == Output::F32 { Output::F32 } else { Output::Bf16 };
-        let (x, out) = (self.x.address(), self.out.address());
-        products.run(stream, Problem { output, ..problem }, method, x, self.w, out)?;
-        let rows =
-            self.out.read::<u8>(stream, 0, problem.m.min(PROBE_ROWS) * problem.row_bytes())?;
-        Ok(self.first.get_or_insert_with(|| rows.clone()).starts_with(&rows))
     }
 }

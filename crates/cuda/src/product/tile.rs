@@ -10,6 +10,7 @@ const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
 pub const TILE_ROWS_MAX: usize = 2 * WARPGROUP_ROWS;
 const STAGES_MAX: usize = 32;
+const QUANTIZED_STAGES_MAX: usize = 8;
 /// Up to here, the tensor cores have time to spare.
 const FEW_ROWS_MAX: usize = 32;
 
@@ -95,8 +96,20 @@ impl Tile {
     /// A product that narrows its rows waits for attention, whose loads a deep queue of weights would
     /// slow. If the ring holds all of a tile's weights, they have time to come a stage at a time.
     pub fn starts_gently(self, problem: Problem) -> bool {
-        let holds_all = problem.k_words() <= self.stages * self.depth * BOX_K;
-        problem.n <= problem.k && holds_all && self.m <= FEW_ROWS_MAX
+        problem.n <= problem.k && self.stages_of(problem) <= self.stages && self.m <= FEW_ROWS_MAX
+    }
+
+    /// Whether each block can turn x into FP8 itself, once, straight into its ring.
+    pub fn can_quantize(self, problem: Problem, multiprocessors: usize) -> bool {
+        problem.m == 1
+            && !self.paired
+            && self.count(problem) <= multiprocessors
+            && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
+    }
+
+    /// How many times a tile fills a stage.
+    fn stages_of(self, problem: Problem) -> usize {
+        problem.k_words().div_ceil(self.depth * BOX_K)
     }
 
     pub fn warpgroups(self) -> usize {

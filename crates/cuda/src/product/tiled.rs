@@ -75,6 +75,18 @@ struct Args {
     in_slabs: u32,
     groups_are_new: u32,
     x_is_one_row: u32,
+    quantizes_x: u32,
+}
+
+/// What x holds.
+#[derive(Clone, Copy)]
+pub enum Input {
+    /// In the weights' format.
+    Rows,
+    /// With room for a tile past the last row.
+    Groups(Groups),
+    /// For FP8 weights, with a tile that [can quantize](Tile::can_quantize).
+    Bf16Row,
 }
 
 /// Rows that are sorted by expert, and listed on the device in groups of up to a tile's.
@@ -102,15 +114,15 @@ impl Tiled {
         Self::new(loader, TILE_WIDTHS.map(|width| (width, false)))
     }
 
-    /// With `groups`, x needs room for a tile past its last row.
     pub fn run(
         &self,
         stream: &Stream,
         problem: Problem,
         tile: Tile,
         at: Operands,
-        groups: Option<Groups>,
+        input: Input,
     ) -> Result<()> {
+        let groups = if let Input::Groups(groups) = input { Some(groups) } else { None };
         let (Problem { m, n, k, output, fp8 }, blocks_per_cluster) =
             (problem, tile.blocks_per_cluster());
         let multiprocessors = stream.gpu().multiprocessors;
@@ -150,6 +162,7 @@ impl Tiled {
             in_slabs: slabs.is_some().into(),
             groups_are_new: groups.is_some_and(|groups| groups.are_new).into(),
             x_is_one_row: groups.is_some_and(|groups| groups.x_is_one_row).into(),
+            quantizes_x: matches!(input, Input::Bf16Row).into(),
         };
         let threads = 128 * tile.warpgroups() + 64;
         let launch =
