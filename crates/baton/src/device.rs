@@ -96,7 +96,8 @@ impl Device {
     pub fn default_batch(self) -> (u32, u32) {
         match self {
             Self::Cpu => (32, 512),
-            Self::Cuda(_) => (256, 8192),
+            // Room for 8,192 of prompts beside the decodes, and whole waves of an H100's 132 tiles.
+            Self::Cuda(_) => (256, 8448),
         }
     }
 

@@ -30,7 +30,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
     pub max_num_seqs: Option<NonZeroU32>,
 
-    /// Tokens that one step computes [default: 512 on the CPU, 8192 on a GPU]
+    /// Tokens that one step computes [default: 512 on the CPU, 8448 on a GPU]
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_num_batched_tokens: Option<NonZeroU32>,
 

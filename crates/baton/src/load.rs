@@ -226,7 +226,7 @@ mod tests {
     #[test]
     fn limits_come_from_flags_then_from_the_device_and_the_model() {
         check("", Device::Cpu, Ok((32, 512, 4096)));
-        check("", Device::Cuda(0), Ok((256, 8192, 4096)));
+        check("", Device::Cuda(0), Ok((256, 8448, 4096)));
         check("--max-model-len 1K --max-num-seqs 600", Device::Cpu, Ok((600, 600, 1024)));
         check("--max-num-batched-tokens 7", Device::Cpu, Ok((7, 7, 4096)));
         check("--max-num-batched-tokens 7 --max-num-seqs 8", Device::Cpu, Err("too few for 8"));

@@ -12,6 +12,9 @@ use crate::{
     DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
 };
 
+/// With this many tokens beyond one a row, a step lasts far longer than it takes to plan the next.
+const LONG_STEP_TOKENS: u32 = 512;
+
 /// What a step needs, alone or in a group.
 pub(crate) struct Stepper {
     pub scheduler: DecodeFirstScheduler,
@@ -19,6 +22,9 @@ pub(crate) struct Stepper {
     pub executor: Box<dyn Executor>,
     /// How many steps are launched before the oldest is collected.
     depth: usize,
+    /// Whether a long step is in flight, on a worker that is not in a group. The next is then not
+    /// planned ahead: requests that arrive meanwhile would miss it, and pause the decodes once more.
+    awaits_long_step: bool,
     pub steps: StepCounts,
     pub matchers: Matchers,
     /// The masked rows of the latest step, while its sampling waits for the step before it.
@@ -38,6 +44,7 @@ impl Stepper {
             graphs,
             executor,
             depth: if overlap { STEPS_IN_FLIGHT_MAX } else { 1 },
+            awaits_long_step: false,
             steps: StepCounts::default(),
             matchers: Matchers::default(),
             unsampled: Vec::new(),
@@ -48,6 +55,7 @@ impl Stepper {
     /// Forgets every request, step in flight and cached page.
     pub fn clear(&mut self) {
         self.scheduler.clear();
+        self.awaits_long_step = false;
         self.matchers = Matchers::default();
         self.unsampled.clear();
         self.speculation.iter_mut().for_each(Speculation::reset);
@@ -114,10 +122,13 @@ impl Stepper {
 
     pub fn advance_alone(&mut self) -> Result<StepReport, DeviceError> {
         let at = GroupStep { epoch: 0, step: self.steps.total() };
-        let plan = self.plan(self.scheduler.steps_in_flight() == 0)?;
+        let is_idle = self.scheduler.steps_in_flight() == 0;
+        let plan = if self.awaits_long_step { None } else { self.plan(is_idle)? };
         let launch = plan.map(|plan| self.launch(&plan, self.graphs.dispatch(plan.shape()), at));
         let launch = launch.transpose()?;
         let staying = self.may_stay_in_flight(launch, self.speculates());
+        self.awaits_long_step = staying > 0
+            && launch.is_some_and(|step| step.num_tokens - step.num_rows >= LONG_STEP_TOKENS);
         let mut pages = PageChanges::default();
         while self.scheduler.steps_in_flight() > staying {
             let output = self.executor.collect()?;

@@ -6,8 +6,6 @@ use crate::SchedulerConfig;
 
 /// With this many decodes, prefill gets half the tokens.
 const CROWD_OF_DECODES: u32 = 128;
-/// With this many decodes, a pause costs the streams more than a step's wait costs a few prompts.
-const DECODES_TO_GATHER: u32 = 16;
 /// A step of this size keeps a GPU's products busy, and is short enough for streams to flow.
 const PACED_STEP_TOKENS: u32 = 512;
 /// Paced steps grow until this many of them would clear the backlog.
@@ -32,16 +30,6 @@ impl Budget {
         let paced = step.saturating_sub(decodes.into()).max(pace / 2).min(tokens.into()) as u32;
         let long_tokens = if decodes == 0 { tokens } else { paced };
         Self { tokens, long_tokens, logits: config.max_num_seqs - decodes }
-    }
-
-    /// Whether new prompts of `waiting` tokens in all should sit this step out.
-    ///
-    /// The step ahead of it, with `prefill_ahead` tokens, has yet to run. What arrives meanwhile
-    /// would miss this step and pause the decodes once more; a step later, all can go together.
-    pub fn gathers(self, waiting: u64, decodes: u32, prefill_ahead: u32) -> bool {
-        decodes >= DECODES_TO_GATHER
-            && prefill_ahead >= PACED_STEP_TOKENS
-            && waiting < u64::from(self.half().tokens)
     }
 
     pub fn is_spent(self) -> bool {

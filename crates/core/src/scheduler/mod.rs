@@ -56,8 +56,6 @@ pub struct DecodeFirstScheduler {
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
-    /// The tokens that the latest plan prefills.
-    latest_prefill: u32,
     outputs: Vec<RequestOutput>,
     arrivals: u64,
     preemptions: u64,
@@ -81,7 +79,6 @@ impl DecodeFirstScheduler {
             unpaced_tokens_max: u32::MAX,
             places: HashMap::new(),
             in_flight: VecDeque::new(),
-            latest_prefill: 0,
             outputs: Vec::new(),
             arrivals: 0,
             preemptions: 0,

@@ -26,13 +26,7 @@ impl DecodeFirstScheduler {
         let mut contenders = self.contenders();
         let begun = contenders.running.iter().map(|&slot| self.slots[slot].prefill_left());
         let backlog = begun.map(u64::from).sum::<u64>() + self.queue.tokens_to_compute();
-        let decodes = plan.rows.len() as u32;
-        let mut budget = Budget::beside(decodes, backlog, &self.config);
-        let latest_prefill = std::mem::take(&mut self.latest_prefill);
-        let prefill_ahead = if self.in_flight.is_empty() { 0 } else { latest_prefill };
-        if contenders.running.is_empty() && budget.gathers(backlog, decodes, prefill_ahead) {
-            return;
-        }
+        let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
         let Some(first) = self.first_in_turn(&mut contenders) else { return };
         let mut share = self.slots[first].chunk_cost(budget.half());
         // The chunk may grow into what the others leave, and then reach the end of its prompt.
@@ -59,7 +53,6 @@ impl DecodeFirstScheduler {
     fn launch_chunk(&mut self, slot: SlotId, budget: Budget, plan: &mut StepPlan) -> Budget {
         let cost = self.slots[slot].launch_chunk(slot, budget, plan);
         self.prefill_tokens += u64::from(cost.tokens);
-        self.latest_prefill += cost.tokens;
         cost
     }
 

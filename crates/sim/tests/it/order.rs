@@ -73,26 +73,14 @@ fn beside_a_decode_long_prompts_go_in_small_steps_that_grow_with_their_backlog()
 }
 
 #[test]
-fn behind_a_prefill_in_flight_a_few_new_prompts_wait_one_step_for_company() {
-    // The tokens prefilled by the two steps after `ahead`'s, before each of which a prompt arrives.
-    let prefills = |overlap, decodes, ahead, first| {
-        let mut rig = Rig::new(&Setup { overlap, ..setup(32, 2048 + decodes, 512) });
-        for _ in 0..decodes {
-            submit(&mut rig, request('X', 2, 9));
-        }
-        rig.step();
-        let [_, after @ ..] = [('A', ahead), ('B', first), ('C', 100)].map(|(name, len)| {
-            submit(&mut rig, request(name, len, 1));
-            rig.step().unwrap().num_tokens() - decodes
-        });
-        after
+fn prompts_that_arrive_during_a_long_step_share_the_next() {
+    let check_after = |len, want: &[&str]| {
+        let setup = Setup { overlap: true, ..setup(8, 2048, 512) };
+        let [a, b, c] = [('A', len), ('B', 30), ('C', 20)].map(|(name, len)| request(name, len, 9));
+        check(&setup, &[&[a], &[b], &[c]], want);
     };
-    assert_eq!(prefills(true, 16, 512, 1023), [0, 1123]);
-    assert_eq!(prefills(true, 16, 512, 1024), [1024, 0], "half a step's worth goes at once");
-    assert_eq!(prefills(true, 16, 511, 300), [300, 100], "the step ahead is short");
-    assert_eq!(prefills(true, 15, 512, 300), [300, 100], "few streams would pause");
-    assert_eq!(prefills(true, 16, 2058, 300), [310, 100], "the step prefills anyway");
-    assert_eq!(prefills(false, 16, 512, 300), [300, 100], "no step is in flight");
+    check_after(513, &["A513", "A C20 B30", "A B C"]);
+    check_after(512, &["A512", "A B30", "A B C20"]);
 }
 
 #[test]
