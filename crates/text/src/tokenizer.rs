@@ -25,6 +25,8 @@ const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
 /// The tokenizer remembers how it has cut words, on each thread apart. The cores share this many,
 /// so that its memory does not grow with the machine.
 const WORDS_CACHED: usize = 16_384;
+/// For each thread, since a word may take 6 KB. Eight times as many would save a sixth of the time.
+const THREAD_WORDS_CACHED_MAX: usize = 1024;
 
 /// Text that is too long, or for which the tokenizer has no tokens, not even an "unknown" one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -53,7 +55,7 @@ impl Tokenizer {
         encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let mut model = encoder.get_model().clone();
-        model.resize_cache(WORDS_CACHED / cores);
+        model.resize_cache(THREAD_WORDS_CACHED_MAX.min(WORDS_CACHED / cores));
         encoder.with_model(model);
         Ok(Self {
             vocabulary: Vocabulary::new(&encoder)?,
