@@ -96,7 +96,7 @@ impl Device {
     pub fn default_batch(self) -> (u32, u32) {
         match self {
             Self::Cpu => (32, 512),
-            // Room for 8,192 of prompts beside the decodes, and whole waves of an H100's 132 tiles.
+            // Room for 8,192 tokens of prompts beside a decode in every slot.
             Self::Cuda(_) => (256, 8448),
         }
     }
