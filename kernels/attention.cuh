@@ -23,6 +23,10 @@ struct Args {
     int first_fork_page;
     int window;   // positions that a query sees, itself included
     float scale;  // of query-key products, times log2(e)
+    int for_logits;  // whether only the tokens that logits follow need an output
+
+    DEVICE int first_item() const { return for_logits ? step->first_logit_item : 0; }
+    DEVICE int units() const { return (for_logits ? step->num_logit_items : step->num_items) * KV_HEADS; }
 };
 
 constexpr int TILE_KEYS = 128;
@@ -72,8 +76,8 @@ struct Work {
     // Items come longest first and are dealt back and forth, which evens out the blocks' loads.
     DEVICE bool take(const Args& a, int round) {
         int unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (unit >= a.step->num_items * KV_HEADS) return false;
-        item = a.step->items()[unit / KV_HEADS];
+        if (unit >= a.units()) return false;
+        item = a.step->items()[a.first_item() + unit / KV_HEADS];
         head = unit % KV_HEADS;
         int last_key = position(item.queries - 1);
         last_page = last_key / PAGE_TOKENS;

@@ -186,7 +186,7 @@ KERNEL void __launch_bounds__(READERS + 128, 1) attention(const __grid_constant_
         if (FP8_KV) fp8_ring.init(WIDENING_WARPS);
     }
     // With most multiprocessors idle, the next product may as well load its weights on them.
-    if (a.step->num_items * KV_HEADS <= gridDim.x / 8) start_next_kernel();
+    if (a.units() <= gridDim.x / 8) start_next_kernel();
     __syncthreads();
 
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);

@@ -31,7 +31,7 @@ KERNEL void __launch_bounds__(1024) begin_step(Args a) {
         for (int i = threadIdx.x % 32; i < row.new_pages; i += 32) table[i] = pages[i];
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < step.num_items; i += blockDim.x) {
+    for (int i = threadIdx.x; i < step.first_logit_item + step.num_logit_items; i += blockDim.x) {
         AttentionItem& item = step.items()[i];
         item.start = rows[item.start].start;
     }

@@ -57,6 +57,8 @@ struct alignas(16) Step {
     int num_items, num_rows, num_tokens, num_logits;
     int rows_at, tokens_at, logits_at, states_at;
     int num_forks, forks_at;
+    // Those for the tokens that logits follow: the first `num_items` again, or the ones after them.
+    int first_logit_item, num_logit_items;
 
     template <typename T>
     DEVICE T* at(int words) { return (T*)((int*)this + words); }

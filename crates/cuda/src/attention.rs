@@ -155,6 +155,8 @@ pub struct Operands {
     pub out: Address,
     pub window: Option<u32>,
     pub scale: f32,
+    /// Whether only the tokens that logits follow need an output.
+    pub for_logits: bool,
 }
 
 #[repr(C)]
@@ -170,6 +172,7 @@ struct Args {
     first_fork_page: u32,
     window: i32,
     scale: f32,
+    for_logits: u32,
 }
 
 pub struct Attention {
@@ -200,7 +203,7 @@ impl Attention {
     }
 
     pub fn run(&self, stream: &Stream, slots: &Slots, operands: Operands) -> Result<()> {
-        let Operands { queries, pool, first_fork_page, out, window, scale } = operands;
+        let Operands { queries, pool, first_fork_page, out, window, scale, for_logits } = operands;
         let args = Args {
             step: slots.step.address(),
             page_tables: slots.page_tables.address(),
@@ -213,6 +216,7 @@ impl Attention {
             first_fork_page,
             window: window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
             scale: scale * std::f32::consts::LOG2_E,
+            for_logits: for_logits.into(),
         };
         self.kernel.launch(stream, self.launch, &args)
     }

@@ -175,6 +175,10 @@ impl Experts {
         })
     }
 
+    pub fn are_shared(&self) -> bool {
+        self.gathered.is_some()
+    }
+
     /// The most that one rank gets from another in one exchange; `None` unless experts are shared.
     pub fn exchanged_bytes_max(&self) -> Option<usize> {
         self.gathered.as_ref().map(|_| self.tokens_max * self.spec.top_k * self.hidden * 2)

@@ -14,6 +14,7 @@ mod error;
 mod executor;
 mod experts;
 mod forward;
+mod gather;
 mod group;
 mod kernels;
 mod options;

@@ -89,7 +89,15 @@ impl BareAttention {
         self.attention.run(
             stream,
             &self.slots,
-            Operands { queries, pool, first_fork_page: 0, out, window, scale: self.scale },
+            Operands {
+                queries,
+                pool,
+                first_fork_page: 0,
+                out,
+                window,
+                scale: self.scale,
+                for_logits: false,
+            },
         )
     }
 }

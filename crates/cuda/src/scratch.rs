@@ -15,6 +15,8 @@ pub struct Scratch {
     pub places: Buffer,
     pub turns: Buffer,
     pub residual: Buffer,
+    /// Of just the tokens that logits follow, for the last layer.
+    pub logit_residual: Buffer,
     pub normed: Buffer,
     pub qkv: Buffer,
     pub queries: Buffer,
@@ -44,6 +46,7 @@ impl Scratch {
             places: Buffer::zeroed(stream, rows * 16)?,
             turns: Buffer::zeroed(stream, rows * shape.head_dim * 4)?,
             residual: bf16_rows(shape.hidden)?,
+            logit_residual: Buffer::zeroed(stream, limits.logits * shape.hidden * 2)?,
             normed: bf16_rows(shape.hidden + SCALE_BYTES / 2)?,
             qkv: bf16_rows(shape.qkv_heads() * shape.head_dim)?,
             queries: bf16_rows(shape.heads * shape.padded_dim())?,
@@ -58,11 +61,22 @@ impl Scratch {
 
     #[cfg(all(test, feature = "gpu-tests"))]
     pub fn buffers(&self) -> Vec<&Buffer> {
-        let Self { places, turns, residual, normed, qkv, queries, .. } = self;
+        let Self { places, turns, residual, logit_residual, normed, qkv, queries, .. } = self;
         let Self { attended, gate_up, activated, delta, quantized, logits, .. } = self;
         vec![
-            places, turns, residual, normed, qkv, queries, attended, gate_up, activated, delta,
-            quantized, logits,
+            places,
+            turns,
+            residual,
+            logit_residual,
+            normed,
+            qkv,
+            queries,
+            attended,
+            gate_up,
+            activated,
+            delta,
+            quantized,
+            logits,
         ]
     }
 }

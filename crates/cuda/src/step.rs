@@ -25,7 +25,8 @@ struct Header {
     states_at: u32,
     num_forks: u32,
     forks_at: u32,
-    unused: [u32; 2],
+    first_logit_item: u32,
+    num_logit_items: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -91,7 +92,7 @@ impl Limits {
 
     pub fn step_words(&self, planner: &Planner) -> usize {
         words_of::<Header>()
-            + planner.items_max(self.logits, self.tokens) * words_of::<Item>()
+            + 2 * planner.items_max(self.logits, self.tokens) * words_of::<Item>()
             + self.slots * (words_of::<DeviceRow>() + self.table_pages)
             + self.tokens * 3 // an id, a row and a state
             + self.logits * 3 // a token, a parent and a depth
@@ -134,7 +135,13 @@ pub fn logit_rows(plan: &StepPlan) -> impl Iterator<Item = LogitRow> {
 /// Replaces the contents of `words`. Only a drafter's tokens have `states`.
 pub fn encode(plan: &StepPlan, planner: &Planner, states: &[u32], words: &mut Vec<u32>) {
     let Strands { strands, fork_pages } = Strands::of(&plan.rows);
-    let items = planner.plan(&strands);
+    let mut items = planner.plan(&strands);
+    let (num_items, mut first_logit_item) = (items.len() as u32, 0);
+    if plan.num_logits() < plan.num_tokens() {
+        let needed = strands.iter().filter_map(|s| s.for_logits(&plan.rows[s.row as usize]));
+        items.extend(planner.plan(&needed.collect::<Vec<_>>()));
+        first_logit_item = num_items;
+    }
     words.clear();
     words.resize(words_of::<Header>(), 0);
     words.extend_from_slice(bytemuck::cast_slice(&items));
@@ -151,7 +158,7 @@ pub fn encode(plan: &StepPlan, planner: &Planner, states: &[u32], words: &mut Ve
         words.extend(ids.iter().flat_map(|&id| [id, index]));
     }
     let header = Header {
-        num_items: items.len() as u32,
+        num_items,
         num_rows: plan.rows.len() as u32,
         num_tokens: plan.num_tokens(),
         num_logits: plan.num_logits(),
@@ -161,7 +168,8 @@ pub fn encode(plan: &StepPlan, planner: &Planner, states: &[u32], words: &mut Ve
         states_at: append(words, states.iter().copied()),
         num_forks: fork_pages.len() as u32,
         forks_at: append(words, bytemuck::cast_slice(&fork_pages).iter().copied()),
-        unused: [0; 2],
+        first_logit_item,
+        num_logit_items: items.len() as u32 - first_logit_item,
     };
     place(words, 0, header);
 

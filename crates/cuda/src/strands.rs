@@ -27,6 +27,17 @@ pub struct Strand {
     pub first_fork_page: Option<u32>,
 }
 
+impl Strand {
+    /// The part of it whose outputs the logits of its `row` need, or more.
+    pub fn for_logits(self, row: &Row) -> Option<Self> {
+        if !row.score.is_empty() || matches!(row.input, RowInput::Tree { .. }) {
+            return Some(self);
+        }
+        let (depth, first_token) = (self.tokens - 1, self.first_token + self.tokens - 1);
+        row.sample.then_some(Self { depth, first_token, tokens: 1, ..self })
+    }
+}
+
 /// The twin of `ForkPage` in `step.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -103,6 +114,23 @@ mod tests {
     use baton_core::SlotId;
 
     use super::*;
+
+    #[test]
+    fn logits_need_a_chunks_last_token_or_all_that_it_scores() {
+        let row = |(score, sample)| Row {
+            slot: SlotId(0),
+            input: RowInput::Chunk { start: 30, tokens: vec![0; 5] },
+            first_new_page: 0,
+            new_pages: Vec::new(),
+            score,
+            sample,
+        };
+        let rows = [(vec![], false), (vec![], true), (vec![0; 5], false)].map(row);
+        let strands = Strands::of(&rows).strands.into_iter().zip(&rows);
+        let needed = strands.filter_map(|(strand, row)| strand.for_logits(row));
+        let brief: Vec<_> = needed.map(|s| (s.row, s.depth, s.first_token, s.tokens)).collect();
+        assert_eq!(brief, [(1, 4, 9, 1), (2, 0, 10, 5)]);
+    }
 
     #[test]
     fn a_side_branch_gets_its_ancestors_in_order() {

@@ -54,6 +54,10 @@ impl Taps {
         self.layers.len() * self.shape.hidden
     }
 
+    pub fn keeps(&self, layer: usize) -> bool {
+        self.layers.contains(&layer)
+    }
+
     /// Goes before the norm that opens `layer`, and takes the same `bias`.
     pub fn keep(
         &self,

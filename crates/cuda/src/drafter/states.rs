@@ -7,19 +7,12 @@ use crate::{
     driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
     forward::Forward,
-    kernels::{self, Loader, Shape},
+    gather::Wanted,
+    kernels::{Loader, Shape},
     product::{Output, Products, Use, room_for},
     taps::Taps,
     weights::Matrix,
 };
-
-#[repr(C)]
-struct GatherArgs {
-    step: Address,
-    from: Address,
-    out: Address,
-    width: u32,
-}
 
 /// The twin of `Residual` in `join.cu`.
 #[derive(Clone, Copy)]
@@ -58,7 +51,6 @@ pub struct StateReader {
     taps: Buffer,
     states: Buffer,
     joined: Buffer,
-    gather: Kernel,
     join: Kernel,
     products: Products,
 }
@@ -96,7 +88,6 @@ impl StateReader {
             joined: rows(2)?,
             tap_projection,
             join_projection,
-            gather: loader.overlapping(kernels::gather())?,
             join: loader.overlapping(shape.join())?,
         })
     }
@@ -114,8 +105,8 @@ impl StateReader {
             (&forward.scratch, self.states.address(), self.joined.address());
         let launch = Launch::new(tokens, self.shape.norm_threads());
         let gather = |from: &Buffer, out, width: usize| {
-            let (step, from) = (forward.slots.step.address(), from.address());
-            self.gather.launch(stream, launch, &GatherArgs { step, from, out, width: width as u32 })
+            let wanted = Wanted::States(tokens);
+            forward.gather.run(stream, &forward.slots, wanted, from.address(), out, width)
         };
         let project = |x, w, out| self.products.multiply(stream, tokens, x, w, out, Output::Bf16);
         match (target, &self.tap_projection) {

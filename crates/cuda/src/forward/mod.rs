@@ -2,17 +2,22 @@
 //! from step to step is read from device memory, so any step can replay a captured pass.
 
 mod args;
+mod layer;
 
 use baton_core::StepPlan;
 use baton_model::ModelSpec;
 
-use self::args::{AddNormArgs, EmbedArgs, RopeAppendArgs};
+use self::{
+    args::EmbedArgs,
+    layer::{Normed, Residual},
+};
 use crate::{
     CudaOptions,
-    attention::{Attention, Operands},
+    attention::Attention,
     driver::{Address, Buffer, Kernel, Launch, Pinned, Stream},
     error::Result,
-    experts::{Experts, Rows},
+    experts::Experts,
+    gather::Gather,
     group::Communicator,
     kernels::{Family, Loader, Shape},
     pool::Pool,
@@ -23,7 +28,7 @@ use crate::{
     step::{self, Limits},
     taps::Taps,
     trees::Forks,
-    weights::{DeviceWeights, Matrix, Mlp},
+    weights::{DeviceWeights, Mlp},
 };
 
 /// The most that a pass has to do.
@@ -47,6 +52,7 @@ pub struct Forward {
     embed: Kernel,
     add_norm: Kernel,
     rope_append: Kernel,
+    pub gather: Gather,
     pub attention: Attention,
     products: Products,
     fp8_weights: bool,
@@ -92,6 +98,7 @@ impl Forward {
             embed: loader.ordered(shape.embed())?,
             add_norm: loader.overlapping(shape.add_norm())?,
             rope_append: loader.overlapping(shape.rope_append())?,
+            gather: Gather::new(loader, shape)?,
             experts: experts.transpose()?,
             forks: limits.branches.then(|| Forks::new(loader, shape)).transpose()?,
             taps: None,
@@ -142,32 +149,45 @@ impl Forward {
         mut first_input: Option<Address>,
     ) -> Result<()> {
         let Pass { tokens, logits, .. } = pass;
-        let normed = self.scratch.normed.address();
+        let (scratch, layers) = (&self.scratch, &self.weights.layers);
+        let normed = scratch.normed.address();
         let tap = |layer, bias| match &self.taps {
-            Some(taps) => taps.keep(stream, &self.scratch, tokens, layer, bias),
+            Some(taps) => taps.keep(stream, scratch, tokens, layer, bias),
             None => Ok(()),
         };
+        // Of most tokens, the last layer has to make only the keys and values. But a tap keeps every
+        // token, and ranks that share experts exchange as many as they have agreed on.
+        let may_narrow = logits < tokens
+            && !self.taps.as_ref().is_some_and(|taps| taps.keeps(layers.len()))
+            && !self.experts.as_ref().is_some_and(Experts::are_shared);
+        let mut rows = Residual { at: scratch.residual.address(), rows: tokens };
         let mut last = None;
-        for (index, layer) in self.weights.layers.iter().enumerate() {
+        for (index, layer) in layers.iter().enumerate() {
+            let narrows = may_narrow && index + 1 == layers.len();
             tap(index, last)?;
             if first_input.is_none() {
-                self.add_norm(stream, tokens, last, &layer.attention_norm, Address::default())?;
+                self.add_norm(stream, rows, last, &layer.attention_norm, Normed::ForLayer)?;
             }
-            self.attend(stream, pass, first_input.take().unwrap_or(normed), pool, index)?;
-            self.add_norm(
-                stream,
-                tokens,
-                Some(Buffer::address_of(&layer.o.bias)),
-                &layer.mlp_norm,
-                Address::default(),
-            )?;
-            last = Some(self.mlp(stream, tokens, &layer.mlp, exchange)?);
+            self.append_kv(stream, pass, first_input.take().unwrap_or(normed), pool, index)?;
+            if narrows && logits == 0 {
+                return Ok(());
+            }
+            let mut attended = self.attend(stream, pool, index, narrows)?;
+            if narrows {
+                (rows, attended) = self.narrow(stream, logits)?;
+            }
+            self.make_delta(stream, rows.rows, attended, &layer.o.matrix)?;
+            let bias = Some(Buffer::address_of(&layer.o.bias));
+            self.add_norm(stream, rows, bias, &layer.mlp_norm, Normed::ForLayer)?;
+            last = Some(self.mlp(stream, rows.rows, &layer.mlp, exchange)?);
         }
-        tap(self.weights.layers.len(), last)?;
+        tap(layers.len(), last)?;
         if logits == 0 {
             return Ok(());
         }
-        self.add_norm(stream, logits, last, &self.weights.final_norm, self.slots.step.address())?;
+        let (rows, purpose) =
+            (Residual { rows: logits, ..rows }, Normed::ForHead { picks: !may_narrow });
+        self.add_norm(stream, rows, last, &self.weights.final_norm, purpose)?;
         let head = &self.weights.head;
         (0..logits).step_by(self.head_rows).try_for_each(|first| {
             let x = normed.offset(first * head.k * 2);
@@ -191,110 +211,5 @@ impl Forward {
             scale: self.spec.embedding_scale,
         };
         self.embed.launch(stream, Launch::new(tokens, self.shape.norm_threads()), &args)
-    }
-
-    /// There is a `bias`, if only a null one, whenever `delta` has been written. With a `step`, only
-    /// the rows that need logits are made, and those never in FP8.
-    fn add_norm(
-        &self,
-        stream: &Stream,
-        rows: usize,
-        bias: Option<Address>,
-        weight: &Buffer,
-        step: Address,
-    ) -> Result<()> {
-        let args = AddNormArgs {
-            residual: self.scratch.residual.address(),
-            delta: bias.map(|_| self.scratch.delta.address()).unwrap_or_default(),
-            bias: bias.unwrap_or_default(),
-            weight: weight.address(),
-            out: self.scratch.normed.address(),
-            step,
-            epsilon: self.spec.rms_norm_eps,
-            delta_scale: self.spec.residual_scale,
-            quantize: (self.fp8_weights && step == Address::default()).into(),
-        };
-        self.add_norm.launch(stream, Launch::new(rows, self.shape.norm_threads()), &args)
-    }
-
-    fn attend(
-        &self,
-        stream: &Stream,
-        Pass { tokens, forks, .. }: Pass,
-        x: Address,
-        pool: &Pool,
-        index: usize,
-    ) -> Result<()> {
-        let (scratch, layer) = (&self.scratch, &self.weights.layers[index]);
-        let qkv = scratch.qkv.address();
-        self.products.multiply(stream, tokens, x, &layer.qkv.matrix, qkv, Output::Bf16)?;
-        let args = RopeAppendArgs {
-            qkv,
-            bias: Buffer::address_of(&layer.qkv.bias),
-            query_norm: Buffer::address_of(&layer.query_norm),
-            key_norm: Buffer::address_of(&layer.key_norm),
-            places: scratch.places.address(),
-            turns: scratch.turns.address(),
-            queries: scratch.queries.address(),
-            pool: pool.layer(index),
-            tokens: tokens as u32,
-            epsilon: self.spec.rms_norm_eps,
-        };
-        let threads = tokens * self.shape.qkv_heads() * self.shape.padded_dim() / 16;
-        self.rope_append.launch(stream, Launch::new(threads.div_ceil(128), 128), &args)?;
-        if let Some(forks) = self.forks.as_ref().filter(|_| forks) {
-            forks.run(stream, &self.slots, pool, index)?;
-        }
-        let operands = Operands {
-            queries: scratch.queries.address(),
-            pool: pool.layer(index),
-            first_fork_page: pool.first_fork_page(index),
-            out: scratch.attended.address(),
-            window: self.spec.layers[index].window,
-            scale: self.spec.attention_scale,
-        };
-        self.attention.run(stream, &self.slots, operands)?;
-        self.make_delta(stream, tokens, &scratch.attended, &layer.o.matrix)
-    }
-
-    /// Leaves the output in `delta`, and returns the bias that is still to be added.
-    fn mlp(
-        &self,
-        stream: &Stream,
-        tokens: usize,
-        mlp: &Mlp,
-        exchange: Option<&Communicator>,
-    ) -> Result<Address> {
-        let Scratch { normed, activated, delta, .. } = &self.scratch;
-        let x = normed.address();
-        match mlp {
-            Mlp::Dense { gate_up, down } => {
-                let w = (&gate_up.matrix, Buffer::address_of(&gate_up.bias));
-                let scratch = self.scratch.gate_up.address();
-                self.products.multiply_and_activate(
-                    stream,
-                    tokens,
-                    x,
-                    w,
-                    scratch,
-                    activated.address(),
-                )?;
-                self.make_delta(stream, tokens, activated, &down.matrix)?;
-                Ok(Buffer::address_of(&down.bias))
-            }
-            Mlp::Experts(weights) => {
-                let experts = self.experts.as_ref().expect("the model has experts");
-                let rows =
-                    Rows { tokens, step: self.slots.step.address(), x, out: delta.address() };
-                experts.run(stream, weights, rows, exchange)?;
-                Ok(Address::default())
-            }
-        }
-    }
-
-    /// The product that ends attention or an MLP.
-    fn make_delta(&self, stream: &Stream, rows: usize, x: &Buffer, w: &Matrix) -> Result<()> {
-        let (quantized, delta) = (self.scratch.quantized.address(), self.scratch.delta.address());
-        self.products.quantize_and_multiply(stream, rows, x.address(), w, quantized, delta)
     }
 }

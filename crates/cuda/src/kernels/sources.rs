@@ -154,7 +154,7 @@ pub fn linear(tile_n: usize, fp8: bool) -> Source {
 pub(super) fn common(shape: Shape, family: Family, fp8_weights: bool) -> Vec<Source> {
     let mut sources =
         vec![sample(), shape.attention(family), set_up_slots(), begin_step(), activate()];
-    sources.extend([shape.embed(), shape.add_norm(), shape.rope_append()]);
+    sources.extend([shape.embed(), shape.add_norm(), shape.rope_append(), gather()]);
     if family == Family::Hopper {
         sources.extend(TILE_WIDTHS.map(|width| linear(width, false)));
     }
@@ -195,14 +195,7 @@ mod tests {
             fp8.attention(Family::Hopper),
         ]);
         hopper.extend([ODD.add_norm(), ODD.rope_append(), grouped_portable()]);
-        hopper.extend([
-            fp8.fork_kv(),
-            ODD.accept(),
-            ODD.tap(),
-            ODD.join(),
-            gather(),
-            spread_logits(),
-        ]);
+        hopper.extend([fp8.fork_kv(), ODD.accept(), ODD.tap(), ODD.join(), spread_logits()]);
         hopper.extend(routing(2048, &experts));
         hopper.extend([Family::Hopper, Family::Portable].map(|family| ODD.attention(family)));
 
