@@ -6,11 +6,12 @@
 //         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a lone
 //         row of x may instead be bf16.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
-//         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on into the rest of
-//         the stage, and those results are dropped. The two blocks of a pair take neighbouring
-//         columns, and each copies half of x for both.
-// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 in a pair);
-//         shared memory that reaches as far as the last stage is read.
+//         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on
+//         into the rest of the stage, and those results are dropped. The two blocks of a pair take
+//         neighbouring tiles, and each copies half of the operand that they share for both.
+// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 if x is shared);
+//         m <= 2 * tile_m and no groups if w is shared; shared memory that reaches as far as the
+//         last stage is read.
 // Bound:  memory, 2 * n * k bytes, up to about 256 rows; the tensor cores above.
 // Check:  within rounding of a float64 product, and bit-equal across tiles and to cuBLASLt.
 #include "experts.cuh"
@@ -18,6 +19,7 @@
 #include "hopper.cuh"
 
 enum Epilogue { STORE_BF16, STORE_F32, ACTIVATE };
+enum Pairing { LONE, SHARING_X, SHARING_W };
 
 struct Args {
     TensorMap x, w;
@@ -29,7 +31,7 @@ struct Args {
     int tile_m;
     int depth;  // boxes along k in one stage
     int stages;
-    int blocks_per_cluster;
+    int pairing;
     int w_in_flight;  // stages of w that may be on their way at once
     int starts_gently;  // whether just one may be until x comes
     int epilogue;
@@ -37,6 +39,8 @@ struct Args {
     int groups_are_new;  // whether the kernel just before this one lists them
     int x_is_one_row;    // which then stands for every group's
     int quantizes_x;     // a lone row, if each block has one tile, whose k fits in the ring
+
+    DEVICE int blocks_per_cluster() const { return pairing == LONE ? 1 : 2; }
 };
 
 constexpr int BOX_K = 64;
@@ -53,24 +57,27 @@ struct Tile {
 
 // The walk over tiles, which the copying warps and the multiplying warps make in step.
 struct Tiles {
-    int m_tiles, n_steps, rank, index;
+    int m_steps, n_steps, tiles_across, index;
+    int down, across;  // the block's place in its pair
 
     DEVICE Tiles(const Args& a) {
-        m_tiles = a.groups ? a.groups->count : (a.m + a.tile_m - 1) / a.tile_m;
-        n_steps = (a.n - 1) / (a.blocks_per_cluster * TILE_N) + 1;
-        rank = blockIdx.x % a.blocks_per_cluster;
-        index = blockIdx.x / a.blocks_per_cluster;
+        m_steps = a.groups ? a.groups->count : a.pairing == SHARING_W ? 1 : (a.m + a.tile_m - 1) / a.tile_m;
+        tiles_across = a.pairing == SHARING_X ? 2 : 1;
+        n_steps = (a.n - 1) / (tiles_across * TILE_N) + 1;
+        down = a.pairing == SHARING_W ? blockIdx.x % 2 : 0;
+        across = a.pairing == SHARING_X ? blockIdx.x % 2 : 0;
+        index = blockIdx.x / a.blocks_per_cluster();
     }
 
     DEVICE bool next(const Args& a, Tile& tile) {
-        if (index >= m_tiles * n_steps) return false;
+        if (index >= m_steps * n_steps) return false;
         int band = index / (BAND_TILES * n_steps), within = index % (BAND_TILES * n_steps);
-        int height = min(BAND_TILES, m_tiles - band * BAND_TILES);
-        int m_tile = band * BAND_TILES + within % height, row = m_tile * a.tile_m;
-        int column = (within / height * a.blocks_per_cluster + rank) * TILE_N;
+        int height = min(BAND_TILES, m_steps - band * BAND_TILES);
+        int m_tile = band * BAND_TILES + within % height + down, row = m_tile * a.tile_m;
+        int column = (within / height * tiles_across + across) * TILE_N;
         Group group = a.groups ? a.groups->list()[m_tile] : Group{0, row, min(row + a.tile_m, a.m)};
         tile = {group.first_row, group.end_row, column, group.expert * a.n + column};
-        index += gridDim.x / a.blocks_per_cluster;
+        index += gridDim.x / a.blocks_per_cluster();
         return true;
     }
 };
@@ -91,7 +98,8 @@ struct Stages {
 // engine works in order, so few are asked for at once: x must not queue behind a whole ring of them.
 DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
-    u64 policy = cache_policy(a.groups ? a.tile_m <= 64 : tiles.m_tiles == 1);
+    u64 policy = cache_policy(a.groups ? a.tile_m <= 64 : tiles.m_steps == 1);
+    int skip = tiles.down * TILE_N / 2;
     Ring landed = ring;
     int in_flight = 0;
     u32 first_x = x_full(ring);
@@ -112,7 +120,9 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
                 continue;
             }
             ROLLED for (int box = 0; box < a.depth; box++) {
-                copy_box(stages.w(ring) + box * W_BOX_BYTES, a.w, k + box * BOX_K, tile.w_row, 0, ring.full(), policy);
+                u32 to = stages.w(ring) + box * W_BOX_BYTES, full = ring.full();
+                if (a.pairing != SHARING_W) copy_box(to, a.w, k + box * BOX_K, tile.w_row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.w, k + box * BOX_K, tile.w_row + skip, full, policy);
             }
         }
     }
@@ -121,7 +131,7 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
 DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
     u64 policy = cache_policy(false);
-    int skip = tiles.rank * a.tile_m / 2;
+    int skip = tiles.across * a.tile_m / 2;
     prefetch_map(a.x);
     wait_for_inputs();
     for (Tile tile; tiles.next(a, tile);) {
@@ -136,8 +146,8 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
             }
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
-                if (a.blocks_per_cluster == 1) copy_box(to, a.x, k + box * BOX_K, row, 0, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full);
+                if (a.pairing != SHARING_X) copy_box(to, a.x, k + box * BOX_K, row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full, policy);
             }
         }
     }
@@ -244,7 +254,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             }
             wgmma_wait<0>();
             pin(sum);
-            if (lane < a.blocks_per_cluster) barrier_arrive_in_block(ring.empty(), lane);
+            if (lane < a.blocks_per_cluster()) barrier_arrive_in_block(ring.empty(), lane);
         }
         if (FP8) scales.apply(sum);
         UNROLL for (int half = 0; half < 2; half++) {
@@ -258,7 +268,7 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
     extern __shared__ char memory[];
     __shared__ u64 barriers[3 * STAGES_MAX];
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), readers = blockDim.x / 32 - 2;
-    bool paired = a.blocks_per_cluster == 2;
+    bool paired = a.pairing != LONE;
     u32 x_box_bytes = a.tile_m * ROW_BYTES;
     Stages stages{align_to_atom(shared_address(memory)), x_box_bytes,
                   a.depth * (x_box_bytes + W_BOX_BYTES), a.depth};
@@ -267,7 +277,7 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
     if (threadIdx.x == 0) {
         prefetch_map(a.w);
         ROLLED for (Ring at = ring; at.lap == 0; at.advance()) barrier_init(x_full(at), 1);
-        ring.init(readers * a.blocks_per_cluster);
+        ring.init(readers * a.blocks_per_cluster());
     }
     // The next product may read the groups without waiting, so it starts only once they are listed.
     if (a.groups_are_new) wait_for_inputs();

@@ -34,7 +34,7 @@ pub fn products() -> Result<(), CudaError> {
     let out = Buffer::new(gpu, 8192 * 28672 * 2)?;
     let (x, out) = (x.address(), out.address());
 
-    println!("product   rows  floor us  cuBLASLt  in order  tiles (p: paired)");
+    println!("product   rows  floor us  cuBLASLt  in order  tiles");
     for (name, n, k, output) in SHAPES {
         let w =
             |call: usize| weights.address().offset(call % (WEIGHT_BYTES / (2 * n * k)) * 2 * n * k);
@@ -57,7 +57,7 @@ pub fn products() -> Result<(), CudaError> {
                 let time = time_us(stream, floor, |call| {
                     tiled.run(stream, problem, tile, at(call), Input::Rows)
                 })?;
-                print!("  {}x{}{} {time:.1}", tile.m, tile.n, if tile.paired { "p" } else { "" });
+                print!("  {}x{} {:?} {time:.1}", tile.m, tile.n, tile.pairing);
             }
             println!();
         }

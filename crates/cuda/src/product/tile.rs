@@ -21,12 +21,32 @@ const STAGE_BYTES_MAX: usize = 40 << 10;
 /// Enough to keep the memory busy.
 const W_BYTES_IN_FLIGHT: usize = 64 << 10;
 
+/// The twin of `Pairing` in `linear.cu`. Clusters of four blocks were no faster, and mostly slower.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Pairing {
+    Lone,
+    SharingX,
+    /// Only for a product whose rows make two tiles. With more, it gains nothing.
+    SharingW,
+}
+
+impl Pairing {
+    /// How many blocks share a tile's x, and how many its w.
+    pub fn sharers(self) -> (usize, usize) {
+        match self {
+            Self::Lone => (1, 1),
+            Self::SharingX => (2, 1),
+            Self::SharingW => (1, 2),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tile {
     pub m: usize,
     pub n: usize,
-    /// Whether two blocks share their rows of x.
-    pub paired: bool,
+    pub pairing: Pairing,
     /// Boxes along k in one stage.
     pub depth: usize,
     pub stages: usize,
@@ -35,7 +55,7 @@ pub struct Tile {
 }
 
 impl Tile {
-    pub fn new(m: usize, n: usize, paired: bool, k: usize) -> Self {
+    pub fn new(m: usize, n: usize, pairing: Pairing, k: usize) -> Self {
         let box_bytes = (m + n) * ROW_BYTES;
         let depth = 1 << (STAGE_BYTES_MAX / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K)).ilog2();
         let stages = (RING_BYTES / (depth * box_bytes)).min(STAGES_MAX);
@@ -43,7 +63,7 @@ impl Tile {
             ..=WARPGROUP_ROWS => W_BYTES_IN_FLIGHT.div_ceil(depth * n * ROW_BYTES).min(stages),
             _ => stages,
         };
-        Self { m, n, paired, depth, stages, w_in_flight }
+        Self { m, n, pairing, depth, stages, w_in_flight }
     }
 
     pub fn candidates(problem: Problem) -> impl Iterator<Item = Self> {
@@ -51,10 +71,19 @@ impl Tile {
         let cuts = (problem.m > 16 && problem.m <= 512).then_some(2 * fewest);
         [fewest].into_iter().chain(cuts).flat_map(move |cuts| {
             let rows = problem.m.div_ceil(cuts);
+            let sharing_w = (fewest == 2 && cuts == 2).then_some(Pairing::SharingW);
             TILE_WIDTHS.into_iter().flat_map(move |n| {
-                [(8, false), (16, true)].map(|(unit, paired)| {
-                    Self::new(rows.next_multiple_of(unit), n, paired, problem.k_words())
-                })
+                [Pairing::Lone, Pairing::SharingX].into_iter().chain(sharing_w).map(
+                    move |pairing| {
+                        let (x_sharers, _) = pairing.sharers();
+                        Self::new(
+                            rows.next_multiple_of(8 * x_sharers),
+                            n,
+                            pairing,
+                            problem.k_words(),
+                        )
+                    },
+                )
             })
         })
     }
@@ -65,7 +94,8 @@ impl Tile {
 
     /// For a product whose rows are cut into tiles of `m` already.
     pub fn best_with_rows(m: usize, problem: Problem, multiprocessors: usize) -> Self {
-        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, m > WARPGROUP_ROWS, problem.k_words()));
+        let pairing = if m > WARPGROUP_ROWS { Pairing::SharingX } else { Pairing::Lone };
+        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, pairing, problem.k_words()));
         Self::cheapest(tiles.into_iter(), problem, multiprocessors)
     }
 
@@ -80,7 +110,7 @@ impl Tile {
         let halves = problem.output == Output::Activated
             && tile.m <= FEW_ROWS_MAX
             && TILE_WIDTHS.contains(&(tile.n / 2));
-        if halves { Self::new(tile.m, tile.n / 2, tile.paired, problem.k_words()) } else { tile }
+        if halves { Self::new(tile.m, tile.n / 2, tile.pairing, problem.k_words()) } else { tile }
     }
 
     /// An estimate of the cycles that the product takes for each 16 columns of k.
@@ -88,8 +118,9 @@ impl Tile {
         let (m, n) = (self.m as f64, self.n as f64);
         let waves = self.count(problem).div_ceil(multiprocessors) as f64;
         let tensor_cores = self.warpgroups() as f64 * (n / 2.0).max(16.0 + n / 4.0);
-        let from_l2 = 32.0 * (m / self.blocks_per_cluster() as f64 + n) / 20.0;
-        let pairing = if self.paired { 3.0 } else { 0.0 };
+        let (x_sharers, w_sharers) = self.pairing.sharers();
+        let from_l2 = 32.0 * (m / x_sharers as f64 + n / w_sharers as f64) / 20.0;
+        let pairing = if self.pairing == Pairing::Lone { 0.0 } else { 3.0 };
         waves * (tensor_cores.max(from_l2) + pairing + 0.5)
     }
 
@@ -102,7 +133,7 @@ impl Tile {
     /// Whether each block can turn x into FP8 itself, once, straight into its ring.
     pub fn can_quantize(self, problem: Problem, multiprocessors: usize) -> bool {
         problem.m == 1
-            && !self.paired
+            && self.pairing == Pairing::Lone
             && self.count(problem) <= multiprocessors
             && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
     }
@@ -117,12 +148,12 @@ impl Tile {
     }
 
     pub fn blocks_per_cluster(self) -> usize {
-        1 + usize::from(self.paired)
+        1 + usize::from(self.pairing != Pairing::Lone)
     }
 
     fn count(self, problem: Problem) -> usize {
-        problem.m.div_ceil(self.m)
-            * problem.n.div_ceil(self.n).next_multiple_of(self.blocks_per_cluster())
+        let (x_sharers, _) = self.pairing.sharers();
+        problem.m.div_ceil(self.m) * problem.n.div_ceil(self.n).next_multiple_of(x_sharers)
     }
 
     /// The fewest blocks that need no more waves than the whole GPU does, so that all end together.
@@ -137,5 +168,21 @@ impl Tile {
         let overrun =
             (self.warpgroups() * WARPGROUP_ROWS - self.m).saturating_sub(self.depth * self.n);
         1024 + (self.stages * self.depth * (self.m + self.n) + overrun) * ROW_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_pair_that_covers_all_rows_shares_its_weights() {
+        let problem = |m| Problem { m, n: 28672, k: 4096, output: Output::Activated, fp8: false };
+        for m in 1..=1024 {
+            for tile in Tile::candidates(problem(m)).filter(|t| t.pairing == Pairing::SharingW) {
+                assert_eq!(m.div_ceil(tile.m), 2, "{m} rows, {tile:?}");
+            }
+        }
+        assert_eq!(Tile::best(problem(256), 132).pairing, Pairing::SharingW);
     }
 }

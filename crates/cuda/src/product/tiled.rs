@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::{
     Operands, Output, Problem, TILE_WIDTHS,
-    tile::{BOX_K, Tile},
+    tile::{BOX_K, Pairing, Tile},
 };
 use crate::{
     driver::{Address, Kernel, Launch, Stream},
@@ -68,7 +68,7 @@ struct Args {
     tile_m: u32,
     depth: u32,
     stages: u32,
-    blocks_per_cluster: u32,
+    pairing: Pairing,
     w_in_flight: u32,
     starts_gently: u32,
     epilogue: Output,
@@ -135,16 +135,14 @@ impl Tiled {
                 multiprocessors - multiprocessors % blocks_per_cluster,
             ),
         };
-        let slabs = (!tile.paired && problem.k_words().is_multiple_of(BOX_K)).then_some(tile.depth);
+        let in_slabs = tile.pairing == Pairing::Lone && problem.k_words().is_multiple_of(BOX_K);
+        let map = |start, size, box_rows| {
+            TensorMap::new(start, size, problem, box_rows, in_slabs.then_some(tile.depth))
+        };
+        let (x_sharers, w_sharers) = tile.pairing.sharers();
         let args = Args {
-            x: TensorMap::new(
-                at.x,
-                [x_rows, row_bytes(k, fp8)],
-                problem,
-                tile.m / blocks_per_cluster,
-                slabs,
-            )?,
-            w: TensorMap::new(at.w, [w_rows, 2 * problem.k_words()], problem, tile.n, slabs)?,
+            x: map(at.x, [x_rows, row_bytes(k, fp8)], tile.m / x_sharers)?,
+            w: map(at.w, [w_rows, 2 * problem.k_words()], tile.n / w_sharers)?,
             x_rows: at.x,
             w_scales: at.w.offset(n * k),
             out: at.out,
@@ -155,11 +153,11 @@ impl Tiled {
             tile_m: tile.m as u32,
             depth: tile.depth as u32,
             stages: tile.stages as u32,
-            blocks_per_cluster: blocks_per_cluster as u32,
+            pairing: tile.pairing,
             w_in_flight: tile.w_in_flight as u32,
             starts_gently: (groups.is_none() && tile.starts_gently(problem)).into(),
             epilogue: output,
-            in_slabs: slabs.is_some().into(),
+            in_slabs: in_slabs.into(),
             groups_are_new: groups.is_some_and(|groups| groups.are_new).into(),
             x_is_one_row: groups.is_some_and(|groups| groups.x_is_one_row).into(),
             quantizes_x: matches!(input, Input::Bf16Row).into(),
