@@ -62,6 +62,7 @@ DEVICE bool barrier_has_passed(u32 barrier, u32 parity) {
     return passed;
 }
 
+// Orders no write or arrival, other than what `barrier_init_fence` has covered.
 DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }

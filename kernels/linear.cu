@@ -126,6 +126,8 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
             }
         }
     }
+    // An arrival at a block that has ended is a fault, so this one stays until the last has landed.
+    ROLLED for (int left = a.stages; left > 0; left--, ring.advance()) ring.wait_empty();
 }
 
 DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
@@ -268,7 +270,6 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
     extern __shared__ char memory[];
     __shared__ u64 barriers[3 * STAGES_MAX];
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), readers = blockDim.x / 32 - 2;
-    bool paired = a.pairing != LONE;
     u32 x_box_bytes = a.tile_m * ROW_BYTES;
     Stages stages{align_to_atom(shared_address(memory)), x_box_bytes,
                   a.depth * (x_box_bytes + W_BOX_BYTES), a.depth};
@@ -283,7 +284,7 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
     if (a.groups_are_new) wait_for_inputs();
     start_next_kernel();
     __syncthreads();
-    if (paired) cluster_sync();
+    if (a.pairing != LONE) cluster_sync();
 
     if (warp < readers) {
         multiply_tiles(a, stages, ring, warp);
@@ -291,8 +292,4 @@ KERNEL void __launch_bounds__(320, 1) linear(const __grid_constant__ Args a) {
         if (warp == readers) copy_w(a, stages, ring);
         else if (!a.quantizes_x) copy_x(a, stages, ring);
     }
-    __syncwarp();
-
-    // A block must outlive its partner's last arrival at its barriers.
-    if (paired) cluster_sync();
 }

@@ -53,6 +53,27 @@ fn every_tile_gives_the_same_right_bits() {
     }
 }
 
+/// Their blocks end right after their last signals, and at different times.
+#[test]
+fn short_products_survive_a_long_run() {
+    let rig = &rig(false);
+    let (stream, tiled) = (&rig.stream, Tiled::of_every_width(rig.loader()).unwrap());
+    for (m, n, k) in [(2, 576, 576), (24, 960, 576), (48, 4400, 64), (144, 576, 1536)] {
+        let (x, w) = (noise(1, room_for(m) * k, 1.0), noise(2, n * k, 1.0));
+        let want = reference(&x[..m * k], &w, k);
+        let [x, w] = [x, w].map(|values| Buffer::holding(stream, &values).unwrap());
+        let out = poisoned(rig, m * n * 4);
+        let at = Operands { x: x.address(), w: w.address(), out: out.address() };
+        let problem = Problem { m, n, k, output: Output::F32, fp8: false };
+        let tiles: Vec<_> = Tile::candidates(problem).filter(|tile| tile.n <= 64).collect();
+        let run = |&tile| tiled.run(stream, problem, tile, at, Input::Rows);
+        let graph = stream.capture(|| tiles.iter().cycle().take(500).try_for_each(run)).unwrap();
+        (0..50).try_for_each(|_| graph.replay(stream)).unwrap();
+        let error = relative_error(out.read::<f32>(stream, 0, m * n).unwrap(), &want);
+        assert!(error < 1e-5, "{problem:?} is off by {error}");
+    }
+}
+
 /// Every row of x is the same, so every row of every size must be, whichever method made it.
 fn check_invariance(rig: &Rig, n: usize, k: usize, output: Output) {
     const ROWS_MAX: usize = 2500;
