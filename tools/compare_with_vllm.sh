@@ -10,7 +10,7 @@ export BATON=$1 MODEL=$2 PEER=$3 RESULTS=$4
 TOOLS=$(dirname "$0")
 export TOOLS
 AGENTS='"$BATON" bench --api openai --url 127.0.0.1:8000 --seed 1 --prompt-tokens 32000 --turns 6 --turn-tokens 256 \
-    --output-tokens 128 --think-time 500ms --rate 1.5,2,2.5 --warmup 6s --duration 38s --grace 5s \
+    --output-tokens 128 --think-time 500ms --rate 1.5,2 --warmup 6s --duration 38s --grace 5s \
     --goal-ttft 2s --goal-tpot 40ms --label "$NAME" --json "$RESULTS/agents-$NAME.json"'
 # NAME SERVER_COMMAND [FLAG ...]
 bench() {
