@@ -21,7 +21,7 @@ const STAGE_BYTES_MAX: usize = 40 << 10;
 /// Enough to keep the memory busy.
 const W_BYTES_IN_FLIGHT: usize = 64 << 10;
 
-/// The twin of `Pairing` in `linear.cu`. Clusters of four blocks were no faster, and mostly slower.
+/// The twin of `Pairing` in `linear.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Pairing {
