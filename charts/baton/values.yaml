@@ -1,4 +1,4 @@
-# docs/deployment.md explains these, and values/ has ready files.
+# docs/guide/kubernetes.md explains these, and values/ has ready files.
 
 # No image is published: build both from the Dockerfile and push them to a registry of yours.
 image:

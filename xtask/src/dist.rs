@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{command, copy, output, root, run, target_dir};
 
-const FILES: [&str; 3] = ["LICENSE", "README.md", "docs"];
+const FILES: [&str; 4] = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
 /// Each shell, and the name under which it looks for its script.
 const COMPLETIONS: [(&str, &str); 3] =
     [("bash", "baton.bash"), ("fish", "baton.fish"), ("zsh", "_baton")];

@@ -8,7 +8,7 @@ use std::{env, fs};
 use clap::builder::PossibleValue;
 use clap::{Arg, ArgAction, Command};
 
-const MANUAL: &str = "docs/configuration.md";
+const MANUAL: &str = "docs/reference/flags.md";
 /// Lines of a spelling, a colon and the commands that take it.
 const RELEASED: &str = "tests/released/flags.txt";
 /// `<!-- flags: HEADING -->` stands before a table. `chat/HEADING` is that of one command.

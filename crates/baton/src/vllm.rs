@@ -228,7 +228,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_flag() {
-        let manual = include_str!("../../../docs/configuration.md");
+        let manual = include_str!("../../../docs/reference/flags.md");
         for (name, _) in FLAGS {
             assert!(manual.contains(&format!("`--{name}`")), "{name}");
         }

@@ -1,4 +1,4 @@
-//! Prints the sizing table of `docs/hand-off.md`.
+//! Prints the simulated hand-off figures of `docs/reference/performance.md`.
 
 use baton_sim::sizing::{Layout, Load, meets_goal};
 

@@ -16,7 +16,7 @@ use super::{SESSION, get, named, open, settled_turns};
 #[tokio::test]
 async fn the_examples_in_the_manual_work() {
     let server = Server::serve(tiny(), "--max-model-len 256").await;
-    let manual = fs::read_to_string(root().join("docs/sessions.md")).unwrap();
+    let manual = fs::read_to_string(root().join("docs/reference/sessions.md")).unwrap();
     let manual =
         manual.replace("\\\n", "").replace("localhost:8001", &server.grpc.address.to_string());
     let mut printed = String::new();
