@@ -28,7 +28,7 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
 
-    /// error, warn, info, debug or trace; or a filter such as `info,baton_gateway=debug`
+    /// How much to log: error, warn, info, debug or trace, or a filter such as `info,baton_gateway=debug`
     #[arg(
         long,
         global = true,
@@ -63,7 +63,7 @@ pub enum Command {
     Status(UrlArgs),
     /// Put load on gateways or any OpenAI server, and report latency and goodput
     Bench(BenchArgs),
-    /// Print a script with which a shell completes these commands and flags
+    /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
@@ -128,7 +128,7 @@ pub struct GatewayArgs {
     #[command(flatten)]
     pub drain: DrainArgs,
 
-    /// The uncached tokens from which a prompt goes to a prefill worker
+    /// Send a prompt to a prefill worker if it has at least this many uncached tokens
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>, help_heading = "Hand-off")]
     #[arg(default_value_t = baton_gateway::REMOTE_PREFILL_MIN_TOKENS_DEFAULT)]
     pub remote_prefill_min_tokens: u32,
@@ -166,7 +166,7 @@ pub struct ModelArgs {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Network")]
 pub struct ListenArgs {
-    /// The address to listen on
+    /// The address to listen on; 0.0.0.0 lets other machines connect
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
 
@@ -178,11 +178,11 @@ pub struct ListenArgs {
     #[arg(long, default_value_t = 8001, value_name = "PORT")]
     pub grpc_port: u16,
 
-    /// Tell a client to connect anew after this long, so that new gateways get traffic; 0 never does
+    /// Ask clients to reconnect after this long, so that new gateways get traffic; 0 turns it off
     #[arg(long, default_value = "0", value_name = "TIME", value_parser = duration)]
     pub max_connection_age: Duration,
 
-    /// Ping a gRPC client that is silent for this long, and drop it after as long again; 0 never does
+    /// Ping a silent gRPC client after this long, and drop it if it is silent as long again; 0 turns it off
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
     pub keepalive_interval: Duration,
 

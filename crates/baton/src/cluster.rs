@@ -18,7 +18,7 @@ pub struct ClusterArgs {
     #[arg(long, required = true, value_delimiter = ',', value_name = "URL")]
     pub etcd_endpoints: Vec<String>,
 
-    /// Keeps the clusters that share an etcd apart
+    /// The cluster's name; clusters with different names can share an etcd
     #[arg(long, default_value = "default", value_name = "NAME")]
     pub cluster: String,
 

@@ -36,7 +36,7 @@ pub fn drafter(
     let max_positions = model.limits().max_positions;
     if max_positions < engine.scheduler.max_model_len {
         tracing::warn!(
-            "the drafter's context is {max_positions} tokens; nothing longer gets drafts"
+            "the drafter's context is {max_positions} tokens; longer requests get no drafts"
         );
     }
     ModelDrafter::new(ModelDrafterConfig {

@@ -10,11 +10,11 @@ use crate::quantities::{share, tokens};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Device")]
 pub struct EngineArgs {
-    /// auto, cpu, cuda or cuda:N
+    /// Where the model runs: auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
 
-    /// The least precision to compute in; the CPU uses float32 and a GPU bfloat16
+    /// The lowest precision to accept (the CPU always computes in float32, and a GPU in bfloat16)
     #[arg(long, default_value = "auto", value_name = "TYPE")]
     pub dtype: DType,
 
@@ -26,11 +26,11 @@ pub struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_model_len: Option<NonZeroU32>,
 
-    /// Requests that run at once [default: 32 on the CPU, 256 on a GPU]
+    /// The most requests that run at once [default: 32 on the CPU, 256 on a GPU]
     #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
     pub max_num_seqs: Option<NonZeroU32>,
 
-    /// Tokens that one step computes [default: 512 on the CPU, 8448 on a GPU]
+    /// The most tokens that one step computes [default: 512 on the CPU, 8448 on a GPU]
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
     pub max_num_batched_tokens: Option<NonZeroU32>,
 
@@ -54,7 +54,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>, help_heading = "KV cache")]
     pub kv_cache_tokens: Option<NonZeroU64>,
 
-    /// On a Hopper GPU, keep the layers' weights in this type and multiply in it
+    /// On a Hopper GPU, quantize the weights to this type as they load
     #[arg(long, value_name = "TYPE")]
     pub quantization: Option<Quantization>,
 
@@ -66,11 +66,11 @@ pub struct EngineArgs {
     #[arg(long, help_heading = "KV cache")]
     pub reserve_kv: bool,
 
-    /// Guess tokens and verify them, such as {"method": "ngram"}; the output does not change
+    /// Turn on speculative decoding, as in {"method": "ngram"}; the output does not change
     #[arg(long, value_name = "JSON")]
     pub speculative_config: Option<crate::speculation::SpeculativeConfig>,
 
-    /// Run every step unpadded, without captured graphs
+    /// Run every step unpadded, without CUDA graphs
     #[arg(long)]
     pub enforce_eager: bool,
 

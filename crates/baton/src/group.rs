@@ -8,7 +8,7 @@ use clap::{Args, value_parser};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Data parallelism")]
 pub struct GroupArgs {
-    /// Ranks that take every step together, each on its own device and with its own requests
+    /// The number of ranks in the group; each has its own device, and all step together
     #[arg(long, default_value_t = 1, value_name = "COUNT")]
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(RANKS_MAX)))]
     pub data_parallel_size: u32,
@@ -28,7 +28,7 @@ pub struct RankArgs {
     #[arg(long, value_name = "RANK")]
     pub data_parallel_rank: Option<u32>,
 
-    /// Keeps the groups of a cluster apart
+    /// The name of this worker's group, if the cluster has several
     #[arg(long, default_value = "default", value_name = "NAME")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub data_parallel_group: String,

@@ -23,7 +23,7 @@ pub struct HandOffArgs {
     #[arg(long, default_value = "auto", value_name = "KIND")]
     kv_transport: TransportName,
 
-    /// Connections that carry KV pages between two workers
+    /// The number of connections that carry KV pages between two workers
     #[arg(long, default_value_t = TRANSFER_STREAMS_DEFAULT as u8, value_name = "COUNT")]
     #[arg(value_parser = value_parser!(u8).range(1..=STREAMS_MAX))]
     kv_transfer_streams: u8,

@@ -39,10 +39,10 @@ impl Signals {
 
     /// Resolves when running requests may go on no longer.
     pub async fn drain_deadline(&mut self, limit: Duration) {
-        tracing::info!("stopping: running requests have {limit:?}, or until the next signal");
+        tracing::info!("stopping: waiting up to {limit:?} for requests, or for a second signal");
         tokio::select! {
             () = self.next() => {}
-            () = sleep(limit) => tracing::warn!("--drain-timeout has passed; ending what is left"),
+            () = sleep(limit) => tracing::warn!("--drain-timeout has passed; ending all requests"),
         }
     }
 }
@@ -85,7 +85,7 @@ impl Servers {
         let stop = |worker: Worker| spawn_blocking(move || worker.stop());
         let stop_workers = join_all(monitor.workers().iter().cloned().map(stop));
         if timeout(FAREWELL, async { tokio::join!(stop_workers, self.close()) }).await.is_err() {
-            tracing::warn!("leaving without waiting for the last step or the last connections");
+            tracing::warn!("exiting without waiting for the last step or the last connections");
         }
     }
 

@@ -38,11 +38,11 @@ pub struct OverrideArgs {
     #[arg(long, value_name = "FILE", value_parser = template)]
     chat_template: Option<String>,
 
-    /// How the model writes tool calls, by vLLM's name [default: told from the template]
+    /// How the model writes tool calls, by vLLM's name [default: detected from the template]
     #[arg(long, value_name = "NAME")]
     tool_call_parser: Option<ToolFormat>,
 
-    /// How the model marks its reasoning, by vLLM's name [default: told from the template]
+    /// How the model marks its reasoning, by vLLM's name [default: detected from the template]
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<ReasoningFormat>,
 }
@@ -51,7 +51,7 @@ pub struct OverrideArgs {
 enum GenerationConfig {
     /// The model's generation_config.json
     Auto,
-    /// None: a temperature of 1 and no truncation
+    /// Neutral defaults, with a temperature of 1
     Vllm,
 }
 

@@ -20,15 +20,15 @@ pub struct SecurityArgs {
     #[arg(long, num_args = 1.., value_name = "KEY", hide_env_values = true)]
     api_key: Vec<Secret>,
 
-    /// A JSON file of named keys, each name a tenant; read again when it changes
+    /// A JSON file of named keys, where each name is a tenant; it is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     api_keys_file: Option<PathBuf>,
 
-    /// Goes with every call to a worker, which refuses calls without it. Prefer the variable
+    /// The secret that gateways and workers share; a worker refuses calls without it. Prefer the variable
     #[arg(long, value_name = "TOKEN", hide_env_values = true)]
     cluster_token: Option<Secret>,
 
-    /// A worker accepts this one too, while the token is being changed
+    /// A second token that a worker accepts, for use while you change the token
     #[arg(long, value_name = "TOKEN", hide_env_values = true, requires = "cluster_token")]
     other_cluster_token: Option<Secret>,
 

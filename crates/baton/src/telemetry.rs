@@ -56,7 +56,8 @@ pub fn watch_sessions(store: Arc<Store>, budget: u64, registry: &mut Registry) {
     let help = "What all sessions hold, as last read from their store";
     registry.register_with_unit("baton_sessions_used", help, Unit::Bytes, used.clone());
     allowed.set(budget.try_into().unwrap_or(i64::MAX));
-    registry.register_with_unit("baton_sessions_budget", "--session-budget", Unit::Bytes, allowed);
+    let help = "The most that all sessions may hold";
+    registry.register_with_unit("baton_sessions_budget", help, Unit::Bytes, allowed);
     tokio::spawn(async move {
         loop {
             if let Ok(bytes) = store.used_bytes().await {

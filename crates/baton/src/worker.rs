@@ -191,6 +191,6 @@ async fn drain(worker: &Worker, signals: &mut Signals, limit: Duration) -> Resul
 
 async fn leave(registration: &mut Registration) {
     if let Err(error) = registration.leave().await {
-        tracing::warn!(error = error.to_string(), "leaving the record to expire with its lease");
+        tracing::warn!(error = error.to_string(), "cannot unregister; etcd's record will expire");
     }
 }

@@ -65,7 +65,7 @@ impl Metrics {
 
         let [prompt_tokens, cached_tokens, completion_tokens] = [
             ("baton_prompt_tokens", "Tokens in the prompts of answered requests"),
-            ("baton_cached_tokens", "Those prompt tokens that came from a prefix cache"),
+            ("baton_cached_tokens", "Prompt tokens that came from a prefix cache"),
             ("baton_completion_tokens", "Tokens sent to clients"),
         ]
         .map(|(name, help)| ByModel::register(registry, name, help));

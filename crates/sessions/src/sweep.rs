@@ -26,7 +26,7 @@ impl Store {
         loop {
             tokio::time::sleep(interval).await;
             if let Err(error) = self.sweep_unless_swept(interval).await {
-                tracing::warn!(%error, "idle sessions were not swept");
+                tracing::warn!(%error, "cannot delete expired sessions");
             }
         }
     }

@@ -49,7 +49,7 @@ impl Telemetry {
 impl Drop for Telemetry {
     fn drop(&mut self) {
         if self.0.take().is_some_and(|spans| spans.shutdown_with_timeout(LAST_EXPORT).is_err()) {
-            tracing::warn!("leaving without having exported the last spans");
+            tracing::warn!("exiting before the last spans were exported");
         }
     }
 }

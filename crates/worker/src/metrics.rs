@@ -60,7 +60,8 @@ impl Collector for Metrics {
         let help = "1 unless the step loop is stuck or the worker's group is not whole.";
         encode(&mut encoder, "baton_worker_available", help, ConstGauge::new(is_available as i64))?;
         let busy_for = all.iter().map(|one| one.busy_for).max().unwrap_or_default();
-        let (busy_for, help) = (ConstGauge::new(busy_for.as_secs_f64()), "Time in this step.");
+        let (busy_for, help) =
+            (ConstGauge::new(busy_for.as_secs_f64()), "Time in the current step.");
         encode(&mut encoder, "baton_current_step_seconds", help, busy_for)?;
 
         // The encoder adds `_total` to the name of a counter.
@@ -68,7 +69,7 @@ impl Collector for Metrics {
             ("baton_preemptions", "Requests that gave up their pages.", sum(|s| s.preemptions)),
             (
                 "baton_prefill_tokens",
-                "Known tokens computed, not cached.",
+                "Prompt tokens computed, apart from cache hits.",
                 sum(|s| s.prefill_tokens),
             ),
         ];
@@ -92,7 +93,7 @@ fn encode(
 fn encode_speculation(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {
     let sum = |of: fn(SpeculationStats) -> u64| all.iter().map(|one| of(one.speculation)).sum();
     let totals: [(_, _, u64); 3] = [
-        ("baton_speculative_drafts", "Chains and trees verified.", sum(|s| s.trees)),
+        ("baton_speculative_drafts", "Drafts verified.", sum(|s| s.trees)),
         ("baton_speculative_draft_tokens", "Drafted tokens verified.", sum(|s| s.draft_tokens)),
         (
             "baton_speculative_accepted_tokens",
@@ -109,7 +110,7 @@ fn encode_speculation(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::R
 }
 
 fn encode_steps(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {
-    let help = "Steps launched, by the mode of their descriptor.";
+    let help = "Steps launched: uniform (decode only), mixed, or eager (no CUDA graph).";
     let mut family = encoder.encode_descriptor("baton_steps", help, None, MetricType::Counter)?;
     let sum = |of: fn(StepCounts) -> u64| all.iter().map(|one| of(one.steps)).sum::<u64>();
     let by_mode =

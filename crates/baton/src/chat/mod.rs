@@ -26,7 +26,7 @@ pub struct ChatArgs {
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
 
-    /// A session to open or continue, which is kept afterwards [default: a new one, which is not]
+    /// A session to open or continue, which is kept afterwards [default: a temporary one]
     #[arg(long, value_name = "ID")]
     session: Option<String>,
 

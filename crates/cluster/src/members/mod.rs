@@ -24,7 +24,7 @@ impl Outage {
     fn report(&mut self, task: &str, error: Option<EtcdError>) {
         match (&error, &self.0) {
             (Some(new), old) if Some(new) != old.as_ref() => {
-                tracing::warn!(error = new.to_string(), "cannot {task}; trying on");
+                tracing::warn!(error = new.to_string(), "cannot {task}; trying again");
             }
             (None, Some(_)) => tracing::info!("able to {task} again"),
             _ => {}

@@ -189,7 +189,7 @@ impl Rank {
     /// whether the group had been whole.
     fn dissolve(&self, cause: String) -> bool {
         let (group, rank) = (&self.config.name, self.placement.rank);
-        tracing::warn!(group, rank, cause, "the group has come apart");
+        tracing::warn!(group, rank, cause, "the group has aborted");
         self.worker.step_loop.set_apart(Some(cause.clone()));
         // An error only says that no link is open.
         self.worker.events.send(Arc::new(Event::Ended(Unavailable::Apart(cause)))).ok();

@@ -22,7 +22,7 @@ impl Metrics {
             drop(self.outcomes.get_or_create(&[("outcome", outcome)]));
         }
         ["grpc", "nccl"].into_iter().for_each(|transport| self.moved(transport, 0, 0.0));
-        let help = "Prompts left to a prefill worker, by whether this one had to compute any of it";
+        let help = "Hand-offs received: ok, or fallback if this worker computed the prompt";
         registry.register("baton_handoffs", help, self.outcomes.clone());
         registry.register("baton_handoff_bytes", "Bytes of KV pages received", self.bytes.clone());
         let help = "Time in which a hand-off had pages on their way, summed over hand-offs";

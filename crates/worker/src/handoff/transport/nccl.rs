@@ -50,7 +50,7 @@ impl Nccl {
                 receiver.serve(queue).await
             };
             if let Err(failure) = outcome.await {
-                tracing::info!(%failure, "no NCCL pair with a prefill worker");
+                tracing::info!(%failure, "cannot connect to a prefill worker by NCCL");
                 report.send_replace(Some(Err(failure)));
             }
         });
