@@ -11,8 +11,8 @@ use std::time::Duration;
 use baton_cluster::etcd::{Etcd, EtcdConfig};
 use baton_cluster::members::{Limits, Member, Registration, Role};
 use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, RowOutput, SampledToken, SchedulerConfig, StepOutput,
-    StepPlan, TokenMask,
+    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, RowOutput, SampledToken, SchedulerConfig,
+    StepOutput, StepPlan, TokenMask,
 };
 use baton_engine::{DeviceError, Engine, EngineConfig, Executor, ExecutorInfo};
 use baton_model::Model;
@@ -87,6 +87,7 @@ fn engine(vocab_size: u32, streams: u32, step_millis: Arc<AtomicU64>) -> Engine 
         numerics: "none".into(),
         batch_invariant: false,
         kv_pages: streams * (MAX_MODEL_LEN / PAGE_TOKENS as u32),
+        groups: vec![CacheKind::Full],
     };
     let (rng, steps) = (ChaCha8Rng::seed_from_u64(0), VecDeque::new());
     let scheduler = SchedulerConfig {

@@ -2,8 +2,8 @@
 
 use baton_core::{
     BatchExecutionDescriptor, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
-    SamplingParams, SchedulerConfig, SlotId, StepPlan, TokenId, TokenMask, capture_list,
-    capture_list_with_trees,
+    SamplingParams, SchedulerConfig, SlotId, StepPlan, TableUpdate, TokenId, TokenMask,
+    capture_list, capture_list_with_trees,
 };
 use baton_engine::{DrafterInfo, Engine, EngineConfig, Executor, ExecutorConfig};
 use baton_model::Model;
@@ -121,22 +121,16 @@ impl Sequence {
     /// Adds a row that samples: after the whole prompt at first, and then after the pending token.
     pub fn add_to(&mut self, plan: &mut StepPlan) {
         let prompt_len = self.prompt.len() as u32;
-        let (input, first_new_page, new_pages) = if self.len == 0 {
+        let (input, tables) = if self.len == 0 {
             plan.setups.push(self.slot, &self.sampling, &self.prompt, prompt_len, &[], 0);
-            (RowInput::Chunk { start: 0, tokens: self.prompt.clone() }, 0, self.pages.clone())
+            let table = TableUpdate { first: 0, pages: self.pages.clone() };
+            (RowInput::Chunk { start: 0, tokens: self.prompt.clone() }, vec![table])
         } else {
-            (RowInput::Pending { position_max: self.len }, self.pages.len() as u32, Vec::new())
+            (RowInput::Pending { position_max: self.len }, Vec::new())
         };
         self.len = input.end_max();
         let score = Vec::new();
-        plan.rows.push(Row {
-            slot: self.slot,
-            input,
-            first_new_page,
-            new_pages,
-            score,
-            sample: true,
-        });
+        plan.rows.push(Row { slot: self.slot, input, tables, score, sample: true });
     }
 }
 

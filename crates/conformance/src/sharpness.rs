@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use baton_core::{
     BatchExecutionDescriptor, PAGE_TOKENS, PageId, RowInput, SlotId, StepOutput, StepPlan,
-    TokenMask,
+    TableUpdate, TokenMask,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo};
 use baton_model::{ExpertsSpec, Mlp, Model, ModelSpec};
@@ -114,10 +114,10 @@ impl<E: Executor> Executor for WrongPage<E> {
                 self.tables.insert(row.slot, Vec::new());
             }
             let Some(mut table) = self.tables.remove(&row.slot) else { continue };
-            table.extend(&row.new_pages);
+            table.extend(row.tables.iter().flat_map(|update| &update.pages));
             if let full_pages @ 2.. = start as usize / PAGE_TOKENS {
                 table[full_pages - 1] = table[0];
-                (row.first_new_page, row.new_pages) = (0, table);
+                row.tables = vec![TableUpdate { first: 0, pages: table }];
             } else {
                 self.tables.insert(row.slot, table);
             }

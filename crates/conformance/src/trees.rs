@@ -2,7 +2,8 @@
 
 use baton_core::{
     DispatchTable, LOGPROB_FLOOR, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SampledToken,
-    SamplingParams, SlotId, StepPlan, TREE_DEPTH_MAX, TREE_NODES_MAX, TokenId, TokenTree,
+    SamplingParams, SlotId, StepPlan, TREE_DEPTH_MAX, TREE_NODES_MAX, TableUpdate, TokenId,
+    TokenTree,
 };
 use baton_engine::{DrafterInfo, Executor};
 
@@ -171,7 +172,8 @@ impl Script {
 
     /// A step that sets the slot up for a sequence of `tokens`.
     fn starting(&self, input: RowInput, tokens: &[TokenId]) -> StepPlan {
-        let row = Row { first_new_page: 0, new_pages: self.place.pages.clone(), ..self.row(input) };
+        let tables = vec![TableUpdate { first: 0, pages: self.place.pages.clone() }];
+        let row = Row { tables, ..self.row(input) };
         let mut plan = StepPlan { rows: vec![row], ..StepPlan::default() };
         let (slot, prompt_len) = (self.place.slot, self.prompt_len as u32);
         plan.setups.push(slot, &self.sampling, tokens, prompt_len, &self.banned, MIN_TOKENS);
@@ -179,8 +181,7 @@ impl Script {
     }
 
     fn row(&self, input: RowInput) -> Row {
-        let (slot, first_new_page) = (self.place.slot, self.place.pages.len() as u32);
-        Row { slot, input, first_new_page, new_pages: Vec::new(), score: Vec::new(), sample: true }
+        Row { slot: self.place.slot, input, tables: Vec::new(), score: Vec::new(), sample: true }
     }
 }
 

@@ -2,18 +2,16 @@
 //! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
 
 mod agreement;
+mod cache;
 mod config;
 mod descriptor;
 mod dispatch;
 mod draft_plan;
 mod drafting;
-mod hash;
 mod ids;
-mod lru;
 pub mod noise;
 mod placement;
 mod plan;
-mod pool;
 mod request;
 mod sampling;
 mod scheduler;
@@ -21,6 +19,10 @@ mod tree;
 mod validate;
 
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
+pub use cache::{
+    CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace, PageChanges, PageHash,
+    PoolUsage,
+};
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
     reserved_context,
@@ -31,11 +33,11 @@ pub use dispatch::{
 };
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, Fed};
-pub use hash::{CacheKey, PageHash};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
 pub use placement::{Placement, RANKS_MAX};
-pub use plan::{Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TokenMask};
-pub use pool::{PageChanges, PoolUsage};
+pub use plan::{
+    Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TableUpdate, TokenMask,
+};
 pub use request::{FinishReason, Request, RequestOutput};
 pub use sampling::{
     LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,

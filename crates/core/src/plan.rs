@@ -26,15 +26,25 @@ impl StepPlan {
 pub struct Row {
     pub slot: SlotId,
     pub input: RowInput,
-    /// The index in the slot's page table at which `new_pages` go; zero for a new sequence.
-    pub first_new_page: u32,
-    /// With the pages that the slot already has, these cover every position of the row.
-    pub new_pages: Vec<PageId>,
+    /// One for each cache group, in order, or none when no page is new. With the pages that the slot
+    /// already has, these cover every position that the row writes or attends to.
+    pub tables: Vec<TableUpdate>,
     /// `score[i]` is a known token whose log-probability after the row's token `i` is wanted.
     pub score: Vec<TokenId>,
     /// Whether to choose the token that follows the row; it becomes the slot's pending token.
     /// The last token of a sampling row is not scored.
     pub sample: bool,
+}
+
+/// New entries for one of a slot's page tables. Entry `i` is the page of the positions from `16 * i`.
+///
+/// Take a row that starts at position `s`, and a group with a window of `w`. The entries before
+/// `(s + 1 - w) / 16` must not be read: they were never set, or their pages now serve others.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TableUpdate {
+    /// The index at which `pages` go. Entries from there on are replaced.
+    pub first: u32,
+    pub pages: Vec<PageId>,
 }
 
 impl Row {

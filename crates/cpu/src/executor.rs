@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc, thread};
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput, StepOutput,
-    StepPlan, TokenId, TokenMask, TokenTree,
+    BatchExecutionDescriptor, CacheKind, DraftPlan, PageId, Placement, RowInput, RowOutput,
+    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
@@ -92,11 +92,13 @@ impl CpuExecutor {
                 numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}"),
                 batch_invariant: true,
                 kv_pages: kv.pages,
+                groups: vec![CacheKind::Full],
             },
             limits: PlanLimits {
                 config: config.clone(),
                 vocab_size: model.spec.vocab_size,
                 kv_pages: kv.pages,
+                groups: 1,
                 grouped: options.placement.is_grouped(),
             },
             machine,

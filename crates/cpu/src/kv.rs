@@ -146,8 +146,8 @@ impl KvCache {
     }
 
     pub fn store(&self) -> Arc<dyn PageStore> {
-        let layer_bytes = self.kv_heads * self.block_bytes;
-        self.memory.store(PageLayout { layers: self.page_bytes / layer_bytes, layer_bytes })
+        let plane_bytes = self.kv_heads * self.block_bytes;
+        self.memory.store(PageLayout { planes: self.page_bytes / plane_bytes, plane_bytes })
     }
 
     /// All ones is a NaN in every type.

@@ -78,11 +78,11 @@ impl Slot {
     }
 
     fn advance(&mut self, row: &Row, fed: &mut Vec<TokenId>) -> Result<(), &'static str> {
-        if !row.new_pages.is_empty() {
-            if row.first_new_page as usize > self.pages.len() {
+        if let Some(table) = row.tables.first() {
+            if table.first as usize > self.pages.len() {
                 return Err("would have a gap in its page table");
             }
-            self.pages.splice(row.first_new_page as usize.., row.new_pages.iter().copied());
+            self.pages.splice(table.first as usize.., table.pages.iter().copied());
         }
         let pending = self.pending.take();
         match &row.input {

@@ -239,8 +239,7 @@ mod tests {
         let row = |(&(start, tokens), slot)| Row {
             slot: SlotId(slot),
             input: RowInput::Chunk { start, tokens: vec![0; tokens] },
-            first_new_page: 0,
-            new_pages: Vec::new(),
+            tables: Vec::new(),
             score: Vec::new(),
             sample: true,
         };

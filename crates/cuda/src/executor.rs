@@ -3,8 +3,8 @@
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenId,
-    TokenMask,
+    BatchExecutionDescriptor, CacheKind, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan,
+    TokenId, TokenMask,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PageStore,
@@ -121,6 +121,7 @@ impl CudaExecutor {
             config: config.clone(),
             vocab_size: spec.vocab_size,
             kv_pages: pages as u32,
+            groups: 1,
             grouped: placement.is_grouped(),
         };
         let drafter =
@@ -138,6 +139,7 @@ impl CudaExecutor {
             numerics: options.numerics(loader, &limits),
             batch_invariant: options.deterministic,
             kv_pages: pages as u32,
+            groups: vec![CacheKind::Full],
         };
         let mut executor = Self {
             info,

@@ -1,6 +1,6 @@
 //! What the GPU checks and the benchmark share: a device, noise, and attention without a model.
 
-use baton_core::{PageId, Row, RowInput, SlotId, StepPlan, noise::Noise};
+use baton_core::{PageId, Row, RowInput, SlotId, StepPlan, TableUpdate, noise::Noise};
 use half::bf16;
 
 use crate::{
@@ -49,8 +49,10 @@ pub fn row(
             start: start as u32,
             tokens: (slot..slot + tokens).map(|i| i as u32 % 256).collect(),
         },
-        first_new_page: 0,
-        new_pages: pages.into_iter().map(|page| PageId(page as u32)).collect(),
+        tables: vec![TableUpdate {
+            first: 0,
+            pages: pages.into_iter().map(|page| PageId(page as u32)).collect(),
+        }],
         score: Vec::new(),
         sample: true,
     }

@@ -191,14 +191,16 @@ fn encode_row(row: &Row, first_token: u32, words: &mut Vec<u32>) -> DeviceRow {
             (*start, append(words, nodes.flat_map(|(&parent, &depth)| [parent, depth])))
         }
     };
+    let (first_new_page, new_pages) =
+        row.tables.first().map_or((0, &[][..]), |table| (table.first, &table.pages));
     DeviceRow {
         slot: row.slot.0,
         first_token,
         tokens: row.input.num_tokens(),
         start,
-        first_new_page: row.first_new_page,
-        new_pages: row.new_pages.len() as u32,
-        new_pages_at: append(words, row.new_pages.iter().map(|page| page.0)),
+        first_new_page,
+        new_pages: new_pages.len() as u32,
+        new_pages_at: append(words, new_pages.iter().map(|page| page.0)),
         nodes_at,
     }
 }

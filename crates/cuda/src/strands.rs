@@ -120,8 +120,7 @@ mod tests {
         let row = |(score, sample)| Row {
             slot: SlotId(0),
             input: RowInput::Chunk { start: 30, tokens: vec![0; 5] },
-            first_new_page: 0,
-            new_pages: Vec::new(),
+            tables: Vec::new(),
             score,
             sample,
         };
@@ -141,8 +140,7 @@ mod tests {
         let row = Row {
             slot: SlotId(3),
             input: RowInput::Tree { start: 30, tree },
-            first_new_page: 0,
-            new_pages: Vec::new(),
+            tables: Vec::new(),
             score: Vec::new(),
             sample: true,
         };

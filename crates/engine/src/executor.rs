@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, Placement, SpeculationLimits, StepOutput, StepPlan,
-    TokenId, TokenMask,
+    BatchExecutionDescriptor, CacheKind, DraftPlan, Placement, SpeculationLimits, StepOutput,
+    StepPlan, TokenId, TokenMask,
 };
 
 use crate::{Collective, Meeting, PageStore};
@@ -20,7 +20,8 @@ pub struct ExecutorConfig {
     pub max_num_batched_tokens: u32,
     /// No position reaches this.
     pub max_model_len: u32,
-    /// The size of the KV pool, rounded down to pages; unset, the executor sizes it from memory.
+    /// The size of the KV pool, as tokens that have a page in every group, rounded down to pages.
+    /// Unset, the executor sizes the pool from memory.
     pub kv_cache_tokens: Option<u64>,
     /// The descriptors to capture. Steps may use these and `Eager` ones.
     pub capture: Vec<BatchExecutionDescriptor>,
@@ -46,6 +47,8 @@ pub struct ExecutorInfo {
     pub batch_invariant: bool,
     /// Pages that the scheduler may hand out; scratch for padding is not among them.
     pub kv_pages: u32,
+    /// The kind of each cache group. A slot has a page table for each.
+    pub groups: Vec<CacheKind>,
 }
 
 /// The device failed. No page written by a step in flight may be cached, and the executor must not
@@ -58,7 +61,7 @@ pub struct DeviceError(pub String);
 /// for the device. At most [`STEPS_IN_FLIGHT_MAX`] steps are launched and not yet collected. The
 /// step before may be collected between the two, since masks follow from its tokens.
 ///
-/// A slot's length, page table and pending token live here, so a step can be launched before the
+/// A slot's length, page tables and pending token live here, so a step can be launched before the
 /// tokens of the one before it are known. Pages that a step touches stay reserved until it is
 /// collected, even if their request is cancelled. A page's unwritten positions may hold anything,
 /// NaN included.

@@ -13,6 +13,8 @@ pub struct PlanLimits {
     pub config: ExecutorConfig,
     pub vocab_size: usize,
     pub kv_pages: u32,
+    /// How many page tables a slot has.
+    pub groups: usize,
     /// Only a rank of a group runs steps with no rows.
     pub grouped: bool,
 }
@@ -98,7 +100,9 @@ impl PlanLimits {
         require(row.input.num_tokens() > 0, "a row is empty")?;
         require(row.num_logits() <= row.input.num_tokens(), "a row has more logits than tokens")?;
         require(row.input.end_max() <= self.config.max_model_len, "a row passes the context")?;
-        self.check_pages(row.first_new_page, &row.new_pages)?;
+        let one_each = row.tables.is_empty() || row.tables.len() == self.groups;
+        require(one_each, "a row has the wrong number of page tables")?;
+        row.tables.iter().try_for_each(|table| self.check_pages(table.first, &table.pages))?;
         match &row.input {
             RowInput::Chunk { tokens, .. } => self.check_tokens(tokens)?,
             RowInput::Pending { .. } => {}

@@ -4,16 +4,17 @@ use baton_core::PageId;
 
 use crate::{Abort, DeviceError};
 
-/// The target model's part of a page, which is all that is copied: one block for each layer.
+/// The target model's part of a page, which is all that is copied: one block in each plane of
+/// the [`CacheLayout`](baton_core::CacheLayout).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageLayout {
-    pub layers: usize,
-    pub layer_bytes: usize,
+    pub planes: usize,
+    pub plane_bytes: usize,
 }
 
 impl PageLayout {
     pub fn page_bytes(self) -> usize {
-        self.layers * self.layer_bytes
+        self.planes * self.plane_bytes
     }
 }
 

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
-    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
+    BatchExecutionDescriptor, BatchMode, CacheKind, PAGE_TOKENS, PageId, Row, RowInput, RowOutput,
+    SlotId, StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo, PageStore, STEPS_IN_FLIGHT_MAX};
 
@@ -91,6 +91,7 @@ impl FakeExecutor {
                 numerics: "fake-v1".into(),
                 batch_invariant: true,
                 kv_pages: setup.kv_pages,
+                groups: vec![CacheKind::Full],
             },
             setup: setup.clone(),
             pool: Pages::new(setup),
@@ -123,7 +124,7 @@ impl FakeExecutor {
     }
 
     fn extend_page_table(&mut self, row: &Row) {
-        if row.first_new_page == 0 {
+        if row.tables.first().is_some_and(|table| table.first == 0) {
             assert!(self.touched().all(|(slot, _)| *slot != row.slot), "a busy slot was reused");
             let RowInput::Chunk { start, .. } = row.input else { panic!("nothing is pending") };
             self.slots[row.slot.0 as usize] = Slot { len: start, ..Slot::default() };
@@ -131,11 +132,14 @@ impl FakeExecutor {
         let slot = &mut self.slots[row.slot.0 as usize];
         // Pages that only rejected drafts were in have been given back.
         slot.pages.truncate((slot.len as usize).div_ceil(PAGE_TOKENS));
-        assert!(
-            row.first_new_page == 0 || slot.pages.len() == row.first_new_page as usize,
-            "a gap in the page table"
-        );
-        slot.pages.extend(&row.new_pages);
+        if let Some(table) = row.tables.first() {
+            assert_eq!(
+                slot.pages.len() * usize::from(table.first > 0),
+                table.first as usize,
+                "a gap in the page table"
+            );
+            slot.pages.extend(&table.pages);
+        }
     }
 
     /// A page that a row writes belongs to it alone, in this step and in those still in flight.

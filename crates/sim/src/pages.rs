@@ -38,7 +38,7 @@ impl Pages {
 
 impl PageStore for Pages {
     fn layout(&self) -> PageLayout {
-        PageLayout { layers: 1, layer_bytes: size_of::<Page>() }
+        PageLayout { planes: 1, plane_bytes: size_of::<Page>() }
     }
 
     fn export(&self, pages: &[PageId]) -> Result<HostPages, DeviceError> {

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::DecodeFirstScheduler;
 use super::sequence::{LaunchedRow, Phase, Sequence};
-use crate::pool::KvPool;
+use crate::cache::KvPool;
 use crate::{
     DraftSequence, Fed, PAGE_TOKENS, RequestOutput, Row, RowInput, SampledToken, SlotId, StepPlan,
     TokenTree,
@@ -48,7 +48,7 @@ impl DecodeFirstScheduler {
         let sequences = self.slots.iter().filter_map(|(slot, sequence)| {
             let at = rows[slot.0 as usize];
             let (row, nodes) = (at.map(|at| &plan.rows[at]), at.map_or(0, |at| nodes[at]));
-            let is_new = row.is_some_and(|row| row.first_new_page == 0);
+            let is_new = row.is_some_and(|row| Some(row.input.start_max()) == sequence.inherited);
             Some(DraftSequence {
                 slot,
                 admission: sequence.admission,
@@ -123,7 +123,11 @@ impl Sequence {
         );
         row.input = RowInput::Tree { start, tree };
         self.launched = row.input.end_max();
-        row.new_pages.extend(self.table.send(self.launched).1);
+        let more = self.table.send(self.launched);
+        match row.tables.first_mut() {
+            Some(table) => table.pages.extend(more.into_iter().flat_map(|more| more.pages)),
+            None => row.tables.extend(more),
+        }
     }
 
     /// Takes in the accepted tokens of a tree rooted at `start`, as far as the request goes.

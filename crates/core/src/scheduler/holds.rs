@@ -9,7 +9,7 @@ use std::mem;
 use super::DecodeFirstScheduler;
 use super::pages::pages_for;
 use super::queue::Turn;
-use crate::pool::KvPool;
+use crate::cache::KvPool;
 use crate::{PAGE_TOKENS, PageHash, PageId, RequestId};
 
 /// The next pages of an export. They are computed, and stay as they are until its hold is released.

@@ -17,7 +17,7 @@ pub use self::holds::PinnedPages;
 use self::queue::{Queue, Turn};
 use self::sequence::{LaunchedRow, Sequence};
 use self::slots::Slots;
-use crate::pool::KvPool;
+use crate::cache::KvPool;
 use crate::{
     Backlog, ConfigError, FinishReason, PageChanges, PageHash, PoolUsage, Request, RequestId,
     RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,

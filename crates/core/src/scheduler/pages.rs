@@ -1,7 +1,7 @@
 //! One sequence's pages, and its dealings with the prefix cache.
 
-use crate::pool::KvPool;
-use crate::{PAGE_TOKENS, PageHash, PageId, TokenId};
+use crate::cache::KvPool;
+use crate::{PAGE_TOKENS, PageHash, PageId, TableUpdate, TokenId};
 
 /// Pages that hold `positions` positions.
 pub(super) fn pages_for(positions: u32) -> usize {
@@ -87,10 +87,11 @@ impl PageTable {
         self.sent = self.sent.min(self.pages.len());
     }
 
-    /// The pages that the executor lacks for `positions` positions, and the index of the first.
-    pub fn send(&mut self, positions: u32) -> (u32, Vec<PageId>) {
+    /// The pages that the executor lacks for `positions` positions.
+    pub fn send(&mut self, positions: u32) -> Option<TableUpdate> {
         let first = std::mem::replace(&mut self.sent, pages_for(positions));
-        (first as u32, self.pages[first..self.sent].to_vec())
+        let pages = self.pages[first..self.sent].to_vec();
+        (!pages.is_empty()).then_some(TableUpdate { first: first as u32, pages })
     }
 
     /// Offers the cache every page that `computed` fills.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::budget::Budget;
 use super::pages::{PageTable, pages_for};
 use super::queue::Turn;
-use crate::pool::KvPool;
+use crate::cache::KvPool;
 use crate::{
     PAGE_TOKENS, PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput,
     SlotId, StepPlan, TokenId,
@@ -258,8 +258,8 @@ impl Sequence {
         if sample {
             self.phase = Phase::Decode;
         }
-        let (first_new_page, new_pages) = self.table.send(self.launched);
-        let row = Row { slot, input, first_new_page, new_pages, score, sample };
+        let tables = Vec::from_iter(self.table.send(self.launched));
+        let row = Row { slot, input, tables, score, sample };
         if !self.set_up && row.num_logits() > 0 {
             self.set_up = true;
             let Request { sampling, tokens, prompt_len, stop_tokens, min_tokens, .. } =

@@ -14,8 +14,7 @@ fn shape(lengths: &[u32], scores: usize) -> BatchShape {
     let rows = (0..).zip(lengths).map(|(slot, &len)| Row {
         slot: SlotId(slot),
         input: RowInput::Chunk { start: 0, tokens: vec![0; len as usize] },
-        first_new_page: 0,
-        new_pages: Vec::new(),
+        tables: Vec::new(),
         score: vec![0; scores],
         sample: true,
     });

@@ -3,4 +3,5 @@
 mod agreement;
 mod dispatch;
 mod hash;
+mod layout;
 mod validate;

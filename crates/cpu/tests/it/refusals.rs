@@ -3,7 +3,7 @@
 use baton_conformance::{Backend, Fixture, Limits, run};
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, PageId, Row, RowInput, SamplingParams, SlotId, StepPlan,
-    TokenMask, TokenTree,
+    TableUpdate, TokenMask, TokenTree,
 };
 use baton_cpu::CpuExecutor;
 use baton_engine::{DeviceError, DrafterInfo, Executor};
@@ -22,8 +22,7 @@ fn valid_plan() -> StepPlan {
         plan.rows.push(Row {
             slot: SlotId(slot),
             input: chunk(0, 3),
-            first_new_page: 0,
-            new_pages: vec![PageId(slot)],
+            tables: vec![TableUpdate { first: 0, pages: vec![PageId(slot)] }],
             score: Vec::new(),
             sample: true,
         });
@@ -79,8 +78,8 @@ fn a_plan_must_stay_within_the_limits() {
     check(None, |plan| plan.rows[0].slot = SlotId(1), "two rows");
     check(None, |plan| plan.rows[0].slot = SlotId(4), "slot does not exist");
     check(None, |plan| plan.rows[0].slot = SlotId(3), "never set up");
-    check(None, |plan| plan.rows[0].new_pages = vec![PageId(16)], "page does not exist");
-    check(None, |plan| plan.rows[0].first_new_page = 1, "gap");
+    check(None, |plan| plan.rows[0].tables[0].pages = vec![PageId(16)], "page does not exist");
+    check(None, |plan| plan.rows[0].tables[0].first = 1, "gap");
     check(None, |plan| plan.rows[0].score = vec![320], "vocabulary");
     check(None, |plan| plan.setups.logit_bias[0] = vec![(320, 1.0)], "vocabulary");
 }

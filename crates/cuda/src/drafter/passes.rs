@@ -1,6 +1,6 @@
 //! Turns a draft plan into the steps of the drafter's own model.
 
-use baton_core::{DraftPlan, DraftRow, Row, RowInput, StepPlan};
+use baton_core::{DraftPlan, DraftRow, Row, RowInput, StepPlan, TableUpdate};
 
 #[derive(Debug, PartialEq)]
 pub struct DraftPass {
@@ -50,8 +50,7 @@ fn step_row(row: &DraftRow, pass: u32) -> Row {
     Row {
         slot: row.slot,
         input,
-        first_new_page: row.first_new_page,
-        new_pages: new_pages.to_vec(),
+        tables: vec![TableUpdate { first: row.first_new_page, pages: new_pages.to_vec() }],
         score: Vec::new(),
         sample: row.drafts > 0,
     }

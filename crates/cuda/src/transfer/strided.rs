@@ -31,7 +31,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn of(pool: &Pool) -> Self {
-        let layout = PageLayout { layers: pool.layers, layer_bytes: pool.page_bytes };
+        let layout = PageLayout { planes: pool.layers, plane_bytes: pool.page_bytes };
         Self { buffer: pool.buffer.clone(), count: pool.pages, layout }
     }
 
@@ -48,7 +48,7 @@ impl Pages {
         direction: Direction,
     ) -> Result<()> {
         assert!(pages.iter().all(|page| (page.0 as usize) < self.count), "beyond the KV pool");
-        let PageLayout { layers, layer_bytes: width } = self.layout;
+        let PageLayout { planes: layers, plane_bytes: width } = self.layout;
         let stride = self.count * width;
         let (height, pitch) = if stride <= PITCH_MAX { (layers, stride) } else { (1, width) };
         for (at, page) in pages.iter().enumerate() {

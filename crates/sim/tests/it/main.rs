@@ -67,7 +67,7 @@ impl Names {
     fn show(&mut self, plan: &StepPlan) -> String {
         let rows = plan.rows.iter().map(|row| match &row.input {
             RowInput::Chunk { tokens, .. } => {
-                if row.first_new_page == 0 {
+                if row.tables.first().is_some_and(|table| table.first == 0) {
                     self.0.insert(row.slot, char::from_u32(tokens[0]).unwrap());
                 }
                 format!("{}{}", self.0[&row.slot], tokens.len())

@@ -67,7 +67,7 @@ fn the_pages_of_rejected_drafts_go_back_with_their_step() {
     let mut rig = Rig::new(&guessing(failing, setup(2, 64, 8)));
     submit(&mut rig, request('A', 10, 60));
     rig.step();
-    assert_eq!(rig.step().unwrap().rows[0].new_pages.len(), 2);
+    assert_eq!(rig.step().unwrap().rows[0].tables[0].pages.len(), 2);
     assert_eq!(rig.engine().stats().pool.held, 1);
     rig.drain();
 }

@@ -52,8 +52,8 @@ impl Local {
             page_tokens: PAGE_TOKENS as u32,
             layer_groups: vec![v1::LayerGroup {
                 name: "target".into(),
-                layers: layout.layers as u32,
-                layer_bytes: layout.layer_bytes as u32,
+                layers: layout.planes as u32,
+                layer_bytes: layout.plane_bytes as u32,
             }],
         };
         let copies = Arc::new(Semaphore::new(streams * READS_PER_STREAM));

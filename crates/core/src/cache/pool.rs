@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::mem;
 
-use crate::lru::Lru;
+use super::lru::Lru;
 use crate::{PageHash, PageId};
 
 /// Every page is in exactly one of three states.
