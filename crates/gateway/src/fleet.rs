@@ -45,7 +45,7 @@ pub struct WorkerStatus {
 
 /// What a request asks of its model.
 #[derive(Clone, Copy, Default)]
-pub struct Wanted<'a> {
+pub struct ModelQuery<'a> {
     /// Optional where one model is served.
     pub name: Option<&'a str>,
     pub fingerprint: Option<&'a str>,
@@ -55,14 +55,14 @@ pub struct Wanted<'a> {
     pub except: Option<&'a str>,
 }
 
-pub struct Books {
+pub struct RouterState {
     pub router: Router<Member>,
     pub quarantine: Quarantine,
     model_names: BTreeSet<String>,
 }
 
 pub struct Fleet {
-    books: Mutex<Books>,
+    state: Mutex<RouterState>,
     pub ready: watch::Sender<bool>,
     pub metrics: Metrics,
     epoch: Instant,
@@ -70,18 +70,18 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(metrics: Metrics) -> Self {
-        let books = Books {
+        let state = RouterState {
             router: Router::new(rand::random()),
             quarantine: Quarantine::default(),
             model_names: BTreeSet::new(),
         };
         let ready = watch::Sender::new(false);
-        Self { books: Mutex::new(books), ready, metrics, epoch: Instant::now() }
+        Self { state: Mutex::new(state), ready, metrics, epoch: Instant::now() }
     }
 
     /// Destructors take it too, and must not panic in their turn, so poison is ignored.
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn state(&self) -> MutexGuard<'_, RouterState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The time as the router's policies count it.
@@ -91,31 +91,32 @@ impl Fleet {
 
     /// The worker gets requests until the result is dropped.
     pub fn join(&self, profile: Profile, member: Member) -> Membership<'_> {
-        let mut books = self.books();
-        if books.model_names.len() < MODEL_NAMES_MAX {
-            books.model_names.insert(profile.model.clone());
-            books.model_names.extend(member.model.card.aliases.iter().cloned());
+        let mut state = self.state();
+        if state.model_names.len() < MODEL_NAMES_MAX {
+            state.model_names.insert(profile.model.clone());
+            state.model_names.extend(member.model.card.aliases.iter().cloned());
         }
-        let id = books.router.add_as(profile, member.role, member);
-        self.publish(&books);
+        let id = state.router.add_as(profile, member.role, member);
+        self.publish(&state);
         Membership { fleet: self, id }
     }
 
-    fn publish(&self, books: &Books) {
+    fn publish(&self, state: &RouterState) {
         for (role, gauge) in &self.metrics.workers {
             gauge
-                .set(books.router.workers().filter(|worker| worker.role() == *role).count() as i64);
+                .set(state.router.workers().filter(|worker| worker.role() == *role).count() as i64);
         }
-        let ready = books.router.takers().any(|worker| worker.state() == WorkerState::Ready);
+        let ready =
+            state.router.serving_workers().any(|worker| worker.state() == WorkerState::Ready);
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
     }
 }
 
-impl Books {
+impl RouterState {
     /// One for each name, in order: the card of the version that most workers have.
     pub fn cards(&self) -> Vec<ModelCard> {
         let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
-        for card in self.router.takers().map(|worker| &worker.attached.model.card) {
+        for card in self.router.serving_workers().map(|worker| &worker.attached.model.card) {
             let (workers, least) =
                 versions.entry((&card.name, &card.fingerprint)).or_insert((0, card));
             *workers += 1;
@@ -137,22 +138,22 @@ impl Books {
 
     /// The version of a model to prepare a request for. While a name has several, requests are
     /// split as the workers are. Its context is the least of its workers', so any can take over.
-    pub fn model(&self, wanted: Wanted<'_>) -> Result<Arc<Model>, Error> {
-        let name = self.model_name(wanted.name)?;
+    pub fn model(&self, query: ModelQuery<'_>) -> Result<Arc<Model>, Error> {
+        let name = self.model_name(query.name)?;
         let fits = |pin: Option<&str>, value: &str| pin.is_none_or(|pin| pin == value);
         let suits = |worker: &Worker<Member>| {
             let card = &worker.attached.model.card;
             card.name == name
-                && wanted.except != Some(&card.fingerprint)
-                && fits(wanted.fingerprint, &card.fingerprint)
-                && fits(wanted.tokenizer_fingerprint, &card.tokenizer_fingerprint)
+                && query.except != Some(&card.fingerprint)
+                && fits(query.fingerprint, &card.fingerprint)
+                && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
         };
-        let key = wanted.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
+        let key = query.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
         let Some(home) = self.router.home(key, suits) else {
-            let served = self.router.takers().any(|worker| worker.profile().model == name);
+            let served = self.router.serving_workers().any(|worker| worker.profile().model == name);
             return Err(if served { Error::VersionGone } else { Error::NoWorker });
         };
-        let peers = self.router.takers().filter(|worker| {
+        let peers = self.router.serving_workers().filter(|worker| {
             let profile = worker.profile();
             profile.fingerprint == home.profile().fingerprint
                 && profile.model == name
@@ -164,7 +165,7 @@ impl Books {
 
     /// The model that has `alias`, unless one is called that. Of several, the first by name.
     fn aliased(&self, alias: &str) -> Option<&str> {
-        let cards = || self.router.takers().map(|worker| &worker.attached.model.card);
+        let cards = || self.router.serving_workers().map(|worker| &worker.attached.model.card);
         if cards().any(|card| card.name == alias) {
             return None;
         }
@@ -179,7 +180,7 @@ impl Books {
         if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
             return Ok(name);
         }
-        let names = self.router.takers().map(|worker| worker.profile().model.as_str());
+        let names = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
         let unknown = |name, served| Error::UnknownModel { name, served };
         choose(names.map(|name| (name, name)).collect(), "model", asked, unknown)
     }
@@ -232,21 +233,21 @@ pub struct Membership<'a> {
 
 impl Membership<'_> {
     pub fn report(&self, report: Report, load: v1::WorkerLoad) {
-        let mut books = self.fleet.books();
-        let changed = books.router.get(self.id).is_some_and(|was| was.state() != report.state);
-        if let Some(member) = books.router.report(self.id, report) {
+        let mut state = self.fleet.state();
+        let changed = state.router.get(self.id).is_some_and(|was| was.state() != report.state);
+        if let Some(member) = state.router.report(self.id, report) {
             member.load = load;
         }
         if changed {
-            self.fleet.publish(&books);
+            self.fleet.publish(&state);
         }
     }
 }
 
 impl Drop for Membership<'_> {
     fn drop(&mut self) {
-        let mut books = self.fleet.books();
-        books.router.remove(self.id);
-        self.fleet.publish(&books);
+        let mut state = self.fleet.state();
+        state.router.remove(self.id);
+        self.fleet.publish(&state);
     }
 }

@@ -12,16 +12,16 @@ use futures::Stream;
 use prometheus_client::registry::Registry;
 use tokio_stream::wrappers::WatchStream;
 
-use crate::courier::Courier;
+use crate::active::{ActiveRequests, Entry};
 use crate::dial::Dialer;
-use crate::fleet::{Fleet, Wanted};
+use crate::dispatcher::Dispatcher;
+use crate::fleet::{Fleet, ModelQuery};
 use crate::link::{self, Peer};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::observation::Observation;
 use crate::prepare::{check_sizes, prepare, request_id};
-use crate::roster::{Entry, Roster};
-use crate::tenant::{Seats, Tenant};
+use crate::tenant::{ConcurrencyLimits, Tenant};
 use crate::text::Texts;
 use crate::{
     Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus,
@@ -39,8 +39,8 @@ pub struct Gateway {
     fleet: Arc<Fleet>,
     texts: Arc<Texts>,
     dialer: Arc<Dialer>,
-    roster: Arc<Roster>,
-    seats: Arc<Seats>,
+    active: Arc<ActiveRequests>,
+    limits: Arc<ConcurrencyLimits>,
     tenant: Arc<Tenant>,
 }
 
@@ -55,13 +55,13 @@ impl Gateway {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
-        let (roster, seats, tenant) = Default::default();
-        Self { fleet, texts, dialer, roster, seats, tenant }
+        let (active, limits, tenant) = Default::default();
+        Self { fleet, texts, dialer, active, limits, tenant }
     }
 
     /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
     pub fn set_remote_prefill_min_tokens(&self, tokens: u32) {
-        self.fleet.books().router.remote_prefill_min_tokens = tokens;
+        self.fleet.state().router.remote_prefill_min_tokens = tokens;
     }
 
     /// The same gateway, on which requests are those of `tenant` and not the default one's.
@@ -110,16 +110,16 @@ impl Gateway {
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
         check_sizes(&request)?;
-        let wanted = Wanted {
+        let query = ModelQuery {
             name: request.model.as_deref(),
             fingerprint: request.fingerprint.as_deref(),
             tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
             affinity: request.affinity_key.as_deref().map(AffinityKey::new),
             except: None,
         };
-        let (affinity, model) = (wanted.affinity, self.fleet.books().model(wanted)?);
+        let (affinity, model) = (query.affinity, self.fleet.state().model(query)?);
         let except = Some(model.card.fingerprint.as_str());
-        let other = self.fleet.books().model(Wanted { except, ..wanted });
+        let other = self.fleet.state().model(ModelQuery { except, ..query });
         let Ok(other) = other else {
             return self.start_on(model, request, affinity, observation).await;
         };
@@ -140,14 +140,14 @@ impl Gateway {
     ) -> Result<Generation, Error> {
         let (request_id, deadline) = (request_id(request.request_id.take())?, request.deadline);
         observation.set_model(&model.card.name);
-        let seat = self.seats.take(&self.tenant)?;
+        let permit = self.limits.acquire(&self.tenant)?;
         let preparing = observation.span.child("prepare");
         let answer = prepare(&model, request, &self.tenant).await?;
         drop(preparing);
 
         let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
         let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
-        let courier = Courier {
+        let dispatcher = Dispatcher {
             fleet: self.fleet.clone(),
             model,
             affinity,
@@ -157,7 +157,8 @@ impl Gateway {
             numerics_class: None,
             traceparent: observation.span.traceparent(),
         };
-        Generation::start(courier, answer, entry.clone(), self.roster.enrol(entry, seat)).await
+        Generation::start(dispatcher, answer, entry.clone(), self.active.insert(entry, permit))
+            .await
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
@@ -185,7 +186,11 @@ impl Gateway {
         name: Option<&str>,
         tokenizer_fingerprint: Option<&str>,
     ) -> Result<Arc<Model>, Error> {
-        self.fleet.books().model(Wanted { name, tokenizer_fingerprint, ..Wanted::default() })
+        self.fleet.state().model(ModelQuery {
+            name,
+            tokenizer_fingerprint,
+            ..ModelQuery::default()
+        })
     }
 
     /// The model that a request with this name would get.
@@ -195,7 +200,7 @@ impl Gateway {
 
     /// Ordered by name, and followed by a card for each alias.
     pub fn models(&self) -> Vec<ModelCard> {
-        self.fleet.books().cards()
+        self.fleet.state().cards()
     }
 
     /// Whether a request would be served.
@@ -210,22 +215,22 @@ impl Gateway {
 
     /// The workers that have a link, ordered by name.
     pub fn workers(&self) -> Vec<WorkerStatus> {
-        self.fleet.books().statuses()
+        self.fleet.state().statuses()
     }
 
     /// The unfinished requests, oldest first.
     pub fn requests(&self) -> Vec<RequestStatus> {
-        self.roster.statuses()
+        self.active.statuses()
     }
 
     /// Ends every request with that id with [`Error::Cancelled`], and says how many there were.
     pub fn cancel(&self, request_id: &str) -> usize {
-        self.roster.cancel(request_id)
+        self.active.cancel(request_id)
     }
 
     /// For calls to the worker of that name, or to the only one.
     pub fn worker_channel(&self, name: Option<&str>) -> Result<Channel, Error> {
-        Ok(self.fleet.books().member(name)?.channel.clone())
+        Ok(self.fleet.state().member(name)?.channel.clone())
     }
 
     /// Asks the worker of that name, or the only one, what it is doing.

@@ -9,12 +9,12 @@ use baton_core::TokenId;
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, TryStreamExt};
 
+use crate::active::{Entry, RequestGuard};
 use crate::answer::Answer;
-use crate::courier::{Courier, Placed};
+use crate::dispatcher::{ActiveAttempt, Dispatcher};
 use crate::link::Event;
 use crate::model::Model;
 use crate::observation::Observation;
-use crate::roster::{Enrolment, Entry};
 use crate::{Chunk, Error, ModelCard};
 
 /// The chunks of one answer. The stream ends after one chunk with a `finish`, or after one error.
@@ -28,7 +28,7 @@ pub struct Generation {
     state: State,
     entry: Arc<Entry>,
     /// Until the stream ends.
-    enrolment: Option<Enrolment>,
+    guard: Option<RequestGuard>,
     /// Likewise.
     observation: Option<Observation>,
 }
@@ -42,8 +42,8 @@ enum State {
 }
 
 struct Run {
-    courier: Courier,
-    placed: Placed,
+    dispatcher: Dispatcher,
+    attempt: ActiveAttempt,
 }
 
 struct Moved {
@@ -55,26 +55,26 @@ struct Moved {
 impl Generation {
     /// Resolves once a worker has accepted the request.
     pub(crate) async fn start(
-        mut courier: Courier,
+        mut dispatcher: Dispatcher,
         answer: Answer,
         entry: Arc<Entry>,
-        enrolment: Enrolment,
+        guard: RequestGuard,
     ) -> Result<Self, Error> {
-        let model = courier.model.clone();
+        let model = dispatcher.model.clone();
         let state = match answer.finished_on_arrival() {
             Some(chunk) => State::Closing(Ok(chunk)),
             None => {
-                let placed = courier.start(answer.request()).await?;
-                entry.moved_to(placed.worker());
-                State::Running(Box::new(Run { courier, placed }))
+                let attempt = dispatcher.start(answer.request()).await?;
+                entry.moved_to(attempt.worker());
+                State::Running(Box::new(Run { dispatcher, attempt }))
             }
         };
-        let enrolment = Some(enrolment);
-        Ok(Self { model, answer, state, entry, enrolment, observation: None })
+        let guard = Some(guard);
+        Ok(Self { model, answer, state, entry, guard, observation: None })
     }
 
     pub(crate) fn observed_by(mut self, mut observation: Observation) -> Self {
-        let worker = if let State::Running(run) = &self.state { run.placed.worker() } else { "" };
+        let worker = if let State::Running(run) = &self.state { run.attempt.worker() } else { "" };
         observation.started(self.answer.request(), worker);
         if let State::Closing(Ok(only)) = &self.state {
             observation.delivered(only);
@@ -122,7 +122,7 @@ impl Generation {
             match &mut self.state {
                 State::Closing(_) | State::Ended => return Poll::Ready(()),
                 _ if self.entry.poll_cancelled(context).is_ready() => self.fail(Error::Cancelled),
-                State::Running(run) => match ready!(run.placed.poll_event(context)) {
+                State::Running(run) => match ready!(run.attempt.poll_event(context)) {
                     Event::Output(output) => match self.answer.extend(output, chunk) {
                         Ok(()) if chunk.finish.is_some() => self.state = State::Ended,
                         Ok(()) => {}
@@ -143,7 +143,7 @@ impl Generation {
         let State::Running(mut run) = mem::replace(&mut self.state, State::Ended) else {
             unreachable!("only a running request has events")
         };
-        run.placed.credit(&mut run.courier.retries);
+        run.attempt.record_progress(&mut run.dispatcher.retries);
         run
     }
 
@@ -151,12 +151,12 @@ impl Generation {
         if !matches!(error, Error::WorkerLost(_)) {
             return self.fail(error);
         }
-        let (Run { mut courier, placed }, request) =
+        let (Run { mut dispatcher, attempt }, request) =
             (*self.take_run(), self.answer.request().clone());
-        let loss = (placed.lose(), error);
+        let loss = (attempt.lose(), error);
         self.state = State::Moving(Box::pin(async move {
-            let placed = courier.resume(&request, loss).await?;
-            Ok(Moved { run: Box::new(Run { courier, placed }), has_new_worker: true })
+            let attempt = dispatcher.resume(&request, loss).await?;
+            Ok(Moved { run: Box::new(Run { dispatcher, attempt }), has_new_worker: true })
         }));
     }
 
@@ -164,15 +164,15 @@ impl Generation {
     fn hand_over(&mut self) {
         let (mut run, request) = (self.take_run(), self.answer.request().clone());
         self.state = State::Moving(Box::pin(async move {
-            let successor = run.courier.hand_over(&request).await;
-            let has_new_worker = successor.map(|placed| run.placed = placed).is_some();
+            let successor = run.dispatcher.hand_over(&request).await;
+            let has_new_worker = successor.map(|attempt| run.attempt = attempt).is_some();
             Ok(Moved { run, has_new_worker })
         }));
     }
 
     fn settle(&mut self, Moved { run, has_new_worker }: Moved) {
         if has_new_worker {
-            let worker = run.placed.worker();
+            let worker = run.attempt.worker();
             self.observe(|observation| observation.moved(worker));
             self.answer.begin_attempt();
             self.entry.moved_to(worker);
@@ -208,7 +208,7 @@ impl Stream for Generation {
             self.record(&chunk);
         }
         if over.is_ready() {
-            (self.enrolment, self.observation) = (None, None);
+            (self.guard, self.observation) = (None, None);
         }
         if has_news {
             return Poll::Ready(Some(Ok(chunk)));

@@ -2,10 +2,11 @@
 //! Invariant: no engine and no model folder. All that a gateway knows of a model, it has from a
 //! worker.
 
+mod active;
 mod answer;
 mod choices;
-mod courier;
 mod dial;
+mod dispatcher;
 mod error;
 mod fleet;
 mod gateway;
@@ -19,7 +20,6 @@ mod output;
 mod parts;
 mod prepare;
 mod request;
-mod roster;
 mod sessions;
 mod tenant;
 #[cfg(any(test, feature = "testing"))]
@@ -29,6 +29,7 @@ mod tests;
 mod text;
 pub mod transport;
 
+pub use active::RequestStatus;
 pub use baton_grammar::{Constraint, json_expression};
 pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;
@@ -44,6 +45,5 @@ pub use output::{
 };
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
-pub use roster::RequestStatus;
 pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};
 pub use tenant::Tenant;

@@ -27,16 +27,16 @@ impl Default for Tenant {
 
 /// The answers under way, by their tenant's name.
 #[derive(Default)]
-pub struct Seats(Mutex<HashMap<String, u32>>);
+pub struct ConcurrencyLimits(Mutex<HashMap<String, u32>>);
 
-impl Seats {
-    pub fn take(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<Seat, Error> {
+impl ConcurrencyLimits {
+    pub fn acquire(self: &Arc<Self>, tenant: &Arc<Tenant>) -> Result<ConcurrencyPermit, Error> {
         let (mut taken, limit) = (self.taken(), tenant.max_concurrent_requests);
         if taken.get(&tenant.name).copied().unwrap_or(0) >= limit {
             return Err(Error::TenantLimit(limit));
         }
         *taken.entry(tenant.name.clone()).or_default() += 1;
-        Ok(Seat { seats: self.clone(), tenant: tenant.clone() })
+        Ok(ConcurrencyPermit { limits: self.clone(), tenant: tenant.clone() })
     }
 
     fn taken(&self) -> MutexGuard<'_, HashMap<String, u32>> {
@@ -45,14 +45,14 @@ impl Seats {
 }
 
 /// Counts against its tenant's limit until it is dropped.
-pub struct Seat {
-    seats: Arc<Seats>,
+pub struct ConcurrencyPermit {
+    limits: Arc<ConcurrencyLimits>,
     tenant: Arc<Tenant>,
 }
 
-impl Drop for Seat {
+impl Drop for ConcurrencyPermit {
     fn drop(&mut self) {
-        let (mut taken, name) = (self.seats.taken(), &self.tenant.name);
+        let (mut taken, name) = (self.limits.taken(), &self.tenant.name);
         match taken.get_mut(name) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(taken.remove(name)),

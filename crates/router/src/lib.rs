@@ -16,7 +16,8 @@ pub use affinity::AffinityKey;
 pub use handoff::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, Role};
 pub use quarantine::{QUARANTINE_TIME, Quarantine};
 pub use retry::{
-    ALONE_WAIT_MAX, Backoff, CRASHES_MAX, GiveUp, LOSSES_MAX, Retries, SUCCESSOR_WAIT_MAX, Setback,
+    ALONE_WAIT_MAX, AttemptFailure, Backoff, CRASHES_MAX, LOSSES_MAX, Retries, RetryError,
+    SUCCESSOR_WAIT_MAX,
 };
 pub use router::{Class, Query, Refusal, Router};
 pub use ticket::Ticket;

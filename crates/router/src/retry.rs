@@ -36,7 +36,7 @@ impl Backoff {
 
 /// What kept an attempt from finishing its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setback {
+pub enum AttemptFailure {
     /// The router had no worker for it.
     NoRoom,
     /// The worker said that it is full or leaving.
@@ -44,20 +44,20 @@ pub enum Setback {
     /// The worker stopped at the end of a drain.
     Drained(WorkerId),
     /// The link ended before the request was written to it.
-    Unanswered(WorkerId),
+    Unsent(WorkerId),
     /// The worker died, froze or was cut off after the request was sent, accepted or not.
     Crashed { worker: WorkerId, tokens_generated: u32, alone: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GiveUp {
+pub enum RetryError {
     NoRoom,
     BudgetSpent,
     /// Its last crash had no other request to blame.
     Poisonous,
 }
 
-/// One request's record of setbacks.
+/// One request's record of failures.
 #[derive(Clone, Debug, Default)]
 pub struct Retries {
     /// A request that no worker has yet accepted is refused rather than kept waiting.
@@ -97,44 +97,50 @@ impl Retries {
     /// How long to wait before the next attempt. `jitter` is a random number from 0 to 1.
     pub fn after(
         &mut self,
-        setback: Setback,
+        failure: AttemptFailure,
         now: Duration,
         jitter: f64,
-    ) -> Result<Duration, GiveUp> {
-        match setback {
-            Setback::Refused(worker) | Setback::Drained(worker)
+    ) -> Result<Duration, RetryError> {
+        match failure {
+            AttemptFailure::Refused(worker) | AttemptFailure::Drained(worker)
                 if self.asked.len() + 1 < ASKED_MAX =>
             {
                 self.asked.push(worker);
                 Ok(Duration::ZERO)
             }
-            Setback::NoRoom | Setback::Refused(_) | Setback::Drained(_) => self.wait(now, jitter),
-            Setback::Unanswered(worker) => self.lose(worker, jitter),
-            Setback::Crashed { worker, tokens_generated, alone } => {
+            AttemptFailure::NoRoom | AttemptFailure::Refused(_) | AttemptFailure::Drained(_) => {
+                self.wait(now, jitter)
+            }
+            AttemptFailure::Unsent(worker) => self.lose(worker, jitter),
+            AttemptFailure::Crashed { worker, tokens_generated, alone } => {
                 self.crashes =
                     1 + if tokens_generated < CLEARING_TOKENS { self.crashes } else { 0 };
                 if self.crashes == CRASHES_MAX {
-                    return Err(if alone { GiveUp::Poisonous } else { GiveUp::BudgetSpent });
+                    return Err(if alone {
+                        RetryError::Poisonous
+                    } else {
+                        RetryError::BudgetSpent
+                    });
                 }
                 self.lose(worker, jitter)
             }
         }
     }
 
-    fn lose(&mut self, worker: WorkerId, jitter: f64) -> Result<Duration, GiveUp> {
+    fn lose(&mut self, worker: WorkerId, jitter: f64) -> Result<Duration, RetryError> {
         if self.losses == LOSSES_MAX {
-            return Err(GiveUp::BudgetSpent);
+            return Err(RetryError::BudgetSpent);
         }
         self.losses += 1;
         self.asked.push(worker);
         Ok(RETRY_BACKOFF.delay(self.losses - 1, jitter))
     }
 
-    fn wait(&mut self, now: Duration, jitter: f64) -> Result<Duration, GiveUp> {
+    fn wait(&mut self, now: Duration, jitter: f64) -> Result<Duration, RetryError> {
         let since = *self.waiting_since.get_or_insert(now);
         // A suspect's client would try again, with a clean record.
         if !(self.admitted || self.is_suspect()) || now - since >= SUCCESSOR_WAIT_MAX {
-            return Err(GiveUp::NoRoom);
+            return Err(RetryError::NoRoom);
         }
         self.asked.clear();
         self.waits += 1;

@@ -1,4 +1,4 @@
-//! One gateway's workers, and the books of what it has sent them.
+//! One gateway's workers, and a record of what it has sent them.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -92,7 +92,7 @@ impl<T> Router<T> {
     }
 
     /// Those that take requests, which prefill workers do not.
-    pub fn takers(&self) -> impl Iterator<Item = &Worker<T>> + Clone {
+    pub fn serving_workers(&self) -> impl Iterator<Item = &Worker<T>> + Clone {
         self.workers().filter(|worker| worker.role != Role::Prefill)
     }
 
@@ -106,7 +106,7 @@ impl<T> Router<T> {
     /// The worker that `key` belongs to among those that `suit`, whatever its load; a ready one if
     /// there is any.
     pub fn home(&self, key: AffinityKey, suit: impl Fn(&Worker<T>) -> bool) -> Option<&Worker<T>> {
-        let suitable = self.takers().filter(|worker| suit(worker));
+        let suitable = self.serving_workers().filter(|worker| suit(worker));
         suitable.max_by_key(|worker| (worker.state == WorkerState::Ready, key.score(worker.key)))
     }
 
@@ -117,11 +117,11 @@ impl<T> Router<T> {
         let prefill = handoff::choose(self.workers(), taker, query, min_tokens, self.salt);
         ticket.prefill = prefill.map(Box::new);
         self.placements += 1;
-        self.book(&mut ticket);
+        self.reserve(&mut ticket);
         Ok(ticket)
     }
 
-    fn book(&mut self, ticket: &mut Ticket) {
+    fn reserve(&mut self, ticket: &mut Ticket) {
         let worker = self.workers.get_mut(&ticket.worker).expect("it was just chosen");
         worker.tickets += 1;
         match ticket.stage {
@@ -135,7 +135,7 @@ impl<T> Router<T> {
         }
         if let Some(prefill) = &mut ticket.prefill {
             ticket.prefill_tokens = 0;
-            self.book(prefill);
+            self.reserve(prefill);
         } else {
             worker.prefill_tokens += ticket.prefill_tokens;
         }
@@ -179,7 +179,7 @@ impl<T> Router<T> {
                 && model == query.model
                 && limits.max_model_len >= final_len
         };
-        let mut workers: Vec<_> = self.takers().filter(serves).collect();
+        let mut workers: Vec<_> = self.serving_workers().filter(serves).collect();
         match query.class {
             Class::Any => {}
             Class::Preferred(class) => {

@@ -1,7 +1,7 @@
-//! One attempt's entry in a router's books.
+//! One attempt's reservation on a worker.
 
 use crate::retry::CLEARING_TOKENS;
-use crate::{Setback, WorkerId};
+use crate::{AttemptFailure, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
@@ -67,9 +67,9 @@ impl Ticket {
         first || (self.suspect && self.tokens_generated >= CLEARING_TOKENS)
     }
 
-    /// The setback of losing its worker after the request was sent.
-    pub fn crash(&self) -> Setback {
+    /// The failure of losing its worker after the request was sent.
+    pub fn crash(&self) -> AttemptFailure {
         let Self { worker, tokens_generated, sent_alone: alone, .. } = *self;
-        Setback::Crashed { worker, tokens_generated, alone }
+        AttemptFailure::Crashed { worker, tokens_generated, alone }
     }
 }

@@ -164,7 +164,7 @@ impl<T> Worker<T> {
         }
     }
 
-    /// Whether nothing is left on the books of tickets that were released.
+    /// Whether every ticket has been released, and none has left a count behind.
     pub fn is_settled(&self) -> bool {
         (self.tickets, self.suspects, self.prefill_tokens) == (0, 0, 0)
             && self.unanswered == Backlog::default()

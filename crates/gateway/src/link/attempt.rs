@@ -8,7 +8,7 @@ use baton_core::RequestId;
 use baton_proto::link::End;
 use tokio::sync::mpsc::{self, OwnedPermit, error::TrySendError};
 
-use super::switchboard::{Event, Submission, UNREAD_OUTPUTS_MAX};
+use super::multiplexer::{Event, Submission, UNREAD_OUTPUTS_MAX};
 use crate::Error;
 
 /// The length of a link's command queue. Each request keeps one place in it for its cancel, so
@@ -30,7 +30,7 @@ pub struct Link {
 }
 
 /// Why a request did not get into a worker's queue.
-pub enum Unaccepted {
+pub enum SubmitError {
     Refused(Error),
     /// The link ended before the request was written.
     Unsent(Error),
@@ -44,8 +44,8 @@ impl Link {
     }
 
     /// Resolves when the worker has accepted or refused the request.
-    pub async fn submit(&self, submission: Submission) -> Result<Attempt, Unaccepted> {
-        let reserve = || self.reserve().map_err(Unaccepted::Refused);
+    pub async fn submit(&self, submission: Submission) -> Result<Attempt, SubmitError> {
+        let reserve = || self.reserve().map_err(SubmitError::Refused);
         let (submit, cancel) = (reserve()?, reserve()?);
         let id = RequestId(self.next_id.fetch_add(1, Ordering::Relaxed));
         // The extra place is for the event that ends the attempt.
@@ -56,17 +56,17 @@ impl Link {
         let mut draining = false;
         let first = loop {
             let event = attempt.events.recv().await;
-            match event.ok_or_else(|| Unaccepted::Unsent(link_closed()))? {
+            match event.ok_or_else(|| SubmitError::Unsent(link_closed()))? {
                 Event::Output(output) => break output,
                 // It is announced again.
                 Event::Draining => draining = true,
                 Event::Failed(error @ Error::WorkerLost(_)) if !draining => {
-                    return Err(Unaccepted::Lost(error));
+                    return Err(SubmitError::Lost(error));
                 }
-                Event::Failed(error) => return Err(Unaccepted::Refused(error)),
+                Event::Failed(error) => return Err(SubmitError::Refused(error)),
             }
         };
-        Err(Unaccepted::Refused(match first.end.map(End::from) {
+        Err(SubmitError::Refused(match first.end.map(End::from) {
             None if first.accepted => return Ok(attempt),
             Some(Err(refusal)) => refusal.into(),
             _ => Error::Internal("the worker neither accepted nor refused the request".into()),

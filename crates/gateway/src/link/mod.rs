@@ -1,8 +1,8 @@
 //! The gateway's end of the one stream that carries all of its requests to a worker.
 
 mod attempt;
-mod pump;
-mod switchboard;
+mod driver;
+mod multiplexer;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,12 +18,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use self::attempt::REQUESTS_IN_FLIGHT_MAX;
-pub use self::attempt::{Attempt, Link, Unaccepted};
-use self::pump::Pump;
-use self::switchboard::Switchboard;
+pub use self::attempt::{Attempt, Link, SubmitError};
+use self::driver::Driver;
+use self::multiplexer::Multiplexer;
 #[cfg(test)]
-pub use self::switchboard::UNREAD_OUTPUTS_MAX;
-pub use self::switchboard::{Event, Submission};
+pub use self::multiplexer::UNREAD_OUTPUTS_MAX;
+pub use self::multiplexer::{Event, Submission};
 use crate::Error;
 use crate::fleet::{Fleet, Member};
 use crate::model::Model;
@@ -66,17 +66,17 @@ pub struct Peer<'a> {
 
 /// Opens a link and keeps its worker in the fleet until it ends, then fails its attempts.
 pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
-    let (profile, member, mut pump) = match open(&peer, fleet, texts).await {
+    let (profile, member, mut driver) = match open(&peer, fleet, texts).await {
         Ok(opened) => opened,
         Err(error) => return error,
     };
     let max_model_len = profile.limits.max_model_len;
     tracing::info!(worker = peer.name, model = profile.model, max_model_len, "ready");
     let membership = fleet.join(profile, member);
-    let Err(error) = pump.run(&membership).await;
+    let Err(error) = driver.run(&membership).await;
     // First, so that no attempt is sent here again.
     drop(membership);
-    pump.switchboard.fail_all(&Error::WorkerLost(error.to_string()));
+    driver.multiplexer.fail_all(&Error::WorkerLost(error.to_string()));
     error
 }
 
@@ -84,7 +84,7 @@ async fn open(
     peer: &Peer<'_>,
     fleet: &Fleet,
     texts: &Texts,
-) -> Result<(Profile, Member, Pump), LinkError> {
+) -> Result<(Profile, Member, Driver), LinkError> {
     let channel = peer.channel.clone();
     let client = WorkerClient::new(channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
     let (outgoing, frames) = mpsc::channel(FRAMES_HANDED_OVER_MAX);
@@ -110,9 +110,9 @@ async fn open(
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
     let (model, link) = (Arc::new(Model::new(hello, text)), Link::new(peer.name, sender));
     let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role };
-    let switchboard = Switchboard::new(fleet.metrics.clone());
-    let pump = Pump { incoming, outgoing, commands, switchboard, is_remote: peer.is_remote };
-    Ok((profile, member, pump))
+    let multiplexer = Multiplexer::new(fleet.metrics.clone());
+    let driver = Driver { incoming, outgoing, commands, multiplexer, is_remote: peer.is_remote };
+    Ok((profile, member, driver))
 }
 
 async fn greet(

@@ -2,7 +2,7 @@
 
 use baton_core::{Backlog, PageChanges, PageHash, Request};
 use baton_router::{
-    Profile, Refusal, Report, Retries, Role, Router, Setback, Ticket, WorkerId, WorkerState,
+    AttemptFailure, Profile, Refusal, Report, Retries, Role, Router, Ticket, WorkerId, WorkerState,
 };
 
 use crate::profile;
@@ -62,7 +62,7 @@ fn a_prefill_worker_takes_no_request_and_serves_only_generation_workers_of_its_c
     assert_eq!(prefill_worker(&mut router(&[Role::Both, Role::Prefill]).0, &long), None);
 
     let (mut router, ids) = router(&[Role::Generation, Role::Prefill]);
-    let crash = Setback::Crashed { worker: ids[1], tokens_generated: 0, alone: false };
+    let crash = AttemptFailure::Crashed { worker: ids[1], tokens_generated: 0, alone: false };
     for _ in 0..2 {
         retries.after(crash, Default::default(), 0.0).unwrap();
     }

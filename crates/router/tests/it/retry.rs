@@ -2,19 +2,19 @@ use std::time::Duration;
 
 use baton_core::{CacheKey, Request};
 use baton_router::{
-    Backoff, GiveUp, LOSSES_MAX, QUARANTINE_TIME, Quarantine, Retries, SILENCE_MAX,
-    SUCCESSOR_WAIT_MAX, Setback, WATCHDOG_TICK, Watchdog,
+    AttemptFailure, Backoff, LOSSES_MAX, QUARANTINE_TIME, Quarantine, Retries, RetryError,
+    SILENCE_MAX, SUCCESSOR_WAIT_MAX, WATCHDOG_TICK, Watchdog,
 };
 
 use crate::router;
 
-/// Each setback follows an acceptance. Only the last may end the request.
+/// Each failure follows an acceptance. Only the last may end the request.
 #[track_caller]
-fn check(setbacks: &[Setback], want: Result<(), GiveUp>) {
+fn check(failures: &[AttemptFailure], want: Result<(), RetryError>) {
     let mut retries = Retries::default();
-    let verdicts = setbacks.iter().map(|&setback| {
+    let verdicts = failures.iter().map(|&failure| {
         retries.accepted();
-        retries.after(setback, Duration::ZERO, 0.5).map(drop)
+        retries.after(failure, Duration::ZERO, 0.5).map(drop)
     });
     let mut verdicts: Vec<_> = verdicts.collect();
     assert_eq!(verdicts.pop(), Some(want));
@@ -24,28 +24,29 @@ fn check(setbacks: &[Setback], want: Result<(), GiveUp>) {
 #[test]
 fn crashes_spend_the_budget_and_drains_do_not() {
     let worker = router(1, 0).1[0];
-    let crash = |tokens_generated, alone| Setback::Crashed { worker, tokens_generated, alone };
+    let crash =
+        |tokens_generated, alone| AttemptFailure::Crashed { worker, tokens_generated, alone };
     let budget = LOSSES_MAX as usize;
-    check(&[crash(9, false), crash(0, false), crash(0, true)], Err(GiveUp::Poisonous));
-    check(&[crash(0, false); 3], Err(GiveUp::BudgetSpent)); // others may be to blame
+    check(&[crash(9, false), crash(0, false), crash(0, true)], Err(RetryError::Poisonous));
+    check(&[crash(0, false); 3], Err(RetryError::BudgetSpent)); // others may be to blame
     check(&[crash(0, false), crash(0, false), crash(64, true)], Ok(())); // it went on well
     check(&vec![crash(64, false); budget], Ok(()));
-    check(&vec![crash(64, false); budget + 1], Err(GiveUp::BudgetSpent));
-    check(&vec![Setback::Unanswered(worker); budget + 1], Err(GiveUp::BudgetSpent));
-    check(&[Setback::Drained(worker); 100], Ok(()));
+    check(&vec![crash(64, false); budget + 1], Err(RetryError::BudgetSpent));
+    check(&vec![AttemptFailure::Unsent(worker); budget + 1], Err(RetryError::BudgetSpent));
+    check(&[AttemptFailure::Drained(worker); 100], Ok(()));
 }
 
 #[test]
 fn a_new_request_is_refused_at_once_and_a_stream_waits_for_a_while() {
-    let refused = Setback::Refused(router(1, 0).1[0]);
+    let refused = AttemptFailure::Refused(router(1, 0).1[0]);
     let mut fresh = Retries::default();
-    let verdicts = [refused; 4].map(|setback| fresh.after(setback, Duration::ZERO, 0.0));
+    let verdicts = [refused; 4].map(|failure| fresh.after(failure, Duration::ZERO, 0.0));
     let at_once = Ok(Duration::ZERO);
-    assert_eq!(verdicts, [at_once, at_once, at_once, Err(GiveUp::NoRoom)]);
+    assert_eq!(verdicts, [at_once, at_once, at_once, Err(RetryError::NoRoom)]);
 
     let (mut stream, mut now, mut tries) = (Retries::default(), Duration::ZERO, 0);
     stream.accepted();
-    while let Ok(delay) = stream.after(Setback::NoRoom, now, 0.0) {
+    while let Ok(delay) = stream.after(AttemptFailure::NoRoom, now, 0.0) {
         (now, tries) = (now + delay, tries + 1);
     }
     assert!((SUCCESSOR_WAIT_MAX..=SUCCESSOR_WAIT_MAX + Duration::from_secs(1)).contains(&now));
@@ -54,12 +55,16 @@ fn a_new_request_is_refused_at_once_and_a_stream_waits_for_a_while() {
 
 #[test]
 fn a_suspect_waits_for_a_worker_even_if_none_has_accepted_it() {
-    let crash = Setback::Crashed { worker: router(1, 0).1[0], tokens_generated: 0, alone: false };
+    let crash =
+        AttemptFailure::Crashed { worker: router(1, 0).1[0], tokens_generated: 0, alone: false };
     let mut retries = Retries::default();
-    for setback in [crash, crash, Setback::NoRoom] {
-        assert!(retries.after(setback, Duration::ZERO, 0.0).is_ok());
+    for failure in [crash, crash, AttemptFailure::NoRoom] {
+        assert!(retries.after(failure, Duration::ZERO, 0.0).is_ok());
     }
-    assert_eq!(retries.after(Setback::NoRoom, SUCCESSOR_WAIT_MAX, 0.0), Err(GiveUp::NoRoom));
+    assert_eq!(
+        retries.after(AttemptFailure::NoRoom, SUCCESSOR_WAIT_MAX, 0.0),
+        Err(RetryError::NoRoom)
+    );
 }
 
 #[test]

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use baton_core::{Backlog, PageChanges, PageHash, Request};
 use baton_router::{
-    ALONE_WAIT_MAX, AffinityKey, Class, Profile, Query, Refusal, Report, Retries, Router, Setback,
-    Ticket, WorkerState,
+    ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Refusal, Report, Retries,
+    Router, Ticket, WorkerState,
 };
 
 use crate::{CONTEXT, profile, router};
@@ -136,7 +136,7 @@ fn a_suspect_gets_a_worker_to_itself_until_it_has_proved_harmless() {
     let (mut router, ids) = router(2, 0);
     let (request, mut retries) = (Request::new(vec![1]), Retries::default());
     for _ in 0..2 {
-        let crash = Setback::Crashed { worker: ids[0], tokens_generated: 0, alone: false };
+        let crash = AttemptFailure::Crashed { worker: ids[0], tokens_generated: 0, alone: false };
         retries.after(crash, Duration::ZERO, 0.0).unwrap();
         retries.accepted();
     }
@@ -148,7 +148,7 @@ fn a_suspect_gets_a_worker_to_itself_until_it_has_proved_harmless() {
 
     router.report(ids[0], Report::default());
     assert!(router.may_send(&mut ticket, ALONE_WAIT_MAX / 2));
-    assert!(matches!(ticket.crash(), Setback::Crashed { alone: true, .. }));
+    assert!(matches!(ticket.crash(), AttemptFailure::Crashed { alone: true, .. }));
     assert_eq!(place(&mut router, &request, None).0, 1);
     assert!(ticket.count_tokens(64));
     router.progressed(&mut ticket);

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use baton_core::{PageChanges, Request, RequestId, RequestOutput, TokenId};
 use baton_router::{
-    AffinityKey, Class, LOSSES_MAX, Query, Retries, Router, Setback, Ticket, Watchdog, WorkerState,
+    AffinityKey, AttemptFailure, Class, LOSSES_MAX, Query, Retries, Router, Ticket, Watchdog,
+    WorkerState,
 };
 use rand::Rng;
 
@@ -112,7 +113,7 @@ impl World {
         }
         match self.book(index) {
             Some(ticket) => self.begin_attempt(index, ticket),
-            None => self.suffer(index, Setback::NoRoom),
+            None => self.suffer(index, AttemptFailure::NoRoom),
         }
     }
 
@@ -174,12 +175,14 @@ impl World {
         }
     }
 
-    fn suffer(&mut self, index: usize, setback: Setback) {
+    fn suffer(&mut self, index: usize, failure: AttemptFailure) {
         self.end_attempt(index);
         let stream = &mut self.streams[index];
-        stream.losses +=
-            u32::from(matches!(setback, Setback::Crashed { .. } | Setback::Unanswered(_)));
-        match stream.retries.after(setback, self.now, self.rng.random()) {
+        stream.losses += u32::from(matches!(
+            failure,
+            AttemptFailure::Crashed { .. } | AttemptFailure::Unsent(_)
+        ));
+        match stream.retries.after(failure, self.now, self.rng.random()) {
             Ok(delay) => {
                 assert!(stream.losses <= LOSSES_MAX, "it has overdrawn its budget");
                 self.after(delay, Event::Place(index));
@@ -206,12 +209,12 @@ impl World {
         let (gateway, node, worker) = (*gateway, *node, worker.take().expect("it is open"));
         self.gateways[gateway].router.remove(worker);
         for index in mem::take(attempts).into_values() {
-            let setback = match self.streams[index].attempt.as_ref().expect("it is on the link") {
-                Attempt { sent: false, .. } => Setback::Unanswered(worker),
-                Attempt { draining: true, .. } => Setback::Drained(worker),
+            let failure = match self.streams[index].attempt.as_ref().expect("it is on the link") {
+                Attempt { sent: false, .. } => AttemptFailure::Unsent(worker),
+                Attempt { draining: true, .. } => AttemptFailure::Drained(worker),
                 Attempt { ticket, .. } => ticket.crash(),
             };
-            self.suffer(index, setback);
+            self.suffer(index, failure);
         }
         self.send_down(link, Down::Close);
         self.after(REDIAL_INTERVAL, Event::Dial { gateway, node });
@@ -230,7 +233,7 @@ impl World {
             if accepted {
                 self.on_accepted(index)
             } else {
-                self.suffer(index, Setback::Refused(worker))
+                self.suffer(index, AttemptFailure::Refused(worker))
             }
         }
         for output in outputs {

@@ -1,4 +1,4 @@
-//! Gets a request accepted by a worker, at first and after every setback. The router and the retry
+//! Gets a request accepted by a worker, at first and after every failure. The router and the retry
 //! policy decide; this does the waiting and the sending.
 
 use std::sync::Arc;
@@ -6,22 +6,24 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use baton_core::Request;
-use baton_router::{AffinityKey, Class, GiveUp, Query, Refusal, Retries, Setback, Ticket};
+use baton_router::{
+    AffinityKey, AttemptFailure, Class, Query, Refusal, Retries, RetryError, Ticket,
+};
 use tokio::time::{sleep, timeout_at};
 
 use crate::Error;
 use crate::fleet::Fleet;
-use crate::link::{Attempt, Event, Link, Submission, Unaccepted};
+use crate::link::{Attempt, Event, Link, Submission, SubmitError};
 use crate::model::Model;
 
 /// How often a suspect looks whether its worker has emptied.
 const ALONE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A setback, and what to tell the client if it is the last.
-pub type Failure = (Setback, Error);
+/// A failure, and what to tell the client if it is the last.
+pub type FailedAttempt = (AttemptFailure, Error);
 
 /// All of a request's routing state, which outlives its attempts.
-pub struct Courier {
+pub struct Dispatcher {
     pub fleet: Arc<Fleet>,
     pub model: Arc<Model>,
     pub affinity: Option<AffinityKey>,
@@ -35,62 +37,66 @@ pub struct Courier {
     pub traceparent: String,
 }
 
-impl Courier {
+impl Dispatcher {
     /// Finds a worker for a new request.
-    pub async fn start(&mut self, request: &Request) -> Result<Placed, Error> {
+    pub async fn start(&mut self, request: &Request) -> Result<ActiveAttempt, Error> {
         let (fingerprint, now) = (&self.model.card.fingerprint, self.fleet.now());
-        if self.fleet.books().quarantine.holds(fingerprint, request, now) {
+        if self.fleet.state().quarantine.holds(fingerprint, request, now) {
             return Err(Error::Poisonous);
         }
-        within(self.deadline, self.persist(request, None)).await
+        within(self.deadline, self.send_with_retries(request, None)).await
     }
 
     /// Finds a worker for a stream that has lost its own.
-    pub async fn resume(&mut self, request: &Request, loss: Failure) -> Result<Placed, Error> {
+    pub async fn resume(
+        &mut self,
+        request: &Request,
+        loss: FailedAttempt,
+    ) -> Result<ActiveAttempt, Error> {
         if !self.in_cluster {
             return Err(loss.1);
         }
-        within(self.deadline, self.persist(request, Some(loss))).await
+        within(self.deadline, self.send_with_retries(request, Some(loss))).await
     }
 
     /// Asks one worker to take over from a draining one. The stream loses nothing by a refusal, so
     /// it does not settle for another numerics class.
-    pub async fn hand_over(&mut self, request: &Request) -> Option<Placed> {
+    pub async fn hand_over(&mut self, request: &Request) -> Option<ActiveAttempt> {
         if self.retries.is_suspect() {
             return None;
         }
         self.send(request, |class| Class::Required(class)).await.ok()?.ok()
     }
 
-    async fn persist(
+    async fn send_with_retries(
         &mut self,
         request: &Request,
-        mut failure: Option<Failure>,
-    ) -> Result<Placed, Error> {
+        mut last: Option<FailedAttempt>,
+    ) -> Result<ActiveAttempt, Error> {
         // A worker's own refusal says more than that no other is left to ask.
         let mut reason = Error::NoWorker;
         loop {
-            if let Some((setback, error)) = failure {
+            if let Some((failure, error)) = last {
                 if error != Error::NoWorker {
                     reason = error;
                 }
-                match self.retries.after(setback, self.fleet.now(), rand::random()) {
+                match self.retries.after(failure, self.fleet.now(), rand::random()) {
                     Ok(Duration::ZERO) => {}
                     Ok(delay) => sleep(delay).await,
-                    Err(GiveUp::NoRoom | GiveUp::BudgetSpent) => return Err(reason),
-                    Err(GiveUp::Poisonous) => return Err(self.quarantine(request)),
+                    Err(RetryError::NoRoom | RetryError::BudgetSpent) => return Err(reason),
+                    Err(RetryError::Poisonous) => return Err(self.quarantine(request)),
                 }
             }
             match self.send(request, |class| Class::Preferred(class)).await? {
-                Ok(placed) => return Ok(placed),
-                Err(next) => failure = Some(next),
+                Ok(attempt) => return Ok(attempt),
+                Err(next) => last = Some(next),
             }
         }
     }
 
     fn quarantine(&self, request: &Request) -> Error {
         let (fingerprint, now) = (&self.model.card.fingerprint, self.fleet.now());
-        self.fleet.books().quarantine.add(fingerprint, request, now);
+        self.fleet.state().quarantine.add(fingerprint, request, now);
         Error::Poisonous
     }
 
@@ -99,47 +105,47 @@ impl Courier {
         &mut self,
         request: &Request,
         class: fn(&str) -> Class<'_>,
-    ) -> Result<Result<Placed, Failure>, Error> {
+    ) -> Result<Result<ActiveAttempt, FailedAttempt>, Error> {
         let class = self.numerics_class.as_deref().map_or(Class::Any, class);
-        let (mut booking, link, numerics_class) = match self.book(request, class) {
-            Ok(booked) => booked,
-            Err(Refusal::NoWorker) => return Ok(Err((Setback::NoRoom, Error::NoWorker))),
+        let (mut reservation, link, numerics_class) = match self.reserve(request, class) {
+            Ok(reserved) => reserved,
+            Err(Refusal::NoWorker) => return Ok(Err((AttemptFailure::NoRoom, Error::NoWorker))),
             Err(Refusal::Full(full)) => {
-                return Ok(Err((Setback::NoRoom, Error::Overloaded(full.to_string()))));
+                return Ok(Err((AttemptFailure::NoRoom, Error::Overloaded(full.to_string()))));
             }
         };
-        let (worker, booked) = (booking.ticket().worker(), Instant::now());
-        while !self.fleet.books().router.may_send(booking.ticket(), booked.elapsed()) {
+        let (worker, reserved) = (reservation.ticket().worker(), Instant::now());
+        while !self.fleet.state().router.may_send(reservation.ticket(), reserved.elapsed()) {
             sleep(ALONE_POLL_INTERVAL).await;
         }
         let (request, deadline, alone) =
-            (request.clone(), self.deadline, booking.ticket().is_alone());
+            (request.clone(), self.deadline, reservation.ticket().is_alone());
         let traceparent = self.traceparent.clone();
-        let prefill_worker = booking.prefill_worker().unwrap_or_default();
+        let prefill_worker = reservation.prefill_worker().unwrap_or_default();
         let submission = Submission { request, deadline, alone, traceparent, prefill_worker };
         match link.submit(submission).await {
             Ok(attempt) => {
-                self.fleet.books().router.answered(booking.ticket());
+                self.fleet.state().router.answered(reservation.ticket());
                 self.retries.accepted();
                 self.numerics_class = Some(numerics_class);
-                Ok(Ok(Placed { attempt, booking, draining: false }))
+                Ok(Ok(ActiveAttempt { attempt, reservation, draining: false }))
             }
-            Err(Unaccepted::Refused(error @ (Error::Overloaded(_) | Error::WorkerLost(_)))) => {
-                Ok(Err((Setback::Refused(worker), error)))
+            Err(SubmitError::Refused(error @ (Error::Overloaded(_) | Error::WorkerLost(_)))) => {
+                Ok(Err((AttemptFailure::Refused(worker), error)))
             }
-            Err(Unaccepted::Refused(error)) => Err(error),
-            Err(Unaccepted::Unsent(error)) => Ok(Err((Setback::Unanswered(worker), error))),
-            Err(Unaccepted::Lost(error)) => Ok(Err((booking.ticket().crash(), error))),
+            Err(SubmitError::Refused(error)) => Err(error),
+            Err(SubmitError::Unsent(error)) => Ok(Err((AttemptFailure::Unsent(worker), error))),
+            Err(SubmitError::Lost(error)) => Ok(Err((reservation.ticket().crash(), error))),
         }
     }
 
-    fn book(
+    fn reserve(
         &self,
         request: &Request,
         class: Class<'_>,
-    ) -> Result<(Booking, Link, String), Refusal> {
+    ) -> Result<(Reservation, Link, String), Refusal> {
         let card = &self.model.card;
-        let router = &mut self.fleet.books().router;
+        let router = &mut self.fleet.state().router;
         let ticket = router.place(Query {
             request,
             model: &card.name,
@@ -151,7 +157,7 @@ impl Courier {
         })?;
         let worker = router.get(ticket.worker()).expect("it was just chosen");
         let (link, class) = (worker.attached.link.clone(), worker.profile().numerics_class.clone());
-        Ok((Booking { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))
+        Ok((Reservation { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))
     }
 }
 
@@ -164,12 +170,12 @@ async fn within<T>(
 }
 
 /// Hands its ticket back when dropped.
-struct Booking {
+struct Reservation {
     fleet: Arc<Fleet>,
     ticket: Option<Ticket>,
 }
 
-impl Booking {
+impl Reservation {
     fn ticket(&mut self) -> &mut Ticket {
         self.ticket.as_mut().expect("only drop takes it")
     }
@@ -177,34 +183,34 @@ impl Booking {
     /// The name of the worker that is to compute the prompt, unless there is none or it has gone.
     fn prefill_worker(&mut self) -> Option<String> {
         let id = self.ticket().prefill_worker()?;
-        Some(self.fleet.books().router.get(id)?.profile().name.clone())
+        Some(self.fleet.state().router.get(id)?.profile().name.clone())
     }
 
     fn count_tokens(&mut self, tokens: usize) {
         if let Some(ticket) = &mut self.ticket
             && ticket.count_tokens(tokens as u32)
         {
-            self.fleet.books().router.progressed(ticket);
+            self.fleet.state().router.progressed(ticket);
         }
     }
 }
 
-impl Drop for Booking {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket.take() {
-            self.fleet.books().router.release(ticket);
+            self.fleet.state().router.release(ticket);
         }
     }
 }
 
 /// An attempt that a worker has accepted. Dropping it cancels that attempt.
-pub struct Placed {
+pub struct ActiveAttempt {
     attempt: Attempt,
-    booking: Booking,
+    reservation: Reservation,
     draining: bool,
 }
 
-impl Placed {
+impl ActiveAttempt {
     pub fn worker(&self) -> &str {
         self.attempt.worker()
     }
@@ -212,7 +218,7 @@ impl Placed {
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
         let event = std::task::ready!(self.attempt.poll_event(context));
         match &event {
-            Event::Output(output) => self.booking.count_tokens(output.tokens.len()),
+            Event::Output(output) => self.reservation.count_tokens(output.tokens.len()),
             Event::Draining => self.draining = true,
             Event::Failed(_) => {}
         }
@@ -220,13 +226,13 @@ impl Placed {
     }
 
     /// Puts its progress on the request's record.
-    pub fn credit(&mut self, retries: &mut Retries) {
-        retries.progressed(self.booking.ticket());
+    pub fn record_progress(&mut self, retries: &mut Retries) {
+        retries.progressed(self.reservation.ticket());
     }
 
     /// What the loss of its worker counts as.
-    pub fn lose(mut self) -> Setback {
-        let ticket = self.booking.ticket();
-        if self.draining { Setback::Drained(ticket.worker()) } else { ticket.crash() }
+    pub fn lose(mut self) -> AttemptFailure {
+        let ticket = self.reservation.ticket();
+        if self.draining { AttemptFailure::Drained(ticket.worker()) } else { ticket.crash() }
     }
 }

@@ -11,22 +11,22 @@ use tokio::time::{MissedTickBehavior, interval};
 use tonic::Streaming;
 
 use super::attempt::Command;
-use super::switchboard::Switchboard;
+use super::multiplexer::Multiplexer;
 use super::{LinkError, next_frame};
 use crate::Error;
 use crate::fleet::Membership;
 
-/// Moves frames between a link and its [`Switchboard`]. It waits neither for a client nor for room
+/// Moves frames between a link and its [`Multiplexer`]. It waits neither for a client nor for room
 /// to write, so it always reads the link.
-pub struct Pump {
+pub struct Driver {
     pub incoming: Streaming<v1::WorkerFrame>,
     pub outgoing: mpsc::Sender<v1::GatewayFrame>,
     pub commands: mpsc::Receiver<Command>,
-    pub switchboard: Switchboard,
+    pub multiplexer: Multiplexer,
     pub is_remote: bool,
 }
 
-impl Pump {
+impl Driver {
     pub async fn run(&mut self, membership: &Membership<'_>) -> Result<Infallible, LinkError> {
         let (mut watchdog, mut ticks) = (Watchdog::default(), interval(WATCHDOG_TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -38,17 +38,17 @@ impl Pump {
                         return Err(LinkError::Protocol("it sent a second hello"));
                     };
                     watchdog.heard();
-                    state = take_in(update, state, membership, &mut self.switchboard);
+                    state = take_in(update, state, membership, &mut self.multiplexer);
                 }
                 Some(command) = self.commands.recv() => match command {
                     Command::Submit { id, submission, events } => {
-                        self.switchboard.submit(id, *submission, events);
+                        self.multiplexer.submit(id, *submission, events);
                     }
-                    Command::Cancel(id) => self.switchboard.cancel(id),
+                    Command::Cancel(id) => self.multiplexer.cancel(id),
                 },
                 // If the transport has gone, the read says why.
-                Ok(room) = self.outgoing.reserve(), if self.switchboard.has_frames() => {
-                    room.send(self.switchboard.next_frame(Instant::now()).expect("it has frames"));
+                Ok(room) = self.outgoing.reserve(), if self.multiplexer.has_frames() => {
+                    room.send(self.multiplexer.next_frame(Instant::now()).expect("it has frames"));
                 }
                 _ = ticks.tick(), if self.is_remote => {
                     if watchdog.tick() {
@@ -56,7 +56,7 @@ impl Pump {
                     }
                     // A stream that found no successor may find one now.
                     if state == WorkerState::Draining {
-                        self.switchboard.announce_drain();
+                        self.multiplexer.announce_drain();
                     }
                 }
             }
@@ -69,7 +69,7 @@ fn take_in(
     update: v1::LinkUpdate,
     was: WorkerState,
     membership: &Membership<'_>,
-    switchboard: &mut Switchboard,
+    multiplexer: &mut Multiplexer,
 ) -> WorkerState {
     let state = match update {
         v1::LinkUpdate { stalled: true, .. } => WorkerState::Stalled,
@@ -87,11 +87,11 @@ fn take_in(
     match state {
         _ if state == was => {}
         WorkerState::Ready => {}
-        WorkerState::Draining => switchboard.announce_drain(),
+        WorkerState::Draining => multiplexer.announce_drain(),
         WorkerState::Stalled => {
-            switchboard.fail_all(&Error::WorkerLost("its step loop is stuck".into()));
+            multiplexer.fail_all(&Error::WorkerLost("its step loop is stuck".into()));
         }
     }
-    switchboard.deliver(update.outputs, Instant::now());
+    multiplexer.deliver(update.outputs, Instant::now());
     state
 }

@@ -41,7 +41,7 @@ struct Route {
     last_token: Option<Instant>,
 }
 
-pub struct Switchboard {
+pub struct Multiplexer {
     routes: HashMap<RequestId, Route>,
     /// Ids rise, so this is the order of arrival.
     unsent_requests: BTreeMap<RequestId, Submission>,
@@ -50,7 +50,7 @@ pub struct Switchboard {
     metrics: Metrics,
 }
 
-impl Switchboard {
+impl Multiplexer {
     pub fn new(metrics: Metrics) -> Self {
         Self {
             routes: HashMap::new(),
@@ -165,11 +165,11 @@ mod tests {
 
     use super::*;
 
-    fn switchboard() -> Switchboard {
-        Switchboard::new(Metrics::register(&mut Registry::default()))
+    fn multiplexer() -> Multiplexer {
+        Multiplexer::new(Metrics::register(&mut Registry::default()))
     }
 
-    fn submit(switchboard: &mut Switchboard, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
+    fn submit(multiplexer: &mut Multiplexer, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
         let (sender, events) = mpsc::channel(2);
         let submission = Submission {
             request: Request::new(vec![0; tokens]),
@@ -178,33 +178,33 @@ mod tests {
             traceparent: String::new(),
             prefill_worker: String::new(),
         };
-        switchboard.submit(RequestId(id), submission, sender);
+        multiplexer.submit(RequestId(id), submission, sender);
         events
     }
 
     #[test]
     fn cancels_overtake_prompts_and_an_unsent_request_is_never_mentioned() {
-        let mut switchboard = switchboard();
-        let _events = [0, 1, 2].map(|id| submit(&mut switchboard, id, 1));
+        let mut multiplexer = multiplexer();
+        let _events = [0, 1, 2].map(|id| submit(&mut multiplexer, id, 1));
         let submitted = |id| GatewayFrame::submit(id, Request::new(vec![0]));
-        assert_eq!(switchboard.next_frame(Instant::now()), Some(submitted(0)));
+        assert_eq!(multiplexer.next_frame(Instant::now()), Some(submitted(0)));
 
         for id in [1, 0, 0] {
-            switchboard.cancel(RequestId(id));
+            multiplexer.cancel(RequestId(id));
         }
-        let frames: Vec<_> = iter::from_fn(|| switchboard.next_frame(Instant::now())).collect();
+        let frames: Vec<_> = iter::from_fn(|| multiplexer.next_frame(Instant::now())).collect();
         assert_eq!(frames, [GatewayFrame::cancel(0), submitted(2)]);
-        assert_eq!(switchboard.unsent_tokens, 0);
+        assert_eq!(multiplexer.unsent_tokens, 0);
     }
 
     #[test]
     fn requests_are_refused_while_the_worker_is_too_far_behind_in_reading() {
-        let mut switchboard = switchboard();
-        assert!(submit(&mut switchboard, 0, UNSENT_TOKENS_MAX).is_empty());
-        let refused = submit(&mut switchboard, 1, 1).try_recv().unwrap();
+        let mut multiplexer = multiplexer();
+        assert!(submit(&mut multiplexer, 0, UNSENT_TOKENS_MAX).is_empty());
+        let refused = submit(&mut multiplexer, 1, 1).try_recv().unwrap();
         assert!(matches!(refused, Event::Failed(Error::Overloaded(_))), "{refused:?}");
 
-        switchboard.next_frame(Instant::now()).unwrap();
-        assert!(submit(&mut switchboard, 2, 1).is_empty());
+        multiplexer.next_frame(Instant::now()).unwrap();
+        assert!(submit(&mut multiplexer, 2, 1).is_empty());
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 
-use crate::tenant::Seat;
+use crate::tenant::ConcurrencyPermit;
 
 /// A request as it stands.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct RequestStatus {
     pub age: Duration,
 }
 
-/// What one request shares with the roster.
+/// What one request shares with the list of active requests.
 pub struct Entry {
     pub request_id: String,
     pub arrived: Instant,
@@ -32,7 +32,7 @@ pub struct Entry {
     prompt_tokens: u32,
     completion_tokens: AtomicU32,
     /// Its worker, and how many it has had before.
-    whereabouts: Mutex<Option<(String, u32)>>,
+    location: Mutex<Option<(String, u32)>>,
     cancelled: AtomicBool,
     reader: AtomicWaker,
 }
@@ -45,7 +45,7 @@ impl Entry {
             model,
             prompt_tokens,
             completion_tokens: AtomicU32::new(0),
-            whereabouts: Mutex::default(),
+            location: Mutex::default(),
             cancelled: AtomicBool::new(false),
             reader: AtomicWaker::new(),
         }
@@ -56,9 +56,9 @@ impl Entry {
     }
 
     pub fn moved_to(&self, worker: &str) {
-        let mut whereabouts = lock(&self.whereabouts);
-        let failovers = whereabouts.as_ref().map_or(0, |(_, failovers)| failovers + 1);
-        *whereabouts = Some((worker.to_owned(), failovers));
+        let mut location = lock(&self.location);
+        let failovers = location.as_ref().map_or(0, |(_, failovers)| failovers + 1);
+        *location = Some((worker.to_owned(), failovers));
     }
 
     pub fn poll_cancelled(&self, context: &mut Context<'_>) -> Poll<()> {
@@ -67,7 +67,7 @@ impl Entry {
     }
 
     fn status(&self) -> RequestStatus {
-        let (worker, failovers) = lock(&self.whereabouts).clone().unwrap_or_default();
+        let (worker, failovers) = lock(&self.location).clone().unwrap_or_default();
         RequestStatus {
             request_id: self.request_id.clone(),
             model: self.model.clone(),
@@ -81,16 +81,16 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct ActiveRequests {
     entries: Mutex<BTreeMap<u64, Arc<Entry>>>,
     arrivals: AtomicU64,
 }
 
-impl Roster {
-    pub fn enrol(self: &Arc<Self>, entry: Arc<Entry>, seat: Seat) -> Enrolment {
+impl ActiveRequests {
+    pub fn insert(self: &Arc<Self>, entry: Arc<Entry>, permit: ConcurrencyPermit) -> RequestGuard {
         let place = self.arrivals.fetch_add(1, Ordering::Relaxed);
         lock(&self.entries).insert(place, entry);
-        Enrolment { roster: self.clone(), place, _seat: seat }
+        RequestGuard { active: self.clone(), place, _permit: permit }
     }
 
     /// Oldest first.
@@ -110,16 +110,16 @@ impl Roster {
     }
 }
 
-/// Keeps a request on the roster, and in its tenant's count, until it is dropped.
-pub struct Enrolment {
-    roster: Arc<Roster>,
+/// Keeps a request listed, and in its tenant's count, until it is dropped.
+pub struct RequestGuard {
+    active: Arc<ActiveRequests>,
     place: u64,
-    _seat: Seat,
+    _permit: ConcurrencyPermit,
 }
 
-impl Drop for Enrolment {
+impl Drop for RequestGuard {
     fn drop(&mut self) {
-        lock(&self.roster.entries).remove(&self.place);
+        lock(&self.active.entries).remove(&self.place);
     }
 }
 
