@@ -19,6 +19,7 @@ use crate::overrides::OverrideArgs;
 use crate::quantities::{duration, tokens};
 use crate::security::SecurityArgs;
 use crate::sessions::SessionArgs;
+use crate::tips;
 use crate::vllm::{self, VllmArgs};
 
 /// A language-model inference server.
@@ -193,9 +194,16 @@ pub struct ListenArgs {
 impl Cli {
     /// Reads the process's arguments and variables. On a mistake it prints the usage and exits.
     pub fn from_environment() -> Self {
-        let matches =
-            command(&|name| env::var_os(name)).get_matches_from(vllm::respell(env::args_os()));
-        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+        Self::read(env::args_os(), &|name| env::var_os(name)).unwrap_or_else(|error| error.exit())
+    }
+
+    pub fn read(
+        words: impl IntoIterator<Item = OsString>,
+        variable: &dyn Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, clap::Error> {
+        let (mut baton, words) = (command(variable), vllm::respell(words));
+        let matches = baton.try_get_matches_from_mut(&words);
+        Self::from_arg_matches(&matches.map_err(|error| tips::improve(error, &baton, &words))?)
     }
 }
 

@@ -27,6 +27,7 @@ mod sessions;
 mod speculation;
 mod status;
 mod telemetry;
+mod tips;
 mod vllm;
 mod worker;
 
