@@ -13,6 +13,7 @@ use baton_api::access::{Port, Terms};
 use baton_api::grpc::Cluster;
 use baton_cluster::members::{Roster, follow};
 use baton_gateway::{Gateway, Sessions};
+use futures::StreamExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
@@ -74,6 +75,9 @@ impl Fronts {
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());
         tokio::spawn(probes_while_stopping(socket, terms, monitor.clone(), servers.closing()));
         let gateway = sessions.gateway().clone();
+        let scheme = if http.terms.tls.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{}/v1", http.listener.local_addr()?);
+        tokio::spawn(log_when_ready(gateway.clone(), url));
         let http = baton_api::http::serve(http, gateway, monitor.clone(), servers.closing());
         servers.spawn("HTTP", http);
         let grpc =
@@ -108,6 +112,22 @@ impl Fronts {
         };
         self.servers.end(&self.monitor).await;
         outcome
+    }
+}
+
+/// Tells the operator where to send requests, and how each model's answers will be parsed.
+async fn log_when_ready(gateway: Gateway, url: String) {
+    gateway.readiness().any(async |is_ready| is_ready).await;
+    for card in gateway.models() {
+        let tools = card.tool_format.map_or("none".into(), |format| format.to_string());
+        let reasoning = card.reasoning_format.map_or("none".into(), |format| format.to_string());
+        tracing::info!(
+            model = card.name,
+            max_model_len = card.max_model_len,
+            tool_call_parser = tools,
+            reasoning_parser = reasoning,
+            "ready at {url}"
+        );
     }
 }
 

@@ -34,6 +34,8 @@ impl Model {
                 tokenizer_fingerprint,
                 max_model_len: hello.max_model_len,
                 vocab_size: hello.vocab_size,
+                tool_format: tokenizer.tool_format(),
+                reasoning_format: tokenizer.reasoning_format(),
             },
             tokenizer,
             eos_tokens,

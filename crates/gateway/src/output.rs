@@ -15,6 +15,9 @@ pub struct ModelCard {
     /// The most tokens that a prompt and its answer may have together.
     pub max_model_len: u32,
     pub vocab_size: u32,
+    /// How it writes tool calls, if that is known.
+    pub tool_format: Option<baton_text::ToolFormat>,
+    pub reasoning_format: Option<baton_text::ReasoningFormat>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

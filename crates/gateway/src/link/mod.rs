@@ -70,8 +70,9 @@ pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
         Ok(opened) => opened,
         Err(error) => return error,
     };
-    let max_model_len = profile.limits.max_model_len;
-    tracing::info!(worker = peer.name, model = profile.model, max_model_len, "ready");
+    if peer.is_remote {
+        tracing::info!(worker = peer.name, model = profile.model, "linked to a worker");
+    }
     let membership = fleet.join(profile, member);
     let Err(error) = driver.run(&membership).await;
     // First, so that no attempt is sent here again.
