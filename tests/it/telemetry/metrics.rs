@@ -86,6 +86,44 @@ async fn prometheus_finds_every_series_of_the_dashboard_and_the_alerts() {
     }
 }
 
+/// With `UPDATE_EXPECT=1` this writes the tables.
+#[tokio::test]
+async fn the_manual_has_the_metrics_as_they_are() {
+    let trio = Trio::start(&[]).await;
+    trio.gateway.http.complete(&long_prompt(7)).await;
+    let path = root().join("docs/reference/metrics.md");
+    let manual = fs::read_to_string(&path).unwrap();
+    let mut want = manual.clone();
+    for (name, server) in [("gateway", &trio.gateway), ("worker", &trio.generation)] {
+        let text = server.http.get("/metrics").send().await.unwrap().text().await.unwrap();
+        let (before, rest) = want.split_once(&format!("<!-- metrics: {name} -->\n")).unwrap();
+        let (_, after) = rest.split_once("\n\n").unwrap();
+        want = format!("{before}<!-- metrics: {name} -->\n{}\n{after}", table(&text));
+    }
+    if std::env::var_os("UPDATE_EXPECT").is_some() {
+        return fs::write(path, want).unwrap();
+    }
+    assert!(manual == want, "{path:?} is out of date; run this test with UPDATE_EXPECT=1");
+}
+
+/// A row for each metric of a `/metrics` page, with the labels of its first sample.
+fn table(page: &str) -> String {
+    let row = |family: &str| {
+        let (name, help) = family.lines().next().unwrap().split_once(' ').unwrap();
+        let sample = family.lines().skip(1).find(|line| !line.starts_with('#')).unwrap_or(name);
+        let help = help.trim_end_matches('.');
+        if family.contains(&format!("# TYPE {name} histogram")) {
+            return format!("| `{name}` | Histogram. {help} |\n");
+        }
+        // Every other part is a label's value.
+        let series: String = sample.split('"').step_by(2).collect();
+        format!("| `{}` | {help} |\n", series.split(' ').next().unwrap().replace('=', ""))
+    };
+    let mut rows: Vec<_> = page.split("# HELP ").skip(1).map(row).collect();
+    rows.sort();
+    format!("| Metric | Meaning |\n|---|---|\n{}", rows.concat())
+}
+
 /// The text of every field with this name, at any depth.
 fn fields(value: &Value, name: &str) -> Vec<String> {
     let own = value[name].as_str().map(str::to_owned);

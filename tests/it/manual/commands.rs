@@ -1,0 +1,94 @@
+//! The commands of the README and the guide do what their pages say.
+
+use std::fs;
+
+use baton_tests::models::{SMOL, smol};
+use baton_tests::{Server, assert_contains, baton, run_client, under};
+use tempfile::TempDir;
+
+use super::{pages, read};
+
+/// Stands on the line above a block that cannot run here, and is followed by the reason.
+const NOT_RUN: &str = "<!-- not run: ";
+/// A network and a process tree of its own, so that a page has its usual ports, and its servers end
+/// with it.
+const ALONE: &str = "unshare --user --map-root-user --net --pid --fork --kill-child";
+
+/// Each page of the guide that has commands to run, and what they must print.
+const GUIDE: &[(&str, &[&str])] = &[
+    (
+        "get-started",
+        &[
+            "ready at http://127.0.0.1:8000/v1",
+            "tool_call_parser=\"none\"",
+            "Paris",
+            "Rome",
+            "\"text\":",
+        ],
+    ),
+    ("choose-a-model", &[r#""id":"small""#, r#""max_model_len":4096"#]),
+    (
+        "clients",
+        &["Paris", "The model calls weather {'city': ", "is_capital=", r#""turnCount": 2"#, "Rome"],
+    ),
+    ("security", &[r#""object":"list""#, "ready at https://", "Paris"]),
+    ("cluster", &["2 of 2 workers ready", "Paris"]),
+    ("make-it-faster", &["GOODPUT"]),
+    ("troubleshoot", &["1 of 1 worker", "baton_requests_in_flight 0"]),
+];
+
+/// The blocks of code in this language that can run, joined.
+fn code(page: &str, language: &str) -> String {
+    let parts: Vec<_> = page.split("```").collect();
+    let runs = |prose: &str| !prose.lines().last().is_some_and(|line| line.starts_with(NOT_RUN));
+    let blocks = parts.chunks_exact(2).filter(|pair| runs(pair[0]));
+    blocks.filter_map(|pair| pair[1].strip_prefix(&format!("{language}\n"))).collect()
+}
+
+#[tokio::test]
+async fn the_commands_of_the_guide_work_as_they_are_written() {
+    smol();
+    for path in pages("guide") {
+        let (page, name) = (fs::read_to_string(&path).unwrap(), path.file_stem().unwrap());
+        let (shell, python) = (code(&page, "sh"), code(&page, "python"));
+        let Some((_, wanted)) = GUIDE.iter().find(|(listed, _)| name == *listed) else {
+            assert_eq!(shell + &python, "", "GUIDE lacks {}", path.display());
+            continue;
+        };
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("page.py"), python).unwrap();
+        fs::write(folder.path().join(".curlrc"), "fail").unwrap();
+        let script =
+            format!("ip link set lo up; PATH=$(dirname \"$0\"):$PATH\n{shell}python3 page.py");
+        let wrapper: Vec<_> = ALONE.split(' ').chain(["bash", "-e", "-c", &script]).collect();
+        let mut command = under(&wrapper, &baton([""; 0]));
+        command.current_dir(&folder).env("CURL_HOME", folder.path());
+        command.env("XDG_STATE_HOME", folder.path()).env("BATON_DEVICE", "cpu");
+        command.env("HF_HUB_OFFLINE", "1").env("no_proxy", "localhost,127.0.0.1");
+        let printed = run_client(&mut command).await;
+        wanted.iter().for_each(|fragment| assert_contains(&printed, fragment));
+    }
+}
+
+/// Every request in the README asks for the capital of France.
+#[tokio::test]
+async fn the_readme_examples_get_sensible_answers() {
+    smol();
+    let server = Server::serve(SMOL, "").await;
+    let (http, grpc) = (server.http.address.to_string(), server.grpc.address.to_string());
+    let readme = read("README.md").replace("\\\n", "");
+    let blocks = readme.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
+    let mut lines = blocks.flat_map(str::lines).filter(|line| !line.is_empty());
+    assert_eq!(lines.next(), Some("cargo install --locked --path crates/baton"));
+    assert_eq!(lines.next().unwrap(), format!("baton serve {SMOL}"));
+
+    let requests: Vec<_> = lines.filter(|line| !line.starts_with("cargo xtask ")).collect();
+    assert!(requests.len() >= 3, "{requests:?}");
+    for request in requests {
+        let request = request.replace("localhost:8000", &http).replace("localhost:8001", &grpc);
+        let script = format!("baton() {{ \"$0\" \"$@\"; }}; {request}");
+        let mut shell = under(&["sh", "-c", &script], &baton([""; 0]));
+        shell.env("no_proxy", "127.0.0.1").env("BATON_URL", &grpc);
+        assert_contains(&run_client(&mut shell).await, "Paris");
+    }
+}
