@@ -1,11 +1,14 @@
 //! `baton bench` against real servers.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use baton_bench::{Goal, Grpc, Length, Load, Named, OpenAi, Plan, Schedule, Workload, measure};
 use baton_tests::models::tiny;
-use baton_tests::{Cluster, Port, Process, Server, assert_contains, baton, run_client};
+use baton_tests::{Cluster, PATIENCE, Port, Process, Server, assert_contains, baton, run_client};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -47,6 +50,65 @@ async fn every_api_and_format_is_measured_and_token_ids_give_exact_counts() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn named_workloads_do_a_fixed_amount_of_work_on_prompts_of_their_own() {
+    let (server, folder) = (Server::serve(tiny(), "").await, TempDir::new().unwrap());
+    let flags = format!("--url {} --workload single,single --label a --wait 1m", server.name());
+    let runs = bench(folder.path(), "run.json", &flags).await;
+    assert_eq!((runs.len(), &runs[0]["label"]), (2, &"a: single".into()));
+    for run in runs {
+        assert_eq!(counts(&run["levels"][0]), [4, 4 * 256, 4 * 128, 0]);
+    }
+}
+
+#[tokio::test]
+async fn the_options_of_named_workloads_reach_the_server_over_both_apis() {
+    let server = Server::serve(tiny(), "").await;
+    let at = |address: SocketAddr| {
+        let (dialer, address) = (Default::default(), address.to_string());
+        [baton_bench::Server { dialer, address, path: String::new() }]
+    };
+    let grpc = Arc::new(Grpc::connect(&at(server.grpc.address), None).await.unwrap());
+    let openai = Arc::new(OpenAi::connect(&at(server.http.address), None).await.unwrap());
+    for Named { name, workload, .. } in Named::all() {
+        let (prompt_tokens, prefix_tokens) = (Length::exactly(8), 0);
+        let output_tokens = Length::exactly(4);
+        let workload =
+            Workload { vocab_size: 320, prompt_tokens, prefix_tokens, output_tokens, ..workload };
+        let schedule = Schedule {
+            warmup: Duration::ZERO,
+            duration: PATIENCE,
+            grace: PATIENCE,
+            requests: Some(1),
+        };
+        let plan = Plan { workload, goal: Goal::default(), schedule, seed: 1 };
+        for level in [
+            measure(grpc.clone(), &plan, 0, Load::Clients(1)).await,
+            measure(openai.clone(), &plan, 0, Load::Clients(1)).await,
+        ] {
+            let answers = if name == "parallel" { 8 } else { 1 };
+            let got = (level.tally.completed, level.tally.output_tokens);
+            assert_eq!(got, (1, 4 * answers), "{name}: {:?}", level.tally.errors);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_file_of_prompts_is_sent_in_turn_and_the_servers_drafts_are_counted() {
+    let drafter = r#"--speculative-config {"method":"ngram","adaptive":false}"#;
+    let (server, folder) = (Server::serve(tiny(), drafter).await, TempDir::new().unwrap());
+    fs::write(folder.path().join("prompts.json"), "\u{feff}[[9, 9, 9], [9, 9, 9, 9]]\r\n").unwrap();
+    let flags = format!(
+        "--api openai --url {0} --metrics {0} --prompts prompts.json --warmup 0 --requests 3 \
+         --concurrency 1 --output-tokens 16 --extra-body {1}",
+        server.http.address, r#"{"logit_bias":{"9":100}}"#
+    );
+    let level = &bench(folder.path(), "run.json", &flags).await[0]["levels"][0];
+    assert_eq!(counts(level)[..3], [3, 3 * 16, 3 + 4 + 3]);
+    let count = |name| level["counters"][name].as_f64().unwrap();
+    assert!(count("drafts") >= 3.0 && count("accepted_tokens") == count("draft_tokens"), "{level}");
 }
 
 #[tokio::test]
@@ -108,6 +170,8 @@ async fn a_mistake_is_named_before_any_load_is_sent() {
         (format!("{http} --api openai --sessions"), "--api grpc"),
         (format!("{grpc} --model other"), "NotFound"),
         (format!("{grpc} --turns 100"), "the context holds 8192"),
+        (format!("{grpc} --workload few,documents"), "leave documents out"),
+        (format!("{grpc} --extra-body {{}}"), "--api openai"),
         (format!("{grpc} --start-at {earlier}"), "--start-at was"),
         (format!("{grpc} --json missing/run.json"), "existing folder"),
         (format!("{grpc} --merge Cargo.toml"), "not written by"),

@@ -45,10 +45,13 @@ pub struct Plan {
 
 /// Sends each server one small request of the workload's kind, so that a mistake shows at once.
 pub async fn probe(target: &impl Target, workload: &Workload) -> Result<()> {
-    let turn = Turn { workload, messages: &[vec![workload.vocab_size - 1]], max_tokens: 1 };
+    let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(0));
+    let turn = Turn { workload, messages: &[vec![workload.vocab_size - 1]], given, max_tokens: 1 };
     let hint = match workload.format {
-        Format::Tokens => ", whose prompt is the last token id below --vocab-size",
-        Format::Text | Format::Chat => "",
+        Format::Tokens if given.is_none() => {
+            ", whose prompt is the last token id below --vocab-size"
+        }
+        _ => "",
     };
     for route in 0..target.servers() {
         let mut answer = Answer::default();
@@ -71,7 +74,7 @@ pub async fn measure<T: Target>(target: Arc<T>, plan: &Plan, index: usize, load:
         window: begun + warmup..begun + warmup + duration,
         requests_left: AtomicU64::new(requests.unwrap_or(u64::MAX)),
         conversations: AtomicU64::new(0),
-        books: Mutex::new(Books { tally: Tally::default(), last_end: begun }),
+        totals: Mutex::new(Totals { tally: Tally::default(), last_end: begun }),
     });
     let tasks = TaskTracker::new();
     let work = async {
@@ -89,13 +92,19 @@ pub async fn measure<T: Target>(target: Arc<T>, plan: &Plan, index: usize, load:
         () = driver.show_progress(load, &tasks) => {}
     }
 
-    let books = driver.books();
+    let totals = driver.totals();
     let measured = match driver.requests_left.load(Ordering::Relaxed) {
-        0 => duration.min(books.last_end - driver.window.start),
+        0 => duration.min(totals.last_end - driver.window.start),
         _ => duration,
     };
     let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-    Level { load, started, seconds: measured.as_secs_f64(), tally: books.tally.clone() }
+    Level {
+        load,
+        started,
+        seconds: measured.as_secs_f64(),
+        tally: totals.tally.clone(),
+        counters: None,
+    }
 }
 
 struct Driver<T> {
@@ -106,17 +115,17 @@ struct Driver<T> {
     window: Range<Instant>,
     requests_left: AtomicU64,
     conversations: AtomicU64,
-    books: Mutex<Books>,
+    totals: Mutex<Totals>,
 }
 
-struct Books {
+struct Totals {
     tally: Tally,
     last_end: Instant,
 }
 
 impl<T: Target> Driver<T> {
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().expect("counting does not panic")
+    fn totals(&self) -> MutexGuard<'_, Totals> {
+        self.totals.lock().expect("counting does not panic")
     }
 
     /// Stream 0 draws the arrivals, and each conversation has one of the others.
@@ -168,7 +177,7 @@ impl<T: Target> Driver<T> {
     /// False if the level ended before the conversation. With no time, a turn is due once it is ready.
     async fn converse(&self, number: u64, mut planned: Option<Instant>) -> bool {
         let workload = &self.plan.workload;
-        let mut conversation = Conversation::new(workload, self.rng(number));
+        let mut conversation = Conversation::new(workload, number, self.rng(number));
         let session = workload.sessions.then(|| format!("bench-{:032x}", rand::random::<u128>()));
         let (first_route, mut turns) = (number as usize, 0);
         while turns < workload.turns as usize {
@@ -212,15 +221,15 @@ impl<T: Target> Driver<T> {
     fn record(&self, due: Instant, answer: &Answer, outcome: Result<()>) {
         let (ended, all_chunks) = (Instant::now(), answer.arrivals.len() as u64);
         let chunks = answer.arrivals.iter().filter(|at| self.window.contains(at)).count() as u64;
-        let mut books = self.books();
-        books.last_end = ended;
-        let tally = &mut books.tally;
+        let mut totals = self.totals();
+        totals.last_end = ended;
+        let tally = &mut totals.tally;
         // Over HTTP only the total is known, so every chunk counts alike.
         tally.output_tokens += u64::from(answer.output_tokens) * chunks / all_chunks.max(1);
         tally.chunks += chunks;
         match outcome {
             _ if !self.window.contains(&due) => {}
-            Ok(()) => tally.complete(due, ended, answer, self.plan.goal),
+            Ok(()) => tally.complete(due, ended, answer, &self.plan),
             Err(error) => tally.fail(&format!("{error:#}"), 1),
         }
     }
@@ -237,7 +246,7 @@ impl<T: Target> Driver<T> {
                 _ => ("finishing", end + self.plan.schedule.grace),
             };
             let (done, failed) = {
-                let tally = &self.books().tally;
+                let tally = &self.totals().tally;
                 (tally.completed, tally.failed())
             };
             let (left, under_way) = ((until - now).as_secs(), tasks.len());
@@ -252,7 +261,8 @@ impl<T: Target> Driver<T> {
 /// A server that ignores `ignore_eos` would seem faster than it is.
 fn check_length(turn: Turn<'_>, answer: &Answer) -> Result<()> {
     ensure!(
-        !turn.workload.ignore_eos || answer.output_tokens == turn.max_tokens,
+        !turn.workload.ignore_eos
+            || answer.output_tokens == turn.max_tokens.saturating_mul(turn.workload.answers()),
         "the answer does not have the length asked for; if the server lacks ignore_eos or reports \
          no usage, add --no-ignore-eos"
     );

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use crate::Tally;
+use crate::{Counters, Tally};
 
 pub const HEADINGS: [&str; 13] = [
     "LOAD", "DONE", "FAILED", "REQ/S", "GOODPUT", "TOKENS/S", "CACHED", "TTFT P50", "TTFT P99",
@@ -48,6 +48,8 @@ pub struct Level {
     pub started: f64,
     pub seconds: f64,
     pub tally: Tally,
+    /// What the server itself counted meanwhile, the warm-up included.
+    pub counters: Option<Counters>,
 }
 
 /// For each measured second.
@@ -110,10 +112,10 @@ impl Level {
 /// With the rates, for other readers.
 impl Serialize for Level {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { load, started, seconds, tally } = self;
+        let Self { load, started, seconds, tally, counters } = self;
         let level = json!({
             "load": load, "started": started, "seconds": seconds, "per_second": self.rates(),
-            "tally": tally,
+            "tally": tally, "counters": counters,
         });
         level.serialize(serializer)
     }

@@ -1,19 +1,26 @@
 //! A load generator for Baton and any OpenAI server, and its reports.
 //! Invariant: what is sent depends on the seed alone, never on what a server answers.
 
+mod counters;
 mod driver;
 mod html;
+mod http;
 mod level;
+mod named;
+mod prompts;
 mod report;
 mod tally;
 mod targets;
 mod timings;
 mod workload;
 
+pub use counters::{Counters, MetricsPage, Snapshot};
 pub use driver::{Plan, Schedule, measure, probe};
 pub use level::{HEADINGS, Level, Load, Rates};
+pub use named::Named;
+pub use prompts::Prompts;
 pub use report::{Report, Run};
 pub use tally::{Goal, Tally};
 pub use targets::{Answer, Grpc, OpenAi, Served, Server, Target};
 pub use timings::Timings;
-pub use workload::{Format, Length, Turn, Workload};
+pub use workload::{Format, Input, Length, Turn, Workload};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{Answer, Timings};
+use crate::{Answer, Plan, Timings};
 
 /// Failures beyond this many different ones are counted together.
 const ERROR_KINDS_MAX: usize = 16;
@@ -49,11 +49,12 @@ impl Tally {
     }
 
     /// Times count from when the request was `due`, so a late start hides nothing.
-    pub(crate) fn complete(&mut self, due: Instant, ended: Instant, answer: &Answer, goal: Goal) {
+    pub(crate) fn complete(&mut self, due: Instant, ended: Instant, answer: &Answer, plan: &Plan) {
+        let (goal, tokens) = (plan.goal, answer.output_tokens / plan.workload.answers());
         let first = answer.arrivals.first().copied().unwrap_or(ended);
         let last = answer.arrivals.last().copied().unwrap_or(ended);
         let (ttft, latency) = (first - due, ended - due);
-        let tpot = (last - first).checked_div(answer.output_tokens.saturating_sub(1));
+        let tpot = (last - first).checked_div(tokens.saturating_sub(1));
         self.ttft.record(ttft);
         self.latency.record(latency);
         tpot.into_iter().for_each(|tpot| self.tpot.record(tpot));

@@ -1,11 +1,15 @@
-//! What is sent: conversations of random tokens.
+//! What is sent: conversations of random tokens, or the prompts of a file.
 
+use std::f64::consts::TAU;
 use std::fmt;
 use std::sync::LazyLock;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::prompts::{Prompt, Prompts};
 
 /// Each is one token in common vocabularies.
 static WORDS: LazyLock<Vec<&str>> = LazyLock::new(|| {
@@ -28,35 +32,58 @@ pub enum Format {
     Chat,
 }
 
-/// A number of tokens, drawn evenly from a range.
+/// A number of tokens, drawn from a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Length {
     least: u32,
     most: u32,
+    /// With this the draw is log-normal, and otherwise even.
+    median: Option<u32>,
 }
 
 impl Length {
     pub const MAX: u32 = 1 << 22;
+    /// Of the logarithm, in a log-normal draw.
+    const DEVIATION: f64 = 0.8;
 
-    pub fn exactly(tokens: u32) -> Self {
-        Self { least: tokens, most: tokens }
+    pub const fn exactly(tokens: u32) -> Self {
+        Self { least: tokens, most: tokens, median: None }
+    }
+
+    /// Mostly short, with a long tail that is cut at eight times the median.
+    pub(crate) const fn log_normal(median: u32) -> Self {
+        Self { least: 1, most: 8 * median, median: Some(median) }
+    }
+
+    pub(crate) fn at_most(self, tokens: u32) -> Self {
+        Self { least: self.least.min(tokens), most: self.most.min(tokens), ..self }
     }
 
     /// `None` unless both are from 1 to [`Length::MAX`], and in order.
     pub fn between(least: u32, most: u32) -> Option<Self> {
-        (1 <= least && least <= most && most <= Self::MAX).then_some(Self { least, most })
+        (1 <= least && least <= most && most <= Self::MAX).then_some(Self {
+            least,
+            most,
+            median: None,
+        })
     }
 
     fn draw(self, rng: &mut ChaCha8Rng) -> u32 {
-        rng.random_range(self.least..=self.most)
+        let Some(median) = self.median else { return rng.random_range(self.least..=self.most) };
+        // The Box-Muller transform.
+        let [radius, angle]: [f64; 2] = rng.random();
+        let normal = (-2.0 * (1.0 - radius).ln()).sqrt() * (TAU * angle).cos();
+        let tokens = f64::from(median) * (Self::DEVIATION * normal).exp();
+        (tokens.round() as u32).clamp(self.least, self.most)
     }
 }
 
 impl fmt::Display for Length {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.least == self.most {
-            true => write!(formatter, "{}", self.least),
-            false => write!(formatter, "{}-{}", self.least, self.most),
+        match self.median {
+            Some(median) => write!(formatter, "a median of {median}"),
+            None if self.least == self.most => write!(formatter, "{}", self.least),
+            None => write!(formatter, "{}-{}", self.least, self.most),
         }
     }
 }
@@ -81,6 +108,17 @@ pub struct Workload {
     pub sessions: bool,
     pub ignore_eos: bool,
     pub temperature: f32,
+    pub top_p: Option<f32>,
+    /// Answers to each request.
+    pub n: Option<u32>,
+    /// Alternatives to report with each token's log-probability.
+    pub logprobs: Option<u32>,
+    pub json_schema: Option<Value>,
+    /// More fields for each request of OpenAI's API.
+    #[serde(default)]
+    pub extra_body: Map<String, Value>,
+    /// Sent in turn, in place of random prompts.
+    pub prompts: Option<Prompts>,
 }
 
 impl Default for Workload {
@@ -98,11 +136,21 @@ impl Default for Workload {
             sessions: false,
             ignore_eos: true,
             temperature: 0.0,
+            top_p: None,
+            n: None,
+            logprobs: None,
+            json_schema: None,
+            extra_body: Map::new(),
+            prompts: None,
         }
     }
 }
 
 impl Workload {
+    pub(crate) fn answers(&self) -> u32 {
+        self.n.unwrap_or(1)
+    }
+
     /// The most tokens that a conversation reaches with its last answer.
     pub fn context(&self) -> u64 {
         let [prompt, turn, output] = [self.prompt_tokens, self.turn_tokens, self.output_tokens]
@@ -118,7 +166,17 @@ pub struct Turn<'a> {
     pub workload: &'a Workload,
     /// What the user and the assistant have said in turn; the user has the first and the last.
     pub messages: &'a [Vec<u32>],
+    /// Takes the place of `messages`.
+    pub(crate) given: Option<&'a Prompt>,
     pub max_tokens: u32,
+}
+
+/// A prompt in the form in which it is sent.
+pub enum Input {
+    Tokens(Vec<u32>),
+    Text(String),
+    /// Roles and contents.
+    Chat(Vec<(&'static str, String)>),
 }
 
 impl Turn<'_> {
@@ -126,14 +184,16 @@ impl Turn<'_> {
         self.messages.concat()
     }
 
-    pub fn text(&self) -> String {
-        self.messages.iter().map(|message| words(message)).collect()
-    }
-
-    /// Roles and contents.
-    pub fn chat(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub fn input(&self) -> Input {
+        let texts = self.messages.iter().map(|message| words(message));
         let roles = ["user", "assistant"].into_iter().cycle();
-        roles.zip(self.messages.iter().map(|message| words(message)))
+        match (self.given, self.workload.format) {
+            (Some(Prompt::Message(text)), _) => Input::Chat(vec![("user", text.clone())]),
+            (Some(Prompt::Tokens(ids)), _) => Input::Tokens(ids.clone()),
+            (None, Format::Tokens) => Input::Tokens(self.tokens()),
+            (None, Format::Text) => Input::Text(texts.collect()),
+            (None, Format::Chat) => Input::Chat(roles.zip(texts).collect()),
+        }
     }
 }
 
@@ -145,18 +205,21 @@ fn words(tokens: &[u32]) -> String {
 /// and this way all get the same prompts.
 pub(crate) struct Conversation<'a> {
     workload: &'a Workload,
+    given: Option<&'a Prompt>,
     rng: ChaCha8Rng,
     messages: Vec<Vec<u32>>,
     last_answer_tokens: u32,
 }
 
 impl<'a> Conversation<'a> {
-    pub fn new(workload: &'a Workload, rng: ChaCha8Rng) -> Self {
-        Self { workload, rng, messages: Vec::new(), last_answer_tokens: 0 }
+    /// Conversations are numbered from 1.
+    pub fn new(workload: &'a Workload, number: u64, rng: ChaCha8Rng) -> Self {
+        let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(number - 1));
+        Self { workload, given, rng, messages: Vec::new(), last_answer_tokens: 0 }
     }
 
     pub fn next_turn(&mut self) -> Turn<'_> {
-        let Self { workload, rng, messages, last_answer_tokens } = self;
+        let Self { workload, given, rng, messages, last_answer_tokens } = self;
         let draw = |count, rng: &mut ChaCha8Rng| -> Vec<u32> {
             (0..count).map(|_| rng.random_range(0..workload.vocab_size)).collect()
         };
@@ -174,6 +237,6 @@ impl<'a> Conversation<'a> {
             messages.push(draw(workload.turn_tokens.draw(rng), rng));
         }
         *last_answer_tokens = workload.output_tokens.draw(rng);
-        Turn { workload, messages, max_tokens: *last_answer_tokens }
+        Turn { workload, messages, given: *given, max_tokens: *last_answer_tokens }
     }
 }

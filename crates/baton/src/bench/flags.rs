@@ -1,10 +1,12 @@
 //! The flags of `baton bench`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use baton_bench::{Format, Goal, Length, Load, Schedule, Workload};
+use baton_bench::{Format, Goal, Length, Load, Named, Prompts, Schedule, Workload};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum, value_parser};
+use serde_json::{Map, Value};
 
 use crate::client::AccessArgs;
 use crate::quantities::{duration, tokens};
@@ -14,6 +16,24 @@ const CLIENTS_MAX: i64 = 20_000;
 const RATE_MAX: f64 = 100_000.0;
 const DURATION_DEFAULT: Duration = Duration::from_secs(30);
 const DURATION_DEFAULT_WITH_COUNT: Duration = Duration::from_secs(3600);
+/// The flags that a named workload has its own values for.
+const SET_BY_NAME: [&str; 15] = [
+    "concurrency",
+    "rate",
+    "duration",
+    "requests",
+    "warmup",
+    "start_at",
+    "prompts",
+    "prompt_tokens",
+    "output_tokens",
+    "prefix_tokens",
+    "prefixes",
+    "turns",
+    "turn_tokens",
+    "think_time",
+    "temperature",
+];
 
 #[derive(Debug, Args)]
 pub struct BenchArgs {
@@ -29,6 +49,14 @@ pub struct BenchArgs {
     /// The model to ask for [default: the only one]
     #[arg(long, value_name = "NAME")]
     pub model: Option<String>,
+
+    /// Wait this long for the server to start, and print how long it took
+    #[arg(long, value_name = "TIME", value_parser = positive_time)]
+    pub wait: Option<Duration>,
+
+    /// Also report drafts and hand-offs, from the metrics on this HTTP port of Baton or vLLM
+    #[arg(long, value_name = "URL")]
+    pub metrics: Option<String>,
 
     #[command(flatten)]
     pub access: AccessArgs,
@@ -53,12 +81,12 @@ pub enum Api {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Load")]
 pub struct LoadArgs {
-    /// A closed loop with this many clients; a list is measured one level after another
+    /// The number of clients, each with one request at a time; a list measures several levels
     #[arg(long, default_value = "8", value_delimiter = ',', value_name = "CLIENTS")]
     #[arg(value_parser = value_parser!(u32).range(1..=CLIENTS_MAX))]
     concurrency: Vec<u32>,
 
-    /// An open loop with this many requests a second, at random moments; a list as above
+    /// Instead, send this many requests a second at random moments; a list measures several levels
     #[arg(long, value_delimiter = ',', value_parser = rate, conflicts_with = "concurrency")]
     rate: Vec<f64>,
 
@@ -70,7 +98,7 @@ pub struct LoadArgs {
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u64).range(1..))]
     requests: Option<u64>,
 
-    /// Load before the measured time
+    /// How long to send load before measuring
     #[arg(long, default_value = "2s", value_name = "TIME", value_parser = time)]
     warmup: Duration,
 
@@ -100,11 +128,31 @@ impl LoadArgs {
         let default = requests.map_or(DURATION_DEFAULT, |_| DURATION_DEFAULT_WITH_COUNT);
         Schedule { warmup, duration: self.duration.unwrap_or(default), grace, requests }
     }
+
+    /// For a named workload: `rounds` requests for each client, all of them measured.
+    pub fn rounds(&self, clients: u32, rounds: u32) -> Schedule {
+        Schedule {
+            warmup: Duration::ZERO,
+            duration: DURATION_DEFAULT_WITH_COUNT,
+            grace: self.grace,
+            requests: Some((clients * rounds).into()),
+        }
+    }
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Workload")]
 pub struct WorkloadArgs {
+    /// Run these standard workloads, which set their own lengths and load
+    #[arg(long, value_delimiter = ',', value_name = "NAME", value_parser = named())]
+    #[arg(conflicts_with_all = SET_BY_NAME)]
+    pub workload: Vec<Named>,
+
+    /// Send the prompts of a JSON list, each a chat message or a list of token ids; answers may end early
+    #[arg(long, value_name = "FILE", value_parser = prompts)]
+    #[arg(conflicts_with_all = ["prompt_tokens", "prefix_tokens", "turns", "prompt_format"])]
+    prompts: Option<Prompts>,
+
     /// The length of a first prompt, after its prefix; a number, or a range such as 100-400
     #[arg(long, default_value_t = Workload::default().prompt_tokens, value_name = "TOKENS")]
     #[arg(value_parser = length)]
@@ -124,7 +172,7 @@ pub struct WorkloadArgs {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     prefixes: u32,
 
-    /// The requests of a conversation, each with all that came before
+    /// The requests in a conversation; each carries the history so far
     #[arg(long, default_value_t = 1, value_name = "COUNT")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     turns: u32,
@@ -134,7 +182,7 @@ pub struct WorkloadArgs {
     #[arg(value_parser = length)]
     turn_tokens: Length,
 
-    /// From the end of an answer to the next turn
+    /// The pause between an answer and the next turn
     #[arg(long, default_value = "0s", value_name = "TIME", value_parser = time)]
     think_time: Duration,
 
@@ -154,6 +202,10 @@ pub struct WorkloadArgs {
     #[arg(long, default_value_t = 0.0, value_parser = temperature)]
     temperature: f32,
 
+    /// With --api openai, a JSON object of more fields for each request
+    #[arg(long, value_name = "JSON", value_parser = object)]
+    pub extra_body: Option<Map<String, Value>>,
+
     /// Let answers end early, and leave out the `ignore_eos` field, which some servers refuse
     #[arg(long)]
     no_ignore_eos: bool,
@@ -170,7 +222,24 @@ enum PromptFormat {
 }
 
 impl WorkloadArgs {
-    pub fn workload(&self, served_vocab_size: Option<u32>) -> Workload {
+    /// What the flags describe, unless they name a workload.
+    pub fn custom(&self) -> Workload {
+        Workload {
+            prefix_tokens: self.prefix_tokens.unwrap_or(0),
+            prefixes: self.prefixes,
+            prompt_tokens: self.prompt_tokens,
+            output_tokens: self.output_tokens,
+            turns: self.turns,
+            turn_tokens: self.turn_tokens,
+            think_millis: self.think_time.as_millis() as u64,
+            temperature: self.temperature,
+            prompts: self.prompts.clone(),
+            ..Workload::default()
+        }
+    }
+
+    /// Adds the settings that depend on the server, and so hold for named workloads too.
+    pub fn fit(&self, workload: Workload, served_vocab_size: Option<u32>) -> Workload {
         let usual = Workload::default().vocab_size;
         let fitting = served_vocab_size.map_or(usual, |served| served.clamp(1, usual));
         Workload {
@@ -180,16 +249,10 @@ impl WorkloadArgs {
                 PromptFormat::Chat => Format::Chat,
             },
             vocab_size: self.vocab_size.unwrap_or(fitting),
-            prefix_tokens: self.prefix_tokens.unwrap_or(0),
-            prefixes: self.prefixes,
-            prompt_tokens: self.prompt_tokens,
-            output_tokens: self.output_tokens,
-            turns: self.turns,
-            turn_tokens: self.turn_tokens,
-            think_millis: self.think_time.as_millis() as u64,
             sessions: self.sessions,
-            ignore_eos: !self.no_ignore_eos,
-            temperature: self.temperature,
+            ignore_eos: !self.no_ignore_eos && self.prompts.is_none(),
+            extra_body: self.extra_body.clone().unwrap_or_default(),
+            ..workload
         }
     }
 }
@@ -201,11 +264,11 @@ pub struct GoalArgs {
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     goal_ttft: Option<Duration>,
 
-    /// The same for an answer's mean time per later token
+    /// Goodput counts only requests whose mean time per later token was within this
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     goal_tpot: Option<Duration>,
 
-    /// The same for the whole request
+    /// Goodput counts only requests that ended within this
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     goal_latency: Option<Duration>,
 }
@@ -237,6 +300,20 @@ pub struct OutputArgs {
     /// Send nothing, but join these JSON files: runs with one label add up, others are compared
     #[arg(long, num_args = 1.., value_name = "PATH")]
     pub merge: Vec<PathBuf>,
+}
+
+fn named() -> impl TypedValueParser<Value = Named> {
+    let find = |name: String| Named::all().into_iter().find(|named| named.name == name);
+    PossibleValuesParser::new(Named::all().iter().map(|named| named.name))
+        .map(move |name| find(name).expect("it is a possible value"))
+}
+
+fn prompts(path: &str) -> Result<Prompts, String> {
+    Prompts::read(Path::new(path)).map_err(|error| format!("{error:#}"))
+}
+
+fn object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
 }
 
 fn length(text: &str) -> Result<Length, String> {
@@ -282,6 +359,10 @@ mod tests {
             "--output-tokens=9-3",
             "--turns=0",
             "--temperature=inf",
+            "--workload=none",
+            "--workload=chat --concurrency=2",
+            "--prompts=Cargo.toml",
+            "--extra-body=[]",
         ] {
             let error = Cli::try_parse_from(["baton", "bench"].into_iter().chain(flags.split(' ')));
             let message = error.unwrap_err().to_string();

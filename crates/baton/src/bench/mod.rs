@@ -2,14 +2,14 @@
 
 mod flags;
 mod output;
+mod sweep;
 
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use baton_bench::{Grpc, Length, OpenAi, Plan, Report, Run, Schedule, Server, Target};
+use baton_bench::{Grpc, MetricsPage, OpenAi, Report, Server, Target};
 use tokio::time::{sleep, timeout};
 
 use self::flags::Api;
@@ -18,6 +18,8 @@ use crate::client::printable;
 use crate::listen::raise_open_file_limit;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Between attempts to reach a server that is starting.
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 
 pub async fn run(args: BenchArgs) -> Result<()> {
     // Errors quote servers and files.
@@ -36,11 +38,23 @@ async fn bench(args: BenchArgs) -> Result<()> {
         return Ok(());
     }
     ensure!(args.api == Api::Grpc || !args.workload.sessions, "--sessions needs --api grpc");
+    ensure!(
+        args.api == Api::Openai || args.workload.extra_body.is_none(),
+        "--extra-body needs --api openai"
+    );
     raise_open_file_limit();
     let (servers, model) = (servers(&args)?, args.model.as_deref());
+    let metrics = args.metrics.as_ref().map(|url| MetricsPage::new(&server(&args, url)?));
+    let metrics = metrics.transpose()?;
     match args.api {
-        Api::Grpc => sweep(Grpc::connect(&servers, model), "gRPC", &args).await,
-        Api::Openai => sweep(OpenAi::connect(&servers, model), "OpenAI's API", &args).await,
+        Api::Grpc => {
+            let target = reach(async || Grpc::connect(&servers, model).await, &args).await?;
+            sweep::run(target, "gRPC", metrics, &args).await
+        }
+        Api::Openai => {
+            let target = reach(async || OpenAi::connect(&servers, model).await, &args).await?;
+            sweep::run(target, "OpenAI's API", metrics, &args).await
+        }
     }
 }
 
@@ -56,68 +70,36 @@ fn servers(args: &BenchArgs) -> Result<Vec<Server>> {
         Api::Grpc => "127.0.0.1:8001".to_owned(),
         Api::Openai => "127.0.0.1:8000".to_owned(),
     }];
-    let server = |url: &String| {
-        let (dialer, address) = args.access.dialer(url)?;
-        let rest = url.split_once("://").map_or(url.as_str(), |(_, rest)| rest);
-        let path = rest.find('/').map_or("", |start| &rest[start..]);
-        Ok(Server { dialer, address, path: path.to_owned() })
-    };
-    if args.url.is_empty() { &default[..] } else { &args.url }.iter().map(server).collect()
+    let urls = if args.url.is_empty() { &default[..] } else { &args.url };
+    urls.iter().map(|url| server(args, url)).collect()
 }
 
-async fn sweep<T: Target>(
-    connect: impl Future<Output = Result<T>>,
-    api: &str,
-    args: &BenchArgs,
-) -> Result<()> {
-    let silent = |_| anyhow!("--url gave no answer in {CONNECT_TIMEOUT:?}");
-    let target = Arc::new(timeout(CONNECT_TIMEOUT, connect).await.map_err(silent)??);
-    let model = target.model();
-    let plan = Plan {
-        workload: args.workload.workload(model.vocab_size),
-        goal: args.goal.goal(),
-        schedule: args.load.schedule(),
-        // Small enough for any reader of JSON.
-        seed: args.load.seed.unwrap_or_else(|| rand::random::<u32>().into()),
-    };
-    let (context, limit) = (plan.workload.context(), model.max_model_len.unwrap_or(Length::MAX));
-    ensure!(
-        context <= limit.into(),
-        "a conversation grows to {context} tokens, but the context holds {limit}; lower --turns or \
-         the lengths"
-    );
-    baton_bench::probe(&*target, &plan.workload).await?;
+fn server(args: &BenchArgs, url: &str) -> Result<Server> {
+    let (dialer, address) = args.access.dialer(url)?;
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+    let path = rest.find('/').map_or("", |start| &rest[start..]);
+    Ok(Server { dialer, address, path: path.to_owned() })
+}
 
-    let mut run = Run {
-        label: args.output.label.clone().unwrap_or_else(|| model.name.clone()),
-        model: model.name.clone(),
-        api: api.to_owned(),
-        seeds: vec![plan.seed],
-        workload: plan.workload.clone(),
-        goal: plan.goal,
-        levels: Vec::new(),
+/// Connects and sends a first request. With `--wait`, it tries until that succeeds.
+async fn reach<T: Target>(connect: impl AsyncFn() -> Result<T>, args: &BenchArgs) -> Result<T> {
+    let attempt = async || {
+        let silent = |_| anyhow!("--url gave no answer in {CONNECT_TIMEOUT:?}");
+        let target = timeout(CONNECT_TIMEOUT, connect()).await.map_err(silent)??;
+        let workload = args.workload.fit(args.workload.custom(), target.model().vocab_size);
+        baton_bench::probe(&target, &workload).await?;
+        Ok(target)
     };
-    output::show_head(&run);
-    for (index, load) in args.load.levels().into_iter().enumerate() {
-        if let Some(first) = args.load.start_at {
-            sleep(until_level(first, index, plan.schedule)?).await;
+    let Some(patience) = args.wait else { return attempt().await };
+    let began = Instant::now();
+    loop {
+        match attempt().await {
+            Ok(target) => {
+                output::show(&format!("the server answered after {:.1?}", began.elapsed()));
+                return Ok(target);
+            }
+            Err(error) if began.elapsed() >= patience => return Err(error),
+            Err(_) => sleep(RETRY_DELAY).await,
         }
-        let level = baton_bench::measure(target.clone(), &plan, index, load).await;
-        output::show_level(&level);
-        run.levels.push(level);
-        // After each level, so that Ctrl-C loses only the one under way.
-        args.output.write(&Report::new(vec![run.clone()]))?;
-    }
-    ensure!(run.levels.iter().any(|level| level.tally.completed > 0), "no request completed");
-    Ok(())
-}
-
-/// Each level has a slot that is long enough for all of its grace.
-fn until_level(first: u32, index: usize, schedule: Schedule) -> Result<Duration> {
-    let slot = schedule.warmup + schedule.duration + schedule.grace;
-    let start = UNIX_EPOCH + Duration::from_secs(first.into()) + slot * index as u32;
-    match start.duration_since(SystemTime::now()) {
-        Err(late) if index == 0 => Err(anyhow!("--start-at was {:.0?} ago", late.duration())),
-        wait => Ok(wait.unwrap_or_default()),
     }
 }

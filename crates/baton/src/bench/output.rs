@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use baton_bench::{HEADINGS, Level, Report, Run};
+use baton_bench::{Counters, HEADINGS, Level, Report, Run};
 
 use super::flags::OutputArgs;
 use crate::client::printable;
@@ -48,6 +48,9 @@ pub fn show_level(level: &Level) {
     for (cause, count) in &level.tally.errors {
         show(&format!("{count:>14} failed: {cause}"));
     }
+    for line in level.counters.iter().flat_map(Counters::summary) {
+        show(&format!("        {line}"));
+    }
 }
 
 fn show_row(cells: [String; HEADINGS.len()]) {
@@ -56,7 +59,7 @@ fn show_row(cells: [String; HEADINGS.len()]) {
     show(&cells.collect::<Vec<_>>().join("  "));
 }
 
-fn show(line: &str) {
+pub fn show(line: &str) {
     // A reader that has gone, such as `head`, is no reason to lose the files.
     writeln!(io::stdout(), "{}", printable(line)).ok();
 }

@@ -94,7 +94,12 @@ fn facts(run: &Run) -> Vec<(&'static str, String)> {
     let bound = if run.workload.ignore_eos { "" } else { "at most " };
     let facts = [
         Some(("Model", format!("{} over {}", run.model, run.api))),
-        Some(("Prompt", format!("{prompt_tokens} tokens, sent as {format:?}").to_lowercase())),
+        Some(match &run.workload.prompts {
+            Some(prompts) => ("Prompts", format!("those of {}", prompts.source)),
+            None => {
+                ("Prompt", format!("{prompt_tokens} tokens, sent as {format:?}").to_lowercase())
+            }
+        }),
         (prefix_tokens > 0)
             .then(|| ("Prefix", format!("one of {prefixes}, of {prefix_tokens} tokens"))),
         Some(("Answer", format!("{bound}{output_tokens} tokens at temperature {temperature}"))),

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use baton_net::Channel;
-use baton_proto::v1::generate_request::Input;
+use baton_proto::v1::generate_request::{self, Constraint};
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::sessions_client::SessionsClient;
 use baton_proto::v1::{self, GenerateRequest};
 use tonic::Status;
 
 use super::{Answer, Served, Server, Target};
-use crate::{Format, Turn};
+use crate::{Input, Turn};
 
 /// To each server. One connection is read by one task, and carries at most 4,096 calls.
 const CONNECTIONS: usize = 8;
@@ -69,21 +69,26 @@ impl Target for Grpc {
             content,
             ..Default::default()
         };
-        let input = match turn.workload.format {
-            Format::Tokens => Input::Tokens(v1::Tokens { ids: turn.tokens() }),
-            Format::Text => Input::Text(turn.text()),
-            Format::Chat => Input::Chat(v1::Chat {
-                messages: turn.chat().map(message).collect(),
+        let input = match turn.input() {
+            Input::Tokens(ids) => generate_request::Input::Tokens(v1::Tokens { ids }),
+            Input::Text(text) => generate_request::Input::Text(text),
+            Input::Chat(chat) => generate_request::Input::Chat(v1::Chat {
+                messages: chat.into_iter().map(message).collect(),
                 ..Default::default()
             }),
         };
-        let temperature = Some(turn.workload.temperature);
+        let workload = turn.workload;
+        let (temperature, top_p) = (Some(workload.temperature), workload.top_p);
+        let schema = workload.json_schema.as_ref();
         GenerateRequest {
             model: self.model.name.clone(),
             input: Some(input),
             max_tokens: Some(turn.max_tokens),
-            ignore_eos: turn.workload.ignore_eos,
-            sampling: Some(v1::Sampling { temperature, ..Default::default() }),
+            ignore_eos: workload.ignore_eos,
+            n: workload.n,
+            logprobs: workload.logprobs,
+            constraint: schema.map(|schema| Constraint::JsonSchema(schema.to_string())),
+            sampling: Some(v1::Sampling { temperature, top_p, ..Default::default() }),
             session_id: session.unwrap_or_default().into(),
             ..Default::default()
         }
@@ -100,7 +105,7 @@ impl Target for Grpc {
         let mut finished = false;
         while let Some(response) = stream.message().await.map_err(failure)? {
             if !response.token_ids.is_empty() {
-                answer.arrived(response.token_ids.len() as u32);
+                answer.arrived_for(response.index, response.token_ids.len() as u32);
             }
             if let Some(usage) = response.usage {
                 (answer.prompt_tokens, answer.cached_tokens) =

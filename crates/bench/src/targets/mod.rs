@@ -51,7 +51,7 @@ impl Served {
 /// As much of an answer as has arrived.
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
-    /// Of each chunk that carried tokens.
+    /// Of each chunk that carried tokens. Of several answers, only the first is timed.
     pub arrivals: Vec<Instant>,
     /// Until the server has given its own count, this may be too low.
     pub output_tokens: u32,
@@ -61,7 +61,14 @@ pub struct Answer {
 
 impl Answer {
     pub fn arrived(&mut self, tokens: u32) {
-        self.arrivals.push(Instant::now());
+        self.arrived_for(0, tokens);
+    }
+
+    /// `index` tells a request's answers apart.
+    fn arrived_for(&mut self, index: u32, tokens: u32) {
+        if index == 0 {
+            self.arrivals.push(Instant::now());
+        }
         self.output_tokens = self.output_tokens.saturating_add(tokens);
     }
 }

@@ -1,16 +1,14 @@
 //! OpenAI's completions and chat completions, streamed.
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use reqwest::Client;
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Client, RequestBuilder, Response, redirect};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Answer, Served, Server, Target};
-use crate::{Format, Turn};
-
-/// Of one line of a stream, of a list of models, and of an error.
-const BODY_BYTES_MAX: usize = 4 << 20;
+use crate::http::{self, BODY_BYTES_MAX, body, call, complaint, failure};
+use crate::{Input, Turn};
 
 pub struct OpenAi {
     /// Each with its URL up to and including `/v1`.
@@ -35,23 +33,10 @@ impl OpenAi {
     }
 }
 
-fn client(Server { dialer, address, path }: &Server) -> Result<(Client, String)> {
-    // An error only means that the process has a provider already.
-    #[allow(deprecated)]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    // A proxy or a redirect would put the load on another host than the one that was named.
-    let builder = Client::builder().no_proxy().redirect(redirect::Policy::none());
-    let builder = builder.default_headers(dialer.headers().clone()).http1_only();
-    let (builder, scheme) = match dialer.tls_config() {
-        Some(mut config) => {
-            config.alpn_protocols = vec![b"http/1.1".into()];
-            (builder.use_preconfigured_tls(config), "https")
-        }
-        None => (builder, "http"),
-    };
-    let path = path.trim_end_matches('/');
-    let path = path.strip_suffix("/v1").unwrap_or(path);
-    Ok((builder.build()?, format!("{scheme}://{address}{path}/v1")))
+/// The URL that was given may end in `/v1` or not.
+fn client(server: &Server) -> Result<(Client, String)> {
+    let (client, url) = http::client(server)?;
+    Ok((client, format!("{}/v1", url.strip_suffix("/v1").unwrap_or(&url))))
 }
 
 async fn list_models(client: &Client, base: &str) -> Result<Vec<Served>> {
@@ -84,21 +69,38 @@ impl Target for OpenAi {
 
     fn prepare(&self, turn: Turn<'_>, _session: Option<&str>) -> Self::Request {
         let message = |(role, content): (&str, String)| json!({"role": role, "content": content});
-        let (endpoint, field, prompt) = match turn.workload.format {
-            Format::Tokens => ("completions", "prompt", turn.tokens().into()),
-            Format::Text => ("completions", "prompt", turn.text().into()),
-            Format::Chat => ("chat/completions", "messages", turn.chat().map(message).collect()),
+        let (endpoint, field, prompt) = match turn.input() {
+            Input::Tokens(ids) => ("completions", "prompt", ids.into()),
+            Input::Text(text) => ("completions", "prompt", text.into()),
+            Input::Chat(chat) => {
+                ("chat/completions", "messages", chat.into_iter().map(message).collect())
+            }
         };
+        let workload = turn.workload;
         let mut body = json!({
             "model": self.model.name,
             "max_tokens": turn.max_tokens,
-            "temperature": turn.workload.temperature,
+            "temperature": workload.temperature,
             "stream": true,
             "stream_options": {"include_usage": true},
         });
         body[field] = prompt;
-        if turn.workload.ignore_eos {
-            body["ignore_eos"] = true.into();
+        // Not every server knows every option, so one that changes nothing is left out.
+        let format = |schema| json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+        let is_chat = field == "messages";
+        let options = [
+            ("ignore_eos", workload.ignore_eos.then_some(true.into())),
+            ("top_p", workload.top_p.map(Value::from)),
+            ("n", workload.n.map(Value::from)),
+            ("logprobs", workload.logprobs.map(|n| if is_chat { true.into() } else { n.into() })),
+            ("top_logprobs", workload.logprobs.filter(|_| is_chat).map(Value::from)),
+            ("response_format", workload.json_schema.as_ref().map(format)),
+        ];
+        for (name, value) in options.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            body[name] = value;
+        }
+        for (name, value) in &workload.extra_body {
+            body[name] = value.clone();
         }
         (endpoint, body.to_string())
     }
@@ -120,37 +122,6 @@ impl Target for OpenAi {
         ensure!(events.finished, "the stream ended before its answer");
         Ok(())
     }
-}
-
-async fn call(request: RequestBuilder) -> Result<Response> {
-    let response = request.send().await.map_err(failure)?;
-    let status = response.status();
-    if status.is_success() {
-        return Ok(response);
-    }
-    let body = body(response).await.unwrap_or_default();
-    let said = match serde_json::from_slice::<Value>(&body) {
-        Ok(json) => complaint(json.get("error").unwrap_or(&json)),
-        Err(_) => String::from_utf8_lossy(&body).into_owned(),
-    };
-    bail!("HTTP {}: {said}", status.as_u16())
-}
-
-async fn body(mut response: Response) -> Result<Vec<u8>> {
-    let mut body = Vec::new();
-    while let Some(bytes) = response.chunk().await.map_err(failure)? {
-        body.extend(bytes);
-        ensure!(body.len() <= BODY_BYTES_MAX, "its reply is over {BODY_BYTES_MAX} bytes");
-    }
-    Ok(body)
-}
-
-fn complaint(error: &Value) -> String {
-    error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned)
-}
-
-fn failure(error: reqwest::Error) -> Error {
-    anyhow!("{}", Error::from(error).root_cause())
 }
 
 /// Reads server-sent events, each of which has its data on one line.
@@ -186,7 +157,7 @@ fn take_in(event: &Value, answer: &mut Answer) -> Result<bool> {
     let texts =
         [&choice["text"], &delta["content"], &delta["reasoning"], &delta["reasoning_content"]];
     if texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty())) {
-        answer.arrived(1);
+        answer.arrived_for(u32::deserialize(&choice["index"]).unwrap_or(0), 1);
     }
     for (count, reported) in [
         (&mut answer.output_tokens, &usage["completion_tokens"]),

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use baton_bench::{Goal, Length, Load, Rates};
+use baton_bench::{Goal, Length, Load, Named, Rates};
 use tokio::time::Instant;
 
 use crate::{Fake, SECOND, STEP, Sent, plan};
@@ -82,6 +82,21 @@ async fn each_turn_extends_its_history_after_the_think_time_and_goes_to_the_next
     let (_, other) = Fake::new(1).run(&plan, Load::Clients(1)).await;
     assert_eq!(starts(&other, 16), starts(&sent, 16));
     assert!(starts(&other, 24).is_disjoint(&starts(&sent, 24)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_mixed_workload_has_its_median_and_a_long_tail() {
+    let mut plan = plan();
+    plan.workload =
+        Named::all().into_iter().find(|it| it.name == "mixed").unwrap().workload.warm_up();
+    plan.schedule.requests = Some(500);
+    let (_, sent) = Fake::new(8).run(&plan, Load::Clients(8)).await;
+    let mut lengths: Vec<_> = sent.iter().map(|sent| sent.tokens.len()).collect();
+    lengths.sort_unstable();
+    let [median, tail] = [50, 95].map(|percent| lengths[lengths.len() * percent / 100]);
+    // The 95th percentile is exp(1.645 * 0.8) = 3.7 times the median.
+    assert!((540..660).contains(&median) && (1900..2600).contains(&tail), "{median} {tail}");
+    assert!(lengths[lengths.len() - 1] <= 4800);
 }
 
 #[tokio::test(start_paused = true)]

@@ -12,14 +12,13 @@ threads=$(taskset -c "$cores" nproc)
 scratch=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null; rm -r "$scratch"' EXIT
 
-# NAME READY_PATH COMMAND...
+# NAME COMMAND...
 measure() {
-    taskset -c "$cores" "${@:3}" --host 127.0.0.1 --port "$port" >"$out/$1.log" 2>&1 &
+    taskset -c "$cores" "${@:2}" --host 127.0.0.1 --port "$port" >"$out/$1.log" 2>&1 &
     local server=$!
-    curl --silent --fail --retry 60 --retry-delay 1 --retry-all-errors "127.0.0.1:$port/$2" >/dev/null
     local bench=("$baton" bench --api openai --url "127.0.0.1:$port" --duration 6s --label "$1")
     echo "$1: prefill"
-    "${bench[@]}" --prompt-tokens 512 --output-tokens 1 --concurrency 1 --json "$out/$1-prefill.json"
+    "${bench[@]}" --wait 1m --prompt-tokens 512 --output-tokens 1 --concurrency 1 --json "$out/$1-prefill.json"
     echo "$1: decode"
     "${bench[@]}" --prompt-tokens 16 --output-tokens 128 --concurrency 1,8 --json "$out/$1-decode.json"
     kill $server
@@ -27,5 +26,5 @@ measure() {
 }
 
 python3 "$(dirname "$0")/to_gguf.py" "$model" "$scratch/model.gguf" --dtype bf16 >/dev/null
-measure baton ready "$baton" serve "$model" --device cpu --threads "$threads" --grpc-port 0
-measure llama-cpp health "$llama_server" --model "$scratch/model.gguf" --threads "$threads" --parallel 8 --ctx-size 8192
+measure baton "$baton" serve "$model" --device cpu --threads "$threads" --grpc-port 0
+measure llama-cpp "$llama_server" --model "$scratch/model.gguf" --threads "$threads" --parallel 8 --ctx-size 8192

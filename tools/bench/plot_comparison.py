@@ -13,14 +13,20 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 
+def throughputs(report: Path) -> dict[str, float]:
+    """Output tokens a second for each named workload, at its highest load."""
+    runs = json.loads(report.read_text())["runs"]
+    return {run["label"].rpartition(": ")[2]: run["levels"][-1]["per_second"]["output_tokens"] for run in runs}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", type=Path)
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
-    baton, vllm = (json.loads((args.results / f"{name}.json").read_text()) for name in ("baton", "vllm"))
-    workloads = [name for name in baton if name != "start"]
-    ratios = [baton[name]["tok_s"] / vllm[name]["tok_s"] for name in workloads]
+    baton, vllm = (throughputs(args.results / f"{name}.json") for name in ("baton", "vllm"))
+    workloads = list(baton)
+    ratios = [baton[name] / vllm[name] for name in workloads]
 
     figure, axes = plt.subplots(figsize=(7, 3), layout="constrained")
     axes.bar_label(axes.barh(workloads, ratios), fmt="%.2f×", padding=3)
