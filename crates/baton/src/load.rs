@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use baton_core::{
-    PAGE_TOKENS, Placement, SchedulerConfig, SpeculationLimits, capture_list,
-    capture_list_with_trees, reserved_context,
+    CacheGroups, Placement, SchedulerConfig, SpeculationLimits, capture_list,
+    capture_list_with_trees,
 };
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
@@ -74,7 +74,7 @@ pub fn engines(
         overlap: devices[0].works_while_the_host_plans(),
     };
     let engines = executors?.into_iter().map(|executor| {
-        let engine = engine(executor, engine_config.clone(), args)?;
+        let engine = engine(executor, engine_config.clone(), args, draft.is_some())?;
         let Some(speculative) = &args.speculative_config else { return Ok(engine) };
         let drafter: Box<dyn Drafter> = match &speculative.method {
             Method::Ngram(ngram) => Box::new(*ngram),
@@ -107,12 +107,16 @@ fn engine(
     executor: Box<dyn Executor>,
     mut config: EngineConfig,
     args: &EngineArgs,
+    has_draft_model: bool,
 ) -> Result<Engine> {
+    let (pages, groups) = (executor.info().kv_pages, CacheGroups::new(&executor.info().groups));
+    let groups = if has_draft_model { groups.with_drafter() } else { groups };
     if args.reserve_kv && args.max_model_len.is_none() {
         let scheduler = &mut config.scheduler;
-        let share = reserved_context(executor.info().kv_pages, scheduler.max_num_seqs);
+        let share = groups.longest_context(pages, scheduler.max_num_seqs);
         scheduler.max_model_len = scheduler.max_model_len.min(share);
     }
+    config.scheduler = config.scheduler.fit_to_pool(pages, &groups)?;
     let mut engine = Engine::new(executor, config)?;
     engine.scheduler_mut().pace_prompts_over(args.paced_prompt_tokens);
     Ok(engine)
@@ -164,16 +168,17 @@ fn executor_config(args: &EngineArgs, scheduler: &SchedulerConfig) -> ExecutorCo
 
 fn report(engine: &Engine, wanted_context: u32, started: Instant) {
     let info = engine.info();
+    let (pages, context) = (info.executor.kv_pages, info.scheduler.max_model_len);
     tracing::info!(
         device = info.executor.device,
-        kv_cache_tokens = info.executor.kv_pages as usize * PAGE_TOKENS,
+        kv_cache_tokens = info.groups.tokens_in(pages),
+        full_contexts = pages as usize / info.groups.pages_needed(context as usize),
         max_num_seqs = info.scheduler.max_num_seqs,
         max_num_batched_tokens = info.scheduler.max_num_batched_tokens,
         graphs = info.captured.len(),
         "loaded the model in {:.1?}",
         started.elapsed(),
     );
-    let context = info.scheduler.max_model_len;
     if context < wanted_context {
         tracing::warn!("the KV pool limits the context to {context} of {wanted_context} tokens");
     }

@@ -1,6 +1,6 @@
 //! The limits that a scheduler works within.
 
-use crate::{PAGE_TOKENS, Request};
+use crate::{CacheGroups, PAGE_TOKENS, Request};
 
 /// Room for 2,000 prompts of 1,000 tokens, in 8 MiB.
 pub const QUEUED_TOKENS_DEFAULT: u64 = 1 << 21;
@@ -16,7 +16,7 @@ pub struct SchedulerConfig {
     pub max_num_seqs: u32,
     /// Tokens that one step feeds.
     pub max_num_batched_tokens: u32,
-    /// Prompt and output together. The scheduler lowers it to the size of the pool.
+    /// Prompt and output together. The scheduler lowers it to what the pool can hold.
     pub max_model_len: u32,
     /// Tokens of the requests that wait. An empty queue takes a prompt of any valid length.
     pub max_queued_tokens: u64,
@@ -42,7 +42,7 @@ pub enum ConfigError {
         "--reserve-kv splits a pool of {pool_tokens} tokens over {seqs} sequences, which leaves each \
          a context of only {share}; lower --max-model-len or --max-num-seqs, or enlarge the pool"
     )]
-    Overcommitted { pool_tokens: u32, seqs: u32, share: u32 },
+    Overcommitted { pool_tokens: u64, seqs: u32, share: u32 },
 }
 
 /// The requests that wait for a slot.
@@ -104,18 +104,19 @@ impl SchedulerConfig {
     }
 
     /// Caps the context by the pool, so that any valid request can finish once it runs alone.
-    pub(crate) fn fit_to_pool(mut self, kv_pages: u32) -> Result<Self, ConfigError> {
+    pub fn fit_to_pool(mut self, kv_pages: u32, groups: &CacheGroups) -> Result<Self, ConfigError> {
         let seqs = self.max_num_seqs;
-        let pool_tokens = reserved_context(kv_pages, 1);
-        let share = reserved_context(kv_pages, seqs);
-        if pool_tokens == 0 {
+        let longest = groups.longest_context(kv_pages, 1);
+        let share = groups.longest_context(kv_pages, seqs);
+        if longest == 0 {
             return Err(ConfigError::EmptyPool);
         }
         if self.reserve_kv && seqs > 0 && self.max_model_len.max(1) > share {
+            let pool_tokens = groups.tokens_in(kv_pages);
             return Err(ConfigError::Overcommitted { pool_tokens, seqs, share });
         }
         self.validate()?;
-        self.max_model_len = self.max_model_len.min(pool_tokens);
+        self.max_model_len = self.max_model_len.min(longest);
         Ok(self)
     }
 
@@ -130,9 +131,4 @@ impl SchedulerConfig {
         }
         Err(QueueFull { backlog, max_queued_tokens: self.max_queued_tokens })
     }
-}
-
-/// The longest context that `max_num_seqs` sequences can all fill at once.
-pub fn reserved_context(kv_pages: u32, max_num_seqs: u32) -> u32 {
-    kv_pages.checked_div(max_num_seqs).unwrap_or(0).saturating_mul(PAGE_TOKENS as u32)
 }

@@ -11,7 +11,8 @@ pub struct DraftSequence<'a> {
     /// With every token so far. Past its prompt, the last one is pending, at position `computed`.
     pub request: &'a Request,
     /// They cover every token of `request`, and `nodes` positions more. Those that hold no computed
-    /// position may be other pages next time.
+    /// position may be other pages next time. Empty if every group has a window, unless the
+    /// scheduler [lends pages](crate::DecodeFirstScheduler::lend_pages_to_drafter).
     pub pages: &'a [PageId],
     /// Positions that came from the cache or a hand-off at this admission. Their full pages may be
     /// shared with other sequences.

@@ -20,12 +20,11 @@ mod validate;
 
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{
-    CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace, PageChanges, PageHash,
-    PoolUsage,
+    CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace, PageChain,
+    PageChanges, PageHash, PoolUsage, page_names,
 };
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
-    reserved_context,
 };
 pub use descriptor::{BatchExecutionDescriptor, BatchMode};
 pub use dispatch::{

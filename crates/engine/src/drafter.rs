@@ -21,12 +21,21 @@ pub struct DrafterInfo {
     /// Whether what it keeps for a position depends on the token after it. The last page of a
     /// cache hit is then computed again.
     pub looks_ahead: bool,
+    /// Whether it keeps keys and values of its own under [`DraftSequence::pages`].
+    pub borrows_pages: bool,
 }
 
 impl DrafterInfo {
     /// A drafter of chains that has no model.
     pub fn chain(drafts_max: u32) -> Self {
-        Self { drafts_max, nodes_per_draft: 1, nodes_fixed: 0, pass_cost: 0.0, looks_ahead: false }
+        Self {
+            drafts_max,
+            nodes_per_draft: 1,
+            nodes_fixed: 0,
+            pass_cost: 0.0,
+            looks_ahead: false,
+            borrows_pages: false,
+        }
     }
 
     /// The most nodes, beside the root, of a tree with `drafts` drafts.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use baton_core::{
-    Backlog, BatchExecutionDescriptor, ConfigError, DecodeFirstScheduler, DispatchTable, GroupStep,
-    InvalidRequest, Placement, QueueFull, Request, RequestId, RequestLimits, SchedulerConfig,
-    SchedulerStats,
+    Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
+    DispatchTable, GroupStep, InvalidRequest, Placement, QueueFull, Request, RequestId,
+    RequestLimits, SchedulerConfig, SchedulerStats,
 };
 use baton_grammar::{Compiler, GrammarError, Matcher};
 
@@ -35,6 +35,7 @@ pub struct EngineConfig {
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
     pub executor: ExecutorInfo,
+    pub groups: CacheGroups,
     pub placement: Placement,
     /// With the context limit as capped by the pool.
     pub scheduler: SchedulerConfig,
@@ -79,11 +80,17 @@ impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
         let device = executor.info().clone();
         let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
-        let scheduler =
-            DecodeFirstScheduler::new(config.scheduler, device.kv_pages, numerics_class.clone())?;
+        let groups = CacheGroups::new(&device.groups);
+        let scheduler = DecodeFirstScheduler::new(
+            config.scheduler,
+            device.kv_pages,
+            groups.clone(),
+            numerics_class.clone(),
+        )?;
         let graphs = DispatchTable::new(config.capture);
         let info = EngineInfo {
             executor: device,
+            groups,
             placement: executor.placement(),
             scheduler: scheduler.config().clone(),
             captured: graphs.captured().to_vec(),
@@ -102,10 +109,17 @@ impl Engine {
         Self { compiler: Arc::new(compiler), ..self }
     }
 
-    /// The executor must have been built for the drafter's trees.
+    /// The executor must have been built for the drafter's trees. A drafter that borrows pages may
+    /// lower the context limit.
     pub fn with_speculation(mut self, speculation: Speculation) -> Self {
+        let scheduler = &mut self.stepper.scheduler;
         if speculation.info.looks_ahead {
-            self.stepper.scheduler.recompute_last_cached_page();
+            scheduler.recompute_last_cached_page();
+        }
+        if speculation.info.borrows_pages {
+            scheduler.lend_pages_to_drafter();
+            self.info.groups = scheduler.groups().clone();
+            self.info.scheduler = scheduler.config().clone();
         }
         self.info.verification = Some((speculation.info.row_tokens(), speculation.logits_max));
         self.stepper.speculation = Some(speculation);

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, CacheKey, FinishReason, InvalidRequest, Logprobs, Request,
-    RequestLimits, SampledToken, SamplingParams, SchedulerConfig, TokenId,
+    BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind, FinishReason,
+    InvalidRequest, Logprobs, Request, RequestLimits, SampledToken, SamplingParams,
+    SchedulerConfig, TokenId,
 };
 
 use crate::v1;
@@ -66,7 +67,23 @@ impl v1::GatewayFrame {
     }
 }
 
+impl From<&CacheKind> for v1::CacheGroup {
+    fn from(kind: &CacheKind) -> Self {
+        match *kind {
+            CacheKind::Full => Self { window: None },
+            CacheKind::Window(tokens) => Self { window: Some(tokens) },
+        }
+    }
+}
+
 impl v1::LinkHello {
+    pub fn cache_groups(&self) -> CacheGroups {
+        let kind = |group: &v1::CacheGroup| group.window.map_or(CacheKind::Full, CacheKind::Window);
+        let mut kinds: Vec<_> = self.cache_groups.iter().map(kind).collect();
+        kinds.sort();
+        if kinds.is_empty() { CacheGroups::default() } else { CacheGroups::new(&kinds) }
+    }
+
     pub fn limits(&self) -> RequestLimits {
         RequestLimits { max_model_len: self.max_model_len, vocab_size: self.vocab_size }
     }

@@ -1,6 +1,6 @@
 //! The choice among workers that could all take a request.
 
-use baton_core::{PAGE_TOKENS, PageHash, Request};
+use baton_core::{PAGE_TOKENS, PageHash, Request, page_names};
 
 use crate::{AffinityKey, Worker};
 
@@ -34,8 +34,8 @@ impl<'a> PageNames<'a> {
         }
         let class = worker.profile.numerics_class.as_str();
         let at = self.by_class.iter().position(|&(known, _)| known == class).unwrap_or_else(|| {
-            let pages = PageHash::root(class, self.request.cache_key).chain(&self.request.tokens);
-            self.by_class.push((class, pages.map(|page| page.prefix()).collect()));
+            let pages = page_names(class, self.request);
+            self.by_class.push((class, pages.iter().map(PageHash::prefix).collect()));
             self.by_class.len() - 1
         });
         &self.by_class[at].1

@@ -3,7 +3,9 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use baton_core::{Backlog, PageChanges, QueueFull, Request, SchedulerConfig};
+use baton_core::{
+    Backlog, CacheGroups, CacheKind, PageChanges, PageHash, QueueFull, Request, SchedulerConfig,
+};
 
 use crate::{AffinityKey, Role};
 
@@ -20,6 +22,7 @@ pub struct Profile {
     pub fingerprint: String,
     pub numerics_class: String,
     pub limits: SchedulerConfig,
+    pub cache_groups: CacheGroups,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -137,16 +140,28 @@ impl<T> Worker<T> {
         self.profile.limits.check_room(backlog, request)
     }
 
-    /// How many of a sequence's pages it has or is about to have. A cache evicts a page before
-    /// those that lead to it, so what it has is a prefix.
+    /// After how many of a sequence's pages it could resume, from what it has or is about to have.
     pub(crate) fn pages_known(&self, pages: &[u64]) -> usize {
-        let knows = |page: &u64| self.cached.contains(page) || self.expected.contains_key(page);
-        if pages.first().is_some_and(knows) { pages.partition_point(knows) } else { 0 }
+        self.hit(pages, |kind, page| self.has(kind, page) || self.expected.contains_key(&page))
     }
 
-    /// How many of a sequence's pages it has already.
+    /// The same, from what it has already.
     pub(crate) fn pages_cached(&self, pages: &[u64]) -> usize {
-        pages.partition_point(|page| self.cached.contains(page))
+        self.hit(pages, |kind, page| self.has(kind, page))
+    }
+
+    fn has(&self, kind: CacheKind, page: u64) -> bool {
+        self.cached.contains(&PageHash::prefix_in_kind(page, kind))
+    }
+
+    /// A cache evicts a full group's page before those that lead to it, so such a group has a prefix.
+    fn hit(&self, pages: &[u64], has: impl Fn(CacheKind, u64) -> bool) -> usize {
+        let groups = &self.profile.cache_groups;
+        let in_full_groups = |&page: &u64| !groups.has_full() || has(CacheKind::Full, page);
+        if !pages.first().is_some_and(in_full_groups) {
+            return 0;
+        }
+        groups.longest_hit(pages.partition_point(in_full_groups), |kind, at| has(kind, pages[at]))
     }
 
     pub(crate) fn expect(&mut self, pages: &[u64]) {

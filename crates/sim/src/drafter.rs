@@ -29,6 +29,7 @@ impl Guessing {
         let info = DrafterInfo {
             nodes_per_draft: 1 + draw(0, 3) as u32,
             looks_ahead: draw(1, 2) == 0,
+            borrows_pages: draw(6, 2) == 0,
             ..DrafterInfo::chain([1, 3, 7, 20][draw(2, 4) as usize])
         };
         let cost = StepCost { free_tokens: 4, per_token: 0.2, no_overlap: 0.02 };
@@ -56,7 +57,8 @@ impl Guesser {
         let &DraftSequence { admission, inherited, computed, drafts, nodes, .. } = sequence;
         let len = sequence.request.tokens.len();
         assert!(inherited <= computed && (computed as usize) < len && drafts <= nodes);
-        assert!(len + nodes as usize <= sequence.pages.len() * PAGE_TOKENS, "too few pages");
+        let is_covered = len + nodes as usize <= sequence.pages.len() * PAGE_TOKENS;
+        assert!(is_covered || !self.guessing.info.borrows_pages, "too few pages");
         assert!(drafts == 0 || computed as usize + 1 == len, "drafts in prefill");
         if let Some(fed) = sequence.latest {
             assert!(fed.start >= inherited && fed.indices.is_sorted());

@@ -1,62 +1,52 @@
-//! An executor that keeps the fake model's keys and values in real pages, so that a wrong page table
-//! changes its output, and that panics on any breach of the executor contract.
+//! An executor that keeps the fake model's keys and values in real pages, and that panics on a wrong
+//! page table or any other breach of the executor contract.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, CacheKind, PAGE_TOKENS, PageId, Row, RowInput, RowOutput,
-    SlotId, StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
+    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
+    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo, PageStore, STEPS_IN_FLIGHT_MAX};
 
 use crate::Setup;
-use crate::model::{Context, Sampler};
+use crate::model::Sampler;
 use crate::pages::Pages;
+use crate::tables::{Pool, Tables};
 
 /// Runs at the start of each `collect`; it may block, fail or panic as a device might.
 pub(crate) type Device = Box<dyn FnMut() -> Result<(), DeviceError> + Send>;
 
 #[derive(Default)]
 struct Slot {
-    pages: Vec<PageId>,
+    tables: Tables,
     len: u32,
     pending: Option<TokenId>,
     sampler: Option<Sampler>,
 }
 
-type Pool = [[u64; PAGE_TOKENS]];
-
 impl Slot {
-    fn cell<'a>(&self, pool: &'a mut Pool, position: u32) -> &'a mut u64 {
-        let position = position as usize;
-        &mut pool[self.pages[position / PAGE_TOKENS].0 as usize][position % PAGE_TOKENS]
-    }
-
-    fn context(&self, pool: &mut Pool) -> Context {
-        let mut context = Context::default();
-        (0..self.len).for_each(|position| context.attend(*self.cell(pool, position)));
-        context
-    }
-
     /// Writes every node side by side, as a device does, and then moves the accepted ones.
     fn verify(&mut self, tree: &TokenTree, pool: &mut Pool) -> RowOutput {
         let start = self.len;
-        let root = (self.context(pool), self.sampler.clone().expect("the slot is set up"));
-        let (mut states, mut sampled) = (vec![root; tree.len()], Vec::new());
+        let root =
+            (self.tables.context(pool, start), self.sampler.clone().expect("the slot is set up"));
+        let (mut states, mut sampled, mut kvs) = (vec![root; tree.len()], Vec::new(), Vec::new());
         for (node, &token) in tree.tokens().iter().enumerate() {
             let (mut context, mut sampler) = states[tree.parents()[node] as usize].clone();
             if node > 0 {
                 sampler.count(token);
             }
-            *self.cell(pool, start + node as u32) = context.feed(token);
+            kvs.push(context.feed(token));
+            self.tables.write(pool, start + node as u32, kvs[node]);
             sampled.push(sampler.clone().sample(context, start + tree.depths()[node] + 1));
             states[node] = (context, sampler);
         }
         let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
         let mut tokens = Vec::new();
         for node in tree.accept(&picks) {
-            *self.cell(pool, self.len) = *self.cell(pool, start + node);
+            self.tables.write(pool, self.len, kvs[node as usize]);
             self.len += 1;
             self.pending = Some(picks[node as usize]);
             self.sampler.iter_mut().for_each(|sampler| sampler.count(picks[node as usize]));
@@ -68,7 +58,7 @@ impl Slot {
 
 struct InFlight {
     output: StepOutput,
-    /// The page table of each row.
+    /// The pages that each row reads or writes.
     touched: Vec<(SlotId, Vec<PageId>)>,
 }
 
@@ -91,7 +81,7 @@ impl FakeExecutor {
                 numerics: "fake-v1".into(),
                 batch_invariant: true,
                 kv_pages: setup.kv_pages,
-                groups: vec![CacheKind::Full],
+                groups: setup.groups.clone(),
             },
             setup: setup.clone(),
             pool: Pages::new(setup),
@@ -123,29 +113,23 @@ impl FakeExecutor {
         self.in_flight.iter().flat_map(|step| &step.touched)
     }
 
-    fn extend_page_table(&mut self, row: &Row) {
-        if row.tables.first().is_some_and(|table| table.first == 0) {
+    fn update_tables(&mut self, row: &Row) {
+        // Only a sequence's first row brings the page in which it starts, or one before that.
+        if let (RowInput::Chunk { start, .. }, Some(table)) = (&row.input, row.tables.first())
+            && (*start == 0 || table.first * (PAGE_TOKENS as u32) < *start)
+        {
             assert!(self.touched().all(|(slot, _)| *slot != row.slot), "a busy slot was reused");
-            let RowInput::Chunk { start, .. } = row.input else { panic!("nothing is pending") };
-            self.slots[row.slot.0 as usize] = Slot { len: start, ..Slot::default() };
+            let tables = Tables::new(&self.setup.groups);
+            self.slots[row.slot.0 as usize] = Slot { tables, len: *start, ..Slot::default() };
         }
         let slot = &mut self.slots[row.slot.0 as usize];
-        // Pages that only rejected drafts were in have been given back.
-        slot.pages.truncate((slot.len as usize).div_ceil(PAGE_TOKENS));
-        if let Some(table) = row.tables.first() {
-            assert_eq!(
-                slot.pages.len() * usize::from(table.first > 0),
-                table.first as usize,
-                "a gap in the page table"
-            );
-            slot.pages.extend(&table.pages);
-        }
+        slot.tables.update(slot.len, &row.tables);
     }
 
     /// A page that a row writes belongs to it alone, in this step and in those still in flight.
     fn check_writes(&self, row: &Row, step: &[(SlotId, Vec<PageId>)]) {
         let slot = &self.slots[row.slot.0 as usize];
-        let written = &slot.pages[slot.len as usize / PAGE_TOKENS..];
+        let written: Vec<_> = slot.tables.pages_from(slot.len).collect();
         for (other, pages) in self.touched().chain(step).filter(|(other, _)| *other != row.slot) {
             let shared = written.iter().find(|page| pages.contains(page));
             assert_eq!(shared, None, "{:?} writes a page that {other:?} uses", row.slot);
@@ -168,10 +152,11 @@ impl FakeExecutor {
                 return slot.verify(tree, &mut self.pool.lock());
             }
         };
-        let (mut context, mut output) = (slot.context(&mut self.pool.lock()), RowOutput::default());
+        let (mut context, mut output) =
+            (slot.tables.context(&mut self.pool.lock(), slot.len), RowOutput::default());
         let mut targets = row.score.iter();
         for (position, &token) in (slot.len..).zip(&tokens) {
-            *slot.cell(&mut self.pool.lock(), position) = context.feed(token);
+            slot.tables.write(&mut self.pool.lock(), position, context.feed(token));
             output.scores.extend(targets.next().map(|&target| context.score(target)));
         }
         slot.len += tokens.len() as u32;
@@ -196,13 +181,14 @@ impl Executor for FakeExecutor {
         descriptor: BatchExecutionDescriptor,
     ) -> Result<(), DeviceError> {
         self.check_limits(plan, descriptor);
-        plan.rows.iter().for_each(|row| self.extend_page_table(row));
+        plan.rows.iter().for_each(|row| self.update_tables(row));
         for (at, slot) in plan.setups.slots.iter().enumerate() {
             let sampler = Sampler::new(&plan.setups, at);
             let earlier = self.slots[slot.0 as usize].sampler.replace(sampler);
             assert!(earlier.is_none(), "{slot:?} was set up twice");
         }
-        let table = |row: &Row| (row.slot, self.slots[row.slot.0 as usize].pages.clone());
+        let table =
+            |row: &Row| (row.slot, self.slots[row.slot.0 as usize].tables.pages_from(0).collect());
         let touched: Vec<_> = plan.rows.iter().map(table).collect();
         plan.rows.iter().for_each(|row| self.check_writes(row, &touched));
         let output = StepOutput { rows: plan.rows.iter().map(|row| self.run(row)).collect() };

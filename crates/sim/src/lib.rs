@@ -8,6 +8,7 @@ mod pages;
 mod rank;
 mod rig;
 pub mod sizing;
+mod tables;
 
 pub use drafter::Guessing;
 pub use model::{VOCAB_SIZE, expected};

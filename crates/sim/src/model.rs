@@ -10,25 +10,35 @@ pub(crate) fn mix(a: u64, b: u64) -> u64 {
     x ^ (x >> 29)
 }
 
+/// One position's keys and values: the context before its token, and after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Kv(pub u64);
+
 /// What attention has gathered from the positions so far.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Context(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Context(u32);
 
 impl Context {
-    /// Takes in a position's stored keys and values.
-    pub fn attend(&mut self, kv: u64) {
-        self.0 = mix(self.0, kv);
+    /// Takes in the stored keys and values of positions in a row. It panics unless each follows
+    /// from the one before, so any window of a sequence gives the context that all of it would.
+    pub fn attend(stored: impl Iterator<Item = Kv>) -> Self {
+        let follow = |context: Option<Self>, Kv(kv)| {
+            let (before, after) = (Self((kv >> 32) as u32), Self(kv as u32));
+            assert!(context.is_none_or(|context| context == before), "a page holds other keys");
+            Some(after)
+        };
+        stored.fold(None, follow).unwrap_or_default()
     }
 
     /// Takes in a new token, and returns its keys and values.
-    pub fn feed(&mut self, token: TokenId) -> u64 {
-        let kv = mix(self.0, token.into());
-        self.attend(kv);
-        kv
+    pub fn feed(&mut self, token: TokenId) -> Kv {
+        let before = u64::from(self.0);
+        self.0 = mix(before, token.into()) as u32;
+        Kv(before << 32 | u64::from(self.0))
     }
 
     pub fn score(self, token: TokenId) -> Logprobs {
-        Logprobs { chosen: -((mix(self.0, token.into()) % 4096) as f32), top: Vec::new() }
+        Logprobs { chosen: -((mix(self.0.into(), token.into()) % 4096) as f32), top: Vec::new() }
     }
 }
 
@@ -57,7 +67,7 @@ impl Sampler {
 
     pub fn sample(&mut self, context: Context, position: u32) -> SampledToken {
         let noise = mix(mix(self.settings, position.into()), self.history.unwrap_or(0));
-        let first = (mix(context.0, noise) % u64::from(VOCAB_SIZE)) as TokenId;
+        let first = (mix(context.0.into(), noise) % u64::from(VOCAB_SIZE)) as TokenId;
         let id = (first..VOCAB_SIZE)
             .chain(0..first)
             .find(|id| position >= self.banned_until || !self.banned.contains(id))

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc;
 
 use baton_core::{
-    BatchExecutionDescriptor, ConfigError, FinishReason, PageChanges, Request, RequestId,
-    RequestOutput, SchedulerConfig, StepPlan, capture_list, capture_list_with_trees,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, ConfigError, FinishReason, PageChanges,
+    Request, RequestId, RequestOutput, SchedulerConfig, StepPlan, capture_list,
+    capture_list_with_trees,
 };
 use baton_engine::{
     AdmitError, Completion, DeviceError, Engine, EngineConfig, Executor, Speculation,
@@ -13,6 +14,7 @@ use baton_engine::{
 
 use crate::drafter::Guesser;
 use crate::executor::{Device, FakeExecutor};
+use crate::model::mix;
 use crate::{Guessing, VOCAB_SIZE, expected};
 
 /// No test needs more steps than this to drain an engine.
@@ -22,6 +24,7 @@ const DRAIN_STEPS_MAX: usize = 20_000;
 pub struct Setup {
     pub scheduler: SchedulerConfig,
     pub kv_pages: u32,
+    pub groups: Vec<CacheKind>,
     pub overlap: bool,
     pub guessing: Option<Guessing>,
     /// Its pairs connect, but nothing that they send arrives.
@@ -29,15 +32,42 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// 8 sequences, 64 tokens a step and a context of 8,192, with no overlap.
+    /// 8 sequences, 64 tokens a step and a context of 8,192, with one full group and no overlap.
     pub fn new(kv_pages: u32) -> Self {
         Self {
             scheduler: SchedulerConfig::new(8, 64, 8192),
             kv_pages,
+            groups: vec![CacheKind::Full],
             overlap: false,
             guessing: None,
             loses_sends: false,
         }
+    }
+
+    /// The same with groups drawn from `seed`: one full group, only windows, or both kinds. The pool
+    /// gets its pages once for each group.
+    pub fn with_groups_from(self, seed: u64) -> Self {
+        let draw = |what: u64, count: u64| mix(mix(seed, what), what) % count;
+        let windows = |what: u64| {
+            let tokens = [2, 7, 16, 17, 18, 33, 48, 70][draw(what, 8) as usize];
+            vec![CacheKind::Window(tokens); 1 + draw(what + 1, 3) as usize]
+        };
+        let full = vec![CacheKind::Full; 1 + draw(0, 2) as usize];
+        let mut groups = match draw(1, 6) {
+            0 | 1 => vec![CacheKind::Full],
+            2 => windows(2),
+            3 | 4 => [full, windows(2)].concat(),
+            _ => [&full[1..], &windows(2), &windows(4)].concat(),
+        };
+        groups.sort();
+        Self { kv_pages: self.kv_pages * groups.len() as u32, groups, ..self }
+    }
+
+    /// The groups as its scheduler sees them.
+    pub fn cache_groups(&self) -> CacheGroups {
+        let groups = CacheGroups::new(&self.groups);
+        let lends = self.guessing.is_some_and(|guessing| guessing.info.borrows_pages);
+        if lends { groups.with_drafter() } else { groups }
     }
 
     pub fn engine(&self) -> Result<Engine, ConfigError> {

@@ -51,6 +51,7 @@ pub(crate) fn describe(
             held_pages: pool.held,
             evictable_pages: pool.evictable,
         }),
+        cache_groups: info.executor.groups.iter().map(Into::into).collect(),
         steps: status.steps.total(),
         preemptions: status.stats.preemptions,
         captured_descriptors: info.captured.iter().map(|&graph| graph.into()).collect(),

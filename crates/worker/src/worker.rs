@@ -188,6 +188,7 @@ impl Worker {
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults),
             role: self.link_role().into(),
+            cache_groups: info.executor.groups.iter().map(Into::into).collect(),
         }
     }
 }

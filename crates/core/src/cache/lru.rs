@@ -13,31 +13,24 @@ struct Link {
 pub(crate) struct Lru {
     links: Vec<Link>,
     ends: u32,
-    len: u32,
 }
 
 impl Lru {
     pub fn new(pages: u32) -> Self {
         let unlinked = Link { older: pages, newer: pages };
-        Self { links: vec![unlinked; pages as usize + 1], ends: pages, len: 0 }
-    }
-
-    pub fn len(&self) -> u32 {
-        self.len
+        Self { links: vec![unlinked; pages as usize + 1], ends: pages }
     }
 
     /// `page` must not be in the list.
     pub fn push_newest(&mut self, page: PageId) {
         self.join(self.links[self.ends as usize].older, page.0);
         self.join(page.0, self.ends);
-        self.len += 1;
     }
 
     /// `page` must be in the list.
     pub fn remove(&mut self, page: PageId) {
         let Link { older, newer } = self.links[page.0 as usize];
         self.join(older, newer);
-        self.len -= 1;
     }
 
     pub fn oldest_first(&self) -> impl Iterator<Item = PageId> {

@@ -1,6 +1,6 @@
 //! Names for KV pages. Equal names mean equal keys and values that the same audience may read.
 
-use crate::{PAGE_TOKENS, TokenId};
+use crate::{CacheKind, PAGE_TOKENS, Request, TokenId};
 
 /// Requests share cached pages only when their keys are equal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -17,29 +17,58 @@ impl CacheKey {
 pub struct PageHash([u8; 32]);
 
 impl PageHash {
-    /// The parent of a sequence's first page.
-    pub fn root(numerics_class: &str, key: CacheKey) -> Self {
-        Self(hash_fields("baton page root", [numerics_class.as_bytes(), &key.0]))
-    }
-
-    /// The name of the page that follows this one and holds `tokens`.
-    pub fn child(&self, tokens: &[TokenId; PAGE_TOKENS]) -> Self {
-        let bytes = tokens.map(TokenId::to_le_bytes);
-        Self(blake3::keyed_hash(&self.0, bytes.as_flattened()).into())
-    }
-
-    /// The names of the full pages of `tokens`, which follow this one.
-    pub fn chain(mut self, tokens: &[TokenId]) -> impl Iterator<Item = Self> {
-        tokens.as_chunks().0.iter().map(move |tokens| {
-            self = self.child(tokens);
-            self
-        })
-    }
-
     /// The first 64 bits: enough to route by, never to share a page by.
     pub fn prefix(&self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[0])
     }
+
+    /// The name of the same positions in the groups of `kind`. Full groups use the name as it is.
+    pub(crate) fn in_kind(mut self, kind: CacheKind) -> Self {
+        let prefix = Self::prefix_in_kind(self.prefix(), kind);
+        self.0[..size_of::<u64>()].copy_from_slice(&prefix.to_le_bytes());
+        self
+    }
+
+    /// The prefix under which a worker reports the same positions in the groups of `kind`.
+    pub fn prefix_in_kind(prefix: u64, kind: CacheKind) -> u64 {
+        match kind {
+            CacheKind::Full => prefix,
+            CacheKind::Window(tokens) => prefix ^ u64::from(tokens),
+        }
+    }
+}
+
+/// The names of one request's pages, each worked out once, when it is first needed.
+#[derive(Clone, Debug)]
+pub struct PageChain {
+    /// The root, and then a name for each page.
+    hashes: Vec<PageHash>,
+}
+
+impl PageChain {
+    /// Everything beside the tokens that tells pages apart goes in here.
+    pub fn new(numerics_class: &str, request: &Request) -> Self {
+        let fields = [numerics_class.as_bytes(), &request.cache_key.0];
+        Self { hashes: vec![PageHash(hash_fields("baton page root", fields))] }
+    }
+
+    /// The name of page `index`, if `tokens`, which are the request's, fill it.
+    pub fn get(&mut self, tokens: &[TokenId], index: usize) -> Option<PageHash> {
+        let (full_pages, _) = tokens.as_chunks::<PAGE_TOKENS>();
+        for page in full_pages.get(..=index)?.iter().skip(self.hashes.len() - 1) {
+            let (parent, bytes) =
+                (self.hashes[self.hashes.len() - 1], page.map(TokenId::to_le_bytes));
+            let hash = blake3::keyed_hash(&parent.0, bytes.as_flattened());
+            self.hashes.push(PageHash(hash.into()));
+        }
+        Some(self.hashes[index + 1])
+    }
+}
+
+/// The names of all full pages of `request`.
+pub fn page_names(numerics_class: &str, request: &Request) -> Vec<PageHash> {
+    let mut chain = PageChain::new(numerics_class, request);
+    (0..).map_while(|index| chain.get(&request.tokens, index)).collect()
 }
 
 /// Each field goes in after its length, so that no two lists of fields read alike.

@@ -12,7 +12,7 @@ const PACED_STEP_TOKENS: u32 = 512;
 const PACED_STEPS_MAX: u64 = 64;
 
 /// Room in a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Budget {
     pub tokens: u32,
     /// How many of the tokens may go to long prompts, which are paced.

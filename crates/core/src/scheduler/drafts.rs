@@ -31,6 +31,17 @@ impl DecodeFirstScheduler {
         self.recomputes_last_hit = true;
     }
 
+    /// For a drafter that keeps its keys and values under a sequence's page ids; see
+    /// [`CacheGroups::with_drafter`](crate::CacheGroups::with_drafter). It precedes every request,
+    /// and lowers the context limit to what the pool then holds.
+    pub fn lend_pages_to_drafter(&mut self) {
+        assert!(self.places.is_empty(), "a sequence has tables without the drafter's pages");
+        self.groups = self.groups.clone().with_drafter();
+        let sequences = if self.config.reserve_kv { self.config.max_num_seqs } else { 1 };
+        let longest = self.groups.longest_context(self.pool.usage().total(), sequences);
+        self.config.max_model_len = self.config.max_model_len.min(longest);
+    }
+
     /// Offers `draft` the running sequences, and puts the trees that it returns into `plan`, which
     /// has just been scheduled and is the only step in flight. `latest` is what the step before fed.
     pub fn add_drafts<E>(
@@ -53,7 +64,7 @@ impl DecodeFirstScheduler {
                 slot,
                 admission: sequence.admission,
                 request: sequence.unfinished_request().filter(|_| sequence.drafts_left(row) > 0)?,
-                pages: sequence.pages(),
+                pages: sequence.tables.unbroken_pages(),
                 inherited: sequence.inherited?,
                 computed: row.map_or(sequence.launched, |row| row.input.start_max()),
                 drafts: room.drafts.min(nodes).min(sequence.drafts_left(row)),
@@ -65,12 +76,12 @@ impl DecodeFirstScheduler {
             let at = rows[slot.0 as usize].expect("only a sequence that decodes has a tree");
             assert!(tree.len() as u32 <= 1 + nodes[at], "{slot:?} has too large a tree");
             if tree.len() > 1 {
-                self.slots[slot].launch_tree(tree, &mut plan.rows[at]);
+                self.slots[slot].launch_tree(tree, &self.pool, &mut plan.rows[at]);
                 self.in_flight[0][at] = LaunchedRow::from(&plan.rows[at]);
             }
         }
         for (row, _) in plan.rows.iter().zip(nodes).filter(|&(_, nodes)| nodes > 0) {
-            self.slots[row.slot].table.trim(&mut self.pool, row.input.end_max());
+            self.slots[row.slot].tables.trim(&mut self.pool, row.input.end_max());
         }
         Ok(())
     }
@@ -79,22 +90,24 @@ impl DecodeFirstScheduler {
     fn reserve_nodes(&mut self, plan: &StepPlan, room: DraftRoom) -> Vec<u32> {
         let tokens = self.config.max_num_batched_tokens - plan.num_tokens();
         let mut spare = tokens.min(room.logits_max - plan.num_logits());
-        // As at admission, each sequence that may still grow can count on its next page.
+        // As at admission, each sequence that may still grow can count on its next pages.
         let headroom = if self.config.reserve_kv { 0 } else { self.slots.growing() };
         let wants = |row: &Row| {
             matches!(row.input, RowInput::Pending { .. })
                 && self.slots[row.slot].drafts_left(Some(row)) > 0
         };
         let wanting: Vec<_> = (0..plan.rows.len()).filter(|&at| wants(&plan.rows[at])).collect();
+        let groups = self.groups.count();
         let mut nodes = vec![0; plan.rows.len()];
         for (served, &at) in wanting.iter().enumerate() {
             let sequence = &mut self.slots[plan.rows[at].slot];
-            let pages = sequence.pages().len() + self.pool.available().saturating_sub(headroom);
-            let positions = (pages * PAGE_TOKENS).min(self.config.max_model_len as usize) as u32;
+            let blocks = (self.pool.available() / groups).saturating_sub(headroom);
+            let positions = sequence.tables.capacity() as usize + blocks * PAGE_TOKENS;
+            let positions = positions.min(self.config.max_model_len as usize) as u32;
             let share = spare.div_ceil((wanting.len() - served) as u32);
             nodes[at] = room.nodes.min(share).min(positions - sequence.launched);
             spare -= nodes[at];
-            let grown = sequence.table.grow(&mut self.pool, sequence.launched + nodes[at]);
+            let grown = sequence.tables.grow(&mut self.pool, sequence.launched + nodes[at]);
             assert!(grown, "the pool has the pages that it counted");
         }
         nodes
@@ -112,7 +125,7 @@ impl Sequence {
         }
     }
 
-    fn launch_tree(&mut self, tree: TokenTree, row: &mut Row) {
+    fn launch_tree(&mut self, tree: TokenTree, pool: &KvPool, row: &mut Row) {
         let RowInput::Pending { position_max: start } = row.input else {
             panic!("{:?} has a tree, but no pending token to root it in", row.slot)
         };
@@ -123,11 +136,7 @@ impl Sequence {
         );
         row.input = RowInput::Tree { start, tree };
         self.launched = row.input.end_max();
-        let more = self.table.send(self.launched);
-        match row.tables.first_mut() {
-            Some(table) => table.pages.extend(more.into_iter().flat_map(|more| more.pages)),
-            None => row.tables.extend(more),
-        }
+        self.tables.send(pool, self.launched, &mut row.tables);
     }
 
     /// Takes in the accepted tokens of a tree rooted at `start`, as far as the request goes.
@@ -154,8 +163,9 @@ impl Sequence {
             }
         }
         self.launched = start + output.tokens.len() as u32;
-        self.table.trim(pool, self.launched);
-        self.table.publish(pool, &self.request.tokens[..self.launched as usize]);
+        self.tables.trim(pool, self.launched);
+        self.tables.publish(pool, &self.request.tokens[..self.launched as usize]);
+        self.tables.slide(pool, self.launched);
         Some(output)
     }
 }

@@ -2,14 +2,15 @@
 //!
 //! Both directions go through the prefix cache. An export pins its request's pages as they enter
 //! the cache. An import fills fresh pages and enters them there, for its request to find.
+//! Only what the request reads when it resumes is held: the blocks of full groups, and the last
+//! window of the others. Pages are counted in the order of their positions, and then of their groups.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::DecodeFirstScheduler;
-use super::pages::pages_for;
 use super::queue::Turn;
-use crate::cache::KvPool;
+use crate::cache::{KvPool, NamedBlock, Reuse};
 use crate::{PAGE_TOKENS, PageHash, PageId, RequestId};
 
 /// The next pages of an export. They are computed, and stay as they are until its hold is released.
@@ -30,9 +31,9 @@ enum Purpose {
 #[derive(Debug)]
 struct Hold {
     purpose: Purpose,
-    names: Vec<PageHash>,
-    /// For a prefix of `names`.
-    pages: Vec<PageId>,
+    wanted: Vec<NamedBlock>,
+    /// For a prefix of `wanted`.
+    blocks: Vec<PageId>,
 }
 
 #[derive(Debug, Default)]
@@ -46,8 +47,12 @@ pub(super) struct Holds {
 }
 
 impl Holds {
-    pub fn pages(&self) -> impl Iterator<Item = &PageId> {
-        self.by_request.values().flat_map(|hold| &hold.pages).chain(&self.orphaned)
+    pub fn blocks(&self) -> impl Iterator<Item = PageId> {
+        self.by_request.values().flat_map(|hold| &hold.blocks).chain(&self.orphaned).copied()
+    }
+
+    pub fn orphaned(&self) -> &BTreeSet<PageId> {
+        &self.orphaned
     }
 
     pub fn has_news(&self) -> bool {
@@ -59,89 +64,109 @@ impl Holds {
     pub fn pin_exports(&mut self, pool: &mut KvPool) {
         let holds = self.by_request.iter_mut();
         for (&id, hold) in holds.filter(|(_, hold)| hold.purpose == Purpose::Export) {
-            let pages = cached(pool, &hold.names[hold.pages.len()..]);
-            if !pages.is_empty() {
-                pages.iter().for_each(|&page| pool.share(page));
-                hold.pages.extend(&pages);
-                self.unreported.push(PinnedPages { id, pages });
+            let blocks = cached(pool, &hold.wanted[hold.blocks.len()..]);
+            if !blocks.is_empty() {
+                blocks.iter().for_each(|&block| pool.share(block));
+                hold.blocks.extend(&blocks);
+                self.unreported.push(PinnedPages { id, pages: pages_of(pool, &blocks) });
             }
         }
     }
 
-    /// Carries the held pages over into a new `pool`, where nothing may use them and none is cached.
-    pub fn into_orphans(mut self, pool: &mut KvPool) -> Self {
+    /// Outlives `pool`. The next pool must claim the orphaned pages, so that nothing uses them.
+    pub fn into_orphans(mut self, pool: &KvPool) -> Self {
         for hold in self.by_request.values_mut() {
             hold.purpose = Purpose::Orphan;
-            self.orphaned.extend(hold.pages.drain(..));
+            self.orphaned.extend(pages_of(pool, &mem::take(&mut hold.blocks)));
         }
-        pool.claim(&self.orphaned);
         Self { unreported: Vec::new(), turned_away: None, ..self }
     }
 }
 
-fn cached(pool: &KvPool, names: &[PageHash]) -> Vec<PageId> {
-    names.iter().map_while(|name| pool.find(name)).collect()
+fn cached(pool: &KvPool, wanted: &[NamedBlock]) -> Vec<PageId> {
+    wanted.iter().map_while(|block| pool.find(&block.name)).collect()
+}
+
+fn pages_of(pool: &KvPool, blocks: &[PageId]) -> Vec<PageId> {
+    blocks.iter().flat_map(|&block| pool.pages(block)).collect()
 }
 
 /// A hold is known by the id of its request, which may be submitted before it or after. `names` are
 /// those of the request's full pages. Every hold lasts until [`Self::release_hold`].
 impl DecodeFirstScheduler {
     /// [`Self::take_pinned`] reports the pages in order, from the first.
-    pub fn begin_export(&mut self, id: RequestId, names: Vec<PageHash>) {
-        self.hold(id, Hold { purpose: Purpose::Export, names, pages: Vec::new() });
+    pub fn begin_export(&mut self, id: RequestId, names: &[PageHash]) {
+        let wanted = self.groups.blocks_to_resume(names);
+        self.hold(id, Hold { purpose: Purpose::Export, wanted, blocks: Vec::new() });
         self.holds.pin_exports(&mut self.pool);
     }
 
-    /// Returns the pages to fill, one for each name after the cached ones, or `None` if they would
-    /// come out of what running and waiting requests need. No step touches them.
-    pub fn begin_import(&mut self, id: RequestId, names: Vec<PageHash>) -> Option<Vec<PageId>> {
-        let mut pages = cached(&self.pool, &names);
-        let at_no_cost = pages.iter().filter(|&&page| self.pool.is_held(page)).count();
-        let backlog = self.queue.backlog();
-        let waiting = backlog.tokens as usize / PAGE_TOKENS + backlog.requests as usize;
-        let kept = if self.config.reserve_kv {
-            self.promised() + pages_for(self.config.max_model_len).saturating_sub(names.len())
+    /// Returns the pages to fill, which are all from the first that is not cached, or `None` if they
+    /// would come out of what running and waiting requests need. No step touches them.
+    pub fn begin_import(&mut self, id: RequestId, names: &[PageHash]) -> Option<Vec<PageId>> {
+        let wanted = self.groups.blocks_to_resume(names);
+        let mut blocks = cached(&self.pool, &wanted);
+        let is_free =
+            |&(&block, named): &(_, &NamedBlock)| !named.set.slides && self.pool.is_held(block);
+        let free = blocks.iter().zip(&wanted).filter(is_free);
+        let at_no_cost: usize = free.map(|(_, named)| named.set.width).sum();
+        let needed = if self.config.reserve_kv {
+            let context = (self.config.max_model_len as usize).max(names.len() * PAGE_TOKENS);
+            self.promised() + self.groups.pages_needed(context)
         } else {
-            // The request's next token needs a page beyond its full ones.
-            self.slots.growing() + 1
+            // The request's next token needs a block beyond its full ones.
+            let own = self.groups.pages_needed(names.len() * PAGE_TOKENS + 1);
+            self.slots.growing() * self.groups.count() + own
         };
-        if names.len() - at_no_cost + waiting + kept > self.pool.available() {
+        if needed + self.pages_awaited() > self.pool.available() + at_no_cost {
             return None;
         }
-        pages.iter().for_each(|&page| self.pool.share(page));
-        let allocate = |_| self.pool.allocate().expect("the pool has the pages that it counted");
-        let fresh: Vec<_> = (pages.len()..names.len()).map(allocate).collect();
-        pages.extend(&fresh);
-        self.hold(id, Hold { purpose: Purpose::Import, names, pages });
-        Some(fresh)
+        blocks.iter().for_each(|&block| self.pool.share(block));
+        let allocate = |named: &NamedBlock| self.pool.allocate(named.set.width);
+        let fresh = wanted[blocks.len()..].iter().map(allocate).collect::<Option<Vec<_>>>();
+        let fresh = fresh.expect("the pool has the pages that it counted");
+        blocks.extend(&fresh);
+        self.hold(id, Hold { purpose: Purpose::Import, wanted, blocks });
+        Some(pages_of(&self.pool, &fresh))
+    }
+
+    /// The most pages that the waiting requests take when they are admitted.
+    fn pages_awaited(&self) -> usize {
+        let backlog = self.queue.backlog();
+        let requests = backlog.requests as usize;
+        let blocks = backlog.tokens as usize / PAGE_TOKENS + requests;
+        let sets = self.groups.sets().iter();
+        sets.map(|set| set.width * blocks.min(requests * set.held_of(blocks))).sum()
     }
 
     fn hold(&mut self, id: RequestId, hold: Hold) {
         assert!(self.holds.by_request.insert(id, hold).is_none(), "{id:?} has a hold");
     }
 
-    /// Enters the first `count` of an import's pages, cached ones included, into the cache. Nothing
-    /// may write them from now on.
-    pub fn land(&mut self, id: RequestId, count: usize) {
-        let Some(Hold { purpose: Purpose::Import, names, pages }) = self.holds.by_request.get(&id)
+    /// Enters the whole blocks among the first `count` of an import's pages, cached ones included,
+    /// into the cache. Nothing may write them from now on.
+    pub fn land(&mut self, id: RequestId, mut count: usize) {
+        let Some(Hold { purpose: Purpose::Import, wanted, blocks }) =
+            self.holds.by_request.get(&id)
         else {
             return;
         };
-        pages
-            .iter()
-            .zip(names)
-            .take(count)
-            .for_each(|(&page, &name)| self.pool.publish(page, name));
+        for (&block, named) in blocks.iter().zip(wanted) {
+            let Some(left) = count.checked_sub(named.set.width) else { break };
+            count = left;
+            self.pool.publish(block, named.name, Reuse::Likely);
+        }
     }
 
     /// No copy may touch the hold's pages any more.
     pub fn release_hold(&mut self, id: RequestId) {
         let Self { holds, pool, .. } = self;
         let Some(hold) = holds.by_request.remove(&id) else { return };
-        hold.pages.into_iter().rev().for_each(|page| pool.release(page));
+        let mut release = |block| pool.release(block, Reuse::Likely);
+        hold.blocks.into_iter().rev().for_each(&mut release);
         holds.unreported.retain(|pinned| pinned.id != id);
         if holds.by_request.values().all(|hold| hold.purpose != Purpose::Orphan) {
-            mem::take(&mut holds.orphaned).into_iter().for_each(|page| pool.release(page));
+            mem::take(&mut holds.orphaned).into_iter().for_each(release);
         }
     }
 
@@ -163,7 +188,8 @@ impl DecodeFirstScheduler {
             return 0;
         }
         let newcomer = self.queue.get_mut(turn);
-        let later = newcomer.pages_to_come().saturating_sub(pages_for(newcomer.prefill_left()));
+        let at_once = self.groups.pages_needed(newcomer.prefill_left() as usize);
+        let later = newcomer.pages_to_come().saturating_sub(at_once);
         self.promised() + later
     }
 

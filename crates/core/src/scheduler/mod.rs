@@ -3,7 +3,6 @@
 mod budget;
 mod drafts;
 mod holds;
-mod pages;
 mod prefill;
 mod queue;
 mod sequence;
@@ -17,10 +16,10 @@ pub use self::holds::PinnedPages;
 use self::queue::{Queue, Turn};
 use self::sequence::{LaunchedRow, Sequence};
 use self::slots::Slots;
-use crate::cache::KvPool;
+use crate::cache::{KvPool, PageTables};
 use crate::{
-    Backlog, ConfigError, FinishReason, PageChanges, PageHash, PoolUsage, Request, RequestId,
-    RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,
+    Backlog, CacheGroups, ConfigError, FinishReason, PageChain, PageChanges, PoolUsage, Request,
+    RequestId, RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +46,7 @@ enum Place {
 pub struct DecodeFirstScheduler {
     config: SchedulerConfig,
     numerics_class: String,
+    groups: CacheGroups,
     pool: KvPool,
     queue: Queue,
     slots: Slots,
@@ -66,11 +66,13 @@ impl DecodeFirstScheduler {
     pub fn new(
         config: SchedulerConfig,
         kv_pages: u32,
+        groups: CacheGroups,
         numerics_class: String,
     ) -> Result<Self, ConfigError> {
-        let config = config.fit_to_pool(kv_pages)?;
+        let config = config.fit_to_pool(kv_pages, &groups)?;
         Ok(Self {
             numerics_class,
+            groups,
             pool: KvPool::new(kv_pages),
             queue: Queue::default(),
             slots: Slots::new(config.max_num_seqs),
@@ -95,6 +97,10 @@ impl DecodeFirstScheduler {
     /// With the context limit as capped by the pool.
     pub fn config(&self) -> &SchedulerConfig {
         &self.config
+    }
+
+    pub fn groups(&self) -> &CacheGroups {
+        &self.groups
     }
 
     pub fn numerics_class(&self) -> &str {
@@ -135,7 +141,7 @@ impl DecodeFirstScheduler {
             && !self.holds.has_news()
     }
 
-    /// Every cached page, by [`PageHash::prefix`].
+    /// Everything that is cached, by [`PageHash::prefix_in_kind`](crate::PageHash::prefix_in_kind).
     pub fn cached_pages(&self) -> Vec<u64> {
         self.pool.cached_prefixes()
     }
@@ -146,10 +152,11 @@ impl DecodeFirstScheduler {
         assert!(!self.is_unfinished(id), "{id:?} is in use");
         let SchedulerConfig { prefix_caching, max_model_len, .. } = self.config;
         let cached = prefix_caching || request.always_cached;
-        let root = cached.then(|| PageHash::root(&self.numerics_class, request.cache_key));
+        let chain = cached.then(|| PageChain::new(&self.numerics_class, &request));
+        let mut tables = PageTables::new(&self.groups, chain, request.prompt_len);
+        tables.recomputes_last_hit = self.recomputes_last_hit;
         self.arrivals += 1;
-        let mut sequence = Sequence::new(id, request, self.arrivals, root, max_model_len);
-        sequence.table.recomputes_last_hit = self.recomputes_last_hit;
+        let sequence = Sequence::new(id, request, self.arrivals, tables, max_model_len);
         match sequence.finished_on_arrival(max_model_len) {
             Some(output) => self.outputs.push(output),
             None => self.enqueue(Box::new(sequence)),
@@ -157,7 +164,7 @@ impl DecodeFirstScheduler {
     }
 
     fn enqueue(&mut self, mut sequence: Box<Sequence>) {
-        sequence.size_up(&self.pool, self.unpaced_tokens_max);
+        sequence.estimate_prefill(&self.pool, &self.groups, self.unpaced_tokens_max);
         self.places.insert(sequence.id, Place::Waiting(sequence.turn));
         self.queue.push(sequence);
     }
@@ -188,7 +195,7 @@ impl DecodeFirstScheduler {
     /// Plans the next step, or returns `None` if nothing can run until a step is committed or a
     /// request arrives.
     pub fn schedule(&mut self) -> Option<StepPlan> {
-        if !self.reserve_decodes() {
+        if !self.reserve_next_rows() {
             return None;
         }
         let running = self.slots.order().len();
@@ -196,7 +203,7 @@ impl DecodeFirstScheduler {
         for rank in 0..running {
             let slot = self.slots.order()[rank];
             if self.slots[slot].decodes() {
-                self.slots[slot].launch_decode(slot, &mut plan);
+                self.slots[slot].launch_decode(slot, &self.pool, &mut plan);
             }
         }
         self.plan_prefill(&mut plan);
@@ -207,14 +214,14 @@ impl DecodeFirstScheduler {
         Some(plan)
     }
 
-    /// Finds a page for each decode that needs one, preempting from the junior end if it must.
+    /// Finds the pages that each sequence needs to go on, preempting from the junior end if it must.
     ///
     /// Returns false instead while a step is in flight. That step pins the victim's pages, and may
     /// free enough by itself.
-    fn reserve_decodes(&mut self) -> bool {
+    fn reserve_next_rows(&mut self) -> bool {
         let mut rank = 0;
         while let Some(&slot) = self.slots.order().get(rank) {
-            if self.slots[slot].reserve_decode(&mut self.pool) {
+            if self.slots[slot].reserve_next_row(&mut self.pool) {
                 rank += 1;
             } else if self.in_flight.is_empty() {
                 self.preempt_most_junior();
@@ -264,11 +271,15 @@ impl DecodeFirstScheduler {
 
     /// Forgets every request, step in flight and cached page. Only counters and holds go on.
     pub fn clear(&mut self) {
-        let holds = std::mem::take(&mut self.holds);
+        let holds = std::mem::take(&mut self.holds).into_orphans(&self.pool);
         let Self { preemptions, prefill_tokens, recomputes_last_hit, unpaced_tokens_max, .. } =
             *self;
-        let empty =
-            Self::new(self.config.clone(), self.pool.usage().total(), self.numerics_class.clone());
+        let empty = Self::new(
+            self.config.clone(),
+            self.pool.usage().total(),
+            self.groups.clone(),
+            self.numerics_class.clone(),
+        );
         *self = Self {
             preemptions,
             prefill_tokens,
@@ -276,7 +287,8 @@ impl DecodeFirstScheduler {
             unpaced_tokens_max,
             ..empty.expect("the limits fitted before")
         };
-        self.holds = holds.into_orphans(&mut self.pool);
+        self.pool.claim(holds.orphaned());
+        self.holds = holds;
     }
 
     /// What has happened to requests since the last call, in order.
@@ -284,17 +296,19 @@ impl DecodeFirstScheduler {
         std::mem::take(&mut self.outputs)
     }
 
-    /// Panics if the books do not balance. It visits every page, so it is for tests and simulation.
+    /// Panics if the accounts do not balance. It visits every page, so it is for tests and simulation.
     pub fn assert_consistent(&self) {
-        let held = self.slots.iter().flat_map(|(_, sequence)| sequence.pages());
-        self.pool.assert_consistent(held.chain(self.holds.pages()).copied());
+        let held = self.slots.iter().flat_map(|(_, sequence)| sequence.tables.blocks());
+        self.pool.assert_consistent(held.chain(self.holds.blocks()));
         self.queue.assert_consistent();
         assert!(self.slots.iter().is_sorted_by_key(|(_, sequence)| sequence.seniority()));
         for (slot, sequence) in self.slots.iter() {
             let unfinished =
                 matches!(self.places.get(&sequence.id), Some(&Place::Running(at)) if at == slot);
-            let in_flight = self.in_flight.iter().flatten().any(|row| row.slot == slot);
-            assert!(unfinished || in_flight, "{slot:?} is held for nothing");
+            let oldest = self.in_flight.iter().flatten().find(|row| row.slot == slot);
+            assert!(unfinished || oldest.is_some(), "{slot:?} is held for nothing");
+            let start = oldest.map_or(sequence.launched, |row| row.start);
+            assert!(sequence.tables.reaches_back_from(start), "{slot:?} gave up a page too soon");
         }
     }
 }

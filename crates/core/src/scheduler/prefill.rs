@@ -10,14 +10,22 @@ use super::queue::{ShortestFirst, Turn};
 use super::{DecodeFirstScheduler, Place};
 use crate::{SlotId, StepPlan};
 
+/// For chunks longer than their reserved pages allow, a step may evict one part in this many of the
+/// pool. So a long prompt with window groups leaves most of the prefix cache alone.
+const BORROWED_POOL_PARTS: usize = 8;
+
 /// The contenders for one step's prefill budget.
 struct Contenders {
     /// Those that have a slot and no row yet.
     running: Vec<SlotId>,
-    /// Pages that admission must leave available: one for each sequence that may still grow, or a
-    /// newcomer would be preempted at once. `None` once a sequence has been turned away, so that
-    /// those behind it cannot take the pages that it waits for.
-    headroom: Option<usize>,
+    /// Pages that must stay available: the next ones of each sequence that may still grow, or that
+    /// sequence would soon preempt another.
+    headroom: usize,
+    /// False once a sequence has been turned away, so that those behind it cannot take the pages
+    /// that it waits for.
+    admits: bool,
+    /// Pages that this step's chunks may yet take for their window groups, until it is collected.
+    borrowable: usize,
 }
 
 impl DecodeFirstScheduler {
@@ -42,29 +50,47 @@ impl DecodeFirstScheduler {
                 budget = budget + share;
             }
             if budget.tokens_for(self.slots[slot].is_long) > 0 {
-                budget = budget - self.launch_chunk(slot, budget, plan);
+                budget = budget - self.launch_chunk(slot, budget, &mut contenders, plan);
             }
         }
         if let Some(share) = unclaimed {
-            self.launch_chunk(first, budget + share, plan);
+            self.launch_chunk(first, budget + share, &mut contenders, plan);
         }
     }
 
-    fn launch_chunk(&mut self, slot: SlotId, budget: Budget, plan: &mut StepPlan) -> Budget {
-        let cost = self.slots[slot].launch_chunk(slot, budget, plan);
+    /// A chunk is as long as both the budget and the pages allow, which may be no chunk at all.
+    fn launch_chunk(
+        &mut self,
+        slot: SlotId,
+        budget: Budget,
+        contenders: &mut Contenders,
+        plan: &mut StepPlan,
+    ) -> Budget {
+        let sequence = &mut self.slots[slot];
+        let end = sequence.launched + sequence.chunk_cost(budget).tokens;
+        let spare = self.pool.available().saturating_sub(contenders.headroom);
+        let allowed = spare.min(contenders.borrowable);
+        contenders.borrowable -= sequence.tables.grow_within(&mut self.pool, end, allowed);
+        let tokens = budget.tokens.min(sequence.tables.capacity() - sequence.launched);
+        if tokens == 0 {
+            return Budget::default();
+        }
+        let cost = sequence.launch_chunk(slot, Budget { tokens, ..budget }, &self.pool, plan);
         self.prefill_tokens += u64::from(cost.tokens);
         cost
     }
 
     fn contenders(&self) -> Contenders {
-        let (mut running, mut headroom) = (Vec::new(), 0);
+        let (mut running, mut growing) = (Vec::new(), 0);
         for (slot, sequence) in self.slots.iter() {
-            headroom += usize::from(sequence.may_grow());
+            growing += usize::from(sequence.may_grow());
             if sequence.prefill_left() > 0 {
                 running.push(slot);
             }
         }
-        Contenders { running, headroom: Some(headroom) }
+        let part = self.pool.usage().total() as usize / BORROWED_POOL_PARTS;
+        let borrowable = self.pool.expendable().max(part);
+        Contenders { running, headroom: growing * self.groups.count(), admits: true, borrowable }
     }
 
     fn first_in_turn(&mut self, contenders: &mut Contenders) -> Option<SlotId> {
@@ -90,14 +116,18 @@ impl DecodeFirstScheduler {
     }
 
     fn admit(&mut self, turn: Turn, contenders: &mut Contenders) -> Option<SlotId> {
-        let headroom = contenders.headroom.take().filter(|_| !self.slots.is_full())?;
-        let kept = if self.config.reserve_kv { self.kept_beside_holds(turn) } else { headroom };
-        if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, kept) {
+        if !contenders.admits || self.slots.is_full() {
+            return None;
+        }
+        let kept =
+            if self.config.reserve_kv { self.kept_beside_holds(turn) } else { contenders.headroom };
+        if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, &self.groups, kept) {
+            contenders.admits = false;
             self.note_turned_away(turn);
             return None;
         }
         let mut sequence = self.queue.remove(turn);
-        contenders.headroom = Some(headroom + usize::from(sequence.may_grow()));
+        contenders.headroom += usize::from(sequence.may_grow()) * self.groups.count();
         self.outputs.extend(sequence.start());
         let id = sequence.id;
         let slot = self.slots.insert(sequence);

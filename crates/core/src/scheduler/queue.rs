@@ -79,7 +79,11 @@ impl Queue {
         let mut tokens = 0;
         for (key, sequence) in self.by_turn.values() {
             assert!(self.by_length.contains(key) && *key == ShortestFirst::of(sequence));
-            assert!(sequence.pages().is_empty(), "{:?} waits with pages", sequence.id);
+            assert!(
+                sequence.tables.blocks().next().is_none(),
+                "{:?} waits with pages",
+                sequence.id
+            );
             tokens += sequence.tokens().len() as u64;
         }
         assert_eq!((self.tokens, self.by_length.len()), (tokens, self.by_turn.len()));

@@ -3,12 +3,11 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use super::pages::{PageTable, pages_for};
 use super::queue::Turn;
-use crate::cache::KvPool;
+use crate::cache::{KvPool, PageTables};
 use crate::{
-    PAGE_TOKENS, PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput,
-    SlotId, StepPlan, TokenId,
+    CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
+    TokenId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,21 +24,22 @@ pub(super) enum Phase {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct LaunchedRow {
     pub slot: SlotId,
+    pub start: u32,
     end: u32,
     scores: usize,
     sample: bool,
-    /// The position of its root, if it is a tree.
-    root: Option<u32>,
+    is_tree: bool,
 }
 
 impl From<&Row> for LaunchedRow {
     fn from(row: &Row) -> Self {
         Self {
             slot: row.slot,
+            start: row.input.start_max(),
             end: row.input.end_max(),
             scores: row.score.len(),
             sample: row.sample,
-            root: matches!(row.input, RowInput::Tree { .. }).then(|| row.input.start_max()),
+            is_tree: matches!(row.input, RowInput::Tree { .. }),
         }
     }
 }
@@ -52,7 +52,7 @@ pub(super) struct Sequence {
     pub request: Request,
     /// No token is sampled for this position or a later one.
     pub final_len: u32,
-    pub table: PageTable,
+    pub tables: PageTables,
     pub phase: Phase,
     /// Positions that came from the cache or are in a launched step.
     pub launched: u32,
@@ -78,7 +78,7 @@ impl Sequence {
         id: RequestId,
         request: Request,
         arrival: u64,
-        root: Option<PageHash>,
+        tables: PageTables,
         max_model_len: u32,
     ) -> Self {
         let final_len = match request.finish_reason(max_model_len) {
@@ -89,7 +89,7 @@ impl Sequence {
             id,
             turn: Turn { priority: request.priority, fresh: request.output().is_empty(), arrival },
             final_len,
-            table: PageTable::new(root),
+            tables,
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,
@@ -111,10 +111,6 @@ impl Sequence {
     /// `None` once it has ended.
     pub fn unfinished_request(&self) -> Option<&Request> {
         (self.phase != Phase::Ended).then_some(&self.request)
-    }
-
-    pub fn pages(&self) -> &[PageId] {
-        self.table.pages()
     }
 
     /// The last by this key is preempted first.
@@ -150,12 +146,12 @@ impl Sequence {
     pub fn pages_to_come(&self) -> usize {
         match self.phase {
             Phase::Ended => 0,
-            _ => pages_for(self.final_len - 1).saturating_sub(self.pages().len()),
+            _ => self.tables.pages_to_come(self.final_len - 1),
         }
     }
 
     pub fn may_grow(&self) -> bool {
-        self.pages_to_come() > 0
+        self.phase != Phase::Ended && self.tables.capacity() < self.final_len - 1
     }
 
     /// Whether it has ended and no step touches its slot or pages.
@@ -175,16 +171,26 @@ impl Sequence {
 
     /// Estimates its prefill as it joins the queue, so that a short turn on a long, cached history
     /// counts as short.
-    pub fn size_up(&mut self, pool: &KvPool, unpaced_tokens_max: u32) {
+    pub fn estimate_prefill(
+        &mut self,
+        pool: &KvPool,
+        groups: &CacheGroups,
+        unpaced_tokens_max: u32,
+    ) {
         let reusable = &self.request.tokens[..self.reusable()];
-        self.expected_hits = (self.table.hits(pool, reusable).len() * PAGE_TOKENS) as u32;
+        self.expected_hits = self.tables.cached_tokens(pool, groups, reusable);
         self.is_long = self.tokens_to_compute() > unpaced_tokens_max;
     }
 
-    /// Takes the pages for all known tokens, so that prefill never runs out of them.
-    pub fn acquire_pages(&mut self, pool: &mut KvPool, headroom: usize) -> bool {
+    /// Takes the full groups' pages for all known tokens, and the other groups' for a window and a chunk.
+    pub fn acquire_pages(
+        &mut self,
+        pool: &mut KvPool,
+        groups: &CacheGroups,
+        headroom: usize,
+    ) -> bool {
         let (positions, reusable) = (self.prefill_left(), &self.request.tokens[..self.reusable()]);
-        let Some(cached) = self.table.acquire(pool, reusable, positions, headroom) else {
+        let Some(cached) = self.tables.acquire(pool, groups, reusable, positions, headroom) else {
             return false;
         };
         (self.launched, self.expected_hits) = (cached, 0);
@@ -200,18 +206,23 @@ impl Sequence {
     /// Gives up all pages, and is then ready to start over from its tokens.
     pub fn release_pages(&mut self, pool: &mut KvPool) {
         assert_eq!(self.rows_in_flight, 0, "pages outlive the steps that touch them");
-        self.table.release(pool);
+        self.tables.release(pool);
         (self.phase, self.launched, self.set_up) = (Phase::Prefill, 0, false);
     }
 
-    /// Makes room for the next decode row, if there is one and the pool allows.
-    pub fn reserve_decode(&mut self, pool: &mut KvPool) -> bool {
-        !self.decodes() || self.table.grow(pool, self.launched + 1)
+    /// Makes room for its next row, if there is one. Returns false if the pool has too few pages.
+    pub fn reserve_next_row(&mut self, pool: &mut KvPool) -> bool {
+        if self.phase != Phase::Prefill {
+            return !self.decodes() || self.tables.grow(pool, self.launched + 1);
+        }
+        // This replaces the blocks that have left a window. A chunk in flight will free more of them.
+        self.tables.reserve(pool, self.launched + self.prefill_left());
+        self.rows_in_flight > 0 || self.tables.capacity() > self.launched
     }
 
-    pub fn launch_decode(&mut self, slot: SlotId, plan: &mut StepPlan) {
+    pub fn launch_decode(&mut self, slot: SlotId, pool: &KvPool, plan: &mut StepPlan) {
         let input = RowInput::Pending { position_max: self.launched };
-        self.launch(slot, input, Vec::new(), true, plan);
+        self.launch(slot, input, Vec::new(), true, pool, plan);
     }
 
     /// The cost of the longest prefill chunk that fits `budget`, which has some of everything.
@@ -232,7 +243,13 @@ impl Sequence {
     }
 
     /// Adds the longest prefill chunk that fits `budget` to the plan, and returns its cost.
-    pub fn launch_chunk(&mut self, slot: SlotId, budget: Budget, plan: &mut StepPlan) -> Budget {
+    pub fn launch_chunk(
+        &mut self,
+        slot: SlotId,
+        budget: Budget,
+        pool: &KvPool,
+        plan: &mut StepPlan,
+    ) -> Budget {
         let cost = self.chunk_cost(budget);
         let sample = cost.tokens == self.prefill_left() && self.generates();
         let scores = cost.logits - u32::from(sample);
@@ -240,7 +257,14 @@ impl Sequence {
         let score = ahead[1..][..scores as usize].to_vec();
         let tokens = ahead[..cost.tokens as usize].to_vec();
         self.unscored.start += scores;
-        self.launch(slot, RowInput::Chunk { start: self.launched, tokens }, score, sample, plan);
+        self.launch(
+            slot,
+            RowInput::Chunk { start: self.launched, tokens },
+            score,
+            sample,
+            pool,
+            plan,
+        );
         cost
     }
 
@@ -250,6 +274,7 @@ impl Sequence {
         input: RowInput,
         score: Vec<TokenId>,
         sample: bool,
+        pool: &KvPool,
         plan: &mut StepPlan,
     ) {
         self.inherited.get_or_insert(self.launched);
@@ -258,7 +283,8 @@ impl Sequence {
         if sample {
             self.phase = Phase::Decode;
         }
-        let tables = Vec::from_iter(self.table.send(self.launched));
+        let mut tables = Vec::new();
+        self.tables.send(pool, self.launched, &mut tables);
         let row = Row { slot, input, tables, score, sample };
         if !self.set_up && row.num_logits() > 0 {
             self.set_up = true;
@@ -277,8 +303,8 @@ impl Sequence {
         pool: &mut KvPool,
         max_model_len: u32,
     ) -> Option<RequestOutput> {
-        if let Some(start) = row.root {
-            return self.commit_tree(start, result.tokens, pool, max_model_len);
+        if row.is_tree {
+            return self.commit_tree(row.start, result.tokens, pool, max_model_len);
         }
         assert_eq!(
             (result.scores.len(), result.tokens.len()),
@@ -287,8 +313,12 @@ impl Sequence {
         );
         self.rows_in_flight -= 1;
         let computed = self.tokens().len().min(row.end as usize);
-        self.table.publish(pool, &self.request.tokens[..computed]);
-        if self.phase == Phase::Ended || (row.scores == 0 && !row.sample) {
+        self.tables.publish(pool, &self.request.tokens[..computed]);
+        if self.phase == Phase::Ended {
+            return None;
+        }
+        self.tables.slide(pool, computed as u32);
+        if row.scores == 0 && !row.sample {
             return None;
         }
         self.request.tokens.extend(result.tokens.iter().map(|token| token.id));

@@ -2,6 +2,6 @@
 
 mod agreement;
 mod dispatch;
-mod hash;
 mod layout;
+mod names;
 mod validate;

@@ -1,6 +1,6 @@
 //! Drafts with a second model inside the executor.
 //!
-//! That model keeps its keys and values under the sequence's own page ids, but in a pool of its
+//! That model keeps its keys and values under the page ids of the sequence's first cache group, but in a pool of its
 //! own, which is not written while speculation is off and is never handed off. So what it holds is
 //! tracked here, and neither the scheduler nor the prefix cache knows of it.
 
@@ -78,7 +78,12 @@ impl ModelDrafter {
 impl Drafter for ModelDrafter {
     fn info(&self) -> DrafterInfo {
         let ModelDrafterConfig { drafts_max, pass_cost, model, .. } = self.config;
-        DrafterInfo { pass_cost, looks_ahead: model.reads_states, ..DrafterInfo::chain(drafts_max) }
+        DrafterInfo {
+            pass_cost,
+            looks_ahead: model.reads_states,
+            borrows_pages: true,
+            ..DrafterInfo::chain(drafts_max)
+        }
     }
 
     fn draft(

@@ -6,16 +6,16 @@
 
 use std::{mem, ops::Range};
 
-use baton_core::{DraftLimits, DraftRow, DraftSequence, PAGE_TOKENS, PageId, TokenId};
+use baton_core::{DraftLimits, DraftRow, DraftSequence, PAGE_TOKENS, PageChain, PageId, TokenId};
 
-use super::stamps::{Names, Stamps};
+use super::stamps::Stamps;
 
 const PAGE: u32 = PAGE_TOKENS as u32;
 
 pub(super) struct Track {
     pub admission: u64,
     model: DraftLimits,
-    names: Names,
+    names: PageChain,
     /// The drafter's page table, as far as the executor has it right.
     sent: Vec<PageId>,
     /// The drafter's positions below this hold the sequence.
@@ -34,7 +34,7 @@ impl Track {
         let mut track = Self {
             admission: sequence.admission,
             model,
-            names: Names::new(sequence.request.cache_key),
+            names: PageChain::new("drafter", sequence.request),
             sent: Vec::new(),
             valid: 0,
             guessed: Vec::new(),
@@ -135,7 +135,7 @@ impl Track {
         if self.gap == 0 {
             for index in (self.valid / PAGE) as usize..(valid / PAGE) as usize {
                 let name = self.names.get(&sequence.request.tokens, index);
-                stamps.set(sequence.pages[index], Some(name));
+                stamps.set(sequence.pages[index], name);
             }
         }
         self.valid = valid;
@@ -145,7 +145,7 @@ impl Track {
     fn skip_stamped(&mut self, sequence: &DraftSequence, end: u32, stamps: &Stamps) {
         for index in (self.valid / PAGE) as usize..(end / PAGE) as usize {
             let name = self.names.get(&sequence.request.tokens, index);
-            if stamps.get(sequence.pages[index]) != Some(name) {
+            if stamps.get(sequence.pages[index]) != name {
                 break;
             }
             self.valid = (index as u32 + 1) * PAGE;

@@ -102,6 +102,7 @@ async fn open(
         fingerprint: hello.fingerprint.clone(),
         numerics_class: hello.numerics_class.clone(),
         limits: hello.scheduler_config(),
+        cache_groups: hello.cache_groups(),
     };
     let role = match hello.role() {
         v1::WorkerRole::Both => Role::Both,

@@ -1,6 +1,6 @@
 //! When a prompt goes to a prefill worker, and to which.
 
-use baton_core::{Backlog, PageChanges, PageHash, Request};
+use baton_core::{Backlog, PageChanges, PageHash, Request, page_names};
 use baton_router::{
     AttemptFailure, Profile, Refusal, Report, Retries, Role, Router, Ticket, WorkerId, WorkerState,
 };
@@ -32,8 +32,7 @@ fn prefill_worker(router: &mut Router<usize>, request: &Request) -> Option<Worke
 }
 
 fn caches(request: &Request) -> Report {
-    let names = PageHash::root("v1/cpu", request.cache_key).chain(&request.tokens);
-    let gained = names.map(|name| name.prefix()).collect();
+    let gained = page_names("v1/cpu", request).iter().map(PageHash::prefix).collect();
     Report { pages: PageChanges { gained, lost: Vec::new() }, ..Report::default() }
 }
 

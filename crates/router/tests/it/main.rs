@@ -4,7 +4,7 @@ mod handoff;
 mod retry;
 mod routing;
 
-use baton_core::SchedulerConfig;
+use baton_core::{CacheGroups, SchedulerConfig};
 use baton_router::{Profile, Router, WorkerId};
 
 const CONTEXT: u32 = 8192;
@@ -16,6 +16,7 @@ fn profile(index: usize) -> Profile {
         fingerprint: "v1".into(),
         numerics_class: "v1/cpu".into(),
         limits: SchedulerConfig::new(64, 2048, CONTEXT),
+        cache_groups: CacheGroups::default(),
     }
 }
 

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
-use baton_core::{Backlog, PageChanges, PageHash, Request};
+use baton_core::CacheKind::{Full, Window};
+use baton_core::{Backlog, CacheGroups, PageChanges, PageHash, Request, page_names};
 use baton_router::{
     ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Refusal, Report, Retries,
     Router, Ticket, WorkerState,
@@ -30,12 +31,8 @@ fn homes(router: &mut Router<usize>) -> Vec<usize> {
 }
 
 fn pages(request: &Request) -> PageChanges {
-    let mut hash = PageHash::root("v1/cpu", request.cache_key);
-    let gained = request.tokens.as_chunks().0.iter().map(|page| {
-        hash = hash.child(page);
-        hash.prefix()
-    });
-    PageChanges { gained: gained.collect(), lost: Vec::new() }
+    let gained = page_names("v1/cpu", request).iter().map(PageHash::prefix).collect();
+    PageChanges { gained, lost: Vec::new() }
 }
 
 #[test]
@@ -82,6 +79,30 @@ fn a_cached_prefix_is_weighed_against_load() {
         router.report(ids[0], Report { running, pages, ..Report::default() });
         let (index, _ticket) = place(&mut router, &Request::new(vec![5; 1024]), None);
         assert_eq!(index == 0, chosen, "{cached} cached, {running} running");
+    }
+}
+
+#[test]
+fn a_prefix_counts_only_as_far_as_the_window_groups_can_resume() {
+    let request = Request::new(vec![5; 1024]);
+    let names = pages(&request).gained;
+    let window = Window(64);
+    // Each worker has the full group's 64 pages, if there is one, and this range of the window's.
+    for (windows, chosen) in [([0..20, 60..64], 1), ([16..20, 61..64], 0), ([0..20, 30..40], 1)] {
+        for kinds in [&[Full, window][..], &[window]] {
+            let mut router = Router::new(0);
+            for (index, range) in windows.iter().enumerate() {
+                let id = router.add(
+                    Profile { cache_groups: CacheGroups::new(kinds), ..profile(index) },
+                    index,
+                );
+                let mut gained = if kinds.contains(&Full) { names.clone() } else { Vec::new() };
+                gained.extend(range.clone().map(|at| PageHash::prefix_in_kind(names[at], window)));
+                let pages = PageChanges { gained, lost: Vec::new() };
+                router.report(id, Report { pages, ..Report::default() });
+            }
+            assert_eq!(place(&mut router, &request, None).0, chosen, "{windows:?} of {kinds:?}");
+        }
     }
 }
 

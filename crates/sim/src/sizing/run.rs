@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use baton_core::{
-    Backlog, CacheKey, DecodeFirstScheduler, PageHash, Request, RequestId, RequestOutput, Row,
-    RowOutput, SampledToken, SchedulerConfig, StepOutput,
+    Backlog, CacheGroups, CacheKey, DecodeFirstScheduler, Request, RequestId, RequestOutput, Row,
+    RowOutput, SampledToken, SchedulerConfig, StepOutput, page_names,
 };
 use baton_router::{Class, Profile, Query, Report, Retries, Role, Router, Ticket, WorkerId};
 use rand::rngs::StdRng;
@@ -78,9 +78,16 @@ impl Run {
         let worker = |(index, role): (usize, Role)| {
             let [model, fingerprint, numerics_class] = [NAME; 3].map(str::to_owned);
             let (name, limits) = (index.to_string(), limits.clone());
-            let scheduler =
-                DecodeFirstScheduler::new(limits.clone(), KV_PAGES, NAME.into()).unwrap();
-            let profile = Profile { name, model, fingerprint, numerics_class, limits };
+            let cache_groups = CacheGroups::default();
+            let scheduler = DecodeFirstScheduler::new(
+                limits.clone(),
+                KV_PAGES,
+                cache_groups.clone(),
+                NAME.into(),
+            )
+            .unwrap();
+            let profile =
+                Profile { name, model, fingerprint, numerics_class, limits, cache_groups };
             let id = router.add_as(profile, role, index);
             Worker {
                 id,
@@ -155,9 +162,9 @@ impl Run {
         let taker = index_of(ticket.worker());
         stream.worker = taker;
         let (worker, request) = (&mut self.workers[taker], stream.request.clone());
-        let names = || PageHash::root(NAME, request.cache_key).chain(&request.tokens).collect();
+        let names = || page_names(NAME, &request);
         let prefill = ticket.prefill_worker().map(index_of);
-        match prefill.filter(|_| worker.scheduler.begin_import(id, names()).is_some()) {
+        match prefill.filter(|_| worker.scheduler.begin_import(id, &names()).is_some()) {
             Some(prefill) => {
                 worker.importing = worker.importing.with(request.tokens.len());
                 self.workers[prefill]

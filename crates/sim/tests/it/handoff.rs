@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use baton_core::{PAGE_TOKENS, PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId};
+use baton_core::{
+    PAGE_TOKENS, PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId, page_names,
+};
 use baton_engine::Engine;
 use baton_sim::sizing::{Layout, Load, meets_goal};
 use baton_sim::{Setup, expected};
@@ -16,9 +18,7 @@ const REQUESTS: u64 = 30;
 const TURNS_MAX: usize = 20_000;
 
 fn names(engine: &Engine, request: &Request) -> Vec<PageHash> {
-    PageHash::root(&engine.info().numerics_class, request.cache_key)
-        .chain(&request.tokens)
-        .collect()
+    page_names(&engine.info().numerics_class, request)
 }
 
 /// A hand-off under way.
@@ -38,14 +38,30 @@ struct World {
 }
 
 impl World {
+    /// With windows, an export can pin pages that a running prompt counts on getting back. So a prefill
+    /// worker takes a prompt only if it has room for all prompts and their exports. The simulation
+    /// does that only where nothing may be preempted.
+    fn prefill_has_room(&self, request: &Request) -> bool {
+        let info = self.prefill.info();
+        let pages = |request: &Request| {
+            let len = request.prompt_len as usize;
+            info.groups.pages_needed(len) + info.groups.pages_to_resume(len / PAGE_TOKENS)
+        };
+        let taken: usize = self.moving.keys().map(|id| pages(&self.requests[id])).sum();
+        let is_strict = info.scheduler.reserve_kv && info.groups.has_window();
+        !is_strict || taken + pages(request) <= info.executor.kv_pages as usize
+    }
+
     fn arrive(&mut self, id: RequestId, request: Request, hands_off: bool) {
+        let hands_off = hands_off && self.prefill_has_room(&request);
         let names = names(&self.generation, &request);
-        let import = || self.generation.scheduler_mut().begin_import(id, names.clone());
+        let import = || self.generation.scheduler_mut().begin_import(id, &names);
         match hands_off.then(import).flatten() {
             Some(reserved) => {
-                let landed = names.len() - reserved.len();
+                let landed =
+                    self.generation.info().groups.pages_to_resume(names.len()) - reserved.len();
                 self.moving.insert(id, Moving { pinned: Vec::new(), reserved, landed });
-                self.prefill.scheduler_mut().begin_export(id, names);
+                self.prefill.scheduler_mut().begin_export(id, &names);
                 self.prefill
                     .submit(id, Request { max_tokens: Some(1), ..request.clone() })
                     .unwrap();
@@ -58,7 +74,8 @@ impl World {
     /// Moves one page. With none to move, it ends the hand-off if that is complete.
     fn transfer(&mut self, id: RequestId) {
         let (moving, request) = (self.moving.get_mut(&id).unwrap(), &self.requests[&id]);
-        let total = request.prompt_len as usize / PAGE_TOKENS;
+        let blocks = request.prompt_len as usize / PAGE_TOKENS;
+        let total = self.generation.info().groups.pages_to_resume(blocks);
         if let Some(&from) = moving.pinned.get(moving.landed) {
             let to = moving.reserved[moving.landed + moving.reserved.len() - total];
             let bytes = self.prefill.page_store().unwrap().export(&[from]).unwrap();
@@ -94,18 +111,31 @@ impl World {
         for pinned in report.pinned {
             self.moving.get_mut(&pinned.id).unwrap().pinned.extend(pinned.pages);
         }
+        for (id, moving) in
+            self.moving.iter().filter(|(id, _)| !self.requests[id].output().is_empty())
+        {
+            let blocks = self.requests[id].prompt_len as usize / PAGE_TOKENS;
+            let total = self.prefill.info().groups.pages_to_resume(blocks);
+            assert_eq!(moving.pinned.len(), total, "{id:?} has its answer but not all its pages");
+        }
     }
 }
 
 /// Returns the tokens that the prefill engine computed.
 fn simulate(seed: u64) -> u64 {
     let mut rng = StdRng::seed_from_u64(seed);
+    let layout = rng.random();
     let [prefill, generation] = [(); 2].map(|()| {
         let (seqs, reserve_kv) = (rng.random_range(1..5), rng.random_bool(0.3));
         let scheduler = SchedulerConfig::new(seqs, rng.random_range(8..100), CONTEXT);
-        let kv_pages = if reserve_kv { 10 * seqs } else { rng.random_range(10..40) };
+        let kv_pages = rng.random_range(10..40);
         let scheduler = SchedulerConfig { reserve_kv, ..scheduler };
-        Setup { scheduler, overlap: rng.random(), ..Setup::new(kv_pages) }.engine().unwrap()
+        let mut setup = Setup { scheduler, overlap: rng.random(), ..Setup::new(kv_pages) }
+            .with_groups_from(layout);
+        if reserve_kv {
+            setup.kv_pages = seqs * setup.cache_groups().pages_needed(CONTEXT as usize) as u32;
+        }
+        setup.engine().unwrap()
     });
     let mut world =
         World { prefill, generation, requests: BTreeMap::new(), moving: BTreeMap::new() };
@@ -153,7 +183,7 @@ fn hand_offs_that_end_at_any_point_keep_the_tokens_and_the_books() {
 fn an_engine_sleeps_while_a_hold_has_the_pages_that_it_needs() {
     let mut engine = Setup::new(10).engine().unwrap();
     let names = names(&engine, &request('a', 128, 1));
-    engine.scheduler_mut().begin_import(RequestId(0), names).unwrap();
+    engine.scheduler_mut().begin_import(RequestId(0), &names).unwrap();
     engine.submit(RequestId(1), request('b', 64, 1)).unwrap();
     assert_eq!(engine.step().unwrap().launch, None);
     assert!(engine.is_idle());
@@ -169,7 +199,7 @@ fn with_reserved_pages_a_prompt_never_waits_for_the_pages_of_its_own_export() {
     // The second time, the export pins the last page and the request computes it again.
     for id in [0, 1].map(RequestId) {
         let names = names(&engine, &prompt);
-        engine.scheduler_mut().begin_export(id, names);
+        engine.scheduler_mut().begin_export(id, &names);
         engine.submit(id, prompt.clone()).unwrap();
         while !engine.is_idle() {
             engine.step().unwrap();
@@ -184,7 +214,7 @@ fn pages_that_land_and_are_evicted_between_two_steps_are_not_reported_as_gained(
     let mut engine = Setup::new(5).engine().unwrap();
     for name in ['a', 'b', 'a'] {
         let (id, names) = (RequestId(0), names(&engine, &request(name, 64, 1)));
-        engine.scheduler_mut().begin_import(id, names).unwrap();
+        engine.scheduler_mut().begin_import(id, &names).unwrap();
         engine.scheduler_mut().land(id, 4);
         engine.scheduler_mut().release_hold(id);
     }
@@ -200,7 +230,7 @@ fn pages_that_land_and_are_evicted_between_two_steps_are_not_reported_as_gained(
 fn pages_that_a_copy_may_write_outlive_the_end_of_an_epoch_and_are_never_cached() {
     let mut engine = Setup::new(10).engine().unwrap();
     let (id, names) = (RequestId(9), names(&engine, &request('a', 64, 1)));
-    let reserved = engine.scheduler_mut().begin_import(id, names).unwrap();
+    let reserved = engine.scheduler_mut().begin_import(id, &names).unwrap();
     engine.leave().unwrap();
     engine.scheduler().assert_consistent();
     engine.scheduler_mut().land(id, 4);

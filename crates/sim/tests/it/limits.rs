@@ -1,8 +1,8 @@
 //! The limits of the configuration, the pool and the queue.
 
 use baton_core::{
-    ConfigError, FinishReason, QUEUED_REQUESTS_MAX, Request, RequestId, SchedulerConfig,
-    reserved_context,
+    CacheGroups, ConfigError, FinishReason, QUEUED_REQUESTS_MAX, Request, RequestId,
+    SchedulerConfig,
 };
 use baton_engine::{AdmitError, EngineError};
 use baton_sim::{Rig, Setup, expected};
@@ -71,11 +71,12 @@ fn reserved_kv_refuses_an_overcommitted_context() {
         });
         assert_eq!(got, want);
     };
-    assert_eq!([511, 512].map(|pages| reserved_context(pages, 4)), [2032, 2048]);
+    let share = |pages| CacheGroups::default().longest_context(pages, 4);
+    assert_eq!([511, 512].map(share), [2032, 2048]);
     check(512, 2048, Ok(()));
     check(512, 2049, Err(2048));
     check(511, 2048, Err(2032));
-    check(3, reserved_context(3, 4), Err(0));
+    check(3, share(3), Err(0));
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod simulation;
 mod speculation;
 mod step_loop;
 mod steps;
+mod windows;
 
 use std::collections::HashMap;
 use std::ops::Range;

@@ -6,7 +6,6 @@ use std::ops::Range;
 
 use baton_core::{
     CacheKey, FinishReason, PAGE_TOKENS, Request, RequestId, SamplingParams, SchedulerConfig,
-    reserved_context,
 };
 use baton_engine::AdmitError;
 use baton_sim::{Guessing, Rig, Setup, VOCAB_SIZE};
@@ -16,6 +15,8 @@ use crate::{for_each_seed, seeds_asked_for};
 
 const SEEDS: Range<u64> = 0..200;
 const STEPS: usize = 250;
+/// With windows alone, a pool may allow any context.
+const RESERVED_CONTEXT_MAX: u32 = 400;
 
 /// How often the interesting things happened.
 #[derive(Debug, Default, PartialEq)]
@@ -41,24 +42,22 @@ struct Simulation<'a> {
 fn random_setup(rng: &mut StdRng) -> Setup {
     let seqs = rng.random_range(1..=10);
     let budget = seqs + [0, 5, 30, 200].choose(rng).unwrap();
-    let mut scheduler = SchedulerConfig {
+    let scheduler = SchedulerConfig {
         max_queued_tokens: rng.random_range(1..1000),
         prefix_caching: rng.random_bool(0.8),
         reserve_kv: rng.random_bool(0.15),
         ..SchedulerConfig::new(seqs, budget, rng.random_range(20..200))
     };
-    let mut kv_pages = rng.random_range(1..25);
-    if scheduler.reserve_kv {
-        kv_pages += seqs;
-        scheduler.max_model_len = reserved_context(kv_pages, seqs);
+    let kv_pages = rng.random_range(1..25) + if scheduler.reserve_kv { seqs } else { 0 };
+    let overlap = rng.random_bool(0.7);
+    let guessing = rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random()));
+    let setup = Setup { scheduler, overlap, guessing, ..Setup::new(kv_pages) };
+    let mut setup = setup.with_groups_from(rng.random());
+    if setup.scheduler.reserve_kv {
+        let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);
+        setup.scheduler.max_model_len = share.min(RESERVED_CONTEXT_MAX);
     }
-    Setup {
-        scheduler,
-        kv_pages,
-        overlap: rng.random_bool(0.7),
-        guessing: rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random())),
-        loses_sends: false,
-    }
+    setup
 }
 
 impl<'a> Simulation<'a> {

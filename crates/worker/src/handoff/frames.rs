@@ -42,7 +42,7 @@ pub fn open_pages(
 /// What a `Prefill` call has to bring.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Expected {
-    /// The request's full pages.
+    /// The full pages that the request resumes from.
     pub pages: u32,
     pub scores: usize,
     /// One, or none for a request that only scores its prompt.

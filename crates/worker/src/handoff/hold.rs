@@ -23,7 +23,7 @@ impl Hold {
     /// The step loop reports the pages as it pins them.
     pub fn export(step_loop: &Arc<StepLoop>, id: RequestId, names: Vec<PageHash>) -> Arc<Self> {
         let hold = Arc::new(Self { step_loop: step_loop.clone(), id });
-        hold.tell(move |scheduler| scheduler.begin_export(id, names));
+        hold.tell(move |scheduler| scheduler.begin_export(id, &names));
         hold
     }
 
@@ -35,7 +35,7 @@ impl Hold {
     ) -> Option<(Arc<Self>, Vec<PageId>)> {
         let hold = Arc::new(Self { step_loop: step_loop.clone(), id });
         let (reply, pages) = oneshot::channel();
-        hold.tell(move |scheduler| drop(reply.send(scheduler.begin_import(id, names))));
+        hold.tell(move |scheduler| drop(reply.send(scheduler.begin_import(id, &names))));
         Some((hold, pages.await.ok()??))
     }
 

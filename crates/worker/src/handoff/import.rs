@@ -124,10 +124,10 @@ impl Task {
         self.request.finish_reason(self.max_model_len()).is_some()
     }
 
-    fn expected(&self, pages: usize) -> Expected {
+    fn expected(&self, blocks: usize) -> Expected {
         let request = &self.request;
         Expected {
-            pages: pages as u32,
+            pages: self.worker.step_loop.info().groups.pages_to_resume(blocks) as u32,
             scores: if request.prompt_logprobs { request.prompt_len as usize - 1 } else { 0 },
             tokens: usize::from(!self.is_finished()),
             has_logprobs: request.sampling.logprobs.is_some(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKey, PAGE_TOKENS, PageHash, Request};
+use baton_core::{CacheKey, CacheKind, PAGE_TOKENS, PageHash, Request, page_names};
 use baton_engine::{DeviceError, EngineInfo, PageStore};
 use baton_proto::v1;
 use tokio::sync::Semaphore;
@@ -46,15 +46,19 @@ impl Local {
         let (layout, streams) = (store.layout(), config.streams.max(1));
         let chunk_pages = (config.chunk_bytes / layout.page_bytes()).max(1);
         store.prepare(streams * READS_PER_STREAM, chunk_pages)?;
+        let layer_group = |kind: &CacheKind| v1::LayerGroup {
+            name: match kind {
+                CacheKind::Full => "target".into(),
+                CacheKind::Window(tokens) => format!("window-{tokens}"),
+            },
+            layers: layout.planes as u32,
+            layer_bytes: layout.plane_bytes as u32,
+        };
         let header = v1::HandOffHeader {
             version: VERSION,
             numerics_class: info.numerics_class.clone(),
             page_tokens: PAGE_TOKENS as u32,
-            layer_groups: vec![v1::LayerGroup {
-                name: "target".into(),
-                layers: layout.planes as u32,
-                layer_bytes: layout.plane_bytes as u32,
-            }],
+            layer_groups: info.executor.groups.iter().map(layer_group).collect(),
         };
         let copies = Arc::new(Semaphore::new(streams * READS_PER_STREAM));
         let prefix_caching = info.scheduler.prefix_caching;
@@ -76,7 +80,6 @@ impl Local {
         if !self.prefix_caching {
             (request.always_cached, request.cache_key) = (true, CacheKey(rand::random()));
         }
-        let root = PageHash::root(&self.header.numerics_class, request.cache_key);
-        root.chain(&request.tokens).collect()
+        page_names(&self.header.numerics_class, request)
     }
 }

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::mem;
 use std::sync::Arc;
 
-use baton_core::{PAGE_TOKENS, Request, RequestId, RequestOutput};
+use baton_core::{Request, RequestId, RequestOutput};
 use baton_engine::{Event, STALL_LIMIT_DEFAULT, StepReport};
 use baton_proto::link::{End, HEARTBEAT_INTERVAL};
 use baton_proto::v1::{self, prefill_event};
@@ -64,7 +64,8 @@ impl Prefill {
         let request = Request::try_from(call.request.unwrap_or_default());
         let mut request = up_to_next_token(request.map_err(|_| invalid())?);
         let mut names = exports.local.name_pages(&mut request);
-        let skipped = names.len().checked_sub(call.pages_wanted as usize).ok_or_else(invalid)?;
+        let pages = worker.step_loop.info().groups.pages_to_resume(names.len());
+        let skipped = pages.checked_sub(call.pages_wanted as usize).ok_or_else(invalid)?;
         if call.pages_wanted == 0 {
             names.clear();
         }
@@ -186,15 +187,18 @@ fn up_to_next_token(request: Request) -> Request {
     Request { max_tokens: Some(max_tokens), min_tokens: request.min_tokens.min(next), ..request }
 }
 
-/// Sets aside the most pages that `request` and its `pinned` ones can take together.
+/// Sets aside the most pages that `request` and the export of its first `blocks` can take together.
 fn take_room(
     worker: &Worker,
     exports: &Exports,
     request: &Request,
-    pinned: usize,
+    blocks: usize,
 ) -> Result<OwnedSemaphorePermit, Status> {
-    let twins = if request.prompt_logprobs { pinned } else { pinned.min(RECOMPUTED_PAGES_MAX) };
-    let pages = (request.tokens.len().div_ceil(PAGE_TOKENS) + twins) as u32;
+    let groups = &worker.step_loop.info().groups;
+    // Cached pages are pinned at once, but they spare the request nothing if a window is missing.
+    let may_recompute_all = request.prompt_logprobs || groups.has_window();
+    let twins = if may_recompute_all { blocks } else { blocks.min(RECOMPUTED_PAGES_MAX) };
+    let pages = (groups.pages_needed(request.tokens.len()) + groups.pages_to_resume(twins)) as u32;
     let pool = worker.step_loop.status().stats.pool;
     let room = exports.room.clone().try_acquire_many_owned(pages).ok();
     room.filter(|_| pages <= pool.free + pool.evictable).ok_or_else(|| {

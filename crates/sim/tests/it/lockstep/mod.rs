@@ -89,13 +89,9 @@ impl<'a> Simulation<'a> {
         let budget = *[12, 64, 600].choose(&mut rng).unwrap();
         let scheduler = SchedulerConfig::new(rng.random_range(1..=10), budget, 600);
         let guessing = rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random()));
-        let setup = Setup {
-            scheduler,
-            kv_pages: rng.random_range(4..50),
-            overlap: rng.random(),
-            guessing,
-            loses_sends: false,
-        };
+        let setup = Setup::new(rng.random_range(4..50));
+        let setup = Setup { scheduler, overlap: rng.random(), guessing, ..setup }
+            .with_groups_from(rng.random());
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
         let mut sim = Self { rng, setup, wire, ranks, epoch: 0, streams, arrivals: 0, coverage };

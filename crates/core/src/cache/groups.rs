@@ -1,0 +1,160 @@
+//! What a model's cache groups make a sequence keep, and where it can resume from the cache.
+//!
+//! Groups of one kind gain and lose their pages together. So above the executor they count as one
+//! set, and their pages for the same 16 positions count as one *block*.
+
+use crate::{CacheKind, PAGE_TOKENS, PageHash};
+
+/// Beside its window, a prompt can count on a chunk as long as that window, up to this many blocks.
+const CHUNK_BLOCKS_MAX: usize = 32;
+
+/// All the groups of one kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GroupSet {
+    pub kind: CacheKind,
+    /// The number of groups, and so of pages in a block.
+    pub width: usize,
+    /// Whether a running sequence gives up the blocks that leave its window.
+    pub slides: bool,
+}
+
+impl GroupSet {
+    /// How many earlier blocks the first position of a block attends to; `None` for all of them.
+    pub fn reach(self) -> Option<usize> {
+        match self.kind {
+            CacheKind::Full => None,
+            CacheKind::Window(tokens) => Some((tokens.max(2) as usize - 1).div_ceil(PAGE_TOKENS)),
+        }
+    }
+
+    /// The first block that any position from block `index` on attends to.
+    pub fn first_read(self, index: usize) -> usize {
+        self.reach().map_or(0, |reach| index.saturating_sub(reach))
+    }
+
+    /// The first block that a sequence holds once it has computed all those before `index`.
+    pub fn first_held(self, index: usize) -> usize {
+        if self.slides { self.first_read(index) } else { 0 }
+    }
+
+    /// How many of `blocks` in a row a sequence holds at once. Only a step in flight may hold more.
+    pub fn held_of(self, blocks: usize) -> usize {
+        match self.reach().filter(|_| self.slides) {
+            Some(reach) => blocks.min(reach + 1 + reach.min(CHUNK_BLOCKS_MAX)),
+            None => blocks,
+        }
+    }
+}
+
+/// A block as the prefix cache knows it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct NamedBlock {
+    pub name: PageHash,
+    pub set: GroupSet,
+}
+
+/// The cache groups of a model. The default is one full group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheGroups {
+    sets: Vec<GroupSet>,
+}
+
+impl Default for CacheGroups {
+    fn default() -> Self {
+        Self::new(&[CacheKind::Full])
+    }
+}
+
+impl CacheGroups {
+    /// `groups` are in the order of [`CacheLayout::groups`](crate::CacheLayout::groups).
+    pub fn new(groups: &[CacheKind]) -> Self {
+        assert!(!groups.is_empty() && groups.is_sorted(), "{groups:?} are not a layout's groups");
+        let set = |same: &[CacheKind]| {
+            let kind = same[0];
+            GroupSet { kind, width: same.len(), slides: kind != CacheKind::Full }
+        };
+        Self { sets: groups.chunk_by(|a, b| a == b).map(set).collect() }
+    }
+
+    /// A drafter's model keeps all positions, under the page ids of the first group. So that group
+    /// keeps all its pages, even if it has a window.
+    pub fn with_drafter(mut self) -> Self {
+        self.sets[0].slides = false;
+        self
+    }
+
+    pub(crate) fn sets(&self) -> &[GroupSet] {
+        &self.sets
+    }
+
+    /// The number of groups, and so of pages that 16 more positions take.
+    pub fn count(&self) -> usize {
+        self.sets.iter().map(|set| set.width).sum()
+    }
+
+    pub fn has_full(&self) -> bool {
+        self.sets[0].kind == CacheKind::Full
+    }
+
+    pub fn has_window(&self) -> bool {
+        self.sets.iter().any(|set| set.kind != CacheKind::Full)
+    }
+
+    /// The tokens that a pool of `pages` holds while none has left a window.
+    pub fn tokens_in(&self, pages: u32) -> u64 {
+        (pages as usize / self.count() * PAGE_TOKENS) as u64
+    }
+
+    /// The pages with which a sequence is sure to reach a length of `positions`.
+    pub fn pages_needed(&self, positions: usize) -> usize {
+        let blocks = positions.div_ceil(PAGE_TOKENS);
+        self.sets.iter().map(|set| set.width * set.held_of(blocks)).sum()
+    }
+
+    /// The longest context, in whole pages, that `sequences` can all fill at once in a pool of `pages`.
+    pub fn longest_context(&self, pages: u32, sequences: u32) -> u32 {
+        let share = pages.checked_div(sequences).unwrap_or(0) as usize;
+        let (mut fits, mut too_many) = (0, u32::MAX as usize / PAGE_TOKENS + 1);
+        while too_many - fits > 1 {
+            let blocks = fits.midpoint(too_many);
+            if self.pages_needed(blocks * PAGE_TOKENS) <= share {
+                fits = blocks;
+            } else {
+                too_many = blocks;
+            }
+        }
+        (fits * PAGE_TOKENS) as u32
+    }
+
+    /// The most blocks, up to `limit`, after which every window group can resume. The full groups
+    /// must have all blocks below `limit`. `is_cached` is asked for a kind's block by its index.
+    pub fn longest_hit(
+        &self,
+        mut limit: usize,
+        mut is_cached: impl FnMut(CacheKind, usize) -> bool,
+    ) -> usize {
+        // A missing block rules out every length from there up to the limit.
+        while let Some(missing) = self.sets.iter().find_map(|set| {
+            let first = limit.saturating_sub(set.reach()?);
+            (first..limit).find(|&index| !is_cached(set.kind, index))
+        }) {
+            limit = missing;
+        }
+        limit
+    }
+
+    /// How many pages a sequence reads when it resumes after `blocks` full blocks.
+    pub fn pages_to_resume(&self, blocks: usize) -> usize {
+        self.sets.iter().map(|set| set.width * (blocks - set.first_read(blocks))).sum()
+    }
+
+    /// The blocks that have those pages, in the order in which they are computed.
+    pub(crate) fn blocks_to_resume(&self, names: &[PageHash]) -> Vec<NamedBlock> {
+        let blocks_at = |(index, name): (usize, &PageHash)| {
+            let read = self.sets.iter().filter(move |set| index >= set.first_read(names.len()));
+            let name = *name;
+            read.map(move |&set| NamedBlock { name: name.in_kind(set.kind), set })
+        };
+        names.iter().enumerate().flat_map(blocks_at).collect()
+    }
+}
