@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use baton_model::Overrides;
 use baton_text::{
-    Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat, TOOL_FORMAT_FILE, Tokenizer,
-    ToolFormat,
+    Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat, TOOL_FORMAT_FILE, TRUST_FILE,
+    Tokenizer, ToolFormat,
 };
 use baton_worker::ModelCard;
 use clap::{Args, ValueEnum};
@@ -34,7 +34,7 @@ pub struct OverrideArgs {
     #[arg(long, value_name = "JSON", value_parser = sampling_defaults)]
     override_generation_config: Option<Object>,
 
-    /// A Jinja file, or a template itself, to use in place of the model's
+    /// A Jinja or JSON file, or a template itself, to use in place of the model's
     #[arg(long, value_name = "FILE", value_parser = template)]
     chat_template: Option<String>,
 
@@ -45,6 +45,10 @@ pub struct OverrideArgs {
     /// How the model marks its reasoning, by vLLM's name [default: detected from the template]
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<ReasoningFormat>,
+
+    /// Let message text that spells a special token become that token, so callers can forge turns
+    #[arg(long)]
+    trust_special_tokens: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -71,14 +75,15 @@ impl OverrideArgs {
         Overrides { config, generation, chat_template: self.chat_template.clone() }
     }
 
-    /// The parsers that were named, as text files for the gateway.
+    /// The settings for chats, as text files for the gateway.
     pub fn parser_files(&self) -> impl Iterator<Item = (&'static str, String)> {
         let tools = self.tool_call_parser.map(|it| (TOOL_FORMAT_FILE, it.to_string()));
         let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
-        tools.into_iter().chain(reasoning)
+        let trust = self.trust_special_tokens.then(|| (TRUST_FILE, String::new()));
+        tools.into_iter().chain(reasoning).chain(trust)
     }
 
-    /// The model's fingerprint with the parsers in it, since gateways keep text files by that.
+    /// The model's fingerprint with those settings in it, since gateways keep text files by that.
     pub fn fingerprint(&self, of_model: [u8; 32]) -> String {
         let add = |hash: blake3::Hash, (file, name)| {
             blake3::keyed_hash(hash.as_bytes(), format!("{file}={name}").as_bytes())
@@ -115,11 +120,18 @@ fn sampling_defaults(json: &str) -> Result<Object, String> {
 
 /// As in vLLM, what names no file and looks like Jinja is the template.
 fn template(value: &str) -> Result<String, String> {
-    match fs::read_to_string(value) {
-        Ok(source) if source.trim().is_empty() => Err("the file is empty".into()),
-        Ok(source) => Ok(source),
-        Err(_) if value.contains(['{', '}', '\n']) => Ok(value.into()),
-        Err(error) => Err(format!("cannot read that file: {error}")),
+    let bytes = match fs::read(value) {
+        Ok(bytes) => bytes,
+        Err(_) if value.contains(['{', '}', '\n']) => value.into(),
+        Err(error) => return Err(format!("cannot read that file: {error}")),
+    };
+    let (source, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    match serde_json::from_str::<Value>(&source) {
+        _ if is_malformed => Err("the file is not UTF-8; save it as that".into()),
+        _ if source.trim().is_empty() => Err("the file is empty".into()),
+        Ok(json) if json["chat_template"].is_null() => Err("the JSON has no chat_template".into()),
+        Err(error) if value.ends_with(".json") => Err(format!("the file is not JSON: {error}")),
+        _ => Ok(source.into_owned()),
     }
 }
 
@@ -130,11 +142,12 @@ mod tests {
     use crate::cli::tests::serve;
 
     #[test]
-    fn each_parser_gives_another_fingerprint() {
+    fn each_setting_for_chats_gives_another_fingerprint() {
         let fingerprint = |flags| serve(flags).unwrap().model.overrides.fingerprint([0xab; 32]);
         assert_eq!(fingerprint(""), "ab".repeat(32));
         let flags = [
             "",
+            "--trust-special-tokens",
             "--tool-call-parser hermes",
             "--tool-call-parser mistral",
             "--reasoning-parser mistral",

@@ -12,6 +12,8 @@ use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, TokenLogprobs, Us
 
 /// How tokens are shown to the client.
 pub struct Presentation {
+    /// As in [`fingerprint`](crate::fingerprint).
+    pub fingerprint: String,
     pub tokenizer: Arc<Tokenizer>,
     pub detokenizer: Detokenizer,
     pub stop_strings: StopStrings,
@@ -74,6 +76,10 @@ impl Answer {
             end = self.append(token, &mut start);
         }
         Ok(Self { resumed: (start, end), ..self })
+    }
+
+    pub fn fingerprint(&self) -> &str {
+        &self.presentation.fingerprint
     }
 
     /// What the client has from before it resumed.
@@ -161,7 +167,7 @@ impl Answer {
         let end = self.spell(token);
         let parts = &mut self.presentation.parts;
         parts.push(self.released.drain(..).as_str(), chunk);
-        end.map(|reason| match (parts.finish(chunk), reason) {
+        end.map(|reason| match (parts.finish(reason == FinishReason::Length, chunk), reason) {
             (true, FinishReason::Stop) => FinishReason::ToolCalls,
             _ => reason,
         })

@@ -93,7 +93,7 @@ impl Gateway {
         // and the version of the model for the others.
         let first = self.generate(request.clone()).await?;
         request.request_id = Some(first.request_id().to_owned());
-        request.fingerprint = Some(first.model().fingerprint.clone());
+        request.fingerprint = Some(first.fingerprint().to_owned());
 
         let mut prompts = fanout.more_prompts;
         prompts.insert(0, mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new())));

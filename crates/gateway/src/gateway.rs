@@ -112,7 +112,7 @@ impl Gateway {
         check_sizes(&request)?;
         let query = ModelQuery {
             name: request.model.as_deref(),
-            fingerprint: request.fingerprint.as_deref(),
+            fingerprint: request.fingerprint.as_deref().map(crate::fingerprint::of_model),
             tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
             affinity: request.affinity_key.as_deref().map(AffinityKey::new),
             except: None,

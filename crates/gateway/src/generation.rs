@@ -91,6 +91,11 @@ impl Generation {
         &self.model.card
     }
 
+    /// The model's, with the prompt's date if it has one.
+    pub fn fingerprint(&self) -> &str {
+        self.answer.fingerprint()
+    }
+
     /// The client's seed, or the one that was drawn for it.
     pub fn seed(&self) -> u64 {
         self.answer.request().sampling.seed

@@ -8,6 +8,7 @@ mod choices;
 mod dial;
 mod dispatcher;
 mod error;
+mod fingerprint;
 mod fleet;
 mod gateway;
 mod generation;

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use baton_core::{RequestLimits, TokenId};
 use baton_grammar::{Constraint, json_expression};
 use baton_proto::v1;
-use baton_text::{ChatError, TEXT_BYTES_MAX, Tokenizer, Tools};
+use baton_text::{Chat, EncodedChat, TEXT_BYTES_MAX, Tokenizer, Tools};
 
 use crate::jobs::{Jobs, Load};
 use crate::text::Text;
@@ -54,27 +54,32 @@ impl Model {
     }
 
     pub async fn encode_within(&self, prompt: Prompt, limit: u32) -> Result<Vec<TokenId>, Error> {
-        let limit = limit as usize;
         match prompt {
             Prompt::Tokens(tokens) => Ok(tokens),
             Prompt::Text { text, add_special_tokens } => {
                 // One that is refused for its size need not wait to hear it.
                 let load = Load::Text(if text.len() > TEXT_BYTES_MAX { 0 } else { text.len() });
-                let job = move |it: &Tokenizer| it.encode_within(&text, add_special_tokens, limit);
+                let job = move |it: &Tokenizer| {
+                    it.encode_within(&text, add_special_tokens, limit as usize)
+                };
                 self.run(load, job).await?.map_err(|error| Error::invalid("prompt", error))
             }
             Prompt::Chat(chat) => {
-                let load = Load::of_chat(&chat);
-                let job = move |it: &Tokenizer| -> Result<_, ChatError> {
-                    Ok(it.encode_within(
-                        &it.render_chat(&chat, SystemTime::now())?,
-                        false,
-                        limit,
-                    )?)
-                };
-                self.run(load, job).await?.map_err(|error| Error::invalid("messages", error))
+                Ok(self.encode_chat(chat, SystemTime::now(), limit).await?.tokens)
             }
         }
+    }
+
+    /// With `now` as the time that the template may print.
+    pub async fn encode_chat(
+        &self,
+        chat: Chat,
+        now: SystemTime,
+        limit: u32,
+    ) -> Result<EncodedChat, Error> {
+        let load = Load::of_chat(&chat);
+        let job = move |it: &Tokenizer| it.encode_chat(&chat, now, limit as usize);
+        self.run(load, job).await?.map_err(|error| Error::invalid("messages", error))
     }
 
     pub async fn decode(&self, tokens: Vec<TokenId>) -> Result<String, Error> {

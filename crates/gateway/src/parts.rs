@@ -62,9 +62,9 @@ impl Parts {
     }
 
     /// Releases what was held back, and says whether the answer has calls, all of them complete.
-    pub fn finish(&mut self, chunk: &mut Chunk) -> bool {
+    pub fn finish(&mut self, is_cut_off: bool, chunk: &mut Chunk) -> bool {
         let Self { splitter, ids, calls } = self;
-        splitter.finish(&mut |part| add(part, chunk, ids, calls))
+        splitter.finish(is_cut_off, &mut |part| add(part, chunk, ids, calls))
     }
 }
 

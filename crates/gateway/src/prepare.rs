@@ -1,12 +1,14 @@
 //! From what a client asked to a checked request with nothing left open.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use baton_core::{CacheKey, Request, STOP_TOKENS_MAX, SamplingParams, TokenId};
 use baton_proto::v1;
 use baton_text::{Detokenizer, Splitter, StopStrings, Tools};
 
 use crate::answer::{Answer, Presentation};
+use crate::fingerprint;
 use crate::jobs::Load;
 use crate::model::Model;
 use crate::parts::{Parts, chat_splitter};
@@ -69,14 +71,24 @@ pub async fn prepare(
         Prompt::Text { text, .. } if asked.echo => (None, Some(text.clone())),
         _ => (None, None),
     };
-    let prompt = model.encode(asked.prompt).await?;
+    let resumes = !asked.resume_token_ids.is_empty();
+    let has_seed = asked.sampling.seed.is_some();
+    let (prompt, prompt_time) = match asked.prompt {
+        Prompt::Chat(chat) => {
+            // A request that does not repeat an earlier one only asks for that version of the model.
+            let earlier = asked.fingerprint.as_deref().filter(|_| resumes || has_seed);
+            let now = earlier.and_then(fingerprint::prompt_time).unwrap_or_else(SystemTime::now);
+            let chat = model.encode_chat(chat, now, model.card.max_model_len).await?;
+            (chat.tokens, chat.time)
+        }
+        plain => (model.encode(plain).await?, None),
+    };
 
     let grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
     let alternatives = asked.logprobs.max(asked.prompt_logprobs);
-    let has_seed = asked.sampling.seed.is_some();
     let mut request = Request {
         max_tokens: asked.max_tokens,
         min_tokens: asked.min_tokens,
@@ -90,7 +102,6 @@ pub async fn prepare(
         grammar,
         ..Request::new(prompt)
     };
-    let resumes = !asked.resume_token_ids.is_empty();
     if resumes && !has_seed && request.sampling.temperature > 0.0 {
         let message = "resume_token_ids needs the seed from the broken stream's first response";
         return Err(Error::invalid("seed", message));
@@ -113,6 +124,7 @@ pub async fn prepare(
     let detokenizer = Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens);
     let echo = if asked.echo { Some(echo(model, &request.tokens, sent_text).await?) } else { None };
     let presentation = Presentation {
+        fingerprint: fingerprint::of_answer(&model.card.fingerprint, prompt_time),
         tokenizer: model.tokenizer.clone(),
         detokenizer: detokenizer.showing(splitter.markers()),
         parts: Parts::new(splitter, &request),

@@ -4,9 +4,10 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
-use baton_text::ToolFormat::{self, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::ToolFormat::{self, Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
 use baton_text::{Part, ReasoningFormat, Splitter, ToolChoice, Tools};
-use serde_json::{Value, json};
+use serde::de::IgnoredAny;
+use serde_json::{Value, from_str, json};
 
 use crate::draw;
 
@@ -16,7 +17,9 @@ const WORDS: &[&str] = &[
     "[CALL_ID]", "<function=", "<function=f>", "</function>", "<parameter=", "<parameter=s>",
     "</parameter>", "<think>", "</think>", r#"{"name": "f""#, r#""arguments": "#, "name",
     "arguments", "f", "s", "<", ">", "[", "]", "{", "}", ",", ":", ";", "\"", "\\", " ", "\n", "é",
+    "<|tool_call>", "<tool_call|>", "call:f{", GEMMA_QUOTE, "'", "(", ")", "\\u", "7",
 ];
+const GEMMA_QUOTE: &str = "<|\"|>";
 const NAMES: [&str; 2] = ["f", "get.time"];
 
 static TOOLS: LazyLock<Tools> = LazyLock::new(|| {
@@ -38,7 +41,7 @@ struct Parsed {
 }
 
 pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
-    let format = *input.choose(&[Hermes, Qwen3Coder, Llama3, Mistral, Granite])?;
+    let format = *input.choose(&[Hermes, Qwen3Coder, Llama3, Mistral, Granite, Gemma4])?;
     let reasons = input.arbitrary()?;
     let parse = |pieces: &mut dyn Iterator<Item = &str>| parse(format, reasons, pieces);
 
@@ -47,8 +50,13 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
         let name = *input.choose(&NAMES)?;
         let (string, object) = (draw::text(input, 4, WORDS)?, draw::object(input, 2, WORDS)?);
         let arguments = json!({"s": string, "o": object});
-        // That format has no way to escape its own end.
-        if format != Qwen3Coder || !arguments.to_string().contains("</parameter>") {
+        // These formats have no way to escape their own tags.
+        let tags = match format {
+            Qwen3Coder => &["</parameter>", "<function="][..],
+            Gemma4 => &["<|"],
+            _ => &[],
+        };
+        if !tags.iter().any(|tag| arguments.to_string().contains(tag)) {
             answer += &written(format, name, &arguments, input.arbitrary()?);
             sent.push((name.to_owned(), arguments));
         }
@@ -66,6 +74,8 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
     let parsed = parse(&mut [&*answer].into_iter());
     assert_eq!(parse(&mut answer.split_inclusive(|_| true)), parsed, "{answer:?}");
     assert!(parsed.calls.iter().all(|(name, _)| NAMES.contains(&name.as_str())), "{answer:?}");
+    let is_object = |json: &str| json.starts_with('{') && from_str::<IgnoredAny>(json).is_ok();
+    assert!(!parsed.ends_in_calls || parsed.calls.iter().all(|it| is_object(&it.1)), "{answer:?}");
     if parsed.calls.is_empty() && !(reasons && answer.trim_start().starts_with("<think>")) {
         assert_eq!(parsed, Parsed { text: answer, ..Parsed::default() });
     }
@@ -84,12 +94,25 @@ fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool
         Mistral if is_other_way => format!("[TOOL_CALLS]{name}[ARGS]{arguments}"),
         Mistral => format!("[TOOL_CALLS] [{call}]"),
         Granite => format!("<|tool_call|>[{call}]"),
+        Gemma4 => format!("<|tool_call>call:{name}{}<tool_call|>", as_gemma(arguments)),
         Qwen3Coder => format!(
             "<tool_call>\n<function={name}>\n<parameter=s>\n{}\n</parameter>\n<parameter=o>\n{}\n\
              </parameter>\n</function>\n</tool_call>",
             arguments["s"].as_str().unwrap(),
             arguments["o"]
         ),
+    }
+}
+
+fn as_gemma(value: &Value) -> String {
+    let quoted = |text: &str| format!("{GEMMA_QUOTE}{text}{GEMMA_QUOTE}");
+    let list = |items: &mut dyn Iterator<Item = String>| items.collect::<Vec<_>>().join(",");
+    let entry = |(key, value): (&String, _)| format!("{}:{}", quoted(key), as_gemma(value));
+    match value {
+        Value::String(text) => quoted(text),
+        Value::Array(items) => format!("[{}]", list(&mut items.iter().map(as_gemma))),
+        Value::Object(map) => format!("{{{}}}", list(&mut map.iter().map(entry))),
+        scalar => scalar.to_string(),
     }
 }
 
@@ -106,6 +129,6 @@ fn parse(format: ToolFormat, reasons: bool, pieces: &mut dyn Iterator<Item = &st
         Part::Arguments(json) => all.calls.last_mut().expect("a call has begun").1 += json,
     };
     pieces.for_each(|piece| splitter.push(piece, &mut sink));
-    let ends_in_calls = splitter.finish(&mut sink);
+    let ends_in_calls = splitter.finish(false, &mut sink);
     Parsed { ends_in_calls, ..all }
 }

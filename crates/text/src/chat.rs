@@ -1,5 +1,8 @@
 //! What a chat template is given, and how it can refuse.
 
+use std::time::SystemTime;
+
+use baton_core::TokenId;
 use serde_json::{Map, Value};
 
 use crate::template::FUEL_MAX;
@@ -48,21 +51,18 @@ impl Message {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 
-    /// Has only the keys that are in use, since templates ask whether a key is there.
-    pub(crate) fn for_template(&self) -> Map<String, Value> {
-        // OpenAI's newer name for the system role, which few templates know.
-        let role = if self.role == "developer" { "system" } else { &self.role };
-        let calls = self.tool_calls.iter().map(ToolCall::for_template);
-        let keys = [
-            ("role", Some(role.into())),
-            ("content", Some(self.content.as_str().into())),
-            ("reasoning_content", (!self.reasoning.is_empty()).then(|| (&*self.reasoning).into())),
-            ("tool_calls", (!self.tool_calls.is_empty()).then(|| calls.collect())),
-            ("tool_call_id", (!self.tool_call_id.is_empty()).then(|| (&*self.tool_call_id).into())),
-        ];
-        let keys = keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-        keys.chain(self.extra.clone()).collect()
+    /// `developer` is OpenAI's newer name for the system role, which few templates know.
+    pub(crate) fn is_instruction(&self) -> bool {
+        matches!(self.role.as_str(), "system" | "developer")
     }
+}
+
+/// A chat as the model reads it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EncodedChat {
+    pub tokens: Vec<TokenId>,
+    /// If the template printed the date or the time: a time at which it gives these tokens.
+    pub time: Option<SystemTime>,
 }
 
 /// Why a conversation could not become a prompt.

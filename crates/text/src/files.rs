@@ -6,38 +6,29 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::encoder::VERSION;
 use crate::{ReasoningFormat, ToolFormat, UnknownFormat};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
-const CONFIG: &str = "tokenizer_config.json";
+const MODEL_CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
-
-/// The files of a model folder that [`Tokenizer`](crate::Tokenizer) reads. Only the first is needed.
-pub const FILE_NAMES: [&str; 5] =
-    [TOKENIZER, CONFIG, SPECIAL_TOKENS, TEMPLATE_JINJA, TEMPLATE_JSON];
+const TOOL_TEMPLATE_JINJA: &str = "additional_chat_templates/tool_use.jinja";
+const DEFAULT_TEMPLATE_JINJA: &str = "additional_chat_templates/default.jinja";
 
 /// Not in a model's folder: names the [`ToolFormat`] to use in place of the template's.
 pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
 /// The same for the [`ReasoningFormat`].
 pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
-
-const TOKENIZER_VERSION: &str = "1.0";
-const TOKENIZER_SECTIONS: [&str; 9] = [
-    "version",
-    "truncation",
-    "padding",
-    "added_tokens",
-    "normalizer",
-    "pre_tokenizer",
-    "model",
-    "decoder",
-    "post_processor",
-];
+/// Likewise. If it is there, a chat's text that spells a control token becomes that token.
+pub const TRUST_FILE: &str = "trust_special_tokens";
 
 /// The name of a template that was given none.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
+/// Preferred over the default template when the conversation has tools.
+pub(crate) const TOOL_TEMPLATE: &str = "tool_use";
 
 /// Why a model's tokenizer files cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +43,7 @@ pub enum LoadError {
     #[error("{TOKENIZER} uses the decoder {0}, which is not supported")]
     UnsupportedDecoder(&'static str),
     #[error(
-        "{TOKENIZER} has format version {0}, and only {TOKENIZER_VERSION} is supported; use the file \
+        "{TOKENIZER} has format version {0}, and only {VERSION} is supported; use the file \
          of the original model, or one saved by a tokenizers release before 1.0"
     )]
     UnsupportedVersion(String),
@@ -67,12 +58,32 @@ impl LoadError {
 /// The tokenizer files of one model, with each setting taken from the file that decides it.
 pub(crate) struct Files<'a> {
     pub tokenizer: &'a str,
+    pub config: Map<String, Value>,
+    pub model: ModelConfig,
     /// The text of `bos_token`, `eos_token` and their like, by that name.
     pub special_tokens: BTreeMap<String, String>,
+    pub unnamed_special_tokens: Vec<String>,
     /// The source of each chat template, by its name.
     pub templates: BTreeMap<String, String>,
     pub tool_format: Option<ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
+    pub trusts_special_tokens: bool,
+}
+
+/// What the model's own config says about its tokenizer.
+pub(crate) struct ModelConfig {
+    pub model_type: Option<String>,
+    pub vocab_size: Option<usize>,
+}
+
+impl ModelConfig {
+    fn read(config: &Value) -> Self {
+        let vocab_size = [&config["text_config"], config].map(|it| it["vocab_size"].as_u64());
+        Self {
+            model_type: config["model_type"].as_str().map(str::to_owned),
+            vocab_size: vocab_size.into_iter().flatten().next().map(|it| it as usize),
+        }
+    }
 }
 
 impl<'a> Files<'a> {
@@ -94,13 +105,20 @@ impl<'a> Files<'a> {
             [&config, &legacy]
         };
         let special_tokens = special_tokens_in(weaker).chain(special_tokens_in(stronger)).collect();
+        let unnamed_special_tokens =
+            [stronger, weaker].map(unnamed_tokens_in).into_iter().find(|it| !it.is_empty());
 
         let mut templates = match text(TEMPLATE_JINJA)? {
-            Some(source) => BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), source.to_owned())]),
+            Some(source) => templates_in_file(source)?,
             None => templates_in(CONFIG, &config)?,
         };
         if templates.is_empty() {
             templates = templates_in(TEMPLATE_JSON, &object(TEMPLATE_JSON)?)?;
+        }
+        for (name, file) in
+            [(DEFAULT_TEMPLATE, DEFAULT_TEMPLATE_JINJA), (TOOL_TEMPLATE, TOOL_TEMPLATE_JINJA)]
+        {
+            templates.extend(text(file)?.map(|source| (name.to_owned(), source.to_owned())));
         }
 
         let tokenizer = text(TOKENIZER)?.ok_or(LoadError::NoTokenizer)?;
@@ -109,20 +127,16 @@ impl<'a> Files<'a> {
             .or_else(|| sources().find_map(ToolFormat::detect));
         let reasoning_format = named_format(REASONING_FORMAT_FILE, text(REASONING_FORMAT_FILE)?)?
             .or_else(|| sources().find_map(ReasoningFormat::detect));
-        Ok(Self { tokenizer, special_tokens, templates, tool_format, reasoning_format })
-    }
-
-    /// The library stumbles over a key that it does not know, so a second try leaves those out.
-    pub fn encoder(&self) -> Result<tokenizers::Tokenizer, LoadError> {
-        let invalid = |error| LoadError::invalid(TOKENIZER, error);
-        tokenizers::Tokenizer::from_bytes(self.tokenizer).or_else(|_| {
-            let mut sections: Map<String, Value> =
-                serde_json::from_str(self.tokenizer).map_err(|error| invalid(error.into()))?;
-            if let Some(version) = sections.get("version").filter(|&x| x != TOKENIZER_VERSION) {
-                return Err(LoadError::UnsupportedVersion(version.to_string()));
-            }
-            sections.retain(|key, _| TOKENIZER_SECTIONS.contains(&key.as_str()));
-            tokenizers::Tokenizer::from_bytes(Value::Object(sections).to_string()).map_err(invalid)
+        Ok(Self {
+            tokenizer,
+            model: ModelConfig::read(&object(MODEL_CONFIG)?.into()),
+            special_tokens,
+            unnamed_special_tokens: unnamed_special_tokens.unwrap_or_default(),
+            config,
+            templates,
+            tool_format,
+            reasoning_format,
+            trusts_special_tokens: contents(TRUST_FILE).is_some(),
         })
     }
 }
@@ -140,11 +154,29 @@ fn text_of<'a>(file: &'static str, bytes: &'a [u8]) -> Result<&'a str, LoadError
 }
 
 /// A special token is stored as its text, or as an object that holds the text under `content`.
+pub(crate) fn token_text(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
 fn special_tokens_in(object: &Map<String, Value>) -> impl Iterator<Item = (String, String)> {
-    object.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
-        let text = token.get("content").unwrap_or(token).as_str()?;
-        Some((key.clone(), text.to_owned()))
-    })
+    let extra = object.get("extra_special_tokens").and_then(Value::as_object);
+    let tokens = object.iter().filter(|(key, _)| key.ends_with("_token"));
+    (tokens.chain(extra.into_iter().flatten()))
+        .filter_map(|(key, token)| Some((key.clone(), token_text(token)?.to_owned())))
+}
+
+fn unnamed_tokens_in(object: &Map<String, Value>) -> Vec<String> {
+    let keys = ["extra_special_tokens", "additional_special_tokens"];
+    let list = keys.iter().find_map(|&key| object.get(key)?.as_array());
+    list.into_iter().flatten().filter_map(token_text).map(str::to_owned).collect()
+}
+
+/// A file that is given as a template may be a JSON config that has one.
+fn templates_in_file(source: &str) -> Result<BTreeMap<String, String>, LoadError> {
+    match serde_json::from_str(source) {
+        Ok(object) => templates_in(TEMPLATE_JINJA, &object),
+        Err(_) => Ok(BTreeMap::from([(DEFAULT_TEMPLATE.to_owned(), source.to_owned())])),
+    }
 }
 
 fn templates_in(

@@ -16,6 +16,8 @@ pub enum ToolFormat {
     Mistral,
     /// A JSON list that opens the answer, or follows `<|tool_call|>`.
     Granite,
+    /// `<|tool_call>call:NAME{key:value}<tool_call|>`, with `<|"|>` around strings.
+    Gemma4,
 }
 
 /// How a model sets its reasoning apart from its answer.
@@ -27,6 +29,8 @@ pub enum ReasoningFormat {
     Mistral,
     /// A sentence before each part.
     Granite,
+    /// A channel that is labelled `thought`.
+    Gemma4,
 }
 
 /// A parser's name that is not known.
@@ -46,16 +50,22 @@ impl ToolFormat {
         ("llama3_json", Self::Llama3),
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
+        ("gemma4", Self::Gemma4),
     ];
 
     /// What only that family's templates contain. The first to match counts.
     const SIGNS: &[(&[&str], Self)] = &[
+        (&["<|tool_call>", "<tool_call|>"], Self::Gemma4),
         (&["<tool_call>", "<function=", "<parameter="], Self::Qwen3Coder),
         (&["<tool_call>", "</tool_call>"], Self::Hermes),
         (&["[TOOL_CALLS]"], Self::Mistral),
         (&["<|tool_call|>"], Self::Granite),
         (&["<|start_header_id|>", "ipython"], Self::Llama3),
     ];
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Self::NAMES.iter().map(|&(_, format)| format)
+    }
 
     pub(crate) fn detect(template: &str) -> Option<Self> {
         let matches = |signs: &[&str]| signs.iter().all(|sign| template.contains(sign));
@@ -70,7 +80,12 @@ impl ReasoningFormat {
         ("qwen3", Self::Think),
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
+        ("gemma4", Self::Gemma4),
     ];
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Self::NAMES.iter().map(|&(_, format)| format)
+    }
 
     /// What comes before the reasoning, and what after.
     pub(crate) fn markers(self) -> [&'static str; 2] {
@@ -78,12 +93,28 @@ impl ReasoningFormat {
             Self::Think => ["<think>", "</think>"],
             Self::Mistral => ["[THINK]", "[/THINK]"],
             Self::Granite => ["Here is my thought process:", "Here is my response:"],
+            Self::Gemma4 => ["<|channel>", "<channel|>"],
         }
     }
 
+    /// What follows the opening marker and is no part of the reasoning.
+    pub(crate) fn label(self) -> &'static str {
+        if self == Self::Gemma4 { "thought\n" } else { "" }
+    }
+
+    /// Whether the markers count in the middle of an answer too. Elsewhere they may be quoted.
+    pub(crate) fn may_recur(self) -> bool {
+        self == Self::Gemma4
+    }
+
+    /// Whether the answer to a prompt that ends so starts as reasoning.
+    pub(crate) fn is_opened_by(self, prompt_end: &str) -> bool {
+        let end = prompt_end.trim_end();
+        end.strip_suffix(self.label().trim_end()).unwrap_or(end).ends_with(self.markers()[0])
+    }
+
     pub(crate) fn detect(template: &str) -> Option<Self> {
-        let mut formats = Self::NAMES.iter().map(|&(_, format)| format);
-        formats.find(|format| format.markers().iter().any(|marker| template.contains(marker)))
+        Self::all().find(|format| format.markers().iter().any(|marker| template.contains(marker)))
     }
 }
 

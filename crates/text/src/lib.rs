@@ -5,7 +5,9 @@
 //! and the time that a template prints is an argument.
 
 mod chat;
+mod control;
 mod detokenizer;
+mod encoder;
 mod files;
 mod formats;
 mod split;
@@ -15,9 +17,9 @@ mod tokenizer;
 mod tools;
 mod vocabulary;
 
-pub use chat::{Chat, ChatError, Message};
+pub use chat::{Chat, ChatError, EncodedChat, Message};
 pub use detokenizer::Detokenizer;
-pub use files::{FILE_NAMES, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE};
+pub use files::{LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE};
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use split::{Part, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};

@@ -1,16 +1,15 @@
 //! One model's mapping between text and tokens.
 
-use std::num::NonZeroUsize;
-use std::thread;
 use std::time::SystemTime;
 
 use baton_core::TokenId;
 
+use crate::control::{ControlTokens, Masker};
 use crate::detokenizer::Progress;
-use crate::files::{Files, TOKENIZER};
-use crate::template::Templates;
+use crate::files::Files;
+use crate::template::{Rendering, Templates};
 use crate::vocabulary::Vocabulary;
-use crate::{Chat, ChatError, LoadError, ReasoningFormat, ToolFormat};
+use crate::{Chat, ChatError, EncodedChat, LoadError, ReasoningFormat, ToolFormat, encoder};
 
 /// One text, of which the tokenizer makes a hundred times as many bytes while it works.
 pub const TEXT_BYTES_MAX: usize = 8 << 20;
@@ -22,42 +21,41 @@ const CUT_TOKENS_MAX: usize = 256;
 const BYTES_PER_TOKEN: usize = 8;
 /// A longer text is always counted first.
 const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
-/// The tokenizer remembers how it has cut words, on each thread apart. The cores share this many,
-/// so that its memory does not grow with the machine.
-const WORDS_CACHED: usize = 16_384;
-/// For each thread, since a word may take 6 KB. Eight times as many would save a sixth of the time.
-const THREAD_WORDS_CACHED_MAX: usize = 1024;
 
 /// Text that is too long, or for which the tokenizer has no tokens, not even an "unknown" one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct EncodeError(String);
 
+impl From<tokenizers::Error> for EncodeError {
+    fn from(error: tokenizers::Error) -> Self {
+        Self(format!("the model's tokenizer cannot encode this text: {error}"))
+    }
+}
+
 /// A model's tokenizer and chat templates.
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
     pub(crate) vocabulary: Vocabulary,
     templates: Result<Templates, ChatError>,
+    /// Absent if a chat's text may spell them.
+    controls: Option<ControlTokens>,
     eos_token: Option<TokenId>,
     tool_format: Option<ToolFormat>,
     reasoning_format: Option<ReasoningFormat>,
 }
 
 impl Tokenizer {
-    /// Loads from the contents of those of [`FILE_NAMES`](crate::FILE_NAMES) that the model has.
+    /// Loads from the contents of a model folder's files, by name. Only `tokenizer.json` is needed.
     ///
     /// A missing or broken chat template fails chats only, since plain prompts do not need it.
     pub fn from_files<'a>(contents: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, LoadError> {
         let files = Files::read(contents)?;
-        let invalid = |error| LoadError::invalid(TOKENIZER, error);
-        let mut encoder = files.encoder()?;
-        // Settings left over from training would silently cut or pad prompts.
-        encoder.with_padding(None).with_truncation(None).map_err(invalid)?;
-        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let mut model = encoder.get_model().clone();
-        model.resize_cache(THREAD_WORDS_CACHED_MAX.min(WORDS_CACHED / cores));
-        encoder.with_model(model);
+        let encoder = encoder::build(&files)?;
+        let sources: String = files.templates.values().map(String::as_str).collect();
+        let controls = || ControlTokens::new(&encoder, &sources, files.reasoning_format);
         Ok(Self {
+            controls: (!files.trusts_special_tokens).then(controls).transpose()?,
             vocabulary: Vocabulary::new(&encoder)?,
             eos_token: files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t)),
             templates: Templates::compile(files.templates, files.special_tokens),
@@ -74,9 +72,7 @@ impl Tokenizer {
         text: &str,
         add_special_tokens: bool,
     ) -> Result<Vec<TokenId>, EncodeError> {
-        let encoding = self.encoder.encode_fast(text, add_special_tokens).map_err(|error| {
-            EncodeError(format!("the model's tokenizer cannot encode this text: {error}"))
-        })?;
+        let encoding = self.encoder.encode_fast(text, add_special_tokens)?;
         Ok(match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
             (ids @ [added, own, ..], [1, 0, ..]) if added == own => ids[1..].to_vec(),
             (ids, _) => ids.to_vec(),
@@ -91,10 +87,7 @@ impl Tokenizer {
         add_special_tokens: bool,
         tokens_max: usize,
     ) -> Result<Vec<TokenId>, EncodeError> {
-        let refusal = |problem| Err(EncodeError(format!("the prompt has {problem}; shorten it")));
-        if text.len() > TEXT_BYTES_MAX {
-            return refusal(format!("{} bytes but the limit is {TEXT_BYTES_MAX}", text.len()));
-        }
+        check_size(text)?;
         let plausible = tokens_max.saturating_mul(BYTES_PER_TOKEN);
         if text.len() > plausible.clamp(PIECE_BYTES, UNCOUNTED_BYTES_MAX) {
             let (mut rest, mut tokens) = (text, 0);
@@ -103,7 +96,7 @@ impl Tokenizer {
                 (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
                 tokens += self.encode(piece, false)?.len().saturating_sub(CUT_TOKENS_MAX);
                 if tokens > tokens_max {
-                    return refusal(format!("more tokens than the limit of {tokens_max}"));
+                    return Err(too_long(&format!("more tokens than the limit of {tokens_max}")));
                 }
             }
         }
@@ -112,12 +105,53 @@ impl Tokenizer {
 
     /// The prompt for `chat` as transformers renders it, with `now` (in UTC) as the present.
     pub fn render_chat(&self, chat: &Chat, now: SystemTime) -> Result<String, ChatError> {
+        Ok(self.render(chat, now)?.prompt)
+    }
+
+    fn render(&self, chat: &Chat, now: SystemTime) -> Result<Rendering<'_>, ChatError> {
         self.templates.as_ref().map_err(Clone::clone)?.render(chat, now)
     }
 
-    /// The tokens of [`Self::render_chat`]. The template alone decides on special tokens.
-    pub fn encode_chat(&self, chat: &Chat, now: SystemTime) -> Result<Vec<TokenId>, ChatError> {
-        Ok(self.encode(&self.render_chat(chat, now)?, false)?)
+    /// The tokens of [`Self::render_chat`], limited as in [`Self::encode_within`]. The template alone
+    /// writes control tokens: where the chat's own text spells one, it stays text.
+    pub fn encode_chat(
+        &self,
+        chat: &Chat,
+        now: SystemTime,
+        tokens_max: usize,
+    ) -> Result<EncodedChat, ChatError> {
+        let rendering = self.render(chat, now)?;
+        let mut tokens = self.encode_within(&rendering.prompt, false, tokens_max)?;
+        if let Some(controls) = &self.controls {
+            tokens = self.without_forgeries(controls, &rendering, tokens)?;
+        }
+        Ok(EncodedChat { tokens, time: rendering.time() })
+    }
+
+    /// `tokens` are those of the rendered prompt, and are kept if the template wrote all their
+    /// control tokens.
+    fn without_forgeries(
+        &self,
+        controls: &ControlTokens,
+        rendering: &Rendering<'_>,
+        tokens: Vec<TokenId>,
+    ) -> Result<Vec<TokenId>, ChatError> {
+        let mut masker = Masker::new(controls, &rendering.prompt);
+        let masked = rendering.masked(&mut masker)?;
+        let masked = masked.as_ref().unwrap_or(&rendering.prompt);
+        let ids_in = |text| controls.find(text).map(|it| it.id);
+        if ids_in(masked).eq(ids_in(&rendering.prompt)) && controls.agree(&tokens, ids_in(masked)) {
+            return Ok(tokens);
+        }
+        let (prompt, written) = masker.unmask(masked);
+        // With masks, a template may keep text that it dropped without them.
+        check_size(&prompt)?;
+        let added = controls.permitted(&self.encoder, &prompt, &written);
+        // Not every spelling is a token to the encoder, even where the template writes it.
+        if controls.agree(&tokens, added.iter().map(|it| it.id)) {
+            return Ok(tokens);
+        }
+        Ok(controls.encode(&self.encoder, &prompt, &added).map_err(EncodeError::from)?)
     }
 
     /// The text of `ids`. Bytes that form no character become U+FFFD; unknown ids have no text.
@@ -167,4 +201,15 @@ impl Tokenizer {
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.len()
     }
+}
+
+fn check_size(text: &str) -> Result<(), EncodeError> {
+    if text.len() > TEXT_BYTES_MAX {
+        return Err(too_long(&format!("{} bytes but the limit is {TEXT_BYTES_MAX}", text.len())));
+    }
+    Ok(())
+}
+
+fn too_long(problem: &str) -> EncodeError {
+    EncodeError(format!("the prompt has {problem}; shorten it"))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 /// Tools in one request.
 pub const TOOLS_MAX: usize = 512;
@@ -70,6 +70,8 @@ pub struct Tools {
     /// As the client wrote them, since templates print them key by key. The answers to a request
     /// share them.
     definitions: Arc<[Value]>,
+    /// The JSON list that they were read from.
+    source: Option<Arc<str>>,
     choice: ToolChoice,
     is_parallel: bool,
 }
@@ -97,8 +99,18 @@ impl Tools {
                 Err(ToolError::UnknownChoice(name))
             }
             ToolChoice::Required if names.is_empty() => Err(ToolError::NothingToCall),
-            _ => Ok(Self { definitions: definitions.into(), choice, is_parallel }),
+            _ => Ok(Self { definitions: definitions.into(), source: None, choice, is_parallel }),
         }
+    }
+
+    /// Keeps the JSON list that the definitions were read from, so that a template prints an
+    /// integer beyond 64 bits with all its digits.
+    pub fn with_source(self, json: &str) -> Self {
+        Self { source: Some(json.into()), ..self }
+    }
+
+    pub(crate) fn source(&self) -> Option<&str> {
+        self.source.as_deref()
     }
 
     pub fn definitions(&self) -> &[Value] {
@@ -180,17 +192,4 @@ fn object_schema(parameters: &Value) -> Value {
     }
     schema.insert("type".into(), "object".into());
     schema.into()
-}
-
-impl ToolCall {
-    /// Templates expect the arguments as an object. What is not JSON stays a string, so that a
-    /// conversation can go on after a call that was cut off.
-    pub(crate) fn for_template(&self) -> Value {
-        let arguments = match self.arguments.trim() {
-            "" => json!({}),
-            text => serde_json::from_str(text).unwrap_or_else(|_| Value::from(text)),
-        };
-        let function = json!({"name": self.name, "arguments": arguments});
-        json!({"id": self.id, "type": "function", "function": function})
-    }
 }

@@ -39,7 +39,7 @@ impl Vocabulary {
             pieces[id as usize] = Some(speller.piece(&token)?);
         }
         for (id, token) in added {
-            let piece = speller.added_piece(&token.content)?;
+            let piece = speller.added_piece(&token.content, tokenizer.id_to_token(id))?;
             pieces[id as usize] = Some(Piece { is_special: token.special, ..piece });
         }
         Ok(Self { pieces })
@@ -102,9 +102,13 @@ impl<'a> Speller<'a> {
         }
     }
 
-    /// Added tokens are stored as plain text, even in a byte-level vocabulary.
-    fn added_piece(&self, token: &str) -> Result<Piece, LoadError> {
-        if self.byte_level { Ok(Piece::of(token.as_bytes())) } else { self.piece(token) }
+    /// Added tokens are stored as plain text, even in a byte-level vocabulary. Other decoders get
+    /// the `normalized` form, which may stand for a space before the token too.
+    fn added_piece(&self, token: &str, normalized: Option<String>) -> Result<Piece, LoadError> {
+        if self.byte_level {
+            return Ok(Piece::of(token.as_bytes()));
+        }
+        self.piece(normalized.as_deref().unwrap_or(token))
     }
 
     /// Asks the decoder for the token's text alone, and after another token.

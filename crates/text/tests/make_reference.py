@@ -5,11 +5,12 @@ Needs transformers. Run it again after changing the cases below.
 """
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
 CORPUS = ["the quick brown fox, the lazy dog", "naïve café 1, 2, 3", "one  two\nthree"]
@@ -48,6 +49,7 @@ TEMPLATES = {
         "{{ messages[0].get('name', 'nobody') }}{{ messages[0].role.title() }}"
     ),
     "python values": "{{ documents }} {{ true }} {{ 1.0 }} {{ tools[0].a }} {{ ['a', none] }} {{ missing }}",
+    "python floats": "{{ floats }} {{ floats[2] }} {{ {'a': floats} | string }}",
     "python tests": (
         "{{ documents is iterable }} {{ documents is defined }} {{ 'a' is sequence }} "
         "{{ tools[0] is sequence }} {{ 1 is sequence }} {{ tools is iterable }} {{ 'a' is iterable }}"
@@ -63,6 +65,22 @@ TEMPLATES = {
     ),
 }
 VARIABLES: dict[str, Any] = {"tools": [TOOL], "floats": FLOATS, "enable_thinking": False}
+
+LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+THINK = {"content": "<think>", "normalized": False, "special": False}
+# A tokenizer, the model's type, and what tokenizer_config.json says beside the special tokens.
+FOLDERS: list[tuple[str, str, dict[str, Any]]] = [
+    ("byte_level", "llama", {"added_tokens_decoder": {"1000": {"content": "<x>", "special": True}, "300": THINK}}),
+    ("byte_level", "llama", {"additional_special_tokens": ["<x>"], "pad_token": "<think>"}),
+    ("sentencepiece", "mistral", {"added_tokens_decoder": {"400": {**THINK, "normalized": True}}}),
+    ("sentencepiece", "mistral", {"added_tokens_decoder": {"2": {"content": "</s>", "rstrip": True, "special": True}}}),
+    ("sentencepiece", "mistral", {**LLAMA, "legacy": False}),
+    ("sentencepiece", "llama", {**LLAMA, "legacy": False}),
+    ("sentencepiece", "llama", {**LLAMA, "legacy": True}),
+    ("sentencepiece", "llama", {**LLAMA, "add_prefix_space": False}),
+    ("sentencepiece", "llama", LLAMA),
+]
+FOLDER_TEXTS = ["the<think>the <think> <x>", "<s>the end</s>the </s> the", " the"]
 
 
 def byte_level() -> Tokenizer:
@@ -112,12 +130,17 @@ def wrap(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
-def record_tokenizer(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
-    texts = []
-    for text in TEXTS:
-        ids = tokenizer.encode(text)
+def record_texts(tokenizer: PreTrainedTokenizerFast, texts: list[str], add_special_tokens: bool) -> list[Any]:
+    records = []
+    for text in texts:
+        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         plain = tokenizer.decode(ids, skip_special_tokens=True)
-        texts.append({"text": text, "ids": ids, "decoded": tokenizer.decode(ids), "plain": plain})
+        records.append({"text": text, "ids": ids, "decoded": tokenizer.decode(ids), "plain": plain})
+    return records
+
+
+def record_tokenizer(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+    texts = record_texts(tokenizer, TEXTS, add_special_tokens=True)
     return {"file": json.loads(tokenizer.backend_tokenizer.to_str()), "texts": texts}
 
 
@@ -128,10 +151,22 @@ def record_template(source: str) -> dict[str, Any]:
     return {"source": source, "prompt": prompt}
 
 
+def record_folder(file: dict[str, Any], kind: str, model_type: str, settings: dict[str, Any]) -> dict[str, Any]:
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>", **settings}
+    files = {"config.json": {"model_type": model_type}, "tokenizer_config.json": config}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in {**files, "tokenizer.json": file}.items():
+            Path(folder, name).write_text(json.dumps(content))
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    return {"kind": kind, "files": files, "texts": record_texts(tokenizer, FOLDER_TEXTS, add_special_tokens=False)}
+
+
 def main() -> None:
     kinds = [byte_level, sentencepiece, metaspace, word_level]
+    tokenizers = {make.__name__: record_tokenizer(wrap(make())) for make in kinds}
     reference = {
-        "tokenizers": {make.__name__: record_tokenizer(wrap(make())) for make in kinds},
+        "tokenizers": tokenizers,
+        "folders": [record_folder(tokenizers[folder[0]]["file"], *folder) for folder in FOLDERS],
         "messages": MESSAGES,
         "variables": VARIABLES,
         "templates": {name: record_template(source) for name, source in TEMPLATES.items()},

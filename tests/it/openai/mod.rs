@@ -2,6 +2,7 @@
 
 mod grpcurl;
 mod prompts;
+mod templates;
 
 use std::fs;
 use std::path::PathBuf;

@@ -22,7 +22,7 @@ async fn granite_config() -> Value {
     serde_json::from_str(&baton_tests::run_client(&mut curl).await).unwrap()
 }
 
-async fn render(http: &Http, request: &Value) -> String {
+pub async fn render(http: &Http, request: &Value) -> String {
     let tokens = http.call("/tokenize", request).await["tokens"].take();
     let text = http.call("/detokenize", &json!({"tokens": tokens})).await;
     text["prompt"].as_str().unwrap().to_owned()

@@ -5,8 +5,8 @@ use baton_proto::inbound::aside;
 use baton_proto::v1;
 use baton_proto::v1::chat::{ToolChoice as WireChoice, ToolMode};
 use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
 
 use super::convert::given;
 use crate::json::Values;
@@ -21,24 +21,29 @@ fn convert(wire: v1::Chat) -> Result<Chat, Error> {
     values.add_arguments(&messages)?;
     values.add(&wire.chat_template_kwargs)?;
     wire.tools.iter().try_for_each(|tool| values.add(&tool.parameters))?;
-    let definitions = wire.tools.into_iter().map(definition).collect::<Result<_, _>>()?;
+    let definitions: Vec<_> = wire.tools.into_iter().map(definition).collect::<Result<_, _>>()?;
+    let source = format!("[{}]", definitions.join(","));
+    let definitions = object("parameters", &source)?.unwrap_or_default();
     let is_parallel = wire.parallel_tool_calls.unwrap_or(true);
     let tools = Tools::new(definitions, tool_choice(wire.tool_choice)?, is_parallel);
     Ok(Chat {
         messages,
         add_generation_prompt: wire.add_generation_prompt.unwrap_or(true),
-        tools: tools.map_err(|error| Error::invalid(error.field(), error))?,
+        tools: tools.map_err(|error| Error::invalid(error.field(), error))?.with_source(&source),
         variables: object("chat_template_kwargs", &wire.chat_template_kwargs)?.unwrap_or_default(),
     })
 }
 
-/// In OpenAI's form, which templates are written for.
-fn definition(tool: v1::Tool) -> Result<Value, Error> {
-    let mut function = Map::from_iter([("name".to_owned(), tool.name.into())]);
-    function.extend(given(tool.description).map(|text| ("description".to_owned(), text.into())));
-    let parameters: Option<Value> = object("parameters", &tool.parameters)?;
-    function.extend(parameters.map(|schema| ("parameters".to_owned(), schema)));
-    Ok(json!({"type": "function", "function": function}))
+/// As JSON in OpenAI's form, which templates are written for.
+fn definition(tool: v1::Tool) -> Result<String, Error> {
+    let mut function = format!(r#""name":{}"#, Value::from(tool.name));
+    if let Some(description) = given(tool.description) {
+        function += &format!(r#","description":{}"#, Value::from(description));
+    }
+    if object::<IgnoredAny>("parameters", &tool.parameters)?.is_some() {
+        function += &format!(r#","parameters":{}"#, tool.parameters);
+    }
+    Ok(format!(r#"{{"type":"function","function":{{{function}}}}}"#))
 }
 
 fn object<T: DeserializeOwned>(field: &'static str, json: &str) -> Result<Option<T>, Error> {

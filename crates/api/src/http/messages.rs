@@ -5,6 +5,7 @@ use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::error::ApiError;
 use super::fields::Fields;
@@ -37,6 +38,7 @@ fn tools(fields: &Fields) -> Result<Tools, ApiError> {
     let choice = fields.optional("tool_choice")?.map(tool_choice).transpose()?;
     let is_parallel = fields.optional("parallel_tool_calls")?.unwrap_or(true);
     Tools::new(fields.or_default("tools")?, choice.unwrap_or_default(), is_parallel)
+        .map(|tools| tools.with_source(fields.json("tools")))
         .map_err(|error| ApiError::invalid(error.field(), error))
 }
 
@@ -58,6 +60,7 @@ fn tool_choice(choice: Value) -> Result<ToolChoice, ApiError> {
 struct WireMessage {
     role: String,
     content: Option<Content>,
+    refusal: Option<String>,
     name: Option<String>,
     reasoning: Option<String>,
     reasoning_content: Option<String>,
@@ -77,6 +80,7 @@ enum Content {
 struct Part {
     r#type: String,
     text: Option<String>,
+    refusal: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -91,8 +95,7 @@ struct WireCall {
 struct WireFunction {
     name: String,
     /// JSON text, though some clients send the object itself.
-    #[serde(default)]
-    arguments: Value,
+    arguments: Option<Box<RawValue>>,
 }
 
 impl WireMessage {
@@ -103,7 +106,7 @@ impl WireMessage {
             let message = format!("{param} is not supported; use tool_calls");
             return Err(ApiError::unsupported(param, message));
         }
-        let content = match self.content {
+        let mut content = match self.content {
             Some(Content::Text(text)) => text,
             Some(Content::Parts(parts)) => {
                 let parts = parts.into_iter().enumerate();
@@ -117,6 +120,10 @@ impl WireMessage {
                 return Err(ApiError::invalid(&param, format!("{param} is required")));
             }
         };
+        // What the assistant said instead of answering. Some clients repeat it in the content.
+        if let Some(refusal) = self.refusal.filter(|it| !content.contains(it)) {
+            content.extend([if content.is_empty() { "" } else { "\n" }, &refusal]);
+        }
         Ok(Message {
             role: self.role,
             content,
@@ -130,10 +137,11 @@ impl WireMessage {
 
 impl Part {
     fn text(self, param: String) -> Result<String, ApiError> {
-        match (self.r#type.as_str(), self.text) {
-            ("text", Some(text)) => Ok(text),
-            ("text", None) => Err(ApiError::invalid(&param, format!("{param} has no text"))),
-            (kind, _) => {
+        let missing = || ApiError::invalid(&param, format!("{param} has no {}", self.r#type));
+        match self.r#type.as_str() {
+            "text" => self.text.ok_or_else(missing),
+            "refusal" => self.refusal.ok_or_else(missing),
+            kind => {
                 let message = format!("{param} has the type {kind:?}, but only text is supported");
                 Err(ApiError::unsupported(param, message))
             }
@@ -143,11 +151,8 @@ impl Part {
 
 impl WireCall {
     fn convert(self) -> ToolCall {
-        let arguments = match self.function.arguments {
-            Value::Null => String::new(),
-            Value::String(json) => json,
-            object => object.to_string(),
-        };
+        let json = self.function.arguments.as_ref().map_or("", |it| it.get());
+        let arguments = serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
         ToolCall { id: self.id.unwrap_or_default(), name: self.function.name, arguments }
     }
 }

@@ -10,7 +10,7 @@ use crate::{Chunk, Error, Generation};
 pub struct Opening {
     pub request_id: String,
     pub seed: u64,
-    /// The model's.
+    /// The model's, with the prompt's date if it has one.
     pub fingerprint: String,
 }
 
@@ -25,7 +25,7 @@ impl From<&Generation> for Opening {
         Self {
             request_id: generation.request_id().to_owned(),
             seed: generation.seed(),
-            fingerprint: generation.model().fingerprint.clone(),
+            fingerprint: generation.fingerprint().to_owned(),
         }
     }
 }

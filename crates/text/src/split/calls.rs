@@ -2,18 +2,25 @@
 
 use std::mem;
 
-use super::json::{JsonCall, NamedCall};
+use super::json::JsonCall;
+use super::named::{GemmaCall, MistralCall};
+use super::transcoder::RAW_QUOTE;
 use super::xml::{FUNCTION, XmlCall};
 use super::{Draft, Part, SPACE_BYTES_MAX, Sink, Step, certain_len};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
 
 /// What a format puts around its calls.
+#[derive(Clone, Copy)]
 struct Markup {
     /// Each announces calls, anywhere in the text.
     openers: &'static [&'static str],
     /// May stand before a call, once calls are announced.
     joiners: &'static [&'static str],
+    /// What a call begins with, if it is not JSON.
+    start: Option<&'static str>,
+    /// Tokens inside a call.
+    inner: &'static [&'static str],
     /// May follow a call.
     closers: &'static [&'static str],
     /// Whether a call that opens the answer needs no announcement.
@@ -22,22 +29,51 @@ struct Markup {
 
 impl Markup {
     fn of(format: ToolFormat) -> Self {
-        let (openers, joiners, closers, may_start_bare): (&[_], &[_], &[_], _) = match format {
-            ToolFormat::Hermes | ToolFormat::Qwen3Coder => {
-                (&["<tool_call>"], &[], &["</tool_call>"], false)
-            }
-            ToolFormat::Llama3 => (&["<|python_tag|>"], &[], &[";"], true),
-            ToolFormat::Mistral => (&["[TOOL_CALLS]"], &["[", ","], &["]"], false),
-            ToolFormat::Granite => (&["<|tool_call|>", "<tool_call>"], &["[", ","], &["]"], true),
+        let tags = Self {
+            openers: &["<tool_call>"],
+            joiners: &[],
+            start: None,
+            inner: &[],
+            closers: &["</tool_call>"],
+            may_start_bare: false,
         };
-        Self { openers, joiners, closers, may_start_bare }
+        let list = Self { joiners: &["[", ","], closers: &["]"], ..tags };
+        match format {
+            ToolFormat::Hermes => tags,
+            ToolFormat::Qwen3Coder => Self { start: Some(FUNCTION), ..tags },
+            ToolFormat::Llama3 => {
+                Self { openers: &["<|python_tag|>"], closers: &[";"], may_start_bare: true, ..tags }
+            }
+            ToolFormat::Mistral => {
+                Self { openers: &["[TOOL_CALLS]"], inner: MistralCall::MARKERS, ..list }
+            }
+            ToolFormat::Granite => {
+                Self { openers: &["<|tool_call|>", "<tool_call>"], may_start_bare: true, ..list }
+            }
+            ToolFormat::Gemma4 => Self {
+                openers: &["<|tool_call>"],
+                joiners: &[],
+                start: Some(GemmaCall::START),
+                inner: &[RAW_QUOTE],
+                closers: &["<tool_call|>"],
+                may_start_bare: true,
+            },
+        }
     }
+}
+
+/// The strings that mark a call in `format`.
+pub(crate) fn call_markers(format: ToolFormat) -> impl Iterator<Item = &'static str> {
+    let Markup { openers, inner, closers, .. } = Markup::of(format);
+    openers.iter().chain(inner).chain(closers).copied()
 }
 
 /// Holds text back until it proves to be a call of a known tool, and else gives it out unchanged.
 pub(super) struct Calls {
     format: ToolFormat,
     markup: Markup,
+    /// What may begin a call in the middle of text.
+    signs: Vec<&'static str>,
     tools: Tools,
     state: State,
     held: String,
@@ -50,7 +86,7 @@ enum State {
     /// A call may come next. This much of the held text is markup.
     Expecting(usize),
     Reading {
-        reader: Reader,
+        reader: Box<Reader>,
         draft: Draft,
         has_begun: bool,
     },
@@ -58,15 +94,39 @@ enum State {
 
 enum Reader {
     Json(JsonCall),
-    Named(NamedCall),
+    Mistral(MistralCall),
+    Gemma(GemmaCall),
     Xml(XmlCall),
+}
+
+impl Reader {
+    fn push(&mut self, character: char, draft: &mut Draft, tools: &Tools) -> Step {
+        match self {
+            Self::Json(reader) => reader.push(character, draft),
+            Self::Mistral(reader) => reader.push(character, draft),
+            Self::Gemma(reader) => reader.push(character, draft, tools),
+            Self::Xml(reader) => reader.push(character, draft, tools),
+        }
+    }
+
+    fn finish(&mut self, draft: &mut Draft, tools: &Tools) -> Step {
+        match self {
+            Self::Json(reader) => reader.flush(draft),
+            Self::Mistral(reader) => reader.flush(draft),
+            Self::Gemma(reader) => reader.flush(draft),
+            Self::Xml(reader) => return reader.finish(draft, tools),
+        }
+        Step::More
+    }
 }
 
 impl Calls {
     pub fn new(format: ToolFormat, tools: &Tools) -> Self {
         let markup = Markup::of(format);
+        let function = (format == ToolFormat::Qwen3Coder).then_some(FUNCTION);
         Self {
             format,
+            signs: markup.openers.iter().copied().chain(function).collect(),
             state: if markup.may_start_bare { State::Expecting(0) } else { State::Text },
             markup,
             tools: tools.clone(),
@@ -76,9 +136,18 @@ impl Calls {
         }
     }
 
+    /// The same parser, with nothing read.
+    pub fn restarted(&self) -> Self {
+        Self::new(self.format, &self.tools)
+    }
+
     pub fn markers(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let inner = if self.format == ToolFormat::Mistral { NamedCall::MARKERS } else { &[] };
-        self.markup.openers.iter().chain(self.markup.closers).chain(inner).copied()
+        call_markers(self.format)
+    }
+
+    /// How much of the end of the input may yet turn out to be text.
+    pub fn held_len(&self) -> usize {
+        self.held.len()
     }
 
     pub fn push(&mut self, text: &str, sink: Sink<'_>) {
@@ -94,6 +163,7 @@ impl Calls {
 
     /// Whether there were calls, all of them complete.
     pub fn finish(&mut self, sink: Sink<'_>) -> bool {
+        self.advance(Reader::finish, sink);
         if !self.follows_call(&self.held) {
             sink(Part::Text(self.held.drain(..).as_str()));
         }
@@ -108,17 +178,19 @@ impl Calls {
     fn scan(&mut self, sink: Sink<'_>) {
         if self.markup.openers.iter().any(|opener| self.held.ends_with(opener)) {
             self.state = State::Expecting(self.held.len());
+        } else if self.format == ToolFormat::Qwen3Coder && self.held.ends_with(FUNCTION) {
+            self.begin(Reader::Xml(XmlCall::new(false)));
         } else {
-            let certain = certain_len(&self.held, self.markup.openers);
+            let certain = certain_len(&self.held, &self.signs);
             sink(Part::Text(self.held.drain(..certain).as_str()));
         }
     }
 
     fn expect(&mut self, markup_len: usize, sink: Sink<'_>) {
-        let Markup { openers, joiners, closers, .. } = self.markup;
+        let Markup { openers, joiners, start, closers, .. } = self.markup;
         let rest = self.held[markup_len..].trim_start();
         let before = &self.held[..self.held.len() - rest.len()];
-        let words = || openers.iter().chain(joiners).chain(closers).chain([&FUNCTION]);
+        let words = || openers.iter().chain(joiners).chain(closers).chain(&start);
         if before.len() - markup_len > SPACE_BYTES_MAX {
             self.give_up(sink);
         } else if words().any(|word| word.len() > rest.len() && word.starts_with(rest)) {
@@ -129,34 +201,44 @@ impl Calls {
         } else if let Some(word) = openers.iter().chain(joiners).find(|it| rest.starts_with(**it)) {
             self.expect(before.len() + word.len(), sink);
         } else if let Some(reader) = self.reader(before, rest) {
-            let first = rest.chars().next_back().expect("an empty rest may become any word");
-            self.state = State::Reading { reader, draft: Draft::default(), has_begun: false };
-            self.read(first, sink);
+            let first = rest.chars().next_back().filter(|_| Some(rest) != start);
+            self.begin(reader);
+            first.into_iter().for_each(|first| self.read(first, sink));
         } else {
             self.give_up(sink);
         }
     }
 
-    /// The reader for a call that begins with `start`, which has to be given its last character.
+    /// The reader for a call that begins with `start`, which is its format's word or else its first character.
     fn reader(&self, before: &str, start: &str) -> Option<Reader> {
         let follows_opener = self.markup.openers.iter().any(|it| before.trim_end().ends_with(it));
         match (self.format, start) {
-            (_, "{") => Some(Reader::Json(JsonCall::default())),
-            (ToolFormat::Qwen3Coder, FUNCTION) => Some(Reader::Xml(XmlCall::default())),
+            (_, "{") => Some(Reader::Json(JsonCall::new())),
+            (ToolFormat::Qwen3Coder, FUNCTION) => Some(Reader::Xml(XmlCall::new(follows_opener))),
+            (ToolFormat::Gemma4, GemmaCall::START) => Some(Reader::Gemma(GemmaCall::default())),
             (ToolFormat::Mistral, _) if follows_opener && start.chars().all(is_name_character) => {
-                Some(Reader::Named(NamedCall::default()))
+                Some(Reader::Mistral(MistralCall::default()))
             }
             _ => None,
         }
     }
 
+    fn begin(&mut self, reader: Reader) {
+        let (reader, draft) = (Box::new(reader), Draft::default());
+        self.state = State::Reading { reader, draft, has_begun: false };
+    }
+
     fn read(&mut self, character: char, sink: Sink<'_>) {
+        self.advance(|reader, draft, tools| reader.push(character, draft, tools), sink);
+    }
+
+    fn advance(
+        &mut self,
+        by: impl FnOnce(&mut Reader, &mut Draft, &Tools) -> Step,
+        sink: Sink<'_>,
+    ) {
         let State::Reading { reader, draft, has_begun } = &mut self.state else { return };
-        let step = match reader {
-            Reader::Json(reader) => reader.push(character, draft),
-            Reader::Named(reader) => reader.push(character, draft),
-            Reader::Xml(reader) => reader.push(character, draft, &self.tools),
-        };
+        let step = by(reader, draft, &self.tools);
         match &draft.name {
             None if matches!(step, Step::More) => return,
             Some(name) if *has_begun || self.tools.parameters(name).is_some() => {
@@ -178,7 +260,7 @@ impl Calls {
             Step::Complete => String::new(),
             Step::Stray(text) => text,
         };
-        self.completed += 1;
+        self.completed += usize::from(!draft.is_doubtful);
         self.state = State::Expecting(0);
         self.push(&stray, sink);
     }

@@ -5,11 +5,19 @@
 
 mod calls;
 mod json;
+mod named;
 mod reasoning;
+mod schema;
+mod transcoder;
+mod unclosed;
 mod xml;
 
 use self::calls::Calls;
+pub(crate) use self::calls::call_markers;
 use self::reasoning::Reasoning;
+use self::transcoder::Transcoder;
+pub(crate) use self::transcoder::complete_object;
+use self::unclosed::Unclosed;
 use crate::{ReasoningFormat, ToolFormat, Tools};
 
 /// Whitespace that is held back in case a marker follows. Each character has it read again, and a
@@ -34,6 +42,8 @@ type Sink<'a> = &'a mut dyn FnMut(Part<'_>);
 pub struct Splitter {
     reasoning: Option<Reasoning>,
     calls: Option<Calls>,
+    /// While reasoning is open, if calls are looked for.
+    unclosed: Option<Unclosed>,
 }
 
 impl Splitter {
@@ -61,38 +71,64 @@ impl Splitter {
 
     /// Takes more text, and gives `sink` all that is now certain.
     pub fn push(&mut self, text: &str, sink: Sink<'_>) {
-        let sink = &mut through(&mut self.calls, sink);
-        match &mut self.reasoning {
-            Some(reasoning) => text.chars().for_each(|character| reasoning.push(character, sink)),
-            None => sink(Part::Text(text)),
+        let Self { reasoning, calls, unclosed } = self;
+        let Some(reasoning) = reasoning else {
+            return route(Part::Text(text), calls, unclosed, sink);
+        };
+        for character in text.chars() {
+            reasoning.push(character, &mut |part| route(part, calls, unclosed, sink));
+            if let Some(mut closed) = unclosed.take_if(|_| !reasoning.is_open()) {
+                closed.release(sink);
+            }
         }
     }
 
     /// Releases what was held back, and says whether the answer has calls, all of them complete.
-    pub fn finish(&mut self, sink: Sink<'_>) -> bool {
-        if let Some(reasoning) = &mut self.reasoning {
-            reasoning.finish(&mut through(&mut self.calls, sink));
+    /// `is_cut_off` if the answer ran out of tokens, and so might have gone on.
+    pub fn finish(&mut self, is_cut_off: bool, sink: Sink<'_>) -> bool {
+        let Self { reasoning, calls, unclosed } = self;
+        if let Some(reasoning) = reasoning {
+            reasoning.finish(&mut |part| route(part, calls, unclosed, sink));
         }
-        self.calls.as_mut().is_some_and(|calls| calls.finish(sink))
+        let Some(calls) = calls else { return false };
+        if let Some(unclosed) = unclosed {
+            if !is_cut_off {
+                unclosed.finish(calls, sink);
+            }
+            unclosed.release(sink);
+        }
+        calls.finish(sink)
     }
 }
 
-/// Looks for calls in the text, but not in the reasoning.
-fn through(calls: &mut Option<Calls>, sink: Sink<'_>) -> impl FnMut(Part<'_>) {
-    move |part| match (part, &mut *calls) {
+/// Looks for calls in the text, and for those in the reasoning that may turn out to end the answer.
+fn route(
+    part: Part<'_>,
+    calls: &mut Option<Calls>,
+    unclosed: &mut Option<Unclosed>,
+    sink: Sink<'_>,
+) {
+    match (part, calls) {
         (Part::Text(text), Some(calls)) => calls.push(text, sink),
-        (part, _) => sink(part),
+        (Part::Reasoning(text), Some(calls)) => {
+            unclosed.get_or_insert_with(|| Unclosed::new(calls.restarted())).push(text, sink);
+        }
+        _ => sink(part),
     }
 }
 
 /// The length of `held` without an ending that may become a marker, and the whitespace before it.
 fn certain_len(held: &str, markers: &[&str]) -> usize {
+    let text = &held[..held.len() - marker_start_len(held, markers)];
+    text.trim_end().len().max(text.ceil_char_boundary(text.len().saturating_sub(SPACE_BYTES_MAX)))
+}
+
+/// The length of the longest ending of `held` that may become a marker.
+fn marker_start_len(held: &str, markers: &[&str]) -> usize {
     let longest = markers.iter().map(|it| it.len()).max().unwrap_or(0);
     let mut endings =
         (held.len().saturating_sub(longest)..held.len()).filter_map(|at| held.get(at..));
-    let marker = endings.find(|ending| markers.iter().any(|it| it.starts_with(ending)));
-    let text = &held[..held.len() - marker.map_or(0, str::len)];
-    text.trim_end().len().max(text.ceil_char_boundary(text.len().saturating_sub(SPACE_BYTES_MAX)))
+    endings.find(|ending| markers.iter().any(|it| it.starts_with(ending))).map_or(0, str::len)
 }
 
 /// What has been read of one call.
@@ -101,6 +137,16 @@ struct Draft {
     name: Option<String>,
     /// Those not yet passed on.
     arguments: String,
+    /// The arguments may not be what the model meant, so the call does not count as complete.
+    is_doubtful: bool,
+}
+
+impl Draft {
+    fn transcode(&mut self, transcoder: &mut Transcoder, character: char) -> Step {
+        let step = transcoder.push(character, &mut self.arguments);
+        self.is_doubtful |= transcoder.has_guessed;
+        step
+    }
 }
 
 /// What one more character of a call leads to.

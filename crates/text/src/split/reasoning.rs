@@ -1,11 +1,11 @@
 //! The reasoning at the start of an answer.
 
-use super::{Part, SPACE_BYTES_MAX, Sink, certain_len};
+use super::{Part, SPACE_BYTES_MAX, Sink, certain_len, marker_start_len};
 use crate::ReasoningFormat;
 
 /// Drops the markers, and the whitespace on both sides of each.
 pub(super) struct Reasoning {
-    markers: [&'static str; 2],
+    format: ReasoningFormat,
     state: State,
     held: String,
 }
@@ -14,6 +14,7 @@ pub(super) struct Reasoning {
 enum State {
     /// The answer may yet open with reasoning.
     Undecided,
+    /// The format's label may follow, or the opening marker once more.
     Opened,
     Inside,
     Closed,
@@ -22,24 +23,27 @@ enum State {
 
 impl Reasoning {
     pub fn new(format: ReasoningFormat, prompt_end: &str) -> Self {
-        let markers = format.markers();
-        let is_open = prompt_end.trim_end().ends_with(markers[0]);
-        let state = if is_open { State::Opened } else { State::Undecided };
-        Self { markers, state, held: String::new() }
+        let state = if format.is_opened_by(prompt_end) { State::Opened } else { State::Undecided };
+        Self { format, state, held: String::new() }
     }
 
     pub fn markers(&self) -> [&'static str; 2] {
-        self.markers
+        self.format.markers()
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Opened | State::Inside)
     }
 
     pub fn push(&mut self, character: char, sink: Sink<'_>) {
-        if matches!(self.state, State::Opened | State::Closed) && character.is_whitespace() {
+        let is_after_marker = matches!(self.state, State::Opened | State::Closed);
+        if is_after_marker && self.held.is_empty() && character.is_whitespace() {
             return;
         }
         self.held.push(character);
-        let [open, close] = self.markers;
+        let ([open, close], label) = (self.markers(), self.format.label());
         self.state = match self.state {
-            State::Undecided if self.held.trim_start() == open => {
+            State::Undecided | State::Opened if self.held.trim_start() == open => {
                 self.held.clear();
                 State::Opened
             }
@@ -48,6 +52,13 @@ impl Reasoning {
                     && open.starts_with(self.held.trim_start()) =>
             {
                 State::Undecided
+            }
+            State::Opened if self.held == label => {
+                self.held.clear();
+                State::Opened
+            }
+            State::Opened if [open, label].iter().any(|it| it.starts_with(&self.held)) => {
+                State::Opened
             }
             State::Opened | State::Inside if self.held.ends_with(close) => {
                 self.held.clear();
@@ -58,18 +69,27 @@ impl Reasoning {
                 sink(Part::Reasoning(self.held.drain(..certain).as_str()));
                 State::Inside
             }
-            State::Undecided | State::Closed | State::Answer => {
-                sink(Part::Text(self.held.drain(..).as_str()));
-                State::Answer
-            }
+            State::Undecided | State::Closed | State::Answer => self.answer(sink),
         };
     }
 
+    fn answer(&mut self, sink: Sink<'_>) -> State {
+        let markers = self.markers();
+        let markers = if self.format.may_recur() { &markers[..] } else { &[] };
+        let found = markers.iter().find(|marker| self.held.ends_with(**marker));
+        let certain = match found {
+            Some(marker) => self.held.len() - marker.len(),
+            None => self.held.len() - marker_start_len(&self.held, markers),
+        };
+        sink(Part::Text(self.held.drain(..certain).as_str()));
+        if found.is_some() {
+            self.held.clear();
+        }
+        if found.is_some() && found == markers.first() { State::Opened } else { State::Answer }
+    }
+
     pub fn finish(&mut self, sink: Sink<'_>) {
-        let held = self.held.drain(..);
-        sink(match self.state {
-            State::Inside => Part::Reasoning(held.as_str()),
-            _ => Part::Text(held.as_str()),
-        });
+        let part = if self.is_open() { Part::Reasoning } else { Part::Text };
+        sink(part(self.held.drain(..).as_str()));
     }
 }

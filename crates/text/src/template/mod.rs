@@ -1,29 +1,53 @@
 //! Chat templates, in the Jinja environment that transformers gives them.
 
+mod clock;
+mod context;
+mod instructions;
+mod json;
+mod python;
 mod tojson;
 
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::time::SystemTime;
 
-use jiff::Timestamp;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Template, Value, escape_formatter};
 
-use crate::files::DEFAULT_TEMPLATE;
-use crate::{Chat, ChatError, Message};
+use self::clock::Clock;
+use self::context::{BrokenArguments, Context};
+use crate::control::Masker;
+use crate::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
+use crate::{Chat, ChatError};
 
 /// Work allowed for one rendering. A unit buys one instruction or 64 bytes of text, so this bounds
 /// both time and memory, and leaves room for tens of thousands of messages.
 pub(crate) const FUEL_MAX: u64 = 5_000_000;
 
-/// Preferred over the default template when the conversation has tools.
-const TOOL_TEMPLATE: &str = "tool_use";
-
 /// A model's compiled chat templates.
 pub(crate) struct Templates {
     environment: Environment<'static>,
+}
+
+/// A chat's prompt, and what it was made from.
+pub(crate) struct Rendering<'a> {
+    pub prompt: String,
+    template: Template<'a, 'a>,
+    context: Context,
+}
+
+impl Rendering<'_> {
+    /// The prompt for the same chat with its text masked, unless that changes nothing.
+    pub fn masked(&self, masker: &mut Masker<'_>) -> Result<Option<String>, ChatError> {
+        let context = self.context.masked(masker);
+        masker.has_masked().then(|| run(&self.template, &context)).transpose()
+    }
+
+    /// If the template read the clock, a time at which it gives this prompt.
+    pub fn time(&self) -> Option<SystemTime> {
+        self.context.clock.printed()
+    }
 }
 
 impl Templates {
@@ -44,7 +68,7 @@ impl Templates {
         Ok(Self { environment })
     }
 
-    pub fn render(&self, chat: &Chat, now: SystemTime) -> Result<String, ChatError> {
+    pub fn render(&self, chat: &Chat, now: SystemTime) -> Result<Rendering<'_>, ChatError> {
         let tools = chat.tools.definitions();
         let has_tools =
             !tools.is_empty() || chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
@@ -56,19 +80,27 @@ impl Templates {
             return Err(ChatError::NoMessages);
         }
 
-        let variables = chat.variables.iter();
-        let mut context: BTreeMap<_, _> =
-            variables.map(|(name, value)| (name.clone(), Value::from(Serde(value)))).collect();
-        let clock = Value::from_function(move |format: &str| strftime(format, now));
-        context.insert("strftime_now".into(), clock);
-        let messages: Vec<_> = chat.messages.iter().map(Message::for_template).collect();
-        context.insert("messages".into(), Serde(&messages).into());
-        if !tools.is_empty() {
-            context.insert("tools".into(), Serde(tools).into());
-        }
-        context.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
-        template.render(context).map_err(explain)
+        let empty = Context::new(chat, Clock::new(now));
+        let render = |messages: &[_], broken| {
+            let context = empty.with_messages(messages, broken);
+            run(&template, &context).map(|prompt| (prompt, context))
+        };
+        let trial = |messages: &[_]| Some(render(messages, BrokenArguments::AsWritten).ok()?.0);
+        let messages = instructions::fit(&chat.messages, trial);
+        let has_calls = || messages.iter().any(|message| !message.tool_calls.is_empty());
+        let (prompt, context) = match render(&messages, BrokenArguments::AsWritten) {
+            // Some templates print arguments whatever they are, and others take only an object.
+            Err(ChatError::Failed(_) | ChatError::Refused(_)) if has_calls() => {
+                render(&messages, BrokenArguments::Completed)?
+            }
+            outcome => outcome?,
+        };
+        Ok(Rendering { prompt, template, context })
     }
+}
+
+fn run(template: &Template<'_, '_>, context: &Context) -> Result<String, ChatError> {
+    template.render(context.to_value()).map_err(explain)
 }
 
 fn environment() -> Result<Environment<'static>, Error> {
@@ -78,7 +110,9 @@ fn environment() -> Result<Environment<'static>, Error> {
     environment.set_fuel(Some(FUEL_MAX));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson::tojson);
-    environment.add_filter("string", python_str);
+    environment.add_filter("string", python::string);
+    environment
+        .set_formatter(|out, state, it| escape_formatter(out, state, &python::printable(it)));
     environment.add_function("raise_exception", raise_exception);
     environment.add_global("tools", ());
     environment.add_global("documents", ());
@@ -104,19 +138,6 @@ fn prepare(source: &str) -> String {
         }
     });
     pieces.collect()
-}
-
-/// Templates print the numbers in schemas and arguments with this.
-fn python_str(value: &Value) -> String {
-    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
-    let float = f64::try_from(value.clone()).ok().filter(|_| is_float);
-    float.map_or_else(|| value.to_string(), tojson::python_float)
-}
-
-fn strftime(format: &str, now: SystemTime) -> Result<String, Error> {
-    Timestamp::try_from(now)
-        .and_then(|now| jiff::fmt::strtime::format(format, now))
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 fn raise_exception(message: String) -> Result<Value, Error> {

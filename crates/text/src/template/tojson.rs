@@ -3,9 +3,11 @@
 //! MiniJinja's own filter escapes for HTML and spaces its output differently, which would give a
 //! model other tokens than it was trained on.
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
-use serde_json::Value as Json;
+
+use super::json::Digits;
+use super::python::{self, DEPTH_MAX};
 
 /// Far above any real template's, and keeps a stray number from costing gigabytes.
 const INDENT_MAX: usize = 64;
@@ -30,18 +32,15 @@ pub(super) fn tojson(
     let sort_keys = options.get::<Option<bool>>("sort_keys")?;
     options.assert_all_used()?;
 
-    let mut json = serde_json::to_value(value).map_err(invalid)?;
-    if sort_keys == Some(true) {
-        json.sort_all_objects();
-    }
     let mut writer = Writer {
         out: String::new(),
         indent: indent.as_deref(),
         item_separator,
         key_separator,
         ensure_ascii: ensure_ascii == Some(true),
+        sort_keys: sort_keys == Some(true),
     };
-    writer.value(&json, 0);
+    writer.value(value, 0)?;
     Ok(writer.out)
 }
 
@@ -55,32 +54,44 @@ struct Writer<'a> {
     item_separator: &'a str,
     key_separator: &'a str,
     ensure_ascii: bool,
+    sort_keys: bool,
 }
 
 impl Writer<'_> {
-    fn value(&mut self, value: &Json, depth: usize) {
-        match value {
-            Json::Array(items) => self.list(['[', ']'], items.iter().map(|v| (None, v)), depth),
-            Json::Object(map) => {
-                self.list(['{', '}'], map.iter().map(|(k, v)| (Some(k), v)), depth)
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            _ if depth > DEPTH_MAX => return Err(invalid("tojson got a value that is too deep")),
+            ValueKind::Seq | ValueKind::Iterable => {
+                self.list(['[', ']'], value.try_iter()?.map(|it| (None, it)).collect(), depth)?;
             }
-            Json::String(text) => self.string(text),
-            scalar => match scalar.as_f64().filter(|_| scalar.is_f64()) {
-                Some(float) => self.out.push_str(&python_float(float)),
-                None => self.out.push_str(&scalar.to_string()),
-            },
+            ValueKind::Map => {
+                let entry = |key| Ok((Some(python::string(&key)), value.get_item(&key)?));
+                let mut entries =
+                    value.try_iter()?.map(entry).collect::<Result<Vec<_>, Error>>()?;
+                if self.sort_keys {
+                    entries.sort_by(|a, b| a.0.cmp(&b.0));
+                }
+                self.list(['{', '}'], entries, depth)?;
+            }
+            ValueKind::None | ValueKind::Undefined => self.out += "null",
+            ValueKind::Bool => self.out += if value.is_true() { "true" } else { "false" },
+            _ if value.is_number() || value.downcast_object_ref::<Digits>().is_some() => {
+                self.out += &python::string(value);
+            }
+            _ => self.string(&value.to_string()),
         }
+        Ok(())
     }
 
-    fn list<'v>(
+    fn list(
         &mut self,
         [open, close]: [char; 2],
-        entries: impl ExactSizeIterator<Item = (Option<&'v String>, &'v Json)>,
+        entries: Vec<(Option<String>, Value)>,
         depth: usize,
-    ) {
-        let has_entries = entries.len() > 0;
+    ) -> Result<(), Error> {
+        let has_entries = !entries.is_empty();
         self.out.push(open);
-        for (index, (key, value)) in entries.enumerate() {
+        for (index, (key, value)) in entries.iter().enumerate() {
             if index > 0 {
                 self.out.push_str(self.item_separator);
             }
@@ -89,12 +100,13 @@ impl Writer<'_> {
                 self.string(key);
                 self.out.push_str(self.key_separator);
             }
-            self.value(value, depth + 1);
+            self.value(value, depth + 1)?;
         }
         if has_entries {
             self.new_line(depth);
         }
         self.out.push(close);
+        Ok(())
     }
 
     fn new_line(&mut self, depth: usize) {
@@ -105,7 +117,7 @@ impl Writer<'_> {
     }
 
     fn string(&mut self, text: &str) {
-        for character in Json::from(text).to_string().chars() {
+        for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
                 for unit in character.encode_utf16(&mut [0; 2]) {
                     self.out.push_str(&format!("\\u{unit:04x}"));
@@ -114,15 +126,5 @@ impl Writer<'_> {
                 self.out.push(character);
             }
         }
-    }
-}
-
-/// Rust and Python turn to an exponent at the same sizes, but Python signs it and pads it to two
-/// digits.
-pub(super) fn python_float(float: f64) -> String {
-    let text = format!("{float:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
     }
 }

@@ -1,7 +1,9 @@
+use std::time::SystemTime;
+
 use baton_text::Tokenizer;
 use serde_json::json;
 
-use crate::reference::{EOS, REFERENCE, load, render_one_turn};
+use crate::reference::{EOS, REFERENCE, load, one_turn, render_one_turn};
 
 const CONFIG: &str = "tokenizer_config.json";
 const MAP: &str = "special_tokens_map.json";
@@ -29,6 +31,46 @@ fn the_template_is_found_wherever_it_is_stored() {
     check(&[(CONFIG, r#"{"chat_template": {"default": "named"}}"#)], "named");
     check(&[config, json], "config");
     check(&[config, json, (JINJA, "jinja")], "jinja");
+    check(&[config, (JINJA, "{\r\n  \"chat_template\": \"inside\"\r\n}\r\n")], "inside");
+    check(&[(JINJA, r#"{"chat_template": [{"name": "default", "template": "list"}]}"#)], "list");
+    check(&[config, ("additional_chat_templates/default.jinja", "extra\r\n")], "extra");
+}
+
+#[test]
+fn a_chat_with_tools_gets_the_additional_template_for_them() {
+    let extra = ("additional_chat_templates/tool_use.jinja", "<tool_call></tool_call>".to_owned());
+    let tokenizer = load("word_level", &[(JINJA, "plain".into()), extra.clone()]).unwrap();
+    assert_eq!(render_one_turn(&tokenizer).unwrap(), "plain");
+    let mut chat = one_turn();
+    chat.variables.insert("tools".into(), json!([{"name": "f"}]));
+    assert_eq!(tokenizer.render_chat(&chat, SystemTime::UNIX_EPOCH).unwrap(), extra.1);
+    assert_eq!(tokenizer.tool_format(), Some(baton_text::ToolFormat::Hermes));
+}
+
+#[test]
+fn the_config_changes_the_tokenizer_as_in_transformers() {
+    for folder in &REFERENCE.folders {
+        let files: Vec<_> =
+            folder.files.iter().map(|(name, it)| (&**name, it.to_string())).collect();
+        let tokenizer = load(&folder.kind, &files).unwrap();
+        for want in &folder.texts {
+            let case = format!("{:?} with {files:?}", want.text);
+            assert_eq!(tokenizer.encode(&want.text, false).unwrap(), want.ids, "{case}");
+            assert_eq!(tokenizer.decode(&want.ids, false), want.decoded, "{case}");
+            assert_eq!(tokenizer.decode(&want.ids, true), want.plain, "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_token_that_the_model_has_no_id_for_stays_text() {
+    let plain = load("byte_level", &[]).unwrap();
+    let next = plain.vocab_size() as u32;
+    let config = json!({"additional_special_tokens": ["<a>", "<b>"]});
+    let model = json!({"text_config": {"vocab_size": next + 1}});
+    let files = [(CONFIG, config.to_string()), ("config.json", model.to_string())];
+    let ids = load("byte_level", &files).unwrap().encode("<a><b>", false).unwrap();
+    assert_eq!(ids, [vec![next], plain.encode("<b>", false).unwrap()].concat());
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! The crate as a gateway uses it, against what `make_reference.py` recorded from transformers.
 
+mod control;
 mod decoding;
 mod files;
+mod history;
 mod reference;
 mod split;
 mod stop;

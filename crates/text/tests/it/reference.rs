@@ -18,6 +18,7 @@ pub static REFERENCE: LazyLock<Reference> =
 #[derive(Deserialize)]
 pub struct Reference {
     pub tokenizers: BTreeMap<String, RecordedTokenizer>,
+    pub folders: Vec<RecordedFolder>,
     pub messages: Vec<RecordedMessage>,
     pub variables: Map<String, Value>,
     pub templates: BTreeMap<String, RecordedTemplate>,
@@ -26,6 +27,14 @@ pub struct Reference {
 #[derive(Deserialize)]
 pub struct RecordedTokenizer {
     pub file: Value,
+    pub texts: Vec<RecordedText>,
+}
+
+/// A recorded tokenizer with more files.
+#[derive(Deserialize)]
+pub struct RecordedFolder {
+    pub kind: String,
+    pub files: Map<String, Value>,
     pub texts: Vec<RecordedText>,
 }
 

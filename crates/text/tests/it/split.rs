@@ -1,6 +1,6 @@
 //! Tool calls and reasoning, however the text is divided.
 
-use baton_text::ToolFormat::{Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
 use baton_text::{Detokenizer, Part, ReasoningFormat, Splitter, ToolChoice, ToolFormat, Tools};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -28,9 +28,17 @@ fn tools(is_parallel: bool) -> Tools {
     let properties = json!({
         "n": {"type": "integer"}, "o": {"type": "object"}, "s": {"type": "string"},
         "b": {"type": "boolean"}, "u": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "r": {"$ref": "#/$defs/text"}, "e": {"enum": ["true", "1"]}, "l": {"type": "array"},
+        "a": {"allOf": [{"$ref": "#/$defs/loop"}]}, "m": {"type": ["string", "integer", "array"]},
     });
+    let definitions = json!({
+        "text": {"type": "string"},
+        "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, {"const": "7"}]},
+        "more": {"properties": {"x": {"type": "string"}}},
+    });
+    let parameters = json!({"properties": properties, "$defs": definitions, "allOf": [{"$ref": "#/$defs/more"}]});
     let tool = |name| {
-        let function = json!({"name": name, "parameters": {"properties": properties}});
+        let function = json!({"name": name, "parameters": parameters});
         json!({"type": "function", "function": function})
     };
     Tools::new(vec![tool("f"), tool("g")], ToolChoice::Auto, is_parallel).unwrap()
@@ -49,7 +57,7 @@ fn run<'a>(mut splitter: Splitter, pieces: impl IntoIterator<Item = &'a str>) ->
         Part::Arguments(json) => all.calls.last_mut().unwrap().1 += json,
     };
     pieces.into_iter().for_each(|piece| splitter.push(piece, &mut sink));
-    let ends_in_calls = splitter.finish(&mut sink);
+    let ends_in_calls = splitter.finish(false, &mut sink);
     Parsed { ends_in_calls, ..all }
 }
 
@@ -98,12 +106,120 @@ fn qwen3_coder_parameters_take_the_types_of_the_schema() {
         (&[("s", "\n a \"<b>\" \n"), ("u", "None")], r#"{"s": "\n a \"<b>\" \n", "u": null}"#),
         (&[("s", ""), ("n", "many"), ("new", "[1]")], r#"{"s": "", "n": "many", "new": [1]}"#),
         (&[], "{}"),
+        (&[("r", "2"), ("e", "true")], r#"{"r": "2", "e": "true"}"#),
+        (&[("a", "7"), ("x", "7"), ("m", "1.10")], r#"{"a": "7", "x": "7", "m": "1.10"}"#),
+        (&[("l", "['red', \"it's\", 'a\\'b']")], r#"{"l": ["red", "it's", "a'b"]}"#),
+        (&[("o", "{'a': (1, None), 'b': True,}")], r#"{"o": {"a": [1, null], "b": true}}"#),
+        (&[("l", "[red, 2]"), ("m", "[see below]")], r#"{"l": ["red", 2], "m": "[see below]"}"#),
+        (&[("l", "[1] or [2]"), ("u", "none")], r#"{"l": "[1] or [2]", "u": "none"}"#),
+        (&[("s", "</function>\n</tool_call>")], r#"{"s": "</function>\n</tool_call>"}"#),
+        (
+            &[("s", "a\n<parameter=s>\n<parameter=z>")],
+            r#"{"s": "a\n<parameter=s>\n<parameter=z>"}"#,
+        ),
     ] {
         let element = |(key, value): &(_, _)| format!("<parameter={key}>\n{value}\n</parameter>\n");
         let elements: String = parameters.iter().map(element).collect();
         let call = |end| format!("<tool_call>\n<function=f>\n{elements}{end}</tool_call>");
         let answer = format!("Sure.\n\n{}\n{}", call("</function>\n"), call(""));
         check(|| calls_in(Qwen3Coder), &answer, &parsed("Sure.", &[("f", want), ("f", want)]));
+    }
+}
+
+#[test]
+fn qwen3_coder_calls_may_lack_tags() {
+    let want = r#"{"s": "a.txt", "n": 7}"#;
+    let (s, n) = ("<parameter=s>\na.txt\n", "<parameter=n>\n7\n");
+    for call in [
+        format!("<tool_call>\n<function=f>\n{s}</parameter>\n{n}</function>\n</tool_call>"),
+        format!("<tool_call>\n<function=f>\n{s}{n}</function>\n</tool_call>"),
+        format!("<tool_call>\n<function=f>\n{s}{n}</tool_call>"),
+        format!("<function=f>\n{s}</parameter>\n{n}</parameter>\n</function>"),
+        format!("<function=f>\n{s}{n}</function>\n</tool_call>"),
+    ] {
+        let answer = format!("So:\n{call}\n{call}\nDone.");
+        check(|| calls_in(Qwen3Coder), &answer, &parsed("So:\nDone.", &[("f", want); 2]));
+    }
+    let answer = format!("<tool_call>\n<function=f>\n{s}</function>\n</tool_call>");
+    check(|| calls_in(Qwen3Coder), &answer, &parsed("", &[("f", r#"{"s": "a.txt"}"#)]));
+}
+
+#[test]
+fn slips_in_json_are_mended_in_every_format() {
+    for (written, want) in [
+        ("{\"s\": \"a\nb\tc\"}", r#"{"s": "a\nb\tc"}"#),
+        (r#"{"s": "C:\users\d+\u00e9"}"#, r#"{"s": "C:\\users\\d+\u00e9"}"#),
+        (r#"{"s": "say "hi" now"}"#, r#"{"s": "say \"hi\" now"}"#),
+        (r#"{'s': 'a"\x41', b: True, "l": [1,],}"#, r#"{"s": "a\"\u0041", "b": true, "l": [1]}"#),
+        ("{\"n\": 1\n\"l\": [2}", "{\"n\": 1,\n\"l\": [2]}"),
+        (r#"{ "n" : 12345678901234567890123 }"#, r#"{ "n" : 12345678901234567890123 }"#),
+    ] {
+        let call = format!(r#"{{"name": "f", "arguments": {written}}}"#);
+        for (format, answer) in [
+            (Hermes, format!("<tool_call>{call}</tool_call>")),
+            (Llama3, call.clone()),
+            (Granite, format!("[{call}]")),
+            (Mistral, format!("[TOOL_CALLS]f[ARGS]{written}")),
+        ] {
+            check(|| calls_in(format), &answer, &parsed("", &[("f", want)]));
+        }
+    }
+}
+
+#[test]
+fn arguments_that_cannot_be_made_out_do_not_finish_as_a_call() {
+    for (written, sent) in [(r#"{"n": }"#, r#"{"n": null}"#), ("[1]", "{}"), (r#""n""#, "n")] {
+        let answer = format!(r#"<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>"#);
+        let want = Parsed { ends_in_calls: false, ..parsed("", &[("f", sent)]) };
+        check(|| calls_in(Hermes), &answer, &want);
+    }
+}
+
+#[test]
+fn gemma4_calls_become_json() {
+    for (written, want) in [
+        ("{}", "{}"),
+        ("", "{}"),
+        ("{n:-7,b:true,u:null}", r#"{"n":-7,"b":true,"u":null}"#),
+        ("{s:~a \"b\",}\\n\n<|<tool_call|>~}", r#"{"s":"a \"b\",}\\n\n<|<tool_call|>"}"#),
+        ("{o:{~a:b~:[1.5,~~,{my key:None}]}}", r#"{"o":{"a:b":[1.5,"",{"my key":null}]}}"#),
+        ("{s:90210,r:12:30,o:{s:1}}", r#"{"s":"90210","r":"12:30","o":{"s":1}}"#),
+        ("(n=7, s=~a~)", r#"{"n":7, "s":"a"}"#),
+        ("{n:7", r#"{"n":7}"#),
+    ] {
+        let call = format!("<|tool_call>call:f{}<tool_call|>", written.replace('~', "<|\"|>"));
+        check(|| calls_in(Gemma4), &format!("So:{call}{call}"), &parsed("So:", &[("f", want); 2]));
+    }
+    assert!(calls_in(Gemma4).markers().eq(["<|tool_call>", "<|\"|>", "<tool_call|>"]));
+}
+
+#[test]
+fn calls_that_end_unclosed_reasoning_are_calls() {
+    let json = r#"{"name": "f", "arguments": {}}"#;
+    for (format, call) in [
+        (Hermes, format!("<tool_call>\n{json}\n</tool_call>")),
+        (Qwen3Coder, "<tool_call>\n<function=f>\n</function>\n</tool_call>".into()),
+        (Qwen3Coder, "<function=f></function>".into()),
+        (Mistral, "[TOOL_CALLS]f[ARGS]{}".into()),
+        (Gemma4, "<|tool_call>call:f{}<tool_call|>".into()),
+    ] {
+        let splitter = || calls_in(format).with_reasoning(ReasoningFormat::Think, "<think>");
+        let mused = format!("Hm {call} or\n{call}");
+        let only = |text: &str| Parsed { reasoning: text.into(), ..Parsed::default() };
+        let want = Parsed { reasoning: format!("Hm {call} or"), ..parsed("", &[("f", "{}"); 2]) };
+        check(splitter, &format!("{mused}\n{call}\n"), &want);
+        check(splitter, &format!("{mused}\n</think>"), &only(&mused));
+        let begun = format!("Hm {}", &call[..call.len() / 2]);
+        check(splitter, &begun, &only(&begun));
+
+        let (mut cut_off, mut reasoning) = (splitter(), String::new());
+        let mut sink = |part: Part<'_>| match part {
+            Part::Reasoning(text) => reasoning += text,
+            other => assert_eq!(other, Part::Text("")),
+        };
+        cut_off.push(&mused, &mut sink);
+        assert!(!cut_off.finish(true, &mut sink));
+        assert_eq!(reasoning, mused);
     }
 }
 
@@ -115,6 +231,8 @@ fn loose_calls_are_understood() {
         (r#"{"name": "f", "arguments": "{\"n\": 7}"}"#, r#"{"n": 7}"#),
         (r#"{"type": "function", "name": "\u0066", "arguments": {}}"#, "{}"),
         (r#"{"name": "f", "arguments": $A"#, ARGUMENTS),
+        ("{'name': 'f', 'arguments': {'n': 7", r#"{"n": 7}"#),
+        (r#"{"name": "f", "arguments": {}, "parameters": {}}"#, "{}"),
     ] {
         let answer = format!("<tool_call>{call}\n</tool_call>");
         check(|| calls_in(Hermes), &answer, &parsed("", &[("f", arguments)]));
@@ -123,7 +241,7 @@ fn loose_calls_are_understood() {
 
 #[test]
 fn what_is_no_call_stays_text() {
-    for format in [Hermes, Qwen3Coder, Llama3, Mistral, Granite] {
+    for format in [Hermes, Qwen3Coder, Llama3, Mistral, Granite, Gemma4] {
         for answer in [
             " Plain text, with space around it \n",
             r#"{"name": "Ada", "parameters": {}}"#,
@@ -135,6 +253,8 @@ fn what_is_no_call_stays_text() {
             "Write <tool_call> or [TOOL_CALLS] or <|tool_call|> or <|python_tag|>print(1)",
             "Cut off: <tool_call>{\"na",
             "Cut off: <tool_",
+            "Write <function=f> and then <function=other></function>",
+            "call: me <|tool_call>call:other{}<tool_call|>",
         ] {
             check(|| calls_in(format), answer, &parsed(answer, &[]));
         }
@@ -164,14 +284,14 @@ fn endless_whitespace_is_not_held_back() {
                     released += text.len();
                 }
             });
-            assert!(released >= space.len() - 128, "{format} after {start:?}: {released}");
+            assert!(released >= space.len() - 256, "{format} after {start:?}: {released}");
         }
     }
 }
 
 #[test]
 fn reasoning_is_split_from_the_answer() {
-    use ReasoningFormat::{Granite, Mistral, Think};
+    use ReasoningFormat::{Gemma4, Granite, Mistral, Think};
     let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
     let musing = format!("<think>{call}</think>\n{call}");
     for (format, prompt_end, answer, reasoning, want) in [
@@ -182,6 +302,10 @@ fn reasoning_is_split_from_the_answer() {
         (Think, "", "<think>cut </thi", "cut </thi", parsed("", &[])),
         (Think, "", "<thi", "", parsed("<thi", &[])),
         (Think, "", &musing, call, parsed("", &[("f", "{}")])),
+        (Gemma4, "", "<|channel>thought\na\n<channel|>b", "a", parsed("b", &[])),
+        (Gemma4, "<|channel>thought\n", "though<channel|>b", "though", parsed("b", &[])),
+        (Gemma4, "<|channel>thought\n<channel|>", "thought\n<", "", parsed("thought\n<", &[])),
+        (Gemma4, "", "b<|channel>thought\na<channel|>c<channel|>", "a", parsed("bc", &[])),
         (Mistral, "", "[THINK]a[/THINK]b", "a", parsed("b", &[])),
         (
             Granite,
@@ -217,6 +341,7 @@ fn formats_come_from_the_template_unless_they_are_named() {
         ("<|start_header_id|>ipython", Some(Llama3), None),
         ("[TOOL_CALLS] [THINK]", Some(Mistral), Some(ReasoningFormat::Mistral)),
         ("respond with <|tool_call|>", Some(Granite), None),
+        ("<|channel> <|tool_call><tool_call|>", Some(Gemma4), Some(ReasoningFormat::Gemma4)),
     ] {
         let tokenizer = with_template("word_level", template);
         assert_eq!((tokenizer.tool_format(), tokenizer.reasoning_format()), (tools, reasoning));

@@ -36,11 +36,24 @@ fn a_template_prints_the_time_that_it_is_given() {
 }
 
 #[test]
+fn a_chat_tells_the_time_that_gives_its_prompt_again() {
+    let time = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+    for (template, want) in [
+        ("the", None),
+        ("{{ strftime_now('%d %b %Y') }}", Some(86_400)),
+        ("{{ strftime_now('%H:%M') }} {{ strftime_now('%d') }}", Some(90_005)),
+    ] {
+        let chat = with_template("byte_level", template).encode_chat(&one_turn(), time(90_005), 99);
+        assert_eq!(chat.unwrap().time, want.map(time));
+    }
+}
+
+#[test]
 fn every_prompt_starts_with_exactly_one_bos() {
     for kind in REFERENCE.tokenizers.keys() {
         let tokenizer = with_template(kind, "{{ bos_token }}{{ messages[0].content }}");
         for ids in [
-            tokenizer.encode_chat(&one_turn(), SystemTime::UNIX_EPOCH).unwrap(),
+            tokenizer.encode_chat(&one_turn(), SystemTime::UNIX_EPOCH, 100).unwrap().tokens,
             tokenizer.encode("the", true).unwrap(),
             tokenizer.encode("<s>the", true).unwrap(),
             tokenizer.encode("<s>the", false).unwrap(),
