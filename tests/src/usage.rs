@@ -3,6 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
+use rlimit::Resource;
+
 /// The unit of times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
 
@@ -16,6 +18,14 @@ pub fn status_field(pid: u32, name: &str) -> String {
 /// A size in `/proc/PID/status`, such as `VmHWM`, in bytes.
 pub fn memory(pid: u32, name: &str) -> u64 {
     status_field(pid, name).strip_suffix(" kB").unwrap().parse::<u64>().unwrap() << 10
+}
+
+/// Makes the process fail if it takes `headroom_bytes` more than it has, or `seconds` of processor time.
+pub fn cap(pid: u32, headroom_bytes: u64, seconds: u64) {
+    let bytes = memory(pid, "VmData") + headroom_bytes;
+    for (resource, limit) in [(Resource::DATA, bytes), (Resource::CPU, seconds)] {
+        rlimit::prlimit(pid as _, resource, Some((limit, limit)), None).unwrap();
+    }
 }
 
 /// Lowers `VmHWM` to what is resident now, and returns that.

@@ -14,7 +14,8 @@ use tokio::time::{Timeout, timeout};
 use tokio_rustls::{Accept, TlsAcceptor};
 use tonic::transport::server::Connected;
 
-use crate::ServerTls;
+use crate::census::{CENSUS, Key, Registration};
+use crate::{InUse, ServerTls};
 
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -23,6 +24,7 @@ pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Peer {
     lacks_certificate: Arc<AtomicBool>,
     connected: Instant,
+    key: Key,
 }
 
 impl Peer {
@@ -33,6 +35,11 @@ impl Peer {
 
     pub fn connection_age(&self) -> Duration {
         self.connected.elapsed()
+    }
+
+    /// For a request that has been received, and whose caller is known.
+    pub fn keep_open(&self) -> InUse {
+        self.key.in_use()
     }
 }
 
@@ -45,6 +52,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub struct Connection {
     state: State,
     peer: Peer,
+    registration: Registration,
 }
 
 enum State {
@@ -71,7 +79,9 @@ impl Connection {
             None => State::Open(Box::new(stream)),
         };
         let lacks_certificate = Arc::new(tls.is_some_and(ServerTls::is_mutual).into());
-        Self { state, peer: Peer { lacks_certificate, connected: Instant::now() } }
+        let registration = CENSUS.register();
+        let peer = Peer { lacks_certificate, connected: Instant::now(), key: registration.key };
+        Self { state, peer, registration }
     }
 
     pub fn peer(&self) -> &Peer {
@@ -79,6 +89,7 @@ impl Connection {
     }
 
     fn poll_open(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Pin<&mut dyn Io>>> {
+        self.registration.check(context)?;
         if let State::Greeting(handshake) = &mut self.state {
             let outcome = ready!(handshake.as_mut().poll(context));
             self.state = State::Failed;

@@ -2,6 +2,7 @@
 //! Invariant: no error and no `Debug` output repeats a secret, or a file that may hold one.
 
 mod accept;
+mod census;
 mod dial;
 mod resend;
 mod secret;
@@ -9,6 +10,7 @@ mod tls;
 mod watched;
 
 pub use accept::{Connection, Peer};
+pub use census::InUse;
 pub use dial::{
     CLUSTER_HEADER, CONNECTION_WINDOW_BYTES, Channel, DialError, Dialer, STREAM_WINDOW_BYTES,
     cluster_header, widened,

@@ -4,6 +4,7 @@ mod chat;
 mod convert;
 pub(crate) mod deadline;
 mod debug;
+mod messages;
 mod multiplex;
 mod port;
 #[cfg(test)]
@@ -35,6 +36,9 @@ use crate::kserve;
 
 /// Holds a prompt of a few million tokens, which gRPC's default of 4 MiB does not.
 const REQUEST_BYTES_MAX: usize = 16 << 20;
+/// What a client may send ahead on a stream that is not being read, and on all of a connection's.
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 4 << 20;
 
 /// Serves `baton.v1` and KServe until `shutdown` resolves and the calls under way have ended.
 pub async fn serve(
@@ -62,13 +66,9 @@ pub async fn serve(
         debug_server::SERVICE_NAME,
         grpc_inference_service_server::SERVICE_NAME,
     ];
-    port::serve(
-        baton_gateway::transport::server(),
-        port.into(),
-        routes,
-        &names,
-        readiness,
-        shutdown,
-    )
-    .await
+    let server = baton_gateway::transport::server()
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
+    port::serve(server, port.into(), routes, &names, Some(REQUEST_BYTES_MAX), readiness, shutdown)
+        .await
 }

@@ -18,15 +18,22 @@ use tonic_health::server::health_reporter;
 use tonic_reflection::pb::{v1 as reflection_v1, v1alpha as reflection_v1alpha};
 use tonic_reflection::server::Builder as Reflection;
 
-use crate::access::{Port, Terms};
+use super::messages;
+use crate::access::{Caller, Port, Terms};
+use crate::uploads::holding;
+
+/// For health checks and reflection, which anyone may call.
+const OPEN_MESSAGE_BYTES_MAX: usize = 64 << 10;
 
 /// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
-/// way have ended. Health follows `readiness`.
+/// way have ended. Health follows `readiness`. Without a `message_bytes_max`, callers that the
+/// guard knows are trusted, and their messages do not count as uploads.
 pub async fn serve(
     mut server: Server,
     Port { listener, terms }: Port,
     routes: Routes,
     services: &[&'static str],
+    message_bytes_max: Option<usize>,
     readiness: impl Stream<Item = bool>,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), tonic::transport::Error> {
@@ -35,7 +42,7 @@ pub async fn serve(
         .add_service(health_service)
         .add_service(reflection(services).build_v1().expect("the descriptors are built in"))
         .add_service(reflection(services).build_v1alpha().expect("the descriptors are built in"));
-    let guard = middleware::from_fn_with_state(Arc::new(terms.clone()), admit);
+    let guard = middleware::from_fn_with_state((Arc::new(terms.clone()), message_bytes_max), admit);
     let routes = routes.into_axum_router().layer(guard);
     let Terms { tls, max_connection_age, keepalive_interval, .. } = terms;
     if let Some(age) = max_connection_age {
@@ -73,15 +80,24 @@ pub async fn serve(
 }
 
 async fn admit(
-    State(terms): State<Arc<Terms>>,
+    State((terms, message_bytes_max)): State<(Arc<Terms>, Option<usize>)>,
     Extension(peer): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    match terms.admit(&peer, &mut request) {
-        Ok(()) => next.run(request).await,
-        Err(refusal) => Status::from(refusal).into_http(),
+    if let Err(refusal) = terms.admit(&peer, &mut request) {
+        return Status::from(refusal).into_http();
     }
+    let is_known = Caller::of(request.extensions()).is_ok();
+    let bytes_max = if is_known { message_bytes_max } else { Some(OPEN_MESSAGE_BYTES_MAX) };
+    if let Some(bytes_max) = bytes_max {
+        request = match messages::receive(request, bytes_max).await {
+            Ok(request) => request,
+            Err(status) => return status.into_http(),
+        };
+    }
+    let in_use = is_known.then(|| peer.keep_open());
+    holding(next.run(request).await, in_use)
 }
 
 /// Lists only what the port serves, of all that the descriptors have.

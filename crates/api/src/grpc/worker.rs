@@ -43,6 +43,7 @@ pub async fn serve_worker(
         port.into(),
         routes,
         &names,
+        None,
         ticks.map(|_| readiness().is_ok()),
         shutdown,
     )

@@ -23,6 +23,8 @@ use crate::access::Port;
 /// For a request's headers, from the start of its connection or the end of the last response. It is
 /// longer than most clients and proxies keep an idle connection, so they are the first to close it.
 pub const HEADERS_TIMEOUT: Duration = Duration::from_secs(120);
+/// What an HTTP/1 connection buffers, and so the size of a request's headers.
+const BUFFER_BYTES_MAX: usize = 32 << 10;
 
 /// Answers until `shutdown` resolves and the open requests have ended. Each request has its
 /// [`baton_net::Peer`] as an extension.
@@ -62,7 +64,11 @@ async fn answer(
         router.clone().oneshot(request)
     });
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(headers_timeout);
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(headers_timeout)
+        .max_buf_size(BUFFER_BYTES_MAX);
     let mut serving = pin!(builder.serve_connection(TokioIo::new(connection), service));
     // The library's timer starts only once the first bytes have shown which version is spoken.
     let has_asked_in_time = async {

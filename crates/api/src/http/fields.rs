@@ -13,9 +13,6 @@ use serde_json::value::RawValue;
 use super::error::ApiError;
 use crate::json::Values;
 
-/// Room for a prompt of several million tokens, as text or as ids.
-pub(super) const BODY_BYTES_MAX: usize = 32 << 20;
-
 /// Their numbers are token ids, which take little more room parsed than written.
 const ID_FIELDS: [&str; 2] = ["prompt", "tokens"];
 
@@ -28,15 +25,8 @@ impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
-        match Bytes::from_request(request, state).await {
-            Ok(body) => Ok(Self(body)),
-            Err(rejection) if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-                let limit = BODY_BYTES_MAX >> 20;
-                let message = format!("the body is over the limit of {limit} MiB; shorten it");
-                Err(ApiError::new(rejection.status(), message))
-            }
-            Err(rejection) => Err(ApiError::new(rejection.status(), rejection.body_text())),
-        }
+        let body = Bytes::from_request(request, state).await;
+        body.map(Self).map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))
     }
 }
 

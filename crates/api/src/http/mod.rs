@@ -56,7 +56,8 @@ fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
         .merge(probes::of_process(monitor))
         .fallback(error::unknown_route)
         .method_not_allowed_fallback(error::wrong_method)
-        .layer(DefaultBodyLimit::max(fields::BODY_BYTES_MAX))
+        // The port has received the body within its own limits.
+        .layer(DefaultBodyLimit::disable())
 }
 
 async fn echo_request_id(request: Request, next: Next) -> Response {

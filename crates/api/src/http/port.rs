@@ -1,10 +1,11 @@
-//! What every HTTP port has: TLS, a guard, and connections that age out.
+//! What every HTTP port has: TLS, a guard, limits on bodies, and connections that age out.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Bytes;
 use axum::extract::{Extension, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode, Version, header};
@@ -17,6 +18,10 @@ use super::connections::{self, HEADERS_TIMEOUT};
 use super::echo_request_id;
 use super::error::ApiError;
 use crate::access::{Caller, Port, Refusal, Terms};
+use crate::uploads::{UPLOADS, UploadError, holding};
+
+/// Room for a prompt of several million tokens, as text or as ids.
+const BODY_BYTES_MAX: usize = 32 << 20;
 
 /// Answers until `shutdown` resolves and the open requests have ended.
 pub async fn serve(
@@ -41,13 +46,35 @@ async fn apply_terms(
         return ApiError::from(refusal).into_response();
     }
     let version = request.version();
-    let mut response = next.run(request).await;
+    // The routes that anyone may call read no body.
+    let is_known = Caller::of(request.extensions()).is_ok();
+    if is_known {
+        request = match receive(request).await {
+            Ok(request) => request,
+            Err(error) => return error.into_response(),
+        };
+    }
+    let in_use = is_known.then(|| peer.keep_open());
+    let mut response = holding(next.run(request).await, in_use);
     // Closing an idle connection instead would race with the client's next request.
     let is_old = peer.connection_age() >= terms.max_connection_age.unwrap_or(Duration::MAX);
     if is_old && version < Version::HTTP_2 {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
+}
+
+/// The request with all of its body.
+async fn receive(request: Request) -> Result<Request, ApiError> {
+    let (head, body) = request.into_parts();
+    let is_too_long = |data: &[u8]| data.len() > BODY_BYTES_MAX;
+    let data = UPLOADS.receive(Bytes::new(), &mut body.into_data_stream(), is_too_long).await?;
+    if is_too_long(&data) {
+        let message =
+            format!("the body is over the limit of {} MiB; shorten it", BODY_BYTES_MAX >> 20);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(Request::from_parts(head, data.into()))
 }
 
 /// The gateway as the caller's tenant.
@@ -58,6 +85,17 @@ impl FromRequestParts<Gateway> for Own {
 
     async fn from_request_parts(parts: &mut Parts, gateway: &Gateway) -> Result<Self, ApiError> {
         Ok(Self(gateway.for_tenant(Caller::of(&parts.extensions)?.tenant()?)))
+    }
+}
+
+impl From<UploadError> for ApiError {
+    fn from(error: UploadError) -> Self {
+        let status = match error {
+            UploadError::Evicted => StatusCode::TOO_MANY_REQUESTS,
+            UploadError::TooSlow => StatusCode::REQUEST_TIMEOUT,
+            UploadError::Broken(_) => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, error)
     }
 }
 
