@@ -179,3 +179,43 @@ async fn bad_grpc_requests_are_named() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn fields_of_grpc_and_of_vllm_are_obeyed_or_refused() {
+    let server = Server::serve(tiny(), "").await;
+    let body = |more| merged(json!({"prompt": "a", "ignore_eos": true}), more);
+    for (name, value) in [
+        ("session_id", json!("s")),
+        ("turn_id", json!("t")),
+        ("resume_token_ids", json!([7])),
+        ("regex", json!("a")),
+        ("thinking_token_budget", json!(10)),
+        ("logprob_token_ids", json!([7])),
+    ] {
+        check(&server.http, COMPLETIONS, body(json!({name: value})), name, name).await;
+        check(&server.http, CHAT, ask("a", json!({name: value})), name, name).await;
+    }
+    let reply = server.http.call(COMPLETIONS, &body(json!({"max_completion_tokens": 3}))).await;
+    assert_eq!(reply["usage"]["completion_tokens"], 3);
+
+    let pinned = body(json!({"fingerprint": reply["system_fingerprint"], "session_id": ""}));
+    server.http.call(COMPLETIONS, &pinned).await;
+    let other = body(json!({"fingerprint": "0".repeat(64)}));
+    assert_eq!(refusal(server.http.post(COMPLETIONS).json(&other)).await.0, 503);
+}
+
+#[tokio::test]
+async fn too_much_for_the_context_has_the_code_and_the_words_that_clients_match() {
+    let server = Server::serve(tiny(), "--max-model-len 256").await;
+    for (path, body) in [
+        (COMPLETIONS, json!({"prompt": vec![7; 256]})),
+        (COMPLETIONS, json!({"prompt": vec![7; 200], "max_tokens": 57})),
+        (COMPLETIONS, json!({"prompt": "1,".repeat(100_000)})),
+        (CHAT, ask("1,".repeat(200), json!({}))),
+        (CHAT, ask("1,".repeat(100_000), json!({"stream": true}))),
+    ] {
+        let (status, error) = refusal(server.http.post(path).json(&body)).await;
+        assert_eq!((status, &error["code"]), (400, &json!("context_length_exceeded")), "{error}");
+        assert_contains(error["message"].as_str().unwrap(), "maximum context length is 256 tokens");
+    }
+}

@@ -11,7 +11,7 @@ use baton_tests::limits::{
     wide_schema,
 };
 use baton_tests::models::tiny;
-use baton_tests::usage::memory;
+use baton_tests::usage::cap;
 use baton_tests::{Process, Server, baton};
 use serde_json::json;
 
@@ -23,9 +23,8 @@ const ATTEMPTS: usize = 10;
 async fn each_excess_is_refused_by_name_under_a_memory_cap() {
     let (server, _model) = strict_server().await;
     let solo = server.grpc.generate(greedy("a", 20)).await.unwrap().token_ids;
-    let (sender, pid) = (Sender::new(&server), server.process.id());
-    let cap = memory(pid, "VmData") + HEADROOM_BYTES;
-    rlimit::prlimit(pid as _, rlimit::Resource::DATA, Some((cap, cap)), None).unwrap();
+    let sender = Sender::new(&server);
+    cap(server.process.id(), HEADROOM_BYTES, 600);
 
     for Excess { what, call, status, limit } in excesses() {
         println!("{what} over {}", call.front());

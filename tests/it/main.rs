@@ -6,6 +6,7 @@ mod certificates;
 mod chart;
 mod clients;
 mod cluster;
+mod constraint_limits;
 mod drafters;
 mod failover;
 mod folders;
@@ -29,6 +30,7 @@ mod structured;
 mod telemetry;
 mod terminal_chat;
 mod text;
+mod uploads;
 
 use baton_tests::merged;
 use serde_json::{Value, json};

@@ -108,9 +108,9 @@ class StructuredOutput(unittest.TestCase):
             self.assertEqual(reply.choices[0].finish_reason, "stop")
 
     def test_errors_name_their_cause(self) -> None:
-        unique = {"type": "array", "uniqueItems": True}
+        unique = {"schema": {"type": "array", "uniqueItems": True}, "strict": True}
         for body, cause in [
-            ({"response_format": {"type": "json_schema", "json_schema": {"schema": unique}}}, "uniqueItems"),
+            ({"response_format": {"type": "json_schema", "json_schema": unique}}, "uniqueItems"),
             ({"response_format": {"type": "json_schema", "json_schema": {"name": "s"}}}, "schema"),
             ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
             ({"structured_outputs": {"regex": "(a"}}, "unclosed group"),

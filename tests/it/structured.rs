@@ -2,14 +2,16 @@
 
 use std::process::Command;
 
-use baton_proto::v1::generate_request::Constraint;
-use baton_proto::v1::{FinishReason, GenerateRequest};
+use baton_proto::v1::generate_request::{Constraint, Input};
+use baton_proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest};
 use baton_tests::grpc::greedy;
-use baton_tests::http::COMPLETIONS;
-use baton_tests::models::{SMOL, smol, tiny};
+use baton_tests::http::{CHAT, COMPLETIONS};
+use baton_tests::models::{SMOL, Variant, smol, tiny};
 use baton_tests::{Server, assert_contains, merged, root, run_client};
 use serde_json::{Value, json};
 use tonic::Code;
+
+use crate::ask;
 
 fn one_boolean() -> Value {
     json!({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"],
@@ -104,4 +106,70 @@ async fn resumed_tokens_give_the_same_answer_or_a_refusal() {
         assert_contains(refusal.message(), cause);
     }
     server.wait_until_idle().await;
+}
+
+#[tokio::test]
+async fn a_model_reasons_and_then_its_answer_fits() {
+    let model = Variant::of(tiny());
+    model.write("chat_template.jinja", "{# <think> #}{{ messages[0].content }}");
+    let server = Server::serve(&model, "").await;
+    let tokens = async |text: &str| -> Vec<u32> {
+        let body = json!({"prompt": text, "add_special_tokens": false});
+        serde_json::from_value(server.http.call("/tokenize", &body).await["tokens"].take()).unwrap()
+    };
+    let generate = async |prompt: &str, resumed: &[u32]| {
+        let message =
+            ChatMessage { role: "user".into(), content: prompt.into(), ..Default::default() };
+        let request = GenerateRequest {
+            input: Some(Input::Chat(Chat { messages: vec![message], ..Default::default() })),
+            constraint: Some(Constraint::Regex("[0-9]{3}".into())),
+            resume_token_ids: resumed.to_vec(),
+            ..greedy("", resumed.len() as u32 + 40)
+        };
+        server.grpc.generate(request).await
+    };
+
+    // Random weights never close their reasoning, so the resumed tokens do.
+    for (prompt, opening) in [("Hi", "<think>"), ("Hi<think>\n", "")] {
+        let thinking = generate(prompt, &tokens(&format!("{opening}So")).await).await.unwrap();
+        assert_eq!((thinking.text.as_str(), thinking.finish_reason()), ("", FinishReason::Length));
+        assert_ne!(thinking.reasoning, "");
+
+        let thought = tokens(&format!("{opening}So</think>")).await;
+        let whole = generate(prompt, &thought).await.unwrap();
+        assert_eq!((whole.text.len(), whole.finish_reason()), (3, FinishReason::Stop));
+        assert!(whole.text.parse::<u32>().is_ok(), "{}", whole.text);
+        // This is what a failover sends to the next worker.
+        let (had, rest) = whole.token_ids.split_at(2);
+        assert_eq!(generate(prompt, &[&thought, had].concat()).await.unwrap().token_ids, rest);
+    }
+    let turned_off = generate("Hi<think></think>", &tokens("<think>").await).await;
+    assert_contains(turned_off.unwrap_err().message(), "does not fit");
+
+    let tool = json!({"type": "function", "function": {"name": "f"}});
+    let forced = json!({"tools": [tool], "tool_choice": "required", "max_tokens": 9});
+    let reply = server.http.call(CHAT, &ask("Hi<think>", forced)).await;
+    assert!(reply["choices"][0]["message"]["reasoning"].is_string(), "{reply}");
+}
+
+#[tokio::test]
+async fn a_forced_tool_is_lenient_unless_it_is_strict() {
+    let server = Server::serve(tiny(), "").await;
+    let tags = json!({"const": ["a"], "uniqueItems": true});
+    let more = json!({"properties": {"tags": tags}, "required": ["tags"]});
+    let parameters = json!({"type": null, "properties": {}, "required": null, "allOf": [more]});
+    let body = |strict| {
+        let function = json!({"name": "f", "parameters": parameters, "strict": strict});
+        let tool = json!({"type": "function", "function": function});
+        ask("Hi", json!({"tools": [tool], "tool_choice": tool, "max_tokens": 400}))
+    };
+    let reply = server.http.call(CHAT, &body(false)).await;
+    let call = &reply["choices"][0]["message"]["tool_calls"][0]["function"];
+    let arguments: Value = serde_json::from_str(call["arguments"].as_str().unwrap()).unwrap();
+    assert_eq!(arguments, json!({"tags": ["a"]}));
+
+    let (status, error) =
+        baton_tests::http::refusal(server.http.post(CHAT).json(&body(true))).await;
+    assert_eq!(status, 400);
+    assert_contains(error["message"].as_str().unwrap(), "uniqueItems");
 }

@@ -206,6 +206,7 @@ pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
             top_p: Some(sampling.top_p),
             min_p: Some(sampling.min_p),
             repetition_penalty: Some(sampling.repetition_penalty),
+            ..LinkSamplingDefaults::default()
         },
         text_files: files.into_iter().chain(parsers).filter_map(present).collect(),
     }

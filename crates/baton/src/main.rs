@@ -38,6 +38,7 @@ use anyhow::Context;
 use crate::cli::{Cli, Command};
 
 fn main() {
+    baton_grammar::check::child_entry();
     execute(Cli::from_environment(), load::engines);
 }
 

@@ -9,6 +9,7 @@ mod dispatch;
 mod draft_plan;
 mod drafting;
 mod ids;
+mod memory;
 pub mod noise;
 mod placement;
 mod plan;
@@ -33,6 +34,7 @@ pub use dispatch::{
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, Fed};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
+pub use memory::{Charge, MemoryBudget};
 pub use placement::{Placement, RANKS_MAX};
 pub use plan::{
     Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TableUpdate, TokenMask,

@@ -10,6 +10,8 @@ pub const TOP_LOGPROBS_MAX: usize = 20;
 pub const LOGIT_BIASES_MAX: usize = 1024;
 /// Stop tokens of one request, the model's own included.
 pub const STOP_TOKENS_MAX: usize = 256;
+/// Bars a token as minus infinity would, but stays finite under every penalty and temperature.
+const SUPPRESSING_BIAS: f32 = -1e25;
 /// No reported log-probability is lower, so each is a finite JSON number.
 pub const LOGPROB_FLOOR: f32 = -9999.0;
 
@@ -41,6 +43,10 @@ pub struct SamplingParams {
     pub seed: u64,
     /// Each token appears at most once.
     pub logit_bias: Vec<(TokenId, f32)>,
+    /// Tokens that are not chosen while a constraint allows any other. Ascending and distinct.
+    pub suppress_tokens: Vec<TokenId>,
+    /// The same for the answer's first token alone.
+    pub begin_suppress_tokens: Vec<TokenId>,
     /// `Some(n)` reports each token's log-probability and the `n` likeliest alternatives.
     pub logprobs: Option<u32>,
 }
@@ -57,6 +63,8 @@ impl Default for SamplingParams {
             presence_penalty: 0.0,
             seed: 0,
             logit_bias: Vec::new(),
+            suppress_tokens: Vec::new(),
+            begin_suppress_tokens: Vec::new(),
             logprobs: None,
         }
     }
@@ -68,6 +76,17 @@ impl SamplingParams {
         self.repetition_penalty != 1.0
             || self.frequency_penalty != 0.0
             || self.presence_penalty != 0.0
+    }
+
+    /// Whether `suppress_tokens` needs a mask in each step, for want of room among the biases.
+    pub fn suppresses_by_mask(&self) -> bool {
+        self.logit_bias.len() + self.suppress_tokens.len() > LOGIT_BIASES_MAX
+    }
+
+    fn biases(&self) -> Vec<(TokenId, f32)> {
+        let suppressed = if self.suppresses_by_mask() { &[][..] } else { &self.suppress_tokens };
+        let others = self.logit_bias.iter().filter(|(id, _)| suppressed.binary_search(id).is_err());
+        others.copied().chain(suppressed.iter().map(|&id| (id, SUPPRESSING_BIAS))).collect()
     }
 }
 
@@ -117,7 +136,7 @@ impl SlotSetups {
         self.frequency_penalty.push(params.frequency_penalty);
         self.presence_penalty.push(params.presence_penalty);
         self.seed.push(params.seed);
-        self.logit_bias.push(params.logit_bias.clone());
+        self.logit_bias.push(params.biases());
         self.logprobs.push(params.logprobs);
         self.banned.push(if min_tokens > 0 { stop_tokens.to_vec() } else { Vec::new() });
         self.banned_until.push(prompt_len.saturating_add(min_tokens));

@@ -120,6 +120,11 @@ impl SamplingParams {
         check_range("presence_penalty", self.presence_penalty, -PENALTY_MAX, PENALTY_MAX)?;
         let alternatives_max = vocab_size.min(TOP_LOGPROBS_MAX as u32);
         check_range("logprobs", self.logprobs.unwrap_or(0), 0, alternatives_max)?;
+        let suppressed = self.suppress_tokens.iter().chain(&self.begin_suppress_tokens);
+        check_ids("suppress_tokens", suppressed.copied(), vocab_size)?;
+        if !self.suppress_tokens.is_sorted_by(|a, b| a < b) {
+            return refuse("suppress_tokens", "must be ascending and distinct");
+        }
         self.check_logit_bias(vocab_size)
     }
 

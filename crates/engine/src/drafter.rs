@@ -77,7 +77,7 @@ pub trait Drafter: Send {
 
     /// Called once before each step while speculation is on, with no step in flight, and never
     /// while it is off. `sequences` are those that run, in prefill too, except any that can never
-    /// have a draft: it has a grammar, or too few tokens to go.
+    /// have a draft: it needs masks, or has too few tokens to go.
     fn draft(
         &mut self,
         executor: &mut dyn Executor,

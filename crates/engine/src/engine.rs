@@ -7,10 +7,10 @@ use baton_core::{
     DispatchTable, GroupStep, InvalidRequest, Placement, QueueFull, Request, RequestId,
     RequestLimits, SchedulerConfig, SchedulerStats,
 };
-use baton_grammar::{Compiler, GrammarError, Matcher};
+use baton_grammar::Compiler;
 
 use crate::lockstep::Lockstep;
-use crate::masks;
+use crate::masks::Matchers;
 use crate::stepper::Stepper;
 use crate::{
     DeviceError, Executor, ExecutorInfo, Meeting, Move, PageStore, Speculation, SpeculationStats,
@@ -70,11 +70,7 @@ pub struct Engine {
     /// Present while this is a rank that has joined its group.
     lockstep: Option<Lockstep>,
     failure: Option<DeviceError>,
-    pub(crate) compiler: Arc<Compiler>,
 }
-
-/// What compiling a request's grammar came to.
-pub(crate) type Compiled = Result<Box<Matcher>, GrammarError>;
 
 impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
@@ -99,14 +95,14 @@ impl Engine {
             numerics_class,
             verification: None,
         };
-        let stepper = Stepper::new(scheduler, graphs, executor, config.overlap);
-        let compiler = Arc::new(Compiler::new(|| Err("the engine has none".into())));
-        Ok(Self { info, stepper, lockstep: None, failure: None, compiler })
+        let stepper = Stepper::new(scheduler, graphs, executor, config.overlap, config.vocab_size);
+        Ok(Self { info, stepper, lockstep: None, failure: None })
     }
 
     /// Without one for its model, an engine fails every request that has a grammar.
-    pub fn with_compiler(self, compiler: Compiler) -> Self {
-        Self { compiler: Arc::new(compiler), ..self }
+    pub fn with_compiler(mut self, compiler: Compiler) -> Self {
+        self.stepper.matchers = Matchers::new(Arc::new(compiler));
+        self
     }
 
     /// The executor must have been built for the drafter's trees. A drafter that borrows pages may
@@ -151,8 +147,13 @@ impl Engine {
         self.stepper.executor.page_store()
     }
 
+    /// Requests that wait for their grammar count as waiting.
     pub fn stats(&self) -> SchedulerStats {
-        self.scheduler().stats()
+        let mut stats = self.scheduler().stats();
+        for request in self.stepper.matchers.suspended() {
+            stats.waiting = stats.waiting.with(request.tokens.len());
+        }
+        stats
     }
 
     pub fn steps(&self) -> StepCounts {
@@ -161,6 +162,10 @@ impl Engine {
 
     /// Whether `step` has nothing to do.
     pub fn is_idle(&self) -> bool {
+        self.has_no_step() && self.stepper.matchers.suspended().len() == 0
+    }
+
+    fn has_no_step(&self) -> bool {
         match &self.lockstep {
             Some(lockstep) => lockstep.is_idle(&self.stepper),
             None => self.info.placement.is_grouped() || self.scheduler().is_idle(),
@@ -172,16 +177,14 @@ impl Engine {
         self.stepper.executor.check_device()
     }
 
-    /// A refusal changes nothing. It blocks while the request's grammar compiles.
+    /// A refusal changes nothing.
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), AdmitError> {
-        if self.scheduler().is_unfinished(id) {
+        if self.scheduler().is_unfinished(id) || self.stepper.matchers.is_suspended(id) {
             return Err(AdmitError::DuplicateId(id));
         }
         request.validate(self.limits())?;
         self.info.scheduler.check_room(self.backlog(), &request)?;
-        let compile = |grammar| self.compiler.matcher(grammar, request.output()).map(Box::new);
-        let compiled = request.grammar.as_ref().map(compile);
-        self.enqueue(id, request, compiled);
+        self.enqueue(id, request);
         Ok(())
     }
 
@@ -190,19 +193,13 @@ impl Engine {
     }
 
     /// For a request that has passed the checks of `submit` elsewhere.
-    pub(crate) fn enqueue(&mut self, id: RequestId, request: Request, compiled: Option<Compiled>) {
-        self.stepper.scheduler.submit(id, request);
-        match compiled {
-            Some(Ok(matcher)) => self.stepper.matchers.insert(id, matcher),
-            Some(Err(error)) => self.stepper.scheduler.fail(id, masks::failure(&error)),
-            None => {}
-        }
+    pub(crate) fn enqueue(&mut self, id: RequestId, request: Request) {
+        self.stepper.matchers.submit(id, request, &mut self.stepper.scheduler);
     }
 
     /// The next step reports the request's end, unless it has already ended.
     pub fn cancel(&mut self, id: RequestId) {
-        self.stepper.scheduler.cancel(id);
-        self.stepper.matchers.remove(id);
+        self.stepper.matchers.cancel(id, &mut self.stepper.scheduler);
     }
 
     /// Launches a step if there is one to launch, then collects one unless the device could take
@@ -218,6 +215,8 @@ impl Engine {
     }
 
     fn advance(&mut self) -> Result<StepReport, DeviceError> {
+        let has_no_step = self.has_no_step();
+        self.stepper.matchers.resume(&mut self.stepper.scheduler, has_no_step);
         match &mut self.lockstep {
             Some(lockstep) => match lockstep.advance(&mut self.stepper) {
                 Ok(report) => Ok(report),

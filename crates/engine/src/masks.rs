@@ -1,75 +1,247 @@
-//! The matchers of the requests that have a grammar, and their masks for a step.
+//! A step's masks, which come from grammars and from suppressed tokens.
+//!
+//! A step waits only briefly for masks. A request whose mask is late is suspended: it leaves the
+//! scheduler, and is submitted again with its tokens once the mask is there. Like a preemption, that
+//! changes no token. A new request is suspended too, until its grammar has compiled.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::mem;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use baton_core::{DecodeFirstScheduler, RequestId, SlotId, StepPlan, TokenMask};
-use baton_grammar::{GrammarError, Matcher};
-use rayon::prelude::*;
+use baton_core::{
+    DecodeFirstScheduler, FinishReason, Request, RequestId, RequestOutput, SlotId, StepPlan,
+    TokenId, TokenMask,
+};
+use baton_grammar::{Compiler, GrammarError, MaskJob, Matcher};
 
-/// A row of a plan that samples under a grammar: its index and its slot.
+/// How long a step waits for its masks, and how much longer for each one. Most take far less.
+const MASK_WAIT: Duration = Duration::from_millis(50);
+const MASK_WAIT_PER_ROW: Duration = Duration::from_millis(1);
+/// The same for a request that is alone, and so holds up only those that arrive meanwhile.
+const LONE_MASK_WAIT: Duration = Duration::from_millis(500);
+/// How long an engine with only suspended requests waits for one, before it looks for new work.
+const IDLE_WAIT: Duration = Duration::from_millis(2);
+
+/// A row of a plan that samples under a mask: its index and its slot.
 pub(crate) type MaskedRow = (usize, SlotId);
 
 /// A matcher reads its request's tokens from the scheduler, so preemption is nothing to it.
-#[derive(Default)]
-pub(crate) struct Matchers(HashMap<RequestId, Box<Matcher>>);
+pub(crate) struct Matchers {
+    compiler: Arc<Compiler>,
+    /// Those of the requests in the scheduler.
+    scheduled: HashMap<RequestId, Box<Matcher>>,
+    suspended: HashMap<RequestId, (Request, MaskJob)>,
+    /// Each job sends its request's id once, so the requests bound this channel.
+    channel: (mpsc::Sender<RequestId>, mpsc::Receiver<RequestId>),
+    /// Ids that were received while a step waited for another.
+    received: Vec<RequestId>,
+    /// Requests that suspension has cancelled in the scheduler, which has yet to report that.
+    hidden_cancels: HashSet<RequestId>,
+    /// Requests that have been suspended after their start, which is not reported again.
+    hidden_starts: HashSet<RequestId>,
+}
 
 impl Matchers {
-    pub fn insert(&mut self, id: RequestId, matcher: Box<Matcher>) {
-        self.0.insert(id, matcher);
+    pub fn new(compiler: Arc<Compiler>) -> Self {
+        Self {
+            compiler,
+            scheduled: HashMap::new(),
+            suspended: HashMap::new(),
+            channel: mpsc::channel(),
+            received: Vec::new(),
+            hidden_cancels: HashSet::new(),
+            hidden_starts: HashSet::new(),
+        }
     }
 
-    pub fn remove(&mut self, id: RequestId) {
-        self.0.remove(&id);
+    pub fn clear(&mut self) {
+        *self = Self::new(self.compiler.clone());
     }
 
-    /// Drops the matchers of the requests that have ended.
-    pub fn prune(&mut self, scheduler: &DecodeFirstScheduler) {
-        self.0.retain(|&id, _| scheduler.is_unfinished(id));
+    /// Passes the request on to the scheduler, at once if it has no grammar.
+    pub fn submit(&mut self, id: RequestId, mut request: Request, to: &mut DecodeFirstScheduler) {
+        let Some(grammar) = &mut request.grammar else { return to.submit(id, request) };
+        let matcher = Matcher::new(&self.compiler, grammar, &request.stop_tokens);
+        grammar.clone_from(matcher.grammar());
+        let job = self.start(id, matcher, &request);
+        self.suspended.insert(id, (request, job));
+    }
+
+    fn start(&self, id: RequestId, matcher: Matcher, request: &Request) -> MaskJob {
+        let sender = self.channel.0.clone();
+        matcher.start_mask(request.output(), move || _ = sender.send(id))
+    }
+
+    /// Stops any work on the request's grammar.
+    pub fn cancel(&mut self, id: RequestId, scheduler: &mut DecodeFirstScheduler) {
+        self.scheduled.remove(&id);
+        // The scheduler reports every end.
+        if let Some((request, _)) = self.suspended.remove(&id) {
+            scheduler.submit(id, request);
+        }
+        scheduler.cancel(id);
+    }
+
+    pub fn is_suspended(&self, id: RequestId) -> bool {
+        self.suspended.contains_key(&id)
+    }
+
+    pub fn suspended(&self) -> impl ExactSizeIterator<Item = &Request> {
+        self.suspended.values().map(|(request, _)| request)
+    }
+
+    /// Gives the scheduler the suspended requests whose masks have come.
+    pub fn resume(&mut self, scheduler: &mut DecodeFirstScheduler, is_engine_idle: bool) {
+        if is_engine_idle && !self.suspended.is_empty() && self.received.is_empty() {
+            self.receive(Instant::now() + IDLE_WAIT);
+        }
+        self.received.extend(self.channel.1.try_iter());
+        for id in mem::take(&mut self.received) {
+            let Some(outcome) = self.suspended.get(&id).and_then(|(_, job)| job.take()) else {
+                continue;
+            };
+            let (request, _) = self.suspended.remove(&id).expect("it was just found");
+            scheduler.submit(id, request);
+            match outcome {
+                Ok(matcher) => drop(self.scheduled.insert(id, Box::new(matcher))),
+                Err(error) => scheduler.fail(id, failure(&error)),
+            }
+        }
+    }
+
+    /// Waits for any job to finish. Returns false at the deadline.
+    fn receive(&mut self, deadline: Instant) -> bool {
+        let id = self.channel.1.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        self.received.extend(id);
+        id.is_ok()
     }
 
     pub fn masked_rows(&self, plan: &StepPlan, scheduler: &DecodeFirstScheduler) -> Vec<MaskedRow> {
-        if self.0.is_empty() {
-            return Vec::new();
-        }
-        let has_matcher =
-            |slot| scheduler.running_in(slot).is_some_and(|(id, _)| self.0.contains_key(&id));
+        let needs_mask = |(_, request): (_, &Request)| {
+            request.grammar.is_some() || suppressed(request).next().is_some()
+        };
         let rows = plan.rows.iter().enumerate();
-        let rows = rows.filter(|(_, row)| row.sample && has_matcher(row.slot));
+        let rows = rows.filter(|(_, row)| {
+            row.sample && scheduler.running_in(row.slot).is_some_and(needs_mask)
+        });
         rows.map(|(index, row)| (index, row.slot)).collect()
     }
 
-    /// Every earlier step must have been committed. A request whose matcher fails is ended, and its
-    /// row, like that of any request that has ended, has no mask and is discarded.
+    /// Every earlier step must have been committed. The masks are in the order of their rows.
     pub fn masks(
         &mut self,
         rows: &[MaskedRow],
         scheduler: &mut DecodeFirstScheduler,
+        vocab_size: u32,
     ) -> Vec<TokenMask> {
-        let jobs = rows.iter().filter_map(|&(row, slot)| {
+        if rows.is_empty() {
+            return Vec::new();
+        }
+        let mut of_grammars = self.grammar_masks(rows, scheduler);
+        let mask = |&(row, slot): &MaskedRow| {
             let (id, request) = scheduler.running_in(slot)?;
-            Some((row, id, request, self.0.remove(&id)?))
-        });
-        let results: Vec<_> = Vec::from_iter(jobs)
-            .into_par_iter()
-            .map(|(row, id, request, mut matcher)| {
-                (row, id, matcher.mask(request.output(), &request.stop_tokens), matcher)
-            })
-            .collect();
-        let mut masks = Vec::with_capacity(results.len());
-        for (row, id, mask, matcher) in results {
-            match mask {
-                Ok(allowed) => {
-                    masks.push(TokenMask { row, allowed });
-                    self.0.insert(id, matcher);
+            let allowed = of_grammars.remove(&id).unwrap_or_else(|| all_tokens(vocab_size));
+            Some(TokenMask { row, allowed: without_suppressed(allowed, request) })
+        };
+        rows.iter().filter_map(mask).collect()
+    }
+
+    /// A request whose matcher fails is ended, and one whose mask is late is suspended. The row of
+    /// either has no mask and is discarded.
+    fn grammar_masks(
+        &mut self,
+        rows: &[MaskedRow],
+        scheduler: &mut DecodeFirstScheduler,
+    ) -> HashMap<RequestId, Vec<u32>> {
+        let stats = scheduler.stats();
+        let is_alone = stats.running + stats.waiting.requests == 1;
+        let wait = MASK_WAIT + MASK_WAIT_PER_ROW * rows.len() as u32;
+        let deadline = Instant::now() + if is_alone { LONE_MASK_WAIT } else { wait };
+
+        let (mut masks, mut jobs) = (HashMap::new(), Vec::new());
+        for &(_, slot) in rows {
+            let Some((id, request)) = scheduler.running_in(slot) else { continue };
+            let Some(mut matcher) = self.scheduled.remove(&id) else { continue };
+            if let Some(allowed) = matcher.take_mask() {
+                masks.insert(id, allowed);
+                self.scheduled.insert(id, matcher);
+            } else {
+                // After one slow mask, no step waits for the next.
+                let is_awaited = is_alone || !matcher.was_slower_than(MASK_WAIT);
+                jobs.push((slot, id, self.start(id, *matcher, request), is_awaited));
+            }
+        }
+        for (.., job, is_awaited) in &jobs {
+            while *is_awaited && !job.is_finished() && self.receive(deadline) {}
+        }
+        for (slot, id, job, _) in jobs {
+            match job.take() {
+                Some(Ok(mut matcher)) => {
+                    let allowed = matcher.take_mask().expect("its job has made one");
+                    masks.insert(id, allowed);
+                    self.scheduled.insert(id, Box::new(matcher));
                 }
-                Err(error) => scheduler.fail(id, failure(&error)),
+                Some(Err(error)) => scheduler.fail(id, failure(&error)),
+                None => self.suspend(slot, job, scheduler),
             }
         }
         masks
     }
+
+    fn suspend(&mut self, slot: SlotId, job: MaskJob, scheduler: &mut DecodeFirstScheduler) {
+        let (id, request) = scheduler.running_in(slot).expect("it has a row");
+        // Its first mask came with it, so it has sampled here, and its prompt has been scored.
+        let request = Request { prompt_logprobs: false, ..request.clone() };
+        scheduler.cancel(id);
+        self.suspended.insert(id, (request, job));
+        self.hidden_cancels.insert(id);
+        self.hidden_starts.insert(id);
+    }
+
+    /// The scheduler's outputs, without the traces of suspension. Forgets requests that have ended.
+    pub fn take_outputs(&mut self, scheduler: &mut DecodeFirstScheduler) -> Vec<RequestOutput> {
+        let mut outputs = scheduler.take_outputs();
+        if self.scheduled.is_empty() && self.hidden_starts.is_empty() {
+            return outputs;
+        }
+        outputs.retain(|output| match output.finish {
+            Some(FinishReason::Cancelled) if self.hidden_cancels.remove(&output.id) => false,
+            Some(_) => {
+                self.scheduled.remove(&output.id);
+                self.hidden_starts.remove(&output.id);
+                true
+            }
+            None => output.cached_tokens.is_none() || !self.hidden_starts.contains(&output.id),
+        });
+        outputs
+    }
+}
+
+/// The tokens that a mask has to drop for the request's next token, since no bias does.
+fn suppressed(request: &Request) -> impl Iterator<Item = &TokenId> {
+    let sampling = &request.sampling;
+    let always = sampling.suppresses_by_mask().then_some(&sampling.suppress_tokens);
+    let at_first = request.output().is_empty().then_some(&sampling.begin_suppress_tokens);
+    always.into_iter().chain(at_first).flatten()
+}
+
+fn all_tokens(vocab_size: u32) -> Vec<u32> {
+    let word = |first| u32::MAX >> 32u32.saturating_sub(vocab_size - first);
+    (0..vocab_size).step_by(32).map(word).collect()
+}
+
+/// Where that would leave no token, suppression gives way.
+fn without_suppressed(allowed: Vec<u32>, request: &Request) -> Vec<u32> {
+    if suppressed(request).next().is_none() {
+        return allowed;
+    }
+    let mut fewer = allowed.clone();
+    suppressed(request).for_each(|&id| fewer[id as usize / 32] &= !(1 << (id % 32)));
+    if fewer.iter().any(|&word| word != 0) { fewer } else { allowed }
 }
 
 /// What the client is told.
-pub(crate) fn failure(error: &GrammarError) -> String {
+fn failure(error: &GrammarError) -> String {
     format!("the constraint cannot be applied: {error}")
 }

@@ -1,11 +1,13 @@
 //! The parts of a step: plan, launch, sample and commit.
 
 use std::mem;
+use std::sync::Arc;
 
 use baton_core::{
     BatchExecutionDescriptor, DecodeFirstScheduler, DispatchTable, GroupStep, PageChanges,
     RequestOutput, StepOutput, StepPlan,
 };
+use baton_grammar::Compiler;
 
 use crate::masks::{MaskedRow, Matchers};
 use crate::{
@@ -25,6 +27,7 @@ pub(crate) struct Stepper {
     /// Whether a long step is in flight, on a worker that is not in a group. The next is then not
     /// planned ahead: requests that arrive meanwhile would miss it, and pause the decodes once more.
     awaits_long_step: bool,
+    vocab_size: u32,
     pub steps: StepCounts,
     pub matchers: Matchers,
     /// The masked rows of the latest step, while its sampling waits for the step before it.
@@ -38,6 +41,7 @@ impl Stepper {
         graphs: DispatchTable,
         executor: Box<dyn Executor>,
         overlap: bool,
+        vocab_size: u32,
     ) -> Self {
         Self {
             scheduler,
@@ -45,8 +49,9 @@ impl Stepper {
             executor,
             depth: if overlap { STEPS_IN_FLIGHT_MAX } else { 1 },
             awaits_long_step: false,
+            vocab_size,
             steps: StepCounts::default(),
-            matchers: Matchers::default(),
+            matchers: Matchers::new(Arc::new(Compiler::new(|| Err("the engine has none".into())))),
             unsampled: Vec::new(),
             speculation: None,
         }
@@ -56,7 +61,7 @@ impl Stepper {
     pub fn clear(&mut self) {
         self.scheduler.clear();
         self.awaits_long_step = false;
-        self.matchers = Matchers::default();
+        self.matchers.clear();
         self.unsampled.clear();
         self.speculation.iter_mut().for_each(Speculation::reset);
     }
@@ -108,12 +113,11 @@ impl Stepper {
     }
 
     fn sample(&mut self, masked: &[MaskedRow]) -> Result<(), DeviceError> {
-        self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler))
+        self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler, self.vocab_size))
     }
 
     pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
-        self.matchers.prune(&self.scheduler);
-        self.scheduler.take_outputs()
+        self.matchers.take_outputs(&mut self.scheduler)
     }
 
     pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {

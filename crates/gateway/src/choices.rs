@@ -10,7 +10,7 @@ use futures::stream::{self, BoxStream, SelectAll};
 use futures::{Stream, StreamExt, TryStreamExt};
 
 use crate::prepare::DRAWN_SEED_BITS;
-use crate::{Chunk, Error, Gateway, GenerateRequest, Opening, Prompt, Reply, Usage};
+use crate::{Chunk, Error, Gateway, GenerateRequest, HeldAnswers, Opening, Prompt, Reply, Usage};
 
 /// Answers to one prompt, as at OpenAI.
 pub const N_MAX: u32 = 128;
@@ -141,9 +141,13 @@ impl Choices {
     }
 
     /// Each choice as one chunk, and their usage.
-    pub async fn collect_all(mut self) -> Result<(Vec<Chunk>, Usage), Error> {
+    pub async fn collect_all(
+        mut self,
+        held: &mut HeldAnswers,
+    ) -> Result<(Vec<Chunk>, Usage), Error> {
         let mut answers = vec![Chunk::default(); self.openings.len()];
         while let Some(next) = self.try_next().await? {
+            held.add(&next.chunk)?;
             answers[next.index].append(next.chunk);
         }
         Ok((answers, self.usage))

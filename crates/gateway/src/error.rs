@@ -10,6 +10,9 @@ use tonic::{Code, Status};
 pub enum Error {
     #[error("{message}")]
     Invalid { field: Option<&'static str>, message: String },
+    /// Clients and proxies look for these words, which are OpenAI's, to shorten a conversation.
+    #[error("This model's maximum context length is {limit} tokens. However, {problem}")]
+    ContextLength { field: &'static str, limit: u32, problem: String },
     #[error("the model {name:?} is not served here; use one of {served:?}")]
     UnknownModel { name: String, served: Vec<String> },
     #[error("no worker is called {name:?}; use one of {known:?}")]
@@ -74,7 +77,7 @@ impl Error {
 
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::Invalid { .. } => ErrorKind::InvalidArgument,
+            Self::Invalid { .. } | Self::ContextLength { .. } => ErrorKind::InvalidArgument,
             Self::UnknownModel { .. } | Self::UnknownWorker { .. } => ErrorKind::NotFound,
             Self::Overloaded(_) | Self::TenantLimit(_) | Self::SlowConsumer => {
                 ErrorKind::ResourceExhausted
@@ -91,6 +94,7 @@ impl Error {
     pub fn field(&self) -> Option<&'static str> {
         match self {
             Self::Invalid { field, .. } => *field,
+            Self::ContextLength { field, .. } => Some(field),
             Self::UnknownModel { .. } => Some("model"),
             _ => None,
         }

@@ -7,9 +7,10 @@ use std::thread::available_parallelism;
 use baton_grammar::Constraint;
 use baton_text::{Chat, Message, Tools};
 use serde_json::{Map, Value};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Error;
+use crate::constraints::CheckedGrammars;
 
 /// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
 /// async thread. More would hold up the streams that share that thread.
@@ -18,6 +19,9 @@ const INLINE_LEN_MAX: usize = 1024;
 const SHORT_LEN_MAX: usize = 256 << 10;
 /// The input of all the jobs that wait or run in one line.
 const LINE_BYTES_MAX: usize = 256 << 20;
+
+/// Each check of a grammar is a process, with a limit on memory of its own.
+const GRAMMAR_CHECKS_MAX: usize = 8;
 
 /// What a job works on, and about how many bytes that is.
 #[derive(Clone, Copy)]
@@ -32,6 +36,7 @@ pub struct Jobs {
     short: Line,
     long: Line,
     grammars: Line,
+    pub checked_grammars: CheckedGrammars,
 }
 
 struct Line {
@@ -46,7 +51,12 @@ impl Jobs {
             threads: Arc::new(Semaphore::new(threads)),
             bytes: Arc::new(Semaphore::new(LINE_BYTES_MAX)),
         };
-        Self { short: line(cores), long: line(cores.div_ceil(4)), grammars: line(cores) }
+        Self {
+            short: line(cores),
+            long: line(cores.div_ceil(4)),
+            grammars: line(cores.min(GRAMMAR_CHECKS_MAX)),
+            checked_grammars: CheckedGrammars::default(),
+        }
     }
 
     pub async fn run<T: Send + 'static>(
@@ -54,8 +64,18 @@ impl Jobs {
         load: Load,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, Error> {
+        if matches!(load, Load::Text(..=INLINE_LEN_MAX)) {
+            return Ok(job());
+        }
+        // The permits go with the job, which runs on if its client leaves.
+        let permits = self.wait_for_turn(load).await?;
+        let job = move || (job(), permits).0;
+        tokio::task::spawn_blocking(job).await.map_err(|error| Error::Internal(error.to_string()))
+    }
+
+    /// The turn lasts until the permits are dropped.
+    pub async fn wait_for_turn(&self, load: Load) -> Result<[OwnedSemaphorePermit; 2], Error> {
         let (line, bytes) = match load {
-            Load::Text(..=INLINE_LEN_MAX) => return Ok(job()),
             Load::Text(bytes @ ..=SHORT_LEN_MAX) => (&self.short, bytes),
             Load::Text(bytes) => (&self.long, bytes),
             Load::Grammar(bytes) => (&self.grammars, bytes),
@@ -68,10 +88,7 @@ impl Jobs {
                 LINE_BYTES_MAX >> 20
             ))
         })?;
-        let thread = line.threads.clone().acquire_owned().await.expect("never closed");
-        // The permits go with the job, which runs on if its client leaves.
-        let job = move || (job(), room, thread).0;
-        tokio::task::spawn_blocking(job).await.map_err(|error| Error::Internal(error.to_string()))
+        Ok([room, line.threads.clone().acquire_owned().await.expect("never closed")])
     }
 }
 
@@ -94,16 +111,18 @@ impl Load {
     }
 
     pub fn of_constraint(constraint: &Constraint) -> Self {
-        Self::Grammar(match constraint {
+        Self::Text(match constraint {
             Constraint::JsonObject => 0,
-            Constraint::JsonSchema(schema) => value_len(schema),
-            Constraint::Regex(text) | Constraint::Lark(text) => text.len(),
+            Constraint::JsonSchema(schema) | Constraint::StrictJsonSchema(schema) => {
+                value_len(schema)
+            }
+            Constraint::Regex(text) => text.len(),
             Constraint::Choice(texts) => texts.iter().map(String::len).sum(),
         })
     }
 
     pub fn of_calls(tools: &Tools) -> Self {
-        Self::Grammar(tools_len(tools))
+        Self::Text(tools_len(tools))
     }
 }
 

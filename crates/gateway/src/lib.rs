@@ -5,6 +5,7 @@
 mod active;
 mod answer;
 mod choices;
+mod constraints;
 mod dial;
 mod dispatcher;
 mod error;
@@ -12,6 +13,7 @@ mod fingerprint;
 mod fleet;
 mod gateway;
 mod generation;
+mod held;
 mod jobs;
 mod link;
 mod metrics;
@@ -31,7 +33,7 @@ mod text;
 pub mod transport;
 
 pub use active::RequestStatus;
-pub use baton_grammar::{Constraint, json_expression};
+pub use baton_grammar::Constraint;
 pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;
 pub use choices::{CHOICES_MAX, ChoiceChunk, Choices, Fanout, N_MAX};
@@ -39,6 +41,7 @@ pub use error::{Error, ErrorKind};
 pub use fleet::WorkerStatus;
 pub use gateway::Gateway;
 pub use generation::Generation;
+pub use held::HeldAnswers;
 pub use link::LinkError;
 pub use output::{
     Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, TokenLogprobs, Tokenized, ToolCallDelta,

@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_core::{RequestLimits, TokenId};
-use baton_grammar::{Constraint, json_expression};
 use baton_proto::v1;
-use baton_text::{Chat, EncodedChat, TEXT_BYTES_MAX, Tokenizer, Tools};
+use baton_text::{Chat, ChatError, EncodeError, EncodedChat, TEXT_BYTES_MAX, Tokenizer};
 
 use crate::jobs::{Jobs, Load};
 use crate::text::Text;
@@ -17,7 +16,7 @@ pub struct Model {
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: Vec<TokenId>,
     pub defaults: v1::LinkSamplingDefaults,
-    jobs: Arc<Jobs>,
+    pub jobs: Arc<Jobs>,
 }
 
 impl Model {
@@ -62,7 +61,7 @@ impl Model {
                 let job = move |it: &Tokenizer| {
                     it.encode_within(&text, add_special_tokens, limit as usize)
                 };
-                self.run(load, job).await?.map_err(|error| Error::invalid("prompt", error))
+                self.run(load, job).await?.map_err(|error| self.refusal("prompt", &error, limit))
             }
             Prompt::Chat(chat) => {
                 Ok(self.encode_chat(chat, SystemTime::now(), limit).await?.tokens)
@@ -79,7 +78,19 @@ impl Model {
     ) -> Result<EncodedChat, Error> {
         let load = Load::of_chat(&chat);
         let job = move |it: &Tokenizer| it.encode_chat(&chat, now, limit as usize);
-        self.run(load, job).await?.map_err(|error| Error::invalid("messages", error))
+        self.run(load, job).await?.map_err(|error| match error {
+            ChatError::Encode(error) => self.refusal("messages", &error, limit),
+            error => Error::invalid("messages", error),
+        })
+    }
+
+    fn refusal(&self, field: &'static str, error: &EncodeError, limit: u32) -> Error {
+        match error {
+            EncodeError::TooLong(_) if limit == self.card.max_model_len => {
+                Error::ContextLength { field, limit, problem: error.to_string() }
+            }
+            _ => Error::invalid(field, error),
+        }
     }
 
     pub async fn decode(&self, tokens: Vec<TokenId>) -> Result<String, Error> {
@@ -102,24 +113,6 @@ impl Model {
             Ok(tokenizer.decode(&tokens, false))
         };
         self.run(load, job).await?.map_err(|message| Error::invalid("tokens", message))
-    }
-
-    /// The grammar for a worker.
-    pub async fn grammar(&self, constraint: Option<Constraint>) -> Result<Option<Arc<str>>, Error> {
-        let Some(constraint) = constraint else { return Ok(None) };
-        let (name, load) = (constraint.name(), Load::of_constraint(&constraint));
-        let checked = self.run(load, move |_| constraint.checked_grammar()).await?;
-        let refusal = |error| Error::invalid(name, format!("the {name} cannot be used: {error}"));
-        checked.map(Some).map_err(refusal)
-    }
-
-    /// The grammar of an answer that has to call one of `tools`.
-    pub async fn call_grammar(&self, tools: Tools) -> Result<Arc<str>, Error> {
-        let load = Load::of_calls(&tools);
-        let job = move |_: &_| Constraint::Lark(tools.grammar(json_expression)?).checked_grammar();
-        self.run(load, job).await?.map_err(|error| {
-            Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
-        })
     }
 
     /// Runs a job, off the async threads unless it is short.

@@ -24,12 +24,9 @@ pub fn chat_splitter(
     tools: &Tools,
     request: &Request,
 ) -> Result<Splitter, Error> {
-    if tools.are_forced() {
-        return Ok(Splitter::for_forced_calls(tools));
-    }
-    let mut splitter = Splitter::default();
-    // A constraint binds the whole answer, which leaves no place for reasoning.
-    if let Some(format) = tokenizer.reasoning_format().filter(|_| request.grammar.is_none()) {
+    let mut splitter =
+        if tools.are_forced() { Splitter::for_forced_calls(tools) } else { Splitter::default() };
+    if let Some(format) = tokenizer.reasoning_format() {
         splitter = splitter.with_reasoning(format, &prompt_end(tokenizer, &request.tokens));
     }
     if !tools.are_optional() {
@@ -42,7 +39,8 @@ pub fn chat_splitter(
     Ok(splitter.with_calls(format, tools))
 }
 
-fn prompt_end(tokenizer: &Tokenizer, prompt: &[TokenId]) -> String {
+/// The text that the prompt ends with.
+pub fn prompt_end(tokenizer: &Tokenizer, prompt: &[TokenId]) -> String {
     tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..], false)
 }
 

@@ -1,18 +1,18 @@
 //! From what a client asked to a checked request with nothing left open.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
-use baton_core::{CacheKey, Request, STOP_TOKENS_MAX, SamplingParams, TokenId};
+use baton_core::{CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TokenId};
 use baton_proto::v1;
-use baton_text::{Detokenizer, Splitter, StopStrings, Tools};
+use baton_text::{Detokenizer, Splitter, StopStrings};
 
 use crate::answer::{Answer, Presentation};
+use crate::constraints::{after_reasoning, grammar};
 use crate::fingerprint;
 use crate::jobs::Load;
 use crate::model::Model;
-use crate::parts::{Parts, chat_splitter};
-use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
+use crate::parts::{Parts, chat_splitter, prompt_end};
+use crate::{Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
@@ -64,8 +64,6 @@ pub async fn prepare(
     asked: GenerateRequest,
     tenant: &Tenant,
 ) -> Result<Answer, Error> {
-    let stop_strings = StopStrings::new(&asked.stop, asked.include_stop_str_in_output)
-        .map_err(|error| Error::invalid("stop", error))?;
     let (tools, sent_text) = match &asked.prompt {
         Prompt::Chat(chat) => (Some(chat.tools.clone()), None),
         Prompt::Text { text, .. } if asked.echo => (None, Some(text.clone())),
@@ -84,14 +82,30 @@ pub async fn prepare(
         plain => (model.encode(plain).await?, None),
     };
 
-    let grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
+    let mut grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
+    if tools.is_some() {
+        let prompt_end = || prompt_end(&model.tokenizer, &prompt);
+        grammar = grammar.map(|it| after_reasoning(it, &model.tokenizer, &prompt_end()));
+    }
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
+    // A constraint decides for itself where its answer ends.
+    let mut stops = asked.stop;
+    let mut min_tokens = asked.min_tokens;
+    if !ignore_eos && grammar.is_none() {
+        stops.extend_from_slice(&model.defaults.stop_strings);
+        if min_tokens == 0 {
+            let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
+            min_tokens = model.defaults.min_tokens.min(asked.max_tokens.unwrap_or(room));
+        }
+    }
+    let stop_strings = StopStrings::new(&stops, asked.include_stop_str_in_output)
+        .map_err(|error| Error::invalid("stop", error))?;
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
     let alternatives = asked.logprobs.max(asked.prompt_logprobs);
     let mut request = Request {
         max_tokens: asked.max_tokens,
-        min_tokens: asked.min_tokens,
+        min_tokens,
         stop_tokens: union(asked.stop_token_ids, eos_tokens),
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
         priority: asked.priority.max(tenant.priority_ceiling),
@@ -111,7 +125,7 @@ pub async fn prepare(
         if invalid.field == "logprobs" && asked.logprobs != alternatives {
             invalid.field = "prompt_logprobs";
         }
-        invalid
+        refusal(invalid, &request, model.card.max_model_len)
     })?;
 
     let resumed = request.tokens.split_off(request.prompt_len as usize);
@@ -138,21 +152,23 @@ pub async fn prepare(
     model.run(Load::Text(resumed.len()), move |_| answer.resumed(&resumed)).await?
 }
 
-/// What binds the answer: the client's constraint, or the calls that it requires.
-async fn grammar(
-    model: &Model,
-    constraint: Option<Constraint>,
-    tools: Option<&Tools>,
-) -> Result<Option<Arc<str>>, Error> {
-    match tools {
-        Some(tools) if constraint.is_some() && (tools.are_forced() || tools.are_optional()) => {
-            let message = "structured output leaves no place for a tool call; remove it, or set \
-                           tool_choice to none";
-            Err(Error::invalid("tool_choice", message))
-        }
-        Some(tools) if tools.are_forced() => model.call_grammar(tools.clone()).await.map(Some),
-        _ => model.grammar(constraint).await,
+/// Sets apart the one refusal that clients act on by themselves.
+fn refusal(invalid: InvalidRequest, request: &Request, limit: u32) -> Error {
+    let (prompt, answer) = (request.prompt_len, request.max_tokens.unwrap_or(1));
+    if u64::from(prompt) + u64::from(answer) <= u64::from(limit) {
+        return invalid.into();
     }
+    let problem = match request.max_tokens.filter(|_| prompt < limit) {
+        Some(answer) => format!(
+            "you requested {} tokens ({prompt} in the messages, {answer} in the completion); lower \
+             max_tokens or shorten the prompt",
+            u64::from(prompt) + u64::from(answer)
+        ),
+        None => {
+            format!("the prompt has {prompt} tokens, which leaves no room for output; shorten it")
+        }
+    };
+    Error::ContextLength { field: invalid.field, limit, problem }
 }
 
 /// `prompt` is not empty.
@@ -190,6 +206,8 @@ fn fill_sampling(
         presence_penalty: asked.presence_penalty.unwrap_or(neutral.presence_penalty),
         seed: asked.seed.unwrap_or_else(|| rand::random::<u64>() >> (u64::BITS - DRAWN_SEED_BITS)),
         logit_bias: asked.logit_bias,
+        suppress_tokens: model.suppress_tokens.clone(),
+        begin_suppress_tokens: model.begin_suppress_tokens.clone(),
         logprobs,
     }
 }

@@ -1,25 +1,26 @@
 //! What a client asks of an answer's form, and the one kind of grammar that it all comes to.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 
-use crate::{GrammarError, compiler, json_expression};
+use crate::pattern::{self, PATTERN_COST_MAX};
+use crate::{GrammarError, Outcome, Schemas};
 
-/// The size of a constraint as a grammar, which for a schema is about that of its compact JSON.
+/// The size of a constraint, a schema counting as compact JSON.
 pub const CONSTRAINT_BYTES_MAX: usize = 256 << 10;
+/// A grammar also has the rules that Baton puts around a constraint.
+pub(crate) const GRAMMAR_BYTES_MAX: usize = 4 * CONSTRAINT_BYTES_MAX;
 
 /// The form that a whole answer must have.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constraint {
     JsonObject,
+    /// Keywords that cannot be enforced are ignored.
     JsonSchema(Value),
+    /// Keywords that cannot be enforced are refused.
+    StrictJsonSchema(Value),
     Regex(String),
     /// Exactly one of these texts.
     Choice(Vec<String>),
-    /// In llguidance's dialect, over text alone. It is for grammars that Baton writes, with
-    /// [`json_expression`] for a client's schemas: nothing bounds the depth of its rules.
-    Lark(String),
 }
 
 impl Constraint {
@@ -27,42 +28,56 @@ impl Constraint {
     pub fn name(&self) -> &'static str {
         match self {
             Self::JsonObject => "json_object",
-            Self::JsonSchema(_) => "json_schema",
+            Self::JsonSchema(_) | Self::StrictJsonSchema(_) => "json_schema",
             Self::Regex(_) => "regex",
             Self::Choice(_) => "choice",
-            Self::Lark(_) => "grammar",
         }
     }
 
-    /// The Lark grammar for a worker, once it is known to compile. It blocks while it compiles.
-    pub fn checked_grammar(&self) -> Result<Arc<str>, GrammarError> {
-        let grammar = self.grammar()?;
-        compiler::check(&grammar)?;
-        Ok(grammar.into())
+    /// Its Lark grammar, made in linear time. That has to pass a [`check`](crate::check) before a
+    /// worker may see it.
+    pub fn grammar(&self) -> Outcome<String> {
+        let of_schema = |schema, is_strict| Schemas::default().expression(schema, is_strict);
+        let start = match self {
+            Self::JsonObject => of_schema(&json!({ "type": "object" }), true)?,
+            Self::JsonSchema(schema) => of_schema(schema, false)?,
+            Self::StrictJsonSchema(schema) => of_schema(schema, true)?,
+            Self::Regex(regex) => of_regex(regex)?,
+            Self::Choice(texts) => of_choice(texts)?,
+        };
+        Ok(format!("start: {start}"))
     }
+}
 
-    fn grammar(&self) -> Result<String, GrammarError> {
-        Ok(match self {
-            Self::JsonObject => Self::JsonSchema(json!({ "type": "object" })).grammar()?,
-            Self::JsonSchema(schema) => format!("start: {}", json_expression(schema)?),
-            Self::Regex(regex) if regex.is_empty() => return Err(GrammarError::Empty),
-            // The library would drop it.
-            Self::Regex(regex) if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 => {
-                return Err(GrammarError::LoneBackslash);
-            }
-            Self::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "")),
-            Self::Choice(texts) if texts.is_empty() => return Err(GrammarError::Empty),
-            Self::Choice(texts) => {
-                // As one terminal, since the parser's limits allow a rule only so many branches.
-                let literals: Vec<_> = texts.iter().map(|text| literal(text)).collect();
-                format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))
-            }
-            Self::Lark(grammar) => grammar.clone(),
-        })
+fn of_regex(regex: &str) -> Outcome<String> {
+    check_size(regex.len())?;
+    // The library would drop it.
+    if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 {
+        return Err(GrammarError::LoneBackslash);
+    }
+    let regex = llguidance::regex_to_lark(regex, "");
+    if pattern::cost(&regex) > PATTERN_COST_MAX {
+        return Err(GrammarError::TooCostlyToMatch);
+    }
+    Ok(format!("/{regex}/"))
+}
+
+/// As one terminal, since the parser's limits allow a rule only so many branches.
+fn of_choice(texts: &[String]) -> Outcome<String> {
+    let literals = Vec::from_iter(texts.iter().map(|text| literal(text))).join(" | ");
+    check_size(literals.len())?;
+    Ok(format!("CHOICE\nCHOICE: {literals}"))
+}
+
+pub(crate) fn check_size(bytes: usize) -> Outcome<()> {
+    match bytes {
+        0 => Err(GrammarError::Empty),
+        1..=CONSTRAINT_BYTES_MAX => Ok(()),
+        _ => Err(GrammarError::TooLong(bytes)),
     }
 }
 
 /// Lark's strings are JSON's, except that they count DEL among the control characters.
-fn literal(text: &str) -> String {
+pub(crate) fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }

@@ -1,6 +1,11 @@
 //! Why a constraint cannot be used.
 
-use crate::{CONSTRAINT_BYTES_MAX, SCHEMA_DEPTH_MAX, SCHEMA_ITEMS_MAX};
+use crate::check::{COMPILE_BYTES_MAX, COMPILE_SECONDS_MAX};
+use crate::compiler::COMPILED_BYTES_MAX;
+use crate::matcher::PARSER_BYTES_MAX;
+use crate::pattern::PATTERN_COST_MAX;
+use crate::threads::MASK_SECONDS_MAX;
+use crate::{CONSTRAINT_BYTES_MAX, SCHEMA_DEPTH_MAX};
 
 /// The parser's messages quote the grammar, which may be long.
 const CAUSE_BYTES_MAX: usize = 400;
@@ -12,9 +17,26 @@ pub enum GrammarError {
     #[error("it nests more than {SCHEMA_DEPTH_MAX} levels deep; move inner parts to $defs")]
     TooDeep,
     #[error(
-        "its minItems and maxItems add up to more than {SCHEMA_ITEMS_MAX}; lower or remove them"
+        "it is too complex: matching one byte may take more than {PATTERN_COST_MAX} steps; write a \
+         run of optional parts with a count, as in a{{0,1000}}, and repeat shorter groups"
     )]
-    TooManyItems,
+    TooCostlyToMatch,
+    #[error(
+        "it is too complex: compiling it takes more than {COMPILE_SECONDS_MAX} s or {} MiB; \
+         simplify it",
+        COMPILE_BYTES_MAX >> 20
+    )]
+    TooCostlyToCompile,
+    #[error("it is too complex: it compiles to more than {} MiB; simplify it", COMPILED_BYTES_MAX >> 20)]
+    TooCostlyToKeep,
+    #[error(
+        "it is too complex: finding the next tokens takes more than {MASK_SECONDS_MAX} s or {} MiB; \
+         simplify it",
+        PARSER_BYTES_MAX >> 20
+    )]
+    TooCostlyToRun,
+    #[error("its constant {0} has too many digits to be enforced; make it a string")]
+    InexactConstant(i64),
     #[error("a schema must be a JSON object")]
     NotAnObject,
     #[error("it is empty")]

@@ -139,6 +139,8 @@ impl From<SamplingParams> for v1::LinkSampling {
             presence_penalty: params.presence_penalty,
             seed: params.seed,
             logit_bias: to_wire(params.logit_bias),
+            suppress_tokens: params.suppress_tokens,
+            begin_suppress_tokens: params.begin_suppress_tokens,
             logprobs: params.logprobs,
         }
     }
@@ -156,6 +158,8 @@ impl From<v1::LinkSampling> for SamplingParams {
             presence_penalty: wire.presence_penalty,
             seed: wire.seed,
             logit_bias: from_wire(wire.logit_bias),
+            suppress_tokens: wire.suppress_tokens,
+            begin_suppress_tokens: wire.begin_suppress_tokens,
             logprobs: wire.logprobs,
         }
     }

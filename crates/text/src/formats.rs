@@ -88,7 +88,7 @@ impl ReasoningFormat {
     }
 
     /// What comes before the reasoning, and what after.
-    pub(crate) fn markers(self) -> [&'static str; 2] {
+    pub fn markers(self) -> [&'static str; 2] {
         match self {
             Self::Think => ["<think>", "</think>"],
             Self::Mistral => ["[THINK]", "[/THINK]"],
@@ -108,7 +108,7 @@ impl ReasoningFormat {
     }
 
     /// Whether the answer to a prompt that ends so starts as reasoning.
-    pub(crate) fn is_opened_by(self, prompt_end: &str) -> bool {
+    pub fn is_opened_by(self, prompt_end: &str) -> bool {
         let end = prompt_end.trim_end();
         end.strip_suffix(self.label().trim_end()).unwrap_or(end).ends_with(self.markers()[0])
     }

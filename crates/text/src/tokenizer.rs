@@ -22,14 +22,19 @@ const BYTES_PER_TOKEN: usize = 8;
 /// A longer text is always counted first.
 const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
 
-/// Text that is too long, or for which the tokenizer has no tokens, not even an "unknown" one.
+/// Why a text has no tokens.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct EncodeError(String);
+pub enum EncodeError {
+    #[error("the prompt has {0}; shorten it")]
+    TooLong(String),
+    /// The tokenizer has no token for a part of it, not even an "unknown" one.
+    #[error("the model's tokenizer cannot encode this text: {0}")]
+    Unencodable(String),
+}
 
 impl From<tokenizers::Error> for EncodeError {
     fn from(error: tokenizers::Error) -> Self {
-        Self(format!("the model's tokenizer cannot encode this text: {error}"))
+        Self::Unencodable(error.to_string())
     }
 }
 
@@ -96,7 +101,9 @@ impl Tokenizer {
                 (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
                 tokens += self.encode(piece, false)?.len().saturating_sub(CUT_TOKENS_MAX);
                 if tokens > tokens_max {
-                    return Err(too_long(&format!("more tokens than the limit of {tokens_max}")));
+                    return Err(EncodeError::TooLong(format!(
+                        "more tokens than the limit of {tokens_max}"
+                    )));
                 }
             }
         }
@@ -205,11 +212,10 @@ impl Tokenizer {
 
 fn check_size(text: &str) -> Result<(), EncodeError> {
     if text.len() > TEXT_BYTES_MAX {
-        return Err(too_long(&format!("{} bytes but the limit is {TEXT_BYTES_MAX}", text.len())));
+        return Err(EncodeError::TooLong(format!(
+            "{} bytes but the limit is {TEXT_BYTES_MAX}",
+            text.len()
+        )));
     }
     Ok(())
-}
-
-fn too_long(problem: &str) -> EncodeError {
-    EncodeError(format!("the prompt has {problem}; shorten it"))
 }

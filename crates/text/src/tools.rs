@@ -131,28 +131,34 @@ impl Tools {
         self.is_parallel && !matches!(self.choice, ToolChoice::Named(_))
     }
 
-    /// The name and the parameters' schema of each tool that may be called.
+    /// The name and the `function` of each tool that may be called.
     fn callable(&self) -> impl Iterator<Item = (&str, &Value)> {
         let functions = self.definitions.iter().map(|definition| &definition["function"]);
         functions
-            .filter_map(|function| Some((function["name"].as_str()?, &function["parameters"])))
+            .filter_map(|function| Some((function["name"].as_str()?, function)))
             .filter(|(name, _)| !matches!(&self.choice, ToolChoice::Named(only) if only != name))
     }
 
     /// The parameters' schema of the tool, if it may be called.
     pub(crate) fn parameters(&self, name: &str) -> Option<&Value> {
-        self.callable().find(|&(known, _)| known == name).map(|(_, schema)| schema)
+        self.callable()
+            .find(|&(known, _)| known == name)
+            .map(|(_, function)| &function["parameters"])
     }
 
     /// A Lark grammar for a JSON list of calls, which needs no token that only some models have.
-    /// `json_rule` writes the rule for a schema. Each schema is a rule of its own, so that a `$ref`
-    /// in it keeps its root.
-    pub fn grammar<E>(&self, json_rule: impl Fn(&Value) -> Result<String, E>) -> Result<String, E> {
+    /// `json_rule` writes the rule for a tool's parameters, given whether the tool is strict. Each
+    /// schema is a rule of its own, so that a `$ref` in it keeps its root.
+    pub fn grammar<E>(
+        &self,
+        mut json_rule: impl FnMut(&Value, bool) -> Result<String, E>,
+    ) -> Result<String, E> {
         let (mut calls, mut rules) = (Vec::new(), String::new());
-        for (index, (name, parameters)) in self.callable().enumerate() {
+        for (index, (name, function)) in self.callable().enumerate() {
             let head = Value::from(format!(r#"{{"name": "{name}", "arguments": "#));
             calls.push(format!(r#"{head} arguments_{index} "}}""#));
-            rules += &format!("arguments_{index}: {}\n", json_rule(&object_schema(parameters))?);
+            let rule = json_rule(&function["parameters"], function["strict"] == true)?;
+            rules += &format!("arguments_{index}: {rule}\n");
         }
         let more = if self.is_parallel() { r#"(", " call)*"# } else { "" };
         Ok(format!("start: \"[\" call {more} \"]\"\ncall: {}\n{rules}", calls.join(" | ")))
@@ -171,7 +177,7 @@ fn check(index: usize, definition: &Value) -> Result<&str, ToolError> {
     }
     let parameters = &function["parameters"];
     let is_of_object =
-        parameters.is_object() && parameters.get("type").is_none_or(|t| t == "object");
+        parameters.is_object() && (parameters["type"].is_null() || parameters["type"] == "object");
     if parameters.is_null() || is_of_object {
         Ok(name)
     } else {
@@ -182,14 +188,4 @@ fn check(index: usize, definition: &Value) -> Result<&str, ToolError> {
 /// None of these has to be escaped in any family's format.
 pub(crate) fn is_name_character(character: char) -> bool {
     character.is_alphanumeric() || "_-.:/".contains(character)
-}
-
-/// A function takes the parameters that it lists and no others, unless its schema says otherwise.
-fn object_schema(parameters: &Value) -> Value {
-    let mut schema = parameters.as_object().cloned().unwrap_or_default();
-    if schema.is_empty() || schema.contains_key("properties") {
-        schema.entry("additionalProperties").or_insert(false.into());
-    }
-    schema.insert("type".into(), "object".into());
-    schema.into()
 }

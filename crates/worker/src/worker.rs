@@ -186,7 +186,7 @@ impl Worker {
             max_queued_tokens: info.scheduler.max_queued_tokens,
             prefix_caching: info.scheduler.prefix_caching,
             stop_token_ids: self.card.stop_tokens.clone(),
-            sampling_defaults: Some(self.card.sampling_defaults),
+            sampling_defaults: Some(self.card.sampling_defaults.clone()),
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),
         }

@@ -98,6 +98,13 @@ fn options() -> Vec<Excess> {
     let mut all = vec![
         invalid("n", "128", Call::completion(json!({"n": 129}))),
         invalid("n", "128", Call::grpc(GENERATE, &GenerateRequest { n: Some(129), ..good() })),
+        invalid(
+            "whole answers",
+            "256 MiB",
+            Call::completion(
+                json!({"n": 128, "logprobs": 20, "max_tokens": 4000, "min_tokens": 4000}),
+            ),
+        ),
         invalid("answers", "1024", Call::completion(json!({"prompt": vec!["a"; 9], "n": 128}))),
     ];
     for (what, limit, (fields, request)) in [
@@ -105,7 +112,7 @@ fn options() -> Vec<Excess> {
         ("stop string", "limit is 1024", stops(vec!["a".repeat(1025)])),
         ("schema size", "262144", schema(wide_schema(10_000))),
         ("schema depth", "64 levels", schema(deep_schema(64))),
-        ("schema items", "10000", schema(json!({"type": "array", "minItems": 10_001}))),
+        ("schema pattern", "2000000 steps", schema(json!({"pattern": "a?".repeat(20_000)}))),
         ("salt", "4096", salted),
     ] {
         let kserve = Call::grpc(INFER, &infer(1, "a", &fields));

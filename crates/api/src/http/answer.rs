@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use axum::Json;
-use axum::http::HeaderValue;
+use axum::body::Bytes;
+use axum::http::{HeaderValue, header};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
-use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, Opening};
+use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Opening};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
@@ -61,6 +61,9 @@ pub(super) async fn answer<S: Shape>(
     delivery: Delivery,
     shape: S,
 ) -> Result<Response, ApiError> {
+    if matches!(delivery, Delivery::Whole) {
+        HeldAnswers::check(&request, &fanout)?;
+    }
     let started = gateway.generate_choices(request, fanout).await;
     let (model, choices) = started.map_err(|error| ApiError {
         param: error.field().map(|field| shape.param(field).to_owned()),
@@ -72,12 +75,16 @@ pub(super) async fn answer<S: Shape>(
     let mut response = match delivery {
         Delivery::Whole => {
             let head = Head::new(model, opening, S::ID_PREFIX, S::OBJECT);
-            let (answers, usage) = choices.collect_all().await?;
+            let mut held = HeldAnswers::default();
+            let (answers, usage) = choices.collect_all(&mut held).await?;
             let pairs = shapes.iter_mut().zip(&answers).enumerate();
             let choices = pairs.map(|(index, (shape, answer))| shape.whole(index, answer));
-            aside(answers.iter().map(json_len).sum(), || {
-                Json(head.with(&choices.collect::<Vec<_>>(), Some(usage.into()))).into_response()
-            })
+            let json = aside(held.bytes(), || {
+                serde_json::to_vec(&head.with(&choices.collect::<Vec<_>>(), Some(usage.into())))
+            });
+            let json = json.expect("an answer's keys are strings");
+            let body = Bytes::from_owner(HeldBody { json, _held: held });
+            ([(header::CONTENT_TYPE, "application/json")], body).into_response()
         }
         Delivery::Stream { include_usage } => {
             let head = Head::new(model, opening, S::ID_PREFIX, S::CHUNK_OBJECT);
@@ -88,12 +95,16 @@ pub(super) async fn answer<S: Shape>(
     Ok(response)
 }
 
-/// Roughly the bytes that an answer is written in.
-fn json_len(answer: &Chunk) -> usize {
-    const LOGPROB_BYTES: usize = 64;
-    let positions = answer.logprobs.iter().chain(&answer.prompt_logprobs);
-    let logprobs: usize = positions.map(|position| 1 + position.top.len()).sum();
-    answer.text.len() + answer.reasoning.len() + logprobs * LOGPROB_BYTES
+/// A whole answer counts as held until its client has read it.
+struct HeldBody {
+    json: Vec<u8>,
+    _held: HeldAnswers,
+}
+
+impl AsRef<[u8]> for HeldBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
 }
 
 type EventResult = Result<Event, axum::Error>;

@@ -23,7 +23,7 @@ const MAX_TOKENS_DEFAULT: u32 = 16;
 
 /// Options that only a chat has, and their harmless values.
 const UNSUPPORTED: &[(&str, &[&str])] =
-    &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])];
+    &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#]), ("top_logprobs", &["0"])];
 
 pub(super) async fn create(
     Own(gateway): Own,
@@ -42,7 +42,8 @@ fn read(
     let (prompt, more_prompts) = prompts(fields)?;
     let fanout = Fanout { n: options::n(fields)?, more_prompts };
     let mut request = options::request(prompt, fields, headers)?;
-    request.max_tokens.get_or_insert(MAX_TOKENS_DEFAULT);
+    let max_tokens = fields.optional("max_completion_tokens")?.or(request.max_tokens);
+    request.max_tokens = max_tokens.or(Some(MAX_TOKENS_DEFAULT));
     request.logprobs = fields.optional("logprobs")?;
     request.echo = fields.or_default("echo")?;
     request.prompt_logprobs = request.logprobs.filter(|_| request.echo);

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::Json;
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
-use baton_gateway::ErrorKind;
+use baton_gateway::{Error, ErrorKind};
 use serde::Serialize;
 
 /// A full queue or a missing worker is usually over within moments.
@@ -64,9 +64,12 @@ impl ApiError {
     }
 }
 
-impl From<baton_gateway::Error> for ApiError {
-    fn from(error: baton_gateway::Error) -> Self {
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
         let (status, code) = match error.kind() {
+            _ if matches!(error, Error::ContextLength { .. }) => {
+                (StatusCode::BAD_REQUEST, Some("context_length_exceeded"))
+            }
             ErrorKind::InvalidArgument => (StatusCode::BAD_REQUEST, None),
             ErrorKind::NotFound => (StatusCode::NOT_FOUND, Some("model_not_found")),
             ErrorKind::AlreadyExists | ErrorKind::Aborted | ErrorKind::FailedPrecondition => {

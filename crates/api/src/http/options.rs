@@ -36,6 +36,31 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("web_search_options", &[]),
     ("kv_transfer_params", &[]),
+    ("ec_transfer_params", &[]),
+    ("thinking_token_budget", &["-1"]),
+    ("logprob_token_ids", &["[]"]),
+    ("return_prompt_text", &["false"]),
+    ("repetition_detection", &[]),
+    ("skip_reading_prefix_cache", &["false"]),
+    ("watermarking", &["false"]),
+    ("vllm_xargs", &["{}"]),
+    ("structural_tag", &[]),
+    ("guided_whitespace_pattern", &[]),
+];
+
+/// Fields of `baton.v1.GenerateRequest` that a body lacks or spells otherwise, and what to do instead.
+const GRPC_ONLY: &[(&[&str], &str)] = &[
+    (
+        &["session_id", "turn_id"],
+        "sessions need the gRPC API; prompt_cache_key keeps requests on one worker",
+    ),
+    (
+        &["resume_token_ids"],
+        "resuming needs the gRPC API; the same seed gives the same answer again",
+    ),
+    (&["sampling"], "put its fields at the top of the body"),
+    (&["json_object", "json_schema", "regex", "choice"], "use structured_outputs"),
+    (&["tool_mode", "tool_name"], "use tool_choice"),
 ];
 
 /// How the client wants the answer sent.
@@ -52,6 +77,7 @@ pub(super) fn request(
     headers: &HeaderMap,
 ) -> Result<GenerateRequest, ApiError> {
     fields.refuse(UNSUPPORTED)?;
+    refuse_grpc_only(fields)?;
     let header_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(str::to_owned);
     let defaults = GenerateRequest::new(prompt);
     Ok(GenerateRequest {
@@ -71,9 +97,23 @@ pub(super) fn request(
         priority: fields.or_default("priority")?,
         cache_salt: fields.or_default("cache_salt")?,
         affinity_key: fields.optional::<String>("prompt_cache_key")?.filter(|key| !key.is_empty()),
+        fingerprint: fields.optional::<String>("fingerprint")?.filter(|it| !it.is_empty()),
         trace: TraceContext::from_headers(|name| headers.get(name)?.to_str().ok()),
         ..defaults
     })
+}
+
+fn refuse_grpc_only(fields: &Fields) -> Result<(), ApiError> {
+    const UNSET: [&str; 6] = ["", "null", r#""""#, "[]", "{}", "false"];
+    for (names, remedy) in GRPC_ONLY {
+        if let Some(&name) = names.iter().find(|name| !UNSET.contains(&fields.json(name))) {
+            return Err(ApiError::unsupported(
+                name,
+                format!("{name} is not supported here: {remedy}"),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The answers to each prompt.

@@ -19,11 +19,12 @@ enum ResponseFormat {
     JsonSchema { json_schema: NamedSchema },
 }
 
-/// Its name and description mean nothing to the grammar, and every schema is `strict`.
+/// Its name and description mean nothing to the grammar.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 struct NamedSchema {
     schema: Value,
+    strict: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -42,8 +43,12 @@ pub(super) fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError
     let format = fields.optional(FORMAT)?.and_then(|format| match format {
         ResponseFormat::Text => None,
         ResponseFormat::JsonObject => Some(Constraint::JsonObject),
-        ResponseFormat::JsonSchema { json_schema } => {
-            Some(Constraint::JsonSchema(json_schema.schema))
+        ResponseFormat::JsonSchema { json_schema: NamedSchema { schema, strict } } => {
+            Some(if strict == Some(true) {
+                Constraint::StrictJsonSchema(schema)
+            } else {
+                Constraint::JsonSchema(schema)
+            })
         }
     });
     let outputs: StructuredOutputs = fields.or_default(OUTPUTS)?;

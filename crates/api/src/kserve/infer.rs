@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Instant;
 
-use baton_gateway::{Chunk, Error, Place, Sessions, TraceContext};
+use baton_gateway::{Chunk, Error, HeldAnswers, Place, Sessions, TraceContext};
 use baton_proto::inbound::aside;
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
 use futures::future::{ready, try_join_all};
@@ -72,7 +72,8 @@ impl Service {
         let chunks = replies.map(|(row, reply)| reply.chunks.map_ok(move |chunk| (row, chunk)));
         let chunks = stream::select_all(chunks).boxed();
         let running = unsent.len();
-        let batch = Batch { chunks, unsent, running, streams, ends_empty, layout, turn };
+        let held = (!streams).then(HeldAnswers::default);
+        let batch = Batch { chunks, unsent, held, running, streams, ends_empty, layout, turn };
         let next = async |mut batch: Batch| Ok(batch.next().await?.map(|next| (next, batch)));
         Ok(stream::try_unfold(batch, next).map_err(status).boxed())
     }
@@ -83,6 +84,8 @@ struct Batch {
     chunks: BoxStream<'static, Result<(usize, Chunk), Error>>,
     /// What each row has given since the last response, and its finish once it has one.
     unsent: Vec<Chunk>,
+    /// Counts `unsent`, unless that is streamed.
+    held: Option<HeldAnswers>,
     running: usize,
     streams: bool,
     ends_empty: bool,
@@ -95,6 +98,7 @@ impl Batch {
         while let Some((row, chunk)) = self.chunks.try_next().await? {
             self.running -= usize::from(chunk.finish.is_some());
             let has_text = !chunk.text.is_empty();
+            self.held.iter_mut().try_for_each(|held| held.add(&chunk))?;
             self.unsent[row].append(chunk);
             if self.running == 0 {
                 return self.last().await.map(Some);

@@ -119,10 +119,11 @@ impl Sequence {
     fn drafts_left(&self, row: Option<&Row>) -> u32 {
         let decodes = row.is_some_and(|row| matches!(row.input, RowInput::Pending { .. }));
         let sampled_anyway = if decodes { 1 } else { 2 };
-        match self.request.grammar {
-            Some(_) => 0,
-            None => self.final_len.saturating_sub(self.tokens().len() as u32 + sampled_anyway),
+        // A tree takes no mask.
+        if self.request.grammar.is_some() || self.request.sampling.suppresses_by_mask() {
+            return 0;
         }
+        self.final_len.saturating_sub(self.tokens().len() as u32 + sampled_anyway)
     }
 
     fn launch_tree(&mut self, tree: TokenTree, pool: &KvPool, row: &mut Row) {

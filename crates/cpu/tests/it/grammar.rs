@@ -1,14 +1,14 @@
 //! An engine's masks, with overlap and without, alone and in a group.
 
 use std::collections::HashMap;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use baton_conformance::{Fixture, Limits, engine, greedy};
 use baton_core::{FinishReason, Request, RequestId, RequestOutput, TokenId};
 use baton_engine::{Completion, Engine, Event, STALL_LIMIT_DEFAULT, StepLoop};
-use baton_grammar::{Compiler, Constraint, TokenTexts};
+use baton_grammar::{Compiler, Constraint, Matcher, TokenTexts};
 
 use crate::Cpu;
 use crate::group::{executor, meetings, sharing};
@@ -27,7 +27,7 @@ fn with_grammars(engine: Engine, fixture: &Fixture) -> Engine {
 }
 
 fn matching(regex: &str, request: Request) -> Request {
-    let grammar = Constraint::Regex(regex.into()).checked_grammar().unwrap();
+    let grammar = Constraint::Regex(regex.into()).grammar().unwrap().into();
     Request { grammar: Some(grammar), stop_tokens: vec![STOP], ..request }
 }
 
@@ -70,6 +70,67 @@ fn overlap_neighbours_and_preemption_change_no_answer() {
         let got = engine.complete(requests(&fixture)).unwrap();
         assert_eq!(Vec::from_iter(got.iter().map(outcome)), want);
         assert!(engine.stats().preemptions > 0);
+    }
+}
+
+#[test]
+fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
+    let fixture = Fixture::tiny("llama");
+    let want = one_by_one(&fixture);
+    for overlap in [false, true] {
+        let limits = Limits { overlap, ..Limits::new(6, 256, 96) };
+        let mut engine = with_grammars(engine(&Cpu::default(), &fixture.model, limits), &fixture);
+        for (request, id) in requests(&fixture).into_iter().zip(0..) {
+            engine.submit(RequestId(id), Request { prompt_logprobs: true, ..request }).unwrap();
+        }
+        let (mut got, mut starts) = (vec![Completion::default(); want.len()], 0);
+        let mut step_until = |is_done: &dyn Fn(&[Completion]) -> bool| {
+            while !is_done(&got) {
+                for output in engine.step().unwrap().outputs {
+                    starts += usize::from(output.cached_tokens.is_some());
+                    got[output.id.0 as usize].extend(output);
+                }
+            }
+            engine.stats().waiting.requests
+        };
+        step_until(&|got| got[0].tokens.len() > 3);
+
+        // These take every thread that could make a mask, until their vocabulary comes.
+        let (release, released) = mpsc::channel();
+        let stuck = Arc::new(Compiler::new(move || released.recv().map_err(|e| e.to_string())));
+        let start =
+            |n: u32| Matcher::new(&stuck, &n.to_string().into(), &[]).start_mask(&[], || ());
+        let _jobs = Vec::from_iter((0..64).map(start));
+        let waiting =
+            step_until(&|got| got.iter().skip(1).step_by(2).all(|it| it.finish.is_some()));
+        assert!(waiting > 0, "no request was suspended");
+
+        drop(release);
+        step_until(&|got| got.iter().all(|it| it.finish.is_some()));
+        assert_eq!((Vec::from_iter(got.iter().map(outcome)), starts), (want.clone(), want.len()));
+        for (completion, request) in got.iter().zip(requests(&fixture)) {
+            assert_eq!(completion.prompt_logprobs.len(), request.tokens.len() - 1);
+        }
+    }
+}
+
+#[test]
+fn suppressed_tokens_are_not_chosen_unless_the_grammar_allows_no_other() {
+    let fixture = Fixture::tiny("llama");
+    let limits = Limits::new(1, 32, 96);
+    let mut engine = with_grammars(engine(&Cpu::default(), &fixture.model, limits), &fixture);
+    let [a, b, c] = b"abc".map(TokenId::from);
+    let free = greedy(&fixture.excerpt(0, 8), 3);
+    for (mut request, always, at_first, want) in [
+        (free.clone(), vec![], vec![], [a, a, a]),
+        (free.clone(), vec![a], vec![], [b, b, b]),
+        (free.clone(), vec![a], vec![b], [c, b, b]),
+        (matching("[ab][ac]a", free.clone()), vec![a], vec![b], [a, c, a]),
+    ] {
+        request.sampling.logit_bias = vec![(a, 100.0), (b, 70.0), (c, 40.0)];
+        (request.sampling.suppress_tokens, request.sampling.begin_suppress_tokens) =
+            (always, at_first);
+        assert_eq!(engine.complete(vec![request]).unwrap()[0].token_ids(), want);
     }
 }
 

@@ -9,7 +9,6 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use baton_core::{Request, RequestId, SchedulerStats};
-use baton_grammar::Compiler;
 
 use self::shared::{Command, Shared, State};
 use crate::{
@@ -72,7 +71,6 @@ pub struct StepLoop {
     info: EngineInfo,
     stall_limit: Duration,
     shared: Arc<Shared>,
-    compiler: Arc<Compiler>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -83,7 +81,7 @@ impl StepLoop {
         stall_limit: Duration,
         listener: impl FnMut(Event) + Send + 'static,
     ) -> io::Result<Self> {
-        let (info, compiler) = (engine.info().clone(), engine.compiler.clone());
+        let info = engine.info().clone();
         let shared = Arc::new(Shared::default());
         shared.lock().stats = engine.stats();
         shared.lock().apart = info.placement.is_grouped().then(|| "it has yet to form".into());
@@ -91,7 +89,7 @@ impl StepLoop {
             let shared = Arc::clone(&shared);
             move || turns::run_to_end(engine, &shared, listener)
         })?;
-        Ok(Self { info, stall_limit, shared, compiler, thread: Mutex::new(Some(thread)) })
+        Ok(Self { info, stall_limit, shared, thread: Mutex::new(Some(thread)) })
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -125,16 +123,9 @@ impl StepLoop {
         let mut state = self.shared.lock();
         let Some(mut request) = state.withheld.remove(&id) else { return };
         update(&mut request);
-        if request.grammar.is_some() {
-            state.withheld.insert(id, request);
-            drop(state);
-            let shared = Arc::clone(&self.shared);
-            self.compiler.spawn(move |compiler| shared.compile(id, compiler));
-        } else {
-            state.hand_over(id, request, None);
-            drop(state);
-            self.shared.wake.notify_one();
-        }
+        state.hand_over(id, request);
+        drop(state);
+        self.shared.wake.notify_one();
     }
 
     /// Takes effect before the next step is planned.
@@ -142,7 +133,7 @@ impl StepLoop {
         let mut state = self.shared.lock();
         // The engine reports its end, and takes both commands before it plans.
         if let Some(request) = state.withheld.remove(&id) {
-            state.hand_over(id, request, None);
+            state.hand_over(id, request);
         }
         self.shared.send(state, Command::Cancel(id));
     }

@@ -5,17 +5,15 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_core::{Backlog, Request, RequestId, SchedulerStats};
-use baton_grammar::Compiler;
 
 use super::{RECENT_LAUNCHES_MAX, Unavailable};
-use crate::engine::Compiled;
 use crate::{DeviceError, Engine, Launch, SpeculationStats, StepCounts};
 
 pub(super) type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
 
 pub(super) enum Command {
     Run(Task),
-    Submit(RequestId, Box<Request>, Option<Compiled>),
+    Submit(RequestId, Box<Request>),
     Cancel(RequestId),
     ReportCachedPages,
 }
@@ -28,7 +26,7 @@ pub(super) struct State {
     pub next_id: u64,
     /// Submitted since the current step began, so not yet in the engine's figures.
     pub unseen: Backlog,
-    /// Accepted, and kept from the loop until their hand-offs end and their grammars are compiled.
+    /// Accepted, and kept from the loop until their hand-offs end.
     pub withheld: HashMap<RequestId, Box<Request>>,
     /// `waiting` includes `unseen` and `withheld`.
     pub stats: SchedulerStats,
@@ -61,20 +59,6 @@ impl Shared {
         }
     }
 
-    /// Runs on one of the compiler's threads. A request that has been cancelled costs nothing more.
-    pub fn compile(&self, id: RequestId, compiler: &Compiler) {
-        let inputs =
-            |request: &Request| Some((request.grammar.clone()?, request.output().to_vec()));
-        let found = self.lock().withheld.get(&id).and_then(|request| inputs(request));
-        let Some((grammar, output)) = found else { return };
-        let compiled = compiler.matcher(&grammar, &output).map(Box::new);
-        let mut state = self.lock();
-        if let Some(request) = state.withheld.remove(&id) {
-            state.hand_over(id, request, Some(compiled));
-            self.wake.notify_one();
-        }
-    }
-
     /// The first reason stands, and is returned.
     pub fn end(&self, reason: Unavailable) -> Unavailable {
         let reason = self.lock().ended.get_or_insert(reason).clone();
@@ -88,9 +72,9 @@ impl State {
         self.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    pub fn hand_over(&mut self, id: RequestId, request: Box<Request>, compiled: Option<Compiled>) {
+    pub fn hand_over(&mut self, id: RequestId, request: Box<Request>) {
         self.unseen = self.unseen.with(request.tokens.len());
-        self.commands.push(Command::Submit(id, request, compiled));
+        self.commands.push(Command::Submit(id, request));
     }
 
     pub fn record(&mut self, engine: &Engine, launch: Option<Launch>) {

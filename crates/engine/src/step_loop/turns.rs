@@ -40,7 +40,7 @@ fn run(
         for command in commands.drain(..) {
             match command {
                 Command::Run(task) => task(engine)?,
-                Command::Submit(id, request, compiled) => engine.enqueue(id, *request, compiled),
+                Command::Submit(id, request) => engine.enqueue(id, *request),
                 Command::Cancel(id) => engine.cancel(id),
                 Command::ReportCachedPages => {
                     listener(Event::CachedPages(engine.scheduler().cached_pages()));

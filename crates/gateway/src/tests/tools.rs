@@ -81,7 +81,7 @@ async fn a_session_keeps_a_resumed_call_and_replays_it_from_any_token() {
     let turn = async |id: &str, request| {
         let place = Place { session_id: Some("s".into()), turn_id: Some(id.into()) };
         let reply = soon(sessions.generate(place, request)).await.unwrap();
-        soon(Choices::from(reply).collect_all()).await.unwrap().0.remove(0)
+        soon(Choices::from(reply).collect_all(&mut Default::default())).await.unwrap().0.remove(0)
     };
     let mut work = async |had: usize| {
         let (id, sent) = worker.accept().await;

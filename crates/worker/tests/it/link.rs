@@ -36,6 +36,8 @@ fn every_field_of_a_request_crosses_the_wire() {
             presence_penalty: 0.6,
             seed: u64::MAX,
             logit_bias: vec![(7, 0.7)],
+            suppress_tokens: vec![3, 4],
+            begin_suppress_tokens: vec![5],
             logprobs: Some(0),
         },
         priority: -8,
