@@ -18,8 +18,9 @@ from typing import Any
 import torch
 import transformers
 from tiny_drafters import DRAFTERS, add_prediction_layer, record_drafter, write_heads
-from tiny_models import SPECIAL_TOKENS, TINY_MODELS, VOCAB_SIZE, Json, Tiny, write_tiny
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from tiny_folders import SPECIAL_TOKENS, auto_class, write_tiny
+from tiny_models import TINY_MODELS, VOCAB_SIZE, Json, Tiny
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -63,7 +64,12 @@ ROPE_VARIANTS: list[Json] = [
 
 
 def load(source: str | Path, dtype: torch.dtype, device: str) -> Any:
-    model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    config = AutoConfig.from_pretrained(source)
+    rope = config.get_text_config().rope_parameters
+    if "long_factor" in rope:
+        # With its whole context in use, Baton takes the long factors for short prompts too.
+        rope["short_factor"] = rope["long_factor"]
+    model = auto_class(config).from_pretrained(source, config=config, dtype=dtype)
     return model.to(device).eval()
 
 
@@ -190,7 +196,7 @@ def main() -> None:
     if args.model is None:
         make(args.names or known)
         return
-    vocab_size = AutoConfig.from_pretrained(args.model).vocab_size
+    vocab_size = AutoConfig.from_pretrained(args.model).get_text_config().vocab_size
     prompt = random_prompt(args.prompt_tokens, vocab_size, torch.Generator().manual_seed(0))
     record(args.model, [prompt], args.out, args.device)
 

@@ -21,7 +21,8 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 from make_fixtures import FIXTURES, REFERENCES, load, random_prompt, record
 from safetensors.torch import load_file, save_file
-from tiny_models import VOCAB_SIZE, Json, Tiny, Weights, shape, write_json, write_tiny
+from tiny_folders import Weights, write_json, write_tiny
+from tiny_models import VOCAB_SIZE, Json, Tiny, shape
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 

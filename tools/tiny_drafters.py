@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from eagle3 import Head, default_taps, head_config, save
 from safetensors.torch import load_file, save_file
-from tiny_models import SPECIAL_TOKENS, VOCAB_SIZE, Json, Weights, random_weight, shape, write_json
+from tiny_folders import SPECIAL_TOKENS, Weights, random_weight, write_json
+from tiny_models import VOCAB_SIZE, Json, shape
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Qwen2Config
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer, Qwen2RMSNorm, Qwen2RotaryEmbedding

@@ -1,34 +1,13 @@
-"""The tiny seeded models in tests/fixtures, and how their folders are written."""
+"""The configs of the tiny models in tests/fixtures."""
 
-import json
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.core_model_loading import revert_weight_conversion
 
-SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-WORDS = "the and of to in is that it for with as was on you this be are not have what"
 VOCAB_SIZE = 320
-CHAT_TEMPLATE = (
-    "{% for message in messages %}"
-    "<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-
-# Router logits step by this much from one expert to the next, over the root mean square of the residual.
-ROUTER_STEP = 0.5
-# What is left of a router's random weights: little enough never to undo a step.
-ROUTER_NOISE = 0.02
 
 Json = dict[str, Any]
-Weights = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,6 +21,10 @@ class Tiny:
     wide: str | None = None
     # Unset, the family in lower case.
     model_type: str | None = None
+    # The config of a multimodal model, under whose `text_config` the other goes.
+    wrapper: Json | None = None
+    # Whether config.json is spelled as `transformers` saves it.
+    resaved: bool = False
 
 
 def shape(hidden: int, heads: int, kv_heads: int, inner: int) -> Json:
@@ -52,6 +35,19 @@ def shape(hidden: int, heads: int, kv_heads: int, inner: int) -> Json:
         "intermediate_size": inner,
     }
 
+
+def multimodal(family: str, model_type: str, vision: Json | None) -> Json:
+    return {"architectures": [f"{family}ForConditionalGeneration"], "model_type": model_type, "vision_config": vision}
+
+
+def layer_types(pattern: str) -> Json:
+    """S is a layer with a sliding window, and F one without."""
+    types = ["sliding_attention" if letter == "S" else "full_attention" for letter in pattern]
+    return {"num_hidden_layers": len(pattern), "layer_types": types}
+
+
+TOWER: Json = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+GEMMA4: Json = {"max_position_embeddings": 4096, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 6.0}
 
 # Configs are spelled by hand, in old and new styles, and leave keys out to exercise defaults.
 TINY_MODELS = [
@@ -195,6 +191,145 @@ TINY_MODELS = [
             "tie_word_embeddings": True,
         },
     ),
+    Tiny(
+        "gemma4",
+        "Gemma4",
+        shape(32, 2, 1, 64) | GEMMA4 | layer_types("SSF") | {"sliding_window": 24, "attention_k_eq_v": True},
+        model_type="gemma4_text",
+        wrapper=multimodal(
+            "Gemma4",
+            "gemma4",
+            TOWER | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4},
+        ),
+    ),
+    Tiny(
+        "gemma4-moe",
+        "Gemma4",
+        shape(64, 4, 2, 48)
+        | GEMMA4
+        | layer_types("SSF")
+        | {
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "sliding_window": 27,
+            "use_bidirectional_attention": "vision",
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 24,
+        },
+        model_type="gemma4_text",
+        wrapper=multimodal("Gemma4", "gemma4", None),
+    ),
+    Tiny(
+        "gemma4-small",
+        "Gemma4",
+        shape(48, 2, 1, 40)
+        | GEMMA4
+        | layer_types("SFSSF")
+        | {
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "sliding_window": 21,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+        model_type="gemma4_text",
+        resaved=True,
+    ),
+    Tiny(
+        "gemma4-unified",
+        "Gemma4Unified",
+        shape(40, 2, 1, 56)
+        | layer_types("SF")
+        | {"head_dim": 48, "global_head_dim": 160, "sliding_window": 18, "attention_bias": True},
+        model_type="gemma4_unified_text",
+        wrapper=multimodal("Gemma4Unified", "gemma4_unified", None),
+    ),
+    Tiny(
+        "gemma3",
+        "Gemma3",
+        shape(64, 2, 1, 72)
+        | {
+            "num_hidden_layers": 3,
+            "head_dim": 32,
+            "query_pre_attn_scalar": 20,
+            "sliding_window": 23,
+            "sliding_window_pattern": 2,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        model_type="gemma3_text",
+        wrapper=multimodal("Gemma3", "gemma3", TOWER | {"image_size": 4, "patch_size": 2})
+        | {"mm_tokens_per_image": 4},
+    ),
+    Tiny("phi3", "Phi3", shape(56, 2, 1, 72) | {"head_dim": 96, "sliding_window": 22, "pad_token_id": 0}),
+    Tiny(
+        "phi4-mini",
+        "Phi3",
+        shape(128, 2, 1, 32)
+        | {
+            "max_position_embeddings": 4096,
+            "original_max_position_embeddings": 256,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": {
+                "type": "longrope",
+                "short_factor": [1 + pair / 64 for pair in range(24)],
+                "long_factor": [1 + pair * pair / 32 for pair in range(24)],
+            },
+            "sliding_window": 262144,
+            "tie_word_embeddings": True,
+            "pad_token_id": 0,
+        },
+    ),
+    Tiny("ministral", "Ministral", shape(48, 2, 1, 64) | layer_types("FS") | {"head_dim": 32, "sliding_window": 20}),
+    Tiny(
+        "mistral3",
+        "Ministral3",
+        shape(48, 2, 1, 64)
+        | {
+            "head_dim": 32,
+            "max_position_embeddings": 2048,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 10000.0,
+                "factor": 16.0,
+                "original_max_position_embeddings": 128,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.2,
+            },
+        },
+        wrapper=multimodal("Mistral3", "mistral3", TOWER | {"head_dim": 8, "image_size": 4, "patch_size": 2})
+        | {"tie_word_embeddings": False},
+    ),
+    Tiny(
+        "olmo3",
+        "Olmo3",
+        shape(64, 4, 2, 64)
+        | layer_types("SF")
+        | {
+            "head_dim": 32,
+            "sliding_window": 25,
+            "rope_theta": 500000,
+            "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256},
+        },
+    ),
+    Tiny(
+        "smollm3",
+        "SmolLM3",
+        shape(64, 2, 1, 56)
+        | {
+            "num_hidden_layers": 3,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 26,
+            "pad_token_id": 0,
+        },
+    ),
     # Deep enough for the default taps of an EAGLE-3 head. It becomes a MiMo model once its reference is recorded.
     Tiny(
         "mimo",
@@ -209,112 +344,3 @@ TINY_MODELS = [
         wide="k_proj",
     ),
 ]
-
-
-def write_json(path: Path, value: Json) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
-
-
-def write_tokenizer(folder: Path) -> None:
-    """Byte-level BPE whose merges spell common words after a space."""
-    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges: list[tuple[str, str]] = []
-    prefixes = [f"Ġ{word}"[:n] for word in WORDS.split() for n in range(2, len(word) + 2)]
-    digits = [f"Ġ{digit}" for digit in range(10)] + [f"Ġ{c}" for c in "cdeglmprs"]
-    for token in prefixes + digits:
-        if token not in tokens and len(tokens) < VOCAB_SIZE:
-            tokens.append(token)
-            merges.append((token[:-1], token[-1]))
-    assert len(tokens) == VOCAB_SIZE, len(tokens)
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    write_json(
-        folder / "tokenizer_config.json",
-        {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": "<|im_start|>",
-            "eos_token": "<|im_end|>",
-            "chat_template": CHAT_TEMPLATE,
-        },
-    )
-
-
-def random_weight(name: str, size: torch.Size, rng: torch.Generator) -> torch.Tensor:
-    """Large enough that attention is peaked and every tensor moves the logits."""
-    noise = torch.randn(size, generator=rng)
-    if name.endswith("norm.weight"):
-        weight = 1 + 0.25 * noise
-    elif name.endswith(".bias"):
-        weight = 0.3 * noise
-    elif "embed_tokens" in name or "lm_head" in name:
-        weight = 2 * noise / size[1] ** 0.5
-    else:
-        weight = 1.25 * noise / size[-1] ** 0.5
-    return weight
-
-
-def separate_routing(weights: Weights, config: Any, rng: torch.Generator) -> None:
-    """Keeps every routing choice far from a tie.
-
-    Under a random router, rounding to bf16 sends a few tokens to other experts, and whichever those
-    happen to be decide the largest error. So each expert gets a lane of the residual stream that no
-    layer writes. A token's embedding puts evenly spaced levels in the lanes, in an order of its own,
-    and each router reads the lanes in another. The experts' weights still vary with the context.
-    """
-    routers = [name for name in weights if name.endswith((".gate.weight", ".router.weight"))]
-    if not routers:
-        return
-    count = config.num_local_experts
-    lanes = torch.randperm(config.hidden_size, generator=rng)[:count]
-    levels = torch.linspace(-1, 1, count)
-    orders = torch.rand(config.vocab_size, count, generator=rng).argsort()
-    weights["model.embed_tokens.weight"][:, lanes] = levels[orders] / getattr(config, "embedding_multiplier", 1)
-    for name, weight in weights.items():
-        if "o_proj" in name or "down_proj" in name:
-            weight[..., lanes, :] = 0
-    for name in routers:
-        norm = weights[name.rsplit(".", 3)[0] + ".post_attention_layernorm.weight"]
-        read = lanes[torch.randperm(count, generator=rng)]
-        weights[name] *= ROUTER_NOISE
-        weights[name][range(count), read] = ROUTER_STEP / (levels[1] - levels[0]) / norm[read]
-
-
-def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    weights = {name: random_weight(name, x.shape, rng) for name, x in sorted(model.named_parameters())}
-    separate_routing(weights, model.config, rng)
-    # Named and split as in published checkpoints.
-    weights = revert_weight_conversion(model, weights)
-    # Exact in both 16-bit types, so that an executor loses nothing by converting.
-    weights = {name: x.bfloat16().half().bfloat16().to(tiny.dtype) for name, x in sorted(weights.items())}
-    if tiny.wide is not None:
-        weights |= {name: weight.float() for name, weight in weights.items() if tiny.wide in name}
-    files = [f"model-{i + 1:05}-of-{tiny.shards:05}.safetensors" for i in range(tiny.shards)]
-    if tiny.shards == 1:
-        files = ["model.safetensors"]
-    weight_map = {name: files[i % tiny.shards] for i, name in enumerate(weights)}
-    for file in files:
-        shard = {name: weight for name, weight in weights.items() if weight_map[name] == file}
-        save_file(shard, folder / file, metadata={"format": "pt"})
-    if tiny.shards > 1:
-        index = {"metadata": {}, "weight_map": weight_map}
-        write_json(folder / "model.safetensors.index.json", index)
-
-
-def write_tiny(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    config = {
-        "architectures": [f"{tiny.family}ForCausalLM"],
-        "model_type": tiny.model_type or tiny.family.lower(),
-        "vocab_size": VOCAB_SIZE,
-        "num_hidden_layers": 2,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    write_json(folder / "config.json", config | tiny.config)
-    write_tokenizer(folder)
-    write_weights(folder, tiny, rng)

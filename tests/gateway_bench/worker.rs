@@ -37,7 +37,7 @@ impl IdleWorker {
     /// Serves until the process ends. Of `model` it takes the tokenizer alone.
     pub async fn start(model: &Path, streams: u32, etcd: &str) -> Self {
         let model = Model::open(model).unwrap();
-        let (vocab_size, step_millis) = (model.spec.vocab_size as u32, Arc::default());
+        let (vocab_size, step_millis) = (model.decoder.vocab_size as u32, Arc::default());
         let engine = engine(vocab_size, streams, Arc::clone(&step_millis));
         let text_files = HashMap::from([("tokenizer.json".into(), model.text.tokenizer.into())]);
         let card = ModelCard { name: "idle".into(), text_files, ..ModelCard::default() };

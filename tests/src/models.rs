@@ -16,7 +16,7 @@ pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub fn smol() -> &'static Path {
     // Downloading blocks on a runtime of its own, which cannot start inside a test's.
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        std::thread::spawn(|| baton_model::locate(SMOL, None)).join().unwrap().unwrap()
+        std::thread::spawn(|| baton_hub::locate(SMOL, None)).join().unwrap().unwrap()
     });
     &FOLDER
 }

@@ -9,7 +9,7 @@ use baton_core::Placement;
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
 use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig, StepCost};
-use baton_model::{DraftModel, Model, ModelSpec};
+use baton_model::{Decoder, DraftModel, Linear, Model, Op};
 
 use crate::engine_flags::{DType, EngineArgs, KvCacheDType, Quantization};
 
@@ -106,10 +106,10 @@ impl Device {
     }
 
     /// What drafts cost. The GPU's figures are an H100's with a dense model of [`MEASURED_WEIGHTS`].
-    pub fn step_cost(self, spec: &ModelSpec) -> StepCost {
+    pub fn step_cost(self, decoder: &Decoder) -> StepCost {
         // The host's share of a step grows as the model shrinks.
-        let no_overlap = (0.02 * MEASURED_WEIGHTS / weights_read(spec, spec.vocab_size)).min(0.1);
-        match (self, spec.experts) {
+        let no_overlap = (0.02 * MEASURED_WEIGHTS / weights_read(decoder)).min(0.1);
+        match (self, decoder.moes().next()) {
             (Self::Cpu, _) => StepCost { free_tokens: 1, per_token: 0.12, no_overlap: 0.0 },
             (Self::Cuda(_), None) => StepCost { free_tokens: 32, per_token: 0.003, no_overlap },
             // Each further token wakes further experts.
@@ -118,13 +118,13 @@ impl Device {
     }
 
     /// An estimate of one pass of `drafter`, as a share of a step of `target`.
-    pub fn pass_cost(self, drafter: &DraftModel, target: &ModelSpec) -> f32 {
+    pub fn pass_cost(self, drafter: &DraftModel, target: &Decoder) -> f32 {
         let per_layer = if self == Self::Cpu { 0.0 } else { LAUNCH_WEIGHTS };
         // The embedding, the head and the sampler count as one more layer.
-        let cost = |spec: &ModelSpec, logits| {
-            weights_read(spec, logits) + per_layer * (spec.layers.len() + 1) as f32
+        let cost = |decoder: &Decoder| {
+            weights_read(decoder) + per_layer * (decoder.num_layers() + 1) as f32
         };
-        cost(&drafter.spec, drafter.head_size()) / cost(target, target.vocab_size)
+        cost(&drafter.decoder) / cost(target)
     }
 
     /// `ranks` is how many this process runs.
@@ -165,11 +165,14 @@ impl Device {
     }
 }
 
-/// For one token, with a head of `logits` rows.
-fn weights_read(spec: &ModelSpec, logits: usize) -> f32 {
-    let attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim;
-    let inner = spec.experts.map_or(spec.intermediate_size, |x| x.top_k * x.intermediate_size);
-    ((spec.layers.len() * (attention + 3 * inner) + logits) * spec.hidden_size) as f32
+/// For one token.
+fn weights_read(decoder: &Decoder) -> f32 {
+    let size = |linear: &Linear| linear.outputs() * linear.inputs();
+    let of_op = |op: &Op| match op {
+        Op::Moe(moe) => moe.router.top_k * moe.experts[0].linears().map(size).iter().sum::<usize>(),
+        op => op.linears().into_iter().map(size).sum(),
+    };
+    (decoder.ops().map(of_op).sum::<usize>() + size(&decoder.head.linear)) as f32
 }
 
 fn fp8(args: &EngineArgs) -> Fp8 {

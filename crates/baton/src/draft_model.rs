@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use baton_engine::{EngineInfo, ModelDrafter, ModelDrafterConfig};
-use baton_model::{DraftModel, Model, ModelError, locate, locate_head};
+use baton_hub::{locate, locate_head};
+use baton_model::{DraftModel, Model};
 
 use crate::speculation::{Checkpoint, Method, ModelKind, SpeculativeConfig};
 
@@ -14,8 +15,8 @@ pub fn open(config: Option<&SpeculativeConfig>, target: &Model) -> Result<Option
     load(kind, target).map(Some).context("cannot use the drafter of --speculative-config")
 }
 
-fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel, ModelError> {
-    match kind {
+fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel> {
+    let drafter = match kind {
         ModelKind::DraftModel(Checkpoint { model, revision }) => {
             DraftModel::standalone(&locate(model, revision.as_deref())?, target)
         }
@@ -23,7 +24,8 @@ fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel, ModelError> {
             DraftModel::eagle3(&locate_head(model, revision.as_deref())?, target)
         }
         ModelKind::Mtp => DraftModel::mtp(target),
-    }
+    };
+    Ok(drafter?)
 }
 
 /// What drives `model` in `engine`'s executor.

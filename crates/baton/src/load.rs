@@ -14,7 +14,7 @@ use baton_core::{
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
 };
-use baton_model::Model;
+use baton_model::{Model, Overrides};
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
 
@@ -39,16 +39,16 @@ pub fn engines(
 ) -> Result<(Vec<Engine>, ModelCard)> {
     source.vllm.report();
     let devices = Device::choose(args, placements.len())?;
-    let folder = baton_model::locate(&source.model, source.revision.as_deref())?;
+    let folder = baton_hub::locate(&source.model, source.revision.as_deref())?;
     let started = Instant::now();
-    let model = open(&folder, source)?;
+    let model = open(&folder, source, args)?;
     let card = card(source, &model);
     source.overrides.check_template(&card)?;
     ensure!(
-        model.spec.experts.is_some() || !placements[0].expert_parallel,
+        model.decoder.moes().next().is_some() || !placements[0].expert_parallel,
         "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
     );
-    let scheduler = scheduler_config(args, devices[0], model.spec.max_positions)?;
+    let scheduler = scheduler_config(args, devices[0], model.decoder.max_positions)?;
     let config = executor_config(args, &scheduler);
     let draft = draft_model::open(args.speculative_config.as_ref(), &model)?;
 
@@ -69,7 +69,7 @@ pub fn engines(
     let engine_config = EngineConfig {
         scheduler,
         capture: config.capture.clone(),
-        vocab_size: model.spec.vocab_size.try_into()?,
+        vocab_size: model.decoder.vocab_size.try_into()?,
         fingerprint: source.overrides.fingerprint(fingerprint),
         overlap: devices[0].works_while_the_host_plans(),
     };
@@ -81,11 +81,11 @@ pub fn engines(
             Method::Lookahead(lookahead) => Box::new(Lookahead::new(*lookahead)),
             Method::Model { drafts, .. } => {
                 let draft = draft.as_ref().expect("the method's model was opened");
-                let cost = devices[0].pass_cost(draft, &model.spec);
+                let cost = devices[0].pass_cost(draft, &model.decoder);
                 Box::new(draft_model::drafter(draft, *drafts, cost, engine.info()))
             }
         };
-        let policy = speculative.policy(devices[0].step_cost(&model.spec));
+        let policy = speculative.policy(devices[0].step_cost(&model.decoder));
         Ok(engine.with_speculation(Speculation::new(drafter, policy, config.logits_max())))
     });
     let engines = engines.collect::<Result<Vec<_>>>()?;
@@ -94,8 +94,9 @@ pub fn engines(
 }
 
 /// An error names a file, whose text may not be what is at fault.
-fn open(folder: &Path, source: &ModelArgs) -> Result<Model> {
-    let overrides = source.overrides.of_files();
+fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
+    let context_limit = args.max_model_len.map(|limit| limit.get() as usize);
+    let overrides = Overrides { context_limit, ..source.overrides.of_files() };
     let model = Model::open_with(folder, &overrides);
     match overrides.config.is_empty() && overrides.generation.is_empty() {
         true => Ok(model?),

@@ -72,7 +72,8 @@ impl OverrideArgs {
         }
         generation.extend(asked);
         let config = self.hf_overrides.clone().unwrap_or_default();
-        Overrides { config, generation, chat_template: self.chat_template.clone() }
+        let chat_template = self.chat_template.clone();
+        Overrides { config, generation, chat_template, context_limit: None }
     }
 
     /// The settings for chats, as text files for the gateway.

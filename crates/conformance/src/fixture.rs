@@ -11,7 +11,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::Accuracy;
 
-const TINY_MODELS: [&str; 11] = [
+const TINY_MODELS: [&str; 22] = [
     "llama",
     "llama3",
     "llama-linear",
@@ -23,6 +23,17 @@ const TINY_MODELS: [&str; 11] = [
     "qwen3-moe",
     "granite",
     "granite-moe",
+    "gemma3",
+    "gemma4",
+    "gemma4-moe",
+    "gemma4-small",
+    "gemma4-unified",
+    "phi3",
+    "phi4-mini",
+    "ministral",
+    "mistral3",
+    "olmo3",
+    "smollm3",
 ];
 const FP8_MODELS: [&str; 5] =
     ["fp8-tensor", "fp8-block-moe", "compressed-tensor", "compressed-channel", "compressed-block"];
@@ -93,7 +104,7 @@ impl Fixture {
     }
 
     fn checkpoint(model: &str, reference: &str) -> Self {
-        let folder = baton_model::locate(model, None).unwrap_or_else(|error| panic!("{error}"));
+        let folder = baton_hub::locate(model, None).unwrap_or_else(|error| panic!("{error}"));
         Self::open(&folder, &reference_path(reference))
     }
 

@@ -112,7 +112,8 @@ pub fn check_padding_is_inert(backend: &impl Backend, fixture: &Fixture) {
     let limits = Limits { pool_tokens: PAGES * PAGE, ..Limits::new(8, 64, 2 * PAGE) };
     let config = limits.executor_config();
     let mut executor = backend.build(&fixture.model, &config);
-    assert_eq!(executor.info().kv_pages, PAGES);
+    let groups = executor.info().groups.len() as u32;
+    assert_eq!(executor.info().kv_pages, PAGES * groups);
     // The bystanders have the first and the last slot too, where padding would also point.
     let places = [(1, 2), (2, 4), (3, 6), (4, 8), (0, 0), (7, PAGES - 1)];
     let start = places.map(|(slot, page)| {
@@ -132,7 +133,8 @@ pub fn check_padding_is_inert(backend: &impl Backend, fixture: &Fixture) {
             let after = read_pool(backend, &mut executor);
             let label = format!("{}: {live} rows in {graph:?}", fixture.name);
             for (page, (before, after)) in (0..).map(PageId).zip(before.iter().zip(&after)) {
-                let written = sequences[..live].iter().any(|x| x.pages.contains(&page));
+                let written =
+                    sequences[..live].iter().any(|x| x.pages.contains(&PageId(page.0 / groups)));
                 assert_eq!(before != after, written, "{label}: whether {page:?} changed");
             }
             assert_real(&outputs);

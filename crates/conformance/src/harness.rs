@@ -1,7 +1,7 @@
 //! Two ways to drive an executor: through the engine, or with steps laid out by hand.
 
 use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
+    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
     SamplingParams, SchedulerConfig, SlotId, StepPlan, TableUpdate, TokenId, TokenMask,
     capture_list, capture_list_with_trees,
 };
@@ -72,7 +72,7 @@ impl Limits {
                 ..SchedulerConfig::new(self.seqs, self.batched_tokens, self.context)
             },
             capture: self.executor_config().capture,
-            vocab_size: model.spec.vocab_size as u32,
+            vocab_size: model.decoder.vocab_size as u32,
             fingerprint: "conformance".into(),
             overlap: self.overlap,
         };
@@ -94,7 +94,8 @@ pub fn greedy(prompt: &[TokenId], max_tokens: u32) -> Request {
     }
 }
 
-/// A sequence with its slot and pages chosen by hand.
+/// A sequence with its slot and pages chosen by hand. Each of these pages stands for one in
+/// every cache group; see [`run`].
 #[derive(Clone)]
 pub struct Sequence {
     slot: SlotId,
@@ -141,7 +142,36 @@ pub fn plan(sequences: &mut [Sequence]) -> StepPlan {
     plan
 }
 
-/// Runs one step to its end, eagerly unless `graph` is given.
+/// The first entry of a group's table that a row which starts at `position` may read.
+pub(crate) fn first_live_page(kind: CacheKind, position: u32) -> usize {
+    match kind {
+        CacheKind::Full => 0,
+        CacheKind::Window(window) => (position + 1).saturating_sub(window) as usize / PAGE_TOKENS,
+    }
+}
+
+/// Turns each row's one table into a table for each of `groups`. Page `p` becomes page
+/// `p * groups + g` in group `g`. Like the scheduler, it leaves out the entries before a window.
+fn spread_over(groups: &[CacheKind], plan: &StepPlan) -> StepPlan {
+    let mut plan = plan.clone();
+    for row in &mut plan.rows {
+        let Some(TableUpdate { first, pages }) = row.tables.pop() else { continue };
+        let start = if let RowInput::Chunk { start, .. } = row.input { start } else { 0 };
+        let update = |(group, &kind)| {
+            let dead = first_live_page(kind, start).saturating_sub(first as usize);
+            let own = |page: &PageId| PageId(page.0 * groups.len() as u32 + group);
+            TableUpdate {
+                first: first + dead as u32,
+                pages: pages[dead..].iter().map(own).collect(),
+            }
+        };
+        row.tables = (0u32..).zip(groups).map(update).collect();
+    }
+    plan
+}
+
+/// Runs one step to its end, eagerly unless `graph` is given. Its rows have at most one table,
+/// which stands for that of every cache group.
 pub fn run(
     executor: &mut impl Executor,
     plan: &StepPlan,
@@ -149,7 +179,8 @@ pub fn run(
     masks: &[TokenMask],
 ) -> Vec<RowOutput> {
     let descriptor = graph.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
-    executor.forward(plan, descriptor).expect("forward");
+    let plan = spread_over(&executor.info().groups, plan);
+    executor.forward(&plan, descriptor).expect("forward");
     executor.sample(masks).expect("sample");
     executor.collect().expect("collect").rows
 }

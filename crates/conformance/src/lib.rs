@@ -10,6 +10,7 @@ mod reference;
 mod sampling;
 mod sharpness;
 mod trees;
+mod windows;
 
 use baton_core::PageId;
 use baton_engine::{Executor, ExecutorConfig};
@@ -26,6 +27,7 @@ pub use reference::{Accuracy, check_reference, measure_accuracy};
 pub use sampling::{check_extreme_sampling, check_masks};
 pub use sharpness::check_fixture_is_sharp;
 pub use trees::check_trees;
+pub use windows::check_pages_outside_windows_are_ignored;
 
 /// Builds executors of one kind, and reaches into them as only a test may.
 ///
@@ -42,7 +44,7 @@ pub trait Backend {
     /// No step is in flight, and no sequence continues afterwards.
     fn poison(&self, executor: &mut Self::Executor);
 
-    /// A page's keys and values in every layer, in any fixed layout. No step is in flight.
+    /// A page's keys and values in every plane, in any fixed layout. No step is in flight.
     fn read_page(&self, executor: &mut Self::Executor, page: PageId) -> Vec<u8>;
 }
 

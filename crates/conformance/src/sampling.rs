@@ -53,7 +53,7 @@ pub fn check_masks(backend: &impl Backend, fixture: &Fixture) {
         run(&mut executor, &plan(&mut sequences.clone()), None, &[]).remove(0).tokens.remove(0);
     let top = free.logprobs.expect("they were asked for").top;
 
-    let last = fixture.model.spec.vocab_size as TokenId - 1;
+    let last = fixture.model.decoder.vocab_size as TokenId - 1;
     let masks = [mask(1, &[top[2].0, top[4].0]), mask(2, &[last]), mask(3, &[3])];
     let outputs = run(&mut executor, &plan(&mut sequences), None, &masks);
     for (output, want) in outputs.iter().zip([top[0].0, top[2].0, last, 3]) {

@@ -112,7 +112,7 @@ impl Script {
         prompt: Vec<TokenId>,
         shapes: impl Iterator<Item = &'a Shape>,
     ) -> Self {
-        let vocab_size = fixture.model.spec.vocab_size as TokenId;
+        let vocab_size = fixture.model.decoder.vocab_size as TokenId;
         let mut script = Self {
             sampling: settings(place.slot.0, &prompt),
             banned: prompt[..1].to_vec(),

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use baton_core::{PageId, TokenId, TokenTree};
+use baton_core::{TokenId, TokenTree};
+
+use crate::page_table::PageTable;
 
 #[derive(Default)]
 pub(crate) struct Batch<'a> {
@@ -22,13 +24,18 @@ pub(crate) struct Fork<'a> {
 }
 
 impl<'a> Batch<'a> {
+    /// The position of each token.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.sequences.iter().flat_map(Sequence::positions)
+    }
+
     /// Adds the nodes of `tree`, which are the batch's tokens from `first`, rooted at position `start`.
     pub fn push_tree(
         &mut self,
         tree: &'a TokenTree,
         first: usize,
         start: usize,
-        pages: &'a [PageId],
+        tables: &'a [PageTable],
     ) {
         let first_run = self.sequences.len();
         for (node, (&parent, &depth)) in tree.parents().iter().zip(tree.depths()).enumerate() {
@@ -36,7 +43,7 @@ impl<'a> Batch<'a> {
                 Some(run) if parent as usize + 1 == node => run.tokens.end += 1,
                 _ => {
                     let tokens = first + node..first + node + 1;
-                    self.sequences.push(Sequence { tokens, start: start + depth as usize, pages });
+                    self.sequences.push(Sequence { tokens, start: start + depth as usize, tables });
                 }
             }
         }
@@ -52,7 +59,8 @@ pub(crate) struct Sequence<'a> {
     pub tokens: Range<usize>,
     /// The position of the first of them.
     pub start: usize,
-    pub pages: &'a [PageId],
+    /// One for each cache group.
+    pub tables: &'a [PageTable],
 }
 
 impl Sequence<'_> {

@@ -4,36 +4,40 @@ use std::sync::Arc;
 
 use baton_core::{Placement, TokenId};
 use baton_engine::DeviceError;
-use baton_model::{LayerWeights, ModelSpec, Tensor, Weights};
-use half::bf16;
+use baton_model::{Op, Tensor};
 
 use crate::{
-    KvDType, Machine,
-    attention::Attention,
+    Machine,
     batch::Batch,
     group::Group,
     kv::KvCache,
+    layers::{Branch, Norm, Pass, PerLayerEmbedding, Site},
+    linear::Matrix,
     math,
-    matrix::{Finish, Matrix},
-    mlp::Mlp,
+    scratch::Scratch,
     taps::Taps,
 };
 
 pub(crate) struct Decoder {
-    pub spec: ModelSpec,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
     embedding: Tensor,
-    layers: Vec<Layer>,
-    final_norm: Vec<f32>,
+    embedding_scale: f32,
+    per_layer: Option<PerLayerEmbedding>,
+    blocks: Vec<Block>,
+    num_layers: usize,
+    /// The index of the last block in which tokens see each other.
+    last_attention: Option<usize>,
+    final_norm: Norm,
     head: Arc<Matrix>,
+    softcap: Option<f32>,
 }
 
-struct Layer {
-    attention_norm: Vec<f32>,
-    qkv: Matrix,
-    qk_norm: Option<(Vec<f32>, Vec<f32>)>,
-    output: Matrix,
-    mlp_norm: Vec<f32>,
-    mlp: Mlp,
+struct Block {
+    layer: usize,
+    branch: Branch,
+    branch_scale: f32,
+    scale: f32,
 }
 
 /// One row for each token, kept from step to step only to save allocating them.
@@ -43,19 +47,18 @@ pub(crate) struct Activations {
     pub residual: Vec<f32>,
     /// The same after the final norm.
     pub normed: Vec<f32>,
-    qkv: Vec<f32>,
-    attended: Vec<f32>,
-    inner: Vec<f32>,
+    per_layer_inputs: Vec<f32>,
+    scratch: Scratch,
     /// One row for each of the batch's `wanted` tokens.
     pub logits: Vec<f32>,
     pub taps: Taps,
 }
 
-/// What the activations hold when the layers start.
+/// What the activations hold when the blocks start.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Entry {
     Residual,
-    /// That, and the input of the first layer's attention.
+    /// That, and in `normed` the input of the first block's op.
     Normed,
 }
 
@@ -63,23 +66,35 @@ impl Decoder {
     /// `head_from` is a decoder that already holds the same head.
     pub fn new(
         machine: &mut Machine,
-        spec: &ModelSpec,
-        weights: &Weights,
+        decoder: &baton_model::Decoder,
         placement: Placement,
         head_from: Option<&Self>,
     ) -> Result<Self, DeviceError> {
-        let layers = weights.layers.iter().map(|layer| Layer::new(machine, spec, placement, layer));
-        let layers = layers.collect::<Result<_, _>>()?;
-        let head = weights.head.as_ref().unwrap_or(&weights.embedding).clone().into();
+        let baton_model::Decoder { embedding, blocks, head, .. } = decoder;
+        let per_layer = embedding.per_layer.as_ref().map(|x| PerLayerEmbedding::new(machine, x));
+        let block = |block: &baton_model::Block| {
+            let &baton_model::Block { layer, branch_scale, scale, .. } = block;
+            let branch = Branch::new(machine, &block.branch, Site { decoder, layer, placement })?;
+            Ok(Block { layer, branch, branch_scale, scale })
+        };
+        let attends = |block: &baton_model::Block| {
+            block.branch.ops().iter().any(|op| matches!(op, Op::Attention(_)))
+        };
         Ok(Self {
-            spec: spec.clone(),
-            embedding: weights.embedding.clone(),
-            layers,
-            final_norm: weights.final_norm.to_f32(),
+            vocab_size: decoder.vocab_size,
+            hidden_size: decoder.hidden_size,
+            embedding: embedding.table.clone(),
+            embedding_scale: embedding.scale,
+            per_layer: per_layer.transpose()?,
+            blocks: blocks.iter().map(block).collect::<Result<_, DeviceError>>()?,
+            num_layers: decoder.num_layers(),
+            last_attention: blocks.iter().rposition(attends),
+            final_norm: Norm::new(&head.norm, decoder.hidden_size),
             head: match head_from {
                 Some(other) => other.head.clone(),
-                None => Matrix::stacked(machine, &[&head], Finish::Store(spec.logit_scale))?.into(),
+                None => Matrix::scaled(machine, &head.linear, head.scale)?.into(),
             },
+            softcap: head.softcap,
         })
     }
 
@@ -91,7 +106,11 @@ impl Decoder {
         batch: &Batch,
         activations: &mut Activations,
     ) -> Result<(), DeviceError> {
-        self.embed(&batch.tokens, &mut activations.residual);
+        let Activations { residual, per_layer_inputs, .. } = activations;
+        self.embed(&batch.tokens, residual);
+        if let Some(per_layer) = &self.per_layer {
+            per_layer.apply(machine, &batch.tokens, residual, per_layer_inputs);
+        }
         self.forward_from(Entry::Residual, machine, group, kv, batch, activations)
     }
 
@@ -100,10 +119,10 @@ impl Decoder {
         for &token in tokens {
             out.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
         }
-        out.iter_mut().for_each(|value| *value *= self.spec.embedding_scale);
+        out.iter_mut().for_each(|value| *value *= self.embedding_scale);
     }
 
-    /// The layers and the head.
+    /// The blocks and the head.
     pub fn forward_from(
         &self,
         entry: Entry,
@@ -113,91 +132,51 @@ impl Decoder {
         batch: &Batch,
         activations: &mut Activations,
     ) -> Result<(), DeviceError> {
-        let Activations { residual, normed, qkv, attended, inner, logits, taps } = activations;
-        let (spec, depth) = (&self.spec, self.layers.len());
-        let angles: Vec<_> =
-            batch.sequences.iter().flat_map(|x| spec.rope.table(x.positions())).collect();
-
-        for (index, layer) in self.layers.iter().enumerate() {
-            taps.offer(index, residual);
-            if index > 0 || entry == Entry::Residual {
-                self.normalize(machine, residual, &layer.attention_norm, normed);
+        let Activations { residual, normed, per_layer_inputs, scratch, logits, taps } = activations;
+        let mut update = scratch.take();
+        let attention = Default::default();
+        let mut pass = Pass { machine, group, kv, batch, scratch, per_layer_inputs, attention };
+        let taps_the_end = taps.has(self.num_layers);
+        for (index, block) in self.blocks.iter().enumerate() {
+            if index == 0 || self.blocks[index - 1].layer != block.layer {
+                taps.offer(block.layer, residual);
             }
-            layer.qkv.apply(machine, normed, qkv);
-            self.rotate(machine, layer, &angles, qkv);
-            let attention = Attention { spec, layer: index, batch, qkv };
-            match kv.dtype {
-                KvDType::F32 => attention.run::<f32>(machine, kv, attended),
-                KvDType::Bf16 => attention.run::<bf16>(machine, kv, attended),
+            let input = if index == 0 && entry == Entry::Normed { &*normed } else { &*residual };
+            block.branch.run(&mut pass, input, residual, &mut update)?;
+            for (value, update) in residual.iter_mut().zip(&update) {
+                *value = (update * block.branch_scale + *value) * block.scale;
             }
-            // Past the last layer's keys and values, only tokens that need logits matter.
-            if index + 1 == depth && !taps.has(depth) {
-                keep_rows(residual, spec.hidden_size, &batch.wanted);
-                keep_rows(attended, spec.num_heads * spec.head_dim, &batch.wanted);
+            // Past the last attention, only tokens that need logits matter.
+            if Some(index) == self.last_attention && !taps_the_end {
+                keep_rows(residual, self.hidden_size, &batch.wanted);
+                if let Some(per_layer) = &self.per_layer {
+                    keep_rows(pass.per_layer_inputs, per_layer.row_width(), &batch.wanted);
+                }
             }
-            layer.output.apply(machine, attended, residual);
-            self.normalize(machine, residual, &layer.mlp_norm, normed);
-            layer.mlp.apply(machine, group, normed, inner, residual)?;
         }
-        if taps.has(depth) {
-            taps.offer(depth, residual);
-            keep_rows(residual, spec.hidden_size, &batch.wanted);
+        scratch.give_back(update);
+        if taps_the_end {
+            taps.offer(self.num_layers, residual);
+            keep_rows(residual, self.hidden_size, &batch.wanted);
         }
-        self.normalize(machine, residual, &self.final_norm, normed);
+        self.final_norm.apply_into(machine, residual, normed);
         self.head.apply(machine, normed, logits);
+        self.cap(machine, logits);
         Ok(())
     }
 
-    pub fn normalize(&self, machine: &mut Machine, x: &[f32], weight: &[f32], out: &mut Vec<f32>) {
-        let (isa, width, epsilon) = (machine.isa, self.spec.hidden_size, self.spec.rms_norm_eps);
-        out.resize(x.len(), 0.0);
-        machine.pool.for_rows(out, width, |token, row| {
-            row.copy_from_slice(&x[token * width..][..width]);
-            isa.vectorize(
-                #[inline(always)]
-                || math::rms_norm(row, weight, epsilon),
-            );
-        });
-    }
-
-    /// Applies RoPE to queries and keys, after their norms if the layer has them.
-    fn rotate(&self, machine: &mut Machine, layer: &Layer, angles: &[f32], qkv: &mut [f32]) {
-        let ModelSpec { num_heads, num_kv_heads, head_dim, rms_norm_eps, .. } = self.spec;
-        let isa = machine.isa;
-        machine.pool.for_rows(qkv, (num_heads + 2 * num_kv_heads) * head_dim, |token, row| {
-            let angles = &angles[token * head_dim..][..head_dim];
-            let heads = row.chunks_exact_mut(head_dim).take(num_heads + num_kv_heads);
+    fn cap(&self, machine: &mut Machine, logits: &mut [f32]) {
+        let (Some(cap), isa) = (self.softcap, machine.isa) else { return };
+        machine.pool.for_rows(logits, self.head.outputs(), |_, row| {
             isa.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, head) in heads.enumerate() {
-                        if let Some((query, key)) = &layer.qk_norm {
-                            let weight = if index < num_heads { query } else { key };
-                            math::rms_norm(head, weight, rms_norm_eps);
-                        }
-                        math::rotate(head, angles);
+                    for logit in row {
+                        *logit = math::tanh(*logit / cap) * cap;
                     }
                 },
             );
         });
-    }
-}
-
-impl Layer {
-    fn new(
-        machine: &mut Machine,
-        spec: &ModelSpec,
-        placement: Placement,
-        weights: &LayerWeights,
-    ) -> Result<Self, DeviceError> {
-        Ok(Self {
-            attention_norm: weights.attention_norm.to_f32(),
-            qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v], Finish::STORE)?,
-            qk_norm: weights.qk_norm.as_ref().map(|(q, k)| (q.to_f32(), k.to_f32())),
-            output: Matrix::stacked(machine, &[&weights.o], Finish::Add(spec.residual_scale))?,
-            mlp_norm: weights.mlp_norm.to_f32(),
-            mlp: Mlp::new(machine, spec, placement, &weights.mlp)?,
-        })
     }
 }
 
@@ -207,9 +186,10 @@ impl Activations {
     }
 
     pub fn fill_with_nan(&mut self) {
-        let Self { residual, normed, qkv, attended, inner, logits, taps } = self;
+        let Self { residual, normed, per_layer_inputs, scratch, logits, taps } = self;
         taps.fill_with_nan();
-        for buffer in [residual, normed, qkv, attended, inner, logits] {
+        scratch.fill_with_nan();
+        for buffer in [residual, normed, per_layer_inputs, logits] {
             buffer.fill(f32::NAN);
         }
     }

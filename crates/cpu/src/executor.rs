@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc, thread};
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, DraftPlan, PageId, Placement, RowInput, RowOutput,
-    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
+    BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput, StepOutput,
+    StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
@@ -77,28 +77,29 @@ impl CpuExecutor {
         })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
-        let decoder =
-            Decoder::new(&mut machine, &model.spec, &model.weights, options.placement, None)?;
+        let decoder = Decoder::new(&mut machine, &model.decoder, options.placement, None)?;
         let draft_weights =
             drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
         // After the weights, so that it is sized from the memory that they leave.
         let (kv, draft_kv) =
-            KvCache::pair(&model.spec, drafter.map(|x| &x.spec), config, options.kv_dtype)?;
+            KvCache::pair(&model.decoder, drafter.map(|x| &x.decoder), config, options.kv_dtype)?;
         let plural = if threads.get() == 1 { "" } else { "s" };
         let kv_dtype = DType::from(options.kv_dtype).name();
+        let choice = model.decoder.numerics.map_or(String::new(), |choice| format!("-{choice}"));
+        let groups = kv.layout.groups.len();
         Ok(Self {
             info: ExecutorInfo {
                 device: format!("cpu ({}, {threads} thread{plural})", isa.name()),
-                numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}"),
+                numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}{choice}"),
                 batch_invariant: true,
                 kv_pages: kv.pages,
-                groups: vec![CacheKind::Full],
+                groups: kv.layout.groups.clone(),
             },
             limits: PlanLimits {
                 config: config.clone(),
-                vocab_size: model.spec.vocab_size,
+                vocab_size: model.decoder.vocab_size,
                 kv_pages: kv.pages,
-                groups: 1,
+                groups,
                 grouped: options.placement.is_grouped(),
             },
             machine,
@@ -110,7 +111,7 @@ impl CpuExecutor {
                 .zip(draft_kv)
                 .map(|(weights, kv)| Drafter::new(weights, kv, config.max_num_seqs)),
             step_tokens: 0,
-            slots: Slots::new(config.max_num_seqs),
+            slots: Slots::new(config.max_num_seqs, groups),
             launching: None,
             in_flight: VecDeque::new(),
         })
@@ -135,7 +136,7 @@ impl CpuExecutor {
 
     /// Scores and samples from the logits of the forward pass.
     fn outputs(&mut self, plan: &StepPlan, masks: &[TokenMask]) -> Vec<RowOutput> {
-        let vocab_size = self.decoder.spec.vocab_size;
+        let vocab_size = self.decoder.vocab_size;
         let mut logits = self.activations.logits.chunks_exact(vocab_size);
         let inputs: Vec<Vec<_>> = plan
             .rows
@@ -200,7 +201,8 @@ impl Executor for CpuExecutor {
     fn collect(&mut self) -> Result<StepOutput, DeviceError> {
         let (plan, masks) =
             self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
-        let batch = self.slots.advance(&plan).map_err(|problem| misuse(&problem))?;
+        let batch =
+            self.slots.advance(&plan, &self.info.groups).map_err(|problem| misuse(&problem))?;
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
         self.step_tokens = plan.num_tokens();

@@ -6,7 +6,7 @@ use baton_core::Placement;
 use baton_engine::{DeviceError, Exchange};
 use bytemuck::cast_slice;
 
-use crate::routing::Groups;
+use crate::layers::ExpertRows;
 
 pub(crate) struct Group {
     pub placement: Placement,
@@ -19,8 +19,8 @@ impl Group {
     /// given the rows of all ranks for its share. Every rank calls this, with rows or without.
     pub fn at_experts(
         &self,
-        rows: &mut Groups,
-        compute: impl FnOnce(&mut Groups),
+        rows: &mut ExpertRows,
+        compute: impl FnOnce(&mut ExpertRows),
     ) -> Result<(), DeviceError> {
         let placement = self.placement;
         if !placement.shares_experts() {
@@ -73,7 +73,7 @@ fn pack(groups: &[impl AsRef<[f32]>]) -> Vec<u8> {
 }
 
 /// `None` unless the message is exactly `count` groups.
-fn unpack(mut message: &[u8], count: usize) -> Option<Groups> {
+fn unpack(mut message: &[u8], count: usize) -> Option<ExpertRows> {
     let next = |_| {
         let len = u64::from_le_bytes(message.split_off(..size_of::<u64>())?.try_into().ok()?);
         let (values, rest) = message.split_off(..usize::try_from(len).ok()?)?.as_chunks();

@@ -1,18 +1,20 @@
-//! The pool of KV pages. A page is contiguous, `[layers, kv_heads]` blocks of keys then values.
+//! The pool of KV pages. A page is contiguous: its planes one after another, and in each the layers
+//! that a [`CacheLayout`] puts there. A layer has a block of keys then values for each KV head.
 //!
 //! Both are laid out as panels for the product kernel: keys as `[head_dim, 16 tokens]`, and values
 //! as `[16 tokens, 16 dimensions]` for each sixteen dimensions of the head.
 
 use std::sync::Arc;
 
-use baton_core::{PAGE_TOKENS, PageId};
+use baton_core::{CacheKind, CacheLayout, LayerPlace, PAGE_TOKENS, PageId};
 use baton_engine::{DeviceError, ExecutorConfig, PageLayout, PageStore};
-use baton_model::{DType, ModelSpec};
+use baton_model::{Attention, DType, Decoder};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::{
     memory,
     page_store::PageMemory,
+    page_table::PageTable,
     simd::{Element, LANES, Lanes},
 };
 
@@ -41,6 +43,7 @@ impl From<KvDType> for DType {
 /// One KV head of one layer.
 #[derive(Clone, Copy)]
 pub(crate) struct KvHead {
+    /// Among the layers that store KV.
     pub layer: usize,
     pub head: usize,
 }
@@ -49,55 +52,94 @@ pub(crate) struct KvCache {
     memory: PageMemory,
     pub dtype: KvDType,
     pub pages: u32,
+    pub layout: CacheLayout,
     page_bytes: usize,
-    block_bytes: usize,
+    layers: Vec<StoredLayer>,
+}
+
+/// One layer's part of a page.
+struct StoredLayer {
+    group: usize,
+    /// Where in the page it starts.
+    start: usize,
     kv_heads: usize,
     head_dim: usize,
+    block_bytes: usize,
 }
 
 impl KvCache {
     /// The model's pool, and one of as many pages for its drafter.
     pub fn pair(
-        spec: &ModelSpec,
-        drafter: Option<&ModelSpec>,
+        decoder: &Decoder,
+        drafter: Option<&Decoder>,
         config: &ExecutorConfig,
         dtype: KvDType,
     ) -> Result<(Self, Option<Self>), DeviceError> {
-        let bytes = page_bytes(spec, dtype) + drafter.map_or(0, |spec| page_bytes(spec, dtype));
-        let pages = page_count(config, bytes as u64, memory::available_bytes())?;
-        let pool = |spec| Self::new(spec, pages, dtype);
-        Ok((pool(spec)?, drafter.map(pool).transpose()?))
+        let layers = |x: &Decoder| x.cache_layers(|x| x.kv_heads * block_bytes(x, dtype));
+        let layout = CacheLayout::new(&layers(decoder));
+        // A drafter has one page table, so it keeps the pages that leave its windows.
+        let drafter = drafter.map(|drafter| {
+            let mut layers = layers(drafter);
+            layers.iter_mut().for_each(|layer| layer.kind = CacheKind::Full);
+            (drafter, CacheLayout::new(&layers))
+        });
+        let bytes = layout.page_bytes() + drafter.as_ref().map_or(0, |(_, x)| x.page_bytes());
+        let groups = layout.groups.len() as u64;
+        let pages = page_count(config, bytes as u64, groups, memory::available_bytes())?;
+        let pool = |(decoder, layout)| Self::new(decoder, layout, pages, dtype);
+        Ok((pool((decoder, layout))?, drafter.map(pool).transpose()?))
     }
 
-    fn new(spec: &ModelSpec, pages: u32, dtype: KvDType) -> Result<Self, DeviceError> {
-        let (block_bytes, page_bytes) = (block_bytes(spec, dtype), page_bytes(spec, dtype));
+    fn new(
+        decoder: &Decoder,
+        layout: CacheLayout,
+        pages: u32,
+        dtype: KvDType,
+    ) -> Result<Self, DeviceError> {
+        let layer = |(attention, place): (&Attention, &LayerPlace)| StoredLayer {
+            group: place.group.0 as usize,
+            start: place.plane * layout.plane_bytes + place.offset,
+            kv_heads: attention.kv_heads,
+            head_dim: attention.head_dim,
+            block_bytes: block_bytes(attention, dtype),
+        };
+        let storing = decoder.attentions().filter(|attention| attention.kv.is_some());
+        let page_bytes = layout.page_bytes();
         Ok(Self {
             memory: PageMemory::new(memory::allocate(pages as usize * page_bytes, "the KV cache")?),
             dtype,
             pages,
             page_bytes,
-            block_bytes,
-            kv_heads: spec.num_kv_heads,
-            head_dim: spec.head_dim,
+            layers: storing.zip(&layout.layers).map(layer).collect(),
+            layout,
         })
     }
 
+    /// The index of the page table that names a layer's pages.
+    pub fn group_of(&self, layer: usize) -> usize {
+        self.layers[layer].group
+    }
+
     fn block_start(&self, page: PageId, KvHead { layer, head }: KvHead) -> usize {
-        page.0 as usize * self.page_bytes + (layer * self.kv_heads + head) * self.block_bytes
+        let layer = &self.layers[layer];
+        page.0 as usize * self.page_bytes + layer.start + head * layer.block_bytes
     }
 
     fn block<T: Element>(&self, page: PageId, head: KvHead) -> &[Lanes<T>] {
-        cast_slice(self.memory.get(self.block_start(page, head), self.block_bytes))
+        cast_slice(
+            self.memory.get(self.block_start(page, head), self.layers[head.layer].block_bytes),
+        )
     }
 
     /// For each dimension, its value in each token of the page.
     pub fn keys<T: Element>(&self, page: PageId, head: KvHead) -> &[Lanes<T>] {
-        &self.block(page, head)[..self.head_dim]
+        &self.block(page, head)[..self.layers[head.layer].head_dim]
     }
 
     /// For each token of the page, the sixteen dimensions from `16 * panel`.
     pub fn values<T: Element>(&self, page: PageId, head: KvHead, panel: usize) -> &[Lanes<T>] {
-        &self.block(page, head)[self.head_dim + panel * PAGE_TOKENS..][..PAGE_TOKENS]
+        let head_dim = self.layers[head.layer].head_dim;
+        &self.block(page, head)[head_dim + panel * PAGE_TOKENS..][..PAGE_TOKENS]
     }
 
     /// Stores the key and value of the page's token `offset`.
@@ -109,9 +151,9 @@ impl KvCache {
         key: &[f32],
         value: &[f32],
     ) {
-        let start = self.block_start(page, head);
-        let block: &mut [Lanes<T>] = cast_slice_mut(self.memory.get_mut(start, self.block_bytes));
-        let (keys, values) = block.split_at_mut(self.head_dim);
+        let (start, layer) = (self.block_start(page, head), &self.layers[head.layer]);
+        let block: &mut [Lanes<T>] = cast_slice_mut(self.memory.get_mut(start, layer.block_bytes));
+        let (keys, values) = block.split_at_mut(layer.head_dim);
         for (tokens, &x) in keys.iter_mut().zip(key) {
             tokens[offset] = T::narrow(x);
         }
@@ -123,20 +165,24 @@ impl KvCache {
     }
 
     /// Copies a sequence's keys and values, in every layer, from one position to another.
-    pub fn copy_position(&mut self, pages: &[PageId], from: usize, to: usize) {
+    pub fn copy_position(&mut self, tables: &[PageTable], from: usize, to: usize) {
         let value_bytes = DType::from(self.dtype).bytes();
-        let (row_bytes, panels) = (LANES * value_bytes, self.head_dim.div_ceil(LANES));
-        let keys = (0..self.head_dim).map(|dim| (dim * row_bytes, value_bytes));
-        let values = (0..panels).map(|panel| self.head_dim + panel * PAGE_TOKENS);
-        // Where each part of the page's first token starts, and its length, which is also its stride.
-        let parts = keys.chain(values.map(|row| (row * row_bytes, row_bytes)));
-        for block in (0..self.page_bytes).step_by(self.block_bytes) {
-            for (start, len) in parts.clone() {
-                let [from, to] = [from, to].map(|position| {
-                    let page = pages[position / PAGE_TOKENS].0 as usize * self.page_bytes;
-                    page + block + start + position % PAGE_TOKENS * len
-                });
-                self.memory.copy_within(from..from + len, to);
+        let row_bytes = LANES * value_bytes;
+        for (layer, &StoredLayer { group, kv_heads, head_dim, .. }) in
+            self.layers.iter().enumerate()
+        {
+            let keys = (0..head_dim).map(|dim| (dim * row_bytes, value_bytes));
+            let values = (0..head_dim.div_ceil(LANES)).map(|panel| head_dim + panel * PAGE_TOKENS);
+            // Where each part of a page's first token starts, and its length, which is its stride too.
+            let parts = keys.chain(values.map(|row| (row * row_bytes, row_bytes)));
+            for head in (0..kv_heads).map(|head| KvHead { layer, head }) {
+                for (start, len) in parts.clone() {
+                    let [from, to] = [from, to].map(|position| {
+                        let block = self.block_start(tables[group].page_of(position), head);
+                        block + start + position % PAGE_TOKENS * len
+                    });
+                    self.memory.copy_within(from..from + len, to);
+                }
             }
         }
     }
@@ -146,8 +192,8 @@ impl KvCache {
     }
 
     pub fn store(&self) -> Arc<dyn PageStore> {
-        let plane_bytes = self.kv_heads * self.block_bytes;
-        self.memory.store(PageLayout { planes: self.page_bytes / plane_bytes, plane_bytes })
+        let CacheLayout { planes, plane_bytes, .. } = self.layout;
+        self.memory.store(PageLayout { planes, plane_bytes })
     }
 
     /// All ones is a NaN in every type.
@@ -156,39 +202,35 @@ impl KvCache {
     }
 }
 
-fn block_bytes(spec: &ModelSpec, dtype: KvDType) -> usize {
-    let values = PAGE_TOKENS * (spec.head_dim + spec.head_dim.next_multiple_of(LANES));
-    values * DType::from(dtype).bytes()
-}
-
-fn page_bytes(spec: &ModelSpec, dtype: KvDType) -> usize {
-    spec.layers.len() * spec.num_kv_heads * block_bytes(spec, dtype)
+fn block_bytes(&Attention { head_dim, .. }: &Attention, dtype: KvDType) -> usize {
+    PAGE_TOKENS * (head_dim + head_dim.next_multiple_of(LANES)) * DType::from(dtype).bytes()
 }
 
 fn page_count(
     config: &ExecutorConfig,
     page_bytes: u64,
+    groups: u64,
     available: u64,
 ) -> Result<u32, DeviceError> {
     let pages = match config.kv_cache_tokens {
-        Some(tokens) => tokens / PAGE_TOKENS as u64,
+        Some(tokens) => (tokens / PAGE_TOKENS as u64).saturating_mul(groups),
         None => {
-            let context = u64::from(config.max_model_len.div_ceil(PAGE_TOKENS as u32));
+            let context = u64::from(config.max_model_len.div_ceil(PAGE_TOKENS as u32)) * groups;
             let bytes =
                 (context * page_bytes).clamp(DEFAULT_BYTES.min(available / 4), available / 2);
             (bytes / page_bytes).min(context * u64::from(config.max_num_seqs))
         }
     };
     let pages_max = (available / page_bytes).min(u32::MAX.into());
-    if (1..=pages_max).contains(&pages) {
+    if (groups..=pages_max).contains(&pages) {
         return Ok(pages as u32);
     }
     Err(DeviceError(format!(
         "the KV cache would hold {} tokens, but it needs at least {PAGE_TOKENS} and the {} MiB of \
          free memory fit at most {}; change --kv-cache-tokens or free some memory",
-        pages * PAGE_TOKENS as u64,
+        pages / groups * PAGE_TOKENS as u64,
         available >> 20,
-        pages_max * PAGE_TOKENS as u64,
+        pages_max / groups * PAGE_TOKENS as u64,
     )))
 }
 
@@ -207,7 +249,7 @@ mod tests {
             capture: Vec::new(),
             speculation: None,
         };
-        assert_eq!(page_count(&config, 1 << 20, free_gib << 30).ok(), want);
+        assert_eq!(page_count(&config, 1 << 20, 1, free_gib << 30).ok(), want);
     }
 
     #[test]

@@ -5,25 +5,24 @@
 #[cfg(target_endian = "big")]
 compile_error!("weights are used as they are stored, which is little-endian");
 
-#[allow(unsafe_code)]
-mod attention;
 mod batch;
 mod decoder;
 mod draft;
 mod executor;
 mod group;
 mod kv;
-mod math;
+mod layers;
 #[allow(unsafe_code)]
-mod matrix;
+mod linear;
+mod math;
 mod memory;
-mod mlp;
 #[allow(unsafe_code)]
 mod page_store;
+mod page_table;
 #[allow(unsafe_code)]
 mod pool;
-mod routing;
 mod sampler;
+mod scratch;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;

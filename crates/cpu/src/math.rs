@@ -5,6 +5,8 @@
 //!
 //! [`Isa::vectorize`]: crate::Isa::vectorize
 
+use baton_model::Activation;
+
 use crate::simd::{LANES, Lanes};
 
 /// Beyond these the result is not a normal float32.
@@ -33,8 +35,40 @@ pub(crate) fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(crate) fn silu(x: f32) -> f32 {
+fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
+}
+
+/// `x / 2 * (1 + tanh(u))`, which is `x * sigmoid(2 * u)`.
+#[inline(always)]
+fn gelu_tanh(x: f32) -> f32 {
+    /// `2 * sqrt(2 / pi)`.
+    const SLOPE: f32 = 1.595_769_2;
+    x / (1.0 + exp(-SLOPE * (x + 0.044_715 * x * x * x)))
+}
+
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    let decay = exp(-2.0 * x.abs());
+    ((1.0 - decay) / (1.0 + decay)).copysign(x)
+}
+
+/// Replaces each of `gates` with its activation times its entry of `inputs`.
+#[inline(always)]
+pub(crate) fn gate(activation: Activation, gates: &mut [f32], inputs: &[f32]) {
+    let pairs = gates.iter_mut().zip(inputs);
+    match activation {
+        Activation::Silu => {
+            for (gate, input) in pairs {
+                *gate = silu(*gate) * input;
+            }
+        }
+        Activation::GeluTanh => {
+            for (gate, input) in pairs {
+                *gate = gelu_tanh(*gate) * input;
+            }
+        }
+    }
 }
 
 /// Folds value `i` into lane `i % LANES`.
@@ -81,10 +115,10 @@ pub(crate) fn rms_norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
     }
 }
 
-/// Turns one head by a row of the RoPE table.
+/// Turns as much of one head as a row of the RoPE table covers.
 #[inline(always)]
 pub(crate) fn rotate(head: &mut [f32], angles: &[f32]) {
-    let (cos, sin) = angles.split_at(head.len() / 2);
+    let (cos, sin) = angles.split_at(angles.len() / 2);
     let (first, second) = head.split_at_mut(cos.len());
     for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
@@ -109,5 +143,20 @@ mod tests {
         assert_eq!([f32::NEG_INFINITY, f32::MIN, -88.0, 0.0].map(exp), [0.0, 0.0, 0.0, 1.0]);
         assert_eq!(silu(1e4), 1e4);
         assert!(silu(-1e4).abs() < 1e-30);
+        assert_eq!([1e30, 1e4].map(gelu_tanh), [1e30, 1e4]);
+        assert!(gelu_tanh(-1e4).abs() < 1e-30);
+        assert_eq!([f32::NEG_INFINITY, 0.0, 1e30].map(tanh), [-1.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn tanh_and_gelu_are_accurate() {
+        for step in -12_000..=12_000 {
+            let x = step as f32 / 1000.0;
+            let wide = f64::from(x);
+            assert!((f64::from(tanh(x)) - wide.tanh()).abs() < 2e-7, "tanh({x})");
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (wide + 0.044715 * wide.powi(3));
+            let want = wide / 2.0 * (1.0 + inner.tanh());
+            assert!((f64::from(gelu_tanh(x)) - want).abs() < 1e-6, "gelu({x})");
+        }
     }
 }

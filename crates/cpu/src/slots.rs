@@ -1,16 +1,18 @@
 //! What the executor remembers of each running sequence.
 
-use baton_core::{PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId, StepPlan, TokenId};
+use baton_core::{CacheKind, Row, RowInput, RowOutput, SlotId, StepPlan, TokenId};
 
 use crate::{
     Sampler,
     batch::{Batch, Sequence},
     kv::KvCache,
+    page_table::PageTable,
 };
 
 #[derive(Clone, Default)]
 pub(crate) struct Slot {
-    pub pages: Vec<PageId>,
+    /// One for each cache group.
+    tables: Vec<PageTable>,
     /// Positions whose keys and values are in the pages once the current step has run.
     pub len: u32,
     pub pending: Option<TokenId>,
@@ -20,8 +22,9 @@ pub(crate) struct Slot {
 pub(crate) struct Slots(Vec<Slot>);
 
 impl Slots {
-    pub fn new(count: u32) -> Self {
-        Self(vec![Slot::default(); count as usize])
+    pub fn new(count: u32, groups: usize) -> Self {
+        let slot = Slot { tables: vec![PageTable::default(); groups], ..Slot::default() };
+        Self(vec![slot; count as usize])
     }
 
     pub fn get(&self, slot: SlotId) -> &Slot {
@@ -33,13 +36,17 @@ impl Slots {
     }
 
     /// Moves each slot past its row, and gathers what the decoder needs.
-    pub fn advance<'a>(&'a mut self, plan: &'a StepPlan) -> Result<Batch<'a>, String> {
+    pub fn advance<'a>(
+        &'a mut self,
+        plan: &'a StepPlan,
+        groups: &[CacheKind],
+    ) -> Result<Batch<'a>, String> {
         for (index, &slot) in plan.setups.slots.iter().enumerate() {
             self.get_mut(slot).sampler = Some(Sampler::new(&plan.setups, index));
         }
         let mut batch = Batch::default();
         for row in &plan.rows {
-            let advanced = self.get_mut(row.slot).advance(row, &mut batch.tokens);
+            let advanced = self.get_mut(row.slot).advance(row, groups, &mut batch.tokens);
             advanced.map_err(|problem| format!("slot {} {problem}", row.slot.0))?;
         }
         let mut first = 0;
@@ -48,11 +55,11 @@ impl Slots {
             let tokens = first..first + count;
             let start = slot.len as usize - count;
             if let RowInput::Tree { tree, .. } = &row.input {
-                batch.push_tree(tree, first, start, &slot.pages);
+                batch.push_tree(tree, first, start, &slot.tables);
             } else {
                 batch.wanted.extend(tokens.clone().take(row.score.len()));
                 batch.wanted.extend(row.sample.then_some(tokens.end - 1));
-                batch.sequences.push(Sequence { tokens, start, pages: &slot.pages });
+                batch.sequences.push(Sequence { tokens, start, tables: &slot.tables });
             }
             first += count;
         }
@@ -67,7 +74,7 @@ impl Slot {
             let path = tree.accept(&output.picks);
             // No node lies before its depth, so none is overwritten before it has moved.
             for (depth, &node) in (0..).zip(&path).filter(|&(depth, &node)| depth != node) {
-                kv.copy_position(&self.pages, (start + node) as usize, (start + depth) as usize);
+                kv.copy_position(&self.tables, (start + node) as usize, (start + depth) as usize);
             }
             self.len = start + path.len() as u32;
         }
@@ -77,12 +84,14 @@ impl Slot {
         }
     }
 
-    fn advance(&mut self, row: &Row, fed: &mut Vec<TokenId>) -> Result<(), &'static str> {
-        if let Some(table) = row.tables.first() {
-            if table.first as usize > self.pages.len() {
-                return Err("would have a gap in its page table");
-            }
-            self.pages.splice(table.first as usize.., table.pages.iter().copied());
+    fn advance(
+        &mut self,
+        row: &Row,
+        groups: &[CacheKind],
+        fed: &mut Vec<TokenId>,
+    ) -> Result<(), &'static str> {
+        for (table, update) in self.tables.iter_mut().zip(&row.tables) {
+            table.update(update.first, &update.pages);
         }
         let pending = self.pending.take();
         match &row.input {
@@ -105,8 +114,8 @@ impl Slot {
                 self.len = row.input.end_max();
             }
         }
-        if self.len as usize > self.pages.len() * PAGE_TOKENS {
-            return Err("has too few pages for its row");
+        for (table, &kind) in self.tables.iter().zip(groups) {
+            table.check_covers(kind, self.len - row.input.num_tokens()..self.len)?;
         }
         if row.num_logits() > 0 && self.sampler.is_none() {
             return Err("needs logits but was never set up");

@@ -1,4 +1,4 @@
-//! Why a model could not be found or loaded.
+//! Why a model could not be loaded.
 
 use std::{
     io,
@@ -20,13 +20,10 @@ pub enum ModelError {
     /// A drafter cannot work with its target.
     #[error("the drafter in {} does not fit the model: {problem}", path.display())]
     Misfit { path: PathBuf, problem: String },
-    /// A name could not be turned into a folder.
-    #[error("cannot get the model {model:?}: {problem}")]
-    Hub { model: String, problem: String },
 }
 
 impl ModelError {
-    /// For `map_err` on an operation that `action` names: "read", "write".
+    /// For `map_err` on an operation that `action` names, such as "read".
     pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, path: path.into(), cause }
     }

@@ -4,15 +4,15 @@ use std::{fs, io::ErrorKind, path::Path};
 
 use crate::ModelError;
 
-pub(crate) const CONFIG: &str = "config.json";
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
-pub(crate) const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
-pub(crate) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
-pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
+pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The contents of the files that turn text into tokens, without byte-order marks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,9 +42,13 @@ pub(crate) fn read_required(path: &Path, remedy: &'static str) -> Result<String,
 }
 
 /// A dangling link is an error: taking it for an absent file would silently change the defaults.
-pub(crate) fn read_optional(path: &Path) -> Result<Option<String>, ModelError> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
+pub fn read_optional(path: &Path) -> Result<Option<String>, ModelError> {
+    match fs::read(path) {
+        // A byte-order mark is dropped, and selects UTF-16 if it is that encoding's.
+        Ok(bytes) => match encoding_rs::UTF_8.decode(&bytes) {
+            (text, _, false) => Ok(Some(text.into_owned())),
+            _ => Err(ModelError::invalid(path, "this is not valid text; save it as UTF-8")),
+        },
         Err(error) if error.kind() != ErrorKind::NotFound => {
             Err(ModelError::io("read", path)(error))
         }

@@ -3,7 +3,10 @@
 use baton_core::{STOP_TOKENS_MAX, SamplingParams, TokenId};
 use serde::Deserialize;
 
-use crate::{ModelError, config::Config, json::Fields};
+use crate::{
+    Result,
+    config::{Config, Fields},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct GenerationDefaults {
@@ -25,19 +28,19 @@ impl GenerationDefaults {
     /// Older checkpoints have no `generation_config.json` and keep these keys in `config.json`.
     pub(crate) fn read(
         generation: Option<&Fields>,
-        config_fields: &Fields,
+        config_file: &Fields,
         config: &Config,
-    ) -> Result<Self, ModelError> {
-        let fields = generation.unwrap_or(config_fields);
-        let names_stops = fields.keys().any(|key| key == "eos_token_id");
+    ) -> Result<Self> {
+        let fields = generation.unwrap_or(config_file);
+        let stops = [fields, config_file].into_iter().find(|fields| fields.has("eos_token_id"));
         Ok(Self {
             sampling: sampling(fields)?,
-            stop_tokens: stop_tokens(if names_stops { fields } else { config_fields }, config)?,
+            stop_tokens: stop_tokens(stops.unwrap_or(config), config.vocab_size)?,
         })
     }
 }
 
-fn sampling(fields: &Fields) -> Result<SamplingParams, ModelError> {
+fn sampling(fields: &Fields) -> Result<SamplingParams> {
     let base = SamplingParams::default();
     let or = |number: Option<f64>, default| number.map_or(default, |x| x as f32);
     let share = |key| fields.number(key, "from 0 to 1", |x| (0.0..=1.0).contains(&x));
@@ -57,15 +60,14 @@ fn sampling(fields: &Fields) -> Result<SamplingParams, ModelError> {
     })
 }
 
-fn stop_tokens(fields: &Fields, config: &Config) -> Result<Vec<TokenId>, ModelError> {
-    let default = config.family.default_eos.map(|id| Tokens::One(id.into()));
-    let ids = match fields.get_or_default("eos_token_id", default)? {
+fn stop_tokens(fields: &Fields, vocab_size: usize) -> Result<Vec<TokenId>> {
+    let ids = match fields.get("eos_token_id")? {
         None => Vec::new(),
         Some(Tokens::One(id)) => vec![id],
         Some(Tokens::Many(ids)) => ids,
     };
     // An id outside the vocabulary is never sampled, so dropping it changes nothing.
-    let vocabulary = 0..config.spec.vocab_size as i64;
+    let vocabulary = 0..vocab_size as i64;
     let mut ids: Vec<_> =
         ids.into_iter().filter(|id| vocabulary.contains(id)).map(|id| id as TokenId).collect();
     ids.sort_unstable();

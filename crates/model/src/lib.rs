@@ -1,33 +1,31 @@
-//! Turns a Hugging Face folder or name into a model description and mapped weights.
-//! Invariant: a family is data; nothing outside this crate branches on its name.
+//! Turns a Hugging Face folder into a decoder: a list of blocks over the checkpoint's tensors.
+//! Invariant: a family only builds blocks; nothing outside this crate branches on its name.
 
+mod blocks;
 mod checkpoint;
 mod config;
 mod draft;
 mod error;
-mod experts;
-mod family;
-mod files;
+mod families;
+pub mod files;
 mod generation;
-mod hub;
-mod json;
-mod layout;
 mod model;
 mod overrides;
-mod quantization;
+mod quant;
 mod rope;
-mod scales;
-mod spec;
-mod tensor;
-mod weights;
 
+pub use blocks::{
+    Activation, Attention, Block, Branch, Decoder, Embedding, Head, HeadNorm, KeysValues, KvScales,
+    Linear, Mlp, Moe, Norm, Op, PerLayerEmbedding, PerLayerGate, QueryScaling, Router, Weight,
+};
+pub use checkpoint::{DType, Tensor, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};
 pub use error::ModelError;
 pub use files::TextFiles;
 pub use generation::GenerationDefaults;
-pub use hub::{Hub, locate, locate_head};
 pub use model::Model;
 pub use overrides::Overrides;
-pub use spec::{ExpertsSpec, LayerSpec, ModelSpec, Rope};
-pub use tensor::{DType, Tensor};
-pub use weights::{GatedMlp, LayerWeights, Linear, Mlp, Weights};
+pub use quant::Fp8Weight;
+pub use rope::Rope;
+
+type Result<T> = std::result::Result<T, ModelError>;

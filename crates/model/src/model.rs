@@ -5,37 +5,46 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::{
-    GenerationDefaults, ModelError, ModelSpec, Overrides, TextFiles, Weights,
-    checkpoint::Checkpoint, config::Config, files, json::Fields, layout, overrides::patch,
+    Decoder, GenerationDefaults, Overrides, Result, TextFiles, Weight,
+    checkpoint::Checkpoint,
+    config::{Config, Fields},
+    families::build_decoder,
+    files,
+    overrides::patch,
 };
 
 /// The unit of parallel hashing. Changing it changes every fingerprint.
 const FINGERPRINT_CHUNK_BYTES: usize = 4 << 20;
+const NOT_A_MODEL: &str = "give the folder of a model in the Hugging Face format";
 
 #[derive(Clone, Debug)]
 pub struct Model {
-    pub spec: ModelSpec,
-    pub weights: Weights,
+    pub decoder: Decoder,
     pub generation: GenerationDefaults,
     pub text: TextFiles,
+    tensors: Vec<Weight>,
     pub(crate) folder: PathBuf,
     pub(crate) config_json: String,
     generation_json: Option<String>,
 }
 
 impl Model {
+    /// Refuses an unsupported model from its `config.json` alone.
+    pub fn check_config(folder: &Path) -> Result<()> {
+        let config = Config::read(&read_config(folder, &Overrides::default())?.1)?;
+        (config.family.read)(&config).map(drop)
+    }
+
     /// Reads the small files and maps the weights.
-    pub fn open(folder: &Path) -> Result<Self, ModelError> {
+    pub fn open(folder: &Path) -> Result<Self> {
         Self::open_with(folder, &Overrides::default())
     }
 
-    pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self, ModelError> {
-        let config_path = folder.join(files::CONFIG);
-        let remedy = "give the folder of a model in the Hugging Face format";
-        let config_json = files::read_required(&config_path, remedy)?;
-        let config_json = patch(&config_path, config_json, &overrides.config)?;
-        let fields = Fields::parse(&config_path, &config_json)?;
-        let config = Config::read(&fields)?;
+    pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self> {
+        let (config_json, file) = read_config(folder, overrides)?;
+        let mut config = Config::read(&file)?;
+        config.context_limit = overrides.context_limit;
+        let architecture = (config.family.read)(&config)?;
 
         let generation_path = folder.join(files::GENERATION_CONFIG);
         // Without that file, its keys are those of `config.json`.
@@ -48,19 +57,21 @@ impl Model {
             .as_ref()
             .map(|text| Fields::parse(&generation_path, text))
             .transpose()?;
+        let generation = GenerationDefaults::read(generation.as_ref(), &file, &config)?;
 
         let mut text = TextFiles::read(folder)?;
         text.chat_template_jinja = overrides.chat_template.clone().or(text.chat_template_jinja);
 
-        Ok(Self {
-            generation: GenerationDefaults::read(generation.as_ref(), &fields, &config)?,
-            weights: layout::weights(Checkpoint::open(folder, &config)?, &config)?,
-            text,
-            spec: config.spec,
-            folder: folder.into(),
-            config_json,
-            generation_json,
-        })
+        let checkpoint = Checkpoint::open(folder, config.quantization)?;
+        let (decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
+        let folder = folder.into();
+        Ok(Self { decoder, generation, text, tensors, folder, config_json, generation_json })
+    }
+
+    /// Every tensor that the decoder was built from, in an order that does not depend on how they
+    /// are stored.
+    pub fn tensors(&self) -> &[Weight] {
+        &self.tensors
     }
 
     /// A hash of the weights' contents, both configs and the text files. It reads every weight, on
@@ -80,11 +91,8 @@ impl Model {
             hasher.update(&text.map_or([0; 32], |text| blake3::hash(text.as_bytes()).into()));
         }
         let mut chunks = Vec::new();
-        for tensor in self.weights.tensors() {
-            hasher.update(tensor.dtype().name().as_bytes());
-            if let Some(scales) = &tensor.scales {
-                scales.hash(&mut hasher, tensor.shape()[0]);
-            }
+        for tensor in &self.tensors {
+            tensor.hash_format(&mut hasher);
             chunks.extend(tensor.bytes().chunks(FINGERPRINT_CHUNK_BYTES));
         }
         for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {
@@ -92,4 +100,12 @@ impl Model {
         }
         hasher.finalize().into()
     }
+}
+
+/// The text of `config.json` with the overrides made, and its keys.
+fn read_config(folder: &Path, overrides: &Overrides) -> Result<(String, Fields)> {
+    let path = folder.join(files::CONFIG);
+    let json = patch(&path, files::read_required(&path, NOT_A_MODEL)?, &overrides.config)?;
+    let fields = Fields::parse(&path, &json)?;
+    Ok((json, fields))
 }

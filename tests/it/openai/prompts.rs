@@ -2,7 +2,7 @@
 
 use std::{env, fs};
 
-use baton_model::Hub;
+use baton_hub::Hub;
 use baton_tests::Server;
 use baton_tests::http::Http;
 use baton_tests::models::{Variant, smol, tiny};

@@ -1,19 +1,20 @@
 //! How tokens and hidden states enter a drafter that reads both.
 
 use baton_engine::DeviceError;
-use baton_model::{InputJoin, StateInput, Tensor};
+use baton_model::{InputJoin, StateInput};
 
 use crate::{
     Machine,
     batch::Batch,
     decoder::{Activations, Decoder, Entry},
-    matrix::{Finish, Matrix},
+    layers::Norm,
+    linear::Matrix,
 };
 
 pub(super) struct StateReader {
     tap_projection: Option<Matrix>,
-    token_norm: Vec<f32>,
-    state_norm: Vec<f32>,
+    token_norm: Norm,
+    state_norm: Norm,
     join: Join,
     next_state_normed: bool,
     zero_first_token: bool,
@@ -26,12 +27,16 @@ enum Join {
 }
 
 impl StateReader {
-    pub fn new(machine: &mut Machine, input: &StateInput) -> Result<Self, DeviceError> {
-        let mut matrix = |x: &Tensor| Matrix::stacked(machine, &[&x.clone().into()], Finish::STORE);
+    pub fn new(
+        machine: &mut Machine,
+        input: &StateInput,
+        width: usize,
+    ) -> Result<Self, DeviceError> {
+        let mut matrix = |linear| Matrix::new(machine, linear);
         Ok(Self {
             tap_projection: input.tap_projection.as_ref().map(&mut matrix).transpose()?,
-            token_norm: input.token_norm.to_f32(),
-            state_norm: input.state_norm.to_f32(),
+            token_norm: Norm::new(&input.token_norm, width),
+            state_norm: Norm::new(&input.state_norm, width),
             join: match &input.join {
                 &InputJoin::Attention { normed_residual } => Join::Attention { normed_residual },
                 InputJoin::Projection(weight) => Join::Projection(matrix(weight)?),
@@ -64,14 +69,14 @@ impl StateReader {
         activations: &mut Activations,
     ) -> Entry {
         let Activations { residual, normed, .. } = activations;
-        let width = decoder.spec.hidden_size;
+        let width = decoder.hidden_size;
         decoder.embed(&batch.tokens, residual);
         for sequence in batch.sequences.iter().filter(|x| self.zero_first_token && x.start == 0) {
             residual[sequence.tokens.start * width..][..width].fill(0.0);
         }
         let (mut normed_tokens, mut normed_states) = (Vec::new(), Vec::new());
-        decoder.normalize(machine, residual, &self.token_norm, &mut normed_tokens);
-        decoder.normalize(machine, states, &self.state_norm, &mut normed_states);
+        self.token_norm.apply_into(machine, residual, &mut normed_tokens);
+        self.state_norm.apply_into(machine, states, &mut normed_states);
         match &self.join {
             &Join::Attention { normed_residual } => {
                 side_by_side(&normed_tokens, &normed_states, width, normed);

@@ -2,7 +2,9 @@
 
 mod input;
 
-use baton_core::{DraftLimits, DraftPlan, DraftRow, PAGE_TOKENS, PageId, Placement, TokenId};
+use std::slice;
+
+use baton_core::{CacheKind, DraftLimits, DraftPlan, DraftRow, Placement, TokenId};
 use baton_engine::DeviceError;
 use baton_model::DraftModel;
 
@@ -13,6 +15,7 @@ use crate::{
     decoder::{Activations, Decoder},
     group::Group,
     kv::KvCache,
+    page_table::PageTable,
     slots::Slots,
     taps::Taps,
 };
@@ -21,7 +24,7 @@ pub(crate) struct Drafter {
     weights: DraftWeights,
     kv: KvCache,
     /// For each slot.
-    page_tables: Vec<Vec<PageId>>,
+    page_tables: Vec<PageTable>,
     activations: Activations,
 }
 
@@ -39,16 +42,14 @@ impl DraftWeights {
         model: &DraftModel,
         target: &Decoder,
     ) -> Result<Self, DeviceError> {
-        let (DraftModel { spec, weights, .. }, alone) = (model, Placement::default());
+        let (head_from, width) = (model.shares_head.then_some(target), target.hidden_size);
         Ok(Self {
-            decoder: Decoder::new(
-                machine,
-                spec,
-                weights,
-                alone,
-                model.shares_head.then_some(target),
-            )?,
-            reader: model.states.as_ref().map(|x| StateReader::new(machine, x)).transpose()?,
+            decoder: Decoder::new(machine, &model.decoder, Placement::default(), head_from)?,
+            reader: model
+                .states
+                .as_ref()
+                .map(|x| StateReader::new(machine, x, width))
+                .transpose()?,
             target_ids: model.target_ids.clone(),
             limits: model.limits(),
         })
@@ -57,7 +58,7 @@ impl DraftWeights {
 
 impl Drafter {
     pub fn new(weights: DraftWeights, kv: KvCache, slots: u32) -> Self {
-        let page_tables = vec![Vec::new(); slots as usize];
+        let page_tables = vec![PageTable::default(); slots as usize];
         Self { weights, kv, page_tables, activations: Activations::default() }
     }
 
@@ -86,7 +87,7 @@ impl Drafter {
         for row in &plan.rows {
             self.admit(row, slots).map_err(|problem| misuse(row, problem))?;
         }
-        let width = self.weights.decoder.spec.hidden_size;
+        let width = self.weights.decoder.hidden_size;
         let mut states = self.weights.reader.as_ref().map_or_else(Vec::new, |reader| {
             let tokens = plan.rows.iter().flat_map(|row| &row.states);
             reader.first_states(machine, taps.gather(tokens, width))
@@ -113,14 +114,9 @@ impl Drafter {
     fn admit(&mut self, row: &DraftRow, slots: &Slots) -> Result<(), &'static str> {
         let table = &mut self.page_tables[row.slot.0 as usize];
         if !row.new_pages.is_empty() {
-            if row.first_new_page as usize > table.len() {
-                return Err("would have a gap in its page table");
-            }
-            table.splice(row.first_new_page as usize.., row.new_pages.iter().copied());
+            table.update(row.first_new_page, &row.new_pages);
         }
-        if row.end() as usize > table.len() * PAGE_TOKENS {
-            return Err("has too few pages for its row");
-        }
+        table.check_covers(CacheKind::Full, row.start..row.end())?;
         if row.drafts > 0 && slots.get(row.slot).sampler.is_none() {
             return Err("wants drafts but was never set up");
         }
@@ -150,8 +146,8 @@ impl Drafter {
             let tokens = batch.tokens.len()..batch.tokens.len() + fed.len();
             batch.tokens.extend(fed);
             batch.wanted.extend((pass < row.drafts).then_some(tokens.end - 1));
-            let pages = &page_tables[row.slot.0 as usize];
-            batch.sequences.push(Sequence { tokens, start, pages });
+            let tables = slice::from_ref(&page_tables[row.slot.0 as usize]);
+            batch.sequences.push(Sequence { tokens, start, tables });
         }
         let alone = Group { placement: Placement::default(), exchange: None };
         let Some(reader) = reader else {
@@ -163,7 +159,7 @@ impl Drafter {
 
     /// Chooses from row `index` of the logits.
     fn sample(&self, sampler: &Sampler, index: usize, position: u32) -> TokenId {
-        let vocab_size = self.weights.decoder.spec.vocab_size;
+        let vocab_size = self.weights.decoder.vocab_size;
         let Some(ids) = &self.weights.target_ids else {
             return sampler.pick_after(
                 &[],

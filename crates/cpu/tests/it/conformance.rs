@@ -5,6 +5,8 @@ use std::num::NonZeroUsize;
 use baton_conformance::*;
 use baton_core::Request;
 use baton_cpu::{CpuOptions, Isa, KvDType};
+use baton_engine::Executor;
+use baton_model::{Model, Overrides, Weight};
 
 use crate::Cpu;
 
@@ -26,7 +28,7 @@ fn every_family_agrees_with_transformers() {
 #[test]
 fn every_fp8_layout_agrees_with_transformers_on_its_widened_weights() {
     for fixture in Fixture::all_fp8() {
-        assert!(fixture.model.weights.has_fp8());
+        assert!(fixture.model.decoder.linears().any(|x| matches!(x.weight, Weight::Fp8(_))));
         println!("{}: {:?}", fixture.name, check_reference(&Cpu::new(KvDType::F32), &fixture));
     }
 }
@@ -34,9 +36,23 @@ fn every_fp8_layout_agrees_with_transformers_on_its_widened_weights() {
 #[test]
 fn a_head_size_that_is_not_hidden_size_over_heads_is_honoured() {
     let fixture = Fixture::tiny("llama");
-    let spec = &fixture.model.spec;
-    assert_eq!((spec.hidden_size, spec.num_heads, spec.head_dim), (64, 4, 32));
+    let decoder = &fixture.model.decoder;
+    let attention = decoder.attentions().next().unwrap();
+    assert_eq!((decoder.hidden_size, attention.heads, attention.head_dim), (64, 4, 32));
     assert!(check_reference(&Cpu::default(), &fixture).max_error < 1e-4);
+}
+
+#[test]
+fn the_choice_of_longrope_factors_is_in_the_numerics_class() {
+    let folder = Fixture::tiny("phi4-mini").folder;
+    for (limit, want) in
+        [(256, "cpu-f32-kv-f32-v1-rope-short"), (257, "cpu-f32-kv-f32-v1-rope-long")]
+    {
+        let overrides = Overrides { context_limit: Some(limit), ..Overrides::default() };
+        let model = Model::open_with(&folder, &overrides).unwrap();
+        let executor = Cpu::default().build(&model, &Limits::new(1, 16, 16).executor_config());
+        assert_eq!(executor.info().numerics, want);
+    }
 }
 
 /// Against the bf16 bar, since what misses that misses the float32 one too.
@@ -60,7 +76,7 @@ fn every_node_of_a_tree_gets_the_bits_of_a_plain_run() {
 
 #[test]
 fn drafts_change_no_bit_however_a_request_is_scheduled() {
-    for name in ["llama", "mistral", "qwen3-moe"] {
+    for name in ["llama", "mistral", "qwen3-moe", "gemma4-moe", "gemma4-small"] {
         check_speculation(&Cpu::default(), &Fixture::tiny(name));
     }
 }
@@ -73,6 +89,11 @@ fn padded_steps_equal_eager_ones_at_every_captured_size() {
 #[test]
 fn nan_in_unwritten_kv_is_ignored() {
     on_every_model(check_unwritten_kv_is_ignored);
+}
+
+#[test]
+fn nan_in_pages_that_left_a_window_is_ignored() {
+    on_every_model(check_pages_outside_windows_are_ignored);
 }
 
 #[test]

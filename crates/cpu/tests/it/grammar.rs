@@ -18,7 +18,7 @@ const PAIRS: usize = 20;
 
 /// Token `n` is the byte `n`, as far as there are bytes.
 fn texts(fixture: &Fixture) -> TokenTexts {
-    (0..fixture.model.spec.vocab_size).map(|id| Vec::from_iter(u8::try_from(id))).collect()
+    (0..fixture.model.decoder.vocab_size).map(|id| Vec::from_iter(u8::try_from(id))).collect()
 }
 
 fn with_grammars(engine: Engine, fixture: &Fixture) -> Engine {

@@ -11,7 +11,7 @@ use baton_conformance::{Backend, Fixture, Limits, Sequence, plan, run};
 use baton_core::{BatchExecutionDescriptor, Placement, RowOutput, StepPlan};
 use baton_cpu::{CpuExecutor, CpuOptions};
 use baton_engine::{Abort, DeviceError, Exchange, Executor, Meeting, Pulse};
-use baton_model::Model;
+use baton_model::{Model, Moe, Op};
 
 use crate::Cpu;
 
@@ -113,7 +113,7 @@ fn check_epoch(fixture: &Fixture, ranks: Vec<CpuExecutor>) {
 
 #[test]
 fn any_number_of_ranks_gives_the_bits_of_one_worker_under_uneven_load() {
-    for fixture in ["qwen3-moe", "mixtral", "granite-moe"].map(Fixture::tiny) {
+    for fixture in ["qwen3-moe", "mixtral", "granite-moe", "gemma4-moe"].map(Fixture::tiny) {
         // Six are more than Mixtral has experts.
         for size in [2, 3, 4, 6] {
             let ranks = (0..size).map(|rank| executor(&fixture.model, sharing(rank, size)));
@@ -135,8 +135,8 @@ fn a_rank_does_not_use_the_weights_of_the_others() {
     let fixture = Fixture::tiny("granite-moe");
     let rank = |rank| {
         let mut model = fixture.model.clone();
-        for layer in &mut model.weights.layers {
-            let baton_model::Mlp::Experts { experts, .. } = &mut layer.mlp else { continue };
+        for block in &mut model.decoder.blocks {
+            let Op::Moe(Moe { experts, .. }) = &mut block.branch.op else { continue };
             let share = sharing(rank, 3).experts(experts.len());
             let own = experts[share.start].clone();
             for foreign in (0..experts.len()).filter(|expert| !share.contains(expert)) {

@@ -6,6 +6,7 @@ mod drafters;
 mod grammar;
 mod group;
 mod refusals;
+mod released;
 mod sampler;
 
 use std::num::NonZeroUsize;

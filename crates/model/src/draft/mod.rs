@@ -8,18 +8,16 @@ use std::path::Path;
 
 use baton_core::{DraftLimits, TokenId};
 
-pub(crate) use self::eagle3::HeadConfig;
-use crate::{ModelError, ModelSpec, Tensor, Weights};
+use crate::{Decoder, Linear, ModelError, Norm};
 
 /// A drafter that has been checked against its target.
 #[derive(Clone, Debug)]
 pub struct DraftModel {
-    /// `vocab_size` is the target's, and counts the rows of the embedding. No position may reach
+    /// Complete, also where a tensor is the target's. Its `vocab_size` is the target's and counts
+    /// the rows of the embedding; the head has [`Self::head_size`] rows. No position may reach its
     /// `max_positions`, which can be less than the target's.
-    pub spec: ModelSpec,
-    /// Complete, also where a tensor is the target's. The head has [`Self::head_size`] rows.
-    pub weights: Weights,
-    /// Whether `weights.embedding` is the target's, so that a device needs no second copy.
+    pub decoder: Decoder,
+    /// Whether the embedding's table is the target's, so that a device needs no second copy.
     pub shares_embedding: bool,
     /// The same for the head.
     pub shares_head: bool,
@@ -40,11 +38,11 @@ pub struct StateInput {
     pub taps: Vec<usize>,
     /// `[hidden_size, taps * hidden_size]`: makes a state of the taps, laid side by side. Without
     /// it there is one tap, which is the state. Only the first pass needs either.
-    pub tap_projection: Option<Tensor>,
+    pub tap_projection: Option<Linear>,
     /// The RMS norm of the token's embedding.
-    pub token_norm: Tensor,
+    pub token_norm: Norm,
     /// The RMS norm of the state.
-    pub state_norm: Tensor,
+    pub state_norm: Norm,
     pub join: InputJoin,
     /// Whether the next pass takes this one's output after the final norm, or before it.
     pub next_state_normed: bool,
@@ -56,24 +54,24 @@ pub struct StateInput {
 #[derive(Clone, Debug)]
 pub enum InputJoin {
     /// Side by side, token first, straight into q, k and v, which have `2 * hidden_size` inputs.
-    /// The layer's `attention_norm` is not applied. The residual stream starts as the state, after
+    /// The first block has no norm before its op. The residual stream starts as the state, after
     /// its norm if `normed_residual`.
     Attention { normed_residual: bool },
     /// Side by side, state first, through this `[hidden_size, 2 * hidden_size]` matrix, which gives
     /// the residual stream that enters an ordinary layer.
-    Projection(Tensor),
+    Projection(Linear),
 }
 
 impl DraftModel {
     /// The number of logits.
     pub fn head_size(&self) -> usize {
-        self.target_ids.as_ref().map_or(self.spec.vocab_size, Vec::len)
+        self.target_ids.as_ref().map_or(self.decoder.vocab_size, Vec::len)
     }
 
     pub fn limits(&self) -> DraftLimits {
         // A config's sizes fit 32 bits.
         DraftLimits {
-            max_positions: self.spec.max_positions as u32,
+            max_positions: self.decoder.max_positions as u32,
             reads_states: self.states.is_some(),
         }
     }

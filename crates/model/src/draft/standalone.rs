@@ -10,8 +10,9 @@ use crate::{DraftModel, Model, ModelError, files};
 impl DraftModel {
     /// Opens any model that numbers its tokens as `target` does.
     pub fn standalone(folder: &Path, target: &Model) -> Result<Self, ModelError> {
-        let Model { spec, weights, text, .. } = Model::open(folder)?;
-        super::require_same(folder, "vocabulary size", spec.vocab_size, target.spec.vocab_size)?;
+        let Model { decoder, text, .. } = Model::open(folder)?;
+        let vocab_size = target.decoder.vocab_size;
+        super::require_same(folder, "vocabulary size", decoder.vocab_size, vocab_size)?;
         if text.tokenizer != target.text.tokenizer {
             let ours = pieces(folder, &text.tokenizer)?;
             let theirs = pieces(&target.folder, &target.text.tokenizer)?;
@@ -25,8 +26,7 @@ impl DraftModel {
             }
         }
         Ok(Self {
-            spec,
-            weights,
+            decoder,
             shares_embedding: false,
             shares_head: false,
             target_ids: None,

@@ -27,11 +27,13 @@ fn refused(drafter: Result<DraftModel, ModelError>, reason: &str) {
 }
 
 #[test]
-fn a_head_takes_its_taps_from_either_key_in_the_order_of_the_layers() {
+fn top_level_taps_name_inputs_of_layers_and_those_of_specforge_name_outputs() {
     for (config, want) in [
         (json!({}), [2, 3, 4]),
         (json!({"architectures": ["LlamaForCausalLM"], TAPS: null}), [2, 3, 4]),
-        (json!({"eagle_config": {TAPS: [1, 3, 5], "use_aux_hidden_state": true}}), [1, 3, 5]),
+        (json!({"eagle_config": {TAPS: [1, 3, 5], "use_aux_hidden_state": true}}), [2, 4, 6]),
+        (json!({"eagle_config": {TAPS: [1, 3, 6]}}), [2, 4, 7]),
+        (json!({"eagle_config": {TAPS: [3, 5, 7]}}), [3, 5, 7]), // 7 is no layer's output
         (json!({"eagle_config": {TAPS: [1, 3, 5]}, TAPS: [7, 0, 2]}), [0, 2, 7]),
     ] {
         assert_eq!(head(&published(config), "mimo").unwrap().taps(), want);

@@ -1,16 +1,12 @@
 //! Mixtures of experts, and Granite's multipliers.
 
-use baton_model::{ExpertsSpec, Mlp, Model};
+use baton_model::{Model, Moe, Op};
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, Tensors, fixture};
+use crate::folder::{Folder, Tensors, attention, describe, fixture, rename};
 
 fn open(name: &str) -> Model {
     Model::open(&fixture(name)).unwrap()
-}
-
-fn rename(tensors: &mut Tensors, from: &str, to: &str) {
-    *tensors = tensors.iter().map(|(name, x)| (name.replace(from, to), x.clone())).collect();
 }
 
 /// Joins the experts of `layers` as `transformers` 5 holds them.
@@ -35,9 +31,7 @@ fn published_and_resaved_layouts_are_the_same_model() {
     #[track_caller]
     fn check(name: &str, resave: impl FnOnce(&mut Tensors)) {
         let (got, want) = (Folder::of(name).tensors(resave).open(), open(name));
-        let shapes =
-            |x: &Model| x.weights.tensors().map(|x| x.shape().to_vec()).collect::<Vec<_>>();
-        assert_eq!(shapes(&got), shapes(&want));
+        assert!(describe(&got) == describe(&want));
         assert_eq!(got.fingerprint(), want.fingerprint());
     }
     check("qwen3-moe", |tensors| fuse(tensors, &[0, 2], 16, ["gate_proj", "up_proj", "down_proj"]));
@@ -66,9 +60,9 @@ fn the_fingerprint_covers_the_router_and_every_expert() {
 fn routing_follows_each_family() {
     #[track_caller]
     fn check(name: &str, without: &[&str], with: Value, want: (usize, usize, usize, bool)) {
-        let (count, top_k, intermediate_size, normalize) = want;
-        let got = Folder::of(name).config(without, with).open().spec.experts;
-        assert_eq!(got, Some(ExpertsSpec { count, top_k, intermediate_size, normalize }));
+        let decoder = Folder::of(name).config(without, with).open().decoder;
+        let Moe { router, experts } = decoder.moes().next().unwrap();
+        assert_eq!((experts.len(), router.top_k, experts[0].up.outputs(), router.normalize), want);
     }
     check("qwen3-moe", &[], json!({}), (16, 4, 32, false));
     check("qwen3-moe", &[], json!({"norm_topk_prob": true}), (16, 4, 32, true));
@@ -78,13 +72,13 @@ fn routing_follows_each_family() {
     check("mixtral", &[], json!({"norm_topk_prob": false}), (5, 2, 80, true));
     check("mixtral", &[], json!({"mlp_only_layers": [0]}), (5, 2, 80, true));
     check("granite-moe", &[], json!({"num_experts_per_tok": 7}), (7, 7, 48, true));
-    assert_eq!(open("granite").spec.experts, None);
+    assert_eq!(open("granite").decoder.moes().count(), 0);
 }
 
 #[test]
 fn layers_are_dense_where_the_config_says() {
     let sparse = |model: Model| -> Vec<_> {
-        model.weights.layers.iter().map(|x| matches!(x.mlp, Mlp::Experts { .. })).collect()
+        model.decoder.blocks.chunks(2).map(|x| matches!(x[1].branch.op, Op::Moe(_))).collect()
     };
     assert_eq!(sparse(open("qwen3-moe")), [true, false, true]);
 
@@ -101,15 +95,17 @@ fn layers_are_dense_where_the_config_says() {
     let all_dense = stepped
         .config(&[], json!({"num_hidden_layers": 1}))
         .tensors(|tensors| tensors.retain(|name, _| !name.contains("layers.1.")));
-    assert_eq!(all_dense.open().spec.experts, None);
+    assert_eq!(sparse(all_dense.open()), [false]);
 }
 
 #[test]
 fn only_granite_has_multipliers_and_each_is_one_unless_stated() {
     #[track_caller]
     fn check(name: &str, without: &[&str], with: Value, want: [f32; 4]) {
-        let x = Folder::of(name).config(without, with).open().spec;
-        assert_eq!([x.embedding_scale, x.attention_scale, x.residual_scale, x.logit_scale], want);
+        let x = Folder::of(name).config(without, with).open().decoder;
+        let got =
+            [x.embedding.scale, attention(&x, 0).scale, x.blocks[0].branch_scale, x.head.scale];
+        assert_eq!(got, want);
     }
     let keys =
         ["embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"];
@@ -138,10 +134,10 @@ fn a_wrong_or_unsupported_option_is_named() {
     check("qwen3-moe", json!({"num_experts": null}), &["num_experts", "missing"]);
     check("qwen3-moe", json!({"num_local_experts": 8}), &["num_local_experts", "is 16"]);
     check("qwen3-moe", json!({"mlp_only_layers": "1"}), &["mlp_only_layers"]);
-    check("qwen3-moe", json!({"mlp_only_layers": []}), &["lack", "layers.1.mlp.gate.weight"]);
+    check("qwen3-moe", json!({"mlp_only_layers": []}), &["lack", "layers.1.mlp.experts.0."]);
     check("qwen3-moe", json!({"model_type": "qwen2_moe"}), &["qwen2_moe", "not supported"]);
     check("mixtral", json!({"num_experts_per_tok": 6}), &["num_experts_per_tok", "only 5"]);
-    check("mixtral", json!({"num_local_experts": u32::MAX}), &["gate.weight", "[5, 64]"]);
+    check("mixtral", json!({"num_local_experts": u32::MAX}), &["lack", "experts.5."]);
     let mixed = json!({"layer_types": ["full_attention", "sliding_attention"]});
     check("mixtral", mixed, &["layer_types", "not supported"]);
     check("granite-moe", json!({"intermediate_size": 64}), &["input_linear", "[7, 128, 128]"]);

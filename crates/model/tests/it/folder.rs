@@ -6,9 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use baton_model::Model;
+use baton_model::{Attention, Decoder, Model, Overrides};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
@@ -21,6 +21,23 @@ pub fn fixture(name: &str) -> PathBuf {
 pub fn files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
     entries.map(|x| (x.file_name().into_string().unwrap(), fs::read(x.path()).unwrap())).collect()
+}
+
+pub fn rename(tensors: &mut Tensors, from: &str, to: &str) {
+    *tensors = tensors.iter().map(|(name, x)| (name.replace(from, to), x.clone())).collect();
+}
+
+pub fn attention(decoder: &Decoder, layer: usize) -> Attention {
+    decoder.attentions().nth(layer).unwrap().clone()
+}
+
+/// Everything about a decoder but where in which file its tensors are.
+pub fn describe(model: &Model) -> (String, Vec<Vec<u8>>) {
+    let text = format!("{:#?}", model.decoder);
+    let is_place =
+        |line: &&str| ["ptr:", "len:", "range:"].iter().any(|x| line.trim().starts_with(x));
+    let shape = text.lines().filter(|line| !is_place(line)).collect();
+    (shape, model.tensors().iter().map(|tensor| tensor.bytes().to_vec()).collect())
 }
 
 pub struct Folder(TempDir);
@@ -61,8 +78,23 @@ impl Folder {
         })
     }
 
+    /// The same for the keys under `text_config`.
+    pub fn text_config(self, with: Value) -> Self {
+        let mut text = self.read_config()["text_config"].take();
+        text.as_object_mut().unwrap().extend(with.as_object().unwrap().clone());
+        self.config(&[], json!({"text_config": text}))
+    }
+
+    pub fn read_config(&self) -> Value {
+        serde_json::from_slice(&fs::read(self.path("config.json")).unwrap()).unwrap()
+    }
+
     pub fn tensors(self, change: impl FnOnce(&mut Tensors)) -> Self {
-        self.edit("model.safetensors", |bytes| {
+        self.shard("model.safetensors", change)
+    }
+
+    pub fn shard(self, file: &str, change: impl FnOnce(&mut Tensors)) -> Self {
+        self.edit(file, |bytes| {
             let stored = SafeTensors::deserialize(bytes).unwrap().tensors().into_iter();
             let mut tensors: Tensors = stored
                 .map(|(name, x)| (name, (x.dtype(), x.shape().into(), x.data().into())))
@@ -78,6 +110,11 @@ impl Folder {
     #[track_caller]
     pub fn open(&self) -> Model {
         Model::open(self.0.path()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn open_with(&self, overrides: &Overrides) -> Model {
+        Model::open_with(self.0.path(), overrides).unwrap()
     }
 
     /// Expects an error that has each of `words`.

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use baton_model::{DType, Mlp, Model};
+use baton_model::{KvScales, Model, Weight};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, Tensors};
+use crate::folder::{Folder, Tensors, attention};
 
 const Q: &str = "model.layers.0.self_attn.q_proj.weight";
 const Q_SCALE: &str = "model.layers.0.self_attn.q_proj.weight_scale";
@@ -33,17 +33,44 @@ fn a_value_is_its_e4m3_number_times_its_scale() {
         let folder = with_scales(shape, 0.25).tensors(|tensors| {
             tensors.get_mut(Q).unwrap().2[64..70].copy_from_slice(&[0, 1, 8, 0x38, 0x7e, 0xfe]);
         });
-        let q = folder.open().weights.layers.remove(0).q.weight;
-        assert_eq!((q.dtype(), q.row_scale(63)), (DType::Fp8, Some(0.25)));
+        let Weight::Fp8(q) = attention(&folder.open().decoder, 0).q.weight else { panic!() };
+        assert_eq!(q.row_scale(63), Some(0.25));
         assert_eq!(q.rows(1..3).to_f32()[..6], want);
     }
 }
 
 #[test]
 fn ignored_layers_keep_their_type() {
-    let layers = Folder::of("compressed-tensor").open().weights.layers;
-    let types = [&layers[0].q, &layers[0].k, &layers[1].k].map(|x| x.weight.dtype());
-    assert_eq!(types, [DType::Fp8, DType::Bf16, DType::Fp8]);
+    let decoder = Folder::of("compressed-tensor").open().decoder;
+    let [first, second] = [0, 1].map(|layer| attention(&decoder, layer));
+    let linears = [first.q, first.kv.unwrap().k, second.kv.unwrap().k];
+    assert_eq!(linears.map(|x| matches!(x.weight, Weight::Fp8(_))), [true, false, true]);
+}
+
+#[test]
+fn kv_scales_are_read_under_each_name_and_leave_the_fingerprint_alone() {
+    let plain = Folder::of("llama").open();
+    assert_eq!(plain.decoder.kv_scales_digest(), None);
+    let check = |stored: &[(&str, &[f32])], want: Option<(f32, f32)>| {
+        let folder = Folder::of("llama").tensors(|tensors| {
+            for (name, values) in stored {
+                let bytes = values.iter().flat_map(|x| x.to_le_bytes()).collect();
+                let tensor = (Dtype::F32, vec![values.len()], bytes);
+                tensors.insert(format!("model.layers.1.self_attn.{name}"), tensor);
+            }
+        });
+        let model = folder.open();
+        let got = [0, 1].map(|layer| attention(&model.decoder, layer).kv.unwrap().scales);
+        assert_eq!(got, [None, want.map(|(k, v)| KvScales { k, v })], "{stored:?}");
+        assert_eq!(model.fingerprint(), plain.fingerprint());
+        model.decoder.kv_scales_digest()
+    };
+    let usual = check(&[("k_scale", &[2.0]), ("v_scale", &[0.5])], Some((2.0, 0.5)));
+    let nested = check(&[("k_proj.k_scale", &[2.0]), ("v_proj.v_scale", &[0.5])], Some((2.0, 0.5)));
+    let joint = check(&[("kv_scale", &[3.0])], Some((3.0, 3.0)));
+    assert!(usual.is_some() && usual == nested && usual != joint);
+    check(&[("k_scale", &[1.5, 4.0])], Some((4.0, 1.0))); // one for each head
+    check(&[("k_scale", &[0.0]), ("v_scale", &[f32::NAN])], None);
 }
 
 #[test]
@@ -66,8 +93,8 @@ fn fused_experts_have_the_same_weights_as_separate_ones() {
     };
     let separate = Folder::of("fp8-block-moe").open();
     let fused = Folder::of("fp8-block-moe").tensors(fuse).open();
-    assert!(matches!(fused.weights.layers[0].mlp, Mlp::Experts { .. }));
-    let values = |model: &Model| model.weights.tensors().map(|x| x.to_f32()).collect::<Vec<_>>();
+    assert!(fused.decoder.moes().count() == 2);
+    let values = |model: &Model| model.tensors().iter().map(|x| x.to_f32()).collect::<Vec<_>>();
     assert!(values(&fused) == values(&separate));
     assert_eq!(fused.fingerprint(), separate.fingerprint());
 }
@@ -96,7 +123,7 @@ fn older_spellings_load() {
             .replace("quantization_config", "compression_config")
             .into();
     });
-    assert!(renamed.open().weights.has_fp8());
+    assert!(renamed.open().tensors().iter().any(|x| matches!(x, Weight::Fp8(_))));
     let with = |name: &str, byte| {
         let tensor = (Dtype::F8_E4M3, vec![1], vec![byte]);
         Folder::of("fp8-tensor")

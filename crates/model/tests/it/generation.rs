@@ -6,7 +6,7 @@ use baton_core::SamplingParams;
 use baton_model::Model;
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, files, fixture};
+use crate::folder::{Folder, describe, files, fixture};
 
 fn with_generation(generation: Value) -> Folder {
     Folder::of("llama").write("generation_config.json", generation.to_string())
@@ -25,6 +25,8 @@ fn stop_tokens_come_from_the_generation_config_first() {
     check(with_generation(json!({})).config(&[], json!({"eos_token_id": [7, 5]})), &[5, 7]);
     check(Folder::of("llama").config(&["eos_token_id"], json!({})), &[2]);
     check(Folder::of("qwen2").config(&["eos_token_id"], json!({})), &[]);
+    check(Folder::of("gemma3"), &[2]); // under `text_config`
+    check(Folder::of("gemma3").config(&[], json!({"eos_token_id": [1, 106]})), &[1, 106]);
 }
 
 #[test]
@@ -90,6 +92,26 @@ fn byte_order_marks_and_links_change_nothing() {
 }
 
 #[test]
+fn files_saved_as_utf16_or_with_crlf_give_the_same_model() {
+    let want = Model::open(&fixture("llama3")).unwrap();
+    let resaved = |encode: fn(&str) -> Vec<u8>| {
+        let texts =
+            files(&fixture("llama3")).into_iter().filter(|(name, _)| name.ends_with(".json"));
+        let save = |folder: Folder, (name, bytes): (String, Vec<u8>)| {
+            folder.write(&name, encode(str::from_utf8(&bytes).unwrap()))
+        };
+        texts.fold(Folder::of("llama3"), save).open()
+    };
+    let little =
+        resaved(|x| format!("\u{feff}{x}").encode_utf16().flat_map(u16::to_le_bytes).collect());
+    let big =
+        resaved(|x| format!("\u{feff}{x}").encode_utf16().flat_map(u16::to_be_bytes).collect());
+    assert_eq!([little.fingerprint(), big.fingerprint()], [want.fingerprint(); 2]);
+    let crlf = resaved(|x| format!("{x} \n\n").replace('\n', "\r\n").into());
+    assert!(describe(&crlf) == describe(&want) && crlf.generation == want.generation);
+}
+
+#[test]
 fn a_file_that_cannot_be_read_is_named() {
     for file in ["config.json", "tokenizer.json", "model.safetensors"] {
         Folder::of("llama").remove(file).refused(&[file, "missing"]);
@@ -102,5 +124,7 @@ fn a_file_that_cannot_be_read_is_named() {
         fs::create_dir(folder.path(file)).unwrap();
         folder.refused(&[file]);
     }
-    Folder::of("llama").write("tokenizer.json", [0xff, 0xfe]).refused(&["tokenizer.json", "UTF-8"]);
+    Folder::of("llama")
+        .write("tokenizer.json", [b'{', 0xe9, b'}'])
+        .refused(&["tokenizer.json", "UTF-8"]);
 }

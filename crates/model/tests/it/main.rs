@@ -1,11 +1,10 @@
-//! Model folders as users have them, and a hub on the loopback interface.
+//! Model folders as users have them.
 
 mod config;
 mod drafters;
 mod experts;
+mod families;
 mod folder;
 mod fp8;
 mod generation;
-mod hub;
-mod mock_hub;
 mod weights;

@@ -2,14 +2,15 @@
 
 use std::collections::HashSet;
 
-use baton_model::{DType, Model};
+use baton_model::{DType, Model, Weight};
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::folder::{Folder, Tensors, fixture};
+use crate::folder::{Folder, Tensors, describe, fixture};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
+const FIRST_SHARD: &str = "model-00001-of-00003.safetensors";
 const SHARD: &str = "model-00002-of-00003.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -21,7 +22,7 @@ fn copy(tensors: &mut Tensors, from: &str, to: &str) {
 fn a_tied_head_may_be_stored_under_either_name_or_both() {
     let want = Folder::of("llama").open().fingerprint();
     let both = Folder::of("llama").tensors(|tensors| copy(tensors, EMBEDDING, HEAD));
-    assert!(both.open().weights.head.is_none());
+    assert!(both.open().decoder.head.tied);
     assert_eq!(both.open().fingerprint(), want);
     let head_only = both.tensors(|tensors| drop(tensors.remove(EMBEDDING)));
     assert_eq!(head_only.open().fingerprint(), want);
@@ -30,7 +31,7 @@ fn a_tied_head_may_be_stored_under_either_name_or_both() {
 #[test]
 fn a_stored_head_that_differs_is_used_as_transformers_does() {
     let folder = Folder::of("qwen3").config(&[], json!({"tie_word_embeddings": true}));
-    assert!(folder.open().weights.head.is_some());
+    assert!(!folder.open().decoder.head.tied);
 }
 
 #[test]
@@ -62,8 +63,33 @@ fn a_damaged_file_is_named() {
     Folder::of("llama3").write(SHARD, pointer).refused(&[SHARD, "git lfs pull"]);
     Folder::of("llama3").remove(SHARD).refused(&[SHARD, "missing"]);
     Folder::of("llama3").edit(INDEX, |bytes| bytes.truncate(50)).refused(&[INDEX]);
-    let other = std::fs::read(fixture("llama3/model-00001-of-00003.safetensors")).unwrap();
-    Folder::of("llama3").write(SHARD, other).refused(&[SHARD, "also in"]);
+    let other = std::fs::read(fixture("llama3").join(FIRST_SHARD)).unwrap();
+    Folder::of("llama3").write(SHARD, other).refused(&["lack"]);
+}
+
+#[test]
+fn of_a_tensor_in_two_shards_the_one_that_the_index_names_is_used() {
+    let want = Folder::of("llama3").open().fingerprint();
+    // The head is in the first shard and the embedding in the second, so both orders are tried.
+    let folder = Folder::of("llama3")
+        .shard(FIRST_SHARD, |tensors| copy(tensors, HEAD, EMBEDDING))
+        .shard(SHARD, |tensors| copy(tensors, EMBEDDING, HEAD));
+    assert_eq!(folder.open().fingerprint(), want);
+    let unlisted = folder.edit(INDEX, |bytes| {
+        *bytes = str::from_utf8(bytes).unwrap().replace(HEAD, "other").into();
+    });
+    unlisted.refused(&[HEAD, SHARD, FIRST_SHARD, "names neither"]);
+}
+
+#[test]
+fn modules_beside_the_decoder_are_left_aside() {
+    let want = Folder::of("llama").open();
+    for name in
+        ["v_head.summary.weight", "v_head.summary.bias", "score.weight", "model.value_head.bias"]
+    {
+        let got = Folder::of("llama").tensors(|x| copy(x, "model.norm.weight", name)).open();
+        assert!(describe(&got) == describe(&want) && got.fingerprint() == want.fingerprint());
+    }
 }
 
 #[test]
@@ -79,8 +105,9 @@ fn weights_keep_their_stored_type() {
     for (name, dtype) in
         [("llama", DType::Bf16), ("llama3", DType::F16), ("llama-linear", DType::F32)]
     {
-        let weights = Model::open(&fixture(name)).unwrap().weights;
-        assert!(weights.tensors().all(|tensor| tensor.dtype() == dtype), "{name}");
+        let model = Model::open(&fixture(name)).unwrap();
+        let is_kept = |weight: &Weight| matches!(weight, Weight::Dense(x) if x.dtype() == dtype);
+        assert!(model.tensors().iter().all(is_kept), "{name}");
     }
 }
 

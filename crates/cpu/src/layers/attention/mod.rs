@@ -1,0 +1,162 @@
+//! Attention: projects, norms and rotates each token's heads, and has them attend over the pages.
+
+#[allow(unsafe_code)]
+mod paged;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use baton_engine::DeviceError;
+use baton_model::{HeadNorm, QueryScaling, Rope};
+use half::bf16;
+
+use self::paged::{PagedAttention, Shape};
+use super::{Layer, Norm, Pass, Site};
+use crate::{KvDType, Machine, batch::Batch, linear::Matrix, math};
+
+pub(super) struct Attention {
+    shape: Shape,
+    /// Gives a token's queries, and then its keys and values unless they are an earlier layer's.
+    projection: Matrix,
+    kv_role: KvRole,
+    /// Those of queries, keys and values.
+    norms: [Option<Norm>; 3],
+    rope: Option<Arc<Rope>>,
+    query_scaling: Option<QueryScaling>,
+    output: Matrix,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum KvRole {
+    Private,
+    /// Later layers read its keys and values too.
+    Lender,
+    Borrower,
+}
+
+/// What the attention layers of one pass compute once for all.
+#[derive(Default)]
+pub(crate) struct SharedByLayers {
+    /// Each RoPE's table, with a row for each token.
+    angles: Vec<(Arc<Rope>, Vec<f32>)>,
+    /// The heads of each lender, by its cache layer. The pages alone would not do for a borrower,
+    /// since the branches of a tree take turns in them.
+    lent: BTreeMap<usize, Vec<f32>>,
+}
+
+impl Attention {
+    pub fn new(
+        machine: &mut Machine,
+        weights: &baton_model::Attention,
+        site: Site,
+    ) -> Result<Self, DeviceError> {
+        let &baton_model::Attention {
+            heads, kv_heads, head_dim, scale, window, cache_layer, ..
+        } = weights;
+        let kv = weights.kv.as_ref();
+        let readers = site.decoder.attentions().filter(|x| x.cache_layer == cache_layer).count();
+        let (parts, kv_role) = match kv {
+            None => (vec![&weights.q], KvRole::Borrower),
+            Some(kv) => {
+                let role = if readers > 1 { KvRole::Lender } else { KvRole::Private };
+                (vec![&weights.q, &kv.k, kv.v.as_ref().unwrap_or(&kv.k)], role)
+            }
+        };
+        let norm = |norm: Option<&HeadNorm>, heads: usize| match norm? {
+            HeadNorm::EachHead(norm) => Some(Norm::new(norm, head_dim)),
+            HeadNorm::AllHeads(norm) => Some(Norm::new(norm, heads * head_dim)),
+        };
+        Ok(Self {
+            shape: Shape { heads, kv_heads, head_dim, scale, window, cache_layer },
+            projection: Matrix::stacked(machine, &parts)?,
+            kv_role,
+            norms: [
+                norm(weights.q_norm.as_ref(), heads),
+                norm(kv.and_then(|kv| kv.k_norm.as_ref()), kv_heads),
+                norm(kv.and_then(|kv| kv.v_norm.as_ref()), kv_heads),
+            ],
+            rope: weights.rope.clone(),
+            query_scaling: weights.query_scaling,
+            output: Matrix::new(machine, &weights.o)?,
+        })
+    }
+
+    /// Norms, rotates and scales what the projection gave.
+    fn prepare(&self, pass: &mut Pass, projected: &mut [f32]) {
+        let Shape { heads, head_dim, .. } = self.shape;
+        let (isa, batch) = (pass.machine.isa, pass.batch);
+        let angles =
+            self.rope.as_ref().map(|x| (pass.attention.angles(x, batch), 2 * x.inv_freq.len()));
+        let query_scales: Option<Vec<_>> =
+            self.query_scaling.map(|scaling| batch.positions().map(|x| scaling.at(x)).collect());
+        pass.machine.pool.for_rows(projected, self.projection.outputs(), |token, row| {
+            let (queries, rest) = row.split_at_mut(heads * head_dim);
+            let (keys, values) = rest.split_at_mut(rest.len() / 2);
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (part, norm) in [&mut *queries, keys, values].into_iter().zip(&self.norms) {
+                        if let Some(norm) = norm {
+                            norm.apply_inline(part);
+                        }
+                    }
+                    if let Some((angles, width)) = angles {
+                        for part in [&mut *queries, keys] {
+                            for head in part.chunks_exact_mut(head_dim) {
+                                math::rotate(head, &angles[token * width..][..width]);
+                            }
+                        }
+                    }
+                    if let Some(scales) = &query_scales {
+                        queries.iter_mut().for_each(|value| *value *= scales[token]);
+                    }
+                },
+            );
+        });
+    }
+}
+
+impl Layer for Attention {
+    fn run(
+        &self,
+        pass: &mut Pass,
+        input: &[f32],
+        _residual: &[f32],
+        out: &mut Vec<f32>,
+    ) -> Result<(), DeviceError> {
+        let (mut projected, mut attended) = (pass.scratch.take(), pass.scratch.take());
+        self.projection.apply(pass.machine, input, &mut projected);
+        self.prepare(pass, &mut projected);
+
+        let (cache_layer, lent) = (self.shape.cache_layer, &mut pass.attention.lent);
+        if self.kv_role == KvRole::Lender {
+            lent.insert(cache_layer, projected.clone());
+        }
+        let attention = PagedAttention {
+            shape: self.shape,
+            batch: pass.batch,
+            queries: &projected,
+            query_stride: self.projection.outputs(),
+            qkv: if self.kv_role == KvRole::Borrower { &lent[&cache_layer] } else { &projected },
+        };
+        match pass.kv.dtype {
+            KvDType::F32 => attention.run::<f32>(pass.machine, pass.kv, &mut attended),
+            KvDType::Bf16 => attention.run::<bf16>(pass.machine, pass.kv, &mut attended),
+        }
+        self.output.apply(pass.machine, &attended, out);
+        pass.scratch.give_back(attended);
+        pass.scratch.give_back(projected);
+        Ok(())
+    }
+}
+
+impl SharedByLayers {
+    fn angles(&mut self, rope: &Arc<Rope>, batch: &Batch) -> &[f32] {
+        let known = self.angles.iter().position(|(other, _)| Arc::ptr_eq(rope, other));
+        let index = known.unwrap_or_else(|| {
+            let table = batch.sequences.iter().flat_map(|x| rope.table(x.positions())).collect();
+            self.angles.push((rope.clone(), table));
+            self.angles.len() - 1
+        });
+        &self.angles[index].1
+    }
+}

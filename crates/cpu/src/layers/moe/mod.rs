@@ -1,0 +1,72 @@
+//! A mixture of experts.
+
+mod routing;
+
+use baton_engine::DeviceError;
+
+pub(crate) use self::routing::ExpertRows;
+use self::routing::{Routing, RoutingRule};
+use super::{Layer, Mlp, Norm, Pass, Site};
+use crate::{Machine, linear::Matrix};
+
+pub(super) struct Moe {
+    hidden_size: usize,
+    /// With it, the router reads the residual stream.
+    router_norm: Option<Norm>,
+    router: Matrix,
+    rule: RoutingRule,
+    /// This rank's share.
+    experts: Vec<Mlp>,
+}
+
+impl Moe {
+    pub fn new(
+        machine: &mut Machine,
+        baton_model::Moe { router, experts }: &baton_model::Moe,
+        site: Site,
+    ) -> Result<Self, DeviceError> {
+        let (hidden_size, count) = (site.decoder.hidden_size, experts.len());
+        let scales = router.expert_scales.as_ref().map_or(vec![1.0; count], |x| x.to_f32());
+        let share = &experts[site.placement.experts(count)];
+        Ok(Self {
+            hidden_size,
+            router_norm: router.norm.as_ref().map(|norm| Norm::new(norm, hidden_size)),
+            router: Matrix::new(machine, &router.linear)?,
+            rule: RoutingRule { top_k: router.top_k, normalize: router.normalize, scales },
+            experts: share.iter().map(|x| Mlp::new(machine, x)).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Replaces each row with its expert's output, reading an expert's weights once for all.
+    fn compute(&self, machine: &mut Machine, rows: &mut ExpertRows, inner: &mut Vec<f32>) {
+        for (expert, rows) in self.experts.iter().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
+            expert.gate_up.apply(machine, rows, inner);
+            expert.down.apply(machine, inner, rows);
+        }
+    }
+}
+
+impl Layer for Moe {
+    fn run(
+        &self,
+        pass: &mut Pass,
+        input: &[f32],
+        residual: &[f32],
+        out: &mut Vec<f32>,
+    ) -> Result<(), DeviceError> {
+        let (machine, mut scratch) = (&mut *pass.machine, pass.scratch.take());
+        match &self.router_norm {
+            Some(norm) => {
+                norm.apply_into(machine, residual, out);
+                self.router.apply(machine, out, &mut scratch);
+            }
+            None => self.router.apply(machine, input, &mut scratch),
+        }
+        let routing = Routing::new(machine.isa, &self.rule, &scratch);
+        let mut rows = routing.scatter(input, self.hidden_size);
+        pass.group.at_experts(&mut rows, |rows| self.compute(machine, rows, &mut scratch))?;
+        routing.combine(&rows, self.hidden_size, out);
+        pass.scratch.give_back(scratch);
+        Ok(())
+    }
+}

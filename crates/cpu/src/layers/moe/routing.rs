@@ -1,0 +1,137 @@
+//! Which experts each token goes to, and how their outputs come together again.
+
+use crate::{Isa, math};
+
+/// For each of some experts, its rows of hidden size laid end to end.
+pub(crate) type ExpertRows = Vec<Vec<f32>>;
+
+/// As in [`baton_model::Router`].
+pub(super) struct RoutingRule {
+    pub top_k: usize,
+    pub normalize: bool,
+    /// One for each expert.
+    pub scales: Vec<f32>,
+}
+
+pub(super) struct Routing {
+    experts: usize,
+    top_k: usize,
+    /// `top_k` for each token, the heaviest first.
+    choices: Vec<Choice>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Choice {
+    expert: usize,
+    weight: f32,
+}
+
+impl Routing {
+    /// `logits` is `[tokens, experts]`.
+    pub fn new(isa: Isa, rule: &RoutingRule, logits: &[f32]) -> Self {
+        let (experts, top_k) = (rule.scales.len(), rule.top_k);
+        let mut choices = Vec::new();
+        let mut ranked = Vec::with_capacity(experts);
+        for logits in logits.chunks_exact(experts) {
+            ranked.clear();
+            ranked.extend(0..experts);
+            ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            let chosen = &ranked[..top_k];
+            isa.vectorize(
+                #[inline(always)]
+                || weigh(logits, chosen, rule.normalize, &mut choices),
+            );
+        }
+        choices.iter_mut().for_each(|choice| choice.weight *= rule.scales[choice.expert]);
+        Self { experts, top_k, choices }
+    }
+
+    /// Gives every expert the rows of `x` that chose it, in their order.
+    pub fn scatter(&self, x: &[f32], width: usize) -> ExpertRows {
+        let mut groups = vec![Vec::new(); self.experts];
+        for (row, choices) in x.chunks_exact(width).zip(self.choices.chunks(self.top_k)) {
+            choices.iter().for_each(|choice| groups[choice.expert].extend_from_slice(row));
+        }
+        groups
+    }
+
+    /// Makes each token's row of `out` the weighted sum of its `outputs`. The sum is in the order
+    /// of the choices, so it does not depend on where an output was computed.
+    pub fn combine(&self, outputs: &ExpertRows, width: usize, out: &mut Vec<f32>) {
+        let mut outputs: Vec<_> = outputs.iter().map(|rows| rows.chunks_exact(width)).collect();
+        out.clear();
+        out.resize(self.choices.len() / self.top_k * width, 0.0);
+        for (sum, choices) in out.chunks_exact_mut(width).zip(self.choices.chunks(self.top_k)) {
+            for choice in choices {
+                let output = outputs[choice.expert].next().expect("every row has its output");
+                sum.iter_mut().zip(output).for_each(|(sum, x)| *sum += x * choice.weight);
+            }
+        }
+    }
+}
+
+/// A softmax over the chosen experts if `normalize`, and else over all of them.
+#[inline(always)]
+fn weigh(logits: &[f32], chosen: &[usize], normalize: bool, choices: &mut Vec<Choice>) {
+    let largest = logits[chosen[0]];
+    let mut total = 0.0;
+    if normalize {
+        for &expert in chosen {
+            total += math::exp(logits[expert] - largest);
+        }
+    } else {
+        total = math::sum(
+            logits,
+            #[inline(always)]
+            |logit| math::exp(logit - largest),
+        );
+    }
+    for &expert in chosen {
+        choices.push(Choice { expert, weight: math::exp(logits[expert] - largest) / total });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn route(logits: &[f32], top_k: usize, normalize: bool) -> Routing {
+        let rule = RoutingRule { top_k, normalize, scales: vec![1.0; logits.len()] };
+        Routing::new(Isa::best(), &rule, logits)
+    }
+
+    #[track_caller]
+    fn check(odds: &[f32], normalize: bool, want: &[(usize, f32)]) {
+        let logits: Vec<_> = odds.iter().map(|odds| odds.ln() + 90.0).collect();
+        let got = route(&logits, want.len(), normalize).choices;
+        assert_eq!(got.len(), want.len());
+        for (got, &(expert, weight)) in got.iter().zip(want) {
+            assert!(got.expert == expert && (got.weight - weight).abs() < 1e-5, "{got:?}");
+        }
+    }
+
+    #[test]
+    fn the_heaviest_experts_are_chosen_and_the_lower_index_among_equals() {
+        check(&[1.0, 3.0, 2.0, 4.0], false, &[(3, 0.4), (1, 0.3)]);
+        check(&[1.0, 2.0, 0.5, 6.0], true, &[(3, 0.75), (1, 0.25)]);
+        check(&[2.0, 2.0, 4.0, 2.0], false, &[(2, 0.4), (0, 0.2), (1, 0.2)]);
+        check(&[1.0; 40], true, &[(0, 0.5), (1, 0.5)]);
+        check(&[1.0, 3.0], false, &[(1, 0.75), (0, 0.25)]); // all of them
+    }
+
+    #[test]
+    fn logits_that_are_not_numbers_still_choose_distinct_experts() {
+        let choices = route(&[f32::NAN; 3], 2, true).choices;
+        assert_eq!([choices[0].expert, choices[1].expert], [0, 1]);
+    }
+
+    #[test]
+    fn outputs_are_added_in_the_order_of_the_choices() {
+        let mut routing = route(&[0.0, 1.0, 2.0], 3, true);
+        routing.choices.iter_mut().for_each(|choice| choice.weight = 1.0);
+        let mut sum = vec![f32::NAN];
+        // In the order of the experts, the large ones would swallow the 1.
+        routing.combine(&vec![vec![1.0], vec![-1e9], vec![1e9]], 1, &mut sum);
+        assert_eq!(sum, [1.0]);
+    }
+}

@@ -1,0 +1,203 @@
+//! A weight matrix in its stored type, rearranged for the product kernel.
+//!
+//! Outputs are grouped in panels of sixteen, each `[inputs, 16]`, and panels in pairs.
+
+use std::{iter, ops::Range};
+
+use baton_engine::DeviceError;
+use baton_model::{Activation, DType, Linear, Weight};
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+
+use crate::{
+    Machine, math,
+    memory::Span,
+    pool::Disjoint,
+    simd::{Element, Isa, LANES, Lanes, Rows, Sums},
+};
+
+const PAIR_OUTPUTS: usize = 2 * LANES;
+/// Rows that meet every weight before the next rows do. They stay in the second-level cache, and
+/// are whole tiles on every instruction set.
+const BLOCK_ROWS: usize = 96;
+/// The fewest multiplications worth handing to another thread.
+const TASK_PRODUCTS_MIN: usize = 256 << 10;
+/// Below this many rows a product takes as long as reading its weights.
+const MEMORY_BOUND_ROWS: usize = 8;
+
+/// What becomes of the sums.
+#[derive(Clone, Copy)]
+enum Finish {
+    /// Multiplied by this.
+    Store(f32),
+    /// `activation(gate) * up`, where each pair is a panel of each.
+    Gate(Activation),
+}
+
+pub(crate) struct Matrix {
+    panels: Span,
+    dtype: DType,
+    /// One for each pair of panels; zero where there is no bias.
+    biases: Vec<Sums>,
+    inputs: usize,
+    outputs: usize,
+    finish: Finish,
+}
+
+/// Which row of which part an output comes from; `None` is padding.
+type Source = Option<(usize, usize)>;
+
+impl Matrix {
+    pub fn new(machine: &mut Machine, linear: &Linear) -> Result<Self, DeviceError> {
+        Self::stacked(machine, &[linear])
+    }
+
+    /// Multiplies its outputs by `scale`.
+    pub fn scaled(machine: &mut Machine, linear: &Linear, scale: f32) -> Result<Self, DeviceError> {
+        Ok(Self { finish: Finish::Store(scale), ..Self::new(machine, linear)? })
+    }
+
+    /// The outputs of `parts`, one after another.
+    pub fn stacked(machine: &mut Machine, parts: &[&Linear]) -> Result<Self, DeviceError> {
+        let rows = |(part, linear): (usize, &&Linear)| {
+            (0..linear.outputs()).map(move |row| Some((part, row)))
+        };
+        let mut sources: Vec<_> = parts.iter().enumerate().flat_map(rows).collect();
+        let outputs = sources.len();
+        sources.resize(outputs.next_multiple_of(PAIR_OUTPUTS), None);
+        Self::pack(machine, parts, &sources, outputs, Finish::Store(1.0))
+    }
+
+    /// Computes `activation(gate(x)) * up(x)`.
+    pub fn gated(
+        machine: &mut Machine,
+        gate: &Linear,
+        up: &Linear,
+        activation: Activation,
+    ) -> Result<Self, DeviceError> {
+        let outputs = gate.outputs();
+        let source = |index: usize| {
+            let row = index / PAIR_OUTPUTS * LANES + index % LANES;
+            (row < outputs).then_some((index / LANES % 2, row))
+        };
+        let sources: Vec<_> = (0..2 * outputs.next_multiple_of(LANES)).map(source).collect();
+        Self::pack(machine, &[gate, up], &sources, outputs, Finish::Gate(activation))
+    }
+
+    fn pack(
+        machine: &mut Machine,
+        parts: &[&Linear],
+        sources: &[Source],
+        outputs: usize,
+        finish: Finish,
+    ) -> Result<Self, DeviceError> {
+        let inputs = parts[0].inputs();
+        let widened = |part: &Linear| match &part.weight {
+            Weight::Dense(tensor) => tensor.dtype(),
+            Weight::Fp8(_) => DType::Bf16,
+        };
+        let mixed = parts.iter().any(|part| widened(part) != widened(parts[0]));
+        let dtype = if mixed { DType::F32 } else { widened(parts[0]) };
+        let panels = machine.weights.reserve(sources.len() * inputs * dtype.bytes())?;
+        let bytes = machine.weights.get_mut(&panels);
+        machine.pool.for_rows(bytes, LANES * inputs * dtype.bytes(), |index, panel| {
+            for (lane, source) in sources[index * LANES..][..LANES].iter().enumerate() {
+                let Some((part, row)) = *source else { continue };
+                let row = parts[part].weight.rows(row..row + 1);
+                match (&row, dtype) {
+                    _ if mixed => fill_lane::<4>(panel, lane, cast_slice(&row.to_f32())),
+                    (Weight::Fp8(_), _) => fill_lane::<2>(panel, lane, cast_slice(&row.to_bf16())),
+                    (_, DType::Bf16 | DType::F16) => fill_lane::<2>(panel, lane, row.bytes()),
+                    (_, DType::F32) => fill_lane::<4>(panel, lane, row.bytes()),
+                }
+            }
+        });
+
+        let stored: Vec<_> = parts.iter().map(|x| x.bias.as_ref().map(|x| x.to_f32())).collect();
+        let bias =
+            |source: &Source| source.and_then(|(part, row)| Some(stored[part].as_ref()?[row]));
+        let biases: Vec<f32> = sources.iter().map(|source| bias(source).unwrap_or(0.0)).collect();
+        Ok(Self { panels, dtype, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish })
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    /// Multiplies `x`, which is `[rows, inputs]`, into `out`, which becomes `[rows, outputs]`.
+    pub fn apply(&self, machine: &mut Machine, x: &[f32], out: &mut Vec<f32>) {
+        let rows = x.len() / self.inputs;
+        out.resize(rows * self.outputs, 0.0);
+        let out = Disjoint::new(out);
+        let items = rows.div_ceil(BLOCK_ROWS) * self.biases.len();
+        let item_products = self.inputs * PAIR_OUTPUTS * rows.clamp(MEMORY_BOUND_ROWS, BLOCK_ROWS);
+        let (isa, panels) = (machine.isa, machine.weights.get(&self.panels));
+        machine.pool.run(items, TASK_PRODUCTS_MIN.div_ceil(item_products), |items| {
+            match self.dtype {
+                DType::Bf16 => self.compute::<bf16>(isa, cast_slice(panels), x, items, &out),
+                DType::F16 => self.compute::<f16>(isa, cast_slice(panels), x, items, &out),
+                DType::F32 => self.compute::<f32>(isa, cast_slice(panels), x, items, &out),
+            }
+        });
+    }
+
+    /// An item is one block of rows against one pair of panels.
+    fn compute<W: Element>(
+        &self,
+        isa: Isa,
+        panels: &[Lanes<W>],
+        x: &[f32],
+        items: Range<usize>,
+        out: &Disjoint<f32>,
+    ) {
+        let pair_width = if matches!(self.finish, Finish::Gate(_)) { LANES } else { PAIR_OUTPUTS };
+        let mut sums = vec![Sums::default(); BLOCK_ROWS.min(x.len() / self.inputs)];
+        for item in items {
+            let (first_row, pair) =
+                (item / self.biases.len() * BLOCK_ROWS, item % self.biases.len());
+            let x = Rows { values: &x[first_row * self.inputs..], stride: self.inputs };
+            let sums = &mut sums[..BLOCK_ROWS.min(x.values.len() / self.inputs)];
+            let segment = [0, 1].map(|i| &panels[(2 * pair + i) * self.inputs..][..self.inputs]);
+            isa.product(x, iter::once(segment), sums);
+
+            let column = pair * pair_width;
+            let width = pair_width.min(self.outputs - column);
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, sums) in (first_row..).zip(sums) {
+                        // SAFETY: no other item has both these rows and these columns.
+                        let out = unsafe { out.part(row * self.outputs + column, width) };
+                        self.finish.apply(sums, &self.biases[pair], out);
+                    }
+                },
+            );
+        }
+    }
+}
+
+impl Finish {
+    #[inline(always)]
+    fn apply(self, sums: &Sums, biases: &Sums, out: &mut [f32]) {
+        let mut values = [0.0; PAIR_OUTPUTS];
+        for (i, value) in values.iter_mut().enumerate() {
+            *value = sums.as_flattened()[i] + biases.as_flattened()[i];
+        }
+        match self {
+            Self::Store(scale) => values.iter_mut().for_each(|value| *value *= scale),
+            Self::Gate(activation) => {
+                let (gates, ups) = values.split_at_mut(LANES);
+                math::gate(activation, gates, ups);
+            }
+        }
+        out.copy_from_slice(&values[..out.len()]);
+    }
+}
+
+/// Copies one output's weights, of `SIZE` bytes each, into its lane of a panel.
+fn fill_lane<const SIZE: usize>(panel: &mut [u8], lane: usize, weights: &[u8]) {
+    let panel: &mut [Lanes<[u8; SIZE]>] = panel.as_chunks_mut().0.as_chunks_mut().0;
+    for (lanes, weight) in panel.iter_mut().zip(weights.as_chunks().0) {
+        lanes[lane] = *weight;
+    }
+}

@@ -1,0 +1,182 @@
+//! Fetches a model by name into the cache that the Hugging Face Python client also uses.
+//! Invariant: no weights are fetched for a config that is refused.
+
+mod cache;
+mod download;
+mod error;
+mod remote;
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use baton_model::{DraftModel, Model, ModelError, WeightFiles, files};
+
+pub use self::error::HubError;
+use self::{
+    cache::Cache,
+    remote::{FetchError, Remote},
+};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_REVISION: &str = "main";
+
+const OPTIONAL_FILES: [&str; 5] = [
+    files::GENERATION_CONFIG,
+    files::TOKENIZER_CONFIG,
+    files::SPECIAL_TOKENS_MAP,
+    files::CHAT_TEMPLATE_JINJA,
+    files::CHAT_TEMPLATE_JSON,
+];
+
+/// What a repository has to hold besides its config and its weights.
+struct Contents {
+    check_config: fn(&Path) -> Result<(), ModelError>,
+    required: &'static [&'static str],
+    optional: &'static [&'static str],
+}
+
+const MODEL: Contents = Contents {
+    check_config: Model::check_config,
+    required: &[files::TOKENIZER],
+    optional: &OPTIONAL_FILES,
+};
+
+const HEAD: Contents =
+    Contents { check_config: DraftModel::check_eagle3_config, required: &[], optional: &[] };
+
+/// The folder for `model`: itself if it is one, or else that name's snapshot in the cache, fetched
+/// as the `HF_*` variables direct. It blocks, so async code calls it on a thread of its own.
+pub fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+    find(model, revision, &MODEL)
+}
+
+/// The same for an EAGLE-3 head.
+pub fn locate_head(head: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+    find(head, revision, &HEAD)
+}
+
+fn find(model: &str, revision: Option<&str>, contents: &Contents) -> Result<PathBuf, HubError> {
+    let path = Path::new(model);
+    if path.is_dir() {
+        return Ok(path.into());
+    }
+    if path.exists() {
+        return Err(HubError::NotAFolder(path.into()));
+    }
+    Hub::from_vars(|name| env::var(name).ok()).snapshot(model, revision, contents)
+}
+
+/// Where models come from and where they are kept.
+pub struct Hub {
+    pub endpoint: String,
+    pub cache: PathBuf,
+    pub token: Option<String>,
+    /// Use the cache alone.
+    pub offline: bool,
+}
+
+impl Hub {
+    /// Reads the settings from environment variables, with the Python client's precedence.
+    pub fn from_vars(var: impl Fn(&str) -> Option<String>) -> Self {
+        let first = |names: &[&str]| names.iter().find_map(|x| var(x).filter(|x| !x.is_empty()));
+        let user = first(&["HOME"]).map(PathBuf::from).or_else(env::home_dir).unwrap_or_default();
+        let path = |names: &[&str]| {
+            let path = PathBuf::from(first(names)?);
+            Some(path.strip_prefix("~").map(|rest| user.join(rest)).unwrap_or(path))
+        };
+        let home = path(&["HF_HOME"]).unwrap_or_else(|| {
+            path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| user.join(".cache")).join("huggingface")
+        });
+        let token = first(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(|| {
+            let file = path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
+            files::read_optional(&file).ok()?
+        });
+        let offline = first(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).unwrap_or_default();
+        Self {
+            endpoint: first(&["HF_ENDPOINT"]).unwrap_or_else(|| DEFAULT_ENDPOINT.into()),
+            cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
+                .unwrap_or_else(|| home.join("hub")),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: ["1", "on", "yes", "true"].contains(&offline.to_lowercase().as_str()),
+        }
+    }
+
+    /// The snapshot folder of `name` at a branch, tag or commit, with every file that loading it
+    /// needs. When it cannot be fetched or stored, a complete copy in the cache stands in.
+    pub fn fetch(&self, name: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+        self.snapshot(name, revision, &MODEL)
+    }
+
+    /// The same for an EAGLE-3 head.
+    pub fn fetch_head(&self, name: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+        self.snapshot(name, revision, &HEAD)
+    }
+
+    fn snapshot(
+        &self,
+        name: &str,
+        revision: Option<&str>,
+        contents: &Contents,
+    ) -> Result<PathBuf, HubError> {
+        let fail = |problem: String| HubError::Unavailable { model: name.into(), problem };
+        let revision = revision.unwrap_or(DEFAULT_REVISION);
+        let cache = Cache::new(&self.cache, name, revision).map_err(fail)?;
+        if self.offline {
+            return cache.complete_snapshot(contents.required).ok_or_else(|| {
+                fail(format!(
+                    "revision {revision:?} is not complete in {}; unset HF_HUB_OFFLINE to fetch it",
+                    self.cache.display()
+                ))
+            });
+        }
+        let remote = Remote::new(self, name).map_err(fail)?;
+        let problem = match update(&remote, &cache, revision, contents) {
+            Ok(folder) => return Ok(folder),
+            Err(FetchError::Local(error @ HubError::Io { .. })) => error.to_string(),
+            Err(FetchError::Local(error)) => return Err(error),
+            Err(FetchError::Refused(problem) | FetchError::Interrupted(problem)) => problem,
+        };
+        let folder =
+            cache.complete_snapshot(contents.required).ok_or_else(|| fail(problem.clone()))?;
+        tracing::warn!("using the cached copy of {name}: {problem}");
+        Ok(folder)
+    }
+}
+
+/// Brings the cache up to date. The revision is pinned to a commit first, so that a push in the
+/// meantime cannot mix two versions, and recorded last, so that it never names a partial snapshot.
+fn update(
+    remote: &Remote,
+    cache: &Cache,
+    revision: &str,
+    contents: &Contents,
+) -> Result<PathBuf, FetchError> {
+    let commit = remote.commit(revision)?;
+    let folder = cache.snapshot(&commit);
+    let fetch = |file: &str| download::ensure(remote, cache, &commit, file);
+    let require = |file: &str| -> Result<PathBuf, FetchError> {
+        fetch(file)?.ok_or_else(|| FetchError::Refused(format!("its repository has no {file}")))
+    };
+
+    // Refuse an unsupported model before its weights are fetched.
+    require(files::CONFIG)?;
+    (contents.check_config)(&folder).map_err(HubError::Model)?;
+    for file in contents.required {
+        require(file)?;
+    }
+    for file in contents.optional {
+        fetch(file)?;
+    }
+    if fetch(files::WEIGHTS)?.is_none() {
+        fetch(files::WEIGHTS_INDEX)?.ok_or_else(|| {
+            FetchError::Refused("its repository has no weights in the safetensors format".into())
+        })?;
+        for shard in WeightFiles::find(&folder).map_err(HubError::Model)?.names() {
+            require(shard)?;
+        }
+    }
+    cache.record(&commit)?;
+    Ok(folder)
+}

@@ -1,0 +1,98 @@
+//! Which files hold a folder's weights, and what is in them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+};
+
+use safetensors::{SafeTensorError, SafeTensors};
+
+use super::{Array, Stored, bytes::Bytes};
+use crate::{ModelError, Result, config::Fields, files};
+
+/// What a clone made without Git LFS has in place of a large file.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+
+/// The safetensors files of a folder. None has a name that leads out of the folder.
+pub struct WeightFiles {
+    /// The file that the index names for each tensor; `None` for a single file.
+    index: Option<BTreeMap<String, String>>,
+}
+
+impl WeightFiles {
+    /// Reads only the index. As in `transformers`, a single file wins over an index.
+    pub fn find(folder: &Path) -> Result<Self> {
+        let path = folder.join(files::WEIGHTS_INDEX);
+        let single = folder.join(files::WEIGHTS).exists();
+        let text = if single { None } else { files::read_optional(&path)? };
+        let Some(text) = text else { return Ok(Self { index: None }) };
+        let fields = Fields::parse(&path, &text)?;
+        let index: BTreeMap<String, String> = fields.require("weight_map")?;
+        let plain =
+            |name: &str| name.ends_with(".safetensors") && !name.contains(['/', '\\', ':', '\0']);
+        if let Some(name) = index.values().find(|name| !plain(name)) {
+            let problem = format!("{name:?} is not a .safetensors file of the same folder");
+            return Err(fields.invalid(problem));
+        }
+        Ok(Self { index: Some(index) })
+    }
+
+    pub fn names(&self) -> BTreeSet<&str> {
+        match &self.index {
+            Some(index) => index.values().map(String::as_str).collect(),
+            None => [files::WEIGHTS].into(),
+        }
+    }
+
+    /// Every tensor of the files. Of several with one name, the index says which counts.
+    pub(super) fn open(&self, folder: &Path) -> Result<BTreeMap<String, Stored>> {
+        let mut copies = BTreeMap::<_, Vec<_>>::new();
+        for file in self.names() {
+            for stored in read(&folder.join(file))? {
+                copies.entry(stored.name.clone()).or_default().push(stored);
+            }
+        }
+        copies.into_iter().map(|(name, copies)| Ok((name, self.choose(copies)?))).collect()
+    }
+
+    fn choose(&self, mut copies: Vec<Stored>) -> Result<Stored> {
+        let named = self.index.as_ref().and_then(|index| index.get(&copies[0].name));
+        let is_named = |copy: &Stored| named.is_some_and(|file| copy.path.ends_with(file));
+        match (copies.iter().position(is_named), &copies[..]) {
+            (None, [first, second, ..]) => Err(second.invalid(format!(
+                "is also in {}, and the index names neither file for it",
+                first.path.display()
+            ))),
+            (named, _) => Ok(copies.swap_remove(named.unwrap_or(0))),
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<Stored>> {
+    if matches!(path.try_exists(), Ok(false)) {
+        let remedy = "the weights must be complete and in the safetensors format";
+        let missing = ModelError::Missing { path: path.into(), remedy };
+        return Err(if path.is_symlink() { files::dangling_link(path) } else { missing });
+    }
+    let file = Bytes::open(path)?;
+    let (header_bytes, metadata) =
+        SafeTensors::read_metadata(&file).map_err(|error| damaged(path, &file, &error))?;
+    let data = file.slice(size_of::<u64>() + header_bytes..file.len());
+    let path = Arc::<Path>::from(path);
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let (start, end) = info.data_offsets;
+        let contents = Array { bytes: data.slice(start..end), shape: info.shape.clone() };
+        Stored { name, path: path.clone(), dtype: info.dtype, contents }
+    });
+    Ok(tensors.collect())
+}
+
+fn damaged(path: &Path, bytes: &[u8], error: &SafeTensorError) -> ModelError {
+    if bytes.starts_with(LFS_POINTER) {
+        return ModelError::invalid(path, "this is a Git LFS pointer; run `git lfs pull`");
+    }
+    let size = bytes.len();
+    let problem = format!("truncated or damaged at {size} bytes ({error}); fetch the file again");
+    ModelError::invalid(path, problem)
+}

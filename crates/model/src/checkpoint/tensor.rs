@@ -1,0 +1,103 @@
+//! A view of one tensor of a checkpoint.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::bytes::Bytes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DType {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl DType {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::F32 => "f32",
+        }
+    }
+}
+
+/// Row-major and little-endian, with no promise of alignment. Cloning shares the bytes.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub(crate) array: Array,
+    pub(crate) dtype: DType,
+}
+
+impl Tensor {
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.array.shape
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.array.bytes
+    }
+
+    /// A slice along the first dimension.
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        Self { array: self.array.rows(rows), dtype: self.dtype }
+    }
+
+    /// One entry along the first dimension, without that dimension.
+    pub(crate) fn entry(&self, index: usize) -> Self {
+        Self { array: self.array.entry(index), dtype: self.dtype }
+    }
+
+    /// Rounded to the nearest.
+    pub fn to_bf16(&self) -> Vec<bf16> {
+        self.to_f32().into_iter().map(bf16::from_f32).collect()
+    }
+
+    pub fn to_f32(&self) -> Vec<f32> {
+        let bytes = self.bytes();
+        match self.dtype {
+            DType::Bf16 => widen(bytes, |x| bf16::from_le_bytes(x).to_f32()),
+            DType::F16 => widen(bytes, |x| f16::from_le_bytes(x).to_f32()),
+            DType::F32 => widen(bytes, f32::from_le_bytes),
+        }
+    }
+}
+
+fn widen<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&x| convert(x)).collect()
+}
+
+/// Row-major values of any one size.
+#[derive(Clone, Debug)]
+pub(crate) struct Array {
+    pub bytes: Bytes,
+    pub shape: Vec<usize>,
+}
+
+impl Array {
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
+        let row_bytes = self.bytes.len().checked_div(self.shape[0]).unwrap_or(0);
+        let mut shape = self.shape.clone();
+        shape[0] = rows.len();
+        Self { bytes: self.bytes.slice(rows.start * row_bytes..rows.end * row_bytes), shape }
+    }
+
+    pub fn entry(&self, index: usize) -> Self {
+        let mut entry = self.rows(index..index + 1);
+        entry.shape.remove(0);
+        entry
+    }
+}

@@ -1,0 +1,131 @@
+//! Reads `config.json` as `transformers` does, and refuses what would be run wrongly.
+
+mod fields;
+mod unsupported;
+
+use std::ops::Deref;
+
+use serde_json::Value;
+
+pub(crate) use self::fields::Fields;
+use crate::{
+    Result,
+    families::{FAMILIES, Family, WRAPPERS, Wrapper},
+    quant::Quantization,
+};
+
+/// Far above any real model; it keeps a damaged config from exhausting memory.
+const LAYERS_MAX: usize = 4096;
+
+/// Options that change the arithmetic, each with the only value besides null that is supported.
+const FIXED_OPTIONS: [(&str, Value); 6] = [
+    ("quantization", Value::Null),
+    ("attention_chunk_size", Value::Null),
+    ("dual_chunk_attention_config", Value::Null),
+    ("llama_4_scaling", Value::Null),
+    ("rope_interleaved", Value::Bool(false)),
+    ("is_causal", Value::Bool(true)),
+];
+
+/// The config of a text model, with what all families have in common already read. It derefs to
+/// the text model's keys, with the family's defaults.
+pub(crate) struct Config {
+    fields: Fields,
+    pub family: &'static Family,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_layers: usize,
+    /// Before any stretching by RoPE.
+    pub declared_positions: usize,
+    pub norm_eps: f32,
+    pub tied_embeddings: bool,
+    pub quantization: Option<Quantization>,
+    /// The longest context that will be served, if that is less than the model's.
+    pub context_limit: Option<usize>,
+}
+
+impl Config {
+    /// Reads a whole file. Of a multimodal model, it takes the text model.
+    pub fn read(file: &Fields) -> Result<Self> {
+        let model_type: String = file.require("model_type")?;
+        if let Some(wrapper) = WRAPPERS.iter().find(|x| x.model_type == model_type) {
+            return Self::unwrap(file, wrapper);
+        }
+        refuse_other_architectures(file, family(file, &model_type)?.architectures)?;
+        Self::read_text_model(file)
+    }
+
+    /// For layers of the family's kind, whatever is built from them.
+    pub fn read_text_model(fields: &Fields) -> Result<Self> {
+        Self::of_family(fields, family(fields, &fields.require::<String>("model_type")?)?)
+    }
+
+    fn unwrap(file: &Fields, wrapper: &Wrapper) -> Result<Self> {
+        let text = file.object("text_config")?;
+        let text = text.ok_or_else(|| file.invalid("`text_config` is missing"))?;
+        let family = match text.get::<String>("model_type")? {
+            Some(model_type) if model_type != wrapper.model_type => family(&text, &model_type)?,
+            _ => wrapper.text,
+        };
+        refuse_other_architectures(
+            file,
+            &[&[wrapper.architecture], family.architectures].concat(),
+        )?;
+        let config = Self::of_family(&text, family)?;
+        Ok(Self {
+            tied_embeddings: file.get("tie_word_embeddings")?.unwrap_or(true)
+                || config.tied_embeddings,
+            quantization: Quantization::read(file)?.or(config.quantization),
+            ..config
+        })
+    }
+
+    fn of_family(fields: &Fields, family: &'static Family) -> Result<Self> {
+        let fields = fields.clone().with_defaults((family.defaults)());
+        for (key, supported) in FIXED_OPTIONS {
+            fields.refuse_unless(key, &[supported])?;
+        }
+        let num_layers = fields.required_size("num_hidden_layers")?;
+        if num_layers > LAYERS_MAX {
+            return Err(fields.invalid(format!("`num_hidden_layers` must be at most {LAYERS_MAX}")));
+        }
+        Ok(Self {
+            family,
+            vocab_size: fields.required_size("vocab_size")?,
+            hidden_size: fields.required_size("hidden_size")?,
+            num_layers,
+            declared_positions: fields.required_size("max_position_embeddings")?,
+            norm_eps: fields.required_positive("rms_norm_eps")? as f32,
+            tied_embeddings: fields.flag("tie_word_embeddings")?,
+            quantization: Quantization::read(&fields)?,
+            context_limit: None,
+            fields,
+        })
+    }
+}
+
+impl Deref for Config {
+    type Target = Fields;
+
+    fn deref(&self) -> &Fields {
+        &self.fields
+    }
+}
+
+fn family(fields: &Fields, model_type: &str) -> Result<&'static Family> {
+    let family = FAMILIES.iter().copied().find(|family| family.model_type == model_type);
+    family.ok_or_else(|| unsupported::model_type(fields, model_type))
+}
+
+fn refuse_other_architectures(file: &Fields, known: &[&str]) -> Result<()> {
+    let architectures: Vec<String> = file.get("architectures")?.unwrap_or_default();
+    // Early Llama conversions spell theirs `LLaMAForCausalLM`.
+    let is_known = |name: &str| known.iter().any(|known| name.eq_ignore_ascii_case(known));
+    match architectures.iter().find(|name| !is_known(name)) {
+        Some(other) => Err(file.unsupported(
+            format!("the architecture {other:?}"),
+            format!("use a {} checkpoint", known[0]),
+        )),
+        None => Ok(()),
+    }
+}

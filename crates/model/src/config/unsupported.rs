@@ -1,0 +1,55 @@
+//! Says what a model of an unknown type would need, as far as its config shows.
+
+use serde_json::Value;
+
+use super::Fields;
+use crate::{
+    ModelError,
+    families::{FAMILIES, WRAPPERS},
+    quant::Quantization,
+};
+
+/// What no executor has, each with the keys that ask for it.
+const BY_KEY: [(&str, &[&str]); 14] = [
+    ("latent attention (MLA)", &["kv_lora_rank"]),
+    ("low-rank query projections", &["q_lora_rank"]),
+    ("sparse attention with an indexer", &["index_topk"]),
+    ("compressed attention", &["compress_ratios"]),
+    ("chunked attention", &["attention_chunk_size"]),
+    ("linear attention (gated DeltaNet)", &["linear_num_value_heads"]),
+    ("Mamba layers", &["mamba_num_heads", "mamba_d_state", "ssm_state_size", "state_size"]),
+    ("gated attention outputs", &["attn_output_gate"]),
+    ("soft-capped attention scores", &["attn_logit_softcapping"]),
+    ("hyper-connections", &["hc_mult"]),
+    (
+        "shared experts",
+        &["n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size"],
+    ),
+    ("expert routing with sigmoid scores, biases or groups", &["topk_method", "topk_group"]),
+    ("a clamped SwiGLU", &["swiglu_limit"]),
+    ("the KV cache of the model that it drafts for", &["backbone_hidden_size"]),
+];
+/// The same for what only the type shows.
+const BY_TYPE: [(&str, &str); 1] = [("attention sinks", "gpt_oss")];
+
+pub(super) fn model_type(file: &Fields, model_type: &str) -> ModelError {
+    let text = file.object("text_config").ok().flatten();
+    let asks_for = |key: &&str| {
+        let value = text.as_ref().unwrap_or(file).get::<Value>(key).ok().flatten();
+        value.is_some_and(|value| value != false && value != 0)
+    };
+    let by_type = BY_TYPE.iter().filter(|(_, name)| *name == model_type).map(|(need, _)| *need);
+    let by_key = BY_KEY.iter().filter(|(_, keys)| keys.iter().any(asks_for)).map(|(need, _)| *need);
+    let mut needs: Vec<_> = by_type.chain(by_key).map(str::to_owned).collect();
+    needs.extend(Quantization::unsupported_format(file));
+    if needs.is_empty() {
+        needs.push("a family that describes its layers".into());
+    }
+
+    let families = FAMILIES.iter().map(|family| family.model_type);
+    let mut known: Vec<_> = families.chain(WRAPPERS.iter().map(|x| x.model_type)).collect();
+    known.sort_unstable();
+    let remedy =
+        format!("it would need {}. The supported types are {}", needs.join("; "), known.join(", "));
+    file.unsupported(format!("`model_type` {model_type:?}"), remedy)
+}

@@ -1,0 +1,75 @@
+//! Puts a family's layers between an embedding and a head.
+
+use super::Module;
+use crate::{
+    Decoder, Embedding, Head, Result, Tensor, Weight, checkpoint::Checkpoint, config::Config,
+    families::Architecture,
+};
+
+/// Where a checkpoint keeps the text model and its head: alone, as `transformers` holds a
+/// multimodal model, and as it saves the older of those.
+const PLACES: [(&str, &str); 3] = [
+    ("model", "lm_head"),
+    ("model.language_model", "lm_head"),
+    ("language_model.model", "language_model.lm_head"),
+];
+
+/// Returns the decoder, and the record of the tensors that it took.
+pub(crate) fn build_decoder(
+    architecture: &dyn Architecture,
+    config: &Config,
+    checkpoint: Checkpoint,
+) -> Result<(Decoder, Vec<Weight>)> {
+    let root = Module::root(&checkpoint, config);
+    let has_layers = |(model, _): &(&str, &str)| checkpoint.has_prefix(&format!("{model}.layers."));
+    let (model, head) = PLACES.into_iter().find(has_layers).unwrap_or(PLACES[0]);
+    let (model, head) = (root.child(model), root.child(head));
+
+    let (embedding, head_weights) = embedding_and_head(&model, &head)?;
+    let mut decoder = Decoder {
+        vocab_size: config.vocab_size,
+        hidden_size: config.hidden_size,
+        max_positions: architecture.rope().max_positions,
+        numerics: architecture.rope().numerics,
+        embedding,
+        blocks: Vec::new(),
+        head: head_weights,
+    };
+    for index in 0..config.num_layers {
+        decoder.blocks.extend(architecture.layer(index, &model.child(&format!("layers.{index}")))?);
+    }
+    architecture.adjust(&mut decoder, &model)?;
+
+    let modules = ["embed_tokens", "layers.", "norm."].map(|name| model.full_name(name));
+    let modules = [&modules[..], &[head.full_name("")]].concat();
+    Ok((decoder, checkpoint.finish(&modules)?))
+}
+
+/// A tied pair may be stored under either name or both. `transformers` unties two that differ.
+fn embedding_and_head(model: &Module, head: &Module) -> Result<(Embedding, Head)> {
+    const TABLE: &str = "embed_tokens.weight";
+    let (config, checkpoint) = (model.config, model.checkpoint);
+    let (shape, tied) = ([config.vocab_size, config.hidden_size], config.tied_embeddings);
+    let table = if tied && !model.has(TABLE) && head.has("weight") {
+        head.tensor("weight", &shape)?
+    } else {
+        model.tensor(TABLE, &shape)?
+    };
+    let norm = model.norm("norm")?;
+    let stored = (!tied || head.has("weight"))
+        .then(|| checkpoint.unrecorded_weight(&head.full_name("weight"), &shape))
+        .transpose()?;
+    let own = stored.filter(|weight| !(tied && is_copy(weight, &table)));
+    let head = Head {
+        norm,
+        tied: own.is_none(),
+        linear: own.map_or_else(|| table.clone().into(), |own| checkpoint.record(own).into()),
+        scale: 1.0,
+        softcap: None,
+    };
+    Ok((Embedding { table, scale: 1.0, per_layer: None }, head))
+}
+
+fn is_copy(weight: &Weight, table: &Tensor) -> bool {
+    matches!(weight, Weight::Dense(x) if x.dtype() == table.dtype() && x.bytes() == table.bytes())
+}

@@ -1,0 +1,131 @@
+//! Reads a mixture of experts from a config, and takes its tensors.
+
+use serde_json::json;
+
+use super::Module;
+use crate::{Activation, Linear, Mlp, Moe, Result, Router, config::Config};
+
+/// `transformers` takes either for the other.
+const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
+/// An expert that every token goes to, which related families have.
+const SHARED_EXPERT_KEYS: [&str; 2] =
+    ["shared_expert_intermediate_size", "shared_intermediate_size"];
+
+/// A [`Moe`] without its tensors.
+#[derive(Clone)]
+pub(crate) struct Experts {
+    count: usize,
+    top_k: usize,
+    inner: usize,
+    pub normalize: bool,
+    /// As checkpoints are published, and as other tools save them.
+    layouts: [ExpertLayout; 2],
+}
+
+/// The names of a mixture's tensors within its layer.
+#[derive(Clone, Copy)]
+pub(crate) enum ExpertLayout {
+    /// `{experts}.{index}.{projection}.weight`, for the gate, up and down projections.
+    Separate { router: &'static str, experts: &'static str, projections: [&'static str; 3] },
+    /// `[experts, 2 * intermediate, hidden]` with the gate first, and
+    /// `[experts, hidden, intermediate]`.
+    Fused { router: &'static str, gate_up: &'static str, down: &'static str },
+}
+
+impl ExpertLayout {
+    /// How `transformers` 5 holds most families' experts.
+    pub const FUSED_IN_MLP: Self = Self::Fused {
+        router: "mlp.gate",
+        gate_up: "mlp.experts.gate_up_proj",
+        down: "mlp.experts.down_proj",
+    };
+
+    fn is_stored_in(self, layer: &Module) -> bool {
+        match self {
+            Self::Separate { experts, projections: [gate, ..], .. } => {
+                layer.has(&format!("{experts}.0.{gate}.weight"))
+            }
+            Self::Fused { gate_up, .. } => layer.has(gate_up),
+        }
+    }
+}
+
+impl Experts {
+    /// The keys are those of an expert's intermediate size, and of how many a token goes to. The
+    /// chosen weights are normalized.
+    pub fn read(
+        config: &Config,
+        size_key: &str,
+        top_k_key: &str,
+        layouts: [ExpertLayout; 2],
+    ) -> Result<Self> {
+        for key in SHARED_EXPERT_KEYS {
+            config.refuse_unless(key, &[json!(0)])?;
+        }
+        let (count, top_k) = (count(config)?, config.required_size(top_k_key)?);
+        if top_k > count {
+            let problem = format!("`{top_k_key}` is {top_k} but there are only {count} experts");
+            return Err(config.invalid(problem));
+        }
+        Ok(Self { count, top_k, inner: config.required_size(size_key)?, normalize: true, layouts })
+    }
+
+    pub fn take(&self, layer: &Module, activation: Activation) -> Result<Moe> {
+        let [published, other] = self.layouts;
+        let layout = if other.is_stored_in(layer) { other } else { published };
+        let experts = match layout {
+            ExpertLayout::Separate { experts, projections, .. } => (0..self.count)
+                .map(|index| layer.child(&format!("{experts}.{index}")))
+                .map(|expert| expert.mlp_named(projections, self.inner, activation, false))
+                .collect::<Result<_>>()?,
+            ExpertLayout::Fused { gate_up, down, .. } => {
+                self.take_fused(layer, gate_up, down, activation)?
+            }
+        };
+        let (ExpertLayout::Separate { router, .. } | ExpertLayout::Fused { router, .. }) = layout;
+        let router = Router {
+            norm: None,
+            linear: layer.linear(router, [self.count, layer.config.hidden_size], false)?,
+            top_k: self.top_k,
+            normalize: self.normalize,
+            expert_scales: None,
+        };
+        Ok(Moe { router, experts })
+    }
+
+    /// Records the experts one by one, as if they were stored separately.
+    fn take_fused(
+        &self,
+        layer: &Module,
+        gate_up: &str,
+        down: &str,
+        activation: Activation,
+    ) -> Result<Vec<Mlp>> {
+        let (count, inner, hidden) = (self.count, self.inner, layer.config.hidden_size);
+        let checkpoint = layer.checkpoint;
+        let stack =
+            |name, shape: [usize; 3]| checkpoint.unrecorded_weight(&layer.full_name(name), &shape);
+        let gate_up = stack(gate_up, [count, 2 * inner, hidden])?;
+        let down = stack(down, [count, hidden, inner])?;
+        let linear = |weight| Linear::from(checkpoint.record(weight));
+        let expert = |index| Mlp {
+            gate: linear(gate_up.entry(index).rows(0..inner)),
+            up: linear(gate_up.entry(index).rows(inner..2 * inner)),
+            down: linear(down.entry(index)),
+            activation,
+        };
+        Ok((0..count).map(expert).collect())
+    }
+}
+
+fn count(config: &Config) -> Result<usize> {
+    let [first, second] = COUNT_KEYS;
+    match (config.size(first)?, config.size(second)?) {
+        (Some(a), Some(b)) if a != b => {
+            Err(config.invalid(format!("`{first}` is {a} but `{second}` is {b}; remove one")))
+        }
+        (a, b) => {
+            a.or(b).ok_or_else(|| config.invalid(format!("`{first}` or `{second}` is missing")))
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The parts that families build their blocks from.
+
+mod attention;
+mod decoder;
+mod experts;
+mod llama_like;
+mod module;
+mod windows;
+
+pub(super) use self::{
+    attention::AttentionSpec,
+    experts::{ExpertLayout, Experts},
+    module::MLP_PROJECTIONS,
+    windows::Windows,
+};
+pub(crate) use self::{decoder::build_decoder, llama_like::LlamaLike, module::Module};
+use crate::{Activation, Result, config::Config};
+
+/// The activation that `key` names, or `default` if it is unset.
+pub(super) fn activation(config: &Config, key: &str, default: Activation) -> Result<Activation> {
+    match config.get::<String>(key)?.as_deref() {
+        None => Ok(default),
+        Some("silu" | "swish") => Ok(Activation::Silu),
+        Some("gelu_pytorch_tanh" | "gelu_new" | "gelu_fast") => Ok(Activation::GeluTanh),
+        Some(other) => {
+            let remedy = "only silu and gelu_pytorch_tanh are";
+            Err(config.unsupported(format!("`{key}` {other:?}"), remedy))
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The model families. Each is one file that reads its config and builds its layers from the kit.
+
+mod gemma3;
+mod gemma4;
+mod granite;
+mod kit;
+mod llama;
+mod mistral;
+mod olmo3;
+mod phi3;
+mod qwen;
+mod smollm3;
+
+use serde_json::Value;
+
+pub(crate) use self::kit::{LlamaLike, Module, build_decoder};
+use crate::{Block, Decoder, Result, config::Config, rope::RopeConfig};
+
+pub(crate) const FAMILIES: &[&Family] = &[
+    &gemma3::GEMMA3,
+    &gemma4::GEMMA4,
+    &gemma4::GEMMA4_UNIFIED,
+    &granite::GRANITE,
+    &granite::GRANITE_MOE,
+    &llama::LLAMA,
+    &mistral::MINISTRAL,
+    &mistral::MINISTRAL3,
+    &mistral::MISTRAL,
+    &mistral::MIXTRAL,
+    &olmo3::OLMO3,
+    &phi3::PHI3,
+    &qwen::MIMO,
+    &qwen::QWEN2,
+    &qwen::QWEN3,
+    &qwen::QWEN3_MOE,
+    &smollm3::SMOLLM3,
+];
+
+pub(crate) const WRAPPERS: &[Wrapper] = &[
+    Wrapper::new("gemma3", "Gemma3ForConditionalGeneration", &gemma3::GEMMA3),
+    Wrapper::new("gemma4", "Gemma4ForConditionalGeneration", &gemma4::GEMMA4),
+    Wrapper::new(
+        "gemma4_unified",
+        "Gemma4UnifiedForConditionalGeneration",
+        &gemma4::GEMMA4_UNIFIED,
+    ),
+    Wrapper::new("mistral3", "Mistral3ForConditionalGeneration", &mistral::MISTRAL),
+];
+
+pub(crate) struct Family {
+    pub model_type: &'static str,
+    pub architectures: &'static [&'static str],
+    /// The values that `transformers` gives the keys that a config leaves out.
+    pub defaults: fn() -> Value,
+    /// Refuses whatever is unsupported. It sees no weights, so it can run before they are fetched.
+    pub read: fn(&Config) -> Result<Box<dyn Architecture>>,
+}
+
+/// A multimodal model, which keeps the config of its text model under `text_config`.
+pub(crate) struct Wrapper {
+    pub model_type: &'static str,
+    pub architecture: &'static str,
+    /// The family of a `text_config` that names none.
+    pub text: &'static Family,
+}
+
+/// A family's reading of one config, from which it builds blocks.
+///
+/// The fingerprint hashes tensors in the order in which they are taken, so that order must not
+/// change once a family is released.
+pub(crate) trait Architecture {
+    /// The RoPE that sets the length of the context.
+    fn rope(&self) -> &RopeConfig;
+
+    /// The blocks of layer `index`, from the tensors under `layer`.
+    fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>>;
+
+    /// Changes the embedding and the head where they differ from Llama's.
+    fn adjust(&self, _decoder: &mut Decoder, _model: &Module) -> Result<()> {
+        Ok(())
+    }
+
+    /// Itself, if its layers are of the kind that drafters are made of.
+    fn as_llama_like(&self) -> Option<&LlamaLike> {
+        None
+    }
+}
+
+impl Wrapper {
+    const fn new(
+        model_type: &'static str,
+        architecture: &'static str,
+        text: &'static Family,
+    ) -> Self {
+        Self { model_type, architecture, text }
+    }
+}
