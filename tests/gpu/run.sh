@@ -10,7 +10,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 pattern=${1:-.}
 export LOGS=${LOGS:-$PWD/logs} PATH=$PWD/bin:$PATH BATON_TESTS_BINARY=$PWD/bin/baton
-export BATON_TEST_FIXTURES=$PWD/fixtures BATON_TEST_LLAMA=$PWD/llama-8b
+export BATON_TEST_FIXTURES=$PWD/fixtures BATON_TEST_SHAPES=$PWD/shapes
 export BATON_TEST_MODEL=${BATON_TEST_MODEL:-$PWD/smollm2}
 if [ "$pattern" = soak ]; then
     exec soak --device cuda --model "$BATON_TEST_MODEL" --seconds 180 --rate 200 --clients 32 "${@:2}"
@@ -21,7 +21,7 @@ mkdir -p "$LOGS"
 list() {
     executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
     process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
-    executor-checks --list every_tile attention_is experts_are fp8_products sampler:: tiny_fp8 tiny_graphs tiny_padding \
+    executor-checks --list every_tile attention_is experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
         tiny_forks tiny_draft_logits |
         sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
     for tool in racecheck synccheck; do
@@ -40,20 +40,22 @@ export -f check
 
 run() { xargs -r -L 1 -P "${JOBS:-8}" bash -c 'check "$@"' check; }
 
-make_llama() {
-    [ -e llama-8b/llama-8b.json ] || {
-        python3 tools/make_shape_model.py llama-8b llama-8b --layers 4 &&
-            python3 tools/make_fixtures.py --model llama-8b --out llama-8b/llama-8b.json --device cuda
-    } >"$LOGS/make_llama" 2>&1 || echo "FAILED make_llama"
+# Makes a few layers of a published shape, records what transformers computes, and runs their checks.
+check_shape() {
+    local name=$1 tokens=$2 folder=$BATON_TEST_SHAPES/$1 wanted
+    wanted=$(grep "${name//-/_}" <<<"$checks") || return 0
+    [ -e "$folder/$name.json" ] || {
+        python3 "${@:3}" "$folder" &&
+            python3 tools/make_fixtures.py --model "$folder" --out "$folder/$name.json" --prompt-tokens "$tokens" --device cuda
+    } >"$LOGS/make $name" 2>&1 || echo "FAILED make $name"
+    run <<<"$wanted"
 }
 
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v -e llama_8b -e ^synccheck <<<"$checks" || true; } | run &
-    if grep -q llama_8b <<<"$checks"; then
-        make_llama
-        grep llama_8b <<<"$checks" | run
-    fi
+    { grep -v -e llama_8b -e gemma_26b -e ^synccheck <<<"$checks" || true; } | run &
+    check_shape llama-8b 8000 tools/make_shape_model.py --layers 4 llama-8b
+    check_shape gemma-26b 3000 tools/fill_config.py --layers 6 tools/shapes/gemma-4-26b-a4b.json
     wait
     # Beside the others, this tool may not get the memory in which it tracks barriers.
     { grep ^synccheck <<<"$checks" || true; } | run

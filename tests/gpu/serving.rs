@@ -86,7 +86,7 @@ async fn smollm2_answers_within_the_error_of_bf16() {
 
 #[tokio::test]
 async fn llama_8b_answers_within_the_error_of_bf16() {
-    let fixture = Fixture::llama_8b_shape();
+    let fixture = Fixture::shape("llama-8b");
     check_accuracy(&serve(&fixture, "").await, &fixture).await;
 }
 

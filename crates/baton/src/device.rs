@@ -158,8 +158,8 @@ impl Device {
                     dependent_launch: !args.no_dependent_launch,
                     ..Default::default()
                 };
-                let (options, Model { spec, weights, .. }) = (options.suited_to(model)?, model);
-                Ok(Box::new(CudaExecutor::with_drafter(spec, weights, drafter, config, &options)?))
+                let options = options.suited_to(model)?;
+                Ok(Box::new(CudaExecutor::with_drafter(model, drafter, config, &options)?))
             }
         }
     }

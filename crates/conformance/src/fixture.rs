@@ -108,10 +108,12 @@ impl Fixture {
         Self::open(&folder, &reference_path(reference))
     }
 
-    /// Four layers of Llama 3 8B's shape, as `tests/gpu/run.sh` makes them on a GPU host.
-    pub fn llama_8b_shape() -> Self {
-        let folder = env::var("BATON_TEST_LLAMA").expect("BATON_TEST_LLAMA names the model");
-        Self::open(Path::new(&folder), &Path::new(&folder).join("llama-8b.json"))
+    /// A few layers of a published model's shape, with random weights. `tests/gpu/run.sh` makes them
+    /// on a GPU host, in the folder that `BATON_TEST_SHAPES` names.
+    pub fn shape(name: &str) -> Self {
+        let shapes = env::var("BATON_TEST_SHAPES").expect("BATON_TEST_SHAPES names a folder");
+        let folder = Path::new(&shapes).join(name);
+        Self::open(&folder, &folder.join(format!("{name}.json")))
     }
 
     /// Any model, with a reference from `make_fixtures.py --model`.

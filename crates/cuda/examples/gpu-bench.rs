@@ -4,7 +4,7 @@ use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str = "usage: gpu-bench products | attention | steps FOLDER [--fp8]";
+const USAGE: &str = "usage: gpu-bench gemm | attention | steps FOLDER [--fp8]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() })
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["products"] => Ok(bench::products()?),
+        ["gemm"] => Ok(bench::gemm()?),
         ["attention"] => Ok(bench::attention()?),
         ["steps", folder] => steps(folder, Fp8::default()),
         ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }),

@@ -24,7 +24,7 @@ pub enum CudaError {
     NoRoomForKv { used_mib: usize, allowed_mib: usize },
     #[error("kernel {kernel} did not compile: {log}")]
     Compile { kernel: &'static str, log: String },
-    #[error("cuBLASLt has no algorithm for a {m} x {n} x {k} product on this GPU")]
+    #[error("cuBLASLt has no algorithm for a {m} x {n} x {k} matmul on this GPU")]
     NoAlgorithm { m: usize, n: usize, k: usize },
     #[error("the CUDA driver failed: {0:?}")]
     Driver(#[from] DriverError),

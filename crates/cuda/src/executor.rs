@@ -3,37 +3,30 @@
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan,
-    TokenId, TokenMask,
+    BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenId,
+    TokenMask,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PageStore,
     PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
-use baton_model::{DraftModel, ModelSpec, Weights};
+use baton_model::{DraftModel, Model};
 
 use crate::{
     CudaOptions,
+    cache::{Pages, Pool, Store},
+    collective::{self, Membership},
     drafter::{DraftNetwork, Drafter},
-    driver::{Event, Gpu, Graph, Pinned, Stream},
     error::Result,
-    experts::Experts,
-    forward::{Forward, Pass},
-    group::{self, Membership},
-    kernels::Shape,
-    pool::{self, Pool},
-    quantize::WeightQuantizer,
-    sampler::{Exchange, Sampler},
-    step::Limits,
-    taps::Taps,
-    transfer::{Pages, Store},
-    trees::Acceptor,
-    weights::DeviceWeights,
+    layers::{Builder, Network, PassSize, Wiring, moe},
+    runtime::{Event, Gpu, Graph, Stream, libraries::Nccl},
+    sampler::{Acceptor, Exchange, Sampler},
+    step::{Limits, StepWords},
 };
 
 /// The host memory of one step, which is the device's from launch until `done`.
 struct Flight {
-    step: Pinned,
+    step: StepWords,
     exchange: Exchange,
     done: Event,
 }
@@ -42,11 +35,12 @@ pub struct CudaExecutor {
     info: ExecutorInfo,
     limits: PlanLimits,
     placement: Placement,
+    exchanged_bytes_max: Option<usize>,
     /// Declared before `membership`, whose communicators cannot end while a graph uses them.
     graphs: HashMap<BatchExecutionDescriptor, Graph>,
     membership: Option<Membership>,
     pub(crate) stream: Stream,
-    pub(crate) forward: Forward,
+    pub(crate) network: Network,
     pub(crate) pool: Pool,
     store: Arc<Store>,
     sampler: Sampler,
@@ -57,108 +51,94 @@ pub struct CudaExecutor {
     collected: usize,
     /// Of the latest step, whose states the taps hold.
     latest_tokens: u32,
-    words: Vec<u32>,
 }
 
 impl CudaExecutor {
-    pub fn new(
-        spec: &ModelSpec,
-        weights: &Weights,
-        config: &ExecutorConfig,
-        options: &CudaOptions,
-    ) -> Result<Self> {
-        Self::with_drafter(spec, weights, None, config, options)
+    pub fn new(model: &Model, config: &ExecutorConfig, options: &CudaOptions) -> Result<Self> {
+        Self::with_drafter(model, None, config, options)
     }
 
     pub fn with_drafter(
-        spec: &ModelSpec,
-        weights: &Weights,
+        model: &Model,
         drafter: Option<&DraftModel>,
         config: &ExecutorConfig,
         options: &CudaOptions,
     ) -> Result<Self> {
-        let began = Instant::now();
-        let shape = Shape::of(spec, options.fp8)?;
-        let placement = options.placement;
+        let (began, decoder, placement) = (Instant::now(), &model.decoder, options.placement);
         if placement.is_grouped() {
-            group::require_nccl()?;
+            Nccl::get()?;
         }
         let gpu = Gpu::open(options.ordinal)?;
-        let (stream, loader) = (Stream::new(&gpu)?, options.loader(&gpu));
-        options.fp8.check(spec, loader.family)?;
-        let limits = Limits::of(config, spec.vocab_size);
+        let (stream, loader) = (Stream::new(&gpu)?, &options.loader(&gpu));
+        let limits = Limits::of(config, decoder.vocab_size);
 
-        let weights = std::thread::scope(|scope| {
-            scope.spawn(|| loader.warm_cache(shape, options.fp8.weights));
-            let quantizer =
-                options.fp8.weights.then(|| WeightQuantizer::new(loader)).transpose()?;
-            DeviceWeights::upload(&stream, spec, weights, placement, quantizer.as_ref())
-        })?;
-        tracing::debug!(elapsed = ?began.elapsed(), "weights are on the GPU");
-        let mut forward = Forward::new(loader, &stream, spec, weights, &limits, options)?;
-        let tapped = drafter.map_or(&[][..], DraftModel::taps);
-        forward.taps = Taps::new(loader, spec, shape, tapped, limits.tokens)?;
-        let network = |model| DraftNetwork::new(loader, &stream, model, &forward, &limits, options);
-        let network = drafter.map(network).transpose()?;
-        let acceptor =
-            config.speculation.map(|_| Acceptor::new(loader, shape, limits)).transpose()?;
-        let sampler = Sampler::new(loader, &limits, forward.logits().stride)?;
-        tracing::debug!(elapsed = ?began.elapsed(), "kernels are ready");
+        // The sampler comes first, so that its kernels compile while the weights are copied.
+        let sampler = Sampler::new(loader, &limits)?;
+        let builder = Builder::new(loader, &stream, limits, decoder.hidden_size);
+        let builder = builder.with_options(options.fp8, placement)?;
+        let wiring = Wiring { taps: drafter.map_or(&[], DraftModel::taps), ..Wiring::default() };
+        let network = Network::new(builder, decoder, wiring, options.deterministic)?;
+        let draft_network = drafter.map(|model| {
+            DraftNetwork::new(loader, &stream, model, &network, &limits, options.deterministic)
+        });
+        let draft_network = draft_network.transpose()?;
+        let acceptor = |_| Acceptor::new(loader, &stream, &network.stored_layers, &limits);
+        let acceptor = config.speculation.map(acceptor).transpose()?;
+        loader.load_all()?;
+        tracing::debug!(elapsed = ?began.elapsed(), "weights and kernels are on the GPU");
 
-        let layers = spec.layers.len();
+        let layout = &network.layout;
         let pages = match config.kv_cache_tokens {
-            Some(tokens) => tokens as usize / PAGE_TOKENS,
+            Some(tokens) => tokens as usize / PAGE_TOKENS * layout.groups.len(),
             None => {
-                let page_bytes = pool::page_bytes(shape);
-                let each =
-                    layers * page_bytes + network.as_ref().map_or(0, DraftNetwork::page_bytes);
-                let forks = limits.fork_pages() * page_bytes;
+                let drafted = draft_network.as_ref().map_or(0, DraftNetwork::page_bytes);
+                let forks = limits.fork_pages() * layout.plane_bytes;
+                let each = layout.page_bytes() + drafted;
                 Pool::pages_that_fit(&gpu, each, forks, options.memory_utilization)?
             }
         };
-        let pool = Pool::new(&gpu, shape, layers, pages, limits.fork_pages())?;
-        let limits_of_plans = PlanLimits {
+        let pool = Pool::new(&gpu, layout, pages, limits.fork_pages())?;
+        let plan_limits = PlanLimits {
             config: config.clone(),
-            vocab_size: spec.vocab_size,
+            vocab_size: decoder.vocab_size,
             kv_pages: pages as u32,
-            groups: 1,
+            groups: layout.groups.len(),
             grouped: placement.is_grouped(),
         };
-        let drafter =
-            |network| Drafter::new(&stream, network, &limits_of_plans, forward.taps.as_ref());
-        let drafter = network.map(drafter).transpose()?;
-        let store = Arc::new(Store::new(&gpu, Pages::of(&pool))?);
+        let drafter = |drafts| Drafter::new(&stream, drafts, &plan_limits, &network.taps);
         let flight = |_| {
-            let step = Pinned::new(&gpu, limits.step_words(&forward.attention.planner))?;
-            Ok(Flight { step, exchange: Exchange::new(&gpu, &limits)?, done: Event::new(&gpu)? })
+            let (step, exchange) =
+                (network.slots.host_words(&stream)?, Exchange::new(&gpu, &limits)?);
+            Ok(Flight { step, exchange, done: Event::new(&gpu)? })
         };
-        let flights = (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?;
-
-        let info = ExecutorInfo {
-            device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
-            numerics: options.numerics(loader, &limits),
-            batch_invariant: options.deterministic,
-            kv_pages: pages as u32,
-            groups: vec![CacheKind::Full],
-        };
+        let mut numerics = options.numerics(&gpu, &limits)?;
+        numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
+        let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
+        numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
         let mut executor = Self {
-            info,
-            limits: limits_of_plans,
+            info: ExecutorInfo {
+                device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
+                numerics,
+                batch_invariant: options.deterministic,
+                kv_pages: pages as u32,
+                groups: layout.groups.clone(),
+            },
+            drafter: draft_network.map(drafter).transpose()?,
+            flights: (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?,
+            limits: plan_limits,
             placement,
+            exchanged_bytes_max: moe::exchanged_bytes_max(decoder, &limits, placement),
             graphs: HashMap::new(),
             membership: None,
+            store: Arc::new(Store::new(&gpu, Pages::of(&pool))?),
             stream,
-            forward,
+            network,
             pool,
-            store,
             sampler,
             acceptor,
-            drafter,
-            flights,
             launched: 0,
             collected: 0,
             latest_tokens: 0,
-            words: Vec::new(),
         };
         if !placement.shares_experts() {
             executor.capture()?;
@@ -177,21 +157,20 @@ impl CudaExecutor {
 
     fn enqueue(&self, descriptor: BatchExecutionDescriptor, logits: u32) -> Result<()> {
         let exchange = self.membership.as_ref().and_then(Membership::exchange);
-        let pass = Pass {
+        let size = PassSize {
             tokens: descriptor.num_tokens as usize,
             logits: logits as usize,
             forks: descriptor.uniform_token_count != Some(1),
         };
-        self.forward.begin(&self.stream, pass.tokens)?;
-        self.forward.finish(&self.stream, &self.pool, exchange, pass, None)
+        self.network.finish(self.network.begin(&self.stream, &self.pool, exchange, size)?)
     }
 
     fn launch(&mut self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) -> Result<()> {
-        let Self { stream, forward, words, .. } = self;
+        let stream = &self.stream;
         stream.gpu().bind()?;
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
         self.sampler.begin(stream, plan, &mut flight.exchange)?;
-        forward.send(stream, plan, &[], words, &mut flight.step)?;
+        self.network.slots.send(stream, plan, &[], &mut flight.step)?;
         match self.graphs.get(&descriptor) {
             Some(graph) => graph.replay(&self.stream),
             None => self.enqueue(descriptor, plan.num_logits()),
@@ -218,17 +197,9 @@ impl Executor for CudaExecutor {
 
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
-        self.sampler.sample(&self.stream, self.forward.logits(), masks, &mut flight.exchange)?;
-        if let Some((acceptor, rows)) =
-            self.acceptor.as_ref().zip(flight.exchange.rows_with_trees())
-        {
-            acceptor.run(
-                &self.stream,
-                rows,
-                self.sampler.picks(),
-                &self.forward.slots,
-                &self.pool,
-            )?;
+        self.sampler.sample(&self.stream, self.network.logits(), masks, &mut flight.exchange)?;
+        if let (Some(acceptor), Some(rows)) = (&self.acceptor, flight.exchange.rows_with_trees()) {
+            acceptor.run(&self.stream, rows, &self.sampler, &self.network.slots, &self.pool)?;
         }
         flight.done.record(&self.stream)?;
         self.launched += 1;
@@ -248,10 +219,10 @@ impl Executor for CudaExecutor {
         let drafter = self.drafter.as_mut().ok_or(DeviceError("there is no drafter".into()))?;
         let refusal = |why| DeviceError(format!("the drafter cannot run its plan: {why}"));
         self.limits
-            .check_drafts(plan, drafter.network.draft_limits, self.latest_tokens)
+            .check_drafts(plan, drafter.model.draft_limits, self.latest_tokens)
             .map_err(refusal)?;
         self.stream.gpu().bind()?;
-        Ok(drafter.draft(&self.stream, plan, self.forward.taps.as_ref(), &mut self.sampler)?)
+        Ok(drafter.draft(&self.stream, plan, &self.network.taps, &mut self.sampler)?)
     }
 
     fn check_device(&mut self) -> Result<(), DeviceError> {
@@ -270,13 +241,13 @@ impl Executor for CudaExecutor {
 
     fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
         self.stream.gpu().bind()?;
-        Ok(group::ticket()?)
+        Ok(collective::ticket()?)
     }
 
     fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
         let gpu = self.stream.gpu();
         gpu.bind()?;
-        let exchanged = self.forward.experts.as_ref().and_then(Experts::exchanged_bytes_max);
+        let exchanged = self.exchanged_bytes_max;
         let (membership, agreement) = Membership::join(gpu, self.placement, exchanged, meeting)?;
         self.membership = Some(membership);
         if self.placement.shares_experts() {
@@ -287,7 +258,7 @@ impl Executor for CudaExecutor {
 
     fn leave(&mut self) -> Result<(), DeviceError> {
         self.stream.gpu().bind()?;
-        group::drain(&self.stream)?;
+        collective::drain(&self.stream)?;
         if self.placement.shares_experts() {
             self.graphs.clear();
         }

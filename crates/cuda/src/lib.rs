@@ -1,43 +1,33 @@
-//! The CUDA executor: NVRTC kernels, cuBLASLt for large products, and whole-step graph replay.
+//! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
+//!
+//! Imports go one way: `executor`, `drafter`, `sampler`, `layers`, then `cache`, `collective`,
+//! `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
-mod attention;
 #[cfg(feature = "gpu-tests")]
 pub mod bench;
+mod cache;
 #[cfg(all(test, feature = "gpu-tests"))]
 mod checks;
-mod compile;
+mod collective;
+#[cfg(test)]
+mod compile_tests;
 mod drafter;
-mod driver;
 mod error;
 mod executor;
-mod experts;
-mod forward;
-mod gather;
-mod group;
-mod kernels;
+mod layers;
+mod linear;
 mod options;
-mod pool;
-mod probe;
-mod product;
-mod quantize;
 #[cfg(feature = "gpu-tests")]
 mod rig;
+mod runtime;
 mod sampler;
-mod scratch;
-mod slots;
 mod step;
-mod strands;
-mod taps;
-mod transfer;
-mod trees;
-mod upload;
-mod weights;
-mod wgmma;
+mod stored_fp8;
 
 pub use error::CudaError;
 pub use executor::CudaExecutor;
-pub use kernels::Fp8;
+pub use layers::Fp8;
 pub use options::CudaOptions;
-pub use probe::{Probe, probe};
+pub use runtime::{Probe, probe};

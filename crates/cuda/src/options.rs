@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use baton_core::Placement;
 
 use crate::{
-    compile,
-    driver::Gpu,
-    kernels::{Family, Fp8, Loader},
-    product::cublas,
+    Fp8,
+    error::Result,
+    runtime::{
+        Gpu, KernelSet, Loader, default_cache,
+        libraries::{CublasLt, Nvrtc},
+    },
     step::Limits,
 };
 
@@ -42,35 +44,37 @@ impl Default for CudaOptions {
             portable_kernels: false,
             fp8: Fp8::default(),
             placement: Placement::default(),
-            kernel_cache: compile::default_cache(),
+            kernel_cache: default_cache(),
         }
     }
 }
 
 impl CudaOptions {
     /// Everything about this executor that decides the bits of its results.
-    pub(crate) fn numerics(&self, loader: Loader, limits: &Limits) -> String {
+    pub(crate) fn numerics(&self, gpu: &Gpu, limits: &Limits) -> Result<String> {
         let [weights, kv] =
             [self.fp8.weights, self.fp8.kv].map(|fp8| if fp8 { "fp8" } else { "bf16" });
-        let order = match (self.deterministic, loader.family) {
+        let order = match (self.deterministic, self.kernel_set(gpu)) {
             (false, _) => "free".to_owned(),
-            (true, Family::Hopper) => "invariant".to_owned(),
-            // There, every product is held to whatever cuBLASLt does at its largest size.
-            (true, Family::Portable) => {
-                format!("cublaslt{}-{}-{}", cublas::version(), limits.tokens, limits.slots)
+            (true, KernelSet::Hopper) => "invariant".to_owned(),
+            // There, every matmul is held to whatever cuBLASLt does at its largest size.
+            (true, KernelSet::Portable) => {
+                format!("cublaslt{}-{}-{}", CublasLt::get()?.version(), limits.tokens, limits.slots)
             }
         };
-        format!("cuda/sm{}/{weights}/{kv}/{order}/{ARITHMETIC_VERSION}", loader.gpu.capability)
+        // The compiler brings its own sine, logarithm and division.
+        let (capability, nvrtc) = (gpu.capability, Nvrtc::get()?.version());
+        Ok(format!("cuda/sm{capability}/nvrtc{nvrtc}/{weights}/{kv}/{order}/{ARITHMETIC_VERSION}"))
     }
 
-    pub(crate) fn loader<'a>(&'a self, gpu: &'a Gpu) -> Loader<'a> {
+    pub(crate) fn kernel_set(&self, gpu: &Gpu) -> KernelSet {
         let hopper = gpu.capability == 90 && !self.portable_kernels;
-        Loader {
-            gpu,
-            family: if hopper { Family::Hopper } else { Family::Portable },
-            cache: self.kernel_cache.as_deref(),
-            // NCCL's launches come between ours, and take no part in it.
-            dependent_launch: self.dependent_launch && !self.placement.shares_experts(),
-        }
+        if hopper { KernelSet::Hopper } else { KernelSet::Portable }
+    }
+
+    pub(crate) fn loader(&self, gpu: &Gpu) -> Loader {
+        // NCCL's launches come between ours, and take no part in dependent launch.
+        let dependent_launch = self.dependent_launch && !self.placement.shares_experts();
+        Loader::new(gpu, self.kernel_set(gpu), self.kernel_cache.clone(), dependent_launch)
     }
 }

@@ -1,30 +1,25 @@
 //! What the GPU checks and the benchmark share: a device, noise, and attention without a model.
 
-use baton_core::{PageId, Row, RowInput, SlotId, StepPlan, TableUpdate, noise::Noise};
+use baton_core::{GroupId, PageId, Row, RowInput, SlotId, StepPlan, TableUpdate, noise::Noise};
 use half::bf16;
 
 use crate::{
     CudaOptions,
-    attention::{Attention, Operands},
-    driver::{Address, Buffer, Gpu, Stream},
     error::Result,
-    kernels::{Loader, Shape},
-    slots::Slots,
-    step::{self, Limits},
+    layers::attention::{AttentionKernel, HeadShape, Operands, Planner},
+    runtime::{Address, Buffer, Gpu, Loader, Scratch, Stream},
+    step::{Encoder, Limits, Slots, StepWords},
 };
 
 pub struct Rig {
     pub stream: Stream,
-    options: CudaOptions,
+    pub loader: Loader,
 }
 
 impl Rig {
     pub fn new(options: CudaOptions) -> Result<Self> {
-        Ok(Self { stream: Stream::new(&Gpu::open(options.ordinal)?)?, options })
-    }
-
-    pub fn loader(&self) -> Loader<'_> {
-        self.options.loader(self.stream.gpu())
+        let gpu = Gpu::open(options.ordinal)?;
+        Ok(Self { stream: Stream::new(&gpu)?, loader: options.loader(&gpu) })
     }
 }
 
@@ -49,32 +44,45 @@ pub fn row(
             start: start as u32,
             tokens: (slot..slot + tokens).map(|i| i as u32 % 256).collect(),
         },
-        tables: vec![TableUpdate {
-            first: 0,
-            pages: pages.into_iter().map(|page| PageId(page as u32)).collect(),
-        }],
+        tables: vec![table(pages)],
         score: Vec::new(),
         sample: true,
     }
 }
 
+pub fn table(pages: impl IntoIterator<Item = usize>) -> TableUpdate {
+    TableUpdate { first: 0, pages: pages.into_iter().map(|page| PageId(page as u32)).collect() }
+}
+
 pub struct BareAttention {
-    attention: Attention,
+    kernel: AttentionKernel,
     slots: Slots,
+    window: Option<u32>,
     scale: f32,
+    pub page_stride: usize,
+    pub out_scale: f32,
 }
 
 impl BareAttention {
-    pub fn new(rig: &Rig, shape: Shape, limits: &Limits) -> Result<Self> {
-        let attention = Attention::new(rig.loader(), &rig.stream, shape)?;
-        let slots = Slots::new(rig.loader(), &rig.stream, limits, &attention.planner)?;
-        Ok(Self { attention, slots, scale: (shape.head_dim as f32).powf(-0.5) })
+    pub fn new(rig: &Rig, shape: HeadShape, window: Option<u32>, limits: &Limits) -> Result<Self> {
+        let (Rig { loader, stream }, mut scratch) = (rig, Scratch::default());
+        let planner = Planner::new(shape, window, loader.kernel_set, loader.gpu.multiprocessors);
+        let attention = Self {
+            kernel: AttentionKernel::new(loader, &mut scratch, shape),
+            slots: Slots::new(loader, stream, Encoder::new(*limits, 1, vec![Box::new(planner)])?)?,
+            window,
+            scale: (shape.head_dim as f32).powf(-0.5),
+            page_stride: shape.page_bytes(),
+            out_scale: 1.0,
+        };
+        scratch.allocate(stream)?;
+        loader.load_all().map(|()| attention)
     }
 
     pub fn set_rows(&self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-        let (plan, mut words) = (StepPlan { rows, ..StepPlan::default() }, Vec::new());
-        step::encode(&plan, &self.attention.planner, &[], &mut words);
-        self.slots.step.write(stream, &words)?;
+        let plan = StepPlan { rows, ..StepPlan::default() };
+        let mut words = StepWords::new(stream.gpu(), 0)?;
+        self.slots.send(stream, &plan, &[], &mut words)?;
         self.slots.begin_step(stream)?;
         stream.wait()
     }
@@ -85,21 +93,21 @@ impl BareAttention {
         queries: &Buffer,
         pool: Address,
         out: &Buffer,
-        window: Option<u32>,
     ) -> Result<()> {
-        let (queries, out) = (queries.address(), out.address());
-        self.attention.run(
-            stream,
-            &self.slots,
-            Operands {
-                queries,
-                pool,
-                first_fork_page: 0,
-                out,
-                window,
-                scale: self.scale,
-                for_logits: false,
-            },
-        )
+        let operands = Operands {
+            step: self.slots.step(),
+            list: Encoder::item_list(0, false),
+            page_tables: self.slots.page_tables(GroupId(0)),
+            table_pages: self.slots.table_pages(),
+            queries: queries.address(),
+            pool,
+            page_stride: self.page_stride,
+            first_fork_page: 0,
+            out: out.address(),
+            window: self.window,
+            scale: self.scale,
+            out_scale: self.out_scale,
+        };
+        self.kernel.run(stream, operands)
     }
 }

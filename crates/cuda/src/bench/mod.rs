@@ -1,19 +1,19 @@
 //! Times kernels and whole steps, and prints each beside its floor.
 
 mod attention;
-mod products;
+mod gemm;
 mod steps;
 
 use std::time::Instant;
 
 pub use attention::attention;
-pub use products::products;
+pub use gemm::gemm;
 pub use steps::steps;
 
 use crate::{
-    driver::{Buffer, Pinned, Stream},
     error::Result,
     rig::noise,
+    runtime::{Buffer, Pinned, Stream},
 };
 
 /// An H100 SXM's measured rates, from which the floors follow.

@@ -1,11 +1,16 @@
 use std::{error::Error, path::Path, time::Instant};
 
-use baton_core::{BatchExecutionDescriptor, PAGE_TOKENS, SamplingParams, StepPlan, capture_list};
+use baton_core::{
+    BatchExecutionDescriptor, PAGE_TOKENS, Row, SamplingParams, StepPlan, capture_list,
+};
 use baton_engine::{Executor, ExecutorConfig};
-use baton_model::{ExpertsSpec, Model, ModelSpec};
+use baton_model::{Decoder, Linear, Model, Op};
 
 use super::{fill_with_noise, floor_us};
-use crate::{CudaExecutor, CudaOptions, rig::row};
+use crate::{
+    CudaExecutor, CudaOptions,
+    rig::{row, table},
+};
 
 /// Rows, each one's context, its new tokens, and its temperature.
 const STEPS: [(usize, usize, usize, f32); 12] = [
@@ -26,7 +31,7 @@ const SECONDS_EACH: f64 = 0.15;
 
 /// Times whole steps of the model in `folder`, with the host one step ahead as in a worker.
 pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>> {
-    let Model { spec, weights, .. } = &Model::open(folder)?;
+    let model = Model::open(folder)?;
     let config = ExecutorConfig {
         max_num_seqs: 256,
         max_num_batched_tokens: 8192,
@@ -36,20 +41,27 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         speculation: None,
     };
     let began = Instant::now();
-    let mut executor = CudaExecutor::new(spec, weights, &config, options)?;
+    let mut executor = CudaExecutor::new(&model, &config, options)?;
     println!("start: {:.2?}", began.elapsed());
     let pool = &executor.pool;
     fill_with_noise(
         &executor.stream,
         &pool.buffer,
-        pool.layers * pool.pages * pool.page_bytes,
+        pool.planes * pool.pages * pool.plane_bytes,
         1.0,
     )?;
 
     println!("step: rows  context  tokens  temperature  floor us        us");
     for (rows, context, tokens, temperature) in STEPS {
         let pages = context.div_ceil(PAGE_TOKENS);
-        let row = |slot| row(slot, context - tokens, tokens, (slot * pages..).take(pages));
+        let groups = executor.info().groups.len();
+        let row = |slot| {
+            let table = |group| table(((slot * groups + group) * pages..).take(pages));
+            Row {
+                tables: (0..groups).map(table).collect(),
+                ..row(slot, context - tokens, tokens, [])
+            }
+        };
         let mut plan = StepPlan { rows: (0..rows).map(row).collect(), ..StepPlan::default() };
         let sampling = SamplingParams { temperature, top_p: 0.95, ..SamplingParams::default() };
         plan.rows.iter().for_each(|row| plan.setups.push(row.slot, &sampling, &[], 0, &[], 0));
@@ -60,31 +72,38 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         let descriptor = config.capture.iter().find(fits).copied();
         let descriptor = descriptor.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
 
-        let floor = step_floor_us(spec, rows, context, tokens);
+        let floor = step_floor_us(&model.decoder, rows, context, tokens);
         let time = time_step_us(&mut executor, plan, descriptor)?;
         println!("{rows:10} {context:8} {tokens:7} {temperature:12} {floor:9.0} {time:9.0}");
     }
     Ok(())
 }
 
-/// Products, then attention. Every layer of an expert model counts as one with evenly used experts.
-fn step_floor_us(spec: &ModelSpec, rows: usize, context: usize, tokens: usize) -> f64 {
-    let (layers, head) = (spec.layers.len(), spec.vocab_size * spec.hidden_size);
-    let [queries, keys] = [spec.num_heads, spec.num_kv_heads].map(|heads| heads * spec.head_dim);
-    let (width_read, width_each) = match spec.experts {
-        None => (spec.intermediate_size, spec.intermediate_size),
-        Some(ExpertsSpec { count, top_k, intermediate_size, .. }) => {
-            let unused = (1.0 - top_k as f64 / count as f64).powi((rows * tokens) as i32);
-            (
-                ((count * intermediate_size) as f64 * (1.0 - unused)) as usize,
-                top_k * intermediate_size,
-            )
-        }
-    };
-    let body = |width| layers * spec.hidden_size * (2 * queries + 2 * keys + 3 * width);
-    let seen = layers * rows * tokens * (context - tokens / 2);
-    floor_us(2 * (body(width_read) + head), 2 * rows * (tokens * body(width_each) + head))
-        + floor_us(4 * layers * rows * context * keys, 4 * seen * queries)
+/// The matmuls, and then attention. Tokens are taken to use the experts evenly.
+fn step_floor_us(decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
+    let head = decoder.vocab_size * decoder.hidden_size;
+    // Weights that the step reads, and that each token is multiplied by.
+    let (mut read, mut multiplied) = (head as f64, 0.0);
+    for op in decoder.ops() {
+        let size = |linear: &Linear| linear.inputs() * linear.outputs();
+        let weights = op.linears().into_iter().map(size).sum::<usize>() as f64;
+        let chance = match op {
+            Op::Moe(moe) => moe.router.top_k as f64 / moe.experts.len() as f64,
+            _ => 1.0,
+        };
+        read += weights * (1.0 - (1.0 - chance).powi((rows * tokens) as i32));
+        multiplied += weights * chance;
+    }
+    let matmuls = floor_us(2 * read as usize, 2 * rows * (tokens * multiplied as usize + head));
+    let attention = decoder.attentions().map(|attention| {
+        let seen =
+            |position: usize| (position + 1).min(attention.window.unwrap_or(u32::MAX) as usize);
+        let keys = seen(context - tokens) + tokens - 1;
+        let scores: usize = (context - tokens..context).map(seen).sum();
+        let each = 4 * rows * attention.head_dim;
+        floor_us(each * keys * attention.kv_heads, each * scores * attention.heads)
+    });
+    matmuls + attention.sum::<f64>()
 }
 
 fn time_step_us(

@@ -1,23 +1,27 @@
-use baton_core::PAGE_TOKENS;
+use baton_core::{PAGE_TOKENS, Row, RowInput};
 use float8::F8E4M3;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::{poisoned, relative_error, rig};
+use super::{NAN_BYTE, poisoned, relative_error, rig};
 use crate::{
-    driver::Buffer,
-    kernels::Shape,
+    layers::attention::HeadShape,
     rig::{BareAttention, Rig, noise, row},
+    runtime::Buffer,
     step::Limits,
 };
 
 /// Three segments, the last of which ends inside a page.
 const LENGTH: usize = 2203;
 const PAGES: usize = LENGTH.div_ceil(PAGE_TOKENS);
+/// The room for other layers in each page of the pool, before this layer's part.
+const OTHER_LAYERS_BYTES: usize = 2048;
+/// Where the table entries of freed pages point.
+const NAN_PAGE: usize = 0;
 
 /// One sequence, whose pages lie backwards in the odd places of a pool that is otherwise NaN.
 struct Sequence {
-    shape: Shape,
+    shape: HeadShape,
     /// `[LENGTH, heads, head_dim]`, and the others with `kv_heads`.
     queries: Vec<bf16>,
     keys: Vec<bf16>,
@@ -33,7 +37,7 @@ fn to_fp8(x: bf16) -> F8E4M3 {
 }
 
 impl Sequence {
-    fn new(shape: Shape) -> Self {
+    fn new(shape: HeadShape) -> Self {
         let make = |seed, heads, scale| noise(seed, LENGTH * heads * shape.head_dim, scale);
         let stored = |x| if shape.fp8_kv { bf16::from_f32(to_fp8(x).to_f32()) } else { x };
         let [keys, values] =
@@ -68,18 +72,20 @@ impl Sequence {
                 }
             }
         }
-        match self.shape.fp8_kv {
+        let bytes: Vec<u8> = match self.shape.fp8_kv {
             true => pool.into_iter().map(|x| to_fp8(x).to_bits()).collect(),
             false => bytemuck::cast_slice(&pool).to_vec(),
-        }
+        };
+        let pages = bytes.chunks(self.shape.page_bytes());
+        pages.flat_map(|page| [&[NAN_BYTE; OTHER_LAYERS_BYTES], page]).collect::<Vec<_>>().concat()
     }
 
     fn reference(&self, position: usize, head: usize, window: Option<u32>) -> Vec<f64> {
-        let Shape { heads, kv_heads, head_dim, .. } = self.shape;
+        let HeadShape { heads, kv_heads, head_dim, .. } = self.shape;
         let (query, kv_head) =
             (self.head(&self.queries, heads, position, head), head / (heads / kv_heads));
         let (mut out, mut total) = (vec![0.0; head_dim], 0.0);
-        for seen in (position + 1).saturating_sub(window.unwrap_or(u32::MAX) as usize)..=position {
+        for seen in first_seen(position, window)..=position {
             let [key, value] =
                 [&self.keys, &self.values].map(|of| self.head(of, kv_heads, seen, kv_head));
             let score: f64 = query.iter().zip(key).map(|(q, k)| q.to_f64() * k.to_f64()).sum();
@@ -91,81 +97,156 @@ impl Sequence {
     }
 }
 
-fn check(rig: &Rig, shape: Shape) {
-    let (stream, sequence) = (&rig.stream, Sequence::new(shape));
-    let limits = Limits::plain(256, LENGTH, PAGES, 256);
-    let attention = BareAttention::new(rig, shape, &limits).unwrap();
-    let pool = Buffer::holding(stream, &sequence.pool()).unwrap();
-    let width = shape.heads * shape.head_dim;
-    let padding = vec![bf16::ZERO; shape.padded_dim() - shape.head_dim];
+/// A layer with one window, which holds the sequence in every slot. Rows are (start, tokens).
+struct Layer<'a> {
+    rig: &'a Rig,
+    sequence: &'a Sequence,
+    pool: &'a Buffer,
+    window: Option<u32>,
+    attention: BareAttention,
+}
 
-    // Rows are (start, tokens).
-    let run = |rows: &[(usize, usize)], window| {
-        let table = |end: usize| (0..end.div_ceil(PAGE_TOKENS)).map(page_of);
-        let plan = rows
-            .iter()
-            .enumerate()
-            .map(|(slot, &(start, n))| row(slot, start, n, table(start + n)));
-        attention.set_rows(stream, plan.collect()).unwrap();
-        let queries = select(&sequence.queries, width, rows);
+impl<'a> Layer<'a> {
+    fn new(rig: &'a Rig, sequence: &'a Sequence, pool: &'a Buffer, window: Option<u32>) -> Self {
+        let limits = Limits::plain(256, LENGTH, PAGES, 256);
+        let mut attention = BareAttention::new(rig, sequence.shape, window, &limits).unwrap();
+        attention.page_stride += OTHER_LAYERS_BYTES;
+        Self { rig, sequence, pool, window, attention }
+    }
+
+    /// The pages of a row, without those that its window lets it free.
+    fn table(&self, (start, tokens): (usize, usize)) -> impl Iterator<Item = usize> {
+        let freed = first_seen(start, self.window) / PAGE_TOKENS;
+        let pages = 0..(start + tokens).div_ceil(PAGE_TOKENS);
+        pages.map(move |index| if index < freed { NAN_PAGE } else { page_of(index) })
+    }
+
+    fn chunks(&self, rows: &[(usize, usize)]) -> Vec<bf16> {
+        let chunk = |(slot, &(start, n))| row(slot, start, n, self.table((start, n)));
+        self.set_rows(rows.iter().enumerate().map(chunk).collect());
+        self.attend(rows)
+    }
+
+    /// Decodes at `position`, of which the planner knows only that it is at most `position_max`.
+    fn pending(&self, position: usize, position_max: usize) -> Vec<bf16> {
+        self.set_rows(vec![row(0, position - 1, 1, self.table((position, 1)))]);
+        let input = RowInput::Pending { position_max: position_max as u32 };
+        self.set_rows(vec![Row { input, ..row(0, position, 1, []) }]);
+        self.attend(&[(position, 1)])
+    }
+
+    fn set_rows(&self, rows: Vec<Row>) {
+        self.attention.set_rows(&self.rig.stream, rows).unwrap();
+    }
+
+    fn attend(&self, rows: &[(usize, usize)]) -> Vec<bf16> {
+        let (stream, shape) = (&self.rig.stream, self.sequence.shape);
+        let queries = select(&self.sequence.queries, rows);
+        let padding = vec![bf16::ZERO; shape.padded_dim() - shape.head_dim];
         let padded = queries.chunks(shape.head_dim).flat_map(|x| [x, &padding].concat());
         let bits =
             |x: bf16| if shape.fp8_kv { f16::from_f32(x.into()).to_bits() } else { x.to_bits() };
-        let padded: Vec<_> = padded.map(bits).collect();
-        let (padded, out) =
-            (Buffer::holding(stream, &padded).unwrap(), poisoned(rig, queries.len() * 2));
-        attention.run(stream, &padded, pool.address(), &out, window).unwrap();
-        out.read::<bf16>(stream, 0, queries.len()).unwrap()
-    };
-
-    for window in [None, Some(200), Some(1100)] {
-        let whole = run(&[(0, LENGTH)], window);
-        whole.par_chunks(shape.head_dim).enumerate().step_by(5).for_each(|(index, got)| {
-            let (position, head) = (index / shape.heads, index % shape.heads);
-            let want = sequence.reference(position, head, window);
-            let error = relative_error(got.iter().map(|x| x.to_f32()), &want);
-            assert!(
-                error < 1e-2,
-                "{shape:?} {window:?}: position {position}, head {head} is off by {error}"
-            );
-        });
-
-        let edges = [0, 15, 16, 127, 128, 1023, 1024, 2047, 2048, LENGTH - 1];
-        let mut steps: Vec<_> = edges.map(|position| vec![(position, 1)]).into();
-        steps.push((0..256).map(|i| (LENGTH - 1 - 8 * i, 1)).collect());
-        steps.push(vec![(1000, 77), (2100, 1), (3, 2), (1077, LENGTH - 1077)]);
-        steps.push(vec![(2030, 41)]);
-        for rows in steps {
-            let same = run(&rows, window) == select(&whole, width, &rows);
-            assert!(same, "{shape:?} {window:?}: rows from {:?} differ from one prefill", rows[0]);
-        }
+        let padded = Buffer::holding(stream, &padded.map(bits).collect::<Vec<_>>()).unwrap();
+        let out = poisoned(self.rig, queries.len() * 2);
+        let pool = self.pool.address().offset(OTHER_LAYERS_BYTES);
+        self.attention.run(stream, &padded, pool, &out).unwrap();
+        out.read(stream, 0, queries.len()).unwrap()
     }
 }
 
-fn select(by_position: &[bf16], width: usize, rows: &[(usize, usize)]) -> Vec<bf16> {
+fn first_seen(position: usize, window: Option<u32>) -> usize {
+    (position + 1).saturating_sub(window.unwrap_or(u32::MAX) as usize)
+}
+
+fn select(by_position: &[bf16], rows: &[(usize, usize)]) -> Vec<bf16> {
+    let width = by_position.len() / LENGTH;
     rows.iter()
         .flat_map(|&(start, n)| &by_position[start * width..][..n * width])
         .copied()
         .collect()
 }
 
-fn check_shapes(rig: &Rig, fp8_kv: bool) {
-    for (heads, kv_heads, head_dim) in [(32, 8, 128), (9, 3, 64), (7, 1, 96), (2, 2, 16)] {
-        check(rig, Shape { hidden: 64, heads, kv_heads, head_dim, fp8_kv });
+fn check(mut layer: Layer) {
+    let Layer { sequence, window, .. } = layer;
+    let shape = sequence.shape;
+    let whole = layer.chunks(&[(0, LENGTH)]);
+    whole.par_chunks(shape.head_dim).enumerate().step_by(5).for_each(|(index, got)| {
+        let (position, head) = (index / shape.heads, index % shape.heads);
+        let want = sequence.reference(position, head, window);
+        let error = relative_error(got.iter().map(|x| x.to_f32()), &want);
+        assert!(
+            error < 1e-2,
+            "{shape:?} {window:?}: position {position}, head {head} is off by {error}"
+        );
+    });
+
+    let edges = [15, 16, 127, 128, 300, 1023, 1024, 1150, 1151, 2046, 2047, 2048, LENGTH - 1];
+    let mut steps: Vec<_> = edges.map(|position| vec![(position, 1)]).into();
+    steps.push(vec![(0, 1)]);
+    for rows in [8, 32, 256] {
+        steps.push((0..rows).map(|i| (LENGTH - 1 - 2048 / rows * i, 1)).collect());
+    }
+    steps.push(vec![(1000, 77), (2100, 1), (3, 2), (1077, LENGTH - 1077)]);
+    steps.push((0..200).map(|i| (LENGTH - 10 - 10 * i, 1 + i % 2 * 9)).collect());
+    steps.extend([(2030, 41), (1020, 7), (1022, 4), (700, 20), (250, 70)].map(|row| vec![row]));
+    for rows in steps {
+        let same = layer.chunks(&rows) == select(&whole, &rows);
+        assert!(same, "{shape:?} {window:?}: rows from {:?} differ from one prefill", rows[0]);
+    }
+    for (position, slack) in edges.into_iter().flat_map(|edge| [(edge, 1), (edge, 200)]) {
+        let same = layer.pending(position, position + slack) == select(&whole, &[(position, 1)]);
+        assert!(same, "{shape:?} {window:?}: {position} differs when planned {slack} further on");
+    }
+
+    if shape.fp8_kv {
+        layer.attention.out_scale = 2.0;
+        for rows in [[(5, 1)], [(LENGTH - 1, 1)]] {
+            let doubled: Vec<_> = select(&whole, &rows).into_iter().map(|x| x + x).collect();
+            assert!(layer.chunks(&rows) == doubled, "{shape:?} {window:?}: {rows:?} is not scaled");
+        }
     }
 }
 
+/// Shapes are (heads, KV heads, head size).
+fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
+    for (heads, kv_heads, head_dim) in shapes {
+        let sequence = Sequence::new(HeadShape { heads, kv_heads, head_dim, fp8_kv });
+        let pool = Buffer::holding(&rig.stream, &sequence.pool()).unwrap();
+        for window in [None, Some(5), Some(200), Some(1024), Some(1100)] {
+            check(Layer::new(rig, &sequence, &pool, window));
+        }
+    }
+}
+
+const NARROW: [(usize, usize, usize); 4] = [(32, 8, 128), (9, 3, 64), (7, 1, 96), (2, 2, 16)];
+const WIDE: [(usize, usize, usize); 4] = [(4, 2, 256), (8, 1, 512), (3, 1, 144), (2, 2, 336)];
+
 #[test]
 fn attention_is_right_and_the_same_however_rows_are_cut() {
-    check_shapes(&rig(false), false);
+    check_shapes(&rig(false), false, NARROW);
+}
+
+#[test]
+fn wide_attention_is_right_and_the_same_however_rows_are_cut() {
+    check_shapes(&rig(false), false, WIDE);
 }
 
 #[test]
 fn fp8_attention_is_right_and_the_same_however_rows_are_cut() {
-    check_shapes(&rig(false), true);
+    check_shapes(&rig(false), true, NARROW);
+}
+
+#[test]
+fn fp8_wide_attention_is_right_and_the_same_however_rows_are_cut() {
+    check_shapes(&rig(false), true, WIDE);
 }
 
 #[test]
 fn portable_attention_is_right_and_the_same_however_rows_are_cut() {
-    check_shapes(&rig(true), false);
+    check_shapes(&rig(true), false, NARROW);
+}
+
+#[test]
+fn portable_wide_attention_is_right_and_the_same_however_rows_are_cut() {
+    check_shapes(&rig(true), false, WIDE);
 }

@@ -1,12 +1,14 @@
 //! The conformance suite, on the whole executor.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use baton_conformance::{self as conformance, Backend, Fixture, Precision};
 use baton_core::PageId;
 use baton_engine::ExecutorConfig;
-use baton_model::Model;
+use baton_model::{Block, HeadNorm, KvScales, Model, Op};
 
 use super::NAN_BYTE;
-use crate::{CudaError, CudaExecutor, CudaOptions, Fp8, experts::Experts};
+use crate::{CudaError, CudaExecutor, CudaOptions, Fp8};
 
 pub struct Cuda(pub CudaOptions);
 
@@ -18,23 +20,25 @@ impl Backend for Cuda {
     }
 
     fn build(&self, model: &Model, config: &ExecutorConfig) -> CudaExecutor {
-        CudaExecutor::new(&model.spec, &model.weights, config, &self.0).unwrap()
+        CudaExecutor::new(model, config, &self.0).unwrap()
     }
 
     fn poison(&self, executor: &mut CudaExecutor) {
-        let experts = executor.forward.experts.iter().flat_map(Experts::activations);
-        let activations = executor.forward.scratch.buffers().into_iter().chain(experts);
-        for buffer in activations.chain([&*executor.pool.buffer]) {
+        for buffer in executor.network.scratch.all_activations().chain([&*executor.pool.buffer]) {
             buffer.fill(&executor.stream, NAN_BYTE).unwrap();
         }
     }
 
     fn read_page(&self, executor: &mut CudaExecutor, page: PageId) -> Vec<u8> {
         let pool = &executor.pool;
-        let read = |layer| {
-            pool.buffer.read(&executor.stream, pool.offset(layer, page.0 as usize), pool.page_bytes)
+        let read = |plane| {
+            pool.buffer.read(
+                &executor.stream,
+                pool.offset(plane, page.0 as usize),
+                pool.plane_bytes,
+            )
         };
-        (0..pool.layers).flat_map(|layer| read(layer).unwrap()).collect()
+        (0..pool.planes).flat_map(|plane| read(plane).unwrap()).collect()
     }
 }
 
@@ -65,33 +69,55 @@ fn check_accuracy(fixture: &Fixture) {
     }
 }
 
+/// Between them they have every op, shared KV, and both sizes of wide heads.
+pub const GEMMAS: [&str; 3] = ["gemma4", "gemma4-moe", "gemma4-small"];
+
+/// Goes on after a failure, so that one run names every model that fails.
+pub fn check_each(fixtures: impl IntoIterator<Item = Fixture>, check: impl Fn(&Fixture)) {
+    let fails = |fixture: &Fixture| catch_unwind(AssertUnwindSafe(|| check(fixture))).is_err();
+    let failed: Vec<_> = fixtures.into_iter().filter(fails).map(|fixture| fixture.name).collect();
+    assert!(failed.is_empty(), "{failed:?}");
+}
+
 #[test]
 fn tiny_models_agree_with_transformers() {
-    Fixture::all_tiny().for_each(|fixture| check_accuracy(&fixture));
+    check_each(Fixture::all_tiny(), check_accuracy);
 }
 
 #[test]
 fn tiny_models_are_invariant() {
-    Fixture::all_tiny()
-        .for_each(|fixture| conformance::check_invariance(&deterministic(), &fixture));
-    conformance::check_invariance(&portable(), &Fixture::tiny("qwen3-moe"));
+    check_each(Fixture::all_tiny(), |x| conformance::check_invariance(&deterministic(), x));
+}
+
+#[test]
+fn tiny_models_are_invariant_on_portable_kernels() {
+    let fixtures = ["qwen3-moe", "gemma4", "gemma4-moe"].map(Fixture::tiny);
+    check_each(fixtures, |fixture| conformance::check_invariance(&portable(), fixture));
+}
+
+#[test]
+fn tiny_windows_never_read_a_freed_page() {
+    check_each(Fixture::all_tiny(), |fixture| {
+        conformance::check_pages_outside_windows_are_ignored(&deterministic(), fixture);
+    });
 }
 
 #[test]
 fn tiny_graphs_match_eager() {
-    for fixture in ["llama", "qwen3-moe"].map(Fixture::tiny) {
-        conformance::check_graphs_match_eager(&deterministic(), &fixture, 20, 64);
-    }
+    check_each(["llama", "qwen3-moe", "olmo3"].into_iter().chain(GEMMAS).map(Fixture::tiny), |x| {
+        conformance::check_graphs_match_eager(&deterministic(), x, 20, 64);
+    });
 }
 
 #[test]
 fn tiny_padding_and_stale_memory_leave_no_trace() {
-    for backend in [deterministic(), portable()] {
-        for fixture in ["llama", "qwen3", "qwen3-moe"].map(Fixture::tiny) {
-            conformance::check_padding_is_inert(&backend, &fixture);
-            conformance::check_unwritten_kv_is_ignored(&backend, &fixture);
+    let names = ["llama", "qwen3", "qwen3-moe", "olmo3"].into_iter().chain(GEMMAS);
+    check_each(names.map(Fixture::tiny), |fixture| {
+        for backend in [deterministic(), portable()] {
+            conformance::check_padding_is_inert(&backend, fixture);
+            conformance::check_unwritten_kv_is_ignored(&backend, fixture);
         }
-    }
+    });
 }
 
 #[test]
@@ -109,7 +135,7 @@ fn too_little_memory_is_refused_with_a_remedy() {
             ..conformance::Limits::new(4, 64, 64).executor_config()
         };
         let options = CudaOptions { memory_utilization, ..CudaOptions::default() };
-        CudaExecutor::new(&model.spec, &model.weights, &config, &options).err()
+        CudaExecutor::new(&model, &config, &options).err()
     };
     assert!(matches!(build(Some(1 << 34), 0.9), Some(CudaError::OutOfMemory { .. })));
     assert!(matches!(build(None, 0.001), Some(CudaError::NoRoomForKv { .. })));
@@ -132,25 +158,63 @@ fn smollm2_graphs_match_eager() {
 
 #[test]
 fn llama_8b_agrees_with_transformers() {
-    check_accuracy(&Fixture::llama_8b_shape());
+    check_accuracy(&Fixture::shape("llama-8b"));
 }
 
 #[test]
 fn llama_8b_is_invariant() {
-    conformance::check_invariance(&deterministic(), &Fixture::llama_8b_shape());
+    conformance::check_invariance(&deterministic(), &Fixture::shape("llama-8b"));
 }
 
 #[test]
 fn llama_8b_graphs_match_eager() {
-    conformance::check_graphs_match_eager(&deterministic(), &Fixture::llama_8b_shape(), 256, 512);
+    conformance::check_graphs_match_eager(&deterministic(), &Fixture::shape("llama-8b"), 256, 512);
+}
+
+#[test]
+fn gemma_26b_agrees_with_transformers() {
+    check_accuracy(&Fixture::shape("gemma-26b"));
+}
+
+#[test]
+fn gemma_26b_is_invariant() {
+    conformance::check_invariance(&deterministic(), &Fixture::shape("gemma-26b"));
 }
 
 #[test]
 fn tiny_fp8_steps_are_invariant_and_padding_is_inert() {
-    let (backend, fixture) = (fp8(), Fixture::tiny("qwen3"));
-    conformance::check_graphs_match_eager(&backend, &fixture, 8, 32);
-    conformance::check_padding_is_inert(&backend, &fixture);
-    conformance::check_unwritten_kv_is_ignored(&backend, &fixture);
+    check_each(["qwen3", "gemma4"].map(Fixture::tiny), |fixture| {
+        conformance::check_graphs_match_eager(&fp8(), fixture, 8, 32);
+        conformance::check_padding_is_inert(&fp8(), fixture);
+        conformance::check_unwritten_kv_is_ignored(&fp8(), fixture);
+    });
+}
+
+/// Keys and values are made far too large for FP8, in a way that changes no result. Since the factor
+/// is a power of two, scales that undo it must give back the very same bits.
+#[test]
+fn tiny_fp8_kv_is_stored_with_the_checkpoints_scales() {
+    const FACTOR: f32 = 4096.0;
+    let error_with = |factor: f32, scales| {
+        let mut fixture = Fixture::tiny("gemma4");
+        for Block { branch, .. } in &mut fixture.model.decoder.blocks {
+            let Op::Attention(attention) = &mut branch.op else { continue };
+            let kv = attention.kv.as_mut().unwrap();
+            for norm in [&mut kv.k_norm, &mut kv.v_norm] {
+                let Some(HeadNorm::EachHead(norm)) = norm else { panic!("Gemma 4 norms both") };
+                norm.scale *= factor;
+            }
+            kv.scales = scales;
+            attention.scale /= factor;
+            branch.post.as_mut().unwrap().eps *= factor * factor;
+        }
+        let backend =
+            Cuda(CudaOptions { fp8: Fp8 { weights: false, kv: true }, ..Default::default() });
+        conformance::measure_accuracy(&backend, &fixture).mean_error
+    };
+    let plain = error_with(1.0, None);
+    assert_eq!(error_with(FACTOR, Some(KvScales { k: FACTOR, v: FACTOR })), plain);
+    assert!(error_with(FACTOR, None) > 2.0 * plain);
 }
 
 #[test]

@@ -1,26 +1,21 @@
-use baton_core::Placement;
-use baton_model::ExpertsSpec;
 use half::bf16;
 use rayon::prelude::*;
 
 use super::{
-    poisoned,
-    product::{activate, reference as product},
-    relative_error, rig,
+    gemm::{activate, matrix, reference as product},
+    poisoned, relative_error, rig,
 };
 use crate::{
-    driver::{Address, Buffer},
-    experts::{Experts, Rows},
-    product::room_for,
+    layers::moe::{Experts, MoeShape, MoeWeights, Rows},
+    linear::room_for,
     rig::{Rig, noise},
-    step::Limits,
-    weights::{ExpertWeights, Matrix},
+    runtime::{Scratch, kernels::activation::Activation},
 };
 
 const HIDDEN: usize = 328;
+const INNER: usize = 88;
 const TOKENS: usize = 1500;
-const SPEC: ExpertsSpec =
-    ExpertsSpec { count: 128, top_k: 7, intermediate_size: 88, normalize: true };
+const SHAPE: MoeShape = MoeShape { hidden: HIDDEN, experts: 128, top_k: 7 };
 
 struct Layer {
     router: Vec<bf16>,
@@ -31,24 +26,24 @@ struct Layer {
 impl Layer {
     /// Experts tie in pairs, so an odd `top_k` always has to choose between equals.
     fn new() -> Self {
-        let size = SPEC.count * SPEC.intermediate_size * HIDDEN;
-        let distinct = noise(1, SPEC.count / 2 * HIDDEN, 0.05);
+        let size = SHAPE.experts * INNER * HIDDEN;
+        let distinct = noise(1, SHAPE.experts / 2 * HIDDEN, 0.05);
         let router = distinct.chunks(HIDDEN).flat_map(|row| row.repeat(2)).collect();
         Self { router, gate_up: noise(2, 2 * size, 0.05), down: noise(3, size, 0.1) }
     }
 
     fn reference(&self, x: &[bf16]) -> Vec<f64> {
         let logits = product(x, &self.router, HIDDEN);
-        let mut chosen: Vec<_> = (0..SPEC.count).collect();
+        let mut chosen: Vec<_> = (0..SHAPE.experts).collect();
         chosen.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-        chosen.truncate(SPEC.top_k);
+        chosen.truncate(SHAPE.top_k);
         let total: f64 = chosen.iter().map(|&expert| logits[expert].exp()).sum();
-        let (mut out, size) = (vec![0.0; HIDDEN], SPEC.intermediate_size * HIDDEN);
+        let (mut out, size) = (vec![0.0; HIDDEN], INNER * HIDDEN);
         for expert in chosen {
             let gate_up = product(x, &self.gate_up[2 * expert * size..][..2 * size], HIDDEN);
-            let activated: Vec<_> = activate(&gate_up).into_iter().map(bf16::from_f64).collect();
-            let down =
-                product(&activated, &self.down[expert * size..][..size], SPEC.intermediate_size);
+            let activated: Vec<_> =
+                activate(&gate_up, Activation::Silu).into_iter().map(bf16::from_f64).collect();
+            let down = product(&activated, &self.down[expert * size..][..size], INNER);
             out.iter_mut().zip(down).for_each(|(out, y)| *out += y * logits[expert].exp() / total);
         }
         out
@@ -56,30 +51,26 @@ impl Layer {
 }
 
 fn check(rig: &Rig) {
-    let (stream, layer, placement) = (&rig.stream, Layer::new(), Placement::default());
-    let matrix = |values: &[bf16], n, k| Matrix {
-        buffer: Buffer::holding(stream, values).unwrap().into(),
-        n,
-        k,
-        fp8: false,
+    let (stream, layer, mut scratch) = (&rig.stream, Layer::new(), Scratch::default());
+    let weights = MoeWeights {
+        router: matrix(rig, &layer.router, SHAPE.experts, HIDDEN),
+        normalize: true,
+        expert_scales: None,
+        held: 0..SHAPE.experts,
+        gate_up: matrix(rig, &layer.gate_up, 2 * INNER, HIDDEN),
+        activation: Activation::Silu,
+        down: matrix(rig, &layer.down, HIDDEN, INNER),
     };
-    let weights = ExpertWeights {
-        router: matrix(&layer.router, SPEC.count, HIDDEN),
-        gate_up: matrix(&layer.gate_up, 2 * SPEC.intermediate_size, HIDDEN),
-        down: matrix(&layer.down, HIDDEN, SPEC.intermediate_size),
-    };
-    let limits = Limits::plain(1, TOKENS, 0, 0);
-    let experts = Experts::new(rig.loader(), stream, &SPEC, HIDDEN, &limits, placement).unwrap();
+    let experts = Experts::new(&rig.loader, &mut scratch, SHAPE, weights, room_for(TOKENS));
+    scratch.allocate(stream).unwrap();
     let run = |x: &[bf16]| {
         let [input, out] = [(); 2].map(|()| poisoned(rig, room_for(TOKENS) * HIDDEN * 2));
         input.write(stream, x).unwrap();
-        let rows = Rows {
-            tokens: x.len() / HIDDEN,
-            step: Address::default(),
-            x: input.address(),
-            out: out.address(),
-        };
-        experts.run(stream, &weights, rows, None).unwrap();
+        let (tokens, input) = (x.len() / HIDDEN, input.address());
+        let rows = Rows { tokens, live: None, x: input, scored: input };
+        experts.route(stream, rows).unwrap();
+        experts.multiply(stream, rows).unwrap();
+        experts.combine(stream, tokens, None, out.address()).unwrap();
         out.read::<bf16>(stream, 0, x.len()).unwrap()
     };
 

@@ -12,9 +12,8 @@ use baton_engine::{Event, STALL_LIMIT_DEFAULT, StepLoop, Unavailable};
 use super::rig;
 use crate::{
     CudaExecutor, CudaOptions,
-    compile::Source,
-    driver::{Kernel, Launch},
     rig::Rig,
+    runtime::{Kernel, Launch, Source, kernels::File},
 };
 
 /// From the fault until the executor has been dropped.
@@ -32,17 +31,14 @@ struct Victim {
 impl Victim {
     fn new() -> Self {
         let rig = rig(false);
-        let text = r#"extern "C" __global__ void fault(int on) { if (on) __trap(); }"#;
-        let source = Source {
-            file: ("fault.cu", text),
-            entry: "fault",
-            constants: Vec::new(),
-            wgmma_widths: Vec::new(),
-        };
-        let trap = rig.loader().ordered(source).unwrap();
+        let text =
+            "#include \"common/common.cuh\"\nKERNEL void fault(int on) {\nif (on) __trap(); }";
+        let source = Source::new(File { name: "fault.cu", text });
+        let trap = rig.loader.ordered(source);
+        rig.loader.load_all().unwrap();
         let (model, limits) = (Fixture::tiny("llama").model, Limits::new(2, 64, CONTEXT));
         let (config, options) = (limits.executor_config(), CudaOptions::default());
-        let executor = CudaExecutor::new(&model.spec, &model.weights, &config, &options).unwrap();
+        let executor = CudaExecutor::new(&model, &config, &options).unwrap();
         let (sender, events) = mpsc::channel();
         let listener = move |event| drop(sender.send(event));
         let engine = limits.engine_over(executor, &model);

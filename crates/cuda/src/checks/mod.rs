@@ -4,13 +4,13 @@ mod attention;
 mod executor;
 mod experts;
 mod faults;
-mod product;
+mod gemm;
 mod sampler;
 mod speculation;
 mod stored_fp8;
 mod transfer;
 
-use crate::{CudaOptions, driver::Buffer, rig::Rig};
+use crate::{CudaOptions, rig::Rig, runtime::Buffer};
 
 /// Every byte 0xff is a NaN in bf16 and in f32.
 const NAN_BYTE: u8 = 0xff;

@@ -2,9 +2,10 @@ use baton_core::{Logprobs, SamplingParams, SlotId, StepPlan, TokenMask};
 
 use super::rig;
 use crate::{
-    driver::Buffer,
+    layers::Logits,
     rig::{noise, row},
-    sampler::{Exchange, Logits, Sampler},
+    runtime::Buffer,
+    sampler::{Exchange, Sampler},
     step::Limits,
 };
 
@@ -51,7 +52,7 @@ fn check(vocab: usize) {
     let rig = rig(false);
     let (stream, stride) = (&rig.stream, vocab.next_multiple_of(64));
     let limits = Limits::plain(ROWS, ROWS, 0, vocab);
-    let mut sampler = Sampler::new(rig.loader(), &limits, stride).unwrap();
+    let mut sampler = Sampler::new(&rig.loader, &limits).unwrap();
     let mut exchange = Exchange::new(stream.gpu(), &limits).unwrap();
     let mut values: Vec<f32> = noise(5, ROWS * stride, 1.5).into_iter().map(f32::from).collect();
     values.chunks_mut(stride).for_each(|row| row[vocab..].fill(1e9));
@@ -88,7 +89,8 @@ fn check(vocab: usize) {
             values: on_device.address(),
             stride,
             places: places.address(),
-            step: Default::default(),
+            // Only the nodes of trees read it.
+            step: slots.address(),
             slots: slots.address(),
         };
         sampler.begin(stream, &plan, &mut exchange).unwrap();

@@ -7,35 +7,38 @@ use baton_conformance::{
 use baton_engine::ExecutorConfig;
 use baton_model::{DraftModel, Model};
 
-use super::executor::{Cuda, deterministic, fp8, portable};
+use super::executor::{Cuda, check_each, deterministic, fp8, portable};
 use crate::CudaExecutor;
 
 impl DraftBackend for Cuda {
     fn build_with_drafter(
         &self,
-        Model { spec, weights, .. }: &Model,
+        model: &Model,
         drafter: &DraftModel,
         config: &ExecutorConfig,
     ) -> CudaExecutor {
-        CudaExecutor::with_drafter(spec, weights, Some(drafter), config, &self.0).unwrap()
+        CudaExecutor::with_drafter(model, Some(drafter), config, &self.0).unwrap()
     }
 
     fn draft_logits(&self, executor: &mut CudaExecutor, rows: usize) -> Vec<f32> {
-        let network = &executor.drafter.as_ref().unwrap().network;
-        let (logits, stride) = (&network.forward.scratch.logits, network.forward.logits().stride);
+        let drafter = &executor.drafter.as_ref().unwrap().model;
+        let (logits, stride) =
+            (drafter.network.head.logits.buffer(), drafter.network.logits().stride);
         let padded: Vec<f32> = logits.read(&executor.stream, 0, rows * stride).unwrap();
-        padded.chunks(stride).flat_map(|row| &row[..network.head_size()]).copied().collect()
+        padded.chunks(stride).flat_map(|row| &row[..drafter.head_size()]).copied().collect()
     }
 }
 
 #[test]
 fn tiny_trees_get_the_bits_of_a_plain_run() {
-    Fixture::all_tiny().for_each(|fixture| check_trees(&deterministic(), &fixture, 48));
+    check_each(Fixture::all_tiny(), |fixture| check_trees(&deterministic(), fixture, 48));
 }
 
 #[test]
 fn tiny_trees_cross_pages_tiles_and_segments() {
-    for (name, edge) in [("llama", 16), ("qwen2", 128), ("mistral", 1024), ("llama", 1024)] {
+    for (name, edge) in
+        [("llama", 16), ("qwen2", 128), ("mistral", 1024), ("llama", 1024), ("gemma4", 128)]
+    {
         check_trees(&deterministic(), &Fixture::tiny(name), edge);
     }
 }
@@ -49,9 +52,7 @@ fn tiny_forks_work_in_fp8_and_on_portable_kernels() {
 
 #[test]
 fn tiny_drafts_change_no_bit_however_a_request_is_scheduled() {
-    for name in ["llama", "mistral", "qwen3-moe"] {
-        check_speculation(&deterministic(), &Fixture::tiny(name));
-    }
+    check_each(Fixture::all_tiny(), |fixture| check_speculation(&deterministic(), fixture));
     check_speculation(&portable(), &Fixture::tiny("llama"));
 }
 
@@ -76,5 +77,5 @@ fn smollm2_trees_get_the_bits_of_a_plain_run() {
 
 #[test]
 fn llama_8b_trees_get_the_bits_of_a_plain_run() {
-    check_trees(&deterministic(), &Fixture::llama_8b_shape(), 1024);
+    check_trees(&deterministic(), &Fixture::shape("llama-8b"), 1024);
 }

@@ -7,7 +7,7 @@ mod vocabulary;
 
 use std::collections::BTreeMap;
 
-use baton_core::{DraftLimits, DraftPlan, MIXED_GRAPH_TOKENS_MAX, Placement, TokenId};
+use baton_core::{DraftLimits, DraftPlan, MIXED_GRAPH_TOKENS_MAX, TokenId};
 use baton_engine::PlanLimits;
 use baton_model::DraftModel;
 
@@ -17,31 +17,25 @@ use self::{
     vocabulary::Vocabulary,
 };
 use crate::{
-    CudaOptions,
-    driver::{Graph, Pinned, Stream},
+    cache::Pool,
     error::Result,
-    forward::{Forward, Pass},
-    kernels::{Fp8, Loader, Shape},
-    pool::{self, Pool},
+    layers::{Builder, Network, PassSize, Taps, Wiring},
+    runtime::{Graph, Loader, Stream},
     sampler::{Exchange, Sampler},
-    step::Limits,
-    taps::Taps,
-    weights::DeviceWeights,
+    step::{Limits, StepWords},
 };
 
 /// The host memory of one pass. It starts small, and grows with the passes that it carries.
 struct Flight {
-    step: Pinned,
+    step: StepWords,
     exchange: Exchange,
 }
 
 /// All of a drafter but its pool, which is sized once everything else has its memory.
 pub struct DraftNetwork {
     pub draft_limits: DraftLimits,
-    shape: Shape,
-    layers: usize,
     limits: Limits,
-    pub forward: Forward,
+    pub network: Network,
     states: Option<StateReader>,
     vocabulary: Option<Vocabulary>,
 }
@@ -49,39 +43,32 @@ pub struct DraftNetwork {
 impl DraftNetwork {
     /// It is bf16 and whole on each rank, whatever the target is.
     pub fn new(
-        loader: Loader,
+        loader: &Loader,
         stream: &Stream,
         model: &DraftModel,
-        target: &Forward,
+        target: &Network,
         limits: &Limits,
-        options: &CudaOptions,
+        deterministic: bool,
     ) -> Result<Self> {
-        let options =
-            CudaOptions { fp8: Fp8::default(), placement: Placement::default(), ..options.clone() };
-        let (spec, limits) = (&model.spec, limits.without_trees());
-        let (shape, layers) = (Shape::of(spec, options.fp8)?, spec.layers.len());
-        loader.warm_cache(shape, false);
-        let weights = DeviceWeights::upload_drafter(stream, model, &target.weights)?;
-        let mut forward = Forward::new(loader, stream, spec, weights, &limits, &options)?;
-        if model.states.as_ref().is_some_and(|states| !states.next_state_normed) {
-            forward.taps = Taps::new(loader, spec, shape, &[layers], limits.tokens)?;
-        }
-        let reader = |input| {
-            StateReader::new(loader, stream, input, shape, spec.rms_norm_eps, limits.tokens)
-        };
-        let states = model.states.as_ref().map(reader).transpose()?;
+        let (decoder, limits) = (&model.decoder, limits.without_trees());
+        let mut builder = Builder::new(loader, stream, limits, decoder.hidden_size);
+        let states = model.states.as_ref().map(|input| StateReader::new(&mut builder, input));
+        let states = states.transpose()?;
         let vocabulary =
             model.target_ids.as_ref().map(|ids| Vocabulary::new(loader, stream, ids, &limits));
-        let draft_limits = DraftLimits {
-            max_positions: spec.max_positions as u32,
-            reads_states: states.is_some(),
+        let keeps_output = states.as_ref().is_some_and(|states| !states.next_state_normed);
+        let own_tap = keeps_output.then(|| decoder.num_layers());
+        let wiring = Wiring {
+            taps: own_tap.as_slice(),
+            one_table: true,
+            embedding: model.shares_embedding.then(|| target.embedding.table.clone()),
+            head: model.shares_head.then(|| target.head.matrix.clone()),
+            first_input: states.as_ref().and_then(StateReader::first_input),
         };
         Ok(Self {
-            draft_limits,
-            shape,
-            layers,
+            draft_limits: model.limits(),
             limits,
-            forward,
+            network: Network::new(builder, decoder, wiring, deterministic)?,
             states,
             vocabulary: vocabulary.transpose()?,
         })
@@ -94,7 +81,7 @@ impl DraftNetwork {
 
     /// What a page takes in its pool.
     pub fn page_bytes(&self) -> usize {
-        self.layers * pool::page_bytes(self.shape)
+        self.network.layout.page_bytes()
     }
 
     /// A first pass has the `target`'s taps, if the drafter reads any.
@@ -103,18 +90,16 @@ impl DraftNetwork {
         stream: &Stream,
         pool: &Pool,
         target: Option<&Taps>,
-        pass: Pass,
+        size: PassSize,
     ) -> Result<()> {
-        let forward = &self.forward;
-        forward.begin(stream, pass.tokens)?;
-        let joined = match &self.states {
-            Some(states) => states.enqueue(stream, forward, target, pass.tokens)?,
-            None => None,
-        };
-        forward.finish(stream, pool, None, pass, joined)?;
+        let pass = self.network.begin(stream, pool, None, size)?;
+        if let Some(states) = &self.states {
+            states.enqueue(&pass, &self.network, target)?;
+        }
+        self.network.finish(pass)?;
         match &self.vocabulary {
-            Some(vocabulary) if pass.logits > 0 => {
-                vocabulary.enqueue(stream, forward.logits(), pass.logits)
+            Some(vocabulary) if size.logits > 0 => {
+                vocabulary.enqueue(stream, self.network.logits(), size.logits)
             }
             _ => Ok(()),
         }
@@ -124,42 +109,41 @@ impl DraftNetwork {
 pub struct Drafter {
     /// By whether they read the target's taps, and then by their tokens.
     graphs: [BTreeMap<usize, Graph>; 2],
-    pub network: DraftNetwork,
+    pub model: DraftNetwork,
     pub pool: Pool,
     flights: Vec<Flight>,
-    words: Vec<u32>,
 }
 
 impl Drafter {
     /// With the limits and the taps of the target. Unless that has no graphs, it captures its own.
     pub fn new(
         stream: &Stream,
-        network: DraftNetwork,
+        model: DraftNetwork,
         limits: &PlanLimits,
-        target: Option<&Taps>,
+        target: &Taps,
     ) -> Result<Self> {
         let pages = limits.kv_pages as usize;
-        let pool = Pool::new(stream.gpu(), network.shape, network.layers, pages, 0)?;
-        let (graphs, flights, words) = Default::default();
-        let mut drafter = Self { graphs, network, pool, flights, words };
+        let pool = Pool::new(stream.gpu(), &model.network.layout, pages, 0)?;
+        let (graphs, flights) = Default::default();
+        let mut drafter = Self { graphs, model, pool, flights };
         if !limits.config.capture.is_empty() {
             drafter.capture(stream, target)?;
         }
         Ok(drafter)
     }
 
-    fn capture(&mut self, stream: &Stream, target: Option<&Taps>) -> Result<()> {
-        let Limits { slots, tokens, .. } = self.network.limits;
+    fn capture(&mut self, stream: &Stream, target: &Taps) -> Result<()> {
+        let Limits { slots, tokens, .. } = self.model.limits;
         let first_max = tokens.min(slots.max(MIXED_GRAPH_TOKENS_MAX as usize));
-        let families = match target {
-            Some(_) => vec![(target, first_max), (None, slots)],
+        let families = match self.model.states {
+            Some(_) => vec![(Some(target), first_max), (None, slots)],
             None => vec![(None, first_max)],
         };
         for (taps, tokens_max) in families {
             for tokens in graph_sizes(tokens_max) {
-                let pass = Pass { tokens, logits: tokens.min(slots), forks: false };
+                let size = PassSize { tokens, logits: tokens.min(slots), forks: false };
                 let graph =
-                    stream.capture(|| self.network.enqueue(stream, &self.pool, taps, pass))?;
+                    stream.capture(|| self.model.enqueue(stream, &self.pool, taps, size))?;
                 self.graphs[usize::from(taps.is_some())].insert(tokens, graph);
             }
         }
@@ -170,11 +154,12 @@ impl Drafter {
         &mut self,
         stream: &Stream,
         plan: &DraftPlan,
-        target: Option<&Taps>,
+        target: &Taps,
         sampler: &mut Sampler,
     ) -> Result<Vec<Vec<TokenId>>> {
-        let by_logits = self.network.states.as_ref().is_some_and(|states| states.next_state_normed);
-        let passes = passes(plan, by_logits);
+        let states = self.model.states.as_ref();
+        let passes = passes(plan, states.is_some_and(|states| states.next_state_normed));
+        let target = states.map(|_| target);
         for (index, pass) in passes.iter().enumerate() {
             self.launch(stream, index, pass, target.filter(|_| index == 0), sampler)?;
         }
@@ -197,23 +182,23 @@ impl Drafter {
         target: Option<&Taps>,
         sampler: &mut Sampler,
     ) -> Result<()> {
-        let Self { graphs, network, pool, flights, words } = self;
+        let Self { graphs, model, pool, flights } = self;
         if index == flights.len() {
-            let exchange = Exchange::for_drafts(stream.gpu(), &network.limits)?;
-            flights.push(Flight { step: Pinned::new(stream.gpu(), 0)?, exchange });
+            let exchange = Exchange::for_drafts(stream.gpu(), &model.limits)?;
+            flights.push(Flight { step: StepWords::new(stream.gpu(), 0)?, exchange });
         }
         let flight = &mut flights[index];
-        network.forward.send(stream, step, states, words, &mut flight.step)?;
+        model.network.slots.send(stream, step, states, &mut flight.step)?;
         let tokens = step.num_tokens() as usize;
         match graphs[usize::from(target.is_some())].range(tokens..).next() {
             Some((_, graph)) => graph.replay(stream)?,
             None => {
-                let pass = Pass { tokens, logits: drafts.len(), forks: false };
-                network.enqueue(stream, pool, target, pass)?;
+                let size = PassSize { tokens, logits: drafts.len(), forks: false };
+                model.enqueue(stream, pool, target, size)?;
             }
         }
-        let logits = network.forward.logits();
-        let logits = network.vocabulary.as_ref().map_or(logits, |wide| wide.widened(logits));
+        let logits = model.network.logits();
+        let logits = model.vocabulary.as_ref().map_or(logits, |wide| wide.widened(logits));
         flight.exchange.begin_drafts(step, drafts.iter().map(|&(_, position)| position));
         sampler.sample(stream, logits, &[], &mut flight.exchange)
     }

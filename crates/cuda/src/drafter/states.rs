@@ -1,142 +1,106 @@
 //! The start of a pass of a drafter that reads hidden states: it fetches them, and joins them with
 //! the tokens' embeddings.
 
+use baton_core::GroupId;
 use baton_model::{InputJoin, StateInput};
 
 use crate::{
-    driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
-    forward::Forward,
-    gather::Wanted,
-    kernels::{Loader, Shape},
-    product::{Output, Products, Use, room_for},
-    taps::Taps,
-    weights::Matrix,
+    layers::{
+        Builder, Network, Norm, Pass, Taps,
+        residual::{norm_threads, with_hidden},
+    },
+    linear::{Matrix, Output},
+    runtime::{
+        Kernel, Launch, Region, Source,
+        kernels::join::{self, Residual},
+    },
+    step::{Gather, Wanted},
 };
-
-/// The twin of `Residual` in `join.cu`.
-#[derive(Clone, Copy)]
-#[repr(u32)]
-enum Residual {
-    Unchanged,
-    State,
-    NormedState,
-}
-
-#[repr(C)]
-struct JoinArgs {
-    residual: Address,
-    states: Address,
-    token_norm: Address,
-    state_norm: Address,
-    places: Address,
-    out: Address,
-    epsilon: f32,
-    state_first: u32,
-    zero_first_token: u32,
-    leaves: Residual,
-}
 
 pub struct StateReader {
     /// Whether a pass's output is its normed rows of logits, or else its own tap.
     pub next_state_normed: bool,
     zero_first_token: bool,
     leaves: Residual,
-    shape: Shape,
-    epsilon: f32,
-    token_norm: Buffer,
-    state_norm: Buffer,
-    tap_projection: Option<Matrix>,
+    hidden: usize,
+    token_norm: Norm,
+    state_norm: Norm,
+    /// With the rows that it reads.
+    tap_projection: Option<(Matrix, Region)>,
     join_projection: Option<Matrix>,
-    taps: Buffer,
-    states: Buffer,
-    joined: Buffer,
+    states: Region,
+    joined: Region,
+    gather: Gather,
     join: Kernel,
-    products: Products,
 }
 
 impl StateReader {
-    pub fn new(
-        loader: Loader,
-        stream: &Stream,
-        input: &StateInput,
-        shape: Shape,
-        epsilon: f32,
-        tokens: usize,
-    ) -> Result<Self> {
+    pub fn new(builder: &mut Builder, input: &StateInput) -> Result<Self> {
+        let hidden = builder.hidden;
         let (join_projection, leaves) = match &input.join {
             InputJoin::Attention { normed_residual: false } => (None, Residual::State),
             InputJoin::Attention { normed_residual: true } => (None, Residual::NormedState),
-            InputJoin::Projection(w) => (Some(Matrix::upload(stream, w)?), Residual::Unchanged),
+            InputJoin::Projection(w) => (Some(builder.projection(w)?), Residual::Unchanged),
         };
-        let tap_projection =
-            input.tap_projection.as_ref().map(|w| Matrix::upload(stream, w)).transpose()?;
-        let usage = |w| Use { w, output: Output::Bf16, rows_max: tokens };
-        let uses: Vec<_> = tap_projection.iter().chain(&join_projection).map(usage).collect();
-        let rows = |streams| Buffer::zeroed(stream, room_for(tokens) * streams * shape.hidden * 2);
+        let tap_projection = match &input.tap_projection {
+            Some(w) => Some((builder.projection(w)?, builder.rows("target's taps", w.inputs()))),
+            None => None,
+        };
         Ok(Self {
             next_state_normed: input.next_state_normed,
             zero_first_token: input.zero_first_token,
             leaves,
-            shape,
-            epsilon,
-            token_norm: Buffer::holding(stream, &input.token_norm.to_f32())?,
-            state_norm: Buffer::holding(stream, &input.state_norm.to_f32())?,
-            products: Products::new(loader, stream, &uses, true)?,
-            taps: rows(if tap_projection.is_some() { input.taps.len() } else { 0 })?,
-            states: rows(1)?,
-            joined: rows(2)?,
+            hidden,
+            token_norm: builder.norm(&input.token_norm, hidden)?,
+            state_norm: builder.norm(&input.state_norm, hidden)?,
             tap_projection,
             join_projection,
-            join: loader.overlapping(shape.join())?,
+            states: builder.rows("states", hidden),
+            joined: builder.rows("joined", 2 * hidden),
+            gather: Gather::new(builder.loader),
+            join: builder.loader.overlapping(with_hidden(Source::new(join::FILE), hidden)),
         })
     }
 
-    /// Follows the embedding. A first pass has the `target`'s taps. Returns the input of q, k and v,
-    /// unless that is to be the norm of the residual stream.
-    pub fn enqueue(
-        &self,
-        stream: &Stream,
-        forward: &Forward,
-        target: Option<&Taps>,
-        tokens: usize,
-    ) -> Result<Option<Address>> {
-        let (scratch, states, joined) =
-            (&forward.scratch, self.states.address(), self.joined.address());
-        let launch = Launch::new(tokens, self.shape.norm_threads());
-        let gather = |from: &Buffer, out, width: usize| {
-            let wanted = Wanted::States(tokens);
-            forward.gather.run(stream, &forward.slots, wanted, from.address(), out, width)
+    /// What the first block reads, unless that is the residual stream.
+    pub fn first_input(&self) -> Option<Region> {
+        self.join_projection.is_none().then(|| self.joined.clone())
+    }
+
+    /// Follows the embedding. A first pass has the `target`'s taps.
+    pub fn enqueue(&self, pass: &Pass, network: &Network, target: Option<&Taps>) -> Result<()> {
+        let (Pass { stream, slots, gemm, .. }, tokens) = (pass, pass.rows());
+        let [states, joined, residual] =
+            [&self.states, &self.joined, &network.residual.tokens].map(Region::address);
+        let gather = |from, out, width| {
+            self.gather.run(stream, slots, Wanted::States(tokens), from, out, width)
         };
-        let project = |x, w, out| self.products.multiply(stream, tokens, x, w, out, Output::Bf16);
+        let project = |x, w, out| gemm.multiply(stream, tokens, x, w, out, Output::Bf16);
         match (target, &self.tap_projection) {
-            (Some(target), Some(w)) => {
-                gather(&target.kept, self.taps.address(), target.width())?;
-                project(self.taps.address(), w, states)?;
+            (Some(target), Some((w, taps))) => {
+                gather(target.address(), taps.address(), target.width)?;
+                project(taps.address(), w, states)?;
             }
-            (Some(target), None) => gather(&target.kept, states, self.shape.hidden)?,
-            (None, _) => {
-                let outputs = forward.taps.as_ref().map_or(&scratch.normed, |own| &own.kept);
-                gather(outputs, states, self.shape.hidden)?;
+            (Some(target), None) => gather(target.address(), states, self.hidden)?,
+            (None, _) if self.next_state_normed => {
+                gather(network.head.normed.address(), states, self.hidden)?;
             }
+            (None, _) => gather(network.taps.address(), states, self.hidden)?,
         }
 
-        let args = JoinArgs {
-            residual: scratch.residual.address(),
+        let args = join::Args {
+            residual,
             states,
-            token_norm: self.token_norm.address(),
-            state_norm: self.state_norm.address(),
-            places: scratch.places.address(),
+            token_norm: Norm::argument(Some(&self.token_norm)),
+            state_norm: Norm::argument(Some(&self.state_norm)),
+            places: network.embedding.positions.places(GroupId(0)),
             out: joined,
-            epsilon: self.epsilon,
-            state_first: self.join_projection.is_some().into(),
-            zero_first_token: self.zero_first_token.into(),
             leaves: self.leaves,
+            state_first: self.join_projection.is_some(),
+            zero_first_token: self.zero_first_token,
         };
-        self.join.launch(stream, launch, &args)?;
-        match &self.join_projection {
-            Some(w) => project(joined, w, scratch.residual.address()).map(|()| None),
-            None => Ok(Some(joined)),
-        }
+        self.join.launch(stream, Launch::new(tokens, norm_threads(self.hidden)), &args)?;
+        self.join_projection.iter().try_for_each(|w| project(joined, w, residual))
     }
 }

@@ -4,28 +4,16 @@
 use baton_core::TokenId;
 
 use crate::{
-    driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
-    kernels::{self, Loader},
-    sampler::Logits,
+    layers::Logits,
+    linear::LOGITS_ALIGNMENT,
+    runtime::{Buffer, Kernel, Launch, Loader, Source, Stream, kernels::spread_logits},
     step::Limits,
-    weights::LOGITS_ALIGNMENT,
 };
 
 const THREADS: usize = 256;
 /// Floats made of this are NaN, which the sampler never chooses.
 const NEVER_BYTE: u8 = 0xff;
-
-#[repr(C)]
-struct Args {
-    from: Address,
-    ids: Address,
-    out: Address,
-    rows: u32,
-    count: u32,
-    from_stride: u32,
-    out_stride: u32,
-}
 
 pub struct Vocabulary {
     ids: Buffer,
@@ -36,16 +24,16 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(loader: Loader, stream: &Stream, ids: &[TokenId], limits: &Limits) -> Result<Self> {
+    pub fn new(loader: &Loader, stream: &Stream, ids: &[TokenId], limits: &Limits) -> Result<Self> {
         let stride = limits.vocab.next_multiple_of(LOGITS_ALIGNMENT);
-        let wide = Buffer::new(loader.gpu, limits.slots * stride * 4)?;
+        let wide = Buffer::new(&loader.gpu, limits.slots * stride * 4)?;
         wide.fill(stream, NEVER_BYTE)?;
-        let kernel = loader.overlapping(kernels::spread_logits())?;
+        let kernel = loader.overlapping(Source::new(spread_logits::FILE));
         Ok(Self { ids: Buffer::holding(stream, ids)?, count: ids.len(), wide, stride, kernel })
     }
 
     pub fn enqueue(&self, stream: &Stream, narrow: Logits, rows: usize) -> Result<()> {
-        let args = Args {
+        let args = spread_logits::Args {
             from: narrow.values,
             ids: self.ids.address(),
             out: self.wide.address(),
@@ -54,8 +42,7 @@ impl Vocabulary {
             from_stride: narrow.stride as u32,
             out_stride: self.stride as u32,
         };
-        let blocks = (rows * self.count).div_ceil(THREADS);
-        self.kernel.launch(stream, Launch::new(blocks, THREADS), &args)
+        self.kernel.launch(stream, Launch::covering(rows * self.count, THREADS), &args)
     }
 
     /// What `enqueue` makes of `narrow`.

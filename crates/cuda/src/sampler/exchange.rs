@@ -1,51 +1,35 @@
 //! The host's side of one step's sampling: the tasks that go to `sample.cu`, and their outcomes.
 
 use baton_core::{
-    Logprobs, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TOP_LOGPROBS_MAX, TokenId,
-    TokenMask, TokenTree,
+    Logprobs, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TokenId, TokenMask,
+    TokenTree,
 };
-use bytemuck::{Pod, Zeroable};
 
-use super::NONE;
 use crate::{
-    driver::{Gpu, Pinned},
     error::Result,
+    runtime::{
+        Gpu, Pinned,
+        kernels::{
+            NONE,
+            sample::{Outcome, Role, Task},
+        },
+    },
     step::{Limits, Purpose, logit_rows, place, words_of},
 };
 
 /// Orders up to this size, which is a million tokens of history, need no allocation.
 const INPUT_WORDS: usize = 1 << 20;
 
-// The twins of `Role` in `sample.cu`.
-const SCORE: u32 = 0;
-const NEXT: u32 = 1;
-const NODE: u32 = 2;
-const DRAFT: u32 = 3;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Task {
-    slot: u32,
-    token: u32,
-    role: u32,
-    argument: u32,
-    mask_at: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Outcome {
-    token: u32,
-    alternatives: u32,
-    logprob: f32,
-    top: [[u32; 2]; TOP_LOGPROBS_MAX],
-}
+const SCORE: u32 = Role::Score as u32;
+const NEXT: u32 = Role::Next as u32;
+const NODE: u32 = Role::Node as u32;
+const DRAFT: u32 = Role::Draft as u32;
 
 impl Outcome {
     fn logprobs(&self) -> Option<Logprobs> {
         self.top.get(..self.alternatives as usize).map(|top| Logprobs {
             chosen: self.logprob,
-            top: top.iter().map(|&[id, bits]| (id, f32::from_bits(bits))).collect(),
+            top: top.iter().map(|entry| (entry.token, entry.value)).collect(),
         })
     }
 

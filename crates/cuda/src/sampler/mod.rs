@@ -1,62 +1,38 @@
 //! Drives the sampling kernels. They read their orders from pinned host memory and write their
 //! results there, so a step needs no copy for either.
 
+mod accept;
 mod exchange;
 mod setups;
 
-use baton_core::{StepPlan, TokenMask};
+use baton_core::{
+    LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, StepPlan, TOP_LOGPROBS_MAX, TREE_DEPTH_MAX,
+    TREE_NODES_MAX, TokenMask,
+};
 
-pub use self::exchange::Exchange;
+pub use self::{accept::Acceptor, exchange::Exchange};
 use crate::{
-    driver::{Address, Buffer, Kernel, Launch, Stream},
     error::Result,
-    kernels::{self, Loader},
+    layers::Logits,
+    linear::LOGITS_ALIGNMENT,
+    runtime::{
+        Buffer, Kernel, Launch, Loader, Source, Stream,
+        kernels::{sample, sampling::Sampling, set_up_slots},
+    },
     step::Limits,
 };
 
 const THREADS: usize = 1024;
-const NONE: u32 = u32::MAX;
 
-#[repr(C)]
-struct SetUpArgs {
-    input: Address,
-    slots: Address,
-    counts: Address,
-    vocab: u32,
-}
-
-#[repr(C)]
-struct SampleArgs {
-    input: Address,
-    logits: Address,
-    adjusted: Address,
-    places: Address,
-    step: Address,
-    picks: Picks,
-    slots: Address,
-    results: Address,
-    vocab: u32,
-    stride: u32,
-}
-
-/// The picks at a step's nodes, and the slots' state that accepting them has to update.
-#[repr(C)]
-pub struct Picks {
-    picks: Address,
-    sampling: Address,
-    counts: Address,
-}
-
-/// What the forward pass leaves for the sampler.
-#[derive(Clone, Copy)]
-pub struct Logits {
-    pub values: Address,
-    /// Floats from one row to the next.
-    pub stride: usize,
-    pub places: Address,
-    pub step: Address,
-    /// Where the chosen tokens become pending.
-    pub slots: Address,
+/// Adds the limits that `sampling.cuh` needs.
+pub fn with_limits(source: Source) -> Source {
+    source
+        .with("LOGIT_BIASES_MAX", LOGIT_BIASES_MAX)
+        .with("STOP_TOKENS_MAX", STOP_TOKENS_MAX)
+        .with("TOP_LOGPROBS_MAX", TOP_LOGPROBS_MAX)
+        .with("LOGPROB_FLOOR", format!("{LOGPROB_FLOOR:?}f"))
+        .with("TREE_NODES_MAX", TREE_NODES_MAX)
+        .with("TREE_DEPTH_MAX", TREE_DEPTH_MAX)
 }
 
 pub struct Sampler {
@@ -71,26 +47,18 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// For logits whose rows are `stride` floats apart.
-    pub fn new(loader: Loader, limits: &Limits, stride: usize) -> Result<Self> {
+    pub fn new(loader: &Loader, limits: &Limits) -> Result<Self> {
+        let stride = limits.vocab.next_multiple_of(LOGITS_ALIGNMENT);
         Ok(Self {
-            set_up_slots: loader.ordered(kernels::set_up_slots())?,
-            sample: loader.ordered(kernels::sample())?,
-            sampling: Buffer::new(loader.gpu, limits.slots * setups::SLOT_WORDS * 4)?,
-            counts: Buffer::new(loader.gpu, limits.slots * limits.vocab * 4)?,
-            adjusted: Buffer::new(loader.gpu, limits.logits * stride * 4)?,
-            picks: Buffer::new(loader.gpu, limits.tokens * 4)?,
+            set_up_slots: loader.ordered(with_limits(Source::new(set_up_slots::FILE))),
+            sample: loader.ordered(with_limits(Source::new(sample::FILE))),
+            sampling: Buffer::new(&loader.gpu, limits.slots * size_of::<Sampling>())?,
+            counts: Buffer::new(&loader.gpu, limits.slots * limits.vocab * 4)?,
+            adjusted: Buffer::new(&loader.gpu, limits.logits * stride * 4)?,
+            picks: Buffer::new(&loader.gpu, limits.tokens * 4)?,
             vocab: limits.vocab,
             words: Vec::new(),
         })
-    }
-
-    pub fn picks(&self) -> Picks {
-        Picks {
-            picks: self.picks.address(),
-            sampling: self.sampling.address(),
-            counts: self.counts.address(),
-        }
     }
 
     /// Notes what `plan` wants sampled, and installs its settings with at most one launch.
@@ -106,7 +74,7 @@ impl Sampler {
         }
         setups::encode(&plan.setups, &mut self.words);
         exchange.setups.store(&self.words)?;
-        let args = SetUpArgs {
+        let args = set_up_slots::Args {
             input: exchange.setups.address(),
             slots: self.sampling.address(),
             counts: self.counts.address(),
@@ -127,13 +95,15 @@ impl Sampler {
         }
         exchange.encode_tasks(masks, self.vocab, &mut self.words);
         exchange.input.store(&self.words)?;
-        let args = SampleArgs {
+        let args = sample::Args {
             input: exchange.input.address(),
             logits: logits.values,
             adjusted: self.adjusted.address(),
             places: logits.places,
             step: logits.step,
-            picks: self.picks(),
+            picks: self.picks.address(),
+            sampling: self.sampling.address(),
+            counts: self.counts.address(),
             slots: logits.slots,
             results: exchange.results.address(),
             vocab: self.vocab as u32,

@@ -1,40 +1,11 @@
 //! Lays out new sequences' sampling settings as `set_up_slots.cu` reads them.
 
 use baton_core::{LOGIT_BIASES_MAX, STOP_TOKENS_MAX, SlotSetups};
-use bytemuck::{Pod, Zeroable};
 
-use super::NONE;
-use crate::step::{place, words_of};
-
-/// The twin of `Settings` in `sampling.cuh`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Settings {
-    seed: [u32; 2],
-    temperature: f32,
-    top_p: f32,
-    min_p: f32,
-    repetition_penalty: f32,
-    frequency_penalty: f32,
-    presence_penalty: f32,
-    top_k: u32,
-    top_logprobs: u32,
-    biases: u32,
-    banned: u32,
-    banned_until: u32,
-}
-
-pub const SLOT_WORDS: usize = words_of::<Settings>() + 2 * LOGIT_BIASES_MAX + STOP_TOKENS_MAX;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Setup {
-    settings: Settings,
-    slot: u32,
-    history: u32,
-    prompt: u32,
-    lists_at: u32,
-}
+use crate::{
+    runtime::kernels::{NONE, sampling::Settings, set_up_slots::Setup},
+    step::{place, words_of},
+};
 
 /// Every `Setup`, then each one's lists.
 pub fn encode(setups: &SlotSetups, words: &mut Vec<u32>) {
@@ -45,7 +16,8 @@ pub fn encode(setups: &SlotSetups, words: &mut Vec<u32>) {
             (&setups.logit_bias[i], &setups.banned[i], &setups.history[i]);
         assert!(biases.len() <= LOGIT_BIASES_MAX && banned.len() <= STOP_TOKENS_MAX);
         let settings = Settings {
-            seed: bytemuck::cast(setups.seed[i]),
+            seed_low: setups.seed[i] as u32,
+            seed_high: (setups.seed[i] >> 32) as u32,
             temperature: setups.temperature[i],
             top_p: setups.top_p[i],
             min_p: setups.min_p[i],

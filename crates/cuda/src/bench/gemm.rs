@@ -1,0 +1,67 @@
+use super::{floor_us, noisy, time_us};
+use crate::{
+    CudaError, CudaOptions,
+    linear::{
+        Operands, Output, Problem,
+        cublas::Cublas,
+        tile::Tile,
+        tiled::{Input, Tiled},
+    },
+    rig::Rig,
+    runtime::{Buffer, kernels::activation::Activation},
+};
+
+/// Those of Llama 3 8B.
+const SHAPES: [(&str, usize, usize, Output); 5] = [
+    ("qkv", 6144, 4096, Output::Bf16),
+    ("o", 4096, 4096, Output::Bf16),
+    ("gate_up", 28672, 4096, Output::Activated(Activation::Silu)),
+    ("down", 4096, 14336, Output::Bf16),
+    ("head", 128_256, 4096, Output::F32),
+];
+const ROWS: [usize; 10] = [1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192];
+/// Weights rotate through this much, so that none is found in L2.
+const WEIGHT_BYTES: usize = 1 << 30;
+const TILES_TRIED: usize = 8;
+
+/// Times cuBLASLt, free and in order, and the tiles that are estimated to be best, in that order.
+/// cuBLASLt's times leave out the activation.
+pub fn gemm() -> Result<(), CudaError> {
+    let rig = Rig::new(CudaOptions::default())?;
+    let (stream, gpu) = (&rig.stream, rig.stream.gpu());
+    let (tiled, cublas) = (Tiled::of_every_width(&rig.loader), Cublas::new(gpu)?);
+    rig.loader.load_all()?;
+    let (weights, x) = (noisy(stream, WEIGHT_BYTES, 0.02)?, noisy(stream, 8192 * 14336 * 2, 1.0)?);
+    let out = Buffer::new(gpu, 8192 * 28672 * 2)?;
+    let (x, out) = (x.address(), out.address());
+
+    println!("matmul    rows  floor us  cuBLASLt  in order  tiles");
+    for (name, n, k, output) in SHAPES {
+        let w =
+            |call: usize| weights.address().offset(call % (WEIGHT_BYTES / (2 * n * k)) * 2 * n * k);
+        let at = |call| Operands { x, w: w(call), out };
+        for m in ROWS.into_iter().filter(|&m| output != Output::F32 || m <= 256) {
+            let (problem, floor) =
+                (Problem { m, n, k, output, fp8: false }, floor_us(2 * n * k, 2 * m * n * k));
+            print!("{name:8} {m:5} {floor:9.1}");
+            for in_order in [false, true] {
+                let algorithm = &cublas.algorithms(problem, in_order)?[0];
+                print!(
+                    " {:9.1}",
+                    time_us(stream, floor, |call| cublas.run(stream, algorithm, at(call)))?
+                );
+            }
+            let mut tiles: Vec<_> = Tile::candidates(problem).collect();
+            let cycles = |tile: &Tile| tile.cycles(problem, gpu.multiprocessors);
+            tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
+            for tile in tiles.into_iter().take(TILES_TRIED) {
+                let time = time_us(stream, floor, |call| {
+                    tiled.run(stream, problem, tile, at(call), Input::Rows)
+                })?;
+                print!("  {}x{} {:?} {time:.1}", tile.m, tile.n, tile.pairing);
+            }
+            println!();
+        }
+    }
+    Ok(())
+}

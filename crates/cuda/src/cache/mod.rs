@@ -1,0 +1,10 @@
+//! The KV pool's memory, and the copies in and out of it.
+
+mod pair;
+mod pool;
+mod store;
+mod strided;
+
+pub use pool::Pool;
+pub use store::Store;
+pub use strided::Pages;

@@ -1,0 +1,99 @@
+//! Pages from one GPU to another by NCCL, through a buffer on each. NCCL never touches a pool, so a
+//! send or receive that is aborted or stuck cannot reach pages that have been given back.
+
+use std::{sync::Arc, thread, time::Duration};
+
+use baton_core::{PageId, Placement};
+use baton_engine::{Abort, DeviceError, DevicePair, Pairing, Side};
+
+use super::{Pages, Store, strided::Direction};
+use crate::{
+    collective::{self, Communicator},
+    runtime::{Buffer, Stream},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
+const SENDER: u32 = 0;
+const RECEIVER: u32 = 1;
+
+struct Pair {
+    pages: Pages,
+    side: Side,
+    communicator: Arc<Communicator>,
+    stream: Stream,
+    staging: Buffer,
+    /// In pages.
+    capacity: usize,
+    abort: Abort,
+}
+
+impl Pairing for Store {
+    fn ticket(&self) -> Result<Vec<u8>, DeviceError> {
+        self.gpu.bind()?;
+        Ok(collective::new_id()?.into())
+    }
+
+    fn pair(
+        &self,
+        ticket: &[u8],
+        side: Side,
+        capacity: usize,
+        abort: &Abort,
+    ) -> Result<Box<dyn DevicePair>, DeviceError> {
+        let id = ticket.try_into().map_err(|_| DeviceError("the ticket is not NCCL's".into()))?;
+        self.gpu.bind()?;
+        let stream = Stream::new(&self.gpu)?;
+        let staging = Buffer::zeroed(&stream, capacity * self.pages.layout.page_bytes())?;
+        let rank = if side == Side::Sender { SENDER } else { RECEIVER };
+        let placement = Placement { rank, size: 2, expert_parallel: false };
+        let communicator = Arc::new(Communicator::connect(&self.gpu, placement, id)?);
+        let to_abort = communicator.clone();
+        abort.on_fire(move || to_abort.abort());
+
+        let (pages, abort) = (self.pages.clone(), abort.clone());
+        let pair = Pair { pages, side, communicator, stream, staging, capacity, abort };
+        // NCCL makes its connections on their first use.
+        pair.exchange(capacity)?;
+        Ok(Box::new(pair))
+    }
+}
+
+impl Pair {
+    /// Sends the start of the staging buffer, or receives into it.
+    fn exchange(&self, pages: usize) -> Result<(), DeviceError> {
+        let (at, bytes) = (self.staging.address(), pages * self.pages.layout.page_bytes());
+        match self.side {
+            Side::Sender => self.communicator.send(&self.stream, at, bytes, RECEIVER)?,
+            Side::Receiver => self.communicator.receive(&self.stream, at, bytes, SENDER)?,
+        }
+        while !self.stream.is_idle()? {
+            self.abort.check()?;
+            thread::sleep(POLL_INTERVAL);
+        }
+        // An aborted kernel ends like any other.
+        self.abort.check()
+    }
+
+    fn stage(&self, pages: &[PageId], direction: Direction) -> Result<(), DeviceError> {
+        // SAFETY: `transfer` has checked that the pages fit, and the stream is waited for either way.
+        let started =
+            unsafe { self.pages.copy(&self.stream, pages, self.staging.address(), direction) };
+        Ok(self.stream.wait().and(started)?)
+    }
+}
+
+impl DevicePair for Pair {
+    fn transfer(&mut self, pages: &[PageId]) -> Result<(), DeviceError> {
+        assert!(pages.len() <= self.capacity, "the pages do not fit the staging buffer");
+        self.abort.check()?;
+        self.stream.gpu().bind()?;
+        if self.side == Side::Sender {
+            self.stage(pages, Direction::Out)?;
+        }
+        self.exchange(pages.len())?;
+        if self.side == Side::Receiver {
+            self.stage(pages, Direction::In)?;
+        }
+        Ok(())
+    }
+}

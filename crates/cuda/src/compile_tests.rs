@@ -1,0 +1,93 @@
+//! Compiles every kernel, which needs NVRTC but no GPU.
+
+use std::collections::BTreeSet;
+
+use rayon::prelude::*;
+
+use crate::{
+    layers::{
+        attention::{HeadShape, append_source, attention_source},
+        moe::MoeShape,
+        residual::{Variant, with_hidden},
+    },
+    linear::{tile::TILE_WIDTHS, tiled},
+    runtime::{KernelSet, Source, kernels::*},
+    sampler::with_limits,
+};
+
+/// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
+const SPILLED_BYTES_MAX: u32 = 256;
+const LLAMA_8B: HeadShape = HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false };
+const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };
+const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
+const ODD: HeadShape = HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false };
+const PLAIN_NORM: Variant = Variant { terms: 1, norms_terms: false, norms_sum: false, views: 1 };
+
+/// What every GPU runs.
+fn common(kernel_set: KernelSet) -> Vec<Source> {
+    let without_sizes = [
+        activate::FILE,
+        begin_step::FILE,
+        compare_rows::FILE,
+        gather::FILE,
+        grouped_portable::FILE,
+        mean_squares::FILE,
+        per_layer_gate::FILE,
+        per_layer_inputs::FILE,
+        softcap::FILE,
+        spread_logits::FILE,
+    ];
+    let mut sources = Vec::from(without_sizes.map(Source::new));
+    sources.extend([sample::FILE, set_up_slots::FILE].map(|file| with_limits(Source::new(file))));
+    sources.extend([with_hidden(Source::new(embed::FILE), 4096), PLAIN_NORM.source(4096)]);
+    sources.extend([attention_source(LLAMA_8B, kernel_set), append_source(LLAMA_8B, 3, 64)]);
+    let moe = MoeShape { hidden: 6144, experts: 128, top_k: 8 };
+    let routing = [router::FILE, route::FILE, dispatch::FILE, unsort::FILE, combine::FILE];
+    sources.extend(routing.map(|file| moe.source(file)));
+    sources
+}
+
+fn hopper() -> Vec<Source> {
+    let fp8 = |shape| HeadShape { fp8_kv: true, ..shape };
+    let mut sources = common(KernelSet::Hopper);
+    sources.extend(TILE_WIDTHS.map(|width| tiled::source(width, false)));
+    sources.extend([48, 256].map(|width| tiled::source(width, true)));
+    sources.extend([quantize::FILE, quantize_weights::FILE].map(Source::new));
+    let shapes = [fp8(LLAMA_8B), ODD, GEMMA_SLIDING, fp8(GEMMA_FULL)];
+    sources.extend(shapes.map(|shape| attention_source(shape, KernelSet::Hopper)));
+    sources.extend([
+        attention_source(ODD, KernelSet::Portable),
+        append_source(fp8(GEMMA_FULL), 2, 256),
+        append_source(ODD, 1, 0),
+        fp8(GEMMA_FULL).source(fork_kv::FILE),
+        with_limits(ODD.source(accept::FILE)),
+        with_hidden(Source::new(join::FILE), 584),
+        Variant { terms: 2, norms_terms: true, norms_sum: true, views: 1 }.source(2816),
+        Variant { norms_sum: true, views: 3, ..PLAIN_NORM }.source(584),
+    ]);
+    sources
+}
+
+#[test]
+fn every_kernel_compiles_cleanly() {
+    let (hopper, ampere) = (hopper(), common(KernelSet::Portable));
+    let kernels = FILES.iter().filter(|file| file.name.ends_with(".cu"));
+    let all: BTreeSet<_> = kernels.map(|file| file.name).collect();
+    assert_eq!(all, hopper.iter().map(|source| source.file.name).collect());
+
+    let jobs = hopper.par_iter().map(|s| (s, 90)).chain(ampere.par_iter().map(|s| (s, 80)));
+    let complaint = |(source, capability): (&Source, u32)| {
+        let log = match source.compile(capability) {
+            Ok(compiled) => compiled.log,
+            Err(error) => return Some(error.to_string()),
+        };
+        let (before, _) = log.split_once(" bytes spill stores").unwrap();
+        let spilled: u32 = before.rsplit(' ').next().unwrap().parse().unwrap();
+        let is_clean = spilled <= SPILLED_BYTES_MAX
+            && !log.contains("warning")
+            && !log.contains("Performance Loss");
+        (!is_clean).then(|| format!("{source} for sm_{capability}: {log}"))
+    };
+    let complaints: Vec<_> = jobs.filter_map(complaint).collect();
+    assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+}

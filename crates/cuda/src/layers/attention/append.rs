@@ -1,0 +1,142 @@
+//! Launches `rope_append.cu`, which turns a layer's projections into queries and stored keys and values.
+
+use std::{array, sync::Arc};
+
+use baton_model::{self as model, HeadNorm, QueryScaling, Rope};
+
+use super::{HeadShape, StoredLayer};
+use crate::{
+    error::Result,
+    layers::{Builder, Norm, Pass, embedding::Positions},
+    linear::Linear,
+    runtime::{
+        Address, Kernel, Launch, Region, Source,
+        kernels::{mean_squares, rope_append},
+    },
+};
+
+/// `projections` counts those of Q, K and V that the layer has, and `pairs` the dimensions that RoPE
+/// turns, by twos.
+pub fn source(shape: HeadShape, projections: usize, pairs: usize) -> Source {
+    shape.source(rope_append::FILE).with("PROJECTIONS", projections).with("PAIRS", pairs)
+}
+
+/// The norm of the queries, the keys or the values.
+struct PartNorm {
+    norm: Norm,
+    /// For a norm that spans all heads.
+    whole: Option<WholeNorm>,
+}
+
+struct WholeNorm {
+    first_column: usize,
+    width: usize,
+    mean_squares: Region,
+    kernel: Kernel,
+}
+
+pub struct Append {
+    stored: StoredLayer,
+    /// Of queries, keys and values.
+    norms: [Option<PartNorm>; 3],
+    rope: Option<Arc<Rope>>,
+    query_scaling: Option<QueryScaling>,
+    positions: Positions,
+    threads_per_token: usize,
+    kernel: Kernel,
+}
+
+impl Append {
+    pub fn new(
+        builder: &mut Builder,
+        spec: &model::Attention,
+        shape: HeadShape,
+        stored: StoredLayer,
+        positions: &Positions,
+    ) -> Result<Self> {
+        let (queries, keys) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let (kv, projections) = (spec.kv.as_ref(), spec.linears().count() - 1);
+        let mut part = |name, norm: Option<&HeadNorm>, first_column, width| -> Result<_> {
+            Ok(match norm {
+                None => None,
+                Some(HeadNorm::EachHead(norm)) => {
+                    Some(PartNorm { norm: builder.norm(norm, spec.head_dim)?, whole: None })
+                }
+                Some(HeadNorm::AllHeads(norm)) => {
+                    let mean_squares = builder.scratch.activations(name, builder.rows_max() * 4);
+                    let kernel = builder.loader.overlapping(Source::new(mean_squares::FILE));
+                    let whole = Some(WholeNorm { first_column, width, mean_squares, kernel });
+                    Some(PartNorm { norm: builder.norm(norm, width)?, whole })
+                }
+            })
+        };
+        // Without a projection of their own, the values come from that of the keys.
+        let first_value = if projections == 3 { queries + keys } else { queries };
+        let norms = [
+            part("query squares", spec.q_norm.as_ref(), 0, queries)?,
+            part("key squares", kv.and_then(|kv| kv.k_norm.as_ref()), queries, keys)?,
+            part("value squares", kv.and_then(|kv| kv.v_norm.as_ref()), first_value, keys)?,
+        ];
+        let pairs = spec.rope.as_ref().map_or(0, |rope| rope.inv_freq.len());
+        let heads = spec.heads + kv.map_or(0, |_| 2 * spec.kv_heads);
+        Ok(Self {
+            stored,
+            norms,
+            rope: spec.rope.clone(),
+            query_scaling: spec.query_scaling,
+            positions: positions.clone(),
+            threads_per_token: heads * shape.padded_dim() / 16,
+            kernel: builder.loader.overlapping(source(shape, projections, pairs)),
+        })
+    }
+
+    /// `projected` is the output of `qkv`.
+    pub fn run(
+        &self,
+        pass: &Pass,
+        qkv: &Linear,
+        projected: Address,
+        queries: Address,
+    ) -> Result<()> {
+        let (tokens, bias, place) = (pass.rows(), qkv.bias_address(), self.stored.place);
+        for whole in self.norms.iter().flatten().filter_map(|part| part.whole.as_ref()) {
+            let args = mean_squares::Args {
+                x: projected.offset(2 * whole.first_column),
+                bias: bias.map(|bias| bias.offset(4 * whole.first_column)),
+                out: whole.mean_squares.address(),
+                width: whole.width as u32,
+                stride: qkv.matrix.n as u32,
+            };
+            whole.kernel.launch(pass.stream, Launch::new(tokens, 256), &args)?;
+        }
+        let part = |index: usize| {
+            let part = self.norms[index].as_ref();
+            rope_append::Part {
+                norm: Norm::argument(part.map(|part| &part.norm)),
+                mean_squares: part
+                    .and_then(|part| Some(part.whole.as_ref()?.mean_squares.address())),
+            }
+        };
+        let args = rope_append::Args {
+            qkv: projected,
+            bias,
+            parts: array::from_fn(part),
+            places: self.positions.places(place.group),
+            turns: self.rope.as_ref().map(|rope| self.positions.turns(rope)),
+            queries,
+            pool: pass.pool.layer(place),
+            page_stride: pass.pool.plane_bytes as u64,
+            tokens: tokens as u32,
+            all_pairs: self.positions.pairs() as u32,
+            query_period: self.query_scaling.map_or(0, |scaling| scaling.period),
+            query_beta: self.query_scaling.map_or(0.0, |scaling| scaling.beta),
+            key_factor: self.stored.scales.k.recip(),
+            value_factor: self.stored.scales.v.recip(),
+        };
+        self.kernel.launch(
+            pass.stream,
+            Launch::covering(tokens * self.threads_per_token, 128),
+            &args,
+        )
+    }
+}

@@ -1,0 +1,62 @@
+//! What a model's attention layers have in common: the pool's layout, and the plans of their work.
+
+use baton_core::{CacheKind, CacheLayout, LayerPlace};
+use baton_model::{Attention, Decoder, KvScales};
+
+use super::{HeadShape, Planner};
+use crate::{error::Result, step::ItemPlanner};
+
+const UNSCALED: KvScales = KvScales { k: 1.0, v: 1.0 };
+
+/// A layer that stores keys and values. Later layers may read them too.
+#[derive(Clone, Copy)]
+pub struct StoredLayer {
+    pub shape: HeadShape,
+    pub place: LayerPlace,
+    /// By which the pool's values must be multiplied.
+    pub scales: KvScales,
+}
+
+#[derive(Clone)]
+pub struct AttentionLayers {
+    pub layout: CacheLayout,
+    pub stored: Vec<StoredLayer>,
+    planners: Vec<Planner>,
+}
+
+impl AttentionLayers {
+    /// With `one_table`, windows free no pages, and all layers make one group.
+    pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool) -> Result<Self> {
+        let shape = |&Attention { heads, kv_heads, head_dim, .. }: &Attention| HeadShape {
+            heads,
+            kv_heads,
+            head_dim,
+            fp8_kv,
+        };
+        decoder.attentions().try_for_each(|attention| shape(attention).check())?;
+        let mut layers = decoder.cache_layers(|attention| shape(attention).page_bytes());
+        if one_table {
+            layers.iter_mut().for_each(|layer| layer.kind = CacheKind::Full);
+        }
+        let layout = CacheLayout::new(&layers);
+        let storing = decoder.attentions().filter_map(|x| Some((x, x.kv.as_ref()?)));
+        let stored = storing.zip(&layout.layers).map(|((attention, kv), &place)| StoredLayer {
+            shape: shape(attention),
+            place,
+            scales: kv.scales.filter(|_| fp8_kv).unwrap_or(UNSCALED),
+        });
+        Ok(Self { stored: stored.collect(), layout, planners: Vec::new() })
+    }
+
+    /// The index of `planner`. Layers with equal ones share their lists of items.
+    pub(super) fn planner(&mut self, planner: Planner) -> usize {
+        self.planners.iter().position(|other| *other == planner).unwrap_or_else(|| {
+            self.planners.push(planner);
+            self.planners.len() - 1
+        })
+    }
+
+    pub fn planners(&self) -> Vec<Box<dyn ItemPlanner>> {
+        self.planners.iter().map(|&planner| Box::new(planner) as _).collect()
+    }
+}

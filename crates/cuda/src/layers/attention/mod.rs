@@ -1,0 +1,143 @@
+//! Paged causal attention: project, store keys and values, attend, and project back.
+
+mod append;
+mod kernel;
+mod layers;
+mod planner;
+mod shape;
+
+use baton_core::{LayerPlace, PAGE_TOKENS};
+use baton_model as model;
+
+use self::append::Append;
+#[cfg(test)]
+pub use self::{append::source as append_source, kernel::source as attention_source};
+pub use self::{
+    kernel::{AttentionKernel, Operands},
+    layers::{AttentionLayers, StoredLayer},
+    planner::Planner,
+    shape::HeadShape,
+};
+use super::{Builder, Op, Pass, embedding::Embedding};
+use crate::{
+    error::Result,
+    linear::{Linear, Output},
+    runtime::{Kernel, Launch, Region, kernels::fork_kv},
+    step::{Encoder, Gather, Wanted},
+};
+
+pub(super) struct Attention {
+    qkv: Linear,
+    append: Append,
+    /// Copies pages for the side branches of trees.
+    fork: Option<Kernel>,
+    kernel: AttentionKernel,
+    gather: Gather,
+    pub o: Linear,
+    place: LayerPlace,
+    planner: usize,
+    window: Option<u32>,
+    scale: f32,
+    out_scale: f32,
+    x: Region,
+    projected: Region,
+    queries: Region,
+    attended: Region,
+    quantized: Region,
+    out: Region,
+}
+
+impl Attention {
+    pub fn new(
+        builder: &mut Builder,
+        layers: &mut AttentionLayers,
+        embedding: &Embedding,
+        spec: &model::Attention,
+        x: Region,
+        out: Region,
+    ) -> Result<Self> {
+        let stored = layers.stored[spec.cache_layer];
+        let (shape, loader) = (HeadShape { heads: spec.heads, ..stored.shape }, builder.loader);
+        let inputs: Vec<_> = spec.linears().collect();
+        let qkv = builder.linear(&inputs[..inputs.len() - 1])?;
+        let projected = builder.rows("qkv", qkv.matrix.n);
+        let queries = builder.rows("queries", shape.heads * shape.padded_dim());
+        Ok(Self {
+            append: Append::new(builder, spec, shape, stored, &embedding.positions)?,
+            fork: builder.limits.branches.then(|| loader.overlapping(shape.source(fork_kv::FILE))),
+            kernel: AttentionKernel::new(loader, &mut builder.scratch, shape),
+            gather: Gather::new(loader),
+            o: builder.linear(&[&spec.o])?,
+            place: stored.place,
+            planner: layers.planner(Planner::new(
+                shape,
+                spec.window,
+                loader.kernel_set,
+                loader.gpu.multiprocessors,
+            )),
+            window: spec.window,
+            scale: spec.scale * stored.scales.k,
+            out_scale: stored.scales.v,
+            attended: builder.rows("attended", spec.o.inputs()),
+            quantized: builder.quantized_rows(spec.o.inputs()),
+            qkv,
+            x,
+            projected,
+            queries,
+            out,
+        })
+    }
+
+    fn fork_pages(&self, pass: &Pass, kernel: &Kernel) -> Result<()> {
+        let args = fork_kv::Args {
+            step: pass.slots.step(),
+            page_tables: pass.slots.page_tables(self.place.group),
+            pool: pass.pool.layer(self.place),
+            page_stride: pass.pool.plane_bytes as u64,
+            table_pages: pass.slots.table_pages(),
+            first_page: pass.pool.first_fork_page(self.place),
+        };
+        let launch = Launch::new(pass.stream.gpu().multiprocessors, 32 * PAGE_TOKENS);
+        kernel.launch(pass.stream, launch, &args)
+    }
+}
+
+impl Op for Attention {
+    fn prepare(&self, pass: &Pass) -> Result<()> {
+        let (x, w, projected) = (self.x.address(), &self.qkv.matrix, self.projected.address());
+        pass.gemm.multiply(pass.stream, pass.rows(), x, w, projected, Output::Bf16)?;
+        self.append.run(pass, &self.qkv, projected, self.queries.address())?;
+        match &self.fork {
+            Some(kernel) if pass.size.forks => self.fork_pages(pass, kernel),
+            _ => Ok(()),
+        }
+    }
+
+    fn run(&self, pass: &Pass) -> Result<()> {
+        let (Pass { stream, slots, pool, .. }, rows) = (pass, pass.rows());
+        let mut attended = self.attended.address();
+        let operands = Operands {
+            step: slots.step(),
+            page_tables: slots.page_tables(self.place.group),
+            table_pages: slots.table_pages(),
+            queries: self.queries.address(),
+            pool: pool.layer(self.place),
+            page_stride: pool.plane_bytes,
+            first_fork_page: pool.first_fork_page(self.place),
+            out: attended,
+            window: self.window,
+            scale: self.scale,
+            out_scale: self.out_scale,
+            list: Encoder::item_list(self.planner, pass.is_narrowed),
+        };
+        self.kernel.run(stream, operands)?;
+        if pass.is_narrowed {
+            // The projections are spent, so their memory can take the rows that go on.
+            let (picked, width) = (self.projected.address(), self.o.matrix.k);
+            self.gather.run(stream, slots, Wanted::LogitTokens(rows), attended, picked, width)?;
+            attended = picked;
+        }
+        let (quantized, out) = (self.quantized.address(), self.out.address());
+        pass.gemm.quantize_and_multiply(stream, rows, attended, &self.o.matrix, quantized, out)
+    }
+}

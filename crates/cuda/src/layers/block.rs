@@ -1,0 +1,150 @@
+//! One block: the launch that opens it, and its ops.
+
+use baton_model::{self as model, Branch};
+
+use super::{
+    Builder, Op, Pass,
+    attention::{Attention, AttentionLayers},
+    embedding::Embedding,
+    mlp::Mlp,
+    moe::Moe,
+    per_layer::PerLayerGate,
+    residual::{AddNorm, Residual, Term, Update, View},
+};
+use crate::{CudaError, error::Result, runtime::Region};
+
+pub struct Block {
+    /// Applies the update of the block before, and writes this one's inputs.
+    opening: Option<AddNorm>,
+    ops: Vec<Box<dyn Op>>,
+    /// What it leaves for the next.
+    pub update: Update,
+}
+
+/// Where a block's ops get their input.
+pub enum BlockInput<'a> {
+    /// From the residual stream, after this update.
+    Residual(&'a Update),
+    /// From rows that a drafter has made before the first block.
+    Given(&'a Region),
+}
+
+impl Block {
+    pub fn new(
+        builder: &mut Builder,
+        block: &model::Block,
+        input: BlockInput,
+        embedding: &Embedding,
+        attention: &mut AttentionLayers,
+    ) -> Result<Self> {
+        let mut parts = Parts {
+            builder,
+            embedding,
+            attention,
+            layer: block.layer,
+            input: &input,
+            views: Vec::new(),
+            ops: Vec::new(),
+            terms: Vec::new(),
+        };
+        match &block.branch {
+            Branch { pre: None, op: model::Op::Sum(branches), .. } => {
+                for Branch { pre, op, post } in branches {
+                    parts.add(pre.as_ref(), op, post.as_ref())?;
+                }
+            }
+            Branch { pre, op, .. } => parts.add(pre.as_ref(), op, None)?,
+        }
+        let Parts { views, ops, terms, .. } = parts;
+        let post = block.branch.post.as_ref().map(|norm| builder.norm(norm, builder.hidden));
+        let &model::Block { branch_scale, scale, .. } = block;
+        let opening = match input {
+            BlockInput::Residual(before) => Some(AddNorm::new(builder, before, views)?),
+            BlockInput::Given(_) => None,
+        };
+        Ok(Self {
+            opening,
+            ops,
+            update: Update { terms, post: post.transpose()?, branch_scale, scale },
+        })
+    }
+
+    pub fn prepare(&self, pass: &Pass, residual: &Residual) -> Result<()> {
+        self.opening.iter().try_for_each(|opening| opening.run(pass, residual))?;
+        self.ops.iter().try_for_each(|op| op.prepare(pass))
+    }
+
+    pub fn run(&self, pass: &Pass) -> Result<()> {
+        self.ops.iter().try_for_each(|op| op.run(pass))
+    }
+}
+
+/// A block while its ops are being added.
+struct Parts<'a, 'b> {
+    builder: &'a mut Builder<'b>,
+    embedding: &'a Embedding,
+    attention: &'a mut AttentionLayers,
+    layer: usize,
+    input: &'a BlockInput<'a>,
+    views: Vec<View>,
+    ops: Vec<Box<dyn Op>>,
+    terms: Vec<Term>,
+}
+
+impl Parts<'_, '_> {
+    fn add(
+        &mut self,
+        pre: Option<&model::Norm>,
+        op: &model::Op,
+        post: Option<&model::Norm>,
+    ) -> Result<()> {
+        let hidden = self.builder.hidden;
+        let x = self.view(pre)?;
+        let out = self.builder.rows(&format!("term {}", self.terms.len()), hidden);
+        let values = out.clone();
+        let (op, bias): (Box<dyn Op>, _) = match op {
+            model::Op::Attention(spec) => {
+                let op =
+                    Attention::new(self.builder, self.attention, self.embedding, spec, x, out)?;
+                let bias = op.o.bias.clone();
+                (Box::new(op), bias)
+            }
+            model::Op::Mlp(spec) => {
+                let op = Mlp::new(self.builder, spec, x, out)?;
+                let bias = op.down.bias.clone();
+                (Box::new(op), bias)
+            }
+            model::Op::Moe(spec) => {
+                let scored = spec.router.norm.as_ref().map(|norm| self.view(Some(norm)));
+                (Box::new(Moe::new(self.builder, spec, x, scored.transpose()?, out)?), None)
+            }
+            model::Op::PerLayerGate(spec) => {
+                let inputs = self.embedding.per_layer.as_ref().expect("a gate has its inputs");
+                let op = PerLayerGate::new(self.builder, spec, inputs, self.layer, x, out)?;
+                let bias = op.projection.bias.clone();
+                (Box::new(op), bias)
+            }
+            model::Op::Sum(_) => {
+                let why = "the GPU cannot run a sum of ops behind a norm or within another sum";
+                return Err(CudaError::Unsupported(why.into()));
+            }
+        };
+        let norm = post.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
+        self.ops.push(op);
+        self.terms.push(Term { values, bias, norm });
+        Ok(())
+    }
+
+    /// Rows that will hold the block's input after `norm`, in the format of the weights.
+    fn view(&mut self, norm: Option<&model::Norm>) -> Result<Region> {
+        if let BlockInput::Given(rows) = self.input {
+            return Ok((*rows).clone());
+        }
+        let hidden = self.builder.hidden;
+        let to = self.builder.rows(&format!("input {}", self.views.len()), hidden);
+        let norm = norm.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
+        let fp8 = self.builder.fp8.weights;
+        self.views.push(View { to: to.clone(), columns: (0, hidden), norm, fp8 });
+        Ok(to)
+    }
+}

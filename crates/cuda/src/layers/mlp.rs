@@ -1,0 +1,51 @@
+//! A gated MLP: one matmul for gate and up, with their activation, and one for down.
+
+use baton_model as model;
+
+use super::{Builder, Op, Pass};
+use crate::{
+    error::Result,
+    linear::{Join, Linear, Output},
+    runtime::{Region, kernels::activation::Activation},
+};
+
+pub struct Mlp {
+    gate_up: Linear,
+    activation: Activation,
+    pub down: Linear,
+    x: Region,
+    unactivated: Region,
+    activated: Region,
+    quantized: Region,
+    out: Region,
+}
+
+impl Mlp {
+    pub fn new(builder: &mut Builder, mlp: &model::Mlp, x: Region, out: Region) -> Result<Self> {
+        let (width, activation) = (mlp.gate.outputs(), mlp.activation.into());
+        builder.require_width("intermediate_size", width)?;
+        let output = Output::Activated(activation);
+        Ok(Self {
+            gate_up: builder.joined(&[&mlp.gate, &mlp.up], Join::Interleaved, output)?,
+            activation,
+            down: builder.linear(&[&mlp.down])?,
+            x,
+            unactivated: builder.rows("gate and up", 2 * width),
+            activated: builder.rows("activated", width),
+            quantized: builder.quantized_rows(width),
+            out,
+        })
+    }
+}
+
+impl Op for Mlp {
+    fn run(&self, pass: &Pass) -> Result<()> {
+        let (Pass { stream, gemm, .. }, rows) = (pass, pass.rows());
+        let [x, unactivated, activated, quantized, out] =
+            [&self.x, &self.unactivated, &self.activated, &self.quantized, &self.out]
+                .map(Region::address);
+        let gate_up = (&self.gate_up, self.activation);
+        gemm.multiply_and_activate(stream, rows, x, gate_up, unactivated, activated)?;
+        gemm.quantize_and_multiply(stream, rows, activated, &self.down.matrix, quantized, out)
+    }
+}

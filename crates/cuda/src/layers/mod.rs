@@ -1,0 +1,85 @@
+//! A decoder on the GPU: a module for each op, and the residual stream that joins them.
+//!
+//! A forward pass is a fixed run of launches over fixed buffers. Everything that differs from step to
+//! step is read from device memory, so any step can replay a captured pass.
+
+pub mod attention;
+mod block;
+mod builder;
+mod embedding;
+mod head;
+mod mlp;
+pub mod moe;
+mod network;
+mod per_layer;
+pub mod residual;
+mod taps;
+
+use std::mem::offset_of;
+
+pub use self::{
+    builder::{Builder, Fp8, Norm},
+    head::Logits,
+    network::{Network, Wiring},
+    taps::Taps,
+};
+use crate::{
+    cache::Pool,
+    collective::Communicator,
+    error::Result,
+    linear::Gemm,
+    runtime::{Address, Stream, kernels::step::Step},
+    step::Slots,
+};
+
+/// One op of a block. Its constructor asks the [`Builder`] for weights, kernels and scratch memory,
+/// and is told where to read its input and to write its output.
+trait Op: Send {
+    /// Launches what must be done for every token of the step, or is best started early. All ops of
+    /// a block prepare before any of them runs.
+    fn prepare(&self, _pass: &Pass) -> Result<()> {
+        Ok(())
+    }
+
+    /// Launches the rest, which writes the output for the pass's rows.
+    fn run(&self, pass: &Pass) -> Result<()>;
+}
+
+/// The most that a pass has to do.
+#[derive(Clone, Copy)]
+pub struct PassSize {
+    pub tokens: usize,
+    pub logits: usize,
+    /// Whether a tree may have a side branch.
+    pub forks: bool,
+}
+
+/// What an op's launches need beyond its own weights.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub stream: &'a Stream,
+    pub gemm: &'a Gemm,
+    pub slots: &'a Slots,
+    pub pool: &'a Pool,
+    /// Present under expert parallelism.
+    pub exchange: Option<&'a Communicator>,
+    pub size: PassSize,
+    /// Whether the rows are now only the tokens that logits follow, and not all of the step's.
+    pub is_narrowed: bool,
+}
+
+impl Pass<'_> {
+    pub fn rows(&self) -> usize {
+        if self.is_narrowed { self.size.logits } else { self.size.tokens }
+    }
+
+    /// Where the device counts the rows that are not padding.
+    fn live_rows(&self) -> Address {
+        let field = if self.is_narrowed {
+            offset_of!(Step, num_logits)
+        } else {
+            offset_of!(Step, num_tokens)
+        };
+        self.slots.step().offset(field)
+    }
+}

@@ -1,0 +1,222 @@
+//! Launches the kernels of one layer's experts. Nothing goes back to the host between them.
+
+use std::ops::Range;
+
+use crate::{
+    error::Result,
+    linear::{
+        Matrix, Operands, Output, Problem,
+        grouped::{GROUP_ROWS_MIN, Grouped, Grouping},
+        tile::TILE_ROWS_MAX,
+        tiled::Groups,
+    },
+    runtime::{
+        Address, Buffer, Kernel, Launch, Loader, Region, Scratch, Source, Stream,
+        kernels::{
+            File, activation::Activation, combine, dispatch, experts::Choice, groups::Group, route,
+            router, unsort,
+        },
+    },
+};
+
+const THREADS: usize = 128;
+
+#[derive(Clone, Copy)]
+pub struct MoeShape {
+    pub hidden: usize,
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+impl MoeShape {
+    pub fn source(self, file: File) -> Source {
+        let Self { hidden, experts, top_k } = self;
+        Source::new(file).with("HIDDEN", hidden).with("EXPERTS", experts).with("TOP_K", top_k)
+    }
+}
+
+pub struct MoeWeights {
+    pub router: Matrix,
+    /// Whether the chosen weights are divided by their sum.
+    pub normalize: bool,
+    pub expert_scales: Option<Buffer>,
+    /// The experts that `gate_up` and `down` have.
+    pub held: Range<usize>,
+    pub gate_up: Matrix,
+    pub activation: Activation,
+    pub down: Matrix,
+}
+
+/// The tokens to route.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub tokens: usize,
+    /// Counts those that are not padding. Without it, all are routed.
+    pub live: Option<Address>,
+    /// The experts' input and the router's, each `[tokens, hidden]` bf16.
+    pub x: Address,
+    pub scored: Address,
+}
+
+impl Rows {
+    /// A lone token needs no sorting. Ranks that share the experts never route just one.
+    fn is_lone(self) -> bool {
+        self.tokens == 1
+    }
+}
+
+pub struct Experts {
+    pub shape: MoeShape,
+    weights: MoeWeights,
+    logits: Region,
+    choices: Region,
+    counts: Region,
+    groups: Region,
+    /// The experts' inputs; after `unsort`, the outputs that are sent.
+    sorted: Region,
+    activated: Region,
+    /// The experts' outputs; after an exchange, those that were received.
+    outputs: Region,
+    router: Kernel,
+    route: Kernel,
+    dispatch: Kernel,
+    unsort: Kernel,
+    combine: Kernel,
+    grouped: Grouped,
+}
+
+impl Experts {
+    /// For up to `tokens` at a time.
+    pub fn new(
+        loader: &Loader,
+        scratch: &mut Scratch,
+        shape: MoeShape,
+        weights: MoeWeights,
+        tokens: usize,
+    ) -> Self {
+        let choices = tokens * shape.top_k;
+        let row_bytes = |width: usize| (choices + TILE_ROWS_MAX) * width * 2;
+        let groups = 1 + shape.experts + choices / GROUP_ROWS_MIN;
+        Self {
+            shape,
+            logits: scratch.activations("router logits", tokens * weights.router.n * 4),
+            choices: scratch.activations("choices", choices * size_of::<Choice>()),
+            counts: scratch.counters("rows of each expert", shape.experts * 4),
+            groups: scratch.activations("expert groups", groups * size_of::<Group>()),
+            sorted: scratch.activations("expert inputs", row_bytes(shape.hidden)),
+            activated: scratch.activations("expert activations", row_bytes(weights.down.k)),
+            outputs: scratch.activations("expert outputs", row_bytes(shape.hidden)),
+            router: loader.overlapping(shape.source(router::FILE)),
+            route: loader.overlapping(shape.source(route::FILE)),
+            dispatch: loader.overlapping(shape.source(dispatch::FILE)),
+            unsort: loader.ordered(shape.source(unsort::FILE)),
+            combine: loader.overlapping(shape.source(combine::FILE)),
+            grouped: Grouped::new(loader),
+            weights,
+        }
+    }
+
+    /// Chooses each token's experts, and sorts the tokens by them.
+    pub fn route(&self, stream: &Stream, rows: Rows) -> Result<()> {
+        let MoeWeights { router: w, held, .. } = &self.weights;
+        let (logits, tokens, stride) = (self.logits.address(), rows.tokens as u32, w.n as u32);
+        let strips = w.n / 16;
+        let blocks_each =
+            rows.tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors).div_ceil(strips));
+        let args = router::Args { x: rows.scored, w: w.address(), logits, tokens, stride };
+        self.router.launch(stream, Launch::new(strips * blocks_each, 256), &args)?;
+
+        let [choices, counts, groups] =
+            [&self.choices, &self.counts, &self.groups].map(Region::address);
+        let args = route::Args {
+            logits,
+            expert_scales: self.weights.expert_scales.as_ref().map(Buffer::address),
+            live_tokens: rows.live,
+            choices,
+            counts,
+            groups: rows.is_lone().then_some(groups),
+            tokens,
+            stride,
+            first_held: held.start as u32,
+            held: held.len() as u32,
+            normalize: self.weights.normalize,
+        };
+        self.route.launch(stream, Launch::covering(32 * rows.tokens, THREADS), &args)?;
+        if rows.is_lone() || held.is_empty() {
+            return Ok(());
+        }
+
+        let num_choices = rows.tokens * self.shape.top_k;
+        let args = dispatch::Args {
+            x: rows.x,
+            counts,
+            choices,
+            sorted: self.sorted.address(),
+            groups,
+            num_choices: num_choices as u32,
+            held: held.len() as u32,
+            group_rows: self.grouping(rows).rows as u32,
+        };
+        self.dispatch.launch(stream, Launch::covering(32 * (num_choices + 1), THREADS), &args)
+    }
+
+    fn grouping(&self, rows: Rows) -> Grouping {
+        let chance = self.shape.top_k as f64 / self.shape.experts as f64;
+        self.grouped.grouping(rows.tokens, chance, self.weights.held.len())
+    }
+
+    /// Runs this rank's experts on the tokens that chose them.
+    pub fn multiply(&self, stream: &Stream, rows: Rows) -> Result<()> {
+        let MoeWeights { gate_up, activation, down, held, .. } = &self.weights;
+        if held.is_empty() {
+            return Ok(());
+        }
+        let inputs = if rows.is_lone() { rows.x } else { self.sorted.address() };
+        let (m, list) = (rows.tokens * self.shape.top_k, self.groups.address());
+        for (x, w, out, output, is_first) in [
+            (inputs, gate_up, &self.activated, Output::Activated(*activation), true),
+            (self.activated.address(), down, &self.outputs, Output::Bf16, false),
+        ] {
+            let problem = Problem { m, n: w.n, k: w.k, output, fp8: false };
+            let at = Operands { x, w: w.address(), out: out.address() };
+            let x_is_one_row = is_first && rows.is_lone();
+            let groups = Groups { list, experts: held.len(), are_new: is_first, x_is_one_row };
+            self.grouped.run(stream, problem, self.grouping(rows), at, groups)?;
+        }
+        Ok(())
+    }
+
+    /// Puts the outputs in the order of the choices. Returns where they are, and where `combine`
+    /// expects them after the exchange.
+    pub fn unsort(&self, stream: &Stream, tokens: usize) -> Result<(Address, Address)> {
+        let (sorted, out) = (self.outputs.address(), self.sorted.address());
+        let (choices, count) = (self.choices.address(), tokens * self.shape.top_k);
+        let args = unsort::Args { sorted, choices, out, num_choices: count as u32 };
+        let launch = Launch::covering(count * self.shape.hidden / 8, THREADS);
+        self.unsort.launch(stream, launch, &args).map(|()| (out, sorted))
+    }
+
+    /// After an exchange, `first_token` is where this rank's tokens start among those that were routed.
+    pub fn combine(
+        &self,
+        stream: &Stream,
+        tokens: usize,
+        first_token: Option<usize>,
+        out: Address,
+    ) -> Result<()> {
+        let skipped = first_token.unwrap_or(0) * self.shape.top_k * size_of::<Choice>();
+        let args = combine::Args {
+            outputs: self.outputs.address(),
+            choices: self.choices.address().offset(skipped),
+            out,
+            counts: self.counts.address(),
+            tokens: tokens as u32,
+            in_choice_order: first_token.is_some(),
+        };
+        self.combine.launch(
+            stream,
+            Launch::covering(tokens * self.shape.hidden / 8, THREADS),
+            &args,
+        )
+    }
+}

@@ -1,0 +1,150 @@
+//! A mixture of experts: route, sort by expert, two grouped matmuls, and combine.
+//!
+//! Under expert parallelism, ranks gather each other's tokens and all route them alike. Each runs its
+//! own experts, and every output goes back to its token's rank to be added there, in top-k order.
+
+mod experts;
+
+use baton_core::Placement;
+use baton_model::{self as model, Decoder};
+
+pub use self::experts::{Experts, MoeShape, MoeWeights, Rows};
+use super::{Builder, Op, Pass, builder::require_multiple};
+use crate::{
+    CudaError,
+    collective::Communicator,
+    error::Result,
+    linear::{Join, room_for},
+    runtime::{Buffer, Region},
+    step::Limits,
+};
+
+/// Routing keeps one choice in each lane of a warp.
+const TOP_K_MAX: usize = 32;
+
+/// The most that one rank gets from another in one exchange; `None` without expert parallelism.
+pub fn exchanged_bytes_max(
+    decoder: &Decoder,
+    limits: &Limits,
+    placement: Placement,
+) -> Option<usize> {
+    let top_k = decoder.moes().map(|moe| moe.router.top_k).max()?;
+    placement.shares_experts().then_some(limits.tokens * top_k * decoder.hidden_size * 2)
+}
+
+/// What the experts read, and what the router does if that is something else.
+struct Inputs {
+    x: Region,
+    scored: Option<Region>,
+}
+
+pub(super) struct Moe {
+    experts: Experts,
+    own: Inputs,
+    /// Every rank's tokens, under expert parallelism.
+    gathered: Option<Inputs>,
+    placement: Placement,
+    out: Region,
+}
+
+impl Moe {
+    pub fn new(
+        builder: &mut Builder,
+        moe: &model::Moe,
+        x: Region,
+        scored: Option<Region>,
+        out: Region,
+    ) -> Result<Self> {
+        let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
+        if builder.fp8.weights {
+            let why = "--quantization fp8 does not cover experts; leave it out";
+            return Err(CudaError::Unavailable(why.into()));
+        }
+        require_multiple("moe_intermediate_size", first.gate.outputs(), 8)?;
+        if router.top_k > TOP_K_MAX {
+            return Err(CudaError::Unsupported(format!(
+                "num_experts_per_tok is {}, and the GPU needs at most {TOP_K_MAX}",
+                router.top_k
+            )));
+        }
+
+        let shape =
+            MoeShape { hidden: builder.hidden, experts: moe.experts.len(), top_k: router.top_k };
+        let held = placement.experts(shape.experts);
+        let mut stack = |parts: fn(&model::Mlp) -> Vec<&model::Linear>, join| {
+            let blocks: Vec<_> = moe.experts[held.clone()].iter().map(parts).collect();
+            builder.uploads.stack(builder.stream, &parts(first), &blocks, join, false)
+        };
+        let scales = router.expert_scales.as_ref().map(model::Tensor::to_f32);
+        let weights = MoeWeights {
+            gate_up: stack(|mlp| vec![&mlp.gate, &mlp.up], Join::Interleaved)?,
+            down: stack(|mlp| vec![&mlp.down], Join::Stacked)?,
+            activation: first.activation.into(),
+            router: builder.table(&router.linear.weight)?,
+            normalize: router.normalize,
+            expert_scales: scales
+                .map(|scales| Buffer::holding(builder.stream, &scales))
+                .transpose()?,
+            held,
+        };
+
+        let sharers = if placement.shares_experts() { placement.size as usize } else { 1 };
+        let tokens = room_for(builder.limits.tokens * sharers);
+        let mut all_ranks = |name| builder.scratch.activations(name, tokens * shape.hidden * 2);
+        let gathered = placement.shares_experts().then(|| Inputs {
+            x: all_ranks("gathered"),
+            scored: scored.is_some().then(|| all_ranks("gathered for the router")),
+        });
+        let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
+        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, out })
+    }
+
+    /// The rows that pass through this rank's experts.
+    fn routed(&self, pass: &Pass) -> Rows {
+        let (inputs, tokens, live) = match &self.gathered {
+            None => (&self.own, pass.rows(), Some(pass.live_rows())),
+            Some(gathered) => (gathered, pass.rows() * self.placement.size as usize, None),
+        };
+        let scored = inputs.scored.as_ref().unwrap_or(&inputs.x).address();
+        Rows { tokens, live, x: inputs.x.address(), scored }
+    }
+
+    fn own_bytes(&self, pass: &Pass) -> usize {
+        pass.rows() * self.experts.shape.hidden * 2
+    }
+}
+
+fn exchange<'a>(pass: &Pass<'a>) -> Result<&'a Communicator> {
+    pass.exchange.ok_or_else(|| CudaError::Group("this rank is not in its group".into()))
+}
+
+impl Op for Moe {
+    /// Routing is a chain of small kernels. An MLP beside the experts loads its weights meanwhile.
+    fn prepare(&self, pass: &Pass) -> Result<()> {
+        if let Some(all) = &self.gathered {
+            let scored = self.own.scored.iter().zip(&all.scored);
+            for (from, to) in [(&self.own.x, &all.x)].into_iter().chain(scored) {
+                exchange(pass)?.gather(
+                    pass.stream,
+                    from.address(),
+                    to.address(),
+                    self.own_bytes(pass),
+                )?;
+            }
+        }
+        self.experts.route(pass.stream, self.routed(pass))
+    }
+
+    fn run(&self, pass: &Pass) -> Result<()> {
+        let (experts, stream, routed) = (&self.experts, pass.stream, self.routed(pass));
+        experts.multiply(stream, routed)?;
+        if self.gathered.is_none() {
+            return experts.combine(stream, pass.rows(), None, self.out.address());
+        }
+        let (sent, received) = experts.unsort(stream, routed.tokens)?;
+        let bytes = experts.shape.top_k * self.own_bytes(pass);
+        exchange(pass)?.sum_and_scatter(stream, sent, received, bytes)?;
+        let first_token = self.placement.rank as usize * pass.rows();
+        experts.combine(stream, pass.rows(), Some(first_token), self.out.address())
+    }
+}

@@ -1,0 +1,162 @@
+//! A whole decoder: its embedding, blocks and head, in the order of their launches.
+
+use baton_core::{CacheLayout, GroupId};
+use baton_model::{self as model, Decoder};
+
+use super::{
+    Builder, Logits, Pass, PassSize, Taps,
+    attention::{AttentionLayers, StoredLayer},
+    block::{Block, BlockInput},
+    embedding::Embedding,
+    head::Head,
+    residual::{Residual, Update},
+};
+use crate::{
+    cache::Pool,
+    collective::Communicator,
+    error::Result,
+    linear::{Gemm, Matrix},
+    runtime::{Region, Scratch, Stream},
+    step::{Encoder, Slots},
+};
+
+/// How a network is tied to a drafter, or a drafter's to its target.
+#[derive(Default)]
+pub struct Wiring<'a> {
+    /// The layers whose input is kept. The number of layers stands for the final norm's input.
+    pub taps: &'a [usize],
+    /// Whether all layers share one page table and keep every page, whatever their windows.
+    pub one_table: bool,
+    /// Matrices that the GPU has already.
+    pub embedding: Option<Matrix>,
+    pub head: Option<Matrix>,
+    /// What the first block reads in place of the residual stream.
+    pub first_input: Option<Region>,
+}
+
+pub struct Network {
+    pub layout: CacheLayout,
+    pub stored_layers: Vec<StoredLayer>,
+    pub slots: Slots,
+    pub residual: Residual,
+    pub embedding: Embedding,
+    blocks: Vec<Block>,
+    pub head: Head,
+    pub taps: Taps,
+    /// The block that makes only keys and values for the tokens that no logits follow. The blocks
+    /// after it do not see those tokens at all.
+    narrowing_block: Option<usize>,
+    gemm: Gemm,
+    #[cfg_attr(
+        not(all(test, feature = "gpu-tests")),
+        expect(dead_code, reason = "checks spoil it")
+    )]
+    pub scratch: Scratch,
+}
+
+impl Network {
+    /// With `deterministic`, a row's bits do not depend on the rest of its step.
+    pub fn new(
+        mut builder: Builder,
+        decoder: &Decoder,
+        wiring: Wiring,
+        deterministic: bool,
+    ) -> Result<Self> {
+        builder.require_width("hidden_size", decoder.hidden_size)?;
+        let mut attention = AttentionLayers::new(decoder, builder.fp8.kv, wiring.one_table)?;
+        let groups = attention.layout.groups.len();
+        let residual = Residual::new(&mut builder);
+        let embedding = Embedding::new(&mut builder, decoder, groups, wiring.embedding)?;
+
+        let mut blocks: Vec<Block> = Vec::new();
+        for block in &decoder.blocks {
+            let input = match (&wiring.first_input, blocks.len()) {
+                (Some(given), 0) => BlockInput::Given(given),
+                (_, index) => BlockInput::Residual(update_before(&blocks, index)),
+            };
+            blocks.push(Block::new(&mut builder, block, input, &embedding, &mut attention)?);
+        }
+        let matrix = wiring.head.or_else(|| decoder.head.tied.then(|| embedding.table.clone()));
+        let last = update_before(&blocks, blocks.len());
+        let head = Head::new(&mut builder, &decoder.head, matrix, last)?;
+
+        let first_block = |&layer| decoder.blocks.partition_point(|block| block.layer < layer);
+        let tapped = wiring.taps.iter().map(first_block);
+        let tapped: Vec<_> = tapped.map(|block| (block, update_before(&blocks, block))).collect();
+        let taps = Taps::new(&mut builder, &tapped)?;
+        // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
+        let attends = |block: &model::Block| matches!(block.branch.op, model::Op::Attention(_));
+        let narrowing_block = (decoder.blocks.iter().rposition(attends))
+            .filter(|&block| !taps.follow(block) && !builder.placement.shares_experts());
+
+        let AttentionLayers { layout, stored: stored_layers, .. } = attention.clone();
+        let encoder = Encoder::new(builder.limits, groups, attention.planners())?;
+        let slots = Slots::new(builder.loader, builder.stream, encoder)?;
+        let (gemm, scratch) = builder.finish(deterministic)?;
+        Ok(Self {
+            layout,
+            stored_layers,
+            slots,
+            residual,
+            embedding,
+            blocks,
+            head,
+            taps,
+            narrowing_block,
+            gemm,
+            scratch,
+        })
+    }
+
+    pub fn logits(&self) -> Logits {
+        Logits {
+            values: self.head.logits.address(),
+            stride: self.head.matrix.n,
+            places: self.embedding.positions.places(GroupId(0)),
+            step: self.slots.step(),
+            slots: self.slots.states(),
+        }
+    }
+
+    /// Launches a pass as far as the embeddings, which start the residual stream. Expert parallelism
+    /// needs the group's `exchange`.
+    pub fn begin<'a>(
+        &'a self,
+        stream: &'a Stream,
+        pool: &'a Pool,
+        exchange: Option<&'a Communicator>,
+        size: PassSize,
+    ) -> Result<Pass<'a>> {
+        let Self { gemm, slots, .. } = self;
+        let pass = Pass { stream, gemm, slots, pool, exchange, size, is_narrowed: false };
+        slots.begin_step(stream)?;
+        self.embedding.run(&pass, &self.residual)?;
+        Ok(pass)
+    }
+
+    /// Launches the rest.
+    pub fn finish(&self, mut pass: Pass) -> Result<()> {
+        let PassSize { tokens, logits, .. } = pass.size;
+        for (index, block) in self.blocks.iter().enumerate() {
+            self.taps.keep(&pass, &self.residual, index)?;
+            block.prepare(&pass, &self.residual)?;
+            if self.narrowing_block == Some(index) && logits < tokens {
+                if logits == 0 {
+                    return Ok(());
+                }
+                self.residual.narrow(&mut pass)?;
+            }
+            block.run(&pass)?;
+        }
+        self.taps.keep(&pass, &self.residual, self.blocks.len())?;
+        if logits == 0 {
+            return Ok(());
+        }
+        self.head.run(&pass, &self.residual)
+    }
+}
+
+fn update_before(blocks: &[Block], index: usize) -> &Update {
+    static NONE: Update = Update::NONE;
+    blocks[..index].last().map_or(&NONE, |block| &block.update)
+}

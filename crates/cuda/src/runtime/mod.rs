@@ -1,0 +1,96 @@
+//! What every kernel stands on: the driver, NVIDIA's libraries, compiling, graphs and scratch memory.
+//!
+//! The driver's wrappers own the calls that cudarc's safe layer lacks: dependent launch, clusters,
+//! cubins and readable pinned memory.
+
+mod compile;
+mod function;
+pub mod kernels;
+pub mod libraries;
+mod loader;
+mod memory;
+mod probe;
+mod scratch;
+mod stream;
+mod wgmma;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+pub use compile::{Source, default_cache};
+use cudarc::driver::{CudaContext, result, sys::CUdevice_attribute};
+pub use function::Launch;
+pub use loader::{Kernel, KernelSet, Loader};
+pub use memory::{Address, Buffer, Pinned};
+pub use probe::{Probe, probe};
+pub use scratch::{Region, Scratch};
+pub use stream::{Event, Graph, Stream};
+
+use crate::{CudaError, error::Result};
+
+/// Ampere, the first to have bf16 tensor cores.
+const CAPABILITY_MIN: u32 = 80;
+
+/// One GPU. Cloning shares it, and everything made on it keeps it alive.
+#[derive(Clone)]
+pub struct Gpu {
+    context: Arc<CudaContext>,
+    allocated: Arc<AtomicUsize>,
+    /// Ten times the major version, plus the minor.
+    pub capability: u32,
+    pub multiprocessors: usize,
+}
+
+impl Gpu {
+    pub fn open(ordinal: usize) -> Result<Self> {
+        match probe() {
+            Probe::Present { devices } if ordinal < devices => {}
+            Probe::Present { devices } => {
+                let why = format!("there is no cuda:{ordinal}; this host has {devices} GPU(s)");
+                return Err(CudaError::Unavailable(why));
+            }
+            Probe::Absent(why) | Probe::Unusable(why) => return Err(CudaError::Unavailable(why)),
+        }
+        let context = CudaContext::new(ordinal)?;
+        let (major, minor) = context.compute_capability()?;
+        let capability = (10 * major + minor) as u32;
+        if capability < CAPABILITY_MIN {
+            return Err(CudaError::Unavailable(format!(
+                "cuda:{ordinal} has compute capability {major}.{minor}, and 8.0 is needed"
+            )));
+        }
+        let multiprocessors = context
+            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+            as usize;
+        Ok(Self { context, allocated: Arc::default(), capability, multiprocessors })
+    }
+
+    pub fn name(&self) -> Result<String> {
+        Ok(self.context.name()?)
+    }
+
+    /// Every thread must do this before it uses anything made on this GPU.
+    pub fn bind(&self) -> Result<()> {
+        Ok(self.context.bind_to_thread()?)
+    }
+
+    /// Free and total bytes, whoever holds the rest.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        Ok(result::mem_get_info()?)
+    }
+
+    /// Bytes in live [`Buffer`]s.
+    pub fn allocated(&self) -> usize {
+        self.allocated.load(Ordering::Relaxed)
+    }
+
+    /// Runs a destructor's driver call. It can only fail once the device has, which the call that
+    /// met the failure has reported.
+    fn release<T>(&self, call: impl FnOnce() -> T) {
+        if self.bind().is_ok() {
+            call();
+        }
+    }
+}

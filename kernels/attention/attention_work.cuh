@@ -1,0 +1,108 @@
+// Attention's arguments and sizes, and which queries and keys a block takes.
+#pragma once
+#include "attention/kv.cuh"
+
+struct Args {
+    Step* step;
+    const int* page_tables;  // of this layer's cache group
+    const bf16* queries;     // [tokens, HEADS, PADDED_DIM]
+    const char* pool;        // this layer's part of page 0
+    bf16* out;               // [tokens, HEADS, HEAD_DIM]
+    float* partials;         // [partial, KV_HEADS, PARTIAL_FLOATS]
+    u32* arrivals;           // [partial, KV_HEADS], zero between launches
+    Optional<float4> parked; // for wide heads, [block, BAND_DIM / 8, thread]
+    u64 page_stride;         // in bytes
+    int table_pages;
+    int first_fork_page;
+    int window;       // positions that a query sees, itself included
+    float scale;      // of query-key products, times log2(e)
+    float out_scale;  // of outputs; read only with FP8_KV
+    int list;         // which of the step's lists of items to do
+
+    DEVICE int units() const { return step->item_list(list).count * KV_HEADS; }
+    DEVICE const char* block(int page, int head, bool values) const {
+        return pool + (u32)page * page_stride + block_in_page(head, values);
+    }
+};
+
+constexpr int TILE_KEYS = 128;
+constexpr int TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
+constexpr int SEGMENT_TILES = SEGMENT_KEYS / TILE_KEYS;
+
+// Shared memory holds a tile's keys or values in slices, each laid out like blocks of SLICE_DIM.
+constexpr int SLICE_DIM = PADDED_DIM < 128 ? PADDED_DIM : 128;
+constexpr int SLICES = PADDED_DIM / SLICE_DIM;
+constexpr u32 SLICE_GROUP_BYTES = TOKEN_GROUP_BYTES / SLICES;
+constexpr u32 SLICE_PAGE_BYTES = BLOCK_BYTES / SLICES;
+constexpr u32 SLICE_BYTES = TILE_PAGES * SLICE_PAGE_BYTES;
+constexpr bool WIDE = SLICES > 1;
+
+// A warp has registers for 256 dimensions of output. With 512, two warps share each query, and each
+// has a band: the first or the second atom of every slice.
+constexpr int ATOM_DIM = 64;
+constexpr int BAND_DIM = PADDED_DIM < 256 ? PADDED_DIM : 256;
+constexpr int BANDS = PADDED_DIM / BAND_DIM;
+constexpr int SLICE_ATOMS = SLICE_DIM / ATOM_DIM / BANDS;  // of one band
+
+DEVICE int band() { return threadIdx.x / 128 % BANDS; }
+
+// Where in the head a dimension of this warp's band lies.
+DEVICE int head_dimension(int in_band) {
+    return (in_band / ATOM_DIM * BANDS + band()) * ATOM_DIM + in_band % ATOM_DIM;
+}
+
+// One item for one KV head.
+struct Work {
+    AttentionItem item;
+    int head, first_tile, end_tile;
+    int first_page, last_page;  // that any query of the item sees, in any part
+
+    DEVICE int position(int query) const { return item.start + (item.first_query + query) / GROUP; }
+
+    // Whether Hopper leaves it to attention_decode.cuh.
+    DEVICE bool is_decode() const { return WIDE && item.queries <= 8; }
+
+    // The index of a query in [tokens, HEADS].
+    DEVICE u64 index(int query) const {
+        int q = item.first_query + query;
+        return (u64)(item.first_token + q / GROUP) * HEADS + head * GROUP + q % GROUP;
+    }
+
+    DEVICE u64 partial(int part, int query) const {
+        return (u64)(item.first_partial + part * item.queries + query) * KV_HEADS + head;
+    }
+
+    // Parts lie at multiples of their size, and are counted from the first that the item sees.
+    DEVICE int part_start(int part) const {
+        return (first_page / TILE_PAGES & -item.part_tiles) + part * item.part_tiles;
+    }
+
+    // Pages before the window may have been freed, and those after the sequence do not exist. A tile
+    // that reaches either repeats the nearest live page, whose values are finite.
+    DEVICE int nearest_live(int index) const { return min(max(index, first_page), last_page); }
+
+    DEVICE int page(const Args& a, int index) const {
+        index = nearest_live(index);
+        int forked = index - item.start / PAGE_TOKENS;
+        if (item.fork >= 0 && forked >= 0) return a.first_fork_page + item.fork + forked;
+        return a.page_tables[(u64)item.slot * a.table_pages + index];
+    }
+
+    // Items come longest first and are dealt back and forth, which evens out the blocks' loads.
+    DEVICE bool take(const Args& a, int round) {
+        int unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (unit >= a.units()) return false;
+        item = a.step->items()[a.step->item_list(a.list).first + unit / KV_HEADS];
+        head = unit % KV_HEADS;
+        first_page = max(position(0) - (a.window - 1), 0) / PAGE_TOKENS;
+        last_page = position(item.queries - 1) / PAGE_TOKENS;
+        first_tile = first_page / TILE_PAGES;
+        end_tile = last_page / TILE_PAGES + 1;
+        // The host knows only a bound on the row's start, so the last part may have no tiles.
+        if (item.parts) {
+            first_tile = max(first_tile, part_start(item.part));
+            end_tile = min(end_tile, part_start(item.part + 1));
+        }
+        return true;
+    }
+};

@@ -1,0 +1,303 @@
+// gemm:   out = x * transpose(w), with each output summed over k in order in float32, so its bits
+//         depend neither on m nor on the tile.
+// Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
+//         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
+//         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
+//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a lone
+//         row of x may instead be bf16.
+// Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
+//         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on
+//         into the rest of the stage, and those results are dropped. The two blocks of a pair take
+//         neighbouring tiles, and each copies half of the operand that they share for both.
+// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 if x is shared);
+//         m <= 2 * tile_m and no groups if w is shared; shared memory that reaches as far as the
+//         last stage is read.
+// Bound:  memory, 2 * n * k bytes, up to about 256 rows; the tensor cores above.
+// Check:  within rounding of a float64 matmul, and bit-equal across tiles and to cuBLASLt.
+#include "common/activation.cuh"
+#include "common/fp8.cuh"
+#include "common/hopper.cuh"
+#include "linear/groups.cuh"
+
+enum Epilogue : int { STORE_BF16, STORE_F32, ACTIVATE };
+// SHARING_W is only for a matmul whose rows make two tiles. With more, it gains nothing.
+enum Pairing : int { LONE, SHARING_X, SHARING_W };
+
+struct Args {
+    TensorMap x, w;
+    const char* x_rows;
+    const float* w_scales;
+    void* out;
+    Optional<Groups> groups;
+    int m, n, k;
+    int tile_m;
+    int depth;  // boxes along k in one stage
+    int stages;
+    Pairing pairing;
+    int w_in_flight;  // stages of w that may be on their way at once
+    Epilogue epilogue;
+    Activation activation;
+    bool starts_gently;  // whether just one may be until x comes
+    bool in_slabs;        // whether the maps cut k into boxes, so that one copy brings a stage's
+    bool groups_are_new;  // whether the kernel just before this one lists them
+    bool x_is_one_row;    // which then stands for every group's
+    bool quantizes_x;     // a lone row, if each block has one tile, whose k fits in the ring
+
+    DEVICE int blocks_per_cluster() const { return pairing == LONE ? 1 : 2; }
+};
+
+constexpr int BOX_K = 64;
+constexpr u32 ROW_BYTES = BOX_K * 2;
+constexpr u32 W_BOX_BYTES = TILE_N * ROW_BYTES;
+constexpr int STAGES_MAX = 32;
+// Tiles that run together cover this many rows, so that their x stays in L2.
+constexpr int BAND_TILES = 16;
+constexpr int QUANTIZED_STAGES_MAX = 8;
+
+struct Tile {
+    int row, end_row, column, w_row;
+};
+
+// The walk over tiles, which the copying warps and the multiplying warps make in step.
+struct Tiles {
+    int m_steps, n_steps, tiles_across, index;
+    int down, across;  // the block's place in its pair
+
+    DEVICE Tiles(const Args& a) {
+        m_steps = a.groups ? a.groups->count : a.pairing == SHARING_W ? 1 : (a.m + a.tile_m - 1) / a.tile_m;
+        tiles_across = a.pairing == SHARING_X ? 2 : 1;
+        n_steps = (a.n - 1) / (tiles_across * TILE_N) + 1;
+        down = a.pairing == SHARING_W ? blockIdx.x % 2 : 0;
+        across = a.pairing == SHARING_X ? blockIdx.x % 2 : 0;
+        index = blockIdx.x / a.blocks_per_cluster();
+    }
+
+    DEVICE bool next(const Args& a, Tile& tile) {
+        if (index >= m_steps * n_steps) return false;
+        int band = index / (BAND_TILES * n_steps), within = index % (BAND_TILES * n_steps);
+        int height = min(BAND_TILES, m_steps - band * BAND_TILES);
+        int m_tile = band * BAND_TILES + within % height + down, row = m_tile * a.tile_m;
+        int column = (within / height * tiles_across + across) * TILE_N;
+        Group group = a.groups ? a.groups->list()[m_tile] : Group{0, row, min(row + a.tile_m, a.m)};
+        tile = {group.first_row, group.end_row, column, group.expert * a.n + column};
+        index += gridDim.x / a.blocks_per_cluster();
+        return true;
+    }
+};
+
+// The ring's own `full` barrier is for w; those for x follow the ring's.
+DEVICE u32 x_full(const Ring& ring) { return ring.barriers + 16 * STAGES_MAX + 8 * ring.stage; }
+
+// A stage holds `depth` boxes of x, then `depth` boxes of w.
+struct Stages {
+    u32 base, x_box_bytes, bytes;
+    int depth;
+
+    DEVICE u32 x(const Ring& ring) const { return base + ring.stage * bytes; }
+    DEVICE u32 w(const Ring& ring) const { return x(ring) + depth * x_box_bytes; }
+};
+
+// Weights do not depend on the kernel before, so they stream in while that one ends. The copy
+// engine works in order, so few are asked for at once: x must not queue behind a whole ring of them.
+DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
+    Tiles tiles(a);
+    u64 policy = cache_policy(a.groups ? a.tile_m <= 64 : tiles.m_steps == 1);
+    int skip = tiles.down * TILE_N / 2;
+    Ring landed = ring;
+    int in_flight = 0;
+    u32 first_x = x_full(ring);
+    bool is_early = a.starts_gently;
+    for (Tile tile; tiles.next(a, tile);) {
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            is_early = is_early && ring.lap == 0 && !barrier_has_passed(first_x, 0);
+            if (in_flight < (is_early ? 1 : a.w_in_flight)) {
+                in_flight++;
+            } else {
+                landed.wait_full();
+                landed.advance();
+            }
+            ring.wait_empty();
+            barrier_arrive_expecting(ring.full(), a.depth * W_BOX_BYTES);
+            if (a.in_slabs) {
+                copy_box(stages.w(ring), a.w, 0, tile.w_row, k / BOX_K, ring.full(), policy);
+                continue;
+            }
+            ROLLED for (int box = 0; box < a.depth; box++) {
+                u32 to = stages.w(ring) + box * W_BOX_BYTES, full = ring.full();
+                if (a.pairing != SHARING_W) copy_box(to, a.w, k + box * BOX_K, tile.w_row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.w, k + box * BOX_K, tile.w_row + skip, full, policy);
+            }
+        }
+    }
+    // An arrival at a block that has ended is a fault, so this one stays until the last has landed.
+    ROLLED for (int left = a.stages; left > 0; left--, ring.advance()) ring.wait_empty();
+}
+
+DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
+    Tiles tiles(a);
+    u64 policy = cache_policy(false);
+    int skip = tiles.across * a.tile_m / 2;
+    prefetch_map(a.x);
+    wait_for_inputs();
+    for (Tile tile; tiles.next(a, tile);) {
+        int row = a.x_is_one_row ? 0 : tile.row;
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            u32 full = x_full(ring);
+            ring.wait_empty();
+            barrier_arrive_expecting(full, a.depth * stages.x_box_bytes);
+            if (a.in_slabs) {
+                copy_box(stages.x(ring), a.x, 0, row, k / BOX_K, full, policy);
+                continue;
+            }
+            ROLLED for (int box = 0; box < a.depth; box++) {
+                u32 to = stages.x(ring) + box * stages.x_box_bytes;
+                if (a.pairing != SHARING_X) copy_box(to, a.x, k + box * BOX_K, row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full, policy);
+            }
+        }
+    }
+}
+
+// In place of quantize.cu and copy_x: one warpgroup writes the first row of every box, where the
+// swizzle moves nothing, a thread 8 values of each stage. Returns the row's scale.
+DEVICE float quantize_x(const Args& a, const Stages& stages, Ring ring) {
+    int box = threadIdx.x / 16, stage_k = a.depth * BOX_K;
+    uint4 values[QUANTIZED_STAGES_MAX];
+    wait_for_inputs();
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX; s++) {
+        int k = s * stage_k + 4 * threadIdx.x;
+        values[s] = box < a.depth && k < a.k ? *(const uint4*)(a.x_rows + 4 * k) : uint4{};
+    }
+    float top = 0;
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX && s * stage_k < a.k; s++) top = largest(widen(values[s]), top);
+    float scale = smallest_scale(top, 128), inverse = 1 / scale;
+
+    u32 to = stages.base + box * stages.x_box_bytes + threadIdx.x % 16 * 8;
+    UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX && s * stage_k < a.k; s++) {
+        uint2 bytes = to_fp8(times(widen(values[s]), inverse));
+        if (box < a.depth) *(uint2*)__cvta_shared_to_generic(to + s * stages.bytes) = bytes;
+    }
+    publish_shared();
+    sync_first(128);
+    ring.stage = threadIdx.x;
+    if (ring.stage < ring.stages) barrier_arrive(x_full(ring));
+    return scale;
+}
+
+// Thread `lane` of a warp holds, of each 8 columns, 2 from lane % 4 * 2, in rows lane / 4 and 8 on.
+DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, int row, int column) {
+    int pair = threadIdx.x % 4;
+    u64 first = (u64)row * a.n + column;
+    if (a.epilogue == ACTIVATE) {
+        u32* out = (u32*)((bf16*)a.out + first / 2) + pair;
+        auto store_gated = [&](Activation activation) {
+            UNROLL for (int j = 0; j < TILE_N / 16; j++) {
+                // Rounded first, as if the result had been stored and activate.cu had read it.
+                const float* s = sum + 8 * j + 2 * half;
+                u32 result = gated_pair(activation, pack(s[0], s[1]), pack(s[4], s[5]));
+                if (column + 16 * j < a.n) out[4 * j] = result;
+            }
+        };
+        // Choosing here keeps the choice out of the loop.
+        if (a.activation == SILU) store_gated(SILU);
+        else store_gated(GELU_TANH);
+    } else if (a.epilogue == STORE_BF16) {
+        u32* out = (u32*)((bf16*)a.out + first) + pair;
+        UNROLL for (int j = 0; j < TILE_N / 8; j++) {
+            if (column + 8 * j < a.n) out[4 * j] = pack(sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]);
+        }
+    } else {
+        float2* out = (float2*)((float*)a.out + first) + pair;
+        UNROLL for (int j = 0; j < TILE_N / 8; j++) {
+            if (column + 8 * j < a.n) out[4 * j] = {sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]};
+        }
+    }
+}
+
+// The scales of a tile's columns, spread over a warp, and of a thread's rows. They are asked for
+// before the sums are made.
+struct Scales {
+    float columns[(TILE_N + 31) / 32], rows[2];
+
+    DEVICE Scales(const Args& a, const Tile& tile) {
+        UNROLL for (int i = 0; FP8 && i < (TILE_N + 31) / 32; i++) {
+            columns[i] = a.w_scales[min(tile.column + 32 * i + (int)threadIdx.x % 32, a.n - 1)];
+        }
+    }
+
+    // Only once some of x has landed, which shows that the kernel before has ended.
+    DEVICE void load_rows(const Args& a, int row) {
+        UNROLL for (int half = 0; half < 2; half++) rows[half] = scale_of(a.x_rows, min(row + 8 * half, a.m - 1), 2 * a.k);
+    }
+
+    DEVICE void apply(float (&sum)[TILE_N / 2]) const {
+        UNROLL for (int i = 0; i < TILE_N / 4; i++) {
+            int j = i / 2, odd = i % 2;
+            float column = __shfl_sync(ALL_LANES, columns[j / 4], j % 4 * 8 + threadIdx.x % 4 * 2 + odd);
+            UNROLL for (int half = 0; half < 2; half++) sum[4 * j + 2 * half + odd] *= column * rows[half];
+        }
+    }
+};
+
+DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int warp) {
+    Tiles tiles(a);
+    int lane = threadIdx.x % 32;
+    for (Tile tile; tiles.next(a, tile);) {
+        Scales scales(a, tile);
+        if (FP8 && a.quantizes_x) scales.rows[0] = scales.rows[1] = quantize_x(a, stages, ring);
+        float sum[TILE_N / 2] = {};
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
+            u64 w = operand(stages.w(ring), ATOM_BYTES);
+            barrier_wait(x_full(ring), ring.lap);
+            if (FP8 && k == 0 && !a.quantizes_x) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
+            ring.wait_full();
+            ROLLED for (int box = 0; box < a.depth; box++) {
+                pin(sum);
+                wgmma_begin();
+                UNROLL for (u32 bytes = 0; bytes < ROW_BYTES; bytes += 32) {
+                    wgmma<FP8>(sum, operand_offset(x, bytes), operand_offset(w, bytes));
+                }
+                wgmma_commit();
+                x = operand_offset(x, stages.x_box_bytes);
+                w = operand_offset(w, W_BOX_BYTES);
+            }
+            wgmma_wait<0>();
+            pin(sum);
+            if (lane < a.blocks_per_cluster()) barrier_arrive_in_block(ring.empty(), lane);
+        }
+        if (FP8) scales.apply(sum);
+        UNROLL for (int half = 0; half < 2; half++) {
+            int row = tile.row + warp * 16 + half * 8 + lane / 4;
+            if (row < tile.end_row) store_row(a, sum, half, row, tile.column);
+        }
+    }
+}
+
+KERNEL void __launch_bounds__(320, 1) gemm(const __grid_constant__ Args a) {
+    extern __shared__ char memory[];
+    __shared__ u64 barriers[3 * STAGES_MAX];
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), readers = blockDim.x / 32 - 2;
+    u32 x_box_bytes = a.tile_m * ROW_BYTES;
+    Stages stages{align_to_atom(shared_address(memory)), x_box_bytes,
+                  a.depth * (x_box_bytes + W_BOX_BYTES), a.depth};
+    Ring ring{shared_address(barriers), a.stages};
+
+    if (threadIdx.x == 0) {
+        prefetch_map(a.w);
+        ROLLED for (Ring at = ring; at.lap == 0; at.advance()) barrier_init(x_full(at), 1);
+        ring.init(readers * a.blocks_per_cluster());
+    }
+    // The next matmul may read the groups without waiting, so it starts only once they are listed.
+    if (a.groups_are_new) wait_for_inputs();
+    start_next_kernel();
+    __syncthreads();
+    if (a.pairing != LONE) cluster_sync();
+
+    if (warp < readers) {
+        multiply_tiles(a, stages, ring, warp);
+    } else if (one_lane()) {
+        if (warp == readers) copy_w(a, stages, ring);
+        else if (!a.quantizes_x) copy_x(a, stages, ring);
+    }
+}

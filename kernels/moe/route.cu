@@ -1,0 +1,70 @@
+// route: picks each token's experts, and gives it a row among each one's rows.
+//        Which row depends on timing, but no result depends on the row. With `groups`, there is one
+//        token and every expert is held: nothing needs sorting, so each choice is listed as a group.
+// Shapes: a warp a token; logits [tokens, stride] f32; choices [tokens, TOP_K]; counts [held].
+// Needs:  zeroed counts. Tokens past the first `live_tokens` are padding and get no expert.
+//         NaN logits still give distinct, valid experts.
+// Bound:  launch latency.
+// Check:  the reference checks of the expert families.
+#include "moe/experts.cuh"
+
+struct Args {
+    const float* logits;
+    Optional<const float> expert_scales;
+    Optional<const int> live_tokens;
+    Choice* choices;
+    int* counts;
+    Optional<Groups> groups;
+    int tokens, stride;
+    int first_held, held;
+    bool normalize;
+};
+
+constexpr int EACH_LANE = (EXPERTS + 31) / 32;
+constexpr float LOWEST = -3e38f;
+
+KERNEL void __launch_bounds__(128) route(Args a) {
+    start_next_kernel();
+    int lane = threadIdx.x % 32, t = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    bool padding = a.live_tokens && t >= *a.live_tokens;
+    wait_for_inputs();
+    if (t >= a.tokens) return;
+
+    float x[EACH_LANE];
+    UNROLL for (int i = 0; i < EACH_LANE; i++) {
+        int expert = 32 * i + lane;
+        x[i] = expert < EXPERTS ? fmaxf(a.logits[(u64)t * a.stride + expert], LOWEST) : -INFINITY;
+    }
+
+    // Lane k keeps choice k, which leaves x.
+    int chosen = 0;
+    float peak = 0, weight = 0;
+    ROLLED for (int k = 0; k < TOP_K; k++) {
+        float top = x[0];
+        int top_expert = lane;
+        UNROLL for (int i = 1; i < EACH_LANE; i++) {
+            if (x[i] > top) top = x[i], top_expert = 32 * i + lane;
+        }
+        u32 best = __reduce_max_sync(ALL_LANES, ordered(top));
+        int expert = __reduce_min_sync(ALL_LANES, ordered(top) == best ? top_expert : EXPERTS);
+        if (k == 0) peak = unordered(best);
+        if (k == lane) chosen = expert, weight = __expf(unordered(best) - peak);
+        UNROLL for (int i = 0; i < EACH_LANE; i++) x[i] = 32 * i + lane == expert ? -INFINITY : x[i];
+    }
+
+    float total = weight;
+    if (!a.normalize) {
+        UNROLL for (int i = 0; i < EACH_LANE; i++) total += __expf(x[i] - peak);
+    }
+    total = sum_lanes<32>(total);
+    if (lane >= TOP_K) return;
+    int expert = chosen - a.first_held;
+    bool here = !padding && 0 <= expert && expert < a.held;
+    int row = here && !a.groups ? atomicAdd(a.counts + expert, 1) : lane;
+    weight /= total;
+    if (a.expert_scales) weight *= a.expert_scales[chosen];
+    a.choices[t * TOP_K + lane] = {here ? expert : -1, row, weight};
+    if (!a.groups) return;
+    a.groups->list()[lane] = {expert, row, row + 1};
+    if (lane == 0) a.groups->count = padding ? 0 : TOP_K;
+}

@@ -1,0 +1,94 @@
+// One step's description, as crates/cuda/src/step/encode.rs lays it out, and the state that outlives it.
+#pragma once
+#include "common/common.cuh"
+
+constexpr int PAGE_TOKENS = 16;
+
+// In place of a position or a token that only the slot knows.
+constexpr int FROM_SLOT = -1;
+
+SHARED struct Slot {
+    int length;   // positions whose keys and values are in its pages
+    int pending;  // the token that it sampled last
+};
+
+SHARED struct Row {
+    int slot;
+    int first_token;  // in the step
+    int tokens;
+    int start;  // its first position; begin_step resolves FROM_SLOT
+    int nodes_at;  // in words from the start of the step; 0 unless the row is a tree
+};
+
+// Pages for a run of entries of one page table.
+SHARED struct NewPages {
+    u32 first_entry;  // among those of all groups and slots
+    int count;
+    int pages_at;  // in words from the start of the step
+};
+
+struct Node {
+    int parent;  // in the row; the root is its own
+    int depth;
+};
+
+// A page that is put together for one branch of a tree.
+SHARED struct ForkPage {
+    int slot;
+    int from[PAGE_TOKENS];  // where in the slot's pages each token was written; negative for zeros
+};
+
+struct Token {
+    int id;  // or FROM_SLOT
+    int row;
+};
+
+// A piece of attention work, done once for each KV head. Queries are numbered
+// (position - start) * GROUP + head, so that the heads which share keys share a tile.
+SHARED struct alignas(16) AttentionItem {
+    int start;  // the host writes the row's index, and begin_step the row's first position
+    int slot;
+    int first_token;  // in the step: where a token at `start` would be, were it in this run
+    int first_query;
+    unsigned short queries;
+    unsigned short part_tiles;  // the size of a part of the keys: a tile or a segment
+    unsigned short part;        // the only one to do, when parts > 0
+    unsigned short parts;       // how many items share these queries; 0 when this one has all the keys
+    int first_partial;
+    int fork;  // unless negative, the fork pages from this one stand in for those from `start` on
+};
+
+// The items of one launch of attention.
+SHARED struct alignas(8) ItemList {
+    int first, count;
+};
+
+SHARED struct alignas(16) Step {
+    int num_items, num_rows, num_tokens, num_logits;
+    int rows_at, tokens_at, logits_at, states_at;
+    int num_forks, forks_at;
+    int num_new_pages, new_pages_at;
+    ItemList item_lists[8];
+
+    template <typename T>
+    DEVICE T* at(int words) { return (T*)((int*)this + words); }
+    DEVICE AttentionItem* items() { return (AttentionItem*)(this + 1); }
+    DEVICE ItemList item_list(int list) { return item_lists[list]; }
+    DEVICE NewPages* new_pages() { return at<NewPages>(new_pages_at); }
+    DEVICE Row* rows() { return at<Row>(rows_at); }
+    DEVICE Token* tokens() { return at<Token>(tokens_at); }
+    // For each row of logits, the step's token that it follows.
+    DEVICE int* logit_tokens() { return at<int>(logits_at); }
+    // For each token of a drafter, the row that has its state.
+    DEVICE int* states() { return at<int>(states_at); }
+    DEVICE ForkPage* forks() { return at<ForkPage>(forks_at); }
+    DEVICE Node* nodes(const Row& tree) { return at<Node>(tree.nodes_at); }
+};
+
+// Where a token of the step belongs in one cache group.
+SHARED struct alignas(16) Place {
+    int position;
+    int page;        // negative for padding
+    int clear_tail;  // whether it must zero the values after it in its page
+    int in_page;     // which a tree's node has by its index, not by its position
+};
