@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_core::{PAGE_TOKENS, Request, SamplingParams};
+use baton_core::{CacheGroups, PAGE_TOKENS, Request, SamplingParams};
 use baton_engine::{
     Completion, DraftPolicy, Drafter, Engine, Lookahead, LookaheadConfig, Ngram, Speculation,
 };
@@ -71,6 +71,7 @@ fn check_schedules(
     check("among the others", &mut caching, 0..REQUESTS);
     let cached = check("from the prefix cache", &mut caching, 0..REQUESTS);
     assert!(cached[LONG].cached_tokens as usize + PAGE_TOKENS >= fixture.text().len());
+    let groups = CacheGroups::new(&caching.info().executor.groups);
     drop(caching);
 
     for (seqs, batched_tokens) in [(7, 13), (20, 100)] {
@@ -79,14 +80,16 @@ fn check_schedules(
     }
 
     // The long request resumes from what is left of it in the cache, and the others from nothing.
-    let beside_long = fixture.text().len() + (2 * LONG + 2) * PAGE_TOKENS;
+    let long_pages = groups.pages_needed(fixture.text().len()).div_ceil(groups.count());
+    let beside_long = (long_pages + 2 * LONG + 1) * PAGE_TOKENS;
     let tight = [(0..LONG + 1, beside_long, true), (LONG + 1..REQUESTS, 14 * PAGE_TOKENS, false)];
     for (which, pool_tokens, prefix_caching) in tight {
         let limits = Limits { pool_tokens: pool_tokens as u32, prefix_caching, ..together };
         let mut engine = build(limits);
         check("in a pool that forces preemption", &mut engine, which);
-        // Accepted drafts may end the short requests before the pool runs out.
-        let may_escape = drafter().is_some() && !prefix_caching;
+        // Accepted drafts may end the short requests before the pool runs out. A long request that
+        // frees pages behind a window may make room for them in time.
+        let may_escape = if prefix_caching { groups.has_window() } else { drafter().is_some() };
         assert!(
             engine.stats().preemptions > 0 || may_escape,
             "nothing was preempted under {limits:?}"

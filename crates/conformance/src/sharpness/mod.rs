@@ -17,9 +17,10 @@ use crate::{Accuracy, Backend, Fixture, Limits, reference};
 pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
     let limits = Limits { graphs: false, ..reference::limits(fixture, 32, 32) };
     let bar = Accuracy::bar(backend.precision(), fixture);
-    let expect_miss = |mistake: &str, mut engine| {
+    let mut unnoticed = Vec::new();
+    let mut expect_miss = |mistake: &str, mut engine| {
         let accuracy = Accuracy::measure(&mut engine, &fixture.reference.cases);
-        assert!(!accuracy.meets(bar), "{} passes with {mistake}: {accuracy:?}", fixture.name);
+        unnoticed.extend(accuracy.meets(bar).then(|| format!("{mistake}: {accuracy:?}")));
     };
     for (mistake, decoder) in mistakes::wrong_decoders(&fixture.model.decoder) {
         let mut model = fixture.model.clone();
@@ -29,6 +30,7 @@ pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
     let executor = backend.build(&fixture.model, &limits.executor_config());
     let executor = WrongPage { executor, tables: HashMap::new() };
     expect_miss("one wrong KV page", limits.engine_over(executor, &fixture.model));
+    assert!(unnoticed.is_empty(), "{} passes with {unnoticed:#?}", fixture.name);
 }
 
 /// Once a sequence has two full pages behind it, shows it the first in place of the latest.

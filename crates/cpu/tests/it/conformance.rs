@@ -10,19 +10,28 @@ use baton_model::{Model, Overrides, Weight};
 
 use crate::Cpu;
 
+/// Between them they have every way in which KV is laid out.
+const ALSO_IN_BF16: [&str; 4] = ["llama", "qwen2", "gemma4-small", "ragged"];
+
+fn every_model() -> impl Iterator<Item = Fixture> {
+    Fixture::all_tiny().chain([Fixture::tiny("ragged")])
+}
+
 fn on_every_model(check: impl Fn(&Cpu, &Fixture)) {
-    for fixture in Fixture::all_tiny().chain([Fixture::tiny("ragged")]) {
-        for kv_dtype in [KvDType::F32, KvDType::Bf16] {
-            check(&Cpu::new(kv_dtype), &fixture);
-        }
+    every_model().for_each(|fixture| check(&Cpu::new(KvDType::F32), &fixture));
+    for name in ALSO_IN_BF16 {
+        check(&Cpu::new(KvDType::Bf16), &Fixture::tiny(name));
     }
 }
 
 #[test]
 fn every_family_agrees_with_transformers() {
-    on_every_model(|cpu, fixture| {
-        println!("{} {:?}: {:?}", fixture.name, cpu.0.kv_dtype, check_reference(cpu, fixture));
-    });
+    for fixture in every_model() {
+        for kv_dtype in [KvDType::F32, KvDType::Bf16] {
+            let accuracy = check_reference(&Cpu::new(kv_dtype), &fixture);
+            println!("{} {kv_dtype:?}: {accuracy:?}", fixture.name);
+        }
+    }
 }
 
 #[test]
