@@ -198,5 +198,8 @@ fn etcd_endpoints() -> String {
 }
 
 fn member_command(role: &str, host: Host) -> Command {
-    baton([role, "--host", &host.address(), "--etcd-endpoints", &etcd_endpoints()])
+    let mut command = baton([role, "--host", &host.address()]);
+    // The test's own client asks the workers directly, and only this run can reach their network.
+    command.args(["--etcd-endpoints", &etcd_endpoints(), "--no-cluster-token"]);
+    command
 }

@@ -90,6 +90,7 @@ pub struct ServeArgs {
 #[command(mut_arg("max_connection_age", |arg| arg.hide(true)))]
 #[command(mut_arg("keepalive_interval", |arg| arg.hide(true)))]
 #[command(mut_arg("api_key", |arg| arg.hide(true)))]
+#[command(mut_arg("admin_key", |arg| arg.hide(true)))]
 #[command(mut_arg("api_keys_file", |arg| arg.hide(true)))]
 pub struct WorkerArgs {
     #[command(flatten)]

@@ -1,13 +1,12 @@
 //! From flags to a place in a cluster.
 
-use std::fs;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use baton_cluster::etcd::{Credentials, Etcd, EtcdConfig, EtcdError, Tls};
-use baton_net::Secret;
+use baton_net::{Secret, read_pem};
 use clap::Args;
 use tonic::codegen::http::uri::Authority;
 
@@ -34,9 +33,13 @@ pub struct ClusterArgs {
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     pub etcd_key: Option<PathBuf>,
 
+    /// The name in etcd's certificate [default: the host of each endpoint]
+    #[arg(long, value_name = "NAME")]
+    pub etcd_server_name: Option<String>,
+
     /// A user in etcd, who may read and write the keys under /baton/NAME/
     #[arg(long, value_name = "NAME", requires = "etcd_password")]
-    pub etcd_user: Option<String>,
+    pub etcd_user: Option<Secret>,
 
     /// That user's password. Prefer the variable: anyone on the host can read a command line
     #[arg(long, value_name = "PASSWORD", requires = "etcd_user")]
@@ -47,18 +50,19 @@ pub struct ClusterArgs {
 impl ClusterArgs {
     pub fn config(&self) -> Result<EtcdConfig> {
         let read = |flag: &str, path: &Option<PathBuf>| {
-            let read = |path: &Path| fs::read(path).context(format!("cannot read {flag} {path:?}"));
+            let read = |path: &Path| read_pem(path).context(format!("cannot read {flag}"));
             path.as_deref().map(read).transpose()
         };
         let identity =
             read("--etcd-cert", &self.etcd_cert)?.zip(read("--etcd-key", &self.etcd_key)?);
-        let credentials = self.etcd_user.clone().zip(self.etcd_password.clone());
+        let text = |secret: &Option<Secret>| Some(secret.as_ref()?.reveal().to_owned());
+        let credentials = text(&self.etcd_user).zip(text(&self.etcd_password));
+        let server_name = self.etcd_server_name.clone();
         Ok(EtcdConfig {
             endpoints: self.etcd_endpoints.clone(),
             cluster: self.cluster.clone(),
-            tls: Tls { ca: read("--etcd-ca", &self.etcd_ca)?, identity },
-            credentials: credentials
-                .map(|(user, password)| Credentials { user, password: password.reveal() }),
+            tls: Tls { ca: read("--etcd-ca", &self.etcd_ca)?, identity, server_name },
+            credentials: credentials.map(|(user, password)| Credentials { user, password }),
         })
     }
 }

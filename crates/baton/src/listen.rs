@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use baton_api::access::{Port, Refusals, Terms};
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
@@ -22,15 +22,16 @@ pub struct Ports {
 
 impl Ports {
     pub async fn for_clients(args: &ListenArgs, monitor: &ProcessMonitor) -> anyhow::Result<Self> {
+        let host = resolve(&args.host).await?;
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
         let terms = Terms {
             tls: args.security.server_tls()?,
-            guard: args.security.client_guard()?,
+            guard: args.security.client_guard(is_loopback(host))?,
             refusals: Refusals::register(&mut monitor.registry()),
             max_connection_age: unless_zero(args.max_connection_age),
             keepalive_interval: unless_zero(args.keepalive_interval),
         };
-        Self::bind(args, terms, "--api-key or --api-keys-file").await
+        Self::bind(host, args, terms, "--api-key or --api-keys-file")
     }
 
     pub async fn of_worker(
@@ -40,19 +41,31 @@ impl Ports {
     ) -> anyhow::Result<Self> {
         let (tls, guard) = (args.security.server_tls()?, args.security.worker_guard(cluster)?);
         let refusals = Refusals::register(&mut monitor.registry());
-        Self::bind(args, Terms { tls, guard, refusals, ..Terms::default() }, "--cluster-token")
-            .await
+        let terms = Terms { tls, guard, refusals, ..Terms::default() };
+        let host = resolve(&args.host).await?;
+        ensure!(
+            is_loopback(host) || !terms.admit_anyone() || args.security.no_cluster_token,
+            "anyone who can reach --host {} could use and drain this worker; give it and the \
+             gateways a --cluster-token or mutual TLS, or pass --no-cluster-token",
+            host.ip()
+        );
+        Self::bind(host, args, terms, "--cluster-token")
     }
 
     /// `remedy` names the flags that would close the ports to strangers.
-    async fn bind(args: &ListenArgs, terms: Terms, remedy: &str) -> anyhow::Result<Self> {
+    fn bind(
+        host: SocketAddr,
+        args: &ListenArgs,
+        terms: Terms,
+        remedy: &str,
+    ) -> anyhow::Result<Self> {
         raise_open_file_limit();
-        let http = bind(&args.host, args.port, "--port").await?;
-        let grpc = bind(&args.host, args.grpc_port, "--grpc-port").await?;
+        let http = bind(host, args.port, "--port")?;
+        let grpc = bind(host, args.grpc_port, "--grpc-port")?;
         // Scripts read the ports from this line.
         tracing::info!("listening http={} grpc={}", http.local_addr()?, grpc.local_addr()?);
-        let ip = grpc.local_addr()?.ip();
-        if !ip.to_canonical().is_loopback() && terms.admit_anyone() {
+        if !is_loopback(host) && terms.admit_anyone() {
+            let ip = host.ip();
             tracing::warn!("anyone who can reach --host {ip} can use this process; set {remedy}");
         }
         let port = |listener| Port { listener, terms: terms.clone() };
@@ -60,11 +73,19 @@ impl Ports {
     }
 }
 
-/// `flag` is the one that chose the port.
-async fn bind(host: &str, port: u16, flag: &str) -> anyhow::Result<TcpListener> {
+/// Gives a socket address with no port, since that can hold the zone of an IPv6 address.
+async fn resolve(host: &str) -> anyhow::Result<SocketAddr> {
     let unknown = || format!("--host {host:?} is neither an address nor a known name");
-    let address = lookup_host((host, port)).await.with_context(unknown)?.next();
-    let address = address.with_context(unknown)?;
+    lookup_host((host, 0)).await.with_context(unknown)?.next().with_context(unknown)
+}
+
+fn is_loopback(host: SocketAddr) -> bool {
+    host.ip().to_canonical().is_loopback()
+}
+
+/// `flag` is the one that chose the port.
+fn bind(mut address: SocketAddr, port: u16, flag: &str) -> anyhow::Result<TcpListener> {
+    address.set_port(port);
     listen(address).map_err(|error| {
         let culprit = if error.kind() == io::ErrorKind::AddrNotAvailable { "--host" } else { flag };
         anyhow::anyhow!("cannot listen on {address}: {error}; choose another {culprit}")

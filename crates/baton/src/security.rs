@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use baton_api::access::{Guard, Keys};
+use baton_api::access::{FlagKeys, Guard, Keys};
 use baton_net::{ClientTls, Dialer, Digest, Identity, Secret, ServerTls};
 use clap::{Args, value_parser};
 
@@ -20,6 +20,11 @@ pub struct SecurityArgs {
     #[arg(long, num_args = 1.., value_name = "KEY", hide_env_values = true)]
     api_key: Vec<Secret>,
 
+    /// Keys that may also drain workers, list and cancel requests, and close a tenant's sessions.
+    /// Prefer the variable
+    #[arg(long, num_args = 1.., value_name = "KEY", hide_env_values = true)]
+    admin_key: Vec<Secret>,
+
     /// A JSON file of named keys, where each name is a tenant; it is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     api_keys_file: Option<PathBuf>,
@@ -31,6 +36,10 @@ pub struct SecurityArgs {
     /// A second token that a worker accepts, for use while you change the token
     #[arg(long, value_name = "TOKEN", hide_env_values = true, requires = "cluster_token")]
     other_cluster_token: Option<Secret>,
+
+    /// Let a worker listen beyond loopback with neither --cluster-token nor mutual TLS
+    #[arg(long)]
+    pub no_cluster_token: bool,
 
     /// Serve both ports over TLS with this certificate chain, as PEM
     #[arg(long, alias = "ssl-certfile", value_name = "FILE", requires = "tls_key")]
@@ -62,18 +71,19 @@ pub struct SecurityArgs {
 
 impl SecurityArgs {
     /// For the ports that clients use.
-    pub fn client_guard(&self) -> Result<Guard> {
+    pub fn client_guard(&self, is_loopback: bool) -> Result<Guard> {
         // Passing over it would leave a server open that vLLM kept closed.
         let vllm_key = env::var_os("VLLM_API_KEY").filter(|key| !key.is_empty());
         let vllm_key = vllm_key.map(|key| Secret::from(key.to_string_lossy().into_owned()));
-        let unnamed = match &*self.api_key {
+        let api = match &*self.api_key {
             [] => digests("VLLM_API_KEY", &vllm_key)?,
             keys => digests("--api-key", keys)?,
         };
-        if unnamed.is_empty() && self.api_keys_file.is_none() {
+        let admin = digests("--admin-key", &self.admin_key)?;
+        if is_loopback && api.is_empty() && admin.is_empty() && self.api_keys_file.is_none() {
             return Ok(Guard::Open);
         }
-        let keys = Keys::watch(unnamed, self.api_keys_file.clone());
+        let keys = Keys::watch(FlagKeys { api, admin }, self.api_keys_file.clone());
         Ok(Guard::Keys(keys.context("invalid --api-keys-file")?))
     }
 

@@ -4,6 +4,7 @@
 mod accept;
 mod census;
 mod dial;
+mod file;
 mod resend;
 mod secret;
 mod tls;
@@ -15,6 +16,7 @@ pub use dial::{
     CLUSTER_HEADER, CONNECTION_WINDOW_BYTES, Channel, DialError, Dialer, STREAM_WINDOW_BYTES,
     cluster_header, widened,
 };
+pub use file::{FileError, read_pem};
 pub use secret::{Digest, Secret, Unsendable};
 pub use tls::{ClientTls, Identity, ServerTls};
-pub use watched::{FileError, Watched};
+pub use watched::Watched;

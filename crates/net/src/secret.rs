@@ -5,6 +5,8 @@ use std::fmt;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderMap, HeaderValue};
 
+use crate::file::BYTE_ORDER_MARK;
+
 /// Text that `Debug` does not show.
 #[derive(Clone)]
 pub struct Secret(String);
@@ -14,8 +16,10 @@ pub struct Secret(String);
 pub struct Unsendable;
 
 impl Secret {
-    pub fn reveal(self) -> String {
-        self.0
+    /// Without the byte order mark and the line end that come along from a file. Spaces stay, since
+    /// a password may have them anywhere.
+    pub fn reveal(&self) -> &str {
+        self.0.trim_start_matches(BYTE_ORDER_MARK).trim_end_matches(['\r', '\n'])
     }
 
     /// What a server keeps of it.
@@ -31,9 +35,8 @@ impl Secret {
         Ok(value)
     }
 
-    /// Without the line end that a secret read from a file often has.
     fn token(&self) -> Result<&str, Unsendable> {
-        let token = self.0.trim_ascii();
+        let token = self.reveal().trim();
         let fits = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         fits.then_some(token).ok_or(Unsendable)
     }
@@ -71,7 +74,7 @@ mod tests {
 
     #[test]
     fn only_the_whole_secret_as_a_bearer_token_matches() {
-        let secret = Secret::from("s3cret\n".to_owned());
+        let secret = Secret::from("\u{feff}s3cret \r\n".to_owned());
         let matches = |value: HeaderValue| {
             let headers = HeaderMap::from_iter([(AUTHORIZATION, value)]);
             Digest::of_bearer(&headers) == Some(secret.digest().unwrap())
@@ -82,6 +85,11 @@ mod tests {
             assert!(!matches(HeaderValue::from_static(wrong)), "{wrong}");
         }
         assert!(!format!("{secret:?} {:?}", secret.bearer()).contains("s3cret"));
+    }
+
+    #[test]
+    fn a_password_loses_only_what_its_file_added() {
+        assert_eq!(Secret::from("\u{feff} pass wörd \r\n".to_owned()).reveal(), " pass wörd ");
     }
 
     #[test]

@@ -10,6 +10,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
+use crate::file::tidy_pem;
 use crate::{FileError, Watched};
 
 const HAS_DEFAULT_VERSIONS: &str = "ring has ciphers for TLS 1.2 and 1.3";
@@ -95,9 +96,9 @@ impl ClientTls {
 
 impl Identity {
     /// `pem` starts with the contents of the two files.
-    fn parse(&self, pem: &[Vec<u8>]) -> Result<Arc<SingleCertAndKey>, FileError> {
+    fn parse(&self, pem: &[String]) -> Result<Arc<SingleCertAndKey>, FileError> {
         let chain = certificates(&self.cert, &pem[0])?;
-        let key = PrivateKeyDer::from_pem_slice(&pem[1])
+        let key = PrivateKeyDer::from_pem_slice(&tidy_pem(&pem[1]))
             .map_err(|_| FileError::new(&self.key, "it holds no unencrypted PEM private key"))?;
         let certified = CertifiedKey::from_der(chain, key, &provider()).map_err(|error| {
             FileError::new(&self.key, format!("it does not go with {:?} ({error})", self.cert))
@@ -107,13 +108,13 @@ impl Identity {
 }
 
 /// The parser's own errors quote lines.
-fn certificates(path: &Path, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, FileError> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
+fn certificates(path: &Path, pem: &str) -> Result<Vec<CertificateDer<'static>>, FileError> {
+    let all = CertificateDer::pem_slice_iter(&tidy_pem(pem)).collect::<Result<Vec<_>, _>>();
     let all = all.ok().filter(|all| !all.is_empty());
     all.ok_or_else(|| FileError::new(path, "it holds no PEM certificate, or a damaged one"))
 }
 
-fn roots(path: &Path, pem: &[u8]) -> Result<RootCertStore, FileError> {
+fn roots(path: &Path, pem: &str) -> Result<RootCertStore, FileError> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(path, pem)? {
         roots.add(certificate).map_err(|error| FileError::new(path, error))?;

@@ -1,5 +1,6 @@
 //! Keys, tenants, the cluster token and TLS.
 
+mod admins;
 mod connections;
 mod ports;
 mod settings;

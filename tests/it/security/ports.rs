@@ -179,7 +179,7 @@ async fn a_wrong_or_missing_key_token_or_certificate_is_refused_on_every_port_an
     let tls = tls_flags(&ours, &ours);
     assert_contains(&run_client(&mut status("admin", &tls)).await, "of 2 workers ready");
     for (key, flags, cause) in [
-        ("user", tls.clone(), "Debug needs an admin key"),
+        ("user", tls.clone(), "needs an admin key"),
         ("guess", tls.clone(), "the API key is wrong"),
         ("admin", format!("--tls-ca {ours}.pem"), "needs a client certificate"),
         ("admin", tls_flags(&other, &ours), "invalid peer certificate"),

@@ -8,9 +8,10 @@ use baton_tests::grpc::greedy;
 use baton_tests::models::tiny;
 use baton_tests::{Process, assert_contains, baton, eventually, run_client};
 use reqwest::Method;
+use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Node, SECRET, over_tls, secret, showing};
+use super::{Node, SECRET, over_tls, secret, showing, tls_flags, write_keys};
 use crate::certificates::make_authority;
 
 /// What a command says that has to fail.
@@ -21,7 +22,7 @@ pub async fn refusal(command: &mut Command) -> String {
     process.log()
 }
 
-fn serve(flags: &str) -> Command {
+pub fn serve(flags: &str) -> Command {
     let mut command = baton(["serve", "--device", "cpu", "--port", "0", "--grpc-port", "0"]);
     command.arg(tiny()).args(flags.split_whitespace());
     command
@@ -72,6 +73,7 @@ async fn a_mistake_stops_the_start_and_no_secret_is_shown() {
     for (flags, cause) in [
         ("--api-key=".to_owned(), "invalid --api-key"),
         (format!("--api-key {SECRET}é"), "invalid --api-key"),
+        (format!("--admin-key {SECRET}é"), "invalid --admin-key"),
         (format!("--api-keys-file {text}"), "not JSON"),
         (format!("--api-keys-file {text}-absent"), "No such file"),
         (format!("--tls-cert {ours}.crt"), "--tls-key"),
@@ -88,7 +90,12 @@ async fn a_mistake_stops_the_start_and_no_secret_is_shown() {
     assert_contains(&refusal(&mut plain).await, "plain http beside TLS flags");
 
     for command in ["serve", "worker", "gateway", "chat", "status"] {
-        let variables = ["BATON_API_KEY", "BATON_CLUSTER_TOKEN", "BATON_OTHER_CLUSTER_TOKEN"];
+        let variables = [
+            "BATON_API_KEY",
+            "BATON_ADMIN_KEY",
+            "BATON_CLUSTER_TOKEN",
+            "BATON_OTHER_CLUSTER_TOKEN",
+        ];
         let mut help = baton([command, "--help"]);
         let help = run_client(help.envs(variables.map(|name| (name, SECRET)))).await;
         assert!(help.contains("--tls-ca") && !help.contains(SECRET), "{help}");
@@ -97,11 +104,40 @@ async fn a_mistake_stops_the_start_and_no_secret_is_shown() {
 
 #[tokio::test]
 async fn a_port_that_is_open_beyond_loopback_is_warned_of() {
-    for (flags, warns) in
-        [("--host 0.0.0.0", true), ("--host 0.0.0.0 --api-key k", false), ("", false)]
-    {
+    for (flags, warns) in [
+        ("--host 0.0.0.0", true),
+        ("--host 0.0.0.0 --admin-key k", true),
+        ("--host 0.0.0.0 --api-key k", false),
+        ("", false),
+    ] {
         let mut node = Node::listening(Process::spawn(&mut serve(flags))).await;
         node.wait_until_ready(&Dialer::default()).await;
         assert_eq!(node.process.log().contains("anyone who can reach"), warns, "{flags}");
+    }
+}
+
+#[tokio::test]
+async fn files_that_windows_saved_are_read_and_a_slip_in_an_edit_still_revokes() {
+    let folder = TempDir::new().unwrap();
+    let ours = make_authority(&folder, "ours");
+    let caller = |name| showing(&over_tls(&ours, Some(&ours)), name);
+    let keys = write_keys(&folder, json!([{"name": "a"}, {"name": "b"}, {"name": "c"}]));
+    for file in folder.path().read_dir().unwrap().map(|file| file.unwrap().path()) {
+        let text = format!("\u{feff}{}", fs::read_to_string(&file).unwrap().replace('\n', "\r\n"));
+        fs::write(file, Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
+    }
+    let node = Node::serve(&format!("{} {keys}", tls_flags(&ours, &ours)), &caller("a")).await;
+    let models = async |name| node.status(&caller(name), Method::GET, "/v1/models").await;
+
+    let [a, b] = ["a", "b"].map(|name| json!({"name": name, "key": secret(name)}));
+    for (revoked, text) in [
+        ("c", format!("\u{feff}{{\"keys\": [{a}, {b}]}}\r\n")),
+        ("b", format!("{{\"keys\": [{a},]}}")),
+    ] {
+        assert_eq!(models(revoked).await, Some(200));
+        fs::write(folder.path().join("keys.json"), text).unwrap();
+        eventually("the key is revoked", async || models(revoked).await.filter(|&it| it == 401))
+            .await;
+        assert_eq!(models("a").await, Some(200));
     }
 }

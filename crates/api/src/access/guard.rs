@@ -8,6 +8,7 @@ use axum::http::Extensions;
 use baton_gateway::{Sessions, Tenant};
 use baton_net::{CLUSTER_HEADER, Digest, Peer, Watched, cluster_header};
 
+use super::keys::Role;
 use super::{Keys, Refusal};
 
 /// What probes and scrapers ask, which have no key and no certificate.
@@ -24,10 +25,14 @@ const OPEN_PATHS: &[&str] = &[
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
 ];
 const ADMIN_PREFIX: &str = "/baton.v1.Debug/";
+/// The exceptions below that prefix. They change nothing, and show no request and no tenant.
+const OBSERVER_PATHS: &[&str] =
+    &["/baton.v1.Debug/DescribeCluster", "/baton.v1.Debug/DescribeWorker"];
 
 /// What a caller has to show, beyond a certificate.
 #[derive(Clone, Default)]
 pub enum Guard {
+    /// Every caller is an admin, so this is only for a port on loopback.
     #[default]
     Open,
     /// For clients.
@@ -40,7 +45,7 @@ impl Guard {
     pub(super) fn has_secret(&self) -> bool {
         match self {
             Self::Open => false,
-            Self::Keys(_) => true,
+            Self::Keys(keys) => keys.get().are_required(),
             Self::Cluster { tokens, .. } => !tokens.is_empty(),
         }
     }
@@ -61,9 +66,7 @@ impl Guard {
         match self {
             Self::Open => Ok(Caller(None)),
             Self::Keys(keys) => {
-                let shown = shown.ok_or(Refusal::NoKey)?;
-                let is_admin = keys.get().find(shown).ok_or(Refusal::WrongKey)?.is_admin;
-                if !is_admin && request.uri().path().starts_with(ADMIN_PREFIX) {
+                if keys.get().find(shown)?.role < role_for(request.uri().path()) {
                     return Err(Refusal::NotAdmin);
                 }
                 Ok(Caller(Some((keys.clone(), shown))))
@@ -82,10 +85,19 @@ impl Guard {
     }
 }
 
+/// The least role that may call `path`.
+fn role_for(path: &str) -> Role {
+    match path {
+        _ if OBSERVER_PATHS.contains(&path) => Role::Observer,
+        _ if path.starts_with(ADMIN_PREFIX) => Role::Admin,
+        _ => Role::Client,
+    }
+}
+
 /// Who made a call. It is looked up again for each request, so that a long call which carries many
 /// does not outlast its key.
 #[derive(Clone)]
-pub(crate) struct Caller(Option<(Watched<Keys>, Digest)>);
+pub(crate) struct Caller(Option<(Watched<Keys>, Option<Digest>)>);
 
 impl Caller {
     pub fn of(extensions: &Extensions) -> Result<&Self, Refusal> {
@@ -94,7 +106,7 @@ impl Caller {
 
     pub fn tenant(&self) -> Result<Arc<Tenant>, Refusal> {
         let Some((keys, shown)) = &self.0 else { return Ok(Arc::default()) };
-        Ok(keys.get().find(*shown).ok_or(Refusal::WrongKey)?.tenant.clone())
+        Ok(keys.get().find(*shown)?.tenant.clone())
     }
 
     /// This caller's part of `all`.

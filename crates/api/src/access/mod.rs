@@ -3,6 +3,7 @@
 mod guard;
 mod keys;
 mod refusal;
+mod remaining;
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use tokio::net::TcpListener;
 
 pub(crate) use self::guard::Caller;
 pub use self::guard::Guard;
-pub use self::keys::Keys;
+pub use self::keys::{FlagKeys, Keys};
 pub(crate) use self::refusal::Refusal;
 pub use self::refusal::Refusals;
 

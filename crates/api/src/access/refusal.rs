@@ -16,7 +16,7 @@ pub(crate) enum Refusal {
     NoKey,
     #[error("the API key is wrong, or has been revoked")]
     WrongKey,
-    #[error("Debug needs an admin key")]
+    #[error("this call needs an admin key; the server takes one as --admin-key")]
     NotAdmin,
     #[error("the cluster token is missing or wrong; give every process the same --cluster-token")]
     WrongToken,

@@ -22,13 +22,15 @@ pub struct EtcdConfig {
     pub credentials: Option<Credentials>,
 }
 
-/// PEM text.
+/// Certificates and keys are PEM text.
 #[derive(Clone, Default)]
 pub struct Tls {
     /// Trusted in place of the system's authorities.
     pub ca: Option<Vec<u8>>,
     /// This client's certificate and key.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
+    /// Looked for in etcd's certificate, in place of the host that was dialled.
+    pub server_name: Option<String>,
 }
 
 #[derive(Clone)]
@@ -68,6 +70,7 @@ impl EtcdConfig {
         let given = || self.endpoints.iter().map(|text| text.trim()).filter(|t| !t.is_empty());
         let secure = self.tls.ca.is_some()
             || self.tls.identity.is_some()
+            || self.tls.server_name.is_some()
             || given().any(|endpoint| endpoint.starts_with("https://"));
         let urls = given().map(|endpoint| url(endpoint, secure)).collect::<Result<Vec<_>, _>>()?;
         let first = urls.first().ok_or(ConfigError::NoEndpoint)?;
@@ -101,6 +104,9 @@ impl Tls {
         };
         if let Some((certificate, key)) = &self.identity {
             config = config.identity(Identity::from_pem(certificate, key));
+        }
+        if let Some(name) = &self.server_name {
+            config = config.domain_name(name);
         }
         let endpoint = Endpoint::from_shared(url.to_owned());
         let checked = endpoint.and_then(|endpoint| endpoint.tls_config(config.clone()));
@@ -151,7 +157,7 @@ mod tests {
         assert_eq!(mixed, Err(ConfigError::PlainEndpoint("http://b:1".into())));
         assert_eq!(EtcdConfig::new(["a:1"], "").resolve().err(), Some(ConfigError::ClusterName));
 
-        let tls = Tls { ca: Some(b"text".to_vec()), identity: None };
+        let tls = Tls { ca: Some(b"text".to_vec()), ..Tls::default() };
         let config = EtcdConfig { tls, ..EtcdConfig::new(["a:1"], "c") };
         assert!(matches!(config.resolve(), Err(ConfigError::Tls(_))));
     }
