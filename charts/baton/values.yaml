@@ -27,14 +27,18 @@ tracing:
   # A Secret whose `headers` is OTEL_EXPORTER_OTLP_HEADERS.
   headersSecret: ""
 
-# Names of Secrets in the release's namespace. With neither kind of API key, any client is served.
+# Names of Secrets in the release's namespace.
 auth:
-  # `key`: one key, which is an admin's. `helm test` uses it.
+  # `key`: a key for clients, which `helm test` uses. Empty: the chart makes one and keeps it.
   apiKeySecret: ""
+  # `key`: a key that may also drain workers and act on others' requests and sessions. Empty: likewise.
+  adminKeySecret: ""
   # `keys.json`: named keys. Gateways follow changes to it without a restart.
   apiKeysSecret: ""
   # `token`, and `other-token` during a rotation. Empty: the chart makes a token and keeps it.
   clusterTokenSecret: ""
+  # Serves clients that have no key, as behind a proxy that checks them. Admins still need theirs.
+  anonymous: false
 
 tls:
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`, good for server and client authentication.
@@ -141,6 +145,11 @@ etcd:
   # 1 or 3. It cannot change after the install.
   members: 1
   image: quay.io/coreos/etcd:v3.5.21
+  # A Secret with `tls.crt`, `tls.key` and `ca.crt`, by which etcd and its callers know each other.
+  # Empty: the chart makes one and keeps it.
+  tlsSecret: ""
+  # Whether members call each other without TLS. With three, it cannot change after the install.
+  plainPeers: false
   storage: 8Gi
   storageClassName: ""
   # Keep the gateways' --session-budget (512 MiB) well below it.

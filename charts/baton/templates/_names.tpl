@@ -39,6 +39,29 @@ labels:
 {{ .Values.auth.clusterTokenSecret | default (printf "%s-cluster-token" (include "baton.name" .)) }}
 {{- end }}
 
+{{/* Empty where clients need no key, or show a certificate in its place. */}}
+{{- define "baton.apiKeySecret" -}}
+{{- $auth := .Values.auth -}}
+{{- if and $auth.anonymous (or $auth.apiKeySecret $auth.apiKeysSecret) -}}
+{{- fail "auth.anonymous serves clients that have no key; remove it, or auth.apiKeySecret and auth.apiKeysSecret" -}}
+{{- end -}}
+{{- $hasCertificates := and .Values.tls.secret .Values.tls.clientCertificates -}}
+{{- if or $auth.apiKeySecret $auth.apiKeysSecret (not (or $auth.anonymous $hasCertificates)) -}}
+{{ $auth.apiKeySecret | default (printf "%s-api-key" (include "baton.name" .)) }}
+{{- end -}}
+{{- end }}
+
+{{- define "baton.adminKeySecret" -}}
+{{ .Values.auth.adminKeySecret | default (printf "%s-admin-key" (include "baton.name" .)) }}
+{{- end }}
+
+{{/* Of the chart's own etcd, so empty with an external one. */}}
+{{- define "baton.etcdTlsSecret" -}}
+{{- if not .Values.etcd.external.endpoints -}}
+{{ .Values.etcd.tlsSecret | default (printf "%s-etcd-tls" (include "baton.name" .)) }}
+{{- end -}}
+{{- end }}
+
 {{- define "baton.serverName" -}}
 {{ .Values.tls.serverName | default (include "baton.name" .) }}
 {{- end }}
@@ -53,7 +76,7 @@ labels:
 {{- if not $urls -}}
 {{- range until (int .Values.etcd.members) -}}
 {{- $host := include "baton.etcdHost" (dict "root" $ "member" (printf "%s-etcd-%d" (include "baton.name" $) .)) -}}
-{{- $urls = append $urls (printf "http://%s:2379" $host) -}}
+{{- $urls = append $urls (printf "https://%s:2379" $host) -}}
 {{- end -}}
 {{- end -}}
 {{- join "," $urls -}}

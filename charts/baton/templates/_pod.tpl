@@ -74,10 +74,14 @@ the two ports, and env, a dict. Settings travel as variables, so that a flag in 
 {{- if $values.tls.secret -}}
 {{- $env = merge $env (include "baton.tlsEnv" .root | fromYaml) -}}
 {{- end -}}
-{{- if $values.etcd.external.caSecret -}}
+{{- $folders := include "baton.secretFolders" .root | fromYaml -}}
+{{- if not $values.etcd.external.endpoints -}}
+{{- $_ := set $env "BATON_ETCD_SERVER_NAME" (printf "%s-etcd" (include "baton.name" .root)) -}}
+{{- end -}}
+{{- if get $folders "etcd-ca" -}}
 {{- $_ := set $env "BATON_ETCD_CA" "/etc/baton/etcd-ca/ca.crt" -}}
 {{- end -}}
-{{- if $values.etcd.external.clientSecret -}}
+{{- if get $folders "etcd-client" -}}
 {{- $_ := set $env "BATON_ETCD_CERT" "/etc/baton/etcd-client/tls.crt" -}}
 {{- $_ := set $env "BATON_ETCD_KEY" "/etc/baton/etcd-client/tls.key" -}}
 {{- end -}}
@@ -146,8 +150,8 @@ BATON_TLS_SERVER_NAME: {{ include "baton.serverName" . | quote }}
 {{/* The Secrets that gateways and workers read as files, by their folders under /etc/baton. */}}
 {{- define "baton.secretFolders" -}}
 tls: {{ .Values.tls.secret | quote }}
-etcd-ca: {{ .Values.etcd.external.caSecret | quote }}
-etcd-client: {{ .Values.etcd.external.clientSecret | quote }}
+etcd-ca: {{ include "baton.etcdTlsSecret" . | default .Values.etcd.external.caSecret | quote }}
+etcd-client: {{ include "baton.etcdTlsSecret" . | default .Values.etcd.external.clientSecret | quote }}
 {{- end }}
 
 {{/* These two take such a dict. Whole folders are mounted, since only those follow their Secrets. */}}

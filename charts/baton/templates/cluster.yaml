@@ -17,12 +17,3 @@ spec:
   ports:
     - {name: http, port: 8100}
     - {name: grpc, port: 8101}
-{{- if not .Values.auth.clusterTokenSecret }}
-{{- $existing := lookup "v1" "Secret" .Release.Namespace (include "baton.tokenSecret" .) }}
----
-apiVersion: v1
-kind: Secret
-metadata: {{- include "baton.metadata" (dict "root" . "suffix" "cluster-token") | nindent 2 }}
-data:
-  token: {{ dig "data" "token" (randAlphaNum 48 | b64enc) $existing | quote }}
-{{- end }}

@@ -2,15 +2,22 @@
 {{- $settings := .Values.etcd }}
 {{- $name := printf "%s-etcd" (include "baton.name" .) }}
 {{- $it := dict "root" . "component" "etcd" "suffix" "etcd" "settings" $settings "spread" true }}
+{{- $secrets := dict "etcd" (include "baton.etcdTlsSecret" .) }}
+{{- $peerScheme := ternary "https" "http" (empty $settings.plainPeers) }}
 {{- $peers := list }}
 {{- range until (int $settings.members) }}
 {{- $member := printf "%s-%d" $name . }}
-{{- $peers = append $peers (printf "%s=http://%s:2380" $member (include "baton.etcdHost" (dict "root" $ "member" $member))) }}
+{{- $peers = append $peers (printf "%s=%s://%s:2380" $member $peerScheme (include "baton.etcdHost" (dict "root" $ "member" $member))) }}
 {{- end }}
 {{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $members := dig "metadata" "annotations" "baton/members" "" . }}
 {{- if ne $members (toString (int $settings.members)) }}
 {{- fail (printf "etcd.members was %s at the install, and new members would form a second cluster; keep it, or move to etcd.external" $members) }}
+{{- end }}
+{{- /* Members store each other's URLs at their first start, and go on dialling those. */}}
+{{- $scheme := dig "metadata" "annotations" "baton/peer-scheme" "http" . }}
+{{- if and (ne $members "1") (ne $scheme $peerScheme) }}
+{{- fail (printf "etcd's members were installed to call each other over %s, and would lose each other; set etcd.plainPeers to %t" $scheme (eq $scheme "http")) }}
 {{- end }}
 {{- end }}
 {{- $self := include "baton.etcdHost" (dict "root" . "member" "$(POD_NAME)") }}
@@ -19,7 +26,7 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "baton.metadata" $it | nindent 2 }}
-  annotations: {baton/members: "{{ int $settings.members }}"}
+  annotations: {baton/members: "{{ int $settings.members }}", baton/peer-scheme: {{ $peerScheme }}}
 spec:
   serviceName: {{ $name }}
   replicas: {{ int $settings.members }}
@@ -41,13 +48,19 @@ spec:
           args:
             - --name=$(POD_NAME)
             - --data-dir=/var/lib/etcd/data
-            - --listen-client-urls=http://{{ $any }}:2379
-            - --listen-peer-urls=http://{{ $any }}:2380
+            - --listen-client-urls=https://{{ $any }}:2379
+            - --listen-peer-urls={{ $peerScheme }}://{{ $any }}:2380
             - --listen-metrics-urls=http://{{ $any }}:2381
-            - --advertise-client-urls=http://{{ $self }}:2379
-            - --initial-advertise-peer-urls=http://{{ $self }}:2380
+            - --advertise-client-urls=https://{{ $self }}:2379
+            - --initial-advertise-peer-urls={{ $peerScheme }}://{{ $self }}:2380
             - --initial-cluster={{ join "," $peers }}
             - --initial-cluster-token={{ include "baton.cluster" . }}
+            {{- range $port := ternary (list "" "peer-") (list "") (eq $peerScheme "https") }}
+            - --{{ $port }}cert-file=/etc/baton/etcd/tls.crt
+            - --{{ $port }}key-file=/etc/baton/etcd/tls.key
+            - --{{ $port }}trusted-ca-file=/etc/baton/etcd/ca.crt
+            - --{{ $port }}client-cert-auth
+            {{- end }}
             - --auto-compaction-mode=periodic
             - --auto-compaction-retention={{ $settings.compaction }}
             - --quota-backend-bytes={{ mul $settings.quotaMiB 1048576 }}
@@ -66,6 +79,8 @@ spec:
           resources: {{ toJson $settings.resources }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/etcd}
+            {{- include "baton.secretMounts" $secrets | indent 12 }}
+      volumes: {{- include "baton.secretVolumes" $secrets | indent 8 }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

@@ -32,7 +32,8 @@ spec:
         - name: gateway
           args: {{ prepend $settings.args "gateway" | toJson }}
           {{- include "baton.server" (dict "root" . "settings" $settings "env" $env "httpPort" 8000 "grpcPort" 8001) | nindent 10 }}
-            {{- with .Values.auth.apiKeySecret }}
+            {{- include "baton.secretEnv" (list "BATON_ADMIN_KEY" (include "baton.adminKeySecret" .) "key") | nindent 12 }}
+            {{- with include "baton.apiKeySecret" . }}
             {{- include "baton.secretEnv" (list "BATON_API_KEY" . "key") | nindent 12 }}
             {{- end }}
           {{- with $settings.preStopSeconds }}

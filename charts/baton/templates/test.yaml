@@ -35,7 +35,7 @@ spec:
         - --output-tokens=4
       env:
         - {name: BATON_LOG_LEVEL, value: warn}
-        {{- with $.Values.auth.apiKeySecret }}
+        {{- with include "baton.apiKeySecret" $ }}
         {{- include "baton.secretEnv" (list "BATON_API_KEY" . "key") | nindent 8 }}
         {{- end }}
         {{- if $.Values.tls.secret }}

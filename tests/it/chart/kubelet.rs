@@ -167,6 +167,10 @@ impl Pod {
 /// One that no other pod has, of this run or of another on the machine.
 fn new_ip() -> Ipv4Addr {
     static PODS: AtomicU8 = AtomicU8::new(2);
+    pod_ip(PODS.fetch_add(1, Ordering::Relaxed))
+}
+
+pub fn pod_ip(index: u8) -> Ipv4Addr {
     let [.., high, low] = std::process::id().to_be_bytes();
-    Ipv4Addr::new(127, high | 0x80, low, PODS.fetch_add(1, Ordering::Relaxed))
+    Ipv4Addr::new(127, high | 0x80, low, index)
 }

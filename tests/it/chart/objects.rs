@@ -1,35 +1,44 @@
 //! What an install and an upgrade leave in the API server.
 
 use baton_tests::assert_contains;
+use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::kubernetes::{Kubernetes, Namespace};
 use super::{component, items, name, text, values_files};
 
 const SETS: &str = "apps/v1/statefulsets";
-const TOKEN: &str = "baton-cluster-token";
+const MADE: [&str; 4] =
+    ["baton-admin-key", "baton-api-key", "baton-cluster-token", "baton-etcd-tls"];
 
 #[tokio::test]
 async fn each_values_file_lints_installs_and_upgrades() {
     let kubernetes = Kubernetes::start().await;
     kubernetes.define_monitoring_kinds().await;
-    let mut tokens = Vec::new();
+    let mut seen = Vec::new();
     for file in values_files() {
         let namespace = kubernetes.namespace(&file).await;
         namespace.helm(&format!("lint --strict . -f values/{file}.yaml")).await.unwrap();
         namespace.apply(&file, &json!({})).await.unwrap();
         namespace.pods().await.iter().for_each(check_pod);
-        let (token, sets) = (namespace.secret(TOKEN).await, namespace.list(SETS).await);
-        assert!(!tokens.contains(&token) && token[0].1.len() >= 32, "{token:?}");
+        let secrets = async || join_all(MADE.map(|name| namespace.secret(name))).await;
+        let (made, sets) = (secrets().await, namespace.list(SETS).await);
+        for (_, value) in made.concat() {
+            assert!(!seen.contains(&value) && value.len() >= 32, "{value}");
+            seen.push(value);
+        }
 
         namespace.apply(&file, &everything_on()).await.unwrap();
-        assert_eq!(namespace.secret(TOKEN).await, token);
+        assert_eq!(secrets().await, made);
         check_groups_were_replaced(&sets, &namespace.list(SETS).await);
         assert_eq!(namespace.list("monitoring.coreos.com/v1/servicemonitors").await.len(), 3);
         let rules = namespace.list("monitoring.coreos.com/v1/prometheusrules").await;
         let first = text(&rules[0]["spec"]["groups"][0]["rules"][0]["expr"]);
         assert_contains(first, &format!("baton_cluster=\"{file}.baton\""));
-        tokens.push(token);
+        if file == "gpu-pool" {
+            let refusal = namespace.apply(&file, &json!({"etcd": {"plainPeers": true}})).await;
+            assert_contains(&refusal.unwrap_err(), "set etcd.plainPeers to false");
+        }
     }
     check_mistakes(&kubernetes.namespace("mistakes").await).await;
 }
@@ -37,7 +46,7 @@ async fn each_values_file_lints_installs_and_upgrades() {
 fn everything_on() -> Value {
     json!({
         "image": {"tag": "next", "pullSecrets": ["registry"]},
-        "auth": {"apiKeySecret": "key", "apiKeysSecret": "keys"},
+        "auth": {"apiKeysSecret": "keys"},
         "tls": {"secret": "tls"},
         "tracing": {"endpoint": "http://collector:4318", "headersSecret": "headers"},
         "gateway": {"autoscaling": {"enabled": true}},
@@ -88,6 +97,7 @@ async fn check_mistakes(namespace: &Namespace<'_>) {
         (json!({"pools": {"cpu": {"role": "decode"}}}), "/pools/cpu/role"),
         (json!({"etcd": {"members": 2}}), "/etcd/members"),
         (json!({"etcd": {"members": 3}}), "etcd.members was 1"),
+        (json!({"auth": {"anonymous": true, "apiKeySecret": "key"}}), "have no key"),
         (json!({"groups": {"cpu": {}}}), "both a pool and a group"),
         (json!({"networkPolicy": {"clients": [{"podSelector": {}}]}}), "scrapers narrowed"),
     ] {
@@ -97,13 +107,13 @@ async fn check_mistakes(namespace: &Namespace<'_>) {
     let external = json!({"endpoints": ["https://a:2379"], "caSecret": "a", "clientSecret": "b", "userSecret": "c"});
     let values = json!({
         "etcd": {"external": external},
-        "auth": {"clusterTokenSecret": "mine"},
+        "auth": {"clusterTokenSecret": "mine", "adminKeySecret": "mine", "anonymous": true},
         "worker": {"gpu": true},
         "pools": {"cpu": {"replicas": 0, "gpu": false}},
     });
     namespace.apply("cpu-trial", &values).await.unwrap();
     assert!(namespace.list(SETS).await.is_empty());
-    assert!(namespace.list("secrets").await.iter().all(|secret| name(secret) != TOKEN));
+    assert!(namespace.list("secrets").await.iter().all(|secret| !MADE.contains(&name(secret))));
     let pool = &namespace.list("apps/v1/deployments").await[1]["spec"];
     assert_eq!(pool["replicas"], 0);
     assert!(!text(&pool["template"]["spec"]["containers"][0]["image"]).ends_with("-cuda"));

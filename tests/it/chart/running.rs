@@ -2,17 +2,19 @@
 
 use baton_tests::models::fixture;
 use baton_tests::{Server, assert_contains, eventually, merged};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 
-use super::kubelet::{Kubelet, Pod};
+use super::kubelet::{Kubelet, Pod, pod_ip};
 use super::kubernetes::{Kubernetes, Namespace, RELEASE};
 use super::{component, name, values_files};
 
-const KEY: &str = "the-admins-key";
+const KEY: &str = "the-clients-key";
 const TENANTS_KEY: &str = "the-tenants-key";
 /// The file that is also run with keys and TLS, since it has every kind of call.
 const SECURED: &str = "disaggregated";
+/// The file whose etcd has one member, which dials no other.
+const ONE_ETCD: &str = "cpu-trial";
 
 #[tokio::test]
 async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
@@ -30,6 +32,9 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
         if file == SECURED {
             values = merged(values, secure(&namespace).await);
         }
+        if file != ONE_ETCD {
+            values = merged(values, certify_etcd_members(&namespace).await);
+        }
         namespace.apply(&file, &values).await.unwrap();
         let mut kubelet = Kubelet::run_all(&namespace).await;
 
@@ -42,10 +47,15 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
         })
         .await;
         let url = format!("{gateway}/v1/completions");
+        let key = match file.as_str() {
+            SECURED => TENANTS_KEY.to_owned(),
+            _ => namespace.secret("baton-api-key").await.remove(0).1,
+        };
         let post = |key| kubernetes.client.post(&url).bearer_auth(key).json(&request).send();
-        let answer: Value = post(TENANTS_KEY).await.unwrap().json().await.unwrap();
+        let answer: Value = post(key.as_str()).await.unwrap().json().await.unwrap();
         assert_eq!(answer["choices"][0]["text"], want, "{file}: {answer}");
-        assert_eq!(post("another").await.unwrap().status() == 401, file == SECURED);
+        assert_eq!(post("another").await.unwrap().status(), 401);
+        check_etcd_is_closed(&kubernetes, pods("etcd").next().unwrap()).await;
         let mut hand_offs = 0;
         for worker in pods("worker").map(|pod| format!("{scheme}://{}:8100", pod.ip)) {
             hand_offs += total(&kubernetes, &worker, r#"baton_handoffs_total{outcome="ok"}"#).await;
@@ -71,6 +81,15 @@ async fn total(kubernetes: &Kubernetes, origin: &str, prefix: &str) -> usize {
     series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
 }
 
+/// The client has no certificate.
+async fn check_etcd_is_closed(kubernetes: &Kubernetes, etcd: &Pod) {
+    for (scheme, port) in [("http", 2379), ("https", 2379), ("http", 2380), ("https", 2380)] {
+        let url = format!("{scheme}://{}:{port}/version", etcd.ip);
+        let reply = kubernetes.client.get(&url).send().await;
+        assert!(!reply.is_ok_and(|reply| reply.status().is_success()), "{url}");
+    }
+}
+
 async fn check_stops(pod: &mut Pod) {
     pod.process.signal("TERM");
     assert_eq!(pod.process.wait().await.code(), Some(0), "{}", name(&pod.manifest));
@@ -81,22 +100,32 @@ async fn check_stops(pod: &mut Pod) {
 
 /// Makes the Secrets, and returns the values that name them.
 async fn secure(namespace: &Namespace<'_>) -> Value {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let certificate = CertificateParams::new([RELEASE.to_owned()]).unwrap();
-    let certificate = certificate.signed_by(&key, &authority).unwrap().pem();
     let keys = json!({"keys": [{"name": "search", "key": TENANTS_KEY}]});
     for (name, entries) in [
-        (
-            "tls",
-            json!({"tls.crt": certificate, "tls.key": key.serialize_pem(), "ca.crt": authority.pem()}),
-        ),
+        ("tls", tls_secret(vec![RELEASE.to_owned()])),
         ("key", json!({"key": KEY})),
         ("keys", json!({"keys.json": keys.to_string()})),
     ] {
         namespace.create_secret(name, entries).await;
     }
     json!({"auth": {"apiKeySecret": "key", "apiKeysSecret": "keys"}, "tls": {"secret": "tls"}})
+}
+
+/// Members dial each other by name, for which addresses stand in here. So they need a certificate
+/// with the addresses, and with the one that their connections come from.
+async fn certify_etcd_members(namespace: &Namespace<'_>) -> Value {
+    let addresses = (0..=u8::MAX).map(|index| pod_ip(index).to_string());
+    let names = addresses.chain(["127.0.0.1".to_owned(), format!("{RELEASE}-etcd")]);
+    namespace.create_secret("etcd", tls_secret(names.collect())).await;
+    json!({"etcd": {"tlsSecret": "etcd"}})
+}
+
+fn tls_secret(names: Vec<String>) -> Value {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(DnType::CommonName, "authority");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
+    json!({"tls.crt": certificate.pem(), "tls.key": key.serialize_pem(), "ca.crt": authority.pem()})
 }
