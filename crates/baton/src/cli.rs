@@ -51,6 +51,7 @@ pub struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "a process has one")]
 pub enum Command {
     /// Serve one model over gRPC and OpenAI's HTTP API, with gateway and worker in one process
     Serve(ServeArgs),

@@ -29,7 +29,7 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let dialer = args.listen.security.gateway_dialer(&args.cluster.cluster)?;
     let config = args.cluster.config()?;
     let etcd = cluster::connect(config.clone()).await?;
-    let store = sessions::open(&args.sessions, Some(config)).await?;
+    let store = sessions::open(&args.sessions, &args.listen, Some(config)).await?;
     let monitor = Arc::new(ProcessMonitor::default());
     let gateway = Gateway::with_dialer(&mut monitor.registry(), dialer);
     gateway.set_remote_prefill_min_tokens(args.remote_prefill_min_tokens);
@@ -39,7 +39,7 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let cluster = Cluster { name: etcd.cluster().to_owned(), roster: roster.clone() };
     tokio::spawn(follow(etcd, publish));
     telemetry::watch_etcd(roster.clone(), &mut monitor.registry());
-    telemetry::watch_sessions(store.clone(), args.sessions.session_budget, &mut monitor.registry());
+    telemetry::watch_sessions(store.clone(), &mut monitor.registry());
     let sessions = Sessions::new(gateway.clone(), store);
     let idle_limit = args.sessions.sequence_idle_limit();
     let fronts = Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor).await?;

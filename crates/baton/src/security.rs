@@ -87,6 +87,11 @@ impl SecurityArgs {
         Ok(Guard::Keys(keys.context("invalid --api-keys-file")?))
     }
 
+    /// Only named keys have tenants of their own, and the file may gain names at any time.
+    pub fn has_tenants(&self) -> bool {
+        self.api_keys_file.is_some()
+    }
+
     /// For a worker's ports.
     pub fn worker_guard(&self, cluster: &str) -> Result<Guard> {
         let mut tokens = digests("--cluster-token", &self.cluster_token)?;

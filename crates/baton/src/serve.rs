@@ -22,7 +22,7 @@ use crate::cli::ServeArgs;
 use crate::gateway::Fronts;
 use crate::lifecycle::Signals;
 use crate::monitor::ProcessMonitor;
-use crate::{load, sessions, worker};
+use crate::{load, sessions, telemetry, worker};
 
 /// What the gateway calls its one worker. A group has this name, and its ranks `local-0` and so on.
 const WORKER_NAME: &str = "local";
@@ -36,7 +36,9 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let gateway = Gateway::new(&mut monitor.registry());
     let (publish, roster) = watch::channel(Roster::default());
     let cluster = Cluster { name: String::new(), roster };
-    let sessions = Sessions::new(gateway.clone(), sessions::open(&args.sessions, None).await?);
+    let store = sessions::open(&args.sessions, &args.listen, None).await?;
+    telemetry::watch_sessions(store.clone(), &mut monitor.registry());
+    let sessions = Sessions::new(gateway.clone(), store);
     let idle_limit = args.sessions.sequence_idle_limit();
     let fronts =
         Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor.clone()).await?;

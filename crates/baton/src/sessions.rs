@@ -1,17 +1,21 @@
 //! From flags to a session store.
 
+use std::env;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_cluster::etcd::EtcdConfig;
-use baton_sessions::{Settings, Store};
+use baton_sessions::kv::{EtcdKv, FileKv};
+use baton_sessions::{Error, Settings, Store};
 use clap::Args;
 
+use crate::cli::ListenArgs;
 use crate::cluster;
 use crate::quantities::{duration, scaled};
 
-/// The value of `--session-store` that is no URL.
+/// The value of `--session-store` that is neither a path nor a URL.
 const MEMORY: &str = "memory";
 /// The cluster that `baton serve` shares sessions with, if it is given an etcd.
 const DEFAULT_CLUSTER: &str = "default";
@@ -19,11 +23,12 @@ const DEFAULT_CLUSTER: &str = "default";
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sessions")]
 pub struct SessionArgs {
-    /// `memory`, or the endpoints of an etcd [default: the cluster's etcd; memory for `serve`]
-    #[arg(long, value_delimiter = ',', value_name = "URL")]
+    /// `memory`, a file or a folder for one, or the endpoints of an etcd [default: the cluster's
+    /// etcd; for `serve`, a file in $XDG_STATE_HOME/baton]
+    #[arg(long, value_delimiter = ',', value_name = "STORE")]
     pub session_store: Vec<String>,
 
-    /// The most that all sessions together may hold; keep it well below etcd's quota
+    /// The most that all sessions together may hold; with named keys, one tenant gets at most half
     #[arg(long, default_value = "512MiB", value_name = "BYTES", value_parser = bytes)]
     pub session_budget: u64,
 
@@ -43,28 +48,90 @@ impl SessionArgs {
     }
 }
 
+/// Where sessions are kept.
+enum Location {
+    Memory,
+    File(PathBuf),
+    /// It has a file for each gRPC port.
+    Folder(PathBuf),
+    Etcd(EtcdConfig),
+}
+
 /// Opens the store and keeps it swept. An etcd of its own is used with `cluster`'s name and secrets.
-pub async fn open(args: &SessionArgs, cluster: Option<EtcdConfig>) -> Result<Arc<Store>> {
-    let settings = Settings { budget: args.session_budget, ttl: args.session_ttl };
-    let store = match etcd_config(args, cluster) {
-        None => Store::in_memory(settings),
-        Some(config) => {
+pub async fn open(
+    args: &SessionArgs,
+    listen: &ListenArgs,
+    cluster: Option<EtcdConfig>,
+) -> Result<Arc<Store>> {
+    let is_shared = listen.security.has_tenants();
+    let settings = Settings { budget: args.session_budget, is_shared, ttl: args.session_ttl };
+    let in_file = |file| Store::new(Arc::new(file), "", settings);
+    let store = match locate(&args.session_store, cluster) {
+        Location::Memory => Store::in_memory(settings),
+        Location::File(path) => in_file(open_first_free([path]).await),
+        Location::Folder(folder) => {
+            in_file(open_first_free(files(&folder, listen.grpc_port)).await)
+        }
+        Location::Etcd(config) => {
             let etcd = cluster::connect(config).await.context("cannot use --session-store")?;
             let prefix = etcd.prefix(&["sessions"]);
-            Store::new(Arc::new(etcd), &prefix, settings)
+            Store::new(Arc::new(EtcdKv::new(etcd)), &prefix, settings)
         }
     };
     tokio::spawn(store.clone().keep_swept());
     Ok(store)
 }
 
-fn etcd_config(args: &SessionArgs, cluster: Option<EtcdConfig>) -> Option<EtcdConfig> {
-    let endpoints = args.session_store.clone();
-    match (&endpoints[..], cluster) {
-        ([], cluster) => cluster,
-        ([only], _) if only == MEMORY => None,
-        (_, Some(cluster)) => Some(EtcdConfig { endpoints, ..cluster }),
-        (_, None) => Some(EtcdConfig::new(endpoints, DEFAULT_CLUSTER)),
+fn locate(given: &[String], cluster: Option<EtcdConfig>) -> Location {
+    let endpoints = given.to_vec();
+    // A path may have commas in it.
+    let path = given.join(",");
+    match (given, cluster) {
+        ([], Some(cluster)) => Location::Etcd(cluster),
+        ([], None) => Location::Folder(state_folder()),
+        _ if path == MEMORY => Location::Memory,
+        (_, cluster) if given.iter().any(|text| is_endpoint(text.trim())) => {
+            let alone = || EtcdConfig::new(given, DEFAULT_CLUSTER);
+            Location::Etcd(cluster.map_or_else(alone, |it| EtcdConfig { endpoints, ..it }))
+        }
+        _ if path.ends_with('/') || Path::new(&path).is_dir() => Location::Folder(path.into()),
+        _ => Location::File(path.into()),
+    }
+}
+
+/// A URL, or `HOST:PORT`. A mistyped port is an endpoint's mistake too, and makes no file.
+fn is_endpoint(text: &str) -> bool {
+    text.contains("://") || (text.contains(':') && !text.contains('/'))
+}
+
+/// As the XDG Base Directory Specification has it.
+fn state_folder() -> PathBuf {
+    let given = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let home = || env::home_dir().filter(|path| path.is_absolute()).unwrap_or_else(|| "/".into());
+    given.unwrap_or_else(|| home().join(".local/state")).join("baton")
+}
+
+/// A fixed port has one file. Its server waits for that if it is held, as by a predecessor that is
+/// still draining, since with another file its sessions would seem lost.
+fn files(folder: &Path, grpc_port: u16) -> impl Iterator<Item = PathBuf> {
+    let others = (2..).map(|number| format!("sessions-0-{number}.redb"));
+    let others = others.take_while(move |_| grpc_port == 0);
+    [format!("sessions-{grpc_port}.redb")].into_iter().chain(others).map(|name| folder.join(name))
+}
+
+/// The first of `paths` that no other process holds, or else the last. A file that cannot be opened
+/// fails the calls on sessions, and nothing else.
+async fn open_first_free(paths: impl IntoIterator<Item = PathBuf>) -> FileKv {
+    let mut paths = paths.into_iter().peekable();
+    loop {
+        let path = paths.next().expect("there is a path");
+        let file = FileKv::new(path.clone());
+        match file.check().await {
+            Ok(()) => tracing::info!(?path, "keeping sessions in a file"),
+            Err(Error::FileInUse(_)) if paths.peek().is_some() => continue,
+            Err(error) => tracing::warn!(%error, "sessions are unavailable for now"),
+        }
+        return file;
     }
 }
 
@@ -103,17 +170,28 @@ mod tests {
 
     #[test]
     fn the_store_is_the_clusters_unless_another_is_named() {
+        let default = format!("folder {}", state_folder().display());
         for (flags, in_cluster, want) in [
-            ("", false, None),
-            ("", true, Some("a:1 in blue")),
-            ("--session-store memory", true, None),
-            ("--session-store b:1,c:1", true, Some("b:1,c:1 in blue")),
-            ("--session-store b:1", false, Some("b:1 in default")),
+            ("", false, &*default),
+            ("", true, "a:1 in blue"),
+            ("--session-store memory", true, "memory"),
+            ("--session-store b:1,c:1", true, "b:1,c:1 in blue"),
+            ("--session-store http://b:1", false, "http://b:1 in default"),
+            ("--session-store b:port", false, "b:port in default"),
+            ("--session-store sessions.db", false, "file sessions.db"),
+            ("--session-store ./b:1", true, "file ./b:1"),
+            ("--session-store /a,b/c", false, "file /a,b/c"),
+            ("--session-store new/", false, "folder new/"),
+            ("--session-store .", false, "folder ."),
         ] {
             let cluster = in_cluster.then(|| EtcdConfig::new(["a:1"], "blue"));
-            let config = etcd_config(&serve(flags).unwrap().sessions, cluster);
-            let got = config.map(|it| format!("{} in {}", it.endpoints.join(","), it.cluster));
-            assert_eq!(got.as_deref(), want);
+            let got = match locate(&serve(flags).unwrap().sessions.session_store, cluster) {
+                Location::Memory => "memory".to_owned(),
+                Location::File(path) => format!("file {}", path.display()),
+                Location::Folder(path) => format!("folder {}", path.display()),
+                Location::Etcd(it) => format!("{} in {}", it.endpoints.join(","), it.cluster),
+            };
+            assert_eq!(got, want);
         }
     }
 }

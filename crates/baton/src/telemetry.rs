@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use crate::cli::{Cli, Command};
 
 /// Reading how much the sessions hold costs one call to their store.
-const SESSION_BYTES_INTERVAL: Duration = Duration::from_secs(15);
+const SESSION_BYTES_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -51,11 +51,11 @@ pub fn watch_etcd(mut roster: watch::Receiver<Roster>, registry: &mut Registry) 
     });
 }
 
-pub fn watch_sessions(store: Arc<Store>, budget: u64, registry: &mut Registry) {
+pub fn watch_sessions(store: Arc<Store>, registry: &mut Registry) {
     let (used, allowed): (Gauge, Gauge) = Default::default();
     let help = "What all sessions hold, as last read from their store";
     registry.register_with_unit("baton_sessions_used", help, Unit::Bytes, used.clone());
-    allowed.set(budget.try_into().unwrap_or(i64::MAX));
+    allowed.set(store.budget().try_into().unwrap_or(i64::MAX));
     let help = "The most that all sessions may hold";
     registry.register_with_unit("baton_sessions_budget", help, Unit::Bytes, allowed);
     tokio::spawn(async move {

@@ -109,8 +109,8 @@ fn session_kind(error: &SessionError) -> ErrorKind {
         Exists(_) => ErrorKind::AlreadyExists,
         Busy | LockLost | Contended => ErrorKind::Aborted,
         NewerFormat { .. } => ErrorKind::FailedPrecondition,
-        BudgetSpent { .. } | TooLarge | NoSpace => ErrorKind::ResourceExhausted,
-        Unavailable(_) | OutcomeUnknown(_) => ErrorKind::Unavailable,
+        BudgetSpent { .. } | ShareSpent { .. } | TooLarge | NoSpace => ErrorKind::ResourceExhausted,
+        Unavailable(_) | OutcomeUnknown(_) | File { .. } | FileInUse(_) => ErrorKind::Unavailable,
         Cancelled => ErrorKind::Cancelled,
         Damaged { .. } | Refused(_) => ErrorKind::Internal,
     }

@@ -135,5 +135,6 @@ fn odd_account(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
 
 fn odd_draft(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     let (bytes, account) = (draw::edgy(input)?, draw::edgy(input)? as u32);
-    Ok(Draft { version: 1, bytes, account, started_at_ms: draw::edgy(input)? }.encode_to_vec())
+    let (started_at_ms, tenant) = (draw::edgy(input)?, draw::text(input, 2, WORDS)?);
+    Ok(Draft { version: 1, bytes, account, started_at_ms, tenant }.encode_to_vec())
 }

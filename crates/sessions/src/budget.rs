@@ -7,13 +7,14 @@
 
 use prost::Message;
 
+use crate::keys::tenant_of;
 use crate::kv::Txn;
 use crate::record::{FIRST_FORMAT, Record};
 use crate::stored::Account;
 use crate::{Error, Store};
 
 /// Part of the stored format, as is [`account_of`].
-const ACCOUNTS: u32 = 32;
+pub const ACCOUNTS: u32 = 32;
 
 /// The account that a session is charged in.
 pub fn account_of(path: &str) -> u32 {
@@ -22,32 +23,52 @@ pub fn account_of(path: &str) -> u32 {
 
 /// Replaces a charge of `old` bytes by one of `new`.
 #[derive(Clone, Copy)]
-pub struct Charge {
+pub struct Charge<'a> {
+    /// Percent-encoded.
+    pub tenant: &'a str,
     pub account: u32,
     pub old: u64,
     pub new: u64,
 }
 
+impl<'a> Charge<'a> {
+    /// For the session at `path`.
+    pub fn of(path: &'a str, old: u64, new: u64) -> Self {
+        Self { tenant: tenant_of(path), account: account_of(path), old, new }
+    }
+
+    /// What a counter of `used` bytes holds after this charge.
+    pub fn applied_to(self, used: u64) -> u64 {
+        used.saturating_sub(self.old).saturating_add(self.new)
+    }
+}
+
 /// A damaged record may hold any number, which must not wrap round to a small one.
-fn total(accounts: &[Record<Account>]) -> u64 {
-    accounts.iter().map(|account| account.value.used).fold(0, u64::saturating_add)
+pub fn total<T>(records: &[Record<T>], used: impl Fn(&T) -> u64) -> u64 {
+    records.iter().map(|record| used(&record.value)).fold(0, u64::saturating_add)
 }
 
 impl Store {
     /// Adds `charge` to `txn`. One that adds no bytes is never refused.
-    pub(crate) async fn charge(&self, txn: Txn, charge: Charge) -> Result<Txn, Error> {
-        let Charge { account: index, old, new } = charge;
+    pub(crate) async fn charge(&self, txn: Txn, charge: Charge<'_>) -> Result<Txn, Error> {
+        let (account, tenant) =
+            tokio::join!(self.charge_account(txn, charge), self.charge_tenant(charge));
+        Ok(Txn { adds_bytes: charge.new > charge.old, ..account?.and(tenant?) })
+    }
+
+    async fn charge_account(&self, txn: Txn, charge: Charge<'_>) -> Result<Txn, Error> {
+        let Charge { account: index, old, new, .. } = charge;
         let budget = self.settings.budget;
         let mut own = self.accounts([index]).await?.remove(0);
-        own.value.used = own.value.used.saturating_sub(old).saturating_add(new);
+        own.value.used = charge.applied_to(own.value.used);
         if new <= old || (own.value.budget == budget && own.value.used <= own.value.allowed) {
             return Ok(self.put_account(txn, index, own));
         }
 
         let mut all = self.accounts(0..ACCOUNTS).await?;
         let own = &mut all[index as usize];
-        own.value.used = own.value.used.saturating_sub(old).saturating_add(new);
-        let used = total(&all);
+        own.value.used = charge.applied_to(own.value.used);
+        let used = total(&all, |account| account.used);
         let free =
             budget.checked_sub(used).ok_or(Error::BudgetSpent { needed: new - old, budget })?;
         Ok((0..).zip(all).fold(txn, |txn, (index, mut account)| {
@@ -59,7 +80,7 @@ impl Store {
 
     /// The bytes that count against the budget.
     pub async fn used_bytes(&self) -> Result<u64, Error> {
-        Ok(total(&self.accounts(0..ACCOUNTS).await?))
+        Ok(total(&self.accounts(0..ACCOUNTS).await?, |account| account.used))
     }
 
     async fn accounts(
@@ -67,10 +88,7 @@ impl Store {
         indices: impl IntoIterator<Item = u32>,
     ) -> Result<Vec<Record<Account>>, Error> {
         let keys: Vec<_> = indices.into_iter().map(|index| self.keys.account(index)).collect();
-        let entries = self.kv.get(&keys).await?;
-        let decode =
-            |entry: &Option<_>| entry.as_ref().map_or(Ok(Record::default()), Record::decode);
-        entries.iter().map(decode).collect()
+        self.records(&keys).await
     }
 
     fn put_account(&self, txn: Txn, index: u32, account: Record<Account>) -> Txn {

@@ -1,5 +1,7 @@
 //! Why a session call failed.
 
+use std::path::PathBuf;
+
 use crate::{FORMAT_VERSION, SESSION_BYTES_MAX};
 
 /// Its message is for the client. Nothing was changed, unless it is [`Error::OutcomeUnknown`].
@@ -24,10 +26,25 @@ pub enum Error {
          some sessions or raise --session-budget"
     )]
     BudgetSpent { needed: u64, budget: u64 },
+    #[error(
+        "this tenant's sessions hold {held} bytes, and {needed} more would exceed its share of the \
+         budget of {budget}; close some sessions or raise --session-budget"
+    )]
+    ShareSpent { held: u64, needed: u64, budget: u64 },
     #[error("the session would outgrow the limit of {SESSION_BYTES_MAX} bytes; reset or fork it")]
     TooLarge,
-    #[error("the session store's etcd is out of space; compact it, defragment it and disarm it")]
+    #[error(
+        "the session store's etcd has no space left for sessions; compact and defragment it, and \
+         disarm its alarm if it has raised one"
+    )]
     NoSpace,
+    #[error("sessions cannot be kept in {path:?}: {problem}; choose another --session-store")]
+    File { path: PathBuf, problem: String },
+    #[error(
+        "another process keeps its sessions in {0:?}; wait for it to stop, or choose another \
+         --session-store"
+    )]
+    FileInUse(PathBuf),
     #[error("the session store cannot be reached ({0}); try again shortly")]
     Unavailable(String),
     #[error(

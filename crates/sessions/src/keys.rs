@@ -34,6 +34,11 @@ impl fmt::Display for SessionKey {
     }
 }
 
+/// The `TENANT` of `TENANT/ID`, still percent-encoded.
+pub fn tenant_of(path: &str) -> &str {
+    path.split_once('/').map_or(path, |(tenant, _)| tenant)
+}
+
 pub fn random_name() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
@@ -65,6 +70,15 @@ impl Keys {
 
     pub fn account(&self, index: u32) -> String {
         format!("{}accounts/{index:02}", self.0)
+    }
+
+    /// What the keys of all tenants' usage begin with.
+    pub fn usages(&self) -> String {
+        format!("{}usage/", self.0)
+    }
+
+    pub fn usage(&self, tenant: &str, account: u32) -> String {
+        format!("{}{tenant}/{account:02}", self.usages())
     }
 
     pub fn receipt(&self, name: &str) -> String {

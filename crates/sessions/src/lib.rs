@@ -1,16 +1,20 @@
-//! Keeps the histories of sessions, in etcd or in memory.
+//! Keeps the histories of sessions, in etcd, in a file or in memory.
 //! Invariant: a change takes effect whole, in one transaction, or not at all. No clock and no lease
 //! decides whether a write is safe; only the revisions that the transaction compares do.
 
 mod budget;
 mod error;
+mod history;
 mod keys;
 pub mod kv;
 mod lock;
 mod log;
 mod record;
+mod scan;
+mod shares;
 mod store;
 mod sweep;
+mod tenants;
 mod turn;
 mod writer;
 
@@ -25,4 +29,5 @@ pub use lock::Witness;
 pub use log::SESSION_BYTES_MAX;
 pub use record::FORMAT_VERSION;
 pub use store::{Session, Settings, Store};
+pub use tenants::TenantSessions;
 pub use turn::{Begun, OpenTurn};

@@ -94,7 +94,8 @@ impl Store {
             Err(error) => return drop(report.send(Err(error))),
         };
         let key = self.keys.lock(path);
-        let txn = Txn::default().when(self.keys.head(path), head).when(key.clone(), ABSENT);
+        // A turn that will have no space for its commit had better not begin.
+        let txn = Txn::adding_bytes().when(self.keys.head(path), head).when(key.clone(), ABSENT);
         match self.write(txn.mark(key, lease)).await {
             Ok(Some(lock)) => {
                 let (tell, lost) = oneshot::channel();

@@ -6,35 +6,24 @@
 
 use prost::Message;
 
-use crate::budget::{Charge, account_of};
+use crate::budget::Charge;
 use crate::keys::random_name;
-use crate::kv::{ABSENT, Op, REPLY_BYTES_MAX, Txn, revision_of};
+use crate::kv::{ABSENT, Op, Txn, revision_of};
 use crate::record::{FIRST_FORMAT, Record, now_ms};
 use crate::stored::{Draft, Head, Log, Turn};
 use crate::writer::{Conflicts, Written};
 use crate::{Error, Store};
 
-/// The most that one session may be charged. A turn reads all of its session.
+/// The most that one session may be charged. A turn holds all of its session in memory.
 pub const SESSION_BYTES_MAX: u64 = 64 << 20;
-const CHUNK_BYTES: usize = 64 << 10;
+pub const CHUNK_BYTES: usize = 64 << 10;
 /// The chunks of one transaction. Leaves half a MiB of a request for keys and the other records.
 pub const BATCH_BYTES: usize = 1 << 20;
-/// Leaves a fifth of a reply for keys.
-const CHUNKS_PER_READ: usize = REPLY_BYTES_MAX / 5 * 4 / CHUNK_BYTES;
 /// Charged for each key beside its value: roughly the key itself and etcd's record of it.
 const KEY_BYTES: u64 = 256;
 
 pub fn encode(turns: Vec<Turn>) -> Vec<u8> {
     Log { turns }.encode_to_vec()
-}
-
-/// A long log would hold up the streams that share this thread.
-async fn decode(bytes: Vec<u8>) -> Result<Log, prost::DecodeError> {
-    if bytes.len() <= CHUNK_BYTES {
-        return Log::decode(&bytes[..]);
-    }
-    let decoded = tokio::task::spawn_blocking(move || Log::decode(&bytes[..]));
-    decoded.await.expect("decoding does not panic")
 }
 
 /// What chunks with this many bytes are charged.
@@ -77,28 +66,6 @@ pub struct Switch<'a> {
 }
 
 impl Store {
-    /// The turns that `head` leads to. `None` if chunks are missing, as after a reset.
-    pub(crate) async fn read_log(&self, head: &Head) -> Result<Option<Vec<Turn>>, Error> {
-        let (mut bytes, mut next) = (Vec::new(), 0);
-        while next < head.chunks {
-            let end = head.chunks.min(next + CHUNKS_PER_READ as u32);
-            let keys = self.keys.chunk(&head.log, next)..self.keys.chunk(&head.log, end);
-            let chunks = self.kv.range(keys, CHUNKS_PER_READ).await?;
-            if chunks.len() != (end - next) as usize {
-                return Ok(None);
-            }
-            chunks.iter().for_each(|chunk| bytes.extend_from_slice(&chunk.value));
-            next = end;
-        }
-        let key = self.keys.log(&head.log);
-        let turns = decode(bytes).await.map_err(|error| Error::damaged(&key, error))?.turns;
-        let is_whole = |turn: &Turn| turn.input.is_some() && turn.answer.is_some();
-        if turns.len() != head.turns as usize || !turns.iter().all(is_whole) {
-            return Err(Error::damaged(&key, "it does not hold the turns that its head counts"));
-        }
-        Ok(Some(turns))
-    }
-
     /// Adds `bytes` to `txn`, as the chunks of `log` from `first` on.
     pub(crate) fn put_chunks(&self, txn: Txn, log: &str, first: u32, bytes: &[u8]) -> Txn {
         let chunks = (first..).zip(bytes.chunks(CHUNK_BYTES));
@@ -118,13 +85,10 @@ impl Store {
         let old = old.map(|old| &old.value);
         if let Some(old) = old.filter(|old| new.is_none_or(|new| new.log != old.log)) {
             txn = txn.then(Op::DeletePrefix(self.keys.log(&old.log)));
+            self.histories.forget(&old.log);
         }
         let bytes = |head: Option<&Head>| head.map_or(0, |head| head.bytes);
-        let charge = Charge {
-            account: account_of(path),
-            old: bytes(old).saturating_add(prepaid),
-            new: bytes(new),
-        };
+        let charge = Charge::of(path, bytes(old).saturating_add(prepaid), bytes(new));
         Ok(self.write_charged(txn, charge).await?.is_some())
     }
 
@@ -139,7 +103,7 @@ impl Store {
             let also = self.put_chunks(switch.also, &head.log, 0, bytes);
             return self.switch(Switch { also, ..switch }, 0).await;
         }
-        let draft = self.start_draft(account_of(switch.path), head).await?;
+        let draft = self.start_draft(switch.path, head).await?;
         let outcome = self.finish_draft(switch, &draft, bytes).await;
         if outcome != Ok(true) {
             // If this fails too, a sweep will do it.
@@ -149,11 +113,17 @@ impl Store {
     }
 
     /// Charges the whole log before any of it is written.
-    async fn start_draft(&self, account: u32, head: &Head) -> Result<Record<Draft>, Error> {
-        let (version, bytes) = (FIRST_FORMAT, head.bytes);
-        let value = Draft { version, bytes, account, started_at_ms: now_ms() };
+    async fn start_draft(&self, path: &str, head: &Head) -> Result<Record<Draft>, Error> {
+        let charge = Charge::of(path, 0, head.bytes);
+        let value = Draft {
+            version: FIRST_FORMAT,
+            bytes: head.bytes,
+            account: charge.account,
+            started_at_ms: now_ms(),
+            tenant: charge.tenant.to_owned(),
+        };
         let txn = Txn::default().put(self.keys.draft(&head.log), value.encode_to_vec());
-        let written = self.write_charged(txn, Charge { account, old: 0, new: bytes }).await?;
+        let written = self.write_charged(txn, charge).await?;
         Ok(Record { value, revision: written.ok_or(Error::Contended)? })
     }
 
@@ -169,7 +139,7 @@ impl Store {
         for (first, batch) in
             (0..).step_by(BATCH_BYTES / CHUNK_BYTES).zip(bytes.chunks(BATCH_BYTES))
         {
-            let txn = Txn::default().when(key.clone(), draft.revision);
+            let txn = Txn::adding_bytes().when(key.clone(), draft.revision);
             let written = self.write(self.put_chunks(txn, log, first, batch)).await?;
             written.ok_or(Error::Contended)?;
         }
@@ -181,13 +151,14 @@ impl Store {
         let key = self.keys.draft(log);
         let txn = Txn::default().when(key.clone(), draft.revision).then(Op::Delete(key));
         let txn = txn.then(Op::DeletePrefix(self.keys.log(log)));
-        let charge = Charge { account: draft.value.account, old: draft.value.bytes, new: 0 };
+        let Draft { ref tenant, account, bytes, .. } = draft.value;
+        let charge = Charge { tenant, account, old: bytes, new: 0 };
         self.write_charged(txn, charge).await.map(drop)
     }
 
     /// Like [`Store::write`], but only a condition of `txn` itself makes it fail, not a rival for
     /// the same account.
-    async fn write_charged(&self, txn: Txn, charge: Charge) -> Written {
+    async fn write_charged(&self, txn: Txn, charge: Charge<'_>) -> Written {
         let (keys, revisions): (Vec<_>, Vec<_>) = txn.when.iter().cloned().unzip();
         let mut conflicts = Conflicts::default();
         loop {

@@ -4,10 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use prost::Message;
 
-use crate::Error;
 use crate::kv::{Entry, Revision};
 use crate::stored::turn::Input;
 use crate::stored::{Turn, Versioned};
+use crate::{Error, Store};
 
 /// The newest stored format that this release understands.
 pub const FORMAT_VERSION: u32 = 2;
@@ -50,6 +50,18 @@ impl<T: Message + Default> Record<T> {
             }
             version => Err(Error::NewerFormat { key: entry.key.clone(), version }),
         }
+    }
+}
+
+impl Store {
+    /// The records under `keys` at one moment, with the default for one that does not exist.
+    pub(crate) async fn records<T: Message + Default>(
+        &self,
+        keys: &[String],
+    ) -> Result<Vec<Record<T>>, Error> {
+        let decode =
+            |entry: &Option<_>| entry.as_ref().map_or(Ok(Record::default()), Record::decode);
+        self.kv.get(keys).await?.iter().map(decode).collect()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::history::{History, HistoryCache};
 use crate::keys::Keys;
 use crate::kv::{ABSENT, Kv, Memory, Revision, Txn};
 use crate::log::{self, Switch};
@@ -15,6 +16,8 @@ use crate::{Error, SessionKey};
 pub struct Settings {
     /// The bytes that all sessions together may be charged.
     pub budget: u64,
+    /// Whether there may be several tenants, so that none gets the whole budget.
+    pub is_shared: bool,
     /// How long a session is kept after it was opened, reset or last given a turn.
     pub ttl: Duration,
 }
@@ -22,7 +25,7 @@ pub struct Settings {
 impl Default for Settings {
     /// The budget is a quarter of etcd's default quota; the rest is for members and old revisions.
     fn default() -> Self {
-        Self { budget: 512 << 20, ttl: Duration::from_secs(24 * 60 * 60) }
+        Self { budget: 512 << 20, is_shared: false, ttl: Duration::from_secs(24 * 60 * 60) }
     }
 }
 
@@ -43,6 +46,7 @@ pub struct Store {
     pub(crate) keys: Keys,
     pub(crate) settings: Settings,
     pub(crate) receipts: ReceiptLease,
+    pub(crate) histories: HistoryCache,
 }
 
 /// A session's head and lock, read together.
@@ -55,12 +59,17 @@ impl Store {
     /// Keeps sessions under the keys that begin with `prefix`.
     pub fn new(kv: Arc<dyn Kv>, prefix: &str, settings: Settings) -> Arc<Self> {
         let keys = Keys(prefix.to_owned());
-        Arc::new(Self { kv, keys, settings, receipts: ReceiptLease::default() })
+        let (receipts, histories) = Default::default();
+        Arc::new(Self { kv, keys, settings, receipts, histories })
     }
 
     /// Keeps sessions for as long as the process lives.
     pub fn in_memory(settings: Settings) -> Arc<Self> {
         Self::new(Arc::new(Memory::default()), "", settings)
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.settings.budget
     }
 
     /// Makes the session unless it exists, and returns how many turns it has.
@@ -80,7 +89,11 @@ impl Store {
 
     pub async fn get(&self, key: &SessionKey) -> Result<Session, Error> {
         let (state, turns) = self.read(key).await?;
-        Ok(Session { turns, busy: state.lock.is_some(), bytes: state.head.value.bytes })
+        Ok(Session {
+            turns: turns.to_vec(),
+            busy: state.lock.is_some(),
+            bytes: state.head.value.bytes,
+        })
     }
 
     /// Makes `copy` from the first `turns` turns of `source`, or from all, and returns how many.
@@ -135,7 +148,7 @@ impl Store {
 
     /// Replaces the head, whatever it is, which a running turn takes as its signal to stop. False
     /// if there is none.
-    async fn interrupt(&self, path: &str, new: Option<&Head>) -> Result<bool, Error> {
+    pub(crate) async fn interrupt(&self, path: &str, new: Option<&Head>) -> Result<bool, Error> {
         let mut conflicts = Conflicts::default();
         while let Some(State { head, lock }) = self.state(path, SystemTime::now()).await? {
             let also = Txn::default().when(self.keys.lock(path), lock.unwrap_or(ABSENT));
@@ -178,7 +191,7 @@ impl Store {
     }
 
     /// A head and exactly the turns that it leads to.
-    pub(crate) async fn read(&self, key: &SessionKey) -> Result<(State, Vec<Turn>), Error> {
+    pub(crate) async fn read(&self, key: &SessionKey) -> Result<(State, History), Error> {
         let (path, mut conflicts) = (&key.to_string(), Conflicts::default());
         let mut incomplete = None;
         loop {

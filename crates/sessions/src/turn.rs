@@ -5,7 +5,8 @@ use std::sync::Arc;
 use prost::Message;
 use tokio::time::{Instant, sleep};
 
-use crate::budget::{Charge, account_of};
+use crate::budget::Charge;
+use crate::history::History;
 use crate::kv::{Op, Txn};
 use crate::lock::{Lock, Witness};
 use crate::log::{self, BATCH_BYTES, Switch};
@@ -26,7 +27,7 @@ pub struct OpenTurn {
     store: Arc<Store>,
     path: String,
     head: Record<Head>,
-    history: Vec<Turn>,
+    history: History,
     lock: Lock,
 }
 
@@ -49,11 +50,10 @@ impl Store {
     ) -> Result<Begun, Error> {
         let (path, mut conflicts) = (key.to_string(), Conflicts::default());
         loop {
-            let (state, mut history) = self.read(key).await?;
+            let (state, history) = self.read(key).await?;
             if let Some(index) = history.iter().position(|turn| Some(&*turn.id) == turn_id) {
-                let turn = Box::new(history.swap_remove(index));
-                history.truncate(index);
-                return Ok(Begun::Committed { earlier: history, turn });
+                let turn = Box::new(history[index].clone());
+                return Ok(Begun::Committed { earlier: history[..index].to_vec(), turn });
             }
             if state.lock.is_some() {
                 return Err(Error::Busy);
@@ -79,7 +79,7 @@ impl OpenTurn {
     pub async fn check_room(&self, turn: &Turn) -> Result<(), Error> {
         let old = &self.head.value;
         let new = old.extended(1, turn.encoded_len())?;
-        let charge = Charge { account: account_of(&self.path), old: old.bytes, new: new.bytes };
+        let charge = Charge::of(&self.path, old.bytes, new.bytes);
         self.store.charge(Txn::default(), charge).await.map(drop)
     }
 
@@ -120,7 +120,7 @@ impl OpenTurn {
             return store.switch(Switch { path, old: Some(old), new, also }, 0).await;
         }
         let turns = self.history.len() + 1;
-        let bytes = [&log::encode(self.history.clone()), bytes].concat();
+        let bytes = [&log::encode(self.history.to_vec()), bytes].concat();
         let empty = Head { ttl_ms: old.value.ttl_ms, ..Head::empty(path) };
         let new = Some(&empty.extended(turns, bytes.len())?.in_format(format));
         store.switch_to_log(Switch { path, old: Some(old), new, also }, &bytes).await

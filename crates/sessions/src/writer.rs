@@ -44,11 +44,11 @@ impl Store {
         let txn = txn.when(receipt.clone(), ABSENT).mark(receipt.clone(), lease);
         match self.kv.txn(&txn).await {
             Err(Error::Unavailable(_)) => self.resolve(&txn, &receipt, lease).await,
-            // etcd may apply the very transaction that it blames for filling it.
-            Err(Error::NoSpace) => match self.find_receipt(&receipt, lease).await {
-                Ok(None) => Err(Error::NoSpace),
-                found => found.map_err(unknown),
-            },
+            // etcd may apply the very transaction that it blames for filling it, and a disk may
+            // have taken a write that it reports as failed.
+            Err(error @ (Error::NoSpace | Error::File { .. })) => {
+                self.find_receipt(&receipt, lease).await.map_err(unknown)?.ok_or(error).map(Some)
+            }
             Ok(None) if !self.kv.renew(lease).await? => {
                 // The lease was the reason, as after etcd is restored from a backup.
                 self.receipts.current().take();

@@ -3,25 +3,37 @@
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{fs, thread};
 
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::eventually;
+
+/// Where programs keep what is to outlast them, which is otherwise in the home folder.
+const STATE_HOME: &str = "XDG_STATE_HOME";
 
 /// Killed when dropped; if the test is failing then, its log is shown.
 pub struct Process {
     child: Child,
     log: NamedTempFile,
+    _state_home: Option<TempDir>,
 }
 
 impl Process {
+    /// Unless `command` names an `XDG_STATE_HOME`, the process gets an empty one of its own.
     pub fn spawn(command: &mut Command) -> Self {
+        let is_named = command.get_envs().any(|(name, to)| name == STATE_HOME && to.is_some());
+        let state_home = (!is_named).then(|| TempDir::new().unwrap());
+        command.envs(state_home.iter().map(|folder| (STATE_HOME, folder.path())));
         let log = NamedTempFile::new().unwrap();
         let output = || log.as_file().try_clone().unwrap();
         let child = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn();
         let child = child.unwrap_or_else(|error| {
             panic!("cannot start {command:?} ({error}); `cargo xtask test` installs what it needs")
         });
-        Self { child, log }
+        if !is_named {
+            // The command may be run again.
+            command.env_remove(STATE_HOME);
+        }
+        Self { child, log, _state_home: state_home }
     }
 
     pub fn id(&self) -> u32 {

@@ -44,9 +44,23 @@ impl v1::debug_server::Debug for Worker {
     ) -> Reply<v1::CancelRequestResponse> {
         Err(only_on_a_gateway())
     }
+
+    async fn describe_sessions(
+        &self,
+        _: Request<v1::DescribeSessionsRequest>,
+    ) -> Reply<v1::DescribeSessionsResponse> {
+        Err(only_on_a_gateway())
+    }
+
+    async fn close_tenant_sessions(
+        &self,
+        _: Request<v1::CloseTenantSessionsRequest>,
+    ) -> Reply<v1::CloseTenantSessionsResponse> {
+        Err(only_on_a_gateway())
+    }
 }
 
-/// A worker knows neither the other workers nor what clients call their requests.
+/// A worker knows nothing of other workers, of sessions or of what clients call their requests.
 fn only_on_a_gateway() -> Status {
     Status::failed_precondition("this is a worker; make this call on a gateway's gRPC port")
 }

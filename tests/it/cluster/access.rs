@@ -2,12 +2,13 @@
 
 use std::process::Command;
 
+use baton_proto::v1::OpenSessionRequest;
 use baton_tests::models::tiny;
 use baton_tests::{Cluster, EtcdServer, Flow, Port, Process, Proxy, Server, assert_contains};
 use tempfile::TempDir;
 
 use super::{check_serves, wait_for_members};
-use crate::certificates::make_authority;
+use crate::certificates::{SERVER_NAME, make_authority};
 
 const PASSWORD: &str = "correct-horse-battery";
 
@@ -48,10 +49,16 @@ async fn etcd_over_tls_is_checked_and_shown_a_certificate() {
         format!("--etcd-ca {ca}.pem --etcd-cert {certificate}.crt --etcd-key {key}.key")
     };
     let _worker = cluster.worker(tiny(), &tls(&ours, &ours, &ours)).await;
-    check_serves(&cluster.gateway(1, &tls(&ours, &ours, &ours)).await).await;
+    let named = |name| format!("{} --etcd-server-name {name}", tls(&ours, &ours, &ours));
+    let gateway = cluster.gateway(1, &named(SERVER_NAME)).await;
+    check_serves(&gateway).await;
+    // A write reads etcd's quota, over a connection of its own.
+    gateway.grpc.sessions().open_session(OpenSessionRequest::default()).await.unwrap();
+    assert!(!gateway.process.log().contains("etcd's quota"));
 
     for (flags, cause) in [
         (tls(&other, &ours, &ours), "invalid peer certificate"),
+        (named("other.test"), "not valid for name"),
         (format!("--etcd-ca {ours}.pem"), "etcd is unavailable"),
     ] {
         let mut gateway = cluster.gateway(0, &flags).await;

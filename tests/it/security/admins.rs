@@ -2,15 +2,18 @@
 
 use baton_net::Dialer;
 use baton_proto::v1::debug_client::DebugClient;
-use baton_proto::v1::{CancelRequestRequest, DrainWorkerRequest, ListRequestsRequest};
+use baton_proto::v1::sessions_client::SessionsClient;
+use baton_proto::v1::{self, CancelRequestRequest, DrainWorkerRequest, ListRequestsRequest};
 use baton_tests::grpc::greedy;
 use baton_tests::models::tiny;
-use baton_tests::{Cluster, Process, assert_contains, baton, run_client};
+use baton_tests::{Cluster, Process, assert_contains, baton, eventually, run_client};
+use reqwest::Method;
+use serde_json::json;
 use tempfile::TempDir;
 use tonic::Code;
 
 use super::settings::refusal;
-use super::{Node, secret, showing, tls_flags};
+use super::{Node, secret, showing, tls_flags, write_keys};
 use crate::certificates::make_authority;
 
 /// An admin's calls name nothing, and so change nothing.
@@ -49,6 +52,47 @@ async fn only_an_admin_key_lists_cancels_and_drains_unless_the_server_is_local_a
             assert_contains(&table, "1 of 1 workers ready");
         }
     }
+}
+
+#[tokio::test]
+async fn one_tenants_forks_leave_room_for_another_and_an_admin_sees_and_frees_them() {
+    let (folder, nobody) = (TempDir::new().unwrap(), Dialer::default());
+    let keys = write_keys(&folder, json!([{"name": "greedy"}, {"name": "modest"}]));
+    let flags = format!("{keys} --admin-key {} --session-budget 8000", secret("admin"));
+    let node = Node::serve(&flags, &nobody).await;
+    let channel = |name| node.channel(&showing(&nobody, name));
+    let open = async |name| {
+        let request = v1::OpenSessionRequest { session_id: "s".into() };
+        SessionsClient::new(channel(name)).open_session(request).await.unwrap();
+    };
+    open("greedy").await;
+    let refusal = loop {
+        let fork = v1::ForkSessionRequest { session_id: "s".into(), ..Default::default() };
+        if let Err(refusal) = SessionsClient::new(channel("greedy")).fork_session(fork).await {
+            break refusal;
+        }
+    };
+    assert_eq!(refusal.code(), Code::ResourceExhausted);
+    open("modest").await;
+    let turn = v1::GenerateRequest { session_id: "s".into(), ..greedy("abc", 3) };
+    node.generate(&showing(&nobody, "modest"), turn).await.unwrap();
+
+    let mut admin = DebugClient::new(channel("admin"));
+    let before =
+        admin.describe_sessions(v1::DescribeSessionsRequest {}).await.unwrap().into_inner();
+    let [most, least] = &before.tenants[..] else { panic!("{before:?}") };
+    assert_eq!((&*most.tenant, most.sessions, before.budget_bytes), ("greedy", 13, 8000));
+    assert_eq!(before.used_bytes, most.stored_bytes + least.stored_bytes);
+    let close = v1::CloseTenantSessionsRequest { tenant: "greedy".into() };
+    let denied = DebugClient::new(channel("modest")).close_tenant_sessions(close.clone()).await;
+    assert_eq!(denied.unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(admin.close_tenant_sessions(close).await.unwrap().into_inner().closed, 13);
+    let line = format!("\nbaton_sessions_used_bytes {}\n", least.stored_bytes);
+    eventually(&line, async || {
+        let metrics = node.request(&nobody, Method::GET, "/metrics").send().await.unwrap();
+        metrics.text().await.unwrap().contains(&line).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]

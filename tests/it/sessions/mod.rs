@@ -1,6 +1,7 @@
 //! Sessions, through real gateways.
 
 mod faults;
+mod file;
 mod history;
 mod serve;
 

@@ -1,10 +1,11 @@
 //! The calls of `baton.v1.Debug`, on a gateway.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_cluster::members::{Member, Roster};
-use baton_gateway::{Gateway, RequestStatus, WorkerState, WorkerStatus};
+use baton_gateway::{Gateway, RequestStatus, Sessions, WorkerState, WorkerStatus};
 use baton_proto::link::PROTOCOL_VERSION;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_proto::v1::debug_server::Debug;
@@ -29,6 +30,7 @@ pub struct Cluster {
 
 pub struct DebugService {
     pub gateway: Gateway,
+    pub sessions: Sessions,
     pub cluster: Cluster,
 }
 
@@ -60,7 +62,7 @@ impl Debug for DebugService {
         _: Request<v1::ListRequestsRequest>,
     ) -> Reply<v1::ListRequestsResponse> {
         let mut requests = self.gateway.requests();
-        requests.sort_by_key(|request| std::cmp::Reverse(request.age));
+        requests.sort_by_key(|request| Reverse(request.age));
         let requests = requests.into_iter().map(running_request).collect();
         Ok(Response::new(v1::ListRequestsResponse { requests }))
     }
@@ -96,6 +98,33 @@ impl Debug for DebugService {
         let call = client.drain_worker(v1::DrainWorkerRequest::default());
         let reply = timeout(DRAIN_CALL_TIMEOUT, call).await.map_err(silent)??;
         Ok(Response::new(reply.into_inner()))
+    }
+
+    async fn describe_sessions(
+        &self,
+        _: Request<v1::DescribeSessionsRequest>,
+    ) -> Reply<v1::DescribeSessionsResponse> {
+        let store = self.sessions.store();
+        let read = tokio::try_join!(store.used_bytes(), store.tenants());
+        let (used_bytes, tenants) = read.map_err(|error| status(error.into()))?;
+        let mut tenants = Vec::from_iter(tenants.into_iter().map(|(tenant, sessions)| {
+            v1::TenantSessions { tenant, sessions: sessions.count, stored_bytes: sessions.bytes }
+        }));
+        tenants.sort_by_key(|tenant| Reverse(tenant.stored_bytes));
+        let budget_bytes = store.budget();
+        Ok(Response::new(v1::DescribeSessionsResponse { budget_bytes, used_bytes, tenants }))
+    }
+
+    async fn close_tenant_sessions(
+        &self,
+        call: Request<v1::CloseTenantSessionsRequest>,
+    ) -> Reply<v1::CloseTenantSessionsResponse> {
+        let missing = || Status::invalid_argument("tenant is missing; DescribeSessions has names");
+        let tenant = given(call.into_inner().tenant).ok_or_else(missing)?;
+        let closed = self.sessions.store().close_all_of(&tenant).await;
+        let closed = closed.map_err(|error| status(error.into()))?;
+        tracing::info!(?tenant, closed, "an admin has closed a tenant's sessions");
+        Ok(Response::new(v1::CloseTenantSessionsResponse { closed }))
     }
 }
 

@@ -58,8 +58,8 @@ pub async fn serve(
     ));
     let routes = Routes::new(inference.max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(kserve.max_decoding_message_size(REQUEST_BYTES_MAX))
-        .add_service(SessionsServer::new(SessionsService(sessions)))
-        .add_service(DebugServer::new(DebugService { gateway, cluster }));
+        .add_service(SessionsServer::new(SessionsService(sessions.clone())))
+        .add_service(DebugServer::new(DebugService { gateway, sessions, cluster }));
     let names = [
         inference_server::SERVICE_NAME,
         sessions_server::SERVICE_NAME,

@@ -2,6 +2,7 @@
 
 mod config;
 mod error;
+mod space;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use tokio::time::timeout;
 
 pub use self::config::{ConfigError, Credentials, EtcdConfig, Tls};
 pub use self::error::EtcdError;
+pub use self::space::Space;
 
 /// The longest that a call takes, connecting included.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,11 +34,13 @@ struct Shared {
     cluster: String,
     endpoints: Vec<String>,
     options: ConnectOptions,
+    tls: Tls,
     /// Locked while connecting, so that a crowd of callers makes one connection.
     connection: Arc<Mutex<Option<Arc<Connection>>>>,
 }
 
 struct Connection {
+    endpoint: String,
     client: Client,
     /// Set by the first call that blames the endpoint.
     broken: SetOnce<()>,
@@ -46,8 +50,8 @@ impl Etcd {
     /// Checks the settings. The first call connects.
     pub fn new(config: EtcdConfig) -> Result<Self, ConfigError> {
         let (endpoints, options) = config.resolve()?;
-        let connection = Arc::default();
-        Ok(Self(Arc::new(Shared { cluster: config.cluster, endpoints, options, connection })))
+        let (EtcdConfig { cluster, tls, .. }, connection) = (config, Arc::default());
+        Ok(Self(Arc::new(Shared { cluster, endpoints, options, tls, connection })))
     }
 
     pub fn cluster(&self) -> &str {
@@ -104,27 +108,27 @@ impl Etcd {
         // almost no time left, and under steady traffic neither has any that follows it.
         let etcd = self.clone();
         let attempt = tokio::spawn(async move {
-            let client = etcd.connect_to_any().await?;
-            Ok(current.insert(Arc::new(Connection { client, broken: SetOnce::new() })).clone())
+            Ok(current.insert(Arc::new(etcd.connect_to_any().await?)).clone())
         });
         attempt.await.map_err(|error| EtcdError::Unavailable(error.to_string()))?
     }
 
-    async fn connect_to_any(&self) -> Result<Client, EtcdError> {
+    async fn connect_to_any(&self) -> Result<Connection, EtcdError> {
         let attempts = self.0.endpoints.iter().map(|endpoint| Box::pin(self.connect(endpoint)));
         let first = timeout(CALL_TIMEOUT, select_ok(attempts)).await;
         Ok(first.map_err(|_| EtcdError::silence())??.0)
     }
 
-    async fn connect(&self, endpoint: &str) -> Result<Client, EtcdError> {
+    async fn connect(&self, endpoint: &str) -> Result<Connection, EtcdError> {
         let connect = async {
             self.probe(Client::connect([endpoint], Some(self.0.options.clone())).await?).await
         };
-        connect.await.map_err(|error| EtcdError::from(error).at(endpoint))
+        let client = connect.await.map_err(|error| EtcdError::from(error).at(endpoint))?;
+        Ok(Connection { endpoint: endpoint.to_owned(), client, broken: SetOnce::new() })
     }
 
     /// A linearizable read, which only an endpoint that is part of a quorum can answer.
-    async fn probe(&self, mut client: Client) -> Result<Client, etcd_client::Error> {
+    pub(crate) async fn probe(&self, mut client: Client) -> Result<Client, etcd_client::Error> {
         client.get(self.prefix(&[]), Some(GetOptions::new().with_count_only())).await?;
         Ok(client)
     }

@@ -55,6 +55,11 @@ impl Sessions {
         &self.gateway
     }
 
+    /// It has the sessions of all tenants, so it is for admins.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// Makes the session unless it exists, and returns its id and how many turns it has.
     pub async fn open(&self, id: Option<String>) -> Result<(String, u32), Error> {
         let key = self.new_key("session_id", id)?;

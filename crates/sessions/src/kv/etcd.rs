@@ -9,18 +9,30 @@ use etcd_client::{
     TxnOpResponse,
 };
 
+use super::quota::Quota;
 use super::{Entry, Kv, Lease, Op, REPLY_BYTES_MAX, Revision, Txn, revision_of};
 use crate::Error;
 
 /// A call that fails this soon has met a broken connection, and another endpoint may answer.
 const QUICK_FAILURE: Duration = Duration::from_secs(1);
 
+pub struct EtcdKv {
+    etcd: Etcd,
+    quota: Quota,
+}
+
+impl EtcdKv {
+    pub fn new(etcd: Etcd) -> Self {
+        Self { etcd, quota: Quota::default() }
+    }
+}
+
 #[async_trait::async_trait]
-impl Kv for Etcd {
+impl Kv for EtcdKv {
     async fn get(&self, keys: &[String]) -> Result<Vec<Option<Entry>>, Error> {
-        match get_together(self, keys).await {
+        match get_together(&self.etcd, keys).await {
             // A full etcd refuses every transaction, even one that only reads.
-            Err(EtcdError::Full) => Ok(get_in_turn(self, keys).await?),
+            Err(EtcdError::Full) => Ok(get_in_turn(&self.etcd, keys).await?),
             found => Ok(found?),
         }
     }
@@ -32,17 +44,18 @@ impl Kv for Etcd {
             let mut client = client.kv_client().max_decoding_message_size(REPLY_BYTES_MAX);
             client.get(start, Some(options.clone())).await
         };
-        Ok(repeatable(self, read).await?.take_kvs().into_iter().map(entry).collect())
+        Ok(repeatable(&self.etcd, read).await?.take_kvs().into_iter().map(entry).collect())
     }
 
     async fn txn(&self, txn: &Txn) -> Result<Option<Revision>, Error> {
+        let _permit = self.quota.admit(&self.etcd, txn).await?;
         let compare = |(key, revision): &(String, Revision)| {
             Compare::mod_revision(key.as_str(), CompareOp::Equal, *revision)
         };
         let txn = etcd_client::Txn::new()
             .when(txn.when.iter().map(compare).collect::<Vec<_>>())
             .and_then(txn.then.iter().map(operation).collect::<Vec<_>>());
-        let reply = self.call(|mut client| async move { client.txn(txn).await }).await;
+        let reply = self.etcd.call(|mut client| async move { client.txn(txn).await }).await;
         let done = unless_lease_lost(reply)?.filter(|reply| reply.succeeded());
         Ok(done.and_then(|reply| reply.header().map(|header| header.revision())))
     }
@@ -54,7 +67,7 @@ impl Kv for Etcd {
             // The first message confirms the watch.
             events.message().await.map(|_| events)
         };
-        let mut events = self.call(watch).await?;
+        let mut events = self.etcd.call(watch).await?;
         while revision_of(self.get(&[key.to_owned()]).await?[0].as_ref()) == revision {
             let event = events.message().await.map_err(EtcdError::from)?;
             if event.is_none_or(|event| event.canceled()) {
@@ -67,18 +80,18 @@ impl Kv for Etcd {
     async fn grant(&self, lifetime: Duration) -> Result<Lease, Error> {
         let seconds = lifetime.as_secs() as i64;
         let grant = |mut client: Client| async move { client.lease_grant(seconds, None).await };
-        Ok(Lease(repeatable(self, grant).await?.id()))
+        Ok(Lease(repeatable(&self.etcd, grant).await?.id()))
     }
 
     async fn renew(&self, lease: Lease) -> Result<bool, Error> {
         // Opening a keep-alive stream renews the lease once.
         let renew = |mut client: Client| async move { client.lease_keep_alive(lease.0).await };
-        Ok(unless_lease_lost(repeatable(self, renew).await)?.is_some())
+        Ok(unless_lease_lost(repeatable(&self.etcd, renew).await)?.is_some())
     }
 
     async fn revoke(&self, lease: Lease) -> Result<(), Error> {
         let revoke = |mut client: Client| async move { client.lease_revoke(lease.0).await };
-        unless_lease_lost(repeatable(self, revoke).await).map(drop)
+        unless_lease_lost(repeatable(&self.etcd, revoke).await).map(drop)
     }
 }
 

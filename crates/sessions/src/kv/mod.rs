@@ -1,21 +1,22 @@
 //! The little of etcd that sessions need, so that their logic is written once.
 
 mod etcd;
+mod file;
+mod leases;
+mod limits;
 mod memory;
+mod quota;
+mod tables;
 
 use std::ops::Range;
 use std::time::Duration;
 
+pub use etcd::EtcdKv;
+pub use file::FileKv;
+pub use limits::{OPS_MAX, REPLY_BYTES_MAX, REQUEST_BYTES_MAX};
 pub use memory::Memory;
 
 use crate::Error;
-
-/// The most conditions, and the most operations, in a transaction: etcd's `--max-txn-ops`.
-pub const OPS_MAX: usize = 128;
-/// etcd's `--max-request-bytes`.
-pub const REQUEST_BYTES_MAX: usize = 3 << 19;
-/// The most that one read may return.
-pub const REPLY_BYTES_MAX: usize = 20 << 20;
 
 /// When a key was last written. It never returns to an earlier value, except to [`ABSENT`].
 pub type Revision = i64;
@@ -45,9 +46,22 @@ pub enum Op {
 pub struct Txn {
     pub when: Vec<(String, Revision)>,
     pub then: Vec<Op>,
+    /// A store that is running out of space refuses such transactions first.
+    pub adds_bytes: bool,
 }
 
 impl Txn {
+    pub fn adding_bytes() -> Self {
+        Self { adds_bytes: true, ..Self::default() }
+    }
+
+    /// With the conditions and operations of `other` too.
+    pub fn and(mut self, other: Self) -> Self {
+        self.when.extend(other.when);
+        self.then.extend(other.then);
+        self
+    }
+
     pub fn when(self, key: String, revision: Revision) -> Self {
         Self { when: [self.when, vec![(key, revision)]].concat(), ..self }
     }
@@ -70,7 +84,7 @@ impl Txn {
 /// A linearizable key-value store with transactions and leases.
 ///
 /// Every call but [`Kv::changed`] ends within a few seconds. After [`Error::Unavailable`], a write
-/// may have taken effect, or may yet. A request beyond this module's limits is [`Error::Refused`].
+/// may have taken effect, or may yet. A request beyond etcd's limits is [`Error::Refused`].
 #[async_trait::async_trait]
 pub trait Kv: Send + Sync {
     /// The entries of `keys` at one moment.

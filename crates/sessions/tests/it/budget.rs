@@ -5,7 +5,7 @@ use futures::future::join_all;
 
 use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 
-on_both_stores!(
+on_every_store!(
     racing_gateways_fill_the_budget_and_never_pass_it,
     a_spent_budget_refuses_what_adds_and_allows_what_frees,
 );

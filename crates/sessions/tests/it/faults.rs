@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use baton_cluster::members::{Member, Registration};
 use baton_sessions::Error;
 use baton_sessions::kv::{Op, Txn};
 use baton_testkit::{EtcdServer, Flow, Proxy, eventually};
+use futures::future::join_all;
 
-use crate::rig::{MIB, Point, Rig, add, begin, key, open_with, turn, turn_ids};
+use crate::rig::{MIB, Point, Rig, add, begin, etcd_at, key, open_with, turn, turn_ids};
 
-on_both_stores!(
+on_every_store!(
     a_writer_that_lost_its_lock_cannot_commit,
     a_paused_writer_cannot_commit_after_a_reset,
     a_lost_reply_is_resolved_whatever_happened_since,
@@ -137,16 +139,39 @@ async fn a_write_that_cannot_be_resolved_says_so() {
 }
 
 #[tokio::test]
-async fn a_full_etcd_refuses_turns_and_keeps_those_it_took() {
-    let server = EtcdServer::start_with("--quota-backend-bytes 2000000").await;
+async fn in_an_etcd_that_others_have_filled_sessions_can_only_be_read() {
+    let server = EtcdServer::start_with("--quota-backend-bytes 1000000").await;
     let store = Rig::on(&server.url()).store();
-    open_with(&store, "s", &[]).await;
-    let mut taken = 0;
-    let refusal = loop {
-        match add(&store, "s", turn("", MIB / 4)).await {
-            Ok(()) => taken += 1,
-            Err(error) => break error,
+    open_with(&store, "s", &["a"]).await;
+    let put = async |mut client: etcd_client::Client| client.put("other", vec![0; MIB], None).await;
+    etcd_at(&server.url()).call(put).await.unwrap_err();
+    assert_eq!(add(&store, "s", turn("b", 10)).await, Err(Error::NoSpace));
+    assert_eq!(turn_ids(&store, "s").await, ["a"]);
+}
+
+#[tokio::test]
+async fn an_etcd_that_nobody_compacts_refuses_sessions_while_workers_can_still_register() {
+    let server = EtcdServer::start_with(&format!("--quota-backend-bytes {}", 16 * MIB)).await;
+    let gateways = [(); 3].map(|()| Rig::on(&server.url()).store());
+    open_with(&gateways[0], "s", &[]).await;
+    add(&gateways[0], "s", turn("a", MIB / 2)).await.unwrap();
+    let fork_and_close = async |client: usize| {
+        let (store, copy, mut forks) = (&gateways[client % 3], &key(&client.to_string()), 0);
+        while let Ok(1) = store.fork(&key("s"), None, copy).await {
+            store.close(copy).await.unwrap();
+            forks += 1;
         }
+        forks
     };
-    assert_eq!((refusal, turn_ids(&store, "s").await.len()), (Error::NoSpace, taken));
+    let forks: usize = join_all((0..6).map(fork_and_close)).await.iter().sum();
+    assert!(forks >= 16, "{forks}");
+    assert_eq!(server.ctl("alarm list").await, "");
+    let member = Member { id: "worker".into(), ..Member::default() };
+    Registration::new(etcd_at(&server.url())).publish(&member).await;
+
+    let fork = async || gateways[0].fork(&key("s"), None, &key("copy")).await;
+    assert_eq!(fork().await, Err(Error::NoSpace));
+    server.compact().await;
+    server.ctl("defrag").await;
+    eventually("there is room again", async || fork().await.ok()).await;
 }

@@ -5,14 +5,15 @@ use std::time::{Duration, SystemTime};
 use baton_sessions::kv::Op;
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{
-    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, ToolCall, Turn, Versioned,
+    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, ToolCall, Turn, Usage,
+    Versioned,
 };
 use baton_sessions::{Begun, Error, FORMAT_VERSION, SessionKey, Settings};
 use prost::Message as _;
 
 use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 
-on_both_stores!(
+on_every_store!(
     the_sample_of_format_1_opens_grows_and_closes,
     the_sample_of_format_2_opens_grows_and_closes,
     only_a_session_with_calls_or_reasoning_has_format_2,
@@ -106,6 +107,11 @@ async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>
         rig.put(key, (0..hex.len()).step_by(2).map(byte).collect()).await;
     }
     let store = rig.store_with(Settings { ttl: Duration::MAX, ..Settings::default() });
+    // The sample has accounts, but does not say what each tenant holds in them.
+    store.sweep(SystemTime::now()).await.unwrap();
+    let usage = rig.entries("usage").await;
+    let held = usage.iter().map(|entry| Usage::decode(&entry.value[..]).unwrap().used);
+    assert_eq!((usage.len(), Ok(held.sum())), (sessions.len(), store.used_bytes().await));
     for (key, mut turns) in sessions.iter().cloned() {
         let Begun::New(open) = store.begin(&key, None).await.unwrap() else {
             panic!("a turn without an id was replayed");

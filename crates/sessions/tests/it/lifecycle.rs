@@ -8,7 +8,7 @@ use futures::future::join_all;
 
 use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 
-on_both_stores!(
+on_every_store!(
     open_and_close_can_be_repeated_and_reset_keeps_the_session,
     no_id_reaches_another_session_or_tenant,
     one_of_many_racing_turns_runs,

@@ -1,13 +1,20 @@
-//! The session store. Each behaviour that needs no fault of etcd's own is shown in memory and on a
-//! real etcd.
+//! The session store. Each behaviour that needs no fault of etcd's own is shown in memory, in a
+//! file and on a real etcd.
 
-/// Makes a test in memory and one on etcd of each `async fn(Rig)` named.
-macro_rules! on_both_stores {
+/// Makes a test on each kind of store of each `async fn(Rig)` named.
+macro_rules! on_every_store {
     ($($name:ident),* $(,)?) => {
         mod in_memory {
             $(#[tokio::test]
             async fn $name() {
                 super::$name($crate::rig::Rig::in_memory()).await;
+            })*
+        }
+        mod in_file {
+            $(#[tokio::test]
+            async fn $name() {
+                let folder = tempfile::TempDir::new().unwrap();
+                super::$name($crate::rig::Rig::in_file(&folder.path().join("sessions"))).await;
             })*
         }
         mod on_etcd {
@@ -22,7 +29,10 @@ macro_rules! on_both_stores {
 
 mod budget;
 mod faults;
+mod file;
 mod format;
+mod history;
 mod lifecycle;
 mod rig;
+mod shares;
 mod size;

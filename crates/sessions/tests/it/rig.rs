@@ -1,11 +1,13 @@
 //! Stores to test, and turns to put in them.
 
 use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_cluster::etcd::{Etcd, EtcdConfig};
-use baton_sessions::kv::{Entry, Kv, Lease, Memory, Op, Revision, Txn, below};
+use baton_sessions::kv::{Entry, EtcdKv, FileKv, Kv, Lease, Memory, Op, Revision, Txn, below};
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{Answer, TokenInput, Turn};
 use baton_sessions::{Begun, Error, OpenTurn, SessionKey, Settings, Store};
@@ -23,8 +25,12 @@ impl Rig {
         Self { kv: Arc::new(Memory::default()) }
     }
 
+    pub fn in_file(path: &Path) -> Self {
+        Self { kv: Arc::new(FileKv::new(path.to_owned())) }
+    }
+
     pub fn on(url: &str) -> Self {
-        Self { kv: Arc::new(Etcd::new(EtcdConfig::new([url], "test")).unwrap()) }
+        Self { kv: Arc::new(EtcdKv::new(etcd_at(url))) }
     }
 
     /// One more gateway's view.
@@ -38,7 +44,8 @@ impl Rig {
 
     /// A view whose transactions can be held up.
     pub fn gated_store(&self) -> (Arc<Store>, Arc<Gate>) {
-        let gate = Arc::new(Gate { kv: self.kv.clone(), trap: Mutex::default() });
+        let (trap, chunks_read) = Default::default();
+        let gate = Arc::new(Gate { kv: self.kv.clone(), trap, chunks_read });
         (Store::new(gate.clone(), PREFIX, Settings::default()), gate)
     }
 
@@ -56,11 +63,15 @@ impl Rig {
     }
 
     pub async fn assert_empty(&self) {
-        for part in ["heads", "logs", "drafts"] {
+        for part in ["heads", "logs", "drafts", "usage"] {
             assert_eq!(self.entries(part).await.len(), 0, "{part}");
         }
         assert_eq!(self.store().used_bytes().await, Ok(0));
     }
+}
+
+pub fn etcd_at(url: &str) -> Etcd {
+    Etcd::new(EtcdConfig::new([url], "test")).unwrap()
 }
 
 pub fn key(id: &str) -> SessionKey {
@@ -102,6 +113,7 @@ pub async fn turn_ids(store: &Store, id: &str) -> Vec<String> {
 pub struct Gate {
     kv: Arc<dyn Kv>,
     trap: Mutex<Option<Trap>>,
+    chunks_read: AtomicUsize,
 }
 
 struct Trap {
@@ -127,6 +139,11 @@ impl Gate {
         let (caught, hold) = oneshot::channel();
         *self.trap.lock().unwrap() = Some(Trap { at, caught });
         async { hold.await.unwrap() }
+    }
+
+    /// Since this was last asked.
+    pub fn chunks_read(&self) -> usize {
+        self.chunks_read.swap(0, Ordering::Relaxed)
     }
 
     async fn is_caught(&self, at: Point) -> bool {
@@ -157,7 +174,9 @@ impl Kv for Gate {
 
     async fn range(&self, keys: Range<String>, limit: usize) -> Result<Vec<Entry>, Error> {
         self.is_caught(Point::Read).await;
-        self.kv.range(keys, limit).await
+        let entries = self.kv.range(keys, limit).await?;
+        self.chunks_read.fetch_add(entries.len(), Ordering::Relaxed);
+        Ok(entries)
     }
 
     async fn get(&self, keys: &[String]) -> Result<Vec<Option<Entry>>, Error> {

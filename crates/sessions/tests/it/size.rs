@@ -7,7 +7,7 @@ use baton_sessions::{Error, SESSION_BYTES_MAX};
 
 use crate::rig::{MIB, Point, Rig, add, begin, key, open_with, turn, turn_ids};
 
-on_both_stores!(
+on_every_store!(
     requests_have_the_limits_of_etcd,
     large_turns_and_forks_are_stored_whole,
     a_turn_rewrites_no_earlier_chunk,
