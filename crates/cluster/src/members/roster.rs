@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use etcd_client::{EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use etcd_client::{
+    Client, EventType, GetOptions, KeyValue, WatchOptions, WatchResponse, WatchStream,
+};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -13,6 +15,8 @@ use crate::etcd::{CALL_TIMEOUT, Etcd, EtcdError};
 
 /// How long a watch may be quiet before etcd is asked whether it is still there.
 const QUIET_MAX: Duration = Duration::from_secs(2);
+/// How long etcd has to report its progress, before it is asked in another way.
+const PROGRESS_TIMEOUT: Duration = Duration::from_millis(500);
 /// Tens of thousands of records.
 const LIST_BYTES_MAX: usize = 32 << 20;
 
@@ -86,21 +90,24 @@ async fn list_and_watch(
     outage: &mut Outage,
 ) -> Result<Infallible, EtcdError> {
     let prefix = etcd.prefix(&[MEMBERS]);
-    let open = |client: etcd_client::Client| async move {
+    let open = |client: Client| async move {
         let mut keys = client.kv_client().max_decoding_message_size(LIST_BYTES_MAX);
         let list = keys.get(prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
-        let next = list.header().map_or(0, |header| header.revision() + 1);
-        let options = WatchOptions::new().with_prefix().with_start_revision(next);
-        Ok((list, client.watch_client().watch(prefix, Some(options)).await?))
+        // Newer etcds report no progress on a watch that starts beyond their revision. So this one
+        // starts at the list's, and may repeat a change that the list has already.
+        let listed_at = list.header().map_or(0, |header| header.revision());
+        let options = WatchOptions::new().with_prefix().with_start_revision(listed_at);
+        let changes = client.watch_client().watch(prefix, Some(options)).await?;
+        Ok((list, changes, client))
     };
-    let (list, mut changes) = etcd.call(open).await?;
+    let (list, mut changes, client) = etcd.call(open).await?;
     let mut listed = Roster::default();
     list.kvs().iter().for_each(|record| listed.put(record));
     roster.send_replace(listed);
     outage.report("follow the members", None);
 
     loop {
-        let next = next_changes(&mut changes).await?;
+        let next = next_changes(etcd, &client, &mut changes).await?;
         if !next.events().is_empty() {
             roster.send_modify(|roster| roster.apply(&next));
         }
@@ -108,13 +115,23 @@ async fn list_and_watch(
 }
 
 /// Fails within seconds if the endpoint is frozen or cut off, which by itself looks like calm.
-async fn next_changes(changes: &mut WatchStream) -> Result<WatchResponse, EtcdError> {
-    let next = match timeout(QUIET_MAX, changes.message()).await {
-        Ok(next) => next,
-        Err(_) => {
-            changes.request_progress().await?;
-            timeout(CALL_TIMEOUT, changes.message()).await.map_err(|_| EtcdError::silence())?
+/// `client` is the one that has the watch.
+async fn next_changes(
+    etcd: &Etcd,
+    client: &Client,
+    changes: &mut WatchStream,
+) -> Result<WatchResponse, EtcdError> {
+    let next = loop {
+        if let Ok(next) = timeout(QUIET_MAX, changes.message()).await {
+            break next;
         }
+        changes.request_progress().await?;
+        if let Ok(next) = timeout(PROGRESS_TIMEOUT, changes.message()).await {
+            break next;
+        }
+        // A healthy etcd may leave that request unanswered, but not a read.
+        let read = timeout(CALL_TIMEOUT, etcd.probe(client.clone())).await;
+        read.map_err(|_| EtcdError::silence())??;
     };
     match next? {
         Some(next) if next.compact_revision() != 0 => Err(EtcdError::Compacted),

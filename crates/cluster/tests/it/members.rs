@@ -1,8 +1,12 @@
 //! Registering and following.
 
+use std::net::SocketAddr;
+
 use baton_cluster::etcd::{Etcd, EtcdConfig};
 use baton_cluster::members::{Member, Registration, Roster, follow};
 use baton_testkit::{EtcdServer, Flow, PATIENCE, Proxy, eventually};
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -138,4 +142,46 @@ async fn changes_that_were_compacted_behind_a_broken_watch_are_not_missed() {
     server.compact().await;
     proxy.set(Flow::Open);
     assert_eq!(ids(&follower.until(|roster| roster.problem.is_none()).await), ["b"]);
+}
+
+/// Relays to `target`, which gets a request that it ignores in place of each request for progress.
+/// Counts those.
+async fn without_progress(target: SocketAddr) -> (String, watch::Receiver<u32>) {
+    // A gRPC message of two bytes: the empty field 3 of a `WatchRequest`.
+    const PROGRESS: [u8; 7] = [0, 0, 0, 0, 2, 3 << 3 | 2, 0];
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, (count, counted)) = (listener.local_addr().unwrap(), watch::channel(0));
+    // One connection only, so that a follower which connects anew is lost.
+    tokio::spawn(async move {
+        let (mut from_client, mut to_client) = listener.accept().await?.0.into_split();
+        let (mut from_etcd, mut to_etcd) = TcpStream::connect(target).await?.into_split();
+        tokio::spawn(async move { io::copy(&mut from_etcd, &mut to_client).await });
+        let mut bytes = Vec::with_capacity(1 << 16);
+        while from_client.read_buf(&mut bytes).await? > 0 {
+            if let Some(at) = bytes.windows(PROGRESS.len()).position(|sent| sent == PROGRESS) {
+                bytes[at + 5] = 15 << 3 | 2;
+                count.send_modify(|count| *count += 1);
+            }
+            to_etcd.write_all(&bytes).await?;
+            bytes.clear();
+        }
+        io::Result::Ok(())
+    });
+    (address.to_string(), counted)
+}
+
+#[tokio::test]
+async fn an_idle_watch_is_kept_though_etcd_reports_no_progress() {
+    let server = EtcdServer::start().await;
+    let (etcd, (relay, mut unanswered)) =
+        (connect(&[&server.url()]), without_progress(server.address()).await);
+    keep(&etcd, "a");
+    let mut follower = Follower::of(connect(&[&relay]));
+    follower.until_current_with(&["a"]).await;
+    tokio::select! {
+        roster = follower.until(|roster| roster.problem.is_some()) => panic!("{roster:?}"),
+        asked = unanswered.wait_for(|&count| count == 2) => drop(asked.unwrap()),
+    }
+    keep(&etcd, "b");
+    follower.until_current_with(&["a", "b"]).await;
 }
