@@ -143,3 +143,14 @@ async fn a_full_queue_refuses_at_once_and_recovers() {
     queued.await.unwrap();
     server.grpc.generate(from_ids(vec![100; 10], 1)).await.unwrap();
 }
+
+#[tokio::test]
+async fn answers_that_would_overfill_even_an_empty_queue_are_invalid() {
+    let server = Server::serve(tiny(), "--max-num-seqs 1").await;
+    let prompts = [7, 8, 9].map(|token| vec![token; 8000]);
+    let body = json!({"prompt": prompts, "n": 128, "max_tokens": 100, "ignore_eos": true});
+    let (status, error) = refusal(server.http.post(COMPLETIONS).json(&body)).await;
+    assert_eq!(status, 400);
+    assert_contains(error["message"].as_str().unwrap(), "queue of 2097152 tokens");
+    assert_eq!(server.http.metric("baton_rejections_total").await, 0.0);
+}

@@ -51,7 +51,9 @@ async fn link_to_members(
     mut roster: watch::Receiver<Roster>,
 ) -> Result<Infallible> {
     loop {
-        gateway.set_workers(roster.borrow_and_update().members().map(|m| m.address.clone()));
+        let members: Vec<_> = roster.borrow_and_update().members().cloned().collect();
+        gateway.expect_models(members.iter().map(|member| member.model.clone()));
+        gateway.set_workers(members.into_iter().map(|member| member.address));
         roster.changed().await?;
     }
 }

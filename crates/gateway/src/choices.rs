@@ -89,20 +89,21 @@ impl Gateway {
             let only = self.generate(request).await?;
             return Ok((only.model().name.clone(), Reply::from(only).into()));
         }
+        let n = fanout.n as usize;
+        let batch = self.for_batch((1 + fanout.more_prompts.len()) * n)?;
         // The first goes alone: it shows most faults before any work is done, and settles the id
         // and the version of the model for the others.
-        let first = self.generate(request.clone()).await?;
+        let first = batch.generate(request.clone()).await?;
         request.request_id = Some(first.request_id().to_owned());
         request.fingerprint = Some(first.fingerprint().to_owned());
 
         let mut prompts = fanout.more_prompts;
         prompts.insert(0, mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new())));
-        let n = fanout.n as usize;
         let start = |index: usize| {
             let mut request =
                 GenerateRequest { prompt: prompts[index / n].clone(), ..request.clone() };
             request.sampling.seed = request.sampling.seed.map(|seed| nth_seed(seed, index % n));
-            self.generate(request)
+            batch.generate(request)
         };
         let others = stream::iter(1..prompts.len() * n).map(start).buffered(STARTING_MAX);
         let model = first.model().name.clone();

@@ -1,7 +1,7 @@
 //! Keeps a link to every worker on a changing list.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use baton_router::Backoff;
@@ -24,11 +24,12 @@ pub struct Dialer {
     texts: Arc<Texts>,
     network: baton_net::Dialer,
     listed: OnceLock<Listed>,
+    first_workers: Once,
 }
 
 impl Dialer {
     pub fn new(fleet: Arc<Fleet>, texts: Arc<Texts>, network: baton_net::Dialer) -> Self {
-        Self { fleet, texts, network, listed: OnceLock::new() }
+        Self { fleet, texts, network, listed: OnceLock::new(), first_workers: Once::new() }
     }
 
     /// Whether a lost worker may have a successor.
@@ -37,6 +38,9 @@ impl Dialer {
     }
 
     pub fn set_workers(self: &Arc<Self>, mut addresses: BTreeSet<String>) {
+        if !addresses.is_empty() {
+            self.first_workers.call_once(|| self.fleet.wait_for(addresses.clone()));
+        }
         let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
         for (address, listed) in tasks.iter_mut() {
             *listed = addresses.remove(address);
@@ -60,6 +64,7 @@ impl Dialer {
                 }
                 Err(error) => LinkError::Unreachable(error.to_string()),
             };
+            self.fleet.tried(&address);
             if began.elapsed() >= STEADY_AFTER {
                 failures = 0;
             }
@@ -69,6 +74,8 @@ impl Dialer {
             tokio::time::sleep(REDIAL.delay(failures, rand::random())).await;
             failures += 1;
         }
+        // It may have left the list before it was dialled.
+        self.fleet.tried(&address);
     }
 
     /// Forgets the address's task unless the address is on the list.

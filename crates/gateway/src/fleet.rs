@@ -59,6 +59,9 @@ pub struct RouterState {
     pub router: Router<Member>,
     pub quarantine: Quarantine,
     model_names: BTreeSet<String>,
+    /// The workers that were registered when the gateway started, until each has been tried once.
+    /// Any of them may have a model that is not known yet.
+    untried: BTreeSet<String>,
 }
 
 pub struct Fleet {
@@ -74,6 +77,7 @@ impl Fleet {
             router: Router::new(rand::random()),
             quarantine: Quarantine::default(),
             model_names: BTreeSet::new(),
+            untried: BTreeSet::new(),
         };
         let ready = watch::Sender::new(false);
         Self { state: Mutex::new(state), ready, metrics, epoch: Instant::now() }
@@ -92,13 +96,27 @@ impl Fleet {
     /// The worker gets requests until the result is dropped.
     pub fn join(&self, profile: Profile, member: Member) -> Membership<'_> {
         let mut state = self.state();
-        if state.model_names.len() < MODEL_NAMES_MAX {
-            state.model_names.insert(profile.model.clone());
-            state.model_names.extend(member.model.card.aliases.iter().cloned());
-        }
+        state.remember_models([profile.model.clone()]);
+        state.remember_models(member.model.card.aliases.iter().cloned());
+        state.untried.remove(&profile.name);
         let id = state.router.add_as(profile, member.role, member);
         self.publish(&state);
         Membership { fleet: self, id }
+    }
+
+    /// Keeps the gateway unready until each of these workers has joined or [`Self::tried`].
+    pub fn wait_for(&self, workers: BTreeSet<String>) {
+        let mut state = self.state();
+        state.untried = workers;
+        self.publish(&state);
+    }
+
+    /// An attempt to link to the worker has ended.
+    pub fn tried(&self, worker: &str) {
+        let mut state = self.state();
+        if state.untried.remove(worker) {
+            self.publish(&state);
+        }
     }
 
     fn publish(&self, state: &RouterState) {
@@ -108,11 +126,30 @@ impl Fleet {
         }
         let ready =
             state.router.serving_workers().any(|worker| worker.state() == WorkerState::Ready);
+        let ready = ready && state.untried.is_empty();
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
     }
 }
 
 impl RouterState {
+    pub fn remember_models(&mut self, names: impl IntoIterator<Item = String>) {
+        for name in names {
+            if self.model_names.len() < MODEL_NAMES_MAX {
+                self.model_names.insert(name);
+            }
+        }
+    }
+
+    /// The `--max-queued-tokens` of each ready worker that has this version of a model.
+    pub fn queue_limits(&self, card: &ModelCard) -> Vec<u64> {
+        let ready = self.router.serving_workers().filter(|it| it.state() == WorkerState::Ready);
+        ready
+            .map(Worker::profile)
+            .filter(|it| it.model == card.name && it.fingerprint == card.fingerprint)
+            .map(|it| it.limits.max_queued_tokens)
+            .collect()
+    }
+
     /// One for each name, in order: the card of the version that most workers have.
     pub fn cards(&self) -> Vec<ModelCard> {
         let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
@@ -179,6 +216,9 @@ impl RouterState {
         }
         if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
             return Ok(name);
+        }
+        if !self.untried.is_empty() {
+            return Err(Error::NoWorker);
         }
         let names = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
         let unknown = |name, served| Error::UnknownModel { name, served };

@@ -13,6 +13,7 @@ use prometheus_client::registry::Registry;
 use tokio_stream::wrappers::WatchStream;
 
 use crate::active::{ActiveRequests, Entry};
+use crate::batch::Batch;
 use crate::dial::Dialer;
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
@@ -42,6 +43,7 @@ pub struct Gateway {
     active: Arc<ActiveRequests>,
     limits: Arc<ConcurrencyLimits>,
     tenant: Arc<Tenant>,
+    batch: Option<Arc<Batch>>,
 }
 
 impl Gateway {
@@ -56,7 +58,7 @@ impl Gateway {
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
         let (active, limits, tenant) = Default::default();
-        Self { fleet, texts, dialer, active, limits, tenant }
+        Self { fleet, texts, dialer, active, limits, tenant, batch: None }
     }
 
     /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
@@ -67,6 +69,12 @@ impl Gateway {
     /// The same gateway, on which requests are those of `tenant` and not the default one's.
     pub fn for_tenant(&self, tenant: Arc<Tenant>) -> Self {
         Self { tenant, ..self.clone() }
+    }
+
+    /// The same gateway, for the `answers` of one request that fails if any of them is refused.
+    pub fn for_batch(&self, answers: usize) -> Result<Self, Error> {
+        let batch = Batch::new(answers, &self.tenant)?;
+        Ok(Self { batch: Some(Arc::new(batch)), ..self.clone() })
     }
 
     pub fn tenant(&self) -> &Tenant {
@@ -82,8 +90,15 @@ impl Gateway {
 
     /// Gives the whole list of the cluster's workers, each as the `host:port` that is also its name.
     /// Those on it are dialled until they answer. One that has left it is kept while its link lives.
+    /// The gateway is not ready until it has tried each of the first that it is given.
     pub fn set_workers(&self, addresses: impl IntoIterator<Item = String>) {
         self.dialer.set_workers(addresses.into_iter().collect());
+    }
+
+    /// Names models whose workers are registered. A request for one that has no link yet is told to
+    /// try again, and not that there is no such model.
+    pub fn expect_models(&self, names: impl IntoIterator<Item = String>) {
+        self.fleet.state().remember_models(names);
     }
 
     /// Starts a request. It resolves once a worker has queued it, so every refusal is known before
@@ -149,7 +164,7 @@ impl Gateway {
         let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
         let dispatcher = Dispatcher {
             fleet: self.fleet.clone(),
-            model,
+            model: model.clone(),
             affinity,
             deadline,
             in_cluster: self.dialer.is_in_use(),
@@ -157,8 +172,12 @@ impl Gateway {
             numerics_class: None,
             traceparent: observation.span.traceparent(),
         };
-        Generation::start(dispatcher, answer, entry.clone(), self.active.insert(entry, permit))
-            .await
+        let guard = self.active.insert(entry.clone(), permit);
+        let started = Generation::start(dispatcher, answer, entry, guard);
+        let Some(batch) = &self.batch else { return started.await };
+        batch.add(prompt_tokens);
+        let queue_limits = || self.fleet.state().queue_limits(&model.card);
+        started.await.map_err(|error| batch.explain(error, prompt_tokens, &queue_limits()))
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.

@@ -4,6 +4,7 @@
 
 mod active;
 mod answer;
+mod batch;
 mod choices;
 mod constraints;
 mod dial;

@@ -155,7 +155,7 @@ async fn keys_and_limits_follow_their_file_and_a_bad_file_changes_nothing() {
         let body = json!({"prompt": "abc", "max_tokens": 1, "n": n});
         node.request(&b, Method::POST, COMPLETIONS).json(&body)
     };
-    assert_eq!(refusal(complete(2)).await.0, 429);
+    assert_eq!(refusal(complete(2)).await.0, 400);
     for _ in 0..3 {
         assert_eq!(complete(1).send().await.unwrap().status(), 200);
     }

@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Instant;
 
-use baton_gateway::{Chunk, Error, HeldAnswers, Place, Sessions, TraceContext};
+use baton_gateway::{Chunk, Error, HeldAnswers, Reply, Sessions, TraceContext};
 use baton_proto::inbound::aside;
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
 use futures::future::{ready, try_join_all};
@@ -64,7 +64,8 @@ impl Service {
         let replies = match &mut turn {
             Some(turn) => vec![turn.generate(requests.remove(0)).await?],
             None => {
-                let generate = |request| sessions.generate(Place::default(), request);
+                let batch = sessions.gateway().for_batch(requests.len()).map_err(status)?;
+                let generate = |request| batch.generate(request).map_ok(Reply::from);
                 try_join_all(requests.into_iter().map(generate)).await.map_err(status)?
             }
         };

@@ -1,9 +1,11 @@
 //! The whole pipeline against a scripted worker.
 
 mod answers;
+mod batches;
 mod failover;
 mod failures;
 mod requests;
+mod startup;
 mod suspects;
 mod tenants;
 mod tools;

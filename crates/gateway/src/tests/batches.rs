@@ -1,0 +1,44 @@
+//! Requests with more answers than a limit allows.
+
+use std::sync::Arc;
+
+use prometheus_client::registry::Registry;
+use tonic::Status;
+
+use super::ask;
+use crate::testing::{ScriptedWorker, soon};
+use crate::{ErrorKind, Fanout, Gateway, Tenant};
+
+fn answers(n: u32) -> Fanout {
+    Fanout { n, ..Fanout::default() }
+}
+
+#[tokio::test]
+async fn a_batch_that_no_queue_could_hold_is_invalid_and_one_that_meets_a_full_queue_is_not() {
+    // Three answers to a prompt of two tokens, of which the worker refuses the last.
+    for (limit, want) in [(5, ErrorKind::InvalidArgument), (6, ErrorKind::ResourceExhausted)] {
+        let gateway = Gateway::new(&mut Registry::default());
+        let mut worker =
+            ScriptedWorker::join_as(&gateway, "only", |hello| hello.max_queued_tokens = limit)
+                .await;
+        let script = async {
+            worker.accept().await;
+            worker.accept().await;
+            let (id, _) = worker.expect_request().await;
+            worker.end(id, &[], Err(Status::resource_exhausted("the queue is full"))).await;
+        };
+        let (refused, ()) =
+            tokio::join!(soon(gateway.generate_choices(ask(|_| {}), answers(3))), script);
+        assert_eq!(refused.err().unwrap().kind(), want);
+    }
+}
+
+#[tokio::test]
+async fn more_answers_than_a_key_may_ever_have_are_invalid() {
+    let (gateway, _worker) = ScriptedWorker::with_gateway().await;
+    let gateway =
+        gateway.for_tenant(Arc::new(Tenant { max_concurrent_requests: 2, ..Tenant::default() }));
+    let error = gateway.generate_choices(ask(|_| {}), answers(3)).await.err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+    assert!(error.to_string().contains("may have 2 under way"), "{error}");
+}
