@@ -57,6 +57,11 @@ impl Backlog {
     pub fn with(self, tokens: usize) -> Self {
         Self { requests: self.requests + 1, tokens: self.tokens + tokens as u64 }
     }
+
+    /// This backlog less one of its requests.
+    pub fn without(self, tokens: usize) -> Self {
+        Self { requests: self.requests - 1, tokens: self.tokens - tokens as u64 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -122,13 +127,24 @@ impl SchedulerConfig {
 
     /// Whether a request may join `backlog`.
     pub fn check_room(&self, backlog: Backlog, request: &Request) -> Result<(), QueueFull> {
-        let after = backlog.with(request.tokens.len());
-        let factor = if request.output().is_empty() { 1 } else { RESUMED_ROOM_FACTOR };
-        let fits = after.tokens <= self.max_queued_tokens.saturating_mul(factor.into())
-            && after.requests <= QUEUED_REQUESTS_MAX * factor;
-        if fits || backlog.requests == 0 {
+        if self.fits_part_of_queue(backlog, request, 1) {
             return Ok(());
         }
         Err(QueueFull { backlog, max_queued_tokens: self.max_queued_tokens })
+    }
+
+    /// Whether `backlog` and the request fit one of so many equal `parts` of the queue.
+    pub(crate) fn fits_part_of_queue(
+        &self,
+        backlog: Backlog,
+        request: &Request,
+        parts: u32,
+    ) -> bool {
+        let after = backlog.with(request.tokens.len());
+        let factor = if request.output().is_empty() { 1 } else { RESUMED_ROOM_FACTOR };
+        let tokens_max = self.max_queued_tokens.saturating_mul(factor.into()) / u64::from(parts);
+        backlog.requests == 0
+            || (after.tokens <= tokens_max
+                && after.requests <= QUEUED_REQUESTS_MAX * factor / parts)
     }
 }

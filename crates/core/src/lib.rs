@@ -1,6 +1,7 @@
 //! Requests, the KV pool, the scheduler and graph dispatch.
 //! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
 
+mod admission;
 mod agreement;
 mod cache;
 mod config;
@@ -19,6 +20,7 @@ mod scheduler;
 mod tree;
 mod validate;
 
+pub use admission::{AdmissionController, Overloaded, StepSample};
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{
     CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace, PageChain,
@@ -33,7 +35,7 @@ pub use dispatch::{
 };
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, Fed};
-pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TokenId};
+pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TenantId, TokenId};
 pub use memory::{Charge, MemoryBudget};
 pub use placement::{Placement, RANKS_MAX};
 pub use plan::{

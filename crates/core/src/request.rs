@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKey, Logprobs, RequestId, SampledToken, SamplingParams, TokenId};
+use crate::{CacheKey, Logprobs, RequestId, SampledToken, SamplingParams, TenantId, TokenId};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
@@ -18,7 +18,8 @@ pub struct Request {
     /// Every token that ends the request, the model's own included.
     pub stop_tokens: Vec<TokenId>,
     pub sampling: SamplingParams,
-    /// Lower runs first.
+    pub tenant: TenantId,
+    /// Lower runs first, among the requests of its tenant.
     pub priority: i32,
     pub cache_key: CacheKey,
     /// Reports the log-probability of each prompt token but the first, with as many alternatives as

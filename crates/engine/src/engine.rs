@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
-    DispatchTable, GroupStep, InvalidRequest, Placement, QueueFull, Request, RequestId,
+    DispatchTable, GroupStep, InvalidRequest, Overloaded, Placement, Request, RequestId,
     RequestLimits, SchedulerConfig, SchedulerStats,
 };
 use baton_grammar::Compiler;
@@ -59,7 +59,7 @@ pub enum AdmitError {
     #[error(transparent)]
     Invalid(#[from] InvalidRequest),
     #[error(transparent)]
-    QueueFull(#[from] QueueFull),
+    Overloaded(#[from] Overloaded),
     #[error("request id {} is already in flight; choose another", .0.0)]
     DuplicateId(RequestId),
 }
@@ -183,7 +183,7 @@ impl Engine {
             return Err(AdmitError::DuplicateId(id));
         }
         request.validate(self.limits())?;
-        self.info.scheduler.check_room(self.backlog(), &request)?;
+        self.info.scheduler.check_room(self.backlog(), &request).map_err(Overloaded::from)?;
         self.enqueue(id, request);
         Ok(())
     }

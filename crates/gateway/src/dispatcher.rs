@@ -6,9 +6,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use baton_core::Request;
-use baton_router::{
-    AffinityKey, AttemptFailure, Class, Query, Refusal, Retries, RetryError, Ticket,
-};
+use baton_router::{AffinityKey, AttemptFailure, Class, Query, Retries, RetryError, Ticket};
 use tokio::time::{sleep, timeout_at};
 
 use crate::Error;
@@ -107,12 +105,8 @@ impl Dispatcher {
         class: fn(&str) -> Class<'_>,
     ) -> Result<Result<ActiveAttempt, FailedAttempt>, Error> {
         let class = self.numerics_class.as_deref().map_or(Class::Any, class);
-        let (mut reservation, link, numerics_class) = match self.reserve(request, class) {
-            Ok(reserved) => reserved,
-            Err(Refusal::NoWorker) => return Ok(Err((AttemptFailure::NoRoom, Error::NoWorker))),
-            Err(Refusal::Full(full)) => {
-                return Ok(Err((AttemptFailure::NoRoom, Error::Overloaded(full.to_string()))));
-            }
+        let Some((mut reservation, link, numerics_class)) = self.reserve(request, class) else {
+            return Ok(Err((AttemptFailure::NoRoom, Error::NoWorker)));
         };
         let (worker, reserved) = (reservation.ticket().worker(), Instant::now());
         while !self.fleet.state().router.may_send(reservation.ticket(), reserved.elapsed()) {
@@ -139,11 +133,7 @@ impl Dispatcher {
         }
     }
 
-    fn reserve(
-        &self,
-        request: &Request,
-        class: Class<'_>,
-    ) -> Result<(Reservation, Link, String), Refusal> {
+    fn reserve(&self, request: &Request, class: Class<'_>) -> Option<(Reservation, Link, String)> {
         let card = &self.model.card;
         let router = &mut self.fleet.state().router;
         let ticket = router.place(Query {
@@ -157,7 +147,7 @@ impl Dispatcher {
         })?;
         let worker = router.get(ticket.worker()).expect("it was just chosen");
         let (link, class) = (worker.attached.link.clone(), worker.profile().numerics_class.clone());
-        Ok((Reservation { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))
+        Some((Reservation { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))
     }
 }
 
@@ -223,6 +213,11 @@ impl ActiveAttempt {
             Event::Failed(_) => {}
         }
         Poll::Ready(event)
+    }
+
+    /// Cancels it, and tells the worker that its client has left.
+    pub fn abandon(&mut self) {
+        self.attempt.abandon();
     }
 
     /// Puts its progress on the request's record.

@@ -225,6 +225,14 @@ impl Stream for Generation {
     }
 }
 
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if let State::Running(run) = &mut self.state {
+            run.attempt.abandon();
+        }
+    }
+}
+
 impl fmt::Debug for Generation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = formatter.debug_struct("Generation");

@@ -49,7 +49,7 @@ impl Metrics {
         registry.register("baton_workers", "Workers that the gateway has a link to", by_role);
 
         let rejections = Counter::default();
-        let help = "Requests refused for a full queue or for want of a worker";
+        let help = "Requests refused for overload or for want of a worker";
         registry.register("baton_rejections", help, rejections.clone());
 
         let failovers = Counter::default();

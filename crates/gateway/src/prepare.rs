@@ -2,7 +2,9 @@
 
 use std::time::SystemTime;
 
-use baton_core::{CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TokenId};
+use baton_core::{
+    CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TenantId, TokenId,
+};
 use baton_proto::v1;
 use baton_text::{Detokenizer, Splitter, StopStrings};
 
@@ -108,6 +110,7 @@ pub async fn prepare(
         min_tokens,
         stop_tokens: union(asked.stop_token_ids, eos_tokens),
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
+        tenant: TenantId::new(&tenant.name),
         priority: asked.priority.max(tenant.priority_ceiling),
         cache_key: CacheKey::new(&tenant.name, &asked.cache_salt),
         // A worker takes a request for no tokens only if it has a prompt to score.

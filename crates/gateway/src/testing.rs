@@ -144,6 +144,14 @@ impl ScriptedWorker {
         }
     }
 
+    /// Whether the next frame, which must be a cancel, says that the client has left.
+    pub async fn next_cancel_is_abandoned(&mut self) -> bool {
+        let frame = soon(self.incoming.message()).await.expect("the link is sound");
+        let frame = frame.expect("the link is open");
+        assert!(matches!(frame.kind, Some(gateway_frame::Kind::Cancel(_))), "{frame:?}");
+        frame.abandoned
+    }
+
     pub async fn update(&self, update: v1::LinkUpdate) {
         self.send(worker_frame::Kind::Update(update)).await;
     }

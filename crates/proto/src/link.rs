@@ -5,7 +5,7 @@ use std::time::Duration;
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind, FinishReason,
     InvalidRequest, Logprobs, Request, RequestLimits, SampledToken, SamplingParams,
-    SchedulerConfig, TokenId,
+    SchedulerConfig, TenantId, TokenId,
 };
 
 use crate::v1;
@@ -27,10 +27,16 @@ pub struct Terms {
     pub prefill_worker: String,
 }
 
+impl From<v1::gateway_frame::Kind> for v1::GatewayFrame {
+    fn from(kind: v1::gateway_frame::Kind) -> Self {
+        Self { kind: Some(kind), abandoned: false }
+    }
+}
+
 impl v1::GatewayFrame {
     pub fn open() -> Self {
         let open = v1::LinkOpen { protocol_version: PROTOCOL_VERSION };
-        Self { kind: Some(v1::gateway_frame::Kind::Open(open)) }
+        v1::gateway_frame::Kind::Open(open).into()
     }
 
     pub fn submit(id: u64, request: Request) -> Self {
@@ -50,6 +56,7 @@ impl v1::GatewayFrame {
             min_tokens: request.min_tokens,
             stop_token_ids: request.stop_tokens,
             sampling: Some(request.sampling.into()),
+            tenant: request.tenant.0,
             priority: request.priority,
             cache_key: request.cache_key.0.to_vec(),
             prompt_logprobs: request.prompt_logprobs,
@@ -59,11 +66,16 @@ impl v1::GatewayFrame {
             prefill_worker,
             grammar: request.grammar.as_deref().map(str::to_owned),
         };
-        Self { kind: Some(v1::gateway_frame::Kind::Submit(submit)) }
+        v1::gateway_frame::Kind::Submit(submit).into()
     }
 
     pub fn cancel(id: u64) -> Self {
-        Self { kind: Some(v1::gateway_frame::Kind::Cancel(id)) }
+        v1::gateway_frame::Kind::Cancel(id).into()
+    }
+
+    /// Cancels a request whose client has left.
+    pub fn abandon(id: u64) -> Self {
+        Self { abandoned: true, ..Self::cancel(id) }
     }
 }
 
@@ -118,6 +130,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             min_tokens: wire.min_tokens,
             stop_tokens: wire.stop_token_ids,
             sampling: sampling.into(),
+            tenant: TenantId(wire.tenant),
             priority: wire.priority,
             cache_key: CacheKey(cache_key),
             prompt_logprobs: wire.prompt_logprobs,

@@ -19,7 +19,7 @@ pub use retry::{
     ALONE_WAIT_MAX, AttemptFailure, Backoff, CRASHES_MAX, LOSSES_MAX, Retries, RetryError,
     SUCCESSOR_WAIT_MAX,
 };
-pub use router::{Class, Query, Refusal, Router};
+pub use router::{Class, Query, Router};
 pub use ticket::Ticket;
 pub use watchdog::{SILENCE_MAX, WATCHDOG_TICK, Watchdog};
 pub use worker::{Profile, Report, Worker, WorkerId, WorkerState};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
-use baton_core::{QueueFull, Request};
+use baton_core::Request;
 
 use crate::choice::{self, PageNames};
 use crate::retry::CLEARING_TOKENS;
@@ -35,13 +35,6 @@ pub enum Class<'a> {
     /// Another will do when no worker of this one is ready.
     Preferred(&'a str),
     Required(&'a str),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    NoWorker,
-    /// Every worker's queue is full; this is one of them.
-    Full(QueueFull),
 }
 
 /// `T` is what the owner attaches to each worker.
@@ -110,15 +103,15 @@ impl<T> Router<T> {
         suitable.max_by_key(|worker| (worker.state == WorkerState::Ready, key.score(worker.key)))
     }
 
-    /// Chooses a worker, and counts the request against it from now on.
-    pub fn place(&mut self, query: Query<'_>) -> Result<Ticket, Refusal> {
+    /// Chooses a worker, and counts the request against it from now on. `None` if no worker suits.
+    pub fn place(&mut self, query: Query<'_>) -> Option<Ticket> {
         let mut ticket = self.choose(query)?;
         let (taker, min_tokens) = (&self.workers[&ticket.worker], self.remote_prefill_min_tokens);
         let prefill = handoff::choose(self.workers(), taker, query, min_tokens, self.salt);
         ticket.prefill = prefill.map(Box::new);
         self.placements += 1;
         self.reserve(&mut ticket);
-        Ok(ticket)
+        Some(ticket)
     }
 
     fn reserve(&mut self, ticket: &mut Ticket) {
@@ -141,7 +134,7 @@ impl<T> Router<T> {
         }
     }
 
-    fn choose(&self, query: Query<'_>) -> Result<Ticket, Refusal> {
+    fn choose(&self, query: Query<'_>) -> Option<Ticket> {
         let Query { request, retries, .. } = query;
         let (len, suspect) = (request.tokens.len(), retries.is_suspect());
         let ticket = |worker: &Worker<T>, prefill_tokens: usize, pages| Ticket {
@@ -152,22 +145,21 @@ impl<T> Router<T> {
             ..Ticket::new(worker.id, len)
         };
         let mut workers = self.candidates(query);
-        let &first = workers.first().ok_or(Refusal::NoWorker)?;
+        let &first = workers.first()?;
         if self.workers.len() == 1 {
-            // With nothing to compare, the prompt is not hashed, and the worker judges its own queue.
-            return Ok(ticket(first, len, Vec::new()));
+            // With nothing to compare, the prompt is not hashed.
+            return Some(ticket(first, len, Vec::new()));
         }
-        if !prefer(&mut workers, |worker| worker.check_room(request).is_ok()) {
-            first.check_room(request).map_err(Refusal::Full)?;
-        }
+        // Even a full worker is asked if all are, since it may have room for this tenant.
+        prefer(&mut workers, |worker| worker.check_room(request).is_ok());
         let mut pages = PageNames::new(request);
         let chosen = match query.affinity {
             _ if suspect => choice::emptiest(&workers),
             Some(key) => choice::by_key(&workers, key),
             None => choice::by_cost(&workers, &mut pages, self.salt),
         };
-        let chosen = chosen.ok_or(Refusal::NoWorker)?;
-        Ok(ticket(chosen, pages.uncached(chosen), pages.on(chosen).to_vec()))
+        let chosen = chosen?;
+        Some(ticket(chosen, pages.uncached(chosen), pages.on(chosen).to_vec()))
     }
 
     fn candidates(&self, query: Query<'_>) -> Vec<&Worker<T>> {

@@ -1,11 +1,11 @@
 //! An engine over the fake executor, with every invariant checked after every step.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::mpsc;
 
 use baton_core::{
     BatchExecutionDescriptor, CacheGroups, CacheKind, ConfigError, FinishReason, PageChanges,
-    Request, RequestId, RequestOutput, SchedulerConfig, StepPlan, capture_list,
+    Request, RequestId, RequestOutput, SchedulerConfig, SchedulerStats, StepPlan, capture_list,
     capture_list_with_trees,
 };
 use baton_engine::{
@@ -176,14 +176,19 @@ impl Rig {
         self.cancelled.insert(id);
     }
 
+    pub fn set_paused(&mut self, ids: HashSet<RequestId>) {
+        self.engine.scheduler_mut().set_paused(ids);
+    }
+
     /// Returns the plan that was launched, if any.
     pub fn step(&mut self) -> Option<StepPlan> {
-        let preemptions = self.engine.stats().preemptions;
+        let preempted = |stats: SchedulerStats| stats.preemptions + stats.yields;
+        let preempted_before = preempted(self.engine.stats());
         let in_flight = self.engine.scheduler().steps_in_flight();
         let report = self.engine.step().expect("the fake device does not fail");
         self.engine.scheduler().assert_consistent();
 
-        if self.engine.stats().preemptions > preemptions {
+        if preempted(self.engine.stats()) > preempted_before {
             assert!(!self.engine.info().scheduler.reserve_kv, "a reserved page was taken away");
             self.decoding.clear();
         }

@@ -117,7 +117,7 @@ impl Link {
                 self.send_update(vec![answer], PageChanges::default()).await
             }
             Some(gateway_frame::Kind::Cancel(id)) => {
-                self.requests.cancel(id);
+                self.requests.cancel(id, frame.abandoned);
                 Ok(())
             }
             Some(gateway_frame::Kind::Open(_)) | None => {

@@ -46,6 +46,11 @@ impl Collector for Metrics {
                 "Requests in the queue.",
                 sum(|s| s.waiting.requests.into()),
             ),
+            (
+                "baton_requests_paused",
+                "Requests in the queue that are set aside because of overload.",
+                sum(|s| s.paused.into()),
+            ),
             ("baton_queued_tokens", "Tokens of the queued requests.", sum(|s| s.waiting.tokens)),
         ];
         for (name, help, value) in counts {
@@ -67,6 +72,11 @@ impl Collector for Metrics {
         // The encoder adds `_total` to the name of a counter.
         let totals = [
             ("baton_preemptions", "Requests that gave up their pages.", sum(|s| s.preemptions)),
+            (
+                "baton_yields",
+                "Requests that gave up their slots for another tenant or under overload.",
+                sum(|s| s.yields),
+            ),
             (
                 "baton_prefill_tokens",
                 "Prompt tokens computed, apart from cache hits.",

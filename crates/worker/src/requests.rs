@@ -62,7 +62,7 @@ impl Requests {
         let timeout = request.timeout_millis.map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
         let stages = Stages::begin(&request);
-        match self.accept(request, &stages.whole) {
+        match self.accept(request, timeout, &stages.whole) {
             Ok((id, _import)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
@@ -87,19 +87,24 @@ impl Requests {
     fn accept(
         &self,
         wire: v1::LinkRequest,
+        timeout: Option<Duration>,
         span: &Span,
     ) -> Result<(RequestId, Option<Import>), SubmitError> {
         let convert = |wire| Request::try_from(wire).map_err(AdmitError::from);
+        let step_loop = &self.worker.step_loop;
         let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty())
         else {
-            return Ok((self.worker.step_loop.submit(convert(wire)?)?, None));
+            let id = step_loop.accept(convert(wire)?, timeout)?;
+            step_loop.proceed(id, |_| {});
+            return Ok((id, None));
         };
-        let (id, import) = importer.submit(&self.worker, convert(wire.clone())?, wire, span)?;
+        let (id, import) =
+            importer.submit(&self.worker, convert(wire.clone())?, wire, timeout, span)?;
         Ok((id, Some(import)))
     }
 
-    pub fn cancel(&mut self, link_id: u64) {
-        self.end_early(link_id, Ok(FinishReason::Cancelled));
+    pub fn cancel(&mut self, link_id: u64, is_abandoned: bool) {
+        self.end_early(link_id, Ok(FinishReason::Cancelled), is_abandoned);
     }
 
     pub fn next_deadline(&self) -> Option<time::Instant> {
@@ -111,17 +116,22 @@ impl Requests {
         while self.next_deadline().is_some_and(|deadline| deadline <= now)
             && let Some((_, link_id)) = self.deadlines.pop_first()
         {
-            self.end_early(link_id, Err(Status::deadline_exceeded("the deadline has passed")));
+            let end = Err(Status::deadline_exceeded("the deadline has passed"));
+            self.end_early(link_id, end, true);
         }
     }
 
-    fn end_early(&mut self, link_id: u64, end: End) {
+    fn end_early(&mut self, link_id: u64, end: End, is_abandoned: bool) {
         if let Some(&id) = self.ids.get(&link_id)
             && let Some(request) = self.unfinished.get_mut(&id)
             && request.cancelled.is_none()
         {
             request.cancelled = Some(end);
-            self.worker.step_loop.cancel(id);
+            if is_abandoned {
+                self.worker.step_loop.cancel_abandoned(id);
+            } else {
+                self.worker.step_loop.cancel(id);
+            }
         }
     }
 
@@ -181,7 +191,7 @@ fn failure(id: u64, status: Status) -> v1::LinkOutput {
 pub(crate) fn refusal(error: &SubmitError) -> Status {
     let message = error.to_string();
     match error {
-        SubmitError::Refused(AdmitError::QueueFull(_)) => Status::resource_exhausted(message),
+        SubmitError::Refused(AdmitError::Overloaded(_)) => Status::resource_exhausted(message),
         SubmitError::Refused(_) => Status::invalid_argument(message),
         SubmitError::Unavailable(_) => Status::unavailable(message),
     }

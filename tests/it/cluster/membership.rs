@@ -134,7 +134,7 @@ async fn large_messages_cross_between_gateway_and_worker_both_ways() {
 
     // The request is invalid, but only a worker that has read it all can refuse it by its id.
     let request = LinkRequest { id: 7, cache_key: vec![0; LARGE_BYTES], ..Default::default() };
-    let submit = GatewayFrame { kind: Some(gateway_frame::Kind::Submit(request)) };
+    let submit = GatewayFrame::from(gateway_frame::Kind::Submit(request));
     let frames = stream::iter([GatewayFrame::open(), submit]);
     let mut client = WorkerClient::new(worker.grpc.channel.clone());
     let mut link = client.link(frames.chain(stream::pending())).await.unwrap().into_inner();

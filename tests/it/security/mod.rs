@@ -2,6 +2,7 @@
 
 mod admins;
 mod connections;
+mod fairness;
 mod ports;
 mod settings;
 mod tenants;

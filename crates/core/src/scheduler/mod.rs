@@ -2,13 +2,15 @@
 
 mod budget;
 mod drafts;
+mod fairness;
 mod holds;
+mod preemption;
 mod prefill;
 mod queue;
 mod sequence;
 mod slots;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
@@ -27,8 +29,15 @@ pub struct SchedulerStats {
     /// Unfinished requests that have a slot.
     pub running: u32,
     pub waiting: Backlog,
+    /// Those of the waiting requests that are paused.
+    pub paused: u32,
+    /// Whether the latest step left a slot empty for want of pages.
+    pub is_short_of_pages: bool,
     pub pool: PoolUsage,
+    /// Sequences that were preempted because the pool ran out.
     pub preemptions: u64,
+    /// Those that were preempted for another tenant, or because they were paused.
+    pub yields: u64,
     /// Known tokens that were computed, not found in the cache.
     pub prefill_tokens: u64,
 }
@@ -55,10 +64,14 @@ pub struct DecodeFirstScheduler {
     unpaced_tokens_max: u32,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
+    paused: HashSet<RequestId>,
+    /// The sequence that the latest step would have admitted, had there been pages for it.
+    short_of_pages: Option<Turn>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
     outputs: Vec<RequestOutput>,
     arrivals: u64,
     preemptions: u64,
+    yields: u64,
     prefill_tokens: u64,
 }
 
@@ -80,10 +93,13 @@ impl DecodeFirstScheduler {
             recomputes_last_hit: false,
             unpaced_tokens_max: u32::MAX,
             places: HashMap::new(),
+            paused: HashSet::new(),
+            short_of_pages: None,
             in_flight: VecDeque::new(),
             outputs: Vec::new(),
             arrivals: 0,
             preemptions: 0,
+            yields: 0,
             prefill_tokens: 0,
             config,
         })
@@ -112,8 +128,11 @@ impl DecodeFirstScheduler {
         SchedulerStats {
             running: self.places.len() as u32 - waiting.requests,
             waiting,
+            paused: self.queue.paused(),
+            is_short_of_pages: self.short_of_pages.is_some(),
             pool: self.pool.usage(),
             preemptions: self.preemptions,
+            yields: self.yields,
             prefill_tokens: self.prefill_tokens,
         }
     }
@@ -135,7 +154,7 @@ impl DecodeFirstScheduler {
 
     /// Whether there is nothing to schedule, commit or take.
     pub fn is_idle(&self) -> bool {
-        (self.places.is_empty() || self.waits_for_holds())
+        (self.places.len() == self.queue.paused() as usize || self.waits_for_holds())
             && self.in_flight.is_empty()
             && self.outputs.is_empty()
             && !self.holds.has_news()
@@ -166,7 +185,8 @@ impl DecodeFirstScheduler {
     fn enqueue(&mut self, mut sequence: Box<Sequence>) {
         sequence.estimate_prefill(&self.pool, &self.groups, self.unpaced_tokens_max);
         self.places.insert(sequence.id, Place::Waiting(sequence.turn));
-        self.queue.push(sequence);
+        let is_paused = self.paused.contains(&sequence.id);
+        self.queue.push(sequence, is_paused);
     }
 
     /// Ends a request, unless it has ended. No later plan has a row for it.
@@ -195,7 +215,7 @@ impl DecodeFirstScheduler {
     /// Plans the next step, or returns `None` if nothing can run until a step is committed or a
     /// request arrives.
     pub fn schedule(&mut self) -> Option<StepPlan> {
-        if !self.reserve_next_rows() {
+        if !self.make_way() || !self.reserve_next_rows() {
             return None;
         }
         let running = self.slots.order().len();
@@ -212,33 +232,6 @@ impl DecodeFirstScheduler {
         }
         self.in_flight.push_back(plan.rows.iter().map(LaunchedRow::from).collect());
         Some(plan)
-    }
-
-    /// Finds the pages that each sequence needs to go on, preempting from the junior end if it must.
-    ///
-    /// Returns false instead while a step is in flight. That step pins the victim's pages, and may
-    /// free enough by itself.
-    fn reserve_next_rows(&mut self) -> bool {
-        let mut rank = 0;
-        while let Some(&slot) = self.slots.order().get(rank) {
-            if self.slots[slot].reserve_next_row(&mut self.pool) {
-                rank += 1;
-            } else if self.in_flight.is_empty() {
-                self.preempt_most_junior();
-            } else {
-                return false;
-            }
-        }
-        true
-    }
-
-    fn preempt_most_junior(&mut self) {
-        let slot = *self.slots.order().last().expect("some sequence wants a page");
-        let mut sequence = self.slots.remove(slot);
-        sequence.release_pages(&mut self.pool);
-        sequence.turn.fresh = false;
-        self.preemptions += 1;
-        self.enqueue(sequence);
     }
 
     /// Takes in the results of the oldest step in flight. Returns how the cache has changed since
@@ -272,8 +265,14 @@ impl DecodeFirstScheduler {
     /// Forgets every request, step in flight and cached page. Only counters and holds go on.
     pub fn clear(&mut self) {
         let holds = std::mem::take(&mut self.holds).into_orphans(&self.pool);
-        let Self { preemptions, prefill_tokens, recomputes_last_hit, unpaced_tokens_max, .. } =
-            *self;
+        let Self {
+            preemptions,
+            yields,
+            prefill_tokens,
+            recomputes_last_hit,
+            unpaced_tokens_max,
+            ..
+        } = *self;
         let empty = Self::new(
             self.config.clone(),
             self.pool.usage().total(),
@@ -282,6 +281,7 @@ impl DecodeFirstScheduler {
         );
         *self = Self {
             preemptions,
+            yields,
             prefill_tokens,
             recomputes_last_hit,
             unpaced_tokens_max,

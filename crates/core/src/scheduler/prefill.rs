@@ -1,11 +1,14 @@
 //! Admission, and the split of what decoding leaves of a step.
 //!
-//! The prompt whose turn it is may count on half of the budget, so nothing starves it. The rest goes
-//! to the shortest prompts first, so a long one starves nothing, and equal prompts finish one by one.
+//! Each tenant gets its part of the budget. Of that, the prompt whose turn it is may count on half,
+//! so nothing starves it. The rest goes to the shortest prompts first, so a long one starves nothing,
+//! and equal prompts finish one by one.
 
 use std::cmp::Reverse;
+use std::ops::Add;
 
 use super::budget::Budget;
+use super::fairness::TenantShare;
 use super::queue::{ShortestFirst, Turn};
 use super::{DecodeFirstScheduler, Place};
 use crate::{SlotId, StepPlan};
@@ -16,8 +19,8 @@ const BORROWED_POOL_PARTS: usize = 8;
 
 /// The contenders for one step's prefill budget.
 struct Contenders {
-    /// Those that have a slot and no row yet.
-    running: Vec<SlotId>,
+    /// The tenant that is being planned for. Its `prefilling` slots are those with no row yet.
+    share: TenantShare,
     /// Pages that must stay available: the next ones of each sequence that may still grow, or that
     /// sequence would soon preempt another.
     headroom: usize,
@@ -31,31 +34,57 @@ struct Contenders {
 impl DecodeFirstScheduler {
     /// `plan` has its decodes.
     pub(super) fn plan_prefill(&mut self, plan: &mut StepPlan) {
-        let mut contenders = self.contenders();
-        let begun = contenders.running.iter().map(|&slot| self.slots[slot].prefill_left());
-        let backlog = begun.map(u64::from).sum::<u64>() + self.queue.tokens_to_compute();
+        self.short_of_pages = None;
+        let mut shares = self.tenant_shares();
+        shares.retain(TenantShare::wants_prefill);
+        let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
+        let backlog = begun + self.queue.tokens_to_compute();
         let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
-        let Some(first) = self.first_in_turn(&mut contenders) else { return };
+        let (mut contenders, mut shares) = (self.contenders(), shares.into_iter());
+        while !budget.is_spent()
+            && let Some(share) = shares.next()
+        {
+            let later = shares.as_slice();
+            let parts = later.iter().map(|other| other.part_of(budget, later.len() + 1));
+            let kept = parts.fold(Budget::default(), Budget::add);
+            contenders.share = share;
+            budget = kept + self.plan_tenant(budget - kept, &mut contenders, plan);
+        }
+    }
+
+    /// Returns what the tenant leaves of `budget`.
+    fn plan_tenant(
+        &mut self,
+        mut budget: Budget,
+        contenders: &mut Contenders,
+        plan: &mut StepPlan,
+    ) -> Budget {
+        let Some(first) = self.first_in_turn(contenders) else { return budget };
         let mut share = self.slots[first].chunk_cost(budget.half());
         // The chunk may grow into what the others leave, and then reach the end of its prompt.
         share.logits = share.logits.max(1);
         budget = budget - share;
         let mut unclaimed = Some(share);
 
-        contenders.running.sort_by_key(|&slot| Reverse(ShortestFirst::of(&self.slots[slot])));
+        contenders
+            .share
+            .prefilling
+            .sort_by_key(|&slot| Reverse(ShortestFirst::of(&self.slots[slot])));
         while !budget.is_spent()
-            && let Some(slot) = self.next_shortest(&mut contenders, budget)
+            && let Some(slot) = self.next_shortest(contenders, budget)
         {
             if let Some(share) = unclaimed.take_if(|_| slot == first) {
                 budget = budget + share;
             }
             if budget.tokens_for(self.slots[slot].is_long) > 0 {
-                budget = budget - self.launch_chunk(slot, budget, &mut contenders, plan);
+                budget = budget - self.launch_chunk(slot, budget, contenders, plan);
             }
         }
         if let Some(share) = unclaimed {
-            self.launch_chunk(first, budget + share, &mut contenders, plan);
+            budget = budget + share;
+            budget = budget - self.launch_chunk(first, budget, contenders, plan);
         }
+        budget
     }
 
     /// A chunk is as long as both the budget and the pages allow, which may be no chunk at all.
@@ -81,52 +110,51 @@ impl DecodeFirstScheduler {
     }
 
     fn contenders(&self) -> Contenders {
-        let (mut running, mut growing) = (Vec::new(), 0);
-        for (slot, sequence) in self.slots.iter() {
-            growing += usize::from(sequence.may_grow());
-            if sequence.prefill_left() > 0 {
-                running.push(slot);
-            }
-        }
+        let headroom = self.slots.growing() * self.groups.count();
         let part = self.pool.usage().total() as usize / BORROWED_POOL_PARTS;
         let borrowable = self.pool.expendable().max(part);
-        Contenders { running, headroom: growing * self.groups.count(), admits: true, borrowable }
+        Contenders { share: TenantShare::default(), headroom, admits: true, borrowable }
     }
 
     fn first_in_turn(&mut self, contenders: &mut Contenders) -> Option<SlotId> {
-        let running = contenders.running.iter().copied().min_by_key(|&slot| self.slots[slot].turn);
-        if let Some(turn) = self.queue.first()
+        let running =
+            contenders.share.prefilling.iter().copied().min_by_key(|&slot| self.slots[slot].turn);
+        if let Some(turn) = self.queue.first_of(contenders.share.tenant)
             && running.is_none_or(|slot| turn < self.slots[slot].turn)
             && let Some(slot) = self.admit(turn, contenders)
         {
-            contenders.running.push(slot);
+            contenders.share.prefilling.push(slot);
             return Some(slot);
         }
         running
     }
 
-    /// `contenders.running` must have the shortest last.
+    /// `contenders.share.prefilling` must have the shortest last.
     fn next_shortest(&mut self, contenders: &mut Contenders, budget: Budget) -> Option<SlotId> {
-        let running = contenders.running.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
-        let waiting = self.queue.shortest().filter(|&key| running.is_none_or(|other| key < other));
+        let running =
+            contenders.share.prefilling.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
+        let waiting = self.queue.shortest_of(contenders.share.tenant);
         waiting
+            .filter(|&key| running.is_none_or(|other| key < other))
             .filter(|key| budget.tokens_for(self.queue.get_mut(key.turn).is_long) > 0)
             .and_then(|key| self.admit(key.turn, contenders))
-            .or_else(|| contenders.running.pop())
+            .or_else(|| contenders.share.prefilling.pop())
     }
 
     fn admit(&mut self, turn: Turn, contenders: &mut Contenders) -> Option<SlotId> {
-        if !contenders.admits || self.slots.is_full() {
+        if !contenders.admits || contenders.share.new_slots == 0 {
             return None;
         }
         let kept =
             if self.config.reserve_kv { self.kept_beside_holds(turn) } else { contenders.headroom };
         if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, &self.groups, kept) {
             contenders.admits = false;
+            self.short_of_pages = Some(turn);
             self.note_turned_away(turn);
             return None;
         }
-        let mut sequence = self.queue.remove(turn);
+        let mut sequence = self.queue.admit(turn);
+        contenders.share.new_slots -= 1;
         contenders.headroom += usize::from(sequence.may_grow()) * self.groups.count();
         self.outputs.extend(sequence.start());
         let id = sequence.id;

@@ -1,13 +1,18 @@
-//! The sequences that wait for a slot, by turn and by length.
+//! The sequences that wait for a slot: a queue for each tenant, by turn and by length.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::sequence::Sequence;
-use crate::Backlog;
+use crate::{Backlog, TenantId};
 
-/// A place in line: by priority, then resumed before new, then by arrival.
+/// A tenant whose next request has a `priority` above zero lets this many others go first. The
+/// bound keeps it from starving, and a priority below zero gains nothing over other tenants.
+const YIELDED_ADMISSIONS: u64 = 8;
+
+/// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Turn {
+    pub tenant: TenantId,
     pub priority: i32,
     /// Neither preempted nor resumed from earlier output.
     pub fresh: bool,
@@ -30,64 +35,142 @@ impl ShortestFirst {
     }
 }
 
+/// One tenant's sequences that are not paused. It is never empty.
+#[derive(Debug, Default)]
+pub(super) struct TenantQueue {
+    by_turn: BTreeSet<Turn>,
+    by_length: BTreeSet<ShortestFirst>,
+    pub tokens_to_compute: u64,
+    /// The count of all admissions at this tenant's latest, or when it began to wait.
+    waiting_since: u64,
+}
+
+impl TenantQueue {
+    pub fn requests(&self) -> usize {
+        self.by_turn.len()
+    }
+
+    pub fn first(&self) -> Turn {
+        *self.by_turn.first().expect("it is never empty")
+    }
+
+    /// Tenants that hold equally much are served in this order, which goes round.
+    pub fn round_robin_key(&self) -> (u64, u64) {
+        let first = self.first();
+        let yielded = if first.priority > 0 { YIELDED_ADMISSIONS } else { 0 };
+        (self.waiting_since + yielded, first.arrival)
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    by_turn: BTreeMap<Turn, (ShortestFirst, Box<Sequence>)>,
-    by_length: BTreeSet<ShortestFirst>,
+    /// Paused ones too, which are in no tenant's queue.
+    sequences: BTreeMap<Turn, (ShortestFirst, Box<Sequence>)>,
+    tenants: BTreeMap<TenantId, TenantQueue>,
     tokens: u64,
-    tokens_to_compute: u64,
+    admissions: u64,
 }
 
 impl Queue {
     pub fn backlog(&self) -> Backlog {
-        Backlog { requests: self.by_turn.len() as u32, tokens: self.tokens }
+        Backlog { requests: self.sequences.len() as u32, tokens: self.tokens }
+    }
+
+    pub fn paused(&self) -> u32 {
+        let unpaused: usize = self.tenants.values().map(TenantQueue::requests).sum();
+        (self.sequences.len() - unpaused) as u32
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = (TenantId, &TenantQueue)> {
+        self.tenants.iter().map(|(&tenant, queue)| (tenant, queue))
     }
 
     pub fn tokens_to_compute(&self) -> u64 {
-        self.tokens_to_compute
+        self.tenants.values().map(|queue| queue.tokens_to_compute).sum()
     }
 
-    pub fn push(&mut self, sequence: Box<Sequence>) {
+    pub fn push(&mut self, sequence: Box<Sequence>, is_paused: bool) {
         let key = ShortestFirst::of(&sequence);
         self.tokens += sequence.tokens().len() as u64;
-        self.tokens_to_compute += u64::from(key.tokens_to_compute);
-        self.by_length.insert(key);
-        self.by_turn.insert(key.turn, (key, sequence));
+        self.sequences.insert(key.turn, (key, sequence));
+        if !is_paused {
+            self.resume(key.turn);
+        }
     }
 
+    /// The sequence that is next when no tenant holds anything.
     pub fn first(&self) -> Option<Turn> {
-        self.by_turn.keys().next().copied()
+        self.tenants.values().min_by_key(|queue| queue.round_robin_key()).map(TenantQueue::first)
     }
 
-    pub fn shortest(&self) -> Option<ShortestFirst> {
-        self.by_length.first().copied()
+    pub fn first_of(&self, tenant: TenantId) -> Option<Turn> {
+        self.tenants.get(&tenant).map(TenantQueue::first)
+    }
+
+    pub fn shortest_of(&self, tenant: TenantId) -> Option<ShortestFirst> {
+        self.tenants.get(&tenant)?.by_length.first().copied()
+    }
+
+    pub fn get(&self, turn: Turn) -> Option<&Sequence> {
+        self.sequences.get(&turn).map(|(_, sequence)| &**sequence)
     }
 
     pub fn get_mut(&mut self, turn: Turn) -> &mut Sequence {
-        &mut self.by_turn.get_mut(&turn).expect("the sequence waits").1
+        &mut self.sequences.get_mut(&turn).expect("the sequence waits").1
+    }
+
+    /// The sequence keeps its turn, but is passed over until it is resumed.
+    pub fn pause(&mut self, turn: Turn) {
+        let key = self.sequences[&turn].0;
+        let Some(queue) = self.tenants.get_mut(&turn.tenant) else { return };
+        if queue.by_turn.remove(&turn) {
+            queue.by_length.remove(&key);
+            queue.tokens_to_compute -= u64::from(key.tokens_to_compute);
+        }
+        if queue.by_turn.is_empty() {
+            self.tenants.remove(&turn.tenant);
+        }
+    }
+
+    pub fn resume(&mut self, turn: Turn) {
+        let (key, waiting_since) = (self.sequences[&turn].0, self.admissions);
+        let new = || TenantQueue { waiting_since, ..TenantQueue::default() };
+        let queue = self.tenants.entry(turn.tenant).or_insert_with(new);
+        if queue.by_turn.insert(turn) {
+            queue.by_length.insert(key);
+            queue.tokens_to_compute += u64::from(key.tokens_to_compute);
+        }
+    }
+
+    /// Removes a sequence that is to get a slot, which sends its tenant to the back of the round.
+    pub fn admit(&mut self, turn: Turn) -> Box<Sequence> {
+        self.admissions += 1;
+        self.tenants.get_mut(&turn.tenant).expect("it is not paused").waiting_since =
+            self.admissions;
+        self.remove(turn)
     }
 
     pub fn remove(&mut self, turn: Turn) -> Box<Sequence> {
-        let (key, sequence) = self.by_turn.remove(&turn).expect("the sequence waits");
-        self.by_length.remove(&key);
-        self.tokens_to_compute -= u64::from(key.tokens_to_compute);
+        self.pause(turn);
+        let (_, sequence) = self.sequences.remove(&turn).expect("the sequence waits");
         self.tokens -= sequence.tokens().len() as u64;
         sequence
     }
 
     pub fn assert_consistent(&self) {
         let mut tokens = 0;
-        for (key, sequence) in self.by_turn.values() {
-            assert!(self.by_length.contains(key) && *key == ShortestFirst::of(sequence));
-            assert!(
-                sequence.tables.blocks().next().is_none(),
-                "{:?} waits with pages",
-                sequence.id
-            );
+        for (key, sequence) in self.sequences.values() {
+            assert_eq!(*key, ShortestFirst::of(sequence));
+            let has_pages = sequence.tables.blocks().next().is_some();
+            assert!(!has_pages, "{:?} waits with pages", sequence.id);
             tokens += sequence.tokens().len() as u64;
         }
-        assert_eq!((self.tokens, self.by_length.len()), (tokens, self.by_turn.len()));
-        let to_compute = self.by_length.iter().map(|key| u64::from(key.tokens_to_compute));
-        assert_eq!(self.tokens_to_compute, to_compute.sum());
+        assert_eq!(self.tokens, tokens);
+        for queue in self.tenants.values() {
+            let keys = queue.by_turn.iter().map(|turn| self.sequences[turn].0);
+            assert_eq!(queue.by_length, keys.collect());
+            let to_compute = queue.by_length.iter().map(|key| u64::from(key.tokens_to_compute));
+            assert_eq!(queue.tokens_to_compute, to_compute.sum());
+        }
     }
 }

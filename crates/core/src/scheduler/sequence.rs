@@ -87,7 +87,12 @@ impl Sequence {
         };
         Self {
             id,
-            turn: Turn { priority: request.priority, fresh: request.output().is_empty(), arrival },
+            turn: Turn {
+                tenant: request.tenant,
+                priority: request.priority,
+                fresh: request.output().is_empty(),
+                arrival,
+            },
             final_len,
             tables,
             phase: Phase::Prefill,
@@ -113,7 +118,7 @@ impl Sequence {
         (self.phase != Phase::Ended).then_some(&self.request)
     }
 
-    /// The last by this key is preempted first.
+    /// Of a tenant's sequences, the last by this key is preempted first.
     pub fn seniority(&self) -> (i32, u64) {
         (self.turn.priority, self.turn.arrival)
     }

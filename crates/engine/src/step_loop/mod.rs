@@ -1,6 +1,7 @@
 //! An engine on a thread of its own. No call here waits for a step, except `join`.
 
 mod shared;
+mod timer;
 mod turns;
 
 use std::io;
@@ -8,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use baton_core::{Request, RequestId, SchedulerStats};
+use baton_core::{AdmissionController, Request, RequestId, SchedulerStats};
 
 use self::shared::{Command, Shared, State};
 use crate::{
@@ -82,7 +83,7 @@ impl StepLoop {
         listener: impl FnMut(Event) + Send + 'static,
     ) -> io::Result<Self> {
         let info = engine.info().clone();
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Shared::new(info.scheduler.clone()));
         shared.lock().stats = engine.stats();
         shared.lock().apart = info.placement.is_grouped().then(|| "it has yet to form".into());
         let thread = thread::Builder::new().name("baton-step-loop".into()).spawn({
@@ -98,21 +99,25 @@ impl StepLoop {
 
     /// Accepts or refuses at once. An accepted request's outputs carry the id returned.
     pub fn submit(&self, request: Request) -> Result<RequestId, SubmitError> {
-        self.accept(request).inspect(|&id| self.proceed(id, |_| {}))
+        self.accept(request, None).inspect(|&id| self.proceed(id, |_| {}))
     }
 
     /// Like [`Self::submit`], but the request only counts as waiting until [`Self::proceed`].
-    pub fn accept(&self, request: Request) -> Result<RequestId, SubmitError> {
+    /// `timeout` is the time until its deadline. It bears only on admission, and ends nothing.
+    pub fn accept(
+        &self,
+        request: Request,
+        timeout: Option<Duration>,
+    ) -> Result<RequestId, SubmitError> {
         request.validate(self.info.limits()).map_err(AdmitError::from)?;
         let tokens = request.tokens.len();
         let mut state = self.shared.lock();
         if let Some(problem) = self.problem(&state) {
             return Err(problem.into());
         }
-        self.info.scheduler.check_room(state.stats.waiting, &request).map_err(AdmitError::from)?;
-        state.stats.waiting = state.stats.waiting.with(tokens);
-        state.next_id += 1;
-        let id = RequestId(state.next_id);
+        let (id, backlog, now) = (RequestId(state.next_id + 1), state.stats.waiting, state.now());
+        state.admission.admit(id, &request, timeout, backlog, now).map_err(AdmitError::from)?;
+        (state.next_id, state.stats.waiting) = (id.0, backlog.with(tokens));
         state.withheld.insert(id, Box::new(request));
         Ok(id)
     }
@@ -130,7 +135,18 @@ impl StepLoop {
 
     /// Takes effect before the next step is planned.
     pub fn cancel(&self, id: RequestId) {
+        self.end_early(id, AdmissionController::cancel);
+    }
+
+    /// Cancels a request whose client has left, which shows how long clients wait.
+    pub fn cancel_abandoned(&self, id: RequestId) {
+        self.end_early(id, AdmissionController::abandon);
+    }
+
+    fn end_early(&self, id: RequestId, report: fn(&mut AdmissionController, RequestId, Duration)) {
         let mut state = self.shared.lock();
+        let now = state.now();
+        report(&mut state.admission, id, now);
         // The engine reports its end, and takes both commands before it plans.
         if let Some(request) = state.withheld.remove(&id) {
             state.hand_over(id, request);
@@ -158,6 +174,7 @@ impl StepLoop {
         if cause.is_some() {
             // They end with the epoch, like the engine's requests.
             state.withheld.clear();
+            state.admission.clear();
         }
         state.apart = cause;
     }

@@ -4,10 +4,12 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_core::{Backlog, Request, RequestId, SchedulerStats};
+use baton_core::{
+    AdmissionController, Backlog, Request, RequestId, SchedulerConfig, SchedulerStats, StepSample,
+};
 
 use super::{RECENT_LAUNCHES_MAX, Unavailable};
-use crate::{DeviceError, Engine, Launch, SpeculationStats, StepCounts};
+use crate::{DeviceError, Engine, Launch, SpeculationStats, StepCounts, StepReport};
 
 pub(super) type Task = Box<dyn FnOnce(&mut Engine) -> Result<(), DeviceError> + Send>;
 
@@ -19,11 +21,13 @@ pub(super) enum Command {
 }
 
 /// The lock is never held across a step or a call of the listener.
-#[derive(Default)]
 pub(super) struct State {
     /// Bounded by the queue's limits, given that a request is cancelled at most once.
     pub commands: Vec<Command>,
     pub next_id: u64,
+    pub admission: AdmissionController,
+    /// Admission control counts time from here.
+    epoch: Instant,
     /// Submitted since the current step began, so not yet in the engine's figures.
     pub unseen: Backlog,
     /// Accepted, and kept from the loop until their hand-offs end.
@@ -39,13 +43,42 @@ pub(super) struct State {
     pub ended: Option<Unavailable>,
 }
 
-#[derive(Default)]
 pub(super) struct Shared {
     state: Mutex<State>,
     pub wake: Condvar,
 }
 
 impl Shared {
+    pub fn new(config: SchedulerConfig) -> Self {
+        let state = State {
+            commands: Vec::new(),
+            next_id: 0,
+            admission: AdmissionController::new(config),
+            epoch: Instant::now(),
+            unseen: Backlog::default(),
+            withheld: HashMap::new(),
+            stats: SchedulerStats::default(),
+            steps: StepCounts::default(),
+            speculation: SpeculationStats::default(),
+            recent: VecDeque::new(),
+            busy_since: None,
+            apart: None,
+            ended: None,
+        };
+        Self { state: Mutex::new(state), wake: Condvar::new() }
+    }
+
+    /// Pauses the requests that admission control sets aside, and resumes the others.
+    pub fn review(&self, engine: &mut Engine) {
+        let mut state = self.lock();
+        let now = state.now();
+        let paused = state.admission.review(engine.scheduler().is_idle(), now);
+        drop(state);
+        if let Some(paused) = paused {
+            engine.scheduler_mut().set_paused(paused);
+        }
+    }
+
     /// A panic must not keep its own cause from being reported, so poison is ignored.
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -68,6 +101,10 @@ impl Shared {
 }
 
 impl State {
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
     pub fn busy_for(&self) -> Duration {
         self.busy_since.map_or(Duration::ZERO, |since| since.elapsed())
     }
@@ -77,7 +114,12 @@ impl State {
         self.commands.push(Command::Submit(id, request));
     }
 
-    pub fn record(&mut self, engine: &Engine, launch: Option<Launch>) {
+    pub fn record(&mut self, engine: &Engine, report: &StepReport, step: Option<StepSample>) {
+        let now = self.now();
+        report.outputs.iter().for_each(|output| self.admission.observe_output(output, now));
+        if let Some(step) = step {
+            self.admission.observe_step(step);
+        }
         self.stats = engine.stats();
         self.stats.waiting.requests += self.unseen.requests;
         self.stats.waiting.tokens += self.unseen.tokens;
@@ -87,7 +129,7 @@ impl State {
         self.steps = engine.steps();
         self.speculation = engine.speculation();
         self.busy_since = None;
-        self.recent.extend(launch);
+        self.recent.extend(report.launch);
         if self.recent.len() > RECENT_LAUNCHES_MAX {
             self.recent.pop_front();
         }

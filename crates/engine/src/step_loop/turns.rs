@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use baton_core::Backlog;
 
 use super::shared::{Command, Shared, State};
+use super::timer::StepTimer;
 use super::{Event, Unavailable};
 use crate::{DeviceError, Engine, StepReport};
 
@@ -31,6 +32,7 @@ fn run(
     listener: &mut impl FnMut(Event),
 ) -> Result<(), DeviceError> {
     let (mut commands, grouped) = (Vec::new(), engine.info().placement.is_grouped());
+    let mut timer = StepTimer::default();
     while let Some(began) = wait_for_work(shared, engine.is_idle(), &mut commands) {
         if commands.is_empty() && engine.is_idle() {
             engine.check_device()?;
@@ -47,8 +49,14 @@ fn run(
                 }
             }
         }
+        shared.review(engine);
         let report = engine.step()?;
-        shared.lock().record(engine, report.launch);
+        let step = timer.after_turn(engine, &report, began.elapsed());
+        shared.lock().record(engine, &report, step);
+        // The requests that were paused for the one that has just ended must not sleep with the loop.
+        if engine.scheduler().is_idle() {
+            shared.review(engine);
+        }
         // Of a rank's three moves in a step, two have nothing to tell.
         if !grouped || report != StepReport::default() {
             listener(Event::Step { began, report });

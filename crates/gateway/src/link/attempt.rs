@@ -16,8 +16,14 @@ use crate::Error;
 pub const REQUESTS_IN_FLIGHT_MAX: usize = 1 << 16;
 
 pub enum Command {
-    Submit { id: RequestId, submission: Box<Submission>, events: mpsc::Sender<Event> },
+    Submit {
+        id: RequestId,
+        submission: Box<Submission>,
+        events: mpsc::Sender<Event>,
+    },
     Cancel(RequestId),
+    /// A cancel because the client has left.
+    Abandon(RequestId),
 }
 
 /// Sends requests to one worker.
@@ -95,6 +101,13 @@ pub struct Attempt {
 impl Attempt {
     pub fn worker(&self) -> &str {
         &self.worker
+    }
+
+    /// Cancels it, and tells the worker that its client has left.
+    pub fn abandon(&mut self) {
+        if let Some(permit) = self.cancel.take() {
+            permit.send(Command::Abandon(self.id));
+        }
     }
 
     /// Nothing follows a failure, or an output with an `end`.

@@ -45,6 +45,7 @@ impl Driver {
                         self.multiplexer.submit(id, *submission, events);
                     }
                     Command::Cancel(id) => self.multiplexer.cancel(id),
+                    Command::Abandon(id) => self.multiplexer.abandon(id),
                 },
                 // If the transport has gone, the read says why.
                 Ok(room) = self.outgoing.reserve(), if self.multiplexer.has_frames() => {

@@ -46,7 +46,7 @@ pub struct Multiplexer {
     /// Ids rise, so this is the order of arrival.
     unsent_requests: BTreeMap<RequestId, Submission>,
     unsent_tokens: usize,
-    unsent_cancels: VecDeque<RequestId>,
+    unsent_cancels: VecDeque<v1::GatewayFrame>,
     metrics: Metrics,
 }
 
@@ -76,12 +76,21 @@ impl Multiplexer {
 
     /// Forgets a request, and tells the worker if it has it.
     pub fn cancel(&mut self, id: RequestId) {
+        self.forget(id, v1::GatewayFrame::cancel);
+    }
+
+    /// Likewise, for a request whose client has left.
+    pub fn abandon(&mut self, id: RequestId) {
+        self.forget(id, v1::GatewayFrame::abandon);
+    }
+
+    fn forget(&mut self, id: RequestId, frame: fn(u64) -> v1::GatewayFrame) {
         if self.routes.remove(&id).is_none() {
             return;
         }
         match self.unsent_requests.remove(&id) {
             Some(unsent) => self.unsent_tokens -= unsent.request.tokens.len(),
-            None => self.unsent_cancels.push_back(id),
+            None => self.unsent_cancels.push_back(frame(id.0)),
         }
     }
 
@@ -91,8 +100,8 @@ impl Multiplexer {
 
     /// Cancels go first: they are small, and free the worker for the requests behind them.
     pub fn next_frame(&mut self, now: Instant) -> Option<v1::GatewayFrame> {
-        if let Some(id) = self.unsent_cancels.pop_front() {
-            return Some(v1::GatewayFrame::cancel(id.0));
+        if let Some(cancel) = self.unsent_cancels.pop_front() {
+            return Some(cancel);
         }
         let (id, Submission { request, deadline, alone, traceparent, prefill_worker }) =
             self.unsent_requests.pop_first()?;

@@ -164,3 +164,15 @@ async fn usage_and_metrics_count_what_the_worker_did() {
         assert!(text.lines().any(|got| got == line), "no {line:?} in {text}");
     }
 }
+
+#[tokio::test]
+async fn a_worker_can_tell_a_client_that_left_from_a_stop_string() {
+    let (gateway, mut worker) = ScriptedWorker::with_gateway().await;
+    let stopped = start(&gateway, &mut worker, ask(|r| r.stop = vec!["!".into()])).await;
+    worker.say(stopped.id, "a!").await;
+    soon(stopped.generation.collect_all()).await.unwrap();
+    assert!(!worker.next_cancel_is_abandoned().await);
+
+    drop(start(&gateway, &mut worker, ask(|_| {})).await);
+    assert!(worker.next_cancel_is_abandoned().await);
+}

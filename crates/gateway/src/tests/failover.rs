@@ -220,16 +220,21 @@ async fn a_request_that_crashes_worker_after_worker_is_refused_and_stays_refused
 }
 
 #[tokio::test]
-async fn a_full_cluster_refuses_without_asking() {
-    let (gateway, first) = cluster().await;
-    let second = join(&gateway, "second").await;
+async fn a_full_cluster_is_asked_since_a_worker_may_have_room_for_the_tenant() {
+    let (gateway, mut first) = cluster().await;
+    let mut second = join(&gateway, "second").await;
     let load = v1::WorkerLoad { requests_waiting: 1, queued_tokens: 1 << 30, ..Default::default() };
     for worker in [&first, &second] {
         worker.update(v1::LinkUpdate { load: Some(load), ..Default::default() }).await;
     }
     until(|| gateway.workers().iter().all(|worker| worker.load == load)).await;
-    let refusal = soon(gateway.generate(ask(|_| {}))).await.unwrap_err();
-    assert!(matches!(refusal, Error::Overloaded(_)), "{refusal}");
+    let refuse = async |worker: &mut ScriptedWorker| {
+        let (id, _) = worker.expect_request().await;
+        worker.end(id, &[], Err(Status::resource_exhausted("full"))).await;
+    };
+    let asked = soon(gateway.generate(ask(|_| {})));
+    let (refusal, ..) = tokio::join!(asked, refuse(&mut first), refuse(&mut second));
+    assert_eq!(refusal.unwrap_err(), Error::Overloaded("full".into()));
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::CacheKey;
+use baton_core::{CacheKey, TenantId};
 use futures::StreamExt;
 
 use super::{ask, start};
@@ -23,6 +23,7 @@ async fn a_request_has_its_tenants_cache_and_no_more_urgency_than_the_ceiling() 
         let started = start(gateway, &mut worker, ask(|r| r.priority = asked)).await;
         let sent = &started.sent;
         assert_eq!((sent.priority, sent.cache_key), (want, CacheKey::new(name, "")));
+        assert_eq!(sent.tenant, TenantId::new(name));
         running.push(started);
     }
 }

@@ -2,7 +2,7 @@
 
 use baton_core::{Backlog, PageChanges, PageHash, Request, page_names};
 use baton_router::{
-    AttemptFailure, Profile, Refusal, Report, Retries, Role, Router, Ticket, WorkerId, WorkerState,
+    AttemptFailure, Profile, Report, Retries, Role, Router, Ticket, WorkerId, WorkerState,
 };
 
 use crate::profile;
@@ -57,7 +57,7 @@ fn only_a_long_uncached_part_goes_to_a_prefill_worker() {
 fn a_prefill_worker_takes_no_request_and_serves_only_generation_workers_of_its_class() {
     let (long, mut retries) = (prompt(1, 1000), Retries::default());
     let alone = router(&[Role::Prefill]).0.place(query(&long, &retries));
-    assert_eq!(alone.unwrap_err(), Refusal::NoWorker);
+    assert!(alone.is_none());
     assert_eq!(prefill_worker(&mut router(&[Role::Both, Role::Prefill]).0, &long), None);
 
     let (mut router, ids) = router(&[Role::Generation, Role::Prefill]);

@@ -3,8 +3,8 @@ use std::time::Duration;
 use baton_core::CacheKind::{Full, Window};
 use baton_core::{Backlog, CacheGroups, PageChanges, PageHash, Request, page_names};
 use baton_router::{
-    ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Refusal, Report, Retries,
-    Router, Ticket, WorkerState,
+    ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Report, Retries, Router,
+    Ticket, WorkerState,
 };
 
 use crate::{CONTEXT, profile, router};
@@ -131,25 +131,28 @@ fn a_stream_prefers_its_class_and_never_leaves_its_fingerprint() {
         router.place(Query { class, ..query(&request, &retries) }).map(|ticket| ticket.worker())
     };
     router.report(ids[0], Report { running: 60, ..Report::default() });
-    assert_eq!(choose(&mut router, Class::Preferred("v1/cpu")), Ok(ids[0]));
+    assert_eq!(choose(&mut router, Class::Preferred("v1/cpu")), Some(ids[0]));
 
     router.report(ids[0], Report { state: WorkerState::Draining, ..Report::default() });
-    assert_eq!(choose(&mut router, Class::Preferred("v1/cpu")), Ok(gpu));
-    assert_eq!(choose(&mut router, Class::Required("v1/cpu")), Err(Refusal::NoWorker));
+    assert_eq!(choose(&mut router, Class::Preferred("v1/cpu")), Some(gpu));
+    assert_eq!(choose(&mut router, Class::Required("v1/cpu")), None);
     router.remove(gpu);
-    assert_eq!(choose(&mut router, Class::Any), Err(Refusal::NoWorker));
+    assert_eq!(choose(&mut router, Class::Any), None);
 }
 
 #[test]
-fn a_full_cluster_refuses_new_requests_and_takes_resumed_ones() {
+fn a_full_worker_is_asked_only_if_all_are_full() {
     let (mut router, ids) = router(2, 0);
     let waiting = Backlog { requests: 1, tokens: profile(0).limits.max_queued_tokens };
-    for id in ids {
-        router.report(id, Report { waiting, ..Report::default() });
-    }
-    let (fresh, retries) = (Request::new(vec![1, 2]), Retries::default());
-    assert!(matches!(router.place(query(&fresh, &retries)), Err(Refusal::Full(_))));
-    assert!(router.place(query(&Request { prompt_len: 1, ..fresh }, &retries)).is_ok());
+    let fresh = Request::new(vec![1, 2]);
+    router.report(ids[0], Report { waiting, ..Report::default() });
+    router.report(ids[1], Report { running: 60, ..Report::default() });
+    assert_eq!(place(&mut router, &fresh, None).0, 1);
+    // A resumed stream may fill the queue further.
+    assert_eq!(place(&mut router, &Request { prompt_len: 1, ..fresh.clone() }, None).0, 0);
+
+    router.report(ids[1], Report { running: 60, waiting, ..Report::default() });
+    assert_eq!(place(&mut router, &fresh, None).0, 0);
 }
 
 #[test]

@@ -4,6 +4,8 @@
 mod cost;
 mod run;
 
+pub use self::cost::step_ms;
+
 /// How long requests arrive for.
 const DURATION_MS: f64 = 20_000.0;
 /// By when a request has its second token, so that a transfer counts against it.

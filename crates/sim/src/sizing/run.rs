@@ -151,11 +151,7 @@ impl Run {
             affinity: None,
             retries: &Retries::default(),
         };
-        let Ok(ticket) = self.router.place(query) else {
-            // Every queue is full, so those in them have missed the goal too.
-            self.misses = self.streams.len();
-            return;
-        };
+        let ticket = self.router.place(query).expect("every worker suits");
         let ticket = stream.ticket.insert(ticket);
         self.router.answered(ticket);
         let index_of = |id| self.router.get(id).expect("no worker leaves").attached;

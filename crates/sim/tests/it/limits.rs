@@ -100,7 +100,7 @@ fn a_full_queue_refuses_until_it_has_room() {
     let mut rig = Rig::new(&setup);
     submit(&mut rig, request('A', 60, 1));
     let queued = submit(&mut rig, request('B', 40, 1));
-    assert!(matches!(rig.submit(request('C', 1, 1)), Err(AdmitError::QueueFull(_))));
+    assert!(matches!(rig.submit(request('C', 1, 1)), Err(AdmitError::Overloaded(_))));
     rig.cancel(queued);
     submit(&mut rig, request('C', 40, 1));
     rig.drain();

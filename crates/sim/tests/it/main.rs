@@ -2,10 +2,12 @@
 
 mod cache;
 mod cluster;
+mod fairness;
 mod handoff;
 mod limits;
 mod lockstep;
 mod order;
+mod overload;
 mod simulation;
 mod speculation;
 mod step_loop;

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use baton_core::{
     CacheKey, FinishReason, PAGE_TOKENS, Request, RequestId, SamplingParams, SchedulerConfig,
+    TenantId,
 };
 use baton_engine::AdmitError;
 use baton_sim::{Guessing, Rig, Setup, VOCAB_SIZE};
@@ -77,8 +78,12 @@ impl<'a> Simulation<'a> {
             if sim.rng.random_bool(0.003) {
                 sim.crash();
             }
+            if sim.rng.random_bool(0.05) {
+                sim.pause_some();
+            }
             sim.rig.step();
         }
+        sim.rig.set_paused(Default::default());
         sim.rig.drain();
         sim.tally();
     }
@@ -106,6 +111,7 @@ impl<'a> Simulation<'a> {
                 logprobs: rng.random_bool(0.3).then_some(0),
                 ..SamplingParams::default()
             },
+            tenant: TenantId(*[0, 0, 0, 1, 2].choose(rng).unwrap()),
             priority: *[-1, 0, 0, 0, 1].choose(rng).unwrap(),
             cache_key: CacheKey([u8::from(rng.random_bool(0.2)); 32]),
             prompt_logprobs: rng.random_bool(0.15),
@@ -119,7 +125,7 @@ impl<'a> Simulation<'a> {
             Ok(id) => self.accepted.push((id, request)),
             Err(error) => {
                 assert_eq!(self.rig.engine().stats(), before, "a refusal changed something");
-                self.coverage.refusals += u64::from(matches!(error, AdmitError::QueueFull(_)));
+                self.coverage.refusals += u64::from(matches!(error, AdmitError::Overloaded(_)));
             }
         }
     }
@@ -128,6 +134,12 @@ impl<'a> Simulation<'a> {
         if let Some((id, _)) = self.accepted.iter().rev().take(12).choose(&mut self.rng) {
             self.rig.cancel(*id);
         }
+    }
+
+    /// Those that were paused before are resumed, unless they are drawn again.
+    fn pause_some(&mut self) {
+        let recent = self.accepted.iter().rev().take(12).map(|&(id, _)| id);
+        self.rig.set_paused(recent.filter(|_| self.rng.random_bool(0.2)).collect());
     }
 
     /// The worker is lost, and a fresh one takes up its unfinished requests from their tokens.

@@ -83,7 +83,7 @@ fn the_queue_is_bounded_while_a_step_blocks() {
     step_loop.submit(request('A', 6, 1)).unwrap();
     step_loop.submit(request('B', 4, 1)).unwrap();
     let refused = step_loop.submit(request('C', 1, 1));
-    assert!(matches!(refused, Err(SubmitError::Refused(AdmitError::QueueFull(_)))));
+    assert!(matches!(refused, Err(SubmitError::Refused(AdmitError::Overloaded(_)))));
     assert_eq!(step_loop.status().stats.waiting.tokens, 10);
     drop(gate);
     wait_until(|| step_loop.status().stats.waiting.requests == 0);

@@ -1,7 +1,7 @@
 //! One hand-off, on the generation worker.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_core::{PageHash, Request, RequestId, RequestOutput};
 use baton_engine::{Event, StepReport, SubmitError};
@@ -40,10 +40,11 @@ impl Importer {
         worker: &Worker,
         mut request: Request,
         wire: v1::LinkRequest,
+        timeout: Option<Duration>,
         parent: &Span,
     ) -> Result<(RequestId, Import), SubmitError> {
         let names = self.local.name_pages(&mut request);
-        let id = worker.step_loop.accept(request.clone())?;
+        let id = worker.step_loop.accept(request.clone(), timeout)?;
         let span = parent.child("hand_off");
         span.set("baton.prefill_worker", wire.prefill_worker.clone());
         let task = Task {

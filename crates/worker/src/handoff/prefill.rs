@@ -72,7 +72,7 @@ impl Prefill {
         let _room = take_room(worker, exports, &request, names.len())?;
 
         let events = worker.events.subscribe();
-        let id = worker.step_loop.accept(request).map_err(|error| match refusal(&error) {
+        let id = worker.step_loop.accept(request, None).map_err(|error| match refusal(&error) {
             status if status.code() == invalid().code() => invalid(),
             status => status,
         })?;

@@ -28,7 +28,7 @@ async fn a_link_must_open_with_the_workers_protocol_version() {
     let served = Served::new(Setup::new(8).engine().unwrap()).await;
     let open = gateway_frame::Kind::Open(LinkOpen { protocol_version: 99 });
     for (first, code, part) in [
-        (GatewayFrame { kind: Some(open) }, Code::FailedPrecondition, "protocol 99"),
+        (GatewayFrame::from(open), Code::FailedPrecondition, "protocol 99"),
         (GatewayFrame::cancel(1), Code::InvalidArgument, "open frame"),
     ] {
         let error = served.link_with(first).await.err().unwrap();

@@ -51,10 +51,12 @@ async fn description_and_metrics_show_the_latest_step_while_the_next_one_blocks(
     let want = [
         "baton_requests_running 1",
         "baton_requests_waiting 1",
+        "baton_requests_paused 0",
         "baton_queued_tokens 7",
         "baton_kv_cache_usage_ratio 0.25",
         "baton_worker_available 1",
         "baton_preemptions_total 0",
+        "baton_yields_total 0",
         "baton_prefill_tokens_total 20",
         "baton_speculative_drafts_total 0",
         "baton_speculative_draft_tokens_total 0",

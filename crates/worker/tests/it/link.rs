@@ -21,6 +21,7 @@ fn wire(id: u64, request: Request) -> v1::LinkRequest {
 #[test]
 fn every_field_of_a_request_crosses_the_wire() {
     let request = Request {
+        tenant: baton_core::TenantId(7),
         tokens: vec![1, 2, 3],
         prompt_len: 2,
         max_tokens: Some(9),
@@ -128,7 +129,7 @@ async fn verdicts_do_not_wait_for_a_step_and_refusals_touch_nobody_else() {
         (wire(1, request(1, 11, 1)), Code::ResourceExhausted, "queue is full"),
     ];
     for (request, code, part) in refused {
-        link.send(GatewayFrame { kind: Some(gateway_frame::Kind::Submit(request)) });
+        link.send(gateway_frame::Kind::Submit(request).into());
         let failure = link.answer(1).await.failure.unwrap();
         assert!(failure.code() == code && failure.message().contains(part), "{failure}");
     }

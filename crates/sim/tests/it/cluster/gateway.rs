@@ -122,7 +122,7 @@ impl World {
         let (model, class, affinity) = ("model", Class::Any, *affinity);
         let max_model_len = self.setup.scheduler.max_model_len;
         let query = Query { request, model, fingerprint, max_model_len, class, affinity, retries };
-        self.gateways[*gateway].router.place(query).ok()
+        self.gateways[*gateway].router.place(query)
     }
 
     fn begin_attempt(&mut self, index: usize, ticket: Ticket) {

@@ -109,7 +109,7 @@ impl World {
             && (!alone || node.requests.is_empty())
             && match node.engine.as_mut().expect("it is up").submit(id, request) {
                 Ok(()) => true,
-                Err(AdmitError::QueueFull(_)) => false,
+                Err(AdmitError::Overloaded(_)) => false,
                 Err(error) => panic!("a valid request was refused: {error}"),
             };
         if accepted {
