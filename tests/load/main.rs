@@ -1,10 +1,12 @@
-//! A cluster across network namespaces, under load and faults. Every answer is checked against the
-//! plain run. `cargo xtask load-test` runs this.
+//! `cargo xtask load-test`, in two parts. One server is overloaded, and must keep its goodput. Then
+//! a cluster across network namespaces meets load and faults, and every answer is checked against
+//! the plain run.
 
 mod cases;
 mod cluster;
 mod faults;
 mod network;
+mod overload;
 mod traffic;
 
 use std::os::unix::process::CommandExt;
@@ -12,7 +14,7 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use clap::{Parser, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 use tokio::signal::ctrl_c;
 
 use crate::cluster::Cluster;
@@ -26,9 +28,18 @@ const TIME_MAX: Duration = Duration::from_secs(2 * 3600);
 /// New users, so that it needs no root; new processes, so that all end with the first.
 const UNSHARE: &str = "--user --map-root-user --mount --net --pid --fork --kill-child --mount-proc";
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    Overload,
+    Faults,
+}
+
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask load-test")]
 struct Options {
+    /// Run one part, not both
+    #[arg(long)]
+    only: Option<Part>,
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(200..=50_000))]
     requests: u32,
     #[arg(long, default_value_t = 4, value_parser = value_parser!(u8).range(4..=32))]
@@ -47,20 +58,33 @@ struct Options {
 fn main() -> ExitCode {
     let options = Options::parse();
     if !options.isolated {
+        if options.only != Some(Part::Faults) {
+            let flags = options.worker_flags.join(" ");
+            if run_bounded(overload::run(options.seed, &flags)) == ExitCode::FAILURE {
+                return ExitCode::FAILURE;
+            }
+        }
+        if options.only == Some(Part::Overload) {
+            return ExitCode::SUCCESS;
+        }
         let mut again = Command::new("unshare");
         again.args(UNSHARE.split(' ')).arg(env::current_exe().unwrap()).arg("--isolated");
         panic!("cannot start unshare: {}", again.args(env::args_os().skip(1)).exec());
     }
+    run_bounded(run_faults(options))
+}
+
+fn run_bounded(part: impl Future<Output = ()>) -> ExitCode {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         tokio::select! {
-            () = run(options) => ExitCode::SUCCESS,
+            () = part => ExitCode::SUCCESS,
             () = tokio::time::sleep(TIME_MAX) => panic!("it did not end in {TIME_MAX:?}"),
             _ = ctrl_c() => ExitCode::FAILURE,
         }
     })
 }
 
-async fn run(Options { requests, workers, seed, worker_flags, .. }: Options) {
+async fn run_faults(Options { requests, workers, seed, worker_flags, .. }: Options) {
     network::create();
     let begun = Instant::now();
     let cases = cases::with_plain_answers(seed, requests).await;

@@ -32,7 +32,7 @@ pub fn load_test(options: Options) -> Result<()> {
 
 /// One round of every fault, with the programs that the tests have built.
 pub fn short_load_test() -> Result<()> {
-    start_load_test(&["--requests", "600"])
+    start_load_test(&["--only", "faults", "--requests", "600"])
 }
 
 fn start_load_test(args: &[impl AsRef<OsStr>]) -> Result<()> {

@@ -26,7 +26,7 @@ enum Chore {
     Lint,
     /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
     Cluster(cluster::Options),
-    /// Checks every answer of a cluster in network namespaces, under load and faults.
+    /// Checks goodput under overload, and every answer of a cluster under load and faults.
     LoadTest(load::Options),
     /// Runs a cluster under every kind of request for 20 minutes, and checks that nothing leaks.
     Soak(load::Options),
