@@ -263,8 +263,7 @@ TINY_MODELS = [
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
         model_type="gemma3_text",
-        wrapper=multimodal("Gemma3", "gemma3", TOWER | {"image_size": 4, "patch_size": 2})
-        | {"mm_tokens_per_image": 4},
+        wrapper=multimodal("Gemma3", "gemma3", TOWER | {"image_size": 4, "patch_size": 2}) | {"mm_tokens_per_image": 4},
     ),
     Tiny("phi3", "Phi3", shape(56, 2, 1, 72) | {"head_dim": 96, "sliding_window": 22, "pad_token_id": 0}),
     Tiny(

@@ -39,6 +39,11 @@ impl Fields {
         self
     }
 
+    pub fn without(mut self, key: &str) -> Self {
+        self.map.shift_remove(key);
+        self
+    }
+
     pub fn into_map(self) -> Map<String, Value> {
         self.map
     }

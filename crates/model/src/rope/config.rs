@@ -80,18 +80,19 @@ impl RopeConfig {
         theta_key: &str,
         head_dim: usize,
     ) -> Result<Self> {
-        let all = config.object("rope_parameters")?.unwrap_or_else(|| config.empty());
-        let by_type = all.has("full_attention") || all.has("sliding_attention");
-        let listed = |key| all.object(key).map(|x| x.unwrap_or_else(|| config.empty()));
+        let by_type = |x: &Fields| x.has("full_attention") || x.has("sliding_attention");
+        let (all, scaling) = match config.object("rope_scaling")? {
+            Some(all) if by_type(&all) => (Some(all), None),
+            scaling => (config.object("rope_parameters")?, scaling),
+        };
+        let or_empty = |fields: Option<Fields>| fields.unwrap_or_else(|| config.empty());
+        let (all, scaling) = (or_empty(all), or_empty(scaling));
         let params = match layer_type {
-            LayerType::Sliding => listed("sliding_attention")?,
-            LayerType::Full => {
-                let params = if by_type { listed("full_attention")? } else { all.clone() };
-                match config.object("rope_scaling")? {
-                    Some(scaling) if !scaling.has("full_attention") => params.updated(scaling),
-                    _ => params,
-                }
+            LayerType::Sliding => or_empty(all.object("sliding_attention")?),
+            LayerType::Full if by_type(&all) => {
+                overlay(or_empty(all.object("full_attention")?), scaling)
             }
+            LayerType::Full => overlay(all.clone(), scaling),
         };
         // A base that is given for no type in particular is the new spelling of `rope_theta`.
         let shared = theta_key == "rope_theta" && !params.has(theta_key);
@@ -146,6 +147,11 @@ impl RopeConfig {
 fn params(config: &Config) -> Result<Fields> {
     let params = config.object("rope_scaling")?.or(config.object("rope_parameters")?);
     Ok(params.unwrap_or_else(|| config.empty()))
+}
+
+/// `scaling` may spell its kind `type`, which a `rope_type` of `params` must not hide.
+fn overlay(params: Fields, scaling: Fields) -> Fields {
+    if scaling.has("type") { params.without("rope_type") } else { params }.updated(scaling)
 }
 
 fn kind(params: &Fields) -> Result<String> {

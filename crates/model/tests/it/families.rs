@@ -57,10 +57,15 @@ fn rope_for_each_type_of_layer_has_an_old_and_a_new_spelling() {
     };
     let linear = json!({"rope_type": "linear", "factor": 8, "rope_theta": 1e6});
     assert_same(&Folder::of("gemma3").text_config(by_type(linear, 1e4)), "gemma3");
+    let mut overlaid = by_type(json!({"rope_type": "default", "rope_theta": 1e6}), 1e4);
+    overlaid["rope_scaling"] = json!({"type": "linear", "factor": 8});
+    assert_same(&Folder::of("gemma3").text_config(overlaid), "gemma3");
     let yarn = json!({
         "rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 256, "rope_theta": 5e5,
     });
     assert_same(&Folder::of("olmo3").config(&[], by_type(yarn.clone(), 5e5)), "olmo3");
+    let nested = json!({"rope_scaling": by_type(yarn.clone(), 5e5)["rope_parameters"]});
+    assert_same(&Folder::of("olmo3").config(&[], nested), "olmo3");
     let flat = Folder::of("olmo3").config(&["rope_scaling"], json!({"rope_parameters": yarn}));
     assert_same(&flat, "olmo3");
 
