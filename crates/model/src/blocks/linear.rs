@@ -80,6 +80,15 @@ impl Weight {
         }
     }
 
+    pub(crate) fn is_copy_of(&self, other: &Self) -> bool {
+        let format = |weight: &Self| {
+            let mut hasher = blake3::Hasher::new();
+            weight.hash_format(&mut hasher);
+            hasher.finalize()
+        };
+        format(self) == format(other) && self.bytes() == other.bytes()
+    }
+
     /// Adds what gives its bytes their meaning: the type, and any scales.
     pub(crate) fn hash_format(&self, hasher: &mut blake3::Hasher) {
         match self {

@@ -33,11 +33,8 @@ pub fn attention(decoder: &Decoder, layer: usize) -> Attention {
 
 /// Everything about a decoder but where in which file its tensors are.
 pub fn describe(model: &Model) -> (String, Vec<Vec<u8>>) {
-    let text = format!("{:#?}", model.decoder);
-    let is_place =
-        |line: &&str| ["ptr:", "len:", "range:"].iter().any(|x| line.trim().starts_with(x));
-    let shape = text.lines().filter(|line| !is_place(line)).collect();
-    (shape, model.tensors().iter().map(|tensor| tensor.bytes().to_vec()).collect())
+    let contents = model.tensors().iter().map(|tensor| tensor.bytes().to_vec()).collect();
+    (format!("{:?}", model.decoder), contents)
 }
 
 pub struct Folder(TempDir);

@@ -40,6 +40,19 @@ fn a_value_is_its_e4m3_number_times_its_scale() {
 }
 
 #[test]
+fn an_embedding_in_fp8_is_widened() {
+    const TABLE: &str = "model.embed_tokens.weight";
+    let folder = Folder::of("fp8-tensor").tensors(|tensors| {
+        let (dtype, shape, bytes) = tensors.get_mut(TABLE).unwrap();
+        (*dtype, *bytes) = (Dtype::F8_E4M3, vec![0x38; shape.iter().product()]);
+        tensors
+            .insert(format!("{TABLE}_scale"), (Dtype::F32, vec![], 0.25f32.to_le_bytes().into()));
+    });
+    let decoder = folder.open().decoder;
+    assert_eq!(decoder.embedding.table.rows(7..8).to_f32(), vec![0.25; decoder.hidden_size]);
+}
+
+#[test]
 fn ignored_layers_keep_their_type() {
     let decoder = Folder::of("compressed-tensor").open().decoder;
     let [first, second] = [0, 1].map(|layer| attention(&decoder, layer));

@@ -50,26 +50,25 @@ fn embedding_and_head(model: &Module, head: &Module) -> Result<(Embedding, Head)
     const TABLE: &str = "embed_tokens.weight";
     let (config, checkpoint) = (model.config, model.checkpoint);
     let (shape, tied) = ([config.vocab_size, config.hidden_size], config.tied_embeddings);
-    let table = if tied && !model.has(TABLE) && head.has("weight") {
-        head.tensor("weight", &shape)?
-    } else {
-        model.tensor(TABLE, &shape)?
-    };
+    let under_head = tied && !model.has(TABLE) && head.has("weight");
+    let name = if under_head { head.full_name("weight") } else { model.full_name(TABLE) };
+    let table = checkpoint.weight(&name, &shape)?;
     let norm = model.norm("norm")?;
     let stored = (!tied || head.has("weight"))
         .then(|| checkpoint.unrecorded_weight(&head.full_name("weight"), &shape))
         .transpose()?;
-    let own = stored.filter(|weight| !(tied && is_copy(weight, &table)));
+    let own = stored.filter(|weight| !(tied && weight.is_copy_of(&table)));
     let head = Head {
         norm,
-        tied: own.is_none(),
-        linear: own.map_or_else(|| table.clone().into(), |own| checkpoint.record(own).into()),
+        tied: own.is_none() && matches!(table, Weight::Dense(_)),
+        linear: own.map_or_else(|| table.clone(), |own| checkpoint.record(own)).into(),
         scale: 1.0,
         softcap: None,
     };
+    // Executors look rows up in a plain table.
+    let table = match table {
+        Weight::Dense(table) => table,
+        quantized => Tensor::from_f32(&quantized.to_f32(), &shape),
+    };
     Ok((Embedding { table, scale: 1.0, per_layer: None }, head))
-}
-
-fn is_copy(weight: &Weight, table: &Tensor) -> bool {
-    matches!(weight, Weight::Dense(x) if x.dtype() == table.dtype() && x.bytes() == table.bytes())
 }
