@@ -150,8 +150,13 @@ pub(crate) fn first_live_page(kind: CacheKind, position: u32) -> usize {
     }
 }
 
-/// Turns each row's one table into a table for each of `groups`. Page `p` becomes page
-/// `p * groups + g` in group `g`. Like the scheduler, it leaves out the entries before a window.
+/// The page that a [`Sequence`]'s `page` stands for in one of `groups` cache groups.
+pub(crate) fn page_in_group(page: PageId, group: usize, groups: usize) -> PageId {
+    PageId(page.0 * groups as u32 + group as u32)
+}
+
+/// Turns each row's one table into a table for each of `groups`. Like the scheduler, it leaves out
+/// the entries before a window.
 fn spread_over(groups: &[CacheKind], plan: &StepPlan) -> StepPlan {
     let mut plan = plan.clone();
     for row in &mut plan.rows {
@@ -159,13 +164,13 @@ fn spread_over(groups: &[CacheKind], plan: &StepPlan) -> StepPlan {
         let start = if let RowInput::Chunk { start, .. } = row.input { start } else { 0 };
         let update = |(group, &kind)| {
             let dead = first_live_page(kind, start).saturating_sub(first as usize);
-            let own = |page: &PageId| PageId(page.0 * groups.len() as u32 + group);
+            let own = |page: &PageId| page_in_group(*page, group, groups.len());
             TableUpdate {
                 first: first + dead as u32,
                 pages: pages[dead..].iter().map(own).collect(),
             }
         };
-        row.tables = (0u32..).zip(groups).map(update).collect();
+        row.tables = groups.iter().enumerate().map(update).collect();
     }
     plan
 }

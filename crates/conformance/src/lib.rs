@@ -4,6 +4,7 @@
 mod drafts;
 mod fixture;
 mod graphs;
+mod handoff;
 mod harness;
 mod invariance;
 mod reference;
@@ -21,6 +22,7 @@ pub use drafts::{
 };
 pub use fixture::{Case, Fixture, Reference};
 pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
+pub use handoff::check_hand_off;
 pub use harness::{Limits, Sequence, engine, greedy, plan, run};
 pub use invariance::{check_invariance, check_speculation};
 pub use reference::{Accuracy, check_reference, measure_accuracy};

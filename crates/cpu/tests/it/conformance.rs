@@ -106,6 +106,11 @@ fn nan_in_pages_that_left_a_window_is_ignored() {
 }
 
 #[test]
+fn a_sequence_goes_on_from_the_pages_of_another_executor() {
+    on_every_model(check_hand_off);
+}
+
+#[test]
 fn padding_changes_no_page_and_no_slot() {
     on_every_model(check_padding_is_inert);
 }
