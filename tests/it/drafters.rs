@@ -11,6 +11,11 @@ async fn a_model_accepts_every_draft_of_its_own() {
 }
 
 #[tokio::test]
+async fn a_model_with_windows_and_shared_kv_accepts_every_draft_of_its_own() {
+    check_self_drafting(&fixture("gemma4-small"), "--threads 1").await;
+}
+
+#[tokio::test]
 async fn a_draft_model_stops_at_the_end_of_its_shorter_context() {
     check_shorter_context(&tiny(), "--threads 1").await;
 }
