@@ -23,15 +23,21 @@ impl Store {
         let interval = self.settings.ttl.clamp(INTERVAL.start, INTERVAL.end);
         // The store may come from a release that kept no usage. If this fails, a sweep will do it.
         self.recount_usage().await.ok();
+        let mut last_error = None;
         loop {
             tokio::time::sleep(interval).await;
-            if let Err(error) = self.sweep_unless_swept(interval).await {
+            let error = self.sweep_unless_swept(interval).await.err();
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!(%error, "cannot delete expired sessions");
             }
+            last_error = error;
         }
     }
 
     async fn sweep_unless_swept(&self, within: Duration) -> Result<(), Error> {
+        if self.kv.get(&[self.keys.sweeper()]).await?[0].is_some() {
+            return Ok(());
+        }
         let (key, lease) = (self.keys.sweeper(), self.kv.grant(within).await?);
         match self.kv.txn(&Txn::default().when(key.clone(), ABSENT).mark(key, lease)).await? {
             Some(_) => self.sweep(SystemTime::now()).await,
