@@ -6,6 +6,8 @@
 //! all of them.
 
 use prost::Message;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::keys::tenant_of;
 use crate::kv::Txn;
@@ -40,6 +42,38 @@ impl<'a> Charge<'a> {
     /// What a counter of `used` bytes holds after this charge.
     pub fn applied_to(self, used: u64) -> u64 {
         used.saturating_sub(self.old).saturating_add(self.new)
+    }
+}
+
+/// Lets one process write to each account once at a time. Otherwise all but one of a burst's writes
+/// to an account would fail and start over, again and again, while the store takes its time.
+#[derive(Default)]
+pub struct AccountQueues([Mutex<Option<Outage>>; ACCOUNTS as usize]);
+
+/// The last time that a write could not reach the store.
+struct Outage {
+    at: Instant,
+    cause: String,
+}
+
+impl AccountQueues {
+    /// Runs `write` after those that came before it. If one of them could not reach the store, this
+    /// one fails too, so that their timeouts do not add up.
+    pub async fn run<T>(
+        &self,
+        account: u32,
+        write: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        let queued_at = Instant::now();
+        let mut last = self.0[(account % ACCOUNTS) as usize].lock().await;
+        if let Some(outage) = last.as_ref().filter(|outage| outage.at > queued_at) {
+            return Err(Error::Unavailable(outage.cause.clone()));
+        }
+        write.await.inspect_err(|error| {
+            if let Error::Unavailable(cause) | Error::OutcomeUnknown(cause) = error {
+                *last = Some(Outage { at: Instant::now(), cause: cause.clone() });
+            }
+        })
     }
 }
 
@@ -95,5 +129,25 @@ impl Store {
         let key = self.keys.account(index);
         let value = Account { version: FIRST_FORMAT, ..account.value }.encode_to_vec();
         txn.when(key.clone(), account.revision).put(key, value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::task::yield_now;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn writes_that_wait_behind_an_outage_fail_with_it_and_later_ones_try_again() {
+        let queues = AccountQueues::default();
+        let lost = async {
+            yield_now().await;
+            Err::<(), _>(Error::OutcomeUnknown("silence".into()))
+        };
+        let write = async |account| queues.run(account, async { Ok(()) }).await;
+        let (_, behind, beside) = tokio::join!(queues.run(0, lost), write(0), write(1));
+        assert_eq!((behind, beside), (Err(Error::Unavailable("silence".into())), Ok(())));
+        assert_eq!(write(0).await, Ok(()));
     }
 }

@@ -162,7 +162,8 @@ impl Store {
         let (keys, revisions): (Vec<_>, Vec<_>) = txn.when.iter().cloned().unzip();
         let mut conflicts = Conflicts::default();
         loop {
-            if let Some(revision) = self.write(self.charge(txn.clone(), charge).await?).await? {
+            let write = async { self.write(self.charge(txn.clone(), charge).await?).await };
+            if let Some(revision) = self.account_queues.run(charge.account, write).await? {
                 return Ok(Some(revision));
             }
             let entries = self.kv.get(&keys).await?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::budget::AccountQueues;
 use crate::history::{History, HistoryCache};
 use crate::keys::Keys;
 use crate::kv::{ABSENT, Kv, Memory, Revision, Txn};
@@ -46,6 +47,7 @@ pub struct Store {
     pub(crate) keys: Keys,
     pub(crate) settings: Settings,
     pub(crate) receipts: ReceiptLease,
+    pub(crate) account_queues: AccountQueues,
     pub(crate) histories: HistoryCache,
 }
 
@@ -59,8 +61,8 @@ impl Store {
     /// Keeps sessions under the keys that begin with `prefix`.
     pub fn new(kv: Arc<dyn Kv>, prefix: &str, settings: Settings) -> Arc<Self> {
         let keys = Keys(prefix.to_owned());
-        let (receipts, histories) = Default::default();
-        Arc::new(Self { kv, keys, settings, receipts, histories })
+        let (receipts, account_queues, histories) = Default::default();
+        Arc::new(Self { kv, keys, settings, receipts, account_queues, histories })
     }
 
     /// Keeps sessions for as long as the process lives.

@@ -8,6 +8,7 @@ use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 on_every_store!(
     racing_gateways_fill_the_budget_and_never_pass_it,
     a_spent_budget_refuses_what_adds_and_allows_what_frees,
+    a_burst_on_one_gateway_takes_one_transaction_for_each_change,
 );
 
 fn with_budget(budget: u64) -> Settings {
@@ -53,4 +54,12 @@ async fn a_spent_budget_refuses_what_adds_and_allows_what_frees(rig: Rig) {
     store.reset(&key("t")).await.unwrap();
     add(&store, "s", turn("c", 10)).await.unwrap();
     assert_eq!(turn_ids(&store, "s").await, ["a", "b", "c"]);
+}
+
+async fn a_burst_on_one_gateway_takes_one_transaction_for_each_change(rig: Rig) {
+    let (store, gate) = rig.gated_store();
+    // The first charge deals out the budget.
+    open_with(&rig.store(), "first", &[]).await;
+    join_all((0..100).map(async |id| open_with(&store, &id.to_string(), &[]).await)).await;
+    assert_eq!(gate.txns(), 100);
 }

@@ -44,8 +44,8 @@ impl Rig {
 
     /// A view whose transactions can be held up.
     pub fn gated_store(&self) -> (Arc<Store>, Arc<Gate>) {
-        let (trap, chunks_read) = Default::default();
-        let gate = Arc::new(Gate { kv: self.kv.clone(), trap, chunks_read });
+        let (trap, chunks_read, txns) = Default::default();
+        let gate = Arc::new(Gate { kv: self.kv.clone(), trap, chunks_read, txns });
         (Store::new(gate.clone(), PREFIX, Settings::default()), gate)
     }
 
@@ -114,6 +114,7 @@ pub struct Gate {
     kv: Arc<dyn Kv>,
     trap: Mutex<Option<Trap>>,
     chunks_read: AtomicUsize,
+    txns: AtomicUsize,
 }
 
 struct Trap {
@@ -146,6 +147,11 @@ impl Gate {
         self.chunks_read.swap(0, Ordering::Relaxed)
     }
 
+    /// The transactions that were sent since this was last asked.
+    pub fn txns(&self) -> usize {
+        self.txns.swap(0, Ordering::Relaxed)
+    }
+
     async fn is_caught(&self, at: Point) -> bool {
         let Some(trap) = self.trap.lock().unwrap().take_if(|trap| trap.at == at) else {
             return false;
@@ -160,6 +166,7 @@ impl Gate {
 #[async_trait::async_trait]
 impl Kv for Gate {
     async fn txn(&self, txn: &Txn) -> Result<Option<Revision>, Error> {
+        self.txns.fetch_add(1, Ordering::Relaxed);
         if !txn.then.iter().any(|op| matches!(op, Op::Put { key, .. } if key.contains("/heads/"))) {
             return self.kv.txn(txn).await;
         }
