@@ -47,7 +47,8 @@ async fn main() {
 
 /// On a new server: the processor time of one round in ms, and the rise of its peak memory in MB.
 async fn measure(case: &Case, size: usize) -> (f64, f64) {
-    let server = Server::serve((case.model)(), "--max-num-seqs 32 --kv-cache-tokens 16384").await;
+    let flags = "--max-num-seqs 32 --kv-cache-tokens 16384 --session-store memory";
+    let server = Server::serve((case.model)(), flags).await;
     let (sender, pid) = (Sender::new(&server), server.process.id());
     sender.send(&Call::completion(serde_json::json!({}))).await.unwrap();
     for call in (case.setup)(size) {
