@@ -1,10 +1,11 @@
 //! The flags that choose a device and size its engine.
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+use std::str::FromStr;
 
+use baton_loader::{Device, EngineSettings, SpeculativeConfig};
 use clap::{Args, ValueEnum};
 
-use crate::device::DeviceChoice;
 use crate::quantities::{share, tokens};
 
 #[derive(Debug, Args)]
@@ -68,7 +69,7 @@ pub struct EngineArgs {
 
     /// Turn on speculative decoding, as in {"method": "ngram"}; the output does not change
     #[arg(long, value_name = "JSON")]
-    pub speculative_config: Option<crate::speculation::SpeculativeConfig>,
+    pub speculative_config: Option<SpeculativeConfig>,
 
     /// Run every step unpadded, without CUDA graphs
     #[arg(long)]
@@ -99,6 +100,63 @@ pub struct EngineArgs {
     pub hands_off: bool,
 }
 
+impl EngineArgs {
+    pub fn settings(&self) -> EngineSettings {
+        EngineSettings {
+            device: self.device.0,
+            dtype: match self.dtype {
+                DType::Auto => None,
+                DType::Bfloat16 => Some(baton_model::DType::Bf16),
+                DType::Float16 => Some(baton_model::DType::F16),
+                DType::Float32 => Some(baton_model::DType::F32),
+            },
+            kv_cache_dtype: match self.kv_cache_dtype {
+                KvCacheDType::Auto => None,
+                KvCacheDType::Float32 => Some(baton_loader::KvCacheDType::F32),
+                KvCacheDType::Bfloat16 => Some(baton_loader::KvCacheDType::Bf16),
+                KvCacheDType::Fp8 => Some(baton_loader::KvCacheDType::Fp8),
+            },
+            fp8_weights: self.quantization == Some(Quantization::Fp8),
+            threads: self.threads,
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            deterministic: self.deterministic || !self.no_deterministic,
+            dependent_launch: !self.no_dependent_launch,
+            enforce_eager: self.enforce_eager,
+            max_model_len: self.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            paced_prompt_tokens: self.paced_prompt_tokens,
+            max_queued_tokens: self.max_queued_tokens,
+            kv_cache_tokens: self.kv_cache_tokens,
+            reserve_kv: self.reserve_kv,
+            prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
+            speculative_config: self.speculative_config.clone(),
+            hands_off: self.hands_off,
+        }
+    }
+}
+
+/// The value of `--device`; `None` for `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeviceChoice(Option<Device>);
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let device = match text {
+            "auto" => return Ok(Self(None)),
+            "cpu" => Device::Cpu,
+            "cuda" => Device::Cuda(0),
+            _ => {
+                let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+                Device::Cuda(ordinal.ok_or("expected auto, cpu, cuda or cuda:N")?)
+            }
+        };
+        Ok(Self(Some(device)))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum DType {
     Auto,
@@ -125,4 +183,21 @@ pub enum KvCacheDType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Quantization {
     Fp8,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::tests::serve;
+
+    #[test]
+    fn a_device_is_named_by_its_kind_and_ordinal() {
+        let device = |name| {
+            serve(&format!("--device {name}")).ok().map(|args| args.engine.settings().device)
+        };
+        let named =
+            [Device::Cpu, Device::Cuda(0), Device::Cuda(3)].map(|device| Some(Some(device)));
+        assert_eq!(["cpu", "cuda", "cuda:3"].map(device), named);
+        assert_eq!(["auto", "cuda:", "gpu"].map(device), [Some(None), None, None]);
+    }
 }

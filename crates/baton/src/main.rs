@@ -5,8 +5,6 @@ mod chat;
 mod cli;
 mod client;
 mod cluster;
-mod device;
-mod draft_model;
 mod engine_flags;
 #[cfg(test)]
 mod fault_tests;
@@ -24,7 +22,6 @@ mod quantities;
 mod security;
 mod serve;
 mod sessions;
-mod speculation;
 mod status;
 mod telemetry;
 mod tips;
@@ -43,7 +40,7 @@ fn main() {
 }
 
 /// Returns only on success.
-fn execute(cli: Cli, loader: load::Loader) {
+fn execute(cli: Cli, loader: load::LoadEngines) {
     let is_json = cli.log_format == telemetry::Format::Json;
     match run(cli, loader) {
         Ok(()) => return,
@@ -63,7 +60,7 @@ fn exit_with_failure() -> ! {
     unsafe { libc::_exit(1) }
 }
 
-fn run(cli: Cli, loader: load::Loader) -> anyhow::Result<()> {
+fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
     let telemetry = runtime.block_on(async { telemetry::start(&cli) })?;
     let outcome = match cli.command {

@@ -23,7 +23,7 @@ use crate::monitor::ProcessMonitor;
 use crate::{cluster, load};
 
 /// Works until a signal arrives. An error means that the model did not load or the engine died.
-pub async fn run(mut args: WorkerArgs, loader: load::Loader) -> Result<()> {
+pub async fn run(mut args: WorkerArgs, loader: load::LoadEngines) -> Result<()> {
     let mut signals = Signals::listen()?;
     let placement = args.rank.placement()?;
     let dialer = args.listen.security.worker_dialer(&args.cluster.cluster)?;

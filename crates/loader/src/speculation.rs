@@ -14,7 +14,7 @@ const MATCHES: RangeInclusive<u32> = 1..=64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SpeculativeConfig {
-    pub method: Method,
+    pub(crate) method: Method,
     adaptive: bool,
     running_max: u32,
 }

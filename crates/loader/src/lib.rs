@@ -1,0 +1,15 @@
+//! From a model and settings to engines that are ready for their first step.
+//! Invariant: no other crate above the `Executor` trait knows one device from another.
+
+mod cost;
+mod device;
+mod draft_model;
+mod limits;
+mod loader;
+mod settings;
+mod speculation;
+
+pub use device::Device;
+pub use loader::Loader;
+pub use settings::{EngineSettings, KvCacheDType};
+pub use speculation::SpeculativeConfig;

@@ -1,0 +1,141 @@
+//! Puts executors, schedulers and drafters together.
+
+use std::panic::resume_unwind;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use baton_core::{CacheGroups, Placement};
+use baton_engine::{
+    Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
+};
+use baton_model::{DraftModel, Model};
+
+use crate::speculation::Method;
+use crate::{Device, EngineSettings, draft_model, limits};
+
+type Fingerprint = [u8; 32];
+
+/// Builds one engine for each rank of this process.
+pub struct Loader {
+    settings: EngineSettings,
+    ranks: Vec<(Device, Placement)>,
+}
+
+impl Loader {
+    /// Chooses the devices. It needs no model, so a mistake is refused before any download.
+    pub fn new(settings: EngineSettings, placements: &[Placement]) -> Result<Self> {
+        let devices = Device::choose(&settings, placements.len())?;
+        Ok(Self { settings, ranks: devices.into_iter().zip(placements.iter().copied()).collect() })
+    }
+
+    /// Blocks for the drafter's download and for the load. `fingerprint` makes the engines'
+    /// fingerprint from the model's own.
+    pub fn engines(
+        &self,
+        model: &Model,
+        fingerprint: impl FnOnce(Fingerprint) -> String,
+    ) -> Result<Vec<Engine>> {
+        let started = Instant::now();
+        let (settings, (device, placement)) = (&self.settings, self.ranks[0]);
+        ensure!(
+            model.decoder.moes().next().is_some() || !placement.expert_parallel,
+            "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
+        );
+        let scheduler = limits::scheduler_config(settings, device, model.decoder.max_positions)?;
+        let built_for = limits::executor_config(settings, &scheduler);
+        let draft = draft_model::open(settings.speculative_config.as_ref(), model)?;
+        let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
+        let config = EngineConfig {
+            scheduler,
+            capture: built_for.capture.clone(),
+            vocab_size: model.decoder.vocab_size.try_into()?,
+            fingerprint: fingerprint(of_model),
+            overlap: device.works_while_the_host_plans(),
+        };
+        let engine = |executor| {
+            let engine = self.engine(executor, config.clone(), draft.is_some())?;
+            let engine =
+                self.with_speculation(engine, model, draft.as_ref(), built_for.logits_max());
+            report(&engine, built_for.max_model_len, started);
+            Ok(engine)
+        };
+        executors?.into_iter().map(engine).collect()
+    }
+
+    /// Builds each on a thread of its own, and meanwhile hashes the weights for the fingerprint.
+    fn executors(
+        &self,
+        model: &Model,
+        draft: Option<&DraftModel>,
+        config: &ExecutorConfig,
+    ) -> (Result<Vec<Box<dyn Executor>>>, Fingerprint) {
+        thread::scope(|scope| {
+            let Self { settings, ranks } = self;
+            let build = |&(device, placement): &(Device, _)| {
+                scope.spawn(move || {
+                    device.executor(model, draft, config, settings, placement, ranks.len())
+                })
+            };
+            let builders: Vec<_> = ranks.iter().map(build).collect();
+            let fingerprint = model.fingerprint();
+            let built = builders.into_iter().map(|builder| builder.join());
+            let built = built.map(|executor| executor.unwrap_or_else(|panic| resume_unwind(panic)));
+            (built.collect(), fingerprint)
+        })
+    }
+
+    fn engine(
+        &self,
+        executor: Box<dyn Executor>,
+        config: EngineConfig,
+        has_draft_model: bool,
+    ) -> Result<Engine> {
+        let (pages, groups) = (executor.info().kv_pages, CacheGroups::new(&executor.info().groups));
+        let groups = if has_draft_model { groups.with_drafter() } else { groups };
+        let scheduler = limits::fit_to_pool(&self.settings, config.scheduler, pages, &groups)?;
+        let mut engine = Engine::new(executor, EngineConfig { scheduler, ..config })?;
+        engine.scheduler_mut().pace_prompts_over(self.settings.paced_prompt_tokens);
+        Ok(engine)
+    }
+
+    fn with_speculation(
+        &self,
+        engine: Engine,
+        model: &Model,
+        draft: Option<&DraftModel>,
+        logits_max: u32,
+    ) -> Engine {
+        let Some(config) = &self.settings.speculative_config else { return engine };
+        let (device, _) = self.ranks[0];
+        let drafter: Box<dyn Drafter> = match &config.method {
+            Method::Ngram(ngram) => Box::new(*ngram),
+            Method::Lookahead(lookahead) => Box::new(Lookahead::new(*lookahead)),
+            Method::Model { drafts, .. } => {
+                let draft = draft.expect("the method's model was opened");
+                let cost = device.pass_cost(draft, &model.decoder);
+                Box::new(draft_model::drafter(draft, *drafts, cost, engine.info()))
+            }
+        };
+        let policy = config.policy(device.step_cost(&model.decoder));
+        engine.with_speculation(Speculation::new(drafter, policy, logits_max))
+    }
+}
+
+fn report(engine: &Engine, wanted_context: u32, started: Instant) {
+    let info = engine.info();
+    let (pages, context) = (info.executor.kv_pages, info.scheduler.max_model_len);
+    tracing::info!(
+        device = info.executor.device,
+        kv_cache_tokens = info.groups.tokens_in(pages),
+        full_contexts = pages as usize / info.groups.pages_needed(context as usize),
+        max_num_seqs = info.scheduler.max_num_seqs,
+        max_num_batched_tokens = info.scheduler.max_num_batched_tokens,
+        graphs = info.captured.len(),
+        "loaded the model in {:.1?}",
+        started.elapsed(),
+    );
+    if context < wanted_context {
+        tracing::warn!("the KV pool limits the context to {context} of {wanted_context} tokens");
+    }
+}

@@ -1,0 +1,41 @@
+//! What an operator chooses about an engine.
+
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
+
+use baton_model::DType;
+
+use crate::{Device, SpeculativeConfig};
+
+/// The fields are named after their flags. What is unset follows from the device and the model.
+#[derive(Clone, Debug, Default)]
+pub struct EngineSettings {
+    pub device: Option<Device>,
+    /// The lowest precision to accept.
+    pub dtype: Option<DType>,
+    pub kv_cache_dtype: Option<KvCacheDType>,
+    /// Quantizes the weights as they load.
+    pub fp8_weights: bool,
+    pub threads: Option<NonZeroUsize>,
+    pub gpu_memory_utilization: f64,
+    pub deterministic: bool,
+    pub dependent_launch: bool,
+    pub enforce_eager: bool,
+    pub max_model_len: Option<NonZeroU32>,
+    pub max_num_seqs: Option<NonZeroU32>,
+    pub max_num_batched_tokens: Option<NonZeroU32>,
+    pub paced_prompt_tokens: u32,
+    pub max_queued_tokens: u64,
+    pub kv_cache_tokens: Option<NonZeroU64>,
+    pub reserve_kv: bool,
+    pub prefix_caching: bool,
+    pub speculative_config: Option<SpeculativeConfig>,
+    /// Whether it is a prefill or a generation worker.
+    pub hands_off: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvCacheDType {
+    F32,
+    Bf16,
+    Fp8,
+}
