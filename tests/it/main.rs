@@ -9,6 +9,7 @@ mod cluster;
 mod constraint_limits;
 mod drafters;
 mod failover;
+mod families;
 mod folders;
 mod groups;
 mod grpc;
