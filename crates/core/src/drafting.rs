@@ -24,12 +24,12 @@ pub struct DraftSequence<'a> {
     /// How many nodes its tree may have beside the root; at least `drafts`.
     pub nodes: u32,
     /// Absent if it had no row in the executor's latest step, or speculation was off then.
-    pub latest: Option<&'a Fed>,
+    pub latest: Option<&'a FedTokens>,
 }
 
 /// What the latest step computed of one sequence.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Fed {
+pub struct FedTokens {
     /// The first position that it computed.
     pub start: u32,
     /// For each position from `start` up to `computed`, the index of its token among the step's.

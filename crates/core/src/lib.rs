@@ -34,7 +34,7 @@ pub use dispatch::{
     BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list, capture_list_with_trees,
 };
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
-pub use drafting::{DraftSequence, Fed};
+pub use drafting::{DraftSequence, FedTokens};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TenantId, TokenId};
 pub use memory::{Charge, MemoryBudget};
 pub use placement::{Placement, RANKS_MAX};

@@ -13,8 +13,8 @@ use crate::lockstep::Lockstep;
 use crate::masks::Matchers;
 use crate::stepper::Stepper;
 use crate::{
-    DeviceError, Executor, ExecutorInfo, Meeting, Move, PageStore, Speculation, SpeculationStats,
-    StepCounts, StepReport, WakePeers,
+    DeviceError, Executor, ExecutorInfo, LockstepAction, Meeting, PageStore, Speculation,
+    SpeculationStats, StepCounts, StepReport, WakePeers,
 };
 
 #[derive(Clone, Debug)]
@@ -205,7 +205,7 @@ impl Engine {
     /// Launches a step if there is one to launch, then collects one unless the device could take
     /// another. After an error the executor is left alone, and every later call returns that error.
     ///
-    /// A rank of a group makes one [`Move`] instead. If that fails, it fires its meeting's abort
+    /// A rank of a group takes one [`LockstepAction`] instead. If that fails, it fires its meeting's abort
     /// and leaves the group, so an error here is one that leaving has not cured.
     pub fn step(&mut self) -> Result<StepReport, DeviceError> {
         if let Some(failure) = &self.failure {
@@ -260,7 +260,7 @@ impl Engine {
     }
 
     /// `None` outside an epoch.
-    pub fn next_move(&self) -> Option<Move> {
+    pub fn next_action(&self) -> Option<LockstepAction> {
         self.lockstep.as_ref().map(|lockstep| lockstep.next)
     }
 

@@ -24,7 +24,7 @@ pub use drafter::{Drafter, DrafterInfo, Drafts};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
 pub use limits::PlanLimits;
-pub use lockstep::{Move, WakePeers};
+pub use lockstep::{LockstepAction, WakePeers};
 pub use model_drafter::{ModelDrafter, ModelDrafterConfig};
 pub use page_store::{DevicePair, HostPages, PageLayout, PageStore, Pairing, Side};
 pub use report::{Launch, StepCounts, StepReport};

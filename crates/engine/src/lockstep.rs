@@ -1,6 +1,6 @@
 //! One rank's steps during one epoch of its group.
 //!
-//! Which move follows which depends only on what was agreed, so every rank makes the same
+//! Which action follows which depends only on what was agreed, so every rank makes the same
 //! calls of its executor and its collective in the same order.
 
 use std::collections::VecDeque;
@@ -16,7 +16,7 @@ pub type WakePeers = Box<dyn Fn(GroupStep) + Send>;
 
 /// What a rank does in its next call of [`Engine::step`](crate::Engine::step).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Move {
+pub enum LockstepAction {
     /// Nothing, until it has work or is woken. The ranks all fall asleep after the same agreement.
     Sleep,
     Plan,
@@ -31,7 +31,7 @@ pub(crate) struct Lockstep {
     pub abort: Abort,
     pulse: Pulse,
     wake_peers: WakePeers,
-    pub next: Move,
+    pub next: LockstepAction,
     /// The agreement to come.
     at: GroupStep,
     /// The latest agreement that another rank has asked for. The request is remembered by its
@@ -54,7 +54,7 @@ impl Lockstep {
             abort: meeting.abort.clone(),
             pulse: meeting.pulse.clone(),
             wake_peers,
-            next: Move::Sleep,
+            next: LockstepAction::Sleep,
             at: GroupStep { epoch: meeting.epoch, step: 0 },
             woken_for: None,
             plan: StepPlan::default(),
@@ -75,23 +75,23 @@ impl Lockstep {
     }
 
     pub fn is_idle(&self, stepper: &Stepper) -> bool {
-        self.next == Move::Sleep && !self.is_woken() && stepper.scheduler.is_idle()
+        self.next == LockstepAction::Sleep && !self.is_woken() && stepper.scheduler.is_idle()
     }
 
     pub fn advance(&mut self, stepper: &mut Stepper) -> Result<StepReport, DeviceError> {
         self.abort.check()?;
         let mut report = StepReport::default();
         match self.next {
-            Move::Sleep if self.is_idle(stepper) => return Ok(report),
-            Move::Sleep => {
+            LockstepAction::Sleep if self.is_idle(stepper) => return Ok(report),
+            LockstepAction::Sleep => {
                 if !self.is_woken() {
                     (self.wake_peers)(self.at);
                 }
                 self.plan(stepper)?;
             }
-            Move::Plan => self.plan(stepper)?,
-            Move::Agree(proposal) => report = self.agree(proposal, stepper)?,
-            Move::Collect => self.collect(stepper)?,
+            LockstepAction::Plan => self.plan(stepper)?,
+            LockstepAction::Agree(proposal) => report = self.agree(proposal, stepper)?,
+            LockstepAction::Collect => self.collect(stepper)?,
         }
         self.pulse.beat();
         Ok(report)
@@ -101,8 +101,12 @@ impl Lockstep {
         self.plan = stepper.plan(self.in_flight.is_empty())?.unwrap_or_default();
         let shape = self.plan.shape();
         let mode = stepper.graphs.dispatch(shape).mode;
-        self.next =
-            Move::Agree(Proposal { at: self.at, shape, mode, drafts: stepper.speculates() });
+        self.next = LockstepAction::Agree(Proposal {
+            at: self.at,
+            shape,
+            mode,
+            drafts: stepper.speculates(),
+        });
         Ok(())
     }
 
@@ -121,9 +125,9 @@ impl Lockstep {
         self.at.step += 1;
         self.staying = stepper.may_stay_in_flight(launch, any_drafts(&table));
         self.next = match launch {
-            _ if self.in_flight.len() > self.staying => Move::Collect,
-            Some(_) => Move::Plan,
-            None => Move::Sleep,
+            _ if self.in_flight.len() > self.staying => LockstepAction::Collect,
+            Some(_) => LockstepAction::Plan,
+            None => LockstepAction::Sleep,
         };
         let (outputs, pages) = (stepper.take_outputs(), mem::take(&mut self.pages));
         Ok(StepReport { launch, outputs, pages, pinned: stepper.scheduler.take_pinned() })
@@ -135,7 +139,11 @@ impl Lockstep {
         if self.in_flight.pop_front().expect("a step is in flight") {
             self.pages.extend(stepper.commit(output));
         }
-        self.next = if self.in_flight.len() > self.staying { Move::Collect } else { Move::Plan };
+        self.next = if self.in_flight.len() > self.staying {
+            LockstepAction::Collect
+        } else {
+            LockstepAction::Plan
+        };
         stepper.sample_if_waiting()
     }
 }

@@ -3,7 +3,7 @@
 use arbitrary::{Result, Unstructured};
 use baton_proto::v1::prefill_event::Kind;
 use baton_proto::v1::{self, link_output};
-use baton_worker::hand_off_frames::{Expected, News, Parser, open_pages, seal, seed_of};
+use baton_worker::hand_off_frames::{Expected, Parser, PrefillUpdate, open_pages, seal, seed_of};
 use prost::Message;
 
 use crate::draw;
@@ -32,20 +32,20 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
     let news = parse(expected, &frames);
     let (mut ready, mut answers) = (0, 0);
     for (at, news) in news.iter().enumerate() {
-        assert_eq!(at == 0, matches!(news, News::Accepted(_)), "{frames:?}");
+        assert_eq!(at == 0, matches!(news, PrefillUpdate::Accepted(_)), "{frames:?}");
         match news {
-            News::Accepted(terms) => assert!(terms.read_pages_max > 0),
-            &News::Ready(now) => {
+            PrefillUpdate::Accepted(terms) => assert!(terms.read_pages_max > 0),
+            &PrefillUpdate::Ready(now) => {
                 assert!((ready..=expected.pages).contains(&now), "{frames:?}");
                 ready = now;
             }
-            News::Answered(answer) => {
+            PrefillUpdate::Answered(answer) => {
                 answers += 1;
                 let counts = (answers, answer.scores.len(), answer.tokens.len());
                 assert_eq!(counts, (1, expected.scores, expected.tokens), "{frames:?}");
                 assert!(answer.tokens.iter().all(|token| token.id < VOCAB_SIZE), "{frames:?}");
             }
-            News::Nothing | News::Started => {}
+            PrefillUpdate::Nothing | PrefillUpdate::Started => {}
         }
     }
 
@@ -71,7 +71,7 @@ fn check_pages(input: &mut Unstructured<'_>) -> Result<()> {
 }
 
 /// The news up to the first error.
-fn parse(expected: Expected, frames: &[v1::Sealed]) -> Vec<News> {
+fn parse(expected: Expected, frames: &[v1::Sealed]) -> Vec<PrefillUpdate> {
     let mut parser = Parser::new(expected);
     frames.iter().map_while(|frame| parser.take(frame.clone()).ok()).collect()
 }

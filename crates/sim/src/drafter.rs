@@ -10,14 +10,14 @@ use crate::{VOCAB_SIZE, expected};
 
 /// How an engine over the fake executor speculates.
 #[derive(Clone, Copy, Debug)]
-pub struct Guessing {
+pub struct FakeDrafterConfig {
     pub info: DrafterInfo,
     pub policy: DraftPolicy,
     /// How many of a hundred drafts are right.
     pub right_percent: u64,
 }
 
-impl Guessing {
+impl FakeDrafterConfig {
     /// Chains of `drafts` tokens, always on and always right.
     pub fn perfect(drafts: u32) -> Self {
         Self { info: DrafterInfo::chain(drafts), policy: DraftPolicy::PINNED, right_percent: 100 }
@@ -40,17 +40,17 @@ impl Guessing {
 }
 
 /// Panics if what it is shown breaks the contract of [`DraftSequence`].
-pub(crate) struct Guesser {
-    guessing: Guessing,
+pub(crate) struct FakeDrafter {
+    drafter_config: FakeDrafterConfig,
     max_model_len: u32,
     calls: u64,
     /// The admission, and the positions inherited and computed, as of the last call.
     seen: HashMap<SlotId, (u64, u32, u32)>,
 }
 
-impl Guesser {
-    pub fn new(guessing: Guessing, max_model_len: u32) -> Self {
-        Self { guessing, max_model_len, calls: 0, seen: HashMap::new() }
+impl FakeDrafter {
+    pub fn new(drafter_config: FakeDrafterConfig, max_model_len: u32) -> Self {
+        Self { drafter_config, max_model_len, calls: 0, seen: HashMap::new() }
     }
 
     fn check(&mut self, sequence: &DraftSequence) {
@@ -58,7 +58,7 @@ impl Guesser {
         let len = sequence.request.tokens.len();
         assert!(inherited <= computed && (computed as usize) < len && drafts <= nodes);
         let is_covered = len + nodes as usize <= sequence.pages.len() * PAGE_TOKENS;
-        assert!(is_covered || !self.guessing.info.borrows_pages, "too few pages");
+        assert!(is_covered || !self.drafter_config.info.borrows_pages, "too few pages");
         assert!(drafts == 0 || computed as usize + 1 == len, "drafts in prefill");
         if let Some(fed) = sequence.latest {
             assert!(fed.start >= inherited && fed.indices.is_sorted());
@@ -72,7 +72,8 @@ impl Guesser {
 
     /// Wrong siblings come before and after each draft.
     fn tree(&self, sequence: &DraftSequence) -> TokenTree {
-        let (request, Guessing { info, right_percent, .. }) = (sequence.request, self.guessing);
+        let (request, FakeDrafterConfig { info, right_percent, .. }) =
+            (sequence.request, self.drafter_config);
         let truth = expected(request, self.max_model_len).token_ids();
         let mut tree = TokenTree::new(request.tokens[request.tokens.len() - 1]);
         let mut parent = 0;
@@ -94,9 +95,9 @@ impl Guesser {
     }
 }
 
-impl Drafter for Guesser {
+impl Drafter for FakeDrafter {
     fn info(&self) -> DrafterInfo {
-        self.guessing.info
+        self.drafter_config.info
     }
 
     fn draft(

@@ -10,7 +10,7 @@ mod rig;
 pub mod sizing;
 mod tables;
 
-pub use drafter::Guessing;
+pub use drafter::FakeDrafterConfig;
 pub use model::{VOCAB_SIZE, expected};
 pub use rank::RankDevice;
 pub use rig::{Rig, Setup};

@@ -8,7 +8,7 @@ mod handoff;
 mod link;
 mod metrics;
 mod requests;
-mod stages;
+mod spans;
 mod vocabulary;
 mod worker;
 

@@ -14,7 +14,7 @@ use tonic::Status;
 
 use crate::Worker;
 use crate::handoff::Import;
-use crate::stages::Stages;
+use crate::spans::RequestSpans;
 
 struct Unfinished {
     link_id: u64,
@@ -22,7 +22,7 @@ struct Unfinished {
     deadline: Option<time::Instant>,
     /// How it is to end, once the step loop has been told to cancel it.
     cancelled: Option<End>,
-    stages: Stages,
+    spans: RequestSpans,
     has_started: bool,
     _import: Option<Import>,
     /// Keeps [`Worker::drained`] waiting.
@@ -61,8 +61,8 @@ impl Requests {
         }
         let timeout = request.timeout_millis.map(Duration::from_millis);
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
-        let stages = Stages::begin(&request);
-        match self.accept(request, timeout, &stages.whole) {
+        let spans = RequestSpans::begin(&request);
+        match self.accept(request, timeout, &spans.whole) {
             Ok((id, _import)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
@@ -71,7 +71,7 @@ impl Requests {
                     arrived,
                     deadline,
                     cancelled: None,
-                    stages,
+                    spans,
                     has_started: false,
                     _import,
                     _occupant,
@@ -137,14 +137,14 @@ impl Requests {
 
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
-        let Unfinished { link_id, arrived, stages, has_started, .. } =
+        let Unfinished { link_id, arrived, spans, has_started, .. } =
             self.unfinished.get_mut(&output.id)?;
         // A request that started on a prefill worker starts here again, with an output of nothing else.
         if output.cached_tokens.is_some() && std::mem::replace(has_started, true) {
             return None;
         }
         let (link_id, arrived) = (*link_id, *arrived);
-        stages.advance(output, began.duration_since(arrived));
+        spans.advance(output, began.duration_since(arrived));
         let end = output.finish.map(|reason| self.retire(output.id, reason));
         let failure = output.failure.as_ref().map(|cause| Err(Status::invalid_argument(cause)));
         let end = failure.or(end).map(Into::into);

@@ -15,7 +15,7 @@ use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
-use crate::handoff::Part;
+use crate::handoff::RoleState;
 use crate::{describe, link, vocabulary};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
@@ -61,7 +61,7 @@ pub struct Worker {
     pub(crate) occupancy: watch::Sender<()>,
     pub(crate) page_store: Option<Arc<dyn PageStore>>,
     /// Unset for the role `Both`.
-    pub(crate) part: Arc<OnceLock<Part>>,
+    pub(crate) role_state: Arc<OnceLock<RoleState>>,
 }
 
 impl Worker {
@@ -85,7 +85,7 @@ impl Worker {
         let engine = engine.with_compiler(compiler);
         let page_store = engine.page_store();
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
-        let (draining, membership, occupancy, part) = Default::default();
+        let (draining, membership, occupancy, role_state) = Default::default();
         Ok(Self {
             card,
             step_loop,
@@ -95,7 +95,7 @@ impl Worker {
             membership,
             occupancy,
             page_store,
-            part,
+            role_state,
         })
     }
 

@@ -9,8 +9,8 @@ use super::DecodeFirstScheduler;
 use super::sequence::{LaunchedRow, Phase, Sequence};
 use crate::cache::KvPool;
 use crate::{
-    DraftSequence, Fed, PAGE_TOKENS, RequestOutput, Row, RowInput, SampledToken, SlotId, StepPlan,
-    TokenTree,
+    DraftSequence, FedTokens, PAGE_TOKENS, RequestOutput, Row, RowInput, SampledToken, SlotId,
+    StepPlan, TokenTree,
 };
 
 /// The most that a step may spend on drafts.
@@ -48,7 +48,7 @@ impl DecodeFirstScheduler {
         &mut self,
         plan: &mut StepPlan,
         room: DraftRoom,
-        latest: &HashMap<SlotId, Fed>,
+        latest: &HashMap<SlotId, FedTokens>,
         draft: impl FnOnce(&[DraftSequence]) -> Result<Vec<(SlotId, TokenTree)>, E>,
     ) -> Result<(), E> {
         assert_eq!(self.in_flight.len(), 1, "drafts need every earlier token");

@@ -61,7 +61,7 @@ pub struct DecodeFirstScheduler {
     slots: Slots,
     holds: Holds,
     recomputes_last_hit: bool,
-    unpaced_tokens_max: u32,
+    unpaced_tokens_max: Option<u32>,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     paused: HashSet<RequestId>,
@@ -91,7 +91,7 @@ impl DecodeFirstScheduler {
             slots: Slots::new(config.max_num_seqs),
             holds: Holds::default(),
             recomputes_last_hit: false,
-            unpaced_tokens_max: u32::MAX,
+            unpaced_tokens_max: None,
             places: HashMap::new(),
             paused: HashSet::new(),
             short_of_pages: None,
@@ -107,7 +107,7 @@ impl DecodeFirstScheduler {
 
     /// From now on, a prompt with more than `tokens` to compute gets only small steps beside decodes.
     pub fn pace_prompts_over(&mut self, tokens: u32) {
-        self.unpaced_tokens_max = tokens;
+        self.unpaced_tokens_max = Some(tokens);
     }
 
     /// With the context limit as capped by the pool.

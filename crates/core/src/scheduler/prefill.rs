@@ -17,8 +17,8 @@ use crate::{SlotId, StepPlan};
 /// pool. So a long prompt with window groups leaves most of the prefix cache alone.
 const BORROWED_POOL_PARTS: usize = 8;
 
-/// The contenders for one step's prefill budget.
-struct Contenders {
+/// The candidates for one step's prefill budget.
+struct PrefillCandidates {
     /// The tenant that is being planned for. Its `prefilling` slots are those with no row yet.
     share: TenantShare,
     /// Pages that must stay available: the next ones of each sequence that may still grow, or that
@@ -40,15 +40,15 @@ impl DecodeFirstScheduler {
         let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
         let backlog = begun + self.queue.tokens_to_compute();
         let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
-        let (mut contenders, mut shares) = (self.contenders(), shares.into_iter());
+        let (mut candidates, mut shares) = (self.candidates(), shares.into_iter());
         while !budget.is_spent()
             && let Some(share) = shares.next()
         {
             let later = shares.as_slice();
             let parts = later.iter().map(|other| other.part_of(budget, later.len() + 1));
             let kept = parts.fold(Budget::default(), Budget::add);
-            contenders.share = share;
-            budget = kept + self.plan_tenant(budget - kept, &mut contenders, plan);
+            candidates.share = share;
+            budget = kept + self.plan_tenant(budget - kept, &mut candidates, plan);
         }
     }
 
@@ -56,33 +56,33 @@ impl DecodeFirstScheduler {
     fn plan_tenant(
         &mut self,
         mut budget: Budget,
-        contenders: &mut Contenders,
+        candidates: &mut PrefillCandidates,
         plan: &mut StepPlan,
     ) -> Budget {
-        let Some(first) = self.first_in_turn(contenders) else { return budget };
+        let Some(first) = self.first_in_turn(candidates) else { return budget };
         let mut share = self.slots[first].chunk_cost(budget.half());
         // The chunk may grow into what the others leave, and then reach the end of its prompt.
         share.logits = share.logits.max(1);
         budget = budget - share;
         let mut unclaimed = Some(share);
 
-        contenders
+        candidates
             .share
             .prefilling
             .sort_by_key(|&slot| Reverse(ShortestFirst::of(&self.slots[slot])));
         while !budget.is_spent()
-            && let Some(slot) = self.next_shortest(contenders, budget)
+            && let Some(slot) = self.next_shortest(candidates, budget)
         {
             if let Some(share) = unclaimed.take_if(|_| slot == first) {
                 budget = budget + share;
             }
             if budget.tokens_for(self.slots[slot].is_long) > 0 {
-                budget = budget - self.launch_chunk(slot, budget, contenders, plan);
+                budget = budget - self.launch_chunk(slot, budget, candidates, plan);
             }
         }
         if let Some(share) = unclaimed {
             budget = budget + share;
-            budget = budget - self.launch_chunk(first, budget, contenders, plan);
+            budget = budget - self.launch_chunk(first, budget, candidates, plan);
         }
         budget
     }
@@ -92,14 +92,14 @@ impl DecodeFirstScheduler {
         &mut self,
         slot: SlotId,
         budget: Budget,
-        contenders: &mut Contenders,
+        candidates: &mut PrefillCandidates,
         plan: &mut StepPlan,
     ) -> Budget {
         let sequence = &mut self.slots[slot];
         let end = sequence.launched + sequence.chunk_cost(budget).tokens;
-        let spare = self.pool.available().saturating_sub(contenders.headroom);
-        let allowed = spare.min(contenders.borrowable);
-        contenders.borrowable -= sequence.tables.grow_within(&mut self.pool, end, allowed);
+        let spare = self.pool.available().saturating_sub(candidates.headroom);
+        let allowed = spare.min(candidates.borrowable);
+        candidates.borrowable -= sequence.tables.grow_within(&mut self.pool, end, allowed);
         let tokens = budget.tokens.min(sequence.tables.capacity() - sequence.launched);
         if tokens == 0 {
             return Budget::default();
@@ -109,53 +109,57 @@ impl DecodeFirstScheduler {
         cost
     }
 
-    fn contenders(&self) -> Contenders {
+    fn candidates(&self) -> PrefillCandidates {
         let headroom = self.slots.growing() * self.groups.count();
         let part = self.pool.usage().total() as usize / BORROWED_POOL_PARTS;
         let borrowable = self.pool.expendable().max(part);
-        Contenders { share: TenantShare::default(), headroom, admits: true, borrowable }
+        PrefillCandidates { share: TenantShare::default(), headroom, admits: true, borrowable }
     }
 
-    fn first_in_turn(&mut self, contenders: &mut Contenders) -> Option<SlotId> {
+    fn first_in_turn(&mut self, candidates: &mut PrefillCandidates) -> Option<SlotId> {
         let running =
-            contenders.share.prefilling.iter().copied().min_by_key(|&slot| self.slots[slot].turn);
-        if let Some(turn) = self.queue.first_of(contenders.share.tenant)
+            candidates.share.prefilling.iter().copied().min_by_key(|&slot| self.slots[slot].turn);
+        if let Some(turn) = self.queue.first_of(candidates.share.tenant)
             && running.is_none_or(|slot| turn < self.slots[slot].turn)
-            && let Some(slot) = self.admit(turn, contenders)
+            && let Some(slot) = self.admit(turn, candidates)
         {
-            contenders.share.prefilling.push(slot);
+            candidates.share.prefilling.push(slot);
             return Some(slot);
         }
         running
     }
 
-    /// `contenders.share.prefilling` must have the shortest last.
-    fn next_shortest(&mut self, contenders: &mut Contenders, budget: Budget) -> Option<SlotId> {
+    /// `candidates.share.prefilling` must have the shortest last.
+    fn next_shortest(
+        &mut self,
+        candidates: &mut PrefillCandidates,
+        budget: Budget,
+    ) -> Option<SlotId> {
         let running =
-            contenders.share.prefilling.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
-        let waiting = self.queue.shortest_of(contenders.share.tenant);
+            candidates.share.prefilling.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
+        let waiting = self.queue.shortest_of(candidates.share.tenant);
         waiting
             .filter(|&key| running.is_none_or(|other| key < other))
             .filter(|key| budget.tokens_for(self.queue.get_mut(key.turn).is_long) > 0)
-            .and_then(|key| self.admit(key.turn, contenders))
-            .or_else(|| contenders.share.prefilling.pop())
+            .and_then(|key| self.admit(key.turn, candidates))
+            .or_else(|| candidates.share.prefilling.pop())
     }
 
-    fn admit(&mut self, turn: Turn, contenders: &mut Contenders) -> Option<SlotId> {
-        if !contenders.admits || contenders.share.new_slots == 0 {
+    fn admit(&mut self, turn: Turn, candidates: &mut PrefillCandidates) -> Option<SlotId> {
+        if !candidates.admits || candidates.share.new_slots == 0 {
             return None;
         }
         let kept =
-            if self.config.reserve_kv { self.kept_beside_holds(turn) } else { contenders.headroom };
+            if self.config.reserve_kv { self.kept_beside_holds(turn) } else { candidates.headroom };
         if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, &self.groups, kept) {
-            contenders.admits = false;
+            candidates.admits = false;
             self.short_of_pages = Some(turn);
             self.note_turned_away(turn);
             return None;
         }
         let mut sequence = self.queue.admit(turn);
-        contenders.share.new_slots -= 1;
-        contenders.headroom += usize::from(sequence.may_grow()) * self.groups.count();
+        candidates.share.new_slots -= 1;
+        candidates.headroom += usize::from(sequence.may_grow()) * self.groups.count();
         self.outputs.extend(sequence.start());
         let id = sequence.id;
         let slot = self.slots.insert(sequence);

@@ -180,11 +180,11 @@ impl Sequence {
         &mut self,
         pool: &KvPool,
         groups: &CacheGroups,
-        unpaced_tokens_max: u32,
+        unpaced_tokens_max: Option<u32>,
     ) {
         let reusable = &self.request.tokens[..self.reusable()];
         self.expected_hits = self.tables.cached_tokens(pool, groups, reusable);
-        self.is_long = self.tokens_to_compute() > unpaced_tokens_max;
+        self.is_long = unpaced_tokens_max.is_some_and(|max| self.tokens_to_compute() > max);
     }
 
     /// Takes the full groups' pages for all known tokens, and the other groups' for a window and a chunk.

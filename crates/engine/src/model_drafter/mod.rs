@@ -4,16 +4,16 @@
 //! own, which is not written while speculation is off and is never handed off. So what it holds is
 //! tracked here, and neither the scheduler nor the prefix cache knows of it.
 
+mod cursor;
 mod stamps;
 #[cfg(test)]
 mod tests;
-mod track;
 
 use std::collections::HashMap;
 
 use baton_core::{DraftLimits, DraftPlan, DraftSequence, SlotId, TokenTree};
 
-use self::{stamps::Stamps, track::Track};
+use self::{cursor::DraftCursor, stamps::Stamps};
 use crate::{DeviceError, Drafter, DrafterInfo, Drafts, Executor};
 
 #[derive(Clone, Copy, Debug)]
@@ -29,12 +29,12 @@ pub struct ModelDrafterConfig {
 pub struct ModelDrafter {
     config: ModelDrafterConfig,
     stamps: Stamps,
-    tracks: HashMap<SlotId, Track>,
+    cursors: HashMap<SlotId, DraftCursor>,
 }
 
 impl ModelDrafter {
     pub fn new(config: ModelDrafterConfig) -> Self {
-        Self { config, stamps: Stamps::default(), tracks: HashMap::new() }
+        Self { config, stamps: Stamps::default(), cursors: HashMap::new() }
     }
 
     /// The rows of the next plan, and the sequence of each.
@@ -42,7 +42,7 @@ impl ModelDrafter {
         &mut self,
         sequences: &'a [DraftSequence<'a>],
     ) -> (DraftPlan, Vec<&'a DraftSequence<'a>>) {
-        let Self { config: ModelDrafterConfig { model, .. }, stamps, tracks } = self;
+        let Self { config: ModelDrafterConfig { model, .. }, stamps, cursors } = self;
         let mut behind = Vec::new();
         for sequence in sequences {
             // Waiting for a sequence's first states also lets the pages that it inherited be stamped.
@@ -50,12 +50,12 @@ impl ModelDrafter {
             if lacks_states || sequence.request.tokens.len() > model.max_positions as usize {
                 continue;
             }
-            let fresh = || Track::new(sequence, *model, stamps);
-            let track = tracks.entry(sequence.slot).or_insert_with(fresh);
-            if track.admission != sequence.admission {
-                *track = fresh();
+            let fresh = || DraftCursor::new(sequence, *model, stamps);
+            let cursor = cursors.entry(sequence.slot).or_insert_with(fresh);
+            if cursor.admission != sequence.admission {
+                *cursor = fresh();
             }
-            behind.push((track.update(sequence, stamps), sequence));
+            behind.push((cursor.update(sequence, stamps), sequence));
         }
         // Those that keep up go first, so that one that is far behind costs no other its drafts.
         behind.sort_by_key(|&(tokens, _)| tokens);
@@ -66,8 +66,8 @@ impl ModelDrafter {
             let tokens = tokens.min(budget);
             if tokens > 0 {
                 budget -= tokens;
-                let track = tracks.get_mut(&sequence.slot).expect("it was just updated");
-                plan.rows.push(track.row(sequence, tokens, stamps));
+                let cursor = cursors.get_mut(&sequence.slot).expect("it was just updated");
+                plan.rows.push(cursor.row(sequence, tokens, stamps));
                 planned.push(sequence);
             }
         }
@@ -106,8 +106,8 @@ impl Drafter for ModelDrafter {
                 let pending = sequence.request.tokens[sequence.computed as usize];
                 drafts.trees.push((row.slot, TokenTree::chain(pending, &guesses)));
             }
-            let track = self.tracks.get_mut(&row.slot).expect("it made the row");
-            track.ran(sequence, row, guesses, &mut self.stamps);
+            let cursor = self.cursors.get_mut(&row.slot).expect("it made the row");
+            cursor.ran(sequence, row, guesses, &mut self.stamps);
         }
         Ok(drafts)
     }

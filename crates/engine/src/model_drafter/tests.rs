@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use baton_core::{CacheKey, Fed, PageId, Request};
+use baton_core::{CacheKey, FedTokens, PageId, Request};
 
 use super::*;
 
@@ -45,7 +45,7 @@ impl Rig {
             let request =
                 Request { cache_key: x.key, ..Request::new((0..=x.latest.end).collect()) };
             let indices = (0..x.latest.len() as u32).collect();
-            let fed = Fed { start: x.latest.start, indices, picks: Vec::new() };
+            let fed = FedTokens { start: x.latest.start, indices, picks: Vec::new() };
             (request, x.pages.iter().copied().map(PageId).collect::<Vec<_>>(), fed)
         });
         let owned: Vec<_> = owned.collect();
@@ -65,7 +65,7 @@ impl Rig {
         let mut got = Vec::new();
         for (row, sequence) in plan.rows.iter().zip(planned) {
             let drafts = (row.first_draft_at..).take(row.drafts as usize).collect();
-            self.0.tracks.get_mut(&row.slot).unwrap().ran(
+            self.0.cursors.get_mut(&row.slot).unwrap().ran(
                 sequence,
                 row,
                 drafts,

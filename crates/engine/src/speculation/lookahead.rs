@@ -183,7 +183,7 @@ impl Drafter for Lookahead {
 
 #[cfg(test)]
 mod tests {
-    use baton_core::{Fed, Request};
+    use baton_core::{FedTokens, Request};
 
     use super::*;
 
@@ -194,7 +194,12 @@ mod tests {
         text.bytes().map(TokenId::from).collect()
     }
 
-    fn tree(drafter: &mut Lookahead, text: &str, nodes: u32, latest: Option<&Fed>) -> TokenTree {
+    fn tree(
+        drafter: &mut Lookahead,
+        text: &str,
+        nodes: u32,
+        latest: Option<&FedTokens>,
+    ) -> TokenTree {
         drafter.tree(&DraftSequence {
             slot: SlotId(0),
             admission: 1,
@@ -236,8 +241,12 @@ mod tests {
         assert_eq!(path, [0, 6, 7]);
         assert_eq!(path.iter().map(|&node| picks[node as usize]).collect::<Vec<_>>(), ids("fgh"));
 
-        let second =
-            tree(&mut drafter, "tdetfgtfgh", 7, Some(&Fed { start: 6, indices: path, picks }));
+        let second = tree(
+            &mut drafter,
+            "tdetfgtfgh",
+            7,
+            Some(&FedTokens { start: 6, indices: path, picks }),
+        );
         assert_eq!(second.tokens(), ids("hucv"));
         let Window { rows, pool, .. } = &drafter.windows[&SlotId(0)];
         assert_eq!(*rows, [ids("au"), ids("cv")]);
@@ -261,7 +270,7 @@ mod tests {
     #[test]
     fn the_window_fills_and_then_feeds_the_pool_alone() {
         let mut drafter = Lookahead::new(LookaheadConfig { pool_from_text: false, ..CONFIG });
-        let fed = |start, picks| Fed { start, indices: vec![0], picks: ids(picks) };
+        let fed = |start, picks| FedTokens { start, indices: vec![0], picks: ids(picks) };
         assert_eq!(tree(&mut drafter, "bxbt", 7, None).tokens(), ids("tb"));
         assert_eq!(tree(&mut drafter, "bxbts", 7, Some(&fed(3, "sc"))).tokens(), ids("ssbc"));
         let third = tree(&mut drafter, "bxbtsr", 7, Some(&fed(4, "ru?v")));

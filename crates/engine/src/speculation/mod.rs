@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::mem;
 
 use baton_core::{
-    DecodeFirstScheduler, DraftRoom, Fed, RowInput, SlotId, StepOutput, StepPlan, TokenTree,
+    DecodeFirstScheduler, DraftRoom, FedTokens, RowInput, SlotId, StepOutput, StepPlan, TokenTree,
 };
 
 use self::controller::{Controller, Outcome};
@@ -34,18 +34,18 @@ pub struct Speculation {
     pub(crate) logits_max: u32,
     controller: Controller,
     /// The newest step in flight, if speculation was on when it was planned.
-    watched: Option<Watched>,
-    latest: HashMap<SlotId, Fed>,
+    observed: Option<ObservedStep>,
+    latest: HashMap<SlotId, FedTokens>,
     stats: SpeculationStats,
 }
 
-struct Watched {
-    rows: Vec<WatchedRow>,
+struct ObservedStep {
+    rows: Vec<ObservedRow>,
     /// All but what is accepted.
     outcome: Outcome,
 }
 
-struct WatchedRow {
+struct ObservedRow {
     slot: SlotId,
     start: u32,
     len: u32,
@@ -68,7 +68,7 @@ impl Speculation {
             info,
             logits_max,
             controller,
-            watched: None,
+            observed: None,
             latest: HashMap::new(),
             stats: SpeculationStats::default(),
         }
@@ -80,7 +80,7 @@ impl Speculation {
 
     /// Whether the step planned last must be collected before the next is planned.
     pub(crate) fn is_waiting(&self) -> bool {
-        self.watched.is_some()
+        self.observed.is_some()
     }
 
     /// Schedules a step, with drafts if speculation is on. Without `executor`, which is then busy,
@@ -111,7 +111,7 @@ impl Speculation {
             })?;
         }
         outcome.nodes = plan.num_tokens() - tokens;
-        let rows = plan.rows.iter().map(|row| WatchedRow {
+        let rows = plan.rows.iter().map(|row| ObservedRow {
             slot: row.slot,
             start: row.input.start_max(),
             len: row.input.num_tokens(),
@@ -120,14 +120,14 @@ impl Speculation {
                 _ => None,
             },
         });
-        self.watched = Some(Watched { rows: rows.collect(), outcome });
+        self.observed = Some(ObservedStep { rows: rows.collect(), outcome });
         self.stats.draft_length = drafts;
         Ok(Some(plan))
     }
 
     /// Takes in the results of the only step in flight.
     pub(crate) fn observe(&mut self, output: &StepOutput) {
-        let Some(Watched { rows, mut outcome }) = self.watched.take() else { return };
+        let Some(ObservedStep { rows, mut outcome }) = self.observed.take() else { return };
         let mut first = 0;
         for (row, output) in rows.into_iter().zip(&output.rows) {
             let nodes = match &row.tree {
@@ -141,7 +141,7 @@ impl Speculation {
                 }
             };
             let indices = nodes.into_iter().map(|node| first + node).collect();
-            let fed = Fed { start: row.start, indices, picks: output.picks.clone() };
+            let fed = FedTokens { start: row.start, indices, picks: output.picks.clone() };
             self.latest.insert(row.slot, fed);
             first += row.len;
         }
@@ -152,7 +152,7 @@ impl Speculation {
 
     /// Every sequence and step in flight is gone.
     pub(crate) fn reset(&mut self) {
-        self.watched = None;
+        self.observed = None;
         self.latest.clear();
         self.drafter.reset();
     }

@@ -9,7 +9,7 @@ use baton_core::{
     TenantId,
 };
 use baton_engine::AdmitError;
-use baton_sim::{Guessing, Rig, Setup, VOCAB_SIZE};
+use baton_sim::{FakeDrafterConfig, Rig, Setup, VOCAB_SIZE};
 use rand::prelude::*;
 
 use crate::{for_each_seed, seeds_asked_for};
@@ -51,8 +51,8 @@ fn random_setup(rng: &mut StdRng) -> Setup {
     };
     let kv_pages = rng.random_range(1..25) + if scheduler.reserve_kv { seqs } else { 0 };
     let overlap = rng.random_bool(0.7);
-    let guessing = rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random()));
-    let setup = Setup { scheduler, overlap, guessing, ..Setup::new(kv_pages) };
+    let drafter_config = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
+    let setup = Setup { scheduler, overlap, drafter_config, ..Setup::new(kv_pages) };
     let mut setup = setup.with_groups_from(rng.random());
     if setup.scheduler.reserve_kv {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);

@@ -8,7 +8,7 @@ use baton_core::{
     RequestId, Row, RowOutput, SampledToken, SchedulerConfig, StepOutput, TokenId,
 };
 use baton_engine::DrafterInfo;
-use baton_sim::{Guessing, Rig, Setup};
+use baton_sim::{FakeDrafterConfig, Rig, Setup};
 
 use crate::{both_depths, request, run, setup, submit};
 
@@ -43,7 +43,7 @@ fn pages_that_leave_the_window_are_given_up_in_prefill_and_in_decoding() {
 #[test]
 fn the_context_is_capped_by_what_a_sequence_holds_at_once() {
     let drafter = DrafterInfo { borrows_pages: true, ..DrafterInfo::chain(2) };
-    let drafter = Some(Guessing { info: drafter, ..Guessing::perfect(2) });
+    let drafter = Some(FakeDrafterConfig { info: drafter, ..FakeDrafterConfig::perfect(2) });
     // (groups, pages, drafter, context)
     let cases = [
         (&MIXED[..], 3 * 5, None, 5 * 16),
@@ -53,8 +53,8 @@ fn the_context_is_capped_by_what_a_sequence_holds_at_once() {
         (&[WINDOW], 9, None, 8192),
         (&[WINDOW], 20, drafter, 20 * 16),
     ];
-    for (groups, pages, guessing, context) in cases {
-        for setup in both_depths(Setup { guessing, ..grouped(groups, pages) }) {
+    for (groups, pages, drafter_config, context) in cases {
+        for setup in both_depths(Setup { drafter_config, ..grouped(groups, pages) }) {
             let mut rig = Rig::new(&setup);
             assert_eq!(rig.engine().limits().max_model_len, context);
             let len = context.min(800);

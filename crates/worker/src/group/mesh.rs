@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(1);
 
 /// What another rank has said.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Heard {
+pub(super) struct PeerProgress {
     pub state: RankState,
     /// How often it has said it.
     pub count: u64,
@@ -43,7 +43,7 @@ pub(super) struct Mesh {
     /// What the others are told.
     pub state: watch::Sender<RankState>,
     /// By rank.
-    heard: watch::Sender<Vec<Heard>>,
+    heard: watch::Sender<Vec<PeerProgress>>,
     mail: Mutex<Vec<Mailbox>>,
     delivered: Condvar,
 }
@@ -65,7 +65,7 @@ impl Mesh {
             abort: Abort::default(),
             aborted: SetOnce::new(),
             state: watch::Sender::default(),
-            heard: watch::Sender::new(vec![Heard::default(); ranks]),
+            heard: watch::Sender::new(vec![PeerProgress::default(); ranks]),
             mail: Mutex::new(iter::repeat_with(Mailbox::default).take(ranks).collect()),
             delivered: Condvar::new(),
         });
@@ -86,7 +86,7 @@ impl Mesh {
     }
 
     /// What each of the other ranks has said.
-    pub fn peers(&self) -> Vec<(u32, Heard)> {
+    pub fn peers(&self) -> Vec<(u32, PeerProgress)> {
         let heard = self.heard.borrow();
         self.placement.peers().map(|rank| (rank, heard[rank as usize])).collect()
     }
@@ -136,7 +136,7 @@ impl Mesh {
         while let Some(frame) = frames.message().await? {
             match frame.kind {
                 Some(Kind::State(state)) => self.heard.send_modify(|heard| {
-                    heard[rank] = Heard { state, count: heard[rank].count + 1 };
+                    heard[rank] = PeerProgress { state, count: heard[rank].count + 1 };
                 }),
                 Some(Kind::Chunk(chunk)) if message.len() < MESSAGE_BYTES_MAX => {
                     message.extend(chunk.data);

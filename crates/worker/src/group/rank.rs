@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, sleep, timeout_at};
 
 use super::mesh::Mesh;
-use super::watchdog::{Stillness, Verdict, Watchdog};
+use super::watchdog::{StallCounter, Verdict, Watchdog};
 use super::{GroupConfig, settings};
 use crate::Worker;
 
@@ -200,7 +200,7 @@ impl Rank {
     /// Ends the worker if its step loop does not come back.
     async fn leave(&self) {
         let stuck = async {
-            let (mut ticks, mut progress) = (self.ticks(), Stillness::default());
+            let (mut ticks, mut progress) = (self.ticks(), StallCounter::default());
             while progress.tick(self.pulse.count()) < LEAVE_TICKS_MAX {
                 ticks.tick().await;
             }

@@ -1,7 +1,7 @@
 //! Decides when an epoch is lost. It counts ticks and reads no clock, so a process that was itself
 //! held up does not blame the others for the time that it missed.
 
-use super::mesh::Heard;
+use super::mesh::PeerProgress;
 
 /// Ticks without a word from a rank, which is then dead, frozen or cut off. A gateway waits a
 /// little longer, so that it does not move that rank's streams to one that is about to withdraw.
@@ -11,12 +11,12 @@ const STUCK_TICKS_MAX: u32 = 10;
 
 /// Counts the ticks for which a counter has stood still.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Stillness {
+pub(super) struct StallCounter {
     last: u64,
     ticks: u32,
 }
 
-impl Stillness {
+impl StallCounter {
     pub fn tick(&mut self, counter: u64) -> u32 {
         self.ticks = if counter == self.last { self.ticks + 1 } else { 0 };
         self.last = counter;
@@ -32,8 +32,8 @@ pub(super) enum Verdict {
 
 #[derive(Default)]
 pub(super) struct Watchdog {
-    silences: Vec<Stillness>,
-    progress: Stillness,
+    silences: Vec<StallCounter>,
+    progress: StallCounter,
 }
 
 impl Watchdog {
@@ -41,8 +41,8 @@ impl Watchdog {
     ///
     /// A rank cannot tell whether it waits for itself or for another, and need not: a step is
     /// honest, however long, while any rank's pulse goes on.
-    pub fn tick(&mut self, peers: &[(u32, Heard)], pulse: Option<u64>) -> Option<Verdict> {
-        self.silences.resize_with(peers.len(), Stillness::default);
+    pub fn tick(&mut self, peers: &[(u32, PeerProgress)], pulse: Option<u64>) -> Option<Verdict> {
+        self.silences.resize_with(peers.len(), StallCounter::default);
         for (silence, &(rank, heard)) in self.silences.iter_mut().zip(peers) {
             let ticks = silence.tick(heard.count);
             if ticks >= SILENT_TICKS_MAX {
@@ -71,7 +71,7 @@ mod tests {
         let mut watchdog = Watchdog::default();
         let got = (1..1000).find_map(|tick| {
             let (count, pulse, own) = at(tick);
-            let heard = Heard { count, state: RankState { pulse, ..RankState::default() } };
+            let heard = PeerProgress { count, state: RankState { pulse, ..RankState::default() } };
             Some((tick, watchdog.tick(&[(1, heard)], own)?))
         });
         assert_eq!(got, want);

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
-use super::hold::{Held, Hold};
-use super::{Failure, Local, blocking, frames, in_time};
+use super::hold::{HeldPages, Hold};
+use super::{Failure, LocalPages, blocking, frames, in_time};
 
 /// Generation workers that are paired at once. Each pair takes memory on the device.
 const PAIRS_MAX: usize = 16;
@@ -25,7 +25,7 @@ struct Export {
 }
 
 pub(crate) struct Exports {
-    pub(super) local: Arc<Local>,
+    pub(super) local: Arc<LocalPages>,
     by_transfer: Mutex<HashMap<u64, Export>>,
     /// One for each page of the pool. A prompt takes its own, so that none ever waits for pages.
     pub(super) room: Arc<Semaphore>,
@@ -51,7 +51,7 @@ impl AsRef<[u8]> for Copied {
 }
 
 impl Exports {
-    pub(super) fn new(local: Arc<Local>, info: &EngineInfo) -> Self {
+    pub(super) fn new(local: Arc<LocalPages>, info: &EngineInfo) -> Self {
         let room = Arc::new(Semaphore::new(info.executor.kv_pages as usize));
         Self { local, by_transfer: Mutex::default(), room, pairs: Semaphore::new(PAIRS_MAX) }
     }
@@ -68,7 +68,7 @@ impl Exports {
     }
 
     /// The pages of `range`, which may be up to `count_max`.
-    pub(super) fn lend(&self, range: v1::PageRange, count_max: usize) -> Result<Held, Status> {
+    pub(super) fn lend(&self, range: v1::PageRange, count_max: usize) -> Result<HeldPages, Status> {
         let (first, count) = (range.first as usize, range.count as usize);
         if !(1..=count_max).contains(&count) {
             return Err(Status::invalid_argument(format!("ask for 1 to {count_max} pages")));

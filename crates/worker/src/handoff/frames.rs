@@ -60,7 +60,7 @@ pub struct Answer {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum News {
+pub enum PrefillUpdate {
     Nothing,
     Accepted(v1::PrefillAccepted),
     /// The request has had its first step.
@@ -85,29 +85,29 @@ impl Parser {
         Self { expected, frames: 0, ready: 0, answer: Some(Answer::default()) }
     }
 
-    pub fn take(&mut self, frame: v1::Sealed) -> Result<News, Failure> {
+    pub fn take(&mut self, frame: v1::Sealed) -> Result<PrefillUpdate, Failure> {
         let v1::PrefillEvent { kind } = open(frame, self.frames)?;
         self.frames += 1;
         match (kind, self.frames == 1) {
             (Some(prefill_event::Kind::Accepted(terms)), true) if terms.read_pages_max > 0 => {
-                Ok(News::Accepted(terms))
+                Ok(PrefillUpdate::Accepted(terms))
             }
             (Some(prefill_event::Kind::Accepted(_)), _) | (_, true) => {
                 Err(Failure::Protocol("it must accept first, and once"))
             }
-            (None, _) => Ok(News::Nothing),
+            (None, _) => Ok(PrefillUpdate::Nothing),
             (Some(prefill_event::Kind::PagesReady(ready)), _) => {
                 if !(self.ready..=self.expected.pages).contains(&ready) {
                     return Err(Failure::Protocol("its count of pages is out of range"));
                 }
                 self.ready = ready;
-                Ok(News::Ready(ready))
+                Ok(PrefillUpdate::Ready(ready))
             }
             (Some(prefill_event::Kind::Output(output)), _) => self.take_output(output),
         }
     }
 
-    fn take_output(&mut self, output: v1::LinkOutput) -> Result<News, Failure> {
+    fn take_output(&mut self, output: v1::LinkOutput) -> Result<PrefillUpdate, Failure> {
         let Expected { scores, tokens, has_logprobs, vocab_size, .. } = self.expected;
         let mut answer = self.answer.take().ok_or(Failure::Protocol("it answered twice"))?;
         answer.cached_tokens = output.start.map_or(answer.cached_tokens, |at| at.cached_tokens);
@@ -121,11 +121,17 @@ impl Parser {
             return Err(Failure::Protocol("its answer is not the request's"));
         }
         match output.end.map(End::from).transpose()? {
-            Some(_) if (got_scores, got_tokens) == (scores, tokens) => Ok(News::Answered(answer)),
+            Some(_) if (got_scores, got_tokens) == (scores, tokens) => {
+                Ok(PrefillUpdate::Answered(answer))
+            }
             Some(_) => Err(Failure::Protocol("its answer ends early")),
             None => {
                 self.answer = Some(answer);
-                Ok(if output.start.is_some() { News::Started } else { News::Nothing })
+                Ok(if output.start.is_some() {
+                    PrefillUpdate::Started
+                } else {
+                    PrefillUpdate::Nothing
+                })
             }
         }
     }

@@ -14,7 +14,7 @@ pub(super) struct Hold {
 
 /// Some of a hold's pages, for one copy. Its fields are private, so that no closure can capture
 /// the pages without the hold.
-pub(super) struct Held {
+pub(super) struct HeldPages {
     pages: Vec<PageId>,
     _hold: Arc<Hold>,
 }
@@ -39,8 +39,8 @@ impl Hold {
         Some((hold, pages.await.ok()??))
     }
 
-    pub fn lend(self: &Arc<Self>, pages: &[PageId]) -> Held {
-        Held { pages: pages.to_vec(), _hold: self.clone() }
+    pub fn lend(self: &Arc<Self>, pages: &[PageId]) -> HeldPages {
+        HeldPages { pages: pages.to_vec(), _hold: self.clone() }
     }
 
     /// Enters the request's first `count` pages into the cache.
@@ -57,7 +57,7 @@ impl Hold {
     }
 }
 
-impl Held {
+impl HeldPages {
     pub fn pages(&self) -> &[PageId] {
         &self.pages
     }

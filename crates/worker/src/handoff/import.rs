@@ -11,17 +11,17 @@ use prost::Message;
 use tokio::task::JoinSet;
 use tokio::time::{self, sleep_until};
 
-use super::frames::{self, Answer, Expected, News, Parser};
+use super::fetcher::PageFetcher;
+use super::frames::{self, Answer, Expected, Parser, PrefillUpdate};
 use super::hold::Hold;
-use super::landing::Landing;
 use super::peers::Peers;
 use super::transport::Client;
-use super::{Failure, HandOffConfig, Local, Metrics, PROGRESS_TIMEOUT, in_time};
+use super::{Failure, HandOffConfig, LocalPages, Metrics, PROGRESS_TIMEOUT, in_time};
 use crate::Worker;
 
 /// What a generation worker's hand-offs share.
 pub(crate) struct Importer {
-    pub(super) local: Arc<Local>,
+    pub(super) local: Arc<LocalPages>,
     peers: Peers,
     pub metrics: Metrics,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Importer {
 pub(crate) type Import = JoinSet<()>;
 
 impl Importer {
-    pub(super) fn new(local: Arc<Local>, config: &HandOffConfig) -> Self {
+    pub(super) fn new(local: Arc<LocalPages>, config: &HandOffConfig) -> Self {
         Self { peers: Peers::new(local.clone(), config), local, metrics: Metrics::default() }
     }
 
@@ -52,7 +52,7 @@ impl Importer {
             importer: self.clone(),
             id,
             request,
-            landing: None,
+            fetcher: None,
             span,
         };
         let mut import = Import::new();
@@ -67,7 +67,7 @@ struct Task {
     id: RequestId,
     /// With the prefill worker's answer, from when that has been sent on.
     request: Request,
-    landing: Option<Landing>,
+    fetcher: Option<PageFetcher>,
     span: Span,
 }
 
@@ -85,7 +85,7 @@ impl Task {
                 self.importer.peers.give_up_on(&address);
             }
         }
-        self.landing.iter().for_each(Landing::keep);
+        self.fetcher.iter().for_each(PageFetcher::keep);
         self.worker.step_loop.proceed(self.id, |request| *request = self.request);
     }
 
@@ -106,11 +106,11 @@ impl Task {
             false => None,
         };
         let importer = self.importer.clone();
-        let landing = Landing::new(importer, transport, reserved, expected.pages as usize);
+        let fetcher = PageFetcher::new(importer, transport, reserved, expected.pages as usize);
         let call = v1::PrefillRequest {
             header: Some(self.importer.local.header.clone()),
             request: Some(wire),
-            pages_wanted: self.landing.insert(landing).pages_wanted() as u32,
+            pages_wanted: self.fetcher.insert(fetcher).pages_wanted() as u32,
             traceparent: self.span.traceparent(),
         };
         self.span.set("baton.pages", i64::from(call.pages_wanted));
@@ -149,15 +149,15 @@ impl Task {
         let (mut started, mut heard) = (Instant::now(), time::Instant::now());
         loop {
             let is_finished = self.is_finished();
-            let landing = self.landing.as_mut().expect("it precedes the call");
-            if is_answered && (is_finished || landing.is_complete()) {
+            let fetcher = self.fetcher.as_mut().expect("it precedes the call");
+            if is_answered && (is_finished || fetcher.is_complete()) {
                 return Ok(());
             }
-            landing.ask(terms, ready);
+            fetcher.ask(terms, ready);
             let frame = tokio::select! {
                 biased;
                 frame = events.message() => frame?.ok_or(Failure::Protocol("it ended the call"))?,
-                Some(fetched) = landing.next() => {
+                Some(fetched) = fetcher.next() => {
                     fetched?;
                     continue;
                 }
@@ -165,11 +165,11 @@ impl Task {
             };
             heard = time::Instant::now();
             match parser.take(frame)? {
-                News::Nothing => {}
-                News::Accepted(offered) => terms = offered,
-                News::Started => started = Instant::now(),
-                News::Ready(pages) => ready = pages as usize,
-                News::Answered(answer) => {
+                PrefillUpdate::Nothing => {}
+                PrefillUpdate::Accepted(offered) => terms = offered,
+                PrefillUpdate::Started => started = Instant::now(),
+                PrefillUpdate::Ready(pages) => ready = pages as usize,
+                PrefillUpdate::Answered(answer) => {
                     is_answered = true;
                     self.send_on(answer, started);
                 }

@@ -14,7 +14,7 @@ use super::{HandOffConfig, KvTransport, READS_PER_STREAM};
 const VERSION: u32 = 1;
 
 /// What both roles know of their own worker.
-pub(super) struct Local {
+pub(super) struct LocalPages {
     pub store: Arc<dyn PageStore>,
     pub header: v1::HandOffHeader,
     prefix_caching: bool,
@@ -26,7 +26,7 @@ pub(super) struct Local {
     pub copies: Arc<Semaphore>,
 }
 
-impl Local {
+impl LocalPages {
     pub fn new(
         store: Arc<dyn PageStore>,
         info: &EngineInfo,

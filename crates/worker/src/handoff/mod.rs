@@ -3,10 +3,10 @@
 
 mod exports;
 mod failure;
+mod fetcher;
 pub mod frames;
 mod hold;
 mod import;
-mod landing;
 mod local;
 mod metrics;
 mod pair;
@@ -27,7 +27,7 @@ use tokio::sync::watch;
 use self::exports::Exports;
 use self::failure::{Failure, blocking, in_time};
 pub(crate) use self::import::{Import, Importer};
-use self::local::Local;
+use self::local::LocalPages;
 pub(crate) use self::metrics::Metrics;
 use crate::Worker;
 
@@ -75,7 +75,7 @@ impl HandOffConfig {
 }
 
 /// What a worker does in hand-offs.
-pub(crate) enum Part {
+pub(crate) enum RoleState {
     Prefill(Arc<Exports>),
     Generation(Arc<Importer>),
 }
@@ -86,22 +86,22 @@ impl Worker {
         let info = self.step_loop.info();
         let local = || {
             let none = || DeviceError(format!("{} cannot hand pages off", info.executor.device));
-            Local::new(self.page_store.clone().ok_or_else(none)?, info, &config).map(Arc::new)
+            LocalPages::new(self.page_store.clone().ok_or_else(none)?, info, &config).map(Arc::new)
         };
-        let part = match config.role {
+        let role_state = match config.role {
             Role::Both => return Ok(()),
-            Role::Prefill => Part::Prefill(Arc::new(Exports::new(local()?, info))),
-            Role::Generation => Part::Generation(Arc::new(Importer::new(local()?, &config))),
+            Role::Prefill => RoleState::Prefill(Arc::new(Exports::new(local()?, info))),
+            Role::Generation => RoleState::Generation(Arc::new(Importer::new(local()?, &config))),
         };
-        assert!(self.part.set(part).is_ok(), "the worker has a role");
+        assert!(self.role_state.set(role_state).is_ok(), "the worker has a role");
         Ok(())
     }
 
     pub fn role(&self) -> Role {
-        match self.part.get() {
+        match self.role_state.get() {
             None => Role::Both,
-            Some(Part::Prefill(_)) => Role::Prefill,
-            Some(Part::Generation(_)) => Role::Generation,
+            Some(RoleState::Prefill(_)) => Role::Prefill,
+            Some(RoleState::Generation(_)) => Role::Generation,
         }
     }
 
@@ -114,9 +114,9 @@ impl Worker {
     }
 
     pub(crate) fn importer(&self) -> Option<&Arc<Importer>> {
-        match self.part.get()? {
-            Part::Generation(importer) => Some(importer),
-            Part::Prefill(_) => None,
+        match self.role_state.get()? {
+            RoleState::Generation(importer) => Some(importer),
+            RoleState::Prefill(_) => None,
         }
     }
 }

@@ -8,7 +8,7 @@ use baton_engine::{Abort, DeviceError, PageStore, Side};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::hold::Held;
+use super::hold::HeldPages;
 use super::{Failure, in_time};
 
 /// NCCL loads its kernels and probes the network before it connects.
@@ -18,7 +18,7 @@ type Done = oneshot::Sender<Result<(), DeviceError>>;
 
 /// Dropping it aborts the pair. Pages that are on their way stay held until that has taken effect.
 pub(super) struct Pair {
-    transfers: mpsc::Sender<(Held, Done)>,
+    transfers: mpsc::Sender<(HeldPages, Done)>,
     abort: Abort,
 }
 
@@ -48,7 +48,7 @@ impl Pair {
     }
 
     /// After an error the two ends may be out of step, so the pair must be dropped.
-    pub async fn transfer(&mut self, held: Held) -> Result<(), Failure> {
+    pub async fn transfer(&mut self, held: HeldPages) -> Result<(), Failure> {
         let (done, outcome) = oneshot::channel();
         self.transfers.try_send((held, done)).map_err(|_| gone())?;
         Ok(in_time(outcome).await?.map_err(|_| gone())??)

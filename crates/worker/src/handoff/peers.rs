@@ -10,13 +10,13 @@ use baton_proto::link::MESSAGE_BYTES_MAX;
 use tokio::sync::watch;
 
 use super::transport::{Client, Grpc, Nccl, Transport};
-use super::{Failure, HandOffConfig, KvTransport, Local};
+use super::{Failure, HandOffConfig, KvTransport, LocalPages};
 
 /// Under `Auto`, the least time to an attempt at a pair, from the one before or from a silence.
 const PAIR_RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
 pub(super) struct Peer {
-    local: Arc<Local>,
+    local: Arc<LocalPages>,
     /// On a connection that carries no pages, so that a first token never waits behind them.
     pub control: Client,
     grpc: Arc<Grpc>,
@@ -54,14 +54,14 @@ impl Peer {
 }
 
 pub(super) struct Peers {
-    local: Arc<Local>,
+    local: Arc<LocalPages>,
     dialer: Dialer,
     roster: watch::Receiver<Roster>,
     by_address: Mutex<HashMap<String, Arc<Peer>>>,
 }
 
 impl Peers {
-    pub fn new(local: Arc<Local>, config: &HandOffConfig) -> Self {
+    pub fn new(local: Arc<LocalPages>, config: &HandOffConfig) -> Self {
         let (dialer, roster) = (config.dialer.clone().for_bulk(), config.roster.clone());
         Self { local, dialer, roster, by_address: Mutex::default() }
     }

@@ -105,36 +105,36 @@ impl Prefill {
         let mut beats = interval_at(Instant::now() + HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let news = tokio::select! {
+            let updates = tokio::select! {
                 event = self.events.recv() => match event.as_deref() {
-                    Ok(Event::Step { report, .. }) => self.news(report),
+                    Ok(Event::Step { report, .. }) => self.updates(report),
                     Ok(Event::CachedPages(_)) => continue,
                     Ok(Event::Ended(reason)) => return Err(Status::unavailable(reason.to_string())),
                     Err(_) => return Err(Status::aborted("the call fell behind the steps")),
                 },
                 _ = beats.tick() => self.check_progress().map(|()| vec![None])?,
             };
-            for kind in news {
+            for kind in updates {
                 self.send(&replies, kind).await?;
             }
         }
     }
 
     /// The answer goes before the pages, which a request that ends with it has no use for.
-    fn news(&mut self, report: &StepReport) -> Vec<Option<prefill_event::Kind>> {
-        let mut news = Vec::new();
+    fn updates(&mut self, report: &StepReport) -> Vec<Option<prefill_event::Kind>> {
+        let mut updates = Vec::new();
         for output in report.outputs.iter().filter(|output| output.id == self.id) {
             self.is_answered |= output.finish.is_some();
-            news.push(Some(prefill_event::Kind::Output(to_wire(output))));
+            updates.push(Some(prefill_event::Kind::Output(to_wire(output))));
         }
         for pinned in report.pinned.iter().filter(|pinned| pinned.id == self.id) {
             self.ready = self.transfer.extend(&pinned.pages);
-            news.push(Some(prefill_event::Kind::PagesReady(self.ready as u32)));
+            updates.push(Some(prefill_event::Kind::PagesReady(self.ready as u32)));
         }
-        if !news.is_empty() {
+        if !updates.is_empty() {
             self.beats_uncomputed = 0;
         }
-        news
+        updates
     }
 
     /// Heartbeats are counted instead of time, so that this worker's own pause is not held against

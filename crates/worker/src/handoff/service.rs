@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::exports::Exports;
 use super::prefill::Prefill;
-use super::{Part, in_time, transport};
+use super::{RoleState, in_time, transport};
 use crate::Worker;
 
 /// Replies that may wait for the transport.
@@ -36,8 +36,8 @@ impl Worker {
     }
 
     fn exports(&self) -> Result<&Arc<Exports>, Status> {
-        match self.part.get() {
-            Some(Part::Prefill(exports)) => Ok(exports),
+        match self.role_state.get() {
+            Some(RoleState::Prefill(exports)) => Ok(exports),
             _ => Err(Status::failed_precondition("this worker's role is not prefill")),
         }
     }

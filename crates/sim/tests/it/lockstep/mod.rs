@@ -12,8 +12,8 @@ use std::time::Instant;
 use baton_core::{
     BatchMode, FinishReason, Placement, Request, RequestId, SchedulerConfig, TokenId,
 };
-use baton_engine::{Engine, Launch, Meeting, Move, Pulse};
-use baton_sim::{Guessing, Setup, VOCAB_SIZE, expected};
+use baton_engine::{Engine, Launch, LockstepAction, Meeting, Pulse};
+use baton_sim::{FakeDrafterConfig, Setup, VOCAB_SIZE, expected};
 use rand::prelude::*;
 
 use self::wire::{Fault, Port, Record, Wire};
@@ -46,7 +46,7 @@ struct Stream {
 }
 
 enum Event {
-    Move(usize),
+    LockstepAction(usize),
     Wake(usize),
     /// The rank learns that the epoch is over.
     Abort(usize),
@@ -88,9 +88,10 @@ impl<'a> Simulation<'a> {
     fn new(mut rng: StdRng, coverage: &'a mut Coverage) -> Self {
         let budget = *[12, 64, 600].choose(&mut rng).unwrap();
         let scheduler = SchedulerConfig::new(rng.random_range(1..=10), budget, 600);
-        let guessing = rng.random_bool(0.5).then(|| Guessing::from_seed(rng.random()));
+        let drafter_config =
+            rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
         let setup = Setup::new(rng.random_range(4..50));
-        let setup = Setup { scheduler, overlap: rng.random(), guessing, ..setup }
+        let setup = Setup { scheduler, overlap: rng.random(), drafter_config, ..setup }
             .with_groups_from(rng.random());
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
@@ -156,13 +157,13 @@ impl<'a> Simulation<'a> {
             return false;
         };
         match event {
-            Event::Move(rank) => self.step(rank),
+            Event::LockstepAction(rank) => self.step(rank),
             // Slow, so that the others get far without knowing.
             Event::Wake(_) | Event::Abort(_) if self.rng.random_bool(0.8) => {}
             Event::Wake(index) => {
                 let (rank, at) = self.wire().wakes.swap_remove(index);
-                match self.ranks[rank].next_move() {
-                    Some(Move::Sleep) => self.coverage.wakes_in_sleep += 1,
+                match self.ranks[rank].next_action() {
+                    Some(LockstepAction::Sleep) => self.coverage.wakes_in_sleep += 1,
                     _ => self.coverage.wakes_before_sleep += 1,
                 }
                 self.ranks[rank].wake(at);
@@ -178,8 +179,8 @@ impl<'a> Simulation<'a> {
         let mut events: Vec<_> = (0..wire.wakes.len()).map(Event::Wake).collect();
         let broken = wire.ranks.iter().any(Record::has_aborted);
         for (rank, engine) in self.ranks.iter().enumerate() {
-            if !engine.is_idle() && !wire.would_wait(rank, engine.next_move().unwrap()) {
-                events.push(Event::Move(rank));
+            if !engine.is_idle() && !wire.would_wait(rank, engine.next_action().unwrap()) {
+                events.push(Event::LockstepAction(rank));
             }
             if broken && !wire.ranks[rank].has_aborted() {
                 events.push(Event::Abort(rank));
@@ -192,7 +193,7 @@ impl<'a> Simulation<'a> {
     fn step(&mut self, rank: usize) {
         let report = self.ranks[rank].step().unwrap();
         self.ranks[rank].scheduler().assert_consistent();
-        if let Some(Move::Agree(proposal)) = self.ranks[rank].next_move() {
+        if let Some(LockstepAction::Agree(proposal)) = self.ranks[rank].next_action() {
             self.wire().ranks[rank].proposals.push(proposal);
         }
         if let Some(launch) = report.launch {
@@ -251,7 +252,7 @@ impl<'a> Simulation<'a> {
     fn check_at_rest(&mut self) {
         assert_eq!(self.streams.len(), 0, "requests are left");
         for engine in &self.ranks {
-            assert_eq!(engine.next_move(), Some(Move::Sleep));
+            assert_eq!(engine.next_action(), Some(LockstepAction::Sleep));
             assert_eq!(engine.stats().pool.held, 0, "the pool is not whole");
             self.coverage.preemptions += engine.stats().preemptions;
             self.coverage.accepted_drafts += engine.speculation().accepted_tokens;

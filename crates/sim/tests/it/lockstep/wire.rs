@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use baton_core::{BatchExecutionDescriptor, GroupStep, Placement, Proposal, StepOutput};
-use baton_engine::{Abort, Collective, DeviceError, Exchange, Meeting, Move};
+use baton_engine::{Abort, Collective, DeviceError, Exchange, LockstepAction, Meeting};
 use baton_sim::{RankDevice, VOCAB_SIZE};
 
 /// What happens in a rank's next call that can fail.
@@ -40,12 +40,14 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn would_wait(&self, rank: usize, next: Move) -> bool {
+    pub fn would_wait(&self, rank: usize, next: LockstepAction) -> bool {
         let own = &self.ranks[rank];
         let waits_for = |other: &Record| match next {
-            Move::Sleep | Move::Plan => false,
-            Move::Agree(_) => other.proposals.len() < own.proposals.len(),
-            Move::Collect => other.launches.len() <= own.collected && !other.has_aborted(),
+            LockstepAction::Sleep | LockstepAction::Plan => false,
+            LockstepAction::Agree(_) => other.proposals.len() < own.proposals.len(),
+            LockstepAction::Collect => {
+                other.launches.len() <= own.collected && !other.has_aborted()
+            }
         };
         !own.has_aborted() && self.ranks.iter().any(waits_for)
     }

@@ -29,12 +29,12 @@ fn sealed(events: Vec<Option<Kind>>) -> Vec<v1::Sealed> {
     events.into_iter().zip(0..).map(frame).collect()
 }
 
-/// The news up to the first error, and whether there was one.
-fn parse(frames: Vec<v1::Sealed>) -> (Vec<News>, bool) {
+/// The updates up to the first error, and whether there was one.
+fn parse(frames: Vec<v1::Sealed>) -> (Vec<PrefillUpdate>, bool) {
     let (mut parser, count) = (Parser::new(EXPECTED), frames.len());
-    let news: Vec<_> = frames.into_iter().map_while(|frame| parser.take(frame).ok()).collect();
-    let failed = news.len() < count;
-    (news, failed)
+    let updates: Vec<_> = frames.into_iter().map_while(|frame| parser.take(frame).ok()).collect();
+    let failed = updates.len() < count;
+    (updates, failed)
 }
 
 fn flip(frame: &v1::Sealed, rng: &mut StdRng) -> Option<v1::Sealed> {
@@ -50,7 +50,9 @@ fn a_damaged_lost_or_repeated_frame_ends_the_call_and_changes_nothing_before_it(
     let (scored, answered) = (output(1, &[], false), output(1, &[9], true));
     let call = sealed(vec![accepted(2), None, scored, ready(4), answered, ready(6), None]);
     let (want, failed) = parse(call.clone());
-    assert!(!failed && matches!(&want[4], News::Answered(answer) if answer.tokens[0].id == 9));
+    assert!(
+        !failed && matches!(&want[4], PrefillUpdate::Answered(answer) if answer.tokens[0].id == 9)
+    );
 
     for seed in 0..SEEDS {
         let (mut rng, mut frames) = (StdRng::seed_from_u64(seed), call.clone());
@@ -85,17 +87,19 @@ fn whatever_is_sent_only_a_whole_answer_and_real_pages_get_through() {
             .push(seal((0..rng.random_range(0..9)).map(|_| rng.random()).collect::<Vec<u8>>(), 6));
 
         let (mut ready, mut answered) = (0, false);
-        for (at, news) in parse(frames).0.into_iter().enumerate() {
-            let holds = match news {
-                News::Accepted(terms) => at == 0 && terms.read_pages_max > 0,
+        for (at, update) in parse(frames).0.into_iter().enumerate() {
+            let holds = match update {
+                PrefillUpdate::Accepted(terms) => at == 0 && terms.read_pages_max > 0,
                 _ if at == 0 => false,
-                News::Ready(now) => (std::mem::replace(&mut ready, now)..=6).contains(&now),
-                News::Answered(Answer { scores, tokens, .. }) => {
+                PrefillUpdate::Ready(now) => {
+                    (std::mem::replace(&mut ready, now)..=6).contains(&now)
+                }
+                PrefillUpdate::Answered(Answer { scores, tokens, .. }) => {
                     answers += 1;
                     let is_whole = (scores.len(), tokens.len()) == (2, 1) && tokens[0].id < 10;
                     is_whole && !std::mem::replace(&mut answered, true)
                 }
-                News::Nothing | News::Started => true,
+                PrefillUpdate::Nothing | PrefillUpdate::Started => true,
             };
             assert!(holds, "seed {seed}, frame {at}");
         }

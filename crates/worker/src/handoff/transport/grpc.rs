@@ -6,18 +6,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use baton_proto::v1;
 
 use super::{Client, Transport};
-use crate::handoff::hold::Held;
-use crate::handoff::{Failure, Local, READS_PER_STREAM, blocking, frames, in_time};
+use crate::handoff::hold::HeldPages;
+use crate::handoff::{Failure, LocalPages, READS_PER_STREAM, blocking, frames, in_time};
 
 pub(in crate::handoff) struct Grpc {
-    local: Arc<Local>,
+    local: Arc<LocalPages>,
     clients: Vec<Client>,
     calls: AtomicUsize,
 }
 
 impl Grpc {
     /// Each of `clients` has a connection of its own.
-    pub fn new(local: Arc<Local>, clients: Vec<Client>) -> Self {
+    pub fn new(local: Arc<LocalPages>, clients: Vec<Client>) -> Self {
         Self { local, clients, calls: AtomicUsize::new(0) }
     }
 }
@@ -36,7 +36,7 @@ impl Transport for Grpc {
         self.local.chunk_pages.min(terms.read_pages_max as usize)
     }
 
-    async fn fetch(&self, range: v1::PageRange, into: Held) -> Result<(), Failure> {
+    async fn fetch(&self, range: v1::PageRange, into: HeldPages) -> Result<(), Failure> {
         // Whoever has the permits gives them back in time.
         let permit = self.local.copies.clone().acquire_owned().await;
         let turn = self.calls.fetch_add(1, Ordering::Relaxed) % self.clients.len();

@@ -10,7 +10,7 @@ use baton_proto::v1::hand_off_client::HandOffClient;
 pub(super) use self::grpc::Grpc;
 pub(super) use self::nccl::{Nccl, serve_pair};
 use super::Failure;
-use super::hold::Held;
+use super::hold::HeldPages;
 
 pub(super) type Client = HandOffClient<Channel>;
 
@@ -27,5 +27,5 @@ pub(super) trait Transport: Send + Sync {
 
     /// Fills `into` with the pages of `range`, within a bounded time. After an error they hold
     /// anything. The future may be dropped; `into` then lives until nothing writes its pages.
-    async fn fetch(&self, range: v1::PageRange, into: Held) -> Result<(), Failure>;
+    async fn fetch(&self, range: v1::PageRange, into: HeldPages) -> Result<(), Failure>;
 }

@@ -12,10 +12,10 @@ use tonic::{Status, Streaming};
 
 use super::{Client, Transport};
 use crate::handoff::exports::Exports;
-use crate::handoff::hold::Held;
+use crate::handoff::hold::HeldPages;
 use crate::handoff::pair::Pair;
 use crate::handoff::service::Replies;
-use crate::handoff::{Failure, KvTransport, Local, blocking, in_time};
+use crate::handoff::{Failure, KvTransport, LocalPages, blocking, in_time};
 
 /// What a pair stages on each device, unless one page is more.
 const SEND_BYTES_MAX: usize = 64 << 20;
@@ -24,7 +24,7 @@ const LANES: usize = 2;
 
 struct Fetch {
     range: v1::PageRange,
-    into: Held,
+    into: HeldPages,
     done: oneshot::Sender<Result<(), Failure>>,
 }
 
@@ -39,7 +39,7 @@ pub(in crate::handoff) struct Nccl {
 
 impl Nccl {
     /// Connects in the background.
-    pub fn start(local: Arc<Local>, client: Client) -> Self {
+    pub fn start(local: Arc<LocalPages>, client: Client) -> Self {
         let pages_max = (local.chunk_pages * local.streams).min(send_pages_max(&local));
         let ((fetches, queue), (report, health)) = (mpsc::channel(LANES), watch::channel(None));
         tokio::spawn(async move {
@@ -83,7 +83,7 @@ impl Transport for Nccl {
         self.pages_max
     }
 
-    async fn fetch(&self, range: v1::PageRange, into: Held) -> Result<(), Failure> {
+    async fn fetch(&self, range: v1::PageRange, into: HeldPages) -> Result<(), Failure> {
         let (done, outcome) = oneshot::channel();
         self.fetches.send(Fetch { range, into, done }).await.map_err(|_| dissolved())?;
         outcome.await.map_err(|_| dissolved())?
@@ -97,7 +97,11 @@ struct Receiver {
 }
 
 impl Receiver {
-    async fn connect(local: &Local, mut client: Client, pages: usize) -> Result<Self, Failure> {
+    async fn connect(
+        local: &LocalPages,
+        mut client: Client,
+        pages: usize,
+    ) -> Result<Self, Failure> {
         let (commands, outgoing) = mpsc::channel(1);
         let open =
             v1::PairOpen { header: Some(local.header.clone()), send_pages_max: pages as u32 };
@@ -128,7 +132,7 @@ impl Receiver {
     async fn fetch(
         &mut self,
         range: v1::PageRange,
-        into: Held,
+        into: HeldPages,
     ) -> Result<Result<(), Failure>, Failure> {
         command(&self.commands, pair_command::Kind::Send(range))?;
         match in_time(next(&mut self.events)).await?? {
@@ -172,7 +176,7 @@ fn dissolved() -> Failure {
     Failure::Other("the NCCL pair has ended".into())
 }
 
-fn send_pages_max(local: &Local) -> usize {
+fn send_pages_max(local: &LocalPages) -> usize {
     (SEND_BYTES_MAX / local.store.layout().page_bytes()).max(1)
 }
 

@@ -6,7 +6,7 @@ use baton_core::RequestOutput;
 use baton_proto::v1;
 use baton_telemetry::Span;
 
-pub(crate) struct Stages {
+pub(crate) struct RequestSpans {
     pub whole: Span,
     /// `prefill` until the first token, and then `decode`.
     _stage: Span,
@@ -14,7 +14,7 @@ pub(crate) struct Stages {
     has_ended: bool,
 }
 
-impl Stages {
+impl RequestSpans {
     /// Records nothing unless the caller does.
     pub fn begin(request: &v1::LinkRequest) -> Self {
         let whole = Span::remote("generate", &request.traceparent);
@@ -40,7 +40,7 @@ impl Stages {
     }
 }
 
-impl Drop for Stages {
+impl Drop for RequestSpans {
     fn drop(&mut self) {
         self.whole.set("baton.generated_tokens", self.tokens);
         if !self.has_ended {

@@ -15,7 +15,7 @@ use super::{Failure, Importer};
 
 /// Pages are counted from the request's first. Dropping it stops the fetches, and frees the pages
 /// once the last copy has ended.
-pub(super) struct Landing {
+pub(super) struct PageFetcher {
     importer: Arc<Importer>,
     transport: Arc<dyn Transport>,
     /// `None` for a request that needs no pages.
@@ -33,7 +33,7 @@ pub(super) struct Landing {
     since: Instant,
 }
 
-impl Landing {
+impl PageFetcher {
     /// `reserved` has pages for the last of the request's `total`.
     pub fn new(
         importer: Arc<Importer>,

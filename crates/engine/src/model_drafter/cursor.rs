@@ -12,7 +12,7 @@ use super::stamps::Stamps;
 
 const PAGE: u32 = PAGE_TOKENS as u32;
 
-pub(super) struct Track {
+pub(super) struct DraftCursor {
     pub admission: u64,
     model: DraftLimits,
     names: PageChain,
@@ -29,9 +29,9 @@ pub(super) struct Track {
     left_out: Range<usize>,
 }
 
-impl Track {
+impl DraftCursor {
     pub fn new(sequence: &DraftSequence, model: DraftLimits, stamps: &Stamps) -> Self {
-        let mut track = Self {
+        let mut cursor = Self {
             admission: sequence.admission,
             model,
             names: PageChain::new("drafter", sequence.request),
@@ -42,10 +42,10 @@ impl Track {
             left_out: 0..0,
         };
         if model.reads_states {
-            track.skip_stamped(sequence, sequence.inherited, stamps);
-            track.left_out = (track.valid / PAGE) as usize..(sequence.inherited / PAGE) as usize;
+            cursor.skip_stamped(sequence, sequence.inherited, stamps);
+            cursor.left_out = (cursor.valid / PAGE) as usize..(sequence.inherited / PAGE) as usize;
         }
-        track
+        cursor
     }
 
     /// Takes in what has happened to the sequence, and returns how many tokens there are to feed.
