@@ -103,6 +103,11 @@ fn tiny_windows_never_read_a_freed_page() {
 }
 
 #[test]
+fn tiny_models_go_on_from_pages_that_were_handed_off() {
+    check_each(Fixture::all_tiny(), |x| conformance::check_hand_off(&deterministic(), x));
+}
+
+#[test]
 fn tiny_graphs_match_eager() {
     check_each(["llama", "qwen3-moe", "olmo3"].into_iter().chain(GEMMAS).map(Fixture::tiny), |x| {
         conformance::check_graphs_match_eager(&deterministic(), x, 20, 64);
