@@ -26,7 +26,7 @@ pub struct Setup {
     pub kv_pages: u32,
     pub groups: Vec<CacheKind>,
     pub overlap: bool,
-    pub drafter_config: Option<FakeDrafterConfig>,
+    pub drafter: Option<FakeDrafterConfig>,
     /// Its pairs connect, but nothing that they send arrives.
     pub loses_sends: bool,
 }
@@ -39,7 +39,7 @@ impl Setup {
             kv_pages,
             groups: vec![CacheKind::Full],
             overlap: false,
-            drafter_config: None,
+            drafter: None,
             loses_sends: false,
         }
     }
@@ -66,8 +66,7 @@ impl Setup {
     /// The groups as its scheduler sees them.
     pub fn cache_groups(&self) -> CacheGroups {
         let groups = CacheGroups::new(&self.groups);
-        let lends =
-            self.drafter_config.is_some_and(|drafter_config| drafter_config.info.borrows_pages);
+        let lends = self.drafter.is_some_and(|config| config.info.borrows_pages);
         if lends { groups.with_drafter() } else { groups }
     }
 
@@ -86,7 +85,7 @@ impl Setup {
     pub(crate) fn capture(&self) -> Vec<BatchExecutionDescriptor> {
         let SchedulerConfig { max_num_seqs: seqs, max_num_batched_tokens: tokens, .. } =
             self.scheduler;
-        match self.drafter_config {
+        match self.drafter {
             Some(FakeDrafterConfig { info, .. }) => {
                 capture_list_with_trees(seqs, tokens, info.row_tokens(), self.logits_max())
             }
@@ -95,8 +94,7 @@ impl Setup {
     }
 
     pub(crate) fn logits_max(&self) -> u32 {
-        let limits =
-            self.drafter_config.map(|x| x.info.limits(&self.scheduler, x.policy.running_max));
+        let limits = self.drafter.map(|x| x.info.limits(&self.scheduler, x.policy.running_max));
         limits.map_or(self.scheduler.max_num_seqs, |limits| limits.logits_max)
     }
 
@@ -113,13 +111,9 @@ impl Setup {
             overlap: self.overlap,
         };
         let engine = Engine::new(executor, config)?;
-        let Some(drafter_config) = self.drafter_config else { return Ok(engine) };
-        let drafter = Box::new(FakeDrafter::new(drafter_config, engine.limits().max_model_len));
-        Ok(engine.with_speculation(Speculation::new(
-            drafter,
-            drafter_config.policy,
-            self.logits_max(),
-        )))
+        let Some(config) = self.drafter else { return Ok(engine) };
+        let drafter = Box::new(FakeDrafter::new(config, engine.limits().max_model_len));
+        Ok(engine.with_speculation(Speculation::new(drafter, config.policy, self.logits_max())))
     }
 }
 
