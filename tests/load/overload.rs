@@ -16,7 +16,7 @@ use tonic::Code;
 
 const OVERLOAD: f64 = 4.0;
 const TIMEOUT: Duration = Duration::from_secs(15);
-const FLOOD_TIME: Duration = Duration::from_secs(60);
+const FLOOD_TIME: Duration = Duration::from_secs(90);
 /// By now the first clients have hung up, so the server can know their timeout.
 const SETTLED: Duration = Duration::from_secs(30);
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(1200);
