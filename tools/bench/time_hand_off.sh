@@ -9,7 +9,7 @@ set -euo pipefail
 model=$1 tokens=${PROMPT_TOKENS:-8000}
 scratch=$(mktemp -d)
 trap 'kill $(jobs -p) 2>/dev/null || true; wait; rm -r "$scratch"' EXIT
-export BATON_ETCD_ENDPOINTS=http://127.0.0.1:2379 BATON_KV_CACHE_TOKENS=64K BATON_LOG_LEVEL=warn
+export BATON_ETCD_ENDPOINTS=http://127.0.0.1:2379 BATON_KV_CACHE_TOKENS=64K BATON_LOG_LEVEL=error
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 
 # LABEL FLAG...
