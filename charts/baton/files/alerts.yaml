@@ -8,6 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gateway can be scraped.
+          description: Check the pods, the scrape's labels and `networkPolicy.scrapers`.
 
       - alert: BatonNoWorker
         expr: sum by (baton_cluster, instance) (baton_workers{baton_cluster!="", role!="prefill"}) == 0
@@ -15,6 +16,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The gateway {{ $labels.instance }} has no worker that generates.
+          description: Read the workers' logs.
 
       - alert: BatonRequestsFailing
         expr: |
@@ -24,6 +26,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests fail through no fault of their own."
+          description: Find `request failed` and `request refused` in the gateways' logs.
 
       - alert: BatonOverloaded
         expr: |
@@ -33,6 +36,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are turned away."
+          description: Add workers. A longer queue only makes requests wait.
 
       - alert: BatonSlowFirstToken
         expr: |
@@ -42,6 +46,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: One request in twenty waits {{ $value | humanizeDuration }} or more for its first token.
+          description: Add workers if the time is spent in the queue; otherwise prompts are long.
 
       - alert: BatonProcessDown
         expr: up{baton_cluster!=""} == 0
@@ -49,6 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
+          description: Look for a pod that restarts.
 
       - alert: BatonWorkerUnavailable
         expr: baton_worker_available{baton_cluster!=""} == 0
@@ -56,6 +62,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The worker {{ $labels.instance }} is stuck, or its group is not whole.
+          description: Its log says what it waits for.
 
       - alert: BatonWorkerUnreachable
         expr: |
@@ -65,6 +72,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The gateway {{ $labels.instance }} has no link to a registered worker.
+          description: Find `no link to a worker` in the gateway's log.
 
       - alert: BatonPreempting
         expr: rate(baton_preemptions_total{baton_cluster!=""}[5m]) > 0.1
@@ -72,6 +80,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The KV pool of {{ $labels.instance }} is too small for its load.
+          description: Lower `--max-num-seqs`, enlarge the KV pool or add workers.
 
       - alert: BatonHandOffsFailing
         expr: |
@@ -81,6 +90,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Generation workers compute {{ $value | humanizePercentage }} of the long prompts themselves.
+          description: Find `computing a prompt here instead` in the workers' logs.
 
       - alert: BatonSessionsNearlyFull
         expr: max by (baton_cluster) (baton_sessions_used_bytes{baton_cluster!=""} / baton_sessions_budget_bytes) > 0.8
@@ -88,6 +98,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Sessions hold {{ $value | humanizePercentage }} of their budget.
+          description: Close a tenant's sessions, lower `--session-ttl`, or raise the budget and etcd's quota.
 
       - alert: BatonEtcdUnreachable
         expr: baton_etcd_reachable{baton_cluster!=""} == 0
@@ -95,6 +106,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The gateway {{ $labels.instance }} cannot reach etcd, so sessions fail and new workers get nothing.
+          description: Restore etcd.
 
       - alert: BatonEtcdNearlyFull
         expr: etcd_mvcc_db_total_size_in_bytes{baton_cluster!=""} / etcd_server_quota_backend_bytes > 0.8
@@ -102,3 +114,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: etcd on {{ $labels.instance }} is at {{ $value | humanizePercentage }} of its quota.
+          description: Compact and defragment etcd, or raise its quota.

@@ -1,6 +1,12 @@
 //! Which worker gets a request, and what follows when that goes wrong.
 //! Invariant: no clock, socket, async runtime or source of randomness. Time is an argument, counted
 //! from any fixed moment, so a simulation drives the same code as a gateway.
+//!
+//! A new request that one version of a model refuses is offered to another. A version's context is
+//! the smallest among its workers, so that any of them can take over.
+//!
+//! The pages of a request that has just been sent count as cached, so a burst with one prefix
+//! computes it once. A prefix counts as far as every cache group of the worker can resume.
 
 mod affinity;
 mod choice;

@@ -1,4 +1,9 @@
 //! Whether and when a request is sent again.
+//!
+//! After two crashes in a row a request is a suspect. The gateway keeps other requests away from
+//! the emptiest worker, and sends the suspect there once it is empty. If the worker does not empty
+//! in time and then crashes, the suspect fails but its prompt is not barred. A suspect is never
+//! handed off.
 
 use std::time::Duration;
 

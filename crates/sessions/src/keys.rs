@@ -1,4 +1,18 @@
 //! Where each record lives. The layout is part of the stored format.
+//!
+//! Keys are below `/baton/CLUSTER/sessions/` in etcd, and have no prefix in a file. The values are
+//! the messages of `stored.proto`.
+//!
+//! - `heads/TENANT/ID`: a session's `Head`.
+//! - `logs/LOG/INDEX`: a chunk. A log's chunks, joined in order, are one `Log`.
+//! - `drafts/LOG`: a `Draft`, for a log that has no head yet.
+//! - `accounts/NN` and `usage/TENANT/NN`: an `Account`, and a tenant's `Usage` of it.
+//! - `locks/TENANT/ID`: empty; held by the running turn.
+//! - `receipts/RANDOM`: empty; shows that a transaction took effect.
+//! - `sweeper`: empty; held by the gateway that sweeps in this interval.
+//!
+//! A session's format is version 2 if it has tool calls or reasoning, and otherwise 1. A record of
+//! a newer version is refused, and never swept or overwritten.
 
 use std::fmt;
 

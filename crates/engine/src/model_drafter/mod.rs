@@ -3,6 +3,13 @@
 //! That model keeps its keys and values under the page ids of the sequence's first cache group, but in a pool of its
 //! own, which is not written while speculation is off and is never handed off. So what it holds is
 //! tracked here, and neither the scheduler nor the prefix cache knows of it.
+//!
+//! A drafter misses tokens while speculation is paused, and when a request comes from the prefix
+//! cache or another worker. A draft model computes what it missed, at most one token budget between
+//! two steps, and gives that request no drafts meanwhile. EAGLE-3 and MTP need the model's hidden
+//! states, which are kept for one step only, so they skip what they missed. Their last entry in a
+//! page depends on the next token, so the last page of a cache hit is computed again if the window
+//! groups can resume before it.
 
 mod cursor;
 mod stamps;

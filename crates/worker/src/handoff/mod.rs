@@ -1,5 +1,18 @@
 //! A prompt computed by a prefill worker, and its KV pages moved to a generation worker.
 //! Invariant: pages are freed only by dropping a [`hold::Hold`], which every copy keeps alive.
+//!
+//! Only full pages move, so the generation worker computes at most 16 prompt tokens itself, or 32
+//! with a drafter that reads hidden states. A drafter's KV does not move, and nothing moves for a
+//! request that ends at its first token. Both workers keep the pages cached; with prefix caching
+//! off, they have a name that no other request has. If the pool runs out while the request waits
+//! for a slot, these pages are evicted last.
+//!
+//! The pages of window groups come last, so a hand-off that breaks off before them saves nothing.
+//! The prefill worker counts such a prompt's pages twice against its pool: it pins cached pages at
+//! once, but has to compute them again if their window is gone.
+//!
+//! Copies run beside the step loop, on their own threads and CUDA stream. NCCL cannot be
+//! interrupted while it connects, so a failed connection leaves one thread behind.
 
 mod exports;
 mod failure;
