@@ -30,9 +30,9 @@ async fn each_excess_is_refused_by_name_under_a_memory_cap() {
         println!("{what} over {}", call.front());
         let (got, message) = sender.send(&call).await.unwrap_err();
         assert!(got == status && message.contains(limit), "{got}: {message}");
+        // The part of a refused batch that did fit is cancelled, but fills the queue until then.
+        server.wait_until_idle().await;
     }
-    // The part of a refused batch that did fit is cancelled, but fills the queue until then.
-    server.wait_until_idle().await;
     assert_eq!(server.grpc.generate(greedy("a", 20)).await.unwrap().token_ids, solo);
     server.wait_until_idle().await;
 }

@@ -133,9 +133,9 @@ fn room() -> Vec<Excess> {
     let rows = infer(64, &"a".repeat(1000), json!({"max_tokens": 4000, "ignore_eos": true}));
     let turn = GenerateRequest { session_id: "s".into(), ..ids(20_000) };
     vec![
-        full("queue", "20000", Call::completion(body)),
-        full("queue", "20000", Call::grpc(GENERATE, &many)),
-        full("queue", "20000", Call::grpc(INFER, &rows)),
+        invalid("queue", "20000", Call::completion(body)),
+        invalid("queue", "20000", Call::grpc(GENERATE, &many)),
+        invalid("queue", "20000", Call::grpc(INFER, &rows)),
         full("session budget", "16384", Call::grpc(GENERATE, &turn)),
     ]
 }
