@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod certificates;
+mod changed_files;
 mod chart;
 mod clients;
 mod cluster;

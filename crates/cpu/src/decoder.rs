@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use baton_core::{Placement, TokenId};
 use baton_engine::DeviceError;
-use baton_model::{Op, Tensor};
+use baton_model::{DraftModel, Op};
 
 use crate::{
     Machine,
     batch::Batch,
+    embedding::Table,
     group::Group,
     kv::KvCache,
     layers::{Branch, Norm, Pass, PerLayerEmbedding, Site},
@@ -21,7 +22,7 @@ use crate::{
 pub(crate) struct Decoder {
     pub vocab_size: usize,
     pub hidden_size: usize,
-    embedding: Tensor,
+    embedding: Table,
     embedding_scale: f32,
     per_layer: Option<PerLayerEmbedding>,
     blocks: Vec<Block>,
@@ -38,6 +39,13 @@ struct Block {
     branch: Branch,
     branch_scale: f32,
     scale: f32,
+}
+
+/// Weights that another decoder holds already.
+#[derive(Default)]
+pub(crate) struct Shared {
+    embedding: Option<Table>,
+    head: Option<Arc<Matrix>>,
 }
 
 /// One row for each token, kept from step to step only to save allocating them.
@@ -63,14 +71,22 @@ pub(crate) enum Entry {
 }
 
 impl Decoder {
-    /// `head_from` is a decoder that already holds the same head.
     pub fn new(
         machine: &mut Machine,
         decoder: &baton_model::Decoder,
         placement: Placement,
-        head_from: Option<&Self>,
+        shared: Shared,
     ) -> Result<Self, DeviceError> {
         let baton_model::Decoder { embedding, blocks, head, .. } = decoder;
+        let head_matrix = match shared.head {
+            Some(matrix) => matrix,
+            None => Matrix::scaled(machine, &head.linear, head.scale)?.into(),
+        };
+        let table = match shared.embedding {
+            Some(table) => table,
+            None if head.tied => Table::Tied(head_matrix.clone()),
+            None => Table::copy_of(machine, &embedding.table)?,
+        };
         let per_layer = embedding.per_layer.as_ref().map(|x| PerLayerEmbedding::new(machine, x));
         let block = |block: &baton_model::Block| {
             let &baton_model::Block { layer, branch_scale, scale, .. } = block;
@@ -83,19 +99,23 @@ impl Decoder {
         Ok(Self {
             vocab_size: decoder.vocab_size,
             hidden_size: decoder.hidden_size,
-            embedding: embedding.table.clone(),
+            embedding: table,
             embedding_scale: embedding.scale,
             per_layer: per_layer.transpose()?,
             blocks: blocks.iter().map(block).collect::<Result<_, DeviceError>>()?,
             num_layers: decoder.num_layers(),
             last_attention: blocks.iter().rposition(attends),
             final_norm: Norm::new(&head.norm, decoder.hidden_size),
-            head: match head_from {
-                Some(other) => other.head.clone(),
-                None => Matrix::scaled(machine, &head.linear, head.scale)?.into(),
-            },
+            head: head_matrix,
             softcap: head.softcap,
         })
+    }
+
+    pub fn shared_with(&self, drafter: &DraftModel) -> Shared {
+        Shared {
+            embedding: drafter.shares_embedding.then(|| self.embedding.clone()),
+            head: drafter.shares_head.then(|| self.head.clone()),
+        }
     }
 
     pub fn forward(
@@ -107,17 +127,17 @@ impl Decoder {
         activations: &mut Activations,
     ) -> Result<(), DeviceError> {
         let Activations { residual, per_layer_inputs, .. } = activations;
-        self.embed(&batch.tokens, residual);
+        self.embed(machine, &batch.tokens, residual);
         if let Some(per_layer) = &self.per_layer {
             per_layer.apply(machine, &batch.tokens, residual, per_layer_inputs);
         }
         self.forward_from(Entry::Residual, machine, group, kv, batch, activations)
     }
 
-    pub fn embed(&self, tokens: &[TokenId], out: &mut Vec<f32>) {
+    pub fn embed(&self, machine: &Machine, tokens: &[TokenId], out: &mut Vec<f32>) {
         out.clear();
         for &token in tokens {
-            out.extend(self.embedding.rows(token as usize..token as usize + 1).to_f32());
+            out.extend(self.embedding.row(&machine.weights, token as usize));
         }
         out.iter_mut().for_each(|value| *value *= self.embedding_scale);
     }

@@ -14,7 +14,7 @@ use baton_model::{DType, DraftModel, Model};
 
 use crate::{
     Isa, KvDType, Machine, Sampler,
-    decoder::{Activations, Decoder},
+    decoder::{Activations, Decoder, Shared},
     draft::{DraftWeights, Drafter},
     group::Group,
     kv::KvCache,
@@ -77,7 +77,8 @@ impl CpuExecutor {
         })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
-        let decoder = Decoder::new(&mut machine, &model.decoder, options.placement, None)?;
+        let decoder =
+            Decoder::new(&mut machine, &model.decoder, options.placement, Shared::default())?;
         let draft_weights =
             drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
         // After the weights, so that it is sized from the memory that they leave.

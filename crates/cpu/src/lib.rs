@@ -8,6 +8,7 @@ compile_error!("weights are used as they are stored, which is little-endian");
 mod batch;
 mod decoder;
 mod draft;
+mod embedding;
 mod executor;
 mod group;
 mod kv;

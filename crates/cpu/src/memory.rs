@@ -48,18 +48,22 @@ impl Arena {
     /// Zeroed, and aligned to a cache line.
     pub fn reserve(&mut self, bytes: usize) -> Result<Span, DeviceError> {
         if self.blocks.last().is_none_or(|block| block.len() < self.used_bytes + bytes) {
-            let block_bytes = bytes.next_multiple_of(ARENA_BLOCK_BYTES);
-            self.check_room(block_bytes)?;
-            let block = allocate(block_bytes, "the weights")?;
-            // Only a hint: a kernel without huge pages refuses it.
-            #[cfg(target_os = "linux")]
-            let _ = block.advise(memmap2::Advice::HugePage);
-            self.blocks.push(block);
+            self.blocks.push(self.allocate_block(bytes.next_multiple_of(ARENA_BLOCK_BYTES))?);
             self.used_bytes = 0;
         }
         let start = self.used_bytes;
         self.used_bytes += bytes.next_multiple_of(CACHE_LINE_BYTES);
         Ok(Span { block: self.blocks.len() - 1, bytes: start..start + bytes })
+    }
+
+    /// Zeroed memory for weights, which the caller keeps.
+    pub fn allocate_block(&self, bytes: usize) -> Result<MmapMut, DeviceError> {
+        self.check_room(bytes)?;
+        let block = allocate(bytes, "the weights")?;
+        // Only a hint: a kernel without huge pages refuses it.
+        #[cfg(target_os = "linux")]
+        let _ = block.advise(memmap2::Advice::HugePage);
+        Ok(block)
     }
 
     /// The system grants more than it has, and kills the process once that is written.

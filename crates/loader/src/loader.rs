@@ -30,7 +30,7 @@ impl Loader {
     }
 
     /// Blocks for the drafter's download and for the load. `fingerprint` makes the engines'
-    /// fingerprint from the model's own.
+    /// fingerprint from the model's own. The engines never read the model's files again.
     pub fn engines(
         &self,
         model: &Model,
@@ -46,6 +46,9 @@ impl Loader {
         let built_for = limits::executor_config(settings, &scheduler);
         let draft = draft_model::open(settings.speculative_config.as_ref(), model)?;
         let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
+        // Only now is it known that the executors copied the bytes that were hashed.
+        model.decoder.files.check_unchanged()?;
+        draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),

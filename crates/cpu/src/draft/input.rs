@@ -70,7 +70,7 @@ impl StateReader {
     ) -> Entry {
         let Activations { residual, normed, .. } = activations;
         let width = decoder.hidden_size;
-        decoder.embed(&batch.tokens, residual);
+        decoder.embed(machine, &batch.tokens, residual);
         for sequence in batch.sequences.iter().filter(|x| self.zero_first_token && x.start == 0) {
             residual[sequence.tokens.start * width..][..width].fill(0.0);
         }

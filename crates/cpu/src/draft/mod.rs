@@ -42,9 +42,9 @@ impl DraftWeights {
         model: &DraftModel,
         target: &Decoder,
     ) -> Result<Self, DeviceError> {
-        let (head_from, width) = (model.shares_head.then_some(target), target.hidden_size);
+        let (shared, width) = (target.shared_with(model), target.hidden_size);
         Ok(Self {
-            decoder: Decoder::new(machine, &model.decoder, Placement::default(), head_from)?,
+            decoder: Decoder::new(machine, &model.decoder, Placement::default(), shared)?,
             reader: model
                 .states
                 .as_ref()

@@ -2,13 +2,13 @@
 
 use baton_core::TokenId;
 use baton_engine::DeviceError;
-use baton_model::{Activation, Tensor};
+use baton_model::Activation;
 
 use super::{Layer, Norm, Pass, Site};
-use crate::{Machine, linear::Matrix, math};
+use crate::{Machine, embedding::Table, linear::Matrix, math};
 
 pub(crate) struct PerLayerEmbedding {
-    table: Tensor,
+    table: Table,
     table_scale: f32,
     projection: Matrix,
     norm: Norm,
@@ -21,7 +21,7 @@ impl PerLayerEmbedding {
         weights: &baton_model::PerLayerEmbedding,
     ) -> Result<Self, DeviceError> {
         Ok(Self {
-            table: weights.table.clone(),
+            table: Table::copy_of(machine, &weights.table)?,
             table_scale: weights.table_scale,
             projection: Matrix::scaled(machine, &weights.projection, weights.projection_scale)?,
             norm: Norm::new(&weights.norm, weights.width),
@@ -31,7 +31,7 @@ impl PerLayerEmbedding {
 
     /// The values that all layers together get for one token.
     pub fn row_width(&self) -> usize {
-        self.table.shape()[1]
+        self.projection.outputs()
     }
 
     /// `embedded` has a row for each of `tokens`, and `out` becomes `[tokens, layers, width]`.
@@ -45,8 +45,8 @@ impl PerLayerEmbedding {
         self.projection.apply(machine, embedded, out);
         self.norm.apply(machine, out);
         machine.pool.for_rows(out, self.row_width(), |index, row| {
-            let token = tokens[index] as usize;
-            for (value, stored) in row.iter_mut().zip(self.table.rows(token..token + 1).to_f32()) {
+            let stored = self.table.row(&machine.weights, tokens[index] as usize);
+            for (value, stored) in row.iter_mut().zip(stored) {
                 *value = (*value + stored * self.table_scale) * self.scale;
             }
         });

@@ -11,7 +11,7 @@ use half::{bf16, f16};
 
 use crate::{
     Machine, math,
-    memory::Span,
+    memory::{Arena, Span},
     pool::Disjoint,
     simd::{Element, Isa, LANES, Lanes, Rows, Sums},
 };
@@ -124,6 +124,17 @@ impl Matrix {
         self.outputs
     }
 
+    /// The weights of one output of a matrix that is not gated.
+    pub fn row(&self, weights: &Arena, output: usize) -> Vec<f32> {
+        let panel_bytes = LANES * self.inputs * self.dtype.bytes();
+        let panel = &weights.get(&self.panels)[output / LANES * panel_bytes..][..panel_bytes];
+        match self.dtype {
+            DType::Bf16 => read_lane(panel, output % LANES, bf16::to_f32),
+            DType::F16 => read_lane(panel, output % LANES, f16::to_f32),
+            DType::F32 => read_lane(panel, output % LANES, |x: f32| x),
+        }
+    }
+
     /// Multiplies `x`, which is `[rows, inputs]`, into `out`, which becomes `[rows, outputs]`.
     pub fn apply(&self, machine: &mut Machine, x: &[f32], out: &mut Vec<f32>) {
         let rows = x.len() / self.inputs;
@@ -192,6 +203,10 @@ impl Finish {
         }
         out.copy_from_slice(&values[..out.len()]);
     }
+}
+
+fn read_lane<W: Element>(panel: &[u8], lane: usize, widen: impl Fn(W) -> f32) -> Vec<f32> {
+    cast_slice::<_, Lanes<W>>(panel).iter().map(|lanes| widen(lanes[lane])).collect()
 }
 
 /// Copies one output's weights, of `SIZE` bytes each, into its lane of a panel.

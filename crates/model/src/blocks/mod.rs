@@ -17,6 +17,7 @@ pub use self::{
     mlp::{Activation, Mlp, Moe, Router},
     norm::Norm,
 };
+use crate::MappedFiles;
 
 /// Turns tokens into logits.
 #[derive(Clone, Debug)]
@@ -31,6 +32,8 @@ pub struct Decoder {
     pub embedding: Embedding,
     pub blocks: Vec<Block>,
     pub head: Head,
+    /// Those of its own folder. A drafter may also have tensors of its target's.
+    pub files: MappedFiles,
 }
 
 /// One update of the residual stream: `x = (x + branch_scale * branch(x)) * scale`.

@@ -1,37 +1,35 @@
-//! How the contents of a weights file are held. Nothing else knows that they are mapped.
+//! Where a tensor's contents are: in a mapped file, or in memory.
 
 use std::{
+    collections::{HashMap, hash_map::Entry},
     fmt,
-    fs::File,
     ops::{Deref, Range},
-    path::Path,
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
-use memmap2::Mmap;
+use super::mapped::MappedFile;
 
-use crate::ModelError;
-
-/// A part of a file, or of what was computed from one. Cloning shares it.
+/// A part of a file, or of what was copied or computed from one. Cloning shares it.
 #[derive(Clone)]
 pub(crate) struct Bytes {
-    whole: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    whole: Whole,
     range: Range<usize>,
 }
 
+#[derive(Clone)]
+enum Whole {
+    /// With the copies that were made of its parts.
+    File(Arc<MappedFile>, Arc<Mutex<HashMap<Range<usize>, Bytes>>>),
+    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+}
+
 impl Bytes {
-    /// The whole of a file.
-    #[allow(unsafe_code)]
-    pub fn open(path: &Path) -> Result<Self, ModelError> {
-        let file = File::open(path).map_err(ModelError::io("read", path))?;
-        // SAFETY: the mapping is read-only and stays valid for as long as nobody rewrites the file
-        // in place. Downloads only ever rename a finished file, and the manual asks the same of users.
-        let file = unsafe { Mmap::map(&file) }.map_err(ModelError::io("map", path))?;
-        Ok(Self::new(file))
+    pub fn new(whole: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self { range: 0..whole.as_ref().len(), whole: Whole::Memory(Arc::new(whole)) }
     }
 
-    pub fn new(whole: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self { range: 0..whole.as_ref().len(), whole: Arc::new(whole) }
+    pub(super) fn of_file(file: Arc<MappedFile>) -> Self {
+        Self { range: 0..file.bytes().len(), whole: Whole::File(file, Arc::default()) }
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
@@ -39,13 +37,26 @@ impl Bytes {
         let start = self.range.start;
         Self { whole: self.whole.clone(), range: start + range.start..start + range.end }
     }
+
+    /// Calls `copy` only for a part of a file that has no copy yet.
+    pub fn in_memory<E>(&self, copy: impl FnOnce(&[u8]) -> Result<Self, E>) -> Result<Self, E> {
+        let Whole::File(_, copies) = &self.whole else { return Ok(self.clone()) };
+        Ok(match copies.lock().expect("copying does not panic").entry(self.range.clone()) {
+            Entry::Occupied(entry) => entry.get().clone(),
+            Entry::Vacant(entry) => entry.insert(copy(self)?).clone(),
+        })
+    }
 }
 
 impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &(*self.whole).as_ref()[self.range.clone()]
+        let whole = match &self.whole {
+            Whole::File(file, _) => file.bytes(),
+            Whole::Memory(memory) => (**memory).as_ref(),
+        };
+        &whole[self.range.clone()]
     }
 }
 

@@ -1,7 +1,11 @@
 //! Hands out the tensors of a folder by name, and records which were taken.
 
 mod bytes;
+#[allow(unsafe_code)]
+mod mapped;
 mod shards;
+#[allow(unsafe_code)]
+mod sigbus;
 mod stored;
 mod tensor;
 
@@ -16,6 +20,7 @@ use safetensors::Dtype;
 use self::stored::Stored;
 pub(crate) use self::tensor::Array;
 pub use self::{
+    mapped::MappedFiles,
     shards::WeightFiles,
     tensor::{DType, Tensor},
 };
@@ -29,6 +34,7 @@ const SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
+    files: MappedFiles,
     quantization: Option<Quantization>,
     /// The tensors that nobody has taken yet.
     unused: RefCell<BTreeMap<String, Stored>>,
@@ -38,8 +44,13 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(folder: &Path, quantization: Option<Quantization>) -> Result<Self> {
-        let unused = WeightFiles::find(folder)?.open(folder)?.into();
-        Ok(Self { folder: folder.into(), quantization, unused, record: RefCell::default() })
+        let (files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+        let (unused, record) = (tensors.into(), RefCell::default());
+        Ok(Self { folder: folder.into(), files, quantization, unused, record })
+    }
+
+    pub fn files(&self) -> MappedFiles {
+        self.files.clone()
     }
 
     pub fn has(&self, name: &str) -> bool {

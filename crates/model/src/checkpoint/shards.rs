@@ -8,7 +8,7 @@ use std::{
 
 use safetensors::{SafeTensorError, SafeTensors};
 
-use super::{Array, Stored, bytes::Bytes};
+use super::{Array, MappedFiles, Stored, bytes::Bytes, mapped::MappedFile};
 use crate::{ModelError, Result, config::Fields, files};
 
 /// What a clone made without Git LFS has in place of a large file.
@@ -45,15 +45,19 @@ impl WeightFiles {
         }
     }
 
-    /// Every tensor of the files. Of several with one name, the index says which counts.
-    pub(super) fn open(&self, folder: &Path) -> Result<BTreeMap<String, Stored>> {
+    /// The files, and their tensors. Of several with one name, the index says which counts.
+    pub(super) fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
+        let mut files = Vec::new();
         let mut copies = BTreeMap::<_, Vec<_>>::new();
-        for file in self.names() {
-            for stored in read(&folder.join(file))? {
+        for path in self.names().into_iter().map(|name| folder.join(name)) {
+            let file = Arc::new(map(&path)?);
+            files.push(file.clone());
+            for stored in tensors(&path, &Bytes::of_file(file))? {
                 copies.entry(stored.name.clone()).or_default().push(stored);
             }
         }
-        copies.into_iter().map(|(name, copies)| Ok((name, self.choose(copies)?))).collect()
+        let chosen = copies.into_iter().map(|(name, copies)| Ok((name, self.choose(copies)?)));
+        Ok((MappedFiles(files), chosen.collect::<Result<_>>()?))
     }
 
     fn choose(&self, mut copies: Vec<Stored>) -> Result<Stored> {
@@ -69,15 +73,18 @@ impl WeightFiles {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<Stored>> {
+fn map(path: &Path) -> Result<MappedFile> {
     if matches!(path.try_exists(), Ok(false)) {
         let remedy = "the weights must be complete and in the safetensors format";
         let missing = ModelError::Missing { path: path.into(), remedy };
         return Err(if path.is_symlink() { files::dangling_link(path) } else { missing });
     }
-    let file = Bytes::open(path)?;
+    MappedFile::open(path)
+}
+
+fn tensors(path: &Path, file: &Bytes) -> Result<Vec<Stored>> {
     let (header_bytes, metadata) =
-        SafeTensors::read_metadata(&file).map_err(|error| damaged(path, &file, &error))?;
+        SafeTensors::read_metadata(file).map_err(|error| damaged(path, file, &error))?;
     let data = file.slice(size_of::<u64>() + header_bytes..file.len());
     let path = Arc::<Path>::from(path);
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {

@@ -31,6 +31,9 @@ impl DType {
 }
 
 /// Row-major and little-endian, with no promise of alignment. Cloning shares the bytes.
+///
+/// It is a view of a file, which anyone may change. An executor copies what it needs as it is
+/// built, and keeps no tensor but one from [`Self::in_memory`].
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub(crate) array: Array,
@@ -58,6 +61,16 @@ impl Tensor {
     /// A slice along the first dimension.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         Self { array: self.array.rows(rows), dtype: self.dtype }
+    }
+
+    /// The same tensor, apart from its file. The first caller's `copy` makes the bytes, and later
+    /// callers share them.
+    pub fn in_memory<B: AsRef<[u8]> + Send + Sync + 'static, E>(
+        &self,
+        copy: impl FnOnce(&[u8]) -> Result<B, E>,
+    ) -> Result<Self, E> {
+        let bytes = self.array.bytes.in_memory(|bytes| copy(bytes).map(Bytes::new))?;
+        Ok(Self { array: Array { bytes, shape: self.shape().into() }, dtype: self.dtype })
     }
 
     /// One entry along the first dimension, without that dimension.

@@ -166,6 +166,7 @@ impl DraftModel {
             },
             blocks,
             head,
+            files: checkpoint.files(),
             ..*theirs
         };
         // It marks the tokens that the head has, which follows from the offsets.

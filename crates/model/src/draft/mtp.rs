@@ -35,6 +35,7 @@ impl DraftModel {
             embedding: theirs.embedding.clone(),
             blocks: architecture.layer(0, &layer)?,
             head: Head { norm: layer.norm("final_layernorm")?, ..theirs.head.clone() },
+            files: checkpoint.files(),
             ..*theirs
         };
         let states = StateInput {

@@ -1,5 +1,6 @@
 //! Model folders as users have them.
 
+mod changes;
 mod config;
 mod drafters;
 mod experts;

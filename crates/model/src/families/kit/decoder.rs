@@ -34,6 +34,7 @@ pub(crate) fn build_decoder(
         embedding,
         blocks: Vec::new(),
         head: head_weights,
+        files: checkpoint.files(),
     };
     for index in 0..config.num_layers {
         decoder.blocks.extend(architecture.layer(index, &model.child(&format!("layers.{index}")))?);
