@@ -47,16 +47,9 @@ fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
 
 pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
     let (name, aliases) = source.served_model_name.split_first().unwrap_or((&source.model, &[]));
-    let (sampling, text) = (&model.generation.sampling, model.text.clone());
-    let files = [
-        ("tokenizer.json", Some(text.tokenizer)),
-        ("tokenizer_config.json", text.tokenizer_config),
-        ("special_tokens_map.json", text.special_tokens_map),
-        ("chat_template.jinja", text.chat_template_jinja),
-        ("chat_template.json", text.chat_template_json),
-    ];
-    let parsers = source.overrides.parser_files().map(|(file, name)| (file, Some(name)));
-    let present = |(name, text): (&str, Option<String>)| Some((name.into(), text?.into()));
+    let sampling = &model.generation.sampling;
+    let files = model.text_files().map(|(name, text)| (name, text.to_owned()));
+    let files = files.chain(source.overrides.setting_files());
     ModelCard {
         name: name.to_owned(),
         aliases: aliases.to_vec(),
@@ -69,6 +62,6 @@ pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
             repetition_penalty: Some(sampling.repetition_penalty),
             ..LinkSamplingDefaults::default()
         },
-        text_files: files.into_iter().chain(parsers).filter_map(present).collect(),
+        text_files: files.map(|(name, text)| (name.into(), text.into())).collect(),
     }
 }

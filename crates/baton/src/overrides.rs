@@ -77,7 +77,7 @@ impl OverrideArgs {
     }
 
     /// The settings for chats, as text files for the gateway.
-    pub fn parser_files(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub fn setting_files(&self) -> impl Iterator<Item = (&'static str, String)> {
         let tools = self.tool_call_parser.map(|it| (TOOL_FORMAT_FILE, it.to_string()));
         let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
         let trust = self.trust_special_tokens.then(|| (TRUST_FILE, String::new()));
@@ -89,7 +89,7 @@ impl OverrideArgs {
         let add = |hash: blake3::Hash, (file, name)| {
             blake3::keyed_hash(hash.as_bytes(), format!("{file}={name}").as_bytes())
         };
-        self.parser_files().fold(of_model.into(), add).to_string()
+        self.setting_files().fold(of_model.into(), add).to_string()
     }
 
     /// A model's own broken template fails only chats, but one that was asked for fails the start.

@@ -141,8 +141,9 @@ impl Cache {
             if path.is_symlink() {
                 fs::remove_file(&path)?;
             }
+            let blobs = "../".repeat(file.split('/').count()) + "../blobs";
             // On a file system without links the Python client moves the blob, too.
-            symlink(Path::new("../../blobs").join(etag), &path)
+            symlink(Path::new(&blobs).join(etag), &path)
                 .or_else(|_| fs::rename(self.blob(etag), &path))
         };
         link().map_err(HubError::io("write", &path))

@@ -22,12 +22,13 @@ use self::{
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
 
-const OPTIONAL_FILES: [&str; 5] = [
+const OPTIONAL_FILES: [&str; 6] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS_MAP,
     files::CHAT_TEMPLATE_JINJA,
     files::CHAT_TEMPLATE_JSON,
+    files::TOOL_TEMPLATE,
 ];
 
 /// What a repository has to hold besides its config and its weights.

@@ -137,7 +137,8 @@ impl<'a> Remote<'a> {
             .expect("an http URL has a path")
             .pop_if_empty()
             .extend(self.name.split('/'))
-            .extend(["resolve", revision, file]);
+            .extend(["resolve", revision])
+            .extend(file.split('/'));
         url
     }
 

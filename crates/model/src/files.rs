@@ -11,6 +11,8 @@ pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
 pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
+/// The only one of a model's additional templates that a request can select.
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -22,6 +24,7 @@ pub struct TextFiles {
     pub special_tokens_map: Option<String>,
     pub chat_template_jinja: Option<String>,
     pub chat_template_json: Option<String>,
+    pub tool_template: Option<String>,
 }
 
 impl TextFiles {
@@ -33,6 +36,7 @@ impl TextFiles {
             special_tokens_map: read_optional(&folder.join(SPECIAL_TOKENS_MAP))?,
             chat_template_jinja: read_optional(&folder.join(CHAT_TEMPLATE_JINJA))?,
             chat_template_json: read_optional(&folder.join(CHAT_TEMPLATE_JSON))?,
+            tool_template: read_optional(&folder.join(TOOL_TEMPLATE))?,
         })
     }
 }

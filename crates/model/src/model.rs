@@ -60,7 +60,9 @@ impl Model {
         let generation = GenerationDefaults::read(generation.as_ref(), &file, &config)?;
 
         let mut text = TextFiles::read(folder)?;
-        text.chat_template_jinja = overrides.chat_template.clone().or(text.chat_template_jinja);
+        if let Some(template) = &overrides.chat_template {
+            (text.chat_template_jinja, text.tool_template) = (Some(template.clone()), None);
+        }
 
         let checkpoint = Checkpoint::open(folder, config.quantization)?;
         let (decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
@@ -72,6 +74,20 @@ impl Model {
     /// are stored.
     pub fn tensors(&self) -> &[Weight] {
         &self.tensors
+    }
+
+    /// The files that a tokenizer is built from, by name.
+    pub fn text_files(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let files = [
+            (files::CONFIG, Some(&self.config_json)),
+            (files::TOKENIZER, Some(&self.text.tokenizer)),
+            (files::TOKENIZER_CONFIG, self.text.tokenizer_config.as_ref()),
+            (files::SPECIAL_TOKENS_MAP, self.text.special_tokens_map.as_ref()),
+            (files::CHAT_TEMPLATE_JINJA, self.text.chat_template_jinja.as_ref()),
+            (files::CHAT_TEMPLATE_JSON, self.text.chat_template_json.as_ref()),
+            (files::TOOL_TEMPLATE, self.text.tool_template.as_ref()),
+        ];
+        files.into_iter().filter_map(|(name, text)| Some((name, text?.as_str())))
     }
 
     /// A hash of the weights' contents, both configs and the text files. It reads every weight, on
@@ -87,7 +103,7 @@ impl Model {
             self.text.chat_template_jinja.as_ref(),
             self.text.chat_template_json.as_ref(),
         ];
-        for text in texts {
+        for text in texts.into_iter().chain(self.text.tool_template.as_ref().map(Some)) {
             hasher.update(&text.map_or([0; 32], |text| blake3::hash(text.as_bytes()).into()));
         }
         let mut chunks = Vec::new();

@@ -16,7 +16,6 @@ const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const TEMPLATE_JINJA: &str = "chat_template.jinja";
 const TEMPLATE_JSON: &str = "chat_template.json";
 const TOOL_TEMPLATE_JINJA: &str = "additional_chat_templates/tool_use.jinja";
-const DEFAULT_TEMPLATE_JINJA: &str = "additional_chat_templates/default.jinja";
 
 /// Not in a model's folder: names the [`ToolFormat`] to use in place of the template's.
 pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
@@ -115,10 +114,8 @@ impl<'a> Files<'a> {
         if templates.is_empty() {
             templates = templates_in(TEMPLATE_JSON, &object(TEMPLATE_JSON)?)?;
         }
-        for (name, file) in
-            [(DEFAULT_TEMPLATE, DEFAULT_TEMPLATE_JINJA), (TOOL_TEMPLATE, TOOL_TEMPLATE_JINJA)]
-        {
-            templates.extend(text(file)?.map(|source| (name.to_owned(), source.to_owned())));
+        if let Some(source) = text(TOOL_TEMPLATE_JINJA)? {
+            templates.insert(TOOL_TEMPLATE.to_owned(), source.to_owned());
         }
 
         let tokenizer = text(TOKENIZER)?.ok_or(LoadError::NoTokenizer)?;

@@ -1,5 +1,7 @@
 //! What reaches the model through a chat template, on every front.
 
+use std::fs;
+
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::{self, GenerateRequest};
 use baton_tests::Server;
@@ -77,6 +79,23 @@ async fn a_resumed_stream_has_the_date_of_its_first_prompt() {
 
 fn as_windows_saves(text: &str) -> Vec<u8> {
     format!("\u{feff}{text}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+#[tokio::test]
+async fn tools_select_the_additional_template_unless_another_is_given() {
+    let model = Variant::of(tiny());
+    model.write("chat_template.jinja", "plain");
+    fs::create_dir(model.as_ref().join("additional_chat_templates")).unwrap();
+    let template = as_windows_saves("{{ tools[0].function.name }}");
+    model.write("additional_chat_templates/tool_use.jinja", template);
+    let (own, given) =
+        tokio::join!(Server::serve(&model, ""), Server::serve(&model, "--chat-template {{7}}"));
+
+    let mut body = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    assert_eq!(render(&own.http, &body).await, "plain");
+    body["tools"] = json!([{"type": "function", "function": {"name": "now"}}]);
+    assert_eq!(render(&own.http, &body).await, "now");
+    assert_eq!(render(&given.http, &body).await, "7");
 }
 
 #[tokio::test]

@@ -96,6 +96,16 @@ fn a_new_commit_fetches_only_what_changed() {
 }
 
 #[test]
+fn a_template_in_a_subfolder_is_fetched_and_changes_the_fingerprint() {
+    let setup = Setup::new("llama");
+    let name = "additional_chat_templates/tool_use.jinja";
+    setup.mock.state().files.insert(name.into(), b"tools".into());
+    let model = Model::open(&setup.hub.fetch(NAME, None).unwrap()).unwrap();
+    assert!(model.text_files().any(|file| file == (name, "tools")));
+    assert_ne!(model.fingerprint(), Model::open(&fixture("llama")).unwrap().fingerprint());
+}
+
+#[test]
 fn revisions_with_slashes_and_renamed_repositories_work() {
     let setup = Setup::new("llama");
     setup.fetched(Some("refs/pr/1"));

@@ -33,7 +33,6 @@ fn the_template_is_found_wherever_it_is_stored() {
     check(&[config, json, (JINJA, "jinja")], "jinja");
     check(&[config, (JINJA, "{\r\n  \"chat_template\": \"inside\"\r\n}\r\n")], "inside");
     check(&[(JINJA, r#"{"chat_template": [{"name": "default", "template": "list"}]}"#)], "list");
-    check(&[config, ("additional_chat_templates/default.jinja", "extra\r\n")], "extra");
 }
 
 #[test]
