@@ -127,3 +127,26 @@ async fn a_word_level_tokenizer_gives_text_for_every_token() {
     assert_eq!(status, 400);
     assert_contains(error["message"].as_str().unwrap(), "no chat template");
 }
+
+#[tokio::test]
+async fn the_generation_config_suppresses_tokens_and_stops_at_strings() {
+    let model = Variant::of(smol());
+    // The first two are " Paris" and " located".
+    let config = json!({"suppress_tokens": [7042], "begin_suppress_tokens": [3807],
+        "stop_strings": [" of"], "num_beams": 4});
+    model.write("generation_config.json", config.to_string());
+    let server = Server::serve(&model, r#"--override-generation-config {"num_beams":null}"#).await;
+    let body = |more| merged(json!({"prompt": "The capital of France is", "temperature": 0}), more);
+    // These leave no room among the biases, so a mask has to suppress the token.
+    let full = Value::from_iter((10_000..11_024).map(|id| (id.to_string(), 0)));
+    for more in [
+        json!({"max_tokens": 2}),
+        json!({"max_tokens": 2, "logit_bias": full}),
+        json!({"max_tokens": 2, "logit_bias": {"7042": 100}}),
+        json!({"max_tokens": 8}),
+    ] {
+        assert_eq!(server.http.complete(&body(more)).await, " the capital");
+    }
+    let biased = body(json!({"max_tokens": 2, "logit_bias": {"3807": 100}}));
+    assert_eq!(server.http.complete(&biased).await, " the located");
+}

@@ -28,6 +28,8 @@ pub fn engines(
     let loader = Loader::new(args.settings(), placements)?;
     let folder = baton_hub::locate(&source.model, source.revision.as_deref())?;
     let model = open(&folder, source, args)?;
+    baton_text::StopStrings::new(&model.generation.stop_strings, false)
+        .context("`stop_strings` in generation_config.json cannot be used")?;
     let card = card(source, &model);
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, |of_model| source.overrides.fingerprint(of_model))?;
@@ -60,7 +62,10 @@ pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
             top_p: Some(sampling.top_p),
             min_p: Some(sampling.min_p),
             repetition_penalty: Some(sampling.repetition_penalty),
-            ..LinkSamplingDefaults::default()
+            suppress_tokens: sampling.suppress_tokens.clone(),
+            begin_suppress_tokens: sampling.begin_suppress_tokens.clone(),
+            stop_strings: model.generation.stop_strings.clone(),
+            min_tokens: model.generation.min_tokens,
         },
         text_files: files.map(|(name, text)| (name.into(), text.into())).collect(),
     }

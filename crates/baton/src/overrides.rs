@@ -113,8 +113,14 @@ fn object(json: &str) -> Result<Object, String> {
 
 fn sampling_defaults(json: &str) -> Result<Object, String> {
     let object = object(json)?;
-    match object.keys().find(|key| !SAMPLING_KEYS.contains(&key.as_str())) {
-        Some(key) => Err(format!("{key} has no default here; set {}", SAMPLING_KEYS.join(", "))),
+    match object
+        .iter()
+        .find(|(key, value)| !SAMPLING_KEYS.contains(&key.as_str()) && !value.is_null())
+    {
+        Some((key, _)) => Err(format!(
+            "{key} has no default here; set {}, or remove a key with null",
+            SAMPLING_KEYS.join(", ")
+        )),
         None => Ok(object),
     }
 }

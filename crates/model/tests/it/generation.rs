@@ -50,13 +50,19 @@ fn sampling_defaults_are_the_models_own() {
         json!({"do_sample": false, "temperature": 0.6}),
         SamplingParams { temperature: 0.0, ..base() },
     );
+    check(
+        json!({"suppress_tokens": [9, 7, 320], "bad_words_ids": [[7], [8], [2]], "eos_token_id": 2,
+            "begin_suppress_tokens": [5], "num_beams": 1, "forced_bos_token_id": null}),
+        SamplingParams { suppress_tokens: vec![7, 8, 9], begin_suppress_tokens: vec![5], ..base() },
+    );
 }
 
 #[test]
 fn a_wrong_default_is_named() {
     let wrong = json!({
         "temperature": -1, "top_p": 1.5, "top_k": 2.5, "min_p": "x", "repetition_penalty": 0,
-        "eos_token_id": "</s>",
+        "eos_token_id": "</s>", "stop_strings": 1, "num_beams": 4, "bad_words_ids": [[1, 2]],
+        "sequence_bias": [[[1], 2.0]],
     });
     for (key, value) in wrong.as_object().unwrap() {
         with_generation(json!({key: value})).refused(&["generation_config.json", key]);
