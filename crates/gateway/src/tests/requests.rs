@@ -67,10 +67,10 @@ async fn bad_input_is_refused_by_field_and_never_reaches_the_worker() {
     let too_long = "x".repeat(MAX_MODEL_LEN as usize);
     let rows: [(GenerateRequest, &str, &str); 11] = [
         (ask(|r| r.prompt = Prompt::text("")), "prompt", "is empty"),
-        (ask(|r| r.prompt = Prompt::text(&too_long)), "prompt", "context of 8192"),
+        (ask(|r| r.prompt = Prompt::text(&too_long)), "prompt", "length is 8192"),
         (ask(|r| r.prompt = Prompt::Tokens(vec![EOS + 1])), "prompt", "token id 257"),
         (ask(|r| r.prompt = Prompt::Chat(Chat::new(Vec::new()))), "messages", "is empty"),
-        (ask(|r| r.max_tokens = Some(u32::MAX)), "max_tokens", "leaves 8190"),
+        (ask(|r| r.max_tokens = Some(u32::MAX)), "max_tokens", "(2 in the messages"),
         (ask(|r| r.sampling.temperature = Some(f32::NAN)), "temperature", "NaN"),
         (ask(|r| r.stop = vec![String::new()]), "stop", "is empty"),
         (ask(|r| r.stop_token_ids = vec![999]), "stop_token_ids", "token id 999"),
