@@ -57,7 +57,7 @@ DEVICE void transpose_quad(u32 (&words)[4]) {
     }
 }
 
-// Lanes trade words so that each stores 16 bytes. Stores of 4 would take longer than a tile does.
+// Lanes trade words so that each stores 16 bytes. Stores of 4 would fill only half of each sector.
 DEVICE void write_outputs(const Args& a, const Work& work, int first_query, const Fold (&fold)[2], const Outputs& o) {
     int lane = threadIdx.x % 32;
     UNROLL for (int h = 0; h < 2; h++) {
@@ -72,7 +72,8 @@ DEVICE void write_outputs(const Args& a, const Work& work, int first_query, cons
             }
             transpose_quad(words);
             int dim = head_dimension(8 * j) + lane % 4 * 8;
-            if (query < work.item.queries && dim < HEAD_DIM) *(uint4*)(out + dim) = {words[0], words[1], words[2], words[3]};
+            if (query >= work.item.queries || dim >= HEAD_DIM) continue;
+            *(uint4*)(out + dim) = {words[0], words[1], words[2], words[3]};
         }
     }
 }
@@ -89,40 +90,46 @@ DEVICE void write_partials(const Args& a, const Work& work, int first_query, con
     }
 }
 
+// Where outputs wait between segments, with a column for each of THREADS threads. Shared memory has no
+// room for those of wide heads, which wait in L2.
+template <int THREADS>
+struct Parked {
+    float* column;
+
+    DEVICE Parked(const Args& a, float* shared)
+        : column((WIDE ? a.parked + blockIdx.x * (BAND_DIM / 2 * THREADS) : shared) + threadIdx.x) {}
+
+    DEVICE float load(int i) const { return WIDE ? __ldcg(column + i * THREADS) : column[i * THREADS]; }
+    DEVICE void store(int i, float output) const {
+        if (WIDE) __stcg(column + i * THREADS, output);
+        else column[i * THREADS] = output;
+    }
+};
+
 // Does `work` for the 16 queries from `first_query`, some or all of which may not exist.
-// `run_segment(softmax, o, first_tile, end_tile)` does the products. Between segments, outputs wait in
-// a column for each of THREADS threads: in `shared`, or in global memory if the heads are wide.
+// `run_segment(softmax, o, first_tile, end_tile)` does the products.
 template <int THREADS, typename RunSegment>
-DEVICE void attend(const Args& a, const Work& work, int first_query, float4* shared, RunSegment run_segment) {
-    int lane = threadIdx.x % 32;
-    float4* parked = (WIDE ? a.parked + blockIdx.x * (BAND_DIM / 8 * THREADS) : shared) + threadIdx.x;
-    bool parks = !WIDE || first_query + lane / 4 < work.item.queries;
+DEVICE void attend(const Args& a, const Work& work, int first_query, float* shared, RunSegment run_segment) {
+    Parked<THREADS> parked(a, shared);
+    bool parks = !WIDE || first_query + threadIdx.x % 32 / 4 < work.item.queries;
     Softmax softmax(work, first_query);
     Fold fold[2];
     Outputs o = {};
-    bool has_parked = false;
-    auto joined = [&](int j) -> float4 {
-        float4 so_far = has_parked ? parked[j * THREADS] : float4{};
-        return {fold[0].join(so_far.x, o[4 * j]), fold[0].join(so_far.y, o[4 * j + 1]),
-                fold[1].join(so_far.z, o[4 * j + 2]), fold[1].join(so_far.w, o[4 * j + 3])};
-    };
     for (int tile = work.first_tile; tile < work.end_tile;) {
         int end = min((tile / SEGMENT_TILES + 1) * SEGMENT_TILES, work.end_tile);
         softmax.reset();
         run_segment(softmax, o, tile, end);
         softmax.add_to(fold);
+        // This is `Fold::join` in two steps. In one, a wide head's would not fit in the registers.
+        if (WIDE || tile != work.first_tile) shrink_outputs(o, {fold[0].take, fold[1].take});
+        if (tile != work.first_tile && parks) {
+            UNROLL for (int i = 0; i < BAND_DIM / 2; i++) o[i] = fmaf(parked.load(i), fold[i / 2 % 2].keep, o[i]);
+        }
         tile = end;
         if (tile == work.end_tile) break;
-        if (parks) {
-            UNROLL for (int j = 0; j < BAND_DIM / 8; j++) parked[j * THREADS] = joined(j);
-            has_parked = true;
-        }
-        UNROLL for (int i = 0; i < BAND_DIM / 2; i++) o[i] = 0;
-    }
-    if (has_parked) {
-        UNROLL for (int j = 0; j < BAND_DIM / 8; j++) {
-            float4 all = joined(j);
-            o[4 * j] = all.x, o[4 * j + 1] = all.y, o[4 * j + 2] = all.z, o[4 * j + 3] = all.w;
+        UNROLL for (int i = 0; i < BAND_DIM / 2; i++) {
+            if (parks) parked.store(i, o[i]);
+            o[i] = 0;
         }
     }
 

@@ -14,7 +14,7 @@ typedef u32 HalfOperand[2];
 
 struct DecodeMemory {
     char queries[TOKEN_GROUP_BYTES];
-    float peaks[8][4];               // [query, warp]
+    float peaks[DECODE_QUERIES][4];  // [query, warp]
     float4 weights[TILE_PAGES][32];  // [page, lane]
 };
 
@@ -52,8 +52,7 @@ DEVICE void score_quarter(Quarter& s, u32 queries, Reader& reader) {
             UNROLL for (int n = 0; n < 4; n++) half_mma(s[n], q[0], q[1], k[n][0], k[n][1]);
             UNROLL for (int n = 0; n < 4; n++) half_mma(s[n], q[2], q[3], k[n][2], k[n][3]);
         }
-        __syncwarp();
-        reader.give_back(empty);
+        reader.give_back_for_both(empty);
     }
 }
 
@@ -103,8 +102,7 @@ DEVICE void sum_quarter(Quarter& sums, const HalfOperand (&p)[TILE_PAGES], int f
             half_mma(sums[n + 1], p[page][0], p[page][1], v[2], v[3]);
         }
     }
-    __syncwarp();
-    reader.give_back(empty);
+    reader.give_back_for_both(empty);
 }
 
 // A lane's share of its query's sums over some keys: a pair of every 8 dimensions of its warp's quarters.
@@ -139,11 +137,12 @@ struct DecodeSums {
     }
 };
 
-DEVICE void read_decode_item(const Args& a, const Work& work, Reader& reader, DecodeMemory& memory) {
+DEVICE void read_decode_item(const Args& a, const Work& work, Reader& reader, int round, DecodeMemory& memory) {
     int query = threadIdx.x % 32 / 4, position = work.position(query);
     sync_team();
     copy_queries<128>(a, work, 0, shared_address(memory.queries));
     sync_team();
+    reader.catch_up();
 
     DecodeSums all, segment;
     ROLLED for (int tile = work.first_tile; tile < work.end_tile; tile++) {
@@ -161,6 +160,7 @@ DEVICE void read_decode_item(const Args& a, const Work& work, Reader& reader, De
             segment = {};
         }
     }
+    if (threadIdx.x % 128 == 0) *(volatile int*)&arrived_round = round;
 
     if (query < work.item.queries) {
         if (work.item.parts) all.write_partial(Partial(a, work, query));

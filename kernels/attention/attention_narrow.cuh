@@ -63,7 +63,7 @@ DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax
     reader.give_back(values_empty);
 }
 
-DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float4* beside_ring) {
+DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float* beside_ring) {
     int first_query = taking_turns(warp, round) * 16;
     if (first_query / 64 * 64 >= work.item.queries) return reader.skip(work);
     wait_for_inputs();

@@ -11,8 +11,6 @@ constexpr int TEAM_QUERIES = TEAM_THREADS / 2;
 // A team folds four queries at a time.
 constexpr int QUERY_THREADS = TEAM_THREADS / 4;
 constexpr int QUADS = PADDED_DIM / 4 / QUERY_THREADS;
-// Partials whose loads are in flight together. A window of 1,024 keys touches 9 tiles.
-constexpr int PARTS_AT_ONCE = QUADS < 4 ? 9 : 8;
 
 // Waits for the team, and tells all its threads whether `said` was true in any.
 DEVICE bool any_in_team(bool said) {
@@ -54,32 +52,46 @@ struct Sums {
         UNROLL for (int j = 0; j < QUADS; j++) {
             int dim = 4 * quad(j);
             float4 s = quads[j];
-            if (dim < HEAD_DIM) *(uint2*)(out + dim) = {pack(s.x * factor, s.y * factor), pack(s.z * factor, s.w * factor)};
+            if (dim >= HEAD_DIM) continue;
+            *(uint2*)(out + dim) = {pack(s.x * factor, s.y * factor), pack(s.z * factor, s.w * factor)};
         }
     }
 
     static DEVICE int quad(int j) { return QUERY_THREADS * j + threadIdx.x % QUERY_THREADS; }
 };
 
-DEVICE void fold_parts(const Args& a, const Work& work, int query) {
+DEVICE Sums fold_segments(const Args& a, const Work& work, int query) {
+    Sums all;
+    _Pragma("unroll 4") for (int part = 0; part < work.item.parts; part++) {
+        Sums next;
+        next.load(a.partials + work.partial(part, query) * PARTIAL_FLOATS);
+        all.add(next);
+    }
+    return all;
+}
+
+// For wide heads. Folding a segment that is only one part changes none of its bits.
+DEVICE Sums fold_tiles_or_segments(const Args& a, const Work& work, int query) {
+    // How many loads are in flight together. A window of 1,024 keys touches 9 tiles.
+    constexpr int AT_ONCE = BANDS == 1 ? 9 : 8;
     int parts = work.item.parts;
     Sums all, segment;
-    ROLLED for (int first = 0; first < parts; first += PARTS_AT_ONCE) {
-        Sums loaded[PARTS_AT_ONCE];
-        UNROLL for (int i = 0; i < PARTS_AT_ONCE; i++) {
+    ROLLED for (int first = 0; first < parts; first += AT_ONCE) {
+        Sums loaded[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
             if (first + i < parts) loaded[i].load(a.partials + work.partial(first + i, query) * PARTIAL_FLOATS);
         }
-        UNROLL for (int i = 0; i < PARTS_AT_ONCE; i++) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int next = first + i + 1;
             if (next > parts) break;
-            (WIDE ? segment : all).add(loaded[i]);
-            if (WIDE && (next == parts || work.part_start(next) % SEGMENT_TILES == 0)) {
+            segment.add(loaded[i]);
+            if (next == parts || work.part_start(next) % SEGMENT_TILES == 0) {
                 all.add(segment);
                 segment = {};
             }
         }
     }
-    all.finish(a, a.out + work.index(query) * HEAD_DIM);
+    return all;
 }
 
 // Where a query's sums over this item's part go.
@@ -109,5 +121,8 @@ DEVICE void finish_part(const Args& a, const Work& work, int first_query, int te
     }
     if (!any_in_team(before == last)) return;
     int end = min(first_query + TEAM_QUERIES, (int)work.item.queries);
-    ROLLED for (int query = first_query + thread / QUERY_THREADS; query < end; query += 4) fold_parts(a, work, query);
+    ROLLED for (int query = first_query + thread / QUERY_THREADS; query < end; query += 4) {
+        Sums all = WIDE ? fold_tiles_or_segments(a, work, query) : fold_segments(a, work, query);
+        all.finish(a, a.out + work.index(query) * HEAD_DIM);
+    }
 }

@@ -23,7 +23,8 @@ struct Slices {
             const char* block = a.block(work.page(a, tile * TILE_PAGES + p), work.head, next / SLICES % 2);
             UNROLL for (u32 pass = 0; pass < SLICE_PAGE_BYTES; pass += THREADS * 16) {
                 u32 at = pass + threadIdx.x * 16;
-                u32 in_block = (at / SLICE_GROUP_BYTES * SLICES + next % SLICES) * SLICE_GROUP_BYTES + at % SLICE_GROUP_BYTES;
+                u32 group = at / SLICE_GROUP_BYTES * SLICES + next % SLICES;
+                u32 in_block = group * SLICE_GROUP_BYTES + at % SLICE_GROUP_BYTES;
                 start_chunk_copy(next_buffer() + p * SLICE_PAGE_BYTES + at, block + in_block);
             }
         }
@@ -65,7 +66,7 @@ DEVICE void multiply_values(float (&o)[FLOATS], const Weights& p, u32 values) {
     }
 }
 
-DEVICE void read_narrow_item(const Args& a, const Work& work, Slices& slices, int first_query, float4* parked) {
+DEVICE void read_narrow_item(const Args& a, const Work& work, Slices& slices, int first_query, float* parked) {
     Queries q;
     load_queries(a, work, first_query, 0, q);
     attend<THREADS>(a, work, first_query, parked, [&](Softmax& softmax, Outputs& o, int first_tile, int end_tile) {
@@ -120,6 +121,6 @@ KERNEL void __launch_bounds__(THREADS) attention(const __grid_constant__ Args a)
         Slices slices{a, work, shared_address(memory)};
         slices.start_copy();
         if constexpr (WIDE) read_wide_item(a, work, slices, first_query);
-        else read_narrow_item(a, work, slices, first_query, memory + 2 * SLICE_BYTES / 16);
+        else read_narrow_item(a, work, slices, first_query, (float*)memory + 2 * SLICE_BYTES / 4);
     }
 }

@@ -13,77 +13,45 @@ constexpr int WIDENING_WARPS = 3;
 constexpr int READER_STAGES = FP8_KV ? RING_STAGES - RING_STAGES * 2 / 5 : RING_STAGES;
 constexpr int FP8_STAGES = 2 * (RING_STAGES - READER_STAGES);
 
-// Each lane copies a piece of a slice that is contiguous in the pool: a page, or one of its two groups
-// of tokens if the head has other slices between them.
+// A lane copies a piece of a slice that is contiguous in the pool: a page, or one of its two groups of
+// tokens if the head has other slices between them. One warp is slow to start that many small copies.
 constexpr int PAGE_PIECES = WIDE ? 2 : 1;
 constexpr int PIECES = TILE_PAGES * PAGE_PIECES;
 constexpr u32 PIECE_BYTES = SLICE_BYTES / SHRINKAGE / PIECES;
+constexpr int COPYING_WARPS = WIDE && !FP8_KV ? 4 : 1;
+constexpr int COPYING_LANES = PIECES / COPYING_WARPS;
 
-DEVICE int stages_of(const Work& work) { return 2 * SLICES * (work.end_tile - work.first_tile); }
+DEVICE int stages_of(const Work& work) { return 2 * SLICES * max(work.end_tile - work.first_tile, 0); }
 
-// One lane's piece of each stage of a tile.
-struct Piece {
-    const char* keys;
-    u32 in_stage;
-    bool wanted[2];  // of keys and of values
-    u64 policy;
-
-    // Waits until a stage is free, and says how much it will get. Every lane must call it.
-    DEVICE void open(const Ring& ring, int stage) const {
-        int pieces = __popc(__ballot_sync(ALL_LANES, stage < SLICES ? wanted[0] : wanted[1]));
-        ring.wait_empty();
-        if (threadIdx.x % 32 == 0) barrier_arrive_expecting(ring.full(), pieces * PIECE_BYTES);
-        __syncwarp();
-    }
-
-    DEVICE void copy(const Ring& ring, int stage) const {
-        if (!(stage < SLICES ? wanted[0] : wanted[1])) return;
-        const char* from = keys + block_in_page(0, stage / SLICES) + stage % SLICES * PIECE_BYTES;
-        copy_bytes(in_stage + ring.stage * PIECES * PIECE_BYTES, from, PIECE_BYTES, ring.full(), policy);
-    }
-};
-
-// A long prefill's queries have left L2 by the time that they are needed.
-DEVICE void prefetch_queries(const Args& a, const Work& work) {
-    constexpr int LINES = PADDED_DIM / ATOM_DIM;
-    ROLLED for (int line = threadIdx.x % 32; line < work.item.queries * LINES; line += 32) {
-        const bf16* from = a.queries + work.index(line / LINES) * PADDED_DIM + line % LINES * ATOM_DIM;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-    }
-}
-
-DEVICE void copy_items(const Args& a, u32 stages, Ring ring) {
-    int lane = threadIdx.x % 32, page_in_tile = lane % PIECES / PAGE_PIECES;
+DEVICE void copy_items(const Args& a, u32 stages, Ring ring, int warp) {
+    int lane = threadIdx.x % 32, piece = warp * COPYING_LANES + lane % COPYING_LANES;
+    int page_in_tile = piece / PAGE_PIECES;
     bool waited = false;
     Work work;
     for (int round = 0; work.take(a, round); round++) {
         u64 policy = cache_policy(work.item.first_query == 0 && work.item.queries <= 64 / BANDS);
         int page = work.page(a, work.first_tile * TILE_PAGES + page_in_tile);
-        if (WIDE && round > 0 && !work.is_decode()) prefetch_queries(a, work);
         ROLLED for (int tile = work.first_tile; tile < work.end_tile; tile++) {
             int index = tile * TILE_PAGES + page_in_tile, next_page = work.page(a, index + TILE_PAGES);
-            // Keys that no query sees are masked whatever they are, so they need not be copied. Their
-            // values must be finite, unless the reader keeps away from them.
-            bool is_live = lane < PIECES && index == work.nearest_live(index);
-            Piece piece{a.block(page, work.head, false) + lane % PAGE_PIECES * SLICES * PIECE_BYTES,
-                        stages + lane * PIECE_BYTES,
-                        {is_live, work.is_decode() ? is_live : lane < PIECES},
-                        policy};
-
             // What earlier steps wrote can stream in while this step's keys are still being made.
-            bool is_old = work.nearest_live(index) < work.item.start / PAGE_TOKENS;
-            int opened = 0;
             if (!waited && (tile + 1) * TILE_KEYS > work.item.start) {
-                ROLLED for (Ring ahead = ring; opened < min(2 * SLICES, ring.stages); opened++, ahead.advance()) {
-                    piece.open(ahead, opened);
-                    if (is_old) piece.copy(ahead, opened);
-                }
                 wait_for_inputs();
                 waited = true;
             }
-            ROLLED for (int stage = 0; stage < 2 * SLICES; stage++, ring.advance()) {
-                if (stage >= opened) piece.open(ring, stage);
-                if (stage >= opened || !is_old) piece.copy(ring, stage);
+            UNROLL for (int values = 0; values < 2; values++) {
+                // Keys that no query sees are masked whatever they are, so they need not be copied. Their
+                // values must be finite, unless the reader keeps away from them.
+                bool is_needed = index == work.nearest_live(index) || (values && !work.is_decode());
+                bool copies = lane < COPYING_LANES && is_needed;
+                u32 bytes = __popc(__ballot_sync(ALL_LANES, copies)) * PIECE_BYTES;
+                const char* from = a.block(page, work.head, values) + piece % PAGE_PIECES * SLICES * PIECE_BYTES;
+                ROLLED for (int slice = 0; slice < SLICES; slice++, ring.advance(), from += PIECE_BYTES) {
+                    ring.wait_empty();
+                    if (lane == 0) barrier_arrive_expecting(ring.full(), bytes);
+                    __syncwarp();
+                    u32 to = stages + (ring.stage * PIECES + piece) * PIECE_BYTES;
+                    if (copies) copy_bytes(to, from, PIECE_BYTES, ring.full(), policy);
+                }
             }
             page = next_page;
         }
@@ -104,7 +72,9 @@ DEVICE void widen_items(const Args& a, const uint2* copies, Ring from, uint4* st
             ROLLED for (int i = thread / 32 * 32 * LOADS + thread % 32; i < SLICE_CHUNKS; i += THREADS * LOADS) {
                 uint2 bytes[LOADS];
                 UNROLL for (int j = 0; j < LOADS; j++) bytes[j] = copies[from.stage * SLICE_CHUNKS + i + 32 * j];
-                UNROLL for (int j = 0; j < LOADS; j++) stages[to.stage * SLICE_CHUNKS + i + 32 * j] = from_fp8(bytes[j]);
+                UNROLL for (int j = 0; j < LOADS; j++) {
+                    stages[to.stage * SLICE_CHUNKS + i + 32 * j] = from_fp8(bytes[j]);
+                }
             }
             publish_shared();
             __syncwarp();
@@ -115,14 +85,20 @@ DEVICE void widen_items(const Args& a, const uint2* copies, Ring from, uint4* st
     }
 }
 
+// The last round whose stages have all arrived for a warpgroup that read them alone.
+__shared__ int arrived_round;
+
 struct Reader {
     u32 stages;
     Ring ring;
+    int passed_round = -1;  // the last in which it left the ring to the other warpgroup
 
     // Waits for the next slice, and returns its address with the barrier that gives it back.
     DEVICE u32 take_address(u32& empty) {
-        ring.wait_full();
         u32 slice = stages + ring.stage * SLICE_BYTES;
+        // This tells the compiler that the lanes agree, so that operands take none of their registers.
+        if (WIDE) slice = __shfl_sync(ALL_LANES, slice, 0);
+        ring.wait_full();
         empty = ring.empty();
         ring.advance();
         return slice;
@@ -133,6 +109,25 @@ struct Reader {
 
     DEVICE void give_back(u32 empty) const {
         if (threadIdx.x % 32 == 0) barrier_arrive(empty);
+    }
+
+    // For a warpgroup that reads an item alone, while the other passes it.
+    DEVICE void give_back_for_both(u32 empty) const {
+        __syncwarp();
+        if (threadIdx.x % 32 < 2) barrier_arrive(empty);
+    }
+
+    // Unlike `skip`, this holds up no stage while the warpgroup is still busy with the item before.
+    DEVICE void pass(const Work& work, int round) {
+        u32 ahead = ring.stage + stages_of(work);
+        ring.stage = ahead % READER_STAGES;
+        ring.lap ^= ahead / READER_STAGES % 2;
+        passed_round = round;
+    }
+
+    // A barrier tells only two laps apart, so nothing may be taken until what was passed has arrived.
+    DEVICE void catch_up() const {
+        while (__any_sync(ALL_LANES, *(volatile int*)&arrived_round < passed_round)) __nanosleep(20);
     }
 
     DEVICE void skip(const Work& work) {

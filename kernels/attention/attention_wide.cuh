@@ -17,8 +17,8 @@ DEVICE void multiply_keys(Scores& s, u64 queries, Reader& reader) {
         u64 keys = reader.take(empty[slice]);
         wgmma_begin();
         UNROLL for (int j = 0; j < STEPS; j++) {
-            wgmma(s, operand_offset(queries, columns_offset(slice * STEPS + j)), operand_offset(keys, columns_offset(j)),
-                  slice + j > 0);
+            u64 query_columns = operand_offset(queries, columns_offset(slice * STEPS + j));
+            wgmma(s, query_columns, operand_offset(keys, columns_offset(j)), slice + j > 0);
         }
         wgmma_commit();
         if (slice == 0) continue;
@@ -51,13 +51,15 @@ DEVICE void multiply_values(Outputs& o, const Weights& p, const Fold (&segment)[
     }
 }
 
-DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float4* beside_ring) {
+DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float* beside_ring) {
     constexpr int WARPGROUP_BYTES = 64 * BAND_DIM * 2;
     int warpgroup = warp / 4, first_query = taking_turns(warp, round) * 16;
     if (work.is_decode()) {
-        if (first_query >= 64) return reader.skip(work);
-        return read_decode_item(a, work, reader, *(DecodeMemory*)((char*)beside_ring + warpgroup * WARPGROUP_BYTES));
+        if (first_query >= 64) return reader.pass(work, round);
+        auto& memory = *(DecodeMemory*)((char*)beside_ring + warpgroup * WARPGROUP_BYTES);
+        return read_decode_item(a, work, reader, round, memory);
     }
+    reader.catch_up();
     first_query %= 128 / BANDS;
     if (first_query / 64 * 64 >= work.item.queries) return reader.skip(work);
 
@@ -71,7 +73,8 @@ DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp,
         ROLLED for (int tile = first_tile; tile < end_tile; tile++) {
             Scores s;
             Weights p;
-            multiply_keys(s, operand(queries, TOKEN_GROUP_BYTES), reader);
+            // The shuffle keeps the compiler from holding the operand of every product in registers.
+            multiply_keys(s, operand(__shfl_sync(ALL_LANES, queries, 0), TOKEN_GROUP_BYTES), reader);
             softmax.weigh_alone(a, s, tile, segment);
             round_weights(s, p);
             multiply_values(o, p, segment, reader, warpgroup % BANDS);

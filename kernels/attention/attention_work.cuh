@@ -10,7 +10,7 @@ struct Args {
     bf16* out;               // [tokens, HEADS, HEAD_DIM]
     float* partials;         // [partial, KV_HEADS, PARTIAL_FLOATS]
     u32* arrivals;           // [partial, KV_HEADS], zero between launches
-    Optional<float4> parked; // for wide heads, [block, BAND_DIM / 8, thread]
+    Optional<float> parked;  // for wide heads, [block, BAND_DIM / 2, thread]
     u64 page_stride;         // in bytes
     int table_pages;
     int first_fork_page;
@@ -44,6 +44,9 @@ constexpr int BAND_DIM = PADDED_DIM < 256 ? PADDED_DIM : 256;
 constexpr int BANDS = PADDED_DIM / BAND_DIM;
 constexpr int SLICE_ATOMS = SLICE_DIM / ATOM_DIM / BANDS;  // of one band
 
+// The queries in one half of a warp's accumulators.
+constexpr int DECODE_QUERIES = 8;
+
 DEVICE int band() { return threadIdx.x / 128 % BANDS; }
 
 // Where in the head a dimension of this warp's band lies.
@@ -60,7 +63,7 @@ struct Work {
     DEVICE int position(int query) const { return item.start + (item.first_query + query) / GROUP; }
 
     // Whether Hopper leaves it to attention_decode.cuh.
-    DEVICE bool is_decode() const { return WIDE && item.queries <= 8; }
+    DEVICE bool is_decode() const { return WIDE && item.queries <= DECODE_QUERIES; }
 
     // The index of a query in [tokens, HEADS].
     DEVICE u64 index(int query) const {

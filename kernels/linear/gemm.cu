@@ -9,6 +9,7 @@
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on
 //         into the rest of the stage, and those results are dropped. The two blocks of a pair take
 //         neighbouring tiles, and each copies half of the operand that they share for both.
+//         The next kernel starts only once everything before this one has ended.
 // Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 if x is shared);
 //         m <= 2 * tile_m and no groups if w is shared; shared memory that reaches as far as the
 //         last stage is read.
@@ -18,6 +19,7 @@
 #include "common/fp8.cuh"
 #include "common/hopper.cuh"
 #include "linear/groups.cuh"
+#include "linear/store.cuh"
 
 enum Epilogue : int { STORE_BF16, STORE_F32, ACTIVATE };
 // SHARING_W is only for a matmul whose rows make two tiles. With more, it gains nothing.
@@ -39,8 +41,9 @@ struct Args {
     Activation activation;
     bool starts_gently;  // whether just one may be until x comes
     bool in_slabs;        // whether the maps cut k into boxes, so that one copy brings a stage's
-    bool groups_are_new;  // whether the kernel just before this one lists them
+    bool groups_are_new;  // whether the kernels that list them may still run
     bool x_is_one_row;    // which then stands for every group's
+    bool swaps_operands;  // for a bf16 tile of 8 rows and up to 64 columns
     bool quantizes_x;     // a lone row, if each block has one tile, whose k fits in the ring
 
     DEVICE int blocks_per_cluster() const { return pairing == LONE ? 1 : 2; }
@@ -53,6 +56,7 @@ constexpr int STAGES_MAX = 32;
 // Tiles that run together cover this many rows, so that their x stays in L2.
 constexpr int BAND_TILES = 16;
 constexpr int QUANTIZED_STAGES_MAX = 8;
+constexpr bool CAN_SWAP = !FP8 && TILE_N <= 64;
 
 struct Tile {
     int row, end_row, column, w_row;
@@ -139,6 +143,7 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     int skip = tiles.across * a.tile_m / 2;
     prefetch_map(a.x);
     wait_for_inputs();
+    start_next_kernel();
     for (Tile tile; tiles.next(a, tile);) {
         int row = a.x_is_one_row ? 0 : tile.row;
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
@@ -164,6 +169,7 @@ DEVICE float quantize_x(const Args& a, const Stages& stages, Ring ring) {
     int box = threadIdx.x / 16, stage_k = a.depth * BOX_K;
     uint4 values[QUANTIZED_STAGES_MAX];
     wait_for_inputs();
+    start_next_kernel();
     UNROLL for (int s = 0; s < QUANTIZED_STAGES_MAX; s++) {
         int k = s * stage_k + 4 * threadIdx.x;
         values[s] = box < a.depth && k < a.k ? *(const uint4*)(a.x_rows + 4 * k) : uint4{};
@@ -185,32 +191,44 @@ DEVICE float quantize_x(const Args& a, const Stages& stages, Ring ring) {
 }
 
 // Thread `lane` of a warp holds, of each 8 columns, 2 from lane % 4 * 2, in rows lane / 4 and 8 on.
-DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, int row, int column) {
+// Whole warps call this. Each lane stores the row's first `columns`.
+DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, int row, int column, int columns) {
     int pair = threadIdx.x % 4;
     u64 first = (u64)row * a.n + column;
+    auto rounded = [&](int run) { return pack(sum[4 * run + 2 * half], sum[4 * run + 2 * half + 1]); };
     if (a.epilogue == ACTIVATE) {
-        u32* out = (u32*)((bf16*)a.out + first / 2) + pair;
+        // Gate and up are rounded first, as if they had been stored and activate.cu had read them.
         auto store_gated = [&](Activation activation) {
-            UNROLL for (int j = 0; j < TILE_N / 16; j++) {
-                // Rounded first, as if the result had been stored and activate.cu had read it.
-                const float* s = sum + 8 * j + 2 * half;
-                u32 result = gated_pair(activation, pack(s[0], s[1]), pack(s[4], s[5]));
-                if (column + 16 * j < a.n) out[4 * j] = result;
-            }
+            auto result = [&](int j) { return gated_pair(activation, rounded(2 * j), rounded(2 * j + 1)); };
+            store_runs<TILE_N / 16>((bf16*)a.out + first / 2, columns / 16, result);
         };
         // Choosing here keeps the choice out of the loop.
         if (a.activation == SILU) store_gated(SILU);
         else store_gated(GELU_TANH);
     } else if (a.epilogue == STORE_BF16) {
-        u32* out = (u32*)((bf16*)a.out + first) + pair;
-        UNROLL for (int j = 0; j < TILE_N / 8; j++) {
-            if (column + 8 * j < a.n) out[4 * j] = pack(sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]);
-        }
+        store_runs<TILE_N / 8>((bf16*)a.out + first, columns / 8, rounded);
     } else {
         float2* out = (float2*)((float*)a.out + first) + pair;
         UNROLL for (int j = 0; j < TILE_N / 8; j++) {
-            if (column + 8 * j < a.n) out[4 * j] = {sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]};
+            if (8 * j < columns) out[4 * j] = {sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]};
         }
+    }
+}
+
+// `low` is that of column `column + lane / 4`, and `high` that of the one 8 on.
+DEVICE void store_columns(const Args& a, float low, float high, int row, int column) {
+    u64 first = (u64)row * a.n + column;
+    int within = threadIdx.x % 32 / 4;
+    bool has_high = column + 8 < a.n;
+    u32 rounded = pack(low, high);
+    if (a.epilogue == ACTIVATE) {
+        ((bf16*)a.out)[first / 2 + within] = pack(gated(a.activation, low_half(rounded), high_half(rounded)), 0);
+    } else if (a.epilogue == STORE_BF16) {
+        ((bf16*)a.out)[first + within] = rounded;
+        if (has_high) ((bf16*)a.out)[first + 8 + within] = rounded >> 16;
+    } else {
+        ((float*)a.out)[first + within] = low;
+        if (has_high) ((float*)a.out)[first + 8 + within] = high;
     }
 }
 
@@ -239,6 +257,23 @@ struct Scales {
     }
 };
 
+// sum += rows * transpose(columns), over the boxes of one stage.
+template <int SUMS>
+DEVICE void multiply_stage(float (&sum)[SUMS], int boxes, u64 rows, u32 row_box_bytes, u64 columns, u32 column_box_bytes) {
+    ROLLED for (int box = 0; box < boxes; box++) {
+        pin(sum);
+        wgmma_begin();
+        UNROLL for (u32 bytes = 0; bytes < ROW_BYTES; bytes += 32) {
+            wgmma<FP8>(sum, operand_offset(rows, bytes), operand_offset(columns, bytes));
+        }
+        wgmma_commit();
+        rows = operand_offset(rows, row_box_bytes);
+        columns = operand_offset(columns, column_box_bytes);
+    }
+    wgmma_wait<0>();
+    pin(sum);
+}
+
 DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int warp) {
     Tiles tiles(a);
     int lane = threadIdx.x % 32;
@@ -252,24 +287,38 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
             barrier_wait(x_full(ring), ring.lap);
             if (FP8 && k == 0 && !a.quantizes_x) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
             ring.wait_full();
-            ROLLED for (int box = 0; box < a.depth; box++) {
-                pin(sum);
-                wgmma_begin();
-                UNROLL for (u32 bytes = 0; bytes < ROW_BYTES; bytes += 32) {
-                    wgmma<FP8>(sum, operand_offset(x, bytes), operand_offset(w, bytes));
-                }
-                wgmma_commit();
-                x = operand_offset(x, stages.x_box_bytes);
-                w = operand_offset(w, W_BOX_BYTES);
-            }
-            wgmma_wait<0>();
-            pin(sum);
+            multiply_stage(sum, a.depth, x, stages.x_box_bytes, w, W_BOX_BYTES);
             if (lane < a.blocks_per_cluster()) barrier_arrive_in_block(ring.empty(), lane);
         }
         if (FP8) scales.apply(sum);
         UNROLL for (int half = 0; half < 2; half++) {
-            int row = tile.row + warp * 16 + half * 8 + lane / 4;
-            if (row < tile.end_row) store_row(a, sum, half, row, tile.column);
+            int first_row = tile.row + warp * 16 + half * 8, row = first_row + lane / 4;
+            int columns = row < tile.end_row ? a.n - tile.column : 0;
+            if (first_row < tile.end_row) store_row(a, sum, half, row, tile.column, columns);
+        }
+    }
+}
+
+// An output's sum is one chain of instructions, whose length sets the time of a small matmul. Each
+// link is shortest with few columns, so here w takes the place of the rows, and x that of the columns.
+// A thread then holds 2 rows from lane % 4 * 2, of column lane / 4 and the one 8 on.
+DEVICE void multiply_swapped(const Args& a, const Stages& stages, Ring ring, int warp) {
+    Tiles tiles(a);
+    int lane = threadIdx.x % 32;
+    for (Tile tile; tiles.next(a, tile);) {
+        float sum[4] = {};
+        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+            u64 x = operand(stages.x(ring), ATOM_BYTES), w = operand(stages.w(ring), ATOM_BYTES);
+            barrier_wait(x_full(ring), ring.lap);
+            ring.wait_full();
+            multiply_stage(sum, a.depth, w, W_BOX_BYTES, x, stages.x_box_bytes);
+            if (lane == 0) barrier_arrive_in_block(ring.empty(), 0);
+        }
+        int column = tile.column + 16 * warp;
+        if (16 * warp >= TILE_N || column >= a.n) continue;
+        UNROLL for (int i = 0; i < 2; i++) {
+            int row = tile.row + lane % 4 * 2 + i;
+            if (row < tile.end_row) store_columns(a, sum[i], sum[2 + i], row, column);
         }
     }
 }
@@ -288,14 +337,13 @@ KERNEL void __launch_bounds__(320, 1) gemm(const __grid_constant__ Args a) {
         ROLLED for (Ring at = ring; at.lap == 0; at.advance()) barrier_init(x_full(at), 1);
         ring.init(readers * a.blocks_per_cluster());
     }
-    // The next matmul may read the groups without waiting, so it starts only once they are listed.
     if (a.groups_are_new) wait_for_inputs();
-    start_next_kernel();
     __syncthreads();
     if (a.pairing != LONE) cluster_sync();
 
     if (warp < readers) {
-        multiply_tiles(a, stages, ring, warp);
+        if (CAN_SWAP && a.swaps_operands) multiply_swapped(a, stages, ring, warp);
+        else multiply_tiles(a, stages, ring, warp);
     } else if (one_lane()) {
         if (warp == readers) copy_w(a, stages, ring);
         else if (!a.quantizes_x) copy_x(a, stages, ring);

@@ -13,6 +13,7 @@ struct Args {
     const bf16* w;
     float* logits;
     int tokens, stride;
+    bool x_is_ready;  // whether all but the kernel just before have ended, and that one leaves x and logits alone
 };
 
 constexpr int WARPS = 8;
@@ -38,7 +39,7 @@ KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
     int first_expert = blockIdx.x % strips * 16, expert = first_expert + lane / 4;
     uint4 upper[KEPT_STEPS], lower[KEPT_STEPS];
     UNROLL for (int s = 0; s < KEPT_STEPS; s++) upper[s] = load(a.w, expert, s), lower[s] = load(a.w, expert + 8, s);
-    wait_for_inputs();
+    if (!a.x_is_ready) wait_for_inputs();
 
     for (int first = blockIdx.x / strips * 8; first < a.tokens; first += gridDim.x / strips * 8) {
         int token = min(first + lane / 4, a.tokens - 1);
@@ -60,4 +61,5 @@ KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
         }
         __syncthreads();
     }
+    if (a.x_is_ready) wait_for_inputs();
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
-const SPILLED_BYTES_MAX: u32 = 256;
+const SPILLED_BYTES_MAX: u32 = 128;
 const LLAMA_8B: HeadShape = HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false };
 const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };
 const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
@@ -53,7 +53,7 @@ fn hopper() -> Vec<Source> {
     sources.extend(TILE_WIDTHS.map(|width| tiled::source(width, false)));
     sources.extend([48, 256].map(|width| tiled::source(width, true)));
     sources.extend([quantize::FILE, quantize_weights::FILE].map(Source::new));
-    let shapes = [fp8(LLAMA_8B), ODD, GEMMA_SLIDING, fp8(GEMMA_FULL)];
+    let shapes = [fp8(LLAMA_8B), ODD, GEMMA_SLIDING, GEMMA_FULL];
     sources.extend(shapes.map(|shape| attention_source(shape, KernelSet::Hopper)));
     sources.extend([
         attention_source(ODD, KernelSet::Portable),

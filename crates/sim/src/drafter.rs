@@ -41,7 +41,7 @@ impl FakeDrafterConfig {
 
 /// Panics if what it is shown breaks the contract of [`DraftSequence`].
 pub(crate) struct FakeDrafter {
-    config: FakeDrafterConfig,
+    drafter_config: FakeDrafterConfig,
     max_model_len: u32,
     calls: u64,
     /// The admission, and the positions inherited and computed, as of the last call.
@@ -49,8 +49,8 @@ pub(crate) struct FakeDrafter {
 }
 
 impl FakeDrafter {
-    pub fn new(config: FakeDrafterConfig, max_model_len: u32) -> Self {
-        Self { config, max_model_len, calls: 0, seen: HashMap::new() }
+    pub fn new(drafter_config: FakeDrafterConfig, max_model_len: u32) -> Self {
+        Self { drafter_config, max_model_len, calls: 0, seen: HashMap::new() }
     }
 
     fn check(&mut self, sequence: &DraftSequence) {
@@ -58,7 +58,7 @@ impl FakeDrafter {
         let len = sequence.request.tokens.len();
         assert!(inherited <= computed && (computed as usize) < len && drafts <= nodes);
         let is_covered = len + nodes as usize <= sequence.pages.len() * PAGE_TOKENS;
-        assert!(is_covered || !self.config.info.borrows_pages, "too few pages");
+        assert!(is_covered || !self.drafter_config.info.borrows_pages, "too few pages");
         assert!(drafts == 0 || computed as usize + 1 == len, "drafts in prefill");
         if let Some(fed) = sequence.latest {
             assert!(fed.start >= inherited && fed.indices.is_sorted());
@@ -73,7 +73,7 @@ impl FakeDrafter {
     /// Wrong siblings come before and after each draft.
     fn tree(&self, sequence: &DraftSequence) -> TokenTree {
         let (request, FakeDrafterConfig { info, right_percent, .. }) =
-            (sequence.request, self.config);
+            (sequence.request, self.drafter_config);
         let truth = expected(request, self.max_model_len).token_ids();
         let mut tree = TokenTree::new(request.tokens[request.tokens.len() - 1]);
         let mut parent = 0;
@@ -97,7 +97,7 @@ impl FakeDrafter {
 
 impl Drafter for FakeDrafter {
     fn info(&self) -> DrafterInfo {
-        self.config.info
+        self.drafter_config.info
     }
 
     fn draft(

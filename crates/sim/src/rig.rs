@@ -26,7 +26,7 @@ pub struct Setup {
     pub kv_pages: u32,
     pub groups: Vec<CacheKind>,
     pub overlap: bool,
-    pub drafter: Option<FakeDrafterConfig>,
+    pub drafter_config: Option<FakeDrafterConfig>,
     /// Its pairs connect, but nothing that they send arrives.
     pub loses_sends: bool,
 }
@@ -39,7 +39,7 @@ impl Setup {
             kv_pages,
             groups: vec![CacheKind::Full],
             overlap: false,
-            drafter: None,
+            drafter_config: None,
             loses_sends: false,
         }
     }
@@ -66,7 +66,8 @@ impl Setup {
     /// The groups as its scheduler sees them.
     pub fn cache_groups(&self) -> CacheGroups {
         let groups = CacheGroups::new(&self.groups);
-        let lends = self.drafter.is_some_and(|config| config.info.borrows_pages);
+        let lends =
+            self.drafter_config.is_some_and(|drafter_config| drafter_config.info.borrows_pages);
         if lends { groups.with_drafter() } else { groups }
     }
 
@@ -85,7 +86,7 @@ impl Setup {
     pub(crate) fn capture(&self) -> Vec<BatchExecutionDescriptor> {
         let SchedulerConfig { max_num_seqs: seqs, max_num_batched_tokens: tokens, .. } =
             self.scheduler;
-        match self.drafter {
+        match self.drafter_config {
             Some(FakeDrafterConfig { info, .. }) => {
                 capture_list_with_trees(seqs, tokens, info.row_tokens(), self.logits_max())
             }
@@ -94,7 +95,8 @@ impl Setup {
     }
 
     pub(crate) fn logits_max(&self) -> u32 {
-        let limits = self.drafter.map(|x| x.info.limits(&self.scheduler, x.policy.running_max));
+        let limits =
+            self.drafter_config.map(|x| x.info.limits(&self.scheduler, x.policy.running_max));
         limits.map_or(self.scheduler.max_num_seqs, |limits| limits.logits_max)
     }
 
@@ -111,9 +113,13 @@ impl Setup {
             overlap: self.overlap,
         };
         let engine = Engine::new(executor, config)?;
-        let Some(config) = self.drafter else { return Ok(engine) };
-        let drafter = Box::new(FakeDrafter::new(config, engine.limits().max_model_len));
-        Ok(engine.with_speculation(Speculation::new(drafter, config.policy, self.logits_max())))
+        let Some(drafter_config) = self.drafter_config else { return Ok(engine) };
+        let drafter = Box::new(FakeDrafter::new(drafter_config, engine.limits().max_model_len));
+        Ok(engine.with_speculation(Speculation::new(
+            drafter,
+            drafter_config.policy,
+            self.logits_max(),
+        )))
     }
 }
 

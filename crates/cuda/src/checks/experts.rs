@@ -67,7 +67,7 @@ fn check(rig: &Rig) {
         let [input, out] = [(); 2].map(|()| poisoned(rig, room_for(TOKENS) * HIDDEN * 2));
         input.write(stream, x).unwrap();
         let (tokens, input) = (x.len() / HIDDEN, input.address());
-        let rows = Rows { tokens, live: None, x: input, scored: input };
+        let rows = Rows { tokens, live: None, x: input, scored: input, follows_gemm: false };
         experts.route(stream, rows).unwrap();
         experts.multiply(stream, rows).unwrap();
         experts.combine(stream, tokens, None, out.address()).unwrap();

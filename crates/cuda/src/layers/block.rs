@@ -46,6 +46,7 @@ impl Block {
             views: Vec::new(),
             ops: Vec::new(),
             terms: Vec::new(),
+            has_mlp: false,
         };
         match &block.branch {
             Branch { pre: None, op: model::Op::Sum(branches), .. } => {
@@ -89,6 +90,7 @@ struct Parts<'a, 'b> {
     views: Vec<View>,
     ops: Vec<Box<dyn Op>>,
     terms: Vec<Term>,
+    has_mlp: bool,
 }
 
 impl Parts<'_, '_> {
@@ -110,13 +112,28 @@ impl Parts<'_, '_> {
                 (Box::new(op), bias)
             }
             model::Op::Mlp(spec) => {
+                if std::mem::replace(&mut self.has_mlp, true) {
+                    let why = "the GPU cannot run two MLPs side by side";
+                    return Err(CudaError::Unsupported(why.into()));
+                }
                 let op = Mlp::new(self.builder, spec, x, out)?;
                 let bias = op.down.bias.clone();
                 (Box::new(op), bias)
             }
             model::Op::Moe(spec) => {
                 let scored = spec.router.norm.as_ref().map(|norm| self.view(Some(norm)));
-                (Box::new(Moe::new(self.builder, spec, x, scored.transpose()?, out)?), None)
+                let follows_mlp = self.has_mlp;
+                (
+                    Box::new(Moe::new(
+                        self.builder,
+                        spec,
+                        x,
+                        scored.transpose()?,
+                        out,
+                        follows_mlp,
+                    )?),
+                    None,
+                )
             }
             model::Op::PerLayerGate(spec) => {
                 let inputs = self.embedding.per_layer.as_ref().expect("a gate has its inputs");

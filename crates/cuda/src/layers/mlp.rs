@@ -39,13 +39,24 @@ impl Mlp {
 }
 
 impl Op for Mlp {
-    fn run(&self, pass: &Pass) -> Result<()> {
-        let (Pass { stream, gemm, .. }, rows) = (pass, pass.rows());
-        let [x, unactivated, activated, quantized, out] =
-            [&self.x, &self.unactivated, &self.activated, &self.quantized, &self.out]
-                .map(Region::address);
+    /// Experts beside the MLP then do their routing while its second matmul loads its weights.
+    fn prepare(&self, pass: &Pass) -> Result<()> {
+        let [x, unactivated, out] =
+            [&self.x, &self.unactivated, &self.activated].map(Region::address);
         let gate_up = (&self.gate_up, self.activation);
-        gemm.multiply_and_activate(stream, rows, x, gate_up, unactivated, activated)?;
-        gemm.quantize_and_multiply(stream, rows, activated, &self.down.matrix, quantized, out)
+        pass.gemm.multiply_and_activate(pass.stream, pass.rows(), x, gate_up, unactivated, out)
+    }
+
+    fn run(&self, pass: &Pass) -> Result<()> {
+        let [x, quantized, out] =
+            [&self.activated, &self.quantized, &self.out].map(Region::address);
+        pass.gemm.quantize_and_multiply(
+            pass.stream,
+            pass.rows(),
+            x,
+            &self.down.matrix,
+            quantized,
+            out,
+        )
     }
 }

@@ -85,9 +85,14 @@ impl Network {
         let tapped: Vec<_> = tapped.map(|block| (block, update_before(&blocks, block))).collect();
         let taps = Taps::new(&mut builder, &tapped)?;
         // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
-        let attends = |block: &model::Block| matches!(block.branch.op, model::Op::Attention(_));
-        let narrowing_block = (decoder.blocks.iter().rposition(attends))
-            .filter(|&block| !taps.follow(block) && !builder.placement.shares_experts());
+        let attends = |op: &model::Op| matches!(op, model::Op::Attention(_));
+        let last_attention =
+            decoder.blocks.iter().rposition(|x| x.branch.ops().into_iter().any(attends));
+        let narrowing_block = last_attention.filter(|&block| {
+            attends(&decoder.blocks[block].branch.op)
+                && !taps.follow(block)
+                && !builder.placement.shares_experts()
+        });
 
         let AttentionLayers { layout, stored: stored_layers, .. } = attention.clone();
         let encoder = Encoder::new(builder.limits, groups, attention.planners())?;

@@ -18,7 +18,7 @@ use crate::{
     CudaError,
     error::Result,
     runtime::{
-        Address, Gpu, Kernel, KernelSet, Launch, Loader, Source, Stream,
+        Address, Buffer, Gpu, Kernel, KernelSet, Launch, Loader, Source, Stream,
         kernels::{activate, activation::Activation},
     },
 };
@@ -27,6 +27,11 @@ use crate::{
 const SMALL_ROWS_MAX: usize = 64;
 /// Weights with fewer elements are never worth a call to cuBLASLt, which cannot overlap its start.
 const LARGE_WEIGHTS_MIN: usize = 1 << 20;
+/// Where cuBLASLt would rather split the sum, the algorithms that are left can be ten times slower
+/// than Baton's kernel. So up to this size both are timed, which changes no bit.
+const TIMED_ROWS_MAX: usize = 1024;
+/// One timing is rough, so only a clear loss rules cuBLASLt out.
+const CUBLAS_SLOWDOWN_MAX: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Output {
@@ -183,35 +188,48 @@ impl Gemm {
         let mut probe = Probe::new(stream, &self.compare, usage)?;
         let mut larger = None;
         for problem in usage.problems().collect::<Vec<_>>().into_iter().rev() {
-            let mut agrees = |method: &Method| {
-                let plain = problem.without_activation();
-                probe.agrees(stream, plain, |x, out| {
-                    self.run(stream, plain, method, x.address(), &usage.w, out.address())
-                })
+            let (gemm, plain) = (&*self, problem.without_activation());
+            let multiply = |method: &Method| {
+                let method = method.clone();
+                move |x: &Buffer, out: &Buffer| {
+                    gemm.run(stream, plain, &method, x.address(), &usage.w, out.address())
+                }
             };
             let tiled = best_tile(self.kernel_set, stream.gpu(), problem).map(Method::Tiled);
             if let (Some(tiled), None, false) = (&tiled, &larger, problem.fp8) {
-                agrees(tiled)?;
+                probe.agrees(stream, plain, multiply(tiled))?;
             }
             let wanted = problem.suits_cublas() || tiled.is_none();
             let algorithms =
                 if wanted { self.cublas.algorithms(problem, invariant)? } else { Vec::new() };
-            let mut chosen = tiled.or(larger);
+            let mut chosen = None;
             for method in
                 algorithms.into_iter().map(|algorithm| Method::Cublas(Arc::new(algorithm)))
             {
-                if agrees(&method)? || !invariant {
+                if probe.agrees(stream, plain, multiply(&method))? || !invariant {
                     chosen = Some(method);
                     break;
                 }
                 tracing::debug!(?problem, "a cuBLASLt algorithm sums in another order");
             }
+            if let (Some(cublas), Some(tiled), ..=TIMED_ROWS_MAX) = (&chosen, &tiled, problem.m) {
+                let time = |method| probe.time(stream, multiply(method));
+                if time(cublas)? > CUBLAS_SLOWDOWN_MAX * time(tiled)? {
+                    chosen = None;
+                }
+            }
+            let chosen = chosen.or(tiled).or(larger);
             let Problem { m, n, k, .. } = problem;
             let method = chosen.ok_or(CudaError::NoAlgorithm { m, n, k })?;
             larger = Some(method.clone());
             self.methods.insert(problem, method);
         }
         Ok(())
+    }
+
+    /// Whether every matmul of this many rows runs on `gemm.cu`.
+    pub fn is_own_kernel(&self, rows: usize) -> bool {
+        self.kernel_set == KernelSet::Hopper && rows <= SMALL_ROWS_MAX
     }
 
     /// `out = x * transpose(w)`, in bf16 or f32.

@@ -44,6 +44,15 @@ impl Probe {
         })
     }
 
+    /// In milliseconds.
+    pub fn time(
+        &self,
+        stream: &Stream,
+        multiply: impl FnOnce(&Buffer, &Buffer) -> Result<()>,
+    ) -> Result<f32> {
+        stream.time(|| multiply(&self.x, &self.out))
+    }
+
     /// `multiply(x, out)` runs the method on `problem`. Sizes must come in descending order.
     pub fn agrees(
         &mut self,

@@ -10,6 +10,8 @@ pub const BOX_K: usize = 64;
 const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
 pub const TILE_ROWS_MAX: usize = 2 * WARPGROUP_ROWS;
+/// The rows of a tile whose operands can change places.
+pub const SWAPPED_ROWS: usize = 8;
 const STAGES_MAX: usize = 32;
 const QUANTIZED_STAGES_MAX: usize = 8;
 /// Up to here, the tensor cores have time to spare.
@@ -75,14 +77,27 @@ impl Tile {
     }
 
     pub fn best(problem: Problem, multiprocessors: usize) -> Self {
-        Self::cheapest(Self::candidates(problem), problem, multiprocessors)
+        let tile = Self::cheapest(Self::candidates(problem), problem, multiprocessors);
+        // Memory idles while the last tile is activated, so a narrower one is worth more waves. That
+        // ends where the time goes to the chains of sums, of which each wave has its own.
+        let halves = problem.output.activation().is_some()
+            && tile.m <= FEW_ROWS_MAX
+            && tile.n >= 64
+            && TILE_WIDTHS.contains(&(tile.n / 2));
+        if halves { Self::new(tile.m, tile.n / 2, tile.pairing, problem.k_words()) } else { tile }
     }
 
-    /// For a matmul whose rows are cut into tiles of `m` already.
+    /// For the experts' matmuls, whose rows are cut into tiles of `m` already.
     pub fn best_with_rows(m: usize, problem: Problem, multiprocessors: usize) -> Self {
         let pairing = if m > WARPGROUP_ROWS { Pairing::SharingX } else { Pairing::Lone };
-        let tiles = TILE_WIDTHS.map(|n| Self::new(m, n, pairing, problem.k_words()));
-        Self::cheapest(tiles.into_iter(), problem, multiprocessors)
+        let tile = |n| Self::new(m, n, pairing, problem.k_words());
+        // With few rows the weights' bytes are the bound. A tile that overhangs its expert reads the
+        // next one's for nothing, and wide tiles leave the last wave uneven.
+        let streams_well = |&n: &usize| problem.n.is_multiple_of(n) && (64..=8 * m).contains(&n);
+        match TILE_WIDTHS.into_iter().rfind(streams_well) {
+            Some(n) if m <= WARPGROUP_ROWS => tile(n),
+            _ => Self::cheapest(TILE_WIDTHS.into_iter().map(tile), problem, multiprocessors),
+        }
     }
 
     fn cheapest(
@@ -91,12 +106,7 @@ impl Tile {
         multiprocessors: usize,
     ) -> Self {
         let cost = |tile: &Self| tile.cycles(problem, multiprocessors);
-        let tile = tiles.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there are widths");
-        // Memory idles while the last tile is activated, so a narrow one is worth more waves.
-        let halves = problem.output.activation().is_some()
-            && tile.m <= FEW_ROWS_MAX
-            && TILE_WIDTHS.contains(&(tile.n / 2));
-        if halves { Self::new(tile.m, tile.n / 2, tile.pairing, problem.k_words()) } else { tile }
+        tiles.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("there are widths")
     }
 
     /// An estimate of the cycles that the matmul takes for each 16 columns of k.
@@ -124,6 +134,11 @@ impl Tile {
             && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
     }
 
+    /// Whether the tensor cores can take w as their rows, which shortens a small matmul in bf16.
+    pub fn can_swap_operands(self) -> bool {
+        self.m == SWAPPED_ROWS && self.n <= WARPGROUP_ROWS && self.pairing == Pairing::Lone
+    }
+
     /// How many times a tile fills a stage.
     fn stages_of(self, problem: Problem) -> usize {
         problem.k_words().div_ceil(self.depth * BOX_K)
@@ -149,10 +164,12 @@ impl Tile {
         clusters.div_ceil(clusters.div_ceil(multiprocessors / cluster)) * cluster
     }
 
-    /// The stages, room to align them, and room for the tensor cores to read past a short x.
+    /// The stages, room to align them, and room for the tensor cores to read past a short operand.
     pub fn shared_bytes(self) -> usize {
-        let overrun =
+        let past_x =
             (self.warpgroups() * WARPGROUP_ROWS - self.m).saturating_sub(self.depth * self.n);
+        let past_w = if self.can_swap_operands() { WARPGROUP_ROWS - self.n } else { 0 };
+        let overrun = past_x.max(past_w);
         1024 + (self.stages * self.depth * (self.m + self.n) + overrun) * ROW_BYTES
     }
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use super::{
     Operands, Output, Problem,
     quantize::row_bytes,
-    tile::{BOX_K, Pairing, TILE_WIDTHS, Tile},
+    tile::{BOX_K, Pairing, SWAPPED_ROWS, TILE_WIDTHS, Tile},
 };
 use crate::{
     error::Result,
@@ -22,7 +22,10 @@ use crate::{
 };
 
 pub fn source(tile_n: usize, fp8: bool) -> Source {
-    Source::new(gemm::FILE).with("TILE_N", tile_n).with_flag("FP8", fp8).with_wgmma(&[tile_n])
+    Source::new(gemm::FILE)
+        .with("TILE_N", tile_n)
+        .with_flag("FP8", fp8)
+        .with_wgmma(&[SWAPPED_ROWS, tile_n])
 }
 
 impl TensorMap {
@@ -76,7 +79,7 @@ pub enum Input {
 pub struct Groups {
     pub list: Address,
     pub experts: usize,
-    /// Whether the kernel just before the matmul writes the list.
+    /// Whether the kernels that write the list may still run when the matmul starts.
     pub are_new: bool,
     /// Whether the first row of x stands for every group's.
     pub x_is_one_row: bool,
@@ -144,6 +147,7 @@ impl Tiled {
             },
             activation: output.activation().unwrap_or(Activation::Silu),
             in_slabs,
+            swaps_operands: !fp8 && tile.can_swap_operands(),
             groups_are_new: groups.is_some_and(|groups| groups.are_new),
             x_is_one_row: groups.is_some_and(|groups| groups.x_is_one_row),
             quantizes_x: matches!(input, Input::Bf16Row),

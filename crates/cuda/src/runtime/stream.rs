@@ -42,6 +42,18 @@ impl Stream {
         }
     }
 
+    /// The milliseconds that the device takes for what `enqueue` puts on this stream.
+    pub fn time(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<f32> {
+        let event = || Event::with_flags(&self.gpu, sys::CUevent_flags::CU_EVENT_DEFAULT);
+        let (start, end) = (event()?, event()?);
+        start.record(self)?;
+        enqueue()?;
+        end.record(self)?;
+        end.wait()?;
+        // SAFETY: both events are live, and have been reached.
+        Ok(unsafe { result::event::elapsed(start.raw, end.raw) }?)
+    }
+
     /// Records what `enqueue` puts on this stream, without running it.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -80,8 +92,11 @@ unsafe impl Send for Event {}
 
 impl Event {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let raw = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-        Ok(Self { gpu: gpu.clone(), raw })
+        Self::with_flags(gpu, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn with_flags(gpu: &Gpu, flags: sys::CUevent_flags) -> Result<Self> {
+        Ok(Self { gpu: gpu.clone(), raw: result::event::create(flags)? })
     }
 
     pub fn record(&self, stream: &Stream) -> Result<()> {

@@ -51,8 +51,8 @@ fn random_setup(rng: &mut StdRng) -> Setup {
     };
     let kv_pages = rng.random_range(1..25) + if scheduler.reserve_kv { seqs } else { 0 };
     let overlap = rng.random_bool(0.7);
-    let drafter = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
-    let setup = Setup { scheduler, overlap, drafter, ..Setup::new(kv_pages) };
+    let drafter_config = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
+    let setup = Setup { scheduler, overlap, drafter_config, ..Setup::new(kv_pages) };
     let mut setup = setup.with_groups_from(rng.random());
     if setup.scheduler.reserve_kv {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);

@@ -6,8 +6,8 @@ use baton_sim::{FakeDrafterConfig, Rig, Setup, expected};
 
 use crate::{Names, both_depths, request, run, setup, submit};
 
-fn speculating(drafter: FakeDrafterConfig, setup: Setup) -> Setup {
-    Setup { drafter: Some(drafter), ..setup }
+fn drafter_config(drafter_config: FakeDrafterConfig, setup: Setup) -> Setup {
+    Setup { drafter_config: Some(drafter_config), ..setup }
 }
 
 fn shown(plans: &[StepPlan]) -> Vec<String> {
@@ -26,7 +26,7 @@ fn check(setup: Setup, requests: impl IntoIterator<Item = Request> + Clone, want
 
 #[test]
 fn drafts_get_what_prefill_leaves_and_share_it_evenly() {
-    let setup = speculating(FakeDrafterConfig::perfect(4), setup(4, 10, 64));
+    let setup = drafter_config(FakeDrafterConfig::perfect(4), setup(4, 10, 64));
     let requests = [request('A', 2, 14), request('B', 2, 14), request('C', 26, 1)];
     let want = ["A2 B2 C6", "A B C8", "A B C8", "A+2 B+2 C4", "A+4 B+4", "A+2 B+2"];
     check(setup, requests, &want);
@@ -34,7 +34,7 @@ fn drafts_get_what_prefill_leaves_and_share_it_evenly() {
 
 #[test]
 fn no_draft_goes_past_max_tokens_or_the_context() {
-    let mut setup = speculating(FakeDrafterConfig::perfect(4), setup(4, 64, 64));
+    let mut setup = drafter_config(FakeDrafterConfig::perfect(4), setup(4, 64, 64));
     setup.scheduler.max_model_len = 64;
     check(setup.clone(), [request('A', 62, 2)], &["A62", "A"]);
     check(setup.clone(), [request('A', 4, 9)], &["A4", "A+4", "A+2"]);
@@ -45,7 +45,7 @@ fn no_draft_goes_past_max_tokens_or_the_context() {
 fn a_stop_token_cuts_an_accepted_run() {
     let plain = request('A', 4, 20);
     let third = expected(&plain, 64).token_ids()[3];
-    let mut rig = Rig::new(&speculating(FakeDrafterConfig::perfect(5), setup(4, 64, 64)));
+    let mut rig = Rig::new(&drafter_config(FakeDrafterConfig::perfect(5), setup(4, 64, 64)));
     let id = submit(&mut rig, Request { stop_tokens: vec![third], ..plain });
     assert_eq!(shown(&rig.drain()), ["A4", "A+5"]);
     assert_eq!((rig.got(id).tokens.len(), rig.got(id).finish), (4, Some(FinishReason::Stop)));
@@ -54,7 +54,7 @@ fn a_stop_token_cuts_an_accepted_run() {
 #[test]
 fn drafts_take_no_page_that_another_sequence_needs_next() {
     // Each has one page of the four and will need a second; A's drafts could fill both that are left.
-    let mut rig = Rig::new(&speculating(FakeDrafterConfig::perfect(31), setup(2, 64, 4)));
+    let mut rig = Rig::new(&drafter_config(FakeDrafterConfig::perfect(31), setup(2, 64, 4)));
     submit(&mut rig, request('A', 12, 40));
     submit(&mut rig, request('B', 15, 5));
     assert_eq!(shown(&rig.drain())[..3], ["A12 B15", "A+3 B", "A+15 B+2"]);
@@ -64,7 +64,7 @@ fn drafts_take_no_page_that_another_sequence_needs_next() {
 #[test]
 fn the_pages_of_rejected_drafts_go_back_with_their_step() {
     let failing = FakeDrafterConfig { right_percent: 0, ..FakeDrafterConfig::perfect(31) };
-    let mut rig = Rig::new(&speculating(failing, setup(2, 64, 8)));
+    let mut rig = Rig::new(&drafter_config(failing, setup(2, 64, 8)));
     submit(&mut rig, request('A', 10, 60));
     rig.step();
     assert_eq!(rig.step().unwrap().rows[0].tables[0].pages.len(), 2);
@@ -75,7 +75,7 @@ fn the_pages_of_rejected_drafts_go_back_with_their_step() {
 #[test]
 fn speculation_switches_off_and_on_during_a_chunked_prefill() {
     let policy = DraftPolicy { running_max: 1, ..DraftPolicy::PINNED };
-    for setup in both_depths(speculating(
+    for setup in both_depths(drafter_config(
         FakeDrafterConfig { policy, ..FakeDrafterConfig::perfect(3) },
         setup(4, 8, 64),
     )) {
@@ -102,7 +102,7 @@ fn a_drafter_that_fails_is_tried_ever_more_rarely() {
     let cost = StepCost { free_tokens: 1, per_token: 0.2, no_overlap: 0.0 };
     let policy = DraftPolicy { adapt_to: Some(cost), ..DraftPolicy::PINNED };
     let failing = FakeDrafterConfig { policy, right_percent: 0, ..FakeDrafterConfig::perfect(4) };
-    let mut rig = Rig::new(&speculating(failing, setup(2, 64, 256)));
+    let mut rig = Rig::new(&drafter_config(failing, setup(2, 64, 256)));
     submit(&mut rig, request('A', 1, 2000));
     let plans = rig.drain();
     let tried: Vec<_> = (0..plans.len()).filter(|&at| plans[at].num_tokens() > 1).collect();
@@ -116,7 +116,7 @@ fn a_drafter_that_fails_is_tried_ever_more_rarely() {
 fn a_drafter_that_looks_ahead_has_the_last_cached_page_computed_again() {
     for (looks_ahead, cached) in [(false, 48), (true, 32)] {
         let info = DrafterInfo { looks_ahead, ..DrafterInfo::chain(2) };
-        let mut rig = Rig::new(&speculating(
+        let mut rig = Rig::new(&drafter_config(
             FakeDrafterConfig { info, ..FakeDrafterConfig::perfect(2) },
             setup(2, 64, 16),
         ));
@@ -126,7 +126,7 @@ fn a_drafter_that_looks_ahead_has_the_last_cached_page_computed_again() {
 
 #[test]
 fn accepted_drafts_enter_the_cache() {
-    let mut rig = Rig::new(&speculating(FakeDrafterConfig::perfect(20), setup(2, 64, 16)));
+    let mut rig = Rig::new(&drafter_config(FakeDrafterConfig::perfect(20), setup(2, 64, 16)));
     let first = request('A', 4, 50);
     let id = submit(&mut rig, first.clone());
     rig.drain();

@@ -53,8 +53,8 @@ fn the_context_is_capped_by_what_a_sequence_holds_at_once() {
         (&[WINDOW], 9, None, 8192),
         (&[WINDOW], 20, drafter, 20 * 16),
     ];
-    for (groups, pages, drafter, context) in cases {
-        for setup in both_depths(Setup { drafter, ..grouped(groups, pages) }) {
+    for (groups, pages, drafter_config, context) in cases {
+        for setup in both_depths(Setup { drafter_config, ..grouped(groups, pages) }) {
             let mut rig = Rig::new(&setup);
             assert_eq!(rig.engine().limits().max_model_len, context);
             let len = context.min(800);

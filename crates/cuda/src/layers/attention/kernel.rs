@@ -124,3 +124,21 @@ impl AttentionKernel {
         self.kernel.launch(stream, self.launch, &args)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rayon::prelude::*;
+
+    use super::*;
+
+    /// These are not tuned, so they may spill.
+    #[test]
+    fn wide_heads_compile_in_fp8_and_for_ampere() {
+        let variants = [(KernelSet::Hopper, 90, true), (KernelSet::Portable, 80, false)];
+        variants.into_par_iter().for_each(|(kernel_set, capability, fp8_kv)| {
+            let shape = HeadShape { heads: 6, kv_heads: 2, head_dim: 400, fp8_kv };
+            let log = source(shape, kernel_set).compile(capability).unwrap().log;
+            assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{log}");
+        });
+    }
+}

@@ -26,12 +26,14 @@ const ITEM_COST: usize = 1;
 const FEW_QUERIES_MAX: u16 = 32;
 /// A round of whole items that keeps the blocks this busy beats splitting them.
 const GOOD_ROUND_PERCENT: usize = 70;
-/// A wide head's item is split by tile if even a segment of it is this much of a block's fair share.
-const TILE_SPLIT_PERCENT: usize = 150;
-/// One block folds all the partials of an item, so too many cost more than tiles save.
-const TILE_PARTIALS_MAX: usize = 512;
-/// Fewer bytes than this take one block no longer to read than a fold takes.
+/// A wide head's item is split by tile only if even a segment of it is this many fair shares. About
+/// half of the blocks can already read as fast as memory delivers.
+const TILE_SPLIT_SHARES_MIN: f64 = 2.5;
+/// One block reads fewer bytes than this in about the time that a fold takes.
 const TILE_SPLIT_BYTES_MIN: usize = 256 << 10;
+/// One block folds all of an item's sums, so with more queries or tiles the fold outlasts the gain.
+const TILE_SPLIT_QUERIES_MAX: u16 = 16;
+const TILE_SPLIT_TILES_MAX: usize = 64;
 
 /// An item before any split.
 struct Whole {
@@ -93,7 +95,7 @@ impl ItemPlanner for Planner {
     fn plan(&self, strands: &[Strand]) -> Vec<Item> {
         let wholes = self.whole_items(strands);
         let total: usize = wholes.iter().map(|whole| cost(whole.keys.len())).sum();
-        let fair_share = total * self.shape.kv_heads / self.grid.blocks;
+        let fair_share = (total * self.shape.kv_heads) as f64 / self.grid.blocks as f64;
 
         let is_full = |whole: &&Whole| whole.item.queries > FEW_QUERIES_MAX;
         let full = wholes.iter().filter(is_full).map(|whole| cost(whole.keys.len()));
@@ -125,18 +127,25 @@ impl Planner {
     }
 
     /// The size of the parts into which an item is worth splitting, if it is.
-    fn part_keys(&self, whole: &Whole, fair_share: usize) -> Option<usize> {
-        let keys = whole.keys.len();
-        let by_tile = self.shape.is_wide()
-            && keys * self.shape.padded_dim() * 4 > TILE_SPLIT_BYTES_MIN
-            && 100 * cost(keys.min(SEGMENT_KEYS)) > TILE_SPLIT_PERCENT * fair_share
-            && whole.parts(TILE_KEYS) * usize::from(whole.item.queries) <= TILE_PARTIALS_MAX;
-        if by_tile {
-            return Some(TILE_KEYS);
+    fn part_keys(&self, whole: &Whole, fair_share: f64) -> Option<usize> {
+        let (keys, queries) = (whole.keys.len(), whole.item.queries);
+        let shares = |keys| cost(keys) as f64 / fair_share;
+        if self.shape.is_wide() {
+            if keys * self.shape.padded_dim() * 4 > TILE_SPLIT_BYTES_MIN
+                && queries <= TILE_SPLIT_QUERIES_MAX
+                && whole.parts(TILE_KEYS) <= TILE_SPLIT_TILES_MAX
+                && shares(keys.min(SEGMENT_KEYS)) > TILE_SPLIT_SHARES_MIN
+            {
+                return Some(TILE_KEYS);
+            }
+            // Sharing that many wide sums takes about as long as half a segment does.
+            if queries > FEW_QUERIES_MAX && keys < SEGMENT_KEYS * 3 / 2 {
+                return None;
+            }
         }
         let segments = whole.parts(SEGMENT_KEYS);
-        let share = if segments < LONG_SEGMENTS { fair_share } else { fair_share / 4 };
-        (segments > 1 && cost(keys) > share).then_some(SEGMENT_KEYS)
+        let shares_max = if segments < LONG_SEGMENTS { 1.0 } else { 0.25 };
+        (segments > 1 && shares(keys) > shares_max).then_some(SEGMENT_KEYS)
     }
 
     /// How many of the first items make good rounds, in which each block takes one for one KV head.
@@ -251,6 +260,7 @@ mod tests {
         check_split(sliding, 1, 100, (0, 0));
         check_split(sliding, 1, 1000, (8, 1));
         check_split(sliding, 128, 1000, (0, 0));
+        check_split(full, 32, 1100, (2, 8));
         check_split(full, 8, 2000, (16, 1));
         check_split(full, 1, 32_000, (32, 8));
     }
@@ -259,6 +269,12 @@ mod tests {
     fn only_the_keys_in_a_window_count() {
         check_split(planner(16, 8, 256, Some(1024)), 1, 100_000, (9, 1));
         check_split(planner(32, 8, 128, Some(4096)), 1, 100_000, (5, 8));
+    }
+
+    #[test]
+    fn a_wide_chunk_is_not_split_for_the_sake_of_one_window() {
+        let items = plan(planner(16, 8, 256, Some(1024)), &[(16_000, 512)]);
+        assert_eq!(items.iter().map(|item| item.parts).collect::<Vec<_>>(), [0; 8]);
     }
 
     #[test]

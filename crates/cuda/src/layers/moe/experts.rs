@@ -56,6 +56,9 @@ pub struct Rows {
     /// The experts' input and the router's, each `[tokens, hidden]` bf16.
     pub x: Address,
     pub scored: Address,
+    /// Whether `gemm.cu` runs just before the routing, and again just before the experts. It lets the
+    /// next kernel start only once all earlier ones have ended, so neither has to wait for its input.
+    pub follows_gemm: bool,
 }
 
 impl Rows {
@@ -123,7 +126,14 @@ impl Experts {
         let strips = w.n / 16;
         let blocks_each =
             rows.tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors).div_ceil(strips));
-        let args = router::Args { x: rows.scored, w: w.address(), logits, tokens, stride };
+        let args = router::Args {
+            x: rows.scored,
+            w: w.address(),
+            logits,
+            tokens,
+            stride,
+            x_is_ready: rows.follows_gemm,
+        };
         self.router.launch(stream, Launch::new(strips * blocks_each, 256), &args)?;
 
         let [choices, counts, groups] =
@@ -180,7 +190,12 @@ impl Experts {
             let problem = Problem { m, n: w.n, k: w.k, output, fp8: false };
             let at = Operands { x, w: w.address(), out: out.address() };
             let x_is_one_row = is_first && rows.is_lone();
-            let groups = Groups { list, experts: held.len(), are_new: is_first, x_is_one_row };
+            let groups = Groups {
+                list,
+                experts: held.len(),
+                are_new: is_first && !rows.follows_gemm,
+                x_is_one_row,
+            };
             self.grouped.run(stream, problem, self.grouping(rows), at, groups)?;
         }
         Ok(())

@@ -44,6 +44,8 @@ pub(super) struct Moe {
     /// Every rank's tokens, under expert parallelism.
     gathered: Option<Inputs>,
     placement: Placement,
+    /// Whether an MLP of the block has a matmul before the routing, and another before the experts.
+    follows_mlp: bool,
     out: Region,
 }
 
@@ -54,6 +56,7 @@ impl Moe {
         x: Region,
         scored: Option<Region>,
         out: Region,
+        follows_mlp: bool,
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
         if builder.fp8.weights {
@@ -96,7 +99,7 @@ impl Moe {
             scored: scored.is_some().then(|| all_ranks("gathered for the router")),
         });
         let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
-        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, out })
+        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, follows_mlp, out })
     }
 
     /// The rows that pass through this rank's experts.
@@ -106,7 +109,9 @@ impl Moe {
             Some(gathered) => (gathered, pass.rows() * self.placement.size as usize, None),
         };
         let scored = inputs.scored.as_ref().unwrap_or(&inputs.x).address();
-        Rows { tokens, live, x: inputs.x.address(), scored }
+        let follows_gemm =
+            self.follows_mlp && self.gathered.is_none() && pass.gemm.is_own_kernel(tokens);
+        Rows { tokens, live, x: inputs.x.address(), scored, follows_gemm }
     }
 
     fn own_bytes(&self, pass: &Pass) -> usize {
@@ -119,7 +124,6 @@ fn exchange<'a>(pass: &Pass<'a>) -> Result<&'a Communicator> {
 }
 
 impl Op for Moe {
-    /// Routing is a chain of small kernels. An MLP beside the experts loads its weights meanwhile.
     fn prepare(&self, pass: &Pass) -> Result<()> {
         if let Some(all) = &self.gathered {
             let scored = self.own.scored.iter().zip(&all.scored);

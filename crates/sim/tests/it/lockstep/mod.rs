@@ -88,9 +88,10 @@ impl<'a> Simulation<'a> {
     fn new(mut rng: StdRng, coverage: &'a mut Coverage) -> Self {
         let budget = *[12, 64, 600].choose(&mut rng).unwrap();
         let scheduler = SchedulerConfig::new(rng.random_range(1..=10), budget, 600);
-        let drafter = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
+        let drafter_config =
+            rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
         let setup = Setup::new(rng.random_range(4..50));
-        let setup = Setup { scheduler, overlap: rng.random(), drafter, ..setup }
+        let setup = Setup { scheduler, overlap: rng.random(), drafter_config, ..setup }
             .with_groups_from(rng.random());
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
