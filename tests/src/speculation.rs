@@ -23,11 +23,11 @@ pub struct Drafter {
     pub config: Value,
 }
 
-/// One for each method.
+/// One for each method. No target has a window, which would keep the checks from filling its pool.
 pub fn drafters() -> Vec<Drafter> {
     let rows = [
-        ("mixtral", json!({"method": "ngram", "prompt_lookup_min": 1})),
-        ("qwen3", json!({"method": "lookahead", "num_speculative_tokens": 3})),
+        ("qwen3-moe", json!({"method": "ngram", "prompt_lookup_min": 1})),
+        ("granite", json!({"method": "lookahead", "num_speculative_tokens": 3})),
         ("llama", json!({"method": "draft_model", "model": fixture("qwen3")})),
         ("llama", json!({"method": "eagle3", "model": fixture("llama-eagle3")})),
         ("mimo", json!({"method": "mtp", "num_speculative_tokens": 2})),

@@ -11,9 +11,10 @@ use tokio::time::sleep;
 use super::{Device, Direct, Group, request, status};
 use crate::{Server, eventually};
 
-/// The pool is too small for the crowd, and a step large enough to have no graph.
-const FLAGS: &str =
-    "--max-num-seqs 12 --max-num-batched-tokens 1024 --kv-cache-tokens 896 --max-model-len 896";
+/// The pool is too small for the crowd, since no window frees its pages, and a step is large enough
+/// to have no graph.
+const FLAGS: &str = "--max-num-seqs 12 --max-num-batched-tokens 1024 --kv-cache-tokens 896 \
+                     --max-model-len 896 --hf-overrides {\"sliding_window\":null}";
 const CROWD: u32 = 9;
 /// A case is missed only when the test is held up just then, so a few rounds see them all.
 const ROUNDS_MAX: u32 = 40;

@@ -27,6 +27,8 @@ impl Backend for Cuda {
         for buffer in executor.network.scratch.all_activations().chain([&*executor.pool.buffer]) {
             buffer.fill(&executor.stream, NAN_BYTE).unwrap();
         }
+        // Pages are imported on another stream.
+        executor.stream.wait().unwrap();
     }
 
     fn read_page(&self, executor: &mut CudaExecutor, page: PageId) -> Vec<u8> {

@@ -7,7 +7,7 @@ use baton_conformance::{
 use baton_engine::ExecutorConfig;
 use baton_model::{DraftModel, Model};
 
-use super::executor::{Cuda, check_each, deterministic, fp8, portable};
+use super::executor::{Cuda, GEMMAS, check_each, deterministic, fp8, portable};
 use crate::CudaExecutor;
 
 impl DraftBackend for Cuda {
@@ -50,10 +50,30 @@ fn tiny_forks_work_in_fp8_and_on_portable_kernels() {
     }
 }
 
+fn check_drafts(names: &[&str]) {
+    let fixtures = names.iter().map(|name| Fixture::tiny(name));
+    check_each(fixtures, |fixture| check_speculation(&deterministic(), fixture));
+}
+
 #[test]
 fn tiny_drafts_change_no_bit_however_a_request_is_scheduled() {
-    check_each(Fixture::all_tiny(), |fixture| check_speculation(&deterministic(), fixture));
+    check_drafts(&["llama", "mistral", "qwen3-moe"]);
     check_speculation(&portable(), &Fixture::tiny("llama"));
+}
+
+#[test]
+fn tiny_drafts_change_no_bit_of_gemma_4() {
+    check_drafts(&GEMMAS);
+}
+
+#[test]
+fn tiny_drafts_change_no_bit_of_gemma_3_phi_or_olmo() {
+    check_drafts(&["gemma3", "phi3", "phi4-mini", "olmo3"]);
+}
+
+#[test]
+fn tiny_drafts_change_no_bit_of_mistrals_or_smollm3() {
+    check_drafts(&["ministral", "mistral3", "smollm3"]);
 }
 
 #[test]
