@@ -108,14 +108,18 @@ fn cells(arg: &Arg) -> [String; 3] {
     [format!("`{flag}`"), default, meaning]
 }
 
+/// Its cells, and the commands that have the flag.
+type Row = ([String; 3], Vec<String>);
+
 /// Commands share a row where they have the same flag with the same default.
 fn tables() -> BTreeMap<String, String> {
-    let mut tables = BTreeMap::<String, Vec<([String; 3], Vec<String>)>>::new();
+    let mut tables = BTreeMap::<String, Vec<Row>>::new();
     for command in commands() {
         for arg in command.get_arguments() {
             let Some(table) = table_of(&command, arg) else { continue };
             let (rows, cells) = (tables.entry(table).or_default(), cells(arg));
-            let name = if arg.is_global_set() { "all" } else { command.get_name() }.to_owned();
+            let name =
+                if arg.is_global_set() { "every command" } else { command.get_name() }.to_owned();
             match rows.iter_mut().find(|row| row.0 == cells) {
                 Some(row) if row.1.contains(&name) => {}
                 Some(row) => row.1.push(name),
@@ -126,16 +130,21 @@ fn tables() -> BTreeMap<String, String> {
             }
         }
     }
-    let render = |rows: Vec<([String; 3], Vec<String>)>| {
-        let rows = rows.into_iter().map(|([flag, default, meaning], commands)| {
-            format!("| {flag} | {} | {default} | {meaning} |\n", commands.join(", "))
-        });
-        format!(
-            "| Flag | For | Default | Meaning |\n|---|---|---|---|\n{}",
-            rows.collect::<String>()
-        )
-    };
-    tables.into_iter().map(|(name, rows)| (name, render(rows))).collect()
+    tables.into_iter().map(|(name, rows)| (name, render(&rows))).collect()
+}
+
+/// The heading names the commands that most rows are for, and any other row names its own.
+fn render(rows: &[Row]) -> String {
+    let count = |commands: &&Vec<String>| rows.iter().filter(|row| row.1 == **commands).count();
+    let usual = rows.iter().map(|row| &row.1).max_by_key(count).expect("a table has a row");
+    let mut table =
+        format!("| Flag of {} | Default | Meaning |\n|---|---|---|\n", usual.join(", "));
+    for ([flag, default, meaning], commands) in rows {
+        let own =
+            if commands == usual { String::new() } else { format!(" ({})", commands.join(", ")) };
+        table += &format!("| {flag}{own} | {default} | {meaning} |\n");
+    }
+    table
 }
 
 #[test]
