@@ -4,27 +4,20 @@ use std::{
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    thread,
-    time::Duration,
 };
 
-use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::StatusCode;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use crate::{
     HubError,
     cache::{Cache, Commit, create_parent, is_hex},
+    progress::Progress,
     remote::{Entry, FetchError, Remote, RemoteFile},
+    retry::retry,
 };
 
-const ATTEMPTS_MAX: u32 = 5;
-/// Doubles with each attempt.
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(100);
 const BUFFER_BYTES: usize = 1 << 20;
-/// Smaller files arrive too quickly to be worth a word.
-const PROGRESS_BYTES_MIN: u64 = 8 << 20;
-const PROGRESS_TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// The file's path in the commit's snapshot, or `None` if the commit has no such file.
 pub(crate) fn ensure(
@@ -52,33 +45,12 @@ pub(crate) fn ensure(
     let blob = cache.blob(&file.etag);
     if !blob.exists() && !path.exists() {
         let partial = cache.blob(&format!("{}.incomplete", file.etag));
-        let progress = progress_bar(name, file.size);
-        let download = Download { remote, commit, name, file: &file, partial: &partial, progress };
+        let download = Download { remote, commit, name, file: &file, partial: &partial };
         retry(|| download.attempt())?;
         fs::rename(&partial, &blob).map_err(HubError::io("write", &blob))?;
     }
     cache.link(commit, name, &file.etag)?;
     Ok(Some(path))
-}
-
-fn retry<T>(attempt: impl Fn() -> Result<T, FetchError>) -> Result<T, FetchError> {
-    for failures in 0..ATTEMPTS_MAX - 1 {
-        match attempt() {
-            Err(FetchError::Interrupted(problem)) => tracing::warn!("trying again: {problem}"),
-            result => return result,
-        }
-        thread::sleep(FIRST_RETRY_DELAY * (1 << failures));
-    }
-    attempt()
-}
-
-fn progress_bar(name: &str, size: u64) -> ProgressBar {
-    if size < PROGRESS_BYTES_MIN {
-        return ProgressBar::hidden();
-    }
-    tracing::info!("downloading {name} ({})", indicatif::HumanBytes(size));
-    let style = ProgressStyle::with_template(PROGRESS_TEMPLATE).expect("the template is valid");
-    ProgressBar::new(size).with_style(style).with_message(name.to_owned())
 }
 
 struct Download<'a> {
@@ -87,7 +59,6 @@ struct Download<'a> {
     name: &'a str,
     file: &'a RemoteFile,
     partial: &'a Path,
-    progress: ProgressBar,
 }
 
 impl Download<'_> {
@@ -116,8 +87,7 @@ impl Download<'_> {
             output.set_len(0).map_err(unwritable())?;
             have = 0;
         }
-        self.progress.set_position(have);
-        self.progress.reset_eta();
+        let mut progress = Progress::start(self.name, self.file.size, have);
         let mut buffer = vec![0; BUFFER_BYTES];
         while have < self.file.size {
             let count = match response.read(&mut buffer) {
@@ -129,7 +99,7 @@ impl Download<'_> {
             })?;
             output.write_all(&buffer[..count]).map_err(unwritable())?;
             have += count as u64;
-            self.progress.set_position(have);
+            progress.advance_to(have);
         }
         Ok(())
     }

@@ -4,7 +4,9 @@
 mod cache;
 mod download;
 mod error;
+mod progress;
 mod remote;
+mod retry;
 
 use std::{
     env,
@@ -17,6 +19,7 @@ pub use self::error::HubError;
 use self::{
     cache::Cache,
     remote::{FetchError, Remote},
+    retry::retry,
 };
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -138,6 +141,9 @@ impl Hub {
             Err(FetchError::Local(error @ HubError::Io { .. })) => error.to_string(),
             Err(FetchError::Local(error)) => return Err(error),
             Err(FetchError::Refused(problem) | FetchError::Interrupted(problem)) => problem,
+            Err(FetchError::Busy { status, wait }) => {
+                format!("the hub answered {status}; try again in {wait:.0?}")
+            }
         };
         let folder =
             cache.complete_snapshot(contents.required).ok_or_else(|| fail(problem.clone()))?;
@@ -154,7 +160,11 @@ fn update(
     revision: &str,
     contents: &Contents,
 ) -> Result<PathBuf, FetchError> {
-    let commit = remote.commit(revision)?;
+    // A model that is in the cache does not wait for a hub that is busy or away.
+    let commit = match cache.complete_snapshot(contents.required) {
+        Some(_) => remote.commit(revision)?,
+        None => retry(|| remote.commit(revision))?,
+    };
     let folder = cache.snapshot(&commit);
     let fetch = |file: &str| download::ensure(remote, cache, &commit, file);
     let require = |file: &str| -> Result<PathBuf, FetchError> {

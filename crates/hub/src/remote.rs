@@ -1,6 +1,9 @@
 //! The hub's `resolve` route, which mirrors and caches serve even when they have no listing API.
 
-use std::{error::Error, time::Duration};
+use std::{
+    error::Error,
+    time::{Duration, SystemTime},
+};
 
 use baton_model::files;
 use reqwest::{
@@ -13,6 +16,7 @@ use reqwest::{
 use crate::{
     Hub, HubError,
     cache::{Commit, is_hex},
+    retry::{WAIT_DEFAULT, requested_wait},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +32,11 @@ pub(crate) enum FetchError {
     Refused(String),
     /// The network or the hub failed.
     Interrupted(String),
+    /// The hub asks to be left alone for a while.
+    Busy {
+        status: StatusCode,
+        wait: Duration,
+    },
     Local(HubError),
 }
 
@@ -177,7 +186,14 @@ impl<'a> Remote<'a> {
 
     fn check(&self, response: &Response) -> Result<(), FetchError> {
         let status = response.status();
-        if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS {
+        match (status, requested_wait(response.headers(), SystemTime::now())) {
+            (StatusCode::TOO_MANY_REQUESTS, wait)
+            | (StatusCode::SERVICE_UNAVAILABLE, wait @ Some(_)) => {
+                return Err(FetchError::Busy { status, wait: wait.unwrap_or(WAIT_DEFAULT) });
+            }
+            _ => {}
+        }
+        if status.is_server_error() {
             return Err(FetchError::Interrupted(format!("the hub answered {status}; try later")));
         }
         if !status.is_client_error() {

@@ -4,6 +4,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     thread,
+    time::{Duration, Instant},
 };
 
 use baton_hub::{Hub, locate};
@@ -135,6 +136,29 @@ fn a_download_that_keeps_breaking_resumes_in_the_next_run() {
     setup.mock.take_downloads();
     setup.fetched(None);
     assert_eq!(setup.weight_offsets(), [500]);
+}
+
+#[test]
+fn a_hub_that_limits_the_rate_is_waited_for_unless_the_wait_is_long_or_needless() {
+    let setup = Setup::new("llama");
+    let busy = |seconds: u32| {
+        let until = Instant::now() + Duration::from_secs(seconds.into());
+        setup.mock.state().busy = Some((until, seconds));
+    };
+    busy(86_400);
+    setup.refused(NAME, None, &["429", "try again in 86400s"]);
+
+    let log = setup.home.path().join("log");
+    let subscriber = tracing_subscriber::fmt().with_writer(fs::File::create(&log).unwrap());
+    busy(3);
+    tracing::subscriber::with_default(subscriber.finish(), || setup.fetched(None));
+    let log = fs::read_to_string(log).unwrap();
+    assert_eq!(log.matches("429 Too Many Requests; waiting 3s").count(), 1, "{log}");
+
+    setup.mock.take_downloads();
+    busy(600);
+    setup.fetched(None);
+    assert_eq!(setup.mock.state().seen.len(), 1, "the cached copy is used at once");
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::{
     net::TcpListener,
     sync::{Arc, Mutex, MutexGuard},
     thread,
+    time::Instant,
 };
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
@@ -39,6 +40,8 @@ pub struct State {
     pub down: bool,
     /// Answers a missing file with a bare 404.
     pub mirror: bool,
+    /// Until then it answers 429, with this `Retry-After`.
+    pub busy: Option<(Instant, u32)>,
     pub faults: VecDeque<Fault>,
     pub seen: Vec<Seen>,
     storage: String,
@@ -124,6 +127,8 @@ impl State {
         self.seen.push(request.clone());
         if self.down {
             Vec::new()
+        } else if let Some((_, seconds)) = self.busy.filter(|&(until, _)| Instant::now() < until) {
+            reply(429, &format!("retry-after: {seconds}\r\n"), &[])
         } else if let Some(name) = request.path.strip_prefix("/storage/") {
             self.download(name, request.offset)
         } else if let Some(rest) = request.path.strip_prefix("/owner/renamed/") {
