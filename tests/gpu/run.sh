@@ -46,7 +46,7 @@ check_shape() {
     wanted=$(grep "${name//-/_}" <<<"$checks") || return 0
     [ -e "$folder/$name.json" ] || {
         python3 "${@:3}" "$folder" &&
-            python3 tools/make_fixtures.py --model "$folder" --out "$folder/$name.json" --prompt-tokens "$tokens" --device cuda
+            python3 tools/models/make_fixtures.py --model "$folder" --out "$folder/$name.json" --prompt-tokens "$tokens" --device cuda
     } >"$LOGS/make $name" 2>&1 || echo "FAILED make $name"
     run <<<"$wanted"
 }
@@ -54,8 +54,8 @@ check_shape() {
 checks=$(list | grep -E -- "$pattern")
 {
     { grep -v -e llama_8b -e gemma_26b -e ^synccheck <<<"$checks" || true; } | run &
-    check_shape llama-8b 8000 tools/make_shape_model.py --layers 4 llama-8b
-    check_shape gemma-26b 3000 tools/fill_config.py --layers 6 tools/shapes/gemma-4-26b-a4b.json
+    check_shape llama-8b 8000 tools/models/make_shape_model.py --layers 4 llama-8b
+    check_shape gemma-26b 3000 tools/models/fill_config.py --layers 6 tools/models/shapes/gemma-4-26b-a4b.json
     wait
     # Beside the others, this tool may not get the memory in which it tracks barriers.
     { grep ^synccheck <<<"$checks" || true; } | run

@@ -1,4 +1,4 @@
-//! Models, with what `transformers` computes for them as `tools/make_fixtures.py` records it.
+//! Models, with what `transformers` computes for them as `tools/models/make_fixtures.py` records it.
 
 use std::{
     env, fs,

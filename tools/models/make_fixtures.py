@@ -23,7 +23,7 @@ from tiny_models import TINY_MODELS, VOCAB_SIZE, Json, Tiny
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 REFERENCES = FIXTURES / "reference"
 CHECKPOINTS = {
