@@ -1,4 +1,4 @@
-//! Models, with what `transformers` computes for them as `tools/models/make_fixtures.py` records it.
+//! Models, with what `tools/models/make_fixtures.py` recorded for them from `transformers`.
 
 use std::{
     env, fs,

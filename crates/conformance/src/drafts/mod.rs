@@ -27,7 +27,7 @@ pub trait DraftBackend: Backend {
     fn draft_logits(&self, executor: &mut Self::Executor, rows: usize) -> Vec<f32>;
 }
 
-/// A drafter and its target, with what PyTorch computes as `tools/models/tiny_drafters.py` records it.
+/// A drafter and its target, with what `tools/models/tiny_drafters.py` recorded from PyTorch.
 pub struct DraftFixture {
     pub name: String,
     pub target: Fixture,
