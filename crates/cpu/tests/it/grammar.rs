@@ -80,11 +80,14 @@ fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
     for overlap in [false, true] {
         let limits = Limits { overlap, ..Limits::new(6, 256, 96) };
         let mut engine = with_grammars(engine(&Cpu::default(), &fixture.model, limits), &fixture);
-        for (request, id) in requests(&fixture).into_iter().zip(0..) {
-            engine.submit(RequestId(id), Request { prompt_logprobs: true, ..request }).unwrap();
-        }
+        let submit = |engine: &mut Engine, is_constrained: bool| {
+            let requests = requests(&fixture).into_iter().zip(0..);
+            for (request, id) in requests.filter(|(it, _)| it.grammar.is_some() == is_constrained) {
+                engine.submit(RequestId(id), Request { prompt_logprobs: true, ..request }).unwrap();
+            }
+        };
         let (mut got, mut starts) = (vec![Completion::default(); want.len()], 0);
-        let mut step_until = |is_done: &dyn Fn(&[Completion]) -> bool| {
+        let mut step_until = |engine: &mut Engine, is_done: &dyn Fn(&[Completion]) -> bool| {
             while !is_done(&got) {
                 for output in engine.step().unwrap().outputs {
                     starts += usize::from(output.cached_tokens.is_some());
@@ -93,7 +96,8 @@ fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
             }
             engine.stats().waiting.requests
         };
-        step_until(&|got| got[0].tokens.len() > 3);
+        submit(&mut engine, true);
+        step_until(&mut engine, &|got| got[0].tokens.len() > 3);
 
         // These take every thread that could make a mask, until their vocabulary comes.
         let (release, released) = mpsc::channel();
@@ -101,12 +105,14 @@ fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
         let start =
             |n: u32| Matcher::new(&stuck, &n.to_string().into(), &[]).start_mask(&[], || ());
         let _jobs = Vec::from_iter((0..64).map(start));
-        let waiting =
-            step_until(&|got| got.iter().skip(1).step_by(2).all(|it| it.finish.is_some()));
+        submit(&mut engine, false);
+        let waiting = step_until(&mut engine, &|got| {
+            got.iter().skip(1).step_by(2).all(|it| it.finish.is_some())
+        });
         assert!(waiting > 0, "no request was suspended");
 
         drop(release);
-        step_until(&|got| got.iter().all(|it| it.finish.is_some()));
+        step_until(&mut engine, &|got| got.iter().all(|it| it.finish.is_some()));
         assert_eq!((Vec::from_iter(got.iter().map(outcome)), starts), (want.clone(), want.len()));
         for (completion, request) in got.iter().zip(requests(&fixture)) {
             assert_eq!(completion.prompt_logprobs.len(), request.tokens.len() - 1);
