@@ -108,7 +108,12 @@ async fn run_child(mut command: Command, input: &str) -> io::Result<Output> {
 
 /// The grammar for a chat's answer, with room for reasoning if the model has a way to mark that and
 /// its template has not closed it already. `prompt_end` is the text that the prompt ends with.
-pub fn after_reasoning(grammar: Arc<str>, tokenizer: &Tokenizer, prompt_end: &str) -> Arc<str> {
+pub fn after_reasoning(
+    grammar: Arc<str>,
+    tokenizer: &Tokenizer,
+    prompt_end: &str,
+    is_call: bool,
+) -> Arc<str> {
     let Some(format) = tokenizer.reasoning_format() else { return grammar };
     let [open, close] = format.markers();
     if prompt_end.trim_end().ends_with(close) {
@@ -120,5 +125,13 @@ pub fn after_reasoning(grammar: Arc<str>, tokenizer: &Tokenizer, prompt_end: &st
         Marker { text: text.to_owned(), special_tokens }
     };
     let open = (!format.is_opened_by(prompt_end)).then(|| marker(open));
+    // A model that sets out to write `<tool_call>` would be led from its `<` into reasoning.
+    let is_spelled_out = |open: &Marker| {
+        open.special_tokens.is_none()
+            && tokenizer.encode(&open.text, false).is_ok_and(|ids| ids.len() > 1)
+    };
+    if is_call && open.as_ref().is_some_and(is_spelled_out) {
+        return grammar;
+    }
     Reasoning { open, close: marker(close) }.before(&grammar).into()
 }

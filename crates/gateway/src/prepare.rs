@@ -84,10 +84,11 @@ pub async fn prepare(
         plain => (model.encode(plain).await?, None),
     };
 
+    let is_call = asked.constraint.is_none();
     let mut grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
     if tools.is_some() {
         let prompt_end = || prompt_end(&model.tokenizer, &prompt);
-        grammar = grammar.map(|it| after_reasoning(it, &model.tokenizer, &prompt_end()));
+        grammar = grammar.map(|it| after_reasoning(it, &model.tokenizer, &prompt_end(), is_call));
     }
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };

@@ -131,6 +131,6 @@ async fn a_collector_that_never_answers_holds_up_no_request_and_no_exit() {
         }
         server.process.signal("TERM");
         assert_eq!(server.process.wait().await.code(), Some(0));
-        assert_contains(&server.process.log(), "without having exported the last spans");
+        assert_contains(&server.process.log(), "before the last spans were exported");
     }
 }
