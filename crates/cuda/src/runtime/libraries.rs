@@ -131,3 +131,47 @@ library!(Nccl, "libnccl.so.2", INSTALL_NCCL, {
         nccl::cudaStream_t
     ) -> nccl::ncclResult_t;
 });
+
+#[cfg(test)]
+mod tests {
+    use std::{env, fs, path::Path, process::Command};
+
+    use super::*;
+
+    const NCCL_FUNCTIONS: &str = "GetErrorString GetUniqueId CommInitRank CommAbort AllReduce Send \
+                                  Recv AllGather ReduceScatter";
+    const OLD_NVRTC: &str = "int nvrtcVersion(int* major, int* minor) { *major = 12; return 0; }";
+
+    fn build_library(folder: &Path, name: &str, source: &str) {
+        let file = folder.join("source.c");
+        fs::write(&file, source).unwrap();
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", "-o"]).arg(folder.join(name)).arg(file);
+        assert!(cc.status().unwrap().success());
+    }
+
+    /// A process reads its library path as it starts, so this test runs itself again with a new one.
+    #[test]
+    fn libraries_are_found_by_the_names_of_their_versions() {
+        if env::var_os("HAS_DECOYS").is_some() {
+            assert!(Nvrtc::get().unwrap().version().starts_with("13."));
+            Nccl::get().unwrap();
+            return;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let functions = NCCL_FUNCTIONS.split(' ').map(|name| format!("void nccl{name}() {{}}\n"));
+        build_library(folder.path(), "libnccl.so.2", &functions.collect::<String>());
+        for name in ["libnvrtc.so", "libnvrtc.so.12"] {
+            build_library(folder.path(), name, OLD_NVRTC);
+        }
+        let rest = env::var("LD_LIBRARY_PATH").unwrap_or_default();
+        let output = Command::new(env::current_exe().unwrap())
+            .arg("libraries_are_found_by_the_names_of_their_versions")
+            .env("HAS_DECOYS", "1")
+            .env("LD_LIBRARY_PATH", format!("{}:{rest}", folder.path().display()))
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+}
