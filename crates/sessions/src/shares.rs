@@ -33,7 +33,9 @@ impl Store {
         }
 
         let keys = Vec::from_iter((0..ACCOUNTS).map(|index| self.keys.usage(charge.tenant, index)));
-        let (all, used) = tokio::try_join!(self.records::<Usage>(&keys), self.used_bytes())?;
+        // The transaction guards only the first read, so the second must be no older.
+        let all = self.records::<Usage>(&keys).await?;
+        let used = self.used_bytes().await?;
         let (held, budget) = (total(&all, |usage| usage.used), self.settings.budget);
         // Each byte that the tenant adds is also one less that is free.
         let room = budget.saturating_sub(used).saturating_sub(held) / 2;
