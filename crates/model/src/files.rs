@@ -13,6 +13,10 @@ pub const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
 pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 /// The only one of a model's additional templates that a request can select.
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// What quantizers write beside a `config.json` that may not declare their work.
+pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
+pub const GPTQ_CONFIG: &str = "quantize_config.json";
+pub const AWQ_CONFIG: &str = "quant_config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

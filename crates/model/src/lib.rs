@@ -25,7 +25,7 @@ pub use files::TextFiles;
 pub use generation::GenerationDefaults;
 pub use model::Model;
 pub use overrides::Overrides;
-pub use quant::Fp8Weight;
+pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, minifloat};
 pub use rope::Rope;
 
 type Result<T> = std::result::Result<T, ModelError>;

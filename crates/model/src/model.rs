@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::{
-    Decoder, GenerationDefaults, Overrides, Result, TextFiles, Weight,
+    Decoder, GenerationDefaults, Overrides, QuantMethod, Result, TextFiles, Weight,
     checkpoint::Checkpoint,
     config::{Config, Fields},
     families::build_decoder,
@@ -22,6 +22,8 @@ pub struct Model {
     pub decoder: Decoder,
     pub generation: GenerationDefaults,
     pub text: TextFiles,
+    /// `None` if the checkpoint is not quantized.
+    pub quant_method: Option<QuantMethod>,
     tensors: Vec<Weight>,
     pub(crate) folder: PathBuf,
     pub(crate) config_json: String,
@@ -64,10 +66,20 @@ impl Model {
             (text.chat_template_jinja, text.tool_template) = (Some(template.clone()), None);
         }
 
-        let checkpoint = Checkpoint::open(folder, config.quantization)?;
+        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
+        let quant_method = checkpoint.quant_method();
         let (decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
         let folder = folder.into();
-        Ok(Self { decoder, generation, text, tensors, folder, config_json, generation_json })
+        Ok(Self {
+            decoder,
+            generation,
+            text,
+            quant_method,
+            tensors,
+            folder,
+            config_json,
+            generation_json,
+        })
     }
 
     /// Every tensor that the decoder was built from, in an order that does not depend on how they
@@ -109,7 +121,9 @@ impl Model {
         let mut chunks = Vec::new();
         for tensor in &self.tensors {
             tensor.hash_format(&mut hasher);
-            chunks.extend(tensor.bytes().chunks(FINGERPRINT_CHUNK_BYTES));
+            chunks.extend(
+                tensor.stored().into_iter().flat_map(|x| x.chunks(FINGERPRINT_CHUNK_BYTES)),
+            );
         }
         for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {
             hasher.update(hash.as_bytes());

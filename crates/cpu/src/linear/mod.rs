@@ -95,6 +95,7 @@ impl Matrix {
         let widened = |part: &Linear| match &part.weight {
             Weight::Dense(tensor) => tensor.dtype(),
             Weight::Fp8(_) => DType::Bf16,
+            Weight::Packed(_) => DType::F32,
         };
         let mixed = parts.iter().any(|part| widened(part) != widened(parts[0]));
         let dtype = if mixed { DType::F32 } else { widened(parts[0]) };
@@ -107,6 +108,9 @@ impl Matrix {
                 match (&row, dtype) {
                     _ if mixed => fill_lane::<4>(panel, lane, cast_slice(&row.to_f32())),
                     (Weight::Fp8(_), _) => fill_lane::<2>(panel, lane, cast_slice(&row.to_bf16())),
+                    (Weight::Packed(_), _) => {
+                        fill_lane::<4>(panel, lane, cast_slice(&row.to_f32()))
+                    }
                     (_, DType::Bf16 | DType::F16) => fill_lane::<2>(panel, lane, row.bytes()),
                     (_, DType::F32) => fill_lane::<4>(panel, lane, row.bytes()),
                 }

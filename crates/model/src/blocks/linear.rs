@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use crate::{Fp8Weight, Tensor};
+use crate::{Fp8Weight, PackedWeight, Tensor};
 
 #[derive(Clone, Debug)]
 pub struct Linear {
@@ -18,6 +18,7 @@ pub struct Linear {
 pub enum Weight {
     Dense(Tensor),
     Fp8(Fp8Weight),
+    Packed(PackedWeight),
 }
 
 impl Linear {
@@ -53,15 +54,23 @@ impl Weight {
         match self {
             Self::Dense(tensor) => tensor.shape(),
             Self::Fp8(weight) => weight.shape(),
+            Self::Packed(weight) => weight.shape(),
         }
     }
 
-    /// As stored, so quantized values are not yet scaled.
-    pub fn bytes(&self) -> &[u8] {
+    /// The bytes that it is stored as, apart from FP8's scales. A view of some rows of a packed
+    /// matrix has those of the whole.
+    pub fn stored(&self) -> Vec<&[u8]> {
         match self {
-            Self::Dense(tensor) => tensor.bytes(),
-            Self::Fp8(weight) => weight.bytes(),
+            Self::Dense(tensor) => vec![tensor.bytes()],
+            Self::Fp8(weight) => vec![weight.bytes()],
+            Self::Packed(weight) => weight.stored(),
         }
+    }
+
+    /// Its values or codes as they are stored.
+    pub fn bytes(&self) -> &[u8] {
+        self.stored()[0]
     }
 
     /// A slice along the first dimension.
@@ -69,6 +78,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.rows(rows)),
             Self::Fp8(weight) => Self::Fp8(weight.rows(rows)),
+            Self::Packed(weight) => Self::Packed(weight.rows(rows)),
         }
     }
 
@@ -77,6 +87,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.entry(index)),
             Self::Fp8(weight) => Self::Fp8(weight.entry(index)),
+            Self::Packed(_) => unreachable!("a packed weight is a single matrix"),
         }
     }
 
@@ -86,16 +97,17 @@ impl Weight {
             weight.hash_format(&mut hasher);
             hasher.finalize()
         };
-        format(self) == format(other) && self.bytes() == other.bytes()
+        format(self) == format(other) && self.stored() == other.stored()
     }
 
-    /// Adds what gives its bytes their meaning: the type, and any scales.
+    /// Adds what gives its bytes their meaning: the type, and any scales that are not among them.
     pub(crate) fn hash_format(&self, hasher: &mut blake3::Hasher) {
         match self {
             Self::Dense(tensor) => {
                 hasher.update(tensor.dtype().name().as_bytes());
             }
             Self::Fp8(weight) => weight.scales.hash(hasher.update(b"fp8"), weight.shape()[0]),
+            Self::Packed(weight) => weight.hash_format(hasher.update(b"packed")),
         }
     }
 
@@ -108,6 +120,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => tensor.to_f32(),
             Self::Fp8(weight) => weight.to_f32(),
+            Self::Packed(weight) => weight.to_f32(),
         }
     }
 }

@@ -17,20 +17,13 @@ use std::{
 
 use safetensors::Dtype;
 
-use self::stored::Stored;
-pub(crate) use self::tensor::Array;
+pub(crate) use self::{bytes::Bytes, stored::Stored, tensor::Array};
 pub use self::{
     mapped::MappedFiles,
     shards::WeightFiles,
     tensor::{DType, Tensor},
 };
-use crate::{
-    Fp8Weight, ModelError, Result, Weight,
-    quant::{Quantization, Scales},
-};
-
-/// What follows a weight's name in that of its scales. Despite its name, the second multiplies too.
-const SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
+use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, quant::Quantization};
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
@@ -43,10 +36,21 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path, quantization: Option<Quantization>) -> Result<Self> {
+    /// `declared` is what `config.json` says.
+    pub fn open(folder: &Path, declared: Option<&Quantization>) -> Result<Self> {
         let (files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+        let quantization = match declared {
+            None if tensors.values().any(Stored::is_quantized) => {
+                Quantization::read_beside(folder)?
+            }
+            declared => declared.cloned(),
+        };
         let (unused, record) = (tensors.into(), RefCell::default());
         Ok(Self { folder: folder.into(), files, quantization, unused, record })
+    }
+
+    pub fn quant_method(&self) -> Option<QuantMethod> {
+        self.quantization.as_ref().map(|quantization| quantization.method)
     }
 
     pub fn files(&self) -> MappedFiles {
@@ -55,6 +59,22 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.unused.borrow().contains_key(name)
+    }
+
+    /// Whether there is a matrix of this name, in any format.
+    pub fn has_weight(&self, name: &str) -> bool {
+        self.has(name) || self.packed_under(name).is_some()
+    }
+
+    /// The tensor that has the codes of the matrix `name`, if it has another name.
+    fn packed_under(&self, name: &str) -> Option<String> {
+        let names = Quantization::code_names(name.strip_suffix(".weight")?);
+        names.into_iter().find(|name| self.has(name))
+    }
+
+    /// `None` if there is no such tensor.
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        self.unused.borrow().get(name).map(|stored| stored.dtype)
     }
 
     pub fn has_prefix(&self, prefix: &str) -> bool {
@@ -76,15 +96,19 @@ impl Checkpoint {
     /// For a tensor that checkpoints store in several ways. The caller must [`Self::record`] the
     /// parts that it uses, so that all those ways have one fingerprint.
     pub fn unrecorded_weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
-        let stored = self.remove(name)?;
-        match (stored.dtype, self.quantization) {
-            (Dtype::F8_E4M3, Some(quantization)) => Ok(Weight::Fp8(Fp8Weight {
-                array: stored.array(shape)?,
-                scales: self.scales(name, shape, quantization)?,
-            })),
-            (Dtype::F8_E4M3, None) => {
-                Err(stored.wrong_type("it needs a `quantization_config` in config.json"))
+        if let (Some(declared), Some(module), &[outputs, inputs]) =
+            (&self.quantization, name.strip_suffix(".weight"), shape)
+            && let Some(packed) = declared.take_packed(self, module, [outputs, inputs])?
+        {
+            return Ok(Weight::Packed(packed));
+        }
+        let stored = self.remove(&self.packed_under(name).unwrap_or_else(|| name.into()))?;
+        match (stored.dtype, &self.quantization) {
+            (Dtype::F8_E4M3, Some(declared)) if stored.name == name => {
+                Fp8Weight::take(self, declared, &stored, shape).map(Weight::Fp8)
             }
+            _ if stored.is_quantized() || stored.name != name => Err(stored
+                .wrong_type("config.json has no `quantization_config` that says how to read it")),
             _ => stored.tensor(shape).map(Weight::Dense),
         }
     }
@@ -92,25 +116,6 @@ impl Checkpoint {
     pub fn record(&self, weight: Weight) -> Weight {
         self.record.borrow_mut().push(weight.clone());
         weight
-    }
-
-    fn scales(&self, weight: &str, shape: &[usize], quantization: Quantization) -> Result<Scales> {
-        let [usual, other] = SCALE_SUFFIXES.map(|suffix| format!("{weight}{suffix}"));
-        let stored = self.remove(if self.has(&other) { &other } else { &usual })?;
-        let found = stored.shape();
-        let block = Scales::block_for(shape, found, quantization.block);
-        let Some((block, &matrix)) = block.zip(shape.last_chunk()) else {
-            return Err(stored.invalid(format!(
-                "is {found:?}, which for a weight of {shape:?} is neither one scale, nor one for \
-                 each row, nor one for each block that config.json declares"
-            )));
-        };
-        let grid = stored.tensor(found)?.to_f32();
-        if let Some(scale) = grid.iter().find(|scale| !(0.0..=f32::MAX).contains(*scale)) {
-            let problem = format!("holds the scale {scale}; quantize the model again");
-            return Err(stored.invalid(problem));
-        }
-        Ok(Scales { grid: grid.into(), block, matrix, first_row: 0 })
     }
 
     /// Takes a scale that was calibrated for an activation, if there is one. Where each head has
@@ -131,7 +136,8 @@ impl Checkpoint {
         self.remove(name)?.integers(len)
     }
 
-    fn remove(&self, name: &str) -> Result<Stored> {
+    /// Takes a tensor unchecked and unrecorded.
+    pub fn remove(&self, name: &str) -> Result<Stored> {
         self.unused.borrow_mut().remove(name).ok_or_else(|| {
             let problem = format!("the weights lack the tensor `{name}`, which config.json needs");
             ModelError::invalid(&self.folder, problem)
@@ -150,7 +156,7 @@ impl Checkpoint {
         let mut aside = BTreeSet::new();
         let quantized = self.quantization.is_some();
         for (name, stored) in self.unused.into_inner() {
-            if stored.is_derived() || quantized && stored.is_idle_in_fp8() {
+            if stored.is_derived() || quantized && stored.is_idle_if_quantized() {
                 continue;
             }
             if modules.iter().any(|module| name.starts_with(module)) {

@@ -4,17 +4,17 @@ use std::{path::Path, sync::Arc};
 
 use safetensors::Dtype;
 
-use super::Array;
+use super::{Array, Bytes};
 use crate::{DType, ModelError, Result, Tensor};
 
 /// Buffers that older checkpoints store, though they follow from the config.
 const DERIVED: [&str; 4] =
     ["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", ".position_ids"];
-/// What an FP8 checkpoint may have calibrated. Executors round activations by their own rules.
-const ACTIVATIONS: [&str; 8] =
-    [".input", ".output", "activation", ".q", ".k", ".v", ".kv", ".prob_output"];
+/// What a quantized checkpoint may have calibrated. Executors round activations by their own rules.
+const ACTIVATIONS: [&str; 9] =
+    [".input", ".input_global", ".output", "activation", ".q", ".k", ".v", ".kv", ".prob_output"];
 
-pub(super) struct Stored {
+pub(crate) struct Stored {
     pub name: String,
     pub path: Arc<Path>,
     pub dtype: Dtype,
@@ -32,6 +32,14 @@ impl Stored {
             found if found == shape => Ok(self.contents.clone()),
             found => Err(self.invalid(format!("is {found:?} but config.json needs {shape:?}"))),
         }
+    }
+
+    /// Its bytes, provided that it has this type and shape.
+    pub fn typed(&self, dtype: Dtype, shape: &[usize]) -> Result<Bytes> {
+        if self.dtype != dtype {
+            return Err(self.wrong_type(&format!("its format stores {dtype} there")));
+        }
+        Ok(self.array(shape)?.bytes)
     }
 
     pub fn tensor(&self, shape: &[usize]) -> Result<Tensor> {
@@ -59,10 +67,16 @@ impl Stored {
         DERIVED.iter().any(|suffix| self.name.ends_with(suffix))
     }
 
-    /// Whether it is a part of an FP8 checkpoint that has no bearing on the weights.
-    pub fn is_idle_in_fp8(&self) -> bool {
+    /// Whether only a quantizer would have stored it so.
+    pub fn is_quantized(&self) -> bool {
+        matches!(self.dtype, Dtype::F8_E4M3 | Dtype::U8 | Dtype::I32)
+    }
+
+    /// Whether it is a part of a quantized checkpoint that has no bearing on the outputs. AutoGPTQ
+    /// gives a bias of zeros to each layer that has none.
+    pub fn is_idle_if_quantized(&self) -> bool {
         let name = &self.name;
-        if name.ends_with(".weight_zero_point") {
+        if name.ends_with(".weight_zero_point") || name.ends_with(".bias") {
             return self.contents.bytes.iter().all(|&byte| byte == 0);
         }
         let subject = name.strip_suffix("_scale").or_else(|| name.strip_suffix("_zero_point"));
@@ -73,9 +87,19 @@ impl Stored {
         ModelError::invalid(&self.path, format!("the tensor `{}` {problem}", self.name))
     }
 
+    /// Fails if a scale of this tensor was found to be `unusable`.
+    pub fn refuse_scale(&self, unusable: Option<f32>) -> Result<()> {
+        let Some(scale) = unusable else { return Ok(()) };
+        Err(self.invalid(format!("holds the scale {scale:e}; quantize the model again")))
+    }
+
+    /// `what` ends in a preposition, which the tensor's name follows.
+    pub fn unsupported(&self, what: &str, remedy: &str) -> ModelError {
+        ModelError::unsupported(&self.path, format!("{what} the tensor `{}`", self.name), remedy)
+    }
+
     pub fn wrong_type(&self, remedy: &str) -> ModelError {
-        let what = format!("the type {} of the tensor `{}`", self.dtype, self.name);
-        ModelError::unsupported(&self.path, what, remedy)
+        self.unsupported(&format!("the type {} of", self.dtype), remedy)
     }
 
     pub fn has_no_place(&self) -> ModelError {

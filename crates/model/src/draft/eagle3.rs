@@ -117,7 +117,7 @@ impl DraftModel {
         require_same(folder, "`target_hidden_size`", read, hidden)?;
         let taps = config.taps(folder, theirs.num_layers())?;
 
-        let checkpoint = Checkpoint::open(folder, config.decoder.quantization)?;
+        let checkpoint = Checkpoint::open(folder, config.decoder.quantization.as_ref())?;
         let root = Module::root(&checkpoint, &config.decoder);
         let numbered = root.has("layers.0.hidden_norm.weight");
         let layer = root.child(if numbered { "layers.0" } else { "midlayer" });
@@ -143,7 +143,7 @@ impl DraftModel {
             root.tensor(EMBEDDING, &[vocabulary, hidden])?
         };
         let target_ids = target_ids(folder, &checkpoint, config.head_size, vocabulary)?;
-        let shares_head = !root.has("lm_head.weight") && target_ids.is_none();
+        let shares_head = !checkpoint.has_weight("lm_head.weight") && target_ids.is_none();
         let norm = root.norm("norm")?;
         let head = if shares_head {
             Head { norm, tied: theirs.head.tied && shares_embedding, ..theirs.head.clone() }

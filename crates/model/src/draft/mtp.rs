@@ -28,7 +28,7 @@ impl DraftModel {
 
         let mut architecture = architecture.clone();
         architecture.layers[0].attention.window = None;
-        let checkpoint = Checkpoint::open(folder, config.quantization)?;
+        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
         let layer = Module::root(&checkpoint, &config).child(&format!("{list}.0"));
         let hidden = theirs.hidden_size;
         let decoder = Decoder {

@@ -1,18 +1,18 @@
 //! Weights in FP8 (e4m3), and the scales that they are multiplied by.
 
-use std::{
-    array,
-    ops::Range,
-    sync::{Arc, LazyLock},
+use std::{ops::Range, sync::Arc};
+
+use super::{Quantization, minifloat};
+use crate::{
+    Result,
+    checkpoint::{Array, Bytes, Checkpoint, Stored},
 };
 
-use float8::F8E4M3;
+/// What follows a weight's name in that of its scales. Despite its name, the second multiplies too.
+const SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
 
-use super::BlockShape;
-use crate::checkpoint::Array;
-
-static VALUES: LazyLock<[f32; 256]> =
-    LazyLock::new(|| array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32()));
+/// The rows and columns that share a scale.
+pub(super) type BlockShape = [usize; 2];
 
 /// Row-major, a byte a value. Cloning shares the bytes.
 #[derive(Clone, Debug)]
@@ -22,6 +22,45 @@ pub struct Fp8Weight {
 }
 
 impl Fp8Weight {
+    /// For tests and benchmarks. `scales` has one for each block, row-major.
+    pub fn from_parts(
+        shape: [usize; 2],
+        bytes: Vec<u8>,
+        block: [usize; 2],
+        scales: Vec<f32>,
+    ) -> Self {
+        assert_eq!(bytes.len(), shape[0] * shape[1]);
+        assert_eq!(scales.len(), shape[0].div_ceil(block[0]) * shape[1].div_ceil(block[1]));
+        Self {
+            array: Array { bytes: Bytes::new(bytes), shape: shape.into() },
+            scales: Scales { grid: scales.into(), block, matrix: shape, first_row: 0 },
+        }
+    }
+
+    /// Checks the values in `stored`, and takes their scales.
+    pub(crate) fn take(
+        checkpoint: &Checkpoint,
+        declared: &Quantization,
+        stored: &Stored,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let array = stored.array(shape)?;
+        let [usual, other] = SCALE_SUFFIXES.map(|suffix| format!("{}{suffix}", stored.name));
+        let scales = checkpoint.remove(if checkpoint.has(&other) { &other } else { &usual })?;
+        let found = scales.shape();
+        let block = Scales::block_for(shape, found, declared.fp8_block);
+        let Some((block, &matrix)) = block.zip(shape.last_chunk()) else {
+            return Err(scales.invalid(format!(
+                "is {found:?}, which for a weight of {shape:?} is neither one scale, nor one for \
+                 each row, nor one for each block that config.json declares"
+            )));
+        };
+        let grid = scales.tensor(found)?.to_f32();
+        scales
+            .refuse_scale(grid.iter().copied().find(|scale| !(0.0..=f32::MAX).contains(scale)))?;
+        Ok(Self { array, scales: Scales { grid: grid.into(), block, matrix, first_row: 0 } })
+    }
+
     pub fn shape(&self) -> &[usize] {
         &self.array.shape
     }
@@ -34,6 +73,16 @@ impl Fp8Weight {
     /// What a whole row is multiplied by. `None` where rows cross several blocks.
     pub fn row_scale(&self, row: usize) -> Option<f32> {
         self.scales.are_by_row().then(|| self.scales.of_row(row)[0])
+    }
+
+    /// The scale of each block that `row` crosses, and the number of columns in a block.
+    pub fn scales_of_row(&self, row: usize) -> (&[f32], usize) {
+        (self.scales.of_row(row), self.scales.block[1])
+    }
+
+    /// The number of rows in a block. A view of some rows may start within one.
+    pub fn block_rows(&self) -> usize {
+        self.scales.block[0]
     }
 
     /// A slice along the first dimension.
@@ -64,18 +113,18 @@ impl Fp8Weight {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Scales {
     /// `[matrices, rows of blocks, columns of blocks]`.
-    pub grid: Arc<[f32]>,
-    pub block: BlockShape,
+    grid: Arc<[f32]>,
+    block: BlockShape,
     /// The rows and columns of one matrix.
-    pub matrix: [usize; 2],
+    matrix: [usize; 2],
     /// Where in the stack a view of it starts.
-    pub first_row: usize,
+    first_row: usize,
 }
 
 impl Scales {
     /// The blocks for which a tensor of `shape` has scales of the shape `found`, if there are any.
     /// Only the config can tell the size of a block that is `declared`.
-    pub fn block_for(
+    fn block_for(
         shape: &[usize],
         found: &[usize],
         declared: Option<BlockShape>,
@@ -116,10 +165,10 @@ impl Scales {
 
     /// `bytes` are the view's.
     fn apply(&self, bytes: &[u8]) -> Vec<f32> {
-        let (values, mut weights) = (&*VALUES, Vec::with_capacity(bytes.len()));
+        let mut weights = Vec::with_capacity(bytes.len());
         for (row, bytes) in bytes.chunks(self.matrix[1]).enumerate() {
             for (run, scale) in bytes.chunks(self.block[1]).zip(self.of_row(row)) {
-                weights.extend(run.iter().map(|&bits| values[usize::from(bits)] * scale));
+                weights.extend(run.iter().map(|&bits| minifloat::e4m3(bits) * scale));
             }
         }
         weights

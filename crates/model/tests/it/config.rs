@@ -146,7 +146,7 @@ fn unsupported_arithmetic_is_refused_by_name() {
     check(json!({"model_type": "gemma2"}), "gemma2");
     check(json!({"architectures": ["LlamaForSequenceClassification"]}), "SequenceClassification");
     check(json!({"hidden_act": "gelu"}), "gelu");
-    check(json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config");
+    check(json!({"quantization_config": {"quant_method": "hqq"}}), "hqq");
     check(json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor");
     check(json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor");
     check(json!({"rope_parameters": {"rope_type": "spiral"}}), "spiral");
@@ -177,14 +177,14 @@ fn an_unsupported_model_is_refused_from_its_config_alone_with_what_it_would_need
     let text = json!({"linear_num_value_heads": 32, "shared_expert_intermediate_size": 0});
     check(json!({"model_type": "qwen3_5", "text_config": text}), &["(gated DeltaNet). The"]);
     check(
-        json!({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}),
-        &["attention sinks", "weights quantized as mxfp4"],
+        json!({"model_type": "gpt_oss", "quantization_config": {"quant_method": "quark"}}),
+        &["attention sinks", "weights quantized as quark"],
     );
     check(json!({"model_type": "gpt2"}), &["need a family", "gemma4, gemma4_text"]);
     let gemma = |text| json!({"model_type": "gemma4", "text_config": text});
     let mut packed = gemma(json!({"model_type": "gemma4_text"}));
-    packed["quantization_config"] = json!({"quant_method": "modelopt", "quant_algo": "NVFP4"});
-    check(packed, &["modelopt", "need weights quantized as NVFP4"]);
+    packed["quantization_config"] = json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"});
+    check(packed, &["quant_algo", "W4A8_AWQ"]);
     check(gemma(json!({"use_bidirectional_attention": "all"})), &["use_bidirectional_attention"]);
     check(gemma(json!({"model_type": "mamba", "state_size": 16})), &["Mamba layers"]);
 }

@@ -170,16 +170,15 @@ fn missing_misshapen_or_senseless_scales_are_named() {
 
 #[test]
 fn other_kinds_of_quantization_are_refused_by_name() {
-    for method in ["awq", "gptq", "bitsandbytes", "modelopt", "fbgemm_fp8", "mxfp8"] {
+    for method in ["bitsandbytes", "fbgemm_fp8", "mxfp8"] {
         declaring("fp8-tensor", "/quant_method", json!(method)).refused(&[method, "not supported"]);
     }
     declaring("fp8-block-moe", "/fmt", json!("e5m2")).refused(&["e5m2"]);
     for (pointer, value, word) in [
-        ("/format", json!("pack-quantized"), "pack-quantized"),
+        ("/format", json!("marlin-24"), "marlin-24"),
         ("/sparsity_config", json!({"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ("/transform_config", json!({"config_groups": {}}), "transform_config"),
-        ("/config_groups/group_0/weights/type", json!("int"), "\"int\""),
-        ("/config_groups/group_0/weights/num_bits", json!(4), "4-bit"),
+        ("/config_groups/group_0/weights/num_bits", json!(6), "6-bit"),
         ("/config_groups/group_0/weights/symmetric", json!(false), "symmetric"),
         ("/config_groups/group_0/weights/strategy", json!("group"), "\"group\""),
     ] {

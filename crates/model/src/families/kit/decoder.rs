@@ -51,12 +51,13 @@ fn embedding_and_head(model: &Module, head: &Module) -> Result<(Embedding, Head)
     const TABLE: &str = "embed_tokens.weight";
     let (config, checkpoint) = (model.config, model.checkpoint);
     let (shape, tied) = ([config.vocab_size, config.hidden_size], config.tied_embeddings);
-    let under_head = tied && !model.has(TABLE) && head.has("weight");
-    let name = if under_head { head.full_name("weight") } else { model.full_name(TABLE) };
-    let table = checkpoint.weight(&name, &shape)?;
+    let (table_name, head_name) = (model.full_name(TABLE), head.full_name("weight"));
+    let under_head =
+        tied && !checkpoint.has_weight(&table_name) && checkpoint.has_weight(&head_name);
+    let table = checkpoint.weight(if under_head { &head_name } else { &table_name }, &shape)?;
     let norm = model.norm("norm")?;
-    let stored = (!tied || head.has("weight"))
-        .then(|| checkpoint.unrecorded_weight(&head.full_name("weight"), &shape))
+    let stored = (!tied || checkpoint.has_weight(&head_name))
+        .then(|| checkpoint.unrecorded_weight(&head_name, &shape))
         .transpose()?;
     let own = stored.filter(|weight| !(tied && weight.is_copy_of(&table)));
     let head = Head {

@@ -43,7 +43,7 @@ impl ExpertLayout {
     fn is_stored_in(self, layer: &Module) -> bool {
         match self {
             Self::Separate { experts, projections: [gate, ..], .. } => {
-                layer.has(&format!("{experts}.0.{gate}.weight"))
+                layer.checkpoint.has_weight(&layer.full_name(&format!("{experts}.0.{gate}.weight")))
             }
             Self::Fused { gate_up, .. } => layer.has(gate_up),
         }
