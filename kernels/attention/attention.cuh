@@ -8,6 +8,8 @@
 // For heads of up to 128 dimensions, an online softmax goes through a segment tile by tile, so a part
 // is a whole segment. Wide heads have too many bytes in a segment for one block to read them quickly.
 // Their tiles too are summed apart and folded in order, so a part can also be a single tile.
+//
+// With SINKS, a query's sink joins its total once all its keys are folded, whichever block does that.
 #pragma once
 #include "attention/attention_parts.cuh"
 
@@ -58,13 +60,14 @@ DEVICE void transpose_quad(u32 (&words)[4]) {
 }
 
 // Lanes trade words so that each stores 16 bytes. Stores of 4 would fill only half of each sector.
-DEVICE void write_outputs(const Args& a, const Work& work, int first_query, const Fold (&fold)[2], const Outputs& o) {
+DEVICE void write_outputs(const Args& a, const Work& work, int first_query, const Fold (&fold)[2],
+                          const float (&sinks)[2], const Outputs& o) {
     int lane = threadIdx.x % 32;
     UNROLL for (int h = 0; h < 2; h++) {
         if (first_query + 8 * h >= work.item.queries) break;
         int query = first_query + lane / 4 + 8 * h;
         bf16* out = a.out + work.index(query) * HEAD_DIM;
-        float factor = fold[h].factor(a);
+        float factor = fold[h].factor(a, sinks[h]);
         UNROLL for (int j = 0; j < BAND_DIM / 8; j += 4) {
             u32 words[4];
             UNROLL for (int i = 0; i < 4; i++) {
@@ -113,6 +116,11 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
     Parked<THREADS> parked(a, shared);
     bool parks = !WIDE || first_query + threadIdx.x % 32 / 4 < work.item.queries;
     Softmax softmax(work, first_query);
+    // The sinks load while the products run.
+    float sinks[2] = {};
+    if constexpr (SINKS) {
+        UNROLL for (int h = 0; h < 2; h++) sinks[h] = work.sink(a, first_query + threadIdx.x % 32 / 4 + 8 * h);
+    }
     Fold fold[2];
     Outputs o = {};
     for (int tile = work.first_tile; tile < work.end_tile;) {
@@ -135,7 +143,7 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
 
     int team_first = first_query / TEAM_QUERIES * TEAM_QUERIES;
     if (team_first >= work.item.queries) return;
-    if (!work.item.parts) return write_outputs(a, work, first_query, fold, o);
+    if (!work.item.parts) return write_outputs(a, work, first_query, fold, sinks, o);
     write_partials(a, work, first_query, fold, o);
     finish_part(a, work, team_first, BANDS);
 }

@@ -123,8 +123,8 @@ struct DecodeSums {
         UNROLL for (int i = 0; i < PAIRS; i++) join(i, next.pairs[i].x, next.pairs[i].y);
     }
 
-    DEVICE void write_outputs(const Args& a, bf16* out) const {
-        float factor = fold.factor(a);
+    DEVICE void write_outputs(const Args& a, float sink, bf16* out) const {
+        float factor = fold.factor(a, sink);
         UNROLL for (int i = 0; i < PAIRS; i++) {
             int dim = dimension(i) + threadIdx.x % 4 * 2;
             if (dim < HEAD_DIM) *(u32*)(out + dim) = pack(pairs[i].x * factor, pairs[i].y * factor);
@@ -164,7 +164,7 @@ DEVICE void read_decode_item(const Args& a, const Work& work, Reader& reader, in
 
     if (query < work.item.queries) {
         if (work.item.parts) all.write_partial(Partial(a, work, query));
-        else all.write_outputs(a, a.out + work.index(query) * HEAD_DIM);
+        else all.write_outputs(a, work.sink(a, query), a.out + work.index(query) * HEAD_DIM);
     }
     if (work.item.parts) finish_part(a, work, 0, 1);
 }

@@ -47,8 +47,8 @@ struct Sums {
         }
     }
 
-    DEVICE void finish(const Args& a, bf16* out) const {
-        float factor = fold.factor(a);
+    DEVICE void finish(const Args& a, float sink, bf16* out) const {
+        float factor = fold.factor(a, sink);
         UNROLL for (int j = 0; j < QUADS; j++) {
             int dim = 4 * quad(j);
             float4 s = quads[j];
@@ -122,7 +122,8 @@ DEVICE void finish_part(const Args& a, const Work& work, int first_query, int te
     if (!any_in_team(before == last)) return;
     int end = min(first_query + TEAM_QUERIES, (int)work.item.queries);
     ROLLED for (int query = first_query + thread / QUERY_THREADS; query < end; query += 4) {
+        float sink = work.sink(a, query);
         Sums all = WIDE ? fold_tiles_or_segments(a, work, query) : fold_segments(a, work, query);
-        all.finish(a, a.out + work.index(query) * HEAD_DIM);
+        all.finish(a, sink, a.out + work.index(query) * HEAD_DIM);
     }
 }

@@ -33,8 +33,11 @@ struct Fold {
     }
     DEVICE float join(float so_far, float next) const { return fmaf(so_far, keep, next * take); }
 
-    // What turns the final sums into outputs.
-    DEVICE float factor(const Args& a) const { return FP8_KV ? __frcp_rn(total) * a.out_scale : __frcp_rn(total); }
+    // What turns the final sums into outputs. A sink far above the peak weighs infinity, and makes it zero.
+    DEVICE float factor(const Args& a, float sink) const {
+        float inverse = __frcp_rn(SINKS ? total + exp2_fast(sink - peak) : total);
+        return FP8_KV ? inverse * a.out_scale : inverse;
+    }
 };
 
 // The online softmax of a lane's two queries, in base 2.

@@ -11,6 +11,8 @@ struct Args {
     float* partials;         // [partial, KV_HEADS, PARTIAL_FLOATS]
     u32* arrivals;           // [partial, KV_HEADS], zero between launches
     Optional<float> parked;  // for wide heads, [block, BAND_DIM / 2, thread]
+    // [HEADS], times log2(e); read only with SINKS
+    Optional<const float> sinks;
     u64 page_stride;         // in bytes
     int table_pages;
     int first_fork_page;
@@ -69,6 +71,11 @@ struct Work {
     DEVICE u64 index(int query) const {
         int q = item.first_query + query;
         return (u64)(item.first_token + q / GROUP) * HEADS + head * GROUP + q % GROUP;
+    }
+
+    // Queries that do not exist have a head too, and so a sink.
+    DEVICE float sink(const Args& a, int query) const {
+        return SINKS ? a.sinks[head * GROUP + (item.first_query + query) % GROUP] : 0;
     }
 
     DEVICE u64 partial(int part, int query) const {

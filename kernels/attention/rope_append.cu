@@ -84,18 +84,19 @@ KERNEL void __launch_bounds__(128) rope_append(const __grid_constant__ Args a) {
     auto chunk = [&](int h) { return turns ? lane + h * PAIRS / 8 : 2 * lane + h; };
     // Lanes beyond the head's real size write the dimensions that pad it.
     bool real = t < a.tokens && lane * 16 < HEAD_DIM, is_normed = real && part.norm.gain;
-    Eight gain[2];
+    auto column = [&](int h) { return (head < PROJECTED_HEADS ? head : head - KV_HEADS) * HEAD_DIM + 8 * chunk(h); };
+    Eight gain[2], bias[2];
     UNROLL for (int h = 0; h < 2; h++) {
         if (is_normed) gain[h] = load8(part.norm.gain + (part.mean_squares ? head_in_part * HEAD_DIM : 0) + 8 * chunk(h));
+        if (real && a.bias) bias[h] = load8(a.bias + column(h));
     }
     wait_for_inputs();
 
     Place place = t < a.tokens ? a.places[t] : Place{0, -1};
     Eight x[2] = {}, cosine, sine;
     UNROLL for (int h = 0; real && h < 2; h++) {
-        int column = (head < PROJECTED_HEADS ? head : head - KV_HEADS) * HEAD_DIM + 8 * chunk(h);
-        x[h] = load8(a.qkv + (u64)t * PROJECTED_HEADS * HEAD_DIM + column);
-        if (a.bias) add(x[h], load8(a.bias + column));
+        x[h] = load8(a.qkv + (u64)t * PROJECTED_HEADS * HEAD_DIM + column(h));
+        if (a.bias) add(x[h], bias[h]);
     }
     bool is_turned = real && turns && !is_value;
     if (is_turned) {

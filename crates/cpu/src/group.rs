@@ -6,7 +6,8 @@ use baton_core::Placement;
 use baton_engine::{DeviceError, Exchange};
 use bytemuck::cast_slice;
 
-use crate::layers::ExpertRows;
+/// For each of some experts, its rows of hidden size laid end to end.
+pub(crate) type ExpertRows = Vec<Vec<f32>>;
 
 pub(crate) struct Group {
     pub placement: Placement,

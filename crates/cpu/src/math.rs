@@ -47,13 +47,22 @@ fn gelu_tanh(x: f32) -> f32 {
     x / (1.0 + exp(-SLOPE * (x + 0.044_715 * x * x * x)))
 }
 
+/// As [`Activation::ClampedSwiglu`] describes it. NaN stays NaN.
+#[inline(always)]
+fn clamped_swiglu(gate: f32, up: f32, limit: f32) -> f32 {
+    /// It makes the sigmoid approximate GELU.
+    const SLOPE: f32 = 1.702;
+    let gate = if gate > limit { limit } else { gate };
+    gate / (1.0 + exp(-SLOPE * gate)) * (up.clamp(-limit, limit) + 1.0)
+}
+
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
     let decay = exp(-2.0 * x.abs());
     ((1.0 - decay) / (1.0 + decay)).copysign(x)
 }
 
-/// Replaces each of `gates` with its activation times its entry of `inputs`.
+/// Replaces each of `gates` with what the activation makes of it and its entry of `inputs`.
 #[inline(always)]
 pub(crate) fn gate(activation: Activation, gates: &mut [f32], inputs: &[f32]) {
     let pairs = gates.iter_mut().zip(inputs);
@@ -66,6 +75,11 @@ pub(crate) fn gate(activation: Activation, gates: &mut [f32], inputs: &[f32]) {
         Activation::GeluTanh => {
             for (gate, input) in pairs {
                 *gate = gelu_tanh(*gate) * input;
+            }
+        }
+        Activation::ClampedSwiglu { limit } => {
+            for (gate, &input) in pairs {
+                *gate = clamped_swiglu(*gate, input, limit);
             }
         }
     }
@@ -146,6 +160,15 @@ mod tests {
         assert_eq!([1e30, 1e4].map(gelu_tanh), [1e30, 1e4]);
         assert!(gelu_tanh(-1e4).abs() < 1e-30);
         assert_eq!([f32::NEG_INFINITY, 0.0, 1e30].map(tanh), [-1.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn the_limit_caps_a_gate_from_above_and_its_input_from_both_sides() {
+        let mut gates = [1.0, 9.0, 9.0, -3.0];
+        gate(Activation::ClampedSwiglu { limit: 2.0 }, &mut gates, &[0.5, 9.0, -9.0, 1.0]);
+        let gelu = |x: f32| x / (1.0 + (-1.702 * x).exp());
+        let want = [gelu(1.0) * 1.5, gelu(2.0) * 3.0, -gelu(2.0), gelu(-3.0) * 2.0];
+        assert!(gates.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-6), "{gates:?}");
     }
 
     #[test]

@@ -17,10 +17,12 @@ use crate::{
 
 /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
 const SPILLED_BYTES_MAX: u32 = 128;
-const LLAMA_8B: HeadShape = HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false };
+const LLAMA_8B: HeadShape =
+    HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false, has_sinks: false };
 const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };
 const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
-const ODD: HeadShape = HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false };
+const ODD: HeadShape =
+    HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false, has_sinks: true };
 const PLAIN_NORM: Variant = Variant { terms: 1, norms_terms: false, norms_sum: false, views: 1 };
 
 /// What every GPU runs.

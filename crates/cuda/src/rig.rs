@@ -6,7 +6,7 @@ use half::bf16;
 use crate::{
     CudaOptions,
     error::Result,
-    layers::attention::{AttentionKernel, HeadShape, Operands, Planner},
+    layers::attention::{AttentionKernel, HeadShape, Operands, Planner, Sinks},
     runtime::{Address, Buffer, Gpu, Loader, Scratch, Stream},
     step::{Encoder, Limits, Slots, StepWords},
 };
@@ -54,10 +54,17 @@ pub fn table(pages: impl IntoIterator<Item = usize>) -> TableUpdate {
     TableUpdate { first: 0, pages: pages.into_iter().map(|page| PageId(page as u32)).collect() }
 }
 
+/// The sink of a head in [`BareAttention`]. They run from too low to matter to heavier than 2,000
+/// keys of noise together, and neighbours differ widely.
+pub fn sink(head: usize) -> f32 {
+    ((head + 2) * 11 % 67) as f32 / 5.0 - 2.0
+}
+
 pub struct BareAttention {
     kernel: AttentionKernel,
     slots: Slots,
     window: Option<u32>,
+    sinks: Option<Sinks>,
     scale: f32,
     pub page_stride: usize,
     pub out_scale: f32,
@@ -67,10 +74,12 @@ impl BareAttention {
     pub fn new(rig: &Rig, shape: HeadShape, window: Option<u32>, limits: &Limits) -> Result<Self> {
         let (Rig { loader, stream }, mut scratch) = (rig, Scratch::default());
         let planner = Planner::new(shape, window, loader.kernel_set, loader.gpu.multiprocessors);
+        let sinks: Vec<_> = (0..shape.heads).map(sink).collect();
         let attention = Self {
             kernel: AttentionKernel::new(loader, &mut scratch, shape),
             slots: Slots::new(loader, stream, Encoder::new(*limits, 1, vec![Box::new(planner)])?)?,
             window,
+            sinks: shape.has_sinks.then(|| Sinks::new(stream, &sinks)).transpose()?,
             scale: (shape.head_dim as f32).powf(-0.5),
             page_stride: shape.page_bytes(),
             out_scale: 1.0,
@@ -105,6 +114,7 @@ impl BareAttention {
             first_fork_page: 0,
             out: out.address(),
             window: self.window,
+            sinks: self.sinks.as_ref(),
             scale: self.scale,
             out_scale: self.out_scale,
         };

@@ -16,7 +16,7 @@ use self::{
     moe::Moe,
     per_layer::PerLayerGate,
 };
-pub(crate) use self::{moe::ExpertRows, norm::Norm, per_layer::PerLayerEmbedding};
+pub(crate) use self::{norm::Norm, per_layer::PerLayerEmbedding};
 use crate::{Machine, batch::Batch, group::Group, kv::KvCache, scratch::Scratch};
 
 /// An op with its weights laid out for this machine.

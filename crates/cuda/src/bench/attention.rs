@@ -31,7 +31,8 @@ const LLAMA_STEPS: &[Step] = &[
     (1, 16_000, 512, 0),
     (1, 16_000, 508, 4),
 ];
-const GEMMA_STEPS: &[Step] = &[
+/// For models that have windows, with more of the short contexts that those leave.
+const WINDOW_STEPS: &[Step] = &[
     (1, 128, 1, 0),
     (1, 190, 1, 0),
     (1, 320, 1, 0),
@@ -53,20 +54,23 @@ const GEMMA_STEPS: &[Step] = &[
     (1, 8000, 8000, 0),
     (1, 16_000, 512, 0),
 ];
-const LAYERS: [(&str, HeadShape, Option<u32>, &[Step]); 5] = [
+const LAYERS: [(&str, HeadShape, Option<u32>, &[Step]); 7] = [
     ("Llama 3 8B", heads(32, 8, 128), None, LLAMA_STEPS),
-    ("Gemma 4 26B-A4B, sliding", heads(16, 8, 256), Some(1024), GEMMA_STEPS),
-    ("Gemma 4 26B-A4B, full", heads(16, 2, 512), None, GEMMA_STEPS),
-    ("Gemma 4 31B, sliding", heads(32, 16, 256), Some(1024), GEMMA_STEPS),
-    ("Gemma 4 31B, full", heads(32, 4, 512), None, GEMMA_STEPS),
+    ("Gemma 4 26B-A4B, sliding", heads(16, 8, 256), Some(1024), WINDOW_STEPS),
+    ("Gemma 4 26B-A4B, full", heads(16, 2, 512), None, WINDOW_STEPS),
+    ("Gemma 4 31B, sliding", heads(32, 16, 256), Some(1024), WINDOW_STEPS),
+    ("Gemma 4 31B, full", heads(32, 4, 512), None, WINDOW_STEPS),
+    ("gpt-oss, sliding", GPT_OSS, Some(128), WINDOW_STEPS),
+    ("gpt-oss, full", GPT_OSS, None, WINDOW_STEPS),
 ];
+const GPT_OSS: HeadShape = HeadShape { has_sinks: true, ..heads(64, 8, 64) };
 const BESIDE: usize = 32_000;
 const TOKENS_MAX: usize = 8192;
 /// Calls rotate through this much, as a model's layers would.
 const POOL_BYTES: usize = 6 << 30;
 
 const fn heads(heads: usize, kv_heads: usize, head_dim: usize) -> HeadShape {
-    HeadShape { heads, kv_heads, head_dim, fp8_kv: false }
+    HeadShape { heads, kv_heads, head_dim, fp8_kv: false, has_sinks: false }
 }
 
 pub fn attention() -> Result<(), CudaError> {

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::{NAN_BYTE, poisoned, relative_error, rig};
 use crate::{
     layers::attention::HeadShape,
-    rig::{BareAttention, Rig, noise, row},
+    rig::{BareAttention, Rig, noise, row, sink},
     runtime::Buffer,
     step::Limits,
 };
@@ -84,7 +84,8 @@ impl Sequence {
         let HeadShape { heads, kv_heads, head_dim, .. } = self.shape;
         let (query, kv_head) =
             (self.head(&self.queries, heads, position, head), head / (heads / kv_heads));
-        let (mut out, mut total) = (vec![0.0; head_dim], 0.0);
+        let mut out = vec![0.0; head_dim];
+        let mut total = if self.shape.has_sinks { f64::from(sink(head)).exp() } else { 0.0 };
         for seen in first_seen(position, window)..=position {
             let [key, value] =
                 [&self.keys, &self.values].map(|of| self.head(of, kv_heads, seen, kv_head));
@@ -210,11 +211,24 @@ fn check(mut layer: Layer) {
 /// Shapes are (heads, KV heads, head size).
 fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
     for (heads, kv_heads, head_dim) in shapes {
-        let sequence = Sequence::new(HeadShape { heads, kv_heads, head_dim, fp8_kv });
-        let pool = Buffer::holding(&rig.stream, &sequence.pool()).unwrap();
-        for window in [None, Some(5), Some(200), Some(1024), Some(1100)] {
-            check(Layer::new(rig, &sequence, &pool, window));
-        }
+        let shape = HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: false };
+        check_windows(rig, shape, &[None, Some(5), Some(200), Some(1024), Some(1100)]);
+    }
+}
+
+/// The heads of gpt-oss, a group that does not divide an item, and both kinds of wide heads.
+fn check_sinks(rig: &Rig, fp8_kv: bool) {
+    for (heads, kv_heads, head_dim) in [(16, 2, 64), (6, 2, 128), (4, 2, 256), (3, 1, 336)] {
+        let shape = HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: true };
+        check_windows(rig, shape, &[None, Some(128), Some(1100)]);
+    }
+}
+
+fn check_windows(rig: &Rig, shape: HeadShape, windows: &[Option<u32>]) {
+    let sequence = Sequence::new(shape);
+    let pool = Buffer::holding(&rig.stream, &sequence.pool()).unwrap();
+    for &window in windows {
+        check(Layer::new(rig, &sequence, &pool, window));
     }
 }
 
@@ -249,4 +263,19 @@ fn portable_attention_is_right_and_the_same_however_rows_are_cut() {
 #[test]
 fn portable_wide_attention_is_right_and_the_same_however_rows_are_cut() {
     check_shapes(&rig(true), false, WIDE);
+}
+
+#[test]
+fn attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
+    check_sinks(&rig(false), false);
+}
+
+#[test]
+fn fp8_attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
+    check_sinks(&rig(false), true);
+}
+
+#[test]
+fn portable_attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
+    check_sinks(&rig(true), false);
 }

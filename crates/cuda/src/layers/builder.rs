@@ -167,11 +167,16 @@ impl Norm {
     }
 }
 
-impl From<model::Activation> for Activation {
-    fn from(activation: model::Activation) -> Self {
+impl TryFrom<model::Activation> for Activation {
+    type Error = CudaError;
+
+    fn try_from(activation: model::Activation) -> Result<Self> {
         match activation {
-            model::Activation::Silu => Self::Silu,
-            model::Activation::GeluTanh => Self::GeluTanh,
+            model::Activation::Silu => Ok(Self::Silu),
+            model::Activation::GeluTanh => Ok(Self::GeluTanh),
+            model::Activation::ClampedSwiglu { .. } => {
+                Err(CudaError::Unsupported("the GPU has no clamped SwiGLU".into()))
+            }
         }
     }
 }

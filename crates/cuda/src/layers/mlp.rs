@@ -22,7 +22,7 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn new(builder: &mut Builder, mlp: &model::Mlp, x: Region, out: Region) -> Result<Self> {
-        let (width, activation) = (mlp.gate.outputs(), mlp.activation.into());
+        let (width, activation) = (mlp.gate.outputs(), mlp.activation.try_into()?);
         builder.require_width("intermediate_size", width)?;
         let output = Output::Activated(activation);
         Ok(Self {

@@ -87,7 +87,7 @@ impl PerLayerGate {
     ) -> Result<Self> {
         Ok(Self {
             gate: builder.linear(&[&spec.gate])?,
-            activation: spec.activation.into(),
+            activation: spec.activation.try_into()?,
             projection: builder.linear(&[&spec.projection])?,
             inputs: inputs.inputs.clone(),
             columns: (layer * inputs.width, inputs.projection.n),

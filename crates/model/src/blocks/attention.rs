@@ -3,7 +3,7 @@
 use std::{iter, sync::Arc};
 
 use super::{Linear, Norm};
-use crate::Rope;
+use crate::{Rope, Tensor};
 
 /// A query is projected, normed, rotated and scaled, in that order.
 #[derive(Clone, Debug)]
@@ -20,6 +20,9 @@ pub struct Attention {
     /// Layers that rotate alike share one. `None` in a layer without position embeddings.
     pub rope: Option<Arc<Rope>>,
     pub query_scaling: Option<QueryScaling>,
+    /// `[heads]`. Each is one more logit in its head's softmax, which takes weight from the keys and
+    /// has no value. `scale` does not multiply it.
+    pub sinks: Option<Tensor>,
     pub q: Linear,
     pub q_norm: Option<HeadNorm>,
     /// `None` in a layer that reads what an earlier one stored at `cache_layer`.

@@ -3,14 +3,21 @@
 use super::{Linear, Norm};
 use crate::Tensor;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// How a gate and its input make one value. Unless a variant says otherwise, that is
+/// `activation(gate) * up`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
     /// GELU in its approximation by `tanh`.
     GeluTanh,
+    /// `gate * sigmoid(1.702 * gate) * (up + 1)`, once `gate` is at most `limit` and `up` is within
+    /// `limit` of zero.
+    ClampedSwiglu {
+        limit: f32,
+    },
 }
 
-/// `down(activation(gate(x)) * up(x))`.
+/// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
 pub struct Mlp {
     pub gate: Linear,
@@ -20,7 +27,8 @@ pub struct Mlp {
 }
 
 /// A mixture of experts. The weighted outputs of a token's experts are added in the order in which
-/// the router chose them. All experts have one shape and one activation, and no biases.
+/// the router chose them. All experts have one shape and one activation. Either all of their
+/// matrices have biases, or none has.
 #[derive(Clone, Debug)]
 pub struct Moe {
     pub router: Router,
@@ -34,7 +42,7 @@ pub struct Router {
     /// With a norm, the router reads the block's residual stream through it. Without one, it reads
     /// the op's input.
     pub norm: Option<Norm>,
-    /// Has an output for each expert, and no bias.
+    /// Has an output for each expert.
     pub linear: Linear,
     /// From 1 to the number of experts.
     pub top_k: usize,

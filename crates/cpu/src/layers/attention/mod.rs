@@ -6,7 +6,7 @@ mod paged;
 use std::{collections::BTreeMap, sync::Arc};
 
 use baton_engine::DeviceError;
-use baton_model::{HeadNorm, QueryScaling, Rope};
+use baton_model::{HeadNorm, QueryScaling, Rope, Tensor};
 use half::bf16;
 
 use self::paged::{PagedAttention, Shape};
@@ -22,6 +22,7 @@ pub(super) struct Attention {
     norms: [Option<Norm>; 3],
     rope: Option<Arc<Rope>>,
     query_scaling: Option<QueryScaling>,
+    sinks: Option<Vec<f32>>,
     output: Matrix,
 }
 
@@ -76,6 +77,7 @@ impl Attention {
             ],
             rope: weights.rope.clone(),
             query_scaling: weights.query_scaling,
+            sinks: weights.sinks.as_ref().map(Tensor::to_f32),
             output: Matrix::new(machine, &weights.o)?,
         })
     }
@@ -133,6 +135,7 @@ impl Layer for Attention {
         }
         let attention = PagedAttention {
             shape: self.shape,
+            sinks: self.sinks.as_deref(),
             batch: pass.batch,
             queries: &projected,
             query_stride: self.projection.outputs(),

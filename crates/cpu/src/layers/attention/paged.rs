@@ -37,6 +37,8 @@ pub(super) struct Shape {
 /// One layer's attention in one step. Norms and RoPE have been applied.
 pub(super) struct PagedAttention<'a> {
     pub shape: Shape,
+    /// One for each query head.
+    pub sinks: Option<&'a [f32]>,
     pub batch: &'a Batch<'a>,
     /// For each token, `query_stride` values that start with its query heads.
     pub queries: &'a [f32],
@@ -203,12 +205,14 @@ impl<'a> PagedAttention<'a> {
         }
     }
 
-    /// Turns scores into weights, zero where a query may not look, and adds up each row.
+    /// Turns scores into weights, zero where a query may not look, and adds up each row with the
+    /// weight of its sink.
     fn soften(&self, isa: Isa, block: &Block, Scratch { weights, totals, .. }: &mut Scratch) {
-        let scale = self.shape.scale;
+        let (scale, group) = (self.shape.scale, self.group());
         totals.clear();
         for (index, row) in weights.chunks_exact_mut(block.stride()).enumerate() {
-            let position = block.positions.start + index / self.group();
+            let position = block.positions.start + index / group;
+            let sink = self.sinks.map(|sinks| sinks[block.head.head * group + index % group]);
             row[..self.first_visible(position) - block.origin].fill(f32::NEG_INFINITY);
             row[position + 1 - block.origin..].fill(f32::NEG_INFINITY);
             totals.push(isa.vectorize(
@@ -218,7 +222,8 @@ impl<'a> PagedAttention<'a> {
                     for score in row.iter_mut() {
                         *score = math::exp((*score - max) * scale);
                     }
-                    math::sum(row, |weight| weight)
+                    let total = math::sum(row, |weight| weight);
+                    sink.map_or(total, |sink| total + math::exp(sink - max * scale))
                 },
             ));
         }

@@ -4,10 +4,9 @@ mod routing;
 
 use baton_engine::DeviceError;
 
-pub(crate) use self::routing::ExpertRows;
 use self::routing::{Routing, RoutingRule};
 use super::{Layer, Mlp, Norm, Pass, Site};
-use crate::{Machine, linear::Matrix};
+use crate::{Machine, group::ExpertRows, linear::Matrix};
 
 pub(super) struct Moe {
     hidden_size: usize,

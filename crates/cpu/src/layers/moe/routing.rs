@@ -1,9 +1,6 @@
 //! Which experts each token goes to, and how their outputs come together again.
 
-use crate::{Isa, math};
-
-/// For each of some experts, its rows of hidden size laid end to end.
-pub(crate) type ExpertRows = Vec<Vec<f32>>;
+use crate::{Isa, group::ExpertRows, math};
 
 /// As in [`baton_model::Router`].
 pub(super) struct RoutingRule {

@@ -1,5 +1,7 @@
 //! Launches the attention kernel for one shape of heads.
 
+use std::f32::consts::LOG2_E;
+
 use super::{
     HeadShape,
     shape::{ATOM_DIM, SEGMENT_KEYS, SLICE_DIM_MAX, TILE_KEYS},
@@ -7,7 +9,7 @@ use super::{
 use crate::{
     error::Result,
     runtime::{
-        Address, Kernel, KernelSet, Launch, Loader, Region, Scratch, Source, Stream,
+        Address, Buffer, Kernel, KernelSet, Launch, Loader, Region, Scratch, Source, Stream,
         kernels::{attention_hopper, attention_portable, attention_work::Args},
     },
 };
@@ -40,11 +42,24 @@ pub fn source(shape: HeadShape, kernel_set: KernelSet) -> Source {
         }
         KernelSet::Portable => shape.source(attention_portable::FILE),
     };
-    source.with("SEGMENT_KEYS", SEGMENT_KEYS).with("RING_STAGES", shape.ring_stages())
+    source
+        .with("SEGMENT_KEYS", SEGMENT_KEYS)
+        .with("RING_STAGES", shape.ring_stages())
+        .with_flag("SINKS", shape.has_sinks)
+}
+
+/// A layer's sinks on the device, in base 2 like the kernel's softmax.
+pub struct Sinks(Buffer);
+
+impl Sinks {
+    pub fn new(stream: &Stream, logits: &[f32]) -> Result<Self> {
+        let logits: Vec<_> = logits.iter().map(|logit| logit * LOG2_E).collect();
+        Buffer::holding(stream, &logits).map(Self)
+    }
 }
 
 /// What one layer's attention reads and writes.
-pub struct Operands {
+pub struct Operands<'a> {
     pub step: Address,
     /// Which of the step's lists of items to do. It was planned for this shape and `window`.
     pub list: u32,
@@ -60,6 +75,8 @@ pub struct Operands {
     pub first_fork_page: u32,
     pub out: Address,
     pub window: Option<u32>,
+    /// Present if the shape has sinks.
+    pub sinks: Option<&'a Sinks>,
     /// Of the products of queries and keys.
     pub scale: f32,
     /// Of the outputs, if keys and values are in FP8.
@@ -113,11 +130,12 @@ impl AttentionKernel {
             partials: self.partials.address(),
             arrivals: self.arrivals.address(),
             parked: self.parked.as_ref().map(Region::address),
+            sinks: operands.sinks.map(|sinks| sinks.0.address()),
             page_stride: operands.page_stride as u64,
             table_pages: operands.table_pages,
             first_fork_page: operands.first_fork_page,
             window: operands.window.unwrap_or(u32::MAX).min(i32::MAX as u32),
-            scale: operands.scale * std::f32::consts::LOG2_E,
+            scale: operands.scale * LOG2_E,
             out_scale: operands.out_scale,
             list: operands.list,
         };
@@ -133,10 +151,10 @@ mod tests {
 
     /// These are not tuned, so they may spill.
     #[test]
-    fn wide_heads_compile_in_fp8_and_for_ampere() {
+    fn wide_heads_with_sinks_compile_in_fp8_and_for_ampere() {
         let variants = [(KernelSet::Hopper, 90, true), (KernelSet::Portable, 80, false)];
         variants.into_par_iter().for_each(|(kernel_set, capability, fp8_kv)| {
-            let shape = HeadShape { heads: 6, kv_heads: 2, head_dim: 400, fp8_kv };
+            let shape = HeadShape { heads: 6, kv_heads: 2, head_dim: 400, fp8_kv, has_sinks: true };
             let log = source(shape, kernel_set).compile(capability).unwrap().log;
             assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{log}");
         });

@@ -17,7 +17,6 @@ pub struct StoredLayer {
     pub scales: KvScales,
 }
 
-#[derive(Clone)]
 pub struct AttentionLayers {
     pub layout: CacheLayout,
     pub stored: Vec<StoredLayer>,
@@ -27,11 +26,8 @@ pub struct AttentionLayers {
 impl AttentionLayers {
     /// With `one_table`, windows free no pages, and all layers make one group.
     pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool) -> Result<Self> {
-        let shape = |&Attention { heads, kv_heads, head_dim, .. }: &Attention| HeadShape {
-            heads,
-            kv_heads,
-            head_dim,
-            fp8_kv,
+        let shape = |&Attention { heads, kv_heads, head_dim, ref sinks, .. }: &Attention| {
+            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: sinks.is_some() }
         };
         decoder.attentions().try_for_each(|attention| shape(attention).check())?;
         let mut layers = decoder.cache_layers(|attention| shape(attention).page_bytes());

@@ -13,7 +13,7 @@ use self::append::Append;
 #[cfg(test)]
 pub use self::{append::source as append_source, kernel::source as attention_source};
 pub use self::{
-    kernel::{AttentionKernel, Operands},
+    kernel::{AttentionKernel, Operands, Sinks},
     layers::{AttentionLayers, StoredLayer},
     planner::Planner,
     shape::HeadShape,
@@ -37,6 +37,7 @@ pub(super) struct Attention {
     place: LayerPlace,
     planner: usize,
     window: Option<u32>,
+    sinks: Option<Sinks>,
     scale: f32,
     out_scale: f32,
     x: Region,
@@ -57,7 +58,9 @@ impl Attention {
         out: Region,
     ) -> Result<Self> {
         let stored = layers.stored[spec.cache_layer];
-        let (shape, loader) = (HeadShape { heads: spec.heads, ..stored.shape }, builder.loader);
+        let shape =
+            HeadShape { heads: spec.heads, has_sinks: spec.sinks.is_some(), ..stored.shape };
+        let (loader, stream) = (builder.loader, builder.stream);
         let inputs: Vec<_> = spec.linears().collect();
         let qkv = builder.linear(&inputs[..inputs.len() - 1])?;
         let projected = builder.rows("qkv", qkv.matrix.n);
@@ -76,6 +79,7 @@ impl Attention {
                 loader.gpu.multiprocessors,
             )),
             window: spec.window,
+            sinks: spec.sinks.as_ref().map(|x| Sinks::new(stream, &x.to_f32())).transpose()?,
             scale: spec.scale * stored.scales.k,
             out_scale: stored.scales.v,
             attended: builder.rows("attended", spec.o.inputs()),
@@ -126,6 +130,7 @@ impl Op for Attention {
             first_fork_page: pool.first_fork_page(self.place),
             out: attended,
             window: self.window,
+            sinks: self.sinks.as_ref(),
             scale: self.scale,
             out_scale: self.out_scale,
             list: Encoder::item_list(self.planner, pass.is_narrowed),

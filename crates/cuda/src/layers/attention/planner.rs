@@ -20,6 +20,9 @@ use crate::{
 
 /// An item with this many segments is split sooner, since its fold then costs next to nothing.
 const LONG_SEGMENTS: usize = 4;
+/// An item with no more keys than this is never split by segment. One segment usually holds all of
+/// so short a window, and the fold would come on top of the same work.
+const UNSPLIT_KEYS_MAX: usize = SEGMENT_KEYS / 4;
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
 /// Items with more queries than this are bound by the tensor cores, and their sums are dear to share.
@@ -145,7 +148,8 @@ impl Planner {
         }
         let segments = whole.parts(SEGMENT_KEYS);
         let shares_max = if segments < LONG_SEGMENTS { 1.0 } else { 0.25 };
-        (segments > 1 && shares(keys) > shares_max).then_some(SEGMENT_KEYS)
+        (segments > 1 && keys > UNSPLIT_KEYS_MAX && shares(keys) > shares_max)
+            .then_some(SEGMENT_KEYS)
     }
 
     /// How many of the first items make good rounds, in which each block takes one for one KV head.
@@ -202,7 +206,7 @@ mod tests {
     use super::*;
 
     fn planner(heads: usize, kv_heads: usize, head_dim: usize, window: Option<u32>) -> Planner {
-        let shape = HeadShape { heads, kv_heads, head_dim, fp8_kv: false };
+        let shape = HeadShape { heads, kv_heads, head_dim, fp8_kv: false, has_sinks: false };
         Planner::new(shape, window, KernelSet::Hopper, 132)
     }
 
@@ -269,6 +273,13 @@ mod tests {
     fn only_the_keys_in_a_window_count() {
         check_split(planner(16, 8, 256, Some(1024)), 1, 100_000, (9, 1));
         check_split(planner(32, 8, 128, Some(4096)), 1, 100_000, (5, 8));
+    }
+
+    #[test]
+    fn a_short_window_is_not_split() {
+        for position in [1030, 1500, 100_000] {
+            check_split(planner(64, 8, 64, Some(128)), 1, position, (0, 0));
+        }
     }
 
     #[test]

@@ -33,6 +33,7 @@ pub struct HeadShape {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub fp8_kv: bool,
+    pub has_sinks: bool,
 }
 
 impl HeadShape {

@@ -82,7 +82,7 @@ impl Moe {
         let weights = MoeWeights {
             gate_up: stack(|mlp| vec![&mlp.gate, &mlp.up], Join::Interleaved)?,
             down: stack(|mlp| vec![&mlp.down], Join::Stacked)?,
-            activation: first.activation.into(),
+            activation: first.activation.try_into()?,
             router: builder.table(&router.linear.weight)?,
             normalize: router.normalize,
             expert_scales: scales

@@ -139,6 +139,7 @@ impl AttentionSpec {
             window: self.window,
             rope: self.rope.clone(),
             query_scaling: self.query_scaling,
+            sinks: None,
             q,
             q_norm: None,
             kv,
