@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
 use super::DecodeFirstScheduler;
-use super::queue::Turn;
+use super::sequence::Turn;
 use crate::cache::{KvPool, NamedBlock, Reuse};
 use crate::{PAGE_TOKENS, PageHash, PageId, RequestId};
 

@@ -15,8 +15,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
-use self::queue::{Queue, Turn};
-use self::sequence::{LaunchedRow, Sequence};
+use self::queue::Queue;
+use self::sequence::{LaunchedRow, Sequence, Turn};
 use self::slots::Slots;
 use crate::cache::{KvPool, PageTables};
 use crate::{

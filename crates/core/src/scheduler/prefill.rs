@@ -9,7 +9,8 @@ use std::ops::Add;
 
 use super::budget::Budget;
 use super::fairness::TenantShare;
-use super::queue::{ShortestFirst, Turn};
+use super::queue::ShortestFirst;
+use super::sequence::Turn;
 use super::{DecodeFirstScheduler, Place};
 use crate::{SlotId, StepPlan};
 

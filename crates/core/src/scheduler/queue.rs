@@ -2,22 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::sequence::Sequence;
+use super::sequence::{Sequence, Turn};
 use crate::{Backlog, TenantId};
 
 /// A tenant whose next request has a `priority` above zero lets this many others go first. The
 /// bound keeps it from starving, and a priority below zero gains nothing over other tenants.
 const YIELDED_ADMISSIONS: u64 = 8;
-
-/// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Turn {
-    pub tenant: TenantId,
-    pub priority: i32,
-    /// Neither preempted nor resumed from earlier output.
-    pub fresh: bool,
-    pub arrival: u64,
-}
 
 /// Orders like [`Turn`], except that less work goes before earlier arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,12 +3,21 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use super::queue::Turn;
 use crate::cache::{KvPool, PageTables};
 use crate::{
     CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
-    TokenId,
+    TenantId, TokenId,
 };
+
+/// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Turn {
+    pub tenant: TenantId,
+    pub priority: i32,
+    /// Neither preempted nor resumed from earlier output.
+    pub fresh: bool,
+    pub arrival: u64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
