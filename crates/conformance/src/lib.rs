@@ -6,6 +6,7 @@ mod fixture;
 mod graphs;
 mod handoff;
 mod harness;
+mod intercepted;
 mod invariance;
 mod reference;
 mod sampling;

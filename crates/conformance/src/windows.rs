@@ -5,16 +5,12 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use baton_core::{
-    BatchExecutionDescriptor, LOGPROB_FLOOR, PageId, Request, RowInput, StepOutput, StepPlan,
-    TokenMask,
-};
-use baton_engine::{
-    DeviceError, DraftPolicy, Drafter, Executor, ExecutorInfo, Lookahead, LookaheadConfig,
-    PageStore, Speculation,
-};
+use baton_core::{LOGPROB_FLOOR, PageId, Request, StepPlan};
+use baton_engine::{DraftPolicy, Drafter, Executor, Lookahead, LookaheadConfig, Speculation};
 
-use crate::{Backend, Fixture, Limits, engine, greedy, harness::first_live_page};
+use crate::{
+    Backend, Fixture, Limits, engine, greedy, harness::first_live_page, intercepted::Intercepted,
+};
 
 const PROMPT_TOKENS: usize = 300;
 const OUTPUT_TOKENS: u32 = 40;
@@ -39,9 +35,8 @@ pub fn check_pages_outside_windows_are_ignored(backend: &impl Backend, fixture: 
         let config = limits.executor_config();
         let mut executor = backend.build(model, &config);
         backend.poison(&mut executor);
-        let executor = Poisoner::new(executor);
-        let poisoned = executor.poisoned.clone();
-        let mut engine = limits.engine_over(executor, model);
+        let poisoned = Arc::new(AtomicUsize::new(0));
+        let mut engine = limits.engine_over(with_poison(executor, poisoned.clone()), model);
         if let Some(drafter) = drafter {
             let speculation = Speculation::new(drafter, DraftPolicy::PINNED, config.logits_max());
             engine = engine.with_speculation(speculation);
@@ -53,58 +48,28 @@ pub fn check_pages_outside_windows_are_ignored(backend: &impl Backend, fixture: 
     }
 }
 
-/// Serves one sequence, whose steps do not overlap.
-struct Poisoner<E> {
-    executor: E,
-    store: Arc<dyn PageStore>,
-    /// For each group. A poisoned entry becomes `None`, since its page may serve again.
-    tables: Vec<Vec<Option<PageId>>>,
-    poisoned: Arc<AtomicUsize>,
-}
-
-impl<E: Executor> Poisoner<E> {
-    fn new(executor: E) -> Self {
-        let store = executor.page_store().expect("the executor can import pages");
-        store.prepare(1, 1).expect("room for one page");
-        let tables = vec![Vec::new(); executor.info().groups.len()];
-        Self { executor, store, tables, poisoned: Arc::default() }
-    }
-}
-
-impl<E: Executor> Executor for Poisoner<E> {
-    fn info(&self) -> &ExecutorInfo {
-        self.executor.info()
-    }
-
-    fn forward(
-        &mut self,
-        plan: &StepPlan,
-        descriptor: BatchExecutionDescriptor,
-    ) -> Result<(), DeviceError> {
+/// Serves one sequence, whose steps do not overlap, and counts the pages that it has `poisoned`.
+fn with_poison(executor: impl Executor, poisoned: Arc<AtomicUsize>) -> impl Executor {
+    let store = executor.page_store().expect("the executor can import pages");
+    store.prepare(1, 1).expect("room for one page");
+    // All ones is a NaN in every type.
+    let nan = vec![u8::MAX; store.layout().page_bytes()];
+    let groups = executor.info().groups.clone();
+    // A poisoned entry becomes `None`, since its page may serve again.
+    let mut tables: Vec<Vec<Option<PageId>>> = vec![Vec::new(); groups.len()];
+    let before_step = move |plan: &mut StepPlan| {
         let row = &plan.rows[0];
-        for (table, update) in self.tables.iter_mut().zip(&row.tables) {
+        for (table, update) in tables.iter_mut().zip(&row.tables) {
             table.resize(update.first as usize, None);
             table.extend(update.pages.iter().copied().map(Some));
         }
-        let (RowInput::Chunk { start, .. }
-        | RowInput::Tree { start, .. }
-        | RowInput::Pending { position_max: start }) = row.input;
-        // All ones is a NaN in every type.
-        let nan = vec![u8::MAX; self.store.layout().page_bytes()];
-        for (table, &kind) in self.tables.iter_mut().zip(&self.executor.info().groups) {
-            for page in table[..first_live_page(kind, start)].iter_mut().filter_map(Option::take) {
-                self.store.import(&[page], &nan)?;
-                self.poisoned.fetch_add(1, Ordering::Relaxed);
+        for (table, &kind) in tables.iter_mut().zip(&groups) {
+            let outside = &mut table[..first_live_page(kind, row.input.start_max())];
+            for page in outside.iter_mut().filter_map(Option::take) {
+                store.import(&[page], &nan).expect("importing a page");
+                poisoned.fetch_add(1, Ordering::Relaxed);
             }
         }
-        self.executor.forward(plan, descriptor)
-    }
-
-    fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
-        self.executor.sample(masks)
-    }
-
-    fn collect(&mut self) -> Result<StepOutput, DeviceError> {
-        self.executor.collect()
-    }
+    };
+    Intercepted { executor, before_step }
 }

@@ -4,13 +4,10 @@ mod mistakes;
 
 use std::collections::HashMap;
 
-use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, PageId, RowInput, SlotId, StepOutput, StepPlan,
-    TableUpdate, TokenMask,
-};
-use baton_engine::{DeviceError, Executor, ExecutorInfo};
+use baton_core::{PAGE_TOKENS, PageId, RowInput, SlotId, StepPlan, TableUpdate};
+use baton_engine::Executor;
 
-use crate::{Accuracy, Backend, Fixture, Limits, reference};
+use crate::{Accuracy, Backend, Fixture, Limits, intercepted::Intercepted, reference};
 
 /// Makes RoPE, each layer's window, each scale and optional norm, the routing, the experts and one KV page wrong in
 /// turn, and expects each to miss the bar of the backend's precision.
@@ -27,53 +24,32 @@ pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
         model.decoder = decoder;
         expect_miss(&mistake, crate::engine(backend, &model, limits));
     }
-    let executor = backend.build(&fixture.model, &limits.executor_config());
-    let executor = WrongPage { executor, tables: HashMap::new() };
+    let executor = with_wrong_page(backend.build(&fixture.model, &limits.executor_config()));
     expect_miss("one wrong KV page", limits.engine_over(executor, &fixture.model));
     assert!(unnoticed.is_empty(), "{} passes with {unnoticed:#?}", fixture.name);
 }
 
 /// Once a sequence has two full pages behind it, shows it the first in place of the latest.
-struct WrongPage<E> {
-    executor: E,
-    /// A table for each group, for the slots that have not been tampered with yet.
-    tables: HashMap<SlotId, Vec<Vec<PageId>>>,
-}
-
-impl<E: Executor> Executor for WrongPage<E> {
-    fn info(&self) -> &ExecutorInfo {
-        self.executor.info()
-    }
-
-    fn forward(
-        &mut self,
-        plan: &StepPlan,
-        descriptor: BatchExecutionDescriptor,
-    ) -> Result<(), DeviceError> {
-        let mut plan = plan.clone();
+fn with_wrong_page(executor: impl Executor) -> impl Executor {
+    let groups = executor.info().groups.len();
+    // A table for each group, for the slots that have not been tampered with yet.
+    let mut intact: HashMap<SlotId, Vec<Vec<PageId>>> = HashMap::new();
+    let before_step = move |plan: &mut StepPlan| {
         for row in &mut plan.rows {
             let RowInput::Chunk { start, .. } = row.input else { continue };
             if start == 0 {
-                self.tables.insert(row.slot, vec![Vec::new(); self.executor.info().groups.len()]);
+                intact.insert(row.slot, vec![Vec::new(); groups]);
             }
-            let Some(mut tables) = self.tables.remove(&row.slot) else { continue };
+            let Some(mut tables) = intact.remove(&row.slot) else { continue };
             tables.iter_mut().zip(&row.tables).for_each(|(table, new)| table.extend(&new.pages));
             if let full_pages @ 2.. = start as usize / PAGE_TOKENS {
                 tables.iter_mut().for_each(|table| table[full_pages - 1] = table[0]);
                 row.tables =
                     tables.into_iter().map(|pages| TableUpdate { first: 0, pages }).collect();
             } else {
-                self.tables.insert(row.slot, tables);
+                intact.insert(row.slot, tables);
             }
         }
-        self.executor.forward(&plan, descriptor)
-    }
-
-    fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
-        self.executor.sample(masks)
-    }
-
-    fn collect(&mut self) -> Result<StepOutput, DeviceError> {
-        self.executor.collect()
-    }
+    };
+    Intercepted { executor, before_step }
 }
