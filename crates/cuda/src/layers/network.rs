@@ -94,13 +94,12 @@ impl Network {
                 && !builder.placement.shares_experts()
         });
 
-        let AttentionLayers { layout, stored: stored_layers, .. } = attention.clone();
         let encoder = Encoder::new(builder.limits, groups, attention.planners())?;
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
         let (gemm, scratch) = builder.finish(deterministic)?;
         Ok(Self {
-            layout,
-            stored_layers,
+            layout: attention.layout,
+            stored_layers: attention.stored,
             slots,
             residual,
             embedding,
