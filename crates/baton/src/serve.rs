@@ -98,7 +98,7 @@ async fn keep_linked(gateway: &Gateway, worker: &Worker, channel: Channel) -> Re
 mod tests {
     use baton_api::Monitor;
     use baton_core::{Placement, StepOutput};
-    use baton_engine::{Collective, DeviceError, HostCollective, Meeting};
+    use baton_engine::{Collective, DeviceError, HostCollective, JoinContext};
     use baton_gateway::testing::{soon, text_files};
     use baton_gateway::{GenerateRequest, Prompt};
     use baton_sim::RankDevice;
@@ -135,8 +135,8 @@ mod tests {
     }
 
     impl RankDevice for Rank {
-        fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
-            Ok(Box::new(HostCollective { exchange: meeting.exchange.clone(), ranks: 2 }))
+        fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
+            Ok(Box::new(HostCollective { exchange: context.exchange.clone(), ranks: 2 }))
         }
 
         fn collect(&mut self, _: &mut StepOutput) -> Result<(), DeviceError> {

@@ -47,7 +47,7 @@ impl Limits {
 
     pub fn executor_config(self) -> ExecutorConfig {
         let scheduler = SchedulerConfig::new(self.seqs, self.batched_tokens, self.context);
-        let trees = self.speculation.map(|x| (x.row_tokens(), x.limits(&scheduler, u32::MAX)));
+        let trees = self.speculation.map(|x| (x.row_tokens(), x.limits(&scheduler, None)));
         ExecutorConfig {
             max_num_seqs: self.seqs,
             max_num_batched_tokens: self.batched_tokens,

@@ -49,7 +49,7 @@ fn check_schedules(
     let build = |limits| {
         let Some(drafter) = drafter() else { return engine(backend, &fixture.model, limits) };
         let limits = Limits { speculation: Some(drafter.info()), ..limits };
-        let policy = DraftPolicy { running_max: 24, ..DraftPolicy::PINNED };
+        let policy = DraftPolicy { running_max: Some(24), ..DraftPolicy::PINNED };
         let speculation = Speculation::new(drafter, policy, limits.executor_config().logits_max());
         engine(backend, &fixture.model, limits).with_speculation(speculation)
     };

@@ -7,7 +7,7 @@ use baton_core::{
     StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, Meeting,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, JoinContext,
     PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
 use baton_model::{DType, DraftModel, Model};
@@ -231,10 +231,10 @@ impl Executor for CpuExecutor {
         self.group.placement
     }
 
-    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
-        let exchange = meeting.exchange.clone();
+    fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
+        let exchange = context.exchange.clone();
         self.group.exchange = Some(exchange.clone());
-        self.machine.pool.pulse = meeting.pulse.clone();
+        self.machine.pool.progress = context.progress.clone();
         Ok(Box::new(HostCollective { exchange, ranks: self.group.placement.size }))
     }
 

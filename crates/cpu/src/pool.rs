@@ -18,17 +18,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_engine::Pulse;
+use baton_engine::ProgressCounter;
 
 /// Longer than the gap between two jobs of a step, and about what it costs to wake a thread.
 const SPIN_TIME: Duration = Duration::from_micros(50);
 /// The fewest values worth handing to another thread for element-wise work.
 const ROW_VALUES_MIN: usize = 16 << 10;
-/// The most work between two beats of the pulse: well under a second, even for the largest items.
-const GRAINS_PER_BEAT: usize = 16;
+/// The most work between two signs of progress: well under a second, even for the largest items.
+const GRAINS_PER_ADVANCE: usize = 16;
 
 pub(crate) struct Pool {
-    pub pulse: Pulse,
+    pub progress: ProgressCounter,
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -61,7 +61,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
-        let mut pool = Self { pulse: Pulse::default(), shared, workers: Vec::new() };
+        let mut pool = Self { progress: ProgressCounter::default(), shared, workers: Vec::new() };
         for index in 1..threads.get() {
             let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("baton-cpu-{index}"));
@@ -74,11 +74,11 @@ impl Pool {
     /// thread takes at least `grain` items at a time, while there are that many.
     pub fn run(&mut self, items: usize, grain: usize, work: impl Fn(Range<usize>) + Sync) {
         let grain = grain.max(1);
-        let beat_items = grain.saturating_mul(GRAINS_PER_BEAT);
+        let run_items = grain.saturating_mul(GRAINS_PER_ADVANCE);
         let work = |items: Range<usize>| {
-            for start in items.clone().step_by(beat_items) {
-                work(start..start + beat_items.min(items.end - start));
-                self.pulse.beat();
+            for start in items.clone().step_by(run_items) {
+                work(start..start + run_items.min(items.end - start));
+                self.progress.advance();
             }
         };
         if items <= grain || self.workers.is_empty() {
@@ -243,13 +243,13 @@ mod tests {
     }
 
     #[test]
-    fn the_pulse_beats_during_a_long_job() {
+    fn progress_is_counted_during_a_long_job() {
         let mut pool = pool(1);
-        let pulse = pool.pulse.clone();
-        pool.run(10 * GRAINS_PER_BEAT, 1, |items| {
-            assert_eq!(pulse.count() as usize, items.start / GRAINS_PER_BEAT);
+        let progress = pool.progress.clone();
+        pool.run(10 * GRAINS_PER_ADVANCE, 1, |items| {
+            assert_eq!(progress.count() as usize, items.start / GRAINS_PER_ADVANCE);
         });
-        assert_eq!(pulse.count(), 10);
+        assert_eq!(progress.count(), 10);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use baton_core::{
     TokenMask,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, Meeting, PageStore,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, PageStore,
     PlanLimits, STEPS_IN_FLIGHT_MAX,
 };
 use baton_model::{DraftModel, Model};
@@ -244,11 +244,11 @@ impl Executor for CudaExecutor {
         Ok(collective::ticket()?)
     }
 
-    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+    fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
         let gpu = self.stream.gpu();
         gpu.bind()?;
         let exchanged = self.exchanged_bytes_max;
-        let (membership, agreement) = Membership::join(gpu, self.placement, exchanged, meeting)?;
+        let (membership, agreement) = Membership::join(gpu, self.placement, exchanged, context)?;
         self.membership = Some(membership);
         if self.placement.shares_experts() {
             self.capture()?;

@@ -46,10 +46,10 @@ impl Abort {
 
 /// Tells a long step from a stuck one: it counts pieces of work as they finish.
 #[derive(Clone, Debug, Default)]
-pub struct Pulse(Arc<AtomicU64>);
+pub struct ProgressCounter(Arc<AtomicU64>);
 
-impl Pulse {
-    pub fn beat(&self) {
+impl ProgressCounter {
+    pub fn advance(&self) {
         self.0.fetch_add(1, Ordering::Relaxed);
     }
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Abort, DeviceError, Pulse};
+use crate::{Abort, DeviceError, ProgressCounter};
 
 /// Carries the ranks' agreement on each step.
 pub trait Collective: Send {
     /// Replaces `table` with the sum of every rank's, word by word. Blocks until every rank has
-    /// called it or the meeting's abort fires, and never waits for a step in flight.
+    /// called it or the epoch's abort fires, and never waits for a step in flight.
     ///
     /// It is called on the thread that drives the executor, at the same point in the order of
     /// launches on every rank, with [`baton_core::PROPOSAL_WORDS`] words for each rank.
@@ -19,13 +19,13 @@ pub trait Collective: Send {
 pub trait Exchange: Send + Sync {
     /// Sends `outgoing[r]` to rank `r`, and returns what each rank sent to this one. There is one
     /// message for each rank, this one included, and any may be empty. Every rank makes the same
-    /// calls in the same order. Blocks until all have arrived or the meeting's abort fires.
+    /// calls in the same order. Blocks until all have arrived or the epoch's abort fires.
     fn all_to_all(&self, outgoing: Vec<Vec<u8>>) -> Result<Vec<Vec<u8>>, DeviceError>;
 }
 
 /// What a rank needs to join its group for one epoch.
 #[derive(Clone)]
-pub struct Meeting {
+pub struct JoinContext {
     /// From 1, and higher each time that the group forms.
     pub epoch: u64,
     /// From rank 0's [`Executor::ticket`](crate::Executor::ticket).
@@ -35,8 +35,8 @@ pub struct Meeting {
     /// Once it fires, every call that waits for another rank must return soon: `join`, `sum` and
     /// `collect`. What they return is discarded, so it need not be an error.
     pub abort: Abort,
-    /// A device whose steps can take more than a few seconds beats it as it works.
-    pub pulse: Pulse,
+    /// A device whose steps can take more than a few seconds advances it as it works.
+    pub progress: ProgressCounter,
     pub exchange: Arc<dyn Exchange>,
 }
 

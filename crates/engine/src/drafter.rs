@@ -49,8 +49,13 @@ impl DrafterInfo {
     }
 
     /// Room for a chain in every slot that may speculate, and for a few trees of any size.
-    pub fn limits(&self, scheduler: &SchedulerConfig, running_max: u32) -> SpeculationLimits {
-        let rows = scheduler.max_num_seqs.min(running_max);
+    pub fn limits(
+        &self,
+        scheduler: &SchedulerConfig,
+        running_max: Option<u32>,
+    ) -> SpeculationLimits {
+        let rows =
+            running_max.map_or(scheduler.max_num_seqs, |max| max.min(scheduler.max_num_seqs));
         let chains = rows.saturating_mul(1 + self.drafts_max);
         let logits = chains.max(rows.min(WHOLE_TREES) * self.row_tokens());
         SpeculationLimits {

@@ -13,7 +13,7 @@ use crate::lockstep::Lockstep;
 use crate::masks::Matchers;
 use crate::stepper::Stepper;
 use crate::{
-    DeviceError, Executor, ExecutorInfo, LockstepAction, Meeting, PageStore, Speculation,
+    DeviceError, Executor, ExecutorInfo, JoinContext, LockstepAction, PageStore, Speculation,
     SpeculationStats, StepCounts, StepReport, WakePeers,
 };
 
@@ -205,7 +205,7 @@ impl Engine {
     /// Launches a step if there is one to launch, then collects one unless the device could take
     /// another. After an error the executor is left alone, and every later call returns that error.
     ///
-    /// A rank of a group takes one [`LockstepAction`] instead. If that fails, it fires its meeting's abort
+    /// A rank of a group takes one [`LockstepAction`] instead. If that fails, it fires the epoch's abort
     /// and leaves the group, so an error here is one that leaving has not cured.
     pub fn step(&mut self) -> Result<StepReport, DeviceError> {
         if let Some(failure) = &self.failure {
@@ -232,20 +232,24 @@ impl Engine {
 }
 
 /// A rank of a group. An error means that the device is beyond repair; any lesser failure fires
-/// the meeting's abort.
+/// the epoch's abort.
 impl Engine {
     /// See [`Executor::ticket`].
     pub fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
         self.stepper.executor.ticket()
     }
 
-    /// Blocks until the executor has joined, or the meeting's abort has fired.
-    pub fn join(&mut self, meeting: &Meeting, wake_peers: WakePeers) -> Result<(), DeviceError> {
+    /// Blocks until the executor has joined, or the epoch's abort has fired.
+    pub fn join(
+        &mut self,
+        context: &JoinContext,
+        wake_peers: WakePeers,
+    ) -> Result<(), DeviceError> {
         assert!(self.lockstep.is_none(), "the epoch before was never left");
-        match self.stepper.executor.join(meeting) {
-            Ok(collective) => self.lockstep = Some(Lockstep::new(collective, meeting, wake_peers)),
+        match self.stepper.executor.join(context) {
+            Ok(collective) => self.lockstep = Some(Lockstep::new(collective, context, wake_peers)),
             Err(DeviceError(cause)) => {
-                meeting.abort.fire(cause);
+                context.abort.fire(cause);
                 self.stepper.executor.leave()?;
             }
         }

@@ -7,7 +7,7 @@ use baton_core::{
     StepPlan, TokenId, TokenMask,
 };
 
-use crate::{Collective, Meeting, PageStore};
+use crate::{Collective, JoinContext, PageStore};
 
 /// Steps that may be launched and not yet collected: the one running and the one behind it.
 pub const STEPS_IN_FLIGHT_MAX: usize = 2;
@@ -120,8 +120,8 @@ pub trait Executor: Send {
     }
 
     /// Connects to the other ranks, which call this at about the same time, and captures whatever
-    /// depends on the connection. Blocks until it is done or the meeting's abort fires.
-    fn join(&mut self, _meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+    /// depends on the connection. Blocks until it is done or the epoch's abort fires.
+    fn join(&mut self, _context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
         Err(DeviceError(format!("{} cannot join a group", self.info().device)))
     }
 

@@ -17,8 +17,8 @@ mod speculation;
 mod step_loop;
 mod stepper;
 
-pub use abort::{Abort, Pulse};
-pub use collective::{Collective, Exchange, HostCollective, Meeting};
+pub use abort::{Abort, ProgressCounter};
+pub use collective::{Collective, Exchange, HostCollective, JoinContext};
 pub use complete::{Completion, EngineError};
 pub use drafter::{Drafter, DrafterInfo, Drafts};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};

@@ -9,7 +9,7 @@ use std::mem;
 use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree, any_drafts};
 
 use crate::stepper::Stepper;
-use crate::{Abort, Collective, DeviceError, Meeting, Pulse, StepReport};
+use crate::{Abort, Collective, DeviceError, JoinContext, ProgressCounter, StepReport};
 
 /// Asks every other rank to come to an agreement. It must not block.
 pub type WakePeers = Box<dyn Fn(GroupStep) + Send>;
@@ -29,7 +29,7 @@ pub enum LockstepAction {
 pub(crate) struct Lockstep {
     collective: Box<dyn Collective>,
     pub abort: Abort,
-    pulse: Pulse,
+    progress: ProgressCounter,
     wake_peers: WakePeers,
     pub next: LockstepAction,
     /// The agreement to come.
@@ -48,14 +48,18 @@ pub(crate) struct Lockstep {
 }
 
 impl Lockstep {
-    pub fn new(collective: Box<dyn Collective>, meeting: &Meeting, wake_peers: WakePeers) -> Self {
+    pub fn new(
+        collective: Box<dyn Collective>,
+        context: &JoinContext,
+        wake_peers: WakePeers,
+    ) -> Self {
         Self {
             collective,
-            abort: meeting.abort.clone(),
-            pulse: meeting.pulse.clone(),
+            abort: context.abort.clone(),
+            progress: context.progress.clone(),
             wake_peers,
             next: LockstepAction::Sleep,
-            at: GroupStep { epoch: meeting.epoch, step: 0 },
+            at: GroupStep { epoch: context.epoch, step: 0 },
             woken_for: None,
             plan: StepPlan::default(),
             in_flight: VecDeque::new(),
@@ -93,7 +97,7 @@ impl Lockstep {
             LockstepAction::Agree(proposal) => report = self.agree(proposal, stepper)?,
             LockstepAction::Collect => self.collect(stepper)?,
         }
-        self.pulse.beat();
+        self.progress.advance();
         Ok(report)
     }
 

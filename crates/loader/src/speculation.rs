@@ -16,7 +16,7 @@ const MATCHES: RangeInclusive<u32> = 1..=64;
 pub struct SpeculativeConfig {
     pub(crate) method: Method,
     adaptive: bool,
-    running_max: u32,
+    running_max: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,7 +96,7 @@ impl FromStr for SpeculativeConfig {
             _ => return Err(format!("the method {name:?} is not supported; use {METHODS}")),
         };
         let adaptive = keys.flag("adaptive")?.unwrap_or(true);
-        let running_max = keys.count("disable_by_batch_size", 1..=u32::MAX)?.unwrap_or(u32::MAX);
+        let running_max = keys.count("disable_by_batch_size", 1..=u32::MAX)?;
         keys.left.retain(|key, value| {
             let is_idle = key == "draft_tensor_parallel_size" && *value == 1;
             !is_idle && !value.is_null()

@@ -33,7 +33,7 @@ impl FakeDrafterConfig {
             ..DrafterInfo::chain([1, 3, 7, 20][draw(2, 4) as usize])
         };
         let cost = StepCost { free_tokens: 4, per_token: 0.2, no_overlap: 0.02 };
-        let running_max = [1, 2, 4, u32::MAX][draw(3, 4) as usize];
+        let running_max = [Some(1), Some(2), Some(4), None][draw(3, 4) as usize];
         let policy = DraftPolicy { adapt_to: (draw(4, 3) == 0).then_some(cost), running_max };
         Self { info, policy, right_percent: [10, 60, 90][draw(5, 3) as usize] }
     }

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
 use baton_engine::{
-    Collective, DeviceError, Engine, Executor, ExecutorInfo, Meeting, STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Engine, Executor, ExecutorInfo, JoinContext, STEPS_IN_FLIGHT_MAX,
 };
 
 use crate::Setup;
@@ -13,7 +13,7 @@ use crate::executor::FakeExecutor;
 
 /// The part of a rank's executor that deals with the other ranks. Any call may block or fail.
 pub trait RankDevice: Send + 'static {
-    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError>;
+    fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError>;
 
     /// May also spoil `output`, as an aborted exchange would.
     fn collect(&mut self, output: &mut StepOutput) -> Result<(), DeviceError>;
@@ -78,9 +78,9 @@ impl<D: RankDevice> Executor for Rank<D> {
         self.placement
     }
 
-    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+    fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
         assert_eq!(self.in_flight.replace(VecDeque::new()), None, "it joined twice");
-        self.device.join(meeting)
+        self.device.join(context)
     }
 
     /// Wipes the pages, so that a scheduler which still trusted them would give wrong tokens.

@@ -11,7 +11,7 @@ use baton_engine::{Completion, Engine, Event, STALL_LIMIT_DEFAULT, StepLoop};
 use baton_grammar::{Compiler, Constraint, Matcher, TokenTexts};
 
 use crate::Cpu;
-use crate::group::{executor, meetings, sharing};
+use crate::group::{executor, join_contexts, sharing};
 
 const STOP: TokenId = 0;
 const PAIRS: usize = 20;
@@ -146,12 +146,12 @@ fn overlapped_ranks_stay_in_step_when_only_one_has_masks() {
     let fixture = &Fixture::tiny("mixtral");
     let want = &one_by_one(fixture);
     thread::scope(|scope| {
-        for (rank, meeting) in meetings(2).into_iter().enumerate() {
+        for (rank, context) in join_contexts(2).into_iter().enumerate() {
             scope.spawn(move || {
                 let executor = executor(&fixture.model, sharing(rank as u32, 2));
                 let engine = Limits::new(16, 256, 256).engine_over(executor, &fixture.model);
                 let mut engine = with_grammars(engine, fixture);
-                engine.join(&meeting, Box::new(|_| ())).unwrap();
+                engine.join(&context, Box::new(|_| ())).unwrap();
                 let own = requests(fixture).into_iter().skip(rank).step_by(2).collect();
                 let got = Vec::from_iter(engine.complete(own).unwrap().iter().map(outcome));
                 assert!(got.iter().eq(want.iter().skip(rank).step_by(2)), "rank {rank}");

@@ -10,7 +10,7 @@ use std::{
 use baton_conformance::{Backend, Fixture, Limits, Sequence, plan, run};
 use baton_core::{BatchExecutionDescriptor, Placement, RowOutput, StepPlan};
 use baton_cpu::{CpuExecutor, CpuOptions};
-use baton_engine::{Abort, DeviceError, Exchange, Executor, Meeting, Pulse};
+use baton_engine::{Abort, DeviceError, Exchange, Executor, JoinContext, ProgressCounter};
 use baton_model::{Model, Moe, Op};
 
 use crate::Cpu;
@@ -34,7 +34,7 @@ impl Exchange for Channels {
 }
 
 /// One for each rank.
-pub fn meetings(size: u32) -> Vec<Meeting> {
+pub fn join_contexts(size: u32) -> Vec<JoinContext> {
     let mut senders = vec![Vec::new(); size as usize];
     let mut inbox = |_| {
         let open = |senders: &mut Vec<_>| {
@@ -45,15 +45,15 @@ pub fn meetings(size: u32) -> Vec<Meeting> {
         Mutex::new(senders.iter_mut().map(open).collect())
     };
     let inboxes: Vec<_> = (0..size).map(&mut inbox).collect();
-    let meeting = |(to, from)| Meeting {
+    let context = |(to, from)| JoinContext {
         epoch: 1,
         ticket: Vec::new(),
         deadline: Instant::now(),
         abort: Abort::default(),
-        pulse: Pulse::default(),
+        progress: ProgressCounter::default(),
         exchange: Arc::new(Channels { to, from }),
     };
-    senders.into_iter().zip(inboxes).map(meeting).collect()
+    senders.into_iter().zip(inboxes).map(context).collect()
 }
 
 pub fn executor(model: &Model, placement: Placement) -> CpuExecutor {
@@ -94,18 +94,18 @@ fn alone(fixture: &Fixture, rank: u32) -> Vec<RowOutput> {
 
 /// Forms the group, and expects from each rank what a worker in no group gives.
 fn check_epoch(fixture: &Fixture, ranks: Vec<CpuExecutor>) {
-    let meetings = meetings(ranks.len() as u32);
+    let contexts = join_contexts(ranks.len() as u32);
     thread::scope(|scope| {
-        for (mut executor, meeting) in ranks.into_iter().zip(meetings) {
+        for (mut executor, context) in ranks.into_iter().zip(contexts) {
             scope.spawn(move || {
                 let placement = executor.placement();
-                let mut collective = executor.join(&meeting).unwrap();
+                let mut collective = executor.join(&context).unwrap();
                 let mut table = [1];
                 collective.sum(&mut table).unwrap();
                 assert_eq!(table, [u64::from(placement.size)]);
                 let got = run_all(&mut executor, &plans(fixture, placement.rank));
                 assert!(got == alone(fixture, placement.rank), "{}: {placement:?}", fixture.name);
-                assert!(got.is_empty() || meeting.pulse.count() > 0);
+                assert!(got.is_empty() || context.progress.count() > 0);
             });
         }
     });
@@ -163,7 +163,7 @@ fn a_step_fails_without_its_group_and_the_rank_serves_once_that_is_whole_again()
         executor.leave().unwrap();
         error.0
     };
-    let without_its_peer = meetings(2).remove(0);
+    let without_its_peer = join_contexts(2).remove(0);
     executor.join(&without_its_peer).unwrap();
     assert!(fail(executor).contains("gone"));
     assert!(fail(executor).contains("no group"));

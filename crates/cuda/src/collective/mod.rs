@@ -13,7 +13,7 @@ use std::{
 };
 
 use baton_core::{PROPOSAL_WORDS, Placement};
-use baton_engine::{Abort, Collective, DeviceError, Meeting};
+use baton_engine::{Abort, Collective, DeviceError, JoinContext};
 use communicator::ID_BYTES;
 pub use communicator::{Communicator, new_id};
 
@@ -51,7 +51,7 @@ fn wait_until(patience: Duration, mut done: impl FnMut() -> Result<bool>) -> Res
     Ok(true)
 }
 
-/// The communicators end when the meeting's abort fires, as it does at the end of every epoch.
+/// The communicators end when the epoch's abort fires, as it does at the end of every epoch.
 pub struct Membership {
     exchange: Option<Arc<Communicator>>,
 }
@@ -65,13 +65,13 @@ impl Membership {
         gpu: &Gpu,
         placement: Placement,
         exchanged: Option<usize>,
-        meeting: &Meeting,
+        context: &JoinContext,
     ) -> Result<(Self, Agreement), DeviceError> {
-        let (&[for_agreement, for_exchange], []) = meeting.ticket.as_chunks::<ID_BYTES>() else {
+        let (&[for_agreement, for_exchange], []) = context.ticket.as_chunks::<ID_BYTES>() else {
             return Err(DeviceError("rank 0's ticket is not for GPUs".into()));
         };
         let (gpu, abort, (sender, joined)) =
-            (gpu.clone(), meeting.abort.clone(), mpsc::sync_channel(1));
+            (gpu.clone(), context.abort.clone(), mpsc::sync_channel(1));
         let connect_both = move || {
             gpu.bind()?;
             let connect = |id| {
@@ -92,7 +92,7 @@ impl Membership {
         loop {
             match joined.recv_timeout(POLL_INTERVAL) {
                 Ok(joined) => return joined,
-                Err(mpsc::RecvTimeoutError::Timeout) => meeting.abort.check()?,
+                Err(mpsc::RecvTimeoutError::Timeout) => context.abort.check()?,
                 Err(_) => return Err(DeviceError("connecting to the group panicked".into())),
             }
         }

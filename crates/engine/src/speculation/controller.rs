@@ -45,12 +45,12 @@ pub struct DraftPolicy {
     /// Unset, every draft has the drafter's full length, whatever it costs.
     pub adapt_to: Option<StepCost>,
     /// Speculation is off while more requests than this run.
-    pub running_max: u32,
+    pub running_max: Option<u32>,
 }
 
 impl DraftPolicy {
     /// Always on, at full length.
-    pub const PINNED: Self = Self { adapt_to: None, running_max: u32::MAX };
+    pub const PINNED: Self = Self { adapt_to: None, running_max: None };
 }
 
 /// One step that was planned while speculation was on.
@@ -106,7 +106,7 @@ impl Controller {
     pub fn is_on(&self, running: u32) -> bool {
         let rows = running.max(1);
         let could_pay = |cost| self.best(cost, rows, rows, ACCEPTANCE_BEST).1 > 1.0;
-        running <= self.policy.running_max
+        self.policy.running_max.is_none_or(|max| running <= max)
             && self.rest_left <= 0.0
             && self.policy.adapt_to.is_none_or(could_pay)
     }

@@ -22,7 +22,7 @@ fn drafters() -> [DrafterInfo; 4] {
 }
 
 fn adaptive(drafter: DrafterInfo) -> Controller {
-    Controller::new(drafter, DraftPolicy { adapt_to: Some(COST), running_max: u32::MAX })
+    Controller::new(drafter, DraftPolicy { adapt_to: Some(COST), running_max: None })
 }
 
 /// Not the controller's own model of it.
@@ -135,7 +135,7 @@ fn drafts_shorten_under_load_and_with_poor_acceptance() {
 #[test]
 fn a_load_at_which_no_draft_could_pay_is_not_probed() {
     let cost = StepCost { free_tokens: 1, per_token: 0.3, no_overlap: 0.0 };
-    let policy = DraftPolicy { adapt_to: Some(cost), running_max: u32::MAX };
+    let policy = DraftPolicy { adapt_to: Some(cost), running_max: None };
     let controller = Controller::new(DrafterInfo::chain(4), policy);
     assert_eq!([1, 4, 32].map(|running| controller.is_on(running)), [true, true, false]);
 }
@@ -163,7 +163,7 @@ fn rests_double_until_drafts_pay_again() {
 #[test]
 fn a_pinned_length_gives_way_only_to_the_batch_size() {
     let mut controller =
-        Controller::new(drafters()[3], DraftPolicy { running_max: 8, ..DraftPolicy::PINNED });
+        Controller::new(drafters()[3], DraftPolicy { running_max: Some(8), ..DraftPolicy::PINNED });
     (0..100).for_each(|_| _ = step(&mut controller, 8, 0, 0, &mut 0));
     assert_eq!(
         (controller.is_on(8), controller.is_on(9), controller.drafts(8, 8)),

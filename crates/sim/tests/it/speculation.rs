@@ -74,7 +74,7 @@ fn the_pages_of_rejected_drafts_go_back_with_their_step() {
 
 #[test]
 fn speculation_switches_off_and_on_during_a_chunked_prefill() {
-    let policy = DraftPolicy { running_max: 1, ..DraftPolicy::PINNED };
+    let policy = DraftPolicy { running_max: Some(1), ..DraftPolicy::PINNED };
     for setup in both_depths(drafter_config(
         FakeDrafterConfig { policy, ..FakeDrafterConfig::perfect(3) },
         setup(4, 8, 64),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use baton_cluster::groups::{Bid, Formation, Obstacle, Seat};
 use baton_core::{GroupStep, Placement};
-use baton_engine::{DeviceError, Engine, Event, Meeting, Pulse, Unavailable};
+use baton_engine::{DeviceError, Engine, Event, JoinContext, ProgressCounter, Unavailable};
 use baton_net::Channel;
 use baton_proto::v1::RankState;
 use tokio::sync::oneshot;
@@ -26,14 +26,14 @@ pub(super) struct Rank {
     worker: Worker,
     config: GroupConfig,
     placement: Placement,
-    pulse: Pulse,
+    progress: ProgressCounter,
 }
 
 impl Rank {
     /// Runs until the step loop ends.
     pub async fn run(worker: Worker, config: GroupConfig) {
         let placement = worker.step_loop.info().placement;
-        let rank = Self { worker, config, placement, pulse: Pulse::default() };
+        let rank = Self { worker, config, placement, progress: ProgressCounter::default() };
         let reason = tokio::select! {
             reason = rank.worker.ended() => reason,
             never = rank.epochs() => match never {},
@@ -113,11 +113,12 @@ impl Rank {
                 seats.get(rank as usize).ok_or("the epoch was declared with too few ranks")?;
             mesh.call(rank, seat.nonce, self.channel(&seat.address)?);
         }
-        let (abort, pulse, exchange) = (mesh.abort.clone(), self.pulse.clone(), mesh.clone());
-        let meeting = Meeting { epoch, ticket, deadline: deadline.into(), abort, pulse, exchange };
+        let (abort, progress, exchange) = (mesh.abort.clone(), self.progress.clone(), mesh.clone());
+        let context =
+            JoinContext { epoch, ticket, deadline: deadline.into(), abort, progress, exchange };
         let state = mesh.state.clone();
         let wake = move |at: GroupStep| state.send_modify(|state| state.wake = Some(at.step));
-        self.on_step_thread(move |engine| engine.join(&meeting, Box::new(wake))).await;
+        self.on_step_thread(move |engine| engine.join(&context, Box::new(wake))).await;
         mesh.abort.check().map_err(|failure| failure.0)?;
         mesh.state.send_modify(|state| state.joined = true);
         mesh.until(|peers| peers.iter().all(|peer| peer.joined).then_some(())).await;
@@ -166,11 +167,11 @@ impl Rank {
         let (mut ticks, mut watchdog) = (self.ticks(), Watchdog::default());
         loop {
             ticks.tick().await;
-            let pulse = self.pulse.count();
-            mesh.state.send_modify(|state| state.pulse = pulse);
+            let progress = self.progress.count();
+            mesh.state.send_modify(|state| state.pulse = progress);
             let in_step = self.worker.membership.is_whole()
                 && !self.worker.step_loop.status().busy_for.is_zero();
-            match watchdog.tick(&mesh.peers(), in_step.then_some(pulse)) {
+            match watchdog.tick(&mesh.peers(), in_step.then_some(progress)) {
                 Some(Verdict::Silent { rank, ticks }) => {
                     return format!(
                         "rank {rank} has been silent for {:?}",
@@ -200,8 +201,8 @@ impl Rank {
     /// Ends the worker if its step loop does not come back.
     async fn leave(&self) {
         let stuck = async {
-            let (mut ticks, mut progress) = (self.ticks(), StallCounter::default());
-            while progress.tick(self.pulse.count()) < LEAVE_TICKS_MAX {
+            let (mut ticks, mut stall) = (self.ticks(), StallCounter::default());
+            while stall.tick(self.progress.count()) < LEAVE_TICKS_MAX {
                 ticks.tick().await;
             }
         };

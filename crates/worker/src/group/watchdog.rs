@@ -37,11 +37,15 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    /// `pulse` is this rank's, and is given only while it is in a step.
+    /// `progress` is this rank's count, and is given only while it is in a step.
     ///
     /// A rank cannot tell whether it waits for itself or for another, and need not: a step is
-    /// honest, however long, while any rank's pulse goes on.
-    pub fn tick(&mut self, peers: &[(u32, PeerProgress)], pulse: Option<u64>) -> Option<Verdict> {
+    /// honest, however long, while any rank's count rises.
+    pub fn tick(
+        &mut self,
+        peers: &[(u32, PeerProgress)],
+        progress: Option<u64>,
+    ) -> Option<Verdict> {
         self.silences.resize_with(peers.len(), StallCounter::default);
         for (silence, &(rank, heard)) in self.silences.iter_mut().zip(peers) {
             let ticks = silence.tick(heard.count);
@@ -49,12 +53,12 @@ impl Watchdog {
                 return Some(Verdict::Silent { rank, ticks });
             }
         }
-        let Some(own) = pulse else {
+        let Some(own) = progress else {
             self.progress.ticks = 0;
             return None;
         };
-        let pulses = peers.iter().map(|(_, heard)| heard.state.pulse);
-        let ticks = self.progress.tick(pulses.fold(own, u64::wrapping_add));
+        let counts = peers.iter().map(|(_, heard)| heard.state.pulse);
+        let ticks = self.progress.tick(counts.fold(own, u64::wrapping_add));
         (ticks >= STUCK_TICKS_MAX).then_some(Verdict::Stuck { ticks })
     }
 }
@@ -65,7 +69,7 @@ mod tests {
 
     use super::*;
 
-    /// Gives, for each tick, how often the other rank has spoken, its pulse, and this rank's.
+    /// Gives, for each tick, how often the other rank has spoken, its progress, and this rank's.
     #[track_caller]
     fn check(at: fn(u64) -> (u64, u64, Option<u64>), want: Option<(u64, Verdict)>) {
         let mut watchdog = Watchdog::default();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use baton_cluster::groups::{Bid, Rendezvous, Seat};
 use baton_core::{Placement, StepOutput};
-use baton_engine::{Collective, DeviceError, HostCollective, Meeting};
+use baton_engine::{Collective, DeviceError, HostCollective, JoinContext};
 use baton_proto::v1::group_client::GroupClient;
 use baton_proto::v1::rank_frame::Kind;
 use baton_proto::v1::{GatewayFrame, RankFrame, RankOpen, RankState};
@@ -20,7 +20,7 @@ const RANKS: u32 = 2;
 /// Short, yet so long that a busy machine does not keep a rank silent for six.
 const TICK: Duration = Duration::from_millis(300);
 
-type Act = Box<dyn FnOnce(&Meeting) -> Result<(), DeviceError> + Send>;
+type Act = Box<dyn FnOnce(&JoinContext) -> Result<(), DeviceError> + Send>;
 
 /// What a device does in its next call of each kind.
 #[derive(Default)]
@@ -32,21 +32,21 @@ struct Script {
 
 struct Device {
     script: Script,
-    meeting: Option<Meeting>,
+    context: Option<JoinContext>,
 }
 
 impl Device {
     fn act(&mut self, cue: fn(&mut Script) -> &mut Option<Act>) -> Result<(), DeviceError> {
         let act = cue(&mut self.script).take();
-        act.map_or(Ok(()), |act| act(self.meeting.as_ref().unwrap()))
+        act.map_or(Ok(()), |act| act(self.context.as_ref().unwrap()))
     }
 }
 
 impl RankDevice for Device {
-    fn join(&mut self, meeting: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
-        self.meeting = Some(meeting.clone());
+    fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
+        self.context = Some(context.clone());
         self.act(|script| &mut script.join)?;
-        Ok(Box::new(HostCollective { exchange: meeting.exchange.clone(), ranks: RANKS }))
+        Ok(Box::new(HostCollective { exchange: context.exchange.clone(), ranks: RANKS }))
     }
 
     fn collect(&mut self, _: &mut StepOutput) -> Result<(), DeviceError> {
@@ -62,7 +62,7 @@ async fn group(scripts: [Script; RANKS as usize]) -> Vec<Served> {
     let (rendezvous, mut ranks) = (Rendezvous::in_memory(), Vec::new());
     for (rank, script) in (0..).zip(scripts) {
         let placement = Placement { rank, size: RANKS, expert_parallel: false };
-        let device = Device { script, meeting: None };
+        let device = Device { script, context: None };
         let setup = Setup { overlap: true, ..Setup::new(64) };
         let served = Served::new(setup.rank(placement, device)).await;
         let config = GroupConfig::new("test", rendezvous.clone(), &served.address);
@@ -77,7 +77,9 @@ async fn group_with(script: Script) -> Vec<Served> {
     group([Script::default(), script]).await
 }
 
-fn in_collect(act: impl FnOnce(&Meeting) -> Result<(), DeviceError> + Send + 'static) -> Script {
+fn in_collect(
+    act: impl FnOnce(&JoinContext) -> Result<(), DeviceError> + Send + 'static,
+) -> Script {
     Script { collect: Some(Box::new(act)), ..Script::default() }
 }
 
@@ -108,11 +110,11 @@ fn assert_failed(outcome: Result<(), String>, cause: &str) {
 }
 
 #[tokio::test]
-async fn a_step_far_past_the_deadline_is_waited_for_while_its_pulse_goes_on() {
-    let ranks = group_with(in_collect(|meeting| {
+async fn a_step_far_past_the_deadline_is_waited_for_while_it_makes_progress() {
+    let ranks = group_with(in_collect(|context| {
         for _ in 0..15 {
             thread::sleep(TICK);
-            meeting.pulse.beat();
+            context.progress.advance();
         }
         Ok(())
     }))
@@ -122,9 +124,9 @@ async fn a_step_far_past_the_deadline_is_waited_for_while_its_pulse_goes_on() {
 
 #[tokio::test]
 async fn a_stuck_step_is_aborted_and_the_group_forms_again() {
-    let ranks = group_with(in_collect(|meeting| {
+    let ranks = group_with(in_collect(|context| {
         let (release, released) = mpsc::channel();
-        meeting.abort.on_fire(move || release.send(()).unwrap());
+        context.abort.on_fire(move || release.send(()).unwrap());
         released.recv().unwrap();
         Ok(())
     }))
@@ -168,9 +170,9 @@ async fn messages_of_any_size_arrive_whole() {
     let message =
         |from: usize, len: usize| (from..from + len).map(|at| at as u8).collect::<Vec<_>>();
     let script = |rank: usize| {
-        in_collect(move |meeting| {
+        in_collect(move |context| {
             for lens in [[0, 5 << 20], [1 << 20, 1], [0, 0]] {
-                let got = meeting.exchange.all_to_all(vec![message(rank, lens[rank]); 2])?;
+                let got = context.exchange.all_to_all(vec![message(rank, lens[rank]); 2])?;
                 assert!(got == [0, 1].map(|from| message(from, lens[from])));
             }
             Ok(())
@@ -182,7 +184,7 @@ async fn messages_of_any_size_arrive_whole() {
 #[tokio::test]
 async fn a_rank_that_knows_nothing_of_drafts_is_seated_in_a_group_without_them() {
     let placement = Placement { rank: 0, size: RANKS, expert_parallel: false };
-    let device = Device { script: Script::default(), meeting: None };
+    let device = Device { script: Script::default(), context: None };
     let engine = Setup::new(64).rank(placement, device);
     let (info, rendezvous) = (engine.info().clone(), Rendezvous::in_memory());
     let leader = Served::new(engine).await;

@@ -12,7 +12,7 @@ use std::time::Instant;
 use baton_core::{
     BatchMode, FinishReason, Placement, Request, RequestId, SchedulerConfig, TokenId,
 };
-use baton_engine::{Engine, Launch, LockstepAction, Meeting, Pulse};
+use baton_engine::{Engine, JoinContext, Launch, LockstepAction, ProgressCounter};
 use baton_sim::{FakeDrafterConfig, Setup, VOCAB_SIZE, expected};
 use rand::prelude::*;
 
@@ -229,18 +229,18 @@ impl<'a> Simulation<'a> {
         self.wire().ranks = self.ranks.iter().map(|_| Record::default()).collect();
         for engine in &mut self.ranks {
             let (wire, placement) = (self.wire.clone(), engine.info().placement);
-            let meeting = Meeting {
+            let context = JoinContext {
                 epoch: self.epoch,
                 ticket: Vec::new(),
                 deadline: Instant::now(),
                 abort: wire.lock().unwrap().ranks[placement.rank as usize].abort.clone(),
-                pulse: Pulse::default(),
+                progress: ProgressCounter::default(),
                 exchange: Arc::new(Port { wire: wire.clone(), placement }),
             };
             let wake_peers = move |at| {
                 wire.lock().unwrap().wakes.extend(placement.peers().map(|to| (to as usize, at)));
             };
-            engine.join(&meeting, Box::new(wake_peers)).unwrap();
+            engine.join(&context, Box::new(wake_peers)).unwrap();
         }
         for stream in mem::take(&mut self.streams).into_values() {
             self.coverage.resumed += u64::from(!stream.request.output().is_empty());

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 
 use baton_core::{BatchExecutionDescriptor, GroupStep, Placement, Proposal, StepOutput};
-use baton_engine::{Abort, Collective, DeviceError, Exchange, LockstepAction, Meeting};
+use baton_engine::{Abort, Collective, DeviceError, Exchange, JoinContext, LockstepAction};
 use baton_sim::{RankDevice, VOCAB_SIZE};
 
 /// What happens in a rank's next call that can fail.
@@ -60,7 +60,7 @@ pub struct Port {
 }
 
 impl RankDevice for Port {
-    fn join(&mut self, _: &Meeting) -> Result<Box<dyn Collective>, DeviceError> {
+    fn join(&mut self, _: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
         Ok(Box::new(self.clone()))
     }
 
