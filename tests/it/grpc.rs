@@ -29,7 +29,7 @@ async fn a_stream_opens_with_its_identity_and_closes_with_its_usage() {
     assert!(first.seed.is_some() && rest.iter().all(|response| response.seed.is_none()));
 
     let (last, before) = responses.split_last().unwrap();
-    let usage = v1::Usage { prompt_tokens: 3, cached_tokens: 0, completion_tokens: 50 };
+    let usage = v1::Usage { prompt_tokens: 3, completion_tokens: 50, ..Default::default() };
     assert_eq!((last.finish_reason(), last.usage), (FinishReason::Length, Some(usage)));
     assert!(before.iter().all(|response| response.usage.is_none()));
     assert_eq!(responses.iter().map(|response| response.token_ids.len()).sum::<usize>(), 50);

@@ -26,7 +26,7 @@ impl Values {
 
     /// The arguments of earlier calls are text to a front, but a template gets them parsed.
     pub fn add_arguments(&mut self, messages: &[Message]) -> Result<(), Error> {
-        let mut calls = messages.iter().flat_map(|message| &message.tool_calls);
+        let mut calls = messages.iter().flat_map(|message| message.parts.calls());
         calls.try_for_each(|call| self.add(&call.arguments))
     }
 

@@ -7,8 +7,8 @@ use baton_proto::link::End;
 use baton_proto::v1;
 use baton_text::{Detokenizer, StopStrings, Tokenizer};
 
-use crate::parts::Parts;
-use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, TokenLogprobs, Usage};
+use crate::parser::Parser;
+use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, Stop, TokenLogprobs, Usage};
 
 /// How tokens are shown to the client.
 pub struct Presentation {
@@ -17,7 +17,9 @@ pub struct Presentation {
     pub tokenizer: Arc<Tokenizer>,
     pub detokenizer: Detokenizer,
     pub stop_strings: StopStrings,
-    pub parts: Parts,
+    /// The stop tokens that are the model's own.
+    pub eos_tokens: Vec<TokenId>,
+    pub parser: Parser,
     /// Until the first chunk leaves.
     pub echo: Option<Echo>,
     /// Whether the token that ends the answer adds its text.
@@ -42,8 +44,9 @@ pub struct Answer {
     prompt_logprobs: Vec<TokenLogprobs>,
     /// Text between the detokenizer and the stop strings; a field to keep its allocation.
     piece: String,
-    /// The same between the stop strings and the parts.
+    /// The same between the stop strings and the parser.
     released: String,
+    stop: Option<Stop>,
 }
 
 impl Answer {
@@ -57,6 +60,7 @@ impl Answer {
             prompt_logprobs: Vec::new(),
             piece: String::new(),
             released: String::new(),
+            stop: None,
         }
     }
 
@@ -165,9 +169,9 @@ impl Answer {
     fn append(&mut self, token: TokenId, chunk: &mut Chunk) -> Option<FinishReason> {
         chunk.tokens.push(token);
         let end = self.spell(token);
-        let parts = &mut self.presentation.parts;
-        parts.push(self.released.drain(..).as_str(), chunk);
-        end.map(|reason| match (parts.finish(reason == FinishReason::Length, chunk), reason) {
+        let parser = &mut self.presentation.parser;
+        parser.push(self.released.drain(..).as_str(), chunk);
+        end.map(|reason| match (parser.finish(reason == FinishReason::Length, chunk), reason) {
             (true, FinishReason::Stop) => FinishReason::ToolCalls,
             _ => reason,
         })
@@ -184,6 +188,9 @@ impl Answer {
         if self.release_piece() {
             return Some(FinishReason::Stop);
         }
+        if is_stop_token && !self.presentation.eos_tokens.contains(&token) {
+            self.stop = Some(Stop::Token(token));
+        }
         if finish.is_some() {
             self.presentation.stop_strings.finish(&mut self.released);
         }
@@ -192,15 +199,14 @@ impl Answer {
 
     /// Moves new text to `released`, less what may begin a stop string. True if it completed one.
     fn release_piece(&mut self) -> bool {
-        let mut stopped = false;
         if self.request.output().len() > self.request.min_tokens as usize {
-            stopped =
-                self.presentation.stop_strings.push(&self.piece, &mut self.released).is_some();
+            let matched = self.presentation.stop_strings.push(&self.piece, &mut self.released);
+            self.stop = matched.map(|it| Stop::String(it.to_owned()));
         } else {
             self.released.push_str(&self.piece);
         }
         self.piece.clear();
-        stopped
+        self.stop.is_some()
     }
 
     fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) {
@@ -213,8 +219,9 @@ impl Answer {
             prompt_tokens: self.request.prompt_len,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             completion_tokens: self.request.output().len() as u32,
+            reasoning_tokens: self.presentation.parser.reasoning_tokens(),
         };
-        Finish { reason, usage }
+        Finish { reason, stop: self.stop.clone(), usage }
     }
 }
 

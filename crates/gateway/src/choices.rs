@@ -158,6 +158,7 @@ impl Choices {
         if let Some(finish) = &chunk.finish {
             self.unfinished -= 1;
             self.usage.completion_tokens += finish.usage.completion_tokens;
+            self.usage.reasoning_tokens += finish.usage.reasoning_tokens;
             if index.is_multiple_of(self.n) {
                 self.usage.prompt_tokens += finish.usage.prompt_tokens;
                 self.usage.cached_tokens += finish.usage.cached_tokens;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use baton_core::{Charge, MemoryBudget};
+use baton_text::Part;
 
 use crate::{Chunk, Error, Fanout, GenerateRequest};
 
@@ -40,9 +41,11 @@ impl HeldAnswers {
     pub fn add(&mut self, chunk: &Chunk) -> Result<(), Error> {
         let positions = chunk.logprobs.iter().chain(&chunk.prompt_logprobs);
         let logprobs: usize = positions.map(|position| 1 + position.top.len()).sum();
-        let texts = (chunk.tool_calls.iter().map(|call| &call.arguments))
-            .chain(chunk.echo.iter().map(|echo| &echo.text))
-            .chain([&chunk.text, &chunk.reasoning]);
+        let texts = chunk.parts.iter().map(|part| match part {
+            Part::Text(text) | Part::Reasoning(text) => text,
+            Part::Call(call) => &call.arguments,
+        });
+        let texts = texts.chain(chunk.echo.iter().map(|echo| &echo.text));
         let text_bytes = texts.map(String::len).sum::<usize>() + size_of_val(&chunk.tokens[..]);
         let bytes = self.bytes() + logprobs * LOGPROB_BYTES + text_bytes * TEXT_COPIES;
         check_size(bytes)?;
@@ -79,7 +82,7 @@ mod tests {
 
     #[test]
     fn answers_are_refused_when_they_outgrow_their_limit() {
-        let chunk = Chunk { text: "a".repeat(1 << 20), ..Chunk::default() };
+        let chunk = Chunk { parts: Part::Text("a".repeat(1 << 20)).into(), ..Chunk::default() };
         let mut held = HeldAnswers::default();
         let added = std::iter::repeat_with(|| held.add(&chunk)).take_while(Result::is_ok).count();
         assert_eq!(added, 256 / TEXT_COPIES);

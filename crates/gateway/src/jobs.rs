@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::available_parallelism;
 
 use baton_grammar::Constraint;
-use baton_text::{Chat, Message, Tools};
+use baton_text::{Chat, Message, Part, Tools};
 use serde_json::{Map, Value};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -96,11 +96,15 @@ impl Load {
     pub fn of_chat(chat: &Chat) -> Self {
         /// What a template typically puts around one message or call.
         const MARKUP_BYTES: usize = 32;
+        let part_len = |part: &Part| match part {
+            Part::Text(text) | Part::Reasoning(text) => text.len(),
+            Part::Call(call) => {
+                MARKUP_BYTES + call.id.len() + call.name.len() + call.arguments.len()
+            }
+        };
         let message_len = |it: &Message| {
-            let calls = it.tool_calls.iter().flat_map(|it| [&it.id, &it.name, &it.arguments]);
-            let texts = [&it.role, &it.content, &it.reasoning, &it.tool_call_id];
-            let text_len: usize = texts.into_iter().chain(calls).map(String::len).sum();
-            MARKUP_BYTES * (1 + it.tool_calls.len()) + text_len + map_len(&it.extra)
+            let parts_len: usize = it.parts.iter().map(part_len).sum();
+            MARKUP_BYTES + it.role.len() + parts_len + it.tool_call_id.len() + map_len(&it.extra)
         };
         let len = chat.messages.iter().map(message_len).sum::<usize>();
         // A template may make anything of these.

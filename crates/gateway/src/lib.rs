@@ -21,7 +21,7 @@ mod metrics;
 mod model;
 mod observation;
 mod output;
-mod parts;
+mod parser;
 mod prepare;
 mod request;
 mod sessions;
@@ -45,8 +45,8 @@ pub use generation::Generation;
 pub use held::HeldAnswers;
 pub use link::LinkError;
 pub use output::{
-    Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, TokenLogprobs, Tokenized, ToolCallDelta,
-    Usage,
+    Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, Stop, TokenLogprobs, Tokenized,
+    ToolCallDelta, Usage,
 };
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};

@@ -1,6 +1,7 @@
 //! What the gateway gives a front.
 
 use baton_core::TokenId;
+use baton_text::{Part, Parts, ToolCall};
 
 /// What clients may know about a served model.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,12 +30,9 @@ pub struct Tokenized {
 /// The part of an answer that came since the previous chunk.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chunk {
-    /// Lags `tokens` while a character or a possible stop string is incomplete.
-    pub text: String,
-    /// What the model thought before it answered. Like tool calls, it is no part of `text`.
-    pub reasoning: String,
-    /// In order, and at most one for each call.
-    pub tool_calls: Vec<ToolCallDelta>,
+    /// Lag `tokens` while a character, a marker or a possible stop string is incomplete. Text and
+    /// reasoning continue the part before them if that is of their kind, across chunks too.
+    pub parts: Parts<ToolCallDelta>,
     pub tokens: Vec<TokenId>,
     /// One for each of `tokens` if the request asked for them, and otherwise empty.
     pub logprobs: Vec<TokenLogprobs>,
@@ -49,9 +47,7 @@ pub struct Chunk {
 impl Chunk {
     /// Extends this chunk by the one that follows it.
     pub fn append(&mut self, next: Self) {
-        self.text.push_str(&next.text);
-        self.reasoning.push_str(&next.reasoning);
-        next.tool_calls.into_iter().for_each(|delta| self.add_to_calls(delta));
+        next.parts.into_iter().for_each(|part| self.push(part));
         self.echo = self.echo.take().or(next.echo);
         self.tokens.extend(next.tokens);
         self.logprobs.extend(next.logprobs);
@@ -59,15 +55,18 @@ impl Chunk {
         self.finish = next.finish;
     }
 
-    pub(crate) fn add_to_calls(&mut self, delta: ToolCallDelta) {
-        match self.tool_calls.last_mut() {
-            Some(last) if last.index == delta.index => last.arguments.push_str(&delta.arguments),
-            _ => self.tool_calls.push(delta),
+    /// Joins the deltas of one call, so that a whole answer has one for each.
+    pub(crate) fn push(&mut self, part: Part<ToolCallDelta>) {
+        match (self.parts.last_call_mut(), part) {
+            (Some(last), Part::Call(delta)) if last.index == delta.index => {
+                last.arguments.push_str(&delta.arguments);
+            }
+            (_, part) => self.parts.push(part),
         }
     }
 }
 
-/// What is new of one tool call.
+/// What is new of one tool call. No other part comes between the deltas of a call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ToolCallDelta {
     /// Counts the answer's calls from 0.
@@ -78,6 +77,12 @@ pub struct ToolCallDelta {
     pub name: String,
     /// Joined, they are a JSON object.
     pub arguments: String,
+}
+
+impl From<ToolCallDelta> for ToolCall {
+    fn from(ToolCallDelta { id, name, arguments, .. }: ToolCallDelta) -> Self {
+        Self { id, name, arguments }
+    }
 }
 
 /// The prompt, for a client that wants it back.
@@ -93,7 +98,16 @@ pub struct Echo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finish {
     pub reason: FinishReason,
+    /// Absent if the model ended the answer itself, or ran out of tokens.
+    pub stop: Option<Stop>,
     pub usage: Usage,
+}
+
+/// The stop string or the request's own stop token that ended an answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    String(String),
+    Token(TokenId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +138,8 @@ pub struct Usage {
     pub cached_tokens: u32,
     /// Up to and including the token that ended the answer.
     pub completion_tokens: u32,
+    /// Completion tokens between the markers of reasoning.
+    pub reasoning_tokens: u32,
 }
 
 /// The log-probabilities at one position.

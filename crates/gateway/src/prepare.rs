@@ -13,7 +13,7 @@ use crate::constraints::{after_reasoning, grammar};
 use crate::fingerprint;
 use crate::jobs::Load;
 use crate::model::Model;
-use crate::parts::{Parts, chat_splitter, prompt_end};
+use crate::parser::{Parser, chat_splitter, prompt_end};
 use crate::{Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
@@ -145,9 +145,10 @@ pub async fn prepare(
         fingerprint: fingerprint::of_answer(&model.card.fingerprint, prompt_time),
         tokenizer: model.tokenizer.clone(),
         detokenizer: detokenizer.showing(splitter.markers()),
-        parts: Parts::new(splitter, &request),
+        parser: Parser::new(splitter, &request),
         echo: echo.filter(|_| !resumes),
         stop_strings,
+        eos_tokens: eos_tokens.to_vec(),
         show_stop_token: asked.include_stop_str_in_output,
         logprobs: asked.logprobs,
         prompt_logprobs: asked.prompt_logprobs,

@@ -86,7 +86,7 @@ fn restore(turn: Turn) {
     if let Input::Chat(chat) = turn.input.expect("a stored turn has an input") {
         for stored in &chat.messages {
             let restored = baton_gateway::restore_message(stored);
-            assert!(restored.ok().is_none_or(|message| message.content == stored.content));
+            assert!(restored.ok().is_none_or(|message| message.parts.text() == stored.content));
         }
     }
 }

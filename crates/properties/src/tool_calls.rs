@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
 use baton_text::ToolFormat::{self, Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
-use baton_text::{Part, ReasoningFormat, Splitter, ToolChoice, Tools};
+use baton_text::{Piece, ReasoningFormat, Splitter, ToolChoice, Tools};
 use serde::de::IgnoredAny;
 use serde_json::{Value, from_str, json};
 
@@ -122,11 +122,11 @@ fn parse(format: ToolFormat, reasons: bool, pieces: &mut dyn Iterator<Item = &st
         splitter = splitter.with_reasoning(ReasoningFormat::Think, "");
     }
     let mut all = Parsed::default();
-    let mut sink = |part: Part<'_>| match part {
-        Part::Text(text) => all.text += text,
-        Part::Reasoning(text) => all.reasoning += text,
-        Part::Call(name) => all.calls.push((name.into(), String::new())),
-        Part::Arguments(json) => all.calls.last_mut().expect("a call has begun").1 += json,
+    let mut sink = |piece: Piece<'_>| match piece {
+        Piece::Text(text) => all.text += text,
+        Piece::Reasoning(text) => all.reasoning += text,
+        Piece::Call(name) => all.calls.push((name.into(), String::new())),
+        Piece::Arguments(json) => all.calls.last_mut().expect("a call has begun").1 += json,
     };
     pieces.for_each(|piece| splitter.push(piece, &mut sink));
     let ends_in_calls = splitter.finish(false, &mut sink);

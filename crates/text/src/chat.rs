@@ -3,30 +3,84 @@
 use std::time::SystemTime;
 
 use baton_core::TokenId;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::template::FUEL_MAX;
-use crate::{ToolCall, Tools};
+use crate::{Part, Parts, Tools};
 
 /// A conversation to be turned into a prompt.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chat {
     pub messages: Vec<Message>,
-    /// Whether the prompt ends by opening the assistant's turn.
-    pub add_generation_prompt: bool,
+    pub ending: Ending,
     pub tools: Tools,
-    /// Further variables of the template, such as `enable_thinking`.
+    pub thinking: Thinking,
+    /// Further variables of the template. They go before those that `thinking` sets.
     pub variables: Map<String, Value>,
 }
 
 impl Chat {
     /// A conversation that the assistant is to answer.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self {
-            messages,
-            add_generation_prompt: true,
-            tools: Tools::default(),
-            variables: Map::new(),
+        Self { messages, ..Self::default() }
+    }
+}
+
+/// Where a chat's prompt ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// After the opening of a new turn of the assistant's.
+    #[default]
+    GenerationPrompt,
+    /// After the last message.
+    Closed,
+    /// Inside the last message, so that the model goes on with its text.
+    ContinueFinalMessage,
+}
+
+/// How much a model that can reason is to do so. What is unset is left to its template.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Thinking {
+    /// Unset, it follows from `effort`.
+    pub enabled: Option<bool>,
+    pub effort: Option<ReasoningEffort>,
+    /// The reasoning is closed after this many tokens.
+    pub token_budget: Option<u32>,
+}
+
+impl Thinking {
+    /// As templates know them.
+    pub(crate) fn variables(self) -> impl Iterator<Item = (&'static str, Value)> {
+        let enabled = self.enabled.or(self.effort.map(|it| it != ReasoningEffort::None));
+        let enabled = enabled.map(|it| ("enable_thinking", it.into()));
+        enabled.into_iter().chain(self.effort.map(|it| ("reasoning_effort", it.name().into())))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum ReasoningEffort {
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Xhigh,
+    Max,
+}
+
+impl ReasoningEffort {
+    /// As OpenAI spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Minimal => "minimal",
+            Self::Low => "low",
+            Self::Medium => "medium",
+            Self::High => "high",
+            Self::Xhigh => "xhigh",
+            Self::Max => "max",
         }
     }
 }
@@ -35,11 +89,7 @@ impl Chat {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Message {
     pub role: String,
-    pub content: String,
-    /// What the assistant thought before it answered.
-    pub reasoning: String,
-    /// The calls that the assistant made.
-    pub tool_calls: Vec<ToolCall>,
+    pub parts: Parts,
     /// The call whose result this is, or empty.
     pub tool_call_id: String,
     /// Further keys that the template sees on this message, such as `name`.
@@ -47,8 +97,8 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), ..Self::default() }
+    pub fn new(role: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { role: role.into(), parts: Part::Text(text.into()).into(), ..Self::default() }
     }
 
     /// `developer` is OpenAI's newer name for the system role, which few templates know.

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 /// Tools in one request.
@@ -18,6 +19,36 @@ pub struct ToolCall {
     pub name: String,
     /// A JSON object as the model wrote it, which may be cut off or malformed.
     pub arguments: String,
+}
+
+/// A tool, for fronts that do not have it in the form of OpenAI's chats.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Function<'a> {
+    pub name: &'a str,
+    pub description: Option<&'a str>,
+    /// A JSON schema, as text.
+    pub parameters: Option<&'a str>,
+    /// Whether the arguments of every call must fit the schema.
+    pub strict: bool,
+}
+
+impl Function<'_> {
+    /// As JSON in OpenAI's form, which templates are written for.
+    fn definition(self, index: usize) -> Result<String, ToolError> {
+        let mut function = format!(r#""name":{}"#, Value::from(self.name));
+        if let Some(description) = self.description {
+            function += &format!(r#","description":{}"#, Value::from(description));
+        }
+        if let Some(parameters) = self.parameters {
+            serde_json::from_str::<IgnoredAny>(parameters)
+                .or(Err(ToolError::BadParameters(index)))?;
+            function += &format!(r#","parameters":{parameters}"#);
+        }
+        if self.strict {
+            function += r#","strict":true"#;
+        }
+        Ok(format!(r#"{{"type":"function","function":{{{function}}}}}"#))
+    }
 }
 
 /// Whether the model may, must or must not call a tool.
@@ -101,6 +132,22 @@ impl Tools {
             ToolChoice::Required if names.is_empty() => Err(ToolError::NothingToCall),
             _ => Ok(Self { definitions: definitions.into(), source: None, choice, is_parallel }),
         }
+    }
+
+    /// Like [`Self::new`], and gives the same prompt as those definitions would.
+    pub fn from_functions<'a>(
+        functions: impl IntoIterator<Item = Function<'a>>,
+        choice: ToolChoice,
+        is_parallel: bool,
+    ) -> Result<Self, ToolError> {
+        let (mut texts, mut definitions) = (Vec::new(), Vec::new());
+        for (index, function) in functions.into_iter().enumerate() {
+            let text = function.definition(index)?;
+            definitions.push(serde_json::from_str(&text).or(Err(ToolError::BadParameters(index)))?);
+            texts.push(text);
+        }
+        let source = format!("[{}]", texts.join(","));
+        Ok(Self::new(definitions, choice, is_parallel)?.with_source(&source))
     }
 
     /// Keeps the JSON list that the definitions were read from, so that a template prints an

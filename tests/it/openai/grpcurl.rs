@@ -100,7 +100,7 @@ pub async fn is_told_what_is_wrong(server: &Server) {
         (json!({"prompts": {"items": [{"text": "a"}, {}]}}), "each of prompts.items"),
         (json!({"text": "a", "n": 2, "session_id": "calls"}), "one answer"),
         (json!({"text": "a", "n": 2, "resume_token_ids": [5]}), "one answer"),
-        (chat(json!({"tools": [{"name": "f", "parameters": "{"}]})), "parameters must be"),
+        (chat(json!({"tools": [{"name": "f", "parameters": "{"}]})), "parameters of tools[0]"),
         (chat(json!({"tools": tools(), "tool_name": "other"})), "not among the tools"),
         (chat(json!({"tool_mode": "TOOL_MODE_REQUIRED"})), "no tools"),
         (chat(json!({"tool_mode": 9})), "tool_mode"),

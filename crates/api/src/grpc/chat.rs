@@ -4,8 +4,8 @@ use baton_gateway::Error;
 use baton_proto::inbound::aside;
 use baton_proto::v1;
 use baton_proto::v1::chat::{ToolChoice as WireChoice, ToolMode};
-use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use baton_text::{Chat, Ending, Function, Message, Parts, ToolCall, ToolChoice, Tools};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::convert::given;
@@ -21,29 +21,24 @@ fn convert(wire: v1::Chat) -> Result<Chat, Error> {
     values.add_arguments(&messages)?;
     values.add(&wire.chat_template_kwargs)?;
     wire.tools.iter().try_for_each(|tool| values.add(&tool.parameters))?;
-    let definitions: Vec<_> = wire.tools.into_iter().map(definition).collect::<Result<_, _>>()?;
-    let source = format!("[{}]", definitions.join(","));
-    let definitions = object("parameters", &source)?.unwrap_or_default();
     let is_parallel = wire.parallel_tool_calls.unwrap_or(true);
-    let tools = Tools::new(definitions, tool_choice(wire.tool_choice)?, is_parallel);
+    let functions = wire.tools.iter().map(function);
+    let tools = Tools::from_functions(functions, tool_choice(wire.tool_choice)?, is_parallel);
     Ok(Chat {
-        messages,
-        add_generation_prompt: wire.add_generation_prompt.unwrap_or(true),
-        tools: tools.map_err(|error| Error::invalid(error.field(), error))?.with_source(&source),
+        ending: match wire.add_generation_prompt {
+            Some(false) => Ending::Closed,
+            _ => Ending::GenerationPrompt,
+        },
+        tools: tools.map_err(|error| Error::invalid(error.field(), error))?,
         variables: object("chat_template_kwargs", &wire.chat_template_kwargs)?.unwrap_or_default(),
+        ..Chat::new(messages)
     })
 }
 
-/// As JSON in OpenAI's form, which templates are written for.
-fn definition(tool: v1::Tool) -> Result<String, Error> {
-    let mut function = format!(r#""name":{}"#, Value::from(tool.name));
-    if let Some(description) = given(tool.description) {
-        function += &format!(r#","description":{}"#, Value::from(description));
-    }
-    if object::<IgnoredAny>("parameters", &tool.parameters)?.is_some() {
-        function += &format!(r#","parameters":{}"#, tool.parameters);
-    }
-    Ok(format!(r#"{{"type":"function","function":{{{function}}}}}"#))
+fn function(tool: &v1::Tool) -> Function<'_> {
+    let [description, parameters] =
+        [&tool.description, &tool.parameters].map(|it| (!it.is_empty()).then_some(&**it));
+    Function { name: &tool.name, description, parameters, strict: tool.strict }
 }
 
 fn object<T: DeserializeOwned>(field: &'static str, json: &str) -> Result<Option<T>, Error> {
@@ -68,16 +63,17 @@ fn tool_choice(wire: Option<WireChoice>) -> Result<ToolChoice, Error> {
 fn message(wire: v1::ChatMessage) -> Message {
     let v1::ChatMessage { role, content, name, reasoning, tool_calls, tool_call_id } = wire;
     let call = |v1::ToolCall { id, name, arguments, .. }| ToolCall { id, name, arguments };
-    let tool_calls = tool_calls.into_iter().map(call).collect();
+    let parts = Parts::from_fields(reasoning, content, tool_calls.into_iter().map(call));
     let extra = given(name).map(|name| ("name".to_owned(), name.into())).into_iter().collect();
-    Message { role, content, reasoning, tool_calls, tool_call_id, extra }
+    Message { role, parts, tool_call_id, extra }
 }
 
 pub fn wire_message(message: Message) -> v1::ChatMessage {
-    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
+    let Message { role, parts, tool_call_id, extra } = message;
     let call =
         |(ToolCall { id, name, arguments }, index)| v1::ToolCall { index, id, name, arguments };
-    let tool_calls = tool_calls.into_iter().zip(0..).map(call).collect();
+    let (content, reasoning) = (parts.text(), parts.reasoning());
+    let tool_calls = parts.calls().cloned().zip(0..).map(call).collect();
     let name = extra.get("name").and_then(Value::as_str).unwrap_or_default().to_owned();
     v1::ChatMessage { role, content, name, reasoning, tool_calls, tool_call_id }
 }

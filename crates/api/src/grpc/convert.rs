@@ -4,11 +4,12 @@ use std::{iter, mem};
 
 use baton_gateway::{
     ChoiceChunk, Choices, Chunk, Constraint, Error, ErrorKind, Fanout, FinishReason,
-    GenerateRequest, Logprob, ModelCard, Opening, Place, Prompt, Sampling, TokenLogprobs,
+    GenerateRequest, Logprob, ModelCard, Opening, Place, Prompt, Sampling, Stop, TokenLogprobs,
     ToolCallDelta, Usage,
 };
 use baton_proto::inbound::aside;
 use baton_proto::v1;
+use baton_proto::v1::generate_response::StopReason;
 use futures::{Stream, TryStreamExt, stream};
 use tonic::{Code, Status};
 
@@ -201,22 +202,30 @@ fn response(
     let call =
         |ToolCallDelta { index, id, name, arguments }| v1::ToolCall { index, id, name, arguments };
     v1::GenerateResponse {
-        text: chunk.text,
-        reasoning: chunk.reasoning,
-        tool_calls: chunk.tool_calls.into_iter().map(call).collect(),
+        text: chunk.parts.text(),
+        reasoning: chunk.parts.reasoning(),
+        tool_calls: chunk.parts.calls().cloned().map(call).collect(),
         prompt_text: chunk.echo.map(|echo| echo.text).unwrap_or_default(),
         token_ids: chunk.tokens,
         logprobs: chunk.logprobs.into_iter().map(token_logprobs).collect(),
         prompt_logprobs: chunk.prompt_logprobs.into_iter().map(token_logprobs).collect(),
         finish_reason: finish_reason.into(),
+        stop_reason: chunk.finish.and_then(|finish| finish.stop).map(stop_reason),
         usage: total.map(usage),
         ..base
     }
 }
 
+fn stop_reason(stop: Stop) -> StopReason {
+    match stop {
+        Stop::String(text) => StopReason::StopString(text),
+        Stop::Token(id) => StopReason::StopTokenId(id),
+    }
+}
+
 fn usage(usage: Usage) -> v1::Usage {
-    let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
-    v1::Usage { prompt_tokens, cached_tokens, completion_tokens }
+    let Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens } = usage;
+    v1::Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens }
 }
 
 fn token_logprobs(position: TokenLogprobs) -> v1::TokenLogprobs {

@@ -64,7 +64,12 @@ async fn the_first_response_allows_a_replay_and_the_last_has_the_usage() {
     let last = v1::GenerateResponse {
         token_ids: vec![EOS],
         finish_reason: v1::FinishReason::Stop.into(),
-        usage: Some(v1::Usage { prompt_tokens: 2, cached_tokens: 0, completion_tokens: 2 }),
+        usage: Some(v1::Usage {
+            prompt_tokens: 2,
+            cached_tokens: 0,
+            completion_tokens: 2,
+            reasoning_tokens: 0,
+        }),
         ..Default::default()
     };
     assert_eq!(soon(responses.try_collect::<Vec<_>>()).await.unwrap(), [last]);

@@ -143,8 +143,8 @@ fn events(
 
 /// False if the chunk's tokens are all held back.
 fn has_news(chunk: &Chunk) -> bool {
-    let has_text = !chunk.text.is_empty() || !chunk.reasoning.is_empty() || chunk.echo.is_some();
-    has_text || !chunk.tool_calls.is_empty() || !chunk.logprobs.is_empty() || chunk.finish.is_some()
+    let has_text = !chunk.parts.is_empty() || chunk.echo.is_some();
+    has_text || !chunk.logprobs.is_empty() || chunk.finish.is_some()
 }
 
 /// Serializes in one piece, since `Event::json_data` scans each small write for line breaks.
@@ -214,6 +214,7 @@ impl From<baton_gateway::Usage> for Usage {
 #[cfg(test)]
 mod tests {
     use baton_gateway::Error;
+    use baton_text::Part;
     use serde_json::{Value, json};
 
     use super::*;
@@ -229,7 +230,7 @@ mod tests {
     #[tokio::test]
     async fn a_stream_that_breaks_off_ends_with_its_error() {
         let text = |text: &str| {
-            let chunk = Chunk { text: text.into(), ..Chunk::default() };
+            let chunk = Chunk { parts: Part::Text(text.into()).into(), ..Chunk::default() };
             Ok(ChoiceChunk { index: 0, chunk, usage: None })
         };
         let chunks = stream::iter([text("a\n\ndata: b"), text(""), Err(Error::SlowConsumer)]);

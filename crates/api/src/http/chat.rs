@@ -67,12 +67,12 @@ enum Reply<'a> {
 struct ReplyMessage<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: Option<&'a str>,
+    content: Option<String>,
     /// Clients know it by one name or the other.
     #[serde(skip_serializing_if = "str::is_empty")]
-    reasoning: &'a str,
+    reasoning: String,
     #[serde(skip_serializing_if = "str::is_empty")]
-    reasoning_content: &'a str,
+    reasoning_content: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Call<'a>>,
 }
@@ -114,13 +114,14 @@ impl ChatShape {
         chunk: &'a Chunk,
         is_delta: bool,
     ) -> Choice<Reply<'a>, ChatLogprobs<'a>> {
-        let has_content = !chunk.text.is_empty() || chunk.tool_calls.is_empty();
+        let (text, reasoning) = (chunk.parts.text(), chunk.parts.reasoning());
+        let tool_calls: Vec<_> = chunk.parts.calls().map(|it| Call::new(it, is_delta)).collect();
         let message = ReplyMessage {
             role: self.role.take(),
-            content: has_content.then_some(&chunk.text),
-            reasoning: &chunk.reasoning,
-            reasoning_content: &chunk.reasoning,
-            tool_calls: chunk.tool_calls.iter().map(|call| Call::new(call, is_delta)).collect(),
+            content: (!text.is_empty() || tool_calls.is_empty()).then_some(text),
+            reasoning: reasoning.clone(),
+            reasoning_content: reasoning,
+            tool_calls,
         };
         let reply = if is_delta { Reply::Delta(message) } else { Reply::Message(message) };
         let logprobs = self.has_logprobs.then(|| ChatLogprobs::new(&chunk.logprobs));

@@ -1,6 +1,5 @@
 //! `POST /v1/completions`.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use axum::http::HeaderMap;
@@ -128,13 +127,13 @@ impl Shape for CompletionShape {
 
     fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize {
         #[derive(Serialize)]
-        struct Content<'a> {
-            text: Cow<'a, str>,
+        struct Content {
+            text: String,
         }
 
         let text = match &chunk.echo {
-            Some(prompt) => Cow::from([&*prompt.text, &chunk.text].concat()),
-            None => Cow::from(&chunk.text),
+            Some(prompt) => prompt.text.clone() + &chunk.parts.text(),
+            None => chunk.parts.text(),
         };
         let logprobs =
             self.has_logprobs.then(|| CompletionLogprobs::new(chunk, &mut self.text_offset));

@@ -1,7 +1,7 @@
 //! The messages and tools of a chat request.
 
 use baton_gateway::Prompt;
-use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
+use baton_text::{Chat, Ending, Message, Parts, ToolCall, ToolChoice, Tools};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -27,10 +27,13 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
     Values::default().add_arguments(&messages)?;
     Ok(Prompt::Chat(Chat {
-        messages,
-        add_generation_prompt: fields.optional("add_generation_prompt")?.unwrap_or(true),
+        ending: match fields.optional("add_generation_prompt")? {
+            Some(false) => Ending::Closed,
+            _ => Ending::GenerationPrompt,
+        },
         tools: tools(fields)?,
         variables: fields.or_default("chat_template_kwargs")?,
+        ..Chat::new(messages)
     }))
 }
 
@@ -124,11 +127,11 @@ impl WireMessage {
         if let Some(refusal) = self.refusal.filter(|it| !content.contains(it)) {
             content.extend([if content.is_empty() { "" } else { "\n" }, &refusal]);
         }
+        let reasoning = self.reasoning_content.or(self.reasoning).unwrap_or_default();
+        let calls = self.tool_calls.into_iter().flatten().map(WireCall::convert);
         Ok(Message {
             role: self.role,
-            content,
-            reasoning: self.reasoning_content.or(self.reasoning).unwrap_or_default(),
-            tool_calls: self.tool_calls.into_iter().flatten().map(WireCall::convert).collect(),
+            parts: Parts::from_fields(reasoning, content, calls),
             tool_call_id: self.tool_call_id.unwrap_or_default(),
             extra: self.name.map(|name| ("name".to_owned(), name.into())).into_iter().collect(),
         })

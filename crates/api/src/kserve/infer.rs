@@ -6,6 +6,7 @@ use std::time::Instant;
 use baton_gateway::{Chunk, Error, HeldAnswers, Reply, Sessions, TraceContext};
 use baton_proto::inbound::aside;
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
+use baton_text::{Part, Parts};
 use futures::future::{ready, try_join_all};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
@@ -59,7 +60,9 @@ impl Service {
         mut turn: Option<Turn>,
     ) -> Result<Responses, Status> {
         let Job { rows, streams, ends_empty, layout, .. } = job;
-        let split = |Row { request, echo }| (request, Chunk { text: echo, ..Chunk::default() });
+        let split = |Row { request, echo }| {
+            (request, Chunk { parts: Part::Text(echo).into(), ..Chunk::default() })
+        };
         let (mut requests, unsent): (Vec<_>, Vec<_>) = rows.into_iter().map(split).unzip();
         let replies = match &mut turn {
             Some(turn) => vec![turn.generate(requests.remove(0)).await?],
@@ -98,7 +101,7 @@ impl Batch {
     async fn next(&mut self) -> Result<Option<ModelInferResponse>, Error> {
         while let Some((row, chunk)) = self.chunks.try_next().await? {
             self.running -= usize::from(chunk.finish.is_some());
-            let has_text = !chunk.text.is_empty();
+            let has_text = !chunk.parts.is_empty();
             self.held.iter_mut().try_for_each(|held| held.add(&chunk))?;
             self.unsent[row].append(chunk);
             if self.running == 0 {
@@ -106,7 +109,7 @@ impl Batch {
             }
             if self.streams && has_text {
                 let response = self.layout.response(&self.unsent, &[], false);
-                self.unsent[row].text.clear();
+                self.unsent[row].parts = Parts::default();
                 return Ok(Some(response));
             }
         }

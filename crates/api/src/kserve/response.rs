@@ -70,16 +70,16 @@ impl Layout {
 }
 
 fn contents(output: Output, rows: &[Chunk], history: &[TokenId]) -> InferTensorContents {
-    let strings = |of: fn(&Chunk) -> &str| InferTensorContents {
+    let strings = |of: fn(&Chunk) -> String| InferTensorContents {
         bytes_contents: rows.iter().map(|row| of(row).into()).collect(),
         ..Default::default()
     };
     let numbers = |uint_contents| InferTensorContents { uint_contents, ..Default::default() };
     let usage = rows.iter().map(|row| row.finish.as_ref().map_or(Usage::default(), |it| it.usage));
     match output {
-        Output::Text => strings(|row| &row.text),
+        Output::Text => strings(|row| row.parts.text()),
         Output::FinishReason => {
-            strings(|row| row.finish.as_ref().map_or("", |it| it.reason.name()))
+            strings(|row| row.finish.as_ref().map_or("", |it| it.reason.name()).into())
         }
         Output::PromptTokens => numbers(usage.map(|usage| usage.prompt_tokens).collect()),
         Output::CompletionTokens => numbers(usage.map(|usage| usage.completion_tokens).collect()),

@@ -1,27 +1,31 @@
 //! Between the gateway's types and the stored ones.
 
 use baton_sessions::stored;
-use baton_text::{Message, ToolCall};
+use baton_text::{Message, Parts, ToolCall};
 
 use super::Opening;
 use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, ToolCallDelta, Usage};
 
 pub fn message(message: &Message) -> stored::Message {
-    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message.clone();
+    let Message { role, parts, tool_call_id, extra } = message.clone();
     let extra = (!extra.is_empty()).then(|| serde_json::Value::Object(extra).to_string());
-    let call = |ToolCall { id, name, arguments }| stored::ToolCall { id, name, arguments };
-    let (extra_json, tool_calls) =
-        (extra.unwrap_or_default(), tool_calls.into_iter().map(call).collect());
-    stored::Message { role, content, extra_json, reasoning, tool_calls, tool_call_id }
+    stored::Message {
+        role,
+        content: parts.text(),
+        extra_json: extra.unwrap_or_default(),
+        reasoning: parts.reasoning(),
+        tool_calls: calls(&parts),
+        tool_call_id,
+    }
 }
 
 /// A stored message as its client sent it.
 pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
     let mut message = Message {
-        reasoning: stored.reasoning.clone(),
-        tool_calls: restore_calls(&stored.tool_calls),
+        role: stored.role.clone(),
+        parts: restore_parts(&stored.reasoning, &stored.content, &stored.tool_calls),
         tool_call_id: stored.tool_call_id.clone(),
-        ..Message::new(&stored.role, &stored.content)
+        ..Message::default()
     };
     if !stored.extra_json.is_empty() {
         let damaged = |error| Error::Internal(format!("a stored message is damaged: {error}"));
@@ -32,16 +36,18 @@ pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
 
 /// What an answer is in the history of later turns.
 pub fn assistant_message(answer: &stored::Answer) -> Message {
-    Message {
-        reasoning: answer.reasoning.clone(),
-        tool_calls: restore_calls(&answer.tool_calls),
-        ..Message::new("assistant", &answer.text)
-    }
+    let parts = restore_parts(&answer.reasoning, &answer.text, &answer.tool_calls);
+    Message { role: "assistant".into(), parts, ..Message::default() }
 }
 
-fn restore_calls(calls: &[stored::ToolCall]) -> Vec<ToolCall> {
+fn calls(parts: &Parts) -> Vec<stored::ToolCall> {
+    let call = |ToolCall { id, name, arguments }| stored::ToolCall { id, name, arguments };
+    parts.calls().cloned().map(call).collect()
+}
+
+fn restore_parts(reasoning: &str, text: &str, calls: &[stored::ToolCall]) -> Parts {
     let call = |stored::ToolCall { id, name, arguments }| ToolCall { id, name, arguments };
-    calls.iter().cloned().map(call).collect()
+    Parts::from_fields(reasoning.into(), text.into(), calls.iter().cloned().map(call))
 }
 
 /// `whole` is all of an answer's chunks in one.
@@ -51,11 +57,11 @@ pub fn answer(opening: Opening, whole: Chunk, finish: &Finish) -> stored::Answer
         FinishReason::Length => stored::Finish::Length,
         FinishReason::ToolCalls => stored::Finish::ToolCalls,
     };
-    let call = |ToolCallDelta { id, name, arguments, .. }| stored::ToolCall { id, name, arguments };
+    let parts = whole.parts.map_calls(ToolCall::from);
     stored::Answer {
-        text: whole.text,
-        reasoning: whole.reasoning,
-        tool_calls: whole.tool_calls.into_iter().map(call).collect(),
+        text: parts.text(),
+        reasoning: parts.reasoning(),
+        tool_calls: calls(&parts),
         tokens: whole.tokens,
         finish: reason.into(),
         prompt_tokens: finish.usage.prompt_tokens,
@@ -76,23 +82,22 @@ pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
         stored::Finish::Stop | stored::Finish::Unspecified => FinishReason::Stop,
     };
     let stored::Answer { request_id, seed, fingerprint, prompt_tokens, cached_tokens, .. } = answer;
-    let usage =
-        Usage { prompt_tokens, cached_tokens, completion_tokens: answer.tokens.len() as u32 };
+    let completion_tokens = answer.tokens.len() as u32;
+    let usage = Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens: 0 };
     let call = |(stored::ToolCall { id, name, arguments }, index)| ToolCallDelta {
         index,
         id,
         name,
         arguments,
     };
+    let calls = answer.tool_calls.into_iter().zip(0..).map(call);
     let whole = Chunk {
-        text: answer.text,
-        reasoning: answer.reasoning,
-        tool_calls: answer.tool_calls.into_iter().zip(0..).map(call).collect(),
+        parts: Parts::from_fields(answer.reasoning, answer.text, calls),
         echo: None,
         tokens: answer.tokens,
         logprobs: answer.logprobs.into_iter().map(restore_position).collect(),
         prompt_logprobs: answer.prompt_logprobs.into_iter().map(restore_position).collect(),
-        finish: Some(Finish { reason, usage }),
+        finish: Some(Finish { reason, stop: None, usage }),
     };
     (Opening { request_id, seed, fingerprint }, whole)
 }

@@ -83,7 +83,7 @@ async fn a_token_history_ends_at_a_stop_string_and_keeps_a_stop_token() {
     let mut rig = Rig::new().await;
     rig.turn(None, text("a"), "b").await;
     let stopping = GenerateRequest { stop: vec!["!".into()], ..text("c") };
-    assert_eq!(rig.turn(None, stopping, "d!e").await.1.text, "d");
+    assert_eq!(rig.turn(None, stopping, "d!e").await.1.parts.text(), "d");
     let (sent, _) = rig.turn(None, GenerateRequest::new(Prompt::Tokens(vec![7])), "").await;
     assert_eq!(sent, [tokens("ab"), vec![EOS], tokens("cd!"), vec![7]].concat());
 }
@@ -123,7 +123,7 @@ async fn a_turn_is_committed_when_its_last_chunk_arrives_and_not_before() {
     let mut rig = Rig::new().await;
     let (mut reply, id, _) = rig.start(None, text("a")).await;
     rig.worker.say(id, "b").await;
-    assert_eq!(soon(reply.chunks.next()).await.unwrap().unwrap().text, "b");
+    assert_eq!(soon(reply.chunks.next()).await.unwrap().unwrap().parts.text(), "b");
     assert_eq!(rig.state().await, (0, true));
     let rival = rig.sessions.generate(place(None), text("c")).await;
     assert_eq!(rival.err().unwrap().kind(), ErrorKind::Aborted);
@@ -195,9 +195,9 @@ async fn a_resumed_turn_is_stored_whole_and_replayed_from_where_it_broke() {
     let (reply, id, _) = rig.start(Some("one"), resumed.clone()).await;
     rig.worker.end(id, &[tokens("é")[1], EOS], Ok(baton_core::FinishReason::Stop)).await;
     let rest = whole(reply).await.unwrap();
-    assert_eq!(rest.text, "é");
+    assert_eq!(rest.parts.text(), "é");
     assert_eq!(rig.replay("one", resumed.clone()).await, Ok(rest));
-    assert_eq!(rig.replay("one", chat("Hi")).await.unwrap().text, "aé");
+    assert_eq!(rig.replay("one", chat("Hi")).await.unwrap().parts.text(), "aé");
 
     let other = GenerateRequest { resume_token_ids: tokens("b"), ..resumed };
     assert_eq!(rig.replay("one", other).await.unwrap_err().field(), Some("resume_token_ids"));

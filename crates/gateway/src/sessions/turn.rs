@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use baton_sessions::OpenTurn;
 use baton_sessions::stored::Turn;
+use baton_text::{Part, Parts};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -11,7 +12,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Opening, Reply, history, record};
 use crate::prepare::prepare;
-use crate::{Chunk, Error, Gateway, GenerateRequest, Generation};
+use crate::{Chunk, Error, Gateway, GenerateRequest, Generation, ToolCallDelta};
 
 /// How long a client that has stopped reading may keep its session busy.
 const UNREAD_LIMIT: Duration = Duration::from_secs(60);
@@ -139,25 +140,50 @@ pub async fn replay(
 }
 
 fn without_start(mut whole: Chunk, start: &Chunk) -> Result<Chunk, Error> {
-    let mut texts = vec![(&mut whole.text, &start.text), (&mut whole.reasoning, &start.reasoning)];
-    for (call, begun) in whole.tool_calls.iter_mut().zip(&start.tool_calls) {
-        call.id.clear();
-        call.name.clear();
-        texts.push((&mut call.arguments, &begun.arguments));
-    }
-    let texts_agree = texts.iter().all(|(whole, start)| whole.starts_with(*start));
-    if !whole.tokens.starts_with(&start.tokens) || !texts_agree {
+    let rest = parts_after(whole.parts, &start.parts);
+    whole.parts = rest.filter(|_| whole.tokens.starts_with(&start.tokens)).ok_or_else(|| {
         let message = "resume_token_ids is not the start of the turn's committed answer; leave it \
                        out to get the whole answer";
-        return Err(Error::invalid("resume_token_ids", message));
-    }
-    for (whole, start) in texts {
-        whole.drain(..start.len());
-    }
-    whole.tool_calls.retain(|call| !call.id.is_empty() || !call.arguments.is_empty());
+        Error::invalid("resume_token_ids", message)
+    })?;
     whole.tokens.drain(..start.tokens.len());
     whole.logprobs.drain(..whole.logprobs.len().saturating_sub(whole.tokens.len()));
     Ok(whole)
+}
+
+/// What `whole` has beyond `start`, if it begins so. Each kind is compared apart, since a turn may
+/// have been stored without their order.
+fn parts_after(
+    whole: Parts<ToolCallDelta>,
+    start: &Parts<ToolCallDelta>,
+) -> Option<Parts<ToolCallDelta>> {
+    // Takes off the front of both what they have in common, unless they differ there.
+    let skip = |new: &mut String, had: &mut &str| {
+        let common = new.len().min(had.len());
+        let (skipped, rest) = had.split_at_checked(common)?;
+        *had = rest;
+        new.starts_with(skipped).then(|| new.replace_range(..common, ""))
+    };
+    let (text, reasoning) = (start.text(), start.reasoning());
+    let (mut text, mut reasoning, mut calls) = (&*text, &*reasoning, start.calls());
+    let mut rest = Parts::default();
+    for mut part in whole {
+        match &mut part {
+            Part::Text(new) => skip(new, &mut text)?,
+            Part::Reasoning(new) => skip(new, &mut reasoning)?,
+            Part::Call(call) => {
+                if let Some(begun) = calls.next() {
+                    let arguments = call.arguments.strip_prefix(&begun.arguments)?.to_owned();
+                    if arguments.is_empty() {
+                        continue;
+                    }
+                    *call = ToolCallDelta { index: call.index, arguments, ..Default::default() };
+                }
+            }
+        }
+        rest.push(part);
+    }
+    (text.is_empty() && reasoning.is_empty()).then_some(rest)
 }
 
 /// The text and the finish come with the last piece.

@@ -25,7 +25,7 @@ async fn check(asked: GenerateRequest, generated: &str, want: (&str, usize, Fini
         assert!(generation.next().await.is_none());
 
         let finish = whole.finish.unwrap();
-        assert_eq!((whole.text.as_str(), finish.reason), (want_text, want_reason));
+        assert_eq!((whole.parts.text().as_str(), finish.reason), (want_text, want_reason));
         assert_eq!(whole.tokens, generated[..want_tokens]);
         assert_eq!(finish.usage.completion_tokens as usize, want_tokens);
     }
@@ -151,7 +151,10 @@ async fn usage_and_metrics_count_what_the_worker_did() {
     worker.say_last(id, "b").await;
 
     let usage = soon(generation.collect_all()).await.unwrap().finish.unwrap().usage;
-    assert_eq!(usage, Usage { prompt_tokens: 2, cached_tokens: 1, completion_tokens: 3 });
+    assert_eq!(
+        usage,
+        Usage { prompt_tokens: 2, cached_tokens: 1, completion_tokens: 3, reasoning_tokens: 0 }
+    );
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
     for line in [

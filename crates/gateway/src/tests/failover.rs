@@ -59,7 +59,7 @@ async fn a_crash_after_any_token_leaves_the_answer_as_it_was() {
         second.step(vec![output(id, &script()[cut..])]).await;
         let answer = answer.await.unwrap().unwrap();
         assert_eq!(
-            (answer.text.as_str(), &answer.tokens[..]),
+            (answer.parts.text().as_str(), &answer.tokens[..]),
             ("a🦀b ", &script()[..through_stop])
         );
         assert_eq!(answer.finish.unwrap().usage.completion_tokens as usize, through_stop);
@@ -79,16 +79,16 @@ async fn a_client_resumes_after_any_token() {
     for cut in 1..through_stop {
         let Started { generation, id, sent } = start(&gateway, &mut worker, resume(cut)).await;
         assert_eq!(sent.output(), &script()[..cut]);
-        let had = generation.start_of_answer().text.clone();
+        let had = generation.start_of_answer().parts.text();
         worker.step(vec![output(id, &script()[cut..])]).await;
         let rest = soon(generation.collect_all()).await.unwrap();
-        assert_eq!(had + &rest.text, "a🦀b ");
+        assert_eq!(had + &rest.parts.text(), "a🦀b ");
         assert_eq!(rest.tokens, script()[cut..through_stop]);
         assert_eq!(worker.expect_cancel().await, id);
     }
     let complete = gateway.generate(resume(through_stop)).await.unwrap();
     let last = soon(complete.collect_all()).await.unwrap();
-    assert_eq!((last.text.as_str(), last.finish.unwrap().reason), ("", FinishReason::Stop));
+    assert_eq!((last.parts.text().as_str(), last.finish.unwrap().reason), ("", FinishReason::Stop));
 
     let overlong = gateway.generate(resume(through_stop + 1)).await.unwrap_err();
     assert_eq!(overlong.field(), Some("resume_token_ids"));
@@ -144,7 +144,7 @@ async fn a_drain_moves_a_stream_once_it_is_accepted_and_drops_what_the_old_worke
 
     first.say(old, "staler").await;
     second.say_last(id, "b").await;
-    assert_eq!(answer.await.unwrap().unwrap().text, "ab");
+    assert_eq!(answer.await.unwrap().unwrap().parts.text(), "ab");
     assert!(gateway.requests().is_empty());
     assert!(gateway.workers().iter().all(|worker| worker.requests == 0));
 }
@@ -162,7 +162,7 @@ async fn a_draining_worker_finishes_what_no_equal_can_take() {
     let (refused, _) = full.expect_request().await;
     first.say_last(id, "ab").await;
     full.end(refused, &[], Err(Status::resource_exhausted("full"))).await;
-    assert_eq!(answer.await.unwrap().unwrap().text, "ab");
+    assert_eq!(answer.await.unwrap().unwrap().parts.text(), "ab");
 }
 
 #[tokio::test]
@@ -180,7 +180,7 @@ async fn a_stream_leaves_a_stalled_worker_but_never_its_fingerprint() {
     let mut equal = join(&gateway, "equal").await;
     let (id, _) = equal.accept().await;
     equal.say_last(id, "a").await;
-    assert_eq!(answer.await.unwrap().unwrap().text, "a");
+    assert_eq!(answer.await.unwrap().unwrap().parts.text(), "a");
 
     let pinned = gateway.generate(ask(|r| r.fingerprint = Some("dead".into()))).await;
     assert_eq!(pinned.unwrap_err(), Error::VersionGone);

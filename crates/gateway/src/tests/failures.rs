@@ -15,7 +15,7 @@ async fn broken(generation: Generation) -> (String, Error) {
     let error = items.pop().unwrap().unwrap_err();
     let chunks = items.into_iter().map(Result::unwrap);
     let chunks = chunks.inspect(|chunk| assert_eq!(chunk.finish, None));
-    (chunks.map(|chunk| chunk.text).collect(), error)
+    (chunks.map(|chunk| chunk.parts.text()).collect(), error)
 }
 
 #[tokio::test]
@@ -52,7 +52,7 @@ async fn a_client_that_leaves_is_cancelled_at_any_stage() {
     let Started { mut generation, id, .. } = start(&gateway, &mut worker, ask(|_| {})).await;
     // Late outputs of the cancelled requests reach nobody.
     worker.step([unanswered, queued, id].map(|id| output(id, &tokens("a"))).into()).await;
-    assert_eq!(soon(generation.try_next()).await.unwrap().unwrap().text, "a");
+    assert_eq!(soon(generation.try_next()).await.unwrap().unwrap().parts.text(), "a");
     drop(generation);
     assert_eq!(worker.expect_cancel().await, id);
 }
@@ -62,7 +62,7 @@ async fn a_finished_request_is_not_cancelled() {
     let (gateway, mut worker) = ScriptedWorker::with_gateway().await;
     let Started { generation, id, .. } = start(&gateway, &mut worker, ask(|_| {})).await;
     worker.say_last(id, "a").await;
-    assert_eq!(soon(generation.collect_all()).await.unwrap().text, "a");
+    assert_eq!(soon(generation.collect_all()).await.unwrap().parts.text(), "a");
     assert_ne!(start(&gateway, &mut worker, ask(|_| {})).await.id, id);
 }
 
@@ -74,7 +74,7 @@ async fn a_client_that_stops_reading_is_cancelled_alone() {
     let step = [stalled.id, reading.id].map(|id| output(id, &tokens("a")));
     for _ in 0..UNREAD_OUTPUTS_MAX + 2 {
         worker.step(step.to_vec()).await;
-        assert_eq!(soon(reading.generation.try_next()).await.unwrap().unwrap().text, "a");
+        assert_eq!(soon(reading.generation.try_next()).await.unwrap().unwrap().parts.text(), "a");
     }
     assert_eq!(worker.expect_cancel().await, stalled.id);
     let want = ("a".repeat(UNREAD_OUTPUTS_MAX), Error::SlowConsumer);

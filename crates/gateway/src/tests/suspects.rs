@@ -44,5 +44,5 @@ async fn a_cleared_suspect_is_handed_over_with_a_clean_record() {
     let mut last = join(&gateway, "last").await;
     let (id, _) = last.accept().await;
     last.say_last(id, "b").await;
-    assert_eq!(answer.await.unwrap().unwrap().text, said + "b");
+    assert_eq!(answer.await.unwrap().unwrap().parts.text(), said + "b");
 }

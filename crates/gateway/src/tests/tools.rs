@@ -1,14 +1,14 @@
 //! Tool calls and reasoning, across moves, resumptions and the turns of a session.
 
 use baton_sessions::{Settings, Store};
-use baton_text::{Chat, Message, ToolChoice, Tools};
+use baton_text::{Chat, Message, Part, ToolChoice, Tools};
 use futures::TryStreamExt;
 use serde_json::json;
 
 use super::failover::{cluster, join, read};
 use super::{Started, start};
 use crate::testing::{EOS, ScriptedWorker, output, soon, tokens};
-use crate::{Choices, Chunk, FinishReason, GenerateRequest, Place, Prompt, Sessions};
+use crate::{Choices, Chunk, FinishReason, GenerateRequest, Place, Prompt, Sessions, Stop};
 
 const ARGUMENTS: &str = r#"{"n": 7, "o": {"s": "}"}}"#;
 
@@ -30,12 +30,14 @@ fn ask(had: usize) -> GenerateRequest {
 /// Joining hides neither a repeated id or name nor a missing one.
 #[track_caller]
 fn check(mut first: Chunk, second: Chunk) -> String {
-    let deltas = first.tool_calls.iter().chain(&second.tool_calls);
+    let deltas = first.parts.calls().chain(second.parts.calls());
     let (id, name): (String, String) = deltas.map(|it| (&*it.id, &*it.name)).unzip();
     assert_eq!((id.len(), &*name), (9, "f"));
     first.append(second);
-    let [call] = &first.tool_calls[..] else { panic!("{first:?}") };
-    assert_eq!((&*first.reasoning, &*first.text, &*call.arguments), ("Hm é", "So:", ARGUMENTS));
+    let [Part::Reasoning(reasoning), Part::Text(text), Part::Call(call)] = &first.parts[..] else {
+        panic!("{first:?}")
+    };
+    assert_eq!((&**reasoning, &**text, &*call.arguments), ("Hm é", "So:", ARGUMENTS));
     assert_eq!((first.tokens, first.finish.unwrap().reason), (script(), FinishReason::ToolCalls));
     id
 }
@@ -68,7 +70,7 @@ async fn a_call_that_is_cut_off_does_not_finish_as_one() {
         let Started { generation, id, .. } = start(&gateway, &mut worker, asked).await;
         worker.step(vec![output(id, &script())]).await;
         let answer = soon(generation.collect_all()).await.unwrap();
-        assert_eq!((answer.tool_calls.len(), answer.finish.unwrap().reason), (1, want));
+        assert_eq!((answer.parts.calls().count(), answer.finish.unwrap().reason), (1, want));
         assert_eq!(worker.expect_cancel().await, id);
     }
 }
@@ -103,4 +105,29 @@ async fn a_session_keeps_a_resumed_call_and_replays_it_from_any_token() {
     let history = format!("user: Hi<eos>assistant: Hm éSo:{id}{ARGUMENTS}<eos>user: Hi<eos>");
     assert_eq!(model.decode(sent).await.unwrap(), history);
     assert_ne!(check(Chunk::default(), next), id);
+}
+
+#[tokio::test]
+async fn an_answer_keeps_the_order_of_its_parts_and_says_what_stopped_it() {
+    let call = r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#;
+    let script = tokens(&format!("<think>Hm</think>a{call}b{call}c!?"));
+    let (gateway, mut worker) = ScriptedWorker::with_gateway().await;
+    let mark = u32::from(b'!');
+    for (asked, want) in [
+        (GenerateRequest { stop: vec!["!?".into()], ..ask(0) }, Stop::String("!?".into())),
+        (GenerateRequest { stop_token_ids: vec![mark], ..ask(0) }, Stop::Token(mark)),
+    ] {
+        let Started { generation, id, .. } = start(&gateway, &mut worker, asked).await;
+        worker.step(vec![output(id, &script)]).await;
+        let answer = soon(generation.collect_all()).await.unwrap();
+        let parts = answer.parts.map_calls(|call| call.index);
+        let text = |text: &str| Part::Text(text.into());
+        let thought = Part::Reasoning("Hm".into());
+        assert_eq!(
+            *parts,
+            [thought, text("a"), Part::Call(0), text("b"), Part::Call(1), text("c")]
+        );
+        assert_eq!(answer.finish.unwrap().stop, Some(want));
+        assert_eq!(worker.expect_cancel().await, id);
+    }
 }

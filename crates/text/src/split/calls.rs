@@ -6,7 +6,7 @@ use super::json::JsonCall;
 use super::named::{GemmaCall, MistralCall};
 use super::transcoder::RAW_QUOTE;
 use super::xml::{FUNCTION, XmlCall};
-use super::{Draft, Part, SPACE_BYTES_MAX, Sink, Step, certain_len};
+use super::{Draft, Piece, SPACE_BYTES_MAX, Sink, Step, certain_len};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
 
@@ -165,7 +165,7 @@ impl Calls {
     pub fn finish(&mut self, sink: Sink<'_>) -> bool {
         self.advance(Reader::finish, sink);
         if !self.follows_call(&self.held) {
-            sink(Part::Text(self.held.drain(..).as_str()));
+            sink(Piece::Text(self.held.drain(..).as_str()));
         }
         self.begun > 0 && self.completed == self.begun
     }
@@ -182,7 +182,7 @@ impl Calls {
             self.begin(Reader::Xml(XmlCall::new(false)));
         } else {
             let certain = certain_len(&self.held, &self.signs);
-            sink(Part::Text(self.held.drain(..certain).as_str()));
+            sink(Piece::Text(self.held.drain(..certain).as_str()));
         }
     }
 
@@ -246,9 +246,9 @@ impl Calls {
                 self.begun += usize::from(is_new);
                 if self.tools.is_parallel() || self.begun == 1 {
                     if is_new {
-                        sink(Part::Call(name));
+                        sink(Piece::Call(name));
                     }
-                    sink(Part::Arguments(&draft.arguments));
+                    sink(Piece::Arguments(&draft.arguments));
                 }
                 draft.arguments.clear();
                 self.held.clear();

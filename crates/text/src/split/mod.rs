@@ -26,7 +26,7 @@ const SPACE_BYTES_MAX: usize = 128;
 
 /// The next piece of an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part<'a> {
+pub enum Piece<'a> {
     Text(&'a str),
     Reasoning(&'a str),
     /// Begins a call of the tool with this name.
@@ -35,7 +35,7 @@ pub enum Part<'a> {
     Arguments(&'a str),
 }
 
-type Sink<'a> = &'a mut dyn FnMut(Part<'_>);
+type Sink<'a> = &'a mut dyn FnMut(Piece<'_>);
 
 /// The parser of one answer. The default takes everything for text.
 #[derive(Default)]
@@ -69,14 +69,19 @@ impl Splitter {
         reasoning.chain(self.calls.iter().flat_map(Calls::markers))
     }
 
+    /// Whether the text so far ends inside reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        self.reasoning.as_ref().is_some_and(Reasoning::is_open)
+    }
+
     /// Takes more text, and gives `sink` all that is now certain.
     pub fn push(&mut self, text: &str, sink: Sink<'_>) {
         let Self { reasoning, calls, unclosed } = self;
         let Some(reasoning) = reasoning else {
-            return route(Part::Text(text), calls, unclosed, sink);
+            return route(Piece::Text(text), calls, unclosed, sink);
         };
         for character in text.chars() {
-            reasoning.push(character, &mut |part| route(part, calls, unclosed, sink));
+            reasoning.push(character, &mut |piece| route(piece, calls, unclosed, sink));
             if let Some(mut closed) = unclosed.take_if(|_| !reasoning.is_open()) {
                 closed.release(sink);
             }
@@ -88,7 +93,7 @@ impl Splitter {
     pub fn finish(&mut self, is_cut_off: bool, sink: Sink<'_>) -> bool {
         let Self { reasoning, calls, unclosed } = self;
         if let Some(reasoning) = reasoning {
-            reasoning.finish(&mut |part| route(part, calls, unclosed, sink));
+            reasoning.finish(&mut |piece| route(piece, calls, unclosed, sink));
         }
         let Some(calls) = calls else { return false };
         if let Some(unclosed) = unclosed {
@@ -103,17 +108,17 @@ impl Splitter {
 
 /// Looks for calls in the text, and for those in the reasoning that may turn out to end the answer.
 fn route(
-    part: Part<'_>,
+    piece: Piece<'_>,
     calls: &mut Option<Calls>,
     unclosed: &mut Option<Unclosed>,
     sink: Sink<'_>,
 ) {
-    match (part, calls) {
-        (Part::Text(text), Some(calls)) => calls.push(text, sink),
-        (Part::Reasoning(text), Some(calls)) => {
+    match (piece, calls) {
+        (Piece::Text(text), Some(calls)) => calls.push(text, sink),
+        (Piece::Reasoning(text), Some(calls)) => {
             unclosed.get_or_insert_with(|| Unclosed::new(calls.restarted())).push(text, sink);
         }
-        _ => sink(part),
+        _ => sink(piece),
     }
 }
 

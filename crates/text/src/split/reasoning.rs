@@ -1,6 +1,6 @@
 //! The reasoning at the start of an answer.
 
-use super::{Part, SPACE_BYTES_MAX, Sink, certain_len, marker_start_len};
+use super::{Piece, SPACE_BYTES_MAX, Sink, certain_len, marker_start_len};
 use crate::ReasoningFormat;
 
 /// Drops the markers, and the whitespace on both sides of each.
@@ -66,7 +66,7 @@ impl Reasoning {
             }
             State::Opened | State::Inside => {
                 let certain = certain_len(&self.held, &[close]);
-                sink(Part::Reasoning(self.held.drain(..certain).as_str()));
+                sink(Piece::Reasoning(self.held.drain(..certain).as_str()));
                 State::Inside
             }
             State::Undecided | State::Closed | State::Answer => self.answer(sink),
@@ -81,7 +81,7 @@ impl Reasoning {
             Some(marker) => self.held.len() - marker.len(),
             None => self.held.len() - marker_start_len(&self.held, markers),
         };
-        sink(Part::Text(self.held.drain(..certain).as_str()));
+        sink(Piece::Text(self.held.drain(..certain).as_str()));
         if found.is_some() {
             self.held.clear();
         }
@@ -89,7 +89,7 @@ impl Reasoning {
     }
 
     pub fn finish(&mut self, sink: Sink<'_>) {
-        let part = if self.is_open() { Part::Reasoning } else { Part::Text };
-        sink(part(self.held.drain(..).as_str()));
+        let piece = if self.is_open() { Piece::Reasoning } else { Piece::Text };
+        sink(piece(self.held.drain(..).as_str()));
     }
 }

@@ -1,7 +1,7 @@
 //! Calls at the end of reasoning that the model never closes.
 
 use super::calls::Calls;
-use super::{Part, Sink};
+use super::{Piece, Sink};
 
 /// Holds reasoning back for as long as it reads as calls, since only its end tells what they are.
 pub(super) struct Unclosed {
@@ -20,10 +20,10 @@ impl Unclosed {
             self.held.push(character);
             let mut has_text = false;
             self.trial
-                .push(character.encode_utf8(&mut [0; 4]), &mut |part| has_text |= is_text(part));
+                .push(character.encode_utf8(&mut [0; 4]), &mut |piece| has_text |= is_text(piece));
             if has_text {
                 let certain = self.held.len().saturating_sub(self.trial.held_len());
-                sink(Part::Reasoning(self.held.drain(..certain).as_str()));
+                sink(Piece::Reasoning(self.held.drain(..certain).as_str()));
             }
         }
     }
@@ -31,14 +31,14 @@ impl Unclosed {
     /// What is held is reasoning after all.
     pub fn release(&mut self, sink: Sink<'_>) {
         if !self.held.is_empty() {
-            sink(Part::Reasoning(self.held.drain(..).as_str()));
+            sink(Piece::Reasoning(self.held.drain(..).as_str()));
         }
     }
 
     /// At the end of the answer: gives what is held to `calls` if it is nothing but whole calls.
     pub fn finish(&mut self, calls: &mut Calls, sink: Sink<'_>) {
         let (mut trial, mut has_text) = (calls.restarted(), false);
-        let mut note = |part: Part<'_>| has_text |= is_text(part);
+        let mut note = |piece: Piece<'_>| has_text |= is_text(piece);
         trial.push(&self.held, &mut note);
         if trial.finish(&mut note) && !has_text {
             calls.push(self.held.drain(..).as_str(), sink);
@@ -46,6 +46,6 @@ impl Unclosed {
     }
 }
 
-fn is_text(part: Part<'_>) -> bool {
-    matches!(part, Part::Text(text) if !text.is_empty())
+fn is_text(piece: Piece<'_>) -> bool {
+    matches!(piece, Piece::Text(text) if !text.is_empty())
 }

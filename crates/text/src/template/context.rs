@@ -9,7 +9,7 @@ use super::clock::Clock;
 use super::json;
 use crate::control::Masker;
 use crate::split::complete_object;
-use crate::{Chat, Message, ToolCall};
+use crate::{Chat, Ending, Message, ToolCall};
 
 /// What a template gets for an earlier call's arguments that are not a JSON object, as happens when
 /// an answer is cut off.
@@ -32,17 +32,15 @@ pub(super) struct Context {
 impl Context {
     /// Has no messages yet.
     pub fn new(chat: &Chat, clock: Clock) -> Self {
-        let mut variables: BTreeMap<_, Value> = chat
-            .variables
-            .iter()
-            .map(|(name, value)| (name.clone(), Serde(value).into()))
-            .collect();
+        let thinking = chat.thinking.variables().map(|(name, it)| (name.into(), Serde(it).into()));
+        let own = chat.variables.iter().map(|(name, it)| (name.clone(), Serde(it).into()));
+        let mut variables: BTreeMap<_, Value> = thinking.chain(own).collect();
         let tools = chat.tools.definitions();
         if !tools.is_empty() {
             let exact = chat.tools.source().and_then(json::parse);
             variables.insert("tools".into(), exact.unwrap_or_else(|| Serde(tools).into()));
         }
-        let add_generation_prompt = chat.add_generation_prompt;
+        let add_generation_prompt = chat.ending == Ending::GenerationPrompt;
         Self { messages: Vec::new(), variables, add_generation_prompt, clock }
     }
 
@@ -67,14 +65,15 @@ impl Context {
 
 /// Has only the keys that are in use, since templates ask whether a key is there.
 fn message(message: &Message, broken: BrokenArguments) -> Value {
-    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
+    let Message { role, parts, tool_call_id, extra } = message;
     let role = if message.is_instruction() { "system" } else { role };
-    let calls = tool_calls.iter().map(|it| call(it, broken));
+    let reasoning = parts.reasoning();
+    let calls: Vec<_> = parts.calls().map(|it| call(it, broken)).collect();
     let keys = [
-        ("role", Some(role.into())),
-        ("content", Some(content.as_str().into())),
-        ("reasoning_content", (!reasoning.is_empty()).then(|| reasoning.as_str().into())),
-        ("tool_calls", (!tool_calls.is_empty()).then(|| calls.collect::<Value>())),
+        ("role", Some(Value::from(role))),
+        ("content", Some(parts.text().into())),
+        ("reasoning_content", (!reasoning.is_empty()).then(|| reasoning.into())),
+        ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
         ("tool_call_id", (!tool_call_id.is_empty()).then(|| tool_call_id.as_str().into())),
     ];
     let keys = keys.into_iter().filter_map(|(key, value)| Some((key, value?)));

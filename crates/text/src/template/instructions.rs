@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::Message;
+use crate::{Message, Part};
 
 /// What a trial conversation says, which no template has itself.
 const TRIAL_TEXTS: [&str; 2] = ["first-instruction-7f3a", "second-instruction-7f3a"];
@@ -31,7 +31,7 @@ pub(super) fn fit(
     let (later, rest): (Vec<_>, Vec<_>) =
         rest.iter().partition(|it| moves_later && is_developer(it));
     let joined: Vec<_> = opening.iter().chain(later).collect();
-    let texts: Vec<_> = joined.iter().map(|it| it.content.as_str()).collect();
-    let first = Message { content: texts.join("\n\n"), ..joined[0].clone() };
+    let texts: Vec<_> = joined.iter().map(|it| it.parts.text()).collect();
+    let first = Message { parts: Part::Text(texts.join("\n\n")).into(), ..joined[0].clone() };
     [first].into_iter().chain(rest.into_iter().cloned()).collect()
 }

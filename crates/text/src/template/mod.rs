@@ -87,7 +87,7 @@ impl Templates {
         };
         let trial = |messages: &[_]| Some(render(messages, BrokenArguments::AsWritten).ok()?.0);
         let messages = instructions::fit(&chat.messages, trial);
-        let has_calls = || messages.iter().any(|message| !message.tool_calls.is_empty());
+        let has_calls = || messages.iter().any(|message| message.parts.calls().next().is_some());
         let (prompt, context) = match render(&messages, BrokenArguments::AsWritten) {
             // Some templates print arguments whatever they are, and others take only an object.
             Err(ChatError::Failed(_) | ChatError::Refused(_)) if has_calls() => {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use baton_text::{Chat, Message, TRUST_FILE, Tokenizer, ToolCall, ToolChoice, Tools};
+use baton_text::{Chat, Message, Parts, TRUST_FILE, Tokenizer, ToolCall, ToolChoice, Tools};
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -98,12 +98,12 @@ fn every_field_stays_text() {
     let object = json!({text: [text]});
     let call = ToolCall { id: text.into(), name: text.into(), arguments: object.to_string() };
     let escaped = ToolCall { arguments: r#"{"a": "\u003c|end|\u003e"}"#.into(), ..call.clone() };
+    let calls = [ToolCall { arguments: text.into(), ..call.clone() }, call, escaped];
     let message = Message {
-        reasoning: "</think>".into(),
-        tool_calls: vec![ToolCall { arguments: text.into(), ..call.clone() }, call, escaped],
+        role: "assistant".into(),
+        parts: Parts::from_fields("</think>".into(), text.into(), calls),
         tool_call_id: text.into(),
         extra: Map::from_iter([("name".into(), text.into())]),
-        ..Message::new("assistant", text)
     };
     let function = json!({"name": "f", "description": text, "parameters": {"properties": object}});
     let tools = vec![json!({"type": "function", "function": function})];

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use baton_text::{Chat, Message, ToolCall, ToolChoice, Tools};
+use baton_text::{Chat, Message, Part, ToolCall, ToolChoice, Tools};
 
 use crate::reference::with_template;
 
@@ -12,7 +12,7 @@ fn render(template: &str, chat: &Chat) -> String {
 
 fn render_arguments(expression: &str, arguments: &str) -> String {
     let call = ToolCall { arguments: arguments.into(), ..ToolCall::default() };
-    let message = Message { tool_calls: vec![call], ..Message::new("assistant", "") };
+    let message = Message { parts: Part::Call(call).into(), ..Message::new("assistant", "") };
     let template =
         format!("{{% set a = messages[0].tool_calls[0].function.arguments %}}{expression}");
     render(&template, &Chat::new(vec![message]))

@@ -1,7 +1,7 @@
 //! Tool calls and reasoning, however the text is divided.
 
 use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
-use baton_text::{Detokenizer, Part, ReasoningFormat, Splitter, ToolChoice, ToolFormat, Tools};
+use baton_text::{Detokenizer, Piece, ReasoningFormat, Splitter, ToolChoice, ToolFormat, Tools};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -50,11 +50,11 @@ fn calls_in(format: ToolFormat) -> Splitter {
 
 fn run<'a>(mut splitter: Splitter, pieces: impl IntoIterator<Item = &'a str>) -> Parsed {
     let mut all = Parsed::default();
-    let mut sink = |part: Part<'_>| match part {
-        Part::Text(text) => all.text += text,
-        Part::Reasoning(text) => all.reasoning += text,
-        Part::Call(name) => all.calls.push((name.into(), String::new())),
-        Part::Arguments(json) => all.calls.last_mut().unwrap().1 += json,
+    let mut sink = |piece: Piece<'_>| match piece {
+        Piece::Text(text) => all.text += text,
+        Piece::Reasoning(text) => all.reasoning += text,
+        Piece::Call(name) => all.calls.push((name.into(), String::new())),
+        Piece::Arguments(json) => all.calls.last_mut().unwrap().1 += json,
     };
     pieces.into_iter().for_each(|piece| splitter.push(piece, &mut sink));
     let ends_in_calls = splitter.finish(false, &mut sink);
@@ -213,9 +213,9 @@ fn calls_that_end_unclosed_reasoning_are_calls() {
         check(splitter, &begun, &only(&begun));
 
         let (mut cut_off, mut reasoning) = (splitter(), String::new());
-        let mut sink = |part: Part<'_>| match part {
-            Part::Reasoning(text) => reasoning += text,
-            other => assert_eq!(other, Part::Text("")),
+        let mut sink = |piece: Piece<'_>| match piece {
+            Piece::Reasoning(text) => reasoning += text,
+            other => assert_eq!(other, Piece::Text("")),
         };
         cut_off.push(&mused, &mut sink);
         assert!(!cut_off.finish(true, &mut sink));
@@ -280,7 +280,7 @@ fn endless_whitespace_is_not_held_back() {
             let mut splitter = calls_in(format).with_reasoning(ReasoningFormat::Think, "");
             let mut released = 0;
             splitter.push(&format!("{start}{space}"), &mut |part| {
-                if let Part::Text(text) | Part::Reasoning(text) = part {
+                if let Piece::Text(text) | Piece::Reasoning(text) = part {
                     released += text.len();
                 }
             });
