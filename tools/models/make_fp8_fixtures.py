@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
 """Makes the tiny FP8 checkpoints in tests/fixtures, one for each published layout.
 
+    make_fp8_fixtures.py [NAME ...]
+
 `compressed-tensors` or `transformers` rounds each model and widens it to bf16 again, and the reference
 is what `transformers` computes from those widened weights.
 Needs what make_fixtures.py does, and compressed-tensors and accelerate.
 """
 
 import json
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable
@@ -69,9 +72,9 @@ def compress(folder: Path, weights: Json, inputs: Json, ignore: list[str], kv: J
     compressor.update_config(folder)
 
 
-def in_blocks(folder: Path) -> None:
-    """Like Qwen3's FP8 checkpoints, but with small blocks that are not square."""
-    config = FineGrainedFP8Config(weight_block_size=(16, 32))
+def in_blocks(folder: Path, block: tuple[int, int]) -> None:
+    """As Qwen3's FP8 checkpoints are, whose blocks are 128 x 128."""
+    config = FineGrainedFP8Config(weight_block_size=block)
     quantize = Fp8Quantize(SimpleNamespace(quantization_config=config))
     weights = load_file(folder / "model.safetensors")
     save(folder, weights | quantize.convert({name: x for name, x in weights.items() if "_proj." in name}))
@@ -88,6 +91,7 @@ def respell_as_auto_fp8(folder: Path) -> None:
 PER_TOKEN = E4M3 | {"strategy": "token", "dynamic": True}
 PER_GROUP = E4M3 | {"strategy": "group", "group_size": 128, "dynamic": True}
 EXPERTS: Json = {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+WIDE_EXPERTS = EXPERTS | {"head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
 MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
     (
         Tiny("fp8-tensor", "Qwen2", shape(64, 2, 1, 96) | TIED),
@@ -95,7 +99,15 @@ MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
     ),
     (
         Tiny("fp8-block-moe", "Qwen3Moe", shape(64, 2, 1, 64) | EXPERTS | TIED, model_type="qwen3_moe"),
-        in_blocks,
+        partial(in_blocks, block=(16, 32)),
+    ),
+    (
+        Tiny("fp8-block-128", "Qwen3", shape(256, 2, 2, 256) | {"head_dim": 64} | TIED),
+        partial(in_blocks, block=(128, 128)),
+    ),
+    (
+        Tiny("fp8-block-128-moe", "Qwen3Moe", shape(256, 2, 2, 256) | WIDE_EXPERTS | TIED, model_type="qwen3_moe"),
+        partial(in_blocks, block=(128, 128)),
     ),
     (
         Tiny("compressed-tensor", "Llama", shape(64, 2, 1, 96) | TIED),
@@ -131,6 +143,8 @@ def widen(folder: Path, plain: Any, out: Path) -> None:
 
 def main() -> None:
     for tiny, quantize in MODELS:
+        if sys.argv[1:] and tiny.name not in sys.argv[1:]:
+            continue
         folder, rng = FIXTURES / tiny.name, torch.Generator().manual_seed(zlib.crc32(tiny.name.encode()))
         write_tiny(folder, tiny, rng)
         plain = load(folder, torch.bfloat16, "cpu")
@@ -143,7 +157,8 @@ def main() -> None:
             widen(folder, plain, Path(widened))
             prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
             record(widened, prompts, REFERENCES / f"{tiny.name}.json")
-    respell_as_auto_fp8(FIXTURES / "fp8-tensor")
+        if tiny.name == "fp8-tensor":
+            respell_as_auto_fp8(folder)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,28 @@ const TINY_MODELS: [&str; 22] = [
     "olmo3",
     "smollm3",
 ];
-const FP8_MODELS: [&str; 5] =
-    ["fp8-tensor", "fp8-block-moe", "compressed-tensor", "compressed-channel", "compressed-block"];
+const PACKED_MODELS: [&str; 9] = [
+    "awq",
+    "gptq",
+    "gptq-dynamic",
+    "gptq-moe",
+    "compressed-int4-moe",
+    "compressed-mixed",
+    "compressed-mxfp4",
+    "compressed-nvfp4",
+    "modelopt-nvfp4-moe",
+];
+const FP8_MODELS: [&str; 9] = [
+    "fp8-tensor",
+    "fp8-block-moe",
+    "fp8-block-128",
+    "fp8-block-128-moe",
+    "compressed-tensor",
+    "compressed-channel",
+    "compressed-channel-moe",
+    "compressed-block",
+    "modelopt-mixed",
+];
 const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
@@ -82,9 +102,14 @@ impl Fixture {
         Self::open(&root().join(name), &reference_path(name))
     }
 
-    /// One for each family and kind of RoPE.
+    /// One for each family, kind of RoPE and layout of packed weights.
     pub fn all_tiny() -> impl Iterator<Item = Self> {
-        TINY_MODELS.into_iter().map(Self::tiny)
+        TINY_MODELS.into_iter().map(Self::tiny).chain(Self::all_packed())
+    }
+
+    /// One for each layout of integers and FP4, with references for their dequantized weights.
+    pub fn all_packed() -> impl Iterator<Item = Self> {
+        PACKED_MODELS.into_iter().map(Self::tiny)
     }
 
     /// One for each layout of FP8 checkpoints, with references for their weights widened to bf16.
