@@ -2,16 +2,20 @@
 //!
 //! Outputs are grouped in panels of sixteen, each `[inputs, 16]`, and panels in pairs.
 
-use std::{iter, ops::Range};
+mod dense;
+mod quantized;
+
+use std::{cell::RefCell, iter, ops::Range};
 
 use baton_engine::DeviceError;
-use baton_model::{Activation, DType, Linear, Weight};
+use baton_model::{Activation, DType, Linear};
 use bytemuck::cast_slice;
 use half::{bf16, f16};
 
+use self::{dense::DensePanels, quantized::QuantizedPanels};
 use crate::{
     Machine, math,
-    memory::{Arena, Span},
+    memory::Arena,
     pool::Disjoint,
     simd::{Element, Isa, LANES, Lanes, Rows, Sums},
 };
@@ -25,6 +29,11 @@ const TASK_PRODUCTS_MIN: usize = 256 << 10;
 /// Below this many rows a product takes as long as reading its weights.
 const MEMORY_BOUND_ROWS: usize = 8;
 
+thread_local! {
+    /// Room for a pair of quantized panels once they are widened.
+    static WIDENED: RefCell<Vec<f32>> = RefCell::default();
+}
+
 /// What becomes of the sums.
 #[derive(Clone, Copy)]
 enum Finish {
@@ -34,9 +43,13 @@ enum Finish {
     Gate(Activation),
 }
 
+enum Panels {
+    Dense(DensePanels),
+    Quantized(QuantizedPanels),
+}
+
 pub(crate) struct Matrix {
-    panels: Span,
-    dtype: DType,
+    panels: Panels,
     /// One for each pair of panels; zero where there is no bias.
     biases: Vec<Sums>,
     inputs: usize,
@@ -92,51 +105,26 @@ impl Matrix {
         finish: Finish,
     ) -> Result<Self, DeviceError> {
         let inputs = parts[0].inputs();
-        let widened = |part: &Linear| match &part.weight {
-            Weight::Dense(tensor) => tensor.dtype(),
-            Weight::Fp8(_) => DType::Bf16,
-            Weight::Packed(_) => DType::F32,
+        let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
+        let panels = match QuantizedPanels::new(machine, &weights, sources)? {
+            Some(panels) => Panels::Quantized(panels),
+            None => Panels::Dense(DensePanels::new(machine, &weights, sources)?),
         };
-        let mixed = parts.iter().any(|part| widened(part) != widened(parts[0]));
-        let dtype = if mixed { DType::F32 } else { widened(parts[0]) };
-        let panels = machine.weights.reserve(sources.len() * inputs * dtype.bytes())?;
-        let bytes = machine.weights.get_mut(&panels);
-        machine.pool.for_rows(bytes, LANES * inputs * dtype.bytes(), |index, panel| {
-            for (lane, source) in sources[index * LANES..][..LANES].iter().enumerate() {
-                let Some((part, row)) = *source else { continue };
-                let row = parts[part].weight.rows(row..row + 1);
-                match (&row, dtype) {
-                    _ if mixed => fill_lane::<4>(panel, lane, cast_slice(&row.to_f32())),
-                    (Weight::Fp8(_), _) => fill_lane::<2>(panel, lane, cast_slice(&row.to_bf16())),
-                    (Weight::Packed(_), _) => {
-                        fill_lane::<4>(panel, lane, cast_slice(&row.to_f32()))
-                    }
-                    (_, DType::Bf16 | DType::F16) => fill_lane::<2>(panel, lane, row.bytes()),
-                    (_, DType::F32) => fill_lane::<4>(panel, lane, row.bytes()),
-                }
-            }
-        });
-
         let stored: Vec<_> = parts.iter().map(|x| x.bias.as_ref().map(|x| x.to_f32())).collect();
         let bias =
             |source: &Source| source.and_then(|(part, row)| Some(stored[part].as_ref()?[row]));
         let biases: Vec<f32> = sources.iter().map(|source| bias(source).unwrap_or(0.0)).collect();
-        Ok(Self { panels, dtype, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish })
+        Ok(Self { panels, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish })
     }
 
     pub fn outputs(&self) -> usize {
         self.outputs
     }
 
-    /// The weights of one output of a matrix that is not gated.
+    /// The weights of one output of a matrix that is neither gated nor quantized.
     pub fn row(&self, weights: &Arena, output: usize) -> Vec<f32> {
-        let panel_bytes = LANES * self.inputs * self.dtype.bytes();
-        let panel = &weights.get(&self.panels)[output / LANES * panel_bytes..][..panel_bytes];
-        match self.dtype {
-            DType::Bf16 => read_lane(panel, output % LANES, bf16::to_f32),
-            DType::F16 => read_lane(panel, output % LANES, f16::to_f32),
-            DType::F32 => read_lane(panel, output % LANES, |x: f32| x),
-        }
+        let Panels::Dense(panels) = &self.panels else { unreachable!("only floats are tied") };
+        panels.row(weights, output)
     }
 
     /// Multiplies `x`, which is `[rows, inputs]`, into `out`, which becomes `[rows, outputs]`.
@@ -146,21 +134,17 @@ impl Matrix {
         let out = Disjoint::new(out);
         let items = rows.div_ceil(BLOCK_ROWS) * self.biases.len();
         let item_products = self.inputs * PAIR_OUTPUTS * rows.clamp(MEMORY_BOUND_ROWS, BLOCK_ROWS);
-        let (isa, panels) = (machine.isa, machine.weights.get(&self.panels));
+        let (isa, weights) = (machine.isa, &machine.weights);
         machine.pool.run(items, TASK_PRODUCTS_MIN.div_ceil(item_products), |items| {
-            match self.dtype {
-                DType::Bf16 => self.compute::<bf16>(isa, cast_slice(panels), x, items, &out),
-                DType::F16 => self.compute::<f16>(isa, cast_slice(panels), x, items, &out),
-                DType::F32 => self.compute::<f32>(isa, cast_slice(panels), x, items, &out),
-            }
+            self.compute(isa, weights, x, items, &out);
         });
     }
 
     /// An item is one block of rows against one pair of panels.
-    fn compute<W: Element>(
+    fn compute(
         &self,
         isa: Isa,
-        panels: &[Lanes<W>],
+        weights: &Arena,
         x: &[f32],
         items: Range<usize>,
         out: &Disjoint<f32>,
@@ -172,8 +156,7 @@ impl Matrix {
                 (item / self.biases.len() * BLOCK_ROWS, item % self.biases.len());
             let x = Rows { values: &x[first_row * self.inputs..], stride: self.inputs };
             let sums = &mut sums[..BLOCK_ROWS.min(x.values.len() / self.inputs)];
-            let segment = [0, 1].map(|i| &panels[(2 * pair + i) * self.inputs..][..self.inputs]);
-            isa.product(x, iter::once(segment), sums);
+            self.multiply(isa, weights, x, pair, sums);
 
             let column = pair * pair_width;
             let width = pair_width.min(self.outputs - column);
@@ -187,6 +170,29 @@ impl Matrix {
                     }
                 },
             );
+        }
+    }
+
+    fn multiply(&self, isa: Isa, weights: &Arena, x: Rows, pair: usize, sums: &mut [Sums]) {
+        let indices = [2 * pair, 2 * pair + 1];
+        match &self.panels {
+            Panels::Dense(panels) => match panels.dtype {
+                DType::Bf16 => {
+                    product(isa, x, indices.map(|i| panels.panel::<bf16>(weights, i)), sums)
+                }
+                DType::F16 => {
+                    product(isa, x, indices.map(|i| panels.panel::<f16>(weights, i)), sums)
+                }
+                DType::F32 => {
+                    product(isa, x, indices.map(|i| panels.panel::<f32>(weights, i)), sums)
+                }
+            },
+            Panels::Quantized(panels) => WIDENED.with_borrow_mut(|room| {
+                let (first, second) = aligned(room, 2 * self.inputs).split_at_mut(self.inputs);
+                panels.widen(isa, weights, indices[0], first);
+                panels.widen(isa, weights, indices[1], second);
+                product(isa, x, [first, second], sums);
+            }),
         }
     }
 }
@@ -209,8 +215,15 @@ impl Finish {
     }
 }
 
-fn read_lane<W: Element>(panel: &[u8], lane: usize, widen: impl Fn(W) -> f32) -> Vec<f32> {
-    cast_slice::<_, Lanes<W>>(panel).iter().map(|lanes| widen(lanes[lane])).collect()
+fn product<W: Element>(isa: Isa, x: Rows, pair: [&[Lanes<W>]; 2], sums: &mut [Sums]) {
+    isa.product(x, iter::once(pair), sums);
+}
+
+/// `len` vectors of `room`, none of which lies across two cache lines.
+fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [Lanes<f32>] {
+    room.resize(room.len().max((len + 1) * LANES), 0.0);
+    let start = room.as_ptr().align_offset(size_of::<Lanes<f32>>());
+    &mut room[start..].as_chunks_mut().0[..len]
 }
 
 /// Copies one output's weights, of `SIZE` bytes each, into its lane of a panel.

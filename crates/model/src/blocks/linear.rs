@@ -73,6 +73,14 @@ impl Weight {
         self.stored()[0]
     }
 
+    /// What it takes up in its own format.
+    pub fn size_bytes(&self) -> usize {
+        match self {
+            Self::Packed(weight) => weight.size_bytes(),
+            _ => self.bytes().len(),
+        }
+    }
+
     /// A slice along the first dimension.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         match self {

@@ -82,6 +82,13 @@ impl Folder {
         self.config(&[], json!({"text_config": text}))
     }
 
+    /// With `value` at a JSON pointer within `quantization_config`.
+    pub fn declaring(self, pointer: &str, value: Value) -> Self {
+        let mut declared = self.read_config()["quantization_config"].take();
+        *declared.pointer_mut(pointer).unwrap() = value;
+        self.config(&[], json!({"quantization_config": declared}))
+    }
+
     pub fn read_config(&self) -> Value {
         serde_json::from_slice(&fs::read(self.path("config.json")).unwrap()).unwrap()
     }

@@ -4,21 +4,12 @@ use std::collections::HashSet;
 
 use baton_model::{KvScales, Model, Weight};
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::folder::{Folder, Tensors, attention};
 
 const Q: &str = "model.layers.0.self_attn.q_proj.weight";
 const Q_SCALE: &str = "model.layers.0.self_attn.q_proj.weight_scale";
-
-/// With `value` at a JSON pointer within `quantization_config`.
-fn declaring(name: &str, pointer: &str, value: Value) -> Folder {
-    Folder::of(name).edit("config.json", |bytes| {
-        let mut config: Value = serde_json::from_slice(bytes).unwrap();
-        *config["quantization_config"].pointer_mut(pointer).unwrap() = value;
-        *bytes = config.to_string().into();
-    })
-}
 
 fn with_scales(shape: &[usize], scale: f32) -> Folder {
     let bytes = scale.to_le_bytes().repeat(shape.iter().product());
@@ -129,7 +120,7 @@ fn the_fingerprint_covers_every_scale_of_the_weights() {
 
 #[test]
 fn older_spellings_load() {
-    declaring("compressed-channel", "/format", json!("naive-quantized")).open();
+    Folder::of("compressed-channel").declaring("/format", json!("naive-quantized")).open();
     let renamed = Folder::of("compressed-channel").edit("config.json", |bytes| {
         *bytes = str::from_utf8(bytes)
             .unwrap()
@@ -158,9 +149,11 @@ fn missing_misshapen_or_senseless_scales_are_named() {
     for scale in [f32::NAN, f32::INFINITY, -1.0] {
         with_scales(&[], scale).refused(&[Q_SCALE, "quantize the model again"]);
     }
-    declaring("fp8-block-moe", "/weight_block_size", json!([32, 16]))
+    Folder::of("fp8-block-moe")
+        .declaring("/weight_block_size", json!([32, 16]))
         .refused(&["weight_scale_inv"]);
-    declaring("fp8-block-moe", "/weight_block_size", json!([0, 32]))
+    Folder::of("fp8-block-moe")
+        .declaring("/weight_block_size", json!([0, 32]))
         .refused(&["weight_block_size"]);
     let undeclared = Folder::of("fp8-tensor").config(&["quantization_config"], json!({}));
     undeclared.refused(&["F8_E4M3", "quantization_config"]);
@@ -171,9 +164,11 @@ fn missing_misshapen_or_senseless_scales_are_named() {
 #[test]
 fn other_kinds_of_quantization_are_refused_by_name() {
     for method in ["bitsandbytes", "fbgemm_fp8", "mxfp8"] {
-        declaring("fp8-tensor", "/quant_method", json!(method)).refused(&[method, "not supported"]);
+        Folder::of("fp8-tensor")
+            .declaring("/quant_method", json!(method))
+            .refused(&[method, "not supported"]);
     }
-    declaring("fp8-block-moe", "/fmt", json!("e5m2")).refused(&["e5m2"]);
+    Folder::of("fp8-block-moe").declaring("/fmt", json!("e5m2")).refused(&["e5m2"]);
     for (pointer, value, word) in [
         ("/format", json!("marlin-24"), "marlin-24"),
         ("/sparsity_config", json!({"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
@@ -182,6 +177,8 @@ fn other_kinds_of_quantization_are_refused_by_name() {
         ("/config_groups/group_0/weights/symmetric", json!(false), "symmetric"),
         ("/config_groups/group_0/weights/strategy", json!("group"), "\"group\""),
     ] {
-        declaring("compressed-channel", pointer, value).refused(&[word, "not supported"]);
+        Folder::of("compressed-channel")
+            .declaring(pointer, value)
+            .refused(&[word, "not supported"]);
     }
 }

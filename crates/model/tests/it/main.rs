@@ -8,4 +8,5 @@ mod families;
 mod folder;
 mod fp8;
 mod generation;
+mod packed;
 mod weights;
