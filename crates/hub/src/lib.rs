@@ -25,13 +25,16 @@ use self::{
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
 
-const OPTIONAL_FILES: [&str; 6] = [
+const OPTIONAL_FILES: [&str; 9] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS_MAP,
     files::CHAT_TEMPLATE_JINJA,
     files::CHAT_TEMPLATE_JSON,
     files::TOOL_TEMPLATE,
+    files::MODELOPT_CONFIG,
+    files::GPTQ_CONFIG,
+    files::AWQ_CONFIG,
 ];
 
 /// What a repository has to hold besides its config and its weights.

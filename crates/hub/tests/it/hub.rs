@@ -107,6 +107,13 @@ fn a_template_in_a_subfolder_is_fetched_and_changes_the_fingerprint() {
 }
 
 #[test]
+fn a_quantizers_own_config_is_fetched() {
+    let setup = Setup::new("modelopt-nvfp4-moe");
+    let model = Model::open(&setup.hub.fetch(NAME, None).unwrap()).unwrap();
+    assert_eq!(model.quant_method, Some(baton_model::QuantMethod::ModelOpt));
+}
+
+#[test]
 fn revisions_with_slashes_and_renamed_repositories_work() {
     let setup = Setup::new("llama");
     setup.fetched(Some("refs/pr/1"));
