@@ -84,7 +84,7 @@ macro_rules! families {
     )*};
 }
 
-families!(gemma3, gemma4, gemma4_moe, gemma4_small);
+families!(gemma3, gemma4, gemma4_moe, gemma4_small, gpt_oss_mxfp4);
 families!(ministral, mistral, mistral3, olmo3, phi3, phi4_mini, smollm3);
 
 /// The fixture's window of 24 tokens reaches back two pages.

@@ -69,7 +69,13 @@ def load(source: str | Path, dtype: torch.dtype, device: str) -> Any:
     if "long_factor" in rope:
         # With its whole context in use, Baton takes the long factors for short prompts too.
         rope["short_factor"] = rope["long_factor"]
+    quantization = getattr(config, "quantization_config", {})
+    is_mxfp4 = quantization.get("quant_method") == "mxfp4"
+    if is_mxfp4:
+        quantization["dequantize"] = True
     model = auto_class(config).from_pretrained(source, config=config, dtype=dtype)
+    if is_mxfp4 and dtype == torch.float32:
+        model.float()  # The experts are widened to bf16, whatever was asked for.
     return model.to(device).eval()
 
 

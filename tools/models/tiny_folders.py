@@ -26,6 +26,11 @@ CHAT_TEMPLATE = (
 ROUTER_STEP = 0.5
 # What is left of a router's random weights: little enough never to undo a step.
 ROUTER_NOISE = 0.02
+# The deviation of gpt-oss's gates and their inputs, so that about one in ten is beyond its limit of 7.
+CLAMPED_DEVIATION = 4.5
+# The magnitudes of an e2m1 code, whose fourth bit is the sign.
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+MXFP4_GROUP = 32
 
 Weights = dict[str, torch.Tensor]
 
@@ -66,7 +71,9 @@ def random_weight(name: str, size: torch.Size, rng: torch.Generator) -> torch.Te
     noise = torch.randn(size, generator=rng)
     if re.search(r"norm(_\d)?\.weight$|scale$|scalar$", name):
         weight = 1 + 0.25 * noise
-    elif name.endswith(".bias"):
+    elif name.endswith(".sinks"):
+        weight = 3 + 1.5 * noise
+    elif name.endswith((".bias", "_proj_bias")):
         weight = 0.3 * noise
     elif "embed_tokens" in name or "lm_head" in name:
         weight = 2 * noise / size[1] ** 0.5
@@ -87,6 +94,33 @@ def temper_gemma(weights: Weights, config: Any) -> None:
             weight *= 1.5 / len(weight) ** 0.5
         if name.endswith("norm.weight") and config.model_type.startswith("gemma3"):
             weight -= 1
+
+
+def temper_gpt_oss(weights: Weights) -> None:
+    """Makes the limit clamp, and lets the router's bias matter without bringing any choice near a tie."""
+    for name, weight in weights.items():
+        if name.endswith("experts.gate_up_proj"):
+            weight *= CLAMPED_DEVIATION / weight.std() / weight.shape[1] ** 0.5
+        elif name.endswith("experts.down_proj"):
+            weight *= 1.25 / CLAMPED_DEVIATION**2 / weight.std() / weight.shape[1] ** 0.5
+        elif name.endswith("router.bias"):
+            weight *= 0.1
+            weight[1] = -20  # Only a choice that ignores the bias takes this expert.
+
+
+def pack_mxfp4(weights: Weights) -> Weights:
+    """Rounds gpt-oss's experts to MXFP4. Each row of blocks is an output, and two codes share a byte."""
+    packed = {}
+    for name, weight in weights.items():
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            packed[name] = weight
+            continue
+        groups = weight.float().transpose(1, 2).contiguous().unflatten(-1, (-1, MXFP4_GROUP))
+        exponents = (groups.abs().amax(-1, keepdim=True) / E2M1[-1]).log2().ceil().clamp(min=-126)
+        codes = ((groups.abs() / 2**exponents)[..., None] - E2M1).abs().argmin(-1) + 8 * (groups < 0)
+        packed[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte()
+        packed[f"{name}_scales"] = (exponents[..., 0] + 127).byte()
+    return packed
 
 
 def separate_routing(weights: Weights, config: Any, rng: torch.Generator) -> None:
@@ -110,7 +144,8 @@ def separate_routing(weights: Weights, config: Any, rng: torch.Generator) -> Non
     embedding[:, lanes] = levels[orders] / getattr(config, "embedding_multiplier", gemma_scale)
     for name, weight in weights.items():
         if "o_proj" in name or "down_proj" in name:
-            weight[..., lanes, :] = 0
+            is_transposed = config.model_type == "gpt_oss" and "down_proj" in name
+            weight.index_fill_(-1 if is_transposed or name.endswith("bias") else -2, lanes, 0)
     for name in routers:
         layer = name.rsplit(".", 3)[0]
         norm = weights.get(f"{layer}.router.scale", weights[f"{layer}.post_attention_layernorm.weight"])
@@ -131,6 +166,8 @@ def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
     weights = {name: random_weight(name, x.shape, rng) for name, x in sorted([*model.named_parameters(), *scalars])}
     if text_config.model_type.startswith("gemma"):
         temper_gemma(weights, text_config)
+    if text_config.model_type == "gpt_oss":
+        temper_gpt_oss(weights)
     separate_routing(weights, text_config, rng)
     # Named and split as in published checkpoints.
     weights = revert_weight_conversion(model, weights)
@@ -138,6 +175,8 @@ def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
     weights = {name: x.bfloat16().half().bfloat16().to(tiny.dtype) for name, x in sorted(weights.items())}
     if tiny.wide is not None:
         weights |= {name: weight.float() for name, weight in weights.items() if tiny.wide in name}
+    if tiny.config.get("quantization_config", {}).get("quant_method") == "mxfp4":
+        weights = pack_mxfp4(weights)
     files = [f"model-{i + 1:05}-of-{tiny.shards:05}.safetensors" for i in range(tiny.shards)]
     if tiny.shards == 1:
         files = ["model.safetensors"]

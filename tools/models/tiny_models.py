@@ -329,6 +329,39 @@ TINY_MODELS = [
             "pad_token_id": 0,
         },
     ),
+    # As `transformers` saves it, with the experts in bf16.
+    Tiny(
+        "gpt-oss",
+        "GptOss",
+        shape(64, 4, 2, 40) | {"head_dim": 32, "sliding_window": 19, "num_local_experts": 5, "num_experts_per_tok": 2},
+        model_type="gpt_oss",
+        resaved=True,
+    ),
+    # As OpenAI publishes it, with the experts in MXFP4.
+    Tiny(
+        "gpt-oss-mxfp4",
+        "GptOss",
+        shape(96, 8, 1, 64)
+        | layer_types("SF")
+        | {
+            "sliding_window": 28,
+            "num_local_experts": 8,
+            "swiglu_limit": 7.0,
+            "max_position_embeddings": 4096,
+            "rope_theta": 150000,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 16.0,
+                "original_max_position_embeddings": 256,
+                "truncate": False,
+            },
+            "quantization_config": {
+                "quant_method": "mxfp4",
+                "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+            },
+        },
+        model_type="gpt_oss",
+    ),
     # Deep enough for the default taps of an EAGLE-3 head. It becomes a MiMo model once its reference is recorded.
     Tiny(
         "mimo",

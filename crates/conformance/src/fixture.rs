@@ -11,7 +11,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::Accuracy;
 
-const TINY_MODELS: [&str; 22] = [
+const TINY_MODELS: [&str; 24] = [
     "llama",
     "llama3",
     "llama-linear",
@@ -34,6 +34,8 @@ const TINY_MODELS: [&str; 22] = [
     "mistral3",
     "olmo3",
     "smollm3",
+    "gpt-oss",
+    "gpt-oss-mxfp4",
 ];
 const PACKED_MODELS: [&str; 9] = [
     "awq",

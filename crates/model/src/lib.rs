@@ -18,7 +18,7 @@ pub use blocks::{
     Activation, Attention, Block, Branch, Decoder, Embedding, Head, HeadNorm, KeysValues, KvScales,
     Linear, Mlp, Moe, Norm, Op, PerLayerEmbedding, PerLayerGate, QueryScaling, Router, Weight,
 };
-pub use checkpoint::{DType, MappedFiles, Tensor, WeightFiles};
+pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};
 pub use error::ModelError;
 pub use files::TextFiles;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::PAGE_TOKENS;
-use baton_model::{Attention, Branch, Decoder, HeadNorm, Moe, Op, Rope};
+use baton_model::{Activation, Attention, Branch, Decoder, HeadNorm, Mlp, Moe, Op, Rope};
 
 /// Only the first layers get a wrong window, since each mistake costs a pass over the cases.
 const WINDOWED_LAYERS_MAX: usize = 3;
@@ -72,6 +72,12 @@ impl Mistakes<'_> {
         });
     }
 
+    fn add_to_experts(&mut self, mistake: &str, change: impl Fn(&mut Mlp) -> bool) {
+        self.add_to_moe(mistake, None, |x| {
+            x.experts.iter_mut().fold(false, |any, x| change(x) | any)
+        });
+    }
+
     fn in_scales(&mut self) {
         self.add("no embedding scale", |x| set(&mut x.embedding.scale, 1.0));
         self.add("no logit scale", |x| set(&mut x.head.scale, 1.0));
@@ -112,6 +118,7 @@ impl Mistakes<'_> {
             set(&mut x.scale, (x.head_dim as f64).powf(-0.5) as f32)
         });
         self.add_to_attention("no scaling of queries", |x| x.query_scaling.take().is_some());
+        self.add_to_attention("no sinks", |x| x.sinks.take().is_some());
         self.add_to_attention("no norm of queries", |x| x.q_norm.take().is_some());
         self.add_to_attention("no norm of values", |x| {
             x.kv.as_mut().and_then(|kv| kv.v_norm.take()).is_some()
@@ -156,6 +163,13 @@ impl Mistakes<'_> {
         }
         self.add_to_moe("no norm before the router", None, |x| x.router.norm.take().is_some());
         self.add_to_moe("no expert scales", None, |x| x.router.expert_scales.take().is_some());
+        self.add_to_moe("no bias in the router", None, |x| x.router.linear.bias.take().is_some());
+        self.add_to_experts("no bias on gates", |x| x.gate.bias.take().is_some());
+        self.add_to_experts("no bias on experts' outputs", |x| x.down.bias.take().is_some());
+        self.add_to_experts("no limit in the activation", |x| match &mut x.activation {
+            Activation::ClampedSwiglu { limit } => set(limit, f32::INFINITY),
+            _ => false,
+        });
         for layer in 0..self.right.num_layers() {
             self.add_to_moe(&format!("one wrong expert in layer {layer}"), Some(layer), |x| {
                 let last = x.experts.len() - 1;

@@ -28,6 +28,7 @@ impl DensePanels {
         let inputs = parts[0].shape()[1];
         let widened = |part: &Weight| match part {
             Weight::Dense(tensor) => tensor.dtype(),
+            Weight::Transposed(weight) => weight.dtype(),
             Weight::Fp8(_) => DType::Bf16,
             Weight::Packed(_) => DType::F32,
         };

@@ -85,7 +85,7 @@ fn every_node_of_a_tree_gets_the_bits_of_a_plain_run() {
 
 #[test]
 fn drafts_change_no_bit_however_a_request_is_scheduled() {
-    for name in ["llama", "mistral", "qwen3-moe", "gemma4-moe", "gemma4-small"] {
+    for name in ["llama", "mistral", "qwen3-moe", "gemma4-moe", "gemma4-small", "gpt-oss-mxfp4"] {
         check_speculation(&Cpu::default(), &Fixture::tiny(name));
     }
 }

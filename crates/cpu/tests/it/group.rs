@@ -113,7 +113,9 @@ fn check_epoch(fixture: &Fixture, ranks: Vec<CpuExecutor>) {
 
 #[test]
 fn any_number_of_ranks_gives_the_bits_of_one_worker_under_uneven_load() {
-    for fixture in ["qwen3-moe", "mixtral", "granite-moe", "gemma4-moe"].map(Fixture::tiny) {
+    for fixture in
+        ["qwen3-moe", "mixtral", "granite-moe", "gemma4-moe", "gpt-oss-mxfp4"].map(Fixture::tiny)
+    {
         // Six are more than Mixtral has experts.
         for size in [2, 3, 4, 6] {
             let ranks = (0..size).map(|rank| executor(&fixture.model, sharing(rank, size)));

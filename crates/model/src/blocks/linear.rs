@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use crate::{Fp8Weight, PackedWeight, Tensor};
+use crate::{Fp8Weight, PackedWeight, Tensor, TransposedWeight};
 
 #[derive(Clone, Debug)]
 pub struct Linear {
@@ -19,6 +19,7 @@ pub enum Weight {
     Dense(Tensor),
     Fp8(Fp8Weight),
     Packed(PackedWeight),
+    Transposed(TransposedWeight),
 }
 
 impl Linear {
@@ -34,6 +35,20 @@ impl Linear {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.rows(rows.clone()));
         Self { weight: self.weight.rows(rows), bias }
+    }
+
+    /// The part that computes the outputs `first`, `first + 2`, and so on.
+    pub(crate) fn every_second_row(&self, first: usize) -> Self {
+        let weight = match &self.weight {
+            Weight::Packed(weight) => Weight::Packed(weight.every_second_row(first)),
+            Weight::Transposed(weight) => Weight::Transposed(weight.every_second_row(first)),
+            _ => unreachable!("no family interleaves the rows of other formats"),
+        };
+        let bias = self.bias.as_ref().map(|bias| {
+            let values: Vec<_> = bias.to_f32().into_iter().skip(first).step_by(2).collect();
+            Tensor::from_f32(&values, &[values.len()])
+        });
+        Self { weight, bias }
     }
 }
 
@@ -55,16 +70,18 @@ impl Weight {
             Self::Dense(tensor) => tensor.shape(),
             Self::Fp8(weight) => weight.shape(),
             Self::Packed(weight) => weight.shape(),
+            Self::Transposed(weight) => weight.shape(),
         }
     }
 
     /// The bytes that it is stored as, apart from FP8's scales. A view of some rows of a packed
-    /// matrix has those of the whole.
+    /// or transposed matrix has those of the whole.
     pub fn stored(&self) -> Vec<&[u8]> {
         match self {
             Self::Dense(tensor) => vec![tensor.bytes()],
             Self::Fp8(weight) => vec![weight.bytes()],
             Self::Packed(weight) => weight.stored(),
+            Self::Transposed(weight) => vec![weight.stored.bytes()],
         }
     }
 
@@ -77,16 +94,20 @@ impl Weight {
     pub fn size_bytes(&self) -> usize {
         match self {
             Self::Packed(weight) => weight.size_bytes(),
+            Self::Transposed(weight) => {
+                weight.shape()[0] * weight.shape()[1] * weight.dtype().bytes()
+            }
             _ => self.bytes().len(),
         }
     }
 
-    /// A slice along the first dimension.
+    /// A slice along the first dimension. That of a transposed matrix is a dense copy.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.rows(rows)),
             Self::Fp8(weight) => Self::Fp8(weight.rows(rows)),
             Self::Packed(weight) => Self::Packed(weight.rows(rows)),
+            Self::Transposed(weight) => Self::Dense(weight.rows(rows)),
         }
     }
 
@@ -95,7 +116,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.entry(index)),
             Self::Fp8(weight) => Self::Fp8(weight.entry(index)),
-            Self::Packed(_) => unreachable!("a packed weight is a single matrix"),
+            Self::Packed(_) | Self::Transposed(_) => unreachable!("it is a single matrix"),
         }
     }
 
@@ -116,6 +137,9 @@ impl Weight {
             }
             Self::Fp8(weight) => weight.scales.hash(hasher.update(b"fp8"), weight.shape()[0]),
             Self::Packed(weight) => weight.hash_format(hasher.update(b"packed")),
+            Self::Transposed(_) => {
+                unreachable!("it is recorded as the tensor that it is a view of")
+            }
         }
     }
 
@@ -129,6 +153,7 @@ impl Weight {
             Self::Dense(tensor) => tensor.to_f32(),
             Self::Fp8(weight) => weight.to_f32(),
             Self::Packed(weight) => weight.to_f32(),
+            Self::Transposed(weight) => weight.rows(0..weight.shape()[0]).to_f32(),
         }
     }
 }

@@ -8,6 +8,7 @@ mod shards;
 mod sigbus;
 mod stored;
 mod tensor;
+mod transposed;
 
 use std::{
     cell::RefCell,
@@ -22,6 +23,7 @@ pub use self::{
     mapped::MappedFiles,
     shards::WeightFiles,
     tensor::{DType, Tensor},
+    transposed::TransposedWeight,
 };
 use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, quant::Quantization};
 

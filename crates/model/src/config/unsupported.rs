@@ -26,11 +26,9 @@ const BY_KEY: [(&str, &[&str]); 14] = [
         &["n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size"],
     ),
     ("expert routing with sigmoid scores, biases or groups", &["topk_method", "topk_group"]),
-    ("a clamped SwiGLU", &["swiglu_limit"]),
+    ("a clamped SwiGLU other than gpt-oss's", &["swiglu_limit"]),
     ("the KV cache of the model that it drafts for", &["backbone_hidden_size"]),
 ];
-/// The same for what only the type shows.
-const BY_TYPE: [(&str, &str); 1] = [("attention sinks", "gpt_oss")];
 
 pub(super) fn model_type(file: &Fields, model_type: &str) -> ModelError {
     let text = file.object("text_config").ok().flatten();
@@ -38,9 +36,8 @@ pub(super) fn model_type(file: &Fields, model_type: &str) -> ModelError {
         let value = text.as_ref().unwrap_or(file).get::<Value>(key).ok().flatten();
         value.is_some_and(|value| value != false && value != 0)
     };
-    let by_type = BY_TYPE.iter().filter(|(_, name)| *name == model_type).map(|(need, _)| *need);
     let by_key = BY_KEY.iter().filter(|(_, keys)| keys.iter().any(asks_for)).map(|(need, _)| *need);
-    let mut needs: Vec<_> = by_type.chain(by_key).map(str::to_owned).collect();
+    let mut needs: Vec<_> = by_key.map(str::to_owned).collect();
     needs.extend(Quantization::unsupported_format(file));
     if needs.is_empty() {
         needs.push("a family that describes its layers".into());

@@ -2,6 +2,7 @@
 
 mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod granite;
 mod kit;
 mod llama;
@@ -20,6 +21,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &gemma3::GEMMA3,
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
+    &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
     &llama::LLAMA,

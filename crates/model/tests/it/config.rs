@@ -177,8 +177,8 @@ fn an_unsupported_model_is_refused_from_its_config_alone_with_what_it_would_need
     let text = json!({"linear_num_value_heads": 32, "shared_expert_intermediate_size": 0});
     check(json!({"model_type": "qwen3_5", "text_config": text}), &["(gated DeltaNet). The"]);
     check(
-        json!({"model_type": "gpt_oss", "quantization_config": {"quant_method": "quark"}}),
-        &["attention sinks", "weights quantized as quark"],
+        json!({"model_type": "gpt2", "quantization_config": {"quant_method": "quark"}}),
+        &["weights quantized as quark"],
     );
     check(json!({"model_type": "gpt2"}), &["need a family", "gemma4, gemma4_text"]);
     let gemma = |text| json!({"model_type": "gemma4", "text_config": text});

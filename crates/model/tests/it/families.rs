@@ -35,7 +35,7 @@ fn a_multimodal_model_and_its_text_model_alone_are_the_same() {
 
 #[test]
 fn the_fingerprint_covers_every_tensor_of_the_text_model_and_no_other() {
-    for name in ["gemma4-moe", "gemma4-small", "mistral3", "phi3"] {
+    for name in ["gemma4-moe", "gemma4-small", "gpt-oss", "gpt-oss-mxfp4", "mistral3", "phi3"] {
         let mut names = Vec::new();
         let plain = Folder::of(name).tensors(|tensors| names.extend(tensors.keys().cloned()));
         let mut seen = HashSet::from([plain.open().fingerprint()]);

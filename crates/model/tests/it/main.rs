@@ -8,5 +8,6 @@ mod families;
 mod folder;
 mod fp8;
 mod generation;
+mod gpt_oss;
 mod packed;
 mod weights;

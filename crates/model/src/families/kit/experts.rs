@@ -11,12 +11,17 @@ const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
 const SHARED_EXPERT_KEYS: [&str; 2] =
     ["shared_expert_intermediate_size", "shared_intermediate_size"];
 
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertSizes {
+    pub count: usize,
+    top_k: usize,
+    pub inner: usize,
+}
+
 /// A [`Moe`] without its tensors.
 #[derive(Clone)]
 pub(crate) struct Experts {
-    count: usize,
-    top_k: usize,
-    inner: usize,
+    sizes: ExpertSizes,
     pub normalize: bool,
     /// As checkpoints are published, and as other tools save them.
     layouts: [ExpertLayout; 2],
@@ -50,15 +55,9 @@ impl ExpertLayout {
     }
 }
 
-impl Experts {
-    /// The keys are those of an expert's intermediate size, and of how many a token goes to. The
-    /// chosen weights are normalized.
-    pub fn read(
-        config: &Config,
-        size_key: &str,
-        top_k_key: &str,
-        layouts: [ExpertLayout; 2],
-    ) -> Result<Self> {
+impl ExpertSizes {
+    /// The keys are those of an expert's intermediate size, and of how many a token goes to.
+    pub fn read(config: &Config, size_key: &str, top_k_key: &str) -> Result<Self> {
         for key in SHARED_EXPERT_KEYS {
             config.refuse_unless(key, &[json!(0)])?;
         }
@@ -67,29 +66,48 @@ impl Experts {
             let problem = format!("`{top_k_key}` is {top_k} but there are only {count} experts");
             return Err(config.invalid(problem));
         }
-        Ok(Self { count, top_k, inner: config.required_size(size_key)?, normalize: true, layouts })
+        Ok(Self { count, top_k, inner: config.required_size(size_key)? })
+    }
+
+    /// Takes the router `name`, which normalizes the chosen weights.
+    pub fn router(self, layer: &Module, name: &str, bias: bool) -> Result<Router> {
+        Ok(Router {
+            norm: None,
+            linear: layer.linear(name, [self.count, layer.config.hidden_size], bias)?,
+            top_k: self.top_k,
+            normalize: true,
+            expert_scales: None,
+        })
+    }
+}
+
+impl Experts {
+    /// The keys are those of [`ExpertSizes::read`]. The chosen weights are normalized.
+    pub fn read(
+        config: &Config,
+        size_key: &str,
+        top_k_key: &str,
+        layouts: [ExpertLayout; 2],
+    ) -> Result<Self> {
+        let sizes = ExpertSizes::read(config, size_key, top_k_key)?;
+        Ok(Self { sizes, normalize: true, layouts })
     }
 
     pub fn take(&self, layer: &Module, activation: Activation) -> Result<Moe> {
         let [published, other] = self.layouts;
         let layout = if other.is_stored_in(layer) { other } else { published };
         let experts = match layout {
-            ExpertLayout::Separate { experts, projections, .. } => (0..self.count)
+            ExpertLayout::Separate { experts, projections, .. } => (0..self.sizes.count)
                 .map(|index| layer.child(&format!("{experts}.{index}")))
-                .map(|expert| expert.mlp_named(projections, self.inner, activation, false))
+                .map(|expert| expert.mlp_named(projections, self.sizes.inner, activation, false))
                 .collect::<Result<_>>()?,
             ExpertLayout::Fused { gate_up, down, .. } => {
                 self.take_fused(layer, gate_up, down, activation)?
             }
         };
         let (ExpertLayout::Separate { router, .. } | ExpertLayout::Fused { router, .. }) = layout;
-        let router = Router {
-            norm: None,
-            linear: layer.linear(router, [self.count, layer.config.hidden_size], false)?,
-            top_k: self.top_k,
-            normalize: self.normalize,
-            expert_scales: None,
-        };
+        let router =
+            Router { normalize: self.normalize, ..self.sizes.router(layer, router, false)? };
         Ok(Moe { router, experts })
     }
 
@@ -101,7 +119,7 @@ impl Experts {
         down: &str,
         activation: Activation,
     ) -> Result<Vec<Mlp>> {
-        let (count, inner, hidden) = (self.count, self.inner, layer.config.hidden_size);
+        let (ExpertSizes { count, inner, .. }, hidden) = (self.sizes, layer.config.hidden_size);
         let checkpoint = layer.checkpoint;
         let stack =
             |name, shape: [usize; 3]| checkpoint.unrecorded_weight(&layer.full_name(name), &shape);

@@ -9,7 +9,7 @@ mod windows;
 
 pub(super) use self::{
     attention::AttentionSpec,
-    experts::{ExpertLayout, Experts},
+    experts::{ExpertLayout, ExpertSizes, Experts},
     module::MLP_PROJECTIONS,
     windows::Windows,
 };

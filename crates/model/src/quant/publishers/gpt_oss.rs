@@ -13,7 +13,6 @@ use crate::{
 
 impl Checkpoint {
     /// Takes `{name}_blocks` and `{name}_scales`, and returns each expert's matrix.
-    #[allow(dead_code)]
     pub fn mxfp4_stack(
         &self,
         name: &str,
