@@ -1,8 +1,9 @@
-//! Real client programs: grpcurl and OpenAI's Python SDK.
+//! Real client programs: grpcurl, OpenAI's Python SDK, and a reader of the OpenAPI document.
 
 use std::process::Command;
 
 use baton_tests::models::{SMOL, smol, tiny};
+use baton_tests::source::http_routes;
 use baton_tests::{Server, assert_contains, root, run_client};
 
 #[tokio::test]
@@ -30,4 +31,15 @@ async fn the_openai_sdk_works_unchanged() {
     python.arg(root().join("tests/it/openai_sdk.py")).env("no_proxy", "127.0.0.1");
     python.env("OPENAI_BASE_URL", format!("http://{}/v1", server.http.address));
     assert_contains(&run_client(&mut python).await, "\nOK");
+}
+
+#[tokio::test]
+async fn the_openapi_document_is_true() {
+    let server = Server::serve(tiny(), "--served-model-name tiny").await;
+    let version = server.http.get("/version").send().await.unwrap().text().await.unwrap();
+    assert_eq!(version, format!(r#"{{"version":"{}"}}"#, env!("CARGO_PKG_VERSION")));
+
+    let mut python = Command::new("python3");
+    python.arg(root().join("tests/it/openapi.py")).arg(server.http.address.to_string());
+    assert_contains(&run_client(python.args(http_routes())).await, "\nOK");
 }

@@ -28,6 +28,7 @@ impl Ports {
             tls: args.security.server_tls()?,
             guard: args.security.client_guard(is_loopback(host))?,
             refusals: Refusals::register(&mut monitor.registry()),
+            allowed_origins: args.security.allowed_origins.clone(),
             max_connection_age: unless_zero(args.max_connection_age),
             keepalive_interval: unless_zero(args.keepalive_interval),
         };

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use baton_api::access::{FlagKeys, Guard, Keys};
+use baton_api::access::{AllowedOrigins, FlagKeys, Guard, Keys};
 use baton_net::{ClientTls, Dialer, Digest, Identity, Secret, ServerTls};
 use clap::{Args, value_parser};
 
@@ -28,6 +28,10 @@ pub struct SecurityArgs {
     /// A JSON file of named keys, where each name is a tenant; it is reloaded when it changes
     #[arg(long, value_name = "FILE")]
     api_keys_file: Option<PathBuf>,
+
+    /// Let pages from these origins call the HTTP port: a JSON list, or origins with commas between them; * allows all [default: none]
+    #[arg(long, value_name = "ORIGINS")]
+    pub allowed_origins: Option<AllowedOrigins>,
 
     /// The secret that gateways and workers share; a worker refuses calls without it. Prefer the variable
     #[arg(long, value_name = "TOKEN", hide_env_values = true)]

@@ -33,6 +33,7 @@ const ONE_DEVICE: &str = "a model runs on one device; start a worker on each GPU
 const OWN_TOKENIZER: &str = "the model's own tokenizer.json is used; put the file in its folder";
 const NO_LORA: &str = "there is no LoRA; merge the adapter into the weights and serve those";
 const USE_OVERRIDES: &str = "set that key of config.json with --hf-overrides";
+const ALL_OF_AN_ORIGIN: &str = "a page of the --allowed-origins may use every method and header";
 const ONLY_TEXT: &str = "only text generation is served";
 
 const FLAGS: &[(&str, Rule)] = &[
@@ -77,6 +78,9 @@ const FLAGS: &[(&str, Rule)] = &[
     ("max-logprobs", Only(&["20"], "a request gets at most 20 alternatives")),
     ("chat-template-content-format", Only(&["auto", "string"], "templates get content as text")),
     ("default-chat-template-kwargs", Only(&[], "send chat_template_kwargs with each request")),
+    ("allowed-methods", Only(&[r#"["*"]"#], ALL_OF_AN_ORIGIN)),
+    ("allowed-headers", Only(&[r#"["*"]"#], ALL_OF_AN_ORIGIN)),
+    ("allow-credentials", Refused("no cookie is read; let the page send its key in a header")),
     ("download-dir", Only(&[], "set HF_HUB_CACHE to that folder")),
     ("hf-token", Only(&[], "set HF_TOKEN")),
     ("config", Only(&[], "give the settings as flags or as BATON_* variables")),

@@ -24,7 +24,7 @@ impl Secret {
 
     /// What a server keeps of it.
     pub fn digest(&self) -> Result<Digest, Unsendable> {
-        self.token().map(|token| Digest(blake3::hash(token.as_bytes())))
+        self.token().map(Digest::of)
     }
 
     /// As the value of an `authorization` header.
@@ -63,8 +63,16 @@ impl Digest {
     /// Of the token in `authorization: Bearer TOKEN`.
     pub fn of_bearer(headers: &HeaderMap) -> Option<Self> {
         let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        let digest = Self(blake3::hash(token.trim_ascii().as_bytes()));
-        scheme.eq_ignore_ascii_case("bearer").then_some(digest)
+        scheme.eq_ignore_ascii_case("bearer").then(|| Self::of(token))
+    }
+
+    /// Of the key in `x-api-key: KEY`.
+    pub fn of_api_key(headers: &HeaderMap) -> Option<Self> {
+        headers.get("x-api-key")?.to_str().ok().map(Self::of)
+    }
+
+    fn of(token: &str) -> Self {
+        Self(blake3::hash(token.trim_ascii().as_bytes()))
     }
 }
 

@@ -3,6 +3,7 @@
 mod admins;
 mod connections;
 mod fairness;
+mod headers;
 mod ports;
 mod settings;
 mod tenants;

@@ -1,13 +1,13 @@
 //! Every method of every port, tried by callers who each lack one thing.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::process::Command;
 
 use baton_net::Dialer;
 use baton_tests::grpc::greedy;
 use baton_tests::models::tiny;
-use baton_tests::{Cluster, Process, assert_contains, baton, eventually, root, run_client};
+use baton_tests::source::{declared, http_routes};
+use baton_tests::{Cluster, Process, assert_contains, baton, eventually, run_client};
 use futures::stream;
 use reqwest::Method;
 use serde_json::json;
@@ -39,17 +39,6 @@ enum Outcome {
 }
 
 use Outcome::{Admitted, Forbidden, NoConnection, Unauthenticated};
-
-/// What follows `opening` and precedes `closing`, wherever it is in the files of `folder`.
-fn declared(folder: &str, opening: &str, closing: char) -> BTreeSet<String> {
-    let mut found = BTreeSet::new();
-    for file in fs::read_dir(root().join(folder)).unwrap() {
-        let text = fs::read_to_string(file.unwrap().path()).unwrap();
-        let rests = text.split(opening).skip(1).map(|it| it.trim_start().trim_start_matches('"'));
-        found.extend(rests.map(|rest| rest.split(closing).next().unwrap().to_owned()));
-    }
-    found
-}
 
 /// The paths of the methods that the port's reflection lists.
 async fn methods(node: &Node, ca: &str) -> BTreeSet<String> {
@@ -97,9 +86,7 @@ async fn check(
     for path in methods {
         assert_eq!(call(node, caller, path).await, want(path), "{path}");
     }
-    let routes = declared("crates/api/src/http", ".route(", '"');
-    assert!(routes.contains("/v1/completions") && routes.contains("/health"), "{routes:?}");
-    for path in routes.iter().map(String::as_str).chain(["/a-future-route"]) {
+    for path in http_routes().iter().map(String::as_str).chain(["/a-future-route"]) {
         for method in [Method::GET, Method::POST] {
             let got = match node.status(caller, method, path).await {
                 None => NoConnection,

@@ -62,17 +62,20 @@ impl Guard {
         if peer.lacks_certificate() {
             return Err(Refusal::NoCertificate);
         }
-        let shown = Digest::of_bearer(request.headers());
+        let bearer = Digest::of_bearer(request.headers());
         match self {
             Self::Open => Ok(Caller(None)),
             Self::Keys(keys) => {
-                if keys.get().find(shown)?.role < role_for(request.uri().path()) {
+                // Anthropic's clients may send both headers, with a stray key in one of them.
+                let (valid, api_key) = (keys.get(), Digest::of_api_key(request.headers()));
+                let shown = bearer.filter(|key| valid.contains(key)).or(api_key).or(bearer);
+                if valid.find(shown)?.role < role_for(request.uri().path()) {
                     return Err(Refusal::NotAdmin);
                 }
                 Ok(Caller(Some((keys.clone(), shown))))
             }
             Self::Cluster { name, tokens } => {
-                if !tokens.is_empty() && !shown.is_some_and(|shown| tokens.contains(&shown)) {
+                if !tokens.is_empty() && !bearer.is_some_and(|shown| tokens.contains(&shown)) {
                     return Err(Refusal::WrongToken);
                 }
                 // An operator's client names no cluster.

@@ -71,6 +71,10 @@ impl Keys {
         self.anonymous.is_none()
     }
 
+    pub(super) fn contains(&self, key: &Digest) -> bool {
+        self.grants.contains_key(key)
+    }
+
     pub(super) fn find(&self, shown: Option<Digest>) -> Result<&Grant, Refusal> {
         let grant = shown.and_then(|key| self.grants.get(&key)).or(self.anonymous.as_ref());
         grant.ok_or(if shown.is_some() { Refusal::WrongKey } else { Refusal::NoKey })
@@ -87,7 +91,7 @@ impl Keys {
     /// removes a key does not leave it working. `None` if that changes nothing.
     fn without_removed(&self, fixed: &Self, text: &str) -> Option<Self> {
         let (remaining, mut keys) = (remaining_keys(text)?, self.clone());
-        keys.grants.retain(|key, _| fixed.grants.contains_key(key) || remaining.contains(key));
+        keys.grants.retain(|key, _| fixed.contains(key) || remaining.contains(key));
         let count = self.grants.len() - keys.grants.len();
         (count > 0).then(|| {
             tracing::warn!(count, "revoked the API keys that the faulty file no longer has");

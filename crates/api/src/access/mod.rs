@@ -2,6 +2,7 @@
 
 mod guard;
 mod keys;
+mod origins;
 mod refusal;
 mod remaining;
 
@@ -14,6 +15,7 @@ use tokio::net::TcpListener;
 pub(crate) use self::guard::Caller;
 pub use self::guard::Guard;
 pub use self::keys::{FlagKeys, Keys};
+pub use self::origins::AllowedOrigins;
 pub(crate) use self::refusal::Refusal;
 pub use self::refusal::Refusals;
 
@@ -29,6 +31,8 @@ pub struct Terms {
     pub tls: Option<ServerTls>,
     pub guard: Guard,
     pub refusals: Refusals,
+    /// Unset, an HTTP port sends no CORS headers, so no other site's page can read its answers.
+    pub allowed_origins: Option<AllowedOrigins>,
     /// After this a client is told to connect anew. Its running calls go on.
     pub max_connection_age: Option<Duration>,
     /// How long a gRPC client may be silent before it is pinged, and then has to answer.

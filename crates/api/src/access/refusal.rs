@@ -12,7 +12,10 @@ use tonic::Status;
 pub(crate) enum Refusal {
     #[error("this port needs a client certificate")]
     NoCertificate,
-    #[error("this server needs an API key; send it as the header \"authorization: Bearer KEY\"")]
+    #[error(
+        "this server needs an API key; send it as the header \"authorization: Bearer KEY\" or \
+         \"x-api-key: KEY\""
+    )]
     NoKey,
     #[error("the API key is wrong, or has been revoked")]
     WrongKey,

@@ -1,5 +1,6 @@
 //! The OpenAI-compatible HTTP front, with vLLM's extensions.
 
+mod about;
 mod answer;
 mod chat;
 mod completions;
@@ -51,6 +52,8 @@ fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
         .route("/v1/models/{*name}", get(models::retrieve))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
+        .route("/version", get(about::version))
+        .route("/openapi.json", get(about::openapi))
         .route("/ready", get(probes::ready))
         .with_state(gateway)
         .merge(probes::of_process(monitor))

@@ -1,4 +1,4 @@
-//! What every HTTP port has: TLS, a guard, limits on bodies, and connections that age out.
+//! What every HTTP port has: TLS, CORS, a guard, limits on bodies, and connections that age out.
 
 use std::io;
 use std::sync::Arc;
@@ -29,9 +29,13 @@ pub async fn serve(
     router: Router,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
-    let router = router
+    let mut router = router
         .layer(middleware::from_fn_with_state(Arc::new(port.terms.clone()), apply_terms))
         .layer(middleware::from_fn(echo_request_id));
+    // Outermost, since a preflight request has no key, and a page has to read refusals too.
+    if let Some(origins) = &port.terms.allowed_origins {
+        router = router.layer(origins.layer());
+    }
     connections::serve(port, router, HEADERS_TIMEOUT, shutdown).await;
     Ok(())
 }
