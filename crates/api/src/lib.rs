@@ -6,6 +6,7 @@ pub mod grpc;
 pub mod http;
 mod json;
 mod kserve;
+mod rpc;
 mod uploads;
 
 pub use kserve::rows as kserve_rows;

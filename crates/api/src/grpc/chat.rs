@@ -8,8 +8,8 @@ use baton_text::{Chat, Ending, Function, Message, Parts, ToolCall, ToolChoice, T
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::convert::given;
 use crate::json::Values;
+use crate::rpc::given;
 
 pub fn chat(wire: v1::Chat) -> Result<Chat, Error> {
     aside(prost::Message::encoded_len(&wire), || convert(wire))

@@ -3,52 +3,21 @@
 use std::{iter, mem};
 
 use baton_gateway::{
-    ChoiceChunk, Choices, Chunk, Constraint, Error, ErrorKind, Fanout, FinishReason,
-    GenerateRequest, Logprob, ModelCard, Opening, Place, Prompt, Sampling, Stop, TokenLogprobs,
-    ToolCallDelta, Usage,
+    ChoiceChunk, Choices, Chunk, Constraint, Error, Fanout, FinishReason, GenerateRequest, Logprob,
+    ModelCard, Opening, Place, Prompt, Sampling, Stop, TokenLogprobs, ToolCallDelta, Usage,
 };
 use baton_proto::inbound::aside;
 use baton_proto::v1;
 use baton_proto::v1::generate_response::StopReason;
 use futures::{Stream, TryStreamExt, stream};
-use tonic::{Code, Status};
 
 use super::chat::chat;
 use crate::json::Values;
+use crate::rpc::given;
 
-/// A status travels in a header, percent-encoded, and clients drop headers beyond 8 KiB. Only a
-/// message that quotes the client's own input is ever this long.
-const STATUS_BYTES_MAX: usize = 2048;
 /// Prompt positions in one response. With every alternative they stay well below the 4 MiB that
 /// clients accept by default.
 pub const PROMPT_LOGPROBS_PER_RESPONSE: usize = 1024;
-
-pub fn status(error: Error) -> Status {
-    let code = match error.kind() {
-        ErrorKind::InvalidArgument => Code::InvalidArgument,
-        ErrorKind::NotFound => Code::NotFound,
-        ErrorKind::AlreadyExists => Code::AlreadyExists,
-        ErrorKind::Aborted => Code::Aborted,
-        ErrorKind::FailedPrecondition => Code::FailedPrecondition,
-        ErrorKind::ResourceExhausted => Code::ResourceExhausted,
-        ErrorKind::Unavailable => Code::Unavailable,
-        ErrorKind::DeadlineExceeded => Code::DeadlineExceeded,
-        ErrorKind::Cancelled => Code::Cancelled,
-        ErrorKind::Internal => Code::Internal,
-    };
-    let mut message = error.to_string();
-    message.truncate(message.floor_char_boundary(STATUS_BYTES_MAX));
-    Status::new(code, message)
-}
-
-/// On the wire, an unset string is an empty one.
-pub fn given(value: String) -> Option<String> {
-    (!value.is_empty()).then_some(value)
-}
-
-pub fn trace(metadata: &tonic::metadata::MetadataMap) -> baton_gateway::TraceContext {
-    baton_gateway::TraceContext::from_headers(|name| metadata.get(name)?.to_str().ok())
-}
 
 pub fn generate_request(
     wire: v1::GenerateRequest,

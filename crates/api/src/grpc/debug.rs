@@ -14,8 +14,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::convert::{given, status};
-use super::service::Reply;
+use crate::rpc::{Reply, given, status};
 
 /// A worker starts its drain without waiting for a step.
 const DRAIN_CALL_TIMEOUT: Duration = Duration::from_secs(10);

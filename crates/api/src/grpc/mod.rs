@@ -2,7 +2,6 @@
 
 mod chat;
 mod convert;
-pub(crate) mod deadline;
 mod debug;
 mod messages;
 mod multiplex;
@@ -24,10 +23,8 @@ use baton_proto::v1::inference_server::{self, InferenceServer};
 use baton_proto::v1::sessions_server::{self, SessionsServer};
 use tonic::service::Routes;
 
-pub(crate) use self::convert::{status, trace};
 pub use self::debug::Cluster;
 use self::debug::DebugService;
-pub(crate) use self::service::Reply;
 use self::service::Service;
 use self::sessions::SessionsService;
 pub use self::worker::serve_worker;

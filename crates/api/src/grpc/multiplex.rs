@@ -11,8 +11,9 @@ use futures::stream::{self, AbortHandle, BoxStream, SelectAll};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt};
 use tonic::{Status, Streaming};
 
-use super::convert::{self, status};
+use super::convert;
 use crate::access::Caller;
+use crate::rpc::status;
 
 /// Requests in flight on one call. One more fails with `RESOURCE_EXHAUSTED`.
 pub const IN_FLIGHT_MAX: usize = 1024;

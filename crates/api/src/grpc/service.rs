@@ -7,17 +7,15 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::convert::{self, given, status};
-use super::{deadline, multiplex};
+use super::{convert, multiplex};
 use crate::access::Caller;
+use crate::rpc::{Reply, deadline, given, status, trace};
 
 #[derive(Clone)]
 pub struct Service {
     pub gateway: Gateway,
     pub sessions: Sessions,
 }
-
-pub type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Inference for Service {
@@ -27,7 +25,7 @@ impl Inference for Service {
     async fn generate(&self, call: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
         let sessions = Caller::of(call.extensions())?.sessions(&self.sessions)?;
         let deadline = deadline::of(call.metadata());
-        let trace = convert::trace(call.metadata());
+        let trace = trace(call.metadata());
         let (place, mut request, fanout) =
             convert::generate_request(call.into_inner()).map_err(status)?;
         request.deadline = deadline;
@@ -41,7 +39,7 @@ impl Inference for Service {
         call: Request<Streaming<v1::MultiplexRequest>>,
     ) -> Reply<Self::MultiplexStream> {
         let (sessions, deadline) = (self.sessions.clone(), deadline::of(call.metadata()));
-        let trace = convert::trace(call.metadata());
+        let trace = trace(call.metadata());
         let caller = Caller::of(call.extensions())?.clone();
         Ok(Response::new(
             multiplex::serve(sessions, caller, call.into_inner(), deadline, trace).boxed(),

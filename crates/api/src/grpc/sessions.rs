@@ -8,9 +8,9 @@ use prost::Message;
 use tonic::{Request, Response};
 
 use super::chat::wire_message;
-use super::convert::{given, status, whole_response};
-use super::service::Reply;
+use super::convert::whole_response;
 use crate::access::{Caller, Refusal};
+use crate::rpc::{Reply, given, status};
 
 /// Half of what clients accept by default.
 const TURNS_BYTES_MAX: usize = 2 << 20;

@@ -1,7 +1,6 @@
 //! Running a request's rows, and gathering what they give into responses.
 
 use std::mem;
-use std::time::Instant;
 
 use baton_gateway::{Chunk, Error, HeldAnswers, Reply, Sessions, TraceContext};
 use baton_proto::inbound::aside;
@@ -14,18 +13,11 @@ use prost::Message;
 use tonic::Status;
 
 use super::Service;
-use super::request::{self, Job, Row};
+use super::request::{self, Call, Job, Row};
 use super::response::Layout;
 use super::sequence::Turn;
 use crate::access::Caller;
-use crate::grpc::status;
-
-/// The gRPC call that a request came on.
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub is_stream: bool,
-    pub deadline: Option<Instant>,
-}
+use crate::rpc::status;
 
 /// They end with a final response or one error. Dropping them cancels every row.
 type Responses = BoxStream<'static, Result<ModelInferResponse, Status>>;

@@ -19,12 +19,12 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::infer::Call;
 use self::model::Model;
+use self::request::Call;
 pub use self::request::rows;
 use self::sequence::Sequences;
 use crate::access::Caller;
-use crate::grpc::{Reply, deadline, status, trace};
+use crate::rpc::{Reply, deadline, status, trace};
 
 /// Requests in flight on one stream. Further ones are read as these end.
 const IN_FLIGHT_MAX: usize = 1024;

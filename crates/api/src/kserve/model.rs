@@ -7,7 +7,7 @@
 use baton_gateway::Gateway;
 use tonic::Status;
 
-use crate::grpc::status;
+use crate::rpc::status;
 
 /// Every model has this one version.
 pub const VERSION: &str = "1";

@@ -9,15 +9,21 @@ use baton_proto::inference::model_infer_request::{InferInputTensor, InferRequest
 use baton_proto::inference::{InferTensorContents, ModelInferRequest};
 use tonic::Status;
 
-use super::infer::Call;
 use super::invalid;
 use super::model::{Kind, Model};
 use super::options::Options;
 use super::response::Layout;
 use super::sequence::Step;
 use super::signature::{CONTROLS, Input, Output, STATE_INPUT, Tensor};
-use crate::grpc::status;
 use crate::json::Values;
+use crate::rpc::status;
+
+/// The gRPC call that a request came on.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub is_stream: bool,
+    pub deadline: Option<Instant>,
+}
 
 /// A request that has passed every check that needs no tokenizer.
 pub struct Job {

@@ -15,7 +15,7 @@ use tonic::Status;
 use super::invalid;
 use super::model::{Kind, Model};
 use super::options::Options;
-use crate::grpc::status;
+use crate::rpc::status;
 
 /// Between tries at a session whose turn runs on another gateway, or is still being cancelled.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
