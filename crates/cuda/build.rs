@@ -109,7 +109,8 @@ fn structure<'a>(
     }
     let alignment = first.split(['(', ')']).nth(1).map(|bytes| format!(", align({bytes})"));
     // Only plain numbers can be laid out as the words of a step.
-    let is_plain = name != "Args" && !fields.contains("Address") && !fields.contains("bool");
+    let is_plain =
+        name != "Args" && !["Address", "bool", "Gate"].iter().any(|x| fields.contains(x));
     let plain = if is_plain { ", PartialEq, bytemuck::Pod, bytemuck::Zeroable" } else { "" };
     format!(
         "#[derive(Clone, Copy, Debug{plain})]\n#[repr(C{})]\npub struct {name} {{\n{fields}}}\n",

@@ -12,28 +12,7 @@
 // With SINKS, a query's sink joins its total once all its keys are folded, whichever block does that.
 #pragma once
 #include "attention/attention_parts.cuh"
-
-DEVICE void start_chunk_copy(u32 to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
-DEVICE void wait_for_chunk_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// Four matrices of 8 x 8, whose rows' addresses come from the lanes in order.
-template <bool TRANSPOSED>
-DEVICE void load_matrices(u32 (&to)[4], u32 row) {
-    if constexpr (TRANSPOSED) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(row)
-                     : "memory");
-    } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(row)
-                     : "memory");
-    }
-}
+#include "common/ampere.cuh"
 
 // One slice of a warp's 16 queries, with zeros for those that do not exist.
 DEVICE void load_queries(const Args& a, const Work& work, int first_query, int slice, Queries& q) {

@@ -1,10 +1,15 @@
-// FP8 (e4m3). Each row has its own scale, by which its values are to be multiplied, whether it is a
-// token or an output channel, so no row depends on another. A token's is a scaled row: `width` values,
-// then its scale at the start of SCALE_BYTES that keep rows aligned. A matrix of weights has all its
-// values and then all its scales, so that streaming it reads no padding.
+// FP8 (e4m3), whose values are to be multiplied by scales. No token's scales depend on another token.
+// A token's is a scaled row: `width` values, and then either one scale, or one for each BLOCK_COLUMNS, in a
+// multiple of SCALE_BYTES that keeps rows aligned. A matrix of weights has all its values and then all its
+// scales, so that streaming it reads no padding: one for each row, or for each block of each run of 8 rows,
+// whose blocks are padded to a multiple of four.
 #pragma once
 #include "common/common.cuh"
 
+// What a matmul's operands are.
+enum Operand : int { BF16, FP8_ROWS, FP8_BLOCKS };
+
+constexpr int BLOCK_COLUMNS = 128;
 constexpr int SCALE_BYTES = 128;
 constexpr float FP8_MAX = 448;
 
@@ -33,6 +38,8 @@ DEVICE float largest(const Eight& e, float so_far) {
     return so_far;
 }
 
+DEVICE float scale_to_fit(float top) { return fmaxf(top, 1e-20f) / FP8_MAX; }
+
 // The smallest scale at which a row fits. Each of a block's first `threads` brings the largest magnitude
 // among its values, and they wait for each other.
 DEVICE float smallest_scale(float top, u32 threads) {
@@ -41,7 +48,7 @@ DEVICE float smallest_scale(float top, u32 threads) {
     if (lane == 0) tops[threadIdx.x / 32] = warp_top;
     sync_first(threads);
     top = __uint_as_float(__reduce_max_sync(ALL_LANES, lane < threads / 32 ? tops[lane] : 0));
-    return fmaxf(top, 1e-20f) / FP8_MAX;
+    return scale_to_fit(top);
 }
 
 // A block's writer of one scaled row.
@@ -57,8 +64,17 @@ struct ScaledRow {
 
     DEVICE void store(int column, const Eight& e) const { *(uint2*)(start + column) = to_fp8(times(e, inverse)); }
 };
-#endif
 
-DEVICE float scale_of(const char* rows, u64 row, int width) {
-    return __ldcg((const float*)(rows + row * (width + SCALE_BYTES) + width));
+// Writes 8 columns of a row that has a scale for each block. Whole warps call it, with neighbouring columns
+// in neighbouring lanes, and with zeros past the row's end.
+DEVICE void store_in_blocks(void* rows, u64 row, int width, int column, const Eight& e) {
+    constexpr int COLUMNS_A_RUN = SCALE_BYTES / sizeof(float) * BLOCK_COLUMNS;
+    char* start = (char*)rows + row * (width + (width + COLUMNS_A_RUN - 1) / COLUMNS_A_RUN * SCALE_BYTES);
+    float top = largest(e, 0);
+    UNROLL for (int gap = 1; gap < BLOCK_COLUMNS / 8; gap *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, gap));
+    float scale = scale_to_fit(top);
+    if (column >= width) return;
+    if (column % BLOCK_COLUMNS == 0) ((float*)(start + width))[column / BLOCK_COLUMNS] = scale;
+    *(uint2*)(start + column) = to_fp8(times(e, 1 / scale));
 }
+#endif

@@ -159,8 +159,13 @@ DEVICE void pin(float (&registers)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
+// The same for an operand in registers.
+DEVICE void pin(u32 (&registers)[4]) {
+    UNROLL for (int i = 0; i < 4; i++) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 // Generated for each width in use, because the instruction names every accumulator register:
-//   wgmma<IS_FP8>(d, a, b)                  d += a * b over 32 bytes of k, both from shared memory
+//   wgmma<IS_FP8, ACCUMULATES>(d, a, b)     d += a * b, or d = a * b, over 32 bytes of k in shared memory
 //   wgmma(d, a, b, accumulate)              the same in ATTENTION_TYPE
 //   wgmma<TRANSPOSED>(d, a, b, accumulate)  the same in ATTENTION_TYPE, with `a` in four registers
 #if FP8_KV

@@ -4,20 +4,21 @@
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
 //         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
 //         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a lone
-//         row of x may instead be bf16.
+//         row of x may instead be bf16. A box is then one block, whose sum is scaled and added in order.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last two warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on
 //         into the rest of the stage, and those results are dropped. The two blocks of a pair take
 //         neighbouring tiles, and each copies half of the operand that they share for both.
 //         The next kernel starts only once everything before this one has ended.
-// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; tile_m % 8 == 0 (16 if x is shared);
+// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; TILE_N <= 128 with FP8_BLOCKS;
+//         tile_m % 8 == 0 (16 if x is shared);
 //         m <= 2 * tile_m and no groups if w is shared; shared memory that reaches as far as the
 //         last stage is read.
 // Bound:  memory, 2 * n * k bytes, up to about 256 rows; the tensor cores above.
 // Check:  within rounding of a float64 matmul, and bit-equal across tiles and to cuBLASLt.
 #include "common/activation.cuh"
-#include "common/fp8.cuh"
 #include "common/hopper.cuh"
+#include "linear/fp8_scales.cuh"
 #include "linear/groups.cuh"
 #include "linear/store.cuh"
 
@@ -26,12 +27,15 @@ enum Epilogue : int { STORE_BF16, STORE_F32, ACTIVATE };
 enum Pairing : int { LONE, SHARING_X, SHARING_W };
 
 struct Args {
-    TensorMap x, w;
+    TensorMap x[3];  // whose boxes have tile_m rows, and with `shortens_x` a half and a quarter of that
+    TensorMap w;
     const char* x_rows;
     const float* w_scales;
+    Optional<const float> bias;  // one for each row of w
     void* out;
     Optional<Groups> groups;
     int m, n, k;
+    int x_row_bytes;
     int tile_m;
     int depth;  // boxes along k in one stage
     int stages;
@@ -43,23 +47,30 @@ struct Args {
     bool in_slabs;        // whether the maps cut k into boxes, so that one copy brings a stage's
     bool groups_are_new;  // whether the kernels that list them may still run
     bool x_is_one_row;    // which then stands for every group's
+    bool shortens_x;      // whether a tile with few rows takes the shortest box that holds them
     bool swaps_operands;  // for a bf16 tile of 8 rows and up to 64 columns
     bool quantizes_x;     // a lone row, if each block has one tile, whose k fits in the ring
 
     DEVICE int blocks_per_cluster() const { return pairing == LONE ? 1 : 2; }
 };
 
+constexpr Operand OPERANDS = (Operand)OPERAND_INDEX;
+constexpr bool FP8 = OPERANDS != BF16;
 constexpr int BOX_K = 64;
 constexpr u32 ROW_BYTES = BOX_K * 2;
 constexpr u32 W_BOX_BYTES = TILE_N * ROW_BYTES;
 constexpr int STAGES_MAX = 32;
-// Tiles that run together cover this many rows, so that their x stays in L2.
-constexpr int BAND_TILES = 16;
 constexpr int QUANTIZED_STAGES_MAX = 8;
 constexpr bool CAN_SWAP = !FP8 && TILE_N <= 64;
 
 struct Tile {
     int row, end_row, column, w_row;
+
+    // Experts get uneven numbers of rows, and copying those that a group lacks would take L2's time from w.
+    DEVICE int x_halvings(const Args& a) const {
+        int rows = max(end_row - row, 8);
+        return a.shortens_x ? (2 * rows <= a.tile_m) + (4 * rows <= a.tile_m) : 0;
+    }
 };
 
 // The walk over tiles, which the copying warps and the multiplying warps make in step.
@@ -78,10 +89,8 @@ struct Tiles {
 
     DEVICE bool next(const Args& a, Tile& tile) {
         if (index >= m_steps * n_steps) return false;
-        int band = index / (BAND_TILES * n_steps), within = index % (BAND_TILES * n_steps);
-        int height = min(BAND_TILES, m_steps - band * BAND_TILES);
-        int m_tile = band * BAND_TILES + within % height + down, row = m_tile * a.tile_m;
-        int column = (within / height * tiles_across + across) * TILE_N;
+        int2 place = place_in_band(index, m_steps, n_steps);
+        int m_tile = place.x + down, row = m_tile * a.tile_m, column = (place.y * tiles_across + across) * TILE_N;
         Group group = a.groups ? a.groups->list()[m_tile] : Group{0, row, min(row + a.tile_m, a.m)};
         tile = {group.first_row, group.end_row, column, group.expert * a.n + column};
         index += gridDim.x / a.blocks_per_cluster();
@@ -141,23 +150,25 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
     Tiles tiles(a);
     u64 policy = cache_policy(false);
     int skip = tiles.across * a.tile_m / 2;
-    prefetch_map(a.x);
+    UNROLL for (int i = 0; i < 3; i++) {
+        if (i == 0 || a.shortens_x) prefetch_map(a.x[i]);
+    }
     wait_for_inputs();
     start_next_kernel();
     for (Tile tile; tiles.next(a, tile);) {
-        int row = a.x_is_one_row ? 0 : tile.row;
+        int row = a.x_is_one_row ? 0 : tile.row, halvings = tile.x_halvings(a);
         ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
             u32 full = x_full(ring);
             ring.wait_empty();
-            barrier_arrive_expecting(full, a.depth * stages.x_box_bytes);
+            barrier_arrive_expecting(full, a.depth * stages.x_box_bytes >> halvings);
             if (a.in_slabs) {
-                copy_box(stages.x(ring), a.x, 0, row, k / BOX_K, full, policy);
+                copy_box(stages.x(ring), a.x[halvings], 0, row, k / BOX_K, full, policy);
                 continue;
             }
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
-                if (a.pairing != SHARING_X) copy_box(to, a.x, k + box * BOX_K, row, 0, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.x, k + box * BOX_K, row + skip, full, policy);
+                if (a.pairing != SHARING_X) copy_box(to, a.x[0], k + box * BOX_K, row, 0, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x[0], k + box * BOX_K, row + skip, full, policy);
             }
         }
     }
@@ -198,13 +209,10 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
     auto rounded = [&](int run) { return pack(sum[4 * run + 2 * half], sum[4 * run + 2 * half + 1]); };
     if (a.epilogue == ACTIVATE) {
         // Gate and up are rounded first, as if they had been stored and activate.cu had read them.
-        auto store_gated = [&](Activation activation) {
+        with_constant(a.activation, [&](Activation activation) {
             auto result = [&](int j) { return gated_pair(activation, rounded(2 * j), rounded(2 * j + 1)); };
             store_runs<TILE_N / 16>((bf16*)a.out + first / 2, columns / 16, result);
-        };
-        // Choosing here keeps the choice out of the loop.
-        if (a.activation == SILU) store_gated(SILU);
-        else store_gated(GELU_TANH);
+        });
     } else if (a.epilogue == STORE_BF16) {
         store_runs<TILE_N / 8>((bf16*)a.out + first, columns / 8, rounded);
     } else {
@@ -232,41 +240,27 @@ DEVICE void store_columns(const Args& a, float low, float high, int row, int col
     }
 }
 
-// The scales of a tile's columns, spread over a warp, and of a thread's rows. They are asked for
-// before the sums are made.
-struct Scales {
-    float columns[(TILE_N + 31) / 32], rows[2];
+DEVICE float bias_of(const Args& a, const Tile& tile, int column) {
+    return tile.column + column < a.n ? a.bias[tile.w_row + column] : 0;
+}
 
-    DEVICE Scales(const Args& a, const Tile& tile) {
-        UNROLL for (int i = 0; FP8 && i < (TILE_N + 31) / 32; i++) {
-            columns[i] = a.w_scales[min(tile.column + 32 * i + (int)threadIdx.x % 32, a.n - 1)];
-        }
+// sum = rows * transpose(columns) over one box, plus the old sum if it ACCUMULATES.
+template <bool ACCUMULATES, int SUMS>
+DEVICE void start_box(float (&sum)[SUMS], u64 rows, u64 columns) {
+    pin(sum);
+    wgmma_begin();
+    wgmma<FP8, ACCUMULATES>(sum, rows, columns);
+    UNROLL for (u32 bytes = 32; bytes < ROW_BYTES; bytes += 32) {
+        wgmma<FP8, true>(sum, operand_offset(rows, bytes), operand_offset(columns, bytes));
     }
-
-    // Only once some of x has landed, which shows that the kernel before has ended.
-    DEVICE void load_rows(const Args& a, int row) {
-        UNROLL for (int half = 0; half < 2; half++) rows[half] = scale_of(a.x_rows, min(row + 8 * half, a.m - 1), 2 * a.k);
-    }
-
-    DEVICE void apply(float (&sum)[TILE_N / 2]) const {
-        UNROLL for (int i = 0; i < TILE_N / 4; i++) {
-            int j = i / 2, odd = i % 2;
-            float column = __shfl_sync(ALL_LANES, columns[j / 4], j % 4 * 8 + threadIdx.x % 4 * 2 + odd);
-            UNROLL for (int half = 0; half < 2; half++) sum[4 * j + 2 * half + odd] *= column * rows[half];
-        }
-    }
-};
+    wgmma_commit();
+}
 
 // sum += rows * transpose(columns), over the boxes of one stage.
 template <int SUMS>
 DEVICE void multiply_stage(float (&sum)[SUMS], int boxes, u64 rows, u32 row_box_bytes, u64 columns, u32 column_box_bytes) {
     ROLLED for (int box = 0; box < boxes; box++) {
-        pin(sum);
-        wgmma_begin();
-        UNROLL for (u32 bytes = 0; bytes < ROW_BYTES; bytes += 32) {
-            wgmma<FP8>(sum, operand_offset(rows, bytes), operand_offset(columns, bytes));
-        }
-        wgmma_commit();
+        start_box<true>(sum, rows, columns);
         rows = operand_offset(rows, row_box_bytes);
         columns = operand_offset(columns, column_box_bytes);
     }
@@ -274,23 +268,58 @@ DEVICE void multiply_stage(float (&sum)[SUMS], int boxes, u64 rows, u32 row_box_
     pin(sum);
 }
 
+// Calls `multiply(k, x, w)` for each stage of a tile, once it has landed.
+template <typename Multiply>
+DEVICE void each_stage(const Args& a, const Stages& stages, Ring& ring, int first_row, Multiply multiply) {
+    ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
+        u64 x = operand(stages.x(ring) + first_row * ROW_BYTES, ATOM_BYTES), w = operand(stages.w(ring), ATOM_BYTES);
+        barrier_wait(x_full(ring), ring.lap);
+        ring.wait_full();
+        multiply(k, x, w);
+        if (threadIdx.x % 32 < a.blocks_per_cluster()) barrier_arrive_in_block(ring.empty(), threadIdx.x % 32);
+    }
+}
+
+DEVICE void sum_tile(const Args& a, const Stages& stages, Ring& ring, const Tile& tile, int warp, float (&sum)[TILE_N / 2]) {
+    ScaledRows x_scales{a.x_rows + 2 * a.k, a.x_row_bytes, a.x_is_one_row ? 0 : tile.end_row - 1};
+    int row = tile.row + warp * 16 + threadIdx.x % 32 / 4;
+    u32 x_box_bytes = stages.x_box_bytes >> tile.x_halvings(a);
+    // The second tile of a pair may lie past the last column.
+    int live = max(a.n - tile.column, 8), w_row = tile.w_row - max(tile.column + live - a.n, 0);
+    if constexpr (OPERANDS == FP8_BLOCKS) {
+        int quads = (a.k + 4 * BOX_K - 1) / (4 * BOX_K);
+        BlockScales scales((const float4*)a.w_scales + w_row / 8 * quads, live, quads, x_scales, row);
+        float part[TILE_N / 2] = {};
+        each_stage(a, stages, ring, warp / 4 * 64, [&](int k, u64 x, u64 w) {
+            if (k == 0) scales.load_rows();
+            ROLLED for (int box = 0; box < a.depth && k + box * BOX_K < a.k; box++) {
+                start_box<false>(part, operand_offset(x, box * x_box_bytes), operand_offset(w, box * W_BOX_BYTES));
+                wgmma_wait<0>();
+                pin(part);
+                scales.add(sum, part);
+            }
+        });
+    } else {
+        RowScales scales;
+        if (FP8) scales.load_columns(a.w_scales + w_row, live);
+        if (FP8 && a.quantizes_x) scales.rows[0] = scales.rows[1] = quantize_x(a, stages, ring);
+        each_stage(a, stages, ring, warp / 4 * 64, [&](int k, u64 x, u64 w) {
+            if (FP8 && k == 0 && !a.quantizes_x) scales.load_rows(x_scales, row);
+            multiply_stage(sum, a.depth, x, x_box_bytes, w, W_BOX_BYTES);
+        });
+        if (FP8) scales.apply(sum);
+    }
+}
+
 DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int warp) {
     Tiles tiles(a);
     int lane = threadIdx.x % 32;
     for (Tile tile; tiles.next(a, tile);) {
-        Scales scales(a, tile);
-        if (FP8 && a.quantizes_x) scales.rows[0] = scales.rows[1] = quantize_x(a, stages, ring);
         float sum[TILE_N / 2] = {};
-        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
-            u64 x = operand(stages.x(ring) + warp / 4 * 64 * ROW_BYTES, ATOM_BYTES);
-            u64 w = operand(stages.w(ring), ATOM_BYTES);
-            barrier_wait(x_full(ring), ring.lap);
-            if (FP8 && k == 0 && !a.quantizes_x) scales.load_rows(a, tile.row + warp * 16 + lane / 4);
-            ring.wait_full();
-            multiply_stage(sum, a.depth, x, stages.x_box_bytes, w, W_BOX_BYTES);
-            if (lane < a.blocks_per_cluster()) barrier_arrive_in_block(ring.empty(), lane);
+        sum_tile(a, stages, ring, tile, warp, sum);
+        if (a.bias) {
+            UNROLL for (int i = 0; i < TILE_N / 2; i++) sum[i] += bias_of(a, tile, i / 4 * 8 + lane % 4 * 2 + i % 2);
         }
-        if (FP8) scales.apply(sum);
         UNROLL for (int half = 0; half < 2; half++) {
             int first_row = tile.row + warp * 16 + half * 8, row = first_row + lane / 4;
             int columns = row < tile.end_row ? a.n - tile.column : 0;
@@ -307,15 +336,10 @@ DEVICE void multiply_swapped(const Args& a, const Stages& stages, Ring ring, int
     int lane = threadIdx.x % 32;
     for (Tile tile; tiles.next(a, tile);) {
         float sum[4] = {};
-        ROLLED for (int k = 0; k < a.k; k += a.depth * BOX_K, ring.advance()) {
-            u64 x = operand(stages.x(ring), ATOM_BYTES), w = operand(stages.w(ring), ATOM_BYTES);
-            barrier_wait(x_full(ring), ring.lap);
-            ring.wait_full();
-            multiply_stage(sum, a.depth, w, W_BOX_BYTES, x, stages.x_box_bytes);
-            if (lane == 0) barrier_arrive_in_block(ring.empty(), 0);
-        }
+        each_stage(a, stages, ring, 0, [&](int, u64 x, u64 w) { multiply_stage(sum, a.depth, w, W_BOX_BYTES, x, stages.x_box_bytes); });
         int column = tile.column + 16 * warp;
         if (16 * warp >= TILE_N || column >= a.n) continue;
+        UNROLL for (int i = 0; a.bias && i < 4; i++) sum[i] += bias_of(a, tile, 16 * warp + i / 2 * 8 + lane / 4);
         UNROLL for (int i = 0; i < 2; i++) {
             int row = tile.row + lane % 4 * 2 + i;
             if (row < tile.end_row) store_columns(a, sum[i], sum[2 + i], row, column);

@@ -12,6 +12,7 @@
 struct Args {
     const bf16* x;
     const bf16* w;
+    Optional<const float> bias;  // one for each row of w
     bf16* out;
     Groups* groups;
     int n, k;
@@ -45,6 +46,10 @@ KERNEL void __launch_bounds__(128) grouped(Args a) {
             }
         }
 
+        UNROLL for (int i = 0; a.bias && i < 16; i++) {
+            int at = min(column + i / 4 % 2 * 8 + lane % 4 * 2 + i % 2, a.n - 1);
+            sum[i / 8][i / 4 % 2][i % 4] += a.bias[group.expert * a.n + at];
+        }
         UNROLL for (int eighth = 0; eighth < 4; eighth++) {
             int row = group.first_row + 8 * eighth + lane / 4, at = eighth % 2 * 2;
             if (row >= group.end_row) continue;

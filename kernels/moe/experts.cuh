@@ -8,3 +8,9 @@ SHARED struct Choice {
     int row;     // route: among the expert's rows; after dispatch: among all rows
     float weight;
 };
+
+// How the rows that the experts made become a token's: weighted, and added in top-k order.
+SHARED struct Mixture {
+    Optional<const Choice> choices;  // [tokens, top-k]
+    bool in_choice_order;            // whether row i is that of choice i, as the ranks' exchange leaves it
+};

@@ -1,7 +1,8 @@
 // route: picks each token's experts, and gives it a row among each one's rows.
 //        Which row depends on timing, but no result depends on the row. With `groups`, there is one
 //        token and every expert is held: nothing needs sorting, so each choice is listed as a group.
-// Shapes: a warp a token; logits [tokens, stride] f32; choices [tokens, TOP_K]; counts [held].
+// Shapes: a warp a token; logits [tokens, stride] and bias [EXPERTS] f32; choices [tokens, TOP_K];
+//         counts [held].
 // Needs:  zeroed counts. Tokens past the first `live_tokens` are padding and get no expert.
 //         NaN logits still give distinct, valid experts.
 // Bound:  launch latency.
@@ -10,6 +11,7 @@
 
 struct Args {
     const float* logits;
+    Optional<const float> bias;
     Optional<const float> expert_scales;
     Optional<const int> live_tokens;
     Choice* choices;
@@ -27,13 +29,14 @@ KERNEL void __launch_bounds__(128) route(Args a) {
     start_next_kernel();
     int lane = threadIdx.x % 32, t = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
     bool padding = a.live_tokens && t >= *a.live_tokens;
+    float x[EACH_LANE];
+    UNROLL for (int i = 0; i < EACH_LANE; i++) x[i] = a.bias && 32 * i + lane < EXPERTS ? a.bias[32 * i + lane] : 0;
     wait_for_inputs();
     if (t >= a.tokens) return;
 
-    float x[EACH_LANE];
     UNROLL for (int i = 0; i < EACH_LANE; i++) {
         int expert = 32 * i + lane;
-        x[i] = expert < EXPERTS ? fmaxf(a.logits[(u64)t * a.stride + expert], LOWEST) : -INFINITY;
+        x[i] = expert < EXPERTS ? fmaxf(a.logits[(u64)t * a.stride + expert] + x[i], LOWEST) : -INFINITY;
     }
 
     // Lane k keeps choice k, which leaves x.

@@ -1,6 +1,7 @@
 // router: each token's logit for each expert. The matrix is too small for gemm.cu, whose sum over
 //         k is one long chain; here eight warps take a share of k each, and are added in order.
-// Shapes: x [tokens, HIDDEN] and w [stride, HIDDEN] bf16; logits [tokens, stride] f32.
+// Shapes: x [tokens, HIDDEN] and w [stride, HIDDEN] bf16; logits [tokens, stride] f32; counts [EXPERTS],
+//         which it zeroes for route.cu.
 // Layout: a block keeps 16 experts' weights in registers, and takes 8 tokens at a time. A lane reads
 //         8 neighbouring values of k, which is the same shuffle of k for both operands.
 // Needs:  HIDDEN % 8 == 0; stride % 16 == 0; a multiple of stride / 16 blocks.
@@ -12,6 +13,7 @@ struct Args {
     const bf16* x;
     const bf16* w;
     float* logits;
+    int* counts;
     int tokens, stride;
     bool x_is_ready;  // whether all but the kernel just before have ended, and that one leaves x and logits alone
 };
@@ -40,6 +42,7 @@ KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
     uint4 upper[KEPT_STEPS], lower[KEPT_STEPS];
     UNROLL for (int s = 0; s < KEPT_STEPS; s++) upper[s] = load(a.w, expert, s), lower[s] = load(a.w, expert + 8, s);
     if (!a.x_is_ready) wait_for_inputs();
+    for (int i = threadIdx.x; blockIdx.x == 0 && i < EXPERTS; i += blockDim.x) a.counts[i] = 0;
 
     for (int first = blockIdx.x / strips * 8; first < a.tokens; first += gridDim.x / strips * 8) {
         int token = min(first + lane / 4, a.tokens - 1);

@@ -3,12 +3,14 @@
 //           is x after an RMS norm of its own.
 // Shapes: a block of NORM_THREADS a row; residual, terms and outputs [rows, HIDDEN] bf16; gains and
 //         biases f32. With `picks`, output row i is made from the token that row i of the logits follows.
+//         With TOP_K, the last term is a mixture of that many of its rows, which experts made.
 // Needs:  HIDDEN % 8 == 0; TERMS <= 2 and OUTPUTS <= 3. Only with NORMS_TERMS may a term have a
 //         norm, and only with NORMS_SUM is there a `post`.
-// Bound:  memory, 2 * rows * HIDDEN * (2 + TERMS + OUTPUTS) bytes; latency for small batches.
+// Bound:  memory, 2 * rows * HIDDEN * (2 + TERMS + TOP_K + OUTPUTS) bytes; latency for small batches.
 // Check:  the reference checks; the order of each sum is fixed by HIDDEN alone.
 #include "common/fp8.cuh"
 #include "common/norm.cuh"
+#include "moe/experts.cuh"
 #include "step/step.cuh"
 
 SHARED struct Term {
@@ -20,13 +22,14 @@ SHARED struct Term {
 SHARED struct Output {
     Optional<bf16> to;
     Norm norm;
-    int stride;     // from one row to the next
-    bool quantize;  // whether it is scaled rows of FP8
+    int stride;  // from one row of bf16 to the next
+    Operand format;
 };
 
 struct Args {
     bf16* residual;
     Term terms[2];
+    Mixture mixture;
     Norm post;
     Output outputs[3];
     Optional<Step> picks;
@@ -62,11 +65,17 @@ DEVICE void apply_norm(Share& x, float mean_square, const Norm& norm, const Shar
 }
 
 DEVICE void write(const Output& output, const Share& x) {
-    if (!output.quantize) {
+    if (output.format == BF16) {
         EACH_PASS(p) store8(output.to + (u64)blockIdx.x * output.stride + column(p), x[p]);
         return;
     }
 #if __CUDA_ARCH__ >= 890
+    if (output.format == FP8_BLOCKS) {
+        UNROLL for (int p = 0; p < PASSES; p++) {
+            store_in_blocks(output.to, blockIdx.x, HIDDEN, column(p), column(p) < HIDDEN ? x[p] : Eight{});
+        }
+        return;
+    }
     float top = 0;
     EACH_PASS(p) top = largest(x[p], top);
     if (OUTPUTS > 1) __syncthreads();
@@ -74,6 +83,39 @@ DEVICE void write(const Output& output, const Share& x) {
     EACH_PASS(p) out.store(column(p), x[p]);
 #endif
 }
+
+// A token's experts. They were final before the experts' first matmul let the second start.
+struct Mix {
+    int rows[TOP_K + 1];  // negative for padding
+    float weights[TOP_K + 1];
+
+    DEVICE Mix(const Mixture& mixture, int token) {
+        UNROLL for (int k = 0; k < TOP_K; k++) {
+            const Choice& choice = mixture.choices[token * TOP_K + k];
+            int expert = __ldcg(&choice.expert), row = __ldcg(&choice.row);
+            rows[k] = mixture.in_choice_order ? token * TOP_K + k : expert < 0 ? -1 : row;
+            weights[k] = __ldcg(&choice.weight);
+        }
+    }
+
+    // It is rounded like any other op's output.
+    DEVICE void load(uint4 (&term)[PASSES], const bf16* values) const {
+        uint4 outputs[PASSES][TOP_K + 1] = {};
+        EACH_PASS(p) {
+            UNROLL for (int k = 0; k < TOP_K; k++) {
+                if (rows[k] >= 0) outputs[p][k] = *(const uint4*)(values + (u64)rows[k] * HIDDEN + column(p));
+            }
+        }
+        UNROLL for (int p = 0; p < PASSES; p++) {
+            Eight sum = {};
+            UNROLL for (int k = 0; k < TOP_K; k++) {
+                Eight y = widen(outputs[p][k]);
+                UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(weights[k], y.v[i], sum.v[i]);
+            }
+            term[p] = narrow(sum);
+        }
+    }
+};
 
 KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Args a) {
     __shared__ float warp_sums[TERMS + 2][NORM_THREADS / 32];
@@ -84,16 +126,18 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
     UNROLL for (int o = 0; o < OUTPUTS; o++) load_gain(output_gains[o], a.outputs[o].norm);
     int token = blockIdx.x;
     if (a.picks) token = token < a.picks->num_logits ? a.picks->logit_tokens()[token] : 0;
+    Mix mix(a.mixture, token);
     wait_for_inputs();
 
     u64 row = (u64)token * HIDDEN;
     uint4 residual[PASSES], terms[TERMS][PASSES];
     EACH_PASS(p) {
         residual[p] = *(const uint4*)(a.residual + row + column(p));
-        UNROLL for (int t = 0; t < TERMS; t++) {
+        UNROLL for (int t = 0; t < TERMS - (TOP_K > 0); t++) {
             terms[t][p] = a.terms[t].values ? *(const uint4*)(a.terms[t].values + row + column(p)) : uint4{};
         }
     }
+    if (TOP_K > 0) mix.load(terms[TERMS - 1], a.terms[TERMS - 1].values);
 
     Share x;
     UNROLL for (int t = 0; t < TERMS; t++) {

@@ -1,10 +1,10 @@
-//! Times kernels and whole steps beside their floors, which are those of bf16.
+//! Times kernels and whole steps beside their floors.
 
 use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str = "usage: gpu-bench gemm | attention | steps FOLDER [--fp8]";
+const USAGE: &str = "usage: gpu-bench gemm | packed | attention | steps FOLDER [--fp8]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -13,6 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["gemm"] => Ok(bench::gemm()?),
+        ["packed"] => Ok(bench::packed()?),
         ["attention"] => Ok(bench::attention()?),
         ["steps", folder] => steps(folder, Fp8::default()),
         ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }),

@@ -10,7 +10,7 @@ use crate::{
         moe::MoeShape,
         residual::{Variant, with_hidden},
     },
-    linear::{tile::TILE_WIDTHS, tiled},
+    linear::{Format, Operand, Packing, packed as packed_matmuls, tile, tiled, upload},
     runtime::{KernelSet, Source, kernels::*},
     sampler::with_limits,
 };
@@ -23,7 +23,25 @@ const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8
 const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
 const ODD: HeadShape =
     HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false, has_sinks: true };
-const PLAIN_NORM: Variant = Variant { terms: 1, norms_terms: false, norms_sum: false, views: 1 };
+const PLAIN_NORM: Variant =
+    Variant { terms: 1, norms_terms: false, norms_sum: false, top_k: None, views: 1 };
+
+const PACKINGS: [Packing; 6] = [
+    Packing { code: packed::Code::Int4, group: 128, has_zero_points: false },
+    Packing { code: packed::Code::Mxfp4, group: 32, has_zero_points: false },
+    Packing { code: packed::Code::Int4, group: 32, has_zero_points: true },
+    Packing { code: packed::Code::Nvfp4, group: 16, has_zero_points: false },
+    Packing { code: packed::Code::Int8, group: 128, has_zero_points: true },
+    Packing { code: packed::Code::E4m3, group: 128, has_zero_points: false },
+];
+
+/// Every tile and every packing, but not every pair.
+fn packed(kernel_set: KernelSet) -> impl Iterator<Item = Source> {
+    let tiles = packed_matmuls::Tile::all(kernel_set);
+    let tiles = tiles.filter(|tile| tile.warpgroups == tile.warpgroups_max);
+    let pairs = tiles.zip(PACKINGS.into_iter().cycle());
+    pairs.map(move |(tile, packing)| packed_matmuls::source(kernel_set, packing, tile))
+}
 
 /// What every GPU runs.
 fn common(kernel_set: KernelSet) -> Vec<Source> {
@@ -36,6 +54,7 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         mean_squares::FILE,
         per_layer_gate::FILE,
         per_layer_inputs::FILE,
+        permute::FILE,
         softcap::FILE,
         spread_logits::FILE,
     ];
@@ -44,17 +63,23 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
     sources.extend([with_hidden(Source::new(embed::FILE), 4096), PLAIN_NORM.source(4096)]);
     sources.extend([attention_source(LLAMA_8B, kernel_set), append_source(LLAMA_8B, 3, 64)]);
     let moe = MoeShape { hidden: 6144, experts: 128, top_k: 8 };
-    let routing = [router::FILE, route::FILE, dispatch::FILE, unsort::FILE, combine::FILE];
+    let routing = [router::FILE, route::FILE, dispatch::FILE, unsort::FILE];
     sources.extend(routing.map(|file| moe.source(file)));
+    sources.extend(packed(kernel_set));
+    sources
+        .extend(PACKINGS.into_iter().filter_map(|packing| upload::source(Format::Packed(packing))));
     sources
 }
 
 fn hopper() -> Vec<Source> {
     let fp8 = |shape| HeadShape { fp8_kv: true, ..shape };
     let mut sources = common(KernelSet::Hopper);
-    sources.extend(TILE_WIDTHS.map(|width| tiled::source(width, false)));
-    sources.extend([48, 256].map(|width| tiled::source(width, true)));
-    sources.extend([quantize::FILE, quantize_weights::FILE].map(Source::new));
+    sources.extend(tile::widths(Operand::Bf16).map(|width| tiled::source(Operand::Bf16, width)));
+    sources.extend([48, 256].map(|width| tiled::source(Operand::Fp8Rows, width)));
+    sources.extend([16, 128].map(|width| tiled::source(Operand::Fp8Blocks, width)));
+    sources
+        .extend([quantize::FILE, quantize_blocks::FILE, quantize_weights::FILE].map(Source::new));
+    sources.extend(packed(KernelSet::Portable).take(1));
     let shapes = [fp8(LLAMA_8B), ODD, GEMMA_SLIDING, GEMMA_FULL];
     sources.extend(shapes.map(|shape| attention_source(shape, KernelSet::Hopper)));
     sources.extend([
@@ -64,7 +89,8 @@ fn hopper() -> Vec<Source> {
         fp8(GEMMA_FULL).source(fork_kv::FILE),
         with_limits(ODD.source(accept::FILE)),
         with_hidden(Source::new(join::FILE), 584),
-        Variant { terms: 2, norms_terms: true, norms_sum: true, views: 1 }.source(2816),
+        Variant { terms: 2, norms_terms: true, norms_sum: true, top_k: Some(8), views: 1 }
+            .source(2816),
         Variant { norms_sum: true, views: 3, ..PLAIN_NORM }.source(584),
     ]);
     sources

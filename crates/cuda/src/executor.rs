@@ -111,7 +111,7 @@ impl CudaExecutor {
                 (network.slots.host_words(&stream)?, Exchange::new(&gpu, &limits)?);
             Ok(Flight { step, exchange, done: Event::new(&gpu)? })
         };
-        let mut numerics = options.numerics(&gpu, &limits)?;
+        let mut numerics = options.numerics(&gpu, &limits, &network.formats)?;
         numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
         let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
         numerics.extend(kv_scales.map(|digest| format!("-{digest}")));

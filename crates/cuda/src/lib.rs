@@ -24,7 +24,6 @@ mod rig;
 mod runtime;
 mod sampler;
 mod step;
-mod stored_fp8;
 
 pub use error::CudaError;
 pub use executor::CudaExecutor;

@@ -50,10 +50,9 @@ impl Default for CudaOptions {
 }
 
 impl CudaOptions {
-    /// Everything about this executor that decides the bits of its results.
-    pub(crate) fn numerics(&self, gpu: &Gpu, limits: &Limits) -> Result<String> {
-        let [weights, kv] =
-            [self.fp8.weights, self.fp8.kv].map(|fp8| if fp8 { "fp8" } else { "bf16" });
+    /// Everything about this executor that decides the bits of its results. `weights` names their formats.
+    pub(crate) fn numerics(&self, gpu: &Gpu, limits: &Limits, weights: &str) -> Result<String> {
+        let kv = if self.fp8.kv { "fp8" } else { "bf16" };
         let order = match (self.deterministic, self.kernel_set(gpu)) {
             (false, _) => "free".to_owned(),
             (true, KernelSet::Hopper) => "invariant".to_owned(),

@@ -1,12 +1,14 @@
-//! What the GPU checks and the benchmark share: a device, noise, and attention without a model.
+//! What the GPU checks and the benchmark share: a device, noise, weights, and attention without a model.
 
 use baton_core::{GroupId, PageId, Row, RowInput, SlotId, StepPlan, TableUpdate, noise::Noise};
+use baton_model::{self as model, PackedFormat, PackedWeight, Weight};
 use half::bf16;
 
 use crate::{
     CudaOptions,
     error::Result,
     layers::attention::{AttentionKernel, HeadShape, Operands, Planner, Sinks},
+    linear::{Fp8Use, Join, Matrix, Operand, Uploads, tile, tiled::Tiled},
     runtime::{Address, Buffer, Gpu, Loader, Scratch, Stream},
     step::{Encoder, Limits, Slots, StepWords},
 };
@@ -21,6 +23,64 @@ impl Rig {
         let gpu = Gpu::open(options.ordinal)?;
         Ok(Self { stream: Stream::new(&gpu)?, loader: options.loader(&gpu) })
     }
+
+    /// With a matrix for each of the `experts`, in the format that suits them.
+    pub fn upload(&self, experts: &[Vec<Weight>], join: Join, fp8: Fp8Use) -> Result<Matrix> {
+        let linears = |parts: &Vec<Weight>| parts.iter().cloned().map(Into::into).collect();
+        let linears: Vec<Vec<model::Linear>> = experts.iter().map(linears).collect();
+        let all: Vec<_> = linears.iter().map(|parts| parts.iter().collect()).collect();
+        let mut uploads = Uploads::default();
+        let linear = uploads.experts(&self.stream, &all, 0..all.len(), join, fp8)?;
+        uploads.fill(&self.loader).map(|()| linear.matrix)
+    }
+
+    pub fn tiles_of_every_width(&self, operand: Operand) -> Result<Tiled> {
+        let mut tiled = Tiled::default();
+        tile::widths(operand).for_each(|width| tiled.request(&self.loader, operand, width));
+        self.loader.load_all().map(|()| tiled)
+    }
+}
+
+pub fn random_bytes(seed: u64, count: usize) -> Vec<u8> {
+    let mut bytes = vec![0; count];
+    blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+/// Random codes, whose scales vary eightfold and make weights of about 0.05. With `order_seed`, the
+/// columns are shuffled.
+pub fn packed_noise(
+    seed: u64,
+    format: PackedFormat,
+    [n, k]: [usize; 2],
+    order_seed: Option<u64>,
+) -> Weight {
+    let (bits, groups) = (format.bits() as usize, n * k / format.group());
+    let scale = |byte: u8| match format {
+        PackedFormat::Int { .. } => (f32::from(byte) - 100.0) / 800.0 / (1 << bits) as f32,
+        PackedFormat::Mxfp4 => 0.5f32.powi(5 + i32::from(byte % 4)),
+        PackedFormat::Nvfp4 => f32::from(byte % 16) / if byte < 32 { 512.0 } else { 8.0 },
+    };
+    let scales = random_bytes(!seed, groups).into_iter().map(scale).map(bf16::from_f32).collect();
+    let zero_points = matches!(format, PackedFormat::Int { symmetric: false, .. })
+        .then(|| random_bytes(seed ^ 1 << 32, groups).iter().map(|x| x >> (8 - bits)).collect());
+    let row_scale =
+        if format == PackedFormat::Nvfp4 { 0.5f32.powi(5 + seed as i32 % 2) } else { 1.0 };
+    let order = order_seed.map(|seed| {
+        let (mut order, keys): (Vec<u32>, _) = ((0..k as u32).collect(), random_bytes(seed, k));
+        order.sort_by_key(|&column| keys[column as usize]);
+        order.into()
+    });
+    let codes = random_bytes(seed, n * k * bits / 8);
+    Weight::Packed(PackedWeight::from_parts(
+        format,
+        [n, k],
+        codes,
+        scales,
+        zero_points,
+        row_scale,
+        order,
+    ))
 }
 
 /// Values around zero with a deviation of about `scale`.

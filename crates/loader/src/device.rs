@@ -107,7 +107,6 @@ impl Device {
                     dependent_launch: settings.dependent_launch,
                     ..Default::default()
                 };
-                let options = options.suited_to(model)?;
                 Ok(Box::new(CudaExecutor::with_drafter(model, drafter, config, &options)?))
             }
         }

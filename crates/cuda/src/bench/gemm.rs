@@ -1,21 +1,16 @@
 use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
-    linear::{
-        Operands, Output, Problem,
-        cublas::Cublas,
-        tile::Tile,
-        tiled::{Input, Tiled},
-    },
+    linear::{Format, Matrix, Operand, Operands, Output, Problem, cublas::Cublas, tile::Tile},
     rig::Rig,
-    runtime::{Buffer, kernels::activation::Activation},
+    runtime::Buffer,
 };
 
 /// Those of Llama 3 8B.
 const SHAPES: [(&str, usize, usize, Output); 5] = [
     ("qkv", 6144, 4096, Output::Bf16),
     ("o", 4096, 4096, Output::Bf16),
-    ("gate_up", 28672, 4096, Output::Activated(Activation::Silu)),
+    ("gate_up", 28672, 4096, Output::Activated),
     ("down", 4096, 14336, Output::Bf16),
     ("head", 128_256, 4096, Output::F32),
 ];
@@ -29,8 +24,7 @@ const TILES_TRIED: usize = 8;
 pub fn gemm() -> Result<(), CudaError> {
     let rig = Rig::new(CudaOptions::default())?;
     let (stream, gpu) = (&rig.stream, rig.stream.gpu());
-    let (tiled, cublas) = (Tiled::of_every_width(&rig.loader), Cublas::new(gpu)?);
-    rig.loader.load_all()?;
+    let (tiled, cublas) = (rig.tiles_of_every_width(Operand::Bf16)?, Cublas::new(gpu)?);
     let (weights, x) = (noisy(stream, WEIGHT_BYTES, 0.02)?, noisy(stream, 8192 * 14336 * 2, 1.0)?);
     let out = Buffer::new(gpu, 8192 * 28672 * 2)?;
     let (x, out) = (x.address(), out.address());
@@ -39,10 +33,13 @@ pub fn gemm() -> Result<(), CudaError> {
     for (name, n, k, output) in SHAPES {
         let w =
             |call: usize| weights.address().offset(call % (WEIGHT_BYTES / (2 * n * k)) * 2 * n * k);
-        let at = |call| Operands { x, w: w(call), out };
+        let like = Matrix::empty(gpu, [0, n, k], Format::BF16)?;
+        let at = |call| Operands { w: w(call), ..Operands::new(x, &like, out) };
         for m in ROWS.into_iter().filter(|&m| output != Output::F32 || m <= 256) {
-            let (problem, floor) =
-                (Problem { m, n, k, output, fp8: false }, floor_us(2 * n * k, 2 * m * n * k));
+            let (problem, floor) = (
+                Problem { m, n, k, output, format: Format::BF16 },
+                floor_us(2 * n * k, 2 * m * n * k),
+            );
             print!("{name:8} {m:5} {floor:9.1}");
             for in_order in [false, true] {
                 let algorithm = &cublas.algorithms(problem, in_order)?[0];
@@ -55,9 +52,8 @@ pub fn gemm() -> Result<(), CudaError> {
             let cycles = |tile: &Tile| tile.cycles(problem, gpu.multiprocessors);
             tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));
             for tile in tiles.into_iter().take(TILES_TRIED) {
-                let time = time_us(stream, floor, |call| {
-                    tiled.run(stream, problem, tile, at(call), Input::Rows)
-                })?;
+                let time =
+                    time_us(stream, floor, |call| tiled.run(stream, problem, tile, at(call)))?;
                 print!("  {}x{} {:?} {time:.1}", tile.m, tile.n, tile.pairing);
             }
             println!();

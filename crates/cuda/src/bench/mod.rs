@@ -2,12 +2,14 @@
 
 mod attention;
 mod gemm;
+mod packed;
 mod steps;
 
 use std::time::Instant;
 
 pub use attention::attention;
 pub use gemm::gemm;
+pub use packed::packed;
 pub use steps::steps;
 
 use crate::{

@@ -82,19 +82,21 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
 /// The matmuls, and then attention. Tokens are taken to use the experts evenly.
 fn step_floor_us(decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
     let head = decoder.vocab_size * decoder.hidden_size;
-    // Weights that the step reads, and that each token is multiplied by.
-    let (mut read, mut multiplied) = (head as f64, 0.0);
+    // The bytes that the step reads, and the weights that each token is multiplied by.
+    let (mut read, mut multiplied) = (2.0 * head as f64, 0.0);
     for op in decoder.ops() {
         let size = |linear: &Linear| linear.inputs() * linear.outputs();
         let weights = op.linears().into_iter().map(size).sum::<usize>() as f64;
+        let bytes =
+            op.linears().iter().map(|linear| linear.weight.size_bytes()).sum::<usize>() as f64;
         let chance = match op {
             Op::Moe(moe) => moe.router.top_k as f64 / moe.experts.len() as f64,
             _ => 1.0,
         };
-        read += weights * (1.0 - (1.0 - chance).powi((rows * tokens) as i32));
+        read += bytes * (1.0 - (1.0 - chance).powi((rows * tokens) as i32));
         multiplied += weights * chance;
     }
-    let matmuls = floor_us(2 * read as usize, 2 * rows * (tokens * multiplied as usize + head));
+    let matmuls = floor_us(read as usize, 2 * rows * (tokens * multiplied as usize + head));
     let attention = decoder.attentions().map(|attention| {
         let seen =
             |position: usize| (position + 1).min(attention.window.unwrap_or(u32::MAX) as usize);

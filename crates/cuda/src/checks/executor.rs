@@ -8,7 +8,7 @@ use baton_engine::ExecutorConfig;
 use baton_model::{Block, HeadNorm, KvScales, Model, Op};
 
 use super::NAN_BYTE;
-use crate::{CudaError, CudaExecutor, CudaOptions, Fp8};
+use crate::{CudaError, CudaExecutor, CudaOptions, Fp8, layers::Network};
 
 pub struct Cuda(pub CudaOptions);
 
@@ -24,7 +24,9 @@ impl Backend for Cuda {
     }
 
     fn poison(&self, executor: &mut CudaExecutor) {
-        for buffer in executor.network.scratch.all_activations().chain([&*executor.pool.buffer]) {
+        let Network { scratch, gemm, .. } = &executor.network;
+        let converted = gemm.converter.as_ref().map(|converter| &converter.converted);
+        for buffer in scratch.all_activations().chain(converted).chain([&*executor.pool.buffer]) {
             buffer.fill(&executor.stream, NAN_BYTE).unwrap();
         }
         // Pages are imported on another stream.

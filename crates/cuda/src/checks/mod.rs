@@ -4,13 +4,22 @@ mod attention;
 mod executor;
 mod experts;
 mod faults;
+mod fp8;
 mod gemm;
+mod packed;
 mod sampler;
 mod speculation;
-mod stored_fp8;
 mod transfer;
 
-use crate::{CudaOptions, rig::Rig, runtime::Buffer};
+use baton_model::{Fp8Weight, Weight};
+use half::bf16;
+
+use crate::{
+    CudaOptions,
+    linear::{Format, Matrix},
+    rig::{Rig, random_bytes},
+    runtime::Buffer,
+};
 
 /// Every byte 0xff is a NaN in bf16 and in f32.
 const NAN_BYTE: u8 = 0xff;
@@ -23,6 +32,21 @@ fn poisoned(rig: &Rig, bytes: usize) -> Buffer {
     let buffer = Buffer::new(rig.stream.gpu(), bytes).unwrap();
     buffer.fill(&rig.stream, NAN_BYTE).unwrap();
     buffer
+}
+
+fn bf16_matrix(rig: &Rig, values: &[bf16], n: usize, k: usize) -> Matrix {
+    let matrix = Matrix::empty(rig.stream.gpu(), [1, n, k], Format::BF16).unwrap();
+    matrix.buffer.write(&rig.stream, values).unwrap();
+    matrix
+}
+
+/// Random weights in FP8, with scales that are powers of two.
+fn fp8_noise(seed: u64, [n, k]: [usize; 2], block: [usize; 2]) -> Weight {
+    // The largest exponent holds the NaNs.
+    let bytes = random_bytes(seed, n * k).into_iter().map(|byte| byte & 0xbf).collect();
+    let scales = random_bytes(!seed, n.div_ceil(block[0]) * k.div_ceil(block[1]));
+    let scales = scales.into_iter().map(|byte| 0.5f32.powi(2 + i32::from(byte % 4))).collect();
+    Weight::Fp8(Fp8Weight::from_parts([n, k], bytes, block, scales))
 }
 
 /// The norm of the difference over the norm of `want`; NaN if any value is.

@@ -11,7 +11,7 @@ use super::{
     per_layer::PerLayerGate,
     residual::{AddNorm, Residual, Term, Update, View},
 };
-use crate::{CudaError, error::Result, runtime::Region};
+use crate::{CudaError, error::Result, linear::Operand, runtime::Region};
 
 pub struct Block {
     /// Applies the update of the block before, and writes this one's inputs.
@@ -100,59 +100,56 @@ impl Parts<'_, '_> {
         op: &model::Op,
         post: Option<&model::Norm>,
     ) -> Result<()> {
-        let hidden = self.builder.hidden;
-        let x = self.view(pre)?;
-        let out = self.builder.rows(&format!("term {}", self.terms.len()), hidden);
-        let values = out.clone();
-        let (op, bias): (Box<dyn Op>, _) = match op {
+        let unsupported = |why: &str| Err(CudaError::Unsupported(why.into()));
+        if self.terms.iter().any(|term| term.mixture.is_some()) {
+            return unsupported("the GPU cannot add an op after a mixture of experts");
+        }
+        let (hidden, name) = (self.builder.hidden, format!("term {}", self.terms.len()));
+        let (first_view, x) = (self.views.len(), self.view(pre)?);
+        let op: Box<dyn Op> = match op {
             model::Op::Attention(spec) => {
-                let op =
-                    Attention::new(self.builder, self.attention, self.embedding, spec, x, out)?;
-                let bias = op.o.bias.clone();
-                (Box::new(op), bias)
+                let out = self.builder.rows(&name, hidden);
+                Box::new(Attention::new(
+                    self.builder,
+                    self.attention,
+                    self.embedding,
+                    spec,
+                    x,
+                    out,
+                )?)
             }
             model::Op::Mlp(spec) => {
                 if std::mem::replace(&mut self.has_mlp, true) {
-                    let why = "the GPU cannot run two MLPs side by side";
-                    return Err(CudaError::Unsupported(why.into()));
+                    return unsupported("the GPU cannot run two MLPs side by side");
                 }
-                let op = Mlp::new(self.builder, spec, x, out)?;
-                let bias = op.down.bias.clone();
-                (Box::new(op), bias)
+                let out = self.builder.rows(&name, hidden);
+                Box::new(Mlp::new(self.builder, spec, x, out)?)
             }
             model::Op::Moe(spec) => {
                 let scored = spec.router.norm.as_ref().map(|norm| self.view(Some(norm)));
-                let follows_mlp = self.has_mlp;
-                (
-                    Box::new(Moe::new(
-                        self.builder,
-                        spec,
-                        x,
-                        scored.transpose()?,
-                        out,
-                        follows_mlp,
-                    )?),
-                    None,
-                )
+                Box::new(Moe::new(self.builder, spec, x, scored.transpose()?, self.has_mlp)?)
             }
             model::Op::PerLayerGate(spec) => {
                 let inputs = self.embedding.per_layer.as_ref().expect("a gate has its inputs");
-                let op = PerLayerGate::new(self.builder, spec, inputs, self.layer, x, out)?;
-                let bias = op.projection.bias.clone();
-                (Box::new(op), bias)
+                let out = self.builder.rows(&name, hidden);
+                Box::new(PerLayerGate::new(self.builder, spec, inputs, self.layer, x, out)?)
             }
             model::Op::Sum(_) => {
-                let why = "the GPU cannot run a sum of ops behind a norm or within another sum";
-                return Err(CudaError::Unsupported(why.into()));
+                return unsupported(
+                    "the GPU cannot run a sum of ops behind a norm or within another sum",
+                );
             }
         };
+        if let Some(view) = self.views.get_mut(first_view) {
+            view.format = op.input();
+        }
         let norm = post.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
+        self.terms.push(Term { norm, ..op.output() });
         self.ops.push(op);
-        self.terms.push(Term { values, bias, norm });
         Ok(())
     }
 
-    /// Rows that will hold the block's input after `norm`, in the format of the weights.
+    /// Rows that will hold the block's input after `norm`.
     fn view(&mut self, norm: Option<&model::Norm>) -> Result<Region> {
         if let BlockInput::Given(rows) = self.input {
             return Ok((*rows).clone());
@@ -160,8 +157,7 @@ impl Parts<'_, '_> {
         let hidden = self.builder.hidden;
         let to = self.builder.rows(&format!("input {}", self.views.len()), hidden);
         let norm = norm.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
-        let fp8 = self.builder.fp8.weights;
-        self.views.push(View { to: to.clone(), columns: (0, hidden), norm, fp8 });
+        self.views.push(View { to: to.clone(), columns: (0, hidden), norm, format: Operand::Bf16 });
         Ok(to)
     }
 }

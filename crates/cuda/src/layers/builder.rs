@@ -1,7 +1,7 @@
 //! Collects what a model's layers need, so that weights are copied, kernels compiled and scratch
 //! memory allocated once for all of them.
 
-use std::{sync::Arc, thread};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, thread};
 
 use baton_core::Placement;
 use baton_model::{self as model, Weight};
@@ -9,10 +9,13 @@ use baton_model::{self as model, Weight};
 use crate::{
     CudaError,
     error::Result,
-    linear::{Gemm, Join, Linear, Matrix, Output, Uploads, Use, quantize::SCALE_BYTES, room_for},
+    linear::{Fp8Use, Gemm, Join, Linear, Matrix, Operand, Output, Uploads, Use, room_for},
     runtime::{
         Buffer, KernelSet, Loader, Region, Scratch, Stream,
-        kernels::{activation::Activation, norm},
+        kernels::{
+            activation::{Activation, Gate},
+            norm,
+        },
     },
     step::Limits,
 };
@@ -20,7 +23,8 @@ use crate::{
 /// What is kept in FP8 (e4m3), which only Hopper's kernels can do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fp8 {
-    /// The blocks' weights, with a scale for each output, and their inputs, with one for each token.
+    /// Those weights of the blocks that the checkpoint has not quantized, with a scale for each output,
+    /// and their inputs, with one for each token.
     pub weights: bool,
     /// Keys and values, with the checkpoint's scales if it has any.
     pub kv: bool,
@@ -34,15 +38,30 @@ pub struct Builder<'a> {
     pub fp8: Fp8,
     pub placement: Placement,
     pub scratch: Scratch,
-    pub uploads: Uploads,
+    /// The names of the formats of the blocks' weights.
+    pub formats: BTreeSet<&'static str>,
+    fp8_use: Fp8Use,
+    uploads: Uploads,
     uses: Vec<Use>,
 }
 
 impl<'a> Builder<'a> {
-    /// For a model in bf16 that is whole on this GPU.
+    /// For a model that is whole on this GPU, and whose matmuls all take their input in bf16.
     pub fn new(loader: &'a Loader, stream: &'a Stream, limits: Limits, hidden: usize) -> Self {
-        let (fp8, placement, scratch, uploads, uses) = Default::default();
-        Self { loader, stream, limits, hidden, fp8, placement, scratch, uploads, uses }
+        let (fp8, placement, scratch, formats, fp8_use, uploads, uses) = Default::default();
+        Self {
+            loader,
+            stream,
+            limits,
+            hidden,
+            fp8,
+            placement,
+            scratch,
+            formats,
+            fp8_use,
+            uploads,
+            uses,
+        }
     }
 
     pub fn with_options(self, fp8: Fp8, placement: Placement) -> Result<Self> {
@@ -51,12 +70,17 @@ impl<'a> Builder<'a> {
             Fp8 { kv: true, .. } => Some("--kv-cache-dtype fp8"),
             _ => None,
         };
-        match flag.filter(|_| self.loader.kernel_set == KernelSet::Portable) {
-            Some(flag) => {
-                Err(CudaError::Unavailable(format!("{flag} needs a Hopper GPU; leave it out")))
+        let fp8_use = match (self.loader.kernel_set, flag) {
+            (KernelSet::Portable, Some(flag)) => {
+                return Err(CudaError::Unavailable(format!(
+                    "{flag} needs a Hopper GPU; leave it out"
+                )));
             }
-            None => Ok(Self { fp8, placement, ..self }),
-        }
+            (KernelSet::Portable, None) => Fp8Use::None,
+            (KernelSet::Hopper, _) if fp8.weights => Fp8Use::AllWeights,
+            (KernelSet::Hopper, _) => Fp8Use::StoredWeights,
+        };
+        Ok(Self { fp8, placement, fp8_use, ..self })
     }
 
     /// Refuses a size that the kernels' 16-byte accesses cannot take as a matmul's input.
@@ -75,17 +99,9 @@ impl<'a> Builder<'a> {
         room_for(logits).max((logits - 1) / slots * slots + room_for(slots))
     }
 
-    /// Scratch memory with `width` bf16 values for each row of a step. That is also enough for the
-    /// same values as scaled rows of FP8.
+    /// Scratch memory with `width` values for each row of a step, in any format.
     pub fn rows(&mut self, name: &str, width: usize) -> Region {
-        let scale = if self.fp8.weights { SCALE_BYTES } else { 0 };
-        self.scratch.activations(name, self.rows_max() * (2 * width + scale))
-    }
-
-    /// Scratch memory for [`Gemm::quantize_and_multiply`].
-    pub fn quantized_rows(&mut self, width: usize) -> Region {
-        let bytes = if self.fp8.weights { self.rows_max() * (width + SCALE_BYTES) } else { 0 };
-        self.scratch.activations("quantized", bytes)
+        self.scratch.activations(name, self.rows_max() * Operand::row_bytes_max(width))
     }
 
     /// A block's matrices that read one input, stacked so that one matmul serves them.
@@ -99,24 +115,39 @@ impl<'a> Builder<'a> {
         join: Join,
         output: Output,
     ) -> Result<Linear> {
-        let linear = self.uploads.linear(self.stream, parts, join, self.fp8.weights)?;
+        let linear = self.uploads.linear(self.stream, parts, join, self.fp8_use)?;
+        self.formats.insert(linear.matrix.format.name());
         self.will_multiply(&linear.matrix, output, self.limits.tokens);
+        Ok(linear)
+    }
+
+    /// One matrix for each of the `held` experts, whose matmul has up to `rows_max` rows in groups.
+    pub fn experts(
+        &mut self,
+        all: &[Vec<&model::Linear>],
+        held: Range<usize>,
+        (join, output): (Join, Output),
+        rows_max: usize,
+    ) -> Result<Linear> {
+        let linear = self.uploads.experts(self.stream, all, held, join, self.fp8_use)?;
+        self.formats.insert(linear.matrix.format.name());
+        self.uses.push(Use { is_grouped: true, ..Use::new(&linear.matrix, output, rows_max) });
         Ok(linear)
     }
 
     /// A matrix outside the blocks, which has no bias and stays in bf16.
     pub fn projection(&mut self, linear: &model::Linear) -> Result<Matrix> {
-        let matrix = self.uploads.linear(self.stream, &[linear], Join::Stacked, false)?.matrix;
+        let matrix = self.uploads.widened(self.stream.gpu(), &linear.weight, linear.outputs())?;
         self.will_multiply(&matrix, Output::Bf16, self.limits.tokens);
         Ok(matrix)
     }
 
     pub fn table(&mut self, weight: &Weight) -> Result<Matrix> {
-        self.uploads.table(self.stream, weight)
+        self.uploads.table(self.stream.gpu(), weight)
     }
 
     pub fn will_multiply(&mut self, w: &Matrix, output: Output, rows_max: usize) {
-        self.uses.push(Use { w: w.clone(), output, rows_max });
+        self.uses.push(Use::new(w, output, rows_max));
     }
 
     pub fn norm(&self, norm: &model::Norm, width: usize) -> Result<Norm> {
@@ -126,6 +157,11 @@ impl<'a> Builder<'a> {
     /// Copies the weights while the kernels compile, and then gives each matmul its method.
     pub fn finish(self, deterministic: bool) -> Result<(Gemm, Scratch)> {
         let Self { loader, stream, scratch, uploads, uses, .. } = self;
+        let sizes = uploads
+            .sizes()
+            .into_iter()
+            .map(|(name, bytes)| format!("{} MiB in {name}", bytes.div_ceil(1 << 20)));
+        tracing::info!("the weights take {} on the GPU", sizes.collect::<Vec<_>>().join(", "));
         scratch.allocate(stream)?;
         let mut gemm = thread::scope(|scope| {
             let loading = scope.spawn(|| Gemm::new(loader, &uses));
@@ -167,16 +203,13 @@ impl Norm {
     }
 }
 
-impl TryFrom<model::Activation> for Activation {
-    type Error = CudaError;
-
-    fn try_from(activation: model::Activation) -> Result<Self> {
-        match activation {
-            model::Activation::Silu => Ok(Self::Silu),
-            model::Activation::GeluTanh => Ok(Self::GeluTanh),
-            model::Activation::ClampedSwiglu { .. } => {
-                Err(CudaError::Unsupported("the GPU has no clamped SwiGLU".into()))
-            }
-        }
+impl From<model::Activation> for Activation {
+    fn from(activation: model::Activation) -> Self {
+        let (gate, limit) = match activation {
+            model::Activation::Silu => (Gate::Silu, f32::INFINITY),
+            model::Activation::GeluTanh => (Gate::GeluTanh, f32::INFINITY),
+            model::Activation::ClampedSwiglu { limit } => (Gate::ClampedSwiglu, limit),
+        };
+        Self { gate, limit }
     }
 }

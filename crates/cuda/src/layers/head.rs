@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    linear::{Matrix, Output},
+    linear::{Matrix, Operand, Output},
     runtime::{Address, Kernel, KernelSet, Launch, Region, Source, kernels::softcap},
 };
 
@@ -56,7 +56,7 @@ impl Head {
         let gains: Vec<_> = head.norm.gains(hidden).iter().map(|gain| gain * head.scale).collect();
         let norm = Some(Norm::new(builder.stream, &gains, head.norm.eps)?);
         let normed = builder.scratch.activations("head input", rows * hidden * 2);
-        let view = View { to: normed.clone(), columns: (0, hidden), norm, fp8: false };
+        let view = View { to: normed.clone(), columns: (0, hidden), norm, format: Operand::Bf16 };
         let capping = |cap| (builder.loader.overlapping(Source::new(softcap::FILE)), cap);
         Ok(Self {
             norm: AddNorm::new(builder, last, vec![view])?,

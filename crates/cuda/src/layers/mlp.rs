@@ -2,43 +2,48 @@
 
 use baton_model as model;
 
-use super::{Builder, Op, Pass};
+use super::{Builder, Op, Pass, residual::Term};
 use crate::{
     error::Result,
-    linear::{Join, Linear, Output},
+    linear::{Join, Linear, Operand, Output},
     runtime::{Region, kernels::activation::Activation},
 };
 
 pub struct Mlp {
     gate_up: Linear,
     activation: Activation,
-    pub down: Linear,
+    down: Linear,
     x: Region,
     unactivated: Region,
     activated: Region,
-    quantized: Region,
     out: Region,
 }
 
 impl Mlp {
     pub fn new(builder: &mut Builder, mlp: &model::Mlp, x: Region, out: Region) -> Result<Self> {
-        let (width, activation) = (mlp.gate.outputs(), mlp.activation.try_into()?);
+        let (width, activation) = (mlp.gate.outputs(), mlp.activation.into());
         builder.require_width("intermediate_size", width)?;
-        let output = Output::Activated(activation);
         Ok(Self {
-            gate_up: builder.joined(&[&mlp.gate, &mlp.up], Join::Interleaved, output)?,
+            gate_up: builder.joined(&[&mlp.gate, &mlp.up], Join::Interleaved, Output::Activated)?,
             activation,
             down: builder.linear(&[&mlp.down])?,
             x,
             unactivated: builder.rows("gate and up", 2 * width),
             activated: builder.rows("activated", width),
-            quantized: builder.quantized_rows(width),
             out,
         })
     }
 }
 
 impl Op for Mlp {
+    fn input(&self) -> Operand {
+        self.gate_up.matrix.format.input()
+    }
+
+    fn output(&self) -> Term {
+        Term::of_matmul(&self.out, &self.down)
+    }
+
     /// Experts beside the MLP then do their routing while its second matmul loads its weights.
     fn prepare(&self, pass: &Pass) -> Result<()> {
         let [x, unactivated, out] =
@@ -48,15 +53,7 @@ impl Op for Mlp {
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {
-        let [x, quantized, out] =
-            [&self.activated, &self.quantized, &self.out].map(Region::address);
-        pass.gemm.quantize_and_multiply(
-            pass.stream,
-            pass.rows(),
-            x,
-            &self.down.matrix,
-            quantized,
-            out,
-        )
+        let [x, out] = [&self.activated, &self.out].map(Region::address);
+        pass.gemm.convert_and_multiply(pass.stream, pass.rows(), x, &self.down.matrix, out)
     }
 }

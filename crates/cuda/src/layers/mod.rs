@@ -17,6 +17,7 @@ mod taps;
 
 use std::mem::offset_of;
 
+use self::residual::Term;
 pub use self::{
     builder::{Builder, Fp8, Norm},
     head::Logits,
@@ -27,14 +28,22 @@ use crate::{
     cache::Pool,
     collective::Communicator,
     error::Result,
-    linear::Gemm,
+    linear::{Gemm, Operand},
     runtime::{Address, Stream, kernels::step::Step},
     step::Slots,
 };
 
 /// One op of a block. Its constructor asks the [`Builder`] for weights, kernels and scratch memory,
-/// and is told where to read its input and to write its output.
+/// and is told where to read its input.
 trait Op: Send {
+    /// The format in which it reads its input.
+    fn input(&self) -> Operand {
+        Operand::Bf16
+    }
+
+    /// Where it leaves its output, and what is still to be done to that.
+    fn output(&self) -> Term;
+
     /// Launches what must be done for every token of the step, or is best started early. All ops of
     /// a block prepare before any of them runs.
     fn prepare(&self, _pass: &Pass) -> Result<()> {

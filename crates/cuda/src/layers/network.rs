@@ -46,7 +46,9 @@ pub struct Network {
     /// The block that makes only keys and values for the tokens that no logits follow. The blocks
     /// after it do not see those tokens at all.
     narrowing_block: Option<usize>,
-    gemm: Gemm,
+    /// Names the formats of the blocks' weights.
+    pub formats: String,
+    pub gemm: Gemm,
     #[cfg_attr(
         not(all(test, feature = "gpu-tests")),
         expect(dead_code, reason = "checks spoil it")
@@ -96,6 +98,7 @@ impl Network {
 
         let encoder = Encoder::new(builder.limits, groups, attention.planners())?;
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
+        let formats = Vec::from_iter(builder.formats.iter().copied()).join("+");
         let (gemm, scratch) = builder.finish(deterministic)?;
         Ok(Self {
             layout: attention.layout,
@@ -107,6 +110,7 @@ impl Network {
             head,
             taps,
             narrowing_block,
+            formats,
             gemm,
             scratch,
         })

@@ -2,10 +2,10 @@
 
 use baton_model as model;
 
-use super::{Builder, Norm, Op, Pass};
+use super::{Builder, Norm, Op, Pass, residual::Term};
 use crate::{
     error::Result,
-    linear::{Linear, Matrix, Output},
+    linear::{Linear, Matrix, Operand, Output},
     runtime::{
         Kernel, Launch, Region, Source,
         kernels::{activation::Activation, per_layer_gate, per_layer_inputs},
@@ -65,13 +65,12 @@ impl PerLayerInputs {
 pub struct PerLayerGate {
     gate: Linear,
     activation: Activation,
-    pub projection: Linear,
+    projection: Linear,
     inputs: Region,
     /// The layer's first column in `inputs`, and the length of their rows.
     columns: (usize, usize),
     x: Region,
     gated: Region,
-    quantized: Region,
     out: Region,
     kernel: Kernel,
 }
@@ -87,13 +86,12 @@ impl PerLayerGate {
     ) -> Result<Self> {
         Ok(Self {
             gate: builder.linear(&[&spec.gate])?,
-            activation: spec.activation.try_into()?,
+            activation: spec.activation.into(),
             projection: builder.linear(&[&spec.projection])?,
             inputs: inputs.inputs.clone(),
             columns: (layer * inputs.width, inputs.projection.n),
             x,
             gated: builder.rows("activated", inputs.width),
-            quantized: builder.quantized_rows(inputs.width),
             out,
             kernel: builder.loader.overlapping(Source::new(per_layer_gate::FILE)),
         })
@@ -101,10 +99,17 @@ impl PerLayerGate {
 }
 
 impl Op for PerLayerGate {
+    fn input(&self) -> Operand {
+        self.gate.matrix.format.input()
+    }
+
+    fn output(&self) -> Term {
+        Term::of_matmul(&self.out, &self.projection)
+    }
+
     fn run(&self, pass: &Pass) -> Result<()> {
         let (Pass { stream, gemm, .. }, rows, width) = (pass, pass.rows(), self.gate.matrix.n);
-        let [x, gated, quantized, out] =
-            [&self.x, &self.gated, &self.quantized, &self.out].map(Region::address);
+        let [x, gated, out] = [&self.x, &self.gated, &self.out].map(Region::address);
         gemm.multiply(stream, rows, x, &self.gate.matrix, gated, Output::Bf16)?;
         let args = per_layer_gate::Args {
             gate: gated,
@@ -117,6 +122,6 @@ impl Op for PerLayerGate {
             activation: self.activation,
         };
         self.kernel.launch(stream, Launch::covering(rows * width / 8, THREADS), &args)?;
-        gemm.quantize_and_multiply(stream, rows, gated, &self.projection.matrix, quantized, out)
+        gemm.convert_and_multiply(stream, rows, gated, &self.projection.matrix, out)
     }
 }

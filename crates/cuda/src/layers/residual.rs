@@ -7,7 +7,11 @@ use super::{Builder, Norm, Pass};
 use crate::{
     CudaError,
     error::Result,
-    runtime::{Address, Buffer, Kernel, Launch, Region, Source, kernels::add_norm},
+    linear::{Linear, Operand},
+    runtime::{
+        Address, Buffer, Kernel, Launch, Region, Source,
+        kernels::{add_norm, experts},
+    },
     step::{Gather, Wanted},
 };
 
@@ -63,6 +67,35 @@ pub struct Term {
     pub values: Region,
     pub bias: Option<Arc<Buffer>>,
     pub norm: Option<Norm>,
+    /// With this, `values` has a row for each of a token's experts.
+    pub mixture: Option<Mixture>,
+}
+
+impl Term {
+    /// The rows that a matmul writes, which lack its bias.
+    pub fn of_matmul(values: &Region, linear: &Linear) -> Self {
+        Self { values: values.clone(), bias: linear.bias.clone(), norm: None, mixture: None }
+    }
+}
+
+/// The experts that each token chose, and their weights.
+#[derive(Clone)]
+pub struct Mixture {
+    pub choices: Region,
+    pub top_k: usize,
+    /// Under expert parallelism, how many ranks' tokens come before this one's.
+    pub rank: Option<usize>,
+}
+
+impl Mixture {
+    fn argument(mixture: Option<&Self>, pass: &Pass) -> experts::Mixture {
+        let choices = |Self { choices, top_k, rank }: &Self| {
+            let earlier = rank.unwrap_or(0) * pass.rows() * top_k;
+            choices.address().offset(earlier * size_of::<experts::Choice>())
+        };
+        let in_choice_order = mixture.is_some_and(|mixture| mixture.rank.is_some());
+        experts::Mixture { choices: mixture.map(choices), in_choice_order }
+    }
 }
 
 /// `x = (x + branch_scale * post(sum of terms)) * scale`.
@@ -77,6 +110,11 @@ pub struct Update {
 impl Update {
     /// What precedes the first block.
     pub const NONE: Self = Self { terms: Vec::new(), post: None, branch_scale: 1.0, scale: 1.0 };
+
+    /// Only the last term may have one.
+    fn mixture(&self) -> Option<&Mixture> {
+        self.terms.last()?.mixture.as_ref()
+    }
 }
 
 /// A copy of the updated stream, for an op to read.
@@ -85,7 +123,7 @@ pub struct View {
     /// The first column in `to`, and the length of its rows.
     pub columns: (usize, usize),
     pub norm: Option<Norm>,
-    pub fp8: bool,
+    pub format: Operand,
 }
 
 /// Which variant of `add_norm.cu` is needed.
@@ -94,6 +132,8 @@ pub struct Variant {
     pub terms: usize,
     pub norms_terms: bool,
     pub norms_sum: bool,
+    /// How many rows make the last term, if it is a mixture.
+    pub top_k: Option<usize>,
     pub views: usize,
 }
 
@@ -103,6 +143,7 @@ impl Variant {
             .with("TERMS", self.terms.max(1))
             .with_flag("NORMS_TERMS", self.norms_terms)
             .with_flag("NORMS_SUM", self.norms_sum)
+            .with("TOP_K", self.top_k.unwrap_or(0))
             .with("OUTPUTS", self.views)
     }
 }
@@ -125,6 +166,7 @@ impl AddNorm {
             terms: update.terms.len(),
             norms_terms: update.terms.iter().any(|term| term.norm.is_some()),
             norms_sum: update.post.is_some(),
+            top_k: update.mixture().map(|mixture| mixture.top_k),
             views: views.len(),
         };
         let kernel = builder.loader.overlapping(variant.source(builder.hidden));
@@ -168,11 +210,12 @@ impl AddNorm {
             to: view.map(|view| view.to.address().offset(2 * view.columns.0)),
             norm: Norm::argument(view.and_then(|view| view.norm.as_ref())),
             stride: view.map_or(0, |view| view.columns.1 as u32),
-            quantize: view.is_some_and(|view| view.fp8),
+            format: view.map_or(Operand::Bf16, |view| view.format),
         };
         add_norm::Args {
             residual: residual.address(pass),
             terms: array::from_fn::<_, TERMS_MAX, _>(|index| term(self.update.terms.get(index))),
+            mixture: Mixture::argument(self.update.mixture(), pass),
             post: Norm::argument(self.update.post.as_ref()),
             outputs: array::from_fn::<_, VIEWS_MAX, _>(|index| output(self.views.get(index))),
             picks: None,

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     error::Result,
+    linear::Operand,
     runtime::{Address, Region},
 };
 
@@ -23,8 +24,12 @@ impl Taps {
         let (hidden, width) = (builder.hidden, taps.len() * builder.hidden);
         let kept = builder.scratch.activations("taps", builder.limits.tokens * width * 2);
         let copy = |(index, &(block, before))| {
-            let view =
-                View { to: kept.clone(), columns: (index * hidden, width), norm: None, fp8: false };
+            let view = View {
+                to: kept.clone(),
+                columns: (index * hidden, width),
+                norm: None,
+                format: Operand::Bf16,
+            };
             Ok((block, AddNorm::new(builder, before, vec![view])?))
         };
         let copies = taps.iter().enumerate().map(copy).collect::<Result<_>>()?;

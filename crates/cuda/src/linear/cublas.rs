@@ -144,7 +144,7 @@ impl Cublas {
     }
 
     pub fn run(&self, stream: &Stream, algorithm: &Algorithm, at: Operands) -> Result<()> {
-        let Operands { x, w, out } = at;
+        let Operands { x, w, out, .. } = at;
         let layouts = &algorithm.layouts;
         // SAFETY: every descriptor is live, the scalars are read during the call, and the
         // addresses are only followed on the device.

@@ -1,5 +1,5 @@
-//! Matmuls of activations and weights. Each size gets its method once, at start: Baton's own kernel
-//! while the weights' bytes are the bound, and cuBLASLt above that.
+//! Matmuls of activations and weights. Each size gets its method once, at start. In bf16 that is
+//! Baton's own kernel while the weights' bytes are the bound, and cuBLASLt above that.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,18 +7,20 @@ use std::{
 };
 
 use super::{
-    Linear, Matrix,
+    Format, Groups, Linear, Matrix, Operand, Operands, Output, Problem, Use,
+    convert::{self, Converter},
     cublas::{Algorithm, Cublas},
+    grouped::{Grouped, Grouping},
+    packed::{self, Packed},
     probe::{self, Probe},
-    quantize::Quantizer,
-    tile::{TILE_ROWS_MAX, Tile},
-    tiled::{Input, Tiled},
+    tile::Tile,
+    tiled::Tiled,
 };
 use crate::{
     CudaError,
     error::Result,
     runtime::{
-        Address, Buffer, Gpu, Kernel, KernelSet, Launch, Loader, Source, Stream,
+        Address, Buffer, Kernel, KernelSet, Launch, Loader, Source, Stream,
         kernels::{activate, activation::Activation},
     },
 };
@@ -33,127 +35,27 @@ const TIMED_ROWS_MAX: usize = 1024;
 /// One timing is rough, so only a clear loss rules cuBLASLt out.
 const CUBLAS_SLOWDOWN_MAX: f32 = 2.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Output {
-    Bf16,
-    F32,
-    /// `activation(gate) * up` in bf16, from interleaved weights.
-    Activated(Activation),
-}
-
-impl Output {
-    pub fn activation(self) -> Option<Activation> {
-        if let Self::Activated(activation) = self { Some(activation) } else { None }
-    }
-}
-
-/// `[m, k]` times the transpose of `[n, k]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Problem {
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    pub output: Output,
-    /// Whether both operands are FP8, as `fp8.cuh` lays them out.
-    pub fp8: bool,
-}
-
-impl Problem {
-    pub(super) fn new(rows: usize, w: &Matrix, output: Output) -> Self {
-        Self { m: padded_rows(rows), n: w.n, k: w.k, output, fp8: w.fp8 }
-    }
-
-    /// The length of an operand's row in two-byte words, which is all that copying it needs to know.
-    pub(super) fn k_words(self) -> usize {
-        if self.fp8 { self.k / 2 } else { self.k }
-    }
-
-    /// Activating in the matmul saves more than cuBLASLt's faster matmul would.
-    fn suits_cublas(self) -> bool {
-        !self.fp8
-            && self.m > SMALL_ROWS_MAX
-            && self.n * self.k >= LARGE_WEIGHTS_MIN
-            && self.output.activation().is_none()
-    }
-
-    fn without_activation(self) -> Self {
-        if self.output.activation().is_some() {
-            Self { output: Output::Bf16, ..self }
-        } else {
-            self
-        }
-    }
-
-    /// Of a row as cuBLASLt writes it.
-    pub(super) fn row_bytes(self) -> usize {
-        self.n * if self.output == Output::F32 { 4 } else { 2 }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Operands {
-    pub x: Address,
-    pub w: Address,
-    pub out: Address,
-}
-
-/// The rows that a matmul's buffers need for up to `rows` real ones.
-pub fn room_for(rows: usize) -> usize {
-    padded_rows(rows).next_multiple_of(TILE_ROWS_MAX)
-}
-
-/// Matmuls run at only a few sizes.
-fn padded_rows(rows: usize) -> usize {
-    rows.next_multiple_of(match rows {
-        ..=8 => rows.next_power_of_two(),
-        9..=64 => 8,
-        65..=256 => 16,
-        257..=512 => 32,
-        513..=2048 => 64,
-        _ => 128,
-    })
-}
-
-/// A weight matrix, and how it is used.
-pub struct Use {
-    pub w: Matrix,
-    pub output: Output,
-    pub rows_max: usize,
-}
-
-impl Use {
-    fn problems(&self) -> impl Iterator<Item = Problem> {
-        let sizes =
-            std::iter::successors(Some(1), |&m| (m < self.rows_max).then(|| padded_rows(m + 1)));
-        sizes.map(|m| Problem::new(m, &self.w, self.output))
-    }
-}
-
-/// The first use of each shape.
-fn distinct(uses: &[Use]) -> impl Iterator<Item = &Use> {
-    let mut seen = HashSet::new();
-    uses.iter()
-        .filter(move |Use { w, output, rows_max }| seen.insert(Problem::new(*rows_max, w, *output)))
-}
-
-fn best_tile(kernel_set: KernelSet, gpu: &Gpu, problem: Problem) -> Option<Tile> {
-    (kernel_set == KernelSet::Hopper).then(|| Tile::best(problem, gpu.multiprocessors))
+/// Activating in the matmul saves more than cuBLASLt's faster matmul would.
+fn suits_cublas(Problem { m, n, k, output, .. }: Problem) -> bool {
+    m > SMALL_ROWS_MAX && n * k >= LARGE_WEIGHTS_MIN && output != Output::Activated
 }
 
 #[derive(Clone)]
 enum Method {
     Tiled(Tile),
+    Packed(packed::Tile),
     Cublas(Arc<Algorithm>),
 }
 
 pub struct Gemm {
     methods: HashMap<Problem, Method>,
     tiled: Tiled,
+    packed: Packed,
+    grouped: Grouped,
     cublas: Cublas,
+    pub converter: Option<Converter>,
     activate: Kernel,
     compare: Kernel,
-    /// For FP8 weights.
-    quantizer: Option<Quantizer>,
     kernel_set: KernelSet,
 }
 
@@ -162,22 +64,55 @@ impl Gemm {
     /// weights, so it can run while they are copied. [`Self::choose_methods`] must follow.
     pub fn new(loader: &Loader, uses: &[Use]) -> Result<Self> {
         let Loader { gpu, kernel_set, .. } = loader;
-        let problems = distinct(uses).flat_map(Use::problems);
-        let variant = |problem| Some((best_tile(*kernel_set, gpu, problem)?.n, problem.fp8));
-        let tiled = Tiled::new(loader, problems.filter_map(variant));
+        gpu.bind()?;
+        let own = |problem: Problem| {
+            let method = match (problem.format, kernel_set) {
+                (Format::Packed(packing), _) => {
+                    let sms = gpu.multiprocessors;
+                    Method::Packed(packed::Tile::best(*kernel_set, packing, problem, sms))
+                }
+                (_, KernelSet::Hopper) => Method::Tiled(Tile::best(problem, gpu.multiprocessors)),
+                (_, KernelSet::Portable) => return None,
+            };
+            Some((problem, method))
+        };
+        let methods: HashMap<_, _> =
+            distinct(uses).flat_map(Use::problems).filter_map(own).collect();
+        let (mut tiled, mut packed) = (Tiled::default(), Packed::default());
+        for (problem, method) in &methods {
+            match (method, problem.format) {
+                (Method::Tiled(tile), format) => tiled.request(loader, format.input(), tile.n),
+                (Method::Packed(tile), Format::Packed(packing)) => {
+                    packed.request(loader, packing, *tile)?;
+                }
+                _ => {}
+            }
+        }
+        let grouped = Grouped::new(loader, uses)?;
+        let converter = Converter::new(loader, uses)?;
         let activate = loader.overlapping(Source::new(activate::FILE));
-        let quantizer = uses.iter().any(|usage| usage.w.fp8).then(|| Quantizer::new(loader));
-        let compare = probe::kernel(loader);
+        let (compare, kernel_set) = (probe::kernel(loader), *kernel_set);
         let (loaded, cublas) =
             rayon::join(|| loader.load_all(), || gpu.bind().and_then(|()| Cublas::new(gpu)));
-        loaded?;
-        let (methods, kernel_set) = (HashMap::new(), *kernel_set);
-        Ok(Self { methods, tiled, cublas: cublas?, activate, compare, quantizer, kernel_set })
+        let cublas = loaded.and(cublas)?;
+        Ok(Self {
+            methods,
+            tiled,
+            packed,
+            grouped,
+            cublas,
+            converter,
+            activate,
+            compare,
+            kernel_set,
+        })
     }
 
-    /// Needs the weights. With `invariant`, a row's bits are the same at every size.
+    /// Gives cuBLASLt the matmuls in bf16 that it does better. Needs the weights. With `invariant`, a
+    /// row's bits are the same at every size.
     pub fn choose_methods(&mut self, stream: &Stream, uses: &[Use], invariant: bool) -> Result<()> {
-        distinct(uses).try_for_each(|usage| self.choose_for(stream, usage, invariant))
+        let mut in_bf16 = distinct(uses).filter(|usage| usage.w.format == Format::BF16);
+        in_bf16.try_for_each(|usage| self.choose_for(stream, usage, invariant))
     }
 
     /// Runs each of cuBLASLt's algorithms once, which also loads its code before any step waits for
@@ -192,14 +127,16 @@ impl Gemm {
             let multiply = |method: &Method| {
                 let method = method.clone();
                 move |x: &Buffer, out: &Buffer| {
-                    gemm.run(stream, plain, &method, x.address(), &usage.w, out.address())
+                    let at = Operands::new(x.address(), &usage.w, out.address());
+                    gemm.run(stream, plain, &method, at)
                 }
             };
-            let tiled = best_tile(self.kernel_set, stream.gpu(), problem).map(Method::Tiled);
-            if let (Some(tiled), None, false) = (&tiled, &larger, problem.fp8) {
+            let tiled = (self.kernel_set == KernelSet::Hopper)
+                .then(|| Method::Tiled(Tile::best(problem, stream.gpu().multiprocessors)));
+            if let (Some(tiled), None) = (&tiled, &larger) {
                 probe.agrees(stream, plain, multiply(tiled))?;
             }
-            let wanted = problem.suits_cublas() || tiled.is_none();
+            let wanted = suits_cublas(problem) || tiled.is_none();
             let algorithms =
                 if wanted { self.cublas.algorithms(problem, invariant)? } else { Vec::new() };
             let mut chosen = None;
@@ -227,12 +164,12 @@ impl Gemm {
         Ok(())
     }
 
-    /// Whether every matmul of this many rows runs on `gemm.cu`.
+    /// Whether every matmul of this many rows runs on Baton's own kernels for Hopper.
     pub fn is_own_kernel(&self, rows: usize) -> bool {
         self.kernel_set == KernelSet::Hopper && rows <= SMALL_ROWS_MAX
     }
 
-    /// `out = x * transpose(w)`, in bf16 or f32.
+    /// `out = x * transpose(w)`, in bf16 or f32. x is in the [format](Format::input) that w takes.
     pub fn multiply(
         &self,
         stream: &Stream,
@@ -242,33 +179,28 @@ impl Gemm {
         out: Address,
         output: Output,
     ) -> Result<()> {
-        let problem = Problem::new(rows, w, output);
-        self.run(stream, problem, &self.methods[&problem], x, w, out)
+        let problem = Problem::padded(rows, w, output);
+        let at = Operands::new(self.ordered(stream, rows, x, w)?, w, out);
+        self.run(stream, problem, &self.methods[&problem], at)
     }
 
-    /// From bf16 to bf16, whatever the weights are. `quantized` is scratch for when they are FP8 and
-    /// the matmul cannot quantize x itself.
-    pub fn quantize_and_multiply(
+    /// From bf16 to bf16, whatever the weights are.
+    pub fn convert_and_multiply(
         &self,
         stream: &Stream,
         rows: usize,
         x: Address,
         w: &Matrix,
-        quantized: Address,
         out: Address,
     ) -> Result<()> {
-        let problem = Problem::new(rows, w, Output::Bf16);
-        match (&self.methods[&problem], self.quantizer.as_ref().filter(|_| w.fp8)) {
-            (method, None) => self.run(stream, problem, method, x, w, out),
-            (Method::Tiled(tile), _)
-                if tile.can_quantize(problem, stream.gpu().multiprocessors) =>
-            {
-                let at = Operands { x, w: w.address(), out };
-                self.tiled.run(stream, problem, *tile, at, Input::Bf16Row)
+        let problem = Problem::padded(rows, w, Output::Bf16);
+        match &self.methods[&problem] {
+            Method::Tiled(tile) if tile.can_quantize(problem, stream.gpu().multiprocessors) => {
+                self.tiled.quantize_and_run(stream, problem, *tile, Operands::new(x, w, out))
             }
-            (method, Some(quantizer)) => {
-                quantizer.run(stream, rows, w.k, x, quantized)?;
-                self.run(stream, problem, method, quantized, w, out)
+            method => {
+                let (x, _) = self.converted(stream, rows, x, w, None)?;
+                self.run(stream, problem, method, Operands::new(x, w, out))
             }
         }
     }
@@ -284,30 +216,66 @@ impl Gemm {
         out: Address,
     ) -> Result<()> {
         let (w, bias) = (&linear.matrix, linear.bias_address());
-        let problem = Problem::new(rows, w, Output::Activated(activation));
-        let method = &self.methods[&problem];
-        if matches!(method, Method::Tiled(_)) && bias.is_none() {
-            return self.run(stream, problem, method, x, w, out);
+        let problem = Problem::padded(rows, w, Output::Activated);
+        let (method, x) = (&self.methods[&problem], self.ordered(stream, rows, x, w)?);
+        if !matches!(method, Method::Cublas(_)) && bias.is_none() {
+            let at = Operands { activation, ..Operands::new(x, w, out) };
+            return self.run(stream, problem, method, at);
         }
-        self.run(stream, problem.without_activation(), method, x, w, gate_up)?;
+        self.run(stream, problem.without_activation(), method, Operands::new(x, w, gate_up))?;
         let (rows, width) = (rows as u32, w.n as u32 / 2);
         let args = activate::Args { gate_up, bias, out, rows, width, activation };
         self.activate.launch(stream, Launch::covering((rows * width / 8) as usize, 256), &args)
     }
 
-    fn run(
+    /// From bf16 to bf16, for rows that are in [groups](Operands::groups).
+    pub fn multiply_groups(
         &self,
         stream: &Stream,
         problem: Problem,
-        method: &Method,
+        grouping: Grouping,
+        w: &Matrix,
+        at: Operands,
+    ) -> Result<()> {
+        let (x, groups) = self.converted(stream, problem.m, at.x, w, at.groups)?;
+        self.grouped.run(stream, problem, grouping, Operands { x, groups, ..at })
+    }
+
+    fn converted(
+        &self,
+        stream: &Stream,
+        rows: usize,
         x: Address,
         w: &Matrix,
-        out: Address,
-    ) -> Result<()> {
-        let at = Operands { x, w: w.address(), out };
+        groups: Option<Groups>,
+    ) -> Result<(Address, Option<Groups>)> {
+        match self.converter.as_ref().filter(|_| convert::is_needed(w)) {
+            Some(converter) => converter.run(stream, rows, x, w, groups),
+            None => Ok((x, groups)),
+        }
+    }
+
+    /// For an x that has the right format, but whose columns may have to change places.
+    fn ordered(&self, stream: &Stream, rows: usize, x: Address, w: &Matrix) -> Result<Address> {
+        match w.format.input() {
+            Operand::Bf16 => Ok(self.converted(stream, rows, x, w, None)?.0),
+            Operand::Fp8Rows | Operand::Fp8Blocks => Ok(x),
+        }
+    }
+
+    fn run(&self, stream: &Stream, problem: Problem, method: &Method, at: Operands) -> Result<()> {
         match method {
-            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at, Input::Rows),
+            Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at),
+            Method::Packed(tile) => self.packed.run(stream, problem, *tile, at),
             Method::Cublas(algorithm) => self.cublas.run(stream, algorithm, at),
         }
     }
+}
+
+/// The first use of each shape, of those whose rows are not in groups.
+fn distinct(uses: &[Use]) -> impl Iterator<Item = &Use> {
+    let mut seen = HashSet::new();
+    uses.iter().filter(move |usage| {
+        !usage.is_grouped && seen.insert(Problem::padded(usage.rows_max, &usage.w, usage.output))
+    })
 }

@@ -1,17 +1,18 @@
 //! Matmuls in which each group of rows has its own expert's weights. Only the device knows the
 //! groups, so a launch is shaped for the ones that even routing would give.
 
+use std::collections::HashSet;
+
 use super::{
-    Operands, Problem,
-    tile::{TILE_ROWS_MAX, Tile},
-    tiled::{Groups, Input, Tiled},
+    Format, Operands, Output, Problem, Use,
+    packed::{self, Packed},
+    problem::TILE_ROWS_MAX,
+    tile::{self, Tile},
+    tiled::Tiled,
 };
 use crate::{
     error::Result,
-    runtime::{
-        Kernel, KernelSet, Launch, Loader, Source, Stream,
-        kernels::{activation::Activation, grouped_portable},
-    },
+    runtime::{Kernel, KernelSet, Launch, Loader, Source, Stream, kernels::grouped_portable},
 };
 
 pub const GROUP_ROWS_MIN: usize = 8;
@@ -25,34 +26,63 @@ pub struct Grouping {
     expected_groups: usize,
 }
 
-pub enum Grouped {
-    Hopper(Tiled),
-    Portable(Kernel),
-}
-
-impl Grouped {
-    pub fn new(loader: &Loader) -> Self {
-        match loader.kernel_set {
-            KernelSet::Hopper => Self::Hopper(Tiled::of_every_width(loader)),
-            KernelSet::Portable => {
-                Self::Portable(loader.ordered(Source::new(grouped_portable::FILE)))
-            }
-        }
-    }
-
+impl Grouping {
     /// For `tokens` that each choose an expert with this `chance`, of which `experts` are here.
-    pub fn grouping(&self, tokens: usize, chance: f64, experts: usize) -> Grouping {
+    pub fn new(
+        kernel_set: KernelSet,
+        format: Format,
+        tokens: usize,
+        chance: f64,
+        experts: usize,
+    ) -> Self {
         let each = tokens as f64 * chance;
-        // Twice the mean spares most experts a second pass over their weights.
-        let roomy = tokens.min(2 * each as usize + GROUP_ROWS_MIN).next_power_of_two();
-        let rows = match self {
-            Self::Hopper(_) => roomy.clamp(GROUP_ROWS_MIN, TILE_ROWS_MAX),
-            Self::Portable(_) => PORTABLE_GROUP_ROWS,
+        // Twice the mean spares most experts a second pass over their weights. Packed weights come so
+        // fast that multiplying rows which are not there would cost more.
+        let roomy = match format {
+            Format::Plain(_) => 2 * each as usize + GROUP_ROWS_MIN,
+            Format::Packed(_) => (1.5 * each) as usize + GROUP_ROWS_MIN / 2,
+        };
+        let rows = match kernel_set {
+            KernelSet::Hopper => {
+                tokens.min(roomy).next_power_of_two().clamp(GROUP_ROWS_MIN, TILE_ROWS_MAX)
+            }
+            KernelSet::Portable => PORTABLE_GROUP_ROWS,
         };
         let used = 1.0 - (1.0 - chance).powi(tokens as i32);
         let expected_groups =
             (experts as f64 * used * (each / rows as f64).ceil()).round() as usize;
-        Grouping { rows, expected_groups: expected_groups.max(1) }
+        Self { rows, expected_groups: expected_groups.max(1) }
+    }
+}
+
+pub struct Grouped {
+    kernel_set: KernelSet,
+    tiled: Tiled,
+    packed: Packed,
+    /// For bf16 without Hopper's kernels.
+    portable: Option<Kernel>,
+}
+
+impl Grouped {
+    /// Asks for every kernel that the `uses` in groups may come to need.
+    pub fn new(loader: &Loader, uses: &[Use]) -> Result<Self> {
+        let (kernel_set, (mut tiled, mut packed, mut portable)) =
+            (loader.kernel_set, <(Tiled, Packed, _)>::default());
+        let grouped = uses.iter().filter(|usage| usage.is_grouped);
+        for format in grouped.map(|usage| usage.w.format).collect::<HashSet<_>>() {
+            match (format, kernel_set) {
+                (Format::Packed(packing), _) => packed::Tile::all(kernel_set)
+                    .filter(|tile| tile.m.is_power_of_two() && tile.m <= TILE_ROWS_MAX)
+                    .try_for_each(|tile| packed.request(loader, packing, tile))?,
+                (Format::Plain(operand), KernelSet::Hopper) => {
+                    tile::widths(operand).for_each(|width| tiled.request(loader, operand, width));
+                }
+                (Format::Plain(_), KernelSet::Portable) => {
+                    portable = Some(loader.ordered(Source::new(grouped_portable::FILE)));
+                }
+            }
+        }
+        Ok(Self { kernel_set, tiled, packed, portable })
     }
 
     pub fn run(
@@ -61,28 +91,33 @@ impl Grouped {
         problem: Problem,
         grouping: Grouping,
         at: Operands,
-        groups: Groups,
     ) -> Result<()> {
-        let multiprocessors = stream.gpu().multiprocessors;
-        match self {
-            Self::Hopper(tiled) => {
-                let expected = Problem { m: grouping.rows * grouping.expected_groups, ..problem };
-                let tile = Tile::best_with_rows(grouping.rows, expected, multiprocessors);
-                tiled.run(stream, problem, tile, at, Input::Groups(groups))
+        let (sms, groups) = (stream.gpu().multiprocessors, at.groups.expect("rows are in groups"));
+        let expected = Problem { m: grouping.rows * grouping.expected_groups, ..problem };
+        match (problem.format, &self.portable) {
+            (Format::Packed(packing), _) => {
+                let tiles = packed::Tile::all(self.kernel_set).filter(|x| x.m == grouping.rows);
+                let tile = packed::Tile::cheapest(tiles, packing, expected, sms);
+                self.packed.run(stream, problem, tile, at)
             }
-            Self::Portable(kernel) => {
+            (Format::Plain(_), None) => {
+                let tile = Tile::best_with_rows(grouping.rows, expected, sms);
+                self.tiled.run(stream, problem, tile, at)
+            }
+            (Format::Plain(_), Some(kernel)) => {
                 let args = grouped_portable::Args {
                     x: at.x,
                     w: at.w,
+                    bias: groups.bias,
                     out: at.out,
                     groups: groups.list,
                     n: problem.n as u32,
                     k: problem.k as u32,
-                    activation: problem.output.activation().unwrap_or(Activation::Silu),
-                    activates: problem.output.activation().is_some(),
+                    activation: at.activation,
+                    activates: problem.output == Output::Activated,
                     x_is_one_row: groups.x_is_one_row,
                 };
-                kernel.launch(stream, Launch::new(4 * multiprocessors, 128), &args)
+                kernel.launch(stream, Launch::new(4 * sms, 128), &args)
             }
         }
     }

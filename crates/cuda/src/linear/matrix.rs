@@ -3,55 +3,84 @@
 
 use std::sync::Arc;
 
-use baton_model::{self as model, Tensor, Weight};
-
-use super::{
-    quantize::WeightQuantizer,
-    upload::{Contents, Join, copy_all},
-};
+use super::format::{BLOCK_COLUMNS, BLOCK_ROWS, Format, Operand, PANEL_ROWS};
 use crate::{
     error::Result,
-    runtime::{Address, Buffer, Loader, Stream},
+    runtime::{Address, Buffer, Gpu},
 };
 
-/// A matrix that makes logits gains zero rows up to a multiple of this, which aligns their rows.
-pub const LOGITS_ALIGNMENT: usize = 64;
-
-/// `[n, k]` bf16, row-major; or one of those for each expert.
+/// `[n, k]`, or one of those for each expert. The buffer has all values, and then all scales.
 #[derive(Clone)]
 pub struct Matrix {
     pub buffer: Arc<Buffer>,
+    pub experts: usize,
     pub n: usize,
     pub k: usize,
-    /// Whether it is FP8 instead, followed by a scale for each row.
-    pub fp8: bool,
+    pub format: Format,
+    /// For each expert, the input that each stored column multiplies, if they are not in order.
+    pub column_order: Option<Arc<Buffer>>,
 }
 
 impl Matrix {
-    /// Has room for `rows`, which are more than `n` with experts.
-    pub fn empty(stream: &Stream, rows: usize, n: usize, k: usize, fp8: bool) -> Result<Self> {
-        let bytes = rows * if fp8 { k + size_of::<f32>() } else { 2 * k };
-        Ok(Self { buffer: Arc::new(Buffer::new(stream.gpu(), bytes)?), n, k, fp8 })
+    pub fn empty(gpu: &Gpu, [experts, n, k]: [usize; 3], format: Format) -> Result<Self> {
+        let rows = experts * stored_rows(format, n);
+        let buffer = Buffer::new(gpu, value_bytes(format, rows, k) + scale_bytes(format, rows, k))?;
+        Ok(Self { buffer: Arc::new(buffer), experts, n, k, format, column_order: None })
     }
 
     pub fn address(&self) -> Address {
         self.buffer.address()
     }
 
-    /// The byte at which a row starts.
-    pub fn values_at(&self, row: usize) -> usize {
-        row * self.k * if self.fp8 { 1 } else { 2 }
+    /// The rows from one expert to the next.
+    pub fn stored_rows(&self) -> usize {
+        stored_rows(self.format, self.n)
     }
 
-    /// The byte at which its scale does.
-    pub fn scales_at(&self, row: usize) -> usize {
-        self.values_at(self.n) + row * size_of::<f32>()
+    /// The byte at which a row starts, counting through all experts. Only whole panels of packed
+    /// rows have a start.
+    pub fn values_at(&self, row: usize) -> usize {
+        value_bytes(self.format, row, self.k)
     }
+
+    /// The byte at which its scales do.
+    pub fn scales_at(&self, row: usize) -> usize {
+        self.values_at(self.experts * self.stored_rows()) + scale_bytes(self.format, row, self.k)
+    }
+}
+
+fn stored_rows(format: Format, n: usize) -> usize {
+    if matches!(format, Format::Packed(_)) { n.next_multiple_of(PANEL_ROWS) } else { n }
+}
+
+fn value_bytes(format: Format, rows: usize, k: usize) -> usize {
+    match format {
+        Format::Plain(Operand::Bf16) => 2 * rows * k,
+        Format::Plain(_) => rows * k,
+        Format::Packed(packing) => {
+            rows / PANEL_ROWS * (k / packing.chunk_k()) * packing.chunk_bytes()
+        }
+    }
+}
+
+fn scale_bytes(format: Format, rows: usize, k: usize) -> usize {
+    let scales = match format {
+        Format::Plain(Operand::Bf16) => 0,
+        Format::Plain(Operand::Fp8Blocks) => rows / BLOCK_ROWS * blocks_with_padding(k),
+        Format::Plain(Operand::Fp8Rows) | Format::Packed(_) => rows,
+    };
+    scales * size_of::<f32>()
+}
+
+/// The scales of a run of rows in [`Operand::Fp8Blocks`], which a kernel loads four at a time.
+pub fn blocks_with_padding(k: usize) -> usize {
+    k.div_ceil(BLOCK_COLUMNS).next_multiple_of(4)
 }
 
 pub struct Linear {
     pub matrix: Matrix,
-    /// In f32. The kernel that reads the matmul's output adds it.
+    /// In f32, one for each row. The experts' matmuls add it; of other matmuls, the kernel that reads
+    /// their output does.
     pub bias: Option<Arc<Buffer>>,
 }
 
@@ -59,74 +88,4 @@ impl Linear {
     pub fn bias_address(&self) -> Option<Address> {
         self.bias.as_deref().map(Buffer::address)
     }
-}
-
-/// Allocates every matrix before any is filled, so that a model that cannot fit fails at once.
-#[derive(Default)]
-pub struct Uploads(Vec<(Matrix, Contents)>);
-
-impl Uploads {
-    /// An embedding table, or a matrix that makes logits. It is always bf16.
-    pub fn table(&mut self, stream: &Stream, weight: &Weight) -> Result<Matrix> {
-        let (lengths, k) = (vec![weight.shape()[0]], weight.shape()[1]);
-        let rows = lengths[0].next_multiple_of(LOGITS_ALIGNMENT);
-        let blocks = vec![vec![weight.clone()]];
-        let matrix = Matrix::empty(stream, rows, rows, k, false)?;
-        self.0.push((matrix.clone(), Contents { blocks, lengths, join: Join::Stacked, rows }));
-        Ok(matrix)
-    }
-
-    pub fn linear(
-        &mut self,
-        stream: &Stream,
-        parts: &[&model::Linear],
-        join: Join,
-        fp8: bool,
-    ) -> Result<Linear> {
-        let matrix = self.stack(stream, parts, &[parts.to_vec()], join, fp8)?;
-        let biases: Vec<_> =
-            parts.iter().map(|part| part.bias.as_ref().map(Tensor::to_f32)).collect();
-        let lengths = lengths(parts);
-        let bias_at = |row| {
-            let (part, row) = join.locate(&lengths, row)?;
-            Some(biases[part].as_ref()?[row])
-        };
-        let bias = biases.iter().any(Option::is_some).then(|| {
-            let joined: Vec<f32> = (0..matrix.n).map(|row| bias_at(row).unwrap_or(0.0)).collect();
-            Buffer::holding(stream, &joined).map(Arc::new)
-        });
-        Ok(Linear { bias: bias.transpose()?, matrix })
-    }
-
-    /// One matrix for each of `blocks`, end to end. Every block has the shapes of `like`.
-    pub fn stack(
-        &mut self,
-        stream: &Stream,
-        like: &[&model::Linear],
-        blocks: &[Vec<&model::Linear>],
-        join: Join,
-        fp8: bool,
-    ) -> Result<Matrix> {
-        let lengths = lengths(like);
-        let n = lengths.iter().sum();
-        let rows = blocks.len() * n;
-        let matrix = Matrix::empty(stream, rows, n, like[0].inputs(), fp8)?;
-        let weights =
-            |parts: &Vec<&model::Linear>| parts.iter().map(|x| x.weight.clone()).collect();
-        let blocks = blocks.iter().map(weights).collect();
-        self.0.push((matrix.clone(), Contents { blocks, lengths, join, rows }));
-        Ok(matrix)
-    }
-
-    /// Copies the checkpoint's weights into the matrices, and lets go of them.
-    pub fn fill(self, loader: &Loader) -> Result<()> {
-        let has_fp8 = self.0.iter().any(|(matrix, _)| matrix.fp8);
-        let quantizer = has_fp8.then(|| WeightQuantizer::new(loader));
-        let matrices = self.0.iter().map(|(matrix, contents)| (matrix, contents));
-        copy_all(&loader.gpu, quantizer.as_ref(), matrices)
-    }
-}
-
-fn lengths(parts: &[&model::Linear]) -> Vec<usize> {
-    parts.iter().map(|part| part.outputs()).collect()
 }

@@ -1,15 +1,20 @@
 //! Matrices on the GPU and the matmuls over them. Nothing else here knows how a weight is stored.
 
+pub mod convert;
 pub mod cublas;
+mod format;
 mod gemm;
 pub mod grouped;
 mod matrix;
+pub mod packed;
 pub mod probe;
-pub mod quantize;
+mod problem;
 pub mod tile;
 pub mod tiled;
-mod upload;
+pub mod upload;
 
-pub use gemm::{Gemm, Operands, Output, Problem, Use, room_for};
-pub use matrix::{LOGITS_ALIGNMENT, Linear, Matrix, Uploads};
-pub use upload::Join;
+pub use format::{Format, Fp8Use, Operand, Packing};
+pub use gemm::Gemm;
+pub use matrix::{Linear, Matrix};
+pub use problem::{Groups, Operands, Output, Problem, TILE_ROWS_MAX, Use, room_for};
+pub use upload::{Join, LOGITS_ALIGNMENT, Uploads};

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{Matrix, Problem, Use, quantize::SCALE_BYTES, room_for};
+use super::{Matrix, Problem, Use, room_for};
 use crate::{
     error::Result,
     runtime::{Buffer, Kernel, Launch, Loader, Source, Stream, kernels::compare_rows},
@@ -28,10 +28,10 @@ pub struct Probe {
 impl Probe {
     pub fn new(stream: &Stream, compare: &Kernel, usage: &Use) -> Result<Self> {
         let Matrix { k, .. } = usage.w;
-        let largest = Problem::new(usage.rows_max.max(PERIOD_ROWS), &usage.w, usage.output);
+        let largest = Problem::padded(usage.rows_max.max(PERIOD_ROWS), &usage.w, usage.output);
         let noise = baton_core::noise::Noise::new(0, 0);
         let values = (0..PERIOD_ROWS * k).map(|i| bf16::from_f32(noise.gumbel(i as u32) - 0.5));
-        let x = Buffer::zeroed(stream, room_for(largest.m) * (2 * k + SCALE_BYTES))?;
+        let x = Buffer::zeroed(stream, room_for(largest.m) * 2 * k)?;
         x.write(stream, &values.collect::<Vec<_>>())?;
         x.repeat_start(stream, PERIOD_ROWS * 2 * k)?;
         Ok(Self {

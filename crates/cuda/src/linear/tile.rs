@@ -1,15 +1,13 @@
 //! Chooses how `gemm.cu` cuts a matmul. No choice changes a bit of the result.
 
-use super::Problem;
+use super::{Operand, Output, Problem, problem::TILE_ROWS_MAX};
 pub use crate::runtime::kernels::gemm::Pairing;
+use crate::runtime::kernels::hopper::TensorMap;
 
-/// The widths that the kernel is compiled for.
-pub const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
-/// Columns of k in one box of a tensor map: 128 bytes, the span of the swizzle.
-pub const BOX_K: usize = 64;
+const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
+pub const BOX_K: usize = TensorMap::BOX_K;
 const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
-pub const TILE_ROWS_MAX: usize = 2 * WARPGROUP_ROWS;
 /// The rows of a tile whose operands can change places.
 pub const SWAPPED_ROWS: usize = 8;
 const STAGES_MAX: usize = 32;
@@ -23,6 +21,11 @@ const RING_BYTES: usize = 216 << 10;
 const STAGE_BYTES_MAX: usize = 40 << 10;
 /// Enough to keep the memory busy.
 const W_BYTES_IN_FLIGHT: usize = 64 << 10;
+
+/// Those that the kernel is compiled for. With scales in blocks, a thread holds two sets of sums.
+pub fn widths(operand: Operand) -> impl DoubleEndedIterator<Item = usize> {
+    TILE_WIDTHS.into_iter().filter(move |&width| operand != Operand::Fp8Blocks || width <= 128)
+}
 
 impl Pairing {
     /// How many blocks share a tile's x, and how many its w.
@@ -62,25 +65,25 @@ impl Tile {
     pub fn candidates(problem: Problem) -> impl Iterator<Item = Self> {
         let fewest = problem.m.div_ceil(TILE_ROWS_MAX);
         let cuts = (problem.m > 16 && problem.m <= 512).then_some(2 * fewest);
-        let mut tiles = Vec::new();
-        for cuts in [fewest].into_iter().chain(cuts) {
+        let shapes = [fewest]
+            .into_iter()
+            .chain(cuts)
+            .flat_map(move |cuts| widths(problem.format.input()).map(move |n| (cuts, n)));
+        shapes.flat_map(move |(cuts, n)| {
             let sharing_w = (fewest == 2 && cuts == 2).then_some(Pairing::SharingW);
-            for n in TILE_WIDTHS {
-                for pairing in [Pairing::Lone, Pairing::SharingX].into_iter().chain(sharing_w) {
-                    let (x_sharers, _) = pairing.sharers();
-                    let m = problem.m.div_ceil(cuts).next_multiple_of(8 * x_sharers);
-                    tiles.push(Self::new(m, n, pairing, problem.k_words()));
-                }
-            }
-        }
-        tiles.into_iter()
+            [Pairing::Lone, Pairing::SharingX].into_iter().chain(sharing_w).map(move |pairing| {
+                let (x_sharers, _) = pairing.sharers();
+                let m = problem.m.div_ceil(cuts).next_multiple_of(8 * x_sharers);
+                Self::new(m, n, pairing, problem.k_words())
+            })
+        })
     }
 
     pub fn best(problem: Problem, multiprocessors: usize) -> Self {
         let tile = Self::cheapest(Self::candidates(problem), problem, multiprocessors);
         // Memory idles while the last tile is activated, so a narrower one is worth more waves. That
         // ends where the time goes to the chains of sums, of which each wave has its own.
-        let halves = problem.output.activation().is_some()
+        let halves = problem.output == Output::Activated
             && tile.m <= FEW_ROWS_MAX
             && tile.n >= 64
             && TILE_WIDTHS.contains(&(tile.n / 2));
@@ -94,9 +97,10 @@ impl Tile {
         // With few rows the weights' bytes are the bound. A tile that overhangs its expert reads the
         // next one's for nothing, and wide tiles leave the last wave uneven.
         let streams_well = |&n: &usize| problem.n.is_multiple_of(n) && (64..=8 * m).contains(&n);
-        match TILE_WIDTHS.into_iter().rfind(streams_well) {
+        let widths = || widths(problem.format.input());
+        match widths().rfind(streams_well) {
             Some(n) if m <= WARPGROUP_ROWS => tile(n),
-            _ => Self::cheapest(TILE_WIDTHS.into_iter().map(tile), problem, multiprocessors),
+            _ => Self::cheapest(widths().map(tile), problem, multiprocessors),
         }
     }
 
@@ -129,6 +133,7 @@ impl Tile {
     /// Whether each block can turn x into FP8 itself, once, straight into its ring.
     pub fn can_quantize(self, problem: Problem, multiprocessors: usize) -> bool {
         problem.m == 1
+            && problem.format.input() == Operand::Fp8Rows
             && self.pairing == Pairing::Lone
             && self.count(problem) <= multiprocessors
             && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
@@ -176,11 +181,12 @@ impl Tile {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Output, *};
+    use super::{super::Format, *};
 
     #[test]
     fn only_a_pair_that_covers_all_rows_shares_its_weights() {
-        let problem = |m| Problem { m, n: 28672, k: 4096, output: Output::Bf16, fp8: false };
+        let problem =
+            |m| Problem { m, n: 28672, k: 4096, output: Output::Bf16, format: Format::BF16 };
         for m in 1..=1024 {
             for tile in Tile::candidates(problem(m)).filter(|t| t.pairing == Pairing::SharingW) {
                 assert_eq!(m.div_ceil(tile.m), 2, "{m} rows, {tile:?}");

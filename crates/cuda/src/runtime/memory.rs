@@ -72,6 +72,10 @@ impl Buffer {
         self.address
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
         // SAFETY: the range is this buffer, and freeing it waits for the device.
         Ok(unsafe { result::memset_d8_async(self.address.raw(), byte, self.bytes, stream.raw()) }?)

@@ -12,6 +12,7 @@ mod memory;
 mod probe;
 mod scratch;
 mod stream;
+mod tensor_map;
 mod wgmma;
 
 use std::sync::{

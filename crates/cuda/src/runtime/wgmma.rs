@@ -19,10 +19,10 @@ fn wrappers(width: usize) -> String {
     let [i0, i1, i2, i3, i4, i5, i6] = std::array::from_fn(|i| count + i);
     format!(
         r#"
-template <bool IS_FP8>
+template <bool IS_FP8, bool ACCUMULATES>
 DEVICE void wgmma(float (&d)[{count}], u64 a, u64 b) {{
-    if constexpr (IS_FP8) asm volatile("{fp8_product}, %{i0}, %{i1}, 1, 1, 1;" : {outputs} : "l"(a), "l"(b));
-    else asm volatile("{product}, %{i0}, %{i1}, 1, 1, 1, 0, 0;" : {outputs} : "l"(a), "l"(b));
+    if constexpr (IS_FP8) asm volatile("{fp8_product}, %{i0}, %{i1}, %{i2}, 1, 1;" : {outputs} : "l"(a), "l"(b), "n"((int)ACCUMULATES));
+    else asm volatile("{product}, %{i0}, %{i1}, %{i2}, 1, 1, 0, 0;" : {outputs} : "l"(a), "l"(b), "n"((int)ACCUMULATES));
 }}
 
 DEVICE void wgmma(float (&d)[{count}], u64 a, u64 b, bool accumulate) {{

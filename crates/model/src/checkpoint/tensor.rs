@@ -41,7 +41,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub(crate) fn from_f32(values: &[f32], shape: &[usize]) -> Self {
+    pub fn from_f32(values: &[f32], shape: &[usize]) -> Self {
         let bytes: Vec<u8> = values.iter().flat_map(|x| x.to_le_bytes()).collect();
         Self { array: Array { bytes: Bytes::new(bytes), shape: shape.into() }, dtype: DType::F32 }
     }

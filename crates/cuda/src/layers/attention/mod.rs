@@ -18,10 +18,10 @@ pub use self::{
     planner::Planner,
     shape::HeadShape,
 };
-use super::{Builder, Op, Pass, embedding::Embedding};
+use super::{Builder, Op, Pass, embedding::Embedding, residual::Term};
 use crate::{
     error::Result,
-    linear::{Linear, Output},
+    linear::{Linear, Operand, Output},
     runtime::{Kernel, Launch, Region, kernels::fork_kv},
     step::{Encoder, Gather, Wanted},
 };
@@ -33,7 +33,7 @@ pub(super) struct Attention {
     fork: Option<Kernel>,
     kernel: AttentionKernel,
     gather: Gather,
-    pub o: Linear,
+    o: Linear,
     place: LayerPlace,
     planner: usize,
     window: Option<u32>,
@@ -44,7 +44,6 @@ pub(super) struct Attention {
     projected: Region,
     queries: Region,
     attended: Region,
-    quantized: Region,
     out: Region,
 }
 
@@ -83,7 +82,6 @@ impl Attention {
             scale: spec.scale * stored.scales.k,
             out_scale: stored.scales.v,
             attended: builder.rows("attended", spec.o.inputs()),
-            quantized: builder.quantized_rows(spec.o.inputs()),
             qkv,
             x,
             projected,
@@ -107,6 +105,14 @@ impl Attention {
 }
 
 impl Op for Attention {
+    fn input(&self) -> Operand {
+        self.qkv.matrix.format.input()
+    }
+
+    fn output(&self) -> Term {
+        Term::of_matmul(&self.out, &self.o)
+    }
+
     fn prepare(&self, pass: &Pass) -> Result<()> {
         let (x, w, projected) = (self.x.address(), &self.qkv.matrix, self.projected.address());
         pass.gemm.multiply(pass.stream, pass.rows(), x, w, projected, Output::Bf16)?;
@@ -142,7 +148,6 @@ impl Op for Attention {
             self.gather.run(stream, slots, Wanted::LogitTokens(rows), attended, picked, width)?;
             attended = picked;
         }
-        let (quantized, out) = (self.quantized.address(), self.out.address());
-        pass.gemm.quantize_and_multiply(stream, rows, attended, &self.o.matrix, quantized, out)
+        pass.gemm.convert_and_multiply(stream, rows, attended, &self.o.matrix, self.out.address())
     }
 }

@@ -5,16 +5,14 @@ use std::ops::Range;
 use crate::{
     error::Result,
     linear::{
-        Matrix, Operands, Output, Problem,
-        grouped::{GROUP_ROWS_MIN, Grouped, Grouping},
-        tile::TILE_ROWS_MAX,
-        tiled::Groups,
+        Gemm, Groups, Linear, Matrix, Operands, Output, Problem, TILE_ROWS_MAX,
+        grouped::{GROUP_ROWS_MIN, Grouping},
     },
     runtime::{
-        Address, Buffer, Kernel, Launch, Loader, Region, Scratch, Source, Stream,
+        Address, Buffer, Kernel, KernelSet, Launch, Loader, Region, Scratch, Source, Stream,
         kernels::{
-            File, activation::Activation, combine, dispatch, experts::Choice, groups::Group, route,
-            router, unsort,
+            File, activation::Activation, dispatch, experts::Choice, groups::Group, route, router,
+            unsort,
         },
     },
 };
@@ -37,14 +35,15 @@ impl MoeShape {
 
 pub struct MoeWeights {
     pub router: Matrix,
+    pub router_bias: Option<Buffer>,
     /// Whether the chosen weights are divided by their sum.
     pub normalize: bool,
     pub expert_scales: Option<Buffer>,
     /// The experts that `gate_up` and `down` have.
     pub held: Range<usize>,
-    pub gate_up: Matrix,
+    pub gate_up: Linear,
     pub activation: Activation,
-    pub down: Matrix,
+    pub down: Linear,
 }
 
 /// The tokens to route.
@@ -56,7 +55,7 @@ pub struct Rows {
     /// The experts' input and the router's, each `[tokens, hidden]` bf16.
     pub x: Address,
     pub scored: Address,
-    /// Whether `gemm.cu` runs just before the routing, and again just before the experts. It lets the
+    /// Whether a matmul of our own runs just before the routing, and again just before the experts. It lets the
     /// next kernel start only once all earlier ones have ended, so neither has to wait for its input.
     pub follows_gemm: bool,
 }
@@ -72,20 +71,19 @@ pub struct Experts {
     pub shape: MoeShape,
     weights: MoeWeights,
     logits: Region,
-    choices: Region,
+    pub choices: Region,
     counts: Region,
     groups: Region,
     /// The experts' inputs; after `unsort`, the outputs that are sent.
     sorted: Region,
     activated: Region,
     /// The experts' outputs; after an exchange, those that were received.
-    outputs: Region,
+    pub outputs: Region,
     router: Kernel,
     route: Kernel,
     dispatch: Kernel,
     unsort: Kernel,
-    combine: Kernel,
-    grouped: Grouped,
+    kernel_set: KernelSet,
 }
 
 impl Experts {
@@ -104,17 +102,16 @@ impl Experts {
             shape,
             logits: scratch.activations("router logits", tokens * weights.router.n * 4),
             choices: scratch.activations("choices", choices * size_of::<Choice>()),
-            counts: scratch.counters("rows of each expert", shape.experts * 4),
+            counts: scratch.activations("rows of each expert", shape.experts * 4),
             groups: scratch.activations("expert groups", groups * size_of::<Group>()),
             sorted: scratch.activations("expert inputs", row_bytes(shape.hidden)),
-            activated: scratch.activations("expert activations", row_bytes(weights.down.k)),
+            activated: scratch.activations("expert activations", row_bytes(weights.down.matrix.k)),
             outputs: scratch.activations("expert outputs", row_bytes(shape.hidden)),
             router: loader.overlapping(shape.source(router::FILE)),
             route: loader.overlapping(shape.source(route::FILE)),
             dispatch: loader.overlapping(shape.source(dispatch::FILE)),
             unsort: loader.ordered(shape.source(unsort::FILE)),
-            combine: loader.overlapping(shape.source(combine::FILE)),
-            grouped: Grouped::new(loader),
+            kernel_set: loader.kernel_set,
             weights,
         }
     }
@@ -130,6 +127,7 @@ impl Experts {
             x: rows.scored,
             w: w.address(),
             logits,
+            counts: self.counts.address(),
             tokens,
             stride,
             x_is_ready: rows.follows_gemm,
@@ -140,6 +138,7 @@ impl Experts {
             [&self.choices, &self.counts, &self.groups].map(Region::address);
         let args = route::Args {
             logits,
+            bias: self.weights.router_bias.as_ref().map(Buffer::address),
             expert_scales: self.weights.expert_scales.as_ref().map(Buffer::address),
             live_tokens: rows.live,
             choices,
@@ -172,66 +171,43 @@ impl Experts {
 
     fn grouping(&self, rows: Rows) -> Grouping {
         let chance = self.shape.top_k as f64 / self.shape.experts as f64;
-        self.grouped.grouping(rows.tokens, chance, self.weights.held.len())
+        let MoeWeights { gate_up, held, .. } = &self.weights;
+        Grouping::new(self.kernel_set, gate_up.matrix.format, rows.tokens, chance, held.len())
     }
 
     /// Runs this rank's experts on the tokens that chose them.
-    pub fn multiply(&self, stream: &Stream, rows: Rows) -> Result<()> {
+    pub fn multiply(&self, stream: &Stream, gemm: &Gemm, rows: Rows) -> Result<()> {
         let MoeWeights { gate_up, activation, down, held, .. } = &self.weights;
         if held.is_empty() {
             return Ok(());
         }
         let inputs = if rows.is_lone() { rows.x } else { self.sorted.address() };
         let (m, list) = (rows.tokens * self.shape.top_k, self.groups.address());
-        for (x, w, out, output, is_first) in [
-            (inputs, gate_up, &self.activated, Output::Activated(*activation), true),
+        for (x, linear, out, output, is_first) in [
+            (inputs, gate_up, &self.activated, Output::Activated, true),
             (self.activated.address(), down, &self.outputs, Output::Bf16, false),
         ] {
-            let problem = Problem { m, n: w.n, k: w.k, output, fp8: false };
-            let at = Operands { x, w: w.address(), out: out.address() };
-            let x_is_one_row = is_first && rows.is_lone();
-            let groups = Groups {
+            let groups = Some(Groups {
                 list,
                 experts: held.len(),
+                bias: linear.bias_address(),
                 are_new: is_first && !rows.follows_gemm,
-                x_is_one_row,
-            };
-            self.grouped.run(stream, problem, self.grouping(rows), at, groups)?;
+                x_is_one_row: is_first && rows.is_lone(),
+            });
+            let (w, activation) = (&linear.matrix, *activation);
+            let at = Operands { activation, groups, ..Operands::new(x, w, out.address()) };
+            gemm.multiply_groups(stream, Problem::new(m, w, output), self.grouping(rows), w, at)?;
         }
         Ok(())
     }
 
-    /// Puts the outputs in the order of the choices. Returns where they are, and where `combine`
-    /// expects them after the exchange.
+    /// Puts the outputs in the order of the choices. Returns where they are, and where the exchange
+    /// is to leave them.
     pub fn unsort(&self, stream: &Stream, tokens: usize) -> Result<(Address, Address)> {
         let (sorted, out) = (self.outputs.address(), self.sorted.address());
         let (choices, count) = (self.choices.address(), tokens * self.shape.top_k);
         let args = unsort::Args { sorted, choices, out, num_choices: count as u32 };
         let launch = Launch::covering(count * self.shape.hidden / 8, THREADS);
         self.unsort.launch(stream, launch, &args).map(|()| (out, sorted))
-    }
-
-    /// After an exchange, `first_token` is where this rank's tokens start among those that were routed.
-    pub fn combine(
-        &self,
-        stream: &Stream,
-        tokens: usize,
-        first_token: Option<usize>,
-        out: Address,
-    ) -> Result<()> {
-        let skipped = first_token.unwrap_or(0) * self.shape.top_k * size_of::<Choice>();
-        let args = combine::Args {
-            outputs: self.outputs.address(),
-            choices: self.choices.address().offset(skipped),
-            out,
-            counts: self.counts.address(),
-            tokens: tokens as u32,
-            in_choice_order: first_token.is_some(),
-        };
-        self.combine.launch(
-            stream,
-            Launch::covering(tokens * self.shape.hidden / 8, THREADS),
-            &args,
-        )
     }
 }

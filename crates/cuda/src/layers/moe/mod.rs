@@ -1,4 +1,5 @@
-//! A mixture of experts: route, sort by expert, two grouped matmuls, and combine.
+//! A mixture of experts: route, sort by expert, and two grouped matmuls. The kernel that updates the
+//! residual stream adds up each token's outputs.
 //!
 //! Under expert parallelism, ranks gather each other's tokens and all route them alike. Each runs its
 //! own experts, and every output goes back to its token's rank to be added there, in top-k order.
@@ -9,12 +10,15 @@ use baton_core::Placement;
 use baton_model::{self as model, Decoder};
 
 pub use self::experts::{Experts, MoeShape, MoeWeights, Rows};
-use super::{Builder, Op, Pass, builder::require_multiple};
+use super::{
+    Builder, Op, Pass,
+    residual::{Mixture, Term},
+};
 use crate::{
     CudaError,
     collective::Communicator,
     error::Result,
-    linear::{Join, room_for},
+    linear::{Join, Output, room_for},
     runtime::{Buffer, Region},
     step::Limits,
 };
@@ -46,7 +50,6 @@ pub(super) struct Moe {
     placement: Placement,
     /// Whether an MLP of the block has a matmul before the routing, and another before the experts.
     follows_mlp: bool,
-    out: Region,
 }
 
 impl Moe {
@@ -55,15 +58,10 @@ impl Moe {
         moe: &model::Moe,
         x: Region,
         scored: Option<Region>,
-        out: Region,
         follows_mlp: bool,
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
-        if builder.fp8.weights {
-            let why = "--quantization fp8 does not cover experts; leave it out";
-            return Err(CudaError::Unavailable(why.into()));
-        }
-        require_multiple("moe_intermediate_size", first.gate.outputs(), 8)?;
+        builder.require_width("moe_intermediate_size", first.gate.outputs())?;
         if router.top_k > TOP_K_MAX {
             return Err(CudaError::Unsupported(format!(
                 "num_experts_per_tok is {}, and the GPU needs at most {TOP_K_MAX}",
@@ -74,32 +72,37 @@ impl Moe {
         let shape =
             MoeShape { hidden: builder.hidden, experts: moe.experts.len(), top_k: router.top_k };
         let held = placement.experts(shape.experts);
-        let mut stack = |parts: fn(&model::Mlp) -> Vec<&model::Linear>, join| {
-            let blocks: Vec<_> = moe.experts[held.clone()].iter().map(parts).collect();
-            builder.uploads.stack(builder.stream, &parts(first), &blocks, join, false)
-        };
-        let scales = router.expert_scales.as_ref().map(model::Tensor::to_f32);
-        let weights = MoeWeights {
-            gate_up: stack(|mlp| vec![&mlp.gate, &mlp.up], Join::Interleaved)?,
-            down: stack(|mlp| vec![&mlp.down], Join::Stacked)?,
-            activation: first.activation.try_into()?,
-            router: builder.table(&router.linear.weight)?,
-            normalize: router.normalize,
-            expert_scales: scales
-                .map(|scales| Buffer::holding(builder.stream, &scales))
-                .transpose()?,
-            held,
-        };
-
         let sharers = if placement.shares_experts() { placement.size as usize } else { 1 };
         let tokens = room_for(builder.limits.tokens * sharers);
+        let mut stack = |parts: fn(&model::Mlp) -> Vec<&model::Linear>, kind| {
+            let all: Vec<_> = moe.experts.iter().map(parts).collect();
+            builder.experts(&all, held.clone(), kind, tokens * shape.top_k)
+        };
+        let gate_up =
+            stack(|mlp| vec![&mlp.gate, &mlp.up], (Join::Interleaved, Output::Activated))?;
+        let down = stack(|mlp| vec![&mlp.down], (Join::Stacked, Output::Bf16))?;
+        let stream = builder.stream;
+        let holding = |values: &Option<model::Tensor>| {
+            values.as_ref().map(|values| Buffer::holding(stream, &values.to_f32())).transpose()
+        };
+        let weights = MoeWeights {
+            router: builder.table(&router.linear.weight)?,
+            router_bias: holding(&router.linear.bias)?,
+            normalize: router.normalize,
+            expert_scales: holding(&router.expert_scales)?,
+            held,
+            gate_up,
+            activation: first.activation.into(),
+            down,
+        };
+
         let mut all_ranks = |name| builder.scratch.activations(name, tokens * shape.hidden * 2);
         let gathered = placement.shares_experts().then(|| Inputs {
             x: all_ranks("gathered"),
             scored: scored.is_some().then(|| all_ranks("gathered for the router")),
         });
         let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
-        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, follows_mlp, out })
+        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, follows_mlp })
     }
 
     /// The rows that pass through this rank's experts.
@@ -124,6 +127,13 @@ fn exchange<'a>(pass: &Pass<'a>) -> Result<&'a Communicator> {
 }
 
 impl Op for Moe {
+    fn output(&self) -> Term {
+        let Experts { choices, outputs, shape, .. } = &self.experts;
+        let rank = self.placement.shares_experts().then_some(self.placement.rank as usize);
+        let mixture = Some(Mixture { choices: choices.clone(), top_k: shape.top_k, rank });
+        Term { values: outputs.clone(), bias: None, norm: None, mixture }
+    }
+
     fn prepare(&self, pass: &Pass) -> Result<()> {
         if let Some(all) = &self.gathered {
             let scored = self.own.scored.iter().zip(&all.scored);
@@ -141,14 +151,12 @@ impl Op for Moe {
 
     fn run(&self, pass: &Pass) -> Result<()> {
         let (experts, stream, routed) = (&self.experts, pass.stream, self.routed(pass));
-        experts.multiply(stream, routed)?;
+        experts.multiply(stream, pass.gemm, routed)?;
         if self.gathered.is_none() {
-            return experts.combine(stream, pass.rows(), None, self.out.address());
+            return Ok(());
         }
         let (sent, received) = experts.unsort(stream, routed.tokens)?;
         let bytes = experts.shape.top_k * self.own_bytes(pass);
-        exchange(pass)?.sum_and_scatter(stream, sent, received, bytes)?;
-        let first_token = self.placement.rank as usize * pass.rows();
-        experts.combine(stream, pass.rows(), Some(first_token), self.out.address())
+        exchange(pass)?.sum_and_scatter(stream, sent, received, bytes)
     }
 }
