@@ -109,7 +109,9 @@ fn session_kind(error: &SessionError) -> ErrorKind {
         Exists(_) => ErrorKind::AlreadyExists,
         Busy | LockLost | Contended => ErrorKind::Aborted,
         NewerFormat { .. } => ErrorKind::FailedPrecondition,
-        BudgetSpent { .. } | ShareSpent { .. } | TooLarge | NoSpace => ErrorKind::ResourceExhausted,
+        BudgetSpent { .. } | ShareSpent { .. } | TooLarge | TooMuchLoaded | NoSpace => {
+            ErrorKind::ResourceExhausted
+        }
         Unavailable(_) | OutcomeUnknown(_) | File { .. } | FileInUse(_) => ErrorKind::Unavailable,
         Cancelled => ErrorKind::Cancelled,
         Damaged { .. } | Refused(_) => ErrorKind::Internal,

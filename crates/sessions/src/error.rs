@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{FORMAT_VERSION, SESSION_BYTES_MAX};
+use crate::{FORMAT_VERSION, LOADED_BYTES_MAX, SESSION_BYTES_MAX};
 
 /// Its message is for the client. Nothing was changed, unless it is [`Error::OutcomeUnknown`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,6 +33,12 @@ pub enum Error {
     ShareSpent { held: u64, needed: u64, budget: u64 },
     #[error("the session would outgrow the limit of {SESSION_BYTES_MAX} bytes; reset or fork it")]
     TooLarge,
+    #[error(
+        "the requests under way have read {} MiB of stored responses, which is the limit; try again \
+         shortly",
+        LOADED_BYTES_MAX >> 20
+    )]
+    TooMuchLoaded,
     #[error(
         "the session store's etcd has no space left for sessions; compact and defragment it, and \
          disarm its alarm if it has raised one"

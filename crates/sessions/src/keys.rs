@@ -4,15 +4,19 @@
 //! the messages of `stored.proto`.
 //!
 //! - `heads/TENANT/ID`: a session's `Head`.
-//! - `logs/LOG/INDEX`: a chunk. A log's chunks, joined in order, are one `Log`.
+//! - `heads/TENANT/responses/ID`: a stored response's `Head`.
+//! - `logs/LOG/INDEX`: a chunk of the log that a head names.
+//! - `children/ID/CHILD`: empty; the response `CHILD` follows the response `ID`.
+//! - `children/ID/`: empty; written again with each new child.
 //! - `drafts/LOG`: a `Draft`, for a log that has no head yet.
 //! - `accounts/NN` and `usage/TENANT/NN`: an `Account`, and a tenant's `Usage` of it.
 //! - `locks/TENANT/ID`: empty; held by the running turn.
 //! - `receipts/RANDOM`: empty; shows that a transaction took effect.
 //! - `sweeper`: empty; held by the gateway that sweeps in this interval.
 //!
-//! A session's format is version 2 if it has tool calls or reasoning, and otherwise 1. A record of
-//! a newer version is refused, and never swept or overwritten.
+//! A head has the oldest version that understands it: 3 for a response, and for a session in which
+//! an answer has a stop or counts reasoning tokens; 2 for one with tool calls or reasoning; and
+//! otherwise 1. A record of a newer version is refused, and never swept or overwritten.
 
 use std::fmt;
 
@@ -48,6 +52,37 @@ impl fmt::Display for SessionKey {
     }
 }
 
+/// Names a stored response. Nobody can guess one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ResponseId(u128);
+
+impl ResponseId {
+    pub fn random() -> Self {
+        Self(rand::random())
+    }
+
+    /// Reads an id as it displays, and in no other spelling.
+    pub fn parse(text: &str) -> Option<Self> {
+        u128::from_str_radix(text, 16).ok().map(Self).filter(|id| id.to_string() == text)
+    }
+
+    /// No session has this path, since its id would contain a slash.
+    pub(crate) fn path(self, tenant: &str) -> String {
+        response_beside(&SessionKey::new(tenant, "").to_string(), &self.to_string())
+    }
+}
+
+impl fmt::Display for ResponseId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:032x}", self.0)
+    }
+}
+
+/// The path of the response `id` that belongs to the same tenant as `path`.
+pub fn response_beside(path: &str, id: &str) -> String {
+    format!("{}/responses/{id}", tenant_of(path))
+}
+
 /// The `TENANT` of `TENANT/ID`, still percent-encoded.
 pub fn tenant_of(path: &str) -> &str {
     path.split_once('/').map_or(path, |(tenant, _)| tenant)
@@ -57,7 +92,7 @@ pub fn random_name() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
 
-/// The keys below one prefix. A `path` is a [`SessionKey`] as it displays.
+/// The keys below one prefix. A `path` is a [`SessionKey`] as it displays, or that of a response.
 pub struct Keys(pub String);
 
 impl Keys {
@@ -76,6 +111,15 @@ impl Keys {
 
     pub fn chunk(&self, log: &str, index: u32) -> String {
         format!("{}{index:08x}", self.log(log))
+    }
+
+    /// What the keys of a response's children begin with, and itself a key.
+    pub fn children(&self, id: &str) -> String {
+        format!("{}children/{id}/", self.0)
+    }
+
+    pub fn child(&self, parent: &str, id: &str) -> String {
+        self.children(parent) + id
     }
 
     pub fn draft(&self, log: &str) -> String {

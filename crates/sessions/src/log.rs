@@ -20,7 +20,7 @@ pub const CHUNK_BYTES: usize = 64 << 10;
 /// The chunks of one transaction. Leaves half a MiB of a request for keys and the other records.
 pub const BATCH_BYTES: usize = 1 << 20;
 /// Charged for each key beside its value: roughly the key itself and etcd's record of it.
-const KEY_BYTES: u64 = 256;
+pub const KEY_BYTES: u64 = 256;
 
 pub fn encode(turns: Vec<Turn>) -> Vec<u8> {
     Log { turns }.encode_to_vec()
@@ -29,6 +29,11 @@ pub fn encode(turns: Vec<Turn>) -> Vec<u8> {
 /// What chunks with this many bytes are charged.
 fn cost(bytes: usize) -> u64 {
     bytes as u64 + bytes.div_ceil(CHUNK_BYTES) as u64 * KEY_BYTES
+}
+
+/// Each part begins a chunk.
+fn chunks_of<'a>(parts: &[&'a [u8]]) -> impl Iterator<Item = &'a [u8]> {
+    parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES))
 }
 
 impl Head {
@@ -66,9 +71,9 @@ pub struct Switch<'a> {
 }
 
 impl Store {
-    /// Adds `bytes` to `txn`, as the chunks of `log` from `first` on.
-    pub(crate) fn put_chunks(&self, txn: Txn, log: &str, first: u32, bytes: &[u8]) -> Txn {
-        let chunks = (first..).zip(bytes.chunks(CHUNK_BYTES));
+    /// Adds `parts` to `txn`, as the chunks of `log` from `first` on.
+    pub(crate) fn put_chunks(&self, txn: Txn, log: &str, first: u32, parts: &[&[u8]]) -> Txn {
+        let chunks = (first..).zip(chunks_of(parts));
         chunks.fold(txn, |txn, (index, chunk)| txn.put(self.keys.chunk(log, index), chunk.to_vec()))
     }
 
@@ -92,19 +97,19 @@ impl Store {
         Ok(self.write_charged(txn, charge).await?.is_some())
     }
 
-    /// Like [`Store::switch`], to a head whose log is new and consists of `bytes`.
+    /// Like [`Store::switch`], to a head whose log is new and consists of `parts`.
     pub(crate) async fn switch_to_log(
         &self,
         switch: Switch<'_>,
-        bytes: &[u8],
+        parts: &[&[u8]],
     ) -> Result<bool, Error> {
         let head = switch.new.expect("a log has a head");
-        if bytes.len() <= BATCH_BYTES {
-            let also = self.put_chunks(switch.also, &head.log, 0, bytes);
+        if parts.iter().map(|part| part.len()).sum::<usize>() <= BATCH_BYTES {
+            let also = self.put_chunks(switch.also, &head.log, 0, parts);
             return self.switch(Switch { also, ..switch }, 0).await;
         }
         let draft = self.start_draft(switch.path, head).await?;
-        let outcome = self.finish_draft(switch, &draft, bytes).await;
+        let outcome = self.finish_draft(switch, &draft, parts).await;
         if outcome != Ok(true) {
             // If this fails too, a sweep will do it.
             self.drop_draft(&head.log, &draft).await.ok();
@@ -132,13 +137,12 @@ impl Store {
         &self,
         switch: Switch<'_>,
         draft: &Record<Draft>,
-        bytes: &[u8],
+        parts: &[&[u8]],
     ) -> Result<bool, Error> {
         let log = &switch.new.expect("a log has a head").log;
         let key = self.keys.draft(log);
-        for (first, batch) in
-            (0..).step_by(BATCH_BYTES / CHUNK_BYTES).zip(bytes.chunks(BATCH_BYTES))
-        {
+        let (chunks, per_batch) = (Vec::from_iter(chunks_of(parts)), BATCH_BYTES / CHUNK_BYTES);
+        for (first, batch) in (0..).step_by(per_batch).zip(chunks.chunks(per_batch)) {
             let txn = Txn::adding_bytes().when(key.clone(), draft.revision);
             let written = self.write(self.put_chunks(txn, log, first, batch)).await?;
             written.ok_or(Error::Contended)?;

@@ -10,15 +10,20 @@ use crate::stored::{Turn, Versioned};
 use crate::{Error, Store};
 
 /// The newest stored format that this release understands.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 /// What a record is written in unless it needs more, so that older releases can use it.
 pub const FIRST_FORMAT: u32 = 1;
 /// Adds tool calls and reasoning.
 const TOOLS_FORMAT: u32 = 2;
+/// Adds stored responses, and an answer's stop and its count of reasoning tokens.
+pub const RESPONSES_FORMAT: u32 = 3;
 
 impl Turn {
     /// The oldest format that understands all of the turn.
     pub(crate) fn format(&self) -> u32 {
+        if self.answer.as_ref().is_some_and(|it| it.stop.is_some() || it.reasoning_tokens > 0) {
+            return RESPONSES_FORMAT;
+        }
         let messages = match &self.input {
             Some(Input::Chat(chat)) => &chat.messages[..],
             _ => &[],

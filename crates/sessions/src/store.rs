@@ -7,6 +7,7 @@ use crate::budget::AccountQueues;
 use crate::history::{History, HistoryCache};
 use crate::keys::Keys;
 use crate::kv::{ABSENT, Kv, Memory, Revision, Txn};
+use crate::loaded::{LOADED_BYTES_MAX, LoadBudget};
 use crate::log::{self, Switch};
 use crate::record::{Record, age};
 use crate::stored::{Head, Turn};
@@ -49,6 +50,7 @@ pub struct Store {
     pub(crate) receipts: ReceiptLease,
     pub(crate) account_queues: AccountQueues,
     pub(crate) histories: HistoryCache,
+    pub(crate) load_budget: LoadBudget,
 }
 
 /// A session's head and lock, read together.
@@ -62,7 +64,8 @@ impl Store {
     pub fn new(kv: Arc<dyn Kv>, prefix: &str, settings: Settings) -> Arc<Self> {
         let keys = Keys(prefix.to_owned());
         let (receipts, account_queues, histories) = Default::default();
-        Arc::new(Self { kv, keys, settings, receipts, account_queues, histories })
+        let load_budget = LoadBudget::new(LOADED_BYTES_MAX);
+        Arc::new(Self { kv, keys, settings, receipts, account_queues, histories, load_budget })
     }
 
     /// Keeps sessions for as long as the process lives.
@@ -116,7 +119,7 @@ impl Store {
         let head = Head::empty(path).extended(asked as usize, bytes.len())?.in_format(format);
         let switch = Switch { path, old: None, new: Some(&head), also: Txn::default() };
         let is_free = self.state(path, SystemTime::now()).await?.is_none();
-        if is_free && self.switch_to_log(switch, &bytes).await? {
+        if is_free && self.switch_to_log(switch, &[&bytes]).await? {
             return Ok(asked);
         }
         Err(Error::Exists(copy.id.clone()))

@@ -1,12 +1,13 @@
-//! Removing idle sessions, and the drafts of writers that died.
+//! Removing idle sessions, expired responses, and the drafts of writers that died.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::kv::{ABSENT, Txn};
-use crate::record::age;
+use crate::record::{Record, age};
 use crate::scan::Scan;
 use crate::stored::{Draft, Head};
 use crate::{Error, Store};
@@ -48,12 +49,20 @@ impl Store {
     /// Removes what has expired by `now`. Records that this release cannot read are left alone.
     pub async fn sweep(&self, now: SystemTime) -> Result<(), Error> {
         let mut heads = Scan::new(&self.keys.head(""));
+        let (mut ended, mut parents) = (Vec::new(), HashSet::new());
         while let Some(page) = heads.next::<Head>(self).await? {
-            for (path, head) in page {
-                if self.has_expired(&head.value, now) {
-                    self.state(&path, now).await?;
+            for (path, Record { value: head, .. }) in page {
+                parents.extend(head.parent().map(str::to_owned));
+                match head.response {
+                    Some(_) if self.has_ended(&head, now) => ended.push((path, head.log)),
+                    None if self.has_expired(&head, now) => drop(self.state(&path, now).await?),
+                    _ => {}
                 }
             }
+        }
+        // A parent goes with its last child.
+        for (path, _) in ended.into_iter().filter(|(_, id)| !parents.contains(id)) {
+            self.remove_ended(path, now).await?;
         }
         let mut drafts = Scan::new(&self.keys.draft(""));
         while let Some(page) = drafts.next::<Draft>(self).await? {

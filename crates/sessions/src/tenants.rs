@@ -22,7 +22,7 @@ pub struct TenantSessions {
 }
 
 impl Store {
-    /// Every tenant that has a session, by its name.
+    /// Every tenant that has a session, by its name. A stored response counts as one.
     pub async fn tenants(&self) -> Result<BTreeMap<String, TenantSessions>, Error> {
         let mut tenants = BTreeMap::<String, TenantSessions>::new();
         self.for_each(&self.keys.head(""), |path, head: Record<Head>| {
@@ -35,12 +35,19 @@ impl Store {
         Ok(tenants)
     }
 
-    /// Closes each session of `tenant`, and returns how many. After an error some may be closed.
+    /// Closes each session of `tenant`, deletes its responses, and returns how many of both there
+    /// were. After an error some may be gone.
     pub async fn close_all_of(&self, tenant: &str) -> Result<u64, Error> {
         let stem = &SessionKey::new(tenant, "").to_string();
         let (mut heads, mut closed) = (Scan::new(&self.keys.head(stem)), 0);
         while let Some(page) = heads.next::<Head>(self).await? {
-            let close = |(id, _)| async move { self.interrupt(&format!("{stem}{id}"), None).await };
+            let close = |(id, head): (String, Record<Head>)| async move {
+                let path = format!("{stem}{id}");
+                match head.value.response {
+                    Some(_) => self.delete_response(path).await,
+                    None => self.interrupt(&path, None).await,
+                }
+            };
             let mut closes = stream::iter(page).map(close).buffer_unordered(CLOSES_AT_ONCE);
             while let Some(existed) = closes.try_next().await? {
                 closed += u64::from(existed);

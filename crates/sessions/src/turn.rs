@@ -116,13 +116,13 @@ impl OpenTurn {
         let also = Txn::default().when(lock.clone(), self.lock.revision).then(Op::Delete(lock));
         if bytes.len() <= BATCH_BYTES {
             let new = Some(&old.value.extended(1, bytes.len())?.in_format(format));
-            let also = store.put_chunks(also, &old.value.log, old.value.chunks, bytes);
+            let also = store.put_chunks(also, &old.value.log, old.value.chunks, &[bytes]);
             return store.switch(Switch { path, old: Some(old), new, also }, 0).await;
         }
         let turns = self.history.len() + 1;
         let bytes = [&log::encode(self.history.to_vec()), bytes].concat();
         let empty = Head { ttl_ms: old.value.ttl_ms, ..Head::empty(path) };
         let new = Some(&empty.extended(turns, bytes.len())?.in_format(format));
-        store.switch_to_log(Switch { path, old: Some(old), new, also }, &bytes).await
+        store.switch_to_log(Switch { path, old: Some(old), new, also }, &[&bytes]).await
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::TokenId;
-use baton_sessions::{Begun, ID_BYTES_MAX, Session, SessionKey, Store, Witness};
+use baton_sessions::{Begun, ID_BYTES_MAX, Responses, Session, SessionKey, Store, Witness};
 
 pub use self::record::{restore_answer, restore_message};
 pub use self::reply::{Opening, Reply};
@@ -58,6 +58,11 @@ impl Sessions {
     /// It has the sessions of all tenants, so it is for admins.
     pub fn store(&self) -> &Store {
         &self.store
+    }
+
+    /// The tenant's stored responses.
+    pub fn responses(&self) -> Responses<'_> {
+        self.store.responses(&self.gateway.tenant().name)
     }
 
     /// Makes the session unless it exists, and returns its id and how many turns it has.

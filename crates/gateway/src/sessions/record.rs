@@ -4,7 +4,9 @@ use baton_sessions::stored;
 use baton_text::{Message, Parts, ToolCall};
 
 use super::Opening;
-use crate::{Chunk, Error, Finish, FinishReason, Logprob, TokenLogprobs, ToolCallDelta, Usage};
+use crate::{
+    Chunk, Error, Finish, FinishReason, Logprob, Stop, TokenLogprobs, ToolCallDelta, Usage,
+};
 
 pub fn message(message: &Message) -> stored::Message {
     let Message { role, parts, tool_call_id, extra } = message.clone();
@@ -67,6 +69,11 @@ pub fn answer(opening: Opening, whole: Chunk, finish: &Finish) -> stored::Answer
         prompt_tokens: finish.usage.prompt_tokens,
         cached_tokens: finish.usage.cached_tokens,
         request_id: opening.request_id,
+        reasoning_tokens: finish.usage.reasoning_tokens,
+        stop: finish.stop.clone().map(|stop| match stop {
+            Stop::String(text) => stored::answer::Stop::StopString(text),
+            Stop::Token(token) => stored::answer::Stop::StopToken(token),
+        }),
         seed: opening.seed,
         fingerprint: opening.fingerprint,
         logprobs: whole.logprobs.into_iter().map(position).collect(),
@@ -82,8 +89,13 @@ pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
         stored::Finish::Stop | stored::Finish::Unspecified => FinishReason::Stop,
     };
     let stored::Answer { request_id, seed, fingerprint, prompt_tokens, cached_tokens, .. } = answer;
-    let completion_tokens = answer.tokens.len() as u32;
-    let usage = Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens: 0 };
+    let (completion_tokens, reasoning_tokens) =
+        (answer.tokens.len() as u32, answer.reasoning_tokens);
+    let usage = Usage { prompt_tokens, cached_tokens, completion_tokens, reasoning_tokens };
+    let stop = answer.stop.map(|stop| match stop {
+        stored::answer::Stop::StopString(text) => Stop::String(text),
+        stored::answer::Stop::StopToken(token) => Stop::Token(token),
+    });
     let call = |(stored::ToolCall { id, name, arguments }, index)| ToolCallDelta {
         index,
         id,
@@ -97,7 +109,7 @@ pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
         tokens: answer.tokens,
         logprobs: answer.logprobs.into_iter().map(restore_position).collect(),
         prompt_logprobs: answer.prompt_logprobs.into_iter().map(restore_position).collect(),
-        finish: Some(Finish { reason, stop: None, usage }),
+        finish: Some(Finish { reason, stop, usage }),
     };
     (Opening { request_id, seed, fingerprint }, whole)
 }

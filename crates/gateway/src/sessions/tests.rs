@@ -187,6 +187,17 @@ async fn a_turn_id_replays_a_long_answer_without_a_worker() {
 }
 
 #[tokio::test]
+async fn a_replay_has_the_stop_string_and_the_reasoning_tokens() {
+    let mut rig = Rig::new().await;
+    let asked = GenerateRequest { stop: vec!["!".into()], ..chat("Hi") };
+    let (_, first) = rig.turn(Some("one"), asked.clone(), "<think>Hm</think>a!b").await;
+    let finish = first.finish.as_ref().unwrap();
+    assert_eq!(finish.stop, Some(crate::Stop::String("!".into())));
+    assert_ne!(finish.usage.reasoning_tokens, 0);
+    assert_eq!(rig.replay("one", asked).await, Ok(first));
+}
+
+#[tokio::test]
 async fn a_resumed_turn_is_stored_whole_and_replayed_from_where_it_broke() {
     let mut rig = Rig::new().await;
     // The stream broke inside a character.

@@ -1,14 +1,18 @@
 //! What one release stores, every later one opens.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use baton_sessions::kv::Op;
+use baton_sessions::stored::answer::Stop;
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{
     Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, ToolCall, Turn, Usage,
     Versioned,
 };
-use baton_sessions::{Begun, Error, FORMAT_VERSION, SessionKey, Settings};
+use baton_sessions::{
+    Begun, Error, FORMAT_VERSION, NewResponse, ResponseId, SessionKey, Settings, Store,
+};
 use prost::Message as _;
 
 use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
@@ -16,7 +20,8 @@ use crate::rig::{Rig, add, begin, key, open_with, turn, turn_ids};
 on_every_store!(
     the_sample_of_format_1_opens_grows_and_closes,
     the_sample_of_format_2_opens_grows_and_closes,
-    only_a_session_with_calls_or_reasoning_has_format_2,
+    the_sample_of_format_3_opens_grows_and_closes,
+    a_session_has_the_oldest_format_that_understands_it,
     a_newer_format_is_refused_and_left_as_it_is,
     a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
 );
@@ -24,6 +29,7 @@ on_every_store!(
 // Keys and hexadecimal values as each format has them. These files never change.
 const FORMAT_1: &str = include_str!("../format-1.txt");
 const FORMAT_2: &str = include_str!("../format-2.txt");
+const FORMAT_3: &str = include_str!("../format-3.txt");
 
 fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
     let logprob = |token, logprob, text: &str| Logprob { token, logprob, bytes: text.into() };
@@ -93,6 +99,15 @@ fn session_with_calls() -> (SessionKey, Vec<Turn>) {
     (SessionKey::new("default", "calls"), vec![turn])
 }
 
+fn session_with_stops() -> (SessionKey, Vec<Turn>) {
+    let stopped = |stop| {
+        let answer = Answer { reasoning_tokens: 5, stop: Some(stop), ..Answer::default() };
+        Turn { answer: Some(answer), ..turn("", 0) }
+    };
+    let turns = [Stop::StopString("END".into()), Stop::StopToken(0)].map(stopped);
+    (SessionKey::new("default", "stops"), turns.into())
+}
+
 async fn the_sample_of_format_1_opens_grows_and_closes(rig: Rig) {
     check_sample(rig, FORMAT_1, &sample_sessions()).await;
 }
@@ -101,8 +116,35 @@ async fn the_sample_of_format_2_opens_grows_and_closes(rig: Rig) {
     check_sample(rig, FORMAT_2, &[session_with_calls()]).await;
 }
 
+/// Its responses are a chain of three, of which the first was deleted.
+async fn the_sample_of_format_3_opens_grows_and_closes(rig: Rig) {
+    let store = load(&rig, FORMAT_3, 4).await;
+    let responses = store.responses("a/b");
+    let [first, second, third, id] =
+        ["1", "2", "3", "4"].map(|digit| ResponseId::parse(&digit.repeat(32)).unwrap());
+    assert!(responses.body(first).await.unwrap().is_none());
+    assert_eq!(&*responses.body(second).await.unwrap().unwrap(), b"body 2");
+    assert_eq!(&*responses.output(third).await.unwrap().unwrap(), b"out 3\n");
+    let follows = Some(&responses.chain(third).await.unwrap().unwrap());
+    responses
+        .put(NewResponse { id, follows, input: b"in 4\n", output: b"", body: b"" })
+        .await
+        .unwrap();
+    let input = responses.input(id).await.unwrap().unwrap();
+    assert_eq!(&*input, b"in 1\nout 1\nin 2\nout 2\nin 3\nout 3\nin 4\n");
+    for id in [second, id, third] {
+        assert_eq!(responses.delete(id).await, Ok(true));
+    }
+    grow_and_close(&rig, &store, &[session_with_stops()]).await;
+}
+
 async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>)]) {
-    for (key, hex) in sample.lines().map(|line| line.split_once(' ').unwrap()) {
+    grow_and_close(&rig, &load(&rig, sample, sessions.len()).await, sessions).await;
+}
+
+/// The sample's heads are in so many `accounts`.
+async fn load(rig: &Rig, sample: &str, accounts: usize) -> Arc<Store> {
+    for (key, hex) in sample.lines().map(|line| line.split_once(' ').unwrap_or((line, ""))) {
         let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
         rig.put(key, (0..hex.len()).step_by(2).map(byte).collect()).await;
     }
@@ -111,7 +153,11 @@ async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>
     store.sweep(SystemTime::now()).await.unwrap();
     let usage = rig.entries("usage").await;
     let held = usage.iter().map(|entry| Usage::decode(&entry.value[..]).unwrap().used);
-    assert_eq!((usage.len(), Ok(held.sum())), (sessions.len(), store.used_bytes().await));
+    assert_eq!((usage.len(), Ok(held.sum())), (accounts, store.used_bytes().await));
+    store
+}
+
+async fn grow_and_close(rig: &Rig, store: &Arc<Store>, sessions: &[(SessionKey, Vec<Turn>)]) {
     for (key, mut turns) in sessions.iter().cloned() {
         let Begun::New(open) = store.begin(&key, None).await.unwrap() else {
             panic!("a turn without an id was replayed");
@@ -124,7 +170,7 @@ async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>
     rig.assert_empty().await;
 }
 
-async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
+async fn a_session_has_the_oldest_format_that_understands_it(rig: Rig) {
     let store = rig.store();
     let format = async |id: &str| {
         let heads = rig.entries("heads").await;
@@ -133,10 +179,13 @@ async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
     };
     let answer = |answer| Turn { answer: Some(answer), ..turn("b", 10) };
     let result = Message { tool_call_id: "1".into(), ..Message::default() };
-    for new in [
-        answer(Answer { reasoning: "Hm".into(), ..Answer::default() }),
-        answer(Answer { tool_calls: vec![ToolCall::default()], ..Answer::default() }),
-        Turn { input: Some(Input::Chat(ChatInput { messages: vec![result] })), ..turn("b", 10) },
+    let input = Some(Input::Chat(ChatInput { messages: vec![result] }));
+    for (new, want) in [
+        (answer(Answer { reasoning: "Hm".into(), ..Answer::default() }), 2),
+        (answer(Answer { tool_calls: vec![ToolCall::default()], ..Answer::default() }), 2),
+        (Turn { input, ..turn("b", 10) }, 2),
+        (answer(Answer { reasoning_tokens: 1, ..Answer::default() }), 3),
+        (answer(Answer { stop: Some(Stop::StopToken(0)), ..Answer::default() }), 3),
     ] {
         open_with(&store, "s", &["a"]).await;
         assert_eq!(format("s").await, 1);
@@ -144,7 +193,10 @@ async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
         add(&store, "s", turn("c", 10)).await.unwrap();
         store.fork(&key("s"), Some(1), &key("before")).await.unwrap();
         store.fork(&key("s"), None, &key("after")).await.unwrap();
-        assert_eq!([format("s").await, format("before").await, format("after").await], [2, 1, 2]);
+        assert_eq!(
+            [format("s").await, format("before").await, format("after").await],
+            [want, 1, want]
+        );
         for id in ["s", "before", "after"] {
             store.close(&key(id)).await.unwrap();
         }

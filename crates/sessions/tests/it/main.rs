@@ -33,6 +33,7 @@ mod file;
 mod format;
 mod history;
 mod lifecycle;
+mod responses;
 mod rig;
 mod shares;
 mod size;

@@ -44,8 +44,8 @@ impl Rig {
 
     /// A view whose transactions can be held up.
     pub fn gated_store(&self) -> (Arc<Store>, Arc<Gate>) {
-        let (trap, chunks_read, txns) = Default::default();
-        let gate = Arc::new(Gate { kv: self.kv.clone(), trap, chunks_read, txns });
+        let (trap, chunks_read, gets, txns) = Default::default();
+        let gate = Arc::new(Gate { kv: self.kv.clone(), trap, chunks_read, gets, txns });
         (Store::new(gate.clone(), PREFIX, Settings::default()), gate)
     }
 
@@ -63,7 +63,7 @@ impl Rig {
     }
 
     pub async fn assert_empty(&self) {
-        for part in ["heads", "logs", "drafts", "usage"] {
+        for part in ["heads", "logs", "drafts", "usage", "children"] {
             assert_eq!(self.entries(part).await.len(), 0, "{part}");
         }
         assert_eq!(self.store().used_bytes().await, Ok(0));
@@ -114,6 +114,7 @@ pub struct Gate {
     kv: Arc<dyn Kv>,
     trap: Mutex<Option<Trap>>,
     chunks_read: AtomicUsize,
+    gets: AtomicUsize,
     txns: AtomicUsize,
 }
 
@@ -132,6 +133,8 @@ pub enum Point {
     LostRequest,
     /// After such a transaction, whose reply is lost.
     LostReply,
+    /// Before a transaction that deletes a head is sent.
+    Removal,
 }
 
 impl Gate {
@@ -145,6 +148,11 @@ impl Gate {
     /// Since this was last asked.
     pub fn chunks_read(&self) -> usize {
         self.chunks_read.swap(0, Ordering::Relaxed)
+    }
+
+    /// The reads of named keys that were sent since this was last asked.
+    pub fn gets(&self) -> usize {
+        self.gets.swap(0, Ordering::Relaxed)
     }
 
     /// The transactions that were sent since this was last asked.
@@ -167,6 +175,9 @@ impl Gate {
 impl Kv for Gate {
     async fn txn(&self, txn: &Txn) -> Result<Option<Revision>, Error> {
         self.txns.fetch_add(1, Ordering::Relaxed);
+        if txn.then.iter().any(|op| matches!(op, Op::Delete(key) if key.contains("/heads/"))) {
+            self.is_caught(Point::Removal).await;
+        }
         if !txn.then.iter().any(|op| matches!(op, Op::Put { key, .. } if key.contains("/heads/"))) {
             return self.kv.txn(txn).await;
         }
@@ -187,6 +198,7 @@ impl Kv for Gate {
     }
 
     async fn get(&self, keys: &[String]) -> Result<Vec<Option<Entry>>, Error> {
+        self.gets.fetch_add(1, Ordering::Relaxed);
         self.kv.get(keys).await
     }
 
