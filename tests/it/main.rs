@@ -23,6 +23,7 @@ mod limits;
 mod manual;
 mod openai;
 mod released;
+mod responses;
 mod sampling;
 mod scheduling;
 mod security;

@@ -76,11 +76,11 @@ impl Fronts {
         let mut servers = Servers::default();
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());
         tokio::spawn(probes_while_stopping(socket, terms, monitor.clone(), servers.closing()));
-        let gateway = sessions.gateway().clone();
         let scheme = if http.terms.tls.is_some() { "https" } else { "http" };
         let url = format!("{scheme}://{}/v1", http.listener.local_addr()?);
-        tokio::spawn(log_when_ready(gateway.clone(), url));
-        let http = baton_api::http::serve(http, gateway, monitor.clone(), servers.closing());
+        tokio::spawn(log_when_ready(sessions.gateway().clone(), url));
+        let http =
+            baton_api::http::serve(http, sessions.clone(), monitor.clone(), servers.closing());
         servers.spawn("HTTP", http);
         let grpc =
             baton_api::grpc::serve(grpc, sessions, cluster, sequence_idle_limit, servers.closing());

@@ -67,7 +67,7 @@ async fn over_kserve(gateway: &Server) -> Vec<u32> {
     kserve::extend(gateway, true, 12, "history").await.unwrap().uint_contents
 }
 
-async fn tapped_worker(cluster: &Cluster) -> (Server, Tap) {
+pub async fn tapped_worker(cluster: &Cluster) -> (Server, Tap) {
     let port = Port::reserve();
     let tap = Tap::to(port.address());
     let (port, host) = (port.address().port(), tap.address);

@@ -3,6 +3,7 @@
 mod exact;
 mod faults;
 mod prefixes;
+mod responses;
 mod speculation;
 pub mod tap;
 

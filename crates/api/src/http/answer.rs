@@ -3,12 +3,8 @@
 //! When a client leaves, the server drops the handler or the body, and with it the generation,
 //! which cancels the request.
 
-use std::time::Duration;
-
-use axum::body::Bytes;
-use axum::http::{HeaderValue, header};
-use axum::response::sse::{Event, KeepAlive};
-use axum::response::{IntoResponse, Response, Sse};
+use axum::response::Response;
+use axum::response::sse::Event;
 use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Opening};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
@@ -16,10 +12,8 @@ use serde::Serialize;
 
 use super::error::ApiError;
 use super::options::Delivery;
-use super::{REQUEST_ID, unix_seconds};
-
-/// A stream that is silent for this long gets a comment, well before proxies give up on it.
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
+use super::send::{EventResult, event, event_stream, held_json, with_request_id};
+use super::unix_seconds;
 
 /// What differs between the answers of two endpoints. Each choice has its own copy.
 pub(super) trait Shape: Clone + Send + 'static {
@@ -70,9 +64,9 @@ pub(super) async fn answer<S: Shape>(
         ..error.into()
     })?;
     let opening = &choices.openings[0];
-    let request_id = HeaderValue::from_str(&opening.request_id).ok();
+    let request_id = opening.request_id.clone();
     let mut shapes = vec![shape; choices.openings.len()];
-    let mut response = match delivery {
+    let response = match delivery {
         Delivery::Whole => {
             let head = Head::new(model, opening, S::ID_PREFIX, S::OBJECT);
             let mut held = HeldAnswers::default();
@@ -82,40 +76,14 @@ pub(super) async fn answer<S: Shape>(
             let json = aside(held.bytes(), || {
                 serde_json::to_vec(&head.with(&choices.collect::<Vec<_>>(), Some(usage.into())))
             });
-            let json = json.expect("an answer's keys are strings");
-            let body = Bytes::from_owner(HeldBody { json, _held: held });
-            ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+            held_json(json.expect("an answer's keys are strings"), held)
         }
         Delivery::Stream { include_usage } => {
             let head = Head::new(model, opening, S::ID_PREFIX, S::CHUNK_OBJECT);
-            event_stream(events(choices, head, shapes, include_usage), KEEP_ALIVE_INTERVAL)
+            event_stream(events(choices, head, shapes, include_usage))
         }
     };
-    response.headers_mut().extend(request_id.map(|id| (REQUEST_ID, id)));
-    Ok(response)
-}
-
-/// A whole answer counts as held until its client has read it.
-struct HeldBody {
-    json: Vec<u8>,
-    _held: HeldAnswers,
-}
-
-impl AsRef<[u8]> for HeldBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.json
-    }
-}
-
-type EventResult = Result<Event, axum::Error>;
-
-fn event_stream(
-    events: impl Stream<Item = EventResult> + Send + 'static,
-    keep_alive_interval: Duration,
-) -> Response {
-    let keep_alive = KeepAlive::new().interval(keep_alive_interval).text("keep-alive");
-    // Without this header, nginx gathers the tokens into large blocks.
-    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(keep_alive)).into_response()
+    Ok(with_request_id(response, &request_id))
 }
 
 fn events(
@@ -145,11 +113,6 @@ fn events(
 fn has_news(chunk: &Chunk) -> bool {
     let has_text = !chunk.parts.is_empty() || chunk.echo.is_some();
     has_text || !chunk.logprobs.is_empty() || chunk.finish.is_some()
-}
-
-/// Serializes in one piece, since `Event::json_data` scans each small write for line breaks.
-fn event(data: impl Serialize) -> EventResult {
-    Ok(Event::default().data(serde_json::to_string(&data).map_err(axum::Error::new)?))
 }
 
 /// The fields that every chunk of one answer repeats.
@@ -221,13 +184,6 @@ mod tests {
     use crate::http::completions::CompletionShape;
 
     #[tokio::test]
-    async fn a_silent_stream_gets_comments() {
-        let response = event_stream(stream::pending(), Duration::from_millis(1));
-        let first = response.into_body().into_data_stream().next().await;
-        assert_eq!(first.unwrap().unwrap(), ": keep-alive\n\n");
-    }
-
-    #[tokio::test]
     async fn a_stream_that_breaks_off_ends_with_its_error() {
         let text = |text: &str| {
             let chunk = Chunk { parts: Part::Text(text.into()).into(), ..Chunk::default() };
@@ -242,7 +198,7 @@ mod tests {
             system_fingerprint: "fingerprint".into(),
         };
         let events = events(chunks, head, vec![CompletionShape::new(false)], true);
-        let body = event_stream(events, KEEP_ALIVE_INTERVAL).into_body();
+        let body = event_stream(events).into_body();
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
 
         let data: Vec<_> = str::from_utf8(&body).unwrap().split_terminator("\n\n").collect();

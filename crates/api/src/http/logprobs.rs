@@ -74,11 +74,11 @@ impl Serialize for Alternatives<'_> {
 /// The shape of `/v1/chat/completions`: one record for each token.
 #[derive(Serialize)]
 pub(super) struct ChatLogprobs<'a> {
-    content: Vec<ChatPosition<'a>>,
+    pub content: Vec<ChatPosition<'a>>,
 }
 
 #[derive(Serialize)]
-struct ChatPosition<'a> {
+pub(super) struct ChatPosition<'a> {
     #[serde(flatten)]
     chosen: ChatToken<'a>,
     top_logprobs: Vec<ChatToken<'a>>,

@@ -13,6 +13,8 @@ mod models;
 mod options;
 mod port;
 mod probes;
+mod responses;
+mod send;
 mod structured;
 mod tokens;
 
@@ -26,7 +28,7 @@ use axum::http::HeaderName;
 use axum::middleware::Next;
 use axum::response::Response;
 use axum::routing::{get, post};
-use baton_gateway::Gateway;
+use baton_gateway::Sessions;
 
 pub use self::probes::serve_probes;
 use crate::Monitor;
@@ -37,14 +39,14 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Answers on `port` until `shutdown` resolves and the open requests have ended.
 pub async fn serve(
     port: impl Into<Port>,
-    gateway: Gateway,
+    sessions: Sessions,
     monitor: Arc<dyn Monitor>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
-    port::serve(port.into(), router(gateway, monitor), shutdown).await
+    port::serve(port.into(), router(sessions, monitor), shutdown).await
 }
 
-fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
+fn router(sessions: Sessions, monitor: Arc<dyn Monitor>) -> Router {
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
@@ -55,7 +57,8 @@ fn router(gateway: Gateway, monitor: Arc<dyn Monitor>) -> Router {
         .route("/version", get(about::version))
         .route("/openapi.json", get(about::openapi))
         .route("/ready", get(probes::ready))
-        .with_state(gateway)
+        .with_state(sessions.gateway().clone())
+        .merge(responses::routes(sessions))
         .merge(probes::of_process(monitor))
         .fallback(error::unknown_route)
         .method_not_allowed_fallback(error::wrong_method)

@@ -1,0 +1,138 @@
+//! The fields of a request, apart from its conversation and its tools.
+
+use std::collections::BTreeMap;
+
+use axum::http::HeaderMap;
+use baton_gateway::{Constraint, GenerateRequest, Prompt};
+use baton_text::{Chat, ReasoningEffort, Thinking};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::conversation::Sources;
+use super::tools::{self, ToolNames};
+use crate::http::error::ApiError;
+use crate::http::fields::Fields;
+use crate::http::options;
+
+/// Options that would change the answer or its delivery, and their harmless values.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("background", &["false"]),
+    ("conversation", &[]),
+    ("prompt", &[]),
+    ("context_management", &["[]"]),
+    ("moderation", &[]),
+    ("n", &["1"]),
+];
+
+pub struct Request {
+    pub sources: Sources,
+    /// It has no messages yet.
+    pub chat: Chat,
+    /// It has no prompt yet.
+    pub generate: GenerateRequest,
+    pub tool_names: ToolNames,
+    /// The fields that the response repeats.
+    pub echo: Map<String, Value>,
+    pub is_streamed: bool,
+    pub is_stored: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct Reasoning {
+    effort: Option<ReasoningEffort>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct Text {
+    format: Option<Format>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "an object with a type")]
+enum Format {
+    Text,
+    JsonObject,
+    JsonSchema { schema: Value, strict: Option<bool> },
+}
+
+pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
+    fields.refuse(UNSUPPORTED)?;
+    let (tools, tool_names) = tools::read(fields)?;
+    let effort = fields.or_default::<Reasoning>("reasoning")?.effort;
+    let chat = Chat {
+        tools,
+        thinking: Thinking { effort, ..Thinking::default() },
+        ..Chat::new(Vec::new())
+    };
+    let mut generate = options::request(Prompt::Tokens(Vec::new()), fields, headers)?;
+    generate.max_tokens = fields.optional("max_output_tokens")?.or(generate.max_tokens);
+    generate.logprobs = logprobs(fields)?;
+    if let Some(format) = text_format(fields)?
+        && generate.constraint.replace(format).is_some()
+    {
+        let message = "the request has both text.format and another constraint; keep one";
+        return Err(ApiError::invalid("text.format", message));
+    }
+    Ok(Request {
+        sources: Sources::read(fields)?,
+        chat,
+        generate,
+        tool_names,
+        echo: echo(fields)?,
+        is_streamed: fields.or_default("stream")?,
+        is_stored: fields.optional("store")?.unwrap_or(true),
+    })
+}
+
+/// This API's name for a field that the gateway blames.
+pub fn param(field: &'static str) -> &'static str {
+    match field {
+        "prompt" | "messages" => "input",
+        "max_tokens" => "max_output_tokens",
+        "logprobs" => "top_logprobs",
+        "json_schema" | "json_object" => "text.format",
+        _ => field,
+    }
+}
+
+fn text_format(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
+    Ok(fields.or_default::<Text>("text")?.format.and_then(|format| match format {
+        Format::Text => None,
+        Format::JsonObject => Some(Constraint::JsonObject),
+        Format::JsonSchema { schema, strict: Some(true) } => {
+            Some(Constraint::StrictJsonSchema(schema))
+        }
+        Format::JsonSchema { schema, .. } => Some(Constraint::JsonSchema(schema)),
+    }))
+}
+
+fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
+    let include: Vec<String> = fields.or_default("include")?;
+    let is_included = include.iter().any(|it| it == "message.output_text.logprobs");
+    let alternatives = fields.or_default("top_logprobs")?;
+    Ok((is_included || alternatives > 0).then_some(alternatives))
+}
+
+fn echo(fields: &Fields) -> Result<Map<String, Value>, ApiError> {
+    // Clients refuse a response whose metadata has another shape.
+    fields.optional::<BTreeMap<String, String>>("metadata")?;
+    let Value::Object(mut echo) = json!({
+        "background": false, "instructions": null, "max_output_tokens": null,
+        "max_tool_calls": null, "metadata": {}, "parallel_tool_calls": true,
+        "previous_response_id": null, "prompt_cache_key": null, "reasoning": null,
+        "safety_identifier": null, "temperature": null, "text": {"format": {"type": "text"}},
+        "tool_choice": "auto", "tools": [], "top_logprobs": 0, "top_p": null, "user": null,
+    }) else {
+        unreachable!("the literal is an object")
+    };
+    for (name, default) in &mut echo {
+        if let Some(value) = fields.optional(name)? {
+            *default = value;
+        }
+    }
+    // Whatever the client allows, a conversation that is too long is refused and never cut.
+    echo.insert("truncation".into(), "disabled".into());
+    Ok(echo)
+}
