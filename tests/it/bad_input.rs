@@ -59,7 +59,7 @@ async fn bad_prompts_and_messages_are_named() {
         let image =
             json!([{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": {}}]);
         let call = json!([{"role": "assistant", "content": null, "tool_calls": [{}]}]);
-        let tool = json!({"type": "function", "function": {"name": "f"}});
+        let two_endings = json!({"continue_final_message": true, "add_generation_prompt": true});
         let with = |more| ask("Hi", more);
         for (body, param, fragment) in [
             (ask(image, json!({})), "messages[0].content[1]", "image_url"),
@@ -70,7 +70,10 @@ async fn bad_prompts_and_messages_are_named() {
             (json!({"messages": [{"content": "Hi"}]}), "messages[0]", "role"),
             (json!({"messages": call}), "messages[0].tool_calls[0]", "function"),
             (with(json!({"tools": [{"type": "function"}]})), "tools", "name"),
-            (with(json!({"tools": [tool]})), "tool_choice", "--tool-call-parser"),
+            (with(two_endings), "continue_final_message", "add_generation_prompt"),
+            (with(json!({"reasoning_effort": "some"})), "reasoning_effort", "minimal"),
+            (with(json!({"thinking_token_budget": -2})), "thinking_token_budget", "-2"),
+            (with(json!({"chat_template_kwargs": []})), "chat_template_kwargs", "object"),
             (with(json!({"max_completion_tokens": 999})), "max_completion_tokens", "256"),
             (with(json!({"top_logprobs": 2})), "top_logprobs", "logprobs: true"),
             (with(json!({"logprobs": true, "top_logprobs": 21})), "top_logprobs", "20"),
@@ -189,7 +192,6 @@ async fn fields_of_grpc_and_of_vllm_are_obeyed_or_refused() {
         ("turn_id", json!("t")),
         ("resume_token_ids", json!([7])),
         ("regex", json!("a")),
-        ("thinking_token_budget", json!(10)),
         ("logprob_token_ids", json!([7])),
     ] {
         check(&server.http, COMPLETIONS, body(json!({name: value})), name, name).await;

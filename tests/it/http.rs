@@ -16,6 +16,7 @@ async fn only_the_last_event_of_a_stream_has_usage() {
     let usage = json!({
         "prompt_tokens": 14, "completion_tokens": 12, "total_tokens": 26,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     });
     assert_eq!((&last["choices"], &last["usage"]), (&json!([]), &usage));
     assert_eq!(texts(&events).concat(), COUNTED);

@@ -61,8 +61,8 @@ class OpenAiSdk(unittest.TestCase):
 
     def test_errors(self) -> None:
         with self.assertRaises(openai.BadRequestError) as bad:
-            self.client.chat.completions.create(model=MODEL, messages=QUESTION, reasoning_effort="low")
-        self.assertEqual((bad.exception.param, bad.exception.code), ("reasoning_effort", "unsupported_parameter"))
+            self.client.chat.completions.create(model=MODEL, messages=QUESTION, verbosity="low")
+        self.assertEqual((bad.exception.param, bad.exception.code), ("verbosity", "unsupported_parameter"))
         with self.assertRaises(openai.NotFoundError) as missing:
             self.client.chat.completions.create(model="other", messages=QUESTION)
         self.assertEqual(missing.exception.code, "model_not_found")

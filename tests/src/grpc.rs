@@ -70,10 +70,18 @@ pub async fn whole(
 pub fn append(answer: &mut GenerateResponse, next: GenerateResponse) {
     assert_eq!(answer.finish_reason(), v1::FinishReason::Unspecified, "the answer had ended");
     answer.text.push_str(&next.text);
+    answer.reasoning.push_str(&next.reasoning);
+    for delta in next.tool_calls {
+        match answer.tool_calls.last_mut().filter(|call| call.index == delta.index) {
+            Some(call) => call.arguments.push_str(&delta.arguments),
+            None => answer.tool_calls.push(delta),
+        }
+    }
     answer.token_ids.extend(next.token_ids);
     answer.logprobs.extend(next.logprobs);
     answer.prompt_logprobs.extend(next.prompt_logprobs);
     answer.finish_reason = next.finish_reason;
+    answer.stop_reason = next.stop_reason;
     answer.usage = next.usage;
 }
 

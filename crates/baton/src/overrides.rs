@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use baton_model::Overrides;
 use baton_text::{
     Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat, TOOL_FORMAT_FILE, TRUST_FILE,
-    Tokenizer, ToolFormat,
+    Tokenizer, ToolFormat, VARIABLES_FILE,
 };
 use baton_worker::ModelCard;
 use clap::{Args, ValueEnum};
@@ -37,6 +37,10 @@ pub struct OverrideArgs {
     /// A Jinja or JSON file, or a template itself, to use in place of the model's
     #[arg(long, value_name = "FILE", value_parser = template)]
     chat_template: Option<String>,
+
+    /// A JSON object of template variables, such as {"enable_thinking": false}; a request's own go first
+    #[arg(long, value_name = "JSON", value_parser = object_text)]
+    default_chat_template_kwargs: Option<String>,
 
     /// How the model writes tool calls, by vLLM's name [default: detected from the template]
     #[arg(long, value_name = "NAME")]
@@ -81,7 +85,8 @@ impl OverrideArgs {
         let tools = self.tool_call_parser.map(|it| (TOOL_FORMAT_FILE, it.to_string()));
         let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
         let trust = self.trust_special_tokens.then(|| (TRUST_FILE, String::new()));
-        tools.into_iter().chain(reasoning).chain(trust)
+        let variables = self.default_chat_template_kwargs.clone().map(|it| (VARIABLES_FILE, it));
+        tools.into_iter().chain(reasoning).chain(trust).chain(variables)
     }
 
     /// The model's fingerprint with those settings in it, since gateways keep text files by that.
@@ -109,6 +114,11 @@ impl OverrideArgs {
 fn object(json: &str) -> Result<Object, String> {
     serde_json::from_str(json)
         .map_err(|error| format!("expected a JSON object, quoted for the shell ({error})"))
+}
+
+/// Kept as it was written, so that a long integer loses no digit.
+fn object_text(json: &str) -> Result<String, String> {
+    object(json).map(|_| json.to_owned())
 }
 
 fn sampling_defaults(json: &str) -> Result<Object, String> {
@@ -155,6 +165,7 @@ mod tests {
         let flags = [
             "",
             "--trust-special-tokens",
+            r#"--default-chat-template-kwargs {"a":1}"#,
             "--tool-call-parser hermes",
             "--tool-call-parser mistral",
             "--reasoning-parser mistral",

@@ -77,7 +77,6 @@ const FLAGS: &[(&str, Rule)] = &[
     ("runner", Only(&["auto", "generate"], ONLY_TEXT)),
     ("max-logprobs", Only(&["20"], "a request gets at most 20 alternatives")),
     ("chat-template-content-format", Only(&["auto", "string"], "templates get content as text")),
-    ("default-chat-template-kwargs", Only(&[], "send chat_template_kwargs with each request")),
     ("allowed-methods", Only(&[r#"["*"]"#], ALL_OF_AN_ORIGIN)),
     ("allowed-headers", Only(&[r#"["*"]"#], ALL_OF_AN_ORIGIN)),
     ("allow-credentials", Refused("no cookie is read; let the page send its key in a header")),

@@ -55,10 +55,12 @@ impl Entry {
         self.completion_tokens.store(tokens as u32, Ordering::Relaxed);
     }
 
-    pub fn moved_to(&self, worker: &str) {
-        let mut location = lock(&self.location);
-        let failovers = location.as_ref().map_or(0, |(_, failovers)| failovers + 1);
-        *location = Some((worker.to_owned(), failovers));
+    pub fn placed_on(&self, worker: &str) {
+        worker.clone_into(&mut lock(&self.location).get_or_insert_default().0);
+    }
+
+    pub fn failed_over(&self) {
+        lock(&self.location).get_or_insert_default().1 += 1;
     }
 
     pub fn poll_cancelled(&self, context: &mut Context<'_>) -> Poll<()> {

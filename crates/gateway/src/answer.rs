@@ -8,6 +8,7 @@ use baton_proto::v1;
 use baton_text::{Detokenizer, StopStrings, Tokenizer};
 
 use crate::parser::Parser;
+use crate::reasoning::ReasoningMeter;
 use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, Stop, TokenLogprobs, Usage};
 
 /// How tokens are shown to the client.
@@ -36,6 +37,7 @@ pub struct Answer {
     request: Request,
     max_model_len: u32,
     presentation: Presentation,
+    reasoning: ReasoningMeter,
     /// As the first worker that ran it said.
     cached_tokens: Option<u32>,
     /// What the resumed tokens released, and how the answer ended if it did with them.
@@ -49,12 +51,26 @@ pub struct Answer {
     stop: Option<Stop>,
 }
 
+/// Whether a worker's next output would continue the answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Agreement {
+    InStep,
+    /// The answer has other tokens than the worker chose, so the request has to be sent again.
+    Diverged,
+}
+
 impl Answer {
-    pub fn new(request: Request, max_model_len: u32, presentation: Presentation) -> Self {
+    pub fn new(
+        request: Request,
+        max_model_len: u32,
+        presentation: Presentation,
+        reasoning: ReasoningMeter,
+    ) -> Self {
         Self {
             request,
             max_model_len,
             presentation,
+            reasoning,
             cached_tokens: None,
             resumed: (Chunk::default(), None),
             prompt_logprobs: Vec::new(),
@@ -109,15 +125,24 @@ impl Answer {
     }
 
     /// Adds a worker's output to `chunk`. Tokens after the one that ends the answer are dropped.
-    pub fn extend(&mut self, output: v1::LinkOutput, chunk: &mut Chunk) -> Result<(), Error> {
+    pub fn extend(
+        &mut self,
+        output: v1::LinkOutput,
+        chunk: &mut Chunk,
+    ) -> Result<Agreement, Error> {
         if let Some(start) = output.start {
             self.cached_tokens.get_or_insert(start.cached_tokens.min(self.request.prompt_len));
         }
         self.score_prompt(output.prompt_logprobs)?;
         for token in output.tokens {
-            if let Some(reason) = self.push(token, chunk)? {
-                self.finish(reason, chunk);
-                return Ok(());
+            let due = self.due();
+            if due.is_some_and(|due| due != token.id) {
+                self.close_reasoning(chunk)?;
+                return Ok(Agreement::Diverged);
+            }
+            self.push(due.map_or(token, certain), chunk)?;
+            if chunk.finish.is_some() {
+                return Ok(Agreement::InStep);
             }
         }
         match output.end.map(End::from).transpose()? {
@@ -127,6 +152,21 @@ impl Answer {
             Some(TokenFinish::Cancelled) => {
                 return Err(Error::WorkerLost("it cancelled the request".into()));
             }
+        }
+        Ok(Agreement::InStep)
+    }
+
+    /// The token that the budget of reasoning demands next.
+    fn due(&self) -> Option<TokenId> {
+        let Presentation { parser, detokenizer, .. } = &self.presentation;
+        // A grammar takes only whole characters.
+        let must_wait = self.request.grammar.is_some() && detokenizer.is_inside_character();
+        self.reasoning.due(parser.is_reasoning() && !must_wait)
+    }
+
+    fn close_reasoning(&mut self, chunk: &mut Chunk) -> Result<(), Error> {
+        while let Some(token) = self.due().filter(|_| chunk.finish.is_none()) {
+            self.push(certain(token), chunk)?;
         }
         Ok(())
     }
@@ -142,12 +182,8 @@ impl Answer {
         Ok(())
     }
 
-    /// Adds one token, and says whether the answer ends with it.
-    fn push(
-        &mut self,
-        token: v1::LinkToken,
-        chunk: &mut Chunk,
-    ) -> Result<Option<FinishReason>, Error> {
+    /// Adds one token, and the finish if the answer ends with it.
+    fn push(&mut self, token: v1::LinkToken, chunk: &mut Chunk) -> Result<(), Error> {
         if let Some(alternatives) = self.presentation.logprobs {
             let missing = || Error::Internal("the worker left out a log-probability".into());
             let score = token.logprobs.ok_or_else(missing)?;
@@ -156,7 +192,10 @@ impl Answer {
         self.release_prompt(chunk);
         // The prompt's scores are complete, so a later attempt need not repeat them.
         self.request.prompt_logprobs = false;
-        Ok(self.append(token.id, chunk))
+        if let Some(reason) = self.append(token.id, chunk) {
+            self.finish(reason, chunk);
+        }
+        Ok(())
     }
 
     fn release_prompt(&mut self, chunk: &mut Chunk) {
@@ -168,9 +207,15 @@ impl Answer {
 
     fn append(&mut self, token: TokenId, chunk: &mut Chunk) -> Option<FinishReason> {
         chunk.tokens.push(token);
+        let is_due = self.due() == Some(token);
+        if is_due {
+            self.presentation.detokenizer.drop_unfinished();
+        }
         let end = self.spell(token);
         let parser = &mut self.presentation.parser;
+        let was_reasoning = parser.is_reasoning();
         parser.push(self.released.drain(..).as_str(), chunk);
+        self.reasoning.record(is_due, was_reasoning, parser.is_reasoning());
         end.map(|reason| match (parser.finish(reason == FinishReason::Length, chunk), reason) {
             (true, FinishReason::Stop) => FinishReason::ToolCalls,
             _ => reason,
@@ -219,10 +264,15 @@ impl Answer {
             prompt_tokens: self.request.prompt_len,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             completion_tokens: self.request.output().len() as u32,
-            reasoning_tokens: self.presentation.parser.reasoning_tokens(),
+            reasoning_tokens: self.reasoning.tokens(),
         };
         Finish { reason, stop: self.stop.clone(), usage }
     }
+}
+
+/// A token that the model had no choice about.
+fn certain(id: TokenId) -> v1::LinkToken {
+    v1::LinkToken { id, logprobs: Some(v1::LinkLogprobs::default()) }
 }
 
 impl Presentation {

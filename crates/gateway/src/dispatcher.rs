@@ -42,6 +42,11 @@ impl Dispatcher {
         if self.fleet.state().quarantine.holds(fingerprint, request, now) {
             return Err(Error::Poisonous);
         }
+        self.submit(request).await
+    }
+
+    /// Finds a worker for a request that no failure has left without one.
+    pub async fn submit(&mut self, request: &Request) -> Result<ActiveAttempt, Error> {
         within(self.deadline, self.send_with_retries(request, None)).await
     }
 

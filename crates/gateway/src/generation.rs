@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, TryStreamExt};
 
 use crate::active::{Entry, RequestGuard};
-use crate::answer::Answer;
+use crate::answer::{Agreement, Answer};
 use crate::dispatcher::{ActiveAttempt, Dispatcher};
 use crate::link::Event;
 use crate::model::Model;
@@ -48,8 +48,8 @@ struct Run {
 
 struct Moved {
     run: Box<Run>,
-    /// False if it stays on its draining worker for want of a successor.
-    has_new_worker: bool,
+    /// False if it was only resubmitted, or stays on its draining worker for want of a successor.
+    is_failover: bool,
 }
 
 impl Generation {
@@ -65,7 +65,7 @@ impl Generation {
             Some(chunk) => State::Closing(Ok(chunk)),
             None => {
                 let attempt = dispatcher.start(answer.request()).await?;
-                entry.moved_to(attempt.worker());
+                entry.placed_on(attempt.worker());
                 State::Running(Box::new(Run { dispatcher, attempt }))
             }
         };
@@ -129,8 +129,9 @@ impl Generation {
                 _ if self.entry.poll_cancelled(context).is_ready() => self.fail(Error::Cancelled),
                 State::Running(run) => match ready!(run.attempt.poll_event(context)) {
                     Event::Output(output) => match self.answer.extend(output, chunk) {
-                        Ok(()) if chunk.finish.is_some() => self.state = State::Ended,
-                        Ok(()) => {}
+                        Ok(_) if chunk.finish.is_some() => self.state = State::Ended,
+                        Ok(Agreement::InStep) => {}
+                        Ok(Agreement::Diverged) => self.resubmit(),
                         Err(error) => self.recover(error),
                     },
                     Event::Draining => self.hand_over(),
@@ -161,7 +162,17 @@ impl Generation {
         let loss = (attempt.lose(), error);
         self.state = State::Moving(Box::pin(async move {
             let attempt = dispatcher.resume(&request, loss).await?;
-            Ok(Moved { run: Box::new(Run { dispatcher, attempt }), has_new_worker: true })
+            Ok(Moved { run: Box::new(Run { dispatcher, attempt }), is_failover: true })
+        }));
+    }
+
+    /// Cancels the attempt and starts another, most likely on the worker that has its prefix.
+    fn resubmit(&mut self) {
+        let Run { mut dispatcher, .. } = *self.take_run();
+        let request = self.answer.request().clone();
+        self.state = State::Moving(Box::pin(async move {
+            let attempt = dispatcher.submit(&request).await?;
+            Ok(Moved { run: Box::new(Run { dispatcher, attempt }), is_failover: false })
         }));
     }
 
@@ -170,17 +181,18 @@ impl Generation {
         let (mut run, request) = (self.take_run(), self.answer.request().clone());
         self.state = State::Moving(Box::pin(async move {
             let successor = run.dispatcher.hand_over(&request).await;
-            let has_new_worker = successor.map(|attempt| run.attempt = attempt).is_some();
-            Ok(Moved { run, has_new_worker })
+            let is_failover = successor.map(|attempt| run.attempt = attempt).is_some();
+            Ok(Moved { run, is_failover })
         }));
     }
 
-    fn settle(&mut self, Moved { run, has_new_worker }: Moved) {
-        if has_new_worker {
-            let worker = run.attempt.worker();
+    fn settle(&mut self, Moved { run, is_failover }: Moved) {
+        let worker = run.attempt.worker();
+        self.entry.placed_on(worker);
+        if is_failover {
             self.observe(|observation| observation.moved(worker));
             self.answer.begin_attempt();
-            self.entry.moved_to(worker);
+            self.entry.failed_over();
         }
         self.state = State::Running(run);
     }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use baton_core::{Charge, MemoryBudget};
+use baton_core::{Charge, MemoryBudget, TokenId};
 use baton_text::Part;
 
 use crate::{Chunk, Error, Fanout, GenerateRequest};
@@ -46,7 +46,8 @@ impl HeldAnswers {
             Part::Call(call) => &call.arguments,
         });
         let texts = texts.chain(chunk.echo.iter().map(|echo| &echo.text));
-        let text_bytes = texts.map(String::len).sum::<usize>() + size_of_val(&chunk.tokens[..]);
+        let tokens = chunk.tokens.len() + chunk.echo.as_ref().map_or(0, |echo| echo.tokens.len());
+        let text_bytes = texts.map(String::len).sum::<usize>() + tokens * size_of::<TokenId>();
         let bytes = self.bytes() + logprobs * LOGPROB_BYTES + text_bytes * TEXT_COPIES;
         check_size(bytes)?;
         if self.0.try_resize(bytes) {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Error;
-use crate::constraints::CheckedGrammars;
+use crate::checked_grammars::CheckedGrammars;
 
 /// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
 /// async thread. More would hold up the streams that share that thread.
@@ -108,7 +108,7 @@ impl Load {
         };
         let len = chat.messages.iter().map(message_len).sum::<usize>();
         // A template may make anything of these.
-        match map_len(&chat.variables) + tools_len(&chat.tools) {
+        match chat.variables.json_len() + tools_len(&chat.tools) {
             0 => Self::Text(len),
             more => Self::Text(len + more + INLINE_LEN_MAX),
         }

@@ -5,6 +5,7 @@
 mod active;
 mod answer;
 mod batch;
+mod checked_grammars;
 mod choices;
 mod constraints;
 mod dial;
@@ -23,6 +24,7 @@ mod observation;
 mod output;
 mod parser;
 mod prepare;
+mod reasoning;
 mod request;
 mod sessions;
 mod tenant;

@@ -90,8 +90,8 @@ impl From<ToolCallDelta> for ToolCall {
 pub struct Echo {
     /// As it was sent, or else the text of its tokens.
     pub text: String,
-    /// It has no entry in `prompt_logprobs`.
-    pub first_token: TokenId,
+    /// Never empty. The first has no entry in `prompt_logprobs`.
+    pub tokens: Vec<TokenId>,
     pub first_token_bytes: Vec<u8>,
 }
 

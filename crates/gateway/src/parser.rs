@@ -16,33 +16,30 @@ pub struct Parser {
     /// Ids follow from the prompt and the seed, so an answer that is resumed keeps them.
     ids: blake3::OutputReader,
     calls: u32,
-    reasoning_tokens: u32,
 }
 
-/// The parser for the answer to a chat with these `tools`.
+/// The splitter for the answer to a chat with these `tools`, which goes on with `continued_text`.
 pub fn chat_splitter(
     tokenizer: &Tokenizer,
+    prompt: &[TokenId],
     tools: &Tools,
-    request: &Request,
+    continued_text: &str,
 ) -> Result<Splitter, Error> {
-    let mut splitter =
-        if tools.are_forced() { Splitter::for_forced_calls(tools) } else { Splitter::default() };
+    if tools.are_optional() && tokenizer.tool_format().is_none() {
+        let message = "this model's chat template asks for tool calls in a format that is not \
+                       known, so tool_choice cannot be auto; require or name a tool, or start the \
+                       server with --tool-call-parser";
+        return Err(Error::invalid("tool_choice", message));
+    }
+    let mut splitter = Splitter::default();
     if let Some(format) = tokenizer.reasoning_format() {
-        splitter = splitter.with_reasoning(format, &prompt_end(tokenizer, &request.tokens));
+        let prompt_end = &prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..];
+        splitter = splitter.with_reasoning(format, &tokenizer.decode(prompt_end, false));
     }
-    if !tools.are_optional() {
-        return Ok(splitter);
+    if tools.may_be_called() {
+        splitter = splitter.with_calls(tokenizer.format_of_calls(), tools);
     }
-    let unknown = "this model's chat template has no known format for tool calls, so tool_choice \
-                   cannot be auto; require or name a tool, or start the server with \
-                   --tool-call-parser";
-    let format = tokenizer.tool_format().ok_or_else(|| Error::invalid("tool_choice", unknown))?;
-    Ok(splitter.with_calls(format, tools))
-}
-
-/// The text that the prompt ends with.
-pub fn prompt_end(tokenizer: &Tokenizer, prompt: &[TokenId]) -> String {
-    tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..], false)
+    Ok(splitter.continuing(continued_text))
 }
 
 impl Parser {
@@ -52,24 +49,21 @@ impl Parser {
         hasher.update(&request.sampling.seed.to_le_bytes());
         // Each message makes the prompt longer, so ids differ within a conversation.
         hasher.update(&request.prompt_len.to_le_bytes());
-        Self { splitter, ids: hasher.finalize_xof(), calls: 0, reasoning_tokens: 0 }
+        Self { splitter, ids: hasher.finalize_xof(), calls: 0 }
     }
 
-    /// Takes the text that one token has released.
     pub fn push(&mut self, text: &str, chunk: &mut Chunk) {
-        let Self { splitter, ids, calls, .. } = self;
-        let was_reasoning = splitter.is_reasoning();
+        let Self { splitter, ids, calls } = self;
         splitter.push(text, &mut |piece| add(piece, chunk, ids, calls));
-        self.reasoning_tokens += u32::from(was_reasoning && splitter.is_reasoning());
     }
 
-    pub fn reasoning_tokens(&self) -> u32 {
-        self.reasoning_tokens
+    pub fn is_reasoning(&self) -> bool {
+        self.splitter.is_reasoning()
     }
 
     /// Releases what was held back, and says whether the answer has calls, all of them complete.
     pub fn finish(&mut self, is_cut_off: bool, chunk: &mut Chunk) -> bool {
-        let Self { splitter, ids, calls, .. } = self;
+        let Self { splitter, ids, calls } = self;
         splitter.finish(is_cut_off, &mut |piece| add(piece, chunk, ids, calls))
     }
 }

@@ -1,20 +1,22 @@
 //! From what a client asked to a checked request with nothing left open.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_core::{
     CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TenantId, TokenId,
 };
 use baton_proto::v1;
-use baton_text::{Detokenizer, Splitter, StopStrings};
+use baton_text::{Chat, Detokenizer, Splitter, StopStrings, Tokenizer, Tools};
 
 use crate::answer::{Answer, Presentation};
-use crate::constraints::{after_reasoning, grammar};
+use crate::constraints;
 use crate::fingerprint;
 use crate::jobs::Load;
 use crate::model::Model;
-use crate::parser::{Parser, chat_splitter, prompt_end};
-use crate::{Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
+use crate::parser::{Parser, chat_splitter};
+use crate::reasoning::ReasoningMeter;
+use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
@@ -66,8 +68,8 @@ pub async fn prepare(
     asked: GenerateRequest,
     tenant: &Tenant,
 ) -> Result<Answer, Error> {
-    let (tools, sent_text) = match &asked.prompt {
-        Prompt::Chat(chat) => (Some(chat.tools.clone()), None),
+    let (chat, sent_text) = match &asked.prompt {
+        Prompt::Chat(chat) => (Some(ChatTerms::of(chat)), None),
         Prompt::Text { text, .. } if asked.echo => (None, Some(text.clone())),
         _ => (None, None),
     };
@@ -84,23 +86,20 @@ pub async fn prepare(
         plain => (model.encode(plain).await?, None),
     };
 
-    let is_call = asked.constraint.is_none();
-    let mut grammar = grammar(model, asked.constraint, tools.as_ref()).await?;
-    if tools.is_some() {
-        let prompt_end = || prompt_end(&model.tokenizer, &prompt);
-        grammar = grammar.map(|it| after_reasoning(it, &model.tokenizer, &prompt_end(), is_call));
-    }
+    // The form of such an answer decides where it ends.
+    let has_form =
+        asked.constraint.is_some() || chat.as_ref().is_some_and(|it| it.tools.are_forced());
+    let (grammar, splitter) = form(model, &prompt, asked.constraint, chat.as_ref()).await?;
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
-    // A constraint decides for itself where its answer ends.
     let mut stops = asked.stop;
     let mut min_tokens = asked.min_tokens;
-    if !ignore_eos && grammar.is_none() {
+    if !ignore_eos && !has_form {
         stops.extend_from_slice(&model.defaults.stop_strings);
-        if min_tokens == 0 {
-            let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
-            min_tokens = model.defaults.min_tokens.min(asked.max_tokens.unwrap_or(room));
-        }
+    }
+    if !ignore_eos && grammar.is_none() && min_tokens == 0 {
+        let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
+        min_tokens = model.defaults.min_tokens.min(asked.max_tokens.unwrap_or(room));
     }
     let stop_strings = StopStrings::new(&stops, asked.include_stop_str_in_output)
         .map_err(|error| Error::invalid("stop", error))?;
@@ -135,10 +134,7 @@ pub async fn prepare(
     let resumed = request.tokens.split_off(request.prompt_len as usize);
 
     // A completion continues its prompt's text, while a chat answer starts a text of its own.
-    let (context, splitter) = match &tools {
-        Some(tools) => (&[][..], chat_splitter(&model.tokenizer, tools, &request)?),
-        None => (&request.tokens[..], Splitter::default()),
-    };
+    let context = if chat.is_some() { &[][..] } else { &request.tokens };
     let detokenizer = Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens);
     let echo = if asked.echo { Some(echo(model, &request.tokens, sent_text).await?) } else { None };
     let presentation = Presentation {
@@ -153,8 +149,60 @@ pub async fn prepare(
         logprobs: asked.logprobs,
         prompt_logprobs: asked.prompt_logprobs,
     };
-    let answer = Answer::new(request, model.card.max_model_len, presentation);
+    let meter = reasoning_meter(&model.tokenizer, chat.and_then(|it| it.thinking_token_budget))?;
+    let answer = Answer::new(request, model.card.max_model_len, presentation, meter);
     model.run(Load::Text(resumed.len()), move |_| answer.resumed(&resumed)).await?
+}
+
+/// What a chat asks of its answer.
+struct ChatTerms {
+    tools: Tools,
+    continued_text: String,
+    thinking_token_budget: Option<u32>,
+}
+
+impl ChatTerms {
+    fn of(chat: &Chat) -> Self {
+        Self {
+            tools: chat.tools.clone(),
+            continued_text: chat.continued_text(),
+            thinking_token_budget: chat.thinking.token_budget,
+        }
+    }
+}
+
+/// The grammar that binds the answer, if any does, and the splitter that reads it.
+async fn form(
+    model: &Model,
+    prompt: &[TokenId],
+    constraint: Option<Constraint>,
+    chat: Option<&ChatTerms>,
+) -> Result<(Option<Arc<str>>, Splitter), Error> {
+    let constraint = match constraint {
+        Some(constraint) => Some(constraints::of_constraint(model, constraint).await?),
+        None => None,
+    };
+    let Some(chat) = chat else { return Ok((constraint, Splitter::default())) };
+    let mut splitter = chat_splitter(&model.tokenizer, prompt, &chat.tools, &chat.continued_text)?;
+    if constraint.is_some() || chat.tools.are_forced() {
+        splitter = splitter.with_calls_or_text();
+    }
+    let grammar = constraints::of_chat(model, &chat.tools, constraint).await?;
+    Ok((
+        grammar
+            .map(|it| constraints::after_reasoning(it, &model.tokenizer, &splitter, &chat.tools)),
+        splitter,
+    ))
+}
+
+fn reasoning_meter(tokenizer: &Tokenizer, budget: Option<u32>) -> Result<ReasoningMeter, Error> {
+    let Some((budget, format)) = budget.zip(tokenizer.reasoning_format()) else {
+        return Ok(ReasoningMeter::default());
+    };
+    let closing_marker = tokenizer.encode(format.markers()[1], false);
+    let closing_marker =
+        closing_marker.map_err(|it| Error::invalid("thinking_token_budget", it))?;
+    Ok(ReasoningMeter::with_budget(budget, closing_marker))
 }
 
 /// Sets apart the one refusal that clients act on by themselves.
@@ -183,7 +231,7 @@ async fn echo(model: &Model, prompt: &[TokenId], sent_text: Option<String>) -> R
         None => model.decode(prompt.to_vec()).await?,
     };
     let first_token_bytes = model.tokenizer.token_bytes(prompt[0]).to_vec();
-    Ok(Echo { text, first_token: prompt[0], first_token_bytes })
+    Ok(Echo { text, tokens: prompt.to_vec(), first_token_bytes })
 }
 
 fn union(mut tokens: Vec<TokenId>, more: &[TokenId]) -> Vec<TokenId> {

@@ -5,6 +5,7 @@ pub mod check;
 mod compiler;
 mod constraint;
 mod error;
+mod marker;
 mod matcher;
 mod memory;
 mod pattern;
@@ -15,8 +16,9 @@ mod threads;
 pub use compiler::{Compiler, TokenTexts};
 pub use constraint::{CONSTRAINT_BYTES_MAX, Constraint};
 pub use error::GrammarError;
+pub use marker::{ANY_TEXT, Marker};
 pub use matcher::{MaskJob, Matcher};
-pub use reasoning::{Marker, Reasoning};
+pub use reasoning::Reasoning;
 pub use schema::{SCHEMA_DEPTH_MAX, Schemas, WHITESPACE_RUN_MAX};
 
 type Outcome<T> = Result<T, GrammarError>;

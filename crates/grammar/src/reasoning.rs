@@ -1,17 +1,7 @@
 //! Room for a model's reasoning, ahead of an answer that has a grammar.
 
-use baton_core::TokenId;
-
-use crate::WHITESPACE_RUN_MAX;
 use crate::constraint::literal;
-
-/// What opens or closes reasoning.
-#[derive(Clone, Debug)]
-pub struct Marker {
-    pub text: String,
-    /// Its tokens, if one of them is special and so no text to a grammar.
-    pub special_tokens: Option<Vec<TokenId>>,
-}
+use crate::{Marker, WHITESPACE_RUN_MAX};
 
 #[derive(Clone, Debug)]
 pub struct Reasoning {
@@ -25,29 +15,21 @@ impl Reasoning {
     /// whose first rule is `start`.
     pub fn before(&self, grammar: &str) -> String {
         let answer = grammar.strip_prefix("start").expect("the first rule is `start`");
-        let or_tokens = |marker: &Marker, before: &str| {
-            let Some(tokens) = &marker.special_tokens else { return String::new() };
-            let tokens: Vec<_> = tokens.iter().map(|id| format!("<[{id}]>")).collect();
-            format!(" | {before} {}", tokens.join(" "))
-        };
-        // A lazy lexeme ends at its first match, where the parser of the text sees the marker too.
         let start = match &self.open {
             None => "start: reasoning answer".to_owned(),
             Some(open) => format!(
                 "start: ((open{}) reasoning)? answer\nopen[lazy]: {}",
-                or_tokens(open, ""),
+                open.or_tokens(""),
                 literal(&open.text)
             ),
         };
         format!(
             "{start}\n\
-             reasoning: (closed{}) GAP?\n\
-             closed[lazy]: THOUGHT {}\n\
-             THOUGHT: /(?s:.*)/\n\
+             reasoning: thought GAP?\n\
+             {}\
              GAP: /[ \\n]{{1,{WHITESPACE_RUN_MAX}}}/\n\
              answer{answer}",
-            or_tokens(&self.close, "THOUGHT"),
-            literal(&self.close.text),
+            self.close.rule_after_text("thought"),
         )
     }
 }

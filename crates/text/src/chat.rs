@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::template::FUEL_MAX;
-use crate::{Part, Parts, Tools};
+use crate::{Part, Parts, Tools, Variables};
 
 /// A conversation to be turned into a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,13 +17,19 @@ pub struct Chat {
     pub tools: Tools,
     pub thinking: Thinking,
     /// Further variables of the template. They go before those that `thinking` sets.
-    pub variables: Map<String, Value>,
+    pub variables: Variables,
 }
 
 impl Chat {
     /// A conversation that the assistant is to answer.
     pub fn new(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
+    }
+
+    /// The text that the answer goes on with. Empty if it begins a message of its own.
+    pub fn continued_text(&self) -> String {
+        let last = self.messages.last().filter(|_| self.ending == Ending::ContinueFinalMessage);
+        last.map(|message| message.parts.text()).unwrap_or_default()
     }
 }
 
@@ -37,6 +43,21 @@ pub enum Ending {
     Closed,
     /// Inside the last message, so that the model goes on with its text.
     ContinueFinalMessage,
+}
+
+impl Ending {
+    /// From the two options that transformers has for it.
+    pub fn from_options(
+        add_generation_prompt: Option<bool>,
+        continue_final_message: bool,
+    ) -> Result<Self, ChatError> {
+        match (add_generation_prompt, continue_final_message) {
+            (Some(true), true) => Err(ChatError::TwoEndings),
+            (_, true) => Ok(Self::ContinueFinalMessage),
+            (Some(false), false) => Ok(Self::Closed),
+            (_, false) => Ok(Self::GenerationPrompt),
+        }
+    }
 }
 
 /// How much a model that can reason is to do so. What is unset is left to its template.
@@ -101,6 +122,10 @@ impl Message {
         Self { role: role.into(), parts: Part::Text(text.into()).into(), ..Self::default() }
     }
 
+    pub(crate) fn has_calls(&self) -> bool {
+        self.parts.calls().next().is_some()
+    }
+
     /// `developer` is OpenAI's newer name for the system role, which few templates know.
     pub(crate) fn is_instruction(&self) -> bool {
         matches!(self.role.as_str(), "system" | "developer")
@@ -124,6 +149,12 @@ pub enum ChatError {
     BrokenTemplate(String),
     #[error("the conversation is empty; send at least one message")]
     NoMessages,
+    #[error("continue_final_message cannot be used with add_generation_prompt; remove that")]
+    TwoEndings,
+    #[error(
+        "the model's chat template drops the final message's text, so that cannot be continued"
+    )]
+    CannotContinue,
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
     #[error(

@@ -43,6 +43,15 @@ impl Detokenizer {
     pub fn push(&mut self, id: TokenId, out: &mut String) {
         self.progress.push(&self.tokenizer.vocabulary, id, out);
     }
+
+    pub fn is_inside_character(&self) -> bool {
+        self.progress.is_inside_character()
+    }
+
+    /// Forgets a character that is begun and will not be finished.
+    pub fn drop_unfinished(&mut self) {
+        self.progress.unfinished.clear();
+    }
 }
 
 /// All that the next token's text depends on.

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::encoder::VERSION;
-use crate::{ReasoningFormat, ToolFormat, UnknownFormat};
+use crate::{ReasoningFormat, ToolFormat, Variables};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const MODEL_CONFIG: &str = "config.json";
@@ -23,6 +23,8 @@ pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
 pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
 /// Likewise. If it is there, a chat's text that spells a control token becomes that token.
 pub const TRUST_FILE: &str = "trust_special_tokens";
+/// Likewise. A JSON object of the variables that a template gets unless a chat sets them.
+pub const VARIABLES_FILE: &str = "default_chat_template_kwargs";
 
 /// The name of a template that was given none.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -64,6 +66,7 @@ pub(crate) struct Files<'a> {
     pub unnamed_special_tokens: Vec<String>,
     /// The source of each chat template, by its name.
     pub templates: BTreeMap<String, String>,
+    pub default_variables: Variables,
     pub tool_format: Option<ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
     pub trusts_special_tokens: bool,
@@ -120,9 +123,9 @@ impl<'a> Files<'a> {
 
         let tokenizer = text(TOKENIZER)?.ok_or(LoadError::NoTokenizer)?;
         let sources = || templates.values().map(String::as_str);
-        let tool_format = named_format(TOOL_FORMAT_FILE, text(TOOL_FORMAT_FILE)?)?
+        let tool_format = setting(TOOL_FORMAT_FILE, text(TOOL_FORMAT_FILE)?)?
             .or_else(|| sources().find_map(ToolFormat::detect));
-        let reasoning_format = named_format(REASONING_FORMAT_FILE, text(REASONING_FORMAT_FILE)?)?
+        let reasoning_format = setting(REASONING_FORMAT_FILE, text(REASONING_FORMAT_FILE)?)?
             .or_else(|| sources().find_map(ReasoningFormat::detect));
         Ok(Self {
             tokenizer,
@@ -131,6 +134,7 @@ impl<'a> Files<'a> {
             unnamed_special_tokens: unnamed_special_tokens.unwrap_or_default(),
             config,
             templates,
+            default_variables: setting(VARIABLES_FILE, text(VARIABLES_FILE)?)?.unwrap_or_default(),
             tool_format,
             reasoning_format,
             trusts_special_tokens: contents(TRUST_FILE).is_some(),
@@ -138,11 +142,11 @@ impl<'a> Files<'a> {
     }
 }
 
-fn named_format<F: FromStr<Err = UnknownFormat>>(
+fn setting<T: FromStr<Err: ToString>>(
     file: &'static str,
-    name: Option<&str>,
-) -> Result<Option<F>, LoadError> {
-    name.map(str::parse).transpose().map_err(|error| LoadError::invalid(file, error))
+    text: Option<&str>,
+) -> Result<Option<T>, LoadError> {
+    text.map(str::parse).transpose().map_err(|error| LoadError::invalid(file, error))
 }
 
 fn text_of<'a>(file: &'static str, bytes: &'a [u8]) -> Result<&'a str, LoadError> {

@@ -42,6 +42,9 @@ pub struct UnknownFormat {
 }
 
 impl ToolFormat {
+    /// For a model that has none of its own.
+    pub(crate) const STANDARD: Self = Self::Hermes;
+
     /// vLLM's names.
     const NAMES: &[(&str, Self)] = &[
         ("hermes", Self::Hermes),

@@ -20,10 +20,13 @@ mod vocabulary;
 
 pub use chat::{Chat, ChatError, EncodedChat, Ending, Message, ReasoningEffort, Thinking};
 pub use detokenizer::Detokenizer;
-pub use files::{LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE};
+pub use files::{LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE, VARIABLES_FILE};
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use parts::{Part, Parts};
 pub use split::{Piece, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};
+pub use template::{NotAnObject, Variables};
 pub use tokenizer::{EncodeError, TEXT_BYTES_MAX, Tokenizer};
-pub use tools::{Function, TOOL_NAME_BYTES_MAX, TOOLS_MAX, ToolCall, ToolChoice, ToolError, Tools};
+pub use tools::{
+    CallableTool, Function, TOOL_NAME_BYTES_MAX, TOOLS_MAX, ToolCall, ToolChoice, ToolError, Tools,
+};

@@ -59,12 +59,26 @@ impl Tokenizer {
         let encoder = encoder::build(&files)?;
         let sources: String = files.templates.values().map(String::as_str).collect();
         let controls = || ControlTokens::new(&encoder, &sources, files.reasoning_format);
+        let controls = (!files.trusts_special_tokens).then(controls).transpose()?;
+        let eos_token = files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t));
+        let mut templates =
+            Templates::compile(files.templates, files.special_tokens, &files.default_variables);
+        let mut tool_format = files.tool_format;
+        // A template that has the markers of a format has its own way with tools.
+        if let Ok(templates) = &mut templates
+            && ToolFormat::detect(&sources).is_none()
+            && tool_format.is_none_or(|format| format == ToolFormat::STANDARD)
+            && templates.ignores_tools()
+        {
+            templates.describes_tools = true;
+            tool_format = Some(ToolFormat::STANDARD);
+        }
         Ok(Self {
-            controls: (!files.trusts_special_tokens).then(controls).transpose()?,
+            controls,
             vocabulary: Vocabulary::new(&encoder)?,
-            eos_token: files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t)),
-            templates: Templates::compile(files.templates, files.special_tokens),
-            tool_format: files.tool_format,
+            eos_token,
+            templates,
+            tool_format,
             reasoning_format: files.reasoning_format,
             encoder,
         })
@@ -185,7 +199,8 @@ impl Tokenizer {
         self.vocabulary.piece(id).is_some_and(|piece| piece.is_special)
     }
 
-    pub(crate) fn token_id(&self, spelling: &str) -> Option<TokenId> {
+    /// The one token that is spelled so, if there is any.
+    pub fn token_id(&self, spelling: &str) -> Option<TokenId> {
         self.encoder.token_to_id(spelling)
     }
 
@@ -194,9 +209,14 @@ impl Tokenizer {
         self.eos_token
     }
 
-    /// How the model calls tools, if its template has a known way.
+    /// How the model calls tools, unless its template asks for a way that is not known.
     pub fn tool_format(&self) -> Option<ToolFormat> {
         self.tool_format
+    }
+
+    /// Like [`Self::tool_format`], but any model can be made to follow the standard one.
+    pub fn format_of_calls(&self) -> ToolFormat {
+        self.tool_format.unwrap_or(ToolFormat::STANDARD)
     }
 
     /// How the model marks its reasoning, if its template has a known way.

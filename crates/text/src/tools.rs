@@ -164,52 +164,48 @@ impl Tools {
         &self.definitions
     }
 
-    /// Whether the model decides for itself, and so calls in its own format.
+    /// Whether the model decides for itself if it calls any.
     pub fn are_optional(&self) -> bool {
         self.choice == ToolChoice::Auto && !self.definitions.is_empty()
     }
 
-    /// Whether the answer has to follow [`Self::grammar`].
+    /// Whether the answer has to be calls.
     pub fn are_forced(&self) -> bool {
         matches!(self.choice, ToolChoice::Required | ToolChoice::Named(_))
     }
 
-    pub(crate) fn is_parallel(&self) -> bool {
+    pub fn may_be_called(&self) -> bool {
+        self.are_optional() || self.are_forced()
+    }
+
+    /// Whether an answer may have more than one call.
+    pub fn is_parallel(&self) -> bool {
         self.is_parallel && !matches!(self.choice, ToolChoice::Named(_))
     }
 
-    /// The name and the `function` of each tool that may be called.
-    fn callable(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let functions = self.definitions.iter().map(|definition| &definition["function"]);
-        functions
-            .filter_map(|function| Some((function["name"].as_str()?, function)))
-            .filter(|(name, _)| !matches!(&self.choice, ToolChoice::Named(only) if only != name))
+    /// All the tools, or the one that is named.
+    pub fn callable(&self) -> impl Iterator<Item = CallableTool<'_>> {
+        let tools = self.definitions.iter().filter_map(|definition| {
+            let function = &definition["function"];
+            let (parameters, is_strict) = (&function["parameters"], function["strict"] == true);
+            Some(CallableTool { name: function["name"].as_str()?, parameters, is_strict })
+        });
+        tools.filter(|tool| !matches!(&self.choice, ToolChoice::Named(only) if only != tool.name))
     }
 
     /// The parameters' schema of the tool, if it may be called.
     pub(crate) fn parameters(&self, name: &str) -> Option<&Value> {
-        self.callable()
-            .find(|&(known, _)| known == name)
-            .map(|(_, function)| &function["parameters"])
+        self.callable().find(|tool| tool.name == name).map(|tool| tool.parameters)
     }
+}
 
-    /// A Lark grammar for a JSON list of calls, which needs no token that only some models have.
-    /// `json_rule` writes the rule for a tool's parameters, given whether the tool is strict. Each
-    /// schema is a rule of its own, so that a `$ref` in it keeps its root.
-    pub fn grammar<E>(
-        &self,
-        mut json_rule: impl FnMut(&Value, bool) -> Result<String, E>,
-    ) -> Result<String, E> {
-        let (mut calls, mut rules) = (Vec::new(), String::new());
-        for (index, (name, function)) in self.callable().enumerate() {
-            let head = Value::from(format!(r#"{{"name": "{name}", "arguments": "#));
-            calls.push(format!(r#"{head} arguments_{index} "}}""#));
-            let rule = json_rule(&function["parameters"], function["strict"] == true)?;
-            rules += &format!("arguments_{index}: {rule}\n");
-        }
-        let more = if self.is_parallel() { r#"(", " call)*"# } else { "" };
-        Ok(format!("start: \"[\" call {more} \"]\"\ncall: {}\n{rules}", calls.join(" | ")))
-    }
+/// What a call of one tool has to fit.
+#[derive(Clone, Copy, Debug)]
+pub struct CallableTool<'a> {
+    pub name: &'a str,
+    /// A JSON schema, or null if the tool takes no arguments.
+    pub parameters: &'a Value,
+    pub is_strict: bool,
 }
 
 /// Gives the tool's name.

@@ -3,6 +3,7 @@
 mod exact;
 mod faults;
 mod prefixes;
+mod reasoning;
 mod responses;
 mod speculation;
 pub mod tap;

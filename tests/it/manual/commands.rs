@@ -20,7 +20,7 @@ const GUIDE: &[(&str, &[&str])] = &[
         "get-started",
         &[
             "ready at http://127.0.0.1:8000/v1",
-            "tool_call_parser=\"none\"",
+            "tool_call_parser=\"hermes\"",
             "Paris",
             "Rome",
             "\"text\":",

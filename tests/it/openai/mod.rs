@@ -1,5 +1,6 @@
 //! Several answers, echoes, tool calls and reasoning, through real clients.
 
+mod extras;
 mod grpcurl;
 mod prompts;
 mod templates;

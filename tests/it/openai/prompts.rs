@@ -3,9 +3,9 @@
 use std::{env, fs};
 
 use baton_hub::Hub;
-use baton_tests::Server;
 use baton_tests::http::Http;
 use baton_tests::models::{Variant, smol, tiny};
+use baton_tests::{Server, assert_contains};
 use serde_json::{Value, json};
 
 use super::{folder, template};
@@ -56,7 +56,12 @@ async fn prompts_equal_those_of_transformers() {
         let server = Server::serve(&model, "--max-model-len 256").await;
         for (index, request) in record["requests"].as_array().unwrap().iter().enumerate() {
             let prompt = undated(&render(&server.http, request).await);
-            assert_eq!(prompt, prompts[index].as_str().unwrap(), "{name}, request {index}");
+            if name == "smol" && request["tools"].is_array() {
+                // With this template, transformers drops the tools.
+                assert_contains(&prompt, "<tools>\n{\"name\": \"look_up\"");
+            } else {
+                assert_eq!(prompt, prompts[index].as_str().unwrap(), "{name}, request {index}");
+            }
         }
     }
 }

@@ -142,7 +142,7 @@ class Options(Case):
             (self.complete, "a", {"suffix": "b"}, "suffix", "only as"),
             (self.complete, "a", {"max_tokens": 0}, "max_tokens", "at least 1"),
             (self.chat, HELLO, {"extra_body": {"echo": True}}, "echo", "only as false"),
-            (self.chat, HELLO, {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
+            (self.chat, HELLO, {"verbosity": "low"}, "verbosity", "only as"),
             (self.chat, HELLO, {"tools": [{"type": "custom"}]}, "tools", "function"),
             (self.chat, HELLO, {"tools": [tool("a b")]}, "tools", "name"),
             (self.chat, HELLO, {"tools": [WEATHER, WEATHER]}, "tools", "rename"),
@@ -150,7 +150,6 @@ class Options(Case):
             (self.chat, HELLO, {"tools": [WEATHER], "tool_choice": tool("other")}, "tool_choice", "other"),
             (self.chat, HELLO, {"tools": [WEATHER], "tool_choice": "any"}, "tool_choice", "required"),
             (self.chat, HELLO, {"tool_choice": "required"}, "tool_choice", "no tools"),
-            (self.chat, HELLO, {"tools": [WEATHER], "response_format": {"type": "json_object"}}, "tool_choice", "none"),
         ]
         for send, prompt, options, param, fragment in cases:
             with self.subTest(options), self.assertRaisesRegex(openai.BadRequestError, fragment) as refusal:
@@ -187,6 +186,17 @@ class Tools(Case):
         choice = self.chat(ROME, tools=[WEATHER], tool_choice="none", max_tokens=20).choices[0]
         self.assertTrue(choice.message.content.startswith("<tool_call>"), choice)
         self.assertIsNone(choice.message.tool_calls)
+
+    def test_a_strict_call_fits_though_the_model_wants_another_city(self) -> None:
+        strict = tool("weather", city={"enum": ["Paris", "Oslo"]})
+        strict["function"]["strict"] = True
+        (call,) = self.chat(ROME, tools=[strict], seed=1).choices[0].message.tool_calls
+        self.assertIn(json.loads(call.function.arguments), [{"city": "Paris"}, {"city": "Oslo"}])
+
+    def test_a_response_format_leaves_room_for_a_call(self) -> None:
+        options = {"tools": [WEATHER], "response_format": {"type": "json_object"}, "seed": 1}
+        (call,) = self.chat(ROME, **options).choices[0].message.tool_calls
+        self.assertEqual(json.loads(call.function.arguments), {"city": "Rome"})
 
     def test_required_calls_fit_their_schemas(self) -> None:
         options = {"tools": [WEATHER, tool("now")], "parallel_tool_calls": False, "temperature": 1, "seed": 3}

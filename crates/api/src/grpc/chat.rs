@@ -4,8 +4,9 @@ use baton_gateway::Error;
 use baton_proto::inbound::aside;
 use baton_proto::v1;
 use baton_proto::v1::chat::{ToolChoice as WireChoice, ToolMode};
-use baton_text::{Chat, Ending, Function, Message, Parts, ToolCall, ToolChoice, Tools};
-use serde::de::DeserializeOwned;
+use baton_text::{
+    Chat, Ending, Function, Message, Parts, ReasoningEffort, Thinking, ToolCall, ToolChoice, Tools,
+};
 use serde_json::Value;
 
 use crate::json::Values;
@@ -24,26 +25,28 @@ fn convert(wire: v1::Chat) -> Result<Chat, Error> {
     let is_parallel = wire.parallel_tool_calls.unwrap_or(true);
     let functions = wire.tools.iter().map(function);
     let tools = Tools::from_functions(functions, tool_choice(wire.tool_choice)?, is_parallel);
+    let ending = Ending::from_options(wire.add_generation_prompt, wire.continue_final_message);
+    let effort = given(wire.reasoning_effort).map(effort).transpose()?;
+    let variables = given(wire.chat_template_kwargs).map(|json| json.parse()).transpose();
+    let variables = variables.map_err(|error| Error::invalid("chat_template_kwargs", error))?;
     Ok(Chat {
-        ending: match wire.add_generation_prompt {
-            Some(false) => Ending::Closed,
-            _ => Ending::GenerationPrompt,
-        },
+        messages,
+        ending: ending.map_err(|error| Error::invalid("continue_final_message", error))?,
         tools: tools.map_err(|error| Error::invalid(error.field(), error))?,
-        variables: object("chat_template_kwargs", &wire.chat_template_kwargs)?.unwrap_or_default(),
-        ..Chat::new(messages)
+        thinking: Thinking { enabled: None, effort, token_budget: wire.thinking_token_budget },
+        variables: variables.unwrap_or_default(),
     })
+}
+
+fn effort(name: String) -> Result<ReasoningEffort, Error> {
+    serde_json::from_value(name.into())
+        .map_err(|error| Error::invalid("reasoning_effort", format!("reasoning_effort: {error}")))
 }
 
 fn function(tool: &v1::Tool) -> Function<'_> {
     let [description, parameters] =
         [&tool.description, &tool.parameters].map(|it| (!it.is_empty()).then_some(&**it));
     Function { name: &tool.name, description, parameters, strict: tool.strict }
-}
-
-fn object<T: DeserializeOwned>(field: &'static str, json: &str) -> Result<Option<T>, Error> {
-    let invalid = |error| Error::invalid(field, format!("{field} must be a JSON object: {error}"));
-    (!json.is_empty()).then(|| serde_json::from_str(json)).transpose().map_err(invalid)
 }
 
 fn tool_choice(wire: Option<WireChoice>) -> Result<ToolChoice, Error> {

@@ -5,12 +5,17 @@
 
 use axum::response::Response;
 use axum::response::sse::Event;
-use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Opening};
+use baton_core::TokenId;
+use baton_gateway::{
+    ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Opening, Stop,
+};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::error::ApiError;
+use super::extras::{Extras, PromptExtras};
 use super::options::Delivery;
 use super::send::{EventResult, event, event_stream, held_json, with_request_id};
 use super::unix_seconds;
@@ -24,6 +29,11 @@ pub(super) trait Shape: Clone + Send + 'static {
     /// The endpoint's name for a field that the gateway blames.
     fn param(&self, field: &'static str) -> &'static str;
 
+    fn extras(&self) -> Extras;
+
+    /// What stands beside the choices of a response that has `chunk`.
+    fn beside_choices<'a>(&self, chunk: &'a Chunk) -> PromptExtras<'a>;
+
     /// The choice for a whole answer.
     fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize;
 
@@ -33,18 +43,35 @@ pub(super) trait Shape: Clone + Send + 'static {
 
 /// One of the answers to a request, around the `content` that its endpoint gives it.
 #[derive(Serialize)]
-pub(super) struct Choice<C, L> {
+pub(super) struct Choice<'a, C, L> {
     index: usize,
     #[serde(flatten)]
     content: C,
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
+    /// Once there is a finish: a string, a token id or null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [TokenId]>,
 }
 
-impl<C, L> Choice<C, L> {
-    pub fn new(index: usize, chunk: &Chunk, content: C, logprobs: Option<L>) -> Self {
+impl<'a, C, L> Choice<'a, C, L> {
+    pub fn new(
+        index: usize,
+        chunk: &'a Chunk,
+        extras: Extras,
+        content: C,
+        logprobs: Option<L>,
+    ) -> Self {
         let finish_reason = chunk.finish.as_ref().map(|finish| finish.reason.name());
-        Self { index, content, logprobs, finish_reason }
+        let stop_reason = chunk.finish.as_ref().map(|finish| match &finish.stop {
+            Some(Stop::String(text)) => text.as_str().into(),
+            Some(Stop::Token(id)) => (*id).into(),
+            None => Value::Null,
+        });
+        let token_ids = extras.token_ids(chunk);
+        Self { index, content, logprobs, finish_reason, stop_reason, token_ids }
     }
 }
 
@@ -71,10 +98,15 @@ pub(super) async fn answer<S: Shape>(
             let head = Head::new(model, opening, S::ID_PREFIX, S::OBJECT);
             let mut held = HeldAnswers::default();
             let (answers, usage) = choices.collect_all(&mut held).await?;
+            let prompt = shapes[0].beside_choices(&answers[0]);
             let pairs = shapes.iter_mut().zip(&answers).enumerate();
             let choices = pairs.map(|(index, (shape, answer))| shape.whole(index, answer));
             let json = aside(held.bytes(), || {
-                serde_json::to_vec(&head.with(&choices.collect::<Vec<_>>(), Some(usage.into())))
+                serde_json::to_vec(&head.with(
+                    &choices.collect::<Vec<_>>(),
+                    prompt,
+                    Some(usage.into()),
+                ))
             });
             held_json(json.expect("an answer's keys are strings"), held)
         }
@@ -97,9 +129,11 @@ fn events(
             Ok(ChoiceChunk { index, chunk, usage }) => {
                 let usage = usage.filter(|_| include_usage).map(Usage::from);
                 let shape = &mut shapes[index];
+                let (extras, prompt) = (shape.extras(), shape.beside_choices(&chunk));
+                let is_sent = has_news(&chunk) || extras.token_ids(&chunk).is_some();
                 [
-                    has_news(&chunk).then(|| event(head.with(&[shape.delta(index, &chunk)], None))),
-                    usage.map(|usage| event(head.with::<()>(&[], Some(usage)))),
+                    is_sent.then(|| event(head.with(&[shape.delta(index, &chunk)], prompt, None))),
+                    usage.map(|it| event(head.with::<()>(&[], PromptExtras::default(), Some(it)))),
                 ]
             }
             Err(error) => [Some(event(ApiError::from(error).body())), None],
@@ -136,17 +170,24 @@ impl Head {
         }
     }
 
-    fn with<'a, C: Serialize>(&'a self, choices: &'a [C], usage: Option<Usage>) -> impl Serialize {
+    fn with<'a, C: Serialize>(
+        &'a self,
+        choices: &'a [C],
+        prompt: PromptExtras<'a>,
+        usage: Option<Usage>,
+    ) -> impl Serialize {
         #[derive(Serialize)]
         struct Body<'a, C> {
             #[serde(flatten)]
             head: &'a Head,
             choices: &'a [C],
+            #[serde(flatten)]
+            prompt: PromptExtras<'a>,
             #[serde(skip_serializing_if = "Option::is_none")]
             usage: Option<Usage>,
         }
 
-        Body { head: self, choices, usage }
+        Body { head: self, choices, prompt, usage }
     }
 }
 
@@ -156,6 +197,12 @@ struct Usage {
     completion_tokens: u32,
     total_tokens: u32,
     prompt_tokens_details: PromptTokensDetails,
+    completion_tokens_details: CompletionTokensDetails,
+}
+
+#[derive(Serialize)]
+struct CompletionTokensDetails {
+    reasoning_tokens: u32,
 }
 
 #[derive(Serialize)]
@@ -170,6 +217,9 @@ impl From<baton_gateway::Usage> for Usage {
             completion_tokens: usage.completion_tokens,
             total_tokens: usage.prompt_tokens + usage.completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens: usage.cached_tokens },
+            completion_tokens_details: CompletionTokensDetails {
+                reasoning_tokens: usage.reasoning_tokens,
+            },
         }
     }
 }
@@ -178,7 +228,7 @@ impl From<baton_gateway::Usage> for Usage {
 mod tests {
     use baton_gateway::Error;
     use baton_text::Part;
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
     use crate::http::completions::CompletionShape;
@@ -197,7 +247,7 @@ mod tests {
             model: "model".into(),
             system_fingerprint: "fingerprint".into(),
         };
-        let events = events(chunks, head, vec![CompletionShape::new(false)], true);
+        let events = events(chunks, head, vec![CompletionShape::default()], true);
         let body = event_stream(events).into_body();
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
 

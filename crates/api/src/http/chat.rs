@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
+use super::extras::{Extras, PromptExtras};
 use super::fields::{Body, Fields};
 use super::logprobs::ChatLogprobs;
 use super::options::Delivery;
@@ -35,6 +36,7 @@ fn read(
     let shape = ChatShape {
         has_logprobs: request.logprobs.is_some(),
         has_max_completion_tokens: max_completion_tokens.is_some(),
+        extras: Extras::read(fields, &mut request)?,
         role: Some("assistant"),
     };
     Ok((request, fanout, options::delivery(fields)?, shape))
@@ -52,6 +54,7 @@ fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
 struct ChatShape {
     has_logprobs: bool,
     has_max_completion_tokens: bool,
+    extras: Extras,
     /// Sent once, since clients join the deltas of every field.
     role: Option<&'static str>,
 }
@@ -113,7 +116,7 @@ impl ChatShape {
         index: usize,
         chunk: &'a Chunk,
         is_delta: bool,
-    ) -> Choice<Reply<'a>, ChatLogprobs<'a>> {
+    ) -> Choice<'a, Reply<'a>, ChatLogprobs<'a>> {
         let (text, reasoning) = (chunk.parts.text(), chunk.parts.reasoning());
         let tool_calls: Vec<_> = chunk.parts.calls().map(|it| Call::new(it, is_delta)).collect();
         let message = ReplyMessage {
@@ -125,7 +128,7 @@ impl ChatShape {
         };
         let reply = if is_delta { Reply::Delta(message) } else { Reply::Message(message) };
         let logprobs = self.has_logprobs.then(|| ChatLogprobs::new(&chunk.logprobs));
-        Choice::new(index, chunk, reply, logprobs)
+        Choice::new(index, chunk, self.extras, reply, logprobs)
     }
 }
 
@@ -141,6 +144,14 @@ impl Shape for ChatShape {
             "max_tokens" if self.has_max_completion_tokens => "max_completion_tokens",
             _ => field,
         }
+    }
+
+    fn extras(&self) -> Extras {
+        self.extras
+    }
+
+    fn beside_choices<'a>(&self, chunk: &'a Chunk) -> PromptExtras<'a> {
+        self.extras.of_prompt(chunk)
     }
 
     fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize {

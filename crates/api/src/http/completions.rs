@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::answer::{Choice, Shape, answer};
 use super::error::ApiError;
+use super::extras::{Extras, PromptExtras};
 use super::fields::{Body, Fields};
 use super::logprobs::CompletionLogprobs;
 use super::options::{self, Delivery};
@@ -21,8 +22,13 @@ use super::port::Own;
 const MAX_TOKENS_DEFAULT: u32 = 16;
 
 /// Options that only a chat has, and their harmless values.
-const UNSUPPORTED: &[(&str, &[&str])] =
-    &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#]), ("top_logprobs", &["0"])];
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("tools", &["[]"]),
+    ("tool_choice", &[r#""none""#, r#""auto""#]),
+    ("top_logprobs", &["0"]),
+    ("reasoning_effort", &[]),
+    ("thinking_token_budget", &["-1"]),
+];
 
 pub(super) async fn create(
     Own(gateway): Own,
@@ -46,7 +52,9 @@ fn read(
     request.logprobs = fields.optional("logprobs")?;
     request.echo = fields.or_default("echo")?;
     request.prompt_logprobs = request.logprobs.filter(|_| request.echo);
-    let shape = CompletionShape::new(request.logprobs.is_some());
+    let (has_logprobs, has_echo) = (request.logprobs.is_some(), request.echo);
+    let extras = Extras::read(fields, &mut request)?;
+    let shape = CompletionShape { has_logprobs, has_echo, extras, text_offset: 0 };
     Ok((request, fanout, options::delivery(fields)?, shape))
 }
 
@@ -99,17 +107,13 @@ impl<'de> Visitor<'de> for InputVisitor {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct CompletionShape {
     has_logprobs: bool,
+    has_echo: bool,
+    extras: Extras,
     /// Characters in the tokens that have been reported so far.
     text_offset: usize,
-}
-
-impl CompletionShape {
-    pub fn new(has_logprobs: bool) -> Self {
-        Self { has_logprobs, text_offset: 0 }
-    }
 }
 
 impl Shape for CompletionShape {
@@ -121,22 +125,34 @@ impl Shape for CompletionShape {
         field
     }
 
+    fn extras(&self) -> Extras {
+        self.extras
+    }
+
+    fn beside_choices<'a>(&self, _: &'a Chunk) -> PromptExtras<'a> {
+        PromptExtras::default()
+    }
+
     fn whole(&mut self, index: usize, answer: &Chunk) -> impl Serialize {
         self.delta(index, answer)
     }
 
     fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize {
         #[derive(Serialize)]
-        struct Content {
+        struct Content<'a> {
             text: String,
+            #[serde(flatten)]
+            prompt: PromptExtras<'a>,
         }
 
-        let text = match &chunk.echo {
+        let echo = chunk.echo.as_ref().filter(|_| self.has_echo);
+        let text = match echo {
             Some(prompt) => prompt.text.clone() + &chunk.parts.text(),
             None => chunk.parts.text(),
         };
         let logprobs =
-            self.has_logprobs.then(|| CompletionLogprobs::new(chunk, &mut self.text_offset));
-        Choice::new(index, chunk, Content { text }, logprobs)
+            self.has_logprobs.then(|| CompletionLogprobs::new(chunk, echo, &mut self.text_offset));
+        let content = Content { text, prompt: self.extras.of_prompt(chunk) };
+        Choice::new(index, chunk, self.extras, content, logprobs)
     }
 }

@@ -1,9 +1,10 @@
-//! OpenAI's two shapes for log-probabilities.
+//! OpenAI's two shapes for log-probabilities, and vLLM's for those of a prompt.
 
 use std::borrow::Cow;
+use std::iter;
 
 use baton_core::TokenId;
-use baton_gateway::{Chunk, Logprob, TokenLogprobs};
+use baton_gateway::{Chunk, Echo, Logprob, TokenLogprobs};
 use serde::{Serialize, Serializer};
 
 /// The shape of `/v1/completions`: one list for each field.
@@ -18,10 +19,10 @@ pub(super) struct CompletionLogprobs<'a> {
 
 impl<'a> CompletionLogprobs<'a> {
     /// Moves `text_offset` past the characters that begin in the chunk's tokens.
-    pub fn new(chunk: &'a Chunk, text_offset: &mut usize) -> Self {
+    pub fn new(chunk: &'a Chunk, echo: Option<&'a Echo>, text_offset: &mut usize) -> Self {
         let mut lists = Self::default();
-        if let Some(echo) = &chunk.echo {
-            lists.push(echo.first_token, &echo.first_token_bytes, None, text_offset);
+        if let Some(echo) = echo {
+            lists.push(echo.tokens[0], &echo.first_token_bytes, None, text_offset);
             lists.extend(&chunk.prompt_logprobs, text_offset);
             // A tokenizer may put a BOS or a space before the text, which the echo lacks.
             let length = echo.text.chars().count();
@@ -103,6 +104,38 @@ impl<'a> ChatLogprobs<'a> {
             top_logprobs: position.top.iter().map(token).collect(),
         };
         Self { content: positions.iter().map(position).collect() }
+    }
+}
+
+/// A null for the prompt's first token, and then an object for each of the others.
+pub(super) struct PromptLogprobs<'a>(pub &'a [TokenLogprobs]);
+
+impl Serialize for PromptLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(iter::once(None).chain(self.0.iter().map(Ranking).map(Some)))
+    }
+}
+
+/// An object from token id to score. The prompt's own token is first.
+struct Ranking<'a>(&'a TokenLogprobs);
+
+#[derive(Serialize)]
+struct Ranked<'a> {
+    logprob: f32,
+    /// From 1. It is known only among the alternatives.
+    rank: Option<usize>,
+    decoded_token: Cow<'a, str>,
+}
+
+impl Serialize for Ranking<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let TokenLogprobs { chosen, top } = self.0;
+        let others = top.iter().filter(|it| it.token != chosen.token);
+        serializer.collect_map(iter::once(chosen).chain(others).map(|it| {
+            let rank = top.iter().position(|other| other.token == it.token).map(|at| at + 1);
+            let decoded_token = spelling(it.token, &it.bytes);
+            (it.token, Ranked { logprob: it.logprob, rank, decoded_token })
+        }))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The messages and tools of a chat request.
 
 use baton_gateway::Prompt;
-use baton_text::{Chat, Ending, Message, Parts, ToolCall, ToolChoice, Tools};
+use baton_text::{Chat, Ending, Message, Parts, Thinking, ToolCall, ToolChoice, Tools, Variables};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -16,7 +16,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("functions", &["[]"]),
     ("documents", &["[]"]),
     ("chat_template", &[]),
-    ("continue_final_message", &["false"]),
     ("add_special_tokens", &["false"]),
 ];
 
@@ -26,15 +25,32 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     let messages = messages.map(|(index, message)| message.convert(index));
     let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
     Values::default().add_arguments(&messages)?;
+    let continues = fields.or_default("continue_final_message")?;
+    let ending = Ending::from_options(fields.optional("add_generation_prompt")?, continues);
     Ok(Prompt::Chat(Chat {
-        ending: match fields.optional("add_generation_prompt")? {
-            Some(false) => Ending::Closed,
-            _ => Ending::GenerationPrompt,
-        },
+        messages,
+        ending: ending.map_err(|error| ApiError::invalid("continue_final_message", error))?,
         tools: tools(fields)?,
-        variables: fields.or_default("chat_template_kwargs")?,
-        ..Chat::new(messages)
+        thinking: thinking(fields)?,
+        variables: variables(fields)?,
     }))
+}
+
+fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
+    // vLLM's clients write -1 for "no limit".
+    let has_budget = fields.json("thinking_token_budget") != "-1";
+    Ok(Thinking {
+        enabled: None,
+        effort: fields.optional("reasoning_effort")?,
+        token_budget: if has_budget { fields.optional("thinking_token_budget")? } else { None },
+    })
+}
+
+fn variables(fields: &Fields) -> Result<Variables, ApiError> {
+    match fields.json("chat_template_kwargs") {
+        "" | "null" => Ok(Variables::default()),
+        json => json.parse().map_err(|error| ApiError::invalid("chat_template_kwargs", error)),
+    }
 }
 
 fn tools(fields: &Fields) -> Result<Tools, ApiError> {

@@ -6,6 +6,7 @@ mod chat;
 mod completions;
 mod connections;
 mod error;
+mod extras;
 mod fields;
 mod logprobs;
 mod messages;

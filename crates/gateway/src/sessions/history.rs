@@ -2,7 +2,7 @@
 
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{ChatInput, TokenInput, Turn};
-use baton_text::{Chat, Message};
+use baton_text::{Chat, Ending, Message};
 
 use super::record;
 use crate::{Error, Gateway, GenerateRequest, Prompt};
@@ -15,6 +15,11 @@ pub async fn extend(
 ) -> Result<(GenerateRequest, Input), Error> {
     request.model = request.model.or_else(|| Some(history.last()?.model.clone()));
     let (prompt, input) = match request.prompt {
+        Prompt::Chat(Chat { ending: Ending::ContinueFinalMessage, .. }) => {
+            let message = "a session keeps each answer as a message of its own, so it cannot continue \
+                           one; send the whole chat without a session";
+            return Err(Error::invalid("continue_final_message", message));
+        }
         Prompt::Chat(chat) => {
             let added = chat.messages.iter().map(record::message).collect();
             let messages = [messages(history)?, chat.messages].concat();

@@ -4,6 +4,7 @@ mod answers;
 mod batches;
 mod failover;
 mod failures;
+mod reasoning;
 mod requests;
 mod startup;
 mod suspects;

@@ -38,9 +38,25 @@ impl<'a> Masker<'a> {
     pub fn message(&mut self, message: &Value) -> Value {
         let is_answer = message.get_attr("role").is_ok_and(|it| it.as_str() == Some("assistant"));
         Value::from_pairs(entries(message).map(|(key, value)| match value.as_str() {
-            Some(text) if is_answer && key.as_str() == Some("content") => (key, self.answer(text)),
+            Some(text) if key.as_str() == Some("content") => {
+                let masked = if is_answer { self.answer(text) } else { self.text(text) };
+                (key, self.edges(masked).into())
+            }
             _ => (self.value(&key), self.value(&value)),
         }))
+    }
+
+    /// Masks a first or last character by which `text` and its neighbour could spell a token.
+    fn edges(&mut self, mut text: String) -> String {
+        let [joins_before, joins_after] = self.controls.may_join(text.trim());
+        let visible = || text.char_indices().filter(|(_, it)| !it.is_whitespace());
+        let last = visible().next_back().filter(|_| joins_after);
+        let first = visible().next().filter(|&it| joins_before && Some(it) != last);
+        for (at, character) in last.into_iter().chain(first) {
+            let stand_in = self.stand_in(character).to_string();
+            text.replace_range(at..at + character.len_utf8(), &stand_in);
+        }
+        text
     }
 
     /// `value` with every string and key in it masked.
@@ -55,14 +71,14 @@ impl<'a> Masker<'a> {
         }
     }
 
-    fn answer(&mut self, text: &str) -> Value {
+    fn answer(&mut self, text: &str) -> String {
         let (mut masked, mut done) = (String::new(), 0);
         for marker in self.controls.answer_markers.find_iter(text) {
             masked += &self.text(&text[done..marker.start()]);
             masked += &text[marker.range()];
             done = marker.end();
         }
-        (masked + &self.text(&text[done..])).into()
+        masked + &self.text(&text[done..])
     }
 
     /// Masks all delimiters, since the rest of a token may come from elsewhere. A token that has
@@ -123,6 +139,6 @@ fn items(value: &Value) -> impl Iterator<Item = Value> {
     value.try_iter().into_iter().flatten()
 }
 
-fn entries(map: &Value) -> impl Iterator<Item = (Value, Value)> {
+pub(crate) fn entries(map: &Value) -> impl Iterator<Item = (Value, Value)> {
     map.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten()
 }

@@ -16,7 +16,7 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use baton_core::TokenId;
 use tokenizers::AddedToken;
 
-pub(crate) use self::mask::Masker;
+pub(crate) use self::mask::{Masker, entries};
 use crate::files::TOKENIZER;
 use crate::split::call_markers;
 use crate::{LoadError, ReasoningFormat, ToolFormat};
@@ -36,6 +36,8 @@ pub(crate) struct ControlTokens {
     delimiters: HashSet<char>,
     /// In lower case, what a template could complete to a spelling by putting brackets around it.
     fragments: HashSet<String>,
+    /// The spellings that have no bracket or bar.
+    words: Vec<String>,
     /// What the model writes in its own answers, which an assistant's message may bring back.
     answer_markers: AhoCorasick,
 }
@@ -76,6 +78,9 @@ impl ControlTokens {
             found_ids,
             delimiters: spellings.concat().chars().filter(|&it| is_delimiter(it)).collect(),
             fragments: fragments.filter(|it| !named.contains(it.as_str())).collect(),
+            words: (spellings.iter().filter(|it| !it.contains(is_delimiter)))
+                .map(|&it| it.to_owned())
+                .collect(),
             finder: finder(spellings)?,
             answer_markers: finder(unflagged.chain(own_reasoning).collect())?,
         })
@@ -88,6 +93,16 @@ impl ControlTokens {
     pub fn find<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Occurrence> + 'a {
         let found = self.finder.find_iter(text);
         found.map(|it| Occurrence { id: self.found_ids[it.pattern()], range: it.range() })
+    }
+
+    /// Whether the text before `text`, and the text after it, could complete a spelling that has no
+    /// delimiter to mask.
+    fn may_join(&self, text: &str) -> [bool; 2] {
+        let halves = || {
+            let words = self.words.iter();
+            words.flat_map(|word| word.char_indices().skip(1).map(|(at, _)| word.split_at(at)))
+        };
+        [halves().any(|(_, end)| text.starts_with(end)), halves().any(|(it, _)| text.ends_with(it))]
     }
 
     /// Whether `tokens` and `expected` have the same control tokens, in the same order.

@@ -5,7 +5,7 @@ use std::mem;
 use super::json::JsonCall;
 use super::named::{GemmaCall, MistralCall};
 use super::transcoder::RAW_QUOTE;
-use super::xml::{FUNCTION, XmlCall};
+use super::xml::{FUNCTION, FUNCTION_END, XmlCall};
 use super::{Draft, Piece, SPACE_BYTES_MAX, Sink, Step, certain_len};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
@@ -39,8 +39,11 @@ impl Markup {
         };
         let list = Self { joiners: &["[", ","], closers: &["]"], ..tags };
         match format {
-            ToolFormat::Hermes => tags,
-            ToolFormat::Qwen3Coder => Self { start: Some(FUNCTION), ..tags },
+            // SmolLM2 puts a list between the tags.
+            ToolFormat::Hermes => Self { closers: &["</tool_call>", "]"], ..list },
+            ToolFormat::Qwen3Coder => {
+                Self { start: Some(FUNCTION), closers: &["</tool_call>", FUNCTION_END], ..tags }
+            }
             ToolFormat::Llama3 => {
                 Self { openers: &["<|python_tag|>"], closers: &[";"], may_start_bare: true, ..tags }
             }
@@ -79,10 +82,14 @@ pub(super) struct Calls {
     held: String,
     begun: usize,
     completed: usize,
+    /// Whether the answer is either calls or text.
+    pub is_exclusive: bool,
 }
 
 enum State {
     Text,
+    /// No call can follow.
+    OnlyText,
     /// A call may come next. This much of the held text is markup.
     Expecting(usize),
     Reading {
@@ -133,6 +140,7 @@ impl Calls {
             held: String::new(),
             begun: 0,
             completed: 0,
+            is_exclusive: false,
         }
     }
 
@@ -155,6 +163,7 @@ impl Calls {
             self.held.push(character);
             match self.state {
                 State::Text => self.scan(sink),
+                State::OnlyText => sink(Piece::Text(self.held.drain(..).as_str())),
                 State::Expecting(markup_len) => self.expect(markup_len, sink),
                 State::Reading { .. } => self.read(character, sink),
             }
@@ -164,7 +173,9 @@ impl Calls {
     /// Whether there were calls, all of them complete.
     pub fn finish(&mut self, sink: Sink<'_>) -> bool {
         self.advance(Reader::finish, sink);
-        if !self.follows_call(&self.held) {
+        // After a call, what is held is the markup of one that was cut off, if no text can follow.
+        let is_markup = self.is_exclusive && self.begun > 0;
+        if !is_markup && !self.follows_call(&self.held) {
             sink(Piece::Text(self.held.drain(..).as_str()));
         }
         self.begun > 0 && self.completed == self.begun
@@ -172,7 +183,9 @@ impl Calls {
 
     /// Whether `text`, which is held, is only the space after a call.
     fn follows_call(&self, text: &str) -> bool {
-        self.begun > 0 && !matches!(self.state, State::Text) && text.trim().is_empty()
+        self.begun > 0
+            && !matches!(self.state, State::Text | State::OnlyText)
+            && text.trim().is_empty()
     }
 
     fn scan(&mut self, sink: Sink<'_>) {
@@ -181,7 +194,10 @@ impl Calls {
         } else if self.format == ToolFormat::Qwen3Coder && self.held.ends_with(FUNCTION) {
             self.begin(Reader::Xml(XmlCall::new(false)));
         } else {
-            let certain = certain_len(&self.held, &self.signs);
+            let mut certain = certain_len(&self.held, &self.signs);
+            if self.is_exclusive && certain > 0 {
+                (certain, self.state) = (self.held.len(), State::OnlyText);
+            }
             sink(Piece::Text(self.held.drain(..certain).as_str()));
         }
     }

@@ -58,9 +58,16 @@ impl Splitter {
         Self { calls: Some(Calls::new(format, tools)), ..self }
     }
 
-    /// For an answer that follows [`Tools::grammar`], which is Granite's list without its marker.
-    pub fn for_forced_calls(tools: &Tools) -> Self {
-        Self::default().with_calls(ToolFormat::Granite, tools)
+    /// For an answer that is either calls or text. Once text has begun, no call is looked for.
+    pub fn with_calls_or_text(mut self) -> Self {
+        self.calls.iter_mut().for_each(|calls| calls.is_exclusive = true);
+        self
+    }
+
+    /// For an answer that goes on with `text`, which may have left reasoning open.
+    pub fn continuing(mut self, text: &str) -> Self {
+        self.reasoning.iter_mut().for_each(|reasoning| reasoning.continue_after(text));
+        self
     }
 
     /// The strings that it has to see even where they are special tokens.
@@ -72,6 +79,11 @@ impl Splitter {
     /// Whether the text so far ends inside reasoning.
     pub fn is_reasoning(&self) -> bool {
         self.reasoning.as_ref().is_some_and(Reasoning::is_open)
+    }
+
+    /// Whether the model is expected to open reasoning next, if it wants any.
+    pub fn may_open_reasoning(&self) -> bool {
+        self.reasoning.as_ref().is_some_and(Reasoning::may_open)
     }
 
     /// Takes more text, and gives `sink` all that is now certain.

@@ -8,6 +8,8 @@ pub(super) struct Reasoning {
     format: ReasoningFormat,
     state: State,
     held: String,
+    /// Templates switch reasoning off by ending the prompt with its closing marker.
+    is_switched_off: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -24,7 +26,20 @@ enum State {
 impl Reasoning {
     pub fn new(format: ReasoningFormat, prompt_end: &str) -> Self {
         let state = if format.is_opened_by(prompt_end) { State::Opened } else { State::Undecided };
-        Self { format, state, held: String::new() }
+        let is_switched_off = prompt_end.trim_end().ends_with(format.markers()[1]);
+        Self { format, state, held: String::new(), is_switched_off }
+    }
+
+    pub fn continue_after(&mut self, text: &str) {
+        let ([open, close], text) = (self.markers(), text.trim_start());
+        if matches!(self.state, State::Undecided) && !text.is_empty() {
+            let is_open = text.starts_with(open) && !text.contains(close);
+            self.state = if is_open { State::Inside } else { State::Answer };
+        }
+    }
+
+    pub fn may_open(&self) -> bool {
+        matches!(self.state, State::Undecided) && !self.is_switched_off
     }
 
     pub fn markers(&self) -> [&'static str; 2] {

@@ -5,13 +5,13 @@ use std::mem;
 use serde_json::Value;
 
 use super::schema::{Types, parameter_names};
-use super::transcoder::escaped;
+use super::transcoder::{Transcoder, escaped};
 use super::{Draft, SPACE_BYTES_MAX, Step, certain_len};
 use crate::Tools;
 use crate::tools::is_name_character;
 
 pub(super) const FUNCTION: &str = "<function=";
-const FUNCTION_END: &str = "</function>";
+pub(super) const FUNCTION_END: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
 const CALL_END: &str = "</tool_call>";
@@ -34,6 +34,8 @@ enum State {
     Between,
     Key,
     Value(OpenValue),
+    /// All the arguments as one object, which a grammar makes the model write.
+    Json(Transcoder),
 }
 
 struct OpenValue {
@@ -55,7 +57,7 @@ impl XmlCall {
     }
 
     pub fn push(&mut self, character: char, draft: &mut Draft, tools: &Tools) -> Step {
-        match (&self.state, character) {
+        match (&mut self.state, character) {
             (State::Name, '>') => {
                 draft.name = self.is_announced.then(|| self.name.clone());
                 draft.arguments.push('{');
@@ -63,6 +65,13 @@ impl XmlCall {
             }
             (State::Name, _) if is_name_character(character) => self.name.push(character),
             (State::Name, _) => return Step::Stray(character.into()),
+            (State::Between, '{') if self.keys.is_empty() && self.held.trim().is_empty() => {
+                draft.name.get_or_insert_with(|| self.name.clone());
+                // The object was opened with the function's tag.
+                let transcoder = Transcoder::for_keywords('}', Vec::new(), &mut String::new());
+                self.state = State::Json(transcoder);
+            }
+            (State::Json(transcoder), _) => return draft.transcode(transcoder, character),
             (State::Between, _) => return self.between(character, draft),
             (State::Key, '>') => self.begin_value(tools, &mut draft.arguments),
             (State::Key, _) => self.held.push(character),
@@ -73,6 +82,9 @@ impl XmlCall {
 
     /// At the end of the answer.
     pub fn finish(&mut self, draft: &mut Draft, tools: &Tools) -> Step {
+        if let State::Json(transcoder) = &mut self.state {
+            transcoder.flush(&mut draft.arguments);
+        }
         let State::Value(value) = &self.state else { return Step::More };
         if let Some(end) = self.function_end() {
             return self.end_value_at(end, draft, tools);

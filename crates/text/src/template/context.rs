@@ -7,9 +7,12 @@ use minijinja::value::{Serde, ValueKind};
 
 use super::clock::Clock;
 use super::json;
-use crate::control::Masker;
+use crate::control::{Masker, entries};
 use crate::split::complete_object;
-use crate::{Chat, Ending, Message, ToolCall};
+use crate::{Chat, ChatError, Ending, Message, ToolCall, Tools};
+
+/// Put after the text that is to be continued, as transformers does, to find its end in the prompt.
+const CONTINUATION_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 /// What a template gets for an earlier call's arguments that are not a JSON object, as happens when
 /// an answer is cut off.
@@ -25,7 +28,7 @@ pub(super) struct Context {
     messages: Vec<Value>,
     /// The tools and the caller's own variables.
     variables: BTreeMap<String, Value>,
-    add_generation_prompt: bool,
+    ending: Ending,
     pub clock: Clock,
 }
 
@@ -33,15 +36,11 @@ impl Context {
     /// Has no messages yet.
     pub fn new(chat: &Chat, clock: Clock) -> Self {
         let thinking = chat.thinking.variables().map(|(name, it)| (name.into(), Serde(it).into()));
-        let own = chat.variables.iter().map(|(name, it)| (name.clone(), Serde(it).into()));
-        let mut variables: BTreeMap<_, Value> = thinking.chain(own).collect();
-        let tools = chat.tools.definitions();
-        if !tools.is_empty() {
-            let exact = chat.tools.source().and_then(json::parse);
-            variables.insert("tools".into(), exact.unwrap_or_else(|| Serde(tools).into()));
+        let mut variables: BTreeMap<_, Value> = thinking.chain(chat.variables.entries()).collect();
+        if !chat.tools.definitions().is_empty() {
+            variables.insert("tools".into(), tools(&chat.tools));
         }
-        let add_generation_prompt = chat.ending == Ending::GenerationPrompt;
-        Self { messages: Vec::new(), variables, add_generation_prompt, clock }
+        Self { messages: Vec::new(), variables, ending: chat.ending, clock }
     }
 
     pub fn with_messages(&self, messages: &[Message], broken: BrokenArguments) -> Self {
@@ -55,12 +54,34 @@ impl Context {
     }
 
     pub fn to_value(&self) -> Value {
-        let mut all = self.variables.clone();
-        all.insert("messages".into(), self.messages.clone().into());
-        all.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
+        let (mut all, mut messages) = (self.variables.clone(), self.messages.clone());
+        if let (Ending::ContinueFinalMessage, Some(last)) = (self.ending, messages.last_mut()) {
+            *last = Value::from_pairs(entries(last).map(|(key, value)| match key.as_str() {
+                Some("content") => (key, format!("{value}{CONTINUATION_TAG}").into()),
+                _ => (key, value),
+            }));
+        }
+        let add_generation_prompt = self.ending == Ending::GenerationPrompt;
+        all.insert("messages".into(), messages.into());
+        all.insert("add_generation_prompt".into(), add_generation_prompt.into());
         all.insert("strftime_now".into(), self.clock.function());
         all.into()
     }
+
+    /// What a template made of [`Self::to_value`], up to where the chat ends.
+    pub fn cut(&self, mut prompt: String) -> Result<String, ChatError> {
+        if self.ending == Ending::ContinueFinalMessage {
+            let at = prompt.rfind(CONTINUATION_TAG.trim_end()).ok_or(ChatError::CannotContinue)?;
+            // A template that has trimmed the tag would have trimmed the text.
+            let is_trimmed = !prompt[at..].starts_with(CONTINUATION_TAG);
+            prompt.truncate(if is_trimmed { prompt[..at].trim_end().len() } else { at });
+        }
+        Ok(prompt)
+    }
+}
+
+pub(super) fn tools(tools: &Tools) -> Value {
+    tools.source().and_then(json::parse).unwrap_or_else(|| Serde(tools.definitions()).into())
 }
 
 /// Has only the keys that are in use, since templates ask whether a key is there.
@@ -81,8 +102,14 @@ fn message(message: &Message, broken: BrokenArguments) -> Value {
 }
 
 fn call(call: &ToolCall, broken: BrokenArguments) -> Value {
+    let (id, name) = (call.id.as_str().into(), call.name.as_str().into());
+    let function = Value::from_pairs([("name", name), ("arguments", arguments(call, broken))]);
+    Value::from_pairs([("id", id), ("type", "function".into()), ("function", function)])
+}
+
+pub(super) fn arguments(call: &ToolCall, broken: BrokenArguments) -> Value {
     let text = call.arguments.trim();
-    let arguments = match json::parse(text) {
+    match json::parse(text) {
         Some(object) if object.kind() == ValueKind::Map => object,
         other if broken == BrokenArguments::AsWritten && !text.is_empty() => {
             other.unwrap_or_else(|| text.into())
@@ -91,9 +118,5 @@ fn call(call: &ToolCall, broken: BrokenArguments) -> Value {
         other => complete_object(other.as_ref().and_then(Value::as_str).unwrap_or(text))
             .and_then(|it| json::parse(&it))
             .unwrap_or_else(|| BTreeMap::<String, Value>::new().into()),
-    };
-    let function =
-        Value::from_pairs([("name", call.name.as_str().into()), ("arguments", arguments)]);
-    let id = call.id.as_str().into();
-    Value::from_pairs([("id", id), ("type", "function".into()), ("function", function)])
+    }
 }

@@ -7,6 +7,12 @@ use crate::{Message, Part};
 /// What a trial conversation says, which no template has itself.
 const TRIAL_TEXTS: [&str; 2] = ["first-instruction-7f3a", "second-instruction-7f3a"];
 
+/// Whether the template keeps a system message. `render` is as in [`fit`].
+pub(super) fn has_place(render: impl Fn(&[Message]) -> Option<String>) -> bool {
+    let prompt = render(&[Message::new("system", TRIAL_TEXTS[0]), Message::new("user", "c")]);
+    prompt.is_some_and(|prompt| prompt.contains(TRIAL_TEXTS[0]))
+}
+
 /// `messages`, with the instructions that the template would refuse or drop joined to the first.
 /// `render` gives the template's prompt for a trial conversation.
 ///

@@ -2,11 +2,15 @@
 
 mod clock;
 mod context;
+mod described;
 mod instructions;
 mod json;
 mod python;
+mod single_calls;
 mod tojson;
+mod variables;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::time::SystemTime;
@@ -17,9 +21,10 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Template, Value, esca
 
 use self::clock::Clock;
 use self::context::{BrokenArguments, Context};
+pub use self::variables::{NotAnObject, Variables};
 use crate::control::Masker;
 use crate::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
-use crate::{Chat, ChatError};
+use crate::{Chat, ChatError, Function, Message, ToolChoice, Tools};
 
 /// Work allowed for one rendering. A unit buys one instruction or 64 bytes of text, so this bounds
 /// both time and memory, and leaves room for tens of thousands of messages.
@@ -28,6 +33,8 @@ pub(crate) const FUEL_MAX: u64 = 5_000_000;
 /// A model's compiled chat templates.
 pub(crate) struct Templates {
     environment: Environment<'static>,
+    /// Whether a chat's tools reach them as the text of its messages.
+    pub describes_tools: bool,
 }
 
 /// A chat's prompt, and what it was made from.
@@ -54,24 +61,41 @@ impl Templates {
     pub fn compile(
         sources: BTreeMap<String, String>,
         special_tokens: BTreeMap<String, String>,
+        defaults: &Variables,
     ) -> Result<Self, ChatError> {
         let broken = |error: Error| ChatError::BrokenTemplate(error.to_string());
         let mut environment = environment().map_err(broken)?;
         for (name, token) in special_tokens {
             environment.add_global(name, token);
         }
+        defaults.entries().for_each(|(name, value)| environment.add_global(name, value));
         for (name, source) in sources {
             if [DEFAULT_TEMPLATE, TOOL_TEMPLATE].contains(&name.as_str()) {
                 environment.add_template_owned(name, prepare(&source)).map_err(broken)?;
             }
         }
-        Ok(Self { environment })
+        Ok(Self { environment, describes_tools: false })
+    }
+
+    /// Whether a trial conversation gives the same prompt with a tool as without.
+    pub fn ignores_tools(&self) -> bool {
+        let function = Function { name: "f", description: Some("d"), ..Function::default() };
+        let tools = Tools::from_functions([function], ToolChoice::Auto, true).expect("it is valid");
+        let prompt = |messages: &[Message], tools: &Tools| {
+            let chat = Chat { tools: tools.clone(), ..Chat::new(messages.into()) };
+            self.render(&chat, SystemTime::UNIX_EPOCH).ok().map(|it| it.prompt)
+        };
+        // Some templates print tools only into a system message, and others refuse such a message.
+        let messages = [Message::new("system", "s"), Message::new("user", "u")];
+        let prompts = |tools| [&messages[..], &messages[1..]].map(|it| prompt(it, tools));
+        let no_tools = Tools::default();
+        let without = prompts(&no_tools);
+        without.iter().any(Option::is_some) && without == prompts(&tools)
     }
 
     pub fn render(&self, chat: &Chat, now: SystemTime) -> Result<Rendering<'_>, ChatError> {
-        let tools = chat.tools.definitions();
-        let has_tools =
-            !tools.is_empty() || chat.variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let has_tools = !chat.tools.definitions().is_empty()
+            || chat.variables.get("tools").is_some_and(|tools| !tools.is_none());
         let template = match self.environment.get_template(TOOL_TEMPLATE) {
             Ok(template) if has_tools => template,
             _ => self.environment.get_template(DEFAULT_TEMPLATE).or(Err(ChatError::NoTemplate))?,
@@ -86,12 +110,26 @@ impl Templates {
             run(&template, &context).map(|prompt| (prompt, context))
         };
         let trial = |messages: &[_]| Some(render(messages, BrokenArguments::AsWritten).ok()?.0);
-        let messages = instructions::fit(&chat.messages, trial);
-        let has_calls = || messages.iter().any(|message| message.parts.calls().next().is_some());
-        let (prompt, context) = match render(&messages, BrokenArguments::AsWritten) {
+        let mut messages = Cow::from(&chat.messages);
+        if self.describes_tools && described::is_needed(chat, trial) {
+            let takes_system = || instructions::has_place(trial);
+            messages =
+                described::rewrite(&messages, &chat.tools, takes_system).map_err(explain)?.into();
+        }
+        let messages = instructions::fit(&messages, trial);
+
+        let has_calls = || messages.iter().any(Message::has_calls);
+        let with_any_arguments = |messages: &[_]| match render(messages, BrokenArguments::AsWritten)
+        {
             // Some templates print arguments whatever they are, and others take only an object.
             Err(ChatError::Failed(_) | ChatError::Refused(_)) if has_calls() => {
-                render(&messages, BrokenArguments::Completed)?
+                render(messages, BrokenArguments::Completed)
+            }
+            outcome => outcome,
+        };
+        let (prompt, context) = match with_any_arguments(&messages) {
+            Err(ChatError::Refused(_)) if messages.iter().any(single_calls::has_several_calls) => {
+                with_any_arguments(&single_calls::split(&messages))?
             }
             outcome => outcome?,
         };
@@ -100,7 +138,7 @@ impl Templates {
 }
 
 fn run(template: &Template<'_, '_>, context: &Context) -> Result<String, ChatError> {
-    template.render(context.to_value()).map_err(explain)
+    context.cut(template.render(context.to_value()).map_err(explain)?)
 }
 
 fn environment() -> Result<Environment<'static>, Error> {

@@ -12,6 +12,11 @@ use super::python::{self, DEPTH_MAX};
 /// Far above any real template's, and keeps a stray number from costing gigabytes.
 const INDENT_MAX: usize = 64;
 
+/// With no options.
+pub(super) fn dumps(value: &Value) -> Result<String, Error> {
+    tojson(value, None, std::iter::empty::<(String, Value)>().collect())
+}
+
 pub(super) fn tojson(
     value: &Value,
     ensure_ascii: Option<bool>,

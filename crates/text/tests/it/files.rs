@@ -41,7 +41,7 @@ fn a_chat_with_tools_gets_the_additional_template_for_them() {
     let tokenizer = load("word_level", &[(JINJA, "plain".into()), extra.clone()]).unwrap();
     assert_eq!(render_one_turn(&tokenizer).unwrap(), "plain");
     let mut chat = one_turn();
-    chat.variables.insert("tools".into(), json!([{"name": "f"}]));
+    chat.variables = r#"{"tools": [{"name": "f"}]}"#.parse().unwrap();
     assert_eq!(tokenizer.render_chat(&chat, SystemTime::UNIX_EPOCH).unwrap(), extra.1);
     assert_eq!(tokenizer.tool_format(), Some(baton_text::ToolFormat::Hermes));
 }

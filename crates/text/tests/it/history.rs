@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use baton_text::{Chat, Message, Part, ToolCall, ToolChoice, Tools};
+use baton_text::{Chat, ChatError, Ending, Message, Part, ToolCall, ToolChoice, Tools};
 
 use crate::reference::with_template;
 
@@ -75,4 +75,15 @@ fn each_instruction_reaches_the_prompt_once() {
             [kept, joined, joined]
         );
     }
+}
+
+#[test]
+fn a_continued_message_keeps_the_whitespace_that_its_template_would() {
+    let messages = vec![Message::new("user", "a"), Message::new("assistant", "b ")];
+    let chat = Chat { ending: Ending::ContinueFinalMessage, ..Chat::new(messages) };
+    let each = |body: &str| format!("{{% for m in messages %}}{{{{ {body} }}}};{{% endfor %}}");
+    assert_eq!(render(&each("m.content"), &chat), "a;b ");
+    assert_eq!(render(&each("m.content | trim"), &chat), "a;b");
+    let dropping = with_template("word_level", each("m.role"));
+    assert_eq!(dropping.render_chat(&chat, SystemTime::UNIX_EPOCH), Err(ChatError::CannotContinue));
 }

@@ -8,3 +8,4 @@ mod reference;
 mod split;
 mod stop;
 mod templates;
+mod tools;

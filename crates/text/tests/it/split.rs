@@ -84,6 +84,7 @@ fn every_format_gives_the_same_calls_at_every_split() {
             format!("a <b>\n<tool_call>{f}</tool_call><tool_call>{g}</tool_call>\nc"),
         ),
         (Hermes, "", format!("<tool_call>{f}<tool_call>{g}")),
+        (Hermes, "", format!("<tool_call>[{f}, {g}]</tool_call>")),
         (Llama3, "", format!("{}; {}", llama(f), llama(g))),
         (Llama3, "So", format!("So <|python_tag|>{}\n{g}", llama(f))),
         (Mistral, "", format!("[TOOL_CALLS] [{with_id}, {g}]")),
@@ -334,10 +335,10 @@ fn a_marker_is_shown_although_it_is_a_special_token() {
 fn formats_come_from_the_template_unless_they_are_named() {
     let think = Some(ReasoningFormat::Think);
     for (template, tools, reasoning) in [
-        ("<|im_start|>", None, None),
+        ("<|im_start|>{{ tools }}", None, None),
         ("<tool_call></tool_call> </think>", Some(Hermes), think),
         ("<tool_call><function=<parameter=</tool_call>", Some(Qwen3Coder), None),
-        ("<|start_header_id|>", None, None),
+        ("<|start_header_id|>{{ tools }}", None, None),
         ("<|start_header_id|>ipython", Some(Llama3), None),
         ("[TOOL_CALLS] [THINK]", Some(Mistral), Some(ReasoningFormat::Mistral)),
         ("respond with <|tool_call|>", Some(Granite), None),
@@ -379,4 +380,11 @@ proptest! {
             prop_assert_eq!(&serde_json::from_str::<Value>(&calls[0].1).unwrap(), &want);
         }
     }
+}
+
+#[test]
+fn an_answer_of_calls_that_is_cut_off_has_no_text() {
+    let splitter = || calls_in(Hermes).with_calls_or_text();
+    let answer = r#"<tool_call>[{"name": "f", "arguments": {}}, {"na"#;
+    check(splitter, answer, &parsed("", &[("f", "{}")]));
 }

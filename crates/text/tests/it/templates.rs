@@ -16,7 +16,8 @@ fn templates_render_as_in_transformers() {
         extra: message.extra.clone(),
         ..Message::new(&message.role, &message.content)
     });
-    let chat = Chat { variables: REFERENCE.variables.clone(), ..Chat::new(messages.collect()) };
+    let variables = json!(REFERENCE.variables).to_string().parse().unwrap();
+    let chat = Chat { variables, ..Chat::new(messages.collect()) };
     for (name, template) in &REFERENCE.templates {
         assert_eq!(render(&template.source, &chat).as_ref(), Ok(&template.prompt), "{name}");
     }
@@ -76,7 +77,7 @@ fn tools_select_the_template_that_is_named_for_them() {
         ]),
     );
     let mut chat = one_turn();
-    chat.variables.insert("tools".into(), json!([{"name": "f"}]));
+    chat.variables = r#"{"tools": [{"name": "f"}]}"#.parse().unwrap();
     assert_eq!(render_one_turn(&tokenizer).unwrap(), "plain");
     assert_eq!(tokenizer.render_chat(&chat, SystemTime::UNIX_EPOCH).unwrap(), "tools");
 }

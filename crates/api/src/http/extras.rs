@@ -1,0 +1,57 @@
+//! What vLLM adds to a completion on request: token ids, and the prompt's log-probabilities.
+
+use baton_core::TokenId;
+use baton_gateway::{Chunk, GenerateRequest};
+use serde::Serialize;
+
+use super::error::ApiError;
+use super::fields::Fields;
+use super::logprobs::PromptLogprobs;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extras {
+    has_token_ids: bool,
+    has_prompt_logprobs: bool,
+}
+
+/// A chat has these beside its choices, and a completion in each.
+#[derive(Default, Serialize)]
+pub(super) struct PromptExtras<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [TokenId]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs<'a>>,
+}
+
+impl Extras {
+    /// Also makes `request` ask for what they need.
+    pub fn read(fields: &Fields, request: &mut GenerateRequest) -> Result<Self, ApiError> {
+        let alternatives = match (fields.optional("prompt_logprobs")?, fields.or_default("stream")?)
+        {
+            (Some(1..), true) => {
+                let message = "prompt_logprobs are not sent in a stream; remove one of the two";
+                return Err(ApiError::invalid("prompt_logprobs", message));
+            }
+            (_, true) => None,
+            (alternatives, false) => alternatives,
+        };
+        let has_token_ids = fields.or_default("return_token_ids")?;
+        request.prompt_logprobs = alternatives.or(request.prompt_logprobs);
+        request.echo |= has_token_ids;
+        Ok(Self { has_token_ids, has_prompt_logprobs: alternatives.is_some() })
+    }
+
+    pub fn token_ids(self, chunk: &Chunk) -> Option<&[TokenId]> {
+        self.has_token_ids.then_some(&chunk.tokens)
+    }
+
+    pub fn of_prompt(self, chunk: &Chunk) -> PromptExtras<'_> {
+        let echo = chunk.echo.as_ref().filter(|_| self.has_token_ids);
+        PromptExtras {
+            prompt_token_ids: echo.map(|echo| &echo.tokens[..]),
+            prompt_logprobs: self
+                .has_prompt_logprobs
+                .then(|| PromptLogprobs(&chunk.prompt_logprobs)),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! From a request's constraint and tools to a grammar that is safe to send to a worker.
+
+mod calls;
+mod check;
+
+use std::sync::Arc;
+
+use baton_grammar::{Constraint, GrammarError, Marker, Reasoning};
+use baton_text::{Splitter, Tokenizer, Tools};
+
+use self::calls::{CallGrammar, Otherwise};
+use self::check::checked;
+use crate::Error;
+use crate::jobs::Load;
+use crate::model::Model;
+
+pub async fn of_constraint(model: &Model, constraint: Constraint) -> Result<Arc<str>, Error> {
+    let (field, load) = (constraint.name(), Load::of_constraint(&constraint));
+    let refusal = |error| Error::invalid(field, format!("the {field} cannot be used: {error}"));
+    let grammar = model.jobs.run(load, move || constraint.grammar()).await?;
+    checked(&model.jobs, grammar.map_err(refusal)?).await?.map_err(refusal)
+}
+
+/// What binds a chat's answer, if anything does. `constraint` is the grammar of the client's.
+pub async fn of_chat(
+    model: &Model,
+    tools: &Tools,
+    constraint: Option<Arc<str>>,
+) -> Result<Option<Arc<str>>, Error> {
+    let otherwise = match constraint {
+        _ if tools.are_forced() => Otherwise::Nothing,
+        Some(grammar) if tools.are_optional() => Otherwise::Grammar(grammar),
+        None if tools.are_optional() && tools.callable().any(|it| it.is_strict) => Otherwise::Text,
+        constraint => return Ok(constraint),
+    };
+    let refusal = |error: GrammarError| {
+        Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
+    };
+    let (load, tools) = (Load::of_calls(tools), tools.clone());
+    let write = move |tokenizer: &Tokenizer| {
+        let grammar = CallGrammar::new(tokenizer.format_of_calls(), &tools, otherwise)?;
+        // The check knows no vocabulary, and so no special tokens.
+        Ok((grammar.lark(Marker::plain), grammar.lark(|text| marker(tokenizer, text))))
+    };
+    let (plain, grammar) = model.run(load, write).await?.map_err(refusal)?;
+    checked(&model.jobs, plain).await?.map_err(refusal)?;
+    Ok(Some(grammar.into()))
+}
+
+/// `grammar` with room for reasoning, if `splitter`, which has read nothing yet, expects any.
+pub fn after_reasoning(
+    grammar: Arc<str>,
+    tokenizer: &Tokenizer,
+    splitter: &Splitter,
+    tools: &Tools,
+) -> Arc<str> {
+    let format = tokenizer.reasoning_format();
+    let Some(format) = format.filter(|_| splitter.is_reasoning() || splitter.may_open_reasoning())
+    else {
+        return grammar;
+    };
+    let [open, close] = format.markers();
+    let open = (!splitter.is_reasoning()).then(|| marker(tokenizer, open));
+    // A model that sets out to write `<tool_call>` could be led from its `<` into reasoning.
+    let is_spelled_out =
+        |open: &Marker| open.special_tokens.is_none() && tokenizer.token_id(&open.text).is_none();
+    if tools.are_forced() && open.as_ref().is_some_and(is_spelled_out) {
+        return grammar;
+    }
+    Reasoning { open, close: marker(tokenizer, close) }.before(&grammar).into()
+}
+
+fn marker(tokenizer: &Tokenizer, text: &str) -> Marker {
+    let tokens = tokenizer.encode(text, false).ok();
+    let special_tokens = tokens.filter(|ids| ids.iter().any(|&id| tokenizer.is_special(id)));
+    Marker { text: text.to_owned(), special_tokens }
+}
+
+#[cfg(test)]
+mod tests;
