@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use baton_router::Backoff;
 
+use crate::connection::{self, Peer};
 use crate::fleet::Fleet;
-use crate::link::{self, LinkError, Peer};
+use crate::link::LinkError;
 use crate::text::Texts;
 
 const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), last: Duration::from_secs(2) };
@@ -60,7 +61,7 @@ impl Dialer {
             let error = match self.network.connect(&address).await {
                 Ok(channel) => {
                     let peer = Peer { name: &address, channel, is_remote: true };
-                    link::run(peer, &self.fleet, &self.texts).await
+                    connection::run(peer, &self.fleet, &self.texts).await
                 }
                 Err(error) => LinkError::Unreachable(error.to_string()),
             };

@@ -14,10 +14,10 @@ use tokio_stream::wrappers::WatchStream;
 
 use crate::active::{ActiveRequests, Entry};
 use crate::batch::Batch;
+use crate::connection::{self, Peer};
 use crate::dial::Dialer;
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
-use crate::link::{self, Peer};
 use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::observation::Observation;
@@ -85,7 +85,7 @@ impl Gateway {
     /// output says why that ended. `name` must not be in use.
     pub async fn use_worker(&self, name: &str, channel: impl Into<Channel>) -> LinkError {
         let channel = channel.into();
-        link::run(Peer { name, channel, is_remote: false }, &self.fleet, &self.texts).await
+        connection::run(Peer { name, channel, is_remote: false }, &self.fleet, &self.texts).await
     }
 
     /// Gives the whole list of the cluster's workers, each as the `host:port` that is also its name.

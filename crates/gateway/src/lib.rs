@@ -7,6 +7,7 @@ mod answer;
 mod batch;
 mod checked_grammars;
 mod choices;
+mod connection;
 mod constraints;
 mod dial;
 mod dispatcher;

@@ -45,7 +45,7 @@ pub enum SubmitError {
 }
 
 impl Link {
-    pub(super) fn new(worker: &str, commands: mpsc::Sender<Command>) -> Self {
+    pub fn new(worker: &str, commands: mpsc::Sender<Command>) -> Self {
         Self { worker: worker.into(), commands, next_id: Arc::default() }
     }
 

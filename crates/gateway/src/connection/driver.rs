@@ -10,11 +10,10 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
 use tonic::Streaming;
 
-use super::attempt::Command;
-use super::multiplexer::Multiplexer;
-use super::{LinkError, next_frame};
+use super::next_frame;
 use crate::Error;
 use crate::fleet::Membership;
+use crate::link::{Command, LinkError, Multiplexer};
 
 /// Moves frames between a link and its [`Multiplexer`]. It waits neither for a client nor for room
 /// to write, so it always reads the link.
