@@ -1,7 +1,7 @@
 // Packed weights: codes of 4 or 8 bits, with a scale for each GROUP_K columns of a row. They are widened
 // to bf16 in registers, where they are the tensor cores' first operand, and x is the second. A weight
-// becomes (code - zero point) * scale, rounded once, and k is summed in order. So a matmul has the bits
-// that gemm.cu gives for those weights, whichever kernel and tile it runs on.
+// becomes (code - zero point) * scale, rounded once, and k is summed in order. So no tile changes a bit, and
+// unless k is cut into segments, a matmul has the bits that gemm.cu gives for those weights.
 //
 // A strip is 16 rows, which one warp widens, and a panel is four strips. A matrix is stored panel by
 // panel, and a panel chunk by chunk along k.

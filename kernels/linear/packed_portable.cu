@@ -4,7 +4,7 @@
 //         chunk of each panel, and x's columns for it.
 // Needs:  k % 64 == 0; n % 8 == 0 (16 with the activation).
 // Bound:  memory up to about 32 rows, and the tensor cores above.
-// Check:  bit-equal to packed_hopper.cu.
+// Check:  bit-equal to gemm.cu on the widened weights.
 #include "common/ampere.cuh"
 #include "linear/packed_matmul.cuh"
 
@@ -50,8 +50,8 @@ DEVICE void multiply_stage(const Stage& stage, int first_strip, Sums& sums) {
         UNROLL for (int eighth = 0; eighth < TILE_M / 8; eighth++) {
             u32 x[4];
             load_matrices<false>(x, shared_address(&stage.x[8 * eighth + lane % 8][2 * step + lane / 8]));
-            UNROLL for (int i = 0; i < 2 * WARP_STRIPS; i++) {
-                mma(&sums[i / 2][4 * eighth], weights[i % 2][i / 2], x[i % 2 * 2], x[i % 2 * 2 + 1]);
+            UNROLL for (int i = 0; i < 2; i++) {
+                UNROLL for (int s = 0; s < WARP_STRIPS; s++) mma(&sums[s][4 * eighth], weights[i][s], x[2 * i], x[2 * i + 1]);
             }
         }
     }

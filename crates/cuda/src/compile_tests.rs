@@ -35,12 +35,15 @@ const PACKINGS: [Packing; 6] = [
     Packing { code: packed::Code::E4m3, group: 128, has_zero_points: false },
 ];
 
-/// Every tile and every packing, but not every pair.
+/// The widest tile of each height and every packing, but not every pair.
 fn packed(kernel_set: KernelSet) -> impl Iterator<Item = Source> {
-    let tiles = packed_matmuls::Tile::all(kernel_set);
-    let tiles = tiles.filter(|tile| tile.warpgroups == tile.warpgroups_max);
-    let pairs = tiles.zip(PACKINGS.into_iter().cycle());
-    pairs.map(move |(tile, packing)| packed_matmuls::source(kernel_set, packing, tile))
+    let all = || packed_matmuls::Tile::all(kernel_set);
+    let is_widest =
+        |tile: &packed_matmuls::Tile| all().all(|x| x.m != tile.m || x.panels <= tile.panels);
+    let tiles: Vec<_> = all().filter(is_widest).collect();
+    let pairs = tiles.into_iter().zip(PACKINGS.into_iter().cycle());
+    let pairs = pairs.zip([8192, 4096].into_iter().cycle());
+    pairs.map(move |((tile, packing), k)| packed_matmuls::source(kernel_set, packing, k, tile))
 }
 
 /// What every GPU runs.

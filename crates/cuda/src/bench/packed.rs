@@ -58,7 +58,7 @@ pub fn packed() -> Result<(), CudaError> {
         };
         let copies = (0..WEIGHT_BYTES.div_ceil(bytes)).map(copy).collect::<Result<Vec<_>, _>>()?;
         let mut tiles: Vec<_> = Tile::all(loader.kernel_set).collect();
-        tiles.iter().try_for_each(|&tile| kernels.request(loader, packing, tile))?;
+        tiles.iter().try_for_each(|&tile| kernels.request(loader, packing, k, tile))?;
         loader.load_all()?;
         for &m in sizes {
             let (problem, floor) =
@@ -72,7 +72,7 @@ pub fn packed() -> Result<(), CudaError> {
                         Operands::new(x.address(), &copies[call % copies.len()], out.address());
                     kernels.run(stream, problem, tile, at)
                 })?;
-                print!("  {}x{}x{} {time:.1}", tile.m, tile.warpgroups, tile.strips);
+                print!("  {}x{} {time:.1}", tile.m, tile.panels);
             }
             println!();
         }

@@ -191,6 +191,16 @@ fn gemma_26b_is_invariant() {
 }
 
 #[test]
+fn gpt_oss_20b_agrees_with_transformers() {
+    check_accuracy(&Fixture::shape("gpt-oss-20b"));
+}
+
+#[test]
+fn gpt_oss_20b_is_invariant() {
+    conformance::check_invariance(&deterministic(), &Fixture::shape("gpt-oss-20b"));
+}
+
+#[test]
 fn tiny_fp8_steps_are_invariant_and_padding_is_inert() {
     check_each(["qwen3", "gemma4"].map(Fixture::tiny), |fixture| {
         conformance::check_graphs_match_eager(&fp8(), fixture, 8, 32);

@@ -53,6 +53,26 @@ fn widened(rig: &Rig, parts: &[Weight; 2], join: Join) -> Matrix {
     bf16_matrix(rig, &joined.concat(), 2 * rows, k)
 }
 
+/// Runs every tile, and returns the bits that they agree on.
+fn on_every_tile(rig: &Rig, m: usize, x: &Buffer, w: &Matrix, output: Output) -> Vec<bf16> {
+    let (Rig { stream, loader }, Format::Packed(packing)) = (rig, w.format) else {
+        panic!("{:?}", w.format)
+    };
+    let (mut packed, tiles) = (Packed::default(), || Tile::all(loader.kernel_set));
+    tiles().try_for_each(|tile| packed.request(loader, packing, w.k, tile)).unwrap();
+    loader.load_all().unwrap();
+    let (problem, mut first) = (Problem::new(m, w, output), None);
+    let count = m * if output == Output::Activated { w.n / 2 } else { w.n };
+    for tile in tiles() {
+        let out = poisoned(rig, 2 * count + 16);
+        packed.run(stream, problem, tile, Operands::new(x.address(), w, out.address())).unwrap();
+        let mut got: Vec<bf16> = out.read(stream, 0, count + 8).unwrap();
+        assert!(got.drain(count..).all(bf16::is_nan), "{problem:?} {tile:?} wrote past its end");
+        assert!(*first.get_or_insert_with(|| got.clone()) == got, "{problem:?} {tile:?}");
+    }
+    first.unwrap()
+}
+
 fn check(weight: impl Fn(u64, [usize; 2]) -> Weight) {
     let rigs = [false, true].map(rig);
     for [m, rows, k] in SHAPES {
@@ -61,34 +81,23 @@ fn check(weight: impl Fn(u64, [usize; 2]) -> Weight) {
             [(Join::Stacked, Output::Bf16), (Join::Interleaved, Output::Activated)]
         {
             let want = multiply(&rigs[0], m, &x, &widened(&rigs[0], &parts, join), output);
-            assert!(want.iter().all(|y| y.is_finite()) && want.iter().any(|&y| y != bf16::ZERO));
-            for rig @ Rig { stream, loader } in &rigs {
-                let w = &rig.upload(&[parts.to_vec()], join, Fp8Use::None).unwrap();
-                let Format::Packed(packing) = w.format else { panic!("{:?}", w.format) };
-                let (mut packed, tiles) = (Packed::default(), || Tile::all(loader.kernel_set));
-                tiles().try_for_each(|tile| packed.request(loader, packing, tile)).unwrap();
-                loader.load_all().unwrap();
-                for tile in tiles() {
-                    let (problem, out) =
-                        (Problem::new(m, w, output), poisoned(rig, 2 * want.len() + 16));
-                    packed
-                        .run(stream, problem, tile, Operands::new(x.address(), w, out.address()))
-                        .unwrap();
-                    let mut got: Vec<bf16> = out.read(stream, 0, want.len() + 8).unwrap();
-                    assert!(
-                        got.drain(want.len()..).all(bf16::is_nan),
-                        "{problem:?} {tile:?} wrote past its end"
-                    );
-                    let wrong = got.iter().zip(&want).position(|(got, want)| got != want);
-                    assert_eq!(
-                        wrong.map(|at| (at, got[at], want[at])),
-                        None,
-                        "{problem:?} {tile:?}"
-                    );
-                }
+            assert!(want.iter().any(|&y| y != bf16::ZERO));
+            for rig in &rigs {
+                let w = rig.upload(&[parts.to_vec()], join, Fp8Use::None).unwrap();
+                assert!(
+                    on_every_tile(rig, m, &x, &w, output) == want,
+                    "{:?}",
+                    Problem::new(m, &w, output)
+                );
             }
         }
     }
+}
+
+fn assert_close(got: &[bf16], want: &[bf16]) {
+    let want: Vec<_> = want.iter().map(|y| y.to_f64()).collect();
+    let error = relative_error(got.iter().map(|y| y.to_f32()), &want);
+    assert!(error < 1e-3, "off by {error}");
 }
 
 fn check_formats(formats: &[PackedFormat]) {
@@ -115,6 +124,23 @@ fn fp8_has_the_bits_of_its_widened_copy() {
     check(|seed, shape| fp8_noise(seed, shape, [128, 128]));
 }
 
+/// The sizes give blocks a segment each, a share of the chunks, and whole tiles.
+#[test]
+fn segments_add_up_alike_whoever_sums_them() {
+    let (rig, k) = (&rig(false), 8320);
+    let parts = [0, 1].map(|seed| packed_noise(seed, int(4, 128, true), [1400, k], None));
+    let (x, w) =
+        (input(rig, 1300, k), rig.upload(&[parts.to_vec()], Join::Stacked, Fp8Use::None).unwrap());
+    let all = on_every_tile(rig, 1300, &x, &w, Output::Bf16);
+    assert_close(
+        &all,
+        &multiply(rig, 1300, &x, &widened(rig, &parts, Join::Stacked), Output::Bf16),
+    );
+    for m in [1, 30, 200] {
+        assert!(on_every_tile(rig, m, &x, &w, Output::Bf16) == all[..m * w.n], "{m} rows");
+    }
+}
+
 /// The sum then goes in another order than that of the widened copy.
 #[test]
 fn shuffled_columns_meet_their_inputs() {
@@ -126,9 +152,7 @@ fn shuffled_columns_meet_their_inputs() {
         let w = rig.upload(&[parts.to_vec()], Join::Stacked, Fp8Use::None).unwrap();
         assert!(w.column_order.is_some());
         let got = multiply(rig, m, &x, &w, Output::Bf16);
-        let want: Vec<_> = want.iter().map(|y| y.to_f64()).collect();
-        let error = relative_error(got.iter().map(|y| y.to_f32()), &want);
-        assert!(error < 1e-3, "off by {error}");
+        assert_close(&got, &want);
         assert!(multiply(rig, 1, &x, &w, Output::Bf16) == got[..w.n]);
     }
 }

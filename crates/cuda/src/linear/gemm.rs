@@ -83,7 +83,7 @@ impl Gemm {
             match (method, problem.format) {
                 (Method::Tiled(tile), format) => tiled.request(loader, format.input(), tile.n),
                 (Method::Packed(tile), Format::Packed(packing)) => {
-                    packed.request(loader, packing, *tile)?;
+                    packed.request(loader, packing, problem.k, *tile)?;
                 }
                 _ => {}
             }

@@ -69,11 +69,12 @@ impl Grouped {
         let (kernel_set, (mut tiled, mut packed, mut portable)) =
             (loader.kernel_set, <(Tiled, Packed, _)>::default());
         let grouped = uses.iter().filter(|usage| usage.is_grouped);
-        for format in grouped.map(|usage| usage.w.format).collect::<HashSet<_>>() {
+        for (format, k) in grouped.map(|usage| (usage.w.format, usage.w.k)).collect::<HashSet<_>>()
+        {
             match (format, kernel_set) {
                 (Format::Packed(packing), _) => packed::Tile::all(kernel_set)
                     .filter(|tile| tile.m.is_power_of_two() && tile.m <= TILE_ROWS_MAX)
-                    .try_for_each(|tile| packed.request(loader, packing, tile))?,
+                    .try_for_each(|tile| packed.request(loader, packing, k, tile))?,
                 (Format::Plain(operand), KernelSet::Hopper) => {
                     tile::widths(operand).for_each(|width| tiled.request(loader, operand, width));
                 }
