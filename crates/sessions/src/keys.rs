@@ -14,9 +14,8 @@
 //! - `receipts/RANDOM`: empty; shows that a transaction took effect.
 //! - `sweeper`: empty; held by the gateway that sweeps in this interval.
 //!
-//! A head has the oldest version that understands it: 3 for a response, and for a session in which
-//! an answer has a stop or counts reasoning tokens; 2 for one with tool calls or reasoning; and
-//! otherwise 1. A record of a newer version is refused, and never swept or overwritten.
+//! A session's format is version 2 if it has tool calls or reasoning, and otherwise 1. A response's
+//! is 3. A record of a newer version is refused, and never swept or overwritten.
 
 use std::fmt;
 

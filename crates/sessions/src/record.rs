@@ -15,15 +15,12 @@ pub const FORMAT_VERSION: u32 = 3;
 pub const FIRST_FORMAT: u32 = 1;
 /// Adds tool calls and reasoning.
 const TOOLS_FORMAT: u32 = 2;
-/// Adds stored responses, and an answer's stop and its count of reasoning tokens.
+/// Adds stored responses.
 pub const RESPONSES_FORMAT: u32 = 3;
 
 impl Turn {
-    /// The oldest format that understands all of the turn.
+    /// The oldest format that can continue from the turn.
     pub(crate) fn format(&self) -> u32 {
-        if self.answer.as_ref().is_some_and(|it| it.stop.is_some() || it.reasoning_tokens > 0) {
-            return RESPONSES_FORMAT;
-        }
         let messages = match &self.input {
             Some(Input::Chat(chat)) => &chat.messages[..],
             _ => &[],

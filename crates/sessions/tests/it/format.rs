@@ -21,7 +21,7 @@ on_every_store!(
     the_sample_of_format_1_opens_grows_and_closes,
     the_sample_of_format_2_opens_grows_and_closes,
     the_sample_of_format_3_opens_grows_and_closes,
-    a_session_has_the_oldest_format_that_understands_it,
+    only_a_session_with_calls_or_reasoning_has_format_2,
     a_newer_format_is_refused_and_left_as_it_is,
     a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
 );
@@ -170,7 +170,7 @@ async fn grow_and_close(rig: &Rig, store: &Arc<Store>, sessions: &[(SessionKey, 
     rig.assert_empty().await;
 }
 
-async fn a_session_has_the_oldest_format_that_understands_it(rig: Rig) {
+async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
     let store = rig.store();
     let format = async |id: &str| {
         let heads = rig.entries("heads").await;
@@ -184,8 +184,7 @@ async fn a_session_has_the_oldest_format_that_understands_it(rig: Rig) {
         (answer(Answer { reasoning: "Hm".into(), ..Answer::default() }), 2),
         (answer(Answer { tool_calls: vec![ToolCall::default()], ..Answer::default() }), 2),
         (Turn { input, ..turn("b", 10) }, 2),
-        (answer(Answer { reasoning_tokens: 1, ..Answer::default() }), 3),
-        (answer(Answer { stop: Some(Stop::StopToken(0)), ..Answer::default() }), 3),
+        (answer(Answer { stop: Some(Stop::StopToken(0)), ..Answer::default() }), 1),
     ] {
         open_with(&store, "s", &["a"]).await;
         assert_eq!(format("s").await, 1);
