@@ -9,8 +9,8 @@ use super::exact::tapped_worker;
 use super::{SMALL_POOL, failovers, requests};
 use crate::responses::{RESPONSES, events};
 
-/// Within the arguments of the call.
-const CUT: usize = 14;
+/// So many tokens before the end of the call is within the name of its city.
+const CUT_FROM_END: u32 = 9;
 
 /// The events of a forced call.
 async fn stream(gateway: &Server) -> Vec<Value> {
@@ -31,10 +31,9 @@ fn content(events: &[Value]) -> (Vec<&Value>, String, [&Value; 3]) {
     (types, deltas, ["call_id", "arguments", "status"].map(|key| &call[key]))
 }
 
-async fn wait_for_cut(gateway: &Server) {
-    let is_at_cut = async || {
-        requests(gateway).await.first().filter(|it| it.completion_tokens as usize == CUT).map(drop)
-    };
+async fn wait_for_cut(gateway: &Server, cut: u32) {
+    let is_at_cut =
+        async || requests(gateway).await.first().filter(|it| it.completion_tokens == cut).map(drop);
     eventually("the stream is at the cut", is_at_cut).await;
 }
 
@@ -46,9 +45,11 @@ async fn a_kill_within_a_call_does_not_show_and_a_cancel_does() {
     let want = stream(&gateway).await;
     assert_eq!(want.last().unwrap()["type"], "response.completed");
 
-    tap.cut_after(CUT);
+    let tokens = &want.last().unwrap()["response"]["usage"]["output_tokens"];
+    let cut = tokens.as_u64().unwrap() as u32 - CUT_FROM_END;
+    tap.cut_after(cut as usize);
     let (failed, ()) = tokio::join!(stream(&gateway), async {
-        wait_for_cut(&gateway).await;
+        wait_for_cut(&gateway, cut).await;
         let request_id = requests(&gateway).await.remove(0).request_id;
         gateway.grpc.debug().cancel_request(CancelRequestRequest { request_id }).await.unwrap();
     });
@@ -58,7 +59,7 @@ async fn a_kill_within_a_call_does_not_show_and_a_cancel_does() {
     assert!(!sent.is_empty() && content(&want).1.starts_with(&sent), "{sent}");
 
     let (got, _successor) = tokio::join!(stream(&gateway), async {
-        wait_for_cut(&gateway).await;
+        wait_for_cut(&gateway, cut).await;
         let successor = cluster.worker(smol(), SMALL_POOL).await;
         gateway.wait_for_workers(2).await;
         worker.process.signal("KILL");

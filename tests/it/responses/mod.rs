@@ -67,7 +67,7 @@ async fn the_openai_sdk_uses_every_feature() {
     );
     let server = Server::serve(&model, "--served-model-name smol --max-model-len 512").await;
     let mut python = Command::new("python3");
-    python.arg(folder.join("responses/sdk.py")).env("no_proxy", "127.0.0.1");
+    python.arg(folder.join("responses/responses_sdk.py")).env("no_proxy", "127.0.0.1");
     python.env("OPENAI_BASE_URL", format!("http://{}/v1", server.http.address));
     assert_contains(&run_client(&mut python).await, "\nOK");
     server.wait_until_idle().await;

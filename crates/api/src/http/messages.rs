@@ -36,7 +36,7 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     }))
 }
 
-fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
+pub(super) fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
     // vLLM's clients write -1 for "no limit".
     let has_budget = fields.json("thinking_token_budget") != "-1";
     Ok(Thinking {
@@ -46,7 +46,7 @@ fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
     })
 }
 
-fn variables(fields: &Fields) -> Result<Variables, ApiError> {
+pub(super) fn variables(fields: &Fields) -> Result<Variables, ApiError> {
     match fields.json("chat_template_kwargs") {
         "" | "null" => Ok(Variables::default()),
         json => json.parse().map_err(|error| ApiError::invalid("chat_template_kwargs", error)),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
 use baton_gateway::{Constraint, GenerateRequest, Prompt};
-use baton_text::{Chat, ReasoningEffort, Thinking};
+use baton_text::{Chat, ReasoningEffort};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -12,7 +12,7 @@ use super::conversation::Sources;
 use super::tools::{self, ToolNames};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
-use crate::http::options;
+use crate::http::{messages, options};
 
 /// Options that would change the answer or its delivery, and their harmless values.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -22,6 +22,9 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("context_management", &["[]"]),
     ("moderation", &[]),
     ("n", &["1"]),
+    ("continue_final_message", &["false"]),
+    ("prompt_logprobs", &[]),
+    ("return_token_ids", &["false"]),
 ];
 
 pub struct Request {
@@ -60,12 +63,10 @@ enum Format {
 pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     let (tools, tool_names) = tools::read(fields)?;
-    let effort = fields.or_default::<Reasoning>("reasoning")?.effort;
-    let chat = Chat {
-        tools,
-        thinking: Thinking { effort, ..Thinking::default() },
-        ..Chat::new(Vec::new())
-    };
+    let mut thinking = messages::thinking(fields)?;
+    thinking.effort = fields.or_default::<Reasoning>("reasoning")?.effort.or(thinking.effort);
+    let variables = messages::variables(fields)?;
+    let chat = Chat { tools, thinking, variables, ..Chat::new(Vec::new()) };
     let mut generate = options::request(Prompt::Tokens(Vec::new()), fields, headers)?;
     generate.max_tokens = fields.optional("max_output_tokens")?.or(generate.max_tokens);
     generate.logprobs = logprobs(fields)?;
@@ -116,8 +117,11 @@ fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
 }
 
 fn echo(fields: &Fields) -> Result<Map<String, Value>, ApiError> {
-    // Clients refuse a response whose metadata has another shape.
+    // Nothing else reads these, but clients refuse a response in which they have other types.
     fields.optional::<BTreeMap<String, String>>("metadata")?;
+    fields.optional::<u32>("max_tool_calls")?;
+    fields.optional::<String>("safety_identifier")?;
+    fields.optional::<String>("user")?;
     let Value::Object(mut echo) = json!({
         "background": false, "instructions": null, "max_output_tokens": null,
         "max_tool_calls": null, "metadata": {}, "parallel_tool_calls": true,

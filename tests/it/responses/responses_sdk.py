@@ -111,6 +111,16 @@ class Text(Case):
             response = run(input, text=text)
             self.assertEqual((response.status, response.output_text), ("completed", whole.output_text))
 
+    def test_reasoning_follows_the_effort_the_variables_and_the_budget(self) -> None:
+        budget = {"thinking_token_budget": 2}
+        by_effort = self.stream("Hi", reasoning={"effort": "low"}, max_output_tokens=12, extra_body=budget)
+        self.assertEqual([item.type for item in by_effort.output], ["reasoning", "message"])
+        variables = {"chat_template_kwargs": {"enable_thinking": True}}
+        self.assertEqual(
+            content(self.create("Hi", max_output_tokens=12, extra_body=budget | variables)), content(by_effort)
+        )
+        self.assertLess(self.count("Hi", reasoning={"effort": "none"}), by_effort.usage.input_tokens)
+
     def test_log_probabilities_spell_the_text(self) -> None:
         for run in (self.create, self.stream):
             response = run("Hi", max_output_tokens=4, include=["message.output_text.logprobs"], top_logprobs=2)
