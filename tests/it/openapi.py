@@ -64,7 +64,11 @@ def bodies() -> Iterator[tuple[str, Any, Any]]:
 
 
 def concrete(path: str) -> str:
-    return path.format(name="tiny")
+    """`path` for the served model, or for a new stored response."""
+    if "{id}" not in path:
+        return path.format(name="tiny")
+    _, _, response = send("POST", "/v1/responses", {"input": "Hi", "max_output_tokens": 1})
+    return path.format(id=json.loads(response)["id"])
 
 
 class Document(unittest.TestCase):

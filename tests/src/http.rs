@@ -9,6 +9,7 @@ use crate::PATIENCE;
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
+pub const MESSAGES: &str = "/v1/messages";
 
 #[derive(Clone)]
 pub struct Http {

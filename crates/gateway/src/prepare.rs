@@ -93,20 +93,21 @@ pub async fn prepare(
     let ignore_eos = asked.ignore_eos && grammar.is_none();
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
     let mut stops = asked.stop;
+    let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
+    let max_tokens = asked.max_tokens.filter(|&tokens| tokens <= room || !asked.clamp_max_tokens);
     let mut min_tokens = asked.min_tokens;
     if !ignore_eos && !has_form {
         stops.extend_from_slice(&model.defaults.stop_strings);
     }
     if !ignore_eos && grammar.is_none() && min_tokens == 0 {
-        let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
-        min_tokens = model.defaults.min_tokens.min(asked.max_tokens.unwrap_or(room));
+        min_tokens = model.defaults.min_tokens.min(max_tokens.unwrap_or(room));
     }
     let stop_strings = StopStrings::new(&stops, asked.include_stop_str_in_output)
         .map_err(|error| Error::invalid("stop", error))?;
     // A worker reports one number of alternatives; the answer cuts each list to what was asked.
     let alternatives = asked.logprobs.max(asked.prompt_logprobs);
     let mut request = Request {
-        max_tokens: asked.max_tokens,
+        max_tokens,
         min_tokens,
         stop_tokens: union(asked.stop_token_ids, eos_tokens),
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),

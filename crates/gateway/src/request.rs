@@ -17,6 +17,8 @@ pub struct GenerateRequest {
     pub prompt: Prompt,
     /// Unset, the answer may fill the context.
     pub max_tokens: Option<u32>,
+    /// Whether a `max_tokens` beyond what the context leaves counts as unset, and is not refused.
+    pub clamp_max_tokens: bool,
     /// Neither a stop token nor a stop string ends the answer before this many tokens.
     pub min_tokens: u32,
     pub stop: Vec<String>,
@@ -60,6 +62,7 @@ impl GenerateRequest {
             request_id: None,
             prompt,
             max_tokens: None,
+            clamp_max_tokens: false,
             min_tokens: 0,
             stop: Vec::new(),
             include_stop_str_in_output: false,

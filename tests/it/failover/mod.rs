@@ -2,6 +2,7 @@
 
 mod exact;
 mod faults;
+mod messages;
 mod prefixes;
 mod reasoning;
 mod responses;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use baton_proto::v1::{self, GenerateRequest, GenerateResponse, Sampling};
 use baton_tests::grpc::{append, greedy};
-use baton_tests::{PATIENCE, Server};
+use baton_tests::{PATIENCE, Server, eventually};
 use tonic::Streaming;
 
 /// Keeps several workers within a small machine's memory.
@@ -41,6 +42,14 @@ async fn failovers(gateway: &Server) -> u32 {
 async fn requests(gateway: &Server) -> Vec<v1::RunningRequest> {
     let listed = gateway.grpc.debug().list_requests(v1::ListRequestsRequest {}).await;
     listed.unwrap().into_inner().requests
+}
+
+/// Waits until the gateway's oldest request has exactly this many tokens of its answer.
+async fn wait_for_tokens(gateway: &Server, tokens: u32) {
+    eventually("the stream is at the cut", async || {
+        requests(gateway).await.first().filter(|it| it.completion_tokens == tokens).map(drop)
+    })
+    .await;
 }
 
 /// A stream that is read a part at a time.

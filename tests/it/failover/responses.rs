@@ -2,11 +2,11 @@
 
 use baton_proto::v1::CancelRequestRequest;
 use baton_tests::models::smol;
-use baton_tests::{Cluster, Server, eventually};
+use baton_tests::{Cluster, Server};
 use serde_json::{Value, json};
 
 use super::exact::tapped_worker;
-use super::{SMALL_POOL, failovers, requests};
+use super::{SMALL_POOL, failovers, requests, wait_for_tokens};
 use crate::responses::{RESPONSES, events};
 
 /// So many tokens before the end of the call is within the name of its city.
@@ -31,12 +31,6 @@ fn content(events: &[Value]) -> (Vec<&Value>, String, [&Value; 3]) {
     (types, deltas, ["call_id", "arguments", "status"].map(|key| &call[key]))
 }
 
-async fn wait_for_cut(gateway: &Server, cut: u32) {
-    let is_at_cut =
-        async || requests(gateway).await.first().filter(|it| it.completion_tokens == cut).map(drop);
-    eventually("the stream is at the cut", is_at_cut).await;
-}
-
 #[tokio::test]
 async fn a_kill_within_a_call_does_not_show_and_a_cancel_does() {
     let cluster = Cluster::start().await;
@@ -49,7 +43,7 @@ async fn a_kill_within_a_call_does_not_show_and_a_cancel_does() {
     let cut = tokens.as_u64().unwrap() as u32 - CUT_FROM_END;
     tap.cut_after(cut as usize);
     let (failed, ()) = tokio::join!(stream(&gateway), async {
-        wait_for_cut(&gateway, cut).await;
+        wait_for_tokens(&gateway, cut).await;
         let request_id = requests(&gateway).await.remove(0).request_id;
         gateway.grpc.debug().cancel_request(CancelRequestRequest { request_id }).await.unwrap();
     });
@@ -59,7 +53,7 @@ async fn a_kill_within_a_call_does_not_show_and_a_cancel_does() {
     assert!(!sent.is_empty() && content(&want).1.starts_with(&sent), "{sent}");
 
     let (got, _successor) = tokio::join!(stream(&gateway), async {
-        wait_for_cut(&gateway, cut).await;
+        wait_for_tokens(&gateway, cut).await;
         let successor = cluster.worker(smol(), SMALL_POOL).await;
         gateway.wait_for_workers(2).await;
         worker.process.signal("KILL");

@@ -1,19 +1,23 @@
-//! OpenAI's error body.
+//! An error, and its body in OpenAI's APIs and in Anthropic's.
 
 use std::fmt::Display;
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use baton_gateway::{Error, ErrorKind};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 /// A full queue or a missing worker is usually over within moments.
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
 /// Only a message that quotes the client's own input is ever this long.
 const MESSAGE_BYTES_MAX: usize = 2048;
+const CONTEXT_LENGTH_EXCEEDED: &str = "context_length_exceeded";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct ApiError {
     pub status: StatusCode,
     pub message: String,
@@ -62,13 +66,39 @@ impl ApiError {
         let param = self.param.as_deref();
         Body { error: Details { message: &self.message, r#type, param, code: self.code } }
     }
+
+    /// The same in Anthropic's API.
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            StatusCode::REQUEST_TIMEOUT | StatusCode::GATEWAY_TIMEOUT => "timeout_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        let message = match self.code {
+            // Agents look for these words to shorten a conversation.
+            Some(CONTEXT_LENGTH_EXCEEDED) => format!("prompt is too long: {}", self.message),
+            _ => self.message.clone(),
+        };
+        let mut error = json!({"type": kind, "message": message});
+        // The SDK's tool runner starts with a thread, and on this code goes on without one.
+        if self.param.as_deref() == Some("thread") {
+            error["details"] = json!({"error_code": "thread_unsupported_request"});
+        }
+        json!({"type": "error", "error": error})
+    }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error.kind() {
             _ if matches!(error, Error::ContextLength { .. }) => {
-                (StatusCode::BAD_REQUEST, Some("context_length_exceeded"))
+                (StatusCode::BAD_REQUEST, Some(CONTEXT_LENGTH_EXCEEDED))
             }
             ErrorKind::InvalidArgument => (StatusCode::BAD_REQUEST, None),
             ErrorKind::NotFound => (StatusCode::NOT_FOUND, Some("model_not_found")),
@@ -96,13 +126,26 @@ impl IntoResponse for ApiError {
             let scheme = HeaderValue::from_static("Bearer");
             response.headers_mut().insert(header::WWW_AUTHENTICATE, scheme);
         }
+        // For `translate_for_anthropic`.
+        response.extensions_mut().insert(self);
         response
     }
 }
 
+/// Gives Anthropic's body to every error on its routes, whichever layer has refused the request.
+pub(super) async fn translate_for_anthropic(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let mut response = next.run(request).await;
+    if is_anthropic && let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = error.anthropic_body().to_string().into();
+    }
+    response
+}
+
 pub(super) async fn unknown_route(uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {:?}; text comes from /v1/completions and /v1/chat/completions",
+        "there is no route {:?}; /openapi.json lists the routes, such as /v1/chat/completions",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, message)

@@ -1,7 +1,8 @@
-//! The OpenAI-compatible HTTP front, with vLLM's extensions.
+//! The HTTP front: OpenAI's APIs with vLLM's extensions, and Anthropic's.
 
 mod about;
 mod answer;
+mod anthropic;
 mod chat;
 mod completions;
 mod connections;
@@ -51,6 +52,8 @@ fn router(sessions: Sessions, monitor: Arc<dyn Monitor>) -> Router {
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::retrieve))
         .route("/tokenize", post(tokens::tokenize))

@@ -16,7 +16,7 @@ use baton_net::Peer;
 
 use super::connections::{self, HEADERS_TIMEOUT};
 use super::echo_request_id;
-use super::error::ApiError;
+use super::error::{ApiError, translate_for_anthropic};
 use crate::access::{Caller, Port, Refusal, Terms};
 use crate::uploads::{UPLOADS, UploadError, holding};
 
@@ -31,6 +31,7 @@ pub async fn serve(
 ) -> io::Result<()> {
     let mut router = router
         .layer(middleware::from_fn_with_state(Arc::new(port.terms.clone()), apply_terms))
+        .layer(middleware::from_fn(translate_for_anthropic))
         .layer(middleware::from_fn(echo_request_id));
     // Outermost, since a preflight request has no key, and a page has to read refusals too.
     if let Some(origins) = &port.terms.allowed_origins {
