@@ -1,5 +1,6 @@
 //! `baton` as its users meet it.
 
+mod agents;
 mod bad_input;
 mod bench;
 mod certificates;

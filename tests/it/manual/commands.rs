@@ -31,6 +31,7 @@ const GUIDE: &[(&str, &[&str])] = &[
         "clients",
         &["Paris", "The model calls weather {'city': ", "is_capital=", r#""turnCount": 2"#, "Rome"],
     ),
+    ("agents", &["Paris", "Rome", "Madrid"]),
     ("security", &[r#""object":"list""#, "ready at https://", "Paris"]),
     ("cluster", &["2 of 2 workers ready", "Paris"]),
     ("make-it-faster", &["GOODPUT"]),
