@@ -131,7 +131,8 @@ impl Sequence {
         };
         self.len = input.end_max();
         let score = Vec::new();
-        plan.rows.push(Row { slot: self.slot, input, tables, score, sample: true });
+        let state = Default::default();
+        plan.rows.push(Row { slot: self.slot, input, tables, state, score, sample: true });
     }
 }
 

@@ -181,7 +181,14 @@ impl Script {
     }
 
     fn row(&self, input: RowInput) -> Row {
-        Row { slot: self.place.slot, input, tables: Vec::new(), score: Vec::new(), sample: true }
+        Row {
+            slot: self.place.slot,
+            input,
+            tables: Vec::new(),
+            state: Default::default(),
+            score: Vec::new(),
+            sample: true,
+        }
     }
 }
 

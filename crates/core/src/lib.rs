@@ -17,6 +17,7 @@ mod plan;
 mod request;
 mod sampling;
 mod scheduler;
+mod state;
 mod tree;
 mod validate;
 
@@ -47,5 +48,8 @@ pub use sampling::{
     TOP_LOGPROBS_MAX,
 };
 pub use scheduler::{DecodeFirstScheduler, DraftRoom, PinnedPages, SchedulerStats};
+pub use state::{
+    PENDING_TOKENS_MAX, SlotState, StatePages, StateStep, StateUpdate, UNCOMMITTED_TOKENS_MAX,
+};
 pub use tree::{SpeculationLimits, TREE_DEPTH_MAX, TREE_NODES_MAX, TokenTree};
 pub use validate::{InvalidRequest, RequestLimits};

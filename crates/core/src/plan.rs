@@ -1,6 +1,6 @@
 //! What the scheduler asks of an executor for one step, and what comes back.
 
-use crate::{PageId, SlotId, SlotSetups, TokenId, TokenTree};
+use crate::{PageId, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
 
 /// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits, or with
 /// trees [`SpeculationLimits::logits_max`](crate::SpeculationLimits::logits_max).
@@ -29,6 +29,8 @@ pub struct Row {
     /// One for each cache group, in order, or none when no page is new. With the pages that the slot
     /// already has, these cover every position that the row writes or attends to.
     pub tables: Vec<TableUpdate>,
+    /// The default, unless the model has a recurrent state.
+    pub state: StateUpdate,
     /// `score[i]` is a known token whose log-probability after the row's token `i` is wanted.
     pub score: Vec<TokenId>,
     /// Whether to choose the token that follows the row; it becomes the slot's pending token.
@@ -52,6 +54,14 @@ impl Row {
         match &self.input {
             RowInput::Tree { tree, .. } => tree.len() as u32,
             _ => self.score.len() as u32 + u32::from(self.sample),
+        }
+    }
+
+    /// How many of its tokens may enter a stored state. The others count from the next row on.
+    pub fn num_committed(&self) -> u32 {
+        match &self.input {
+            RowInput::Tree { .. } => 1,
+            input => input.num_tokens() - self.state.uncommitted,
         }
     }
 }

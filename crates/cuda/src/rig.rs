@@ -105,6 +105,7 @@ pub fn row(
             tokens: (slot..slot + tokens).map(|i| i as u32 % 256).collect(),
         },
         tables: vec![table(pages)],
+        state: Default::default(),
         score: Vec::new(),
         sample: true,
     }

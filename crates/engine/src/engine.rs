@@ -76,7 +76,7 @@ impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
         let device = executor.info().clone();
         let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
-        let groups = CacheGroups::new(&device.groups);
+        let groups = device.cache_groups();
         let scheduler = DecodeFirstScheduler::new(
             config.scheduler,
             device.kv_pages,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, DraftPlan, Placement, SpeculationLimits, StepOutput,
-    StepPlan, TokenId, TokenMask,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, SpeculationLimits,
+    StepOutput, StepPlan, TokenId, TokenMask,
 };
 
 use crate::{Collective, JoinContext, PageStore};
@@ -49,6 +49,14 @@ pub struct ExecutorInfo {
     pub kv_pages: u32,
     /// The kind of each cache group. A slot has a page table for each.
     pub groups: Vec<CacheKind>,
+    /// The pages of one sequence's recurrent state; zero if the model has none.
+    pub state_pages: usize,
+}
+
+impl ExecutorInfo {
+    pub fn cache_groups(&self) -> CacheGroups {
+        CacheGroups::new(&self.groups).with_state(self.state_pages)
+    }
 }
 
 /// The device failed. No page written by a step in flight may be cached, and the executor must not
@@ -65,6 +73,10 @@ pub struct DeviceError(pub String);
 /// tokens of the one before it are known. Pages that a step touches stay reserved until it is
 /// collected, even if their request is cancelled. A page's unwritten positions may hold anything,
 /// NaN included.
+///
+/// A slot's recurrent state, if the model has one, moves as [`SlotState`](baton_core::SlotState)
+/// does, and its bits depend only on the tokens before it. Rows of one step may read the same
+/// snapshot, but no row writes pages that another reads. Trees are then chains.
 ///
 /// A rank of a group steps only between `join` and `leave`. Every rank then makes the same calls in
 /// the same order with the same descriptors, `Eager` ones included, and each with its own plans.

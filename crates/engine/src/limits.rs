@@ -3,7 +3,7 @@
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, DraftLimits, DraftPlan, PAGE_TOKENS, PageId, Row,
-    RowInput, StepPlan, TokenId, TokenMask,
+    RowInput, StateUpdate, StepPlan, TokenId, TokenMask, UNCOMMITTED_TOKENS_MAX,
 };
 
 use crate::ExecutorConfig;
@@ -15,6 +15,8 @@ pub struct PlanLimits {
     pub kv_pages: u32,
     /// How many page tables a slot has.
     pub groups: usize,
+    /// The pages of a recurrent state; zero if the model has none.
+    pub state_pages: usize,
     /// Only a rank of a group runs steps with no rows.
     pub grouped: bool,
 }
@@ -98,6 +100,7 @@ impl PlanLimits {
 
     fn check_row(&self, row: &Row) -> Result<(), &'static str> {
         require(row.input.num_tokens() > 0, "a row is empty")?;
+        self.check_state(row)?;
         require(row.num_logits() <= row.input.num_tokens(), "a row has more logits than tokens")?;
         require(row.input.end_max() <= self.config.max_model_len, "a row passes the context")?;
         let one_each = row.tables.is_empty() || row.tables.len() == self.groups;
@@ -115,6 +118,31 @@ impl PlanLimits {
             }
         }
         self.check_tokens(&row.score)
+    }
+
+    fn check_state(&self, row: &Row) -> Result<(), &'static str> {
+        if self.state_pages == 0 {
+            return require(row.state == StateUpdate::default(), "the model has no state");
+        }
+        let StateUpdate { read, write, uncommitted } = &row.state;
+        for pages in read.iter().chain(write) {
+            require(pages.len() == self.state_pages, "a state has the wrong number of pages")?;
+            require(pages.iter().all(|page| page.0 < self.kv_pages), "a page does not exist")?;
+        }
+        match &row.input {
+            RowInput::Chunk { start, tokens } => {
+                let is_first = *start == 0 || read.is_some();
+                require(!is_first || write.is_some(), "a first row has no pages for its state")?;
+                let is_aligned = (*start as usize).is_multiple_of(PAGE_TOKENS);
+                require(!is_first || is_aligned, "a snapshot is not at a boundary")?;
+                let most = UNCOMMITTED_TOKENS_MAX.min(tokens.len() as u32 - 1);
+                require(*uncommitted <= most, "a row has too many uncommitted tokens")
+            }
+            RowInput::Tree { tree, .. } if !tree.is_chain() => {
+                Err("a state cannot follow branches")
+            }
+            _ => require(read.is_none() && *uncommitted == 0, "a decode has a chunk's state"),
+        }
     }
 
     fn check_tokens<'a>(

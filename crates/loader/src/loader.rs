@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use baton_core::{CacheGroups, Placement};
+use baton_core::Placement;
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
 };
@@ -94,7 +94,7 @@ impl Loader {
         config: EngineConfig,
         has_draft_model: bool,
     ) -> Result<Engine> {
-        let (pages, groups) = (executor.info().kv_pages, CacheGroups::new(&executor.info().groups));
+        let (pages, groups) = (executor.info().kv_pages, executor.info().cache_groups());
         let groups = if has_draft_model { groups.with_drafter() } else { groups };
         let scheduler = limits::fit_to_pool(&self.settings, config.scheduler, pages, &groups)?;
         let mut engine = Engine::new(executor, EngineConfig { scheduler, ..config })?;

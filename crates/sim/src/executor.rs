@@ -82,6 +82,7 @@ impl FakeExecutor {
                 batch_invariant: true,
                 kv_pages: setup.kv_pages,
                 groups: setup.groups.clone(),
+                state_pages: 0,
             },
             setup: setup.clone(),
             pool: Pages::new(setup),

@@ -7,6 +7,8 @@ use crate::{CacheKind, PAGE_TOKENS, PageHash};
 
 /// Beside its window, a prompt can count on a chunk as long as that window, up to this many blocks.
 const CHUNK_BLOCKS_MAX: usize = 32;
+/// A sequence holds the state that it writes, and for a while the snapshot that it reads.
+const STATES_HELD_MAX: usize = 2;
 
 /// All the groups of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,7 @@ pub(crate) struct NamedBlock {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CacheGroups {
     sets: Vec<GroupSet>,
+    state_pages: usize,
 }
 
 impl Default for CacheGroups {
@@ -73,7 +76,17 @@ impl CacheGroups {
             let kind = same[0];
             GroupSet { kind, width: same.len(), slides: kind != CacheKind::Full }
         };
-        Self { sets: groups.chunk_by(|a, b| a == b).map(set).collect() }
+        Self { sets: groups.chunk_by(|a, b| a == b).map(set).collect(), state_pages: 0 }
+    }
+
+    /// Beside its groups, each sequence has a recurrent state of so many `pages`.
+    pub fn with_state(self, pages: usize) -> Self {
+        Self { state_pages: pages, ..self }
+    }
+
+    /// Zero if the model has no recurrent state.
+    pub fn state_pages(&self) -> usize {
+        self.state_pages
     }
 
     /// A drafter's model keeps all positions, under the page ids of the first group. So that group
@@ -108,7 +121,8 @@ impl CacheGroups {
     /// The pages with which a sequence is sure to reach a length of `positions`.
     pub fn pages_needed(&self, positions: usize) -> usize {
         let blocks = positions.div_ceil(PAGE_TOKENS);
-        self.sets.iter().map(|set| set.width * set.held_of(blocks)).sum()
+        let in_groups: usize = self.sets.iter().map(|set| set.width * set.held_of(blocks)).sum();
+        in_groups + STATES_HELD_MAX * self.state_pages
     }
 
     /// The longest context, in whole pages, that `sequences` can all fill at once in a pool of `pages`.

@@ -85,6 +85,12 @@ impl CacheLayout {
     pub fn page_bytes(&self) -> usize {
         self.planes * self.plane_bytes
     }
+
+    /// The pages that a recurrent state of `bytes` takes. Those bytes are a flat array over cells of
+    /// `plane_bytes`: cell `c` is plane `c % planes` of the state's page `c / planes`.
+    pub fn state_pages(&self, bytes: usize) -> usize {
+        bytes.div_ceil(self.page_bytes())
+    }
 }
 
 /// The bytes that the layers of one kind use of each of their planes.

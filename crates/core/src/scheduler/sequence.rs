@@ -299,7 +299,7 @@ impl Sequence {
         }
         let mut tables = Vec::new();
         self.tables.send(pool, self.launched, &mut tables);
-        let row = Row { slot, input, tables, score, sample };
+        let row = Row { slot, input, tables, state: Default::default(), score, sample };
         if !self.set_up && row.num_logits() > 0 {
             self.set_up = true;
             let Request { sampling, tokens, prompt_len, stop_tokens, min_tokens, .. } =

@@ -15,6 +15,7 @@ fn shape(lengths: &[u32], scores: usize) -> BatchShape {
         slot: SlotId(slot),
         input: RowInput::Chunk { start: 0, tokens: vec![0; len as usize] },
         tables: Vec::new(),
+        state: Default::default(),
         score: vec![0; scores],
         sample: true,
     });

@@ -23,6 +23,7 @@ fn valid_plan() -> StepPlan {
             slot: SlotId(slot),
             input: chunk(0, 3),
             tables: vec![TableUpdate { first: 0, pages: vec![PageId(slot)] }],
+            state: Default::default(),
             score: Vec::new(),
             sample: true,
         });

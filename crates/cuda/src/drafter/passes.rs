@@ -51,6 +51,7 @@ fn step_row(row: &DraftRow, pass: u32) -> Row {
         slot: row.slot,
         input,
         tables: vec![TableUpdate { first: row.first_new_page, pages: new_pages.to_vec() }],
+        state: Default::default(),
         score: Vec::new(),
         sample: row.drafts > 0,
     }

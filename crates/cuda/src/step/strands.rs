@@ -115,6 +115,7 @@ mod tests {
             slot: SlotId(0),
             input: RowInput::Chunk { start: 30, tokens: vec![0; 5] },
             tables: Vec::new(),
+            state: Default::default(),
             score,
             sample,
         };
@@ -135,6 +136,7 @@ mod tests {
             slot: SlotId(3),
             input: RowInput::Tree { start: 30, tree },
             tables: Vec::new(),
+            state: Default::default(),
             score: Vec::new(),
             sample: true,
         };
