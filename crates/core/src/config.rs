@@ -39,6 +39,11 @@ pub enum ConfigError {
     )]
     EmptyPool,
     #[error(
+        "the KV pool holds {pool_tokens} tokens, but one request's recurrent states need the room \
+         of {needed}; raise --kv-cache-tokens, or give the pool more memory"
+    )]
+    NoRoomForState { pool_tokens: u64, needed: u64 },
+    #[error(
         "--reserve-kv splits a pool of {pool_tokens} tokens over {seqs} sequences, which leaves each \
          a context of only {share}; lower --max-model-len or --max-num-seqs, or enlarge the pool"
     )]
@@ -113,11 +118,16 @@ impl SchedulerConfig {
         let seqs = self.max_num_seqs;
         let longest = groups.longest_context(kv_pages, 1);
         let share = groups.longest_context(kv_pages, seqs);
+        let pool_tokens = groups.tokens_in(kv_pages);
+        if longest == 0 && groups.state_pages() > 0 {
+            let pages = groups.pages_needed(1).next_multiple_of(groups.count());
+            let needed = groups.tokens_in(pages as u32);
+            return Err(ConfigError::NoRoomForState { pool_tokens, needed });
+        }
         if longest == 0 {
             return Err(ConfigError::EmptyPool);
         }
         if self.reserve_kv && seqs > 0 && self.max_model_len.max(1) > share {
-            let pool_tokens = groups.tokens_in(kv_pages);
             return Err(ConfigError::Overcommitted { pool_tokens, seqs, share });
         }
         self.validate()?;

@@ -24,8 +24,8 @@ mod validate;
 pub use admission::{AdmissionController, Overloaded, StepSample};
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{
-    CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace, PageChain,
-    PageChanges, PageHash, PoolUsage, page_names,
+    BlockKind, CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace,
+    PageChain, PageChanges, PageHash, PoolUsage, page_names,
 };
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,

@@ -61,7 +61,8 @@ impl SlotState {
         if !(self.base..self.base + PENDING_TOKENS_MAX).contains(&start) {
             return Err("a row does not follow its slot's state");
         }
-        let boundary = boundary_within(start + row.num_committed());
+        let committed = start + row.num_committed();
+        let boundary = committed - committed % PAGE_TOKENS as u32;
         let write = (boundary > self.base).then(|| (boundary, pages.clone()));
         let step = StateStep { base: self.base, read: self.read.clone(), write };
         if step.write.is_some() {
@@ -69,9 +70,4 @@ impl SlotState {
         }
         Ok(step)
     }
-}
-
-/// The last page boundary within `length` tokens.
-pub(crate) fn boundary_within(length: u32) -> u32 {
-    length - length % PAGE_TOKENS as u32
 }

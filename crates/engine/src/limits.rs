@@ -153,3 +153,55 @@ impl PlanLimits {
         require(known, "a token is outside the vocabulary")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use baton_core::{SlotId, TokenTree};
+
+    use super::*;
+
+    #[track_caller]
+    fn check(state_pages: usize, input: RowInput, state: StateUpdate, want: Result<(), &str>) {
+        let config = ExecutorConfig {
+            max_num_seqs: 1,
+            max_num_batched_tokens: 64,
+            max_model_len: 64,
+            kv_cache_tokens: None,
+            capture: Vec::new(),
+            speculation: None,
+        };
+        let limits = PlanLimits {
+            config,
+            vocab_size: 8,
+            kv_pages: 8,
+            groups: 1,
+            state_pages,
+            grouped: false,
+        };
+        let (tables, score) = Default::default();
+        let row = Row { slot: SlotId(0), input, tables, state, score, sample: true };
+        assert_eq!(limits.check_row(&row), want);
+    }
+
+    #[test]
+    fn a_row_must_suit_the_state_of_the_model() {
+        let chunk = |start| RowInput::Chunk { start, tokens: vec![1; 20] };
+        let pages = |ids: &[u32]| Some(ids.iter().copied().map(PageId).collect());
+        let write = |ids| StateUpdate { write: pages(ids), ..StateUpdate::default() };
+        let resume = StateUpdate { read: pages(&[2, 3]), ..write(&[0, 1]) };
+        let leaving = |uncommitted| StateUpdate { uncommitted, ..resume.clone() };
+        check(2, chunk(16), leaving(8), Ok(()));
+        check(2, chunk(16), leaving(9), Err("a row has too many uncommitted tokens"));
+        check(2, chunk(17), resume.clone(), Err("a snapshot is not at a boundary"));
+        check(0, chunk(16), resume.clone(), Err("the model has no state"));
+        check(2, chunk(0), write(&[0]), Err("a state has the wrong number of pages"));
+        check(2, chunk(0), write(&[0, 8]), Err("a page does not exist"));
+        check(2, chunk(0), StateUpdate::default(), Err("a first row has no pages for its state"));
+        let pending = RowInput::Pending { position_max: 16 };
+        check(2, pending, resume, Err("a decode has a chunk's state"));
+        let mut tree = TokenTree::chain(1, &[2]);
+        tree.push(0, 3);
+        let branches = RowInput::Tree { start: 16, tree };
+        check(2, branches, StateUpdate::default(), Err("a state cannot follow branches"));
+    }
+}

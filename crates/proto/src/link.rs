@@ -93,7 +93,9 @@ impl v1::LinkHello {
         let kind = |group: &v1::CacheGroup| group.window.map_or(CacheKind::Full, CacheKind::Window);
         let mut kinds: Vec<_> = self.cache_groups.iter().map(kind).collect();
         kinds.sort();
-        if kinds.is_empty() { CacheGroups::default() } else { CacheGroups::new(&kinds) }
+        let groups =
+            if kinds.is_empty() { CacheGroups::default() } else { CacheGroups::new(&kinds) };
+        groups.with_state(self.state_pages as usize)
     }
 
     pub fn limits(&self) -> RequestLimits {

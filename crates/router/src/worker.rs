@@ -4,7 +4,8 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use baton_core::{
-    Backlog, CacheGroups, CacheKind, PageChanges, PageHash, QueueFull, Request, SchedulerConfig,
+    Backlog, BlockKind, CacheGroups, CacheKind, PageChanges, PageHash, QueueFull, Request,
+    SchedulerConfig,
 };
 
 use crate::{AffinityKey, Role};
@@ -150,14 +151,14 @@ impl<T> Worker<T> {
         self.hit(pages, |kind, page| self.has(kind, page))
     }
 
-    fn has(&self, kind: CacheKind, page: u64) -> bool {
+    fn has(&self, kind: BlockKind, page: u64) -> bool {
         self.cached.contains(&PageHash::prefix_in_kind(page, kind))
     }
 
     /// A cache evicts a full group's page before those that lead to it, so such a group has a prefix.
-    fn hit(&self, pages: &[u64], has: impl Fn(CacheKind, u64) -> bool) -> usize {
+    fn hit(&self, pages: &[u64], has: impl Fn(BlockKind, u64) -> bool) -> usize {
         let groups = &self.profile.cache_groups;
-        let in_full_groups = |&page: &u64| !groups.has_full() || has(CacheKind::Full, page);
+        let in_full_groups = |&page: &u64| !groups.has_full() || has(CacheKind::Full.into(), page);
         if !pages.first().is_some_and(in_full_groups) {
             return 0;
         }

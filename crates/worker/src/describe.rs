@@ -52,6 +52,7 @@ pub(crate) fn describe(
             evictable_pages: pool.evictable,
         }),
         cache_groups: info.executor.groups.iter().map(Into::into).collect(),
+        state_pages: info.executor.state_pages as u32,
         steps: status.steps.total(),
         preemptions: status.stats.preemptions,
         captured_descriptors: info.captured.iter().map(|&graph| graph.into()).collect(),

@@ -189,6 +189,7 @@ impl Worker {
             sampling_defaults: Some(self.card.sampling_defaults.clone()),
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),
+            state_pages: info.executor.state_pages as u32,
         }
     }
 }

@@ -1,9 +1,11 @@
 //! What a model's cache groups make a sequence keep, and where it can resume from the cache.
 //!
 //! Groups of one kind gain and lose their pages together. So above the executor they count as one
-//! set, and their pages for the same 16 positions count as one *block*.
+//! set, and their pages for the same 16 positions count as one *block*. A recurrent state is a
+//! block too.
 
-use crate::{CacheKind, PAGE_TOKENS, PageHash};
+use super::snapshots::prompt_snapshot_blocks;
+use crate::{BlockKind, CacheKind, PAGE_TOKENS, PageHash};
 
 /// Beside its window, a prompt can count on a chunk as long as that window, up to this many blocks.
 const CHUNK_BLOCKS_MAX: usize = 32;
@@ -52,7 +54,9 @@ impl GroupSet {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NamedBlock {
     pub name: PageHash,
-    pub set: GroupSet,
+    pub width: usize,
+    /// Whether a running sequence gives it up when it leaves a window.
+    pub slides: bool,
 }
 
 /// The cache groups of a model. The default is one full group.
@@ -100,6 +104,11 @@ impl CacheGroups {
         &self.sets
     }
 
+    /// How many tokens of KV take as much memory as a state.
+    pub(crate) fn state_tokens(&self) -> u64 {
+        self.tokens_in(self.state_pages as u32)
+    }
+
     /// The number of groups, and so of pages that 16 more positions take.
     pub fn count(&self) -> usize {
         self.sets.iter().map(|set| set.width).sum()
@@ -113,6 +122,11 @@ impl CacheGroups {
         self.sets.iter().any(|set| set.kind != CacheKind::Full)
     }
 
+    /// Whether a sequence can resume after any blocks that the full groups have.
+    pub fn resumes_anywhere(&self) -> bool {
+        !self.has_window() && self.state_pages == 0
+    }
+
     /// The tokens that a pool of `pages` holds while none has left a window.
     pub fn tokens_in(&self, pages: u32) -> u64 {
         (pages as usize / self.count() * PAGE_TOKENS) as u64
@@ -120,9 +134,13 @@ impl CacheGroups {
 
     /// The pages with which a sequence is sure to reach a length of `positions`.
     pub fn pages_needed(&self, positions: usize) -> usize {
+        self.kv_pages_needed(positions) + STATES_HELD_MAX * self.state_pages
+    }
+
+    /// Those of them that hold keys and values.
+    pub(crate) fn kv_pages_needed(&self, positions: usize) -> usize {
         let blocks = positions.div_ceil(PAGE_TOKENS);
-        let in_groups: usize = self.sets.iter().map(|set| set.width * set.held_of(blocks)).sum();
-        in_groups + STATES_HELD_MAX * self.state_pages
+        self.sets.iter().map(|set| set.width * set.held_of(blocks)).sum()
     }
 
     /// The longest context, in whole pages, that `sequences` can all fill at once in a pool of `pages`.
@@ -140,26 +158,38 @@ impl CacheGroups {
         (fits * PAGE_TOKENS) as u32
     }
 
-    /// The most blocks, up to `limit`, after which every window group can resume. The full groups
-    /// must have all blocks below `limit`. `is_cached` is asked for a kind's block by its index.
+    /// The most blocks, up to `limit`, after which every window group and the state can resume. The
+    /// full groups must have all blocks below `limit`. `is_cached` is asked for a block by its index.
     pub fn longest_hit(
         &self,
         mut limit: usize,
-        mut is_cached: impl FnMut(CacheKind, usize) -> bool,
+        mut is_cached: impl FnMut(BlockKind, usize) -> bool,
     ) -> usize {
-        // A missing block rules out every length from there up to the limit.
-        while let Some(missing) = self.sets.iter().find_map(|set| {
-            let first = limit.saturating_sub(set.reach()?);
-            (first..limit).find(|&index| !is_cached(set.kind, index))
-        }) {
+        loop {
+            if self.state_pages > 0 {
+                let snapshot = (0..limit).rfind(|&index| is_cached(BlockKind::State, index));
+                limit = snapshot.map_or(0, |index| index + 1);
+            }
+            // A missing block rules out every length from there up to the limit.
+            let missing = self.sets.iter().find_map(|set| {
+                let first = limit.saturating_sub(set.reach()?);
+                (first..limit).find(|&index| !is_cached(set.kind.into(), index))
+            });
+            let Some(missing) = missing else { return limit };
             limit = missing;
         }
-        limit
+    }
+
+    /// The blocks of a prompt of `tokens` that a hand-off brings. A state moves as the prompt's
+    /// snapshot, so that both workers have it for the next turn.
+    pub fn blocks_handed_off(&self, tokens: usize) -> usize {
+        if self.state_pages > 0 { prompt_snapshot_blocks(tokens) } else { tokens / PAGE_TOKENS }
     }
 
     /// How many pages a sequence reads when it resumes after `blocks` full blocks.
     pub fn pages_to_resume(&self, blocks: usize) -> usize {
-        self.sets.iter().map(|set| set.width * (blocks - set.first_read(blocks))).sum()
+        let in_groups = self.sets.iter().map(|set| set.width * (blocks - set.first_read(blocks)));
+        in_groups.sum::<usize>() + if blocks > 0 { self.state_pages } else { 0 }
     }
 
     /// The blocks that have those pages, in the order in which they are computed.
@@ -167,8 +197,17 @@ impl CacheGroups {
         let blocks_at = |(index, name): (usize, &PageHash)| {
             let read = self.sets.iter().filter(move |set| index >= set.first_read(names.len()));
             let name = *name;
-            read.map(move |&set| NamedBlock { name: name.in_kind(set.kind), set })
+            read.map(move |&GroupSet { kind, width, slides }| NamedBlock {
+                name: name.in_kind(kind),
+                width,
+                slides,
+            })
         };
-        names.iter().enumerate().flat_map(blocks_at).collect()
+        let state = names.last().filter(|_| self.state_pages > 0).map(|name| NamedBlock {
+            name: name.in_kind(BlockKind::State),
+            width: self.state_pages,
+            slides: false,
+        });
+        names.iter().enumerate().flat_map(blocks_at).chain(state).collect()
     }
 }

@@ -1,16 +1,18 @@
-//! The KV cache: how layers lie in pages, the pool of those pages, and their names.
+//! The cache of KV and recurrent states: how they lie in pages, the pool of those, and their names.
 
 mod groups;
 mod layout;
 mod lru;
 mod names;
 mod pool;
+mod snapshots;
 mod table;
 
 pub use groups::CacheGroups;
 pub(crate) use groups::NamedBlock;
 pub use layout::{CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace};
-pub use names::{CacheKey, PageChain, PageHash, page_names};
+pub use names::{BlockKind, CacheKey, PageChain, PageHash, page_names};
 pub(crate) use pool::{KvPool, Reuse};
 pub use pool::{PageChanges, PoolUsage};
+pub(crate) use snapshots::{Snapshot, StateBlocks};
 pub(crate) use table::PageTables;

@@ -12,6 +12,21 @@ impl CacheKey {
     }
 }
 
+/// What a cached block holds of its 16 positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockKind {
+    /// Their keys and values, in the groups of one kind.
+    Kv(CacheKind),
+    /// The recurrent state after the last of them.
+    State,
+}
+
+impl From<CacheKind> for BlockKind {
+    fn from(kind: CacheKind) -> Self {
+        Self::Kv(kind)
+    }
+}
+
 /// Names a full page by its tokens and all that came before them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageHash([u8; 32]);
@@ -22,18 +37,19 @@ impl PageHash {
         u64::from_le_bytes(self.0.as_chunks().0[0])
     }
 
-    /// The name of the same positions in the groups of `kind`. Full groups use the name as it is.
-    pub(crate) fn in_kind(mut self, kind: CacheKind) -> Self {
+    /// The name of the same positions in a block of `kind`. Full groups use the name as it is.
+    pub(crate) fn in_kind(mut self, kind: impl Into<BlockKind>) -> Self {
         let prefix = Self::prefix_in_kind(self.prefix(), kind);
         self.0[..size_of::<u64>()].copy_from_slice(&prefix.to_le_bytes());
         self
     }
 
-    /// The prefix under which a worker reports the same positions in the groups of `kind`.
-    pub fn prefix_in_kind(prefix: u64, kind: CacheKind) -> u64 {
-        match kind {
-            CacheKind::Full => prefix,
-            CacheKind::Window(tokens) => prefix ^ u64::from(tokens),
+    /// The prefix under which a worker reports the same positions in a block of `kind`.
+    pub fn prefix_in_kind(prefix: u64, kind: impl Into<BlockKind>) -> u64 {
+        match kind.into() {
+            BlockKind::Kv(CacheKind::Full) => prefix,
+            BlockKind::Kv(CacheKind::Window(tokens)) => prefix ^ u64::from(tokens),
+            BlockKind::State => !prefix,
         }
     }
 }

@@ -1,8 +1,10 @@
 //! One sequence's page tables, and its dealings with the prefix cache.
 
 use super::groups::GroupSet;
-use super::{KvPool, Reuse};
-use crate::{CacheGroups, CacheKind, PAGE_TOKENS, PageChain, PageId, TableUpdate, TokenId};
+use super::{KvPool, Reuse, Snapshot, StateBlocks};
+use crate::{
+    BlockKind, CacheGroups, CacheKind, PAGE_TOKENS, PageChain, PageId, TableUpdate, TokenId,
+};
 
 /// The next turn may differ in the last tokens of this prompt. It can still resume if they are
 /// within this many blocks, or within this part of the window.
@@ -80,6 +82,8 @@ struct Hit {
 #[derive(Debug)]
 pub(crate) struct PageTables {
     tables: Vec<Table>,
+    /// `None` if the model has no recurrent state.
+    pub state: Option<StateBlocks>,
     /// The executor has been told the blocks below this index.
     sent: usize,
     /// The blocks below this index came from the cache or have been offered to it.
@@ -98,6 +102,7 @@ impl PageTables {
         let prompt_end = prompt_len as usize / PAGE_TOKENS;
         Self {
             tables: groups.sets().iter().map(table).collect(),
+            state: None,
             sent: 0,
             offered: 0,
             chain,
@@ -107,7 +112,8 @@ impl PageTables {
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = PageId> {
-        self.tables.iter().flat_map(|table| table.blocks.iter().copied())
+        let in_tables = self.tables.iter().flat_map(|table| table.blocks.iter().copied());
+        in_tables.chain(self.state.iter().flat_map(StateBlocks::blocks))
     }
 
     /// A page for each 16 positions from the first, or none at all if every group slides.
@@ -149,8 +155,10 @@ impl PageTables {
             |kind, index| find(&mut self.chain, pool, reusable, kind, index).is_some();
         let in_full_groups = groups
             .has_full()
-            .then(|| (0..).take_while(|&index| is_cached(CacheKind::Full, index)).count());
+            .then(|| (0..).take_while(|&index| is_cached(CacheKind::Full.into(), index)).count());
         let limit = in_full_groups.unwrap_or(reusable.len() / PAGE_TOKENS);
+        let limit =
+            self.state.as_ref().and_then(StateBlocks::hit_max).map_or(limit, |max| max.min(limit));
         let mut blocks = groups.longest_hit(limit, &mut is_cached);
         if self.recomputes_last_hit
             && let Some(shorter) = blocks.checked_sub(1)
@@ -161,22 +169,42 @@ impl PageTables {
         Hit { blocks, in_full_groups }
     }
 
-    /// Takes the pages for a prefill to `positions`, from the cache as far as it has `reusable`,
-    /// provided that `headroom` pages stay available. Returns the positions found in the cache.
+    /// Whether one of `upcoming` would spare it enough of `reusable` to be worth waiting for.
+    pub fn awaits_snapshot(
+        &mut self,
+        pool: &KvPool,
+        groups: &CacheGroups,
+        reusable: &[TokenId],
+        upcoming: impl Iterator<Item = Snapshot>,
+    ) -> bool {
+        let is_own =
+            |next: &Snapshot| snapshot(&mut self.chain, reusable, next.blocks) == Some(*next);
+        let Some(best) = upcoming.filter(is_own).map(|next| next.blocks).max() else {
+            return false;
+        };
+        let hit = self.hit(pool, groups, reusable);
+        self.state.as_ref().is_some_and(|state| state.is_worth_keeping(hit.blocks, best))
+    }
+
+    /// Takes the pages for a prefill to `positions`, from the cache as far as it has the first
+    /// `reusable` of `tokens`, provided that `headroom` pages stay available. Returns the positions
+    /// found in the cache.
     pub fn acquire(
         &mut self,
         pool: &mut KvPool,
         groups: &CacheGroups,
-        reusable: &[TokenId],
+        tokens: &[TokenId],
+        reusable: usize,
         positions: u32,
         headroom: usize,
     ) -> Option<u32> {
+        let reusable = &tokens[..reusable];
         let (hit, end) = (self.hit(pool, groups, reusable), pages_for(positions));
         let mut needed = headroom;
         let mut found = Vec::with_capacity(self.tables.len());
         for &Table { set, .. } in &self.tables {
             let first = set.first_held(hit.blocks);
-            let find = |index| find(&mut self.chain, pool, reusable, set.kind, index);
+            let find = |index| find(&mut self.chain, pool, reusable, set.kind.into(), index);
             let blocks: Vec<_> = (first..hit.blocks).map(find).collect();
             // A shared block that will leave the window has to be replaced from the pool.
             let is_free = |&&block: &&PageId| !set.slides && pool.is_held(block);
@@ -184,16 +212,26 @@ impl PageTables {
             needed += set.width * (set.held_of(end - first) - at_no_cost);
             found.push(blocks);
         }
+        let resumed =
+            self.state.as_ref().and_then(|_| snapshot(&mut self.chain, tokens, hit.blocks));
+        let resumed = resumed.and_then(|snapshot| Some((snapshot, pool.find(&snapshot.name)?)));
+        let resumed_block = resumed.map(|(_, block)| block);
+        needed += self.state.as_ref().map_or(0, |state| state.pages_to_start(pool, resumed_block));
         if needed > pool.available() {
             return None;
         }
-        found.iter().flatten().flatten().for_each(|&block| pool.share(block));
+        found.iter().flatten().flatten().chain(&resumed_block).for_each(|&block| pool.share(block));
         for (table, blocks) in self.tables.iter_mut().zip(found) {
             // Before the window, a table that is kept whole for a drafter can do with any block.
             let or_new = |block: Option<_>| block.or_else(|| pool.allocate(table.set.width));
             let blocks = blocks.into_iter().map(or_new).collect::<Option<_>>();
             table.blocks = blocks.expect("the pool has the pages that it counted");
             table.first = table.set.first_held(hit.blocks);
+        }
+        if let Some(state) = &mut self.state {
+            let redone = usize::from(self.recomputes_last_hit);
+            let fork = hit.in_full_groups.map(|blocks| blocks.saturating_sub(redone));
+            state.start(pool, resumed, fork, |blocks| snapshot(&mut self.chain, tokens, blocks));
         }
         self.reserve(pool, positions);
         (self.offered, self.resume_points.fork) = (hit.blocks, hit.in_full_groups);
@@ -285,9 +323,13 @@ impl PageTables {
 
     /// The next turn, or this sequence after a preemption, is likely to resume from these blocks.
     ///
-    /// They are evicted in the order in which they go back here: windows first, since they are of no
-    /// use without the full groups, and each table from its end, so that what stays is a prefix.
-    pub fn release(&mut self, pool: &mut KvPool) {
+    /// They are evicted in the order in which they go back here: the state and the windows first,
+    /// since they are of no use without the full groups, and each table from its end, so that what
+    /// stays is a prefix.
+    pub fn release(&mut self, pool: &mut KvPool, tokens: &[TokenId]) {
+        if let Some(state) = &mut self.state {
+            state.release(pool, |blocks| snapshot(&mut self.chain, tokens, blocks));
+        }
         for table in self.tables.iter_mut().rev() {
             table.blocks.drain(..).rev().for_each(|block| pool.release(block, Reuse::Likely));
             table.first = 0;
@@ -301,8 +343,14 @@ fn find(
     chain: &mut Option<PageChain>,
     pool: &KvPool,
     tokens: &[TokenId],
-    kind: CacheKind,
+    kind: BlockKind,
     index: usize,
 ) -> Option<PageId> {
     pool.find(&chain.as_mut()?.get(tokens, index)?.in_kind(kind))
+}
+
+/// The snapshot after `blocks` of `tokens`, cached or not.
+fn snapshot(chain: &mut Option<PageChain>, tokens: &[TokenId], blocks: usize) -> Option<Snapshot> {
+    let name = chain.as_mut()?.get(tokens, blocks.checked_sub(1)?)?;
+    Some(Snapshot { blocks, name: name.in_kind(BlockKind::State) })
 }

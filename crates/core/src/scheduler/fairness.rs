@@ -20,7 +20,7 @@ pub(super) struct TenantShare {
     pub tenant: TenantId,
     /// Its slots, most senior first.
     slots: Vec<SlotId>,
-    /// The tokens in those slots, which stand for their pages.
+    /// The tokens in those slots, which stand for their pages. A state counts by its size.
     tokens: u64,
     /// Those of its slots that have a prompt under way, and the tokens that those have left.
     pub prefilling: Vec<SlotId>,
@@ -57,10 +57,11 @@ impl DecodeFirstScheduler {
     /// Each tenant that has requests, those with the least KV first, with the free slots dealt out.
     pub(super) fn tenant_shares(&self) -> Vec<TenantShare> {
         let mut shares = BTreeMap::<TenantId, TenantShare>::new();
+        let state_tokens = self.groups.state_tokens();
         for (slot, sequence) in self.slots.iter() {
             let share = shares.entry(sequence.turn.tenant).or_default();
             share.slots.push(slot);
-            share.tokens += sequence.tokens().len() as u64;
+            share.tokens += sequence.tokens().len() as u64 + state_tokens;
             if sequence.prefill_left() > 0 {
                 share.prefilling.push(slot);
                 share.prefill_left += u64::from(sequence.prefill_left());
@@ -109,7 +110,8 @@ impl DecodeFirstScheduler {
             return richest.most_junior().filter(|_| most > fewest + 1 + most / LEAD_KEPT_PARTS);
         }
         let turn = self.short_of_pages?;
-        let needed = self.queue.get(turn).map(Sequence::tokens)?.len() as u64;
+        let needed =
+            self.queue.get(turn).map(Sequence::tokens)?.len() as u64 + self.groups.state_tokens();
         let held = shares.iter().find(|share| share.tenant == turn.tenant)?.tokens;
         let richest = shares.iter().rfind(|share| share.slots.len() > 1)?;
         richest.most_junior().filter(|_| richest.tokens > held + needed)

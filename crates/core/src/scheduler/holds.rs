@@ -2,8 +2,9 @@
 //!
 //! Both directions go through the prefix cache. An export pins its request's pages as they enter
 //! the cache. An import fills fresh pages and enters them there, for its request to find.
-//! Only what the request reads when it resumes is held: the blocks of full groups, and the last
-//! window of the others. Pages are counted in the order of their positions, and then of their groups.
+//! Only what the request reads when it resumes is held: the blocks of full groups, the last window
+//! of the others, and a state. Pages are counted in the order of their positions, and then of their
+//! groups, with the state last.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -92,7 +93,8 @@ fn pages_of(pool: &KvPool, blocks: &[PageId]) -> Vec<PageId> {
 }
 
 /// A hold is known by the id of its request, which may be submitted before it or after. `names` are
-/// those of the request's full pages. Every hold lasts until [`Self::release_hold`].
+/// those of its [blocks that are handed off](crate::CacheGroups::blocks_handed_off). Every hold
+/// lasts until [`Self::release_hold`].
 impl DecodeFirstScheduler {
     /// [`Self::take_pinned`] reports the pages in order, from the first.
     pub fn begin_export(&mut self, id: RequestId, names: &[PageHash]) {
@@ -107,9 +109,9 @@ impl DecodeFirstScheduler {
         let wanted = self.groups.blocks_to_resume(names);
         let mut blocks = cached(&self.pool, &wanted);
         let is_free =
-            |&(&block, named): &(_, &NamedBlock)| !named.set.slides && self.pool.is_held(block);
+            |&(&block, named): &(_, &NamedBlock)| !named.slides && self.pool.is_held(block);
         let free = blocks.iter().zip(&wanted).filter(is_free);
-        let at_no_cost: usize = free.map(|(_, named)| named.set.width).sum();
+        let at_no_cost: usize = free.map(|(_, named)| named.width).sum();
         let needed = if self.config.reserve_kv {
             let context = (self.config.max_model_len as usize).max(names.len() * PAGE_TOKENS);
             self.promised() + self.groups.pages_needed(context)
@@ -122,7 +124,7 @@ impl DecodeFirstScheduler {
             return None;
         }
         blocks.iter().for_each(|&block| self.pool.share(block));
-        let allocate = |named: &NamedBlock| self.pool.allocate(named.set.width);
+        let allocate = |named: &NamedBlock| self.pool.allocate(named.width);
         let fresh = wanted[blocks.len()..].iter().map(allocate).collect::<Option<Vec<_>>>();
         let fresh = fresh.expect("the pool has the pages that it counted");
         blocks.extend(&fresh);
@@ -136,7 +138,8 @@ impl DecodeFirstScheduler {
         let requests = backlog.requests as usize;
         let blocks = backlog.tokens as usize / PAGE_TOKENS + requests;
         let sets = self.groups.sets().iter();
-        sets.map(|set| set.width * blocks.min(requests * set.held_of(blocks))).sum()
+        let in_groups = sets.map(|set| set.width * blocks.min(requests * set.held_of(blocks)));
+        in_groups.sum::<usize>() + requests * self.groups.state_pages()
     }
 
     fn hold(&mut self, id: RequestId, hold: Hold) {
@@ -152,7 +155,7 @@ impl DecodeFirstScheduler {
             return;
         };
         for (&block, named) in blocks.iter().zip(wanted) {
-            let Some(left) = count.checked_sub(named.set.width) else { break };
+            let Some(left) = count.checked_sub(named.width) else { break };
             count = left;
             self.pool.publish(block, named.name, Reuse::Likely);
         }
@@ -177,7 +180,7 @@ impl DecodeFirstScheduler {
 
     /// What the running sequences may yet take. It is less than their shares of the pool, or a prompt
     /// could wait for ever for the pages that its own export pins.
-    fn promised(&self) -> usize {
+    pub(super) fn promised(&self) -> usize {
         self.slots.iter().map(|(_, sequence)| sequence.pages_to_come()).sum()
     }
 
@@ -188,7 +191,7 @@ impl DecodeFirstScheduler {
             return 0;
         }
         let newcomer = self.queue.get_mut(turn);
-        let at_once = self.groups.pages_needed(newcomer.prefill_left() as usize);
+        let at_once = self.groups.kv_pages_needed(newcomer.prefill_left() as usize);
         let later = newcomer.pages_to_come().saturating_sub(at_once);
         self.promised() + later
     }

@@ -18,7 +18,7 @@ pub use self::holds::PinnedPages;
 use self::queue::Queue;
 use self::sequence::{LaunchedRow, Sequence, Turn};
 use self::slots::Slots;
-use crate::cache::{KvPool, PageTables};
+use crate::cache::{KvPool, PageTables, StateBlocks};
 use crate::{
     Backlog, CacheGroups, ConfigError, FinishReason, PageChain, PageChanges, PoolUsage, Request,
     RequestId, RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,
@@ -174,6 +174,8 @@ impl DecodeFirstScheduler {
         let chain = cached.then(|| PageChain::new(&self.numerics_class, &request));
         let mut tables = PageTables::new(&self.groups, chain, request.prompt_len);
         tables.recomputes_last_hit = self.recomputes_last_hit;
+        let (width, final_len) = (self.groups.state_pages(), request.final_len(max_model_len));
+        tables.state = (width > 0).then(|| StateBlocks::new(width, &request, final_len));
         self.arrivals += 1;
         let sequence = Sequence::new(id, request, self.arrivals, tables, max_model_len);
         match sequence.finished_on_arrival(max_model_len) {

@@ -12,6 +12,7 @@ use super::fairness::TenantShare;
 use super::queue::ShortestFirst;
 use super::sequence::Turn;
 use super::{DecodeFirstScheduler, Place};
+use crate::cache::StateBlocks;
 use crate::{SlotId, StepPlan};
 
 /// For chunks longer than their reserved pages allow, a step may evict one part in this many of the
@@ -107,7 +108,19 @@ impl DecodeFirstScheduler {
         }
         let cost = sequence.launch_chunk(slot, Budget { tokens, ..budget }, &self.pool, plan);
         self.prefill_tokens += u64::from(cost.tokens);
+        if sequence.tables.state.as_ref().is_some_and(StateBlocks::is_at_snapshot) {
+            self.leave_snapshot(slot, candidates.headroom);
+        }
         cost
+    }
+
+    fn leave_snapshot(&mut self, slot: SlotId, headroom: usize) {
+        let kept = if self.config.reserve_kv { self.promised() } else { headroom };
+        let sequence = &mut self.slots[slot];
+        let is_prefilled = sequence.prefill_left() == 0;
+        if let Some(state) = &mut sequence.tables.state {
+            state.leave_snapshot(&mut self.pool, kept, is_prefilled);
+        }
     }
 
     fn candidates(&self) -> PrefillCandidates {
@@ -148,6 +161,11 @@ impl DecodeFirstScheduler {
 
     fn admit(&mut self, turn: Turn, candidates: &mut PrefillCandidates) -> Option<SlotId> {
         if !candidates.admits || candidates.share.new_slots == 0 {
+            return None;
+        }
+        // Requests that come together, as the answers to one prompt do, compute their prefix once.
+        let upcoming = self.slots.iter().flat_map(|(_, running)| running.upcoming_snapshots());
+        if self.queue.get_mut(turn).awaits_snapshot(&self.pool, &self.groups, upcoming) {
             return None;
         }
         let kept =

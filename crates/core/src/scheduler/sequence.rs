@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use crate::cache::{KvPool, PageTables};
+use crate::cache::{KvPool, PageTables, Snapshot, StateBlocks};
 use crate::{
     CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
     TenantId, TokenId,
@@ -35,6 +35,8 @@ pub(super) struct LaunchedRow {
     pub slot: SlotId,
     pub start: u32,
     end: u32,
+    /// The end of the tokens that it commits to a state.
+    committed: u32,
     scores: usize,
     sample: bool,
     is_tree: bool,
@@ -46,6 +48,7 @@ impl From<&Row> for LaunchedRow {
             slot: row.slot,
             start: row.input.start_max(),
             end: row.input.end_max(),
+            committed: row.input.start_max() + row.num_committed(),
             scores: row.score.len(),
             sample: row.sample,
             is_tree: matches!(row.input, RowInput::Tree { .. }),
@@ -196,6 +199,22 @@ impl Sequence {
         self.is_long = unpaced_tokens_max.is_some_and(|max| self.tokens_to_compute() > max);
     }
 
+    /// The snapshots that it means to enter into the cache.
+    pub fn upcoming_snapshots(&self) -> impl Iterator<Item = Snapshot> {
+        self.tables.state.iter().flat_map(StateBlocks::upcoming)
+    }
+
+    /// Whether it had better resume from one of `upcoming` than start now.
+    pub fn awaits_snapshot(
+        &mut self,
+        pool: &KvPool,
+        groups: &CacheGroups,
+        upcoming: impl Iterator<Item = Snapshot>,
+    ) -> bool {
+        let reusable = &self.request.tokens[..self.reusable()];
+        self.tables.state.is_some() && self.tables.awaits_snapshot(pool, groups, reusable, upcoming)
+    }
+
     /// Takes the full groups' pages for all known tokens, and the other groups' for a window and a chunk.
     pub fn acquire_pages(
         &mut self,
@@ -203,10 +222,10 @@ impl Sequence {
         groups: &CacheGroups,
         headroom: usize,
     ) -> bool {
-        let (positions, reusable) = (self.prefill_left(), &self.request.tokens[..self.reusable()]);
-        let Some(cached) = self.tables.acquire(pool, groups, reusable, positions, headroom) else {
-            return false;
-        };
+        let (tokens, reusable, positions) =
+            (&self.request.tokens, self.reusable(), self.prefill_left());
+        let cached = self.tables.acquire(pool, groups, tokens, reusable, positions, headroom);
+        let Some(cached) = cached else { return false };
         (self.launched, self.expected_hits) = (cached, 0);
         true
     }
@@ -220,7 +239,7 @@ impl Sequence {
     /// Gives up all pages, and is then ready to start over from its tokens.
     pub fn release_pages(&mut self, pool: &mut KvPool) {
         assert_eq!(self.rows_in_flight, 0, "pages outlive the steps that touch them");
-        self.tables.release(pool);
+        self.tables.release(pool, &self.request.tokens);
         (self.phase, self.launched, self.set_up) = (Phase::Prefill, 0, false);
     }
 
@@ -250,7 +269,10 @@ impl Sequence {
         } else {
             (left.min(budget.logits), self.unscored.len() as u32)
         };
-        let tokens = limit.min(budget.tokens_for(self.is_long));
+        let mut tokens = limit.min(budget.tokens_for(self.is_long));
+        if let Some(state) = &self.tables.state {
+            tokens = state.chunk_end(self.launched + tokens, tokens == left) - self.launched;
+        }
         let sample = tokens == left && self.generates();
         let long_tokens = if self.is_long { tokens } else { 0 };
         Budget { tokens, long_tokens, logits: scores.min(tokens) + u32::from(sample) }
@@ -299,7 +321,8 @@ impl Sequence {
         }
         let mut tables = Vec::new();
         self.tables.send(pool, self.launched, &mut tables);
-        let row = Row { slot, input, tables, state: Default::default(), score, sample };
+        let state = self.tables.state.as_mut().map(|state| state.launch(self.launched));
+        let row = Row { slot, input, tables, state: state.unwrap_or_default(), score, sample };
         if !self.set_up && row.num_logits() > 0 {
             self.set_up = true;
             let Request { sampling, tokens, prompt_len, stop_tokens, min_tokens, .. } =
@@ -317,6 +340,9 @@ impl Sequence {
         pool: &mut KvPool,
         max_model_len: u32,
     ) -> Option<RequestOutput> {
+        if let Some(state) = &mut self.tables.state {
+            state.collect(pool, row.committed);
+        }
         if row.is_tree {
             return self.commit_tree(row.start, result.tokens, pool, max_model_len);
         }

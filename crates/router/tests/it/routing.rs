@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use baton_core::CacheKind::{Full, Window};
-use baton_core::{Backlog, CacheGroups, PageChanges, PageHash, Request, page_names};
+use baton_core::{Backlog, BlockKind, CacheGroups, PageChanges, PageHash, Request, page_names};
 use baton_router::{
     ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Report, Retries, Router,
     Ticket, WorkerState,
@@ -103,6 +103,25 @@ fn a_prefix_counts_only_as_far_as_the_window_groups_can_resume() {
             }
             assert_eq!(place(&mut router, &request, None).0, chosen, "{windows:?} of {kinds:?}");
         }
+    }
+}
+
+#[test]
+fn with_a_state_a_prefix_counts_only_as_far_as_its_last_snapshot() {
+    let request = Request::new(vec![5; 1024]);
+    let names = pages(&request).gained;
+    // Each worker has so many pages of the full group, and a snapshot after so many.
+    for (caches, chosen) in [([(64, 8), (40, 40)], 1), ([(20, 20), (30, 60)], 0)] {
+        let mut router = Router::new(0);
+        for (index, (full, snapshot)) in caches.into_iter().enumerate() {
+            let cache_groups = CacheGroups::default().with_state(150);
+            let id = router.add(Profile { cache_groups, ..profile(index) }, index);
+            let snapshot = PageHash::prefix_in_kind(names[snapshot - 1], BlockKind::State);
+            let gained = [&names[..full], &[snapshot]].concat();
+            let pages = PageChanges { gained, lost: Vec::new() };
+            router.report(id, Report { pages, ..Report::default() });
+        }
+        assert_eq!(place(&mut router, &request, None).0, chosen, "{caches:?}");
     }
 }
 

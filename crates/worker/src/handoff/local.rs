@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKey, CacheKind, PAGE_TOKENS, PageHash, Request, page_names};
+use baton_core::{CacheGroups, CacheKey, CacheKind, PAGE_TOKENS, PageHash, Request, page_names};
 use baton_engine::{DeviceError, EngineInfo, PageStore};
 use baton_proto::v1;
 use tokio::sync::Semaphore;
@@ -17,6 +17,7 @@ const VERSION: u32 = 1;
 pub(super) struct LocalPages {
     pub store: Arc<dyn PageStore>,
     pub header: v1::HandOffHeader,
+    groups: CacheGroups,
     prefix_caching: bool,
     /// `Grpc` if the store cannot be paired.
     pub transport: KvTransport,
@@ -46,11 +47,14 @@ impl LocalPages {
         let (layout, streams) = (store.layout(), config.streams.max(1));
         let chunk_pages = (config.chunk_bytes / layout.page_bytes()).max(1);
         store.prepare(streams * READS_PER_STREAM, chunk_pages)?;
-        let layer_group = |kind: &CacheKind| v1::LayerGroup {
-            name: match kind {
-                CacheKind::Full => "target".into(),
-                CacheKind::Window(tokens) => format!("window-{tokens}"),
-            },
+        let groups = info.groups.clone();
+        let names = info.executor.groups.iter().map(|kind| match kind {
+            CacheKind::Full => "target".into(),
+            CacheKind::Window(tokens) => format!("window-{tokens}"),
+        });
+        let state = (groups.state_pages() > 0).then(|| format!("state-{}", groups.state_pages()));
+        let layer_group = |name| v1::LayerGroup {
+            name,
             layers: layout.planes as u32,
             layer_bytes: layout.plane_bytes as u32,
         };
@@ -58,11 +62,11 @@ impl LocalPages {
             version: VERSION,
             numerics_class: info.numerics_class.clone(),
             page_tokens: PAGE_TOKENS as u32,
-            layer_groups: info.executor.groups.iter().map(layer_group).collect(),
+            layer_groups: names.chain(state).map(layer_group).collect(),
         };
         let copies = Arc::new(Semaphore::new(streams * READS_PER_STREAM));
         let prefix_caching = info.scheduler.prefix_caching;
-        Ok(Self { store, header, prefix_caching, transport, streams, chunk_pages, copies })
+        Ok(Self { store, header, groups, prefix_caching, transport, streams, chunk_pages, copies })
     }
 
     pub fn check(&self, theirs: Option<&v1::HandOffHeader>) -> Result<(), Status> {
@@ -74,12 +78,14 @@ impl LocalPages {
         Err(Status::failed_precondition(message))
     }
 
-    /// Returns the names of the request's full pages. Where the prefix cache is off, they are made
+    /// Returns the names of the pages that are handed off. Where the prefix cache is off, they are made
     /// names that no other request has.
     pub fn name_pages(&self, request: &mut Request) -> Vec<PageHash> {
         if !self.prefix_caching {
             (request.always_cached, request.cache_key) = (true, CacheKey(rand::random()));
         }
-        page_names(&self.header.numerics_class, request)
+        let mut names = page_names(&self.header.numerics_class, request);
+        names.truncate(self.groups.blocks_handed_off(request.tokens.len()));
+        names
     }
 }

@@ -195,8 +195,8 @@ fn take_room(
     blocks: usize,
 ) -> Result<OwnedSemaphorePermit, Status> {
     let groups = &worker.step_loop.info().groups;
-    // Cached pages are pinned at once, but they spare the request nothing if a window is missing.
-    let may_recompute_all = request.prompt_logprobs || groups.has_window();
+    // Cached pages are pinned at once, but they spare nothing if a window or a state is missing.
+    let may_recompute_all = request.prompt_logprobs || !groups.resumes_anywhere();
     let twins = if may_recompute_all { blocks } else { blocks.min(RECOMPUTED_PAGES_MAX) };
     let pages = (groups.pages_needed(request.tokens.len()) + groups.pages_to_resume(twins)) as u32;
     let pool = worker.step_loop.status().stats.pool;

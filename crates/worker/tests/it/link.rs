@@ -63,6 +63,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let served = Served::with(engine, card.clone(), STALL_LIMIT_DEFAULT).await;
     let want = v1::LinkHello {
         cache_groups: vec![v1::CacheGroup { window: None }],
+        state_pages: 0,
         max_num_batched_tokens: 64,
         max_queued_tokens: baton_core::QUEUED_TOKENS_DEFAULT,
         prefix_caching: true,
