@@ -1,5 +1,7 @@
 //! Panels of floats, which the product kernel reads in place.
 
+use std::iter;
+
 use baton_engine::DeviceError;
 use baton_model::{DType, Weight};
 use bytemuck::cast_slice;
@@ -9,12 +11,12 @@ use super::{Source, fill_lane};
 use crate::{
     Machine,
     memory::{Arena, Span},
-    simd::{Element, LANES, Lanes},
+    simd::{Element, Isa, LANES, Lanes, Rows, Sums},
 };
 
 pub(super) struct DensePanels {
     span: Span,
-    pub dtype: DType,
+    dtype: DType,
     inputs: usize,
 }
 
@@ -49,8 +51,28 @@ impl DensePanels {
         Ok(Self { span, dtype, inputs })
     }
 
+    /// Multiplies `sums.len()` rows of `x` by a pair of panels.
+    pub fn product(&self, isa: Isa, weights: &Arena, x: Rows, pair: [usize; 2], sums: &mut [Sums]) {
+        match self.dtype {
+            DType::Bf16 => self.product_in::<bf16>(isa, weights, x, pair, sums),
+            DType::F16 => self.product_in::<f16>(isa, weights, x, pair, sums),
+            DType::F32 => self.product_in::<f32>(isa, weights, x, pair, sums),
+        }
+    }
+
+    fn product_in<W: Element>(
+        &self,
+        isa: Isa,
+        weights: &Arena,
+        x: Rows,
+        pair: [usize; 2],
+        sums: &mut [Sums],
+    ) {
+        isa.product(x, iter::once(pair.map(|index| self.panel::<W>(weights, index))), sums);
+    }
+
     /// `W` must be the panels' type.
-    pub fn panel<'a, W: Element>(&self, weights: &'a Arena, index: usize) -> &'a [Lanes<W>] {
+    fn panel<'a, W: Element>(&self, weights: &'a Arena, index: usize) -> &'a [Lanes<W>] {
         &cast_slice(weights.get(&self.span))[index * self.inputs..][..self.inputs]
     }
 

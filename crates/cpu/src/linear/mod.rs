@@ -4,20 +4,20 @@
 
 mod dense;
 mod quantized;
+mod widen;
 
-use std::{cell::RefCell, iter, ops::Range};
+use std::ops::Range;
 
 use baton_engine::DeviceError;
-use baton_model::{Activation, DType, Linear};
+use baton_model::{Activation, Linear};
 use bytemuck::cast_slice;
-use half::{bf16, f16};
 
 use self::{dense::DensePanels, quantized::QuantizedPanels};
 use crate::{
     Machine, math,
     memory::Arena,
     pool::Disjoint,
-    simd::{Element, Isa, LANES, Lanes, Rows, Sums},
+    simd::{Isa, LANES, Lanes, Rows, Sums},
 };
 
 const PAIR_OUTPUTS: usize = 2 * LANES;
@@ -28,11 +28,6 @@ const BLOCK_ROWS: usize = 96;
 const TASK_PRODUCTS_MIN: usize = 256 << 10;
 /// Below this many rows a product takes as long as reading its weights.
 const MEMORY_BOUND_ROWS: usize = 8;
-
-thread_local! {
-    /// Room for a pair of quantized panels once they are widened.
-    static WIDENED: RefCell<Vec<f32>> = RefCell::default();
-}
 
 /// What becomes of the sums.
 #[derive(Clone, Copy)]
@@ -156,7 +151,11 @@ impl Matrix {
                 (item / self.biases.len() * BLOCK_ROWS, item % self.biases.len());
             let x = Rows { values: &x[first_row * self.inputs..], stride: self.inputs };
             let sums = &mut sums[..BLOCK_ROWS.min(x.values.len() / self.inputs)];
-            self.multiply(isa, weights, x, pair, sums);
+            let panels = [2 * pair, 2 * pair + 1];
+            match &self.panels {
+                Panels::Dense(dense) => dense.product(isa, weights, x, panels, sums),
+                Panels::Quantized(quantized) => quantized.product(isa, weights, x, panels, sums),
+            }
 
             let column = pair * pair_width;
             let width = pair_width.min(self.outputs - column);
@@ -170,29 +169,6 @@ impl Matrix {
                     }
                 },
             );
-        }
-    }
-
-    fn multiply(&self, isa: Isa, weights: &Arena, x: Rows, pair: usize, sums: &mut [Sums]) {
-        let indices = [2 * pair, 2 * pair + 1];
-        match &self.panels {
-            Panels::Dense(panels) => match panels.dtype {
-                DType::Bf16 => {
-                    product(isa, x, indices.map(|i| panels.panel::<bf16>(weights, i)), sums)
-                }
-                DType::F16 => {
-                    product(isa, x, indices.map(|i| panels.panel::<f16>(weights, i)), sums)
-                }
-                DType::F32 => {
-                    product(isa, x, indices.map(|i| panels.panel::<f32>(weights, i)), sums)
-                }
-            },
-            Panels::Quantized(panels) => WIDENED.with_borrow_mut(|room| {
-                let (first, second) = aligned(room, 2 * self.inputs).split_at_mut(self.inputs);
-                panels.widen(isa, weights, indices[0], first);
-                panels.widen(isa, weights, indices[1], second);
-                product(isa, x, [first, second], sums);
-            }),
         }
     }
 }
@@ -213,17 +189,6 @@ impl Finish {
         }
         out.copy_from_slice(&values[..out.len()]);
     }
-}
-
-fn product<W: Element>(isa: Isa, x: Rows, pair: [&[Lanes<W>]; 2], sums: &mut [Sums]) {
-    isa.product(x, iter::once(pair), sums);
-}
-
-/// `len` vectors of `room`, none of which lies across two cache lines.
-fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [Lanes<f32>] {
-    room.resize(room.len().max((len + 1) * LANES), 0.0);
-    let start = room.as_ptr().align_offset(size_of::<Lanes<f32>>());
-    &mut room[start..].as_chunks_mut().0[..len]
 }
 
 /// Copies one output's weights, of `SIZE` bytes each, into its lane of a panel.

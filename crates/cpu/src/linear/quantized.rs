@@ -1,22 +1,30 @@
-//! Panels of quantized weights. They stay small in memory, and each is widened into the cache just
-//! before a block of rows is multiplied by it. So a product has the bits that the widened matrix
+//! Panels of quantized weights. They stay small in memory, and are widened into the cache, a run of
+//! inputs at a time, just before rows are multiplied by it. So a product has the bits that the widened matrix
 //! would give, whatever the batch.
-//!
-//! A panel holds its codes, then its scales, then any zero points, each with an output in a lane.
 
-use std::{array, ops::Range, sync::Arc};
+use std::{cell::RefCell, iter, ops::Range};
 
 use baton_engine::DeviceError;
-use baton_model::{Fp8Weight, PackedFormat, PackedWeight, ScaleType, Weight, minifloat};
-use bytemuck::{cast_slice, pod_read_unaligned};
-use half::{f16, slice::HalfFloatSliceExt};
+use baton_model::{Fp8Weight, PackedWeight, ScaleType, Weight, minifloat};
+use bytemuck::cast_slice;
 
-use super::{Source, fill_lane};
+use super::{
+    Source, fill_lane,
+    widen::{Format, Layout},
+};
 use crate::{
     Machine,
     memory::{Arena, Span},
-    simd::{Isa, LANES, Lanes},
+    simd::{Isa, LANES, Lanes, Rows, Sums},
 };
+
+/// The inputs that are widened at a time. For a pair of panels they fit the first-level cache.
+const RUN_INPUTS: usize = 128;
+
+thread_local! {
+    /// Room for the widened weights.
+    static WIDENED: RefCell<Vec<f32>> = RefCell::default();
+}
 
 pub(super) struct QuantizedPanels {
     parts: Vec<Part>,
@@ -49,13 +57,38 @@ impl QuantizedPanels {
         }))
     }
 
-    /// Writes the weights of a panel, in the inputs' own order.
-    pub fn widen(&self, isa: Isa, weights: &Arena, index: usize, out: &mut [Lanes<f32>]) {
+    /// Multiplies `sums.len()` rows of `x` by a pair of panels.
+    pub fn product(&self, isa: Isa, weights: &Arena, x: Rows, pair: [usize; 2], sums: &mut [Sums]) {
+        let inputs = self.parts[0].layout.inputs;
+        // A run of stored columns is no run of inputs if they were reordered.
+        let is_reordered = self.parts.iter().any(|part| part.layout.column_order.is_some());
+        let run = if is_reordered { inputs } else { RUN_INPUTS };
+        sums.fill(Sums::default());
+        WIDENED.with_borrow_mut(|room| {
+            for first in (0..inputs).step_by(run) {
+                let len = run.min(inputs - first);
+                let (left, right) = aligned(room, 2 * len).split_at_mut(len);
+                self.widen(isa, weights, pair[0], first, left);
+                self.widen(isa, weights, pair[1], first, right);
+                let x = Rows { values: &x.values[first..], ..x };
+                isa.add_product(x, iter::once([&*left, &*right]), sums);
+            }
+        });
+    }
+
+    fn widen(&self, isa: Isa, weights: &Arena, index: usize, first: usize, out: &mut [Lanes<f32>]) {
         let Some((part, index)) = self.places[index] else { return out.fill([0.0; LANES]) };
         let Part { span, layout } = &self.parts[part];
         let panel = &weights.get(span)[index * layout.panel_bytes()..][..layout.panel_bytes()];
-        layout.widen(isa, panel, out);
+        layout.widen(isa, panel, first, out);
     }
+}
+
+/// `len` vectors of `room`, none of which lies across two cache lines.
+fn aligned(room: &mut Vec<f32>, len: usize) -> &mut [Lanes<f32>] {
+    room.resize(room.len().max((len + 1) * LANES), 0.0);
+    let start = room.as_ptr().align_offset(size_of::<Lanes<f32>>());
+    &mut room[start..].as_chunks_mut().0[..len]
 }
 
 /// A weight in any quantized format.
@@ -109,8 +142,13 @@ impl<'a> Quantized<'a> {
         match self {
             Self::Fp8(weight) => {
                 codes.copy_from_slice(weight.rows(rows.clone()).bytes());
-                for (row, out) in rows.zip(scales.chunks_exact_mut(row_bytes[1])) {
+                let scales = scales.chunks_exact_mut(row_bytes[1]);
+                for ((row, codes), out) in rows.zip(codes.chunks_exact(row_bytes[0])).zip(scales) {
                     out.copy_from_slice(cast_slice(weight.scales_of_row(row).0));
+                    // Widening does not look for NaN, so the row's first scale has to carry it.
+                    if codes.iter().fold(false, |any, &code| any | minifloat::e4m3(code).is_nan()) {
+                        out[..4].copy_from_slice(&f32::NAN.to_ne_bytes());
+                    }
                 }
             }
             Self::Packed(weight) => {
@@ -159,124 +197,6 @@ impl Part {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Format {
-    Fp8,
-    Packed(PackedFormat),
-}
-
-/// What the bytes of a panel mean.
-struct Layout {
-    format: Format,
-    inputs: usize,
-    /// The inputs that share a scale. In FP8 the last group may be shorter.
-    group: usize,
-    scale_type: ScaleType,
-    row_scale: f32,
-    column_order: Option<Arc<[u32]>>,
-}
-
-impl Layout {
-    /// Of one output's codes, scales and zero points.
-    fn row_bytes(&self) -> [usize; 3] {
-        let groups = self.inputs.div_ceil(self.group);
-        let (bits, zero_points) = match self.format {
-            Format::Fp8 => (8, 0),
-            Format::Packed(PackedFormat::Int { bits, symmetric: false, .. }) => (bits, groups),
-            Format::Packed(format) => (format.bits(), 0),
-        };
-        [self.inputs * bits as usize / 8, groups * self.scale_type.bytes(), zero_points]
-    }
-
-    fn panel_bytes(&self) -> usize {
-        LANES * self.row_bytes().iter().sum::<usize>()
-    }
-
-    fn widen(&self, isa: Isa, panel: &[u8], out: &mut [Lanes<f32>]) {
-        let int = |code: u8, zero_point: f32, scale: f32| (f32::from(code) - zero_point) * scale;
-        match self.format {
-            Format::Fp8 => self.widen_with::<1>(isa, panel, out, |code, _, scale| {
-                round_to_bf16(minifloat::e4m3(code) * scale)
-            }),
-            Format::Packed(PackedFormat::Int { bits: 8, .. }) => {
-                self.widen_with::<1>(isa, panel, out, int)
-            }
-            Format::Packed(PackedFormat::Int { .. }) => self.widen_with::<2>(isa, panel, out, int),
-            Format::Packed(PackedFormat::Mxfp4 | PackedFormat::Nvfp4) => {
-                self.widen_with::<2>(isa, panel, out, |code, _, scale| {
-                    minifloat::e2m1(code) * scale
-                });
-            }
-        }
-    }
-
-    /// `value` gives a weight from its code, zero point and scale.
-    fn widen_with<const PER_BYTE: usize>(
-        &self,
-        isa: Isa,
-        panel: &[u8],
-        out: &mut [Lanes<f32>],
-        value: impl Fn(u8, f32, f32) -> f32,
-    ) {
-        let [code_bytes, scale_bytes, _] = self.row_bytes();
-        let (codes, rest) = panel.split_at(LANES * code_bytes);
-        let (scales, zero_points) = rest.split_at(LANES * scale_bytes);
-        let (bits, order) = (8 / PER_BYTE, self.column_order.as_deref());
-        let symmetric = [1 << (bits - 1); LANES];
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                let groups = codes.as_chunks::<LANES>().0.chunks(self.group / PER_BYTE);
-                for (group, codes) in groups.enumerate() {
-                    let scales = self.scales(scales, group);
-                    let zero_points = zero_points.as_chunks().0.get(group).unwrap_or(&symmetric);
-                    let zero_points: Lanes<f32> = array::from_fn(|lane| zero_points[lane].into());
-                    for (index, &bytes) in codes.iter().enumerate() {
-                        for field in 0..PER_BYTE {
-                            let column = group * self.group + index * PER_BYTE + field;
-                            let mut weights = [0.0; LANES];
-                            for lane in 0..LANES {
-                                let code = bytes[lane] >> (field * bits) & (u8::MAX >> (8 - bits));
-                                weights[lane] = value(code, zero_points[lane], scales[lane]);
-                            }
-                            out[order.map_or(column, |order| order[column] as usize)] = weights;
-                        }
-                    }
-                }
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn scales(&self, stored: &[u8], group: usize) -> Lanes<f32> {
-        let size = LANES * self.scale_type.bytes();
-        let bytes = &stored[group * size..][..size];
-        let mut scales = [0.0; LANES];
-        match self.scale_type {
-            ScaleType::F32 => scales = pod_read_unaligned(bytes),
-            ScaleType::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(&mut scales),
-            ScaleType::Bf16 => {
-                let bits: Lanes<u16> = pod_read_unaligned(bytes);
-                scales = array::from_fn(|lane| f32::from_bits(u32::from(bits[lane]) << 16));
-            }
-            ScaleType::E8m0 => scales = array::from_fn(|lane| minifloat::e8m0(bytes[lane])),
-            ScaleType::E4m3 => {
-                for lane in 0..LANES {
-                    scales[lane] = minifloat::e4m3(bytes[lane]) * self.row_scale;
-                }
-            }
-        }
-        scales
-    }
-}
-
-/// To the nearest, and to even among equals, without the branch that `half` has for NaN.
-#[inline(always)]
-fn round_to_bf16(x: f32) -> f32 {
-    let bits = x.to_bits();
-    f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000)
-}
-
 #[cfg(test)]
 mod tests {
     use std::num::NonZeroUsize;
@@ -286,29 +206,51 @@ mod tests {
     use super::*;
     use crate::pool::Pool;
 
+    fn machine() -> Machine {
+        let pool = Pool::new(NonZeroUsize::MIN).unwrap();
+        Machine { isa: Isa::best(), pool, weights: Arena::default() }
+    }
+
+    /// The rows of a part's panels, one after another.
+    fn widened(machine: &Machine, Part { span, layout }: &Part, isa: Isa) -> Vec<f32> {
+        let mut rows = Vec::new();
+        for panel in machine.weights.get(span).chunks(layout.panel_bytes()) {
+            let mut out = vec![[f32::INFINITY; LANES]; layout.inputs];
+            layout.widen(isa, panel, 0, &mut out);
+            (0..LANES).for_each(|lane| rows.extend(out.iter().map(|lanes| lanes[lane])));
+        }
+        rows
+    }
+
+    #[test]
+    fn every_fp8_code_is_widened_and_nan_spoils_its_row() {
+        let weight = Fp8Weight::from_parts([256, 1], (0..=255).collect(), [256, 1], vec![0.3]);
+        let mut machine = machine();
+        let part = Part::new(&mut machine, Quantized::Fp8(&weight)).unwrap();
+        let want = Weight::Fp8(weight).to_bf16();
+        for isa in Isa::available() {
+            for (got, want) in widened(&machine, &part, isa).into_iter().zip(&want) {
+                assert!(got == want.to_f32() || got.is_nan() && want.is_nan(), "{want} on {isa:?}");
+            }
+        }
+    }
+
     #[test]
     fn panels_are_as_small_as_the_weights_and_widen_to_their_values() {
-        let pool = Pool::new(NonZeroUsize::MIN).unwrap();
-        let mut machine = Machine { isa: Isa::best(), pool, weights: Arena::default() };
+        let mut machine = machine();
         for fixture in Fixture::all_packed().chain(Fixture::all_fp8()) {
             for weight in fixture.model.decoder.linears().take(14).map(|x| x.weight.rows(5..25)) {
                 let Some(quantized) = Quantized::of(&weight) else { continue };
-                let (Part { span, layout }, inputs) =
-                    (Part::new(&mut machine, quantized).unwrap(), weight.shape()[1]);
+                let part = Part::new(&mut machine, quantized).unwrap();
                 let want = match &weight {
                     Weight::Packed(weight) => {
-                        assert_eq!(layout.panel_bytes(), weight.rows(0..LANES).size_bytes());
+                        assert_eq!(part.layout.panel_bytes(), weight.rows(0..LANES).size_bytes());
                         weight.to_f32()
                     }
                     _ => weight.to_bf16().into_iter().map(f32::from).collect(),
                 };
                 for isa in Isa::available() {
-                    let mut got = Vec::new();
-                    for panel in machine.weights.get(&span).chunks(layout.panel_bytes()) {
-                        let mut out = vec![[f32::NAN; LANES]; inputs];
-                        layout.widen(isa, panel, &mut out);
-                        (0..LANES).for_each(|lane| got.extend(out.iter().map(|lanes| lanes[lane])));
-                    }
+                    let got = widened(&machine, &part, isa);
                     assert!(got[..want.len()] == want, "{} on {isa:?}", fixture.name);
                 }
             }

@@ -69,9 +69,32 @@ impl Isa {
         }
     }
 
+    /// Runs a kernel that is written against [`Simd`].
+    pub(crate) fn run(self, kernel: impl Kernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) => kernel.run(simd),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(simd) => kernel.run(simd),
+            Kind::Portable => kernel.run(portable::Portable),
+        }
+    }
+
     /// Multiplies `sums.len()` rows of `x` by two panels, whose inputs are those of `segments`
     /// laid end to end.
     pub(crate) fn product<'a, W: Element>(
+        self,
+        x: Rows,
+        segments: impl Iterator<Item = Segment<'a, W>> + Clone,
+        sums: &mut [Sums],
+    ) {
+        sums.fill(Sums::default());
+        self.add_product(x, segments, sums);
+    }
+
+    /// The same, but each output's chain goes on from what `sums` holds. So a product has the same
+    /// bits whether its inputs are taken at once or in runs.
+    pub(crate) fn add_product<'a, W: Element>(
         self,
         x: Rows,
         segments: impl Iterator<Item = Segment<'a, W>> + Clone,
@@ -87,6 +110,11 @@ impl Isa {
     }
 }
 
+/// Work for any instruction set. It stands in for a closure, which cannot be generic.
+pub(crate) trait Kernel {
+    fn run<S: Simd>(self, simd: S);
+}
+
 /// Sixteen float32 lanes. A value of the implementing type proves that the processor has them.
 pub(crate) trait Simd: Copy {
     type Vector: Copy;
@@ -99,6 +127,13 @@ pub(crate) trait Simd: Copy {
     fn load_f32(self, x: &Lanes<f32>) -> Self::Vector;
     fn load_bf16(self, x: &Lanes<bf16>) -> Self::Vector;
     fn load_f16(self, x: &Lanes<f16>) -> Self::Vector;
+    fn load_u8(self, x: &Lanes<u8>) -> Self::Vector;
+    /// The code for NaN gives an unspecified value.
+    fn load_e4m3(self, x: &Lanes<u8>) -> Self::Vector;
+    /// The entries of `table` that the low halves of the bytes select, and then the high halves.
+    fn look_up_nibbles(self, table: &[i8; 16], x: &Lanes<u8>) -> [Self::Vector; 2];
+    /// To the nearest, and to even among equals.
+    fn round_to_bf16(self, x: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     fn lanes(self, x: Self::Vector) -> Lanes<f32>;

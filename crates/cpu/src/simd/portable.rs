@@ -2,6 +2,7 @@
 
 use std::array;
 
+use baton_model::minifloat;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::{LANES, Lanes, Simd};
@@ -39,6 +40,26 @@ impl Simd for Portable {
         let mut wide = [0.0; LANES];
         x.convert_to_f32_slice(&mut wide);
         wide
+    }
+
+    #[inline(always)]
+    fn load_u8(self, x: &Lanes<u8>) -> Lanes<f32> {
+        array::from_fn(|lane| x[lane].into())
+    }
+
+    #[inline(always)]
+    fn load_e4m3(self, x: &Lanes<u8>) -> Lanes<f32> {
+        array::from_fn(|lane| minifloat::e4m3(x[lane]))
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, table: &[i8; 16], x: &Lanes<u8>) -> [Lanes<f32>; 2] {
+        [0, 4].map(|shift| array::from_fn(|lane| table[usize::from(x[lane] >> shift & 0xf)].into()))
+    }
+
+    #[inline(always)]
+    fn round_to_bf16(self, x: Lanes<f32>) -> Lanes<f32> {
+        array::from_fn(|lane| bf16::from_f32(x[lane]).to_f32())
     }
 
     #[inline(always)]

@@ -22,6 +22,7 @@ pub(crate) struct Rows<'a> {
     pub stride: usize,
 }
 
+/// Adds to `sums`.
 pub(super) fn product<'a, S: Simd, W: Element>(
     simd: S,
     x: Rows,
@@ -79,6 +80,11 @@ fn accumulate<'a, S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
         move || {
             let zero = simd.load_f32(&[0.0; LANES]);
             let mut totals = [[zero; PANELS]; ROWS];
+            for row in 0..ROWS {
+                for panel in 0..PANELS {
+                    totals[row][panel] = simd.load_f32(&sums[row][first_panel + panel]);
+                }
+            }
             let mut done = 0;
             for segment in segments {
                 let depth = segment[0].len();
