@@ -290,7 +290,7 @@ pub mod tests {
             ("--gpu-memory-utilization", "1.5"),
             ("--gpu-memory-utilization", "NaN"),
             ("--kv-cache-dtype", "fp8_e5m2"),
-            ("--quantization", "awq"),
+            ("--quantization", "gguf"),
             ("--device", "cuda:x"),
             ("--drain-timeout", "soon"),
             ("--served-model-name", ""),

@@ -55,8 +55,8 @@ pub struct EngineArgs {
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU64>, help_heading = "KV cache")]
     pub kv_cache_tokens: Option<NonZeroU64>,
 
-    /// On a Hopper GPU, quantize the weights to this type as they load
-    #[arg(long, value_name = "TYPE")]
+    /// How the checkpoint must be quantized; on a Hopper GPU, fp8 also quantizes one as it loads
+    #[arg(long, value_name = "METHOD")]
     pub quantization: Option<Quantization>,
 
     /// How keys and values are stored
@@ -116,7 +116,7 @@ impl EngineArgs {
                 KvCacheDType::Bfloat16 => Some(baton_loader::KvCacheDType::Bf16),
                 KvCacheDType::Fp8 => Some(baton_loader::KvCacheDType::Fp8),
             },
-            fp8_weights: self.quantization == Some(Quantization::Fp8),
+            quantization: self.quantization.map(Into::into),
             threads: self.threads,
             gpu_memory_utilization: self.gpu_memory_utilization,
             deterministic: self.deterministic || !self.no_deterministic,
@@ -183,12 +183,58 @@ pub enum KvCacheDType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Quantization {
     Fp8,
+    #[value(aliases = ["awq_marlin", "auto_awq"])]
+    Awq,
+    #[value(aliases = ["gptq_marlin", "auto_gptq"])]
+    Gptq,
+    #[value(name = "moe_wna16")]
+    MoeWna16,
+    #[value(alias = "compressed_tensors")]
+    CompressedTensors,
+    #[value(alias = "gpt_oss_mxfp4")]
+    Mxfp4,
+    #[value(name = "modelopt", alias = "modelopt_mixed")]
+    ModelOpt,
+    #[value(name = "modelopt_fp4")]
+    ModelOptFp4,
+}
+
+impl From<Quantization> for baton_loader::Quantization {
+    fn from(choice: Quantization) -> Self {
+        match choice {
+            Quantization::Fp8 => Self::Fp8,
+            Quantization::Awq => Self::Awq,
+            Quantization::Gptq => Self::Gptq,
+            Quantization::MoeWna16 => Self::MoeWna16,
+            Quantization::CompressedTensors => Self::CompressedTensors,
+            Quantization::Mxfp4 => Self::Mxfp4,
+            Quantization::ModelOpt => Self::ModelOpt,
+            Quantization::ModelOptFp4 => Self::ModelOptFp4,
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::cli::tests::serve;
+
+    #[test]
+    fn a_quantization_has_each_of_vllms_names() {
+        use baton_loader::Quantization::*;
+        for (name, want) in [
+            ("awq_marlin", Awq),
+            ("gptq_marlin", Gptq),
+            ("moe_wna16", MoeWna16),
+            ("compressed-tensors", CompressedTensors),
+            ("mxfp4", Mxfp4),
+            ("modelopt", ModelOpt),
+            ("modelopt_fp4", ModelOptFp4),
+        ] {
+            let args = serve(&format!("--quantization {name}")).unwrap();
+            assert_eq!(args.engine.settings().quantization, Some(want));
+        }
+    }
 
     #[test]
     fn a_device_is_named_by_its_kind_and_ordinal() {

@@ -10,7 +10,7 @@ use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::{DType, DraftModel, Model};
 
-use crate::{EngineSettings, KvCacheDType};
+use crate::{EngineSettings, KvCacheDType, Quantization};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
@@ -28,8 +28,8 @@ impl Device {
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
         );
         ensure!(
-            device != Self::Cpu || fp8(settings) == Fp8::default(),
-            "--quantization fp8 and --kv-cache-dtype fp8 need a Hopper GPU; leave them out on the CPU"
+            device != Self::Cpu || !fp8(settings).kv,
+            "keys and values in FP8 need a Hopper GPU; leave --kv-cache-dtype fp8 out on the CPU"
         );
         device.check_precision(settings.dtype)?;
         device.spread(ranks, baton_cuda::probe)
@@ -114,7 +114,10 @@ impl Device {
 }
 
 fn fp8(settings: &EngineSettings) -> Fp8 {
-    Fp8 { weights: settings.fp8_weights, kv: settings.kv_cache_dtype == Some(KvCacheDType::Fp8) }
+    Fp8 {
+        weights: settings.quantization == Some(Quantization::Fp8),
+        kv: settings.kv_cache_dtype == Some(KvCacheDType::Fp8),
+    }
 }
 
 /// A GPU that is there but cannot be used is an error: falling to the CPU would hide the fault

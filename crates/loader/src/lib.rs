@@ -6,10 +6,12 @@ mod device;
 mod draft_model;
 mod limits;
 mod loader;
+mod quantization;
 mod settings;
 mod speculation;
 
 pub use device::Device;
 pub use loader::Loader;
+pub use quantization::Quantization;
 pub use settings::{EngineSettings, KvCacheDType};
 pub use speculation::SpeculativeConfig;

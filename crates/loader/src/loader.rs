@@ -42,6 +42,9 @@ impl Loader {
             model.decoder.moes().next().is_some() || !placement.expert_parallel,
             "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
         );
+        if let Some(quantization) = settings.quantization {
+            quantization.check(model, device)?;
+        }
         let scheduler = limits::scheduler_config(settings, device, model.decoder.max_positions)?;
         let built_for = limits::executor_config(settings, &scheduler);
         let draft = draft_model::open(settings.speculative_config.as_ref(), model)?;

@@ -4,7 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 
 use baton_model::DType;
 
-use crate::{Device, SpeculativeConfig};
+use crate::{Device, Quantization, SpeculativeConfig};
 
 /// The fields are named after their flags. What is unset follows from the device and the model.
 #[derive(Clone, Debug, Default)]
@@ -13,8 +13,7 @@ pub struct EngineSettings {
     /// The lowest precision to accept.
     pub dtype: Option<DType>,
     pub kv_cache_dtype: Option<KvCacheDType>,
-    /// Quantizes the weights as they load.
-    pub fp8_weights: bool,
+    pub quantization: Option<Quantization>,
     pub threads: Option<NonZeroUsize>,
     pub gpu_memory_utilization: f64,
     pub deterministic: bool,
