@@ -35,6 +35,11 @@ pub(crate) fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
 fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
@@ -80,6 +85,11 @@ pub(crate) fn gate(activation: Activation, gates: &mut [f32], inputs: &[f32]) {
         Activation::ClampedSwiglu { limit } => {
             for (gate, &input) in pairs {
                 *gate = clamped_swiglu(*gate, input, limit);
+            }
+        }
+        Activation::SquaredRelu => {
+            for (gate, input) in pairs {
+                *gate = if *gate < 0.0 { 0.0 } else { *gate * *gate } * input;
             }
         }
     }

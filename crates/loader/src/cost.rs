@@ -1,7 +1,7 @@
 //! Estimates of what steps and drafts cost on a device, by which speculation chooses its length.
 
 use baton_engine::StepCost;
-use baton_model::{Decoder, DraftModel, Linear, Op, Weight};
+use baton_model::{Decoder, DraftModel, Linear, Mlp, Op, Weight};
 
 use crate::Device;
 
@@ -41,7 +41,11 @@ fn bytes_read(decoder: &Decoder) -> f32 {
         quantized => quantized.size_bytes(),
     };
     let of_op = |op: &Op| match op {
-        Op::Moe(moe) => moe.router.top_k * moe.experts[0].linears().map(size).iter().sum::<usize>(),
+        Op::Moe(moe) => {
+            let chosen = &moe.experts[..moe.router.top_k];
+            let shared = moe.shared.as_ref().map(|shared| &shared.mlp);
+            chosen.iter().chain(shared).flat_map(Mlp::linears).map(size).sum::<usize>()
+        }
         op => op.linears().into_iter().map(size).sum(),
     };
     (decoder.ops().map(of_op).sum::<usize>() + size(&decoder.head.linear)) as f32

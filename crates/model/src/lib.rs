@@ -15,8 +15,9 @@ mod quant;
 mod rope;
 
 pub use blocks::{
-    Activation, Attention, Block, Branch, Decoder, Embedding, Head, HeadNorm, KeysValues, KvScales,
-    Linear, Mlp, Moe, Norm, Op, PerLayerEmbedding, PerLayerGate, QueryScaling, Router, Weight,
+    Activation, Attention, Block, Branch, Convolution, Decoder, Embedding, Head, HeadNorm,
+    KeysValues, KvScales, Linear, Mlp, Moe, Norm, Op, PerLayerEmbedding, PerLayerGate,
+    QueryScaling, Recurrent, Router, Rule, Scoring, SharedExpert, StackedWeight, Weight,
 };
 pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};

@@ -164,7 +164,9 @@ impl Mistakes<'_> {
         self.add_to_moe("no norm before the router", None, |x| x.router.norm.take().is_some());
         self.add_to_moe("no expert scales", None, |x| x.router.expert_scales.take().is_some());
         self.add_to_moe("no bias in the router", None, |x| x.router.linear.bias.take().is_some());
-        self.add_to_experts("no bias on gates", |x| x.gate.bias.take().is_some());
+        self.add_to_experts("no bias on gates", |x| {
+            x.gate.as_mut().and_then(|gate| gate.bias.take()).is_some()
+        });
         self.add_to_experts("no bias on experts' outputs", |x| x.down.bias.take().is_some());
         self.add_to_experts("no limit in the activation", |x| match &mut x.activation {
             Activation::ClampedSwiglu { limit } => set(limit, f32::INFINITY),

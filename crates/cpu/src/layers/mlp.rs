@@ -1,4 +1,4 @@
-//! A gated MLP.
+//! An MLP.
 
 use baton_engine::DeviceError;
 
@@ -12,10 +12,11 @@ pub(super) struct Mlp {
 
 impl Mlp {
     pub fn new(machine: &mut Machine, mlp: &baton_model::Mlp) -> Result<Self, DeviceError> {
-        Ok(Self {
-            gate_up: Matrix::gated(machine, &mlp.gate, &mlp.up, mlp.activation)?,
-            down: Matrix::new(machine, &mlp.down)?,
-        })
+        let gate_up = match &mlp.gate {
+            Some(gate) => Matrix::gated(machine, gate, &mlp.up, mlp.activation)?,
+            None => Matrix::activated(machine, &mlp.up, mlp.activation)?,
+        };
+        Ok(Self { gate_up, down: Matrix::new(machine, &mlp.down)? })
     }
 }
 

@@ -67,6 +67,9 @@ impl Branch {
     ) -> Result<Self, DeviceError> {
         let op: Box<dyn Layer> = match &branch.op {
             Op::Attention(attention) => Box::new(Attention::new(machine, attention, site)?),
+            Op::Recurrent(_) => {
+                return Err(DeviceError("the CPU cannot run recurrent layers".into()));
+            }
             Op::Mlp(mlp) => Box::new(Mlp::new(machine, mlp)?),
             Op::Moe(moe) => Box::new(Moe::new(machine, moe, site)?),
             Op::PerLayerGate(gate) => Box::new(PerLayerGate::new(machine, gate, site)?),

@@ -33,6 +33,7 @@ impl DensePanels {
             Weight::Transposed(weight) => weight.dtype(),
             Weight::Fp8(_) => DType::Bf16,
             Weight::Packed(_) => DType::F32,
+            Weight::Stacked(_) => unreachable!("a matrix is made from its runs"),
         };
         let mixed = parts.iter().any(|part| widened(part) != widened(parts[0]));
         let dtype = if mixed { DType::F32 } else { widened(parts[0]) };

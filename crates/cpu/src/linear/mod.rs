@@ -36,6 +36,8 @@ enum Finish {
     Store(f32),
     /// `activation(gate) * up`, where each pair is a panel of each.
     Gate(Activation),
+    /// The activation of each, with no gate.
+    Activate(Activation),
 }
 
 enum Panels {
@@ -65,8 +67,19 @@ impl Matrix {
         Ok(Self { finish: Finish::Store(scale), ..Self::new(machine, linear)? })
     }
 
+    /// Computes `activation(linear(x))`.
+    pub fn activated(
+        machine: &mut Machine,
+        linear: &Linear,
+        activation: Activation,
+    ) -> Result<Self, DeviceError> {
+        Ok(Self { finish: Finish::Activate(activation), ..Self::new(machine, linear)? })
+    }
+
     /// The outputs of `parts`, one after another.
     pub fn stacked(machine: &mut Machine, parts: &[&Linear]) -> Result<Self, DeviceError> {
+        let runs: Vec<_> = parts.iter().flat_map(|part| part.runs()).collect();
+        let parts = &runs.iter().collect::<Vec<_>>();
         let rows = |(part, linear): (usize, &&Linear)| {
             (0..linear.outputs()).map(move |row| Some((part, row)))
         };
@@ -186,6 +199,7 @@ impl Finish {
                 let (gates, ups) = values.split_at_mut(LANES);
                 math::gate(activation, gates, ups);
             }
+            Self::Activate(activation) => math::gate(activation, &mut values, &[1.0; PAIR_OUTPUTS]),
         }
         out.copy_from_slice(&values[..out.len()]);
     }

@@ -101,7 +101,7 @@ enum Quantized<'a> {
 impl<'a> Quantized<'a> {
     fn of(weight: &'a Weight) -> Option<Self> {
         match weight {
-            Weight::Dense(_) | Weight::Transposed(_) => None,
+            Weight::Dense(_) | Weight::Transposed(_) | Weight::Stacked(_) => None,
             Weight::Fp8(weight) => Some(Self::Fp8(weight)),
             Weight::Packed(weight) => Some(Self::Packed(weight)),
         }

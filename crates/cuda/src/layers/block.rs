@@ -107,6 +107,16 @@ impl Parts<'_, '_> {
         let (hidden, name) = (self.builder.hidden, format!("term {}", self.terms.len()));
         let (first_view, x) = (self.views.len(), self.view(pre)?);
         let op: Box<dyn Op> = match op {
+            model::Op::Recurrent(_) => return unsupported("the GPU cannot run recurrent layers"),
+            model::Op::Attention(model::Attention { gate: Some(_), .. }) => {
+                return unsupported("the GPU cannot run attention with an output gate");
+            }
+            model::Op::Mlp(model::Mlp { gate: None, .. }) => {
+                return unsupported("the GPU cannot run an MLP without a gate");
+            }
+            model::Op::Moe(model::Moe { shared: Some(_), .. }) => {
+                return unsupported("the GPU cannot run a shared expert");
+            }
             model::Op::Attention(spec) => {
                 let out = self.builder.rows(&name, hidden);
                 Box::new(Attention::new(

@@ -209,6 +209,7 @@ impl From<model::Activation> for Activation {
             model::Activation::Silu => (Gate::Silu, f32::INFINITY),
             model::Activation::GeluTanh => (Gate::GeluTanh, f32::INFINITY),
             model::Activation::ClampedSwiglu { limit } => (Gate::ClampedSwiglu, limit),
+            model::Activation::SquaredRelu => unreachable!("an MLP without a gate is refused"),
         };
         Self { gate, limit }
     }

@@ -21,10 +21,10 @@ pub struct Mlp {
 
 impl Mlp {
     pub fn new(builder: &mut Builder, mlp: &model::Mlp, x: Region, out: Region) -> Result<Self> {
-        let (width, activation) = (mlp.gate.outputs(), mlp.activation.into());
+        let (width, activation) = (mlp.up.outputs(), mlp.activation.into());
         builder.require_width("intermediate_size", width)?;
         Ok(Self {
-            gate_up: builder.joined(&[&mlp.gate, &mlp.up], Join::Interleaved, Output::Activated)?,
+            gate_up: builder.joined(&mlp.gate_and_up(), Join::Interleaved, Output::Activated)?,
             activation,
             down: builder.linear(&[&mlp.down])?,
             x,

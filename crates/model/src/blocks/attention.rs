@@ -29,6 +29,9 @@ pub struct Attention {
     pub kv: Option<KeysValues>,
     /// An index among the layers that store KV, in their order.
     pub cache_layer: usize,
+    /// Has as many outputs as `q`. The heads' outputs are multiplied by `sigmoid(gate(x))` before
+    /// `o` projects them.
+    pub gate: Option<Linear>,
     pub o: Linear,
 }
 
@@ -68,10 +71,10 @@ pub enum HeadNorm {
 }
 
 impl Attention {
-    /// Those that it has of q, k, v and o.
+    /// Those that it has of q, k, v, gate and o.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         let kv = self.kv.iter().flat_map(|kv| iter::once(&kv.k).chain(&kv.v));
-        iter::once(&self.q).chain(kv).chain([&self.o])
+        iter::once(&self.q).chain(kv).chain(&self.gate).chain([&self.o])
     }
 }
 

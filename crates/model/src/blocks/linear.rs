@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::StackedWeight;
 use crate::{Fp8Weight, PackedWeight, Tensor, TransposedWeight};
 
 #[derive(Clone, Debug)]
@@ -20,6 +21,7 @@ pub enum Weight {
     Fp8(Fp8Weight),
     Packed(PackedWeight),
     Transposed(TransposedWeight),
+    Stacked(StackedWeight),
 }
 
 impl Linear {
@@ -35,6 +37,28 @@ impl Linear {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.rows(rows.clone()));
         Self { weight: self.weight.rows(rows), bias }
+    }
+
+    /// The part that computes these outputs of every `period`, such as the same ones of each head.
+    pub fn rows_of_each(&self, period: usize, rows: Range<usize>) -> Self {
+        let ranges = (0..self.outputs()).step_by(period).map(|at| at + rows.start..at + rows.end);
+        let runs = ranges.clone().map(|range| self.weight.rows(range)).collect();
+        let bias = self.bias.as_ref().map(|bias| {
+            let values: Vec<_> = ranges.flat_map(|range| bias.rows(range).to_f32()).collect();
+            Tensor::from_f32(&values, &[values.len()])
+        });
+        Self { weight: Weight::Stacked(StackedWeight::new(runs)), bias }
+    }
+
+    /// Parts that together compute its outputs, in order, and of which none is stacked.
+    pub fn runs(&self) -> Vec<Self> {
+        let mut end = 0;
+        let with_bias = |weight: Weight| {
+            let rows = end..end + weight.shape()[0];
+            end = rows.end;
+            Self { weight, bias: self.bias.as_ref().map(|bias| bias.rows(rows)) }
+        };
+        self.weight.runs().into_iter().map(with_bias).collect()
     }
 
     /// The part that computes the outputs `first`, `first + 2`, and so on.
@@ -71,7 +95,13 @@ impl Weight {
             Self::Fp8(weight) => weight.shape(),
             Self::Packed(weight) => weight.shape(),
             Self::Transposed(weight) => weight.shape(),
+            Self::Stacked(weight) => weight.shape(),
         }
+    }
+
+    /// The views that it is stacked from, or else itself.
+    pub fn runs(&self) -> Vec<Self> {
+        if let Self::Stacked(weight) = self { weight.runs().into() } else { vec![self.clone()] }
     }
 
     /// The bytes that it is stored as, apart from FP8's scales. A view of some rows of a packed
@@ -82,6 +112,7 @@ impl Weight {
             Self::Fp8(weight) => vec![weight.bytes()],
             Self::Packed(weight) => weight.stored(),
             Self::Transposed(weight) => vec![weight.stored.bytes()],
+            Self::Stacked(weight) => weight.runs().iter().flat_map(Self::stored).collect(),
         }
     }
 
@@ -97,6 +128,7 @@ impl Weight {
             Self::Transposed(weight) => {
                 weight.shape()[0] * weight.shape()[1] * weight.dtype().bytes()
             }
+            Self::Stacked(weight) => weight.runs().iter().map(Self::size_bytes).sum(),
             _ => self.bytes().len(),
         }
     }
@@ -108,6 +140,7 @@ impl Weight {
             Self::Fp8(weight) => Self::Fp8(weight.rows(rows)),
             Self::Packed(weight) => Self::Packed(weight.rows(rows)),
             Self::Transposed(weight) => Self::Dense(weight.rows(rows)),
+            Self::Stacked(weight) => Self::Stacked(weight.rows(rows)),
         }
     }
 
@@ -116,7 +149,7 @@ impl Weight {
         match self {
             Self::Dense(tensor) => Self::Dense(tensor.entry(index)),
             Self::Fp8(weight) => Self::Fp8(weight.entry(index)),
-            Self::Packed(_) | Self::Transposed(_) => unreachable!("it is a single matrix"),
+            _ => unreachable!("it is a single matrix"),
         }
     }
 
@@ -137,7 +170,7 @@ impl Weight {
             }
             Self::Fp8(weight) => weight.scales.hash(hasher.update(b"fp8"), weight.shape()[0]),
             Self::Packed(weight) => weight.hash_format(hasher.update(b"packed")),
-            Self::Transposed(_) => {
+            Self::Transposed(_) | Self::Stacked(_) => {
                 unreachable!("it is recorded as the tensor that it is a view of")
             }
         }
@@ -154,6 +187,7 @@ impl Weight {
             Self::Fp8(weight) => weight.to_f32(),
             Self::Packed(weight) => weight.to_f32(),
             Self::Transposed(weight) => weight.rows(0..weight.shape()[0]).to_f32(),
+            Self::Stacked(weight) => weight.runs().iter().flat_map(Self::to_f32).collect(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A gated MLP, and a mixture of them.
+//! An MLP, and a mixture of them.
 
 use super::{Linear, Norm};
 use crate::Tensor;
@@ -15,12 +15,14 @@ pub enum Activation {
     ClampedSwiglu {
         limit: f32,
     },
+    /// `max(x, 0)²`. Only MLPs without a gate have it, and they have no other.
+    SquaredRelu,
 }
 
-/// `down(activation(gate(x), up(x)))`.
+/// `down(activation(gate(x), up(x)))`, or without a gate `down(activation(up(x)))`.
 #[derive(Clone, Debug)]
 pub struct Mlp {
-    pub gate: Linear,
+    pub gate: Option<Linear>,
     pub up: Linear,
     pub down: Linear,
     pub activation: Activation,
@@ -33,10 +35,21 @@ pub struct Mlp {
 pub struct Moe {
     pub router: Router,
     pub experts: Vec<Mlp>,
+    pub shared: Option<SharedExpert>,
 }
 
-/// A softmax of the router's logits gives each expert a weight. A token goes to the `top_k`
-/// heaviest, the lower index first among equals.
+/// An expert that every token goes to. `sigmoid(gate(x)) * mlp(x)`, or without a gate `mlp(x)`, is
+/// added to the sum of the chosen experts.
+#[derive(Clone, Debug)]
+pub struct SharedExpert {
+    /// It may be wider than the other experts.
+    pub mlp: Mlp,
+    /// Has one output.
+    pub gate: Option<Linear>,
+}
+
+/// The router's logits give each expert a weight and a score. A token goes to the `top_k` with the
+/// highest scores, the lower index first among equals.
 #[derive(Clone, Debug)]
 pub struct Router {
     /// With a norm, the router reads the block's residual stream through it. Without one, it reads
@@ -44,6 +57,7 @@ pub struct Router {
     pub norm: Option<Norm>,
     /// Has an output for each expert.
     pub linear: Linear,
+    pub scoring: Scoring,
     /// From 1 to the number of experts.
     pub top_k: usize,
     /// Whether the chosen weights are divided by their sum.
@@ -52,8 +66,32 @@ pub struct Router {
     pub expert_scales: Option<Tensor>,
 }
 
+#[derive(Clone, Debug)]
+pub enum Scoring {
+    /// The weights are a softmax of the logits, and are also the scores.
+    Softmax,
+    /// A weight is the sigmoid of its logit, and a score is the weight plus `bias`.
+    Sigmoid {
+        /// `[experts]`.
+        bias: Tensor,
+    },
+}
+
 impl Mlp {
-    pub fn linears(&self) -> [&Linear; 3] {
-        [&self.gate, &self.up, &self.down]
+    /// Any gate, and then up.
+    pub fn gate_and_up(&self) -> Vec<&Linear> {
+        self.gate.iter().chain([&self.up]).collect()
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        self.gate.iter().chain([&self.up, &self.down])
+    }
+}
+
+impl Moe {
+    /// Those of all experts, the shared one's last.
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        let shared = self.shared.as_ref().map(|shared| &shared.mlp);
+        self.experts.iter().chain(shared).flat_map(Mlp::linears)
     }
 }

@@ -5,6 +5,8 @@ mod embedding;
 mod linear;
 mod mlp;
 mod norm;
+mod recurrent;
+mod stacked;
 
 use std::iter;
 
@@ -14,8 +16,10 @@ pub use self::{
     attention::{Attention, HeadNorm, KeysValues, KvScales, QueryScaling},
     embedding::{Embedding, Head, PerLayerEmbedding, PerLayerGate},
     linear::{Linear, Weight},
-    mlp::{Activation, Mlp, Moe, Router},
+    mlp::{Activation, Mlp, Moe, Router, Scoring, SharedExpert},
     norm::Norm,
+    recurrent::{Convolution, Recurrent, Rule},
+    stacked::StackedWeight,
 };
 use crate::MappedFiles;
 
@@ -58,6 +62,7 @@ pub struct Branch {
 #[expect(clippy::large_enum_variant, reason = "a layer has only a few")]
 pub enum Op {
     Attention(Attention),
+    Recurrent(Recurrent),
     Mlp(Mlp),
     Moe(Moe),
     PerLayerGate(PerLayerGate),
@@ -78,6 +83,11 @@ impl Decoder {
 
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
         self.ops().filter_map(|op| if let Op::Attention(x) = op { Some(x) } else { None })
+    }
+
+    /// In the order of [`Recurrent::state_layer`].
+    pub fn recurrents(&self) -> impl Iterator<Item = &Recurrent> {
+        self.ops().filter_map(|op| if let Op::Recurrent(x) = op { Some(x) } else { None })
     }
 
     pub fn moes(&self) -> impl Iterator<Item = &Moe> {
@@ -147,8 +157,9 @@ impl Op {
     pub fn linears(&self) -> Vec<&Linear> {
         match self {
             Self::Attention(attention) => attention.linears().collect(),
-            Self::Mlp(mlp) => mlp.linears().into(),
-            Self::Moe(moe) => moe.experts.iter().flat_map(Mlp::linears).collect(),
+            Self::Recurrent(recurrent) => recurrent.linears().collect(),
+            Self::Mlp(mlp) => mlp.linears().collect(),
+            Self::Moe(moe) => moe.linears().collect(),
             Self::PerLayerGate(gate) => vec![&gate.gate, &gate.projection],
             Self::Sum(_) => Vec::new(),
         }

@@ -64,7 +64,8 @@ impl Architecture for GptOss {
         let sinks = Some(module.tensor("sinks", &[spec.heads])?);
         let attention = Attention { sinks, ..spec.take(&module, index, None)? };
         let router = self.experts.router(layer, "mlp.router", true)?;
-        let moe = Moe { router, experts: self.take_experts(&layer.child("mlp.experts"))? };
+        let experts = self.take_experts(&layer.child("mlp.experts"))?;
+        let moe = Moe { router, experts, shared: None };
 
         let branches = [
             Branch::after(layer.norm("input_layernorm")?, Op::Attention(attention)),
@@ -80,7 +81,7 @@ impl GptOss {
         let gate_ups = take_stack(module, "gate_up_proj", [count, 2 * inner, hidden])?;
         let downs = take_stack(module, "down_proj", [count, hidden, inner])?;
         let expert = |(gate_up, down): (&Linear, Linear)| Mlp {
-            gate: gate_up.every_second_row(0),
+            gate: Some(gate_up.every_second_row(0)),
             up: gate_up.every_second_row(1),
             down,
             activation: self.activation,

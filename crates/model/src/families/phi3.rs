@@ -56,7 +56,7 @@ impl Architecture for Phi3 {
 
         let gate_up = layer.linear("mlp.gate_up_proj", [2 * inner, hidden], false)?;
         let mlp = Mlp {
-            gate: gate_up.rows(0..inner),
+            gate: Some(gate_up.rows(0..inner)),
             up: gate_up.rows(inner..2 * inner),
             down: layer.linear("mlp.down_proj", [hidden, inner], false)?,
             activation: self.activation,

@@ -61,7 +61,7 @@ fn routing_follows_each_family() {
     #[track_caller]
     fn check(name: &str, without: &[&str], with: Value, want: (usize, usize, usize, bool)) {
         let decoder = Folder::of(name).config(without, with).open().decoder;
-        let Moe { router, experts } = decoder.moes().next().unwrap();
+        let Moe { router, experts, .. } = decoder.moes().next().unwrap();
         assert_eq!((experts.len(), router.top_k, experts[0].up.outputs(), router.normalize), want);
     }
     check("qwen3-moe", &[], json!({}), (16, 4, 32, false));

@@ -23,6 +23,7 @@ pub(super) struct Attention {
     rope: Option<Arc<Rope>>,
     query_scaling: Option<QueryScaling>,
     sinks: Option<Vec<f32>>,
+    gate: Option<Matrix>,
     output: Matrix,
 }
 
@@ -78,6 +79,7 @@ impl Attention {
             rope: weights.rope.clone(),
             query_scaling: weights.query_scaling,
             sinks: weights.sinks.as_ref().map(Tensor::to_f32),
+            gate: weights.gate.as_ref().map(|gate| Matrix::new(machine, gate)).transpose()?,
             output: Matrix::new(machine, &weights.o)?,
         })
     }
@@ -144,6 +146,13 @@ impl Layer for Attention {
         match pass.kv.dtype {
             KvDType::F32 => attention.run::<f32>(pass.machine, pass.kv, &mut attended),
             KvDType::Bf16 => attention.run::<bf16>(pass.machine, pass.kv, &mut attended),
+        }
+        if let Some(gate) = &self.gate {
+            gate.apply(pass.machine, input, &mut projected);
+            pass.machine.isa.vectorize(
+                #[inline(always)]
+                || attended.iter_mut().zip(&projected).for_each(|(x, &z)| *x *= math::sigmoid(z)),
+            );
         }
         self.output.apply(pass.machine, &attended, out);
         pass.scratch.give_back(attended);

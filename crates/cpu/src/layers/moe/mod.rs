@@ -1,10 +1,14 @@
 //! A mixture of experts.
 
 mod routing;
+mod shared;
 
 use baton_engine::DeviceError;
 
-use self::routing::{Routing, RoutingRule};
+use self::{
+    routing::{Routing, RoutingRule},
+    shared::SharedExpert,
+};
 use super::{Layer, Mlp, Norm, Pass, Site};
 use crate::{Machine, group::ExpertRows, linear::Matrix};
 
@@ -16,23 +20,24 @@ pub(super) struct Moe {
     rule: RoutingRule,
     /// This rank's share.
     experts: Vec<Mlp>,
+    shared: Option<SharedExpert>,
 }
 
 impl Moe {
     pub fn new(
         machine: &mut Machine,
-        baton_model::Moe { router, experts }: &baton_model::Moe,
+        baton_model::Moe { router, experts, shared }: &baton_model::Moe,
         site: Site,
     ) -> Result<Self, DeviceError> {
         let (hidden_size, count) = (site.decoder.hidden_size, experts.len());
-        let scales = router.expert_scales.as_ref().map_or(vec![1.0; count], |x| x.to_f32());
         let share = &experts[site.placement.experts(count)];
         Ok(Self {
             hidden_size,
             router_norm: router.norm.as_ref().map(|norm| Norm::new(norm, hidden_size)),
             router: Matrix::new(machine, &router.linear)?,
-            rule: RoutingRule { top_k: router.top_k, normalize: router.normalize, scales },
+            rule: RoutingRule::new(router),
             experts: share.iter().map(|x| Mlp::new(machine, x)).collect::<Result<_, _>>()?,
+            shared: shared.as_ref().map(|x| SharedExpert::new(machine, x)).transpose()?,
         })
     }
 
@@ -66,6 +71,6 @@ impl Layer for Moe {
         pass.group.at_experts(&mut rows, |rows| self.compute(machine, rows, &mut scratch))?;
         routing.combine(&rows, self.hidden_size, out);
         pass.scratch.give_back(scratch);
-        Ok(())
+        self.shared.iter().try_for_each(|shared| shared.add(pass, input, out))
     }
 }

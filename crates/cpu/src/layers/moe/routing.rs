@@ -1,19 +1,38 @@
 //! Which experts each token goes to, and how their outputs come together again.
 
+use baton_model::{Router, Scoring, Tensor};
+
 use crate::{Isa, group::ExpertRows, math};
 
-/// As in [`baton_model::Router`].
+/// As in [`Router`].
 pub(super) struct RoutingRule {
-    pub top_k: usize,
-    pub normalize: bool,
+    top_k: usize,
+    normalize: bool,
+    /// With it, experts are scored by a sigmoid, and otherwise by a softmax.
+    sigmoid_bias: Option<Vec<f32>>,
     /// One for each expert.
-    pub scales: Vec<f32>,
+    scales: Vec<f32>,
+}
+
+impl RoutingRule {
+    pub fn new(router: &Router) -> Self {
+        let experts = router.linear.outputs();
+        Self {
+            top_k: router.top_k,
+            normalize: router.normalize,
+            sigmoid_bias: match &router.scoring {
+                Scoring::Softmax => None,
+                Scoring::Sigmoid { bias } => Some(bias.to_f32()),
+            },
+            scales: router.expert_scales.as_ref().map_or(vec![1.0; experts], Tensor::to_f32),
+        }
+    }
 }
 
 pub(super) struct Routing {
     experts: usize,
     top_k: usize,
-    /// `top_k` for each token, the heaviest first.
+    /// `top_k` for each token, the highest score first.
     choices: Vec<Choice>,
 }
 
@@ -28,15 +47,22 @@ impl Routing {
     pub fn new(isa: Isa, rule: &RoutingRule, logits: &[f32]) -> Self {
         let (experts, top_k) = (rule.scales.len(), rule.top_k);
         let mut choices = Vec::new();
-        let mut ranked = Vec::with_capacity(experts);
+        let (mut ranked, mut scores) = (Vec::with_capacity(experts), vec![0.0; experts]);
         for logits in logits.chunks_exact(experts) {
+            scores.copy_from_slice(logits);
+            for (score, bias) in scores.iter_mut().zip(rule.sigmoid_bias.iter().flatten()) {
+                *score = math::sigmoid(*score) + bias;
+            }
             ranked.clear();
             ranked.extend(0..experts);
-            ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+            ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
             let chosen = &ranked[..top_k];
             isa.vectorize(
                 #[inline(always)]
-                || weigh(logits, chosen, rule.normalize, &mut choices),
+                || match rule.sigmoid_bias {
+                    Some(_) => weigh_by_sigmoid(logits, chosen, rule.normalize, &mut choices),
+                    None => weigh_by_softmax(logits, chosen, rule.normalize, &mut choices),
+                },
             );
         }
         choices.iter_mut().for_each(|choice| choice.weight *= rule.scales[choice.expert]);
@@ -67,9 +93,16 @@ impl Routing {
     }
 }
 
+#[inline(always)]
+fn weigh_by_sigmoid(logits: &[f32], chosen: &[usize], normalize: bool, choices: &mut Vec<Choice>) {
+    let weight = |&expert: &usize| math::sigmoid(logits[expert]);
+    let total = if normalize { chosen.iter().map(weight).sum() } else { 1.0 };
+    choices.extend(chosen.iter().map(|x| Choice { expert: *x, weight: weight(x) / total }));
+}
+
 /// A softmax over the chosen experts if `normalize`, and else over all of them.
 #[inline(always)]
-fn weigh(logits: &[f32], chosen: &[usize], normalize: bool, choices: &mut Vec<Choice>) {
+fn weigh_by_softmax(logits: &[f32], chosen: &[usize], normalize: bool, choices: &mut Vec<Choice>) {
     let largest = logits[chosen[0]];
     let mut total = 0.0;
     if normalize {
@@ -93,7 +126,8 @@ mod tests {
     use super::*;
 
     fn route(logits: &[f32], top_k: usize, normalize: bool) -> Routing {
-        let rule = RoutingRule { top_k, normalize, scales: vec![1.0; logits.len()] };
+        let rule =
+            RoutingRule { top_k, normalize, sigmoid_bias: None, scales: vec![1.0; logits.len()] };
         Routing::new(Isa::best(), &rule, logits)
     }
 
@@ -114,6 +148,16 @@ mod tests {
         check(&[2.0, 2.0, 4.0, 2.0], false, &[(2, 0.4), (0, 0.2), (1, 0.2)]);
         check(&[1.0; 40], true, &[(0, 0.5), (1, 0.5)]);
         check(&[1.0, 3.0], false, &[(1, 0.75), (0, 0.25)]); // all of them
+    }
+
+    #[test]
+    fn a_sigmoid_bias_changes_the_choice_but_not_the_weights() {
+        let sigmoid_bias = Some(vec![0.0, 0.4, 0.0]);
+        let rule = RoutingRule { top_k: 2, normalize: true, sigmoid_bias, scales: vec![3.0; 3] };
+        // The sigmoids are 1/2, 1/4 and 3/4.
+        let got = Routing::new(Isa::best(), &rule, &[1.0, 1.0 / 3.0, 3.0].map(f32::ln)).choices;
+        assert_eq!([got[0].expert, got[1].expert], [2, 1]);
+        assert!((got[0].weight - 2.25).abs() + (got[1].weight - 0.75).abs() < 1e-5, "{got:?}");
     }
 
     #[test]

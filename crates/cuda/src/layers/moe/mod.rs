@@ -61,7 +61,7 @@ impl Moe {
         follows_mlp: bool,
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
-        builder.require_width("moe_intermediate_size", first.gate.outputs())?;
+        builder.require_width("moe_intermediate_size", first.up.outputs())?;
         if router.top_k > TOP_K_MAX {
             return Err(CudaError::Unsupported(format!(
                 "num_experts_per_tok is {}, and the GPU needs at most {TOP_K_MAX}",
@@ -78,8 +78,7 @@ impl Moe {
             let all: Vec<_> = moe.experts.iter().map(parts).collect();
             builder.experts(&all, held.clone(), kind, tokens * shape.top_k)
         };
-        let gate_up =
-            stack(|mlp| vec![&mlp.gate, &mlp.up], (Join::Interleaved, Output::Activated))?;
+        let gate_up = stack(model::Mlp::gate_and_up, (Join::Interleaved, Output::Activated))?;
         let down = stack(|mlp| vec![&mlp.down], (Join::Stacked, Output::Bf16))?;
         let stream = builder.stream;
         let holding = |values: &Option<model::Tensor>| {

@@ -64,7 +64,7 @@ impl Uploads {
         fp8: Fp8Use,
     ) -> Result<Linear> {
         let weights =
-            |parts: &Vec<&model::Linear>| parts.iter().map(|x| x.weight.clone()).collect();
+            |parts: &Vec<&model::Linear>| parts.iter().flat_map(|x| x.weight.runs()).collect();
         let mut experts: Vec<Vec<_>> = all.iter().map(weights).collect();
         let format = Format::suiting(&experts, fp8);
         let lengths: Vec<_> = all[0].iter().map(|part| part.outputs()).collect();

@@ -144,6 +144,7 @@ impl AttentionSpec {
             q_norm: None,
             kv,
             cache_layer,
+            gate: None,
             o: module.linear("o_proj", output_shape, self.output_bias)?,
         })
     }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Module;
-use crate::{Activation, Linear, Mlp, Moe, Result, Router, config::Config};
+use crate::{Activation, Linear, Mlp, Moe, Result, Router, Scoring, config::Config};
 
 /// `transformers` takes either for the other.
 const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
@@ -74,6 +74,7 @@ impl ExpertSizes {
         Ok(Router {
             norm: None,
             linear: layer.linear(name, [self.count, layer.config.hidden_size], bias)?,
+            scoring: Scoring::Softmax,
             top_k: self.top_k,
             normalize: true,
             expert_scales: None,
@@ -108,7 +109,7 @@ impl Experts {
         let (ExpertLayout::Separate { router, .. } | ExpertLayout::Fused { router, .. }) = layout;
         let router =
             Router { normalize: self.normalize, ..self.sizes.router(layer, router, false)? };
-        Ok(Moe { router, experts })
+        Ok(Moe { router, experts, shared: None })
     }
 
     /// Records the experts one by one, as if they were stored separately.
@@ -127,7 +128,7 @@ impl Experts {
         let down = stack(down, [count, hidden, inner])?;
         let linear = |weight| Linear::from(checkpoint.record(weight));
         let expert = |index| Mlp {
-            gate: linear(gate_up.entry(index).rows(0..inner)),
+            gate: Some(linear(gate_up.entry(index).rows(0..inner))),
             up: linear(gate_up.entry(index).rows(inner..2 * inner)),
             down: linear(down.entry(index)),
             activation,

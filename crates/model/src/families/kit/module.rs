@@ -77,7 +77,7 @@ impl<'a> Module<'a> {
     ) -> Result<Mlp> {
         let hidden = self.config.hidden_size;
         Ok(Mlp {
-            gate: self.linear(gate, [inner, hidden], bias)?,
+            gate: Some(self.linear(gate, [inner, hidden], bias)?),
             up: self.linear(up, [inner, hidden], bias)?,
             down: self.linear(down, [hidden, inner], bias)?,
             activation,
