@@ -7,10 +7,11 @@ use crate::{Message, Part};
 /// What a trial conversation says, which no template has itself.
 const TRIAL_TEXTS: [&str; 2] = ["first-instruction-7f3a", "second-instruction-7f3a"];
 
-/// Whether the template keeps a system message. `render` is as in [`fit`].
+/// Whether the template keeps a system message and the one after it. `render` is as in [`fit`].
 pub(super) fn has_place(render: impl Fn(&[Message]) -> Option<String>) -> bool {
-    let prompt = render(&[Message::new("system", TRIAL_TEXTS[0]), Message::new("user", "c")]);
-    prompt.is_some_and(|prompt| prompt.contains(TRIAL_TEXTS[0]))
+    let prompt =
+        render(&[Message::new("system", TRIAL_TEXTS[0]), Message::new("user", TRIAL_TEXTS[1])]);
+    prompt.is_some_and(|prompt| TRIAL_TEXTS.iter().all(|text| prompt.contains(text)))
 }
 
 /// `messages`, with the instructions that the template would refuse or drop joined to the first.

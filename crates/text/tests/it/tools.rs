@@ -67,6 +67,7 @@ fn a_template_that_knows_no_tools_gets_them_as_text() {
     let refusing =
         format!("{{{{ raise_exception('no') if messages[0].role == 'system' }}}}{TURNS}");
     check(&refusing, conversation(), auto(), &format!("[user]{DESCRIPTION}\n\nHi{EXCHANGE}"));
+    check("{{ messages[0].content }}", conversation(), auto(), &format!("{DESCRIPTION}\n\nHi"));
 }
 
 #[test]
