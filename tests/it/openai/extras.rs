@@ -1,8 +1,11 @@
 //! vLLM's additions to completions and chats.
 
+use baton_proto::v1;
+use baton_proto::v1::generate_request::Input;
+use baton_proto::v1::generate_response::StopReason;
 use baton_tests::http::{CHAT, COMPLETIONS, refusal};
 use baton_tests::models::{Variant, tiny};
-use baton_tests::{Server, merged};
+use baton_tests::{Server, grpc, merged};
 use serde_json::{Value, json};
 
 use super::prompts::render;
@@ -67,6 +70,17 @@ async fn stop_reason_names_the_string_or_the_token() {
             assert_eq!(reply["choices"][0].get("stop_reason"), Some(&want));
         }
     }
+
+    let id = id.as_u64().unwrap() as u32;
+    let mut request = grpc::greedy("Hi", 6);
+    request.sampling.as_mut().unwrap().logit_bias = [(id, 100.0)].into();
+    for (stop, stop_token_ids, want) in [
+        (vec!["aa".into()], vec![], StopReason::StopString("aa".into())),
+        (vec![], vec![id], StopReason::StopTokenId(id)),
+    ] {
+        let request = v1::GenerateRequest { stop, stop_token_ids, ..request.clone() };
+        assert_eq!(server.grpc.generate(request).await.unwrap().stop_reason, Some(want));
+    }
 }
 
 #[tokio::test]
@@ -88,6 +102,31 @@ async fn a_request_s_template_variables_go_before_the_server_s() {
     ] {
         assert_eq!(render(&server.http, &ask("Hi", more)).await, want);
     }
+
+    let message =
+        v1::ChatMessage { role: "user".into(), content: "Hi".into(), ..Default::default() };
+    let chat = v1::Chat {
+        messages: vec![message],
+        reasoning_effort: "max".into(),
+        continue_final_message: true,
+        chat_template_kwargs: r#"{"n": 73786976294838206467}"#.into(),
+        ..Default::default()
+    };
+    let input = Some(Input::Chat(chat));
+    let echoed =
+        server.grpc.generate(v1::GenerateRequest { input, echo: true, ..grpc::greedy("", 1) });
+    assert_eq!(echoed.await.unwrap().prompt_text, "True max 73786976294838206467 Hi");
+}
+
+#[tokio::test]
+async fn a_template_with_an_unknown_format_of_calls_takes_only_forced_ones() {
+    let server = Server::serve(tiny(), "--chat-template {{tools}}").await;
+    let tool = json!({"type": "function", "function": {"name": "f"}});
+    let auto = ask("Hi", json!({"tools": [tool], "max_tokens": 200}));
+    let (status, error) = refusal(server.http.post(CHAT).json(&auto)).await;
+    assert_eq!((status, &error["param"]), (400, &json!("tool_choice")));
+    let reply = server.http.call(CHAT, &merged(auto, json!({"tool_choice": tool}))).await;
+    assert_eq!(reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"], "f");
 }
 
 #[tokio::test]
