@@ -6,8 +6,8 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use baton_model::Overrides;
 use baton_text::{
-    Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat, TOOL_FORMAT_FILE, TRUST_FILE,
-    Tokenizer, ToolFormat, VARIABLES_FILE,
+    CUSTOM_TEMPLATE_FILE, Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat,
+    TOOL_FORMAT_FILE, TRUST_FILE, Tokenizer, ToolFormat, VARIABLES_FILE,
 };
 use baton_worker::ModelCard;
 use clap::{Args, ValueEnum};
@@ -86,7 +86,11 @@ impl OverrideArgs {
         let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
         let trust = self.trust_special_tokens.then(|| (TRUST_FILE, String::new()));
         let variables = self.default_chat_template_kwargs.clone().map(|it| (VARIABLES_FILE, it));
-        tools.into_iter().chain(reasoning).chain(trust).chain(variables)
+        // Only a template of Harmony's would otherwise be passed over.
+        let format = self.chat_template.as_deref().and_then(ToolFormat::detect);
+        let template =
+            (format == Some(ToolFormat::Harmony)).then(|| (CUSTOM_TEMPLATE_FILE, String::new()));
+        tools.into_iter().chain(reasoning).chain(trust).chain(variables).chain(template)
     }
 
     /// The model's fingerprint with those settings in it, since gateways keep text files by that.

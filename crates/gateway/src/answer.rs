@@ -211,9 +211,9 @@ impl Answer {
         if is_due {
             self.presentation.detokenizer.drop_unfinished();
         }
-        let end = self.spell(token);
+        let was_reasoning = self.presentation.parser.is_reasoning();
+        let end = self.spell(token, chunk);
         let parser = &mut self.presentation.parser;
-        let was_reasoning = parser.is_reasoning();
         parser.push(self.released.drain(..).as_str(), chunk);
         self.reasoning.record(is_due, was_reasoning, parser.is_reasoning());
         end.map(|reason| match (parser.finish(reason == FinishReason::Length, chunk), reason) {
@@ -223,20 +223,22 @@ impl Answer {
     }
 
     /// Takes one token as far as `released`.
-    fn spell(&mut self, token: TokenId) -> Option<FinishReason> {
+    fn spell(&mut self, token: TokenId, chunk: &mut Chunk) -> Option<FinishReason> {
         self.request.tokens.push(token);
         let finish = self.request.finish_reason(self.max_model_len);
         let is_stop_token = finish == Some(TokenFinish::Stop);
         if !is_stop_token || self.presentation.show_stop_token {
             self.presentation.detokenizer.push(token, &mut self.piece);
         }
+        let ends_message =
+            self.presentation.parser.remove_header(token, finish, &mut self.piece, chunk);
         if self.release_piece() {
             return Some(FinishReason::Stop);
         }
         if is_stop_token && !self.presentation.eos_tokens.contains(&token) {
             self.stop = Some(Stop::Token(token));
         }
-        if finish.is_some() {
+        if finish.is_some() || ends_message {
             self.presentation.stop_strings.finish(&mut self.released);
         }
         finish.map(|_| if is_stop_token { FinishReason::Stop } else { FinishReason::Length })

@@ -107,6 +107,9 @@ impl Load {
             MARKUP_BYTES + it.role.len() + parts_len + it.tool_call_id.len() + map_len(&it.extra)
         };
         let len = chat.messages.iter().map(message_len).sum::<usize>();
+        let format = &chat.response_format;
+        let labels = format.name.iter().chain(&format.description).map(String::len);
+        let len = len + labels.chain(format.schema.iter().map(value_len)).sum::<usize>();
         // A template may make anything of these.
         match chat.variables.json_len() + tools_len(&chat.tools) {
             0 => Self::Text(len),

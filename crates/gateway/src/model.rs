@@ -25,6 +25,7 @@ impl Model {
         // Fine-tunes often name their end-of-turn token in the tokenizer's settings alone.
         let mut eos_tokens = hello.stop_token_ids;
         eos_tokens.extend(tokenizer.eos_token().filter(|&id| id < hello.vocab_size));
+        tokenizer.harmony().inspect(|harmony| harmony.correct_eos_tokens(&mut eos_tokens));
         Self {
             card: ModelCard {
                 name: hello.model,

@@ -1,6 +1,6 @@
 //! Sorts an answer's text into the reasoning, text and tool calls of its chunks.
 
-use baton_core::{Request, TokenId};
+use baton_core::{FinishReason, Request, TokenId};
 use baton_text::{Part, Piece, Splitter, Tokenizer, Tools};
 
 use crate::{Chunk, Error, ToolCallDelta};
@@ -25,6 +25,9 @@ pub fn chat_splitter(
     tools: &Tools,
     continued_text: &str,
 ) -> Result<Splitter, Error> {
+    if let Some(splitter) = Splitter::for_harmony(tokenizer, tools, prompt) {
+        return Ok(splitter);
+    }
     if tools.are_optional() && tokenizer.tool_format().is_none() {
         let message = "this model's chat template asks for tool calls in a format that is not \
                        known, so tool_choice cannot be auto; require or name a tool, or start the \
@@ -50,6 +53,23 @@ impl Parser {
         // Each message makes the prompt longer, so ids differ within a conversation.
         hasher.update(&request.prompt_len.to_le_bytes());
         Self { splitter, ids: hasher.finalize_xof(), calls: 0 }
+    }
+
+    /// As in [`Splitter::remove_header`]. `finish` if the answer ends with `token`.
+    pub fn remove_header(
+        &mut self,
+        token: TokenId,
+        finish: Option<FinishReason>,
+        text: &mut String,
+        chunk: &mut Chunk,
+    ) -> bool {
+        let Self { splitter, ids, calls } = self;
+        let sink = &mut |piece: Piece<'_>| add(piece, chunk, ids, calls);
+        let ends_message = splitter.remove_header(token, text, sink);
+        if let Some(reason) = finish {
+            splitter.end_header(reason == FinishReason::Length, text, sink);
+        }
+        ends_message
     }
 
     pub fn push(&mut self, text: &str, chunk: &mut Chunk) {

@@ -76,7 +76,11 @@ pub async fn prepare(
     let resumes = !asked.resume_token_ids.is_empty();
     let has_seed = asked.sampling.seed.is_some();
     let (prompt, prompt_time) = match asked.prompt {
-        Prompt::Chat(chat) => {
+        Prompt::Chat(mut chat) => {
+            if model.tokenizer.harmony().is_some() {
+                chat.response_format.schema =
+                    asked.constraint.as_ref().and_then(Constraint::schema).cloned();
+            }
             // A request that does not repeat an earlier one only asks for that version of the model.
             let earlier = asked.fingerprint.as_deref().filter(|_| resumes || has_seed);
             let now = earlier.and_then(fingerprint::prompt_time).unwrap_or_else(SystemTime::now);
@@ -185,6 +189,12 @@ async fn form(
     };
     let Some(chat) = chat else { return Ok((constraint, Splitter::default())) };
     let mut splitter = chat_splitter(&model.tokenizer, prompt, &chat.tools, &chat.continued_text)?;
+    if model.tokenizer.harmony().is_some() {
+        let has_budget = chat.thinking_token_budget.is_some();
+        let grammar =
+            constraints::of_harmony(model, &chat.tools, constraint, has_budget, &splitter);
+        return Ok((grammar.await?, splitter));
+    }
     if constraint.is_some() || chat.tools.are_forced() {
         splitter = splitter.with_calls_or_text();
     }

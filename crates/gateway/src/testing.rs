@@ -90,6 +90,16 @@ impl ScriptedWorker {
         name: &'static str,
         edit: impl FnOnce(&mut v1::LinkHello),
     ) -> Self {
+        Self::join_with_files(gateway, name, edit, text_files()).await
+    }
+
+    /// Like [`Self::join_as`], with `files` in place of [`text_files`].
+    pub async fn join_with_files(
+        gateway: &Gateway,
+        name: &'static str,
+        edit: impl FnOnce(&mut v1::LinkHello),
+        files: HashMap<String, Vec<u8>>,
+    ) -> Self {
         let mut hello = hello();
         edit(&mut hello);
         let (hand_over, ends) = oneshot::channel();
@@ -97,6 +107,7 @@ impl ScriptedWorker {
         let service = WorkerServer::new(Service {
             hand_over: Mutex::new(Some(hand_over)),
             fingerprint: hello.fingerprint.clone(),
+            files,
             files_sent: files_sent.clone(),
         });
         let (user, channel) = (gateway.clone(), transport::in_process(Routes::new(service)));
@@ -218,6 +229,7 @@ pub fn text_files() -> HashMap<String, Vec<u8>> {
 struct Service {
     hand_over: Mutex<Option<oneshot::Sender<LinkEnds>>>,
     fingerprint: String,
+    files: HashMap<String, Vec<u8>>,
     files_sent: Arc<AtomicBool>,
 }
 
@@ -242,6 +254,6 @@ impl Worker for Service {
     ) -> Result<Response<v1::GetTextFilesResponse>, Status> {
         self.files_sent.store(true, Ordering::Relaxed);
         let fingerprint = self.fingerprint.clone();
-        Ok(Response::new(v1::GetTextFilesResponse { files: text_files(), fingerprint }))
+        Ok(Response::new(v1::GetTextFilesResponse { files: self.files.clone(), fingerprint }))
     }
 }

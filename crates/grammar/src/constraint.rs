@@ -34,6 +34,12 @@ impl Constraint {
         }
     }
 
+    /// The client's JSON schema, if it has one.
+    pub fn schema(&self) -> Option<&Value> {
+        let (Self::JsonSchema(schema) | Self::StrictJsonSchema(schema)) = self else { return None };
+        Some(schema)
+    }
+
     /// Its Lark grammar, made in linear time. That has to pass a [`check`](crate::check) before a
     /// worker may see it.
     pub fn grammar(&self) -> Outcome<String> {

@@ -25,6 +25,11 @@ impl Marker {
         format!("({}{})", literal(&self.text), self.or_tokens(""))
     }
 
+    /// Like [`Self::expression`], but a marker that has special tokens cannot be spelled out.
+    pub fn exact_expression(&self) -> String {
+        self.tokens().unwrap_or_else(|| literal(&self.text))
+    }
+
     /// Defines the rule `name` as any text, and then the marker.
     pub fn rule_after_text(&self, name: &str) -> String {
         // A lazy lexeme ends at its first match, where the parser of the text sees the marker too.
@@ -37,8 +42,11 @@ impl Marker {
 
     /// One more alternative, if it has special tokens.
     pub(crate) fn or_tokens(&self, before: &str) -> String {
-        let Some(tokens) = &self.special_tokens else { return String::new() };
-        let tokens: Vec<_> = tokens.iter().map(|id| format!("<[{id}]>")).collect();
-        format!(" | {before} {}", tokens.join(" "))
+        self.tokens().map(|tokens| format!(" | {before} {tokens}")).unwrap_or_default()
+    }
+
+    fn tokens(&self) -> Option<String> {
+        let tokens = self.special_tokens.as_ref()?.iter().map(|id| format!("<[{id}]>"));
+        Some(tokens.collect::<Vec<_>>().join(" "))
     }
 }

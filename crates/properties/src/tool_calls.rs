@@ -101,6 +101,9 @@ fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool
             arguments["s"].as_str().unwrap(),
             arguments["o"]
         ),
+        ToolFormat::Harmony => {
+            unreachable!("its calls are tokens, and not among the formats drawn")
+        }
     }
 }
 

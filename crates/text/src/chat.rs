@@ -16,6 +16,7 @@ pub struct Chat {
     pub ending: Ending,
     pub tools: Tools,
     pub thinking: Thinking,
+    pub response_format: Box<ResponseFormat>,
     /// Further variables of the template. They go before those that `thinking` sets.
     pub variables: Variables,
 }
@@ -58,6 +59,15 @@ impl Ending {
             (_, false) => Ok(Self::GenerationPrompt),
         }
     }
+}
+
+/// What a model is told about the JSON that it has to answer with. Only Harmony has a place for it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ResponseFormat {
+    pub name: Option<String>,
+    pub description: Option<String>,
+    /// A gateway takes it from the request's constraint. Without one, the model is told nothing.
+    pub schema: Option<Value>,
 }
 
 /// How much a model that can reason is to do so. What is unset is left to its template.

@@ -23,6 +23,8 @@ pub const TOOL_FORMAT_FILE: &str = "tool_call_parser";
 pub const REASONING_FORMAT_FILE: &str = "reasoning_parser";
 /// Likewise. If it is there, a chat's text that spells a control token becomes that token.
 pub const TRUST_FILE: &str = "trust_special_tokens";
+/// Likewise. If it is there, the chat template is the operator's, and is used even for gpt-oss.
+pub const CUSTOM_TEMPLATE_FILE: &str = "custom_chat_template";
 /// Likewise. A JSON object of the variables that a template gets unless a chat sets them.
 pub const VARIABLES_FILE: &str = "default_chat_template_kwargs";
 
@@ -66,6 +68,7 @@ pub(crate) struct Files<'a> {
     pub unnamed_special_tokens: Vec<String>,
     /// The source of each chat template, by its name.
     pub templates: BTreeMap<String, String>,
+    pub has_custom_template: bool,
     pub default_variables: Variables,
     pub tool_format: Option<ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
@@ -134,6 +137,7 @@ impl<'a> Files<'a> {
             unnamed_special_tokens: unnamed_special_tokens.unwrap_or_default(),
             config,
             templates,
+            has_custom_template: contents(CUSTOM_TEMPLATE_FILE).is_some(),
             default_variables: setting(VARIABLES_FILE, text(VARIABLES_FILE)?)?.unwrap_or_default(),
             tool_format,
             reasoning_format,

@@ -18,6 +18,8 @@ pub enum ToolFormat {
     Granite,
     /// `<|tool_call>call:NAME{key:value}<tool_call|>`, with `<|"|>` around strings.
     Gemma4,
+    /// A message to the tool, as in gpt-oss.
+    Harmony,
 }
 
 /// How a model sets its reasoning apart from its answer.
@@ -31,6 +33,8 @@ pub enum ReasoningFormat {
     Granite,
     /// A channel that is labelled `thought`.
     Gemma4,
+    /// A message in the `analysis` channel, as in gpt-oss.
+    Harmony,
 }
 
 /// A parser's name that is not known.
@@ -54,10 +58,12 @@ impl ToolFormat {
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
         ("gemma4", Self::Gemma4),
+        ("openai", Self::Harmony),
     ];
 
     /// What only that family's templates contain. The first to match counts.
     const SIGNS: &[(&[&str], Self)] = &[
+        (&["<|start|>", "<|channel|>", "<|message|>"], Self::Harmony),
         (&["<|tool_call>", "<tool_call|>"], Self::Gemma4),
         (&["<tool_call>", "<function=", "<parameter="], Self::Qwen3Coder),
         (&["<tool_call>", "</tool_call>"], Self::Hermes),
@@ -70,7 +76,8 @@ impl ToolFormat {
         Self::NAMES.iter().map(|&(_, format)| format)
     }
 
-    pub(crate) fn detect(template: &str) -> Option<Self> {
+    /// The format that a chat template asks for.
+    pub fn detect(template: &str) -> Option<Self> {
         let matches = |signs: &[&str]| signs.iter().all(|sign| template.contains(sign));
         Self::SIGNS.iter().find(|(signs, _)| matches(signs)).map(|&(_, format)| format)
     }
@@ -84,10 +91,12 @@ impl ReasoningFormat {
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
         ("gemma4", Self::Gemma4),
+        ("openai_gptoss", Self::Harmony),
     ];
 
+    /// All whose markers are a part of an answer's text.
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        Self::NAMES.iter().map(|&(_, format)| format)
+        Self::NAMES.iter().map(|&(_, format)| format).filter(|&it| it != Self::Harmony)
     }
 
     /// What comes before the reasoning, and what after.
@@ -97,6 +106,7 @@ impl ReasoningFormat {
             Self::Mistral => ["[THINK]", "[/THINK]"],
             Self::Granite => ["Here is my thought process:", "Here is my response:"],
             Self::Gemma4 => ["<|channel>", "<channel|>"],
+            Self::Harmony => ["<|channel|>analysis<|message|>", "<|end|><|start|>assistant"],
         }
     }
 

@@ -1,5 +1,5 @@
 //! Turns text into tokens and back: tokenizer, chat template, streaming detokenizer, stop strings,
-//! and the parser of tool calls and reasoning.
+//! the parser of tool calls and reasoning, and Harmony.
 //!
 //! Invariant: no file, socket or clock. A gateway has no model folder, so files arrive as bytes,
 //! and the time that a template prints is an argument.
@@ -10,6 +10,7 @@ mod detokenizer;
 mod encoder;
 mod files;
 mod formats;
+mod harmony;
 mod parts;
 mod split;
 mod stop;
@@ -18,10 +19,16 @@ mod tokenizer;
 mod tools;
 mod vocabulary;
 
-pub use chat::{Chat, ChatError, EncodedChat, Ending, Message, ReasoningEffort, Thinking};
+pub use chat::{
+    Chat, ChatError, EncodedChat, Ending, Message, ReasoningEffort, ResponseFormat, Thinking,
+};
 pub use detokenizer::Detokenizer;
-pub use files::{LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE, VARIABLES_FILE};
+pub use files::{
+    CUSTOM_TEMPLATE_FILE, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE,
+    VARIABLES_FILE,
+};
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
+pub use harmony::Harmony;
 pub use parts::{Part, Parts};
 pub use split::{Piece, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};

@@ -4,9 +4,10 @@ use std::time::SystemTime;
 
 use baton_core::TokenId;
 
-use crate::control::{ControlTokens, Masker};
+use crate::control::{ControlTokens, Masker, Occurrence};
 use crate::detokenizer::Progress;
 use crate::files::Files;
+use crate::harmony::{self, Harmony};
 use crate::template::{Rendering, Templates};
 use crate::vocabulary::Vocabulary;
 use crate::{Chat, ChatError, EncodedChat, LoadError, ReasoningFormat, ToolFormat, encoder};
@@ -43,6 +44,9 @@ pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
     pub(crate) vocabulary: Vocabulary,
     templates: Result<Templates, ChatError>,
+    harmony: Option<Harmony>,
+    /// Goes before the templates.
+    harmony_renderer: Option<harmony::Renderer>,
     /// Absent if a chat's text may spell them.
     controls: Option<ControlTokens>,
     eos_token: Option<TokenId>,
@@ -55,10 +59,12 @@ impl Tokenizer {
     ///
     /// A missing or broken chat template fails chats only, since plain prompts do not need it.
     pub fn from_files<'a>(contents: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Self, LoadError> {
-        let files = Files::read(contents)?;
+        let mut files = Files::read(contents)?;
         let encoder = encoder::build(&files)?;
+        let (harmony, harmony_renderer) = harmony::detect(&mut files, &encoder);
         let sources: String = files.templates.values().map(String::as_str).collect();
-        let controls = || ControlTokens::new(&encoder, &sources, files.reasoning_format);
+        let reasoning_in_text = files.reasoning_format.filter(|_| harmony.is_none());
+        let controls = || ControlTokens::new(&encoder, &sources, reasoning_in_text);
         let controls = (!files.trusts_special_tokens).then(controls).transpose()?;
         let eos_token = files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t));
         let mut templates =
@@ -78,6 +84,8 @@ impl Tokenizer {
             vocabulary: Vocabulary::new(&encoder)?,
             eos_token,
             templates,
+            harmony,
+            harmony_renderer,
             tool_format,
             reasoning_format: files.reasoning_format,
             encoder,
@@ -124,9 +132,13 @@ impl Tokenizer {
         self.encode(text, add_special_tokens)
     }
 
-    /// The prompt for `chat` as transformers renders it, with `now` (in UTC) as the present.
+    /// The prompt for `chat` as transformers renders it, or `openai-harmony` for gpt-oss, with `now`
+    /// (in UTC) as the present.
     pub fn render_chat(&self, chat: &Chat, now: SystemTime) -> Result<String, ChatError> {
-        Ok(self.render(chat, now)?.prompt)
+        match &self.harmony_renderer {
+            Some(renderer) => Ok(renderer.render(chat, now)?.text),
+            None => Ok(self.render(chat, now)?.prompt),
+        }
     }
 
     fn render(&self, chat: &Chat, now: SystemTime) -> Result<Rendering<'_>, ChatError> {
@@ -141,6 +153,16 @@ impl Tokenizer {
         now: SystemTime,
         tokens_max: usize,
     ) -> Result<EncodedChat, ChatError> {
+        if let Some(renderer) = &self.harmony_renderer {
+            let harmony::Prompt { text, markers, time, .. } = renderer.render(chat, now)?;
+            let mut tokens = self.encode_within(&text, false, tokens_max)?;
+            if let Some(controls) = &self.controls
+                && !controls.agree(&tokens, markers.iter().map(|it| it.id))
+            {
+                tokens = self.with_only(controls, &markers, &text, tokens)?;
+            }
+            return Ok(EncodedChat { tokens, time });
+        }
         let rendering = self.render(chat, now)?;
         let mut tokens = self.encode_within(&rendering.prompt, false, tokens_max)?;
         if let Some(controls) = &self.controls {
@@ -167,12 +189,23 @@ impl Tokenizer {
         let (prompt, written) = masker.unmask(masked);
         // With masks, a template may keep text that it dropped without them.
         check_size(&prompt)?;
-        let added = controls.permitted(&self.encoder, &prompt, &written);
+        self.with_only(controls, &written, &prompt, tokens)
+    }
+
+    /// The tokens of `prompt`, with no control tokens but those `written`. They may be `tokens`.
+    fn with_only(
+        &self,
+        controls: &ControlTokens,
+        written: &[Occurrence],
+        prompt: &str,
+        tokens: Vec<TokenId>,
+    ) -> Result<Vec<TokenId>, ChatError> {
+        let added = controls.permitted(&self.encoder, prompt, written);
         // Not every spelling is a token to the encoder, even where the template writes it.
         if controls.agree(&tokens, added.iter().map(|it| it.id)) {
             return Ok(tokens);
         }
-        Ok(controls.encode(&self.encoder, &prompt, &added).map_err(EncodeError::from)?)
+        Ok(controls.encode(&self.encoder, prompt, &added).map_err(EncodeError::from)?)
     }
 
     /// The text of `ids`. Bytes that form no character become U+FFFD; unknown ids have no text.
@@ -222,6 +255,11 @@ impl Tokenizer {
     /// How the model marks its reasoning, if its template has a known way.
     pub fn reasoning_format(&self) -> Option<ReasoningFormat> {
         self.reasoning_format
+    }
+
+    /// Present if the model's answers to chats are Harmony messages.
+    pub fn harmony(&self) -> Option<Harmony> {
+        self.harmony
     }
 
     /// One more than the highest id that the tokenizer knows.

@@ -2,6 +2,7 @@
 
 mod extras;
 mod grpcurl;
+mod harmony;
 mod prompts;
 mod templates;
 

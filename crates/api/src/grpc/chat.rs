@@ -30,6 +30,7 @@ fn convert(wire: v1::Chat) -> Result<Chat, Error> {
     let variables = given(wire.chat_template_kwargs).map(|json| json.parse()).transpose();
     let variables = variables.map_err(|error| Error::invalid("chat_template_kwargs", error))?;
     Ok(Chat {
+        response_format: Default::default(),
         messages,
         ending: ending.map_err(|error| Error::invalid("continue_final_message", error))?,
         tools: tools.map_err(|error| Error::invalid(error.field(), error))?,

@@ -28,6 +28,7 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     let continues = fields.or_default("continue_final_message")?;
     let ending = Ending::from_options(fields.optional("add_generation_prompt")?, continues);
     Ok(Prompt::Chat(Chat {
+        response_format: super::structured::labels(fields)?.into(),
         messages,
         ending: ending.map_err(|error| ApiError::invalid("continue_final_message", error))?,
         tools: tools(fields)?,

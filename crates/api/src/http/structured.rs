@@ -19,10 +19,11 @@ enum ResponseFormat {
     JsonSchema { json_schema: NamedSchema },
 }
 
-/// Its name and description mean nothing to the grammar.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 struct NamedSchema {
+    name: Option<String>,
+    description: Option<String>,
     schema: Value,
     strict: Option<bool>,
 }
@@ -39,11 +40,20 @@ struct StructuredOutputs {
     others: Map<String, Value>,
 }
 
+/// What the client calls its schema.
+pub(super) fn labels(fields: &Fields) -> Result<baton_text::ResponseFormat, ApiError> {
+    let Some(ResponseFormat::JsonSchema { json_schema }) = fields.optional(FORMAT)? else {
+        return Ok(Default::default());
+    };
+    let NamedSchema { name, description, .. } = json_schema;
+    Ok(baton_text::ResponseFormat { name, description, schema: None })
+}
+
 pub(super) fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
     let format = fields.optional(FORMAT)?.and_then(|format| match format {
         ResponseFormat::Text => None,
         ResponseFormat::JsonObject => Some(Constraint::JsonObject),
-        ResponseFormat::JsonSchema { json_schema: NamedSchema { schema, strict } } => {
+        ResponseFormat::JsonSchema { json_schema: NamedSchema { schema, strict, .. } } => {
             Some(if strict == Some(true) {
                 Constraint::StrictJsonSchema(schema)
             } else {

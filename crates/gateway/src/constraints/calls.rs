@@ -24,7 +24,6 @@ pub struct CallGrammar {
     is_parallel: bool,
     otherwise: Otherwise,
     names: Vec<String>,
-    /// The rule `arguments_N` for each name. Each schema has its own, so a `$ref` keeps its root.
     argument_rules: String,
 }
 
@@ -34,15 +33,7 @@ impl CallGrammar {
         tools: &Tools,
         otherwise: Otherwise,
     ) -> Result<Self, GrammarError> {
-        let (mut schemas, any_object) = (Schemas::default(), json!({"type": "object"}));
-        let (mut names, mut argument_rules) = (Vec::new(), String::new());
-        for (index, tool) in tools.callable().enumerate() {
-            let is_bound = tool.is_strict || tools.are_forced();
-            let schema = if is_bound { tool.parameters } else { &any_object };
-            let expression = schemas.arguments(schema, tool.is_strict)?;
-            argument_rules += &format!("arguments_{index}: {expression}\n");
-            names.push(tool.name.to_owned());
-        }
+        let (names, argument_rules) = argument_rules(tools)?;
         Ok(Self { format, is_parallel: tools.is_parallel(), otherwise, names, argument_rules })
     }
 
@@ -58,6 +49,20 @@ impl CallGrammar {
         };
         format!("start: calls{or_else}\ncalls: {calls}\n{rules}{arguments}{more}")
     }
+}
+
+/// The names of the tools that may be called, and the rule `arguments_N` for each. Each schema has a
+/// rule of its own, so a `$ref` keeps its root.
+pub fn argument_rules(tools: &Tools) -> Result<(Vec<String>, String), GrammarError> {
+    let (mut schemas, any_object) = (Schemas::default(), json!({"type": "object"}));
+    let (mut names, mut rules) = (Vec::new(), String::new());
+    for (index, tool) in tools.callable().filter(|_| tools.may_be_called()).enumerate() {
+        let is_bound = tool.is_strict || tools.are_forced();
+        let schema = if is_bound { tool.parameters } else { &any_object };
+        rules += &format!("arguments_{index}: {}\n", schemas.arguments(schema, tool.is_strict)?);
+        names.push(tool.name.to_owned());
+    }
+    Ok((names, rules))
 }
 
 /// Each method gives a Lark expression, and adds the rules that it refers to.
@@ -107,6 +112,9 @@ impl Writer<'_> {
                 let (token, tag) = (self.first("<|tool_call|>"), self.first("<tool_call>"));
                 let (bare, list) = (self.bare(r"[\s\[,]*\{", r#""[" "{""#), self.rest_of_list());
                 format!(r#"(({token} | {tag}) {SPACE} "[" "{{" | {bare}) {list}"#)
+            }
+            ToolFormat::Harmony => {
+                unreachable!("its calls are messages, with a grammar of their own")
             }
             ToolFormat::Gemma4 => {
                 let function = self.tools(|name| format!(r#""{name}""#));

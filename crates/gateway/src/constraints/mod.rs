@@ -2,6 +2,7 @@
 
 mod calls;
 mod check;
+mod harmony;
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use baton_text::{Splitter, Tokenizer, Tools};
 
 use self::calls::{CallGrammar, Otherwise};
 use self::check::checked;
+use self::harmony::{HarmonyGrammar, Position};
 use crate::Error;
 use crate::jobs::Load;
 use crate::model::Model;
@@ -33,18 +35,48 @@ pub async fn of_chat(
         None if tools.are_optional() && tools.callable().any(|it| it.is_strict) => Otherwise::Text,
         constraint => return Ok(constraint),
     };
-    let refusal = |error: GrammarError| {
-        Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
-    };
     let (load, tools) = (Load::of_calls(tools), tools.clone());
     let write = move |tokenizer: &Tokenizer| {
         let grammar = CallGrammar::new(tokenizer.format_of_calls(), &tools, otherwise)?;
-        // The check knows no vocabulary, and so no special tokens.
         Ok((grammar.lark(Marker::plain), grammar.lark(|text| marker(tokenizer, text))))
+    };
+    of_tools(model, load, write).await.map(Some)
+}
+
+/// Like [`of_chat`] with [`after_reasoning`], for a model that writes Harmony.
+pub async fn of_harmony(
+    model: &Model,
+    tools: &Tools,
+    constraint: Option<Arc<str>>,
+    has_budget: bool,
+    splitter: &Splitter,
+) -> Result<Option<Arc<str>>, Error> {
+    // The model calls a tool that it sees even if it may not, and reasons again if it is cut short.
+    let binds_calls = !tools.are_optional() || tools.callable().any(|it| it.is_strict);
+    if constraint.is_none() && !has_budget && (tools.definitions().is_empty() || !binds_calls) {
+        return Ok(None);
+    }
+    let (load, tools, position) = (Load::of_calls(tools), tools.clone(), Position::of(splitter));
+    let write = move |tokenizer: &Tokenizer| {
+        let grammar = HarmonyGrammar::new(&tools, constraint, position)?;
+        Ok((grammar.lark(Marker::plain), grammar.lark(|text| marker(tokenizer, text))))
+    };
+    of_tools(model, load, write).await.map(Some)
+}
+
+/// `write` gives a grammar with plain markers and then with the model's own, since the check knows
+/// no vocabulary, and so no special tokens.
+async fn of_tools(
+    model: &Model,
+    load: Load,
+    write: impl FnOnce(&Tokenizer) -> Result<(String, String), GrammarError> + Send + 'static,
+) -> Result<Arc<str>, Error> {
+    let refusal = |error: GrammarError| {
+        Error::invalid("tools", format!("the tools' parameters cannot be enforced: {error}"))
     };
     let (plain, grammar) = model.run(load, write).await?.map_err(refusal)?;
     checked(&model.jobs, plain).await?.map_err(refusal)?;
-    Ok(Some(grammar.into()))
+    Ok(grammar.into())
 }
 
 /// `grammar` with room for reasoning, if `splitter`, which has read nothing yet, expects any.

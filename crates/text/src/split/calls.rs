@@ -53,6 +53,8 @@ impl Markup {
             ToolFormat::Granite => {
                 Self { openers: &["<|tool_call|>", "<tool_call>"], may_start_bare: true, ..list }
             }
+            // Its calls are messages, and never a part of the text.
+            ToolFormat::Harmony => Self { openers: &[], closers: &[], ..tags },
             ToolFormat::Gemma4 => Self {
                 openers: &["<|tool_call>"],
                 joiners: &[],

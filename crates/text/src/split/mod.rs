@@ -12,13 +12,15 @@ mod transcoder;
 mod unclosed;
 mod xml;
 
+use baton_core::TokenId;
+
 use self::calls::Calls;
 pub(crate) use self::calls::call_markers;
 use self::reasoning::Reasoning;
 use self::transcoder::Transcoder;
 pub(crate) use self::transcoder::complete_object;
 use self::unclosed::Unclosed;
-use crate::{ReasoningFormat, ToolFormat, Tools};
+use crate::{ReasoningFormat, Tokenizer, ToolFormat, Tools, harmony};
 
 /// Whitespace that is held back in case a marker follows. Each character has it read again, and a
 /// model can write whitespace for ever.
@@ -35,7 +37,7 @@ pub enum Piece<'a> {
     Arguments(&'a str),
 }
 
-type Sink<'a> = &'a mut dyn FnMut(Piece<'_>);
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Piece<'_>);
 
 /// The parser of one answer. The default takes everything for text.
 #[derive(Default)]
@@ -44,9 +46,17 @@ pub struct Splitter {
     calls: Option<Calls>,
     /// While reasoning is open, if calls are looked for.
     unclosed: Option<Unclosed>,
+    /// In place of the others.
+    harmony: Option<harmony::Parser>,
 }
 
 impl Splitter {
+    /// For the answer to `prompt`, if the model writes Harmony.
+    pub fn for_harmony(tokenizer: &Tokenizer, tools: &Tools, prompt: &[TokenId]) -> Option<Self> {
+        let harmony = harmony::Parser::new(tokenizer.harmony()?, tools, tokenizer, prompt);
+        Some(Self { harmony: Some(harmony), ..Self::default() })
+    }
+
     /// Also finds the reasoning that opens the answer. Some templates open it themselves, which
     /// shows in the text that the prompt ends with.
     pub fn with_reasoning(self, format: ReasoningFormat, prompt_end: &str) -> Self {
@@ -73,22 +83,40 @@ impl Splitter {
     /// The strings that it has to see even where they are special tokens.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
         let reasoning = self.reasoning.iter().flat_map(Reasoning::markers);
-        reasoning.chain(self.calls.iter().flat_map(Calls::markers))
+        let harmony = self.harmony.iter().flat_map(harmony::Parser::markers);
+        reasoning.chain(self.calls.iter().flat_map(Calls::markers)).chain(harmony)
     }
 
     /// Whether the text so far ends inside reasoning.
     pub fn is_reasoning(&self) -> bool {
         self.reasoning.as_ref().is_some_and(Reasoning::is_open)
+            || self.harmony.as_ref().is_some_and(harmony::Parser::is_reasoning)
     }
 
     /// Whether the model is expected to open reasoning next, if it wants any.
     pub fn may_open_reasoning(&self) -> bool {
         self.reasoning.as_ref().is_some_and(Reasoning::may_open)
+            || self.harmony.as_ref().is_some_and(harmony::Parser::is_in_header)
+    }
+
+    /// Takes out of `text`, which is that of `token`, what belongs to the header of a message, so
+    /// that no stop string matches there. Says whether a message ends with the token, in which case
+    /// all its text has to be pushed before the next one.
+    pub fn remove_header(&mut self, token: TokenId, text: &mut String, sink: Sink<'_>) -> bool {
+        self.harmony.as_mut().is_some_and(|harmony| harmony.remove_header(token, text, sink))
+    }
+
+    /// After the last token, adds to `text` what was held back in case it was a header.
+    pub fn end_header(&mut self, is_cut_off: bool, text: &mut String, sink: Sink<'_>) {
+        self.harmony.iter_mut().for_each(|harmony| harmony.end_header(is_cut_off, text, sink));
     }
 
     /// Takes more text, and gives `sink` all that is now certain.
     pub fn push(&mut self, text: &str, sink: Sink<'_>) {
-        let Self { reasoning, calls, unclosed } = self;
+        let Self { reasoning, calls, unclosed, harmony } = self;
+        if let Some(harmony) = harmony {
+            return harmony.push(text, sink);
+        }
         let Some(reasoning) = reasoning else {
             return route(Piece::Text(text), calls, unclosed, sink);
         };
@@ -103,7 +131,10 @@ impl Splitter {
     /// Releases what was held back, and says whether the answer has calls, all of them complete.
     /// `is_cut_off` if the answer ran out of tokens, and so might have gone on.
     pub fn finish(&mut self, is_cut_off: bool, sink: Sink<'_>) -> bool {
-        let Self { reasoning, calls, unclosed } = self;
+        let Self { reasoning, calls, unclosed, harmony } = self;
+        if let Some(harmony) = harmony {
+            return harmony.finish(sink);
+        }
         if let Some(reasoning) = reasoning {
             reasoning.finish(&mut |piece| route(piece, calls, unclosed, sink));
         }

@@ -10,7 +10,7 @@ const DAY_SECONDS: u64 = 24 * 60 * 60;
 
 /// Notes how much of the time a template prints, so that its prompt can be made again later.
 #[derive(Clone)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     /// Since 1970.
     seconds: u64,
     /// The same, or the start of that day while only the date has been printed.
@@ -33,7 +33,7 @@ impl Clock {
         self.printed.lock().expect("not poisoned").map(time)
     }
 
-    fn print(&self, format: &str) -> Result<String, Error> {
+    pub fn print(&self, format: &str) -> Result<String, Error> {
         let (text, midnight) =
             (strftime(format, self.seconds)?, self.seconds / DAY_SECONDS * DAY_SECONDS);
         let needed = if strftime(format, midnight)? == text { midnight } else { self.seconds };

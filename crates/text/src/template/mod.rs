@@ -19,7 +19,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Template, Value, escape_formatter};
 
-use self::clock::Clock;
+pub(crate) use self::clock::Clock;
 use self::context::{BrokenArguments, Context};
 pub use self::variables::{NotAnObject, Variables};
 use crate::control::Masker;

@@ -3,6 +3,7 @@
 mod control;
 mod decoding;
 mod files;
+mod harmony;
 mod history;
 mod reference;
 mod split;

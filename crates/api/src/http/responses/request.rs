@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::http::HeaderMap;
 use baton_gateway::{Constraint, GenerateRequest, Prompt};
-use baton_text::{Chat, ReasoningEffort};
+use baton_text::{Chat, ReasoningEffort, ResponseFormat};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -57,7 +57,12 @@ struct Text {
 enum Format {
     Text,
     JsonObject,
-    JsonSchema { schema: Value, strict: Option<bool> },
+    JsonSchema {
+        name: Option<String>,
+        description: Option<String>,
+        schema: Value,
+        strict: Option<bool>,
+    },
 }
 
 pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
@@ -66,7 +71,8 @@ pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
     let mut thinking = messages::thinking(fields)?;
     thinking.effort = fields.or_default::<Reasoning>("reasoning")?.effort.or(thinking.effort);
     let variables = messages::variables(fields)?;
-    let chat = Chat { tools, thinking, variables, ..Chat::new(Vec::new()) };
+    let response_format = format_labels(fields)?.into();
+    let chat = Chat { tools, thinking, response_format, variables, ..Chat::new(Vec::new()) };
     let mut generate = options::request(Prompt::Tokens(Vec::new()), fields, headers)?;
     generate.max_tokens = fields.optional("max_output_tokens")?.or(generate.max_tokens);
     generate.logprobs = logprobs(fields)?;
@@ -102,11 +108,21 @@ fn text_format(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
     Ok(fields.or_default::<Text>("text")?.format.and_then(|format| match format {
         Format::Text => None,
         Format::JsonObject => Some(Constraint::JsonObject),
-        Format::JsonSchema { schema, strict: Some(true) } => {
+        Format::JsonSchema { schema, strict: Some(true), .. } => {
             Some(Constraint::StrictJsonSchema(schema))
         }
         Format::JsonSchema { schema, .. } => Some(Constraint::JsonSchema(schema)),
     }))
+}
+
+/// What the client calls its schema.
+fn format_labels(fields: &Fields) -> Result<ResponseFormat, ApiError> {
+    Ok(match fields.or_default::<Text>("text")?.format {
+        Some(Format::JsonSchema { name, description, .. }) => {
+            ResponseFormat { name, description, schema: None }
+        }
+        _ => ResponseFormat::default(),
+    })
 }
 
 fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
