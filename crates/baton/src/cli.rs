@@ -15,9 +15,9 @@ use crate::cluster::{AdvertisedHost, ClusterArgs};
 use crate::engine_flags::EngineArgs;
 use crate::group::{GroupArgs, RankArgs};
 use crate::handoff::HandOffArgs;
+use crate::listen::ListenArgs;
 use crate::overrides::OverrideArgs;
 use crate::quantities::{duration, tokens};
-use crate::security::SecurityArgs;
 use crate::sessions::SessionArgs;
 use crate::tips;
 use crate::vllm::{self, VllmArgs};
@@ -67,6 +67,18 @@ pub enum Command {
     Bench(BenchArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    /// What traces call the process, if it is a server.
+    pub fn service_name(&self) -> Option<&'static str> {
+        match self {
+            Self::Serve(_) => Some("baton"),
+            Self::Gateway(_) => Some("baton-gateway"),
+            Self::Worker(_) => Some("baton-worker"),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Args)]
@@ -164,33 +176,6 @@ pub struct ModelArgs {
     pub overrides: OverrideArgs,
     #[command(flatten)]
     pub vllm: VllmArgs,
-}
-
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Network")]
-pub struct ListenArgs {
-    /// The address to listen on; 0.0.0.0 lets other machines connect
-    #[arg(long, default_value = "127.0.0.1")]
-    pub host: String,
-
-    /// The HTTP port; 0 takes a free one
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
-
-    /// The gRPC port; 0 takes a free one
-    #[arg(long, default_value_t = 8001, value_name = "PORT")]
-    pub grpc_port: u16,
-
-    /// Ask clients to reconnect after this long, so that new gateways get traffic; 0 turns it off
-    #[arg(long, default_value = "0", value_name = "TIME", value_parser = duration)]
-    pub max_connection_age: Duration,
-
-    /// Ping a silent gRPC client after this long, and drop it if it is silent as long again; 0 turns it off
-    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
-    pub keepalive_interval: Duration,
-
-    #[command(flatten)]
-    pub security: SecurityArgs,
 }
 
 impl Cli {

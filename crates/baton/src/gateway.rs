@@ -17,9 +17,9 @@ use futures::StreamExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::cli::{GatewayArgs, ListenArgs};
+use crate::cli::GatewayArgs;
 use crate::lifecycle::{Servers, Signals};
-use crate::listen::Ports;
+use crate::listen::{ListenArgs, Ports};
 use crate::monitor::ProcessMonitor;
 use crate::{cluster, sessions, telemetry};
 

@@ -1,4 +1,4 @@
-//! Listening sockets.
+//! Listening sockets, and their flags.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,14 +6,43 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use baton_api::access::{Port, Refusals, Terms};
+use clap::Args;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
-use crate::cli::ListenArgs;
 use crate::monitor::ProcessMonitor;
+use crate::quantities::duration;
+use crate::security::SecurityArgs;
 
 /// Connections that wait to be accepted. With the usual 128, a burst of clients loses packets and
 /// waits a second for them to be sent again.
 const BACKLOG: u32 = 4096;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Network")]
+pub struct ListenArgs {
+    /// The address to listen on; 0.0.0.0 lets other machines connect
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// The HTTP port; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+
+    /// The gRPC port; 0 takes a free one
+    #[arg(long, default_value_t = 8001, value_name = "PORT")]
+    pub grpc_port: u16,
+
+    /// Ask clients to reconnect after this long, so that new gateways get traffic; 0 turns it off
+    #[arg(long, default_value = "0", value_name = "TIME", value_parser = duration)]
+    pub max_connection_age: Duration,
+
+    /// Ping a silent gRPC client after this long, and drop it if it is silent as long again; 0 turns it off
+    #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
+    pub keepalive_interval: Duration,
+
+    #[command(flatten)]
+    pub security: SecurityArgs,
+}
 
 pub struct Ports {
     pub http: Port,

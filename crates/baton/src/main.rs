@@ -31,6 +31,7 @@ mod worker;
 use std::io::{self, Write};
 
 use anyhow::Context;
+use baton_telemetry::Telemetry;
 
 use crate::cli::{Cli, Command};
 
@@ -62,7 +63,9 @@ fn exit_with_failure() -> ! {
 
 fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
-    let telemetry = runtime.block_on(async { telemetry::start(&cli) })?;
+    let (format, service) = (cli.log_format.into(), cli.command.service_name());
+    let telemetry =
+        runtime.block_on(async { Telemetry::start(&cli.log_level, format, service) })?;
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Worker(args) => runtime.block_on(worker::run(args, loader)),

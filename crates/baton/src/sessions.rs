@@ -11,8 +11,8 @@ use baton_sessions::kv::{EtcdKv, FileKv};
 use baton_sessions::{Error, Settings, Store};
 use clap::Args;
 
-use crate::cli::ListenArgs;
 use crate::cluster;
+use crate::listen::ListenArgs;
 use crate::quantities::{duration, scaled};
 
 /// The value of `--session-store` that is neither a path nor a URL.

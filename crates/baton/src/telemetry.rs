@@ -1,17 +1,15 @@
-//! From flags to logs and traces, and the metrics of what a gateway depends on.
+//! The formats of the log, and the metrics of what a gateway depends on.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_cluster::members::Roster;
 use baton_sessions::Store;
-use baton_telemetry::{LogFormat, Telemetry};
+use baton_telemetry::LogFormat;
 use clap::ValueEnum;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Registry, Unit};
 use tokio::sync::watch;
-
-use crate::cli::{Cli, Command};
 
 /// Reading how much the sessions hold costs one call to their store.
 const SESSION_BYTES_INTERVAL: Duration = Duration::from_secs(5);
@@ -22,18 +20,13 @@ pub enum Format {
     Json,
 }
 
-pub fn start(cli: &Cli) -> Result<Telemetry, baton_telemetry::Error> {
-    let format = match cli.log_format {
-        Format::Text => LogFormat::Text,
-        Format::Json => LogFormat::Json,
-    };
-    let service = match cli.command {
-        Command::Serve(_) => Some("baton"),
-        Command::Gateway(_) => Some("baton-gateway"),
-        Command::Worker(_) => Some("baton-worker"),
-        _ => None,
-    };
-    Telemetry::start(&cli.log_level, format, service)
+impl From<Format> for LogFormat {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Text => Self::Text,
+            Format::Json => Self::Json,
+        }
+    }
 }
 
 pub fn watch_etcd(mut roster: watch::Receiver<Roster>, registry: &mut Registry) {
