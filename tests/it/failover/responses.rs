@@ -25,7 +25,7 @@ async fn stream(gateway: &Server) -> Vec<Value> {
 /// The types of the events, their deltas joined, and the call that they end with.
 fn content(events: &[Value]) -> (Vec<&Value>, String, [&Value; 3]) {
     let mut types: Vec<_> = events.iter().map(|event| &event["type"]).collect();
-    types.dedup_by(|_, last| *last == "response.function_call_arguments.delta");
+    types.dedup_by(|next, last| next == last && *last == "response.function_call_arguments.delta");
     let deltas = events.iter().filter_map(|event| event["delta"].as_str()).collect();
     let call = &events.last().unwrap()["response"]["output"][0];
     (types, deltas, ["call_id", "arguments", "status"].map(|key| &call[key]))
