@@ -4,7 +4,8 @@
     make_packed_fixtures.py [NAME ...]
 
 Each publisher's code packs the weights and unpacks them again, and the reference is what `transformers` computes
-from those unpacked weights. Needs what make_fixtures.py and quantizers.py do.
+from those unpacked weights. For its baseline in bf16 they are unpacked with scales cast to bf16, as GPU kernels do.
+Needs what make_fixtures.py and quantizers.py do.
 """
 
 import shutil
@@ -145,11 +146,13 @@ MODELS: list[tuple[Tiny, Recipe]] = [
 def make(tiny: Tiny, recipe: Recipe) -> None:
     folder, rng = FIXTURES / tiny.name, torch.Generator().manual_seed(zlib.crc32(tiny.name.encode()))
     write_tiny(folder, tiny, rng)
-    with tempfile.TemporaryDirectory() as dequantized:
-        shutil.copy(folder / "config.json", dequantized)
-        save_file(recipe.apply(folder), Path(dequantized) / "model.safetensors", metadata={"format": "pt"})
+    with tempfile.TemporaryDirectory() as exact, tempfile.TemporaryDirectory() as rounded:
+        for copy in (exact, rounded):
+            shutil.copy(folder / "config.json", copy)
+        for copy, weights in zip((exact, rounded), recipe.apply(folder), strict=True):
+            save_file(weights, Path(copy) / "model.safetensors", metadata={"format": "pt"})
         prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
-        record(dequantized, prompts, REFERENCES / f"{tiny.name}.json")
+        record(exact, prompts, REFERENCES / f"{tiny.name}.json", bf16_source=rounded)
 
 
 def main() -> None:

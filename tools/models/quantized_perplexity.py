@@ -92,7 +92,8 @@ def perplexity(command: list[str], folder: Path, tokens: list[int]) -> float:
 def write_pair(source: Path, recipe: Recipe, quantized: Path, dequantized: Path) -> None:
     for folder in (quantized, dequantized):
         shutil.copytree(source, folder)
-    weights = {name: weight.bfloat16() for name, weight in recipe.apply(quantized).items()}
+    exact, _ = recipe.apply(quantized)
+    weights = {name: weight.bfloat16() for name, weight in exact.items()}
     save_file(weights, dequantized / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -31,8 +31,17 @@ from tiny_models import Json
 # Any will do: Baton has no use for the scales of activations.
 ACTIVATION_SCALE = 0.02
 
-# The tensors that replace a layer's `weight`, and the float32 weight that the publisher's code reads from them.
-Quantized = tuple[Weights, torch.Tensor]
+
+class Quantized(NamedTuple):
+    # What replaces a layer's `weight`.
+    tensors: Weights
+    # The float32 weight that the publisher's code reads from them.
+    weight: torch.Tensor
+    # The same from scales cast to bf16, if they are stored in f16. vLLM and GPTQModel's Marlin layers cast them so
+    # when they run in bf16.
+    with_bf16_scales: torch.Tensor | None = None
+
+
 # Takes a layer's name and its weight in float32.
 Quantizer = Callable[[str, torch.Tensor], Quantized]
 
@@ -45,16 +54,18 @@ class Recipe:
     # Where the config goes, if not into config.json.
     file: str | None = None
 
-    def apply(self, folder: Path) -> Weights:
-        """Quantizes the model in `folder` in place, and returns its dequantized weights."""
-        stored, dequantized = {}, {}
+    def apply(self, folder: Path) -> tuple[Weights, Weights]:
+        """Quantizes the model in `folder` in place. Returns its dequantized weights: exact, and from bf16 scales."""
+        stored, dequantized, rounded = {}, {}, {}
         for name, weight in load_file(folder / "model.safetensors").items():
             layer = name.removesuffix(".weight")
             quantizer = next((x for pattern, x in self.rules.items() if re.search(pattern, layer)), None)
             if quantizer is None or weight.ndim != 2:
                 stored[name] = dequantized[name] = weight.clone()
                 continue
-            tensors, dequantized[name] = quantizer(layer, weight.float())
+            tensors, dequantized[name], with_bf16_scales = quantizer(layer, weight.float())
+            if with_bf16_scales is not None:
+                rounded[name] = with_bf16_scales.contiguous()
             if "weight" in tensors and tensors["weight"].dtype == torch.float8_e4m3fn:
                 # Baton widens FP8 to bf16, as `transformers` does.
                 dequantized[name] = dequantized[name].bfloat16()
@@ -65,7 +76,8 @@ class Recipe:
             write_json(folder / "config.json", config | {"quantization_config": self.config})
         else:
             write_json(folder / self.file, self.config)
-        return {name: weight.contiguous() for name, weight in dequantized.items()}
+        exact = {name: weight.contiguous() for name, weight in dequantized.items()}
+        return exact, exact | rounded
 
 
 def import_alone(name: str) -> Any:
@@ -106,9 +118,11 @@ def awq(group: int) -> Quantizer:
         gemm = import_alone("awq.modules.linear.gemm")
         linear, scales, zeros = round_groups(weight, 4, group, symmetric=False)
         packed = gemm.WQLinear_GEMM.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T)
-        return packed.state_dict(), gemm.dequantize_gemm(
-            packed.qweight, packed.qzeros, packed.scales.float(), 4, group
-        ).T
+        exact, rounded = (
+            gemm.dequantize_gemm(packed.qweight, packed.qzeros, x.float(), 4, group).T
+            for x in (packed.scales, packed.scales.bfloat16())
+        )
+        return Quantized(packed.state_dict(), exact, rounded)
 
     return quantize
 
@@ -128,7 +142,9 @@ def gptq(
         if v2:
             # As GPTQModel converts them: one more in each field.
             tensors["qzeros"] = packed.qzeros + sum(1 << shift for shift in range(0, 32, bits))
-        return tensors, packed(torch.eye(inputs)).T
+        exact = packed(torch.eye(inputs)).T
+        packed.scales = packed.scales.bfloat16().float()
+        return Quantized(tensors, exact, packed(torch.eye(inputs)).T)
 
     return quantize
 
@@ -151,11 +167,11 @@ class Compressed:
         if not self.ordered_by_group:
             return self.compress(weight)
         order, bits = activation_order(layer, weight.shape[1]), self.weights["num_bits"]
-        tensors, dequantized = self.compress(weight[:, order])
+        tensors, dequantized, _ = self.compress(weight[:, order])
         codes = unpack_from_int32(tensors["weight_packed"], bits, weight.shape)
         tensors["weight_packed"] = pack_to_int32(codes[:, order.argsort()], bits)
         tensors["weight_g_idx"] = (order.argsort() // self.weights["group_size"]).int()
-        return tensors, dequantized[:, order.argsort()]
+        return Quantized(tensors, dequantized[:, order.argsort()])
 
     def compress(self, weight: torch.Tensor) -> Quantized:
         args = QuantizationArgs(**self.weights)
@@ -170,11 +186,12 @@ class Compressed:
         tensors = compressor.compress(state, scheme)
         scales = tensors["weight_scale"]
         if "fp4" not in self.format:
-            return tensors, compressor.decompress(tensors | {"weight_scale": scales.float()}, scheme)["weight"]
+            unpacked = compressor.decompress(tensors | {"weight_scale": scales.float()}, scheme)
+            return Quantized(tensors, unpacked["weight"])
         # Its own `decompress` would round FP4 weights to bf16.
         scales = decompress_mx_scale(scales) if global_scale is None else scales
         codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, dtype=torch.float32)
-        return tensors, dequantize(codes, scales.float(), args=args, global_scale=global_scale)
+        return Quantized(tensors, dequantize(codes, scales.float(), args=args, global_scale=global_scale))
 
 
 def compressed(groups: dict[str, Compressed]) -> Recipe:
@@ -204,13 +221,13 @@ def modelopt_nvfp4(_: str, weight: torch.Tensor) -> Quantized:
     packed, scales, scale_2 = modelopt_tensors().NVFP4QTensor.quantize(weight.clone(), 16)
     tensors = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": scale_2}
     dequantized = packed.dequantize(torch.float32, scale=scales, double_scale=scale_2, block_sizes={-1: 16})
-    return tensors | {"input_scale": torch.tensor(ACTIVATION_SCALE)}, dequantized
+    return Quantized(tensors | {"input_scale": torch.tensor(ACTIVATION_SCALE)}, dequantized)
 
 
 def modelopt_fp8(_: str, weight: torch.Tensor) -> Quantized:
     packed, scale = modelopt_tensors().FP8QTensor.quantize(weight)
     tensors = {"weight": packed._quantized_data, "weight_scale": scale, "input_scale": torch.tensor(ACTIVATION_SCALE)}
-    return tensors, packed.dequantize(torch.float32, scale=scale)
+    return Quantized(tensors, packed.dequantize(torch.float32, scale=scale))
 
 
 def modelopt_tensors() -> Any:
