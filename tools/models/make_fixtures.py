@@ -65,7 +65,10 @@ ROPE_VARIANTS: list[Json] = [
 
 def load(source: str | Path, dtype: torch.dtype, device: str) -> Any:
     config = AutoConfig.from_pretrained(source)
-    rope = config.get_text_config().rope_parameters
+    if config.model_type == "nemotron_h":
+        # `transformers` clamps dt at this in a prefill but not in decoding. Baton never clamps it.
+        config.time_step_min = 0.0
+    rope = getattr(config.get_text_config(), "rope_parameters", {})
     if "long_factor" in rope:
         # With its whole context in use, Baton takes the long factors for short prompts too.
         rope["short_factor"] = rope["long_factor"]

@@ -9,6 +9,7 @@ Needs what make_fixtures.py does, and compressed-tensors and accelerate.
 """
 
 import json
+import re
 import sys
 import tempfile
 import zlib
@@ -25,7 +26,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from make_fixtures import FIXTURES, REFERENCES, load, random_prompt, record
 from safetensors.torch import load_file, save_file
 from tiny_folders import Weights, write_json, write_tiny
-from tiny_models import VOCAB_SIZE, Json, Tiny, shape
+from tiny_models import VOCAB_SIZE, Json, Tiny, delta_net, shape
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -72,13 +73,14 @@ def compress(folder: Path, weights: Json, inputs: Json, ignore: list[str], kv: J
     compressor.update_config(folder)
 
 
-def in_blocks(folder: Path, block: tuple[int, int]) -> None:
+def in_blocks(folder: Path, block: tuple[int, int], kept: tuple[str, ...] = ()) -> None:
     """As Qwen3's FP8 checkpoints are, whose blocks are 128 x 128."""
     config = FineGrainedFP8Config(weight_block_size=block)
     quantize = Fp8Quantize(SimpleNamespace(quantization_config=config))
     weights = load_file(folder / "model.safetensors")
-    save(folder, weights | quantize.convert({name: x for name, x in weights.items() if "_proj." in name}))
-    declare(folder, config.to_dict() | {"fmt": "e4m3", "modules_to_not_convert": ["lm_head"]})
+    rounded = {name: x for name, x in weights.items() if re.search(r"_proj(_qkvz)?\.", name)}
+    save(folder, weights | quantize.convert(rounded))
+    declare(folder, config.to_dict() | {"fmt": "e4m3", "modules_to_not_convert": ["lm_head", *kept]})
 
 
 def respell_as_auto_fp8(folder: Path) -> None:
@@ -92,6 +94,15 @@ PER_TOKEN = E4M3 | {"strategy": "token", "dynamic": True}
 PER_GROUP = E4M3 | {"strategy": "group", "group_size": 128, "dynamic": True}
 EXPERTS: Json = {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 WIDE_EXPERTS = EXPERTS | {"head_dim": 64, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+HYBRID: Json = {
+    "full_attention_interval": 2,
+    "head_dim": 128,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "mlp_only_layers": [0],
+}
 MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
     (
         Tiny("fp8-tensor", "Qwen2", shape(64, 2, 1, 96) | TIED),
@@ -108,6 +119,15 @@ MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
     (
         Tiny("fp8-block-128-moe", "Qwen3Moe", shape(256, 2, 2, 256) | WIDE_EXPERTS | TIED, model_type="qwen3_moe"),
         partial(in_blocks, block=(128, 128)),
+    ),
+    (
+        Tiny(
+            "fp8-block-128-hybrid",
+            "Qwen3Next",
+            shape(256, 2, 1, 128) | delta_net(2, 128, 2, 128) | HYBRID | TIED,
+            model_type="qwen3_next",
+        ),
+        partial(in_blocks, block=(128, 128), kept=("in_proj_ba", "shared_expert_gate")),
     ),
     (
         Tiny("compressed-tensor", "Llama", shape(64, 2, 1, 96) | TIED),

@@ -69,13 +69,21 @@ def write_tokenizer(folder: Path) -> None:
 def random_weight(name: str, size: torch.Size, rng: torch.Generator) -> torch.Tensor:
     """Large enough that attention is peaked and every tensor moves the logits."""
     noise = torch.randn(size, generator=rng)
-    if re.search(r"norm(_\d)?\.weight$|scale$|scalar$", name):
+    if re.search(r"norm(_\w)?\.weight$|scale$|scalar$|\.D$", name):
         weight = 1 + 0.25 * noise
+    elif name.endswith(".A_log"):
+        # From heads that remember hundreds of tokens to heads that remember a few.
+        weight = torch.linspace(-4.5, -0.5, size[0]) + 0.25 * noise
+    elif name.endswith(".dt_bias"):
+        weight = -1 + 0.5 * noise
+    elif name.endswith(".e_score_correction_bias"):
+        # It brings no choice near a tie, but would show in the weights, and rules one expert out.
+        weight = 1 + 0.002 * noise - 2 * (torch.arange(size[0]) == 1)
     elif name.endswith(".sinks"):
         weight = 3 + 1.5 * noise
     elif name.endswith((".bias", "_proj_bias")):
         weight = 0.3 * noise
-    elif "embed_tokens" in name or "lm_head" in name:
+    elif re.search(r"embed_tokens|model\.embeddings|lm_head", name):
         weight = 2 * noise / size[1] ** 0.5
     else:
         weight = 1.25 * noise / size[-1] ** 0.5
@@ -106,6 +114,17 @@ def temper_gpt_oss(weights: Weights) -> None:
         elif name.endswith("router.bias"):
             weight *= 0.1
             weight[1] = -20  # Only a choice that ignores the bias takes this expert.
+
+
+def temper_qwen_hybrid(weights: Weights) -> None:
+    """Lets the one attention layer count despite its gate, and offsets the 1 that most norms add to their weights."""
+    for name, weight in weights.items():
+        if name.endswith("self_attn.o_proj.weight"):
+            weight *= 2.5
+        elif name.endswith("q_norm.weight"):
+            weight *= 1.5
+        if name.endswith("norm.weight") and "linear_attn" not in name:
+            weight -= 1
 
 
 def pack_mxfp4(weights: Weights) -> Weights:
@@ -140,15 +159,16 @@ def separate_routing(weights: Weights, config: Any, rng: torch.Generator) -> Non
     lanes = torch.randperm(config.hidden_size, generator=rng)[:count]
     levels = torch.linspace(-1, 1, count)
     orders = torch.rand(config.vocab_size, count, generator=rng).argsort()
-    embedding = next(weight for name, weight in weights.items() if name.endswith("embed_tokens.weight"))
+    embedding = next(x for name, x in weights.items() if name.endswith(("embed_tokens.weight", "embeddings.weight")))
     embedding[:, lanes] = levels[orders] / getattr(config, "embedding_multiplier", gemma_scale)
     for name, weight in weights.items():
-        if "o_proj" in name or "down_proj" in name:
+        if re.search(r"o_proj|out_proj|down_proj", name):
             is_transposed = config.model_type == "gpt_oss" and "down_proj" in name
             weight.index_fill_(-1 if is_transposed or name.endswith("bias") else -2, lanes, 0)
     for name in routers:
         layer = name.rsplit(".", 3)[0]
-        norm = weights.get(f"{layer}.router.scale", weights[f"{layer}.post_attention_layernorm.weight"])
+        norms = [f"{layer}.{name}" for name in ("router.scale", "post_attention_layernorm.weight", "norm.weight")]
+        norm = next(weights[name] for name in norms if name in weights)
         read = lanes[torch.randperm(count, generator=rng)]
         weights[name] *= ROUTER_NOISE
         weights[name][range(count), read] = ROUTER_STEP / (levels[1] - levels[0]) / norm[read]
@@ -162,13 +182,15 @@ def auto_class(config: Any) -> Any:
 def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
     config = AutoConfig.from_pretrained(folder)
     model, text_config = auto_class(config).from_config(config), config.get_text_config()
-    scalars = [(name, x) for name, x in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, x) for name, x in model.named_buffers() if name.endswith(("layer_scalar", "correction_bias"))]
     weights = {name: random_weight(name, x.shape, rng) for name, x in sorted([*model.named_parameters(), *scalars])}
     if text_config.model_type.startswith("gemma"):
         temper_gemma(weights, text_config)
     if text_config.model_type == "gpt_oss":
         temper_gpt_oss(weights)
     separate_routing(weights, text_config, rng)
+    if hasattr(text_config, "linear_num_value_heads"):
+        temper_qwen_hybrid(weights)
     # Named and split as in published checkpoints.
     weights = revert_weight_conversion(model, weights)
     # Exact in both 16-bit types, so that an executor loses nothing by converting.

@@ -46,8 +46,34 @@ def layer_types(pattern: str) -> Json:
     return {"num_hidden_layers": len(pattern), "layer_types": types}
 
 
+def delta_net(key_heads: int, key_dim: int, value_heads: int, value_dim: int) -> Json:
+    return {
+        "linear_num_key_heads": key_heads,
+        "linear_key_head_dim": key_dim,
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": value_dim,
+    }
+
+
+def qwen3_5_wrapper(family: str, model_type: str, hidden: int) -> Json:
+    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": hidden}
+    return multimodal(family, model_type, tower | {"patch_size": 2, "num_position_embeddings": 4})
+
+
 TOWER: Json = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 GEMMA4: Json = {"max_position_embeddings": 4096, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 6.0}
+QWEN3_5: Json = {
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "attn_output_gate": True,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+}
 
 # Configs are spelled by hand, in old and new styles, and leave keys out to exercise defaults.
 TINY_MODELS = [
@@ -361,6 +387,73 @@ TINY_MODELS = [
             },
         },
         model_type="gpt_oss",
+    ),
+    Tiny(
+        "qwen3.5",
+        "Qwen3_5",
+        shape(64, 2, 1, 48)
+        | QWEN3_5
+        | delta_net(2, 32, 4, 32)
+        | {"num_hidden_layers": 3, "full_attention_interval": 3},
+        model_type="qwen3_5_text",
+        wrapper=qwen3_5_wrapper("Qwen3_5", "qwen3_5", 64),
+    ),
+    Tiny(
+        "qwen3.5-moe",
+        "Qwen3_5Moe",
+        shape(64, 4, 2, 48)
+        | QWEN3_5
+        | delta_net(1, 32, 3, 32)
+        | {
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "shared_expert_intermediate_size": 24,
+        },
+        model_type="qwen3_5_moe_text",
+        wrapper=qwen3_5_wrapper("Qwen3_5Moe", "qwen3_5_moe", 64),
+    ),
+    Tiny(
+        "qwen3-next",
+        "Qwen3Next",
+        shape(56, 2, 1, 48)
+        | delta_net(2, 64, 4, 32)
+        | {
+            "num_hidden_layers": 3,
+            "full_attention_interval": 2,
+            "head_dim": 64,
+            "max_position_embeddings": 4096,
+            "num_experts": 5,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 40,
+            "mlp_only_layers": [1],
+        },
+        model_type="qwen3_next",
+        resaved=True,
+    ),
+    Tiny(
+        "nemotron-h",
+        "NemotronH",
+        shape(64, 2, 1, 56)
+        | {
+            "num_hidden_layers": 5,
+            "hybrid_override_pattern": "ME*-M",
+            "head_dim": 32,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 32,
+            "n_groups": 2,
+            "ssm_state_size": 64,
+            # High enough that clamping at it would show.
+            "time_step_min": 0.1,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "moe_shared_expert_intermediate_size": 48,
+            "routed_scaling_factor": 2.5,
+        },
+        model_type="nemotron_h",
     ),
     # Deep enough for the default taps of an EAGLE-3 head. It becomes a MiMo model once its reference is recorded.
     Tiny(
