@@ -17,6 +17,9 @@ use crate::{
 /// Far above any real model; it keeps a damaged config from exhausting memory.
 const LAYERS_MAX: usize = 4096;
 
+/// A family uses the one that its defaults have.
+const NORM_EPS_KEYS: [&str; 2] = ["rms_norm_eps", "layer_norm_epsilon"];
+
 /// Options that change the arithmetic, each with the only value besides null that is supported.
 const FIXED_OPTIONS: [(&str, Value); 6] = [
     ("quantization", Value::Null),
@@ -81,11 +84,16 @@ impl Config {
     }
 
     fn of_family(fields: &Fields, family: &'static Family) -> Result<Self> {
-        let fields = fields.clone().with_defaults((family.defaults)());
+        let defaults = (family.defaults)();
+        let eps_key = NORM_EPS_KEYS.into_iter().find(|key| defaults.get(key).is_some());
+        let fields = fields.clone().with_defaults(defaults);
         for (key, supported) in FIXED_OPTIONS {
             fields.refuse_unless(key, &[supported])?;
         }
-        let num_layers = fields.required_size("num_hidden_layers")?;
+        let num_layers = match fields.listed_layers()? {
+            Some(kinds) => kinds.len(),
+            None => fields.required_size("num_hidden_layers")?,
+        };
         if num_layers > LAYERS_MAX {
             return Err(fields.invalid(format!("`num_hidden_layers` must be at most {LAYERS_MAX}")));
         }
@@ -95,12 +103,22 @@ impl Config {
             hidden_size: fields.required_size("hidden_size")?,
             num_layers,
             declared_positions: fields.required_size("max_position_embeddings")?,
-            norm_eps: fields.required_positive("rms_norm_eps")? as f32,
+            norm_eps: fields.required_positive(eps_key.unwrap_or(NORM_EPS_KEYS[0]))? as f32,
             tied_embeddings: fields.flag("tie_word_embeddings")?,
             quantization: Quantization::read(&fields)?,
             context_limit: None,
             fields,
         })
+    }
+}
+
+impl Fields {
+    /// The kind of each layer in a config like Nemotron-H's, where this list sets their number. As
+    /// published it is a letter for each, and as `transformers` saves it a word.
+    pub fn listed_layers(&self) -> Result<Option<Vec<String>>> {
+        let pattern = self.get::<String>("hybrid_override_pattern")?;
+        let letters = pattern.map(|pattern| pattern.chars().map(String::from).collect());
+        Ok(self.get("layers_block_type")?.or(letters))
     }
 }
 

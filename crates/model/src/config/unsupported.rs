@@ -10,22 +10,15 @@ use crate::{
 };
 
 /// What no executor has, each with the keys that ask for it.
-const BY_KEY: [(&str, &[&str]); 14] = [
+const BY_KEY: [(&str, &[&str]); 10] = [
     ("latent attention (MLA)", &["kv_lora_rank"]),
     ("low-rank query projections", &["q_lora_rank"]),
     ("sparse attention with an indexer", &["index_topk"]),
     ("compressed attention", &["compress_ratios"]),
     ("chunked attention", &["attention_chunk_size"]),
-    ("linear attention (gated DeltaNet)", &["linear_num_value_heads"]),
-    ("Mamba layers", &["mamba_num_heads", "mamba_d_state", "ssm_state_size", "state_size"]),
-    ("gated attention outputs", &["attn_output_gate"]),
     ("soft-capped attention scores", &["attn_logit_softcapping"]),
     ("hyper-connections", &["hc_mult"]),
-    (
-        "shared experts",
-        &["n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size"],
-    ),
-    ("expert routing with sigmoid scores, biases or groups", &["topk_method", "topk_group"]),
+    ("expert routing by groups", &["topk_group"]),
     ("a clamped SwiGLU other than gpt-oss's", &["swiglu_limit"]),
     ("the KV cache of the model that it drafts for", &["backbone_hidden_size"]),
 ];

@@ -158,7 +158,7 @@ impl DraftModel {
             }
         };
         let decoder = Decoder {
-            max_positions: config.architecture.rope().max_positions,
+            max_positions: config.architecture.rope.max_positions,
             embedding: Embedding {
                 table,
                 scale: config.architecture.embedding_scale,

@@ -60,8 +60,8 @@ fn read(config: &Config) -> Result<Box<dyn Architecture>> {
 }
 
 impl Architecture for Gemma3 {
-    fn rope(&self) -> &RopeConfig {
-        &self.full_rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.full_rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

@@ -197,8 +197,8 @@ fn read_per_layer_sizes(config: &Config) -> Result<Option<PerLayerSizes>> {
 }
 
 impl Architecture for Gemma4 {
-    fn rope(&self) -> &RopeConfig {
-        &self.full_rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.full_rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

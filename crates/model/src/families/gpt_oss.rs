@@ -54,8 +54,8 @@ fn read(config: &Config) -> Result<Box<dyn Architecture>> {
 }
 
 impl Architecture for GptOss {
-    fn rope(&self) -> &RopeConfig {
-        &self.rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

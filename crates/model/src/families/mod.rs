@@ -7,9 +7,11 @@ mod granite;
 mod kit;
 mod llama;
 mod mistral;
+mod nemotron_h;
 mod olmo3;
 mod phi3;
 mod qwen;
+mod qwen3_5;
 mod smollm3;
 
 use serde_json::Value;
@@ -29,12 +31,16 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &mistral::MINISTRAL3,
     &mistral::MISTRAL,
     &mistral::MIXTRAL,
+    &nemotron_h::NEMOTRON_H,
     &olmo3::OLMO3,
     &phi3::PHI3,
     &qwen::MIMO,
     &qwen::QWEN2,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
+    &qwen3_5::QWEN3_5,
+    &qwen3_5::QWEN3_5_MOE,
+    &qwen3_5::QWEN3_NEXT,
     &smollm3::SMOLLM3,
 ];
 
@@ -47,6 +53,8 @@ pub(crate) const WRAPPERS: &[Wrapper] = &[
         &gemma4::GEMMA4_UNIFIED,
     ),
     Wrapper::new("mistral3", "Mistral3ForConditionalGeneration", &mistral::MISTRAL),
+    Wrapper::new("qwen3_5", "Qwen3_5ForConditionalGeneration", &qwen3_5::QWEN3_5),
+    Wrapper::new("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", &qwen3_5::QWEN3_5_MOE),
 ];
 
 pub(crate) struct Family {
@@ -71,8 +79,13 @@ pub(crate) struct Wrapper {
 /// The fingerprint hashes tensors in the order in which they are taken, so that order must not
 /// change once a family is released.
 pub(crate) trait Architecture {
-    /// The RoPE that sets the length of the context.
-    fn rope(&self) -> &RopeConfig;
+    /// The RoPE that sets the length of the context, if it has any.
+    fn rope(&self) -> Option<&RopeConfig>;
+
+    /// The names of the embedding and of the final norm.
+    fn outer_modules(&self) -> [&'static str; 2] {
+        ["embed_tokens", "norm"]
+    }
 
     /// The blocks of layer `index`, from the tensors under `layer`.
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>>;

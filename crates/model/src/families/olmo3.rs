@@ -50,8 +50,8 @@ fn read(config: &Config) -> Result<Box<dyn Architecture>> {
 }
 
 impl Architecture for Olmo3 {
-    fn rope(&self) -> &RopeConfig {
-        &self.full_rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.full_rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

@@ -40,8 +40,8 @@ fn read(config: &Config) -> Result<Box<dyn Architecture>> {
 }
 
 impl Architecture for Phi3 {
-    fn rope(&self) -> &RopeConfig {
-        &self.rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

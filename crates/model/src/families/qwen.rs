@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     Architecture, Family,
-    kit::{AttentionSpec, ExpertLayout, Experts, LlamaLike, MLP_PROJECTIONS, Windows},
+    kit::{AttentionSpec, ExpertSizes, Experts, LlamaLike, Windows},
 };
 use crate::{Result, config::Config, rope::RopeConfig};
 
@@ -71,20 +71,18 @@ fn read_qwen3(config: &Config, windows: &Windows) -> Result<LlamaLike> {
 }
 
 fn read_qwen3_moe(config: &Config) -> Result<Box<dyn Architecture>> {
-    let published = ExpertLayout::Separate {
-        router: "mlp.gate",
-        experts: "mlp.experts",
-        projections: MLP_PROJECTIONS,
-    };
-    let layouts = [published, ExpertLayout::FUSED_IN_MLP];
-    let mut experts =
-        Experts::read(config, "moe_intermediate_size", "num_experts_per_tok", layouts)?;
+    let sizes = ExpertSizes::read(config, "moe_intermediate_size", "num_experts_per_tok")?;
+    let mut experts = Experts::as_qwen(sizes);
     experts.normalize = config.flag("norm_topk_prob")?;
+    let windows = Windows::everywhere(config, window_size(config)?)?;
+    Ok(Box::new(read_qwen3(config, &windows)?.with_experts(&experts, sparse_layers(config)?)))
+}
+
+/// Says whether a layer has experts.
+pub(super) fn sparse_layers(config: &Config) -> Result<impl Fn(usize) -> bool> {
     let step = config.size("decoder_sparse_step")?.unwrap_or(1);
     let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
-    let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
-    let windows = Windows::everywhere(config, window_size(config)?)?;
-    Ok(Box::new(read_qwen3(config, &windows)?.with_experts(&experts, is_sparse)))
+    Ok(move |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer))
 }
 
 /// Unless `layer_types` says otherwise, the layers from `max_window_layers` on have the window.

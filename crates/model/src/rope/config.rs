@@ -63,13 +63,23 @@ impl RopeConfig {
 
     /// For a family in which `partial_rotary_factor` is the share of a head that turns.
     pub fn read_partial(config: &Config, head_dim: usize) -> Result<Self> {
-        let params = params(config)?;
-        let dims = (head_dim as f64 * partial_factor(config, &params)?) as usize;
+        Self::partial(config, &params(config)?, head_dim)
+    }
+
+    /// The same for a family whose positions have a time, a row and a column. In text these three
+    /// are equal, so it does not matter which dimensions follow which.
+    pub fn read_multimodal(config: &Config, head_dim: usize) -> Result<Self> {
+        let params = params(config)?.without("mrope_section").without("mrope_interleaved");
+        Self::partial(config, &params, head_dim)
+    }
+
+    fn partial(config: &Config, params: &Fields, head_dim: usize) -> Result<Self> {
+        let dims = (head_dim as f64 * partial_factor(config, params)?) as usize;
         if dims == 0 || !dims.is_multiple_of(2) {
             let problem = format!("`{PARTIAL}` must turn an even number of dimensions, not {dims}");
             return Err(config.invalid(problem));
         }
-        Self::scale(config, &params, Base::new(theta(config, &params, "rope_theta")?, dims))
+        Self::scale(config, params, Base::new(theta(config, params, "rope_theta")?, dims))
     }
 
     /// For a family that has parameters for each type of layer. Older configs give a base under

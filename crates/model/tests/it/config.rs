@@ -171,11 +171,11 @@ fn an_unsupported_model_is_refused_from_its_config_alone_with_what_it_would_need
         assert!(words.iter().all(|word| error.contains(word)), "{error}");
     }
     check(
-        json!({"model_type": "deepseek_v3", "kv_lora_rank": 512, "n_shared_experts": 1}),
-        &["\"deepseek_v3\" is not supported", "need latent attention (MLA); shared experts. The"],
+        json!({"model_type": "deepseek_v3", "kv_lora_rank": 512, "topk_group": 4}),
+        &["\"deepseek_v3\" is not supported", "need latent attention (MLA); expert routing by"],
     );
-    let text = json!({"linear_num_value_heads": 32, "shared_expert_intermediate_size": 0});
-    check(json!({"model_type": "qwen3_5", "text_config": text}), &["(gated DeltaNet). The"]);
+    let text = json!({"attention_chunk_size": 8192, "hc_mult": 0});
+    check(json!({"model_type": "llama4", "text_config": text}), &["chunked attention. The"]);
     check(
         json!({"model_type": "gpt2", "quantization_config": {"quant_method": "quark"}}),
         &["weights quantized as quark"],
@@ -186,7 +186,7 @@ fn an_unsupported_model_is_refused_from_its_config_alone_with_what_it_would_need
     packed["quantization_config"] = json!({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"});
     check(packed, &["quant_algo", "W4A8_AWQ"]);
     check(gemma(json!({"use_bidirectional_attention": "all"})), &["use_bidirectional_attention"]);
-    check(gemma(json!({"model_type": "mamba", "state_size": 16})), &["Mamba layers"]);
+    check(gemma(json!({"model_type": "mamba", "state_size": 16})), &["\"mamba\" is not supported"]);
 }
 
 #[test]

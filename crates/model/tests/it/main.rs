@@ -9,5 +9,6 @@ mod folder;
 mod fp8;
 mod generation;
 mod gpt_oss;
+mod hybrid;
 mod packed;
 mod weights;

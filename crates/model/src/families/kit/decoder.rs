@@ -7,11 +7,12 @@ use crate::{
 };
 
 /// Where a checkpoint keeps the text model and its head: alone, as `transformers` holds a
-/// multimodal model, and as it saves the older of those.
-const PLACES: [(&str, &str); 3] = [
+/// multimodal model, as it saves the older of those, and as Nemotron-H is published.
+const PLACES: [(&str, &str); 4] = [
     ("model", "lm_head"),
     ("model.language_model", "lm_head"),
     ("language_model.model", "language_model.lm_head"),
+    ("backbone", "lm_head"),
 ];
 
 /// Returns the decoder, and the record of the tensors that it took.
@@ -25,12 +26,13 @@ pub(crate) fn build_decoder(
     let (model, head) = PLACES.into_iter().find(has_layers).unwrap_or(PLACES[0]);
     let (model, head) = (root.child(model), root.child(head));
 
-    let (embedding, head_weights) = embedding_and_head(&model, &head)?;
+    let ([table, norm], rope) = (architecture.outer_modules(), architecture.rope());
+    let (embedding, head_weights) = embedding_and_head(&model, [table, norm], &head)?;
     let mut decoder = Decoder {
         vocab_size: config.vocab_size,
         hidden_size: config.hidden_size,
-        max_positions: architecture.rope().max_positions,
-        numerics: architecture.rope().numerics,
+        max_positions: rope.map_or(config.declared_positions, |rope| rope.max_positions),
+        numerics: rope.and_then(|rope| rope.numerics),
         embedding,
         blocks: Vec::new(),
         head: head_weights,
@@ -41,21 +43,25 @@ pub(crate) fn build_decoder(
     }
     architecture.adjust(&mut decoder, &model)?;
 
-    let modules = ["embed_tokens", "layers.", "norm."].map(|name| model.full_name(name));
+    let modules = [table, "layers.", &format!("{norm}.")].map(|name| model.full_name(name));
     let modules = [&modules[..], &[head.full_name("")]].concat();
     Ok((decoder, checkpoint.finish(&modules)?))
 }
 
 /// A tied pair may be stored under either name or both. `transformers` unties two that differ.
-fn embedding_and_head(model: &Module, head: &Module) -> Result<(Embedding, Head)> {
-    const TABLE: &str = "embed_tokens.weight";
+fn embedding_and_head(
+    model: &Module,
+    [table, norm]: [&str; 2],
+    head: &Module,
+) -> Result<(Embedding, Head)> {
     let (config, checkpoint) = (model.config, model.checkpoint);
     let (shape, tied) = ([config.vocab_size, config.hidden_size], config.tied_embeddings);
-    let (table_name, head_name) = (model.full_name(TABLE), head.full_name("weight"));
+    let (table_name, head_name) =
+        (model.child(table).full_name("weight"), head.full_name("weight"));
     let under_head =
         tied && !checkpoint.has_weight(&table_name) && checkpoint.has_weight(&head_name);
     let table = checkpoint.weight(if under_head { &head_name } else { &table_name }, &shape)?;
-    let norm = model.norm("norm")?;
+    let norm = model.norm(norm)?;
     let stored = (!tied || checkpoint.has_weight(&head_name))
         .then(|| checkpoint.unrecorded_weight(&head_name, &shape))
         .transpose()?;

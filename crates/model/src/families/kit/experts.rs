@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::Module;
+use super::{MLP_PROJECTIONS, Module};
 use crate::{Activation, Linear, Mlp, Moe, Result, Router, Scoring, config::Config};
 
 /// `transformers` takes either for the other.
@@ -61,7 +61,12 @@ impl ExpertSizes {
         for key in SHARED_EXPERT_KEYS {
             config.refuse_unless(key, &[json!(0)])?;
         }
-        let (count, top_k) = (count(config)?, config.required_size(top_k_key)?);
+        Self::routed(config, expert_count(config)?, size_key, top_k_key)
+    }
+
+    /// The same for `count` experts, in a family that takes its shared expert itself.
+    pub fn routed(config: &Config, count: usize, size_key: &str, top_k_key: &str) -> Result<Self> {
+        let top_k = config.required_size(top_k_key)?;
         if top_k > count {
             let problem = format!("`{top_k_key}` is {top_k} but there are only {count} experts");
             return Err(config.invalid(problem));
@@ -92,6 +97,16 @@ impl Experts {
     ) -> Result<Self> {
         let sizes = ExpertSizes::read(config, size_key, top_k_key)?;
         Ok(Self { sizes, normalize: true, layouts })
+    }
+
+    /// Stored as Qwen's are. The chosen weights are normalized.
+    pub fn as_qwen(sizes: ExpertSizes) -> Self {
+        let separate = ExpertLayout::Separate {
+            router: "mlp.gate",
+            experts: "mlp.experts",
+            projections: MLP_PROJECTIONS,
+        };
+        Self { sizes, normalize: true, layouts: [separate, ExpertLayout::FUSED_IN_MLP] }
     }
 
     pub fn take(&self, layer: &Module, activation: Activation) -> Result<Moe> {
@@ -137,7 +152,7 @@ impl Experts {
     }
 }
 
-fn count(config: &Config) -> Result<usize> {
+pub(crate) fn expert_count(config: &Config) -> Result<usize> {
     let [first, second] = COUNT_KEYS;
     match (config.size(first)?, config.size(second)?) {
         (Some(a), Some(b)) if a != b => {

@@ -8,7 +8,7 @@ use crate::{
 
 #[derive(Clone)]
 pub(crate) struct LlamaLike {
-    rope: RopeConfig,
+    pub rope: RopeConfig,
     pub layers: Vec<LayerSpec>,
     /// Whether each query head and key head is normed.
     pub qk_norm: bool,
@@ -65,8 +65,8 @@ impl LlamaLike {
 }
 
 impl Architecture for LlamaLike {
-    fn rope(&self) -> &RopeConfig {
-        &self.rope
+    fn rope(&self) -> Option<&RopeConfig> {
+        Some(&self.rope)
     }
 
     fn layer(&self, index: usize, layer: &Module) -> Result<Vec<Block>> {

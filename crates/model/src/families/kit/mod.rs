@@ -5,13 +5,15 @@ mod decoder;
 mod experts;
 mod llama_like;
 mod module;
+mod recurrent;
 mod windows;
 
 pub(super) use self::{
     attention::AttentionSpec,
-    experts::{ExpertLayout, ExpertSizes, Experts},
+    experts::{ExpertLayout, ExpertSizes, Experts, expert_count},
     module::MLP_PROJECTIONS,
-    windows::Windows,
+    recurrent::{RecurrentSizes, require_attention},
+    windows::{Windows, layer_types},
 };
 pub(crate) use self::{decoder::build_decoder, llama_like::LlamaLike, module::Module};
 use crate::{Activation, Result, config::Config};

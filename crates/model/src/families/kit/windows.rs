@@ -33,13 +33,9 @@ impl Windows {
         slides: impl Fn(usize) -> bool,
     ) -> Result<Self> {
         let (count, size) = (config.num_layers, size.map(|size| size as u32));
-        let Some(types) = config.get::<Vec<String>>("layer_types")? else {
+        let Some(types) = layer_types(config)? else {
             return Ok(Self((0..count).map(|layer| size.filter(|_| slides(layer))).collect()));
         };
-        if types.len() != count {
-            let listed = types.len();
-            return Err(config.invalid(format!("`layer_types` lists {listed} of {count} layers")));
-        }
         let window = |kind: &String| match kind.as_str() {
             "full_attention" => Ok(None),
             "sliding_attention" if size.is_some() => Ok(size),
@@ -73,5 +69,16 @@ impl Windows {
     /// The layer's window, unless it spans the whole context and so hides nothing.
     pub fn of(&self, layer: usize, rope: &RopeConfig) -> Option<u32> {
         self.0[layer].filter(|&size| (size as usize) < rope.max_positions)
+    }
+}
+
+/// The kind of each layer, if the config lists them.
+pub(crate) fn layer_types(config: &Config) -> Result<Option<Vec<String>>> {
+    let (types, count) = (config.get::<Vec<String>>("layer_types")?, config.num_layers);
+    match types.as_ref().map(Vec::len) {
+        Some(listed) if listed != count => {
+            Err(config.invalid(format!("`layer_types` lists {listed} of {count} layers")))
+        }
+        _ => Ok(types),
     }
 }
