@@ -37,6 +37,7 @@ const TINY_MODELS: [&str; 24] = [
     "gpt-oss",
     "gpt-oss-mxfp4",
 ];
+const HYBRID_MODELS: [&str; 4] = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h"];
 const PACKED_MODELS: [&str; 9] = [
     "awq",
     "gptq",
@@ -48,11 +49,12 @@ const PACKED_MODELS: [&str; 9] = [
     "compressed-nvfp4",
     "modelopt-nvfp4-moe",
 ];
-const FP8_MODELS: [&str; 9] = [
+const FP8_MODELS: [&str; 10] = [
     "fp8-tensor",
     "fp8-block-moe",
     "fp8-block-128",
     "fp8-block-128-moe",
+    "fp8-block-128-hybrid",
     "compressed-tensor",
     "compressed-channel",
     "compressed-channel-moe",
@@ -106,7 +108,12 @@ impl Fixture {
 
     /// One for each family, kind of RoPE and layout of packed weights.
     pub fn all_tiny() -> impl Iterator<Item = Self> {
-        TINY_MODELS.into_iter().map(Self::tiny).chain(Self::all_packed())
+        TINY_MODELS.into_iter().map(Self::tiny).chain(Self::all_hybrid()).chain(Self::all_packed())
+    }
+
+    /// One for each family that has recurrent layers.
+    pub fn all_hybrid() -> impl Iterator<Item = Self> {
+        HYBRID_MODELS.into_iter().map(Self::tiny)
     }
 
     /// One for each layout of integers and FP4, with references for their dequantized weights.
@@ -151,6 +158,11 @@ impl Fixture {
             model: Model::open(folder).unwrap_or_else(|error| panic!("{error}")),
             reference: read_reference(reference),
         }
+    }
+
+    /// Whether the model has a recurrent state, which drafts can only extend as a chain.
+    pub fn has_state(&self) -> bool {
+        self.model.decoder.recurrents().next().is_some()
     }
 
     /// The tokens of the longest case.

@@ -7,7 +7,7 @@ use baton_engine::Executor;
 
 use crate::{
     Backend, Fixture, Limits,
-    harness::{Sequence, plan, run},
+    harness::{Sequence, executor, plan, run},
 };
 
 const PAGE: u32 = PAGE_TOKENS as u32;
@@ -27,7 +27,7 @@ pub fn check_graphs_match_eager(
     let limits =
         Limits { pool_tokens, ..Limits::new(max_num_seqs, max_num_batched_tokens, context) };
     let config = limits.executor_config();
-    let mut executor = backend.build(&fixture.model, &config);
+    let mut executor = executor(backend, &fixture.model, limits);
     for &graph in &config.capture {
         for tokens in (graph.num_tokens - 1).max(1)..=graph.num_tokens {
             let step = Step::filling(fixture, graph, tokens);
@@ -92,8 +92,7 @@ impl Step {
 /// With NaN in every page, runs prompts that leave their last page partly unused, and expects what
 /// a fresh executor gives.
 pub fn check_unwritten_kv_is_ignored(backend: &impl Backend, fixture: &Fixture) {
-    let config = Limits::new(4, 128, 128).executor_config();
-    let mut executor = backend.build(&fixture.model, &config);
+    let mut executor = executor(backend, &fixture.model, Limits::new(4, 128, 128));
     let sequences = [(0, 17), (1, 1), (2, 31), (3, 70)].map(|(slot, len)| {
         Sequence::new(slot, (0..6).map(|page| 4 * page + slot), fixture.excerpt(slot as usize, len))
     });
@@ -109,11 +108,11 @@ pub fn check_unwritten_kv_is_ignored(backend: &impl Backend, fixture: &Fixture) 
 /// every sequence must go on as it would alone.
 pub fn check_padding_is_inert(backend: &impl Backend, fixture: &Fixture) {
     const PAGES: u32 = 12;
-    let limits = Limits { pool_tokens: PAGES * PAGE, ..Limits::new(8, 64, 2 * PAGE) };
+    let limits = Limits { pool_tokens: PAGES * PAGE, states: 8, ..Limits::new(8, 64, 2 * PAGE) };
     let config = limits.executor_config();
-    let mut executor = backend.build(&fixture.model, &config);
+    let mut executor = executor(backend, &fixture.model, limits);
     let groups = executor.info().groups.len() as u32;
-    assert_eq!(executor.info().kv_pages, PAGES * groups);
+    assert!(executor.info().kv_pages == PAGES * groups || fixture.has_state());
     // The bystanders have the first and the last slot too, where padding would also point.
     let places = [(1, 2), (2, 4), (3, 6), (4, 8), (0, 0), (7, PAGES - 1)];
     let start = places.map(|(slot, page)| {

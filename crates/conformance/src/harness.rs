@@ -2,10 +2,10 @@
 
 use baton_core::{
     BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
-    SamplingParams, SchedulerConfig, SlotId, StepPlan, TableUpdate, TokenId, TokenMask,
+    SamplingParams, SchedulerConfig, SlotId, StatePages, StepPlan, TableUpdate, TokenId, TokenMask,
     capture_list, capture_list_with_trees,
 };
-use baton_engine::{DrafterInfo, Engine, EngineConfig, Executor, ExecutorConfig};
+use baton_engine::{DrafterInfo, Engine, EngineConfig, Executor, ExecutorConfig, ExecutorInfo};
 use baton_model::Model;
 
 use crate::Backend;
@@ -17,6 +17,8 @@ pub struct Limits {
     pub batched_tokens: u32,
     pub context: u32,
     pub pool_tokens: u32,
+    /// The recurrent states that [`executor`] makes room for, beyond `pool_tokens`.
+    pub states: u32,
     pub graphs: bool,
     pub prefix_caching: bool,
     pub overlap: bool,
@@ -33,6 +35,7 @@ impl Limits {
             batched_tokens,
             context,
             pool_tokens,
+            states: 2 * seqs,
             graphs: true,
             prefix_caching: false,
             overlap: true,
@@ -80,9 +83,22 @@ impl Limits {
     }
 }
 
+/// A fresh executor, whose pool also has room for the model's recurrent states.
+pub fn executor<B: Backend>(backend: &B, model: &Model, mut limits: Limits) -> B::Executor {
+    if model.decoder.recurrents().next().is_some() {
+        // Only an executor knows how many pages a state takes.
+        let small = Limits { graphs: false, ..Limits::new(1, 16, 16) }.executor_config();
+        let probe = backend.build(model, &ExecutorConfig { kv_cache_tokens: None, ..small });
+        let ExecutorInfo { state_pages, groups, .. } = probe.info();
+        limits.pool_tokens +=
+            limits.states * (state_pages.div_ceil(groups.len()) * PAGE_TOKENS) as u32;
+    }
+    backend.build(model, &limits.executor_config())
+}
+
 /// An engine over a fresh executor.
 pub fn engine(backend: &impl Backend, model: &Model, limits: Limits) -> Engine {
-    limits.engine_over(backend.build(model, &limits.executor_config()), model)
+    limits.engine_over(executor(backend, model, limits), model)
 }
 
 /// A request for exactly `max_tokens` greedy tokens, with log-probabilities and one alternative.
@@ -156,6 +172,12 @@ pub(crate) fn page_in_group(page: PageId, group: usize, groups: usize) -> PageId
     PageId(page.0 * groups as u32 + group as u32)
 }
 
+/// The pages of one of the states that [`executor`] made room for, from the end of the pool.
+pub(crate) fn state_pages(info: &ExecutorInfo, index: u32) -> StatePages {
+    let pages = (0..info.kv_pages).rev().skip(index as usize * info.state_pages);
+    pages.take(info.state_pages).map(PageId).collect()
+}
+
 /// Turns each row's one table into a table for each of `groups`. Like the scheduler, it leaves out
 /// the entries before a window.
 fn spread_over(groups: &[CacheKind], plan: &StepPlan) -> StepPlan {
@@ -177,7 +199,8 @@ fn spread_over(groups: &[CacheKind], plan: &StepPlan) -> StepPlan {
 }
 
 /// Runs one step to its end, eagerly unless `graph` is given. Its rows have at most one table,
-/// which stands for that of every cache group.
+/// which stands for that of every cache group. A sequence's first row writes its recurrent states
+/// to pages that follow from its slot, unless it names others.
 pub fn run(
     executor: &mut impl Executor,
     plan: &StepPlan,
@@ -185,7 +208,14 @@ pub fn run(
     masks: &[TokenMask],
 ) -> Vec<RowOutput> {
     let descriptor = graph.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
-    let plan = spread_over(&executor.info().groups, plan);
+    let info = executor.info();
+    let mut plan = spread_over(&info.groups, plan);
+    for Row { slot, input, state, .. } in &mut plan.rows {
+        let is_first = state.read.is_some() || matches!(input, RowInput::Chunk { start: 0, .. });
+        if is_first && info.state_pages > 0 {
+            state.write.get_or_insert_with(|| state_pages(info, slot.0));
+        }
+    }
     executor.forward(&plan, descriptor).expect("forward");
     executor.sample(masks).expect("sample");
     executor.collect().expect("collect").rows

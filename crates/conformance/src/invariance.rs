@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_core::{CacheGroups, PAGE_TOKENS, Request, SamplingParams};
+use baton_core::{CacheGroups, PAGE_TOKENS, Request, SamplingParams, UNCOMMITTED_TOKENS_MAX};
 use baton_engine::{
     Completion, DraftPolicy, Drafter, Engine, Lookahead, LookaheadConfig, Ngram, Speculation,
 };
@@ -26,13 +26,15 @@ pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
 
 /// [`check_invariance`] with n-gram drafts and then with lookahead, against the same plain run.
 /// Speculation is off while more than 24 requests run, so it switches in mid-prefill too.
+/// Lookahead makes branches, so a model with a recurrent state gets only the n-grams.
 pub fn check_speculation(backend: &impl Backend, fixture: &Fixture) {
     let ngram = Ngram { drafts_max: 4, match_min: 1, match_max: 3 };
     let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };
-    let accepted = [
-        check_schedules(backend, fixture, || Some(Box::new(ngram))),
-        check_schedules(backend, fixture, || Some(Box::new(Lookahead::new(lookahead)))),
-    ];
+    let mut accepted = vec![check_schedules(backend, fixture, || Some(Box::new(ngram)))];
+    if !fixture.has_state() {
+        accepted
+            .push(check_schedules(backend, fixture, || Some(Box::new(Lookahead::new(lookahead)))));
+    }
     assert!(!accepted.contains(&0), "{}: drafts accepted: {accepted:?}", fixture.name);
 }
 
@@ -67,10 +69,13 @@ fn check_schedules(
         completions
     };
 
-    let mut caching = build(Limits { prefix_caching: true, ..together });
+    let mut caching =
+        build(Limits { prefix_caching: true, states: 4 * REQUESTS as u32, ..together });
     check("among the others", &mut caching, 0..REQUESTS);
     let cached = check("from the prefix cache", &mut caching, 0..REQUESTS);
-    assert!(cached[LONG].cached_tokens as usize + PAGE_TOKENS >= fixture.text().len());
+    let before_snapshot = if fixture.has_state() { UNCOMMITTED_TOKENS_MAX } else { 0 };
+    let reused = (cached[LONG].cached_tokens + before_snapshot) as usize;
+    assert!(reused + PAGE_TOKENS >= fixture.text().len(), "{}: {reused} tokens", fixture.name);
     let groups = CacheGroups::new(&caching.info().executor.groups);
     drop(caching);
 
@@ -82,9 +87,12 @@ fn check_schedules(
     // The long request resumes from what is left of it in the cache, and the others from nothing.
     let long_pages = groups.pages_needed(fixture.text().len()).div_ceil(groups.count());
     let beside_long = (long_pages + 2 * LONG + 1) * PAGE_TOKENS;
-    let tight = [(0..LONG + 1, beside_long, true), (LONG + 1..REQUESTS, 14 * PAGE_TOKENS, false)];
+    // A pool with states preempts only if it has one for each request, and too little KV beside them.
+    let (short, pages) = if fixture.has_state() { (0..LONG, 9) } else { (LONG + 1..REQUESTS, 14) };
+    let tight = [(0..LONG + 1, beside_long, true), (short, pages * PAGE_TOKENS, false)];
     for (which, pool_tokens, prefix_caching) in tight {
-        let limits = Limits { pool_tokens: pool_tokens as u32, prefix_caching, ..together };
+        let (pool_tokens, states) = (pool_tokens as u32, which.len() as u32);
+        let limits = Limits { pool_tokens, states, prefix_caching, ..together };
         let mut engine = build(limits);
         check("in a pool that forces preemption", &mut engine, which);
         // Accepted drafts may end the short requests before the pool runs out. A long request that

@@ -11,6 +11,7 @@ mod invariance;
 mod reference;
 mod sampling;
 mod sharpness;
+mod states;
 mod trees;
 mod windows;
 
@@ -24,11 +25,12 @@ pub use drafts::{
 pub use fixture::{Case, Fixture, Reference};
 pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
 pub use handoff::check_hand_off;
-pub use harness::{Limits, Sequence, engine, greedy, plan, run};
+pub use harness::{Limits, Sequence, engine, executor, greedy, plan, run};
 pub use invariance::{check_invariance, check_speculation};
 pub use reference::{Accuracy, check_reference, measure_accuracy};
 pub use sampling::{check_extreme_sampling, check_masks};
 pub use sharpness::check_fixture_is_sharp;
+pub use states::check_states;
 pub use trees::check_trees;
 pub use windows::check_pages_outside_windows_are_ignored;
 

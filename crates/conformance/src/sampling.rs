@@ -4,7 +4,7 @@ use baton_core::{LOGPROB_FLOOR, Request, SamplingParams, TokenId, TokenMask};
 
 use crate::{
     Backend, Fixture, Limits, engine, greedy,
-    harness::{Sequence, plan, run},
+    harness::{Sequence, executor, plan, run},
 };
 
 const ALTERNATIVES: u32 = 5;
@@ -42,7 +42,7 @@ pub fn check_extreme_sampling(backend: &impl Backend, fixture: &Fixture) {
 
 /// A mask binds its own row for one step, and leaves log-probabilities as they are.
 pub fn check_masks(backend: &impl Backend, fixture: &Fixture) {
-    let mut executor = backend.build(&fixture.model, &Limits::new(4, 64, 16).executor_config());
+    let mut executor = executor(backend, &fixture.model, Limits::new(4, 64, 16));
     let mut sequences = [0, 1, 2, 3].map(|slot| Sequence::new(slot, [slot], fixture.excerpt(0, 9)));
     for (sequence, temperature) in sequences.iter_mut().zip([0.0, 0.0, 1.0, 1.0]) {
         let logprobs = Some(ALTERNATIVES);

@@ -7,7 +7,7 @@ use baton_core::{
 };
 use baton_engine::{DrafterInfo, Executor};
 
-use crate::{Backend, Fixture, Limits, run};
+use crate::{Backend, Fixture, Limits, executor, run};
 
 /// Trees that a sequence verifies in a row, before it decodes plainly.
 const TREES: usize = 3;
@@ -54,9 +54,11 @@ fn branches() -> Vec<Shape> {
 
 /// Verifies chains and trees of many shapes, side by side in one step, whose nodes lie on both
 /// sides of position `edge`. Picks, tokens and log-probabilities must be those of plain steps, with
-/// penalties and a ban that ends inside a tree, and so must the plain steps that follow.
+/// penalties and a ban that ends inside a tree, and so must the plain steps that follow. A model with
+/// a recurrent state gets only the chains.
 pub fn check_trees(backend: &impl Backend, fixture: &Fixture, edge: u32) {
-    for (shapes, nodes_per_draft) in [(chains(), 1), (branches(), 4)] {
+    let branching = (!fixture.has_state()).then(|| (branches(), 4));
+    for (shapes, nodes_per_draft) in [(chains(), 1)].into_iter().chain(branching) {
         let context = edge + (TREES * TREE_DEPTH_MAX + TREE_NODES_MAX) as u32;
         let info = DrafterInfo { nodes_per_draft, ..DrafterInfo::chain(TREE_DEPTH_MAX as u32 - 1) };
         let seqs = shapes.len() as u32;
@@ -65,7 +67,7 @@ pub fn check_trees(backend: &impl Backend, fixture: &Fixture, edge: u32) {
             ..Limits::new(seqs, context.max(STEP_TOKENS), context)
         };
         let config = limits.executor_config();
-        let mut executor = backend.build(&fixture.model, &config);
+        let mut executor = executor(backend, &fixture.model, limits);
         let scripts = (0..seqs).map(|slot| {
             let pages = (0..context.div_ceil(PAGE_TOKENS as u32)).rev();
             let pages = pages.map(|page| PageId(page * seqs + slot)).collect();
@@ -163,7 +165,10 @@ impl Script {
     fn pick_after(&mut self, executor: &mut impl Executor, drafts: &[TokenId]) -> SampledToken {
         let all = [&self.tokens, drafts].concat();
         let (start, tokens) = (self.computed as u32, all[self.computed..].to_vec());
-        self.computed = self.tokens.len() - 1;
+        // A recurrent state cannot go back to before the drafts, so it starts afresh each time.
+        if executor.info().state_pages == 0 {
+            self.computed = self.tokens.len() - 1;
+        }
         let plan = self.starting(RowInput::Chunk { start, tokens }, &all);
         let token = run(executor, &plan, None, &[]).remove(0).tokens.remove(0);
         assert!(token.logprobs.as_ref().is_none_or(|logprobs| logprobs.chosen > LOGPROB_FLOOR));

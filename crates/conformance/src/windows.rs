@@ -9,7 +9,8 @@ use baton_core::{LOGPROB_FLOOR, PageId, Request, StepPlan};
 use baton_engine::{DraftPolicy, Drafter, Executor, Lookahead, LookaheadConfig, Speculation};
 
 use crate::{
-    Backend, Fixture, Limits, engine, greedy, harness::first_live_page, intercepted::Intercepted,
+    Backend, Fixture, Limits, engine, executor, greedy, harness::first_live_page,
+    intercepted::Intercepted,
 };
 
 const PROMPT_TOKENS: usize = 300;
@@ -29,11 +30,12 @@ pub fn check_pages_outside_windows_are_ignored(backend: &impl Backend, fixture: 
 
     let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };
     for (batched_tokens, drafting) in [(13, false), (150, false), (64, true)] {
-        let drafter = drafting.then(|| Box::new(Lookahead::new(lookahead)));
+        let drafter =
+            (drafting && !fixture.has_state()).then(|| Box::new(Lookahead::new(lookahead)));
         let speculation = drafter.as_ref().map(|drafter| drafter.info());
         let limits = Limits { batched_tokens, speculation, ..whole };
         let config = limits.executor_config();
-        let mut executor = backend.build(model, &config);
+        let mut executor = executor(backend, model, limits);
         backend.poison(&mut executor);
         let poisoned = Arc::new(AtomicUsize::new(0));
         let mut engine = limits.engine_over(with_poison(executor, poisoned.clone()), model);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_core::{TokenId, TokenTree};
+use baton_core::{SlotId, StateStep, TokenId, TokenTree};
 
 use crate::page_table::PageTable;
 
@@ -14,6 +14,16 @@ pub(crate) struct Batch<'a> {
     pub wanted: Vec<usize>,
     /// The trees that are more than chains.
     pub forks: Vec<Fork<'a>>,
+    /// One for each row, in a model with recurrent layers.
+    pub states: Vec<StateRow>,
+}
+
+pub(crate) struct StateRow {
+    pub slot: SlotId,
+    /// The position of its first token.
+    pub start: u32,
+    pub tokens: usize,
+    pub step: StateStep,
 }
 
 /// A tree whose branches want the same positions.

@@ -28,7 +28,7 @@ pub(crate) struct Decoder {
     blocks: Vec<Block>,
     num_layers: usize,
     /// The index of the last block in which tokens see each other.
-    last_attention: Option<usize>,
+    last_mixer: Option<usize>,
     final_norm: Norm,
     head: Arc<Matrix>,
     softcap: Option<f32>,
@@ -93,8 +93,8 @@ impl Decoder {
             let branch = Branch::new(machine, &block.branch, Site { decoder, layer, placement })?;
             Ok(Block { layer, branch, branch_scale, scale })
         };
-        let attends = |block: &baton_model::Block| {
-            block.branch.ops().iter().any(|op| matches!(op, Op::Attention(_)))
+        let mixes_tokens = |block: &baton_model::Block| {
+            block.branch.ops().iter().any(|op| matches!(op, Op::Attention(_) | Op::Recurrent(_)))
         };
         Ok(Self {
             vocab_size: decoder.vocab_size,
@@ -104,7 +104,7 @@ impl Decoder {
             per_layer: per_layer.transpose()?,
             blocks: blocks.iter().map(block).collect::<Result<_, DeviceError>>()?,
             num_layers: decoder.num_layers(),
-            last_attention: blocks.iter().rposition(attends),
+            last_mixer: blocks.iter().rposition(mixes_tokens),
             final_norm: Norm::new(&head.norm, decoder.hidden_size),
             head: head_matrix,
             softcap: head.softcap,
@@ -166,8 +166,8 @@ impl Decoder {
             for (value, update) in residual.iter_mut().zip(&update) {
                 *value = (update * block.branch_scale + *value) * block.scale;
             }
-            // Past the last attention, only tokens that need logits matter.
-            if Some(index) == self.last_attention && !taps_the_end {
+            // Past the last block that mixes tokens, only tokens that need logits matter.
+            if Some(index) == self.last_mixer && !taps_the_end {
                 keep_rows(residual, self.hidden_size, &batch.wanted);
                 if let Some(per_layer) = &self.per_layer {
                     keep_rows(pass.per_layer_inputs, per_layer.row_width(), &batch.wanted);

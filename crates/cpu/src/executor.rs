@@ -95,14 +95,14 @@ impl CpuExecutor {
                 batch_invariant: true,
                 kv_pages: kv.pages,
                 groups: kv.layout.groups.clone(),
-                state_pages: 0,
+                state_pages: kv.state_pages,
             },
             limits: PlanLimits {
                 config: config.clone(),
                 vocab_size: model.decoder.vocab_size,
                 kv_pages: kv.pages,
                 groups,
-                state_pages: 0,
+                state_pages: kv.state_pages,
                 grouped: options.placement.is_grouped(),
             },
             machine,
@@ -204,8 +204,7 @@ impl Executor for CpuExecutor {
     fn collect(&mut self) -> Result<StepOutput, DeviceError> {
         let (plan, masks) =
             self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
-        let batch =
-            self.slots.advance(&plan, &self.info.groups).map_err(|problem| misuse(&problem))?;
+        let batch = self.slots.advance(&plan, &self.info).map_err(|problem| misuse(&problem))?;
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
         self.step_tokens = plan.num_tokens();

@@ -3,10 +3,12 @@
 //!
 //! Both are laid out as panels for the product kernel: keys as `[head_dim, 16 tokens]`, and values
 //! as `[16 tokens, 16 dimensions]` for each sixteen dimensions of the head.
+//!
+//! Recurrent states take whole pages of the same pool.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use baton_core::{CacheKind, CacheLayout, LayerPlace, PAGE_TOKENS, PageId};
+use baton_core::{CacheGroups, CacheKind, CacheLayout, LayerPlace, PAGE_TOKENS, PageId};
 use baton_engine::{DeviceError, ExecutorConfig, PageLayout, PageStore};
 use baton_model::{Attention, DType, Decoder};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -16,6 +18,7 @@ use crate::{
     page_store::PageMemory,
     page_table::PageTable,
     simd::{Element, LANES, Lanes},
+    state::{PendingInputs, StateShape},
 };
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a page of keys is one panel");
@@ -53,6 +56,9 @@ pub(crate) struct KvCache {
     pub dtype: KvDType,
     pub pages: u32,
     pub layout: CacheLayout,
+    /// The pages of one recurrent state.
+    pub state_pages: usize,
+    pub pending: PendingInputs,
     page_bytes: usize,
     layers: Vec<StoredLayer>,
 }
@@ -84,8 +90,8 @@ impl KvCache {
             (drafter, CacheLayout::new(&layers))
         });
         let bytes = layout.page_bytes() + drafter.as_ref().map_or(0, |(_, x)| x.page_bytes());
-        let groups = layout.groups.len() as u64;
-        let pages = page_count(config, bytes as u64, groups, memory::available_bytes())?;
+        let groups = CacheGroups::new(&layout.groups).with_state(state_pages(decoder, &layout));
+        let pages = page_count(config, bytes as u64, &groups, memory::available_bytes())?;
         let pool = |(decoder, layout)| Self::new(decoder, layout, pages, dtype);
         Ok((pool((decoder, layout))?, drafter.map(pool).transpose()?))
     }
@@ -109,6 +115,8 @@ impl KvCache {
             memory: PageMemory::new(memory::allocate(pages as usize * page_bytes, "the KV cache")?),
             dtype,
             pages,
+            state_pages: state_pages(decoder, &layout),
+            pending: PendingInputs::new(),
             page_bytes,
             layers: storing.zip(&layout.layers).map(layer).collect(),
             layout,
@@ -187,6 +195,21 @@ impl KvCache {
         }
     }
 
+    /// Fills `values` from the byte `offset` of the state in `pages`.
+    pub fn read_state(&self, pages: &[PageId], offset: usize, values: &mut [f32]) {
+        let bytes: &mut [u8] = cast_slice_mut(values);
+        for (start, part) in state_parts(pages, self.page_bytes, offset, bytes.len()) {
+            bytes[part.clone()].copy_from_slice(self.memory.get(start, part.len()));
+        }
+    }
+
+    pub fn write_state(&mut self, pages: &[PageId], offset: usize, values: &[f32]) {
+        let bytes: &[u8] = cast_slice(values);
+        for (start, part) in state_parts(pages, self.page_bytes, offset, bytes.len()) {
+            self.memory.get_mut(start, part.len()).copy_from_slice(&bytes[part]);
+        }
+    }
+
     pub fn page_bytes(&self, page: PageId) -> &[u8] {
         self.memory.get(page.0 as usize * self.page_bytes, self.page_bytes)
     }
@@ -199,7 +222,27 @@ impl KvCache {
     /// All ones is a NaN in every type.
     pub fn fill_with_nan(&mut self) {
         self.memory.get_mut(0, self.memory.size()).fill(u8::MAX);
+        self.pending.values_mut().for_each(|inputs| inputs.fill(f32::NAN));
     }
+}
+
+fn state_pages(decoder: &Decoder, layout: &CacheLayout) -> usize {
+    layout.state_pages(StateShape::bytes_of_each(decoder).sum())
+}
+
+/// Cuts the `len` bytes from `offset` of a state at the edges of its pages. For each part it gives
+/// where in the pool it starts, and which of those bytes it is.
+fn state_parts(
+    pages: &[PageId],
+    page_bytes: usize,
+    offset: usize,
+    len: usize,
+) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (offset / page_bytes..(offset + len).div_ceil(page_bytes)).map(move |index| {
+        let start = offset.max(index * page_bytes);
+        let end = (offset + len).min((index + 1) * page_bytes);
+        (pages[index].0 as usize * page_bytes + start % page_bytes, start - offset..end - offset)
+    })
 }
 
 fn block_bytes(&Attention { head_dim, .. }: &Attention, dtype: KvDType) -> usize {
@@ -209,13 +252,15 @@ fn block_bytes(&Attention { head_dim, .. }: &Attention, dtype: KvDType) -> usize
 fn page_count(
     config: &ExecutorConfig,
     page_bytes: u64,
-    groups: u64,
+    cache: &CacheGroups,
     available: u64,
 ) -> Result<u32, DeviceError> {
+    let (groups, states) = (cache.count() as u64, cache.pages_needed(0) as u64);
     let pages = match config.kv_cache_tokens {
         Some(tokens) => (tokens / PAGE_TOKENS as u64).saturating_mul(groups),
         None => {
-            let context = u64::from(config.max_model_len.div_ceil(PAGE_TOKENS as u32)) * groups;
+            let context =
+                u64::from(config.max_model_len.div_ceil(PAGE_TOKENS as u32)) * groups + states;
             let bytes =
                 (context * page_bytes).clamp(DEFAULT_BYTES.min(available / 4), available / 2);
             (bytes / page_bytes).min(context * u64::from(config.max_num_seqs))
@@ -249,7 +294,10 @@ mod tests {
             capture: Vec::new(),
             speculation: None,
         };
-        assert_eq!(page_count(&config, 1 << 20, 1, free_gib << 30).ok(), want);
+        assert_eq!(
+            page_count(&config, 1 << 20, &CacheGroups::default(), free_gib << 30).ok(),
+            want
+        );
     }
 
     #[test]

@@ -27,6 +27,7 @@ mod scratch;
 #[allow(unsafe_code)]
 mod simd;
 mod slots;
+mod state;
 mod taps;
 
 pub use executor::{CpuExecutor, CpuOptions};

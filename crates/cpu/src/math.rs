@@ -39,8 +39,21 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// `ln(1 + e^x)`.
 #[inline(always)]
-fn silu(x: f32) -> f32 {
+pub(crate) fn softplus(x: f32) -> f32 {
+    // `ln(1 + y)` is `2 * atanh(y / (2 + y))`, whose series converges quickly for `y` up to 1.
+    let small = exp(-x.abs());
+    let ratio = small / (2.0 + small);
+    let mut series = 0.0f32;
+    for odd in [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = series.mul_add(ratio * ratio, 2.0 / odd);
+    }
+    series.mul_add(ratio, x.max(0.0))
+}
+
+#[inline(always)]
+pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
@@ -159,6 +172,15 @@ mod tests {
             let x = step as f32 / 1000.0;
             let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
             assert!(error < 2.0 * f64::from(f32::EPSILON), "exp({x}) is off by {error}");
+        }
+    }
+
+    #[test]
+    fn softplus_is_accurate_even_where_it_is_tiny() {
+        for step in -8000..=10_000 {
+            let x = step as f32 / 100.0;
+            let error = (f64::from(softplus(x)) / f64::from(x).exp().ln_1p() - 1.0).abs();
+            assert!(error < 4.0 * f64::from(f32::EPSILON), "softplus({x}) is off by {error}");
         }
     }
 

@@ -1,10 +1,11 @@
 //! What the executor remembers of each running sequence.
 
-use baton_core::{CacheKind, Row, RowInput, RowOutput, SlotId, StepPlan, TokenId};
+use baton_core::{CacheKind, Row, RowInput, RowOutput, SlotId, SlotState, StepPlan, TokenId};
+use baton_engine::ExecutorInfo;
 
 use crate::{
     Sampler,
-    batch::{Batch, Sequence},
+    batch::{Batch, Sequence, StateRow},
     kv::KvCache,
     page_table::PageTable,
 };
@@ -17,6 +18,7 @@ pub(crate) struct Slot {
     pub len: u32,
     pub pending: Option<TokenId>,
     pub sampler: Option<Sampler>,
+    state: SlotState,
 }
 
 pub(crate) struct Slots(Vec<Slot>);
@@ -39,15 +41,27 @@ impl Slots {
     pub fn advance<'a>(
         &'a mut self,
         plan: &'a StepPlan,
-        groups: &[CacheKind],
+        info: &ExecutorInfo,
     ) -> Result<Batch<'a>, String> {
         for (index, &slot) in plan.setups.slots.iter().enumerate() {
             self.get_mut(slot).sampler = Some(Sampler::new(&plan.setups, index));
         }
         let mut batch = Batch::default();
         for row in &plan.rows {
-            let advanced = self.get_mut(row.slot).advance(row, groups, &mut batch.tokens);
+            let slot = self.get_mut(row.slot);
+            let advanced = slot.advance(row, &info.groups, &mut batch.tokens);
             advanced.map_err(|problem| format!("slot {} {problem}", row.slot.0))?;
+            if info.state_pages > 0 {
+                let tokens = row.input.num_tokens();
+                let start = slot.len - tokens;
+                let step = slot.state.advance(row, start)?;
+                batch.states.push(StateRow {
+                    slot: row.slot,
+                    start,
+                    tokens: tokens as usize,
+                    step,
+                });
+            }
         }
         let mut first = 0;
         for row in &plan.rows {

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use baton_core::PAGE_TOKENS;
-use baton_model::{Activation, Attention, Branch, Decoder, HeadNorm, Mlp, Moe, Op, Rope};
+use baton_model::{
+    Activation, Attention, Branch, Decoder, HeadNorm, Mlp, Moe, Op, Recurrent, Rope, Rule, Scoring,
+    Tensor,
+};
 
 /// Only the first layers get a wrong window, since each mistake costs a pass over the cases.
 const WINDOWED_LAYERS_MAX: usize = 3;
@@ -14,6 +17,7 @@ pub(super) fn wrong_decoders(right: &Decoder) -> Vec<(String, Decoder)> {
     mistakes.in_scales();
     mistakes.in_rope();
     mistakes.in_attention();
+    mistakes.in_recurrence();
     mistakes.in_windows();
     mistakes.in_experts();
     mistakes.wrong
@@ -27,6 +31,13 @@ struct Mistakes<'a> {
 /// Sets `place`, and says whether that changed it.
 fn set<T: PartialEq>(place: &mut T, value: T) -> bool {
     std::mem::replace(place, value) != *place
+}
+
+/// Applies `change` to each value. It is always a change.
+fn map_values(tensor: &mut Tensor, change: impl Fn(f32) -> f32) -> bool {
+    let values: Vec<_> = tensor.to_f32().into_iter().map(change).collect();
+    *tensor = Tensor::from_f32(&values, tensor.shape());
+    true
 }
 
 /// Calls `change` on the op of `branch` and on those of its terms. True if any call was.
@@ -52,6 +63,11 @@ impl Mistakes<'_> {
 
     fn add_to_attention(&mut self, mistake: &str, change: impl Fn(&mut Attention) -> bool) {
         let change = |op: &mut Op| if let Op::Attention(x) = op { change(x) } else { false };
+        self.add_to_blocks(mistake, |block| change_ops(&mut block.branch, &change));
+    }
+
+    fn add_to_recurrence(&mut self, mistake: &str, change: impl Fn(&mut Recurrent) -> bool) {
+        let change = |op: &mut Op| if let Op::Recurrent(x) = op { change(x) } else { false };
         self.add_to_blocks(mistake, |block| change_ops(&mut block.branch, &change));
     }
 
@@ -107,7 +123,7 @@ impl Mistakes<'_> {
         self.add_to_rope("no RoPE magnitude", |rope| set(&mut rope.magnitude, 1.0));
         let first =
             self.right.attentions().next().and_then(|x| Some((x.rope.clone()?, x.head_dim)));
-        let (rope, head_dim) = first.expect("a first layer has RoPE");
+        let Some((rope, head_dim)) = first else { return };
         self.add_to_attention("the first layer's RoPE in all", |x| {
             x.head_dim == head_dim && set(&mut x.rope, Some(rope.clone()))
         });
@@ -118,6 +134,7 @@ impl Mistakes<'_> {
             set(&mut x.scale, (x.head_dim as f64).powf(-0.5) as f32)
         });
         self.add_to_attention("no scaling of queries", |x| x.query_scaling.take().is_some());
+        self.add_to_attention("no output gate", |x| x.gate.take().is_some());
         self.add_to_attention("no sinks", |x| x.sinks.take().is_some());
         self.add_to_attention("no norm of queries", |x| x.q_norm.take().is_some());
         self.add_to_attention("no norm of values", |x| {
@@ -130,6 +147,24 @@ impl Mistakes<'_> {
                 return false;
             };
             norm.weight.take().is_some()
+        });
+    }
+
+    fn in_recurrence(&mut self) {
+        self.add_to_recurrence("a decay faster by a half", |x| {
+            map_values(&mut x.a_log, |a| a + 0.4)
+        });
+        self.add_to_recurrence("no bias on dt", |x| map_values(&mut x.dt_bias, |_| 0.0));
+        self.add_to_recurrence("no bias in the convolution", |x| {
+            x.convolution.bias.take().is_some()
+        });
+        self.add_to_recurrence("a norm without its weights", |x| x.norm.weight.take().is_some());
+        self.add_to_recurrence("no skip, or beta from dt", |x| match &mut x.rule {
+            Rule::Mamba2 { skip } => map_values(skip, |_| 0.0),
+            Rule::Delta { beta } => {
+                beta.clone_from(&x.dt);
+                true
+            }
         });
     }
 
@@ -162,6 +197,14 @@ impl Mistakes<'_> {
             });
         }
         self.add_to_moe("no norm before the router", None, |x| x.router.norm.take().is_some());
+        self.add_to_moe("no shared expert", None, |x| x.shared.take().is_some());
+        self.add_to_moe("no gate on the shared expert", None, |x| {
+            x.shared.as_mut().and_then(|shared| shared.gate.take()).is_some()
+        });
+        self.add_to_moe("no bias on scores", None, |x| match &mut x.router.scoring {
+            Scoring::Sigmoid { bias } => map_values(bias, |_| 0.0),
+            Scoring::Softmax => false,
+        });
         self.add_to_moe("no expert scales", None, |x| x.router.expert_scales.take().is_some());
         self.add_to_moe("no bias in the router", None, |x| x.router.linear.bias.take().is_some());
         self.add_to_experts("no bias on gates", |x| {

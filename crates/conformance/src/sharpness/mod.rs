@@ -9,8 +9,9 @@ use baton_engine::Executor;
 
 use crate::{Accuracy, Backend, Fixture, Limits, intercepted::Intercepted, reference};
 
-/// Makes RoPE, each layer's window, each scale and optional norm, the routing, the experts and one KV page wrong in
-/// turn, and expects each to miss the bar of the backend's precision.
+/// Makes RoPE, each layer's window, each scale and optional norm, the routing, the experts, the
+/// recurrence and one KV page wrong in turn,
+/// and expects each to miss the bar of the backend's precision.
 pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
     let limits = Limits { graphs: false, ..reference::limits(fixture, 32, 32) };
     let bar = Accuracy::bar(backend.precision(), fixture);
@@ -24,7 +25,7 @@ pub fn check_fixture_is_sharp(backend: &impl Backend, fixture: &Fixture) {
         model.decoder = decoder;
         expect_miss(&mistake, crate::engine(backend, &model, limits));
     }
-    let executor = with_wrong_page(backend.build(&fixture.model, &limits.executor_config()));
+    let executor = with_wrong_page(crate::executor(backend, &fixture.model, limits));
     expect_miss("one wrong KV page", limits.engine_over(executor, &fixture.model));
     assert!(unnoticed.is_empty(), "{} passes with {unnoticed:#?}", fixture.name);
 }

@@ -5,6 +5,7 @@ mod mlp;
 mod moe;
 mod norm;
 mod per_layer;
+mod recurrent;
 
 use baton_core::Placement;
 use baton_engine::DeviceError;
@@ -15,6 +16,7 @@ use self::{
     mlp::Mlp,
     moe::Moe,
     per_layer::PerLayerGate,
+    recurrent::Recurrent,
 };
 pub(crate) use self::{norm::Norm, per_layer::PerLayerEmbedding};
 use crate::{Machine, batch::Batch, group::Group, kv::KvCache, scratch::Scratch};
@@ -67,9 +69,7 @@ impl Branch {
     ) -> Result<Self, DeviceError> {
         let op: Box<dyn Layer> = match &branch.op {
             Op::Attention(attention) => Box::new(Attention::new(machine, attention, site)?),
-            Op::Recurrent(_) => {
-                return Err(DeviceError("the CPU cannot run recurrent layers".into()));
-            }
+            Op::Recurrent(weights) => Box::new(Recurrent::new(machine, weights, site)?),
             Op::Mlp(mlp) => Box::new(Mlp::new(machine, mlp)?),
             Op::Moe(moe) => Box::new(Moe::new(machine, moe, site)?),
             Op::PerLayerGate(gate) => Box::new(PerLayerGate::new(machine, gate, site)?),

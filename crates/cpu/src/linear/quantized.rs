@@ -239,7 +239,8 @@ mod tests {
     fn panels_are_as_small_as_the_weights_and_widen_to_their_values() {
         let mut machine = machine();
         for fixture in Fixture::all_packed().chain(Fixture::all_fp8()) {
-            for weight in fixture.model.decoder.linears().take(14).map(|x| x.weight.rows(5..25)) {
+            let linears = fixture.model.decoder.linears().filter(|x| x.outputs() >= 25);
+            for weight in linears.take(14).map(|x| x.weight.rows(5..25)) {
                 let Some(quantized) = Quantized::of(&weight) else { continue };
                 let part = Part::new(&mut machine, quantized).unwrap();
                 let want = match &weight {

@@ -11,7 +11,7 @@ use baton_model::{Model, Overrides, Weight};
 use crate::Cpu;
 
 /// Between them they have every way in which KV is laid out.
-const ALSO_IN_BF16: [&str; 4] = ["llama", "qwen2", "gemma4-small", "ragged"];
+const ALSO_IN_BF16: [&str; 5] = ["llama", "qwen2", "gemma4-small", "qwen3.5", "ragged"];
 
 fn every_model() -> impl Iterator<Item = Fixture> {
     Fixture::all_tiny().chain([Fixture::tiny("ragged")])
@@ -88,11 +88,17 @@ fn drafts_change_no_bit_however_a_request_is_scheduled() {
     for name in ["llama", "mistral", "qwen3-moe", "gemma4-moe", "gemma4-small", "gpt-oss-mxfp4"] {
         check_speculation(&Cpu::default(), &Fixture::tiny(name));
     }
+    Fixture::all_hybrid().for_each(|fixture| check_speculation(&Cpu::default(), &fixture));
 }
 
 #[test]
 fn padded_steps_equal_eager_ones_at_every_captured_size() {
     on_every_model(|cpu, fixture| check_graphs_match_eager(cpu, fixture, 20, 80));
+}
+
+#[test]
+fn a_state_gives_the_same_bits_for_any_rows_and_from_a_snapshot() {
+    Fixture::all_hybrid().for_each(|fixture| check_states(&Cpu::default(), &fixture));
 }
 
 #[test]
