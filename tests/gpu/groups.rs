@@ -11,6 +11,12 @@ async fn two_ranks_give_one_workers_tokens_under_uneven_load() {
     check_uneven_load(Device::Gpu, MODEL, (2, true), 2000).await;
 }
 
+/// Each of its experts has packed weights with their own order of columns.
+#[tokio::test]
+async fn two_ranks_share_quantized_experts() {
+    check_uneven_load(Device::Gpu, "gptq-moe", (2, true), 100).await;
+}
+
 #[tokio::test]
 async fn streams_outlive_a_killed_rank_and_the_group_serves_again() {
     check_failover(Device::Gpu, MODEL, 1, Fault::Death).await;
