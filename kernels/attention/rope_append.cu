@@ -29,6 +29,7 @@ struct Args {
     char* pool;
     u64 page_stride;
     int tokens, all_pairs;
+    int stride;  // from one token's qkv to the next
     int query_period;  // if above zero, queries grow by query_beta * ln(1 + position / query_period)
     float query_beta;
     float key_factor, value_factor;  // bring them into the range of FP8
@@ -95,7 +96,7 @@ KERNEL void __launch_bounds__(128) rope_append(const __grid_constant__ Args a) {
     Place place = t < a.tokens ? a.places[t] : Place{0, -1};
     Eight x[2] = {}, cosine, sine;
     UNROLL for (int h = 0; real && h < 2; h++) {
-        x[h] = load8(a.qkv + (u64)t * PROJECTED_HEADS * HEAD_DIM + column(h));
+        x[h] = load8(a.qkv + (u64)t * a.stride + column(h));
         if (a.bias) add(x[h], bias[h]);
     }
     bool is_turned = real && turns && !is_value;

@@ -61,6 +61,8 @@ DEVICE Eight times(Eight e, float factor) {
     return e;
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
 // Sums over aligned groups of LANES lanes; every lane of a group gets the same bits.
 template <int LANES>
 DEVICE float sum_lanes(float x) {
@@ -89,8 +91,8 @@ DEVICE void sync_first(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threa
 DEVICE u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 
 // Dependent launch lets a kernel start before the one ahead of it has ended. Until it has called
-// wait_for_inputs it may write no global memory, and read only weights, what begin_step wrote and
-// what earlier steps wrote. At least one thread must call it, or the kernel after this one would
+// wait_for_inputs it may write no global memory, and read only weights, what the kernels that begin
+// the step wrote, and what earlier steps wrote. At least one thread must call it, or the kernel after this one would
 // not be ordered behind the kernel before. Inputs are never __restrict__, which would let the
 // compiler move their loads above the wait.
 DEVICE void wait_for_inputs() {

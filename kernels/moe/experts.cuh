@@ -13,4 +13,7 @@ SHARED struct Choice {
 SHARED struct Mixture {
     Optional<const Choice> choices;  // [tokens, top-k]
     bool in_choice_order;            // whether row i is that of choice i, as the ranks' exchange leaves it
+    Optional<const bf16> shared;     // [tokens, hidden]: the output of a shared expert, which is added last
+    Optional<const float> gates;     // the logit of its weight, for each token
+    int gate_stride;
 };

@@ -12,6 +12,7 @@
 struct Args {
     const float* logits;
     Optional<const float> bias;
+    Optional<const float> score_bias;  // with it, weights are sigmoids and not a softmax, and it is added to choose by
     Optional<const float> expert_scales;
     Optional<const int> live_tokens;
     Choice* choices;
@@ -34,9 +35,12 @@ KERNEL void __launch_bounds__(128) route(Args a) {
     wait_for_inputs();
     if (t >= a.tokens) return;
 
+    const float* logits = a.logits + (u64)t * a.stride;
     UNROLL for (int i = 0; i < EACH_LANE; i++) {
         int expert = 32 * i + lane;
-        x[i] = expert < EXPERTS ? fmaxf(a.logits[(u64)t * a.stride + expert] + x[i], LOWEST) : -INFINITY;
+        if (expert < EXPERTS) x[i] += logits[expert];
+        if (expert < EXPERTS && a.score_bias) x[i] = sigmoid(x[i]) + a.score_bias[expert];
+        x[i] = expert < EXPERTS ? fmaxf(x[i], LOWEST) : -INFINITY;
     }
 
     // Lane k keeps choice k, which leaves x.
@@ -55,11 +59,13 @@ KERNEL void __launch_bounds__(128) route(Args a) {
         UNROLL for (int i = 0; i < EACH_LANE; i++) x[i] = 32 * i + lane == expert ? -INFINITY : x[i];
     }
 
+    if (a.score_bias && lane < TOP_K) weight = sigmoid(logits[chosen] + (a.bias ? a.bias[chosen] : 0));
     float total = weight;
     if (!a.normalize) {
         UNROLL for (int i = 0; i < EACH_LANE; i++) total += __expf(x[i] - peak);
     }
     total = sum_lanes<32>(total);
+    if (a.score_bias) total = a.normalize ? total + 1e-20f : 1;
     if (lane >= TOP_K) return;
     int expert = chosen - a.first_held;
     bool here = !padding && 0 <= expert && expert < a.held;

@@ -3,7 +3,8 @@
 //           is x after an RMS norm of its own.
 // Shapes: a block of NORM_THREADS a row; residual, terms and outputs [rows, HIDDEN] bf16; gains and
 //         biases f32. With `picks`, output row i is made from the token that row i of the logits follows.
-//         With TOP_K, the last term is a mixture of that many of its rows, which experts made.
+//         With TOP_K, the last term is a mixture of that many of its rows, which experts made, and with
+//         HAS_SHARED of one more.
 // Needs:  HIDDEN % 8 == 0; TERMS <= 2 and OUTPUTS <= 3. Only with NORMS_TERMS may a term have a
 //         norm, and only with NORMS_SUM is there a `post`.
 // Bound:  memory, 2 * rows * HIDDEN * (2 + TERMS + TOP_K + OUTPUTS) bytes; latency for small batches.
@@ -86,29 +87,34 @@ DEVICE void write(const Output& output, const Share& x) {
 
 // A token's experts. They were final before the experts' first matmul let the second start.
 struct Mix {
-    int rows[TOP_K + 1];  // negative for padding
+    static constexpr int ROWS = TOP_K + HAS_SHARED;
+    const bf16* rows[TOP_K + 1];  // null for padding
     float weights[TOP_K + 1];
 
-    DEVICE Mix(const Mixture& mixture, int token) {
+    DEVICE Mix(const Mixture& mixture, const bf16* values, int token) {
         UNROLL for (int k = 0; k < TOP_K; k++) {
             const Choice& choice = mixture.choices[token * TOP_K + k];
             int expert = __ldcg(&choice.expert), row = __ldcg(&choice.row);
-            rows[k] = mixture.in_choice_order ? token * TOP_K + k : expert < 0 ? -1 : row;
+            if (mixture.in_choice_order) expert = 0, row = token * TOP_K + k;
+            rows[k] = expert < 0 ? nullptr : values + (u64)row * HIDDEN;
             weights[k] = __ldcg(&choice.weight);
         }
+        if (!HAS_SHARED) return;
+        rows[TOP_K] = mixture.shared + (u64)token * HIDDEN;
+        weights[TOP_K] = mixture.gates ? sigmoid(__ldcg(mixture.gates + token * mixture.gate_stride)) : 1;
     }
 
     // It is rounded like any other op's output.
-    DEVICE void load(uint4 (&term)[PASSES], const bf16* values) const {
+    DEVICE void load(uint4 (&term)[PASSES]) const {
         uint4 outputs[PASSES][TOP_K + 1] = {};
         EACH_PASS(p) {
-            UNROLL for (int k = 0; k < TOP_K; k++) {
-                if (rows[k] >= 0) outputs[p][k] = *(const uint4*)(values + (u64)rows[k] * HIDDEN + column(p));
+            UNROLL for (int k = 0; k < ROWS; k++) {
+                if (rows[k]) outputs[p][k] = *(const uint4*)(rows[k] + column(p));
             }
         }
         UNROLL for (int p = 0; p < PASSES; p++) {
             Eight sum = {};
-            UNROLL for (int k = 0; k < TOP_K; k++) {
+            UNROLL for (int k = 0; k < ROWS; k++) {
                 Eight y = widen(outputs[p][k]);
                 UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(weights[k], y.v[i], sum.v[i]);
             }
@@ -126,7 +132,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
     UNROLL for (int o = 0; o < OUTPUTS; o++) load_gain(output_gains[o], a.outputs[o].norm);
     int token = blockIdx.x;
     if (a.picks) token = token < a.picks->num_logits ? a.picks->logit_tokens()[token] : 0;
-    Mix mix(a.mixture, token);
+    Mix mix(a.mixture, a.terms[TERMS - 1].values, token);
     wait_for_inputs();
 
     u64 row = (u64)token * HIDDEN;
@@ -137,7 +143,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
             terms[t][p] = a.terms[t].values ? *(const uint4*)(a.terms[t].values + row + column(p)) : uint4{};
         }
     }
-    if (TOP_K > 0) mix.load(terms[TERMS - 1], a.terms[TERMS - 1].values);
+    if (TOP_K > 0) mix.load(terms[TERMS - 1]);
 
     Share x;
     UNROLL for (int t = 0; t < TERMS; t++) {

@@ -18,6 +18,15 @@ SHARED struct Row {
     int tokens;
     int start;  // its first position; begin_step resolves FROM_SLOT
     int nodes_at;  // in words from the start of the step; 0 unless the row is a tree
+    // The rest is for recurrent states.
+    int committed;          // how many of its tokens may enter a stored state
+    int read_at, write_at;  // new pages, in words from the start of the step; 0 if there are none
+    int base, next_base;    // the boundaries of its slot's state before and after it, which begin_states finds
+
+    DEVICE int end() const { return start + tokens; }
+    // These two hold for a tree only if it is a chain.
+    DEVICE int position_of(int token) const { return start + token - first_token; }
+    DEVICE int token_at(int position) const { return first_token + position - start; }
 };
 
 // Pages for a run of entries of one page table.

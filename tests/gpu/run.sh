@@ -22,7 +22,7 @@ list() {
     executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
     process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
     executor-checks --list every_tile segments_add attention_is attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
-        tiny_forks tiny_draft_logits |
+        states_give tiny_forks tiny_draft_logits |
         sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
     for tool in racecheck synccheck; do
         echo "$tool executor-checks checks::executor::tiny_sampling_holds_at_its_edges"
@@ -53,10 +53,11 @@ check_shape() {
 
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e ^synccheck <<<"$checks" || true; } | run &
+    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e ^synccheck <<<"$checks" || true; } | run &
     check_shape llama-8b 8000 tools/models/make_shape_model.py --layers 4 llama-8b
     check_shape gemma-26b 3000 tools/models/fill_config.py --layers 6 tools/models/shapes/gemma-4-26b-a4b.json
     check_shape gpt-oss-20b 3000 tools/models/fill_config.py --layers 4 --format mxfp4 tools/models/shapes/gpt-oss-20b.json
+    check_shape qwen-27b 8000 tools/models/fill_config.py --layers 4 tools/models/shapes/qwen3.5-27b.json
     wait
     # Beside the others, this tool may not get the memory in which it tracks barriers.
     { grep ^synccheck <<<"$checks" || true; } | run

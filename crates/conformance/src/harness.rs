@@ -88,7 +88,7 @@ pub fn executor<B: Backend>(backend: &B, model: &Model, mut limits: Limits) -> B
     if model.decoder.recurrents().next().is_some() {
         // Only an executor knows how many pages a state takes.
         let small = Limits { graphs: false, ..Limits::new(1, 16, 16) }.executor_config();
-        let probe = backend.build(model, &ExecutorConfig { kv_cache_tokens: None, ..small });
+        let probe = backend.build(model, &small);
         let ExecutorInfo { state_pages, groups, .. } = probe.info();
         limits.pool_tokens +=
             limits.states * (state_pages.div_ceil(groups.len()) * PAGE_TOKENS) as u32;

@@ -94,6 +94,8 @@ impl TokenTree {
 pub struct SpeculationLimits {
     /// The most positions of a step that need logits; at least `max_num_seqs`.
     pub logits_max: u32,
+    /// The nodes of the largest tree.
+    pub nodes_max: u32,
     /// Whether any tree is more than a chain.
     pub branches: bool,
 }

@@ -8,9 +8,10 @@ use crate::{
     layers::{
         attention::{HeadShape, append_source, attention_source},
         moe::MoeShape,
+        recurrent::RecurrentShape,
         residual::{Variant, with_hidden},
     },
-    linear::{Format, Operand, Packing, packed as packed_matmuls, tile, tiled, upload},
+    linear::{Format, Operand, Packing, narrow, packed as packed_matmuls, tile, tiled, upload},
     runtime::{KernelSet, Source, kernels::*},
     sampler::with_limits,
 };
@@ -23,9 +24,26 @@ const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8
 const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
 const ODD: HeadShape =
     HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false, has_sinks: true };
-const PLAIN_NORM: Variant =
-    Variant { terms: 1, norms_terms: false, norms_sum: false, top_k: None, views: 1 };
+const PLAIN_NORM: Variant = Variant {
+    terms: 1,
+    norms_terms: false,
+    norms_sum: false,
+    top_k: None,
+    has_shared_expert: false,
+    views: 1,
+};
 
+const DELTA_NET: RecurrentShape = RecurrentShape {
+    heads: 48,
+    key_heads: 16,
+    key_dim: 128,
+    value_dim: 128,
+    taps: 4,
+    is_delta: true,
+    lag: 8,
+};
+const MAMBA: RecurrentShape =
+    RecurrentShape { heads: 64, key_heads: 8, value_dim: 64, is_delta: false, ..DELTA_NET };
 const PACKINGS: [Packing; 6] = [
     Packing { code: packed::Code::Int4, group: 128, has_zero_points: false },
     Packing { code: packed::Code::Mxfp4, group: 32, has_zero_points: false },
@@ -50,24 +68,34 @@ fn packed(kernel_set: KernelSet) -> impl Iterator<Item = Source> {
 fn common(kernel_set: KernelSet) -> Vec<Source> {
     let without_sizes = [
         activate::FILE,
+        begin_states::FILE,
         begin_step::FILE,
         compare_rows::FILE,
         gather::FILE,
         grouped_portable::FILE,
         mean_squares::FILE,
+        output_gate::FILE,
         per_layer_gate::FILE,
         per_layer_inputs::FILE,
         permute::FILE,
         softcap::FILE,
         spread_logits::FILE,
+        squared_relu::FILE,
     ];
     let mut sources = Vec::from(without_sizes.map(Source::new));
     sources.extend([sample::FILE, set_up_slots::FILE].map(|file| with_limits(Source::new(file))));
     sources.extend([with_hidden(Source::new(embed::FILE), 4096), PLAIN_NORM.source(4096)]);
     sources.extend([attention_source(LLAMA_8B, kernel_set), append_source(LLAMA_8B, 3, 64)]);
     let moe = MoeShape { hidden: 6144, experts: 128, top_k: 8 };
-    let routing = [router::FILE, route::FILE, dispatch::FILE, unsort::FILE];
+    let routing = [route::FILE, dispatch::FILE, unsort::FILE];
     sources.extend(routing.map(|file| moe.source(file)));
+    sources.push(narrow::source(6144));
+    let recurrent = if kernel_set == KernelSet::Hopper { DELTA_NET } else { MAMBA };
+    sources.extend([
+        recurrent.source(convolve::FILE),
+        recurrent.source(recur::FILE),
+        recurrent.norm_source(),
+    ]);
     sources.extend(packed(kernel_set));
     sources
         .extend(PACKINGS.into_iter().filter_map(|packing| upload::source(Format::Packed(packing))));
@@ -92,8 +120,15 @@ fn hopper() -> Vec<Source> {
         fp8(GEMMA_FULL).source(fork_kv::FILE),
         with_limits(ODD.source(accept::FILE)),
         with_hidden(Source::new(join::FILE), 584),
-        Variant { terms: 2, norms_terms: true, norms_sum: true, top_k: Some(8), views: 1 }
-            .source(2816),
+        Variant {
+            terms: 2,
+            norms_terms: true,
+            norms_sum: true,
+            top_k: Some(8),
+            has_shared_expert: true,
+            views: 1,
+        }
+        .source(2816),
         Variant { norms_sum: true, views: 3, ..PLAIN_NORM }.source(584),
     ]);
     sources

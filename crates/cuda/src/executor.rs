@@ -103,7 +103,7 @@ impl CudaExecutor {
             vocab_size: decoder.vocab_size,
             kv_pages: pages as u32,
             groups: layout.groups.len(),
-            state_pages: 0,
+            state_pages: network.state_pages,
             grouped: placement.is_grouped(),
         };
         let drafter = |drafts| Drafter::new(&stream, drafts, &plan_limits, &network.taps);
@@ -123,7 +123,7 @@ impl CudaExecutor {
                 batch_invariant: options.deterministic,
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
-                state_pages: 0,
+                state_pages: network.state_pages,
             },
             drafter: draft_network.map(drafter).transpose()?,
             flights: (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?,

@@ -60,6 +60,7 @@ impl DrafterInfo {
         let logits = chains.max(rows.min(WHOLE_TREES) * self.row_tokens());
         SpeculationLimits {
             logits_max: logits.clamp(scheduler.max_num_seqs, scheduler.max_num_batched_tokens),
+            nodes_max: self.row_tokens(),
             branches: self.row_tokens() > 1 + self.drafts_max,
         }
     }

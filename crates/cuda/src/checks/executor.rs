@@ -62,7 +62,7 @@ pub fn fp8() -> Cuda {
     Cuda(CudaOptions { fp8: Fp8 { weights: true, kv: true }, ..CudaOptions::default() })
 }
 
-fn check_accuracy(fixture: &Fixture) {
+pub fn check_accuracy(fixture: &Fixture) {
     let backends = [deterministic(), free(), portable()];
     for (name, backend) in ["deterministic", "free", "portable"].into_iter().zip(backends) {
         let accuracy = conformance::check_reference(&backend, fixture);

@@ -3,14 +3,17 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::{
-    bf16_matrix, fp8_noise,
+    bf16_matrix, fp8_noise, gating,
     gemm::{activate, invariant_gemm, reference as product},
     packed::int,
     poisoned, relative_error, rig,
 };
 use crate::{
-    layers::moe::{Experts, MoeShape, MoeWeights, Rows},
-    linear::{Fp8Use, Join, Linear, Output, Use, room_for},
+    layers::{
+        Activator,
+        moe::{Experts, MoeShape, MoeWeights, Rows},
+    },
+    linear::{Fp8Use, Join, Linear, Narrow, Output, Use, room_for},
     rig::{Rig, noise, packed_noise},
     runtime::{Buffer, Scratch, kernels::experts::Choice},
 };
@@ -87,7 +90,7 @@ impl Layer {
         let total: f64 = chosen.iter().map(|&expert| logits[expert].exp()).sum();
         let mut out = vec![0.0; self.hidden];
         for expert in chosen {
-            let activated = activate(&self.gate_up.reference(expert, x), self.activation.into());
+            let activated = activate(&self.gate_up.reference(expert, x), gating(self.activation));
             let activated: Vec<_> = activated.into_iter().map(bf16::from_f64).collect();
             let down = self.down.reference(expert, &activated);
             out.iter_mut().zip(down).for_each(|(out, y)| *out += y * logits[expert].exp() / total);
@@ -98,14 +101,16 @@ impl Layer {
 
 fn check(rig: &Rig, layer: &Layer, fp8: Fp8Use) {
     let (stream, hidden, mut scratch) = (&rig.stream, layer.hidden, Scratch::default());
+    let logits = scratch.activations("logits", room_for(TOKENS) * EXPERTS * 4);
     let weights = MoeWeights {
-        router: bf16_matrix(rig, &layer.router, EXPERTS, hidden),
+        router: Narrow::new(&rig.loader, bf16_matrix(rig, &layer.router, EXPERTS, hidden), logits),
+        score_bias: None,
         router_bias: Some(in_f32(rig, &layer.router_bias)),
         normalize: true,
         expert_scales: None,
         held: 0..EXPERTS,
         gate_up: layer.gate_up.upload(rig, fp8),
-        activation: layer.activation.into(),
+        activator: Activator::new(&rig.loader, layer.activation),
         down: layer.down.upload(rig, fp8),
     };
     let format = weights.down.matrix.format;

@@ -3,7 +3,7 @@ use std::f64::consts::FRAC_2_PI;
 use baton_model::Activation::{ClampedSwiglu, GeluTanh, Silu};
 use half::bf16;
 
-use super::{bf16_matrix, poisoned, relative_error, rig};
+use super::{bf16_matrix, gating, poisoned, relative_error, rig};
 use crate::{
     linear::{
         Gemm, Linear, Operand, Operands, Output, Problem, Use,
@@ -142,7 +142,7 @@ fn a_row_has_the_same_bits_at_every_size() {
         check_invariance(&rig, 4096, 14336, None);
         check_invariance(&rig, 1032, 1048, None);
         for activation in [Silu, GeluTanh, ClampedSwiglu { limit: 0.5 }] {
-            check_invariance(&rig, 3072, 576, Some(activation.into()));
+            check_invariance(&rig, 3072, 576, Some(gating(activation)));
         }
     }
 }

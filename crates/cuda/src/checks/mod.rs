@@ -7,18 +7,19 @@ mod faults;
 mod fp8;
 mod gemm;
 mod packed;
+mod recurrent;
 mod sampler;
 mod speculation;
 mod transfer;
 
-use baton_model::{Fp8Weight, Weight};
+use baton_model::{self as model, Fp8Weight, Weight};
 use half::bf16;
 
 use crate::{
     CudaOptions,
     linear::{Format, Matrix},
     rig::{Rig, random_bytes},
-    runtime::Buffer,
+    runtime::{Buffer, kernels::activation::Activation},
 };
 
 /// Every byte 0xff is a NaN in bf16 and in f32.
@@ -32,6 +33,10 @@ fn poisoned(rig: &Rig, bytes: usize) -> Buffer {
     let buffer = Buffer::new(rig.stream.gpu(), bytes).unwrap();
     buffer.fill(&rig.stream, NAN_BYTE).unwrap();
     buffer
+}
+
+fn gating(activation: model::Activation) -> Activation {
+    Activation::gating(activation).unwrap()
 }
 
 fn bf16_matrix(rig: &Rig, values: &[bf16], n: usize, k: usize) -> Matrix {

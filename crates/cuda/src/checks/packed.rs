@@ -3,7 +3,7 @@
 use baton_model::{Activation, PackedFormat, Weight};
 use half::bf16;
 
-use super::{bf16_matrix, fp8_noise, gemm::invariant_gemm, poisoned, relative_error, rig};
+use super::{bf16_matrix, fp8_noise, gating, gemm::invariant_gemm, poisoned, relative_error, rig};
 use crate::{
     linear::{
         Format, Fp8Use, Join, Linear, Matrix, Operands, Output, Problem, Use,
@@ -36,7 +36,7 @@ fn multiply(rig: &Rig, m: usize, x: &Buffer, w: &Matrix, output: Output) -> Vec<
         gemm.multiply(stream, m, x.address(), w, out.address(), output).unwrap();
         return out.read(stream, 0, m * w.n).unwrap();
     }
-    let gate_up = (&Linear { matrix: w.clone(), bias: None }, Activation::Silu.into());
+    let gate_up = (&Linear { matrix: w.clone(), bias: None }, gating(Activation::Silu));
     gemm.multiply_and_activate(stream, m, x.address(), gate_up, spare.address(), out.address())
         .unwrap();
     out.read(stream, 0, m * w.n / 2).unwrap()

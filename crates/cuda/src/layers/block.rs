@@ -6,12 +6,14 @@ use super::{
     Builder, Op, Pass,
     attention::{Attention, AttentionLayers},
     embedding::Embedding,
+    input::{BlockInput, Input},
     mlp::Mlp,
     moe::Moe,
     per_layer::PerLayerGate,
+    recurrent::Recurrent,
     residual::{AddNorm, Residual, Term, Update, View},
 };
-use crate::{CudaError, error::Result, linear::Operand, runtime::Region};
+use crate::{CudaError, error::Result};
 
 pub struct Block {
     /// Applies the update of the block before, and writes this one's inputs.
@@ -19,14 +21,6 @@ pub struct Block {
     ops: Vec<Box<dyn Op>>,
     /// What it leaves for the next.
     pub update: Update,
-}
-
-/// Where a block's ops get their input.
-pub enum BlockInput<'a> {
-    /// From the residual stream, after this update.
-    Residual(&'a Update),
-    /// From rows that a drafter has made before the first block.
-    Given(&'a Region),
 }
 
 impl Block {
@@ -42,7 +36,7 @@ impl Block {
             embedding,
             attention,
             layer: block.layer,
-            input: &input,
+            input,
             views: Vec::new(),
             ops: Vec::new(),
             terms: Vec::new(),
@@ -86,7 +80,7 @@ struct Parts<'a, 'b> {
     embedding: &'a Embedding,
     attention: &'a mut AttentionLayers,
     layer: usize,
-    input: &'a BlockInput<'a>,
+    input: BlockInput<'a>,
     views: Vec<View>,
     ops: Vec<Box<dyn Op>>,
     terms: Vec<Term>,
@@ -104,45 +98,24 @@ impl Parts<'_, '_> {
         if self.terms.iter().any(|term| term.mixture.is_some()) {
             return unsupported("the GPU cannot add an op after a mixture of experts");
         }
-        let (hidden, name) = (self.builder.hidden, format!("term {}", self.terms.len()));
-        let (first_view, x) = (self.views.len(), self.view(pre)?);
+        let Self { builder, embedding, .. } = self;
+        let (hidden, input) = (builder.hidden, &mut Input::new(self.input, pre, &mut self.views));
+        let out = builder.rows(&format!("term {}", self.terms.len()), hidden);
         let op: Box<dyn Op> = match op {
-            model::Op::Recurrent(_) => return unsupported("the GPU cannot run recurrent layers"),
-            model::Op::Attention(model::Attention { gate: Some(_), .. }) => {
-                return unsupported("the GPU cannot run attention with an output gate");
-            }
-            model::Op::Mlp(model::Mlp { gate: None, .. }) => {
-                return unsupported("the GPU cannot run an MLP without a gate");
-            }
-            model::Op::Moe(model::Moe { shared: Some(_), .. }) => {
-                return unsupported("the GPU cannot run a shared expert");
-            }
             model::Op::Attention(spec) => {
-                let out = self.builder.rows(&name, hidden);
-                Box::new(Attention::new(
-                    self.builder,
-                    self.attention,
-                    self.embedding,
-                    spec,
-                    x,
-                    out,
-                )?)
+                Box::new(Attention::new(builder, self.attention, embedding, spec, input, out)?)
             }
+            model::Op::Recurrent(spec) => Box::new(Recurrent::new(builder, spec, input, out)?),
             model::Op::Mlp(spec) => {
                 if std::mem::replace(&mut self.has_mlp, true) {
                     return unsupported("the GPU cannot run two MLPs side by side");
                 }
-                let out = self.builder.rows(&name, hidden);
-                Box::new(Mlp::new(self.builder, spec, x, out)?)
+                Box::new(Mlp::new(builder, spec, input, out)?)
             }
-            model::Op::Moe(spec) => {
-                let scored = spec.router.norm.as_ref().map(|norm| self.view(Some(norm)));
-                Box::new(Moe::new(self.builder, spec, x, scored.transpose()?, self.has_mlp)?)
-            }
+            model::Op::Moe(spec) => Box::new(Moe::new(builder, spec, input, out, self.has_mlp)?),
             model::Op::PerLayerGate(spec) => {
-                let inputs = self.embedding.per_layer.as_ref().expect("a gate has its inputs");
-                let out = self.builder.rows(&name, hidden);
-                Box::new(PerLayerGate::new(self.builder, spec, inputs, self.layer, x, out)?)
+                let inputs = embedding.per_layer.as_ref().expect("a gate has its inputs");
+                Box::new(PerLayerGate::new(builder, spec, inputs, self.layer, input, out)?)
             }
             model::Op::Sum(_) => {
                 return unsupported(
@@ -150,24 +123,9 @@ impl Parts<'_, '_> {
                 );
             }
         };
-        if let Some(view) = self.views.get_mut(first_view) {
-            view.format = op.input();
-        }
-        let norm = post.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
+        let norm = post.map(|norm| builder.norm(norm, hidden)).transpose()?;
         self.terms.push(Term { norm, ..op.output() });
         self.ops.push(op);
         Ok(())
-    }
-
-    /// Rows that will hold the block's input after `norm`.
-    fn view(&mut self, norm: Option<&model::Norm>) -> Result<Region> {
-        if let BlockInput::Given(rows) = self.input {
-            return Ok((*rows).clone());
-        }
-        let hidden = self.builder.hidden;
-        let to = self.builder.rows(&format!("input {}", self.views.len()), hidden);
-        let norm = norm.map(|norm| self.builder.norm(norm, hidden)).transpose()?;
-        self.views.push(View { to: to.clone(), columns: (0, hidden), norm, format: Operand::Bf16 });
-        Ok(to)
     }
 }

@@ -9,14 +9,8 @@ use baton_model::{self as model, Weight};
 use crate::{
     CudaError,
     error::Result,
-    linear::{Fp8Use, Gemm, Join, Linear, Matrix, Operand, Output, Uploads, Use, room_for},
-    runtime::{
-        Buffer, KernelSet, Loader, Region, Scratch, Stream,
-        kernels::{
-            activation::{Activation, Gate},
-            norm,
-        },
-    },
+    linear::{Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use, room_for},
+    runtime::{Buffer, KernelSet, Loader, Region, Scratch, Stream, kernels::norm},
     step::Limits,
 };
 
@@ -40,6 +34,8 @@ pub struct Builder<'a> {
     pub scratch: Scratch,
     /// The names of the formats of the blocks' weights.
     pub formats: BTreeSet<&'static str>,
+    /// Of one sequence's recurrent state, in all layers so far.
+    pub state_bytes: usize,
     fp8_use: Fp8Use,
     uploads: Uploads,
     uses: Vec<Use>,
@@ -48,7 +44,8 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// For a model that is whole on this GPU, and whose matmuls all take their input in bf16.
     pub fn new(loader: &'a Loader, stream: &'a Stream, limits: Limits, hidden: usize) -> Self {
-        let (fp8, placement, scratch, formats, fp8_use, uploads, uses) = Default::default();
+        let (fp8, placement, scratch, formats, state_bytes, fp8_use, uploads, uses) =
+            Default::default();
         Self {
             loader,
             stream,
@@ -58,6 +55,7 @@ impl<'a> Builder<'a> {
             placement,
             scratch,
             formats,
+            state_bytes,
             fp8_use,
             uploads,
             uses,
@@ -106,14 +104,13 @@ impl<'a> Builder<'a> {
 
     /// A block's matrices that read one input, stacked so that one matmul serves them.
     pub fn linear(&mut self, parts: &[&model::Linear]) -> Result<Linear> {
-        self.joined(parts, Join::Stacked, Output::Bf16)
+        self.joined(parts, (Join::Stacked, Output::Bf16))
     }
 
     pub fn joined(
         &mut self,
         parts: &[&model::Linear],
-        join: Join,
-        output: Output,
+        (join, output): (Join, Output),
     ) -> Result<Linear> {
         let linear = self.uploads.linear(self.stream, parts, join, self.fp8_use)?;
         self.formats.insert(linear.matrix.format.name());
@@ -137,13 +134,37 @@ impl<'a> Builder<'a> {
 
     /// A matrix outside the blocks, which has no bias and stays in bf16.
     pub fn projection(&mut self, linear: &model::Linear) -> Result<Matrix> {
-        let matrix = self.uploads.widened(self.stream.gpu(), &linear.weight, linear.outputs())?;
+        let matrix = self.uploads.widened(
+            self.stream.gpu(),
+            vec![linear.weight.clone()],
+            linear.outputs(),
+        )?;
         self.will_multiply(&matrix, Output::Bf16, self.limits.tokens);
         Ok(matrix)
     }
 
     pub fn table(&mut self, weight: &Weight) -> Result<Matrix> {
-        self.uploads.table(self.stream.gpu(), weight)
+        self.uploads.table(self.stream.gpu(), vec![weight.clone()])
+    }
+
+    /// Stacked matrices with few rows, for up to `tokens`. Their biases are left to the caller.
+    pub fn narrow(
+        &mut self,
+        name: &str,
+        parts: &[&model::Linear],
+        tokens: usize,
+    ) -> Result<Narrow> {
+        let w = self
+            .uploads
+            .table(self.stream.gpu(), parts.iter().flat_map(|x| x.weight.runs()).collect())?;
+        let out = self.scratch.activations(name, tokens * w.n * size_of::<f32>());
+        Ok(Narrow::new(self.loader, w, out))
+    }
+
+    /// Adds a layer's `bytes` to the recurrent state, and returns where they start.
+    pub fn state(&mut self, bytes: usize) -> usize {
+        self.state_bytes += bytes;
+        self.state_bytes - bytes
     }
 
     pub fn will_multiply(&mut self, w: &Matrix, output: Output, rows_max: usize) {
@@ -200,17 +221,5 @@ impl Norm {
             gain: norm.map(|norm| norm.gain.address()),
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
         }
-    }
-}
-
-impl From<model::Activation> for Activation {
-    fn from(activation: model::Activation) -> Self {
-        let (gate, limit) = match activation {
-            model::Activation::Silu => (Gate::Silu, f32::INFINITY),
-            model::Activation::GeluTanh => (Gate::GeluTanh, f32::INFINITY),
-            model::Activation::ClampedSwiglu { limit } => (Gate::ClampedSwiglu, limit),
-            model::Activation::SquaredRelu => unreachable!("an MLP without a gate is refused"),
-        };
-        Self { gate, limit }
     }
 }

@@ -3,44 +3,43 @@
 //! A forward pass is a fixed run of launches over fixed buffers. Everything that differs from step to
 //! step is read from device memory, so any step can replay a captured pass.
 
+mod activation;
 pub mod attention;
 mod block;
 mod builder;
 mod embedding;
 mod head;
+mod input;
 mod mlp;
 pub mod moe;
 mod network;
 mod per_layer;
+pub mod recurrent;
 pub mod residual;
 mod taps;
 
 use std::mem::offset_of;
 
-use self::residual::Term;
 pub use self::{
+    activation::Activator,
     builder::{Builder, Fp8, Norm},
     head::Logits,
     network::{Network, Wiring},
     taps::Taps,
 };
+use self::{input::Input, residual::Term};
 use crate::{
     cache::Pool,
     collective::Communicator,
     error::Result,
-    linear::{Gemm, Operand},
+    linear::Gemm,
     runtime::{Address, Stream, kernels::step::Step},
     step::Slots,
 };
 
 /// One op of a block. Its constructor asks the [`Builder`] for weights, kernels and scratch memory,
-/// and is told where to read its input.
+/// and an [`Input`] for the rows that it reads.
 trait Op: Send {
-    /// The format in which it reads its input.
-    fn input(&self) -> Operand {
-        Operand::Bf16
-    }
-
     /// Where it leaves its output, and what is still to be done to that.
     fn output(&self) -> Term;
 

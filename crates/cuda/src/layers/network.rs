@@ -6,9 +6,10 @@ use baton_model::{self as model, Decoder};
 use super::{
     Builder, Logits, Pass, PassSize, Taps,
     attention::{AttentionLayers, StoredLayer},
-    block::{Block, BlockInput},
+    block::Block,
     embedding::Embedding,
     head::Head,
+    input::BlockInput,
     residual::{Residual, Update},
 };
 use crate::{
@@ -36,6 +37,8 @@ pub struct Wiring<'a> {
 
 pub struct Network {
     pub layout: CacheLayout,
+    /// Of one sequence's recurrent state.
+    pub state_pages: usize,
     pub stored_layers: Vec<StoredLayer>,
     pub slots: Slots,
     pub residual: Residual,
@@ -88,21 +91,26 @@ impl Network {
         let taps = Taps::new(&mut builder, &tapped)?;
         // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
         let attends = |op: &model::Op| matches!(op, model::Op::Attention(_));
-        let last_attention =
-            decoder.blocks.iter().rposition(|x| x.branch.ops().into_iter().any(attends));
-        let narrowing_block = last_attention.filter(|&block| {
+        let needs_every_token =
+            |op: &model::Op| attends(op) || matches!(op, model::Op::Recurrent(_));
+        let last_needing =
+            decoder.blocks.iter().rposition(|x| x.branch.ops().into_iter().any(needs_every_token));
+        let narrowing_block = last_needing.filter(|&block| {
             attends(&decoder.blocks[block].branch.op)
                 && !taps.follow(block)
                 && !builder.placement.shares_experts()
         });
 
-        let encoder = Encoder::new(builder.limits, groups, attention.planners())?;
+        let state_pages = attention.layout.state_pages(builder.state_bytes);
+        let encoder =
+            Encoder::new(builder.limits, groups, attention.planners())?.with_state(state_pages);
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
         let formats = Vec::from_iter(builder.formats.iter().copied()).join("+");
         let (gemm, scratch) = builder.finish(deterministic)?;
         Ok(Self {
             layout: attention.layout,
             stored_layers: attention.stored,
+            state_pages,
             slots,
             residual,
             embedding,

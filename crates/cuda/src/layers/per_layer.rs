@@ -2,10 +2,10 @@
 
 use baton_model as model;
 
-use super::{Builder, Norm, Op, Pass, residual::Term};
+use super::{Builder, Input, Norm, Op, Pass, residual::Term};
 use crate::{
     error::Result,
-    linear::{Linear, Matrix, Operand, Output},
+    linear::{Linear, Matrix, Output},
     runtime::{
         Kernel, Launch, Region, Source,
         kernels::{activation::Activation, per_layer_gate, per_layer_inputs},
@@ -81,16 +81,18 @@ impl PerLayerGate {
         spec: &model::PerLayerGate,
         inputs: &PerLayerInputs,
         layer: usize,
-        x: Region,
+        input: &mut Input,
         out: Region,
     ) -> Result<Self> {
+        let gate = builder.linear(&[&spec.gate])?;
         Ok(Self {
-            gate: builder.linear(&[&spec.gate])?,
-            activation: spec.activation.into(),
+            x: input.rows(builder, gate.matrix.format.input())?,
+            gate,
+            activation: Activation::gating(spec.activation)
+                .expect("a gate has an activation that gates"),
             projection: builder.linear(&[&spec.projection])?,
             inputs: inputs.inputs.clone(),
             columns: (layer * inputs.width, inputs.projection.n),
-            x,
             gated: builder.rows("activated", inputs.width),
             out,
             kernel: builder.loader.overlapping(Source::new(per_layer_gate::FILE)),
@@ -99,10 +101,6 @@ impl PerLayerGate {
 }
 
 impl Op for PerLayerGate {
-    fn input(&self) -> Operand {
-        self.gate.matrix.format.input()
-    }
-
     fn output(&self) -> Term {
         Term::of_matmul(&self.out, &self.projection)
     }

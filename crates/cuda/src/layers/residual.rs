@@ -85,16 +85,34 @@ pub struct Mixture {
     pub top_k: usize,
     /// Under expert parallelism, how many ranks' tokens come before this one's.
     pub rank: Option<usize>,
+    /// The output of a shared expert.
+    pub shared: Option<Region>,
+    /// The logits of its weights.
+    pub gates: Option<Column>,
+}
+
+/// One float of each token's row.
+#[derive(Clone)]
+pub struct Column {
+    pub rows: Region,
+    pub index: usize,
+    pub stride: usize,
 }
 
 impl Mixture {
     fn argument(mixture: Option<&Self>, pass: &Pass) -> experts::Mixture {
-        let choices = |Self { choices, top_k, rank }: &Self| {
-            let earlier = rank.unwrap_or(0) * pass.rows() * top_k;
-            choices.address().offset(earlier * size_of::<experts::Choice>())
-        };
-        let in_choice_order = mixture.is_some_and(|mixture| mixture.rank.is_some());
-        experts::Mixture { choices: mixture.map(choices), in_choice_order }
+        let rank = mixture.and_then(|mixture| mixture.rank);
+        let earlier = rank.unwrap_or(0) * pass.rows();
+        let choices =
+            |x: &Self| x.choices.address().offset(earlier * x.top_k * size_of::<experts::Choice>());
+        let gates = mixture.and_then(|mixture| mixture.gates.as_ref());
+        experts::Mixture {
+            choices: mixture.map(choices),
+            in_choice_order: rank.is_some(),
+            shared: mixture.and_then(|mixture| mixture.shared.as_ref()).map(Region::address),
+            gates: gates.map(|x| x.rows.address().offset(4 * (earlier * x.stride + x.index))),
+            gate_stride: gates.map_or(0, |gates| gates.stride as u32),
+        }
     }
 }
 
@@ -134,6 +152,7 @@ pub struct Variant {
     pub norms_sum: bool,
     /// How many rows make the last term, if it is a mixture.
     pub top_k: Option<usize>,
+    pub has_shared_expert: bool,
     pub views: usize,
 }
 
@@ -144,6 +163,7 @@ impl Variant {
             .with_flag("NORMS_TERMS", self.norms_terms)
             .with_flag("NORMS_SUM", self.norms_sum)
             .with("TOP_K", self.top_k.unwrap_or(0))
+            .with_flag("HAS_SHARED", self.has_shared_expert)
             .with("OUTPUTS", self.views)
     }
 }
@@ -167,6 +187,7 @@ impl AddNorm {
             norms_terms: update.terms.iter().any(|term| term.norm.is_some()),
             norms_sum: update.post.is_some(),
             top_k: update.mixture().map(|mixture| mixture.top_k),
+            has_shared_expert: update.mixture().is_some_and(|mixture| mixture.shared.is_some()),
             views: views.len(),
         };
         let kernel = builder.loader.overlapping(variant.source(builder.hidden));

@@ -82,6 +82,8 @@ pub struct Encoder {
     pub(super) limits: Limits,
     /// The page tables that a slot has.
     pub(super) groups: usize,
+    /// The pages of its recurrent state.
+    pub(super) state_pages: usize,
     planners: Vec<Box<dyn ItemPlanner>>,
 }
 
@@ -94,7 +96,11 @@ impl Encoder {
                 planners.len()
             )));
         }
-        Ok(Self { limits, groups, planners })
+        Ok(Self { limits, groups, state_pages: 0, planners })
+    }
+
+    pub fn with_state(self, state_pages: usize) -> Self {
+        Self { state_pages, ..self }
     }
 
     /// The step's list of the items of one planner: those of all tokens, or only of those that
@@ -115,6 +121,7 @@ impl Encoder {
         words_of::<Step>()
             + 2 * items * words_of::<AttentionItem>()
             + slots * (words_of::<step::Row>() + groups * (words_of::<NewPages>() + table_pages))
+            + slots * 2 * self.state_pages
             + tokens * 3 // an id, a row and a state
             + logits * 3 // a token, a parent and a depth
             + self.limits.fork_pages() * words_of::<ForkPage>()
@@ -186,7 +193,7 @@ impl Encoder {
     }
 }
 
-/// Appends the nodes of trees.
+/// Appends the nodes of trees, and the pages of states.
 fn encode_rows(plan: &StepPlan, words: &mut Vec<u32>) -> Vec<step::Row> {
     let mut end = 0;
     let encode = |row: &Row| {
@@ -200,7 +207,20 @@ fn encode_rows(plan: &StepPlan, words: &mut Vec<u32>) -> Vec<step::Row> {
         };
         let tokens = row.input.num_tokens();
         end += tokens;
-        step::Row { slot: row.slot.0, first_token: end - tokens, tokens, start, nodes_at }
+        let [read_at, write_at] = [&row.state.read, &row.state.write].map(|pages| {
+            pages.as_ref().map_or(0, |pages| append(words, pages.iter().map(|page| page.0)))
+        });
+        step::Row {
+            slot: row.slot.0,
+            first_token: end - tokens,
+            tokens,
+            start,
+            nodes_at,
+            committed: row.num_committed(),
+            read_at,
+            write_at,
+            ..Zeroable::zeroed()
+        }
     };
     plan.rows.iter().map(encode).collect()
 }

@@ -11,6 +11,8 @@ pub struct Limits {
     pub tokens: usize,
     /// Rows of logits in one step; at least `slots`.
     pub logits: usize,
+    /// The nodes of the largest tree; 1 without speculation.
+    pub tree_nodes: usize,
     /// Whether a tree may be more than a chain.
     pub branches: bool,
     /// The length of a page table.
@@ -21,7 +23,7 @@ pub struct Limits {
 impl Limits {
     /// For steps with no trees.
     pub fn plain(slots: usize, tokens: usize, table_pages: usize, vocab: usize) -> Self {
-        Self { slots, tokens, logits: slots, branches: false, table_pages, vocab }
+        Self { slots, tokens, logits: slots, tree_nodes: 1, branches: false, table_pages, vocab }
     }
 
     pub fn of(config: &ExecutorConfig, vocab: usize) -> Self {
@@ -29,6 +31,7 @@ impl Limits {
         let table_pages = (config.max_model_len as usize).div_ceil(PAGE_TOKENS);
         Self {
             logits: config.logits_max() as usize,
+            tree_nodes: config.speculation.map_or(1, |trees| trees.nodes_max as usize),
             branches: config.speculation.is_some_and(|trees| trees.branches),
             ..Self::plain(slots as usize, tokens as usize, table_pages, vocab)
         }

@@ -55,7 +55,8 @@ impl Append {
         positions: &Positions,
     ) -> Result<Self> {
         let (queries, keys) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
-        let (kv, projections) = (spec.kv.as_ref(), spec.linears().count() - 1);
+        let kv = spec.kv.as_ref();
+        let projections = 1 + kv.map_or(0, |kv| 1 + usize::from(kv.v.is_some()));
         let mut part = |name, norm: Option<&HeadNorm>, first_column, width| -> Result<_> {
             Ok(match norm {
                 None => None,
@@ -128,6 +129,7 @@ impl Append {
             page_stride: pass.pool.plane_bytes as u64,
             tokens: tokens as u32,
             all_pairs: self.positions.pairs() as u32,
+            stride: qkv.matrix.n as u32,
             query_period: self.query_scaling.map_or(0, |scaling| scaling.period),
             query_beta: self.query_scaling.map_or(0.0, |scaling| scaling.beta),
             key_factor: self.stored.scales.k.recip(),

@@ -18,20 +18,25 @@ pub use self::{
     planner::Planner,
     shape::HeadShape,
 };
-use super::{Builder, Op, Pass, embedding::Embedding, residual::Term};
+use super::{Builder, Input, Op, Pass, embedding::Embedding, residual::Term};
 use crate::{
     error::Result,
-    linear::{Linear, Operand, Output},
-    runtime::{Kernel, Launch, Region, kernels::fork_kv},
+    linear::{Linear, Output},
+    runtime::{
+        Kernel, Launch, Region, Source,
+        kernels::{fork_kv, output_gate},
+    },
     step::{Encoder, Gather, Wanted},
 };
 
 pub(super) struct Attention {
+    /// It ends in the rows of any gate.
     qkv: Linear,
     append: Append,
     /// Copies pages for the side branches of trees.
     fork: Option<Kernel>,
     kernel: AttentionKernel,
+    gate: Option<Kernel>,
     gather: Gather,
     o: Linear,
     place: LayerPlace,
@@ -53,7 +58,7 @@ impl Attention {
         layers: &mut AttentionLayers,
         embedding: &Embedding,
         spec: &model::Attention,
-        x: Region,
+        input: &mut Input,
         out: Region,
     ) -> Result<Self> {
         let stored = layers.stored[spec.cache_layer];
@@ -82,12 +87,26 @@ impl Attention {
             scale: spec.scale * stored.scales.k,
             out_scale: stored.scales.v,
             attended: builder.rows("attended", spec.o.inputs()),
+            x: input.rows(builder, qkv.matrix.format.input())?,
+            gate: spec.gate.as_ref().map(|_| loader.overlapping(Source::new(output_gate::FILE))),
             qkv,
-            x,
             projected,
             queries,
             out,
         })
+    }
+
+    fn apply_gate(&self, pass: &Pass, kernel: &Kernel) -> Result<()> {
+        let (tokens, width, stride) = (pass.size.tokens, self.o.matrix.k, self.qkv.matrix.n);
+        let args = output_gate::Args {
+            attended: self.attended.address(),
+            gates: self.projected.address().offset(2 * (stride - width)),
+            bias: self.qkv.bias_address().map(|bias| bias.offset(4 * (stride - width))),
+            tokens: tokens as u32,
+            width: width as u32,
+            stride: stride as u32,
+        };
+        kernel.launch(pass.stream, Launch::covering(tokens * width / 8, 256), &args)
     }
 
     fn fork_pages(&self, pass: &Pass, kernel: &Kernel) -> Result<()> {
@@ -105,10 +124,6 @@ impl Attention {
 }
 
 impl Op for Attention {
-    fn input(&self) -> Operand {
-        self.qkv.matrix.format.input()
-    }
-
     fn output(&self) -> Term {
         Term::of_matmul(&self.out, &self.o)
     }
@@ -142,6 +157,7 @@ impl Op for Attention {
             list: Encoder::item_list(self.planner, pass.is_narrowed),
         };
         self.kernel.run(stream, operands)?;
+        self.gate.iter().try_for_each(|kernel| self.apply_gate(pass, kernel))?;
         if pass.is_narrowed {
             // The projections are spent, so their memory can take the rows that go on.
             let (picked, width) = (self.projected.address(), self.o.matrix.k);

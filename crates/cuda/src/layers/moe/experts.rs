@@ -4,16 +4,14 @@ use std::ops::Range;
 
 use crate::{
     error::Result,
+    layers::Activator,
     linear::{
-        Gemm, Groups, Linear, Matrix, Operands, Output, Problem, TILE_ROWS_MAX,
+        Gemm, Groups, Linear, Narrow, Operands, Output, Problem, TILE_ROWS_MAX,
         grouped::{GROUP_ROWS_MIN, Grouping},
     },
     runtime::{
         Address, Buffer, Kernel, KernelSet, Launch, Loader, Region, Scratch, Source, Stream,
-        kernels::{
-            File, activation::Activation, dispatch, experts::Choice, groups::Group, route, router,
-            unsort,
-        },
+        kernels::{File, dispatch, experts::Choice, groups::Group, route, unsort},
     },
 };
 
@@ -34,15 +32,17 @@ impl MoeShape {
 }
 
 pub struct MoeWeights {
-    pub router: Matrix,
+    pub router: Narrow,
     pub router_bias: Option<Buffer>,
+    /// With this, the weights are sigmoids, and experts are chosen by their sum with it.
+    pub score_bias: Option<Buffer>,
     /// Whether the chosen weights are divided by their sum.
     pub normalize: bool,
     pub expert_scales: Option<Buffer>,
     /// The experts that `gate_up` and `down` have.
     pub held: Range<usize>,
     pub gate_up: Linear,
-    pub activation: Activation,
+    pub activator: Activator,
     pub down: Linear,
 }
 
@@ -70,7 +70,6 @@ impl Rows {
 pub struct Experts {
     pub shape: MoeShape,
     weights: MoeWeights,
-    logits: Region,
     pub choices: Region,
     counts: Region,
     groups: Region,
@@ -79,7 +78,6 @@ pub struct Experts {
     activated: Region,
     /// The experts' outputs; after an exchange, those that were received.
     pub outputs: Region,
-    router: Kernel,
     route: Kernel,
     dispatch: Kernel,
     unsort: Kernel,
@@ -100,14 +98,12 @@ impl Experts {
         let groups = 1 + shape.experts + choices / GROUP_ROWS_MIN;
         Self {
             shape,
-            logits: scratch.activations("router logits", tokens * weights.router.n * 4),
             choices: scratch.activations("choices", choices * size_of::<Choice>()),
             counts: scratch.activations("rows of each expert", shape.experts * 4),
             groups: scratch.activations("expert groups", groups * size_of::<Group>()),
             sorted: scratch.activations("expert inputs", row_bytes(shape.hidden)),
             activated: scratch.activations("expert activations", row_bytes(weights.down.matrix.k)),
             outputs: scratch.activations("expert outputs", row_bytes(shape.hidden)),
-            router: loader.overlapping(shape.source(router::FILE)),
             route: loader.overlapping(shape.source(route::FILE)),
             dispatch: loader.overlapping(shape.source(dispatch::FILE)),
             unsort: loader.ordered(shape.source(unsort::FILE)),
@@ -116,36 +112,29 @@ impl Experts {
         }
     }
 
+    pub fn router(&self) -> &Narrow {
+        &self.weights.router
+    }
+
     /// Chooses each token's experts, and sorts the tokens by them.
     pub fn route(&self, stream: &Stream, rows: Rows) -> Result<()> {
-        let MoeWeights { router: w, held, .. } = &self.weights;
-        let (logits, tokens, stride) = (self.logits.address(), rows.tokens as u32, w.n as u32);
-        let strips = w.n / 16;
-        let blocks_each =
-            rows.tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors).div_ceil(strips));
-        let args = router::Args {
-            x: rows.scored,
-            w: w.address(),
-            logits,
-            counts: self.counts.address(),
-            tokens,
-            stride,
-            x_is_ready: rows.follows_gemm,
-        };
-        self.router.launch(stream, Launch::new(strips * blocks_each, 256), &args)?;
+        let MoeWeights { router, held, .. } = &self.weights;
+        let [logits, choices, counts, groups] =
+            [&router.out, &self.choices, &self.counts, &self.groups].map(Region::address);
+        let counters = Some((counts, self.shape.experts));
+        router.run(stream, rows.tokens, rows.scored, rows.follows_gemm, counters)?;
 
-        let [choices, counts, groups] =
-            [&self.choices, &self.counts, &self.groups].map(Region::address);
         let args = route::Args {
             logits,
             bias: self.weights.router_bias.as_ref().map(Buffer::address),
+            score_bias: self.weights.score_bias.as_ref().map(Buffer::address),
             expert_scales: self.weights.expert_scales.as_ref().map(Buffer::address),
             live_tokens: rows.live,
             choices,
             counts,
             groups: rows.is_lone().then_some(groups),
-            tokens,
-            stride,
+            tokens: rows.tokens as u32,
+            stride: router.stride() as u32,
             first_held: held.start as u32,
             held: held.len() as u32,
             normalize: self.weights.normalize,
@@ -177,16 +166,13 @@ impl Experts {
 
     /// Runs this rank's experts on the tokens that chose them.
     pub fn multiply(&self, stream: &Stream, gemm: &Gemm, rows: Rows) -> Result<()> {
-        let MoeWeights { gate_up, activation, down, held, .. } = &self.weights;
+        let MoeWeights { gate_up, activator, down, held, .. } = &self.weights;
         if held.is_empty() {
             return Ok(());
         }
         let inputs = if rows.is_lone() { rows.x } else { self.sorted.address() };
         let (m, list) = (rows.tokens * self.shape.top_k, self.groups.address());
-        for (x, linear, out, output, is_first) in [
-            (inputs, gate_up, &self.activated, Output::Activated, true),
-            (self.activated.address(), down, &self.outputs, Output::Bf16, false),
-        ] {
+        let operands = |x, linear: &Linear, out: &Region, is_first: bool| {
             let groups = Some(Groups {
                 list,
                 experts: held.len(),
@@ -194,11 +180,19 @@ impl Experts {
                 are_new: is_first && !rows.follows_gemm,
                 x_is_one_row: is_first && rows.is_lone(),
             });
-            let (w, activation) = (&linear.matrix, *activation);
-            let at = Operands { activation, groups, ..Operands::new(x, w, out.address()) };
-            gemm.multiply_groups(stream, Problem::new(m, w, output), self.grouping(rows), w, at)?;
+            Operands { groups, ..Operands::new(x, &linear.matrix, out.address()) }
+        };
+        let multiply = |w, output, at| {
+            gemm.multiply_groups(stream, Problem::new(m, w, output), self.grouping(rows), w, at)
+        };
+
+        let mut at = operands(inputs, gate_up, &self.activated, true);
+        if let Activator::Gated(activation) = activator {
+            at.activation = *activation;
         }
-        Ok(())
+        multiply(&gate_up.matrix, activator.first_matmul().1, at)?;
+        activator.finish(stream, at.out, [m, down.matrix.k], None)?;
+        multiply(&down.matrix, Output::Bf16, operands(at.out, down, &self.outputs, false))
     }
 
     /// Puts the outputs in the order of the choices. Returns where they are, and where the exchange

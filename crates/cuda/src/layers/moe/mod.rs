@@ -7,18 +7,19 @@
 mod experts;
 
 use baton_core::Placement;
-use baton_model::{self as model, Decoder};
+use baton_model::{self as model, Decoder, Scoring};
 
 pub use self::experts::{Experts, MoeShape, MoeWeights, Rows};
 use super::{
-    Builder, Op, Pass,
-    residual::{Mixture, Term},
+    Activator, Builder, Input, Op, Pass,
+    mlp::Mlp,
+    residual::{Column, Mixture, Term},
 };
 use crate::{
     CudaError,
     collective::Communicator,
     error::Result,
-    linear::{Join, Output, room_for},
+    linear::{Join, Operand, Output, room_for},
     runtime::{Buffer, Region},
     step::Limits,
 };
@@ -44,11 +45,14 @@ struct Inputs {
 
 pub(super) struct Moe {
     experts: Experts,
+    shared: Option<Mlp>,
+    /// Whether the router's last output is the logit of the shared expert's weight.
+    gates_shared: bool,
     own: Inputs,
     /// Every rank's tokens, under expert parallelism.
     gathered: Option<Inputs>,
     placement: Placement,
-    /// Whether an MLP of the block has a matmul before the routing, and another before the experts.
+    /// Whether an MLP of the block, or the shared expert, has a matmul before the routing, and another before the experts.
     follows_mlp: bool,
 }
 
@@ -56,8 +60,8 @@ impl Moe {
     pub fn new(
         builder: &mut Builder,
         moe: &model::Moe,
-        x: Region,
-        scored: Option<Region>,
+        input: &mut Input,
+        shared_out: Region,
         follows_mlp: bool,
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
@@ -74,26 +78,47 @@ impl Moe {
         let held = placement.experts(shape.experts);
         let sharers = if placement.shares_experts() { placement.size as usize } else { 1 };
         let tokens = room_for(builder.limits.tokens * sharers);
+        let activator = Activator::new(builder.loader, first.activation);
         let mut stack = |parts: fn(&model::Mlp) -> Vec<&model::Linear>, kind| {
             let all: Vec<_> = moe.experts.iter().map(parts).collect();
             builder.experts(&all, held.clone(), kind, tokens * shape.top_k)
         };
-        let gate_up = stack(model::Mlp::gate_and_up, (Join::Interleaved, Output::Activated))?;
+        let gate_up = stack(model::Mlp::gate_and_up, activator.first_matmul())?;
         let down = stack(|mlp| vec![&mlp.down], (Join::Stacked, Output::Bf16))?;
         let stream = builder.stream;
-        let holding = |values: &Option<model::Tensor>| {
-            values.as_ref().map(|values| Buffer::holding(stream, &values.to_f32())).transpose()
+        let holding = |values: Option<&model::Tensor>| {
+            values.map(|values| Buffer::holding(stream, &values.to_f32())).transpose()
         };
+        let gate = moe.shared.as_ref().and_then(|shared| shared.gate.as_ref());
+        let scores = Vec::from_iter([&router.linear].into_iter().chain(gate));
+        let score_bias =
+            if let Scoring::Sigmoid { bias } = &router.scoring { Some(bias) } else { None };
         let weights = MoeWeights {
-            router: builder.table(&router.linear.weight)?,
-            router_bias: holding(&router.linear.bias)?,
+            router: builder.narrow("router logits", &scores, tokens)?,
+            router_bias: holding(router.linear.bias.as_ref())?,
+            score_bias: holding(score_bias)?,
             normalize: router.normalize,
-            expert_scales: holding(&router.expert_scales)?,
+            expert_scales: holding(router.expert_scales.as_ref())?,
             held,
             gate_up,
-            activation: first.activation.into(),
+            activator,
             down,
         };
+
+        let x = input.rows(builder, Operand::Bf16)?;
+        let scored =
+            router.norm.as_ref().map(|norm| input.with_norm(norm).rows(builder, Operand::Bf16));
+        let scored = scored.transpose()?;
+        let shared =
+            moe.shared.as_ref().map(|shared| Mlp::new(builder, &shared.mlp, input, shared_out));
+        let shared = shared.transpose()?;
+        if gate.is_some_and(|gate| gate.bias.is_some())
+            || shared.as_ref().is_some_and(|mlp| mlp.output().bias.is_some())
+        {
+            return Err(CudaError::Unsupported(
+                "the GPU takes no bias after a shared expert or in its gate".into(),
+            ));
+        }
 
         let mut all_ranks = |name| builder.scratch.activations(name, tokens * shape.hidden * 2);
         let gathered = placement.shares_experts().then(|| Inputs {
@@ -101,7 +126,15 @@ impl Moe {
             scored: scored.is_some().then(|| all_ranks("gathered for the router")),
         });
         let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
-        Ok(Self { experts, own: Inputs { x, scored }, gathered, placement, follows_mlp })
+        Ok(Self {
+            experts,
+            follows_mlp: follows_mlp || shared.is_some(),
+            shared,
+            gates_shared: gate.is_some(),
+            own: Inputs { x, scored },
+            gathered,
+            placement,
+        })
     }
 
     /// The rows that pass through this rank's experts.
@@ -129,11 +162,21 @@ impl Op for Moe {
     fn output(&self) -> Term {
         let Experts { choices, outputs, shape, .. } = &self.experts;
         let rank = self.placement.shares_experts().then_some(self.placement.rank as usize);
-        let mixture = Some(Mixture { choices: choices.clone(), top_k: shape.top_k, rank });
+        let router = self.experts.router();
+        let gates =
+            Column { rows: router.out.clone(), index: shape.experts, stride: router.stride() };
+        let mixture = Some(Mixture {
+            choices: choices.clone(),
+            top_k: shape.top_k,
+            rank,
+            shared: self.shared.as_ref().map(|mlp| mlp.output().values),
+            gates: self.gates_shared.then_some(gates),
+        });
         Term { values: outputs.clone(), bias: None, norm: None, mixture }
     }
 
     fn prepare(&self, pass: &Pass) -> Result<()> {
+        self.shared.iter().try_for_each(|mlp| mlp.prepare(pass))?;
         if let Some(all) = &self.gathered {
             let scored = self.own.scored.iter().zip(&all.scored);
             for (from, to) in [(&self.own.x, &all.x)].into_iter().chain(scored) {
@@ -150,6 +193,7 @@ impl Op for Moe {
 
     fn run(&self, pass: &Pass) -> Result<()> {
         let (experts, stream, routed) = (&self.experts, pass.stream, self.routed(pass));
+        self.shared.iter().try_for_each(|mlp| mlp.run(pass))?;
         experts.multiply(stream, pass.gemm, routed)?;
         if self.gathered.is_none() {
             return Ok(());

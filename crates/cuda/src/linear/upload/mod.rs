@@ -31,14 +31,15 @@ pub struct Uploads(Vec<Upload>);
 
 impl Uploads {
     /// An embedding table, or a matrix that makes logits. It is always bf16.
-    pub fn table(&mut self, gpu: &Gpu, weight: &Weight) -> Result<Matrix> {
-        self.widened(gpu, weight, weight.shape()[0].next_multiple_of(LOGITS_ALIGNMENT))
+    pub fn table(&mut self, gpu: &Gpu, parts: Vec<Weight>) -> Result<Matrix> {
+        let rows: usize = parts.iter().map(|part| part.shape()[0]).sum();
+        self.widened(gpu, parts, rows.next_multiple_of(LOGITS_ALIGNMENT))
     }
 
-    /// In bf16, with rows of zeros up to `rows`.
-    pub fn widened(&mut self, gpu: &Gpu, weight: &Weight, rows: usize) -> Result<Matrix> {
-        let matrix = Matrix::empty(gpu, [1, rows, weight.shape()[1]], Format::BF16)?;
-        let experts = vec![vec![weight.clone()]];
+    /// Stacked in bf16, with rows of zeros up to `rows`.
+    pub fn widened(&mut self, gpu: &Gpu, parts: Vec<Weight>, rows: usize) -> Result<Matrix> {
+        let matrix = Matrix::empty(gpu, [1, rows, parts[0].shape()[1]], Format::BF16)?;
+        let experts = vec![parts];
         self.0.push(Upload { matrix: matrix.clone(), experts, join: Join::Stacked });
         Ok(matrix)
     }

@@ -1,21 +1,21 @@
-// router: each token's logit for each expert. The matrix is too small for gemm.cu, whose sum over
-//         k is one long chain; here eight warps take a share of k each, and are added in order.
-// Shapes: x [tokens, HIDDEN] and w [stride, HIDDEN] bf16; logits [tokens, stride] f32; counts [EXPERTS],
-//         which it zeroes for route.cu.
-// Layout: a block keeps 16 experts' weights in registers, and takes 8 tokens at a time. A lane reads
+// narrow_gemm: out = x * transpose(w), for a w with few rows, such as a router's. Such a matrix is too small for
+//              gemm.cu, whose sum over k is one long chain; here eight warps take a share of k each, and are
+//              added in order.
+// Shapes: x [tokens, HIDDEN] and w [stride, HIDDEN] bf16; out [tokens, stride] f32.
+// Layout: a block keeps 16 rows of w in registers, and takes 8 tokens at a time. A lane reads
 //         8 neighbouring values of k, which is the same shuffle of k for both operands.
 // Needs:  HIDDEN % 8 == 0; stride % 16 == 0; a multiple of stride / 16 blocks.
-// Bound:  latency; for large batches L2, from which x is read once for every 16 experts.
+// Bound:  latency; for large batches L2, from which x is read once for every 16 rows of w.
 // Check:  the checks of experts.
 #include "common/common.cuh"
 
 struct Args {
     const bf16* x;
     const bf16* w;
-    float* logits;
-    int* counts;
-    int tokens, stride;
-    bool x_is_ready;  // whether all but the kernel just before have ended, and that one leaves x and logits alone
+    float* out;
+    Optional<int> counters;  // which it zeroes for the next kernel
+    int num_counters, tokens, stride;
+    bool x_is_ready;  // whether all but the kernel just before have ended, and that one leaves x and out alone
 };
 
 constexpr int WARPS = 8;
@@ -34,15 +34,15 @@ DEVICE void multiply(float (&sum)[4], uint4 upper, uint4 lower, uint4 x) {
     mma(sum, {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
 }
 
-KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
+KERNEL void __launch_bounds__(32 * WARPS) narrow_gemm(Args a) {
     __shared__ float shares[WARPS][8][16];
     start_next_kernel();
     int lane = threadIdx.x % 32, strips = a.stride / 16;
-    int first_expert = blockIdx.x % strips * 16, expert = first_expert + lane / 4;
+    int first_row = blockIdx.x % strips * 16, w_row = first_row + lane / 4;
     uint4 upper[KEPT_STEPS], lower[KEPT_STEPS];
-    UNROLL for (int s = 0; s < KEPT_STEPS; s++) upper[s] = load(a.w, expert, s), lower[s] = load(a.w, expert + 8, s);
+    UNROLL for (int s = 0; s < KEPT_STEPS; s++) upper[s] = load(a.w, w_row, s), lower[s] = load(a.w, w_row + 8, s);
     if (!a.x_is_ready) wait_for_inputs();
-    for (int i = threadIdx.x; blockIdx.x == 0 && i < EXPERTS; i += blockDim.x) a.counts[i] = 0;
+    for (int i = threadIdx.x; blockIdx.x == 0 && i < a.num_counters; i += blockDim.x) a.counters[i] = 0;
 
     for (int first = blockIdx.x / strips * 8; first < a.tokens; first += gridDim.x / strips * 8) {
         int token = min(first + lane / 4, a.tokens - 1);
@@ -51,7 +51,7 @@ KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
         float sum[4] = {};
         UNROLL for (int s = 0; s < KEPT_STEPS; s++) multiply(sum, upper[s], lower[s], x[s]);
         for (int s = KEPT_STEPS; s < STEPS; s++) {
-            multiply(sum, load(a.w, expert, s), load(a.w, expert + 8, s), load(a.x, token, s));
+            multiply(sum, load(a.w, w_row, s), load(a.w, w_row + 8, s), load(a.x, token, s));
         }
         UNROLL for (int i = 0; i < 4; i++) shares[threadIdx.x / 32][lane % 4 * 2 + i % 2][lane / 4 + i / 2 * 8] = sum[i];
         __syncthreads();
@@ -60,7 +60,7 @@ KERNEL void __launch_bounds__(32 * WARPS) router(Args a) {
         if (row < 8 && first + row < a.tokens) {
             float total = 0;
             UNROLL for (int warp = 0; warp < WARPS; warp++) total += shares[warp][row][column];
-            a.logits[(u64)(first + row) * a.stride + first_expert + column] = total;
+            a.out[(u64)(first + row) * a.stride + first_row + column] = total;
         }
         __syncthreads();
     }

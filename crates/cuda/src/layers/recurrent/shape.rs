@@ -1,0 +1,106 @@
+//! The sizes of a recurrent layer, as `recurrent.cuh` has them.
+
+use baton_core::PAGE_TOKENS;
+
+use crate::{
+    CudaError,
+    error::Result,
+    layers::builder::require_multiple,
+    runtime::{
+        Source,
+        kernels::{File, gated_norm},
+    },
+};
+
+const SLAB_COLUMNS: usize = 32;
+/// No piece of a state that a warp moves at once may cross from one page to the next.
+const STATE_ALIGNMENT: usize = 512;
+
+#[derive(Clone, Copy)]
+pub struct RecurrentShape {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    pub taps: usize,
+    /// Whether it is gated DeltaNet, and not Mamba-2.
+    pub is_delta: bool,
+    /// The most tokens that a row may leave uncommitted.
+    pub lag: usize,
+}
+
+impl RecurrentShape {
+    pub fn check(self) -> Result<()> {
+        let Self { key_dim, taps, .. } = self;
+        if ![32, 64, 128, 256].contains(&key_dim) || taps > PAGE_TOKENS {
+            return Err(CudaError::Unsupported(format!(
+                "the recurrent layers have keys of {key_dim} and a convolution of {taps}, and the GPU needs 32, \
+                 64, 128 or 256, and at most {PAGE_TOKENS}"
+            )));
+        }
+        require_multiple("the size of a recurrent head's values", self.value_dim, SLAB_COLUMNS)
+    }
+
+    fn keys(self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    pub fn values(self) -> usize {
+        self.heads * self.value_dim
+    }
+
+    /// Those of the convolution.
+    pub fn channels(self) -> usize {
+        2 * self.keys() + self.values()
+    }
+
+    /// The blocks that share a row's state.
+    pub fn slabs(self) -> usize {
+        self.values() / SLAB_COLUMNS
+    }
+
+    pub fn state_bytes(self) -> usize {
+        let bytes = 4 * self.values() * self.key_dim + 2 * (self.taps - 1) * self.channels();
+        bytes.next_multiple_of(STATE_ALIGNMENT)
+    }
+
+    /// Of one slot's `Pending`.
+    pub fn pending_bytes(self) -> usize {
+        let token = 2 * (self.keys() + self.values()) + 4 * self.slabs();
+        (2 * (self.taps + self.lag) * self.channels() + (PAGE_TOKENS + self.lag) * token)
+            .next_multiple_of(16)
+    }
+
+    /// The values that one norm spans.
+    fn normed(self) -> usize {
+        if self.is_delta { self.value_dim } else { self.values() / self.key_heads }
+    }
+
+    fn norm_lanes(self) -> usize {
+        (self.normed() / 8).next_power_of_two().min(32)
+    }
+
+    /// Those of `gated_norm.cu` for each token.
+    pub fn norm_blocks(self) -> usize {
+        (self.values() / self.normed() * self.norm_lanes()).div_ceil(128)
+    }
+
+    pub fn source(self, file: File) -> Source {
+        Source::new(file)
+            .with("HEADS", self.heads)
+            .with("KEY_HEADS", self.key_heads)
+            .with("KEY_DIM", self.key_dim)
+            .with("VALUE_DIM", self.value_dim)
+            .with("TAPS", self.taps)
+            .with("LAG", self.lag)
+            .with("PENDING_BYTES", self.pending_bytes())
+            .with_flag("DELTA", self.is_delta)
+    }
+
+    pub fn norm_source(self) -> Source {
+        self.source(gated_norm::FILE)
+            .with("NORMED", self.normed())
+            .with("NORM_LANES", self.norm_lanes())
+            .with("BLOCKS_A_TOKEN", self.norm_blocks())
+    }
+}
