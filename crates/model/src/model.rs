@@ -135,7 +135,24 @@ impl Model {
 /// The text of `config.json` with the overrides made, and its keys.
 fn read_config(folder: &Path, overrides: &Overrides) -> Result<(String, Fields)> {
     let path = folder.join(files::CONFIG);
-    let json = patch(&path, files::read_required(&path, NOT_A_MODEL)?, &overrides.config)?;
+    let json = without_infinities(&files::read_required(&path, NOT_A_MODEL)?);
+    let json = patch(&path, json, &overrides.config)?;
     let fields = Fields::parse(&path, &json)?;
     Ok((json, fields))
+}
+
+/// Python writes an infinite number as a bare `Infinity`, which is not JSON. Nemotron-H's configs
+/// have one, for a limit that is not set, so it becomes null.
+fn without_infinities(json: &str) -> String {
+    let (mut cleaned, mut is_quoted) = (String::new(), false);
+    for part in json.split_inclusive('"') {
+        if is_quoted {
+            cleaned.push_str(part);
+        } else {
+            cleaned.push_str(&part.replace("Infinity", "null"));
+        }
+        let backslashes = part.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+        is_quoted ^= backslashes.is_multiple_of(2);
+    }
+    cleaned
 }

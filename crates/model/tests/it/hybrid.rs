@@ -72,6 +72,17 @@ fn nemotron_is_the_same_as_transformers_holds_it() {
 }
 
 #[test]
+fn a_bare_infinity_in_a_config_is_null() {
+    let config = Folder::of("nemotron-h").read_config().to_string();
+    let with = |limit| {
+        let note = r#""note": "\" Infinity \\""#;
+        config.replacen('{', &format!(r#"{{{note}, "time_step_limit": [0.0, {limit}], "#), 1)
+    };
+    let model = Folder::of("nemotron-h").write("config.json", with("Infinity")).open();
+    assert_eq!(model.text_files().next(), Some(("config.json", with("null").as_str())));
+}
+
+#[test]
 fn what_would_be_run_wrongly_is_refused() {
     for (with, word) in [
         (json!({"attn_output_gate": false}), "attn_output_gate"),
