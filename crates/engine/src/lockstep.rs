@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use baton_core::{GroupStep, PageChanges, Proposal, StepPlan, agree, any_drafts};
+use baton_core::{GroupStep, Proposal, StepPlan, agree, any_drafts};
 
 use crate::stepper::Stepper;
 use crate::{Abort, Collective, DeviceError, JoinContext, ProgressCounter, StepReport};
@@ -43,8 +43,6 @@ pub(crate) struct Lockstep {
     in_flight: VecDeque<bool>,
     /// How many of them may stay in flight until the next agreement.
     staying: usize,
-    /// From the steps collected since the last agreement.
-    pages: PageChanges,
 }
 
 impl Lockstep {
@@ -64,7 +62,6 @@ impl Lockstep {
             plan: StepPlan::default(),
             in_flight: VecDeque::new(),
             staying: 0,
-            pages: PageChanges::default(),
         }
     }
 
@@ -133,15 +130,14 @@ impl Lockstep {
             Some(_) => LockstepAction::Plan,
             None => LockstepAction::Sleep,
         };
-        let (outputs, pages) = (stepper.take_outputs(), mem::take(&mut self.pages));
-        Ok(StepReport { launch, outputs, pages, pinned: stepper.scheduler.take_pinned() })
+        Ok(stepper.report(launch))
     }
 
     fn collect(&mut self, stepper: &mut Stepper) -> Result<(), DeviceError> {
         let output = stepper.executor.collect()?;
         self.abort.check()?;
         if self.in_flight.pop_front().expect("a step is in flight") {
-            self.pages.extend(stepper.commit(output));
+            stepper.commit(output);
         }
         self.next = if self.in_flight.len() > self.staying {
             LockstepAction::Collect

@@ -4,8 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, DecodeFirstScheduler, DispatchTable, GroupStep, PageChanges,
-    RequestOutput, StepOutput, StepPlan,
+    BatchExecutionDescriptor, DecodeFirstScheduler, DispatchTable, GroupStep, StepOutput, StepPlan,
 };
 use baton_grammar::Compiler;
 
@@ -78,13 +77,13 @@ impl Stepper {
         self.speculation.as_ref().is_some_and(Speculation::is_waiting)
     }
 
-    pub fn commit(&mut self, output: StepOutput) -> PageChanges {
+    pub fn commit(&mut self, output: StepOutput) {
         if let Some(speculation) = &mut self.speculation
             && self.scheduler.steps_in_flight() == 1
         {
             speculation.observe(&output);
         }
-        self.scheduler.commit(output)
+        self.scheduler.commit(output);
     }
 
     /// A step whose masks need the tokens of the one before is left to [`Self::sample_if_waiting`].
@@ -116,8 +115,11 @@ impl Stepper {
         self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler, self.vocab_size))
     }
 
-    pub fn take_outputs(&mut self) -> Vec<RequestOutput> {
-        self.matchers.take_outputs(&mut self.scheduler)
+    /// Takes all that has happened since the last report.
+    pub fn report(&mut self, launch: Option<Launch>) -> StepReport {
+        let outputs = self.matchers.take_outputs(&mut self.scheduler);
+        let (pages, pinned) = (self.scheduler.take_page_changes(), self.scheduler.take_pinned());
+        StepReport { launch, outputs, pages, pinned }
     }
 
     pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {
@@ -133,13 +135,11 @@ impl Stepper {
         let staying = self.may_stay_in_flight(launch, self.speculates());
         self.awaits_long_step = staying > 0
             && launch.is_some_and(|step| step.num_tokens - step.num_rows >= LONG_STEP_TOKENS);
-        let mut pages = PageChanges::default();
         while self.scheduler.steps_in_flight() > staying {
             let output = self.executor.collect()?;
-            pages.extend(self.commit(output));
+            self.commit(output);
             self.sample_if_waiting()?;
         }
-        let pinned = self.scheduler.take_pinned();
-        Ok(StepReport { launch, outputs: self.take_outputs(), pages, pinned })
+        Ok(self.report(launch))
     }
 }

@@ -32,19 +32,6 @@ pub struct PageChanges {
     pub gained: Vec<u64>,
 }
 
-impl PageChanges {
-    /// Adds the changes that came next.
-    pub fn extend(&mut self, later: Self) {
-        for page in later.lost {
-            match self.gained.iter().position(|&gained| gained == page) {
-                Some(at) => _ = self.gained.remove(at),
-                None => self.lost.push(page),
-            }
-        }
-        self.gained.extend(later.gained);
-    }
-}
-
 /// Whether a later request is expected to read a cached block. The unlikely ones are evicted first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reuse {
@@ -80,7 +67,7 @@ pub(crate) struct KvPool {
     /// By [`Reuse`].
     evictable: [Evictable; 2],
     cached: HashMap<PageHash, PageId>,
-    /// Since the changes were last taken. A block that a hand-off brought can come and go in that time.
+    /// Since the changes were last taken. A block can come and go in that time.
     published: Vec<PageId>,
     lost: Vec<u64>,
 }

@@ -236,9 +236,8 @@ impl DecodeFirstScheduler {
         Some(plan)
     }
 
-    /// Takes in the results of the oldest step in flight. Returns how the cache has changed since
-    /// the commit before.
-    pub fn commit(&mut self, step: StepOutput) -> PageChanges {
+    /// Takes in the results of the oldest step in flight.
+    pub fn commit(&mut self, step: StepOutput) {
         let rows = self.in_flight.pop_front().expect("a step is in flight");
         assert_eq!(step.rows.len(), rows.len(), "the executor must return every row of a step");
         self.outputs.reserve(rows.len());
@@ -255,6 +254,10 @@ impl DecodeFirstScheduler {
             self.vacate_if_spent(row.slot);
         }
         self.holds.pin_exports(&mut self.pool);
+    }
+
+    /// How the cache has changed since the last call. A cancellation can change it too.
+    pub fn take_page_changes(&mut self) -> PageChanges {
         self.pool.take_changes()
     }
 
