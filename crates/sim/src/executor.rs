@@ -6,13 +6,14 @@ use std::sync::{Arc, mpsc};
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
-    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
+    StateUpdate, StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo, PageStore, STEPS_IN_FLIGHT_MAX};
 
 use crate::Setup;
 use crate::model::Sampler;
 use crate::pages::Pages;
+use crate::state::State;
 use crate::tables::{Pool, Tables};
 
 /// Runs at the start of each `collect`; it may block, fail or panic as a device might.
@@ -21,6 +22,7 @@ pub(crate) type Device = Box<dyn FnMut() -> Result<(), DeviceError> + Send>;
 #[derive(Default)]
 struct Slot {
     tables: Tables,
+    state: State,
     len: u32,
     pending: Option<TokenId>,
     sampler: Option<Sampler>,
@@ -32,6 +34,7 @@ impl Slot {
         let start = self.len;
         let root =
             (self.tables.context(pool, start), self.sampler.clone().expect("the slot is set up"));
+        let attended = root.0;
         let (mut states, mut sampled, mut kvs) = (vec![root; tree.len()], Vec::new(), Vec::new());
         for (node, &token) in tree.tokens().iter().enumerate() {
             let (mut context, mut sampler) = states[tree.parents()[node] as usize].clone();
@@ -45,7 +48,10 @@ impl Slot {
         }
         let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
         let mut tokens = Vec::new();
-        for node in tree.accept(&picks) {
+        let path = tree.accept(&picks);
+        let accepted: Vec<_> = path.iter().map(|&node| tree.tokens()[node as usize]).collect();
+        self.state.run(pool, attended, &accepted);
+        for node in path {
             self.tables.write(pool, self.len, kvs[node as usize]);
             self.len += 1;
             self.pending = Some(picks[node as usize]);
@@ -82,7 +88,7 @@ impl FakeExecutor {
                 batch_invariant: true,
                 kv_pages: setup.kv_pages,
                 groups: setup.groups.clone(),
-                state_pages: 0,
+                state_pages: setup.state_pages,
             },
             setup: setup.clone(),
             pool: Pages::new(setup),
@@ -125,12 +131,18 @@ impl FakeExecutor {
         }
         let slot = &mut self.slots[row.slot.0 as usize];
         slot.tables.update(slot.len, &row.tables);
+        if self.setup.state_pages > 0 {
+            slot.state.update(row, slot.len);
+        } else {
+            assert_eq!(row.state, StateUpdate::default(), "the model has no state");
+        }
     }
 
     /// A page that a row writes belongs to it alone, in this step and in those still in flight.
     fn check_writes(&self, row: &Row, step: &[(SlotId, Vec<PageId>)]) {
         let slot = &self.slots[row.slot.0 as usize];
-        let written: Vec<_> = slot.tables.pages_from(slot.len).collect();
+        let written: Vec<_> =
+            slot.tables.pages_from(slot.len).chain(slot.state.pages_written()).collect();
         for (other, pages) in self.touched().chain(step).filter(|(other, _)| *other != row.slot) {
             let shared = written.iter().find(|page| pages.contains(page));
             assert_eq!(shared, None, "{:?} writes a page that {other:?} uses", row.slot);
@@ -155,6 +167,7 @@ impl FakeExecutor {
         };
         let (mut context, mut output) =
             (slot.tables.context(&mut self.pool.lock(), slot.len), RowOutput::default());
+        slot.state.run(&mut self.pool.lock(), context, &tokens);
         let mut targets = row.score.iter();
         for (position, &token) in (slot.len..).zip(&tokens) {
             slot.tables.write(&mut self.pool.lock(), position, context.feed(token));
@@ -188,8 +201,10 @@ impl Executor for FakeExecutor {
             let earlier = self.slots[slot.0 as usize].sampler.replace(sampler);
             assert!(earlier.is_none(), "{slot:?} was set up twice");
         }
-        let table =
-            |row: &Row| (row.slot, self.slots[row.slot.0 as usize].tables.pages_from(0).collect());
+        let table = |row: &Row| {
+            let Slot { tables, state, .. } = &self.slots[row.slot.0 as usize];
+            (row.slot, tables.pages_from(0).chain(state.pages_touched()).collect())
+        };
         let touched: Vec<_> = plan.rows.iter().map(table).collect();
         plan.rows.iter().for_each(|row| self.check_writes(row, &touched));
         let output = StepOutput { rows: plan.rows.iter().map(|row| self.run(row)).collect() };

@@ -8,6 +8,7 @@ mod pages;
 mod rank;
 mod rig;
 pub mod sizing;
+mod state;
 mod tables;
 
 pub use drafter::FakeDrafterConfig;

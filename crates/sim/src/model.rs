@@ -16,7 +16,7 @@ pub(crate) struct Kv(pub u64);
 
 /// What attention has gathered from the positions so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Context(u32);
+pub(crate) struct Context(pub u32);
 
 impl Context {
     /// Takes in the stored keys and values of positions in a row. It panics unless each follows

@@ -25,6 +25,8 @@ pub struct Setup {
     pub scheduler: SchedulerConfig,
     pub kv_pages: u32,
     pub groups: Vec<CacheKind>,
+    /// The pages of a recurrent state, or zero.
+    pub state_pages: usize,
     pub overlap: bool,
     pub drafter_config: Option<FakeDrafterConfig>,
     /// Its pairs connect, but nothing that they send arrives.
@@ -38,6 +40,7 @@ impl Setup {
             scheduler: SchedulerConfig::new(8, 64, 8192),
             kv_pages,
             groups: vec![CacheKind::Full],
+            state_pages: 0,
             overlap: false,
             drafter_config: None,
             loses_sends: false,
@@ -63,9 +66,23 @@ impl Setup {
         Self { kv_pages: self.kv_pages * groups.len() as u32, groups, ..self }
     }
 
+    /// For half of the seeds, the same with a recurrent state, room for a few of them, and a drafter
+    /// that makes only chains.
+    pub fn with_state_from(mut self, seed: u64) -> Self {
+        let draw = |what: u64, count: u64| (mix(mix(seed, what), what) % count) as u32;
+        let width = [0, 0, 0, 1, 3, 40][draw(6, 6) as usize];
+        let reserved = if self.scheduler.reserve_kv { self.scheduler.max_num_seqs } else { 1 };
+        self.state_pages = width as usize;
+        self.kv_pages += width * (2 * reserved + draw(7, 8));
+        if let Some(drafter_config) = self.drafter_config.as_mut().filter(|_| width > 0) {
+            drafter_config.info.nodes_per_draft = 1;
+        }
+        self
+    }
+
     /// The groups as its scheduler sees them.
     pub fn cache_groups(&self) -> CacheGroups {
-        let groups = CacheGroups::new(&self.groups);
+        let groups = CacheGroups::new(&self.groups).with_state(self.state_pages);
         let lends =
             self.drafter_config.is_some_and(|drafter_config| drafter_config.info.borrows_pages);
         if lends { groups.with_drafter() } else { groups }
@@ -267,7 +284,10 @@ impl Rig {
     }
 
     fn check_cache(&mut self, changes: PageChanges) {
-        assert!(changes.lost.iter().all(|page| self.cached.remove(page)), "lost an unknown page");
+        // The snapshot of a preempted request can come and go within one step.
+        let has_state = self.engine.info().executor.state_pages > 0;
+        let mut lost = changes.lost.iter();
+        assert!(lost.all(|page| self.cached.remove(page) || has_state), "lost an unknown page");
         assert!(changes.gained.iter().all(|&page| self.cached.insert(page)), "gained a page twice");
         if self.engine.scheduler().steps_in_flight() == 0 {
             assert_eq!(self.cached, self.engine.scheduler().cached_pages().into_iter().collect());

@@ -2,9 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_core::{
-    PAGE_TOKENS, PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId, page_names,
-};
+use baton_core::{PageHash, PageId, Request, RequestId, SchedulerConfig, TokenId, page_names};
 use baton_engine::Engine;
 use baton_sim::sizing::{Layout, Load, meets_goal};
 use baton_sim::{Setup, expected};
@@ -18,7 +16,15 @@ const REQUESTS: u64 = 30;
 const TURNS_MAX: usize = 20_000;
 
 fn names(engine: &Engine, request: &Request) -> Vec<PageHash> {
-    page_names(&engine.info().numerics_class, request)
+    let mut names = page_names(&engine.info().numerics_class, request);
+    names.truncate(engine.info().groups.blocks_handed_off(request.tokens.len()));
+    names
+}
+
+/// The pages that the hand-off of a request's prompt brings.
+fn pages_handed_off(engine: &Engine, request: &Request) -> usize {
+    let groups = &engine.info().groups;
+    groups.pages_to_resume(groups.blocks_handed_off(request.prompt_len as usize))
 }
 
 /// A hand-off under way.
@@ -40,15 +46,16 @@ struct World {
 impl World {
     /// With windows, an export can pin pages that a running prompt counts on getting back. So a prefill
     /// worker takes a prompt only if it has room for all prompts and their exports. The simulation
-    /// does that only where nothing may be preempted.
+    /// does that only where nothing may be preempted, or where a snapshot needs the room.
     fn prefill_has_room(&self, request: &Request) -> bool {
         let info = self.prefill.info();
         let pages = |request: &Request| {
-            let len = request.prompt_len as usize;
-            info.groups.pages_needed(len) + info.groups.pages_to_resume(len / PAGE_TOKENS)
+            info.groups.pages_needed(request.prompt_len as usize)
+                + pages_handed_off(&self.prefill, request)
         };
         let taken: usize = self.moving.keys().map(|id| pages(&self.requests[id])).sum();
-        let is_strict = info.scheduler.reserve_kv && info.groups.has_window();
+        let is_strict = (info.scheduler.reserve_kv && info.groups.has_window())
+            || info.groups.state_pages() > 0;
         !is_strict || taken + pages(request) <= info.executor.kv_pages as usize
     }
 
@@ -58,8 +65,7 @@ impl World {
         let import = || self.generation.scheduler_mut().begin_import(id, &names);
         match hands_off.then(import).flatten() {
             Some(reserved) => {
-                let landed =
-                    self.generation.info().groups.pages_to_resume(names.len()) - reserved.len();
+                let landed = pages_handed_off(&self.generation, &request) - reserved.len();
                 self.moving.insert(id, Moving { pinned: Vec::new(), reserved, landed });
                 self.prefill.scheduler_mut().begin_export(id, &names);
                 self.prefill
@@ -74,8 +80,7 @@ impl World {
     /// Moves one page. With none to move, it ends the hand-off if that is complete.
     fn transfer(&mut self, id: RequestId) {
         let (moving, request) = (self.moving.get_mut(&id).unwrap(), &self.requests[&id]);
-        let blocks = request.prompt_len as usize / PAGE_TOKENS;
-        let total = self.generation.info().groups.pages_to_resume(blocks);
+        let total = pages_handed_off(&self.generation, request);
         if let Some(&from) = moving.pinned.get(moving.landed) {
             let to = moving.reserved[moving.landed + moving.reserved.len() - total];
             let bytes = self.prefill.page_store().unwrap().export(&[from]).unwrap();
@@ -114,8 +119,7 @@ impl World {
         for (id, moving) in
             self.moving.iter().filter(|(id, _)| !self.requests[id].output().is_empty())
         {
-            let blocks = self.requests[id].prompt_len as usize / PAGE_TOKENS;
-            let total = self.prefill.info().groups.pages_to_resume(blocks);
+            let total = pages_handed_off(&self.prefill, &self.requests[id]);
             assert_eq!(moving.pinned.len(), total, "{id:?} has its answer but not all its pages");
         }
     }
@@ -131,7 +135,8 @@ fn simulate(seed: u64) -> u64 {
         let kv_pages = rng.random_range(10..40);
         let scheduler = SchedulerConfig { reserve_kv, ..scheduler };
         let mut setup = Setup { scheduler, overlap: rng.random(), ..Setup::new(kv_pages) }
-            .with_groups_from(layout);
+            .with_groups_from(layout)
+            .with_state_from(layout);
         if reserve_kv {
             setup.kv_pages = seqs * setup.cache_groups().pages_needed(CONTEXT as usize) as u32;
         }

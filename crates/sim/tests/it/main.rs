@@ -10,6 +10,7 @@ mod order;
 mod overload;
 mod simulation;
 mod speculation;
+mod states;
 mod step_loop;
 mod steps;
 mod windows;
@@ -18,7 +19,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::{env, panic};
 
-use baton_core::{Request, RequestId, RowInput, SchedulerConfig, SlotId, StepPlan};
+use baton_core::{Request, RequestId, RowInput, SchedulerConfig, SlotId, StepPlan, TokenId};
 use baton_sim::{Rig, Setup};
 
 /// `SIMULATION_SEEDS=FIRST..END`, if it is set.
@@ -39,6 +40,12 @@ fn for_each_seed(seeds: Range<u64>, mut run: impl FnMut(u64)) {
 /// A request whose prompt is its own name, `len` times over.
 fn request(name: char, len: usize, max_tokens: u32) -> Request {
     Request { max_tokens: Some(max_tokens), ..Request::new(vec![name.into(); len]) }
+}
+
+/// A prompt of runs of letters, for one token.
+fn prompt(runs: &[(char, usize)]) -> Request {
+    let tokens = runs.iter().flat_map(|&(name, len)| vec![name as TokenId; len]);
+    Request { max_tokens: Some(1), ..Request::new(tokens.collect()) }
 }
 
 fn setup(max_num_seqs: u32, max_num_batched_tokens: u32, kv_pages: u32) -> Setup {

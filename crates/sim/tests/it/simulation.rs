@@ -24,6 +24,7 @@ const RESERVED_CONTEXT_MAX: u32 = 400;
 struct Coverage {
     preemptions: u64,
     cached_tokens: u64,
+    resumed_from_snapshots: u64,
     refusals: u64,
     resumed: u64,
     stopped: u64,
@@ -53,7 +54,7 @@ fn random_setup(rng: &mut StdRng) -> Setup {
     let overlap = rng.random_bool(0.7);
     let drafter_config = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
     let setup = Setup { scheduler, overlap, drafter_config, ..Setup::new(kv_pages) };
-    let mut setup = setup.with_groups_from(rng.random());
+    let mut setup = setup.with_groups_from(rng.random()).with_state_from(rng.random());
     if setup.scheduler.reserve_kv {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);
         setup.scheduler.max_model_len = share.min(RESERVED_CONTEXT_MAX);
@@ -160,6 +161,8 @@ impl<'a> Simulation<'a> {
         self.coverage.accepted_drafts += self.rig.engine().speculation().accepted_tokens;
         for got in self.accepted.iter().map(|(id, _)| self.rig.got(*id)) {
             self.coverage.cached_tokens += u64::from(got.cached_tokens);
+            let used_snapshot = self.setup.state_pages > 0 && got.cached_tokens > 0;
+            self.coverage.resumed_from_snapshots += u64::from(used_snapshot);
             self.coverage.stopped += u64::from(got.finish == Some(FinishReason::Stop));
             self.coverage.cancelled += u64::from(got.finish == Some(FinishReason::Cancelled));
         }
@@ -189,6 +192,7 @@ fn invariants_hold_under_random_load() {
         stopped,
         cancelled,
         coverage.accepted_drafts,
+        coverage.resumed_from_snapshots,
     ];
     assert!(counts.iter().all(|&count| count >= 50), "the load has become too tame: {coverage:?}");
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use baton_core::CacheKind::{self, Full, Window};
 use baton_core::{
     CacheGroups, CacheLayer, CacheLayout, ConfigError, DecodeFirstScheduler, PAGE_TOKENS, Request,
-    RequestId, Row, RowOutput, SampledToken, SchedulerConfig, StepOutput, TokenId,
+    RequestId, Row, RowOutput, SampledToken, SchedulerConfig, StepOutput,
 };
 use baton_engine::DrafterInfo;
 use baton_sim::{FakeDrafterConfig, Rig, Setup};
 
-use crate::{both_depths, request, run, setup, submit};
+use crate::{both_depths, prompt, request, run, setup, submit};
 
 /// A window is 4 blocks, and a prompt reserves 5 more.
 const WINDOW: CacheKind = Window(64);
@@ -18,12 +18,6 @@ const MIXED: [CacheKind; 3] = [Full, WINDOW, WINDOW];
 
 fn grouped(groups: &[CacheKind], kv_pages: u32) -> Setup {
     Setup { groups: groups.to_vec(), ..setup(4, 256, kv_pages) }
-}
-
-/// A prompt of runs of letters, for one token.
-fn prompt(runs: &[(char, usize)]) -> Request {
-    let tokens = runs.iter().flat_map(|&(name, len)| vec![name as TokenId; len]);
-    Request { max_tokens: Some(1), ..Request::new(tokens.collect()) }
 }
 
 #[test]

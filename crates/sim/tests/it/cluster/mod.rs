@@ -43,7 +43,8 @@ fn moment(world: &mut World, within: Duration) -> Duration {
 fn chaos(seed: u64, workers: usize, streams: usize) -> Tally {
     const SPAN: Duration = Duration::from_secs(2);
     const GATEWAYS: usize = 2;
-    let mut world = World::new(seed, setup(24, 256).with_groups_from(seed), workers, GATEWAYS);
+    let setup = setup(24, 256).with_groups_from(seed).with_state_from(seed);
+    let mut world = World::new(seed, setup, workers, GATEWAYS);
     world.delay_max = Duration::from_millis(world.rng.random_range(1..100));
     world.nodes.iter_mut().step_by(4).for_each(|node| node.fingerprint = "v2");
     world.link_all();

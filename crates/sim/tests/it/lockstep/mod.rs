@@ -92,7 +92,8 @@ impl<'a> Simulation<'a> {
             rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
         let setup = Setup::new(rng.random_range(4..50));
         let setup = Setup { scheduler, overlap: rng.random(), drafter_config, ..setup }
-            .with_groups_from(rng.random());
+            .with_groups_from(rng.random())
+            .with_state_from(rng.random());
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
         let mut sim = Self { rng, setup, wire, ranks, epoch: 0, streams, arrivals: 0, coverage };

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use self::server::Behaviour::{self, Deadline, HangsUp, PressesStop, Waits};
-use self::server::Device::{self, Cpu, Gpu};
+use self::server::Device::{self, Cpu, Gpu, Hybrid};
 use self::server::{Client, Outcome, serve};
 use crate::{for_each_seed, seeds_asked_for};
 
@@ -173,6 +173,12 @@ fn so_does_a_gpu_whether_slots_pages_or_prefill_bound_it() {
     // Capacity leaves out what preemptions cost, which is a tenth of it here.
     check_flood(Gpu(3000), Fixed(1000, 100), 0.75);
     check_flood(Gpu(27_000), Fixed(2000, 8), 0.8);
+}
+
+#[test]
+fn so_does_a_gpu_whose_pages_go_to_recurrent_states() {
+    check_flood(Hybrid(12_000), Fixed(1000, 100), 0.75);
+    check_flood(Hybrid(12_000), Varied(200, 100), 0.75);
 }
 
 #[test]

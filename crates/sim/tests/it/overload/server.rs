@@ -25,24 +25,31 @@ pub enum Device {
     Cpu(f64),
     /// A model three times as slow as Llama 3 8B on an H100, with so many KV pages.
     Gpu(u32),
+    /// The same with a recurrent state of 150 pages.
+    Hybrid(u32),
 }
 
 impl Device {
     fn config(self) -> SchedulerConfig {
         match self {
             Self::Cpu(_) => SchedulerConfig::new(32, 512, CONTEXT),
-            Self::Gpu(_) => SchedulerConfig::new(256, 8448, CONTEXT),
+            Self::Gpu(_) | Self::Hybrid(_) => SchedulerConfig::new(256, 8448, CONTEXT),
         }
     }
 
     fn kv_pages(self) -> u32 {
-        if let Self::Gpu(pages) = self { pages } else { 8192 }
+        if let Self::Gpu(pages) | Self::Hybrid(pages) = self { pages } else { 8192 }
+    }
+
+    fn state_pages(self) -> u32 {
+        if let Self::Hybrid(_) = self { 150 } else { 0 }
     }
 
     /// Requests a second, when every step is as full as the limits allow.
     pub fn capacity(self, prompt: u32, output: u32) -> f64 {
         let (config, len) = (self.config(), prompt + output);
-        let batch = config.max_num_seqs.min(self.kv_pages() * PAGE_TOKENS as u32 / len);
+        let [pool, state] = [self.kv_pages(), self.state_pages()].map(|it| it * PAGE_TOKENS as u32);
+        let batch = config.max_num_seqs.min(pool / (len + state));
         let per_step = f64::min(
             f64::from(batch) / f64::from(output),
             f64::from(config.max_num_batched_tokens) / f64::from(len),
@@ -107,7 +114,8 @@ struct Server<'a> {
 
 /// What becomes of each client.
 pub fn serve(device: Device, clients: &[Client], seed: u64) -> Vec<Outcome> {
-    let (config, groups) = (device.config(), CacheGroups::default());
+    let config = device.config();
+    let groups = CacheGroups::default().with_state(device.state_pages() as usize);
     let arrival = |(index, client): (usize, &Client)| {
         (Duration::from_secs_f64(client.arrives), Event::Arrives, index)
     };
