@@ -66,8 +66,8 @@ pub fn check_masks(backend: &impl Backend, fixture: &Fixture) {
 }
 
 /// With no more words than `tokens` need.
-fn mask(row: usize, tokens: &[TokenId]) -> TokenMask {
+pub(crate) fn mask(row: usize, tokens: &[TokenId]) -> TokenMask {
     let mut allowed = vec![0; tokens.iter().max().map_or(0, |&id| id as usize / 32 + 1)];
     tokens.iter().for_each(|&id| allowed[id as usize / 32] |= 1 << (id % 32));
-    TokenMask { row, allowed }
+    TokenMask { row, node: 0, allowed }
 }

@@ -3,11 +3,11 @@
 use baton_core::{
     DispatchTable, LOGPROB_FLOOR, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SampledToken,
     SamplingParams, SlotId, StepPlan, TREE_DEPTH_MAX, TREE_NODES_MAX, TableUpdate, TokenId,
-    TokenTree,
+    TokenMask, TokenTree,
 };
 use baton_engine::{DrafterInfo, Executor};
 
-use crate::{Backend, Fixture, Limits, executor, run};
+use crate::{Backend, Fixture, Limits, executor, run, sampling::mask};
 
 /// Trees that a sequence verifies in a row, before it decodes plainly.
 const TREES: usize = 3;
@@ -54,8 +54,8 @@ fn branches() -> Vec<Shape> {
 
 /// Verifies chains and trees of many shapes, side by side in one step, whose nodes lie on both
 /// sides of position `edge`. Picks, tokens and log-probabilities must be those of plain steps, with
-/// penalties and a ban that ends inside a tree, and so must the plain steps that follow. A model with
-/// a recurrent state gets only the chains.
+/// penalties, a ban that ends inside a tree and masks that differ from node to node, and so must the
+/// plain steps that follow. A model with a recurrent state gets only the chains.
 pub fn check_trees(backend: &impl Backend, fixture: &Fixture, edge: u32) {
     let branching = (!fixture.has_state()).then(|| (branches(), 4));
     for (shapes, nodes_per_draft) in [(chains(), 1)].into_iter().chain(branching) {
@@ -99,6 +99,7 @@ struct Script {
     place: Place,
     sampling: SamplingParams,
     banned: Vec<TokenId>,
+    vocab_size: TokenId,
     prompt_len: usize,
     tokens: Vec<TokenId>,
     /// Positions of `tokens` that the recording has computed.
@@ -114,10 +115,10 @@ impl Script {
         prompt: Vec<TokenId>,
         shapes: impl Iterator<Item = &'a Shape>,
     ) -> Self {
-        let vocab_size = fixture.model.decoder.vocab_size as TokenId;
         let mut script = Self {
             sampling: settings(place.slot.0, &prompt),
             banned: prompt[..1].to_vec(),
+            vocab_size: fixture.model.decoder.vocab_size as TokenId,
             place,
             prompt_len: prompt.len(),
             tokens: prompt.clone(),
@@ -125,7 +126,7 @@ impl Script {
             steps: Vec::new(),
         };
         script.record_plain(executor, RowInput::Chunk { start: 0, tokens: prompt });
-        shapes.for_each(|shape| script.record_tree(executor, shape, vocab_size));
+        shapes.for_each(|shape| script.record_tree(executor, shape));
         for _ in 0..PLAIN_STEPS {
             let position_max = script.tokens.len() as u32 - 1;
             script.record_plain(executor, RowInput::Pending { position_max });
@@ -138,13 +139,13 @@ impl Script {
         self.push(input, RowOutput { tokens, ..RowOutput::default() });
     }
 
-    fn record_tree(&mut self, executor: &mut impl Executor, shape: &Shape, vocab_size: TokenId) {
+    fn record_tree(&mut self, executor: &mut impl Executor, shape: &Shape) {
         let start = self.tokens.len() - 1;
         let mut tree = TokenTree::new(self.tokens[start]);
         let mut sampled = vec![self.pick_after(executor, &[])];
         for &(parent, is_right) in shape {
             let off_by = if is_right { 0 } else { tree.len() as TokenId };
-            let node = tree.push(parent, (sampled[parent as usize].id + off_by) % vocab_size);
+            let node = tree.push(parent, (sampled[parent as usize].id + off_by) % self.vocab_size);
             let path = tree.path_to(node).into_iter().skip(1);
             let drafts: Vec<_> = path.map(|node| tree.tokens()[node as usize]).collect();
             sampled.push(self.pick_after(executor, &drafts));
@@ -170,9 +171,31 @@ impl Script {
             self.computed = self.tokens.len() - 1;
         }
         let plan = self.starting(RowInput::Chunk { start, tokens }, &all);
-        let token = run(executor, &plan, None, &[]).remove(0).tokens.remove(0);
+        let masks = Vec::from_iter(self.mask_after(all[all.len() - 1], all.len() as u32 - 1));
+        let token = run(executor, &plan, None, &masks).remove(0).tokens.remove(0);
         assert!(token.logprobs.as_ref().is_none_or(|logprobs| logprobs.chosen > LOGPROB_FLOOR));
         token
+    }
+
+    /// Every third sequence has masks, as if from a grammar, though not at every position.
+    fn mask_after(&self, token: TokenId, position: u32) -> Option<TokenMask> {
+        let allowed = (0..self.vocab_size).filter(|id| (id + token + position).is_multiple_of(3));
+        let has_mask = self.place.slot.0 % 3 == 1 && !position.is_multiple_of(5);
+        has_mask.then(|| mask(0, &Vec::from_iter(allowed)))
+    }
+
+    /// The masks of `input` as the plan's row `row`.
+    fn masks(&self, row: usize, input: &RowInput) -> Vec<TokenMask> {
+        let last = input.end_max() - 1;
+        let (start, tree) = match input {
+            RowInput::Tree { start, tree } => (*start, tree),
+            _ => (last, &TokenTree::new(self.tokens[last as usize])),
+        };
+        let nodes = tree.tokens().iter().zip(tree.depths()).zip(0..);
+        let own = |((&token, depth), node)| {
+            Some(TokenMask { row, node, ..self.mask_after(token, start + depth)? })
+        };
+        nodes.filter_map(own).collect()
     }
 
     /// A step that sets the slot up for a sequence of `tokens`.
@@ -227,7 +250,7 @@ fn replay(
     for script in scripts {
         let (input, want) = &script.steps[0];
         let plan = script.starting(input.clone(), &script.tokens[..script.prompt_len]);
-        assert_eq!(run(executor, &plan, None, &[])[0], *want);
+        assert_eq!(run(executor, &plan, None, &script.masks(0, input))[0], *want);
     }
     for round in 1..=TREES + PLAIN_STEPS + 1 {
         let due = scripts.iter().enumerate().filter_map(|(index, script)| {
@@ -237,8 +260,10 @@ fn replay(
         let rows = due.iter().map(|(script, (input, _))| script.row(input.clone())).collect();
         let plan = StepPlan { rows, ..StepPlan::default() };
         let graph = graphs.dispatch(plan.shape());
-        for (got, (script, (input, want))) in run(executor, &plan, Some(graph), &[]).iter().zip(due)
-        {
+        let masks =
+            due.iter().enumerate().flat_map(|(row, (script, (input, _)))| script.masks(row, input));
+        let outputs = run(executor, &plan, Some(graph), &Vec::from_iter(masks));
+        for (got, (script, (input, want))) in outputs.iter().zip(due) {
             let (name, slot) = (&fixture.name, script.place.slot);
             assert_eq!(got, want, "{name}: {slot:?} in round {round}, {input:?} in {graph:?}");
         }

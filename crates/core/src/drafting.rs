@@ -1,10 +1,11 @@
 //! What a drafter is shown of a running sequence.
 
-use crate::{PageId, Request, SlotId, TokenId};
+use crate::{PageId, Request, RequestId, SlotId, TokenId};
 
 /// A sequence between two steps, with none in flight.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftSequence<'a> {
+    pub id: RequestId,
     pub slot: SlotId,
     /// Differs each time that any sequence takes a slot, after a preemption too.
     pub admission: u64,

@@ -51,9 +51,14 @@ pub struct TableUpdate {
 
 impl Row {
     pub fn num_logits(&self) -> u32 {
+        self.score.len() as u32 + self.num_picks()
+    }
+
+    /// How many tokens the sampler chooses for it.
+    pub fn num_picks(&self) -> u32 {
         match &self.input {
             RowInput::Tree { tree, .. } => tree.len() as u32,
-            _ => self.score.len() as u32 + u32::from(self.sample),
+            _ => u32::from(self.sample),
         }
     }
 
@@ -74,8 +79,8 @@ pub enum RowInput {
     /// The token that the slot sampled last, which the host may not have seen yet. The executor
     /// knows its position; the scheduler only knows that it is at most `position_max`.
     Pending { position_max: u32 },
-    /// The pending token, at position `start`, and drafts. The row samples, scores nothing and has no
-    /// mask, and its pages have room for node `i` at `start + i`.
+    /// The pending token, at position `start`, and drafts. The row samples and scores nothing, and
+    /// its pages have room for node `i` at `start + i`.
     ///
     /// A node is at position `start + depth`, and sees the cache, its ancestors and itself. Its pick
     /// is what a plain run would choose after that path. The executor [accepts](TokenTree::accept) a
@@ -107,11 +112,13 @@ impl RowInput {
     }
 }
 
-/// The tokens that one sampling row may choose from.
+/// The tokens that a sampling row, or one node of its tree, may choose from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenMask {
     /// An index into the plan's rows.
     pub row: usize,
+    /// The node whose pick it binds; zero for a row that is not a tree.
+    pub node: u32,
     /// Bit `id % 32` of word `id / 32` allows token `id`; missing words allow nothing.
     pub allowed: Vec<u32>,
 }

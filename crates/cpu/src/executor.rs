@@ -152,11 +152,14 @@ impl CpuExecutor {
             let (row, logits) = (&plan.rows[index], &inputs[index]);
             let slot = self.slots.get(row.slot);
             let Some(sampler) = &slot.sampler else { return };
+            let mut by_node = vec![None; row.num_picks() as usize];
+            for mask in masks.iter().filter(|mask| mask.row == index) {
+                by_node[mask.node as usize] = Some(&mask.allowed[..]);
+            }
             if let RowInput::Tree { start, tree } = &row.input {
-                output[0] = verify(sampler, *start, tree, logits);
+                output[0] = verify(sampler, *start, tree, logits, &by_node);
                 return;
             }
-            let mask = masks.iter().find(|mask| mask.row == index).map(|mask| &mask.allowed[..]);
             let (scored, sampled) = logits.split_at(row.score.len());
             output[0] = RowOutput {
                 scores: scored
@@ -164,7 +167,7 @@ impl CpuExecutor {
                     .zip(&row.score)
                     .map(|(x, &id)| sampler.score(x, id))
                     .collect(),
-                tokens: sampled.iter().map(|x| sampler.sample(x, slot.len, mask)).collect(),
+                tokens: sampled.iter().map(|x| sampler.sample(x, slot.len, by_node[0])).collect(),
                 picks: Vec::new(),
             };
         });
@@ -248,11 +251,18 @@ impl Executor for CpuExecutor {
 }
 
 /// Picks a token at every node of a tree rooted at position `start`, and reports the accepted ones.
-fn verify(sampler: &Sampler, start: u32, tree: &TokenTree, logits: &[&[f32]]) -> RowOutput {
+fn verify(
+    sampler: &Sampler,
+    start: u32,
+    tree: &TokenTree,
+    logits: &[&[f32]],
+    masks: &[Option<&[u32]>],
+) -> RowOutput {
     let pick = |node: u32| {
         let path = tree.path_to(node);
         let drafts: Vec<_> = path[1..].iter().map(|&node| tree.tokens()[node as usize]).collect();
-        sampler.pick_after(&drafts, logits[node as usize], start + path.len() as u32)
+        let position = start + path.len() as u32;
+        sampler.pick_after(&drafts, logits[node as usize], position, masks[node as usize])
     };
     let picks: Vec<_> = (0..tree.len() as u32).map(pick).collect();
     let report = |node: u32| sampler.report(logits[node as usize], picks[node as usize]);

@@ -69,7 +69,8 @@ impl DrafterInfo {
 /// What one call of [`Drafter::draft`] gave, and what it took.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drafts {
-    /// At most one for each sequence, rooted in its pending token and within its `nodes`.
+    /// At most one for each sequence, rooted in its pending token and within its `nodes`. That of a
+    /// request with a grammar is a chain.
     pub trees: Vec<(SlotId, TokenTree)>,
     /// Passes of the drafter's model.
     pub passes: u32,
@@ -83,7 +84,7 @@ pub trait Drafter: Send {
 
     /// Called once before each step while speculation is on, with no step in flight, and never
     /// while it is off. `sequences` are those that run, in prefill too, except any that can never
-    /// have a draft: it needs masks, or has too few tokens to go.
+    /// have a draft: it has too few tokens to go.
     fn draft(
         &mut self,
         executor: &mut dyn Executor,

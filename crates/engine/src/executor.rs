@@ -93,7 +93,7 @@ pub trait Executor: Send {
         descriptor: BatchExecutionDescriptor,
     ) -> Result<(), DeviceError>;
 
-    /// Starts sampling for the latest `forward`. Rows without a mask may choose any token.
+    /// Starts sampling for the latest `forward`. Rows and nodes without a mask may choose any token.
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError>;
 
     /// Waits for the oldest step in flight.

@@ -50,7 +50,7 @@ impl PlanLimits {
         masks.iter().try_for_each(|mask| {
             let row = plan.rows.get(mask.row).filter(|row| row.sample);
             let row = row.ok_or("a mask belongs to no sampling row")?;
-            require(!matches!(row.input, RowInput::Tree { .. }), "a tree has a mask")
+            require(mask.node < row.num_picks(), "a mask belongs to no node of its row")
         })
     }
 

@@ -3,6 +3,9 @@
 //! A step waits only briefly for masks. A request whose mask is late is suspended: it leaves the
 //! scheduler, and is submitted again with its tokens once the mask is there. Like a preemption, that
 //! changes no token. A new request is suspended too, until its grammar has compiled.
+//!
+//! A row with drafts has a mask for each of them. Its step waits only to hear how many of the drafts
+//! the grammar allows. Their masks are made while the device runs the model.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -10,8 +13,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use baton_core::{
-    DecodeFirstScheduler, FinishReason, Request, RequestId, RequestOutput, SlotId, StepPlan,
-    TokenId, TokenMask,
+    DecodeFirstScheduler, DraftSequence, FinishReason, Request, RequestId, RequestOutput, Row,
+    SlotId, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_grammar::{Compiler, GrammarError, MaskJob, Matcher};
 
@@ -20,11 +23,18 @@ const MASK_WAIT: Duration = Duration::from_millis(50);
 const MASK_WAIT_PER_ROW: Duration = Duration::from_millis(1);
 /// The same for a request that is alone, and so holds up only those that arrive meanwhile.
 const LONE_MASK_WAIT: Duration = Duration::from_millis(500);
+/// The most that the masks of a row with drafts are expected to take, so that they are not late.
+const DRAFT_MASKS_TIME: Duration = Duration::from_millis(25);
 /// How long an engine with only suspended requests waits for one, before it looks for new work.
 const IDLE_WAIT: Duration = Duration::from_millis(2);
 
-/// A row of a plan that samples under a mask: its index and its slot.
-pub(crate) type MaskedRow = (usize, SlotId);
+/// A row of a plan that samples under masks.
+pub(crate) struct MaskedRow {
+    index: usize,
+    slot: SlotId,
+    /// One, and one more for each draft.
+    picks: usize,
+}
 
 /// A matcher reads its request's tokens from the scheduler, so preemption is nothing to it.
 pub(crate) struct Matchers {
@@ -32,7 +42,9 @@ pub(crate) struct Matchers {
     /// Those of the requests in the scheduler.
     scheduled: HashMap<RequestId, Box<Matcher>>,
     suspended: HashMap<RequestId, (Request, MaskJob)>,
-    /// Each job sends its request's id once, so the requests bound this channel.
+    /// The jobs that were started with the drafts of the step that is being launched.
+    drafted: HashMap<RequestId, MaskJob>,
+    /// Each job sends its request's id at most twice, so the requests bound this channel.
     channel: (mpsc::Sender<RequestId>, mpsc::Receiver<RequestId>),
     /// Ids that were received while a step waited for another.
     received: Vec<RequestId>,
@@ -48,6 +60,7 @@ impl Matchers {
             compiler,
             scheduled: HashMap::new(),
             suspended: HashMap::new(),
+            drafted: HashMap::new(),
             channel: mpsc::channel(),
             received: Vec::new(),
             hidden_cancels: HashSet::new(),
@@ -64,18 +77,25 @@ impl Matchers {
         let Some(grammar) = &mut request.grammar else { return to.submit(id, request) };
         let matcher = Matcher::new(&self.compiler, grammar, &request.stop_tokens);
         grammar.clone_from(matcher.grammar());
-        let job = self.start(id, matcher, &request);
+        let job = self.start(id, matcher, &request, &[]);
         self.suspended.insert(id, (request, job));
     }
 
-    fn start(&self, id: RequestId, matcher: Matcher, request: &Request) -> MaskJob {
+    fn start(
+        &self,
+        id: RequestId,
+        matcher: Matcher,
+        request: &Request,
+        drafts: &[TokenId],
+    ) -> MaskJob {
         let sender = self.channel.0.clone();
-        matcher.start_mask(request.output(), move || _ = sender.send(id))
+        matcher.start_masks(request.output(), drafts, move || _ = sender.send(id))
     }
 
     /// Stops any work on the request's grammar.
     pub fn cancel(&mut self, id: RequestId, scheduler: &mut DecodeFirstScheduler) {
         self.scheduled.remove(&id);
+        self.drafted.remove(&id);
         // The scheduler reports every end.
         if let Some((request, _)) = self.suspended.remove(&id) {
             scheduler.submit(id, request);
@@ -117,6 +137,31 @@ impl Matchers {
         id.is_ok()
     }
 
+    /// Cuts each chain before the first draft that its request's grammar forbids, and starts on the
+    /// masks of the rest. A grammar that is slow gets no drafts.
+    pub fn cut_drafts(&mut self, sequences: &[DraftSequence], trees: &mut [(SlotId, TokenTree)]) {
+        let constrained = sequences.iter().filter(|sequence| sequence.request.grammar.is_some());
+        let constrained: HashMap<_, _> = constrained.map(|it| (it.slot, it)).collect();
+        let mut jobs = Vec::new();
+        for (slot, tree) in trees.iter_mut().filter(|(_, tree)| tree.len() > 1) {
+            let Some(&&DraftSequence { id, request, .. }) = constrained.get(slot) else { continue };
+            assert!(tree.is_chain(), "{slot:?} has a grammar, and drafts that branch");
+            if self.scheduled[&id].was_slower_than(DRAFT_MASKS_TIME / tree.len() as u32) {
+                *tree = TokenTree::new(tree.tokens()[0]);
+                continue;
+            }
+            let matcher = self.scheduled.remove(&id).expect("it was just found");
+            jobs.push((id, self.start(id, *matcher, request, &tree.tokens()[1..]), tree));
+        }
+        let deadline = Instant::now() + DRAFT_MASKS_TIME;
+        for (id, job, tree) in jobs {
+            while job.allowed_drafts().is_none() && !job.is_finished() && self.receive(deadline) {}
+            let allowed = &tree.tokens()[1..][..job.allowed_drafts().unwrap_or(0)];
+            *tree = TokenTree::chain(tree.tokens()[0], allowed);
+            self.drafted.insert(id, job);
+        }
+    }
+
     pub fn masked_rows(&self, plan: &StepPlan, scheduler: &DecodeFirstScheduler) -> Vec<MaskedRow> {
         let needs_mask = |(_, request): (_, &Request)| {
             request.grammar.is_some() || suppressed(request).next().is_some()
@@ -125,7 +170,12 @@ impl Matchers {
         let rows = rows.filter(|(_, row)| {
             row.sample && scheduler.running_in(row.slot).is_some_and(needs_mask)
         });
-        rows.map(|(index, row)| (index, row.slot)).collect()
+        let masked = |(index, row): (_, &Row)| MaskedRow {
+            index,
+            slot: row.slot,
+            picks: row.num_picks() as usize,
+        };
+        rows.map(masked).collect()
     }
 
     /// Every earlier step must have been committed. The masks are in the order of their rows.
@@ -139,12 +189,18 @@ impl Matchers {
             return Vec::new();
         }
         let mut of_grammars = self.grammar_masks(rows, scheduler);
-        let mask = |&(row, slot): &MaskedRow| {
-            let (id, request) = scheduler.running_in(slot)?;
-            let allowed = of_grammars.remove(&id).unwrap_or_else(|| all_tokens(vocab_size));
-            Some(TokenMask { row, allowed: without_suppressed(allowed, request) })
-        };
-        rows.iter().filter_map(mask).collect()
+        let mut masks = Vec::new();
+        for &MaskedRow { index, slot, picks } in rows {
+            let Some((id, request)) = scheduler.running_in(slot) else { continue };
+            let own =
+                of_grammars.remove(&id).unwrap_or_else(|| vec![all_tokens(vocab_size); picks]);
+            masks.extend(own.into_iter().zip(0..picks as u32).map(|(allowed, node)| TokenMask {
+                row: index,
+                node,
+                allowed: without_suppressed(allowed, request),
+            }));
+        }
+        masks
     }
 
     /// A request whose matcher fails is ended, and one whose mask is late is suspended. The row of
@@ -153,37 +209,48 @@ impl Matchers {
         &mut self,
         rows: &[MaskedRow],
         scheduler: &mut DecodeFirstScheduler,
-    ) -> HashMap<RequestId, Vec<u32>> {
+    ) -> HashMap<RequestId, Vec<Vec<u32>>> {
         let stats = scheduler.stats();
         let is_alone = stats.running + stats.waiting.requests == 1;
         let wait = MASK_WAIT + MASK_WAIT_PER_ROW * rows.len() as u32;
         let deadline = Instant::now() + if is_alone { LONE_MASK_WAIT } else { wait };
 
         let (mut masks, mut jobs) = (HashMap::new(), Vec::new());
-        for &(_, slot) in rows {
-            let Some((id, request)) = scheduler.running_in(slot) else { continue };
+        for row in rows {
+            let Some((id, request)) = scheduler.running_in(row.slot) else { continue };
+            if let Some(job) = self.drafted.remove(&id) {
+                jobs.push((row, id, job, true));
+                continue;
+            }
             let Some(mut matcher) = self.scheduled.remove(&id) else { continue };
-            if let Some(allowed) = matcher.take_mask() {
+            if let Some(allowed) = matcher.take_masks() {
                 masks.insert(id, allowed);
                 self.scheduled.insert(id, matcher);
             } else {
                 // After one slow mask, no step waits for the next.
                 let is_awaited = is_alone || !matcher.was_slower_than(MASK_WAIT);
-                jobs.push((slot, id, self.start(id, *matcher, request), is_awaited));
+                jobs.push((row, id, self.start(id, *matcher, request, &[]), is_awaited));
             }
         }
         for (.., job, is_awaited) in &jobs {
             while *is_awaited && !job.is_finished() && self.receive(deadline) {}
         }
-        for (slot, id, job, _) in jobs {
+        for (row, id, job, _) in jobs {
             match job.take() {
                 Some(Ok(mut matcher)) => {
-                    let allowed = matcher.take_mask().expect("its job has made one");
-                    masks.insert(id, allowed);
-                    self.scheduled.insert(id, Box::new(matcher));
+                    let allowed = matcher.take_masks().expect("its job has made some");
+                    if allowed.len() >= row.picks {
+                        masks.insert(id, allowed);
+                        self.scheduled.insert(id, Box::new(matcher));
+                    } else {
+                        // The mask of a draft has failed. It comes back in a row without drafts.
+                        let (_, request) = scheduler.running_in(row.slot).expect("it has a row");
+                        let job = self.start(id, matcher, request, &[]);
+                        self.suspend(row.slot, job, scheduler);
+                    }
                 }
                 Some(Err(error)) => scheduler.fail(id, failure(&error)),
-                None => self.suspend(slot, job, scheduler),
+                None => self.suspend(row.slot, job, scheduler),
             }
         }
         masks

@@ -69,7 +69,11 @@ impl Stepper {
     pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
         let Some(speculation) = &mut self.speculation else { return Ok(self.scheduler.schedule()) };
         let executor: &mut dyn Executor = &mut *self.executor;
-        speculation.plan(&mut self.scheduler, executor_is_idle.then_some(executor))
+        speculation.plan(
+            &mut self.scheduler,
+            &mut self.matchers,
+            executor_is_idle.then_some(executor),
+        )
     }
 
     /// Whether the step planned last must be collected before the next is planned.

@@ -1,6 +1,7 @@
 //! One answer's place in its grammar.
 
-use std::sync::{Arc, Mutex};
+use std::mem;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use baton_core::{Charge, TokenId};
@@ -23,8 +24,8 @@ pub struct Matcher {
     stop_tokens: Vec<TokenId>,
     output: Vec<TokenId>,
     progress: Option<Box<Progress>>,
-    mask: Option<Vec<u32>>,
-    /// How long the latest mask took, if there has been one.
+    masks: Option<Vec<Vec<u32>>>,
+    /// How long each of the latest masks took, if there has been one.
     mask_time: Option<Duration>,
 }
 
@@ -36,17 +37,56 @@ struct Progress {
     charge: Charge,
 }
 
-/// A matcher that is away making a mask. Dropping the job stops that work.
-pub struct MaskJob(Arc<Mutex<Option<Outcome<Matcher>>>>);
+/// A matcher that is away making masks. Dropping the job stops that work.
+pub struct MaskJob(Arc<JobResults>);
 
-impl MaskJob {
-    pub fn is_finished(&self) -> bool {
-        lock(&self.0).is_some()
+#[derive(Default)]
+struct JobResults {
+    allowed_drafts: OnceLock<usize>,
+    matcher: Mutex<Option<Outcome<Matcher>>>,
+}
+
+/// The side of a job that does the work.
+struct Reporter<F> {
+    results: Weak<JobResults>,
+    notify: F,
+}
+
+impl<F: Fn()> Reporter<F> {
+    fn report(&self, write: impl FnOnce(&JobResults)) {
+        if let Some(results) = self.results.upgrade() {
+            write(&results);
+            (self.notify)();
+        }
     }
 
-    /// The matcher with its mask, once the job is finished.
+    /// Does `work` under the watchdog, which cancels `parser`.
+    fn watch<T>(
+        &self,
+        parser: &mut Parser,
+        work: impl FnOnce(&mut Parser) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let handle = parser.cancellation_handle().expect("the parser is cancellable");
+        let results = self.results.clone();
+        let is_wanted = move || results.strong_count() > 0;
+        let outcome = threads::watch(handle.clone(), is_wanted, || work(parser));
+        if handle.is_cancelled() { Err(GrammarError::TooCostlyToRun) } else { outcome }
+    }
+}
+
+impl MaskJob {
+    /// How many of the drafts may follow the output. It is known well before the masks are.
+    pub fn allowed_drafts(&self) -> Option<usize> {
+        self.0.allowed_drafts.get().copied()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        lock(&self.0.matcher).is_some()
+    }
+
+    /// The matcher with its masks, once the job is finished.
     pub fn take(&self) -> Option<Outcome<Matcher>> {
-        lock(&self.0).take()
+        lock(&self.0.matcher).take()
     }
 }
 
@@ -62,7 +102,7 @@ impl Matcher {
             stop_tokens: stop_tokens.to_vec(),
             output: Vec::new(),
             progress: None,
-            mask: None,
+            masks: None,
             mask_time: None,
         }
     }
@@ -72,9 +112,11 @@ impl Matcher {
         &self.grammar
     }
 
-    /// The tokens that may come next, as in [`baton_core::TokenMask`], if a job has just found them.
-    pub fn take_mask(&mut self) -> Option<Vec<u32>> {
-        self.mask.take()
+    /// The tokens that may follow the output and each allowed draft, as in
+    /// [`baton_core::TokenMask`], if a job has just found them. If the mask of any draft has failed,
+    /// there is only that of the output.
+    pub fn take_masks(&mut self) -> Option<Vec<Vec<u32>>> {
+        self.masks.take()
     }
 
     /// Whether the latest mask took longer than `time`. The first, which compiles, does not count.
@@ -82,32 +124,39 @@ impl Matcher {
         self.mask_time.is_some_and(|it| it > time)
     }
 
-    /// Starts on the mask after `output`, which is the whole answer and extends that of the call
-    /// before. `notify` is called on another thread when the job is finished.
-    pub fn start_mask(
+    /// Starts on the masks after `output`, which is the whole answer and extends that of the call
+    /// before, and after each of `drafts`, which are guesses at how it goes on. `notify` is called on
+    /// another thread when the allowed drafts are known, if there are drafts, and at the job's end.
+    pub fn start_masks(
         mut self,
         output: &[TokenId],
-        notify: impl FnOnce() + Send + 'static,
+        drafts: &[TokenId],
+        notify: impl Fn() + Send + 'static,
     ) -> MaskJob {
         self.output.extend(&output[self.output.len()..]);
+        let goes_on = |token: &&TokenId| !self.stop_tokens.contains(token);
+        let has_drafts = !drafts.is_empty();
+        let drafts: Vec<_> = drafts.iter().take_while(goes_on).copied().collect();
         let job = MaskJob(Arc::default());
-        let result = Arc::downgrade(&job.0);
-        let is_wanted = {
-            let result = result.clone();
-            move || result.strong_count() > 0
-        };
+        let reporter = Reporter { results: Arc::downgrade(&job.0), notify };
         // A step may be waiting for any mask but the first.
         self.lane.clone().spawn(self.mask_time.is_some(), move || {
-            let outcome = is_wanted().then(|| self.make_mask(is_wanted));
-            if let Some(result) = result.upgrade() {
-                *lock(&result) = outcome;
-                notify();
-            }
+            // Drafts must fail no answer, so after any error a new parser tries without them.
+            let is_done = has_drafts && self.make_masks(Some(&drafts), &reporter).is_ok();
+            let outcome = if is_done { Ok(()) } else { self.make_masks(None, &reporter) };
+            reporter.report(|results| *lock(&results.matcher) = Some(outcome.map(|()| self)));
         });
         job
     }
 
-    fn make_mask(mut self, is_wanted: impl Fn() -> bool + Send + 'static) -> Outcome<Self> {
+    fn make_masks(
+        &mut self,
+        drafts: Option<&[TokenId]>,
+        reporter: &Reporter<impl Fn()>,
+    ) -> Outcome<()> {
+        if reporter.results.strong_count() == 0 {
+            return Ok(());
+        }
         let began = Instant::now();
         let mut progress = match self.progress.take() {
             Some(progress) => progress,
@@ -117,55 +166,110 @@ impl Matcher {
                 Box::new(Progress { parser, consumed: 0, bytes, charge })
             }
         };
-        let handle = progress.parser.cancellation_handle().expect("the parser is cancellable");
-        let work = || progress.mask_after(&self.output, &self.stop_tokens);
-        let mask = threads::watch(handle.clone(), is_wanted, work);
-        if handle.is_cancelled() {
-            return Err(GrammarError::TooCostlyToRun);
-        }
-        self.mask = Some(mask?);
+        let masks = progress.masks_after(&self.output, drafts, &self.stop_tokens, reporter)?;
         // After its first mask a request may wait in the queue, so it leaves room for those that run.
         let is_running = self.mask_time.is_some();
-        self.mask_time = Some(if is_running { began.elapsed() } else { Duration::ZERO });
+        let time = began.elapsed() / masks.len() as u32;
+        self.mask_time = Some(if is_running { time } else { Duration::ZERO });
+        self.masks = Some(masks);
         let may_stay = is_running || !self.compiler.budget.is_half_used();
         let bytes = progress.bytes;
         if may_stay && bytes <= PARSER_BYTES_MAX && progress.charge.try_resize(bytes) {
             self.progress = Some(progress);
         }
-        Ok(self)
+        Ok(())
     }
 }
 
 impl Progress {
-    fn mask_after(&mut self, output: &[TokenId], stop_tokens: &[TokenId]) -> Outcome<Vec<u32>> {
-        let (parser, mut rest) = (&mut self.parser, &output[self.consumed..]);
-        let mut mask = loop {
-            if self.bytes > PARSER_BYTES_MAX {
-                return Err(GrammarError::TooCostlyToRun);
+    fn masks_after(
+        &mut self,
+        output: &[TokenId],
+        drafts: Option<&[TokenId]>,
+        stop_tokens: &[TokenId],
+        reporter: &Reporter<impl Fn()>,
+    ) -> Outcome<Vec<Vec<u32>>> {
+        let Self { parser, consumed, bytes, .. } = self;
+        let unread = &output[mem::replace(consumed, output.len())..];
+        reporter.watch(parser, |parser| replay(parser, unread, bytes))?;
+        let (masks, growth) = memory::measure(|| {
+            let (drafts, first) = reporter.watch(parser, |parser| {
+                let drafts = drafts.map(|drafts| allowed_drafts(parser, drafts, reporter));
+                Ok((drafts.transpose()?.unwrap_or_default(), mask(parser, stop_tokens)?))
+            })?;
+            if drafts.is_empty() {
+                return Ok(vec![first]);
             }
-            let chunk = rest.split_off(..rest.len().min(REPLAY_CHUNK_TOKENS)).expect("in range");
-            let (mask, growth) = memory::measure(|| {
-                if parser.try_consume_tokens(chunk).map_err(GrammarError::refused)? < chunk.len() {
-                    return Err(GrammarError::Mismatch);
-                }
-                parser.compute_mask_or_eos().map_err(GrammarError::refused)
-            });
-            let mask = mask?;
-            // The mask leaves with the step.
-            let growth = growth - size_of_val(mask.as_slice()) as isize;
-            self.bytes = self.bytes.saturating_add_signed(growth);
-            if rest.is_empty() {
-                break mask;
-            }
-        };
-        self.consumed = output.len();
-        let end = parser.tok_env().map_err(GrammarError::refused)?.eos_token();
-        let is_complete = mask.is_allowed(end);
-        mask.disallow_token(end);
-        stop_tokens.iter().for_each(|&token| mask.set(token as usize, is_complete));
-        if mask.is_zero() {
-            return Err(GrammarError::DeadEnd);
-        }
-        Ok(mask.as_slice().to_vec())
+            // Not every grammar can be rolled back, so drafts go to a copy, which shares the lexer.
+            reporter
+                .watch(&mut parser.clone(), |copy| masks_along(copy, first, drafts, stop_tokens))
+        });
+        let masks = masks?;
+        // The masks leave with the step.
+        let words: usize = masks.iter().map(Vec::capacity).sum();
+        let leaving = words * size_of::<u32>() + masks.capacity() * size_of::<Vec<u32>>();
+        *bytes = bytes.saturating_add_signed(growth - leaving as isize);
+        Ok(masks)
     }
+}
+
+/// Takes the parser through `tokens`, and adds what it grows by to `bytes`.
+fn replay(parser: &mut Parser, tokens: &[TokenId], bytes: &mut usize) -> Outcome<()> {
+    for (index, chunk) in tokens.chunks(REPLAY_CHUNK_TOKENS).enumerate() {
+        if *bytes > PARSER_BYTES_MAX {
+            return Err(GrammarError::TooCostlyToRun);
+        }
+        let (outcome, growth) = memory::measure(|| {
+            if index > 0 {
+                parser.compute_mask_or_eos().map_err(GrammarError::refused)?;
+            }
+            consume(parser, chunk)
+        });
+        outcome?;
+        *bytes = bytes.saturating_add_signed(growth);
+    }
+    Ok(())
+}
+
+fn consume(parser: &mut Parser, tokens: &[TokenId]) -> Outcome<()> {
+    let consumed = parser.try_consume_tokens(tokens).map_err(GrammarError::refused)?;
+    if consumed < tokens.len() { Err(GrammarError::Mismatch) } else { Ok(()) }
+}
+
+/// As many of `drafts` as the grammar allows. Their number is reported at once.
+fn allowed_drafts<'a>(
+    parser: &mut Parser,
+    drafts: &'a [TokenId],
+    reporter: &Reporter<impl Fn()>,
+) -> Outcome<&'a [TokenId]> {
+    let allowed = parser.validate_tokens(drafts).map_err(GrammarError::refused)?;
+    reporter.report(|results| _ = results.allowed_drafts.set(allowed));
+    Ok(&drafts[..allowed])
+}
+
+/// `first`, which is the mask where the parser is, and the mask after each of `drafts`.
+fn masks_along(
+    parser: &mut Parser,
+    first: Vec<u32>,
+    drafts: &[TokenId],
+    stop_tokens: &[TokenId],
+) -> Outcome<Vec<Vec<u32>>> {
+    let mut masks = vec![first];
+    for &draft in drafts {
+        consume(parser, &[draft])?;
+        masks.push(mask(parser, stop_tokens)?);
+    }
+    Ok(masks)
+}
+
+fn mask(parser: &mut Parser, stop_tokens: &[TokenId]) -> Outcome<Vec<u32>> {
+    let mut mask = parser.compute_mask_or_eos().map_err(GrammarError::refused)?;
+    let end = parser.tok_env().map_err(GrammarError::refused)?.eos_token();
+    let is_complete = mask.is_allowed(end);
+    mask.disallow_token(end);
+    stop_tokens.iter().for_each(|&token| mask.set(token as usize, is_complete));
+    if mask.is_zero() {
+        return Err(GrammarError::DeadEnd);
+    }
+    Ok(mask.as_slice().to_vec())
 }

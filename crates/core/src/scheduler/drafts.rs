@@ -61,6 +61,7 @@ impl DecodeFirstScheduler {
             let (row, nodes) = (at.map(|at| &plan.rows[at]), at.map_or(0, |at| nodes[at]));
             let is_new = row.is_some_and(|row| Some(row.input.start_max()) == sequence.inherited);
             Some(DraftSequence {
+                id: sequence.id,
                 slot,
                 admission: sequence.admission,
                 request: sequence.unfinished_request().filter(|_| sequence.drafts_left(row) > 0)?,
@@ -119,10 +120,6 @@ impl Sequence {
     fn drafts_left(&self, row: Option<&Row>) -> u32 {
         let decodes = row.is_some_and(|row| matches!(row.input, RowInput::Pending { .. }));
         let sampled_anyway = if decodes { 1 } else { 2 };
-        // A tree takes no mask.
-        if self.request.grammar.is_some() || self.request.sampling.suppresses_by_mask() {
-            return 0;
-        }
         self.final_len.saturating_sub(self.tokens().len() as u32 + sampled_anyway)
     }
 

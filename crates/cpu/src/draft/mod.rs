@@ -165,6 +165,7 @@ impl Drafter {
                 &[],
                 &self.logits()[index * vocab_size..][..vocab_size],
                 position,
+                None,
             );
         };
         // No bias or penalty brings a NaN back.
@@ -172,7 +173,7 @@ impl Drafter {
         for (&id, &logit) in ids.iter().zip(&self.logits()[index * ids.len()..]) {
             logits[id as usize] = logit;
         }
-        sampler.pick_after(&[], &logits, position)
+        sampler.pick_after(&[], &logits, position, None)
     }
 }
 

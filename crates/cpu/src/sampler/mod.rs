@@ -79,12 +79,18 @@ impl Sampler {
     }
 
     /// The token for `position` if `drafts`, which end just before it, were output too.
-    pub fn pick_after(&self, drafts: &[TokenId], logits: &[f32], position: u32) -> TokenId {
+    pub fn pick_after(
+        &self,
+        drafts: &[TokenId],
+        logits: &[f32],
+        position: u32,
+        mask: Option<&[u32]>,
+    ) -> TokenId {
         let mut sampler = Cow::Borrowed(self);
         if self.penalties.is_some() {
             drafts.iter().for_each(|&token| sampler.to_mut().accept(token));
         }
-        sampler.choose(&sampler.adjust(logits, position, None), position)
+        sampler.choose(&sampler.adjust(logits, position, mask), position)
     }
 
     /// A chosen token, with the log-probabilities that the settings ask for.

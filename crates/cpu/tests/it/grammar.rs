@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use baton_conformance::{Fixture, Limits, engine, greedy};
 use baton_core::{FinishReason, Request, RequestId, RequestOutput, TokenId};
-use baton_engine::{Completion, Engine, Event, STALL_LIMIT_DEFAULT, StepLoop};
+use baton_engine::{
+    Completion, DraftPolicy, Drafter, Engine, Event, Lookahead, LookaheadConfig, Ngram,
+    STALL_LIMIT_DEFAULT, Speculation, StepLoop,
+};
 use baton_grammar::{Compiler, Constraint, Matcher, TokenTexts};
 
 use crate::Cpu;
@@ -73,6 +76,47 @@ fn overlap_neighbours_and_preemption_change_no_answer() {
     }
 }
 
+/// The prompts have what the grammars allow and what they forbid, so that drafts are of both kinds.
+#[test]
+fn constrained_requests_get_drafts_and_the_same_answers() {
+    let fixture = Fixture::tiny("llama");
+    let prompt = b"a1b2a1-b2b1a2,a2a1".map(TokenId::from);
+    let sampled = |seed| {
+        let mut request = greedy(&prompt, 50);
+        (request.sampling.temperature, request.sampling.seed) = (1.0, seed);
+        request
+    };
+    let mut suppressing = matching("([ab][12]){20}", sampled(3));
+    suppressing.sampling.suppress_tokens = vec![b'b'.into()];
+    let requests = vec![
+        matching("([ab][12]){20}", greedy(&prompt, 50)),
+        matching("([ab][12]){20}", sampled(1)),
+        matching("(a1|b2b){3,9}", sampled(2)),
+        suppressing,
+    ];
+    let build = |limits| with_grammars(engine(&Cpu::default(), &fixture.model, limits), &fixture);
+    let want = build(Limits::new(4, 64, 96)).complete(requests.clone()).unwrap();
+
+    let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };
+    let ngram = Ngram { drafts_max: 3, match_min: 1, match_max: 3 };
+    for drafter in [Box::new(ngram) as Box<dyn Drafter>, Box::new(Lookahead::new(lookahead))] {
+        let limits = Limits { speculation: Some(drafter.info()), ..Limits::new(4, 64, 96) };
+        let logits_max = limits.executor_config().logits_max();
+        let speculation = Speculation::new(drafter, DraftPolicy::PINNED, logits_max);
+        let mut engine = build(limits).with_speculation(speculation);
+        assert_eq!(engine.complete(requests.clone()).unwrap(), want);
+        let stats = engine.speculation();
+        assert!((1..stats.draft_tokens).contains(&stats.accepted_tokens), "{stats:?}");
+
+        // The grammar leaves no choice here, so every draft that it lets through is accepted.
+        engine.complete(vec![matching("(a1b2a1b1){5}", sampled(0))]).unwrap();
+        let after = engine.speculation();
+        let drafted = after.draft_tokens - stats.draft_tokens;
+        assert_eq!(after.accepted_tokens - stats.accepted_tokens, drafted);
+        assert!(drafted > 0);
+    }
+}
+
 #[test]
 fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
     let fixture = Fixture::tiny("llama");
@@ -103,7 +147,7 @@ fn a_request_whose_mask_is_late_stands_aside_and_then_gives_the_same_answer() {
         let (release, released) = mpsc::channel();
         let stuck = Arc::new(Compiler::new(move || released.recv().map_err(|e| e.to_string())));
         let start =
-            |n: u32| Matcher::new(&stuck, &n.to_string().into(), &[]).start_mask(&[], || ());
+            |n: u32| Matcher::new(&stuck, &n.to_string().into(), &[]).start_masks(&[], &[], || ());
         let _jobs = Vec::from_iter((0..64).map(start));
         submit(&mut engine, false);
         let waiting = step_until(&mut engine, &|got| {

@@ -106,7 +106,7 @@ fn a_tree_must_be_of_a_kind_that_the_executor_was_built_for() {
     check_tree(|_, tree| *tree = TokenTree::chain(0, &[5; 12]), &[], "need logits");
     check_tree(|_, tree| *tree = TokenTree::new(tree.tokens()[0] ^ 1), &[], "pending token");
     check_tree(|row, _| row.sample = false, &[], "must sample");
-    check_tree(|_, _| {}, &[TokenMask { row: 0, allowed: vec![1] }], "has a mask");
+    check_tree(|_, _| {}, &[TokenMask { row: 0, node: 2, allowed: vec![1] }], "no node");
     let tree = RowInput::Tree { start: 0, tree: TokenTree::new(5) };
     check(None, |plan| plan.rows[0].input = tree, "speculation is off");
 }

@@ -78,8 +78,10 @@ fn check(vocab: usize) {
     }
     let mut oracles: Vec<_> =
         (0..ROWS).map(|index| baton_cpu::Sampler::new(&plan.setups, index)).collect();
-    let masks: Vec<_> =
-        (0..ROWS).step_by(11).map(|row| TokenMask { row, allowed: vec![0x8421; 5] }).collect();
+    let masks: Vec<_> = (0..ROWS)
+        .step_by(11)
+        .map(|row| TokenMask { row, node: 0, allowed: vec![0x8421; 5] })
+        .collect();
 
     let on_device = Buffer::holding(stream, &values).unwrap();
     let slots = Buffer::zeroed(stream, ROWS * 8).unwrap();

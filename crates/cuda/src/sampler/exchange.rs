@@ -113,10 +113,11 @@ impl Exchange {
         words.clear();
         words.resize(self.tasks.len() * words_of::<Task>(), 0);
         for mask in masks {
-            // Tasks are in the order of their rows, and a row's last one is the one that samples.
-            let end = self.tasks.partition_point(|&(row, _)| row <= mask.row);
-            let last = self.tasks[..end].last_mut().filter(|(row, _)| *row == mask.row);
-            let Some((_, task)) = last else { continue };
+            // Tasks are in the order of their rows, and those of a tree in the order of its nodes.
+            let first = self.tasks.partition_point(|&(row, _)| row < mask.row);
+            let own = self.tasks[first..].iter_mut().take_while(|(row, _)| *row == mask.row);
+            let mut picks = own.filter(|(_, task)| task.role != SCORE);
+            let Some((_, task)) = picks.nth(mask.node as usize) else { continue };
             task.mask_at = words.len() as u32;
             let allowed = mask.allowed.iter().copied().chain(std::iter::repeat(0));
             words.extend(allowed.take(vocab.div_ceil(32)));

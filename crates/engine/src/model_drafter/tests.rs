@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use baton_core::{CacheKey, FedTokens, PageId, Request};
+use baton_core::{CacheKey, FedTokens, PageId, Request, RequestId};
 
 use super::*;
 
@@ -50,6 +50,7 @@ impl Rig {
         });
         let owned: Vec<_> = owned.collect();
         let sequences = shown.iter().zip(&owned).map(|(x, (request, pages, fed))| DraftSequence {
+            id: RequestId(0),
             slot: SlotId(x.slot),
             admission: x.slot.into(),
             request,

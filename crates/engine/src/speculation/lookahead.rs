@@ -75,10 +75,13 @@ impl Lookahead {
         }
 
         let mut tree = TokenTree::new(tokens[tokens.len() - 1]);
-        if sequence.nodes >= config.info().nodes_fixed + sequence.drafts {
+        // Under a grammar each node costs a mask, so there is one guess and no window.
+        let is_free = sequence.request.grammar.is_none();
+        if is_free && sequence.nodes >= config.info().nodes_fixed + sequence.drafts {
             window.carried = Some((sequence.computed, window.lay_out(&mut tree)));
         }
-        let room = (sequence.nodes + 1 - tree.len() as u32) / sequence.drafts;
+        let nodes_left = sequence.nodes + 1 - tree.len() as u32;
+        let room = if is_free { nodes_left / sequence.drafts } else { 1 };
         for guess in window.guesses(config, tokens).iter().take(room as usize).rev() {
             graft(&mut tree, 0, &guess[..sequence.drafts as usize]);
         }
@@ -183,7 +186,7 @@ impl Drafter for Lookahead {
 
 #[cfg(test)]
 mod tests {
-    use baton_core::{FedTokens, Request};
+    use baton_core::{FedTokens, Request, RequestId};
 
     use super::*;
 
@@ -201,6 +204,7 @@ mod tests {
         latest: Option<&FedTokens>,
     ) -> TokenTree {
         drafter.tree(&DraftSequence {
+            id: RequestId(0),
             slot: SlotId(0),
             admission: 1,
             request: &Request::new(ids(text)),

@@ -15,6 +15,7 @@ use self::controller::{Controller, Outcome};
 pub use self::controller::{DraftPolicy, StepCost};
 pub use self::lookahead::{Lookahead, LookaheadConfig};
 pub use self::ngram::Ngram;
+use crate::masks::Matchers;
 use crate::{DeviceError, Drafter, DrafterInfo, Executor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,6 +89,7 @@ impl Speculation {
     pub(crate) fn plan(
         &mut self,
         scheduler: &mut DecodeFirstScheduler,
+        matchers: &mut Matchers,
         executor: Option<&mut dyn Executor>,
     ) -> Result<Option<StepPlan>, DeviceError> {
         let latest = mem::take(&mut self.latest);
@@ -105,8 +107,9 @@ impl Speculation {
             let room =
                 DraftRoom { drafts, nodes: self.info.nodes(drafts), logits_max: self.logits_max };
             scheduler.add_drafts(&mut plan, room, &latest, |sequences| {
-                let drafted = self.drafter.draft(executor, sequences)?;
+                let mut drafted = self.drafter.draft(executor, sequences)?;
                 (outcome.passes, outcome.tokens_fed) = (drafted.passes, drafted.tokens_fed);
+                matchers.cut_drafts(sequences, &mut drafted.trees);
                 Ok(drafted.trees)
             })?;
         }

@@ -51,10 +51,10 @@ pub fn can_write(grammar: &str, answer: &[TokenId]) -> bool {
     let mut matcher = Matcher::new(&COMPILER, &grammar.into(), &[EOS]);
     for (at, next) in answer.iter().chain([&EOS]).enumerate() {
         let (sender, finished) = mpsc::channel();
-        let job = matcher.start_mask(&answer[..at], move || sender.send(()).unwrap());
+        let job = matcher.start_masks(&answer[..at], &[], move || sender.send(()).unwrap());
         finished.recv().unwrap();
         matcher = job.take().unwrap().unwrap();
-        if matcher.take_mask().unwrap()[*next as usize / 32] >> (next % 32) & 1 == 0 {
+        if matcher.take_masks().unwrap()[0][*next as usize / 32] >> (next % 32) & 1 == 0 {
             return false;
         }
     }

@@ -1,6 +1,7 @@
 //! Constraints over a vocabulary of single bytes and three special tokens.
 
 mod costs;
+mod drafts;
 mod kinds;
 mod reasoning;
 mod schemas;
@@ -28,12 +29,15 @@ fn checked(constraint: &Constraint) -> Result<String, GrammarError> {
 /// The matcher back, and the tokens that may follow `output`.
 fn advance(matcher: Matcher, output: &[TokenId]) -> Result<(Matcher, Vec<TokenId>), GrammarError> {
     let (sender, finished) = mpsc::channel();
-    let job = matcher.start_mask(output, move || sender.send(()).unwrap());
+    let job = matcher.start_masks(output, &[], move || sender.send(()).unwrap());
     finished.recv().unwrap();
     let mut matcher = job.take().unwrap()?;
-    let mask = matcher.take_mask().unwrap();
-    let is_allowed = |id: &u32| mask[*id as usize / 32] >> (id % 32) & 1 == 1;
-    Ok((matcher, (0..mask.len() as u32 * 32).filter(is_allowed).collect()))
+    let tokens = allowed(&matcher.take_masks().unwrap()[0]);
+    Ok((matcher, tokens))
+}
+
+fn allowed(mask: &[u32]) -> Vec<TokenId> {
+    (0..mask.len() as u32 * 32).filter(|id| mask[*id as usize / 32] >> (id % 32) & 1 == 1).collect()
 }
 
 fn matcher(grammar: &str) -> Matcher {
