@@ -4,7 +4,9 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
-use baton_text::ToolFormat::{self, Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::ToolFormat::{
+    self, Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder,
+};
 use baton_text::{Piece, ReasoningFormat, Splitter, ToolChoice, Tools};
 use serde::de::IgnoredAny;
 use serde_json::{Value, from_str, json};
@@ -18,6 +20,7 @@ const WORDS: &[&str] = &[
     "</parameter>", "<think>", "</think>", r#"{"name": "f""#, r#""arguments": "#, "name",
     "arguments", "f", "s", "<", ">", "[", "]", "{", "}", ",", ":", ";", "\"", "\\", " ", "\n", "é",
     "<|tool_call>", "<tool_call|>", "call:f{", GEMMA_QUOTE, "'", "(", ")", "\\u", "7",
+    "<TOOLCALL>", "</TOOLCALL>",
 ];
 const GEMMA_QUOTE: &str = "<|\"|>";
 const NAMES: [&str; 2] = ["f", "get.time"];
@@ -41,7 +44,8 @@ struct Parsed {
 }
 
 pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
-    let format = *input.choose(&[Hermes, Qwen3Coder, Llama3, Mistral, Granite, Gemma4])?;
+    let format =
+        *input.choose(&[Hermes, Qwen3Coder, Nemotron, Llama3, Mistral, Granite, Gemma4])?;
     let reasons = input.arbitrary()?;
     let parse = |pieces: &mut dyn Iterator<Item = &str>| parse(format, reasons, pieces);
 
@@ -90,6 +94,7 @@ fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool
     };
     match format {
         Hermes => format!("<tool_call>\n{call}\n</tool_call>\n"),
+        Nemotron => format!("<TOOLCALL>[{call}]</TOOLCALL>"),
         Llama3 => format!("<|python_tag|>{call};"),
         Mistral if is_other_way => format!("[TOOL_CALLS]{name}[ARGS]{arguments}"),
         Mistral => format!("[TOOL_CALLS] [{call}]"),

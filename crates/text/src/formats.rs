@@ -16,6 +16,8 @@ pub enum ToolFormat {
     Mistral,
     /// A JSON list that opens the answer, or follows `<|tool_call|>`.
     Granite,
+    /// A JSON list in `<TOOLCALL>` tags, as in Nemotron Nano 2.
+    Nemotron,
     /// `<|tool_call>call:NAME{key:value}<tool_call|>`, with `<|"|>` around strings.
     Gemma4,
     /// A message to the tool, as in gpt-oss.
@@ -49,11 +51,12 @@ impl ToolFormat {
     /// For a model that has none of its own.
     pub(crate) const STANDARD: Self = Self::Hermes;
 
-    /// vLLM's names.
+    /// vLLM's names, and those of the plugins for it that model cards name.
     const NAMES: &[(&str, Self)] = &[
         ("hermes", Self::Hermes),
         ("qwen3_coder", Self::Qwen3Coder),
         ("qwen3_xml", Self::Qwen3Coder),
+        ("nemotron_json", Self::Nemotron),
         ("llama3_json", Self::Llama3),
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
@@ -67,6 +70,7 @@ impl ToolFormat {
         (&["<|tool_call>", "<tool_call|>"], Self::Gemma4),
         (&["<tool_call>", "<function=", "<parameter="], Self::Qwen3Coder),
         (&["<tool_call>", "</tool_call>"], Self::Hermes),
+        (&["<TOOLCALL>"], Self::Nemotron),
         (&["[TOOL_CALLS]"], Self::Mistral),
         (&["<|tool_call|>"], Self::Granite),
         (&["<|start_header_id|>", "ipython"], Self::Llama3),
@@ -84,10 +88,13 @@ impl ToolFormat {
 }
 
 impl ReasoningFormat {
-    /// vLLM's names.
+    /// vLLM's names, and those of the plugins for it that model cards name.
     const NAMES: &[(&str, Self)] = &[
         ("deepseek_r1", Self::Think),
         ("qwen3", Self::Think),
+        ("nemotron_v3", Self::Think),
+        ("nano_v3", Self::Think),
+        ("super_v3", Self::Think),
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
         ("gemma4", Self::Gemma4),

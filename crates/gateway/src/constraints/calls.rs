@@ -95,6 +95,10 @@ impl Writer<'_> {
                 let (announced, alone) = (self.first("<tool_call>"), self.first("<function="));
                 format!(r#"({announced} {LINE} "<function=" | {alone}) {call} {more}"#)
             }
+            ToolFormat::Nemotron => {
+                let (first, list) = (self.first("<TOOLCALL>"), self.rest_of_list());
+                format!(r#"{first} "[" "{{" {list} {}"#, self.marker("</TOOLCALL>"))
+            }
             ToolFormat::Llama3 => {
                 let members = self.members("parameters");
                 let more = self.more(&format!(r#"(";" {SPACE} | "\n") "{{" {members}"#));

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, mpsc};
 
 use baton_core::TokenId;
 use baton_grammar::{Compiler, Constraint, Marker, Matcher, Reasoning};
-use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder};
 use baton_text::{Piece, Splitter, ToolChoice, ToolFormat, Tools};
 use serde_json::json;
 
@@ -16,7 +16,7 @@ const SPECIAL: TokenId = EOS + 1;
 const FITTING: &str = r#"{"n": 7}"#;
 
 /// Each calls `f` with `$`, and what follows calls `free`.
-const CALLS: [(ToolFormat, &str, &str); 14] = [
+const CALLS: [(ToolFormat, &str, &str); 15] = [
     (
         Hermes,
         "<tool_call>\n{\"name\": \"f\", \"arguments\": $}\n</tool_call>",
@@ -29,6 +29,7 @@ const CALLS: [(ToolFormat, &str, &str); 14] = [
     ),
     (Hermes, r#"<tool_call>[{"name": "f", "arguments": $}]</tool_call>"#, ""),
     (Qwen3Coder, "<function=f>$</function>", ""),
+    (Nemotron, r#"<TOOLCALL>[{"name": "f", "arguments": $}]</TOOLCALL>"#, ""),
     (Llama3, r#"{"name": "f", "parameters": $}"#, r#"; {"name": "free", "parameters": {"x": 1}}"#),
     (Llama3, r#"<|python_tag|>{"name": "f", "parameters": $}"#, ""),
     (Mistral, r#"[TOOL_CALLS] [{"name": "f", "arguments": $}]"#, ""),

@@ -44,6 +44,9 @@ impl Markup {
             ToolFormat::Qwen3Coder => {
                 Self { start: Some(FUNCTION), closers: &["</tool_call>", FUNCTION_END], ..tags }
             }
+            ToolFormat::Nemotron => {
+                Self { openers: &["<TOOLCALL>"], closers: &["</TOOLCALL>", "]"], ..list }
+            }
             ToolFormat::Llama3 => {
                 Self { openers: &["<|python_tag|>"], closers: &[";"], may_start_bare: true, ..tags }
             }

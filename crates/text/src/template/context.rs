@@ -9,7 +9,7 @@ use super::clock::Clock;
 use super::json;
 use crate::control::{Masker, entries};
 use crate::split::complete_object;
-use crate::{Chat, ChatError, Ending, Message, ToolCall, Tools};
+use crate::{Chat, ChatError, Ending, Message, Thinking, ToolCall, Tools};
 
 /// Put after the text that is to be continued, as transformers does, to find its end in the prompt.
 const CONTINUATION_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -33,14 +33,18 @@ pub(super) struct Context {
 }
 
 impl Context {
-    /// Has no messages yet.
-    pub fn new(chat: &Chat, clock: Clock) -> Self {
-        let thinking = chat.thinking.variables().map(|(name, it)| (name.into(), Serde(it).into()));
+    /// Has no messages yet. `thinking` stands in for the chat's own.
+    pub fn new(chat: &Chat, thinking: Thinking, clock: Clock) -> Self {
+        let thinking = thinking.variables().map(|(name, it)| (name.into(), Serde(it).into()));
         let mut variables: BTreeMap<_, Value> = thinking.chain(chat.variables.entries()).collect();
         if !chat.tools.definitions().is_empty() {
             variables.insert("tools".into(), tools(&chat.tools));
         }
         Self { messages: Vec::new(), variables, ending: chat.ending, clock }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&Value> {
+        self.variables.get(name)
     }
 
     pub fn with_messages(&self, messages: &[Message], broken: BrokenArguments) -> Self {

@@ -1,6 +1,7 @@
 //! Fits system and developer messages to a template that has a place for only one.
 
 use std::borrow::Cow;
+use std::cell::LazyCell;
 
 use crate::{Message, Part};
 
@@ -17,26 +18,32 @@ pub(super) fn has_place(render: impl Fn(&[Message]) -> Option<String>) -> bool {
 /// `messages`, with the instructions that the template would refuse or drop joined to the first.
 /// `render` gives the template's prompt for a trial conversation.
 ///
-/// A system message in the middle of a conversation is left to the template, as in transformers.
+/// A system message in the middle of a conversation is left to the template, as in transformers,
+/// unless the template refuses it.
 pub(super) fn fit(
     messages: &[Message],
     render: impl Fn(&[Message]) -> Option<String>,
 ) -> Cow<'_, [Message]> {
-    let keeps_both = |between: &[Message]| {
+    let trial = |between: &[Message]| {
         let [first, second] = TRIAL_TEXTS.map(|text| [Message::new("system", text)]);
-        let prompt = render(&[&first, between, &second, &[Message::new("user", "c")]].concat());
+        render(&[&first, between, &second, &[Message::new("user", "c")]].concat())
+    };
+    let keeps_both = |prompt: Option<&str>| {
         prompt.is_some_and(|prompt| TRIAL_TEXTS.iter().all(|text| prompt.contains(text)))
     };
-    let is_developer = |message: &Message| message.role == "developer";
     let (opening, rest) =
         messages.split_at(messages.iter().take_while(|it| it.is_instruction()).count());
-    let exchange = || [Message::new("user", "a"), Message::new("assistant", "b")];
-    let moves_later = rest.iter().any(is_developer) && !keeps_both(&exchange());
-    if !moves_later && (opening.len() < 2 || keeps_both(&[])) {
+    let late =
+        LazyCell::new(|| trial(&[Message::new("user", "a"), Message::new("assistant", "b")]));
+    let moves = |message: &Message| match message.role.as_str() {
+        "developer" => !keeps_both(late.as_deref()),
+        "system" => late.is_none(),
+        _ => false,
+    };
+    if !rest.iter().any(moves) && (opening.len() < 2 || keeps_both(trial(&[]).as_deref())) {
         return messages.into();
     }
-    let (later, rest): (Vec<_>, Vec<_>) =
-        rest.iter().partition(|it| moves_later && is_developer(it));
+    let (later, rest): (Vec<_>, Vec<_>) = rest.iter().partition(|it| moves(it));
     let joined: Vec<_> = opening.iter().chain(later).collect();
     let texts: Vec<_> = joined.iter().map(|it| it.parts.text()).collect();
     let first = Message { parts: Part::Text(texts.join("\n\n")).into(), ..joined[0].clone() };

@@ -7,6 +7,7 @@ mod instructions;
 mod json;
 mod python;
 mod single_calls;
+mod thinking;
 mod tojson;
 mod variables;
 
@@ -24,7 +25,7 @@ use self::context::{BrokenArguments, Context};
 pub use self::variables::{NotAnObject, Variables};
 use crate::control::Masker;
 use crate::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
-use crate::{Chat, ChatError, Function, Message, ToolChoice, Tools};
+use crate::{Chat, ChatError, Function, Message, ReasoningEffort, Thinking, ToolChoice, Tools};
 
 /// Work allowed for one rendering. A unit buys one instruction or 64 bytes of text, so this bounds
 /// both time and memory, and leaves room for tens of thousands of messages.
@@ -104,7 +105,7 @@ impl Templates {
             return Err(ChatError::NoMessages);
         }
 
-        let empty = Context::new(chat, Clock::new(now));
+        let empty = Context::new(chat, fitting_thinking(&template, chat), Clock::new(now));
         let render = |messages: &[_], broken| {
             let context = empty.with_messages(messages, broken);
             run(&template, &context).map(|prompt| (prompt, context))
@@ -115,6 +116,9 @@ impl Templates {
             let takes_system = || instructions::has_place(trial);
             messages =
                 described::rewrite(&messages, &chat.tools, takes_system).map_err(explain)?.into();
+        }
+        if self.is_thinking_off(&empty) && thinking::needs_switch(trial) {
+            messages = thinking::switched_off(&messages).into();
         }
         let messages = instructions::fit(&messages, trial);
 
@@ -134,6 +138,26 @@ impl Templates {
             outcome => outcome?,
         };
         Ok(Rendering { prompt, template, context })
+    }
+
+    fn is_thinking_off(&self, context: &Context) -> bool {
+        const NAME: &str = "enable_thinking";
+        let default = || Some(self.environment.globals().find(|(name, _)| *name == NAME)?.1);
+        context.variable(NAME).cloned().or_else(default) == Some(false.into())
+    }
+}
+
+/// The chat's wish to reason, with an effort that the template does not refuse.
+fn fitting_thinking(template: &Template<'_, '_>, chat: &Chat) -> Thinking {
+    let with = |effort| Thinking { effort: Some(effort), ..chat.thinking };
+    let takes = |effort| {
+        let context = Context::new(chat, with(effort), Clock::new(SystemTime::UNIX_EPOCH));
+        let trial = context.with_messages(&[Message::new("user", "a")], BrokenArguments::AsWritten);
+        !matches!(run(template, &trial), Err(ChatError::Refused(_)))
+    };
+    match chat.thinking.effort {
+        None | Some(ReasoningEffort::None) => chat.thinking,
+        Some(wanted) => with(thinking::nearest_effort(wanted, takes)),
     }
 }
 

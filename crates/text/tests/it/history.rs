@@ -78,6 +78,17 @@ fn each_instruction_reaches_the_prompt_once() {
 }
 
 #[test]
+fn a_late_system_message_moves_only_if_the_template_refuses_it() {
+    let roles = ["system", "user", "system", "user"].into_iter().zip(0..);
+    let chat = Chat::new(roles.map(|(role, at)| Message::new(role, at.to_string())).collect());
+    for (if_late, want) in [("{{ raise_exception('late') }}", "0\n\n2;1;3;"), ("", "0;1;3;")] {
+        let template = "{% for m in messages %}{% if m.role == 'system' and not loop.first %}?\
+                        {% else %}{{ m.content }};{% endif %}{% endfor %}";
+        assert_eq!(render(&template.replace('?', if_late), &chat), want);
+    }
+}
+
+#[test]
 fn a_continued_message_keeps_the_whitespace_that_its_template_would() {
     let messages = vec![Message::new("user", "a"), Message::new("assistant", "b ")];
     let chat = Chat { ending: Ending::ContinueFinalMessage, ..Chat::new(messages) };

@@ -9,4 +9,5 @@ mod reference;
 mod split;
 mod stop;
 mod templates;
+mod thinking;
 mod tools;

@@ -1,6 +1,6 @@
 //! Tool calls and reasoning, however the text is divided.
 
-use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Qwen3Coder};
+use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder};
 use baton_text::{Detokenizer, Piece, ReasoningFormat, Splitter, ToolChoice, ToolFormat, Tools};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -85,6 +85,7 @@ fn every_format_gives_the_same_calls_at_every_split() {
         ),
         (Hermes, "", format!("<tool_call>{f}<tool_call>{g}")),
         (Hermes, "", format!("<tool_call>[{f}, {g}]</tool_call>")),
+        (Nemotron, "So.", format!("So.\n\n<TOOLCALL>[{f}, {g}]</TOOLCALL>\n")),
         (Llama3, "", format!("{}; {}", llama(f), llama(g))),
         (Llama3, "So", format!("So <|python_tag|>{}\n{g}", llama(f))),
         (Mistral, "", format!("[TOOL_CALLS] [{with_id}, {g}]")),
