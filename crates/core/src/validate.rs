@@ -88,14 +88,6 @@ impl Request {
         if self.min_tokens > 0 && (0..vocab_size).all(|id| self.stop_tokens.contains(&id)) {
             return refuse("min_tokens", "cannot be met, since every token is a stop token");
         }
-        if self.grammar.is_some() && self.min_tokens > 0 {
-            let problem = "cannot be used with a constraint, which decides where the answer ends";
-            return refuse("min_tokens", format!("{problem}; remove it"));
-        }
-        if self.grammar.is_some() && self.stop_tokens.is_empty() {
-            let problem = "is needed with a constraint, as the model has no end-of-sequence token";
-            return refuse("stop_token_ids", problem);
-        }
         Ok(())
     }
 }

@@ -93,9 +93,22 @@ pub async fn prepare(
     // The form of such an answer decides where it ends.
     let has_form =
         asked.constraint.is_some() || chat.as_ref().is_some_and(|it| it.tools.are_forced());
+    if has_form && asked.min_tokens > 0 {
+        let message = "min_tokens cannot be used with a constraint or a required call, which \
+                       decides where the answer ends; remove it";
+        return Err(Error::invalid("min_tokens", message));
+    }
     let (grammar, splitter) = form(model, &prompt, asked.constraint, chat.as_ref()).await?;
-    let ignore_eos = asked.ignore_eos && grammar.is_none();
+    let ignore_eos = asked.ignore_eos && !has_form;
+    let may_run_on = ignore_eos || asked.min_tokens > 0;
+    let grammar = grammar.map(|it| if may_run_on { constraints::open_ended(&it) } else { it });
     let eos_tokens = if ignore_eos { &[][..] } else { &model.eos_tokens };
+    let stop_tokens = union(asked.stop_token_ids, eos_tokens);
+    if grammar.is_some() && !ignore_eos && stop_tokens.is_empty() {
+        let message =
+            "stop_token_ids is needed with a constraint, as the model has no end-of-sequence token";
+        return Err(Error::invalid("stop_token_ids", message));
+    }
     let mut stops = asked.stop;
     let room = model.card.max_model_len.saturating_sub(prompt.len() as u32);
     let max_tokens = asked.max_tokens.filter(|&tokens| tokens <= room || !asked.clamp_max_tokens);
@@ -113,7 +126,7 @@ pub async fn prepare(
     let mut request = Request {
         max_tokens,
         min_tokens,
-        stop_tokens: union(asked.stop_token_ids, eos_tokens),
+        stop_tokens,
         sampling: fill_sampling(asked.sampling, &model.defaults, alternatives),
         tenant: TenantId::new(&tenant.name),
         priority: asked.priority.max(tenant.priority_ceiling),

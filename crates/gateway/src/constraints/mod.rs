@@ -102,6 +102,11 @@ pub fn after_reasoning(
     Reasoning { open, close: marker(tokenizer, close) }.before(&grammar).into()
 }
 
+/// `grammar`, and then any amount of whitespace, so that it never forces an answer to end.
+pub fn open_ended(grammar: &str) -> Arc<str> {
+    format!("start: unpadded /\\s+/?\n{}", grammar.replacen("start", "unpadded", 1)).into()
+}
+
 fn marker(tokenizer: &Tokenizer, text: &str) -> Marker {
     let tokens = tokenizer.encode(text, false).ok();
     let special_tokens = tokens.filter(|ids| ids.iter().any(|&id| tokenizer.is_special(id)));

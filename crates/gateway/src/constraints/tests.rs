@@ -1,15 +1,17 @@
 //! The grammar of calls and the parser of the text have to agree, in every format.
 
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::Arc;
 
 use baton_core::TokenId;
-use baton_grammar::{Compiler, Constraint, Marker, Matcher, Reasoning};
+use baton_grammar::{Constraint, Marker, Reasoning};
 use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder};
 use baton_text::{Piece, Splitter, ToolChoice, ToolFormat, Tools};
 use serde_json::json;
 
 use super::calls::{CallGrammar, Otherwise};
+use super::open_ended;
 use crate::testing::{EOS, tokens};
+use crate::tests::can_write;
 
 /// Stands for every marker in the tests that need a special token.
 const SPECIAL: TokenId = EOS + 1;
@@ -57,25 +59,6 @@ fn grammar(format: ToolFormat, tools: &Tools, otherwise: Otherwise) -> String {
     grammar
 }
 
-/// Whether the masks let a model write exactly `answer`, and then stop.
-fn can_write(grammar: &str, answer: &[TokenId]) -> bool {
-    static COMPILER: LazyLock<Arc<Compiler>> = LazyLock::new(|| {
-        let texts = || Ok((0..=u8::MAX).map(|byte| vec![byte]).chain([vec![], vec![]]).collect());
-        Arc::new(Compiler::new(texts))
-    });
-    let mut matcher = Matcher::new(&COMPILER, &grammar.into(), &[EOS]);
-    for (at, next) in answer.iter().chain([&EOS]).enumerate() {
-        let (sender, finished) = mpsc::channel();
-        let job = matcher.start_masks(&answer[..at], &[], move || sender.send(()).unwrap());
-        finished.recv().unwrap();
-        matcher = job.take().unwrap().unwrap();
-        if matcher.take_masks().unwrap()[0][*next as usize / 32] >> (next % 32) & 1 == 0 {
-            return false;
-        }
-    }
-    true
-}
-
 #[track_caller]
 fn check(grammar: &str, answer: &str, fits: bool) {
     assert_eq!(can_write(grammar, &tokens(answer)), fits, "{answer:?} in\n{grammar}");
@@ -111,6 +94,24 @@ fn a_strict_call_has_to_fit_from_the_moment_it_opens() {
         let want =
             format!("‹f {FITTING}{}", if next.is_empty() { "" } else { r#"‹free {"x": 1}"# });
         assert_eq!(parsed(Splitter::default().with_calls(format, &parallel), &both), want);
+    }
+}
+
+#[test]
+fn only_whitespace_follows_the_calls_of_an_answer_that_may_not_end() {
+    let tools = tools(ToolChoice::Auto, true);
+    for (format, call, next) in CALLS {
+        let grammar = open_ended(&grammar(format, &tools, Otherwise::Text));
+        let calls = call.replace('$', FITTING) + next;
+        let padded = format!("{calls}\n\n \n");
+        for answer in ["", "Hi \n", &calls, &padded] {
+            check(&grammar, answer, true);
+        }
+        check(&grammar, &format!("{padded}a"), false);
+        check(&grammar, &call.replace('$', "{}"), false);
+        assert!(
+            parsed(Splitter::default().with_calls(format, &tools), &padded).starts_with("‹f {")
+        );
     }
 }
 

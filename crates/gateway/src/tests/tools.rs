@@ -6,7 +6,7 @@ use futures::TryStreamExt;
 use serde_json::json;
 
 use super::failover::{cluster, join, read};
-use super::{Started, start};
+use super::{Started, can_write, start};
 use crate::testing::{EOS, ScriptedWorker, output, soon, tokens};
 use crate::{Choices, Chunk, FinishReason, GenerateRequest, Place, Prompt, Sessions, Stop};
 
@@ -73,6 +73,32 @@ async fn a_call_that_is_cut_off_does_not_finish_as_one() {
         assert_eq!((answer.parts.calls().count(), answer.finish.unwrap().reason), (1, want));
         assert_eq!(worker.expect_cancel().await, id);
     }
+}
+
+#[tokio::test]
+async fn a_strict_tool_leaves_the_length_to_the_client_unless_a_call_is_required() {
+    let (gateway, mut worker) = ScriptedWorker::with_gateway().await;
+    let ask = |choice, min_tokens, ignore_eos| {
+        let tool = json!({"type": "function", "function": {"name": "f", "strict": true}});
+        let tools = Tools::new(vec![tool], choice, false).unwrap();
+        let chat = Chat { tools, ..Chat::new(vec![Message::new("user", "Hi")]) };
+        GenerateRequest { min_tokens, ignore_eos, ..GenerateRequest::new(Prompt::Chat(chat)) }
+    };
+    let padded = tokens("<tool_call>{\"name\": \"f\", \"arguments\": {}}</tool_call>\n\n");
+    for (asked, want) in [
+        (ask(ToolChoice::Auto, 0, false), (0, vec![EOS], false)),
+        (ask(ToolChoice::Auto, 99, false), (99, vec![EOS], true)),
+        (ask(ToolChoice::Auto, 0, true), (0, vec![], true)),
+        (ask(ToolChoice::Required, 0, true), (0, vec![EOS], false)),
+    ] {
+        let Started { generation, id, sent } = start(&gateway, &mut worker, asked).await;
+        let runs_on = can_write(&sent.grammar.unwrap(), &padded);
+        assert_eq!((sent.min_tokens, sent.stop_tokens, runs_on), want);
+        drop(generation);
+        assert_eq!(worker.expect_cancel().await, id);
+    }
+    let refusal = gateway.generate(ask(ToolChoice::Required, 1, false)).await;
+    assert_eq!(refusal.err().unwrap().field(), Some("min_tokens"));
 }
 
 #[tokio::test]
