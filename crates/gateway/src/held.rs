@@ -70,8 +70,9 @@ fn check_size(bytes: usize) -> Result<(), Error> {
         return Ok(());
     }
     let message = format!(
-        "answers that are not streamed may take {} MiB, and these take more; set stream, or ask for \
-         fewer answers, tokens or log-probabilities",
+        "answers that are held until they are whole may take {} MiB, and these take more; ask for \
+         fewer answers, tokens or log-probabilities, or stream them from a route other than \
+         /v1/responses",
         REQUEST_BYTES_MAX >> 20
     );
     Err(Error::invalid("stream", message))

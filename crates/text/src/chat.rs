@@ -66,7 +66,7 @@ impl Ending {
 pub struct ResponseFormat {
     pub name: Option<String>,
     pub description: Option<String>,
-    /// A gateway takes it from the request's constraint. Without one, the model is told nothing.
+    /// Without one, the model is told nothing. A request's constraint replaces it.
     pub schema: Option<Value>,
 }
 

@@ -194,7 +194,8 @@ class Tools(Case):
             "extra_body": {"client_metadata": {"turn_id": "1"}},
         }
         message = {"type": "message", "id": "msg_1", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
-        response = self.stream([message], max_output_tokens=4, **habits)
+        sealed = {"type": "reasoning", "summary": [], "encrypted_content": "gAAA"}
+        response = self.stream([sealed, message], max_output_tokens=4, **habits)
         self.assertEqual(content(response), content(self.create("Hi", max_output_tokens=4, tools=[WEATHER])))
         self.assertRaises(openai.NotFoundError, self.client.responses.retrieve, response.id)
 
@@ -228,10 +229,11 @@ class Stored(Case):
             ("Hi", {"text": {"format": unenforceable}}, "text.format", "cannot be used"),
             ("Hi", {"background": True}, "background", "only as false"),
             ("Hi", {"conversation": "conv_1"}, "conversation", "not supported"),
-            ("Hi", {"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
+            ("Hi", {"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens must be at least 1"),
             ("Hi", {"previous_response_id": "resp_1"}, "previous_response_id", "no stored response"),
             (" cat" * 600, {"truncation": "auto"}, "input", "maximum context length"),
             ([], {}, "input", "empty"),
+            (user("Hi"), {}, "input", "a string or a list of items"),
             ([user([image])], {}, "input[0].content[0]", "input_image"),
             ([{"role": "robot", "content": "Hi"}], {}, "input[0].role", "robot"),
             ([{"type": "web_search_call", "id": "ws_1"}], {}, "input[0].type", "web_search_call"),

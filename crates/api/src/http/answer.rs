@@ -86,10 +86,8 @@ pub(super) async fn answer<S: Shape>(
         HeldAnswers::check(&request, &fanout)?;
     }
     let started = gateway.generate_choices(request, fanout).await;
-    let (model, choices) = started.map_err(|error| ApiError {
-        param: error.field().map(|field| shape.param(field).to_owned()),
-        ..error.into()
-    })?;
+    let (model, choices) =
+        started.map_err(|it| ApiError::of_route(it, |field| shape.param(field)))?;
     let opening = &choices.openings[0];
     let request_id = opening.request_id.clone();
     let mut shapes = vec![shape; choices.openings.len()];

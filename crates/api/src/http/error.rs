@@ -43,6 +43,17 @@ impl ApiError {
         Self { code: Some("unsupported_parameter"), ..Self::invalid(param, message) }
     }
 
+    /// The gateway's refusal, where `param` gives a route's own name for the field at fault.
+    pub fn of_route(error: Error, param: impl FnOnce(&'static str) -> &'static str) -> Self {
+        let Some(field) = error.field() else { return error.into() };
+        let (param, mut error) = (param(field), Self::from(error));
+        // Other fields are also plain words, which their messages use as such.
+        if ["max_tokens", "logprobs"].contains(&field) {
+            error.message = error.message.replace(&format!("{field} "), &format!("{param} "));
+        }
+        Self { param: Some(param.to_owned()), ..error }
+    }
+
     /// The body of an error response, and the last event of a stream that broke off.
     pub fn body(&self) -> impl Serialize {
         #[derive(Serialize)]
@@ -92,6 +103,14 @@ impl ApiError {
         }
         json!({"type": "error", "error": error})
     }
+}
+
+/// The `field` of the object at `param`, which has to have it.
+pub(super) fn required<T>(value: Option<T>, param: &str, field: &str) -> Result<T, ApiError> {
+    value.ok_or_else(|| {
+        let param = format!("{param}.{field}");
+        ApiError::invalid(&param, format!("{param} is required"))
+    })
 }
 
 impl From<Error> for ApiError {

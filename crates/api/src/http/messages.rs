@@ -7,7 +7,8 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::error::ApiError;
+use super::content::Texts;
+use super::error::{ApiError, required};
 use super::fields::Fields;
 use crate::json::Values;
 
@@ -28,7 +29,7 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     let continues = fields.or_default("continue_final_message")?;
     let ending = Ending::from_options(fields.optional("add_generation_prompt")?, continues);
     Ok(Prompt::Chat(Chat {
-        response_format: super::structured::labels(fields)?.into(),
+        response_format: super::structured::description(fields)?.into(),
         messages,
         ending: ending.map_err(|error| ApiError::invalid("continue_final_message", error))?,
         tools: tools(fields)?,
@@ -79,7 +80,7 @@ fn tool_choice(choice: Value) -> Result<ToolChoice, ApiError> {
 #[serde(expecting = "a message with a role and content")]
 struct WireMessage {
     role: String,
-    content: Option<Content>,
+    content: Option<Texts>,
     refusal: Option<String>,
     name: Option<String>,
     reasoning: Option<String>,
@@ -87,20 +88,6 @@ struct WireMessage {
     tool_calls: Option<Vec<WireCall>>,
     tool_call_id: Option<String>,
     function_call: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, or a list of parts that each have a type")]
-enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-}
-
-#[derive(Deserialize)]
-struct Part {
-    r#type: String,
-    text: Option<String>,
-    refusal: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -120,26 +107,16 @@ struct WireFunction {
 
 impl WireMessage {
     fn convert(self, index: usize) -> Result<Message, ApiError> {
-        let param = |field: &str| format!("messages[{index}].{field}");
+        let param = format!("messages[{index}]");
         if self.function_call.is_some() {
-            let param = param("function_call");
+            let param = format!("{param}.function_call");
             let message = format!("{param} is not supported; use tool_calls");
             return Err(ApiError::unsupported(param, message));
         }
-        let mut content = match self.content {
-            Some(Content::Text(text)) => text,
-            Some(Content::Parts(parts)) => {
-                let parts = parts.into_iter().enumerate();
-                let texts = parts.map(|(at, part)| part.text(param(&format!("content[{at}]"))));
-                texts.collect::<Result<Vec<_>, _>>()?.join("\n")
-            }
-            // An answer that was all calls or reasoning has none.
-            None if self.role == "assistant" => String::new(),
-            None => {
-                let param = param("content");
-                return Err(ApiError::invalid(&param, format!("{param} is required")));
-            }
-        };
+        // An answer that was all calls or reasoning has no content.
+        let texts = self.content.or((self.role == "assistant").then(|| Texts::Parts(Vec::new())));
+        let texts = required(texts, &param, "content")?;
+        let mut content = texts.read(&format!("{param}.content"))?.join("\n");
         // What the assistant said instead of answering. Some clients repeat it in the content.
         if let Some(refusal) = self.refusal.filter(|it| !content.contains(it)) {
             content.extend([if content.is_empty() { "" } else { "\n" }, &refusal]);
@@ -152,20 +129,6 @@ impl WireMessage {
             tool_call_id: self.tool_call_id.unwrap_or_default(),
             extra: self.name.map(|name| ("name".to_owned(), name.into())).into_iter().collect(),
         })
-    }
-}
-
-impl Part {
-    fn text(self, param: String) -> Result<String, ApiError> {
-        let missing = || ApiError::invalid(&param, format!("{param} has no {}", self.r#type));
-        match self.r#type.as_str() {
-            "text" => self.text.ok_or_else(missing),
-            "refusal" => self.refusal.ok_or_else(missing),
-            kind => {
-                let message = format!("{param} has the type {kind:?}, but only text is supported");
-                Err(ApiError::unsupported(param, message))
-            }
-        }
     }
 }
 

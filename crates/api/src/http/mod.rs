@@ -6,6 +6,7 @@ mod anthropic;
 mod chat;
 mod completions;
 mod connections;
+mod content;
 mod error;
 mod extras;
 mod fields;

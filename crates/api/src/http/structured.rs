@@ -1,6 +1,6 @@
 //! OpenAI's `response_format` and vLLM's `structured_outputs`.
 
-use baton_gateway::Constraint;
+use baton_gateway::{Constraint, GenerateRequest};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -21,7 +21,7 @@ enum ResponseFormat {
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
-struct NamedSchema {
+pub(super) struct NamedSchema {
     name: Option<String>,
     description: Option<String>,
     schema: Value,
@@ -40,26 +40,44 @@ struct StructuredOutputs {
     others: Map<String, Value>,
 }
 
-/// What the client calls its schema.
-pub(super) fn labels(fields: &Fields) -> Result<baton_text::ResponseFormat, ApiError> {
-    let Some(ResponseFormat::JsonSchema { json_schema }) = fields.optional(FORMAT)? else {
-        return Ok(Default::default());
-    };
-    let NamedSchema { name, description, .. } = json_schema;
-    Ok(baton_text::ResponseFormat { name, description, schema: None })
+impl NamedSchema {
+    pub fn into_constraint(self) -> Constraint {
+        match self.strict {
+            Some(true) => Constraint::StrictJsonSchema(self.schema),
+            _ => Constraint::JsonSchema(self.schema),
+        }
+    }
+
+    pub fn into_description(self) -> baton_text::ResponseFormat {
+        let Self { name, description, schema, .. } = self;
+        baton_text::ResponseFormat { name, description, schema: Some(schema) }
+    }
+}
+
+/// What a prompt may say about the answer's format.
+pub(super) fn description(fields: &Fields) -> Result<baton_text::ResponseFormat, ApiError> {
+    Ok(match fields.optional(FORMAT)? {
+        Some(ResponseFormat::JsonSchema { json_schema }) => json_schema.into_description(),
+        _ => Default::default(),
+    })
+}
+
+/// Binds `request` by the `format` that an API has in a field of its own, `param`.
+pub(super) fn add_format(
+    request: &mut GenerateRequest,
+    format: Option<Constraint>,
+    param: &str,
+) -> Result<(), ApiError> {
+    let Some(other) = format.and_then(|it| request.constraint.replace(it)) else { return Ok(()) };
+    let message = format!("the request has both {param} and a {}; keep one", other.name());
+    Err(ApiError::invalid(param, message))
 }
 
 pub(super) fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
     let format = fields.optional(FORMAT)?.and_then(|format| match format {
         ResponseFormat::Text => None,
         ResponseFormat::JsonObject => Some(Constraint::JsonObject),
-        ResponseFormat::JsonSchema { json_schema: NamedSchema { schema, strict, .. } } => {
-            Some(if strict == Some(true) {
-                Constraint::StrictJsonSchema(schema)
-            } else {
-                Constraint::JsonSchema(schema)
-            })
-        }
+        ResponseFormat::JsonSchema { json_schema } => Some(json_schema.into_constraint()),
     });
     let outputs: StructuredOutputs = fields.or_default(OUTPUTS)?;
     let is_set = |value: &Value| !matches!(value, Value::Null | Value::Bool(false));

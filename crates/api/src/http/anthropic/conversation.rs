@@ -10,7 +10,7 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, required};
 use crate::http::fields::Fields;
 
 /// Claude Code's first system block starts with this. It is not meant for the model, and it differs
@@ -189,10 +189,6 @@ impl Conversation {
             }
         }
     }
-}
-
-fn required<T>(value: Option<T>, param: &str, field: &str) -> Result<T, ApiError> {
-    value.ok_or_else(|| ApiError::invalid(param, format!("{param}.{field} is required")))
 }
 
 impl<'de> Deserialize<'de> for Blocks {

@@ -2,7 +2,7 @@
 
 use axum::http::HeaderMap;
 use baton_gateway::{Constraint, GenerateRequest, Prompt};
-use baton_text::{Chat, Function, ReasoningEffort, Thinking, ToolChoice, Tools};
+use baton_text::{Chat, Function, ReasoningEffort, ResponseFormat, Thinking, ToolChoice, Tools};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::conversation::Conversation;
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
-use crate::http::{messages, options};
+use crate::http::{messages, options, structured};
 
 /// Fields that need what only Anthropic's servers run or keep, or that only a chat completion has,
 /// and their harmless values.
@@ -86,16 +86,16 @@ pub(super) fn read(fields: &Fields, headers: &HeaderMap) -> Result<GenerateReque
     // The field is required, so agents send a number that suits Anthropic's own models.
     request.clamp_max_tokens = true;
     request.stop.extend(fields.or_default::<Vec<String>>("stop_sequences")?);
+    let format = schema(fields)?.map(Constraint::JsonSchema);
+    structured::add_format(&mut request, format, "output_config.format")?;
+    Ok(request)
+}
+
+fn schema(fields: &Fields) -> Result<Option<Value>, ApiError> {
     let format = fields.or_default::<OutputConfig>("output_config")?.format;
     // Older clients have it at the top of the body.
-    if let Some(OutputFormat::JsonSchema { schema }) = format.or(fields.optional("output_format")?)
-        && let Some(other) = request.constraint.replace(Constraint::JsonSchema(schema))
-    {
-        let message =
-            format!("the request has both an output format and a {}; keep one", other.name());
-        return Err(ApiError::invalid("output_config", message));
-    }
-    Ok(request)
+    let format = format.or(fields.optional("output_format")?);
+    Ok(format.map(|OutputFormat::JsonSchema { schema }| schema))
 }
 
 pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
@@ -104,6 +104,7 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     Ok(Prompt::Chat(Chat {
         tools: tools(fields, &conversation)?,
         thinking: thinking(fields)?,
+        response_format: ResponseFormat { schema: schema(fields)?, ..<_>::default() }.into(),
         variables: messages::variables(fields)?,
         ..conversation.into_chat()
     }))

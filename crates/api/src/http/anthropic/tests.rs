@@ -58,6 +58,7 @@ fn a_request_is_the_chat_that_openai_would_have() {
         ],
         "tools": [{"name": "f", "description": "F", "input_schema": schema, "strict": true}],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
+        "output_config": {"format": {"type": "json_schema", "schema": schema}},
         "metadata": {"user_id": "u"},
         "context_management": {"edits": []},
     }));
@@ -76,9 +77,12 @@ fn a_request_is_the_chat_that_openai_would_have() {
         "tools": [{"type": "function", "function": function}],
         "tool_choice": "required",
         "parallel_tool_calls": false,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
     })));
     let Prompt::Chat(want) = want.unwrap() else { panic!("it is a chat") };
     assert_eq!(got, want);
+    // Harmony prints the schema, so counting tokens needs it.
+    assert_eq!(got.response_format.schema, Some(schema));
 }
 
 #[test]

@@ -154,6 +154,10 @@ fn messages(instructions: Option<String>, items: Vec<Item>) -> Result<Vec<Messag
     for item in items {
         let part = match item.kind {
             Kind::Message { role: Role::Assistant, content } => Part::Text(joined(content)),
+            // It had only encrypted content, which only its maker can read.
+            Kind::Reasoning { summary, content } if summary.is_empty() && content.is_empty() => {
+                continue;
+            }
             Kind::Reasoning { summary, content } => {
                 Part::Reasoning(joined(if content.is_empty() { summary } else { content }))
             }

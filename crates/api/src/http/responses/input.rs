@@ -1,9 +1,11 @@
 //! Reads a request's `input`, in all the forms that clients write it.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::items::{Call, Content, ContentType, Kind, Role};
-use crate::http::error::ApiError;
+use crate::http::content::Texts;
+use crate::http::error::{ApiError, required};
 use crate::http::fields::Fields;
 
 pub enum Input {
@@ -29,8 +31,11 @@ pub fn read(fields: &Fields) -> Result<Vec<Input>, ApiError> {
             kind: Kind::Message { role: Role::User, content },
         }]);
     }
+    if fields.optional::<Vec<IgnoredAny>>("input").is_err() {
+        return Err(ApiError::invalid("input", "input must be a string or a list of items"));
+    }
     let items = fields.or_default::<Vec<WireItem>>("input")?.into_iter().enumerate();
-    items.map(|(index, item)| item.convert(Place(index))).collect()
+    items.map(|(index, item)| item.convert(&format!("input[{index}]"))).collect()
 }
 
 /// Has the fields of every type of item, so that an error can name the one at fault.
@@ -50,43 +55,27 @@ struct WireItem {
     output: Option<Texts>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, or a list of parts that each have a type")]
-enum Texts {
-    One(String),
-    Parts(Vec<WirePart>),
-}
-
-#[derive(Deserialize)]
-struct WirePart {
-    r#type: String,
-    text: Option<String>,
-    refusal: Option<String>,
-}
-
-/// An index in `input`.
-#[derive(Clone, Copy)]
-struct Place(usize);
-
 impl WireItem {
-    fn convert(self, at: Place) -> Result<Input, ApiError> {
+    fn convert(self, param: &str) -> Result<Input, ApiError> {
         let call = |call_id, name, namespace| -> Result<Call, ApiError> {
-            let (call_id, name) = (at.required("call_id", call_id)?, at.required("name", name)?);
+            let (call_id, name) =
+                (required(call_id, param, "call_id")?, required(name, param, "name")?);
             Ok(Call { call_id, name, namespace })
         };
-        let output = |output| -> Result<String, ApiError> {
-            Ok(at.texts("output", Some(at.required("output", output)?))?.join("\n"))
+        let output = |output: Option<Texts>| -> Result<String, ApiError> {
+            Ok(required(output, param, "output")?.read(&format!("{param}.output"))?.join("\n"))
         };
-        let content = |field, texts, r#type| -> Result<Vec<Content>, ApiError> {
-            Ok(at.texts(field, texts)?.into_iter().map(|text| Content::new(r#type, text)).collect())
+        let content = |field: &str, texts: Option<Texts>, r#type| -> Result<_, ApiError> {
+            let texts = texts.map(|texts| texts.read(&format!("{param}.{field}"))).transpose()?;
+            Ok(texts.into_iter().flatten().map(|text| Content::new(r#type, text)).collect())
         };
         let is_bare_id = self.id.is_some() && self.role.is_none() && self.content.is_none();
         let implied = if is_bare_id { "item_reference" } else { "message" };
         let kind = match self.r#type.as_deref().unwrap_or(implied) {
-            "item_reference" => return at.required("id", self.id).map(Input::Reference),
+            "item_reference" => return required(self.id, param, "id").map(Input::Reference),
             "message" => {
-                let role = at.required("role", self.role)?;
-                let texts = Some(at.required("content", self.content)?);
+                let role = required(self.role, param, "role")?;
+                let texts = Some(required(self.content, param, "content")?);
                 let r#type =
                     if role == Role::Assistant { ContentType::Output } else { ContentType::Input };
                 Kind::Message { role, content: content("content", texts, r#type)? }
@@ -97,22 +86,22 @@ impl WireItem {
             },
             "function_call" => Kind::FunctionCall {
                 call: call(self.call_id, self.name, self.namespace)?,
-                arguments: at.required("arguments", self.arguments)?,
+                arguments: required(self.arguments, param, "arguments")?,
             },
             "custom_tool_call" => Kind::CustomToolCall {
                 call: call(self.call_id, self.name, self.namespace)?,
-                input: at.required("input", self.input)?,
+                input: required(self.input, param, "input")?,
             },
             "function_call_output" => Kind::FunctionCallOutput {
-                call_id: at.required("call_id", self.call_id)?,
+                call_id: required(self.call_id, param, "call_id")?,
                 output: output(self.output)?,
             },
             "custom_tool_call_output" => Kind::CustomToolCallOutput {
-                call_id: at.required("call_id", self.call_id)?,
+                call_id: required(self.call_id, param, "call_id")?,
                 output: output(self.output)?,
             },
             other => {
-                let param = at.param("type");
+                let param = format!("{param}.type");
                 let message = format!(
                     "{param} is {other:?}, but only messages, reasoning, references, and the calls \
                      and outputs of function and custom tools are supported"
@@ -121,38 +110,5 @@ impl WireItem {
             }
         };
         Ok(Input::Item { id: self.id, kind })
-    }
-}
-
-impl Place {
-    fn param(self, field: &str) -> String {
-        format!("input[{}].{field}", self.0)
-    }
-
-    fn required<T>(self, field: &str, value: Option<T>) -> Result<T, ApiError> {
-        value.ok_or_else(|| {
-            let param = self.param(field);
-            ApiError::invalid(&param, format!("{param} is required"))
-        })
-    }
-
-    fn texts(self, field: &str, texts: Option<Texts>) -> Result<Vec<String>, ApiError> {
-        let parts = match texts {
-            None => Vec::new(),
-            Some(Texts::One(text)) => return Ok(vec![text]),
-            Some(Texts::Parts(parts)) => parts,
-        };
-        let text = |(index, part): (usize, WirePart)| match part.r#type.as_str() {
-            "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => {
-                self.required(&format!("{field}[{index}].text"), part.text)
-            }
-            "refusal" => self.required(&format!("{field}[{index}].refusal"), part.refusal),
-            kind => {
-                let param = self.param(&format!("{field}[{index}]"));
-                let message = format!("{param} has the type {kind:?}, but only text is supported");
-                Err(ApiError::unsupported(param, message))
-            }
-        };
-        parts.into_iter().enumerate().map(text).collect()
     }
 }

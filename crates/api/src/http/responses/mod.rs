@@ -96,5 +96,5 @@ async fn count_tokens(
 }
 
 fn refusal(error: Error) -> ApiError {
-    ApiError { param: error.field().map(|field| request::param(field).to_owned()), ..error.into() }
+    ApiError::of_route(error, request::param)
 }

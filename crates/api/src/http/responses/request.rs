@@ -12,6 +12,7 @@ use super::conversation::Sources;
 use super::tools::{self, ToolNames};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
+use crate::http::structured::{self, NamedSchema};
 use crate::http::{messages, options};
 
 /// Options that would change the answer or its delivery, and their harmless values.
@@ -57,12 +58,7 @@ struct Text {
 enum Format {
     Text,
     JsonObject,
-    JsonSchema {
-        name: Option<String>,
-        description: Option<String>,
-        schema: Value,
-        strict: Option<bool>,
-    },
+    JsonSchema(NamedSchema),
 }
 
 pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
@@ -71,17 +67,12 @@ pub fn read(fields: &Fields, headers: &HeaderMap) -> Result<Request, ApiError> {
     let mut thinking = messages::thinking(fields)?;
     thinking.effort = fields.or_default::<Reasoning>("reasoning")?.effort.or(thinking.effort);
     let variables = messages::variables(fields)?;
-    let response_format = format_labels(fields)?.into();
+    let response_format = format_description(fields)?.into();
     let chat = Chat { tools, thinking, response_format, variables, ..Chat::new(Vec::new()) };
     let mut generate = options::request(Prompt::Tokens(Vec::new()), fields, headers)?;
     generate.max_tokens = fields.optional("max_output_tokens")?.or(generate.max_tokens);
     generate.logprobs = logprobs(fields)?;
-    if let Some(format) = text_format(fields)?
-        && generate.constraint.replace(format).is_some()
-    {
-        let message = "the request has both text.format and another constraint; keep one";
-        return Err(ApiError::invalid("text.format", message));
-    }
+    structured::add_format(&mut generate, text_format(fields)?, "text.format")?;
     Ok(Request {
         sources: Sources::read(fields)?,
         chat,
@@ -108,19 +99,13 @@ fn text_format(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
     Ok(fields.or_default::<Text>("text")?.format.and_then(|format| match format {
         Format::Text => None,
         Format::JsonObject => Some(Constraint::JsonObject),
-        Format::JsonSchema { schema, strict: Some(true), .. } => {
-            Some(Constraint::StrictJsonSchema(schema))
-        }
-        Format::JsonSchema { schema, .. } => Some(Constraint::JsonSchema(schema)),
+        Format::JsonSchema(schema) => Some(schema.into_constraint()),
     }))
 }
 
-/// What the client calls its schema.
-fn format_labels(fields: &Fields) -> Result<ResponseFormat, ApiError> {
+fn format_description(fields: &Fields) -> Result<ResponseFormat, ApiError> {
     Ok(match fields.or_default::<Text>("text")?.format {
-        Some(Format::JsonSchema { name, description, .. }) => {
-            ResponseFormat { name, description, schema: None }
-        }
+        Some(Format::JsonSchema(schema)) => schema.into_description(),
         _ => ResponseFormat::default(),
     })
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::http::error::ApiError;
+use crate::http::error::{ApiError, required};
 use crate::http::fields::Fields;
 
 /// How the client knows each tool, by the name that the model knows.
@@ -64,7 +64,7 @@ pub fn read(fields: &Fields) -> Result<(Tools, ToolNames), ApiError> {
         let param = format!("tools[{index}]");
         match tool.r#type.as_str() {
             "namespace" => {
-                let namespace = name_of(&mut tool, &param)?;
+                let namespace = required(tool.name, &param, "name")?;
                 for (index, mut member) in tool.tools.into_iter().flatten().enumerate() {
                     // The model reads the namespace's description once, with its first tool.
                     member.description = paragraphs(tool.description.take(), member.description);
@@ -129,7 +129,7 @@ fn chosen_name(choice: &Value) -> Result<String, ApiError> {
 }
 
 impl WireTool {
-    fn offer(mut self, namespace: Option<&str>, param: &str) -> Result<Offer, ApiError> {
+    fn offer(self, namespace: Option<&str>, param: &str) -> Result<Offer, ApiError> {
         let is_custom = match self.r#type.as_str() {
             "function" => false,
             "custom" => true,
@@ -141,7 +141,7 @@ impl WireTool {
                 return Err(ApiError::unsupported(format!("{param}.type"), message));
             }
         };
-        let name = name_of(&mut self, param)?;
+        let name = required(self.name, param, "name")?;
         let mut offer = Offer {
             name: qualified_name(namespace, &name),
             known_as: ToolName { name, namespace: namespace.map(str::to_owned), is_custom },
@@ -172,11 +172,6 @@ impl WireTool {
         }
         Ok(offer)
     }
-}
-
-fn name_of(tool: &mut WireTool, param: &str) -> Result<String, ApiError> {
-    let param = format!("{param}.name");
-    tool.name.take().ok_or_else(|| ApiError::invalid(&param, format!("{param} is required")))
 }
 
 fn paragraphs(first: Option<String>, second: Option<String>) -> Option<String> {
