@@ -174,15 +174,20 @@ fn update(
         fetch(file)?.ok_or_else(|| FetchError::Refused(format!("its repository has no {file}")))
     };
 
-    // Refuse an unsupported model before its weights are fetched.
+    // Refuse an unsupported model before its weights are fetched. Weights that are here already are
+    // left to the load, which can tell whether a quantizer's config is theirs or a leftover.
+    let has_weights = cache.complete_snapshot(&[]).as_ref() == Some(&folder);
+    let check = || if has_weights { Ok(()) } else { (contents.check_config)(&folder) };
     require(files::CONFIG)?;
-    (contents.check_config)(&folder).map_err(HubError::Model)?;
+    check().map_err(HubError::Model)?;
     for file in contents.required {
         require(file)?;
     }
     for file in contents.optional {
         fetch(file)?;
     }
+    // A quantizer's own config is among those.
+    check().map_err(HubError::Model)?;
     if fetch(files::WEIGHTS)?.is_none() {
         fetch(files::WEIGHTS_INDEX)?.ok_or_else(|| {
             FetchError::Refused("its repository has no weights in the safetensors format".into())

@@ -11,6 +11,7 @@ use crate::{
     families::build_decoder,
     files,
     overrides::patch,
+    quant::Quantization,
 };
 
 /// The unit of parallel hashing. Changing it changes every fingerprint.
@@ -31,9 +32,13 @@ pub struct Model {
 }
 
 impl Model {
-    /// Refuses an unsupported model from its `config.json` alone.
+    /// Refuses an unsupported model without its weights: from `config.json`, and from a quantizer's
+    /// own config if the folder has one.
     pub fn check_config(folder: &Path) -> Result<()> {
         let config = Config::read(&read_config(folder, &Overrides::default())?.1)?;
+        if config.quantization.is_none() {
+            Quantization::read_beside(folder)?;
+        }
         (config.family.read)(&config).map(drop)
     }
 

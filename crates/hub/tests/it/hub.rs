@@ -270,6 +270,27 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn a_scheme_in_a_quantizers_own_config_is_refused_before_the_weights_are_fetched() {
+    for (file, config, word) in [
+        ("hf_quant_config.json", r#"{"quantization": {"quant_algo": "W4A8_AWQ"}}"#, "W4A8_AWQ"),
+        ("quantize_config.json", r#"{"bits": 3}"#, "3-bit"),
+        ("quant_config.json", r#"{"version": "GEMV"}"#, "GEMV"),
+    ] {
+        let setup = Setup::new("llama");
+        setup.mock.state().files.insert(file.into(), config.into());
+        setup.refused(NAME, None, &[file, word, "not supported"]);
+        assert!(setup.weight_offsets().is_empty());
+    }
+}
+
+#[test]
+fn a_leftover_quantizers_config_does_not_bar_a_cached_model() {
+    let setup = Setup::new("llama");
+    fs::write(setup.fetched(None).join("quantize_config.json"), r#"{"bits": 3}"#).unwrap();
+    assert_eq!(Model::open(&setup.hub.fetch(NAME, None).unwrap()).unwrap().quant_method, None);
+}
+
+#[test]
 fn no_name_leads_out_of_the_cache() {
     let setup = Setup::new("llama3");
     for name in ["", "../up", "./models/x", "/models/x", "a/b/c", "a--b", "a/b?c"] {
