@@ -7,6 +7,7 @@ use super::{
     fp8::BlockShape,
     int::IntScheme,
     publishers::{awq, compressed_tensors, gptq, modelopt},
+    targets::Targets,
 };
 use crate::{Result, config::Fields, files};
 
@@ -55,7 +56,7 @@ pub(crate) struct Quantization {
     pub method: QuantMethod,
     /// Of the FP8 weights that have neither one scale nor one for each row.
     pub(super) fp8_block: Option<BlockShape>,
-    pub(super) ints: Vec<IntScheme>,
+    pub(super) ints: Vec<(IntScheme, Targets)>,
     pub(super) fp4: Vec<PackedFormat>,
     /// What the stored zero points lack.
     pub(super) zero_point_offset: u8,

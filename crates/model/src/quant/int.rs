@@ -8,6 +8,7 @@ use super::{
     PackedFormat, PackedWeight,
     config::REMEDY,
     packed::{CodeLayout, Codes, GroupScales, PackedParts, ZeroPoints},
+    targets::Targets,
 };
 use crate::{Result, checkpoint::Stored, config::Fields};
 
@@ -41,6 +42,11 @@ impl IntScheme {
 
 /// How one publisher stores an integer matrix.
 pub(super) trait IntLayout {
+    /// The width that a code of a scheme with `bits` is stored in.
+    fn stored_bits(&self, bits: u32) -> u32 {
+        bits
+    }
+
     /// The type and shape of the codes' tensor, and their layout.
     fn codes(&self, shape: [usize; 2], bits: u32) -> (Dtype, [usize; 2], CodeLayout);
 
@@ -48,10 +54,17 @@ pub(super) trait IntLayout {
     fn scales(&self, grid: [usize; 2]) -> (Vec<usize>, [usize; 2]);
 
     fn zero_points(&self, stored: &Stored, grid: [usize; 2], bits: u32) -> Result<ZeroPoints>;
+
+    /// Whether the zero points in `stored` are those of a symmetric scheme.
+    fn are_symmetric(&self, stored: &Stored, grid: [usize; 2], bits: u32) -> Result<bool> {
+        Ok(self.zero_points(stored, grid, bits)?.are_symmetric(grid))
+    }
 }
 
 /// The tensors of one matrix. An error stands for one that is absent, which some schemes allow.
-pub(super) struct IntTensors {
+pub(super) struct IntTensors<'a> {
+    /// The name of its layer.
+    pub module: &'a str,
     pub codes: Stored,
     pub scales: Stored,
     pub zero_points: Result<Stored>,
@@ -59,12 +72,12 @@ pub(super) struct IntTensors {
     pub group_index: Result<Stored>,
 }
 
-impl IntTensors {
+impl IntTensors<'_> {
     /// `shape` is `[outputs, inputs]`.
     pub fn read(
         self,
         layout: &impl IntLayout,
-        schemes: &[IntScheme],
+        schemes: &[(IntScheme, Targets)],
         shape: [usize; 2],
     ) -> Result<PackedWeight> {
         let [outputs, inputs] = shape;
@@ -86,7 +99,7 @@ impl IntTensors {
 
         let zero_points = match self.zero_points {
             Ok(stored) if symmetric => {
-                if !layout.zero_points(&stored, grid, bits)?.are_symmetric(grid) {
+                if !layout.are_symmetric(&stored, grid, bits)? {
                     let problem = "holds zero points that the config's symmetric scheme rules \
                                    out; correct the config, or quantize the model again";
                     return Err(stored.invalid(problem.into()));
@@ -106,29 +119,31 @@ impl IntTensors {
     }
 
     /// The scheme that agrees with the tensors on most, by order of importance. If none agrees on
-    /// everything, reading by this one names the likeliest fault.
+    /// everything, reading by this one names the likeliest fault. An absent tensor may have been
+    /// lost, so in a tie the scheme that needs it wins, and the matrix is refused.
     fn closest(
         &self,
         layout: &impl IntLayout,
-        schemes: &[IntScheme],
+        schemes: &[(IntScheme, Targets)],
         shape @ [outputs, inputs]: [usize; 2],
     ) -> Option<IntScheme> {
-        let agreement = |scheme: &IntScheme| {
+        let agreement = |&(scheme, targets): &(IntScheme, &Targets)| {
             let grid = [outputs, inputs.div_ceil(scheme.group.unwrap_or(inputs))];
-            let are_symmetric = |stored| {
-                layout.zero_points(stored, grid, scheme.bits).is_ok_and(|x| x.are_symmetric(grid))
-            };
+            let are_symmetric =
+                |stored| layout.are_symmetric(stored, grid, scheme.bits).unwrap_or(false);
             (
                 self.codes.shape() == layout.codes(shape, scheme.bits).1,
                 self.scales.shape() == layout.scales(grid).0,
-                scheme.symmetric == self.zero_points.as_ref().map_or(true, are_symmetric),
-                scheme.reordered == self.group_index.is_ok(),
+                targets.kind_for(self.module),
+                scheme.symmetric == self.zero_points.as_ref().is_ok_and(are_symmetric),
+                scheme.reordered,
             )
         };
-        match schemes {
-            [only] => Some(*only),
-            several => several.iter().copied().max_by_key(agreement),
-        }
+        let mut stored = schemes.iter().map(|(scheme, targets)| {
+            (IntScheme { bits: layout.stored_bits(scheme.bits), ..*scheme }, targets)
+        });
+        let closest = if schemes.len() == 1 { stored.next() } else { stored.max_by_key(agreement) };
+        closest.map(|(scheme, _)| scheme)
     }
 
     fn group(&self, scheme: IntScheme, inputs: usize) -> Result<usize> {

@@ -1,8 +1,8 @@
 //! Quantized weights: what a config declares, and how each publisher stores them.
 //!
-//! A matrix's own tensors show whether it is quantized and how, so the lists of layers to quantize
-//! or to ignore need no reading. The config says which schemes may occur, and a matrix that fits
-//! none of them is refused.
+//! A matrix's own tensors show whether it is quantized and how, so the lists of layers to ignore
+//! need no reading. The config says which schemes may occur, and a matrix that fits none of them is
+//! refused. Where several fit, the layers that each is declared for decide.
 
 mod config;
 mod fp4;
@@ -11,6 +11,7 @@ mod int;
 pub mod minifloat;
 mod packed;
 mod publishers;
+mod targets;
 
 pub(crate) use self::config::Quantization;
 pub use self::{

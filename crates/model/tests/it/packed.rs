@@ -37,6 +37,16 @@ fn overwritten(model: &str, name: &str, bytes: &[u8]) -> Folder {
     Folder::of(model).tensors(|x| x.get_mut(name).unwrap().2[..bytes.len()].copy_from_slice(bytes))
 }
 
+/// The same weights as those of a model with bf16 scales for groups of 128.
+fn in_groups_of_64(model: &str) -> Folder {
+    Folder::of(model).tensors(|tensors| {
+        for (_, (_, shape, bytes)) in tensors.iter_mut().filter(|x| x.0.ends_with("weight_scale")) {
+            shape[1] *= 2;
+            *bytes = bytes.chunks(2).flat_map(|scale| scale.repeat(2)).collect();
+        }
+    })
+}
+
 #[test]
 fn each_layer_gets_the_format_that_its_tensors_have() {
     let int = |bits, group, symmetric| Some(PackedFormat::Int { bits, group, symmetric });
@@ -108,6 +118,53 @@ fn a_first_version_zero_point_of_fifteen_stands_for_zero() {
     let (q, mut zero_points) = (attention(&folder.open().decoder, 0).q, [9; 4]);
     packed(&q.weight).unwrap().write_zero_points(0..2, &mut zero_points);
     assert_eq!([zero_points[0], zero_points[2]], [0, 4]);
+}
+
+#[test]
+fn symmetric_zero_points_of_the_second_version_may_be_declared_as_the_first() {
+    let stored_as = |byte| {
+        Folder::of("gptq").tensors(|tensors| {
+            let zero_points = tensors.iter_mut().filter(|(name, _)| name.ends_with(".qzeros"));
+            zero_points.for_each(|(_, (.., bytes))| bytes.fill(byte));
+        })
+    };
+    assert!(values(&stored_as(0x88).open()) == values(&Folder::of("gptq").open()));
+    stored_as(0x87).refused(&["qzeros", "symmetric"]);
+}
+
+#[test]
+fn targets_decide_whether_a_layer_may_lack_a_tensor() {
+    let model = "compressed-int4-moe";
+    let want = values(&Folder::of(model).open());
+    let plain = json!({"num_bits": 4, "group_size": 64});
+    for (key, value, tensor) in [
+        ("symmetric", json!(false), "weight_zero_point"),
+        ("actorder", json!("group"), "weight_g_idx"),
+    ] {
+        let mut demanding = plain.clone();
+        demanding[key] = value;
+        // The targets of the scheme that does without the tensor, and of the one that needs it.
+        for (without, with, loads) in [
+            ("Linear", "lm_head", true),
+            ("Linear", "re:self_attn", true),
+            ("re:(?!lm_head)", "Linear", true),
+            ("Linear", "re:.*q_proj$", false),
+            ("re:.*", Q, false),
+            ("Linear", "Linear", false),
+            ("re:(", "another.name", false),
+        ] {
+            let groups = json!({
+                "a": {"targets": [with], "weights": demanding},
+                "b": {"targets": [without], "weights": plain},
+            });
+            let folder = in_groups_of_64(model).declaring("/config_groups", groups);
+            if loads {
+                assert!(values(&folder.open()) == want, "{without}, {with}");
+            } else {
+                folder.refused(&["lack", &format!("{Q}.{tensor}")]);
+            }
+        }
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ use crate::{
         config::allow_only,
         int::{IntLayout, IntScheme},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},
+        targets::Targets,
     },
 };
 
@@ -35,7 +36,8 @@ pub(in crate::quant) fn read_config(fields: &Fields) -> Result<Quantization> {
     let group = IntScheme::read_group(&fields, key(["group_size", "q_group_size"]))?;
     // Zero points are stored and subtracted whatever `zero_point` says.
     let scheme = IntScheme { bits: BITS, group, symmetric: false, reordered: false };
-    Ok(Quantization { ints: vec![scheme], ..Quantization::new(QuantMethod::Awq) })
+    let ints = vec![(scheme, Targets::default())];
+    Ok(Quantization { ints, ..Quantization::new(QuantMethod::Awq) })
 }
 
 pub(super) fn take(

@@ -16,6 +16,7 @@ use crate::{
         fp4::{Fp4Tensors, global_scale},
         int::{IntLayout, IntScheme, IntTensors},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},
+        targets::Targets,
     },
 };
 
@@ -47,13 +48,13 @@ pub(in crate::quant) fn read_config(fields: &Fields) -> Result<Quantization> {
         let Some(group) = groups.object(name)? else { continue };
         allow_only(&group, "format", &FORMATS)?;
         if let Some(weights) = group.object("weights")? {
-            add_scheme(&mut declared, &weights)?;
+            add_scheme(&mut declared, &weights, group.get("targets")?.unwrap_or_default())?;
         }
     }
     Ok(declared)
 }
 
-fn add_scheme(declared: &mut Quantization, weights: &Fields) -> Result<()> {
+fn add_scheme(declared: &mut Quantization, weights: &Fields, targets: Vec<String>) -> Result<()> {
     let kind = weights.get::<String>("type")?.unwrap_or_else(|| "int".into());
     let bits = weights.get::<u32>("num_bits")?.unwrap_or(8);
     let symmetric = weights.get("symmetric")?.unwrap_or(true);
@@ -63,7 +64,8 @@ fn add_scheme(declared: &mut Quantization, weights: &Fields) -> Result<()> {
             let group = IntScheme::read_group(weights, "group_size")?;
             let order = weights.get::<Value>("actorder")?;
             let reordered = order.is_some_and(|x| x == "group" || x == "dynamic" || x == true);
-            declared.ints.push(IntScheme { bits, group, symmetric, reordered });
+            let scheme = IntScheme { bits, group, symmetric, reordered };
+            declared.ints.push((scheme, Targets::new(targets)));
         }
         ("float", 4 | 8) if !symmetric => {
             return Err(weights.unsupported("`symmetric` false in a float format", REMEDY));
@@ -119,12 +121,10 @@ pub(super) fn take(
         return fp4.read(format, shape, row_scale).map(Some);
     }
     let layout = Layout { is_packed, has_one_scale: scales.shape() == [1] };
-    // Unless they are packed, codes of any width take a byte each.
-    let as_stored = |&x: &IntScheme| IntScheme { bits: if is_packed { x.bits } else { 8 }, ..x };
-    let schemes: Vec<_> = declared.ints.iter().map(as_stored).collect();
     let (zero_points, group_index) =
         (tensors.take("weight_zero_point"), tensors.take("weight_g_idx"));
-    IntTensors { codes, scales, zero_points, group_index }.read(&layout, &schemes, shape).map(Some)
+    let ints = IntTensors { module: tensors.module, codes, scales, zero_points, group_index };
+    ints.read(&layout, &declared.ints, shape).map(Some)
 }
 
 struct Layout {
@@ -133,6 +133,11 @@ struct Layout {
 }
 
 impl IntLayout for Layout {
+    /// Unless they are packed, codes of any width take a byte each.
+    fn stored_bits(&self, bits: u32) -> u32 {
+        if self.is_packed { bits } else { 8 }
+    }
+
     fn codes(&self, [outputs, inputs]: [usize; 2], bits: u32) -> (Dtype, [usize; 2], CodeLayout) {
         if self.is_packed {
             (Dtype::I32, [outputs, inputs * bits as usize / 32], CodeLayout::Rows)

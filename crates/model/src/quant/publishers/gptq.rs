@@ -13,6 +13,7 @@ use crate::{
         config::allow_only,
         int::{IntLayout, IntScheme, IntTensors},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},
+        targets::Targets,
     },
 };
 
@@ -37,6 +38,8 @@ pub(in crate::quant) fn read_config(fields: &Fields) -> Result<Quantization> {
             }
         }
     }
+    // A layer always has its zero points and its index of groups, so the patterns need no matching.
+    let ints = ints.into_iter().map(|scheme| (scheme, Targets::default())).collect();
     // The first version of the format stores each zero point less one.
     let zero_point_offset = if is_v2 { 0 } else { 1 };
     Ok(Quantization { ints, zero_point_offset, ..Quantization::new(QuantMethod::Gptq) })
@@ -66,11 +69,12 @@ pub(super) fn take(
 }
 
 /// AWQ's have the same names.
-pub(super) fn take_tensors(tensors: &ModuleTensors) -> Result<Option<IntTensors>> {
+pub(super) fn take_tensors<'a>(tensors: &ModuleTensors<'a>) -> Result<Option<IntTensors<'a>>> {
     if tensors.dtype(CODES).is_none() {
         return Ok(None);
     }
     Ok(Some(IntTensors {
+        module: tensors.module,
         codes: tensors.take(CODES)?,
         scales: tensors.take("scales")?,
         zero_points: tensors.take("qzeros"),
@@ -104,5 +108,12 @@ impl IntLayout for Gptq {
             bits,
             offset: self.zero_point_offset,
         })
+    }
+
+    /// Qwen3.5's checkpoints declare the first version but store the second's zero points. Those of
+    /// a symmetric scheme are all alike, so the mistake leaves no doubt about the weights.
+    fn are_symmetric(&self, stored: &Stored, grid: [usize; 2], bits: u32) -> Result<bool> {
+        let declared = self.zero_points(stored, grid, bits)?;
+        Ok(declared.are_symmetric(grid) || ZeroPoints { offset: 0, ..declared }.are_symmetric(grid))
     }
 }
