@@ -1,7 +1,8 @@
 use std::{error::Error, path::Path, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, Row, SamplingParams, StepPlan, capture_list,
+    BatchExecutionDescriptor, PAGE_TOKENS, Row, RowInput, SamplingParams, StatePages, StateUpdate,
+    StepPlan, capture_list,
 };
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::{Decoder, Linear, Model, Op};
@@ -36,7 +37,7 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         max_num_seqs: 256,
         max_num_batched_tokens: 8192,
         max_model_len: 16_384,
-        kv_cache_tokens: Some(200_000),
+        kv_cache_tokens: model.decoder.recurrents().next().is_none().then_some(200_000),
         capture: capture_list(256, 8192),
         speculation: None,
     };
@@ -65,6 +66,7 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         let mut plan = StepPlan { rows: (0..rows).map(row).collect(), ..StepPlan::default() };
         let sampling = SamplingParams { temperature, top_p: 0.95, ..SamplingParams::default() };
         plan.rows.iter().for_each(|row| plan.setups.push(row.slot, &sampling, &[], 0, &[], 0));
+        give_states(&mut executor, &mut plan, rows * groups * pages)?;
         let fits = |graph: &&BatchExecutionDescriptor| {
             graph.num_tokens == plan.num_tokens()
                 && graph.uniform_token_count.is_some() == (tokens == 1)
@@ -79,7 +81,43 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
     Ok(())
 }
 
-/// The matmuls, and then attention. Tokens are taken to use the experts evenly.
+/// For a model with recurrent layers, gives each row a state in the pages from `first_page`. A lone token
+/// is moved to the middle of its page, behind as many pending tokens as a decoding step has on average.
+fn give_states(
+    executor: &mut CudaExecutor,
+    plan: &mut StepPlan,
+    first_page: usize,
+) -> Result<(), Box<dyn Error>> {
+    let width = executor.info().state_pages;
+    if width == 0 {
+        return Ok(());
+    }
+    let mut earlier = StepPlan::default();
+    for (index, row) in plan.rows.iter_mut().enumerate() {
+        let pages: StatePages = table((first_page + index * width..).take(width)).pages.into();
+        let RowInput::Chunk { start, tokens } = &mut row.input else {
+            unreachable!("rows are chunks")
+        };
+        let boundary = *start - *start % PAGE_TOKENS as u32;
+        let state = StateUpdate {
+            read: (boundary > 0).then(|| pages.clone()),
+            write: Some(pages),
+            uncommitted: 0,
+        };
+        if tokens.len() > 1 {
+            row.state = state;
+            continue;
+        }
+        *start = boundary + PAGE_TOKENS as u32 / 2;
+        let input = RowInput::Chunk { start: boundary, tokens: vec![0; PAGE_TOKENS / 2] };
+        earlier.rows.push(Row { input, state, sample: false, ..row.clone() });
+    }
+    executor.forward(&earlier, BatchExecutionDescriptor::eager(earlier.shape()))?;
+    executor.sample(&[])?;
+    Ok(executor.collect().map(drop)?)
+}
+
+/// The matmuls, and then attention. Recurrent states are left out. Tokens are taken to use the experts evenly.
 fn step_floor_us(decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
     let head = decoder.vocab_size * decoder.hidden_size;
     // The bytes that the step reads, and the weights that each token is multiplied by.
