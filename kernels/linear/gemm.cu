@@ -244,6 +244,16 @@ DEVICE float bias_of(const Args& a, const Tile& tile, int column) {
     return tile.column + column < a.n ? a.bias[tile.w_row + column] : 0;
 }
 
+// Lanes load neighbouring columns and trade them, which takes fewer registers than loading their own.
+DEVICE void add_bias(const Args& a, const Tile& tile, float (&sum)[TILE_N / 2]) {
+    UNROLL for (int first = 0; first < TILE_N; first += 32) {
+        float loaded = bias_of(a, tile, first + threadIdx.x % 32);
+        UNROLL for (int i = first / 2; i < min(first + 32, TILE_N) / 2; i++) {
+            sum[i] += __shfl_sync(ALL_LANES, loaded, i / 4 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        }
+    }
+}
+
 // sum = rows * transpose(columns) over one box, plus the old sum if it ACCUMULATES.
 template <bool ACCUMULATES, int SUMS>
 DEVICE void start_box(float (&sum)[SUMS], u64 rows, u64 columns) {
@@ -317,9 +327,7 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
     for (Tile tile; tiles.next(a, tile);) {
         float sum[TILE_N / 2] = {};
         sum_tile(a, stages, ring, tile, warp, sum);
-        if (a.bias) {
-            UNROLL for (int i = 0; i < TILE_N / 2; i++) sum[i] += bias_of(a, tile, i / 4 * 8 + lane % 4 * 2 + i % 2);
-        }
+        if (a.bias) add_bias(a, tile, sum);
         UNROLL for (int half = 0; half < 2; half++) {
             int first_row = tile.row + warp * 16 + half * 8, row = first_row + lane / 4;
             int columns = row < tile.end_row ? a.n - tile.column : 0;
