@@ -4,3 +4,4 @@ mod groups;
 mod handoff;
 mod serving;
 mod speculation;
+mod states;

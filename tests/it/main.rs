@@ -30,6 +30,7 @@ mod scheduling;
 mod security;
 mod sessions;
 mod speculation;
+mod states;
 mod structured;
 mod telemetry;
 mod terminal_chat;

@@ -14,6 +14,7 @@ pub mod models;
 mod server;
 pub mod source;
 pub mod speculation;
+pub mod states;
 pub mod usage;
 
 use std::path::Path;

@@ -1,5 +1,7 @@
 //! Every kind of request, broken at a known token by every kind of signal.
 
+use std::path::Path;
+
 use baton_proto::v1::generate_request::Constraint;
 use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
@@ -68,11 +70,16 @@ async fn over_kserve(gateway: &Server) -> Vec<u32> {
 }
 
 pub async fn tapped_worker(cluster: &Cluster) -> (Server, Tap) {
+    tapped(cluster, smol(), "").await
+}
+
+/// A worker of `model` that gateways reach through a tap.
+pub async fn tapped(cluster: &Cluster, model: &Path, flags: &str) -> (Server, Tap) {
     let port = Port::reserve();
     let tap = Tap::to(port.address());
     let (port, host) = (port.address().port(), tap.address);
-    let flags = format!("{SMALL_POOL} --grpc-port {port} --advertise-host {host}");
-    (cluster.worker(smol(), &flags).await, tap)
+    let flags = format!("{SMALL_POOL} {flags} --grpc-port {port} --advertise-host {host}");
+    (cluster.worker(model, &flags).await, tap)
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ mod prefixes;
 mod reasoning;
 mod responses;
 mod speculation;
+mod states;
 pub mod tap;
 
 use std::time::{Duration, Instant};

@@ -4,9 +4,9 @@ use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::{GenerateRequest, Tokens};
 use baton_tests::models::fixture;
 use baton_tests::speculation::{ACCEPTED, Letters, drafters, pinned};
-use baton_tests::{Cluster, Port, Server};
+use baton_tests::{Cluster, Server};
 
-use super::tap::Tap;
+use super::exact::tapped;
 use super::{Reader, SMALL_POOL, content, failovers, sampled};
 
 #[tokio::test]
@@ -22,15 +22,13 @@ async fn an_answer_with_drafts_is_the_same_after_a_kill() {
         sampling.logit_bias = letters.0.iter().map(|&id| (id, 100.0)).collect();
         let want = content(plain.grpc.generate(request.clone()).await.unwrap());
 
-        let (port, flags) = (Port::reserve(), format!("{SMALL_POOL} {}", pinned(&drafter.config)));
-        let (tap, port) = (Tap::to(port.address()), port.address().port());
-        let tapped = format!("{flags} --grpc-port {port} --advertise-host {}", tap.address);
-        let worker = cluster.worker(&model, &tapped).await;
+        let flags = pinned(&drafter.config);
+        let (worker, tap) = tapped(&cluster, &model, &flags).await;
         let gateway = cluster.gateway(1, "").await;
         tap.cut_after(40);
         let mut reader = Reader::open(&gateway, request).await;
         reader.read(30_usize.saturating_sub(reader.answer.token_ids.len())).await;
-        let successor = cluster.worker(&model, &flags).await;
+        let successor = cluster.worker(&model, &format!("{SMALL_POOL} {flags}")).await;
         gateway.wait_for_workers(2).await;
         assert!(worker.http.metric(ACCEPTED).await > 0.0, "{drafter:?}");
         worker.process.signal("KILL");
