@@ -34,6 +34,8 @@ async fn a_drafter_that_does_not_fit_is_refused_at_start_with_the_reason() {
         ("llama", named("eagle3", "mimo-eagle3"), "the states that enter layers [-1, 1, 2]"),
         ("llama", named("eagle3", "llama"), "an EAGLE-3 head is one dense layer"),
         ("llama", json!({"method": "mtp"}), "has no multi-token prediction layer"),
+        ("qwen3.5", json!({"method": "lookahead"}), "lookahead's guesses branch"),
+        ("llama", named("draft_model", "qwen3.5"), "a draft_model cannot have recurrent layers"),
     ] {
         let flags = format!("--port 0 --grpc-port 0 --speculative-config {config}");
         let mut process = Server::spawn(fixture(model), &flags);

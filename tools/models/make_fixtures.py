@@ -17,7 +17,14 @@ from typing import Any
 
 import torch
 import transformers
-from tiny_drafters import DRAFTERS, add_prediction_layer, record_drafter, write_heads
+from tiny_drafters import (
+    DRAFTERS,
+    HYBRIDS,
+    add_hybrid_prediction_layer,
+    add_prediction_layer,
+    record_drafter,
+    write_heads,
+)
 from tiny_folders import SPECIAL_TOKENS, auto_class, write_tiny
 from tiny_models import TINY_MODELS, VOCAB_SIZE, Json, Tiny
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig
@@ -177,6 +184,8 @@ def make_tiny(tiny: Tiny) -> None:
     record(FIXTURES / tiny.name, prompts, REFERENCES / f"{tiny.name}.json")
     if tiny.name == "mimo":
         add_prediction_layer(FIXTURES / tiny.name, rng)
+    if tiny.name in HYBRIDS:
+        add_hybrid_prediction_layer(FIXTURES / tiny.name)
 
 
 def make(names: list[str]) -> None:

@@ -3,6 +3,7 @@
 A reference uses no cache: each pass runs the drafter over the whole sequence so far.
 """
 
+import functools
 import json
 import tempfile
 import zlib
@@ -12,11 +13,12 @@ from typing import Any
 
 import torch
 from eagle3 import Head, default_taps, head_config, save
+from hybrid_mtp import HybridPredictionLayer
 from safetensors.torch import load_file, save_file
-from tiny_folders import SPECIAL_TOKENS, Weights, random_weight, write_json
+from tiny_folders import SPECIAL_TOKENS, Weights, auto_class, random_weight, write_json
 from tiny_models import VOCAB_SIZE, Json, shape
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer, Qwen2RMSNorm, Qwen2RotaryEmbedding
 
 PASSES = 4
@@ -24,13 +26,20 @@ PASSES = 4
 PROMPT_LENGTHS = (1, 14, 70)
 # A case is kept only if no rounding can change its drafts.
 MARGIN_MIN = 0.4
+# The same for the logits of a drafter's router.
+ROUTER_MARGIN_MIN = 0.15
 # The error of bf16 is taken over more prompts than are kept, so that its largest is steady.
 BF16_PROMPTS = 30
 
 MTP_PREFIX = "model.mtp_layers.0."
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
 
 # From the tokens so far and the drafts so far to the next draft's logits.
 Drafter = Callable[[list[int], list[int]], Tensor]
+
+
+class NearTieError(Exception):
+    """Rounding could send the token to another expert."""
 
 
 def random_weights(module: nn.Module, rng: torch.Generator) -> Weights:
@@ -41,7 +50,9 @@ def load_target(folder: Path, dtype: torch.dtype) -> Any:
     """Without its prediction layer, a MiMo model is a Qwen2 one, which `transformers` knows."""
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"] != "mimo":
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        loaded = AutoConfig.from_pretrained(folder)
+        loaded.time_step_min = 0.0  # Baton never clamps Mamba-2's dt.
+        return auto_class(loaded).from_pretrained(folder, config=loaded, dtype=dtype)
     weights = load_file(folder / "model.safetensors")
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), config | {"model_type": "qwen2"})
@@ -85,6 +96,19 @@ def add_prediction_layer(folder: Path, rng: torch.Generator) -> None:
     write_json(folder / "config.json", config)
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     weights |= {MTP_PREFIX + name: weight for name, weight in random_weights(PredictionLayer(folder), rng).items()}
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def add_hybrid_prediction_layer(folder: Path) -> None:
+    config, rng = (
+        AutoConfig.from_pretrained(folder),
+        torch.Generator().manual_seed(zlib.crc32(folder.name.encode()) + 1),
+    )
+    layer = HybridPredictionLayer(config)
+    weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
+    for name, weight in sorted(layer.state_dict().items()):
+        is_centered = name.endswith("norm.weight") and config.model_type != "nemotron_h"
+        weights[layer.stored_name(name)] = (random_weight(name, weight.shape, rng) - int(is_centered)).bfloat16()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
@@ -134,6 +158,38 @@ def mtp(folder: Path, target: Any) -> Drafter:
     return logits
 
 
+def refuse_near_tie(router: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Only the last token's experts bear on its draft."""
+    logits = inputs[0].flatten(0, -2)[-1] @ router.weight.T
+    if hasattr(router, "e_score_correction_bias"):
+        logits = 4 * (logits.sigmoid() + router.e_score_correction_bias)  # A sigmoid's slope is at most 1/4.
+    if -logits.topk(router.top_k + 1).values.diff()[-1] < ROUTER_MARGIN_MIN:
+        raise NearTieError
+
+
+def hybrid_mtp(folder: Path, target: Any) -> Drafter:
+    layer, weights = HybridPredictionLayer(target.config), load_file(folder / "model.safetensors")
+    layer.load_state_dict({name: weights[layer.stored_name(name)] for name in layer.state_dict()})
+    for parameter in layer.parameters():  # The buffers stay in float32.
+        parameter.data = parameter.data.to(target.dtype)
+    for name, module in layer.named_modules():
+        if name.endswith(".gate") and target.dtype == torch.float32:
+            module.register_forward_pre_hook(refuse_near_tie)
+
+    @functools.lru_cache(maxsize=1)
+    def final_states(*tokens: int) -> Tensor:
+        return target.model(torch.tensor([tokens]), use_cache=False).last_hidden_state
+
+    def logits(tokens: list[int], drafts: list[int]) -> Tensor:
+        states = final_states(*tokens[:-1])
+        for done in range(len(drafts) + 1):
+            last = layer(states, target.get_input_embeddings()(torch.tensor([tokens[1:] + drafts[:done]])))[:, -1:]
+            states = torch.cat([states, last], 1)
+        return target.lm_head(last)[0, 0]
+
+    return logits
+
+
 def eagle3(folder: Path, target: Any) -> Drafter:
     config = json.loads((folder / "config.json").read_text())
     config |= config.pop("transformer_layer_config", {})
@@ -160,7 +216,7 @@ DRAFTERS = {
     "mimo-eagle3": (eagle3, "mimo-eagle3", "mimo"),
     "llama-eagle3": (eagle3, "llama-eagle3", "llama"),
     "llama-draft-model": (standalone, "qwen3", "llama"),
-}
+} | {f"{name}-mtp": (hybrid_mtp, name, name) for name in HYBRIDS}
 
 
 def draft(drafter: Drafter, tokens: list[int], offsets: Tensor) -> tuple[list[int], Tensor]:
@@ -188,7 +244,10 @@ def record_drafter(fixtures: Path, name: str, out: Path) -> None:
         wanted = len(cases) < len(PROMPT_LENGTHS)
         length = PROMPT_LENGTHS[len(cases) if wanted else len(errors) // PASSES % len(PROMPT_LENGTHS)]
         tokens = torch.randint(len(SPECIAL_TOKENS), VOCAB_SIZE, (length + 1,), generator=rng).tolist()
-        drafts, logits = draft(exact, tokens, offsets)
+        try:
+            drafts, logits = draft(exact, tokens, offsets)
+        except NearTieError:
+            continue
         if not wanted:
             errors += [(rounded(tokens, drafts[:done]) - logits[done]).abs() for done in range(PASSES)]
         elif -logits.topk(2).values.diff().max() >= MARGIN_MIN:

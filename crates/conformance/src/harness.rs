@@ -84,7 +84,15 @@ impl Limits {
 }
 
 /// A fresh executor, whose pool also has room for the model's recurrent states.
-pub fn executor<B: Backend>(backend: &B, model: &Model, mut limits: Limits) -> B::Executor {
+pub fn executor<B: Backend>(backend: &B, model: &Model, limits: Limits) -> B::Executor {
+    backend.build(model, &config_with_states(backend, model, limits))
+}
+
+pub(crate) fn config_with_states(
+    backend: &impl Backend,
+    model: &Model,
+    mut limits: Limits,
+) -> ExecutorConfig {
     if model.decoder.recurrents().next().is_some() {
         // Only an executor knows how many pages a state takes.
         let small = Limits { graphs: false, ..Limits::new(1, 16, 16) }.executor_config();
@@ -93,7 +101,7 @@ pub fn executor<B: Backend>(backend: &B, model: &Model, mut limits: Limits) -> B
         limits.pool_tokens +=
             limits.states * (state_pages.div_ceil(groups.len()) * PAGE_TOKENS) as u32;
     }
-    backend.build(model, &limits.executor_config())
+    limits.executor_config()
 }
 
 /// An engine over a fresh executor.

@@ -76,7 +76,11 @@ impl CudaExecutor {
         let sampler = Sampler::new(loader, &limits)?;
         let builder = Builder::new(loader, &stream, limits, decoder.hidden_size);
         let builder = builder.with_options(options.fp8, placement)?;
-        let wiring = Wiring { taps: drafter.map_or(&[], DraftModel::taps), ..Wiring::default() };
+        let wiring = Wiring {
+            taps: drafter.map_or(&[], DraftModel::taps),
+            tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
+            ..Wiring::default()
+        };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;
         let draft_network = drafter.map(|model| {
             DraftNetwork::new(loader, &stream, model, &network, &limits, options.deterministic)

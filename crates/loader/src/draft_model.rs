@@ -1,6 +1,6 @@
 //! The model that `--speculative-config` names, if it names one.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use baton_engine::{EngineInfo, ModelDrafter, ModelDrafterConfig};
 use baton_hub::{locate, locate_head};
 use baton_model::{DraftModel, Model};
@@ -9,10 +9,16 @@ use crate::speculation::{Checkpoint, Method, ModelKind, SpeculativeConfig};
 
 /// Blocks for the download. A drafter that does not fit `target` is refused.
 pub fn open(config: Option<&SpeculativeConfig>, target: &Model) -> Result<Option<DraftModel>> {
-    let Some(Method::Model { kind, .. }) = config.map(|config| &config.method) else {
-        return Ok(None);
+    let has_state = target.decoder.recurrents().next().is_some();
+    let drafter = match config.map(|config| &config.method) {
+        Some(Method::Model { kind, .. }) => load(kind, target).map(Some),
+        Some(Method::Lookahead(_)) if has_state => Err(anyhow!(
+            "lookahead's guesses branch, and the state of this model's recurrent layers cannot; use \
+             mtp or ngram"
+        )),
+        _ => Ok(None),
     };
-    load(kind, target).map(Some).context("cannot use the drafter of --speculative-config")
+    drafter.context("cannot use the drafter of --speculative-config")
 }
 
 fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel> {

@@ -92,7 +92,9 @@ impl FromStr for SpeculativeConfig {
             "lookahead" => Method::Lookahead(keys.lookahead(drafts.unwrap_or(2))?),
             "draft_model" => model(ModelKind::DraftModel(keys.checkpoint(name)?), 4),
             "eagle3" => model(ModelKind::Eagle3(keys.checkpoint(name)?), 3),
-            "mtp" | "mimo_mtp" => model(ModelKind::Mtp, 1),
+            "mtp" | "mimo_mtp" | "qwen3_next_mtp" | "qwen3_5_mtp" | "nemotron_h_mtp" => {
+                model(ModelKind::Mtp, 3)
+            }
             _ => return Err(format!("the method {name:?} is not supported; use {METHODS}")),
         };
         let adaptive = keys.flag("adaptive")?.unwrap_or(true);
@@ -227,7 +229,9 @@ mod tests {
             json!({"model": "m", "draft_tensor_parallel_size": 1}),
             Ok(Method::Model { kind, drafts: 4 }),
         );
-        check(json!({"method": "mimo_mtp"}), Ok(Method::Model { kind: ModelKind::Mtp, drafts: 1 }));
+        for name in ["mtp", "mimo_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp"] {
+            check(json!({"method": name}), Ok(Method::Model { kind: ModelKind::Mtp, drafts: 3 }));
+        }
     }
 
     #[test]

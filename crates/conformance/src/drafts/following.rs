@@ -60,8 +60,8 @@ pub(super) fn check(backend: &impl DraftBackend, fixture: &DraftFixture) {
     let want: Vec<_> = want.expect("the plain run").into_iter().map(|x| x.tokens).collect();
 
     let (sender, records) = channel();
-    let cached = Limits { prefix_caching: true, ..limits };
-    for (limits, rounds) in [(cached, 2), (Limits { pool_tokens: 160, ..limits }, 1)] {
+    // Gives the tokens that came from the cache, and the preemptions.
+    let check_rounds = |limits, rounds| {
         let mut engine = drafting_engine(backend, fixture, limits, sender.clone());
         let mut cached_tokens = 0;
         for _ in 0..rounds {
@@ -74,13 +74,16 @@ pub(super) fn check(backend: &impl DraftBackend, fixture: &DraftFixture) {
             (20..stats.draft_tokens - 20).contains(&stats.accepted_tokens),
             "{name}: {stats:?}"
         );
-        let disturbed =
-            if limits.prefix_caching { cached_tokens.into() } else { engine.stats().preemptions };
-        assert!(disturbed > 0, "{name}: nothing was cached, or nothing preempted");
-    }
+        (cached_tokens, engine.stats().preemptions)
+    };
+    let (cached_tokens, _) = check_rounds(Limits { prefix_caching: true, states: 16, ..limits }, 2);
+    assert!(cached_tokens > 0, "{name}: nothing was cached");
+    // Which pool runs out depends on the size of a state, and on how many drafts are accepted.
+    let preempts = |pool_tokens| check_rounds(Limits { pool_tokens, states: 4, ..limits }, 1).1 > 0;
+    let mut pools = (160..320).step_by(32).chain([CONTEXT]);
+    assert!(pools.any(preempts), "{name}: nothing was preempted");
 
-    let config = Limits::new(1, CONTEXT, CONTEXT).drafting(DRAFTS).executor_config();
-    let mut executor = backend.build_with_drafter(&fixture.target.model, &fixture.drafter, &config);
+    let mut executor = fixture.executor(backend, Limits::new(1, CONTEXT, CONTEXT).drafting(DRAFTS));
     for (Request { tokens, sampling, .. }, got) in records.try_iter() {
         let mut sequence = Sequence::new(0, 0..CONTEXT / 16, tokens[..tokens.len() - 1].to_vec());
         sequence.sampling = sampling;
@@ -100,7 +103,7 @@ fn drafting_engine(
 ) -> Engine {
     let (model, limits) = (&fixture.target.model, limits.drafting(DRAFTS));
     let config = limits.executor_config();
-    let mut executor = backend.build_with_drafter(model, &fixture.drafter, &config);
+    let mut executor = fixture.executor(backend, limits);
     backend.poison(&mut executor);
     let drafter = ModelDrafter::new(ModelDrafterConfig {
         drafts_max: DRAFTS,

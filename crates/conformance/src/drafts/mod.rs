@@ -10,8 +10,9 @@ use serde::Deserialize;
 
 pub use self::passes::{LogitError, measure_draft_logits};
 use crate::{
-    Backend, Fixture,
+    Backend, Fixture, Limits,
     fixture::{read_reference, reference_path, root},
+    harness::config_with_states,
 };
 
 pub trait DraftBackend: Backend {
@@ -52,14 +53,24 @@ struct DraftCase {
 }
 
 impl DraftFixture {
-    /// Between them they have every option of [`DraftModel`].
+    /// Between them and [`Self::all_hybrid`] they have every option of [`DraftModel`].
     pub fn all() -> impl Iterator<Item = Self> {
         ["mimo-mtp", "mimo-eagle3", "llama-eagle3", "llama-draft-model"].into_iter().map(Self::tiny)
     }
 
+    /// The prediction layer of each family that has a recurrent state.
+    pub fn all_hybrid() -> impl Iterator<Item = Self> {
+        ["qwen3.5-mtp", "qwen3.5-moe-mtp", "qwen3-next-mtp", "nemotron-h-mtp"]
+            .into_iter()
+            .map(Self::tiny)
+    }
+
     /// `name` is the target's, then the method's.
     pub fn tiny(name: &str) -> Self {
-        let (target, method) = name.split_once('-').expect("the name has two parts");
+        let (target, method) = match name.strip_suffix("-mtp") {
+            Some(target) => (target, "mtp"),
+            None => name.split_once('-').expect("the name has two parts"),
+        };
         let target = Fixture::tiny(target);
         let drafter = match method {
             "mtp" => DraftModel::mtp(&target.model),
@@ -73,6 +84,16 @@ impl DraftFixture {
             drafter,
             reference: read_reference(&reference_path(name)),
         }
+    }
+
+    /// A fresh executor with the target and the drafter.
+    fn executor<B: DraftBackend>(&self, backend: &B, limits: Limits) -> B::Executor {
+        let model = &self.target.model;
+        backend.build_with_drafter(
+            model,
+            &self.drafter,
+            &config_with_states(backend, model, limits),
+        )
     }
 
     /// The row that drafts after `tokens` from nothing. The latest step must have fed all but the

@@ -36,8 +36,7 @@ fn prefilled<B: DraftBackend>(
     let cases = &fixture.reference.cases;
     let count = cases.len() as u32;
     let limits = Limits::new(count, 128, 16 * PAGES_PER_CASE).drafting(PASSES);
-    let config = limits.executor_config();
-    let mut executor = backend.build_with_drafter(&fixture.target.model, &fixture.drafter, &config);
+    let mut executor = fixture.executor(backend, limits);
     backend.poison(&mut executor);
     let (mut sequences, mut rows, mut first) = (Vec::new(), Vec::new(), 0);
     for (slot, case) in (0..count).rev().zip(cases) {

@@ -12,6 +12,7 @@ use crate::{
 };
 
 pub(super) struct StateReader {
+    tap_norm: Option<Norm>,
     tap_projection: Option<Matrix>,
     token_norm: Norm,
     state_norm: Norm,
@@ -23,7 +24,7 @@ pub(super) struct StateReader {
 /// As [`InputJoin`].
 enum Join {
     Attention { normed_residual: bool },
-    Projection(Matrix),
+    Projection { matrix: Matrix, state_first: bool },
 }
 
 impl StateReader {
@@ -34,12 +35,15 @@ impl StateReader {
     ) -> Result<Self, DeviceError> {
         let mut matrix = |linear| Matrix::new(machine, linear);
         Ok(Self {
+            tap_norm: input.tap_norm.as_ref().map(|norm| Norm::new(norm, width)),
             tap_projection: input.tap_projection.as_ref().map(&mut matrix).transpose()?,
             token_norm: Norm::new(&input.token_norm, width),
             state_norm: Norm::new(&input.state_norm, width),
-            join: match &input.join {
-                &InputJoin::Attention { normed_residual } => Join::Attention { normed_residual },
-                InputJoin::Projection(weight) => Join::Projection(matrix(weight)?),
+            join: match input.join {
+                InputJoin::Attention { normed_residual } => Join::Attention { normed_residual },
+                InputJoin::Projection { ref linear, state_first } => {
+                    Join::Projection { matrix: matrix(linear)?, state_first }
+                }
             },
             next_state_normed: input.next_state_normed,
             zero_first_token: input.zero_first_token,
@@ -47,7 +51,10 @@ impl StateReader {
     }
 
     /// The states of the first pass, from the target's taps.
-    pub fn first_states(&self, machine: &mut Machine, taps: Vec<f32>) -> Vec<f32> {
+    pub fn first_states(&self, machine: &mut Machine, mut taps: Vec<f32>) -> Vec<f32> {
+        if let Some(norm) = &self.tap_norm {
+            norm.apply(machine, &mut taps);
+        }
         let Some(projection) = &self.tap_projection else { return taps };
         let mut states = Vec::new();
         projection.apply(machine, &taps, &mut states);
@@ -83,9 +90,13 @@ impl StateReader {
                 residual.copy_from_slice(if normed_residual { &normed_states } else { states });
                 Entry::Normed
             }
-            Join::Projection(projection) => {
-                side_by_side(&normed_states, &normed_tokens, width, normed);
-                projection.apply(machine, normed, residual);
+            Join::Projection { matrix, state_first } => {
+                if *state_first {
+                    side_by_side(&normed_states, &normed_tokens, width, normed);
+                } else {
+                    side_by_side(&normed_tokens, &normed_states, width, normed);
+                }
+                matrix.apply(machine, normed, residual);
                 Entry::Residual
             }
         }

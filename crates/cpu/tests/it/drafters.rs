@@ -29,7 +29,8 @@ fn mimo_agrees_with_transformers_as_a_target() {
 
 #[test]
 fn every_drafter_agrees_with_pytorch_and_follows_its_sequences() {
-    for fixture in DraftFixture::all() {
+    let qwens = ["qwen3.5-mtp", "qwen3.5-moe-mtp"].map(DraftFixture::tiny);
+    for fixture in DraftFixture::all().chain(qwens) {
         let exact = check_drafter(&Cpu::default(), &fixture);
         let rounded = check_draft_logits(&Cpu::new(KvDType::Bf16), &fixture);
         println!("{}: {exact:?}; with bf16 KV {rounded:?}", fixture.name);
@@ -40,10 +41,13 @@ fn every_drafter_agrees_with_pytorch_and_follows_its_sequences() {
 #[test]
 fn the_reference_notices_each_wrong_option() {
     type Change = fn(&mut StateInput);
-    let changes: [(&str, Change); 7] = [
+    let changes: [(&str, Change); 10] = [
         ("mimo-mtp", |x| x.zero_first_token = false),
         ("mimo-mtp", |x| x.next_state_normed = false),
         ("mimo-mtp", |x| x.taps[0] -= 1),
+        ("qwen3.5-mtp", |x| x.tap_norm = None),
+        ("qwen3.5-mtp", |x| x.next_state_normed = false),
+        ("nemotron-h-mtp", |x| std::mem::swap(&mut x.token_norm, &mut x.state_norm)),
         ("mimo-eagle3", |x| x.next_state_normed = true),
         ("mimo-eagle3", |x| x.taps[2] += 1),
         ("mimo-eagle3", |x| std::mem::swap(&mut x.token_norm, &mut x.state_norm)),

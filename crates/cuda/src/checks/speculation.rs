@@ -84,6 +84,13 @@ fn tiny_drafters_follow_their_sequences() {
 }
 
 #[test]
+fn tiny_prediction_layers_of_hybrid_models_follow_their_sequences() {
+    for fixture in DraftFixture::all_hybrid() {
+        println!("{}: {:?}", fixture.name, check_drafter(&deterministic(), &fixture));
+    }
+}
+
+#[test]
 fn tiny_draft_logits_agree_with_pytorch_on_portable_kernels() {
     for fixture in DraftFixture::all() {
         println!("{}: {:?}", fixture.name, check_draft_logits(&portable(), &fixture));

@@ -60,6 +60,7 @@ impl DraftNetwork {
         let own_tap = keeps_output.then(|| decoder.num_layers());
         let wiring = Wiring {
             taps: own_tap.as_slice(),
+            tap_norm: None,
             one_table: true,
             embedding: model.shares_embedding.then(|| target.embedding.table.clone()),
             head: model.shares_head.then(|| target.head.matrix.clone()),

@@ -22,6 +22,7 @@ pub struct StateReader {
     /// Whether a pass's output is its normed rows of logits, or else its own tap.
     pub next_state_normed: bool,
     zero_first_token: bool,
+    state_first: bool,
     leaves: Residual,
     hidden: usize,
     token_norm: Norm,
@@ -41,7 +42,9 @@ impl StateReader {
         let (join_projection, leaves) = match &input.join {
             InputJoin::Attention { normed_residual: false } => (None, Residual::State),
             InputJoin::Attention { normed_residual: true } => (None, Residual::NormedState),
-            InputJoin::Projection(w) => (Some(builder.projection(w)?), Residual::Unchanged),
+            InputJoin::Projection { linear, .. } => {
+                (Some(builder.projection(linear)?), Residual::Unchanged)
+            }
         };
         let tap_projection = match &input.tap_projection {
             Some(w) => Some((builder.projection(w)?, builder.rows("target's taps", w.inputs()))),
@@ -50,6 +53,7 @@ impl StateReader {
         Ok(Self {
             next_state_normed: input.next_state_normed,
             zero_first_token: input.zero_first_token,
+            state_first: matches!(input.join, InputJoin::Projection { state_first: true, .. }),
             leaves,
             hidden,
             token_norm: builder.norm(&input.token_norm, hidden)?,
@@ -97,7 +101,7 @@ impl StateReader {
             places: network.embedding.positions.places(GroupId(0)),
             out: joined,
             leaves: self.leaves,
-            state_first: self.join_projection.is_some(),
+            state_first: self.state_first,
             zero_first_token: self.zero_first_token,
         };
         self.join.launch(stream, Launch::new(tokens, norm_threads(self.hidden)), &args)?;

@@ -26,6 +26,8 @@ use crate::{
 pub struct Wiring<'a> {
     /// The layers whose input is kept. The number of layers stands for the final norm's input.
     pub taps: &'a [usize],
+    /// What is applied to each of them before it is kept.
+    pub tap_norm: Option<&'a model::Norm>,
     /// Whether all layers share one page table and keep every page, whatever their windows.
     pub one_table: bool,
     /// Matrices that the GPU has already.
@@ -88,7 +90,7 @@ impl Network {
         let first_block = |&layer| decoder.blocks.partition_point(|block| block.layer < layer);
         let tapped = wiring.taps.iter().map(first_block);
         let tapped: Vec<_> = tapped.map(|block| (block, update_before(&blocks, block))).collect();
-        let taps = Taps::new(&mut builder, &tapped)?;
+        let taps = Taps::new(&mut builder, &tapped, wiring.tap_norm)?;
         // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
         let attends = |op: &model::Op| matches!(op, model::Op::Attention(_));
         let needs_every_token =

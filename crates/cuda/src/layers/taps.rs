@@ -20,14 +20,19 @@ pub struct Taps {
 
 impl Taps {
     /// Each tap is the index of a block, with the update of the block before it.
-    pub fn new(builder: &mut Builder, taps: &[(usize, &Update)]) -> Result<Self> {
+    pub fn new(
+        builder: &mut Builder,
+        taps: &[(usize, &Update)],
+        norm: Option<&baton_model::Norm>,
+    ) -> Result<Self> {
         let (hidden, width) = (builder.hidden, taps.len() * builder.hidden);
         let kept = builder.scratch.activations("taps", builder.limits.tokens * width * 2);
+        let norm = norm.map(|norm| builder.norm(norm, hidden)).transpose()?;
         let copy = |(index, &(block, before))| {
             let view = View {
                 to: kept.clone(),
                 columns: (index * hidden, width),
-                norm: None,
+                norm: norm.clone(),
                 format: Operand::Bf16,
             };
             Ok((block, AddNorm::new(builder, before, vec![view])?))

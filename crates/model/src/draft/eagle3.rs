@@ -123,6 +123,7 @@ impl DraftModel {
         let layer = root.child(if numbered { "layers.0" } else { "midlayer" });
         let mut blocks = config.architecture.layer(0, &layer)?;
         let states = StateInput {
+            tap_norm: None,
             tap_projection: Some(root.linear("fc", [hidden, taps.len() * hidden], false)?),
             taps,
             token_norm: blocks[0]

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use baton_core::{DraftLimits, TokenId};
 
+pub(crate) use self::mtp::{PredictionLayer, PredictionStyle};
 use crate::{Decoder, Linear, ModelError, Norm};
 
 /// A drafter that has been checked against its target.
@@ -29,13 +30,15 @@ pub struct DraftModel {
 }
 
 /// How a drafter reads the target's hidden states. At position `i` it takes the state at `i` with
-/// the token at `i + 1`, and predicts the token at `i + 2`. It has one dense layer, of the target's
-/// hidden size.
+/// the token at `i + 1`, and predicts the token at `i + 2`. It has one layer of attention, and the
+/// target's hidden size.
 #[derive(Clone, Debug)]
 pub struct StateInput {
     /// The target's residual streams that are read, each as it enters the layer of that index, in
     /// ascending order. The number of layers stands for the stream before the final norm.
     pub taps: Vec<usize>,
+    /// Applied to each tap. It is the target's final norm, for a drafter that reads what the head does.
+    pub tap_norm: Option<Norm>,
     /// `[hidden_size, taps * hidden_size]`: makes a state of the taps, laid side by side. Without
     /// it there is one tap, which is the state. Only the first pass needs either.
     pub tap_projection: Option<Linear>,
@@ -57,9 +60,9 @@ pub enum InputJoin {
     /// The first block has no norm before its op. The residual stream starts as the state, after
     /// its norm if `normed_residual`.
     Attention { normed_residual: bool },
-    /// Side by side, state first, through this `[hidden_size, 2 * hidden_size]` matrix, which gives
-    /// the residual stream that enters an ordinary layer.
-    Projection(Linear),
+    /// Side by side, through this `[hidden_size, 2 * hidden_size]` matrix, which gives the residual
+    /// stream that enters an ordinary layer.
+    Projection { linear: Linear, state_first: bool },
 }
 
 impl DraftModel {

@@ -1,12 +1,33 @@
 //! The multi-token prediction layer that a model carries in its own checkpoint.
 
 use crate::{
-    Decoder, DraftModel, Head, InputJoin, Model, ModelError, Result, StateInput,
+    Block, Decoder, DraftModel, Head, InputJoin, Linear, Model, ModelError, Norm, Result,
+    StateInput,
     checkpoint::Checkpoint,
     config::{Config, Fields},
-    families::{Architecture, Module},
+    families::Module,
     files,
 };
+
+/// A family's prediction layer, without the embedding and the head, which are the model's.
+pub(crate) struct PredictionLayer {
+    pub style: PredictionStyle,
+    pub token_norm: Norm,
+    pub state_norm: Norm,
+    /// `[hidden_size, 2 * hidden_size]`.
+    pub projection: Linear,
+    pub blocks: Vec<Block>,
+    pub final_norm: Norm,
+}
+
+/// How a prediction layer takes its inputs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PredictionStyle {
+    /// The token, and then the model's state after its final norm.
+    Usual,
+    /// The model's state before its final norm, and then the token, which is zeros at position 0.
+    Mimo,
+}
 
 impl DraftModel {
     /// Opens the first such layer of `target`, which serves every pass.
@@ -15,37 +36,31 @@ impl DraftModel {
         let file = Fields::parse(&folder.join(files::CONFIG), &target.config_json)?;
         let config = Config::read(&file)?;
         let architecture = (config.family.read)(&config)?;
-        let found = architecture.as_llama_like().and_then(|x| Some((x.prediction_layers?, x)));
-        let Some((list, architecture)) = found else {
+        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
+        let Some(layer) = architecture.prediction_layer(&Module::root(&checkpoint, &config))?
+        else {
             let family = config.family.model_type;
-            let problem = format!("a {family} model has no multi-token prediction layer");
+            let problem = format!("this {family} model has no multi-token prediction layer");
             return Err(ModelError::misfit(folder, problem));
         };
-        if config.count("num_nextn_predict_layers")? == 0 {
-            let problem = "it has no multi-token prediction layer (`num_nextn_predict_layers`)";
-            return Err(ModelError::misfit(folder, problem));
-        }
 
-        let mut architecture = architecture.clone();
-        architecture.layers[0].attention.window = None;
-        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
-        let layer = Module::root(&checkpoint, &config).child(&format!("{list}.0"));
-        let hidden = theirs.hidden_size;
         let decoder = Decoder {
             embedding: theirs.embedding.clone(),
-            blocks: architecture.layer(0, &layer)?,
-            head: Head { norm: layer.norm("final_layernorm")?, ..theirs.head.clone() },
+            blocks: layer.blocks,
+            head: Head { norm: layer.final_norm, ..theirs.head.clone() },
             files: checkpoint.files(),
             ..*theirs
         };
+        let is_mimo = layer.style == PredictionStyle::Mimo;
         let states = StateInput {
             taps: vec![theirs.num_layers()],
+            tap_norm: (!is_mimo).then(|| theirs.head.norm.clone()),
             tap_projection: None,
-            token_norm: layer.norm("token_layernorm")?,
-            state_norm: layer.norm("hidden_layernorm")?,
-            join: InputJoin::Projection(layer.linear("input_proj", [hidden, 2 * hidden], false)?),
+            token_norm: layer.token_norm,
+            state_norm: layer.state_norm,
+            join: InputJoin::Projection { linear: layer.projection, state_first: is_mimo },
             next_state_normed: true,
-            zero_first_token: true,
+            zero_first_token: is_mimo,
         };
         Ok(Self {
             decoder,

@@ -8,9 +8,14 @@ use serde::Deserialize;
 use crate::{DraftModel, Model, ModelError, files};
 
 impl DraftModel {
-    /// Opens any model that numbers its tokens as `target` does.
+    /// Opens any model without a recurrent state that numbers its tokens as `target` does.
     pub fn standalone(folder: &Path, target: &Model) -> Result<Self, ModelError> {
         let Model { decoder, text, .. } = Model::open(folder)?;
+        if decoder.recurrents().next().is_some() {
+            let problem = "a draft_model cannot have recurrent layers, since their state cannot take \
+                           drafts back; use mtp, ngram, or a model that has only attention";
+            return Err(ModelError::misfit(folder, problem));
+        }
         let vocab_size = target.decoder.vocab_size;
         super::require_same(folder, "vocabulary size", decoder.vocab_size, vocab_size)?;
         if text.tokenizer != target.text.tokenizer {

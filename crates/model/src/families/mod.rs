@@ -17,7 +17,7 @@ mod smollm3;
 use serde_json::Value;
 
 pub(crate) use self::kit::{LlamaLike, Module, build_decoder};
-use crate::{Block, Decoder, Result, config::Config, rope::RopeConfig};
+use crate::{Block, Decoder, Result, config::Config, draft::PredictionLayer, rope::RopeConfig};
 
 pub(crate) const FAMILIES: &[&Family] = &[
     &gemma3::GEMMA3,
@@ -93,6 +93,11 @@ pub(crate) trait Architecture {
     /// Changes the embedding and the head where they differ from Llama's.
     fn adjust(&self, _decoder: &mut Decoder, _model: &Module) -> Result<()> {
         Ok(())
+    }
+
+    /// The checkpoint's first multi-token prediction layer, if it has any.
+    fn prediction_layer(&self, _root: &Module) -> Result<Option<PredictionLayer>> {
+        Ok(None)
     }
 
     /// Itself, if its layers are of the kind that drafters are made of.

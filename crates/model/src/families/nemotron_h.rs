@@ -9,7 +9,10 @@ use super::{
 };
 use crate::{
     Activation, Block, Branch, Linear, Mlp, Moe, Op, Recurrent, Result, Router, Rule, Scoring,
-    SharedExpert, Tensor, config::Config, rope::RopeConfig,
+    SharedExpert, Tensor,
+    config::Config,
+    draft::{PredictionLayer, PredictionStyle},
+    rope::RopeConfig,
 };
 
 pub(super) const NEMOTRON_H: Family = Family {
@@ -115,6 +118,29 @@ impl Architecture for NemotronH {
             }
         };
         Ok(vec![Block::new(index, Branch::after(layer.norm("norm")?, op))])
+    }
+
+    /// It is stored as a layer of attention and one of experts.
+    fn prediction_layer(&self, root: &Module) -> Result<Option<PredictionLayer>> {
+        let (config, hidden) = (root.config, root.config.hidden_size);
+        if !root.checkpoint.has_prefix("mtp.") {
+            return Ok(None);
+        }
+        config.refuse_unless("mtp_hybrid_override_pattern", &[json!("*E")])?;
+        let kinds = [json!(["attention", "moe"]), json!(["full_attention", "moe"])];
+        config.refuse_unless("mtp_layers_block_type", &kinds)?;
+        let [first, last] = ["mtp.layers.0", "mtp.layers.1"].map(|name| root.child(name));
+        let block = |layer: &Module, op| Ok(Block::new(0, Branch::after(layer.norm("norm")?, op)));
+        let attention = self.attention.take(&first.child("mixer"), 0, None)?;
+        let experts = Experts::read(config)?.take(&last.child("mixer"), self.mlp_bias)?;
+        Ok(Some(PredictionLayer {
+            style: PredictionStyle::Usual,
+            token_norm: first.norm("enorm")?,
+            state_norm: first.norm("hnorm")?,
+            projection: first.linear("eh_proj", [hidden, 2 * hidden], false)?,
+            blocks: vec![block(&first, Op::Attention(attention))?, block(&last, Op::Moe(experts))?],
+            final_norm: last.norm("final_layernorm")?,
+        }))
     }
 }
 

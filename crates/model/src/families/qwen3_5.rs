@@ -13,7 +13,10 @@ use super::{
 };
 use crate::{
     Activation, Attention, Block, Branch, Decoder, HeadNorm, KeysValues, Linear, Moe, Norm, Op,
-    Recurrent, Result, Rule, SharedExpert, config::Config, rope::RopeConfig,
+    Recurrent, Result, Rule, SharedExpert,
+    config::Config,
+    draft::{PredictionLayer, PredictionStyle},
+    rope::RopeConfig,
 };
 
 pub(super) const QWEN3_5: Family = Family {
@@ -71,7 +74,7 @@ fn defaults(kv_heads: usize, top_k: usize) -> Value {
     })
 }
 
-pub(crate) struct Qwen35 {
+struct Qwen35 {
     rope: RopeConfig,
     attention: AttentionSpec,
     recurrent: RecurrentSizes,
@@ -120,7 +123,7 @@ impl Qwen35 {
     }
 
     /// The blocks of a layer that has attention, and the MLP or the experts of layer `index`.
-    pub fn attention_layer(
+    fn attention_layer(
         &self,
         index: usize,
         cache_layer: usize,
@@ -212,6 +215,24 @@ impl Architecture for Qwen35 {
         decoder.head.norm = centered(decoder.head.norm.clone());
         Ok(())
     }
+
+    /// Qwen3-Next's config does not mention it, and fine-tunes often drop it though theirs does.
+    fn prediction_layer(&self, root: &Module) -> Result<Option<PredictionLayer>> {
+        if !root.checkpoint.has_prefix("mtp.") {
+            return Ok(None);
+        }
+        root.config.refuse_unless("mtp_use_dedicated_embeddings", &[json!(false)])?;
+        let (module, hidden) = (root.child("mtp"), root.config.hidden_size);
+        let norm = |name| module.norm(name).map(centered);
+        Ok(Some(PredictionLayer {
+            style: PredictionStyle::Usual,
+            token_norm: norm("pre_fc_norm_embedding")?,
+            state_norm: norm("pre_fc_norm_hidden")?,
+            projection: module.linear("fc", [hidden, 2 * hidden], false)?,
+            blocks: self.attention_layer(0, 0, &module.child("layers.0"))?,
+            final_norm: norm("norm")?,
+        }))
+    }
 }
 
 impl FeedForward {
@@ -249,7 +270,7 @@ impl FeedForward {
 }
 
 /// Every norm but DeltaNet's multiplies by `1 + weight`.
-pub(crate) fn centered(norm: Norm) -> Norm {
+fn centered(norm: Norm) -> Norm {
     Norm { offset: 1.0, ..norm }
 }
 

@@ -1,6 +1,6 @@
 //! Drafters that fit their model, and those that do not.
 
-use baton_model::{DraftModel, InputJoin, Model, ModelError};
+use baton_model::{Decoder, DraftModel, InputJoin, Model, ModelError};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -98,18 +98,48 @@ fn a_head_with_a_missing_strange_or_damaged_tensor_is_refused() {
 
 #[test]
 fn a_model_whose_prediction_layer_is_absent_or_broken_serves_but_does_not_draft() {
-    refused(DraftModel::mtp(&target("qwen2")), "a qwen2 model has no multi-token prediction layer");
+    refused(
+        DraftModel::mtp(&target("qwen2")),
+        "this qwen2 model has no multi-token prediction layer",
+    );
     let none = Folder::of("mimo").config(&[], json!({"num_nextn_predict_layers": 0}));
-    refused(DraftModel::mtp(&none.open()), "`num_nextn_predict_layers`");
+    refused(DraftModel::mtp(&none.open()), "this mimo model has no multi-token prediction layer");
     let name = "model.mtp_layers.0.input_proj.weight";
     let broken = Folder::of("mimo").tensors(|x| drop(x.remove(name)));
     refused(DraftModel::mtp(&broken.open()), name);
+    for name in ["qwen3.5", "nemotron-h"] {
+        let tuned = Folder::of(name).tensors(|x| x.retain(|name, _| !name.starts_with("mtp.")));
+        refused(DraftModel::mtp(&tuned.open()), "has no multi-token prediction layer");
+    }
+    let other = Folder::of("nemotron-h").config(&[], json!({"mtp_hybrid_override_pattern": "ME"}));
+    refused(DraftModel::mtp(&other.open()), "mtp_hybrid_override_pattern");
+}
+
+/// As in Qwen's checkpoints, the layer is in FP8 and its projection is not.
+#[test]
+fn a_prediction_layer_may_be_quantized() {
+    let folder = Folder::of("fp8-block-128-hybrid").tensors(|x| {
+        for (name, tensor) in x.clone() {
+            let of_first =
+                name.strip_prefix("model.layers.0.").filter(|x| !x.starts_with("linear"));
+            let of_second = name.strip_prefix("model.layers.1.").filter(|x| x.starts_with("self"));
+            x.extend(of_first.or(of_second).map(|rest| (format!("mtp.layers.0.{rest}"), tensor)));
+        }
+        for name in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"] {
+            x.insert(format!("mtp.{name}.weight"), x["model.norm.weight"].clone());
+        }
+        x.insert("mtp.fc.weight".into(), (Dtype::BF16, vec![256, 512], vec![0; 256 * 512 * 2]));
+    });
+    let model = folder.open();
+    let values = |x: &Decoder| x.attentions().next().unwrap().q.weight.to_f32();
+    assert_eq!(values(&DraftModel::mtp(&model).unwrap().decoder), values(&model.decoder));
 }
 
 #[test]
 fn a_draft_model_must_number_its_tokens_as_the_model_does() {
     let open = |folder: &Folder| DraftModel::standalone(&folder.path(""), &target("llama"));
     refused(open(&Folder::of("qwen2")), "its vocabulary size is 328 and the model's is 320");
+    refused(open(&Folder::of("qwen3.5")), "a draft_model cannot have recurrent layers");
     let tokenizer = |change: fn(&mut Value)| {
         Folder::of("llama3").edit("tokenizer.json", |bytes| {
             let mut tokenizer = serde_json::from_slice(bytes).unwrap();

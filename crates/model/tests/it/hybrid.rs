@@ -37,9 +37,8 @@ fn qwens_text_model_is_the_same_alone_and_beside_a_prediction_layer() {
     for name in ["qwen3.5", "qwen3.5-moe"] {
         let text = Folder::of(name).read_config()["text_config"].to_string();
         let alone = Folder::of(name).write("config.json", text).tensors(|tensors| {
-            tensors.retain(|name, _| !name.contains("visual"));
+            tensors.retain(|name, _| !name.contains("visual") && !name.starts_with("mtp."));
             rename(tensors, "language_model.", "");
-            tensors.insert("mtp.norm.weight".into(), tensors["model.norm.weight"].clone());
         });
         assert_same(&alone, name);
     }

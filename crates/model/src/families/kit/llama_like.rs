@@ -2,8 +2,11 @@
 
 use super::{AttentionSpec, Experts, Module, Windows, activation};
 use crate::{
-    Activation, Block, Branch, Decoder, HeadNorm, Op, Result, config::Config,
-    families::Architecture, rope::RopeConfig,
+    Activation, Block, Branch, Decoder, HeadNorm, Op, Result,
+    config::Config,
+    draft::{PredictionLayer, PredictionStyle},
+    families::Architecture,
+    rope::RopeConfig,
 };
 
 #[derive(Clone)]
@@ -18,7 +21,7 @@ pub(crate) struct LlamaLike {
     pub embedding_scale: f32,
     pub branch_scale: f32,
     pub logit_scale: f32,
-    /// The module that lists the checkpoint's multi-token prediction layers.
+    /// The module that lists the checkpoint's multi-token prediction layers, which are as MiMo's.
     pub prediction_layers: Option<&'static str>,
 }
 
@@ -94,6 +97,24 @@ impl Architecture for LlamaLike {
         decoder.embedding.scale = self.embedding_scale;
         decoder.head.scale = self.logit_scale;
         Ok(())
+    }
+
+    fn prediction_layer(&self, root: &Module) -> Result<Option<PredictionLayer>> {
+        let Some(list) = self.prediction_layers else { return Ok(None) };
+        if root.config.count("num_nextn_predict_layers")? == 0 {
+            return Ok(None);
+        }
+        let (layer, hidden) = (root.child(&format!("{list}.0")), root.config.hidden_size);
+        let mut unwindowed = self.clone();
+        unwindowed.layers[0].attention.window = None;
+        Ok(Some(PredictionLayer {
+            style: PredictionStyle::Mimo,
+            token_norm: layer.norm("token_layernorm")?,
+            state_norm: layer.norm("hidden_layernorm")?,
+            projection: layer.linear("input_proj", [hidden, 2 * hidden], false)?,
+            blocks: unwindowed.layer(0, &layer)?,
+            final_norm: layer.norm("final_layernorm")?,
+        }))
     }
 
     fn as_llama_like(&self) -> Option<&LlamaLike> {
