@@ -164,7 +164,8 @@ pub(super) async fn translate_for_anthropic(request: Request, next: Next) -> Res
 
 pub(super) async fn unknown_route(uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {:?}; /openapi.json lists the routes, such as /v1/chat/completions",
+        "there is no route {:?}; /openapi.json lists the routes, such as /v1/chat/completions \
+         and /v1/completions",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, message)
