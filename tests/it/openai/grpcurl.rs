@@ -61,7 +61,7 @@ pub async fn keeps_calls_in_a_session(server: &Server) {
     call(server, "Sessions/OpenSession", id.clone()).await;
     let turn = async |message: Value, more: Value| {
         let chat = merged(json!({"messages": [message], "tools": tools()}), more);
-        let request = json!({"chat": chat, "max_tokens": 40, "sampling": {"temperature": 0}});
+        let request = json!({"chat": chat, "max_tokens": 60, "sampling": {"temperature": 0}});
         call(server, GENERATE, merged(request, id.clone())).await
     };
     let question = json!({"role": "user", "content": "Weather in Paris?"});
