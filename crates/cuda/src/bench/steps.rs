@@ -112,6 +112,9 @@ fn give_states(
         let input = RowInput::Chunk { start: boundary, tokens: vec![0; PAGE_TOKENS / 2] };
         earlier.rows.push(Row { input, state, sample: false, ..row.clone() });
     }
+    if earlier.rows.is_empty() {
+        return Ok(());
+    }
     executor.forward(&earlier, BatchExecutionDescriptor::eager(earlier.shape()))?;
     executor.sample(&[])?;
     Ok(executor.collect().map(drop)?)

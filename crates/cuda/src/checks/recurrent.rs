@@ -15,7 +15,7 @@ fn states_give_the_same_bits_for_any_rows_and_from_a_snapshot() {
 
 #[test]
 fn states_hold_in_fp8() {
-    conformance::check_states(&fp8(), &Fixture::tiny("qwen3.5"));
+    conformance::check_invariance(&fp8(), &Fixture::tiny("qwen3.5"));
     conformance::check_invariance(&deterministic(), &Fixture::tiny("fp8-block-128-hybrid"));
 }
 
