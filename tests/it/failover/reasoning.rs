@@ -1,5 +1,6 @@
 //! A budget of reasoning and a strict call, on workers that speculate and are killed.
 
+use baton_proto::v1::chat::{ToolChoice, ToolMode};
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Tool};
 use baton_tests::models::{Variant, fixture};
@@ -74,20 +75,39 @@ async fn reasoning_is_closed_at_the_same_token() {
 }
 
 #[tokio::test]
-async fn a_strict_call_is_the_same_and_fits() {
+async fn a_required_call_follows_reasoning_that_its_budget_has_closed() {
     let model = model();
     let plain = Server::serve(&model, SMALL_POOL).await;
+    let chat = Chat {
+        thinking_token_budget: Some(BUDGET),
+        tool_choice: Some(ToolChoice::ToolMode(ToolMode::Required.into())),
+        ..with_strict_tool()
+    };
+    let request = GenerateRequest { max_tokens: None, ..request(&plain, "Hi<think>", chat).await };
+    let (answer, accepted) = check(&model, &plain, request).await;
+    assert_eq!((answer.reasoning.len() as u32, answer.tool_calls.len()), (BUDGET, 1));
+    assert!(accepted > 0.0);
+}
+
+fn with_strict_tool() -> Chat {
     let word = json!({"type": "string", "pattern": "^[aeo]{40}$"});
     let parameters = json!({"properties": {"w": word}, "required": ["w"]}).to_string();
     let tools = vec![Tool { name: "f".into(), parameters, strict: true, ..Tool::default() }];
-    let chat = Chat { tools, parallel_tool_calls: Some(false), ..Chat::default() };
+    Chat { tools, parallel_tool_calls: Some(false), ..Chat::default() }
+}
+
+#[tokio::test]
+async fn a_strict_call_is_the_same_and_fits() {
+    let model = model();
+    let plain = Server::serve(&model, SMALL_POOL).await;
     // Random weights never open a call, so the resumed tokens do.
     let opening = json!({"prompt": "So: <tool_call>", "add_special_tokens": false});
     let opening = plain.http.call("/tokenize", &opening).await["tokens"].take();
-    let mut request = request(&plain, "Hi", chat).await;
+    let mut request = request(&plain, "Hi", with_strict_tool()).await;
     (request.resume_token_ids, request.max_tokens) =
         (serde_json::from_value(opening).unwrap(), None);
-    let (answer, _) = check(&model, &plain, request).await;
+    let (answer, accepted) = check(&model, &plain, request).await;
+    assert!(accepted > 0.0);
     assert_eq!(answer.finish_reason(), FinishReason::ToolCalls);
     let arguments: Value = serde_json::from_str(&answer.tool_calls[0].arguments).unwrap();
     assert_eq!(arguments["w"].as_str().unwrap().len(), 40);

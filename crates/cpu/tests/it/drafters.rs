@@ -29,8 +29,7 @@ fn mimo_agrees_with_transformers_as_a_target() {
 
 #[test]
 fn every_drafter_agrees_with_pytorch_and_follows_its_sequences() {
-    let qwens = ["qwen3.5-mtp", "qwen3.5-moe-mtp"].map(DraftFixture::tiny);
-    for fixture in DraftFixture::all().chain(qwens) {
+    for fixture in DraftFixture::all().chain(DraftFixture::all_hybrid()) {
         let exact = check_drafter(&Cpu::default(), &fixture);
         let rounded = check_draft_logits(&Cpu::new(KvDType::Bf16), &fixture);
         println!("{}: {exact:?}; with bf16 KV {rounded:?}", fixture.name);
