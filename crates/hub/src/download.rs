@@ -12,8 +12,9 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use crate::{
     HubError,
     cache::{Cache, Commit, create_parent, is_hex},
+    error::FetchError,
     progress::Progress,
-    remote::{Entry, FetchError, Remote, RemoteFile},
+    remote::{Entry, Remote, RemoteFile},
     retry::retry,
 };
 

@@ -16,11 +16,7 @@ use std::{
 use baton_model::{DraftModel, Model, ModelError, WeightFiles, files};
 
 pub use self::error::HubError;
-use self::{
-    cache::Cache,
-    remote::{FetchError, Remote},
-    retry::retry,
-};
+use self::{cache::Cache, error::FetchError, remote::Remote, retry::retry};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";

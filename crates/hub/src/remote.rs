@@ -1,9 +1,6 @@
 //! The hub's `resolve` route, which mirrors and caches serve even when they have no listing API.
 
-use std::{
-    error::Error,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
 use baton_model::files;
 use reqwest::{
@@ -14,8 +11,9 @@ use reqwest::{
 };
 
 use crate::{
-    Hub, HubError,
+    Hub,
     cache::{Commit, is_hex},
+    error::FetchError,
     retry::{WAIT_DEFAULT, requested_wait},
 };
 
@@ -26,34 +24,6 @@ const REVISION_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 const REDIRECTS_MAX: usize = 10;
 const ETAG_CHARS_MAX: usize = 128;
-
-pub(crate) enum FetchError {
-    /// Asking again would not help.
-    Refused(String),
-    /// The network or the hub failed.
-    Interrupted(String),
-    /// The hub asks to be left alone for a while.
-    Busy {
-        status: StatusCode,
-        wait: Duration,
-    },
-    Local(HubError),
-}
-
-impl From<HubError> for FetchError {
-    fn from(error: HubError) -> Self {
-        Self::Local(error)
-    }
-}
-
-impl FetchError {
-    pub fn interrupted(context: &str, mut error: &dyn Error) -> Self {
-        while let Some(cause) = error.source() {
-            error = cause;
-        }
-        Self::Interrupted(format!("{context} ({error}); check the network and HF_ENDPOINT"))
-    }
-}
 
 pub(crate) enum Entry {
     File(RemoteFile),

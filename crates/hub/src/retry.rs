@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
-use crate::remote::FetchError;
+use crate::error::FetchError;
 
 const FAILURES_MAX: u32 = 5;
 /// Doubles with each failure.

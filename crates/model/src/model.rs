@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use crate::{
     Decoder, GenerationDefaults, Overrides, QuantMethod, Result, TextFiles, Weight,
     checkpoint::Checkpoint,
-    config::{Config, Fields},
-    families::build_decoder,
+    config::Fields,
+    families::{build_decoder, recognize},
     files,
     overrides::patch,
     quant::Quantization,
@@ -35,11 +35,11 @@ impl Model {
     /// Refuses an unsupported model without its weights: from `config.json`, and from a quantizer's
     /// own config if the folder has one.
     pub fn check_config(folder: &Path) -> Result<()> {
-        let config = Config::read(&read_config(folder, &Overrides::default())?.1)?;
+        let (family, config) = recognize(&read_config(folder, &Overrides::default())?.1)?;
         if config.quantization.is_none() {
             Quantization::read_beside(folder)?;
         }
-        (config.family.read)(&config).map(drop)
+        (family.read)(&config).map(drop)
     }
 
     /// Reads the small files and maps the weights.
@@ -49,9 +49,9 @@ impl Model {
 
     pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self> {
         let (config_json, file) = read_config(folder, overrides)?;
-        let mut config = Config::read(&file)?;
+        let (family, mut config) = recognize(&file)?;
         config.context_limit = overrides.context_limit;
-        let architecture = (config.family.read)(&config)?;
+        let architecture = (family.read)(&config)?;
 
         let generation_path = folder.join(files::GENERATION_CONFIG);
         // Without that file, its keys are those of `config.json`.

@@ -11,7 +11,7 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, Tokenizer};
 
 use crate::LoadError;
-use crate::files::{CONFIG, Files, TOKENIZER, token_text};
+use crate::files::{CONFIG, Files, TOKENIZER, TOKENIZER_VERSION, token_text};
 
 /// The tokenizer remembers how it has cut words, on each thread apart. The cores share this many,
 /// so that its memory does not grow with the machine.
@@ -19,7 +19,6 @@ const WORDS_CACHED: usize = 16_384;
 /// For each thread, since a word may take 6 KB. Eight times as many would save a sixth of the time.
 const THREAD_WORDS_CACHED_MAX: usize = 1024;
 
-pub(crate) const VERSION: &str = "1.0";
 const SECTIONS: [&str; 9] = [
     "version",
     "truncation",
@@ -54,7 +53,7 @@ fn parse(json: &str) -> Result<Tokenizer, LoadError> {
     Tokenizer::from_bytes(json).or_else(|_| {
         let mut sections: Map<String, Value> =
             serde_json::from_str(json).map_err(|error| invalid(error.into()))?;
-        if let Some(version) = sections.get("version").filter(|&it| it != VERSION) {
+        if let Some(version) = sections.get("version").filter(|&it| it != TOKENIZER_VERSION) {
             return Err(LoadError::UnsupportedVersion(version.to_string()));
         }
         sections.retain(|key, _| SECTIONS.contains(&key.as_str()));

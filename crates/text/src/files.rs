@@ -6,10 +6,10 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::encoder::VERSION;
 use crate::{ReasoningFormat, ToolFormat, Variables};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_VERSION: &str = "1.0";
 const MODEL_CONFIG: &str = "config.json";
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -46,8 +46,8 @@ pub enum LoadError {
     #[error("{TOKENIZER} uses the decoder {0}, which is not supported")]
     UnsupportedDecoder(&'static str),
     #[error(
-        "{TOKENIZER} has format version {0}, and only {VERSION} is supported; use the file \
-         of the original model, or one saved by a tokenizers release before 1.0"
+        "{TOKENIZER} has format version {0}, and only {TOKENIZER_VERSION} is supported; use \
+         the file of the original model, or one saved by a tokenizers release before 1.0"
     )]
     UnsupportedVersion(String),
 }

@@ -5,12 +5,14 @@
 //! and the time that a template prints is an argument.
 
 mod chat;
+mod clock;
 mod control;
 mod detokenizer;
 mod encoder;
 mod files;
 mod formats;
 mod harmony;
+mod markup;
 mod parts;
 mod split;
 mod stop;

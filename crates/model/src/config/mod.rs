@@ -1,18 +1,13 @@
 //! Reads `config.json` as `transformers` does, and refuses what would be run wrongly.
 
 mod fields;
-mod unsupported;
 
 use std::ops::Deref;
 
 use serde_json::Value;
 
 pub(crate) use self::fields::Fields;
-use crate::{
-    Result,
-    families::{FAMILIES, Family, WRAPPERS, Wrapper},
-    quant::Quantization,
-};
+use crate::{Result, quant::Quantization};
 
 /// Far above any real model; it keeps a damaged config from exhausting memory.
 const LAYERS_MAX: usize = 4096;
@@ -34,7 +29,8 @@ const FIXED_OPTIONS: [(&str, Value); 6] = [
 /// the text model's keys, with the family's defaults.
 pub(crate) struct Config {
     fields: Fields,
-    pub family: &'static Family,
+    /// The family's name, for messages.
+    pub model_type: &'static str,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub num_layers: usize,
@@ -48,43 +44,8 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// Reads a whole file. Of a multimodal model, it takes the text model.
-    pub fn read(file: &Fields) -> Result<Self> {
-        let model_type: String = file.require("model_type")?;
-        if let Some(wrapper) = WRAPPERS.iter().find(|x| x.model_type == model_type) {
-            return Self::unwrap(file, wrapper);
-        }
-        refuse_other_architectures(file, family(file, &model_type)?.architectures)?;
-        Self::read_text_model(file)
-    }
-
-    /// For layers of the family's kind, whatever is built from them.
-    pub fn read_text_model(fields: &Fields) -> Result<Self> {
-        Self::of_family(fields, family(fields, &fields.require::<String>("model_type")?)?)
-    }
-
-    fn unwrap(file: &Fields, wrapper: &Wrapper) -> Result<Self> {
-        let text = file.object("text_config")?;
-        let text = text.ok_or_else(|| file.invalid("`text_config` is missing"))?;
-        let family = match text.get::<String>("model_type")? {
-            Some(model_type) if model_type != wrapper.model_type => family(&text, &model_type)?,
-            _ => wrapper.text,
-        };
-        refuse_other_architectures(
-            file,
-            &[&[wrapper.architecture], family.architectures].concat(),
-        )?;
-        let config = Self::of_family(&text, family)?;
-        Ok(Self {
-            tied_embeddings: file.get("tie_word_embeddings")?.unwrap_or(true)
-                || config.tied_embeddings,
-            quantization: Quantization::read(file)?.or(config.quantization),
-            ..config
-        })
-    }
-
-    fn of_family(fields: &Fields, family: &'static Family) -> Result<Self> {
-        let defaults = (family.defaults)();
+    /// Reads a text model's keys. `defaults` are its family's.
+    pub fn new(fields: &Fields, model_type: &'static str, defaults: Value) -> Result<Self> {
         let eps_key = NORM_EPS_KEYS.into_iter().find(|key| defaults.get(key).is_some());
         let fields = fields.clone().with_defaults(defaults);
         for (key, supported) in FIXED_OPTIONS {
@@ -98,7 +59,7 @@ impl Config {
             return Err(fields.invalid(format!("`num_hidden_layers` must be at most {LAYERS_MAX}")));
         }
         Ok(Self {
-            family,
+            model_type,
             vocab_size: fields.required_size("vocab_size")?,
             hidden_size: fields.required_size("hidden_size")?,
             num_layers,
@@ -127,23 +88,5 @@ impl Deref for Config {
 
     fn deref(&self) -> &Fields {
         &self.fields
-    }
-}
-
-fn family(fields: &Fields, model_type: &str) -> Result<&'static Family> {
-    let family = FAMILIES.iter().copied().find(|family| family.model_type == model_type);
-    family.ok_or_else(|| unsupported::model_type(fields, model_type))
-}
-
-fn refuse_other_architectures(file: &Fields, known: &[&str]) -> Result<()> {
-    let architectures: Vec<String> = file.get("architectures")?.unwrap_or_default();
-    // Early Llama conversions spell theirs `LLaMAForCausalLM`.
-    let is_known = |name: &str| known.iter().any(|known| name.eq_ignore_ascii_case(known));
-    match architectures.iter().find(|name| !is_known(name)) {
-        Some(other) => Err(file.unsupported(
-            format!("the architecture {other:?}"),
-            format!("use a {} checkpoint", known[0]),
-        )),
-        None => Ok(()),
     }
 }

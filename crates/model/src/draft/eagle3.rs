@@ -9,7 +9,7 @@ use crate::{
     Decoder, DraftModel, Embedding, Head, InputJoin, Model, ModelError, Result, StateInput,
     checkpoint::Checkpoint,
     config::{Config, Fields},
-    families::{Architecture, LlamaLike, Module},
+    families::{Architecture, LlamaLike, Module, recognize_text_model},
     files,
 };
 
@@ -48,12 +48,12 @@ impl HeadConfig {
         let fields = &Fields::parse(&path, &json)?;
         // `speculators` keeps the decoder's keys apart, and has its own default for the residual.
         let nested = fields.object("transformer_layer_config")?;
-        let decoder = Config::read_text_model(nested.as_ref().unwrap_or(fields))?;
-        let architecture = (decoder.family.read)(&decoder)?.as_llama_like().cloned();
+        let (family, decoder) = recognize_text_model(nested.as_ref().unwrap_or(fields))?;
+        let architecture = (family.read)(&decoder)?.as_llama_like().cloned();
         let Some(mut architecture) =
             architecture.filter(|x| x.layers.len() == 1 && x.layers[0].experts.is_none())
         else {
-            let what = format!("a {}-layer {} head", decoder.num_layers, decoder.family.model_type);
+            let what = format!("a {}-layer {} head", decoder.num_layers, decoder.model_type);
             return Err(fields.unsupported(what, "an EAGLE-3 head is one dense layer like Llama's"));
         };
         architecture.layers[0].attention.inputs = 2 * decoder.hidden_size;

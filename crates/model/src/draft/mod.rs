@@ -8,7 +8,6 @@ use std::path::Path;
 
 use baton_core::{DraftLimits, TokenId};
 
-pub(crate) use self::mtp::{PredictionLayer, PredictionStyle};
 use crate::{Decoder, Linear, ModelError, Norm};
 
 /// A drafter that has been checked against its target.

@@ -1,45 +1,24 @@
 //! The multi-token prediction layer that a model carries in its own checkpoint.
 
 use crate::{
-    Block, Decoder, DraftModel, Head, InputJoin, Linear, Model, ModelError, Norm, Result,
-    StateInput,
+    Decoder, DraftModel, Head, InputJoin, Model, ModelError, Result, StateInput,
     checkpoint::Checkpoint,
-    config::{Config, Fields},
-    families::Module,
+    config::Fields,
+    families::{Module, PredictionStyle, recognize},
     files,
 };
-
-/// A family's prediction layer, without the embedding and the head, which are the model's.
-pub(crate) struct PredictionLayer {
-    pub style: PredictionStyle,
-    pub token_norm: Norm,
-    pub state_norm: Norm,
-    /// `[hidden_size, 2 * hidden_size]`.
-    pub projection: Linear,
-    pub blocks: Vec<Block>,
-    pub final_norm: Norm,
-}
-
-/// How a prediction layer takes its inputs.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum PredictionStyle {
-    /// The token, and then the model's state after its final norm.
-    Usual,
-    /// The model's state before its final norm, and then the token, which is zeros at position 0.
-    Mimo,
-}
 
 impl DraftModel {
     /// Opens the first such layer of `target`, which serves every pass.
     pub fn mtp(target: &Model) -> Result<Self> {
         let (folder, theirs) = (&target.folder, &target.decoder);
         let file = Fields::parse(&folder.join(files::CONFIG), &target.config_json)?;
-        let config = Config::read(&file)?;
-        let architecture = (config.family.read)(&config)?;
+        let (family, config) = recognize(&file)?;
+        let architecture = (family.read)(&config)?;
         let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
         let Some(layer) = architecture.prediction_layer(&Module::root(&checkpoint, &config))?
         else {
-            let family = config.family.model_type;
+            let family = config.model_type;
             let problem = format!("this {family} model has no multi-token prediction layer");
             return Err(ModelError::misfit(folder, problem));
         };

@@ -12,14 +12,19 @@ mod olmo3;
 mod phi3;
 mod qwen;
 mod qwen3_5;
+mod recognize;
 mod smollm3;
+mod unsupported;
 
 use serde_json::Value;
 
-pub(crate) use self::kit::{LlamaLike, Module, build_decoder};
-use crate::{Block, Decoder, Result, config::Config, draft::PredictionLayer, rope::RopeConfig};
+pub(crate) use self::{
+    kit::{LlamaLike, Module, PredictionLayer, PredictionStyle, build_decoder},
+    recognize::{recognize, recognize_text_model},
+};
+use crate::{Block, Decoder, Result, config::Config, rope::RopeConfig};
 
-pub(crate) const FAMILIES: &[&Family] = &[
+const FAMILIES: &[&Family] = &[
     &gemma3::GEMMA3,
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
@@ -44,7 +49,7 @@ pub(crate) const FAMILIES: &[&Family] = &[
     &smollm3::SMOLLM3,
 ];
 
-pub(crate) const WRAPPERS: &[Wrapper] = &[
+const WRAPPERS: &[Wrapper] = &[
     Wrapper::new("gemma3", "Gemma3ForConditionalGeneration", &gemma3::GEMMA3),
     Wrapper::new("gemma4", "Gemma4ForConditionalGeneration", &gemma4::GEMMA4),
     Wrapper::new(
@@ -67,7 +72,7 @@ pub(crate) struct Family {
 }
 
 /// A multimodal model, which keeps the config of its text model under `text_config`.
-pub(crate) struct Wrapper {
+struct Wrapper {
     pub model_type: &'static str,
     pub architecture: &'static str,
     /// The family of a `text_config` that names none.

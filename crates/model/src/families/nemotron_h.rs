@@ -4,15 +4,12 @@
 use serde_json::json;
 
 use super::{
-    Architecture, Family,
+    Architecture, Family, PredictionLayer, PredictionStyle,
     kit::{AttentionSpec, ExpertSizes, Module, RecurrentSizes, require_attention},
 };
 use crate::{
     Activation, Block, Branch, Linear, Mlp, Moe, Op, Recurrent, Result, Router, Rule, Scoring,
-    SharedExpert, Tensor,
-    config::Config,
-    draft::{PredictionLayer, PredictionStyle},
-    rope::RopeConfig,
+    SharedExpert, Tensor, config::Config, rope::RopeConfig,
 };
 
 pub(super) const NEMOTRON_H: Family = Family {

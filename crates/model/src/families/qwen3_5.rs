@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    Architecture, Family,
+    Architecture, Family, PredictionLayer, PredictionStyle,
     kit::{
         AttentionSpec, ExpertSizes, Experts, Module, RecurrentSizes, expert_count, layer_types,
         require_attention,
@@ -13,10 +13,7 @@ use super::{
 };
 use crate::{
     Activation, Attention, Block, Branch, Decoder, HeadNorm, KeysValues, Linear, Moe, Norm, Op,
-    Recurrent, Result, Rule, SharedExpert,
-    config::Config,
-    draft::{PredictionLayer, PredictionStyle},
-    rope::RopeConfig,
+    Recurrent, Result, Rule, SharedExpert, config::Config, rope::RopeConfig,
 };
 
 pub(super) const QWEN3_5: Family = Family {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::{
-    PackedFormat, PackedWeight,
-    config::REMEDY,
+    PackedFormat, PackedWeight, REMEDY,
     packed::{CodeLayout, Codes, GroupScales, PackedParts, ZeroPoints},
     targets::Targets,
 };

@@ -5,6 +5,7 @@
 //! refused. Where several fit, the layers that each is declared for decide.
 
 mod config;
+mod declared;
 mod fp4;
 mod fp8;
 mod int;
@@ -13,9 +14,12 @@ mod packed;
 mod publishers;
 mod targets;
 
-pub(crate) use self::config::Quantization;
+pub(crate) use self::declared::Quantization;
 pub use self::{
-    config::QuantMethod,
+    declared::QuantMethod,
     fp8::Fp8Weight,
     packed::{PackedFormat, PackedWeight, ScaleType},
 };
+
+const REMEDY: &str =
+    "use a checkpoint in bf16, f16, f32, FP8, MXFP4, NVFP4, or integers of 4 or 8 bits";

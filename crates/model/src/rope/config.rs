@@ -193,7 +193,7 @@ fn refuse_partial(config: &Config, params: &Fields) -> Result<()> {
     match partial_factor(config, params)? {
         1.0 => Ok(()),
         share => {
-            let what = format!("`{PARTIAL}` {share} in a {} model", config.family.model_type);
+            let what = format!("`{PARTIAL}` {share} in a {} model", config.model_type);
             Err(config.unsupported(what, "only 1 is"))
         }
     }

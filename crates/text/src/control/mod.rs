@@ -18,7 +18,7 @@ use tokenizers::AddedToken;
 
 pub(crate) use self::mask::{Masker, entries};
 use crate::files::TOKENIZER;
-use crate::split::call_markers;
+use crate::markup::call_markers;
 use crate::{LoadError, ReasoningFormat, ToolFormat};
 
 /// Some templates put a role between brackets to make its token.

@@ -11,8 +11,8 @@ use minijinja::value::Serde;
 
 use super::typescript::tools_section;
 use super::{ASSISTANT, Channel, Harmony, JSON, Marker, NAMESPACE};
+use crate::clock::Clock;
 use crate::control::Occurrence;
-use crate::template::Clock;
 use crate::{
     Chat, ChatError, Ending, Message, Part, ReasoningEffort, ResponseFormat, ToolCall, Variables,
 };

@@ -4,77 +4,11 @@ use std::mem;
 
 use super::json::JsonCall;
 use super::named::{GemmaCall, MistralCall};
-use super::transcoder::RAW_QUOTE;
-use super::xml::{FUNCTION, FUNCTION_END, XmlCall};
+use super::xml::XmlCall;
 use super::{Draft, Piece, SPACE_BYTES_MAX, Sink, Step, certain_len};
+use crate::markup::{FUNCTION, GEMMA_START, Markup, call_markers};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
-
-/// What a format puts around its calls.
-#[derive(Clone, Copy)]
-struct Markup {
-    /// Each announces calls, anywhere in the text.
-    openers: &'static [&'static str],
-    /// May stand before a call, once calls are announced.
-    joiners: &'static [&'static str],
-    /// What a call begins with, if it is not JSON.
-    start: Option<&'static str>,
-    /// Tokens inside a call.
-    inner: &'static [&'static str],
-    /// May follow a call.
-    closers: &'static [&'static str],
-    /// Whether a call that opens the answer needs no announcement.
-    may_start_bare: bool,
-}
-
-impl Markup {
-    fn of(format: ToolFormat) -> Self {
-        let tags = Self {
-            openers: &["<tool_call>"],
-            joiners: &[],
-            start: None,
-            inner: &[],
-            closers: &["</tool_call>"],
-            may_start_bare: false,
-        };
-        let list = Self { joiners: &["[", ","], closers: &["]"], ..tags };
-        match format {
-            // SmolLM2 puts a list between the tags.
-            ToolFormat::Hermes => Self { closers: &["</tool_call>", "]"], ..list },
-            ToolFormat::Qwen3Coder => {
-                Self { start: Some(FUNCTION), closers: &["</tool_call>", FUNCTION_END], ..tags }
-            }
-            ToolFormat::Nemotron => {
-                Self { openers: &["<TOOLCALL>"], closers: &["</TOOLCALL>", "]"], ..list }
-            }
-            ToolFormat::Llama3 => {
-                Self { openers: &["<|python_tag|>"], closers: &[";"], may_start_bare: true, ..tags }
-            }
-            ToolFormat::Mistral => {
-                Self { openers: &["[TOOL_CALLS]"], inner: MistralCall::MARKERS, ..list }
-            }
-            ToolFormat::Granite => {
-                Self { openers: &["<|tool_call|>", "<tool_call>"], may_start_bare: true, ..list }
-            }
-            // Its calls are messages, and never a part of the text.
-            ToolFormat::Harmony => Self { openers: &[], closers: &[], ..tags },
-            ToolFormat::Gemma4 => Self {
-                openers: &["<|tool_call>"],
-                joiners: &[],
-                start: Some(GemmaCall::START),
-                inner: &[RAW_QUOTE],
-                closers: &["<tool_call|>"],
-                may_start_bare: true,
-            },
-        }
-    }
-}
-
-/// The strings that mark a call in `format`.
-pub(crate) fn call_markers(format: ToolFormat) -> impl Iterator<Item = &'static str> {
-    let Markup { openers, inner, closers, .. } = Markup::of(format);
-    openers.iter().chain(inner).chain(closers).copied()
-}
 
 /// Holds text back until it proves to be a call of a known tool, and else gives it out unchanged.
 pub(super) struct Calls {
@@ -236,7 +170,7 @@ impl Calls {
         match (self.format, start) {
             (_, "{") => Some(Reader::Json(JsonCall::new())),
             (ToolFormat::Qwen3Coder, FUNCTION) => Some(Reader::Xml(XmlCall::new(follows_opener))),
-            (ToolFormat::Gemma4, GemmaCall::START) => Some(Reader::Gemma(GemmaCall::default())),
+            (ToolFormat::Gemma4, GEMMA_START) => Some(Reader::Gemma(GemmaCall::default())),
             (ToolFormat::Mistral, _) if follows_opener && start.chars().all(is_name_character) => {
                 Some(Reader::Mistral(MistralCall::default()))
             }

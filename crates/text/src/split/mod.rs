@@ -15,7 +15,6 @@ mod xml;
 use baton_core::TokenId;
 
 use self::calls::Calls;
-pub(crate) use self::calls::call_markers;
 use self::reasoning::Reasoning;
 use self::transcoder::Transcoder;
 pub(crate) use self::transcoder::complete_object;

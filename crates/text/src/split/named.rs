@@ -14,8 +14,6 @@ pub(super) struct MistralCall {
 }
 
 impl MistralCall {
-    pub const MARKERS: &[&str] = &["[CALL_ID]", "[ARGS]"];
-
     pub fn push(&mut self, character: char, draft: &mut Draft) -> Step {
         if draft.name.is_none() {
             if is_name_character(character) || matches!(character, '[' | ']') {
@@ -35,7 +33,7 @@ impl MistralCall {
     }
 }
 
-/// `f{key:<|"|>text<|"|>,n:1}`, which follows [`Self::START`] in Gemma 4's answers.
+/// `f{key:<|"|>text<|"|>,n:1}`, which follows `call:` in Gemma 4's answers.
 #[derive(Default)]
 pub(super) struct GemmaCall {
     name: String,
@@ -43,8 +41,6 @@ pub(super) struct GemmaCall {
 }
 
 impl GemmaCall {
-    pub const START: &str = "call:";
-
     pub fn push(&mut self, character: char, draft: &mut Draft, tools: &Tools) -> Step {
         if let Some(arguments) = &mut self.arguments {
             return draft.transcode(arguments, character);

@@ -9,9 +9,7 @@ use std::mem;
 use serde::de::IgnoredAny;
 
 use super::{SPACE_BYTES_MAX, Step};
-
-/// Gemma's quotation mark, inside which nothing is escaped.
-pub(super) const RAW_QUOTE: &str = "<|\"|>";
+use crate::markup::RAW_QUOTE;
 
 /// Its first character has to be `{`, `[` or `(`.
 #[derive(Default)]

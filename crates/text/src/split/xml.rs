@@ -8,10 +8,9 @@ use super::schema::{Types, parameter_names};
 use super::transcoder::{Transcoder, escaped};
 use super::{Draft, SPACE_BYTES_MAX, Step, certain_len};
 use crate::Tools;
+use crate::markup::{FUNCTION, FUNCTION_END};
 use crate::tools::is_name_character;
 
-pub(super) const FUNCTION: &str = "<function=";
-pub(super) const FUNCTION_END: &str = "</function>";
 const PARAMETER: &str = "<parameter=";
 const PARAMETER_END: &str = "</parameter>";
 const CALL_END: &str = "</tool_call>";

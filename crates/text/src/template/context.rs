@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use minijinja::Value;
 use minijinja::value::{Serde, ValueKind};
 
-use super::clock::Clock;
 use super::json;
+use crate::clock::Clock;
 use crate::control::{Masker, entries};
 use crate::split::complete_object;
 use crate::{Chat, ChatError, Ending, Message, Thinking, ToolCall, Tools};

@@ -1,6 +1,5 @@
 //! Chat templates, in the Jinja environment that transformers gives them.
 
-mod clock;
 mod context;
 mod described;
 mod instructions;
@@ -20,9 +19,9 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Template, Value, escape_formatter};
 
-pub(crate) use self::clock::Clock;
 use self::context::{BrokenArguments, Context};
 pub use self::variables::{NotAnObject, Variables};
+use crate::clock::Clock;
 use crate::control::Masker;
 use crate::files::{DEFAULT_TEMPLATE, TOOL_TEMPLATE};
 use crate::{Chat, ChatError, Function, Message, ReasoningEffort, Thinking, ToolChoice, Tools};

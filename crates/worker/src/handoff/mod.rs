@@ -25,6 +25,7 @@ mod metrics;
 mod pair;
 mod peers;
 mod prefill;
+mod replies;
 mod service;
 mod transport;
 

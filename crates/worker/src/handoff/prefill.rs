@@ -16,7 +16,7 @@ use tonic::Status;
 
 use super::exports::{Exports, Transfer};
 use super::hold::Hold;
-use super::service::Replies;
+use super::replies::Replies;
 use super::{PROGRESS_TIMEOUT, frames};
 use crate::Worker;
 use crate::requests::refusal;

@@ -12,22 +12,14 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::exports::Exports;
 use super::prefill::Prefill;
-use super::{RoleState, in_time, transport};
+use super::replies::Replies;
+use super::{RoleState, transport};
 use crate::Worker;
 
 /// Replies that may wait for the transport.
 const REPLIES_MAX: usize = 64;
 
 type Stream<T> = ReceiverStream<Result<T, Status>>;
-
-pub(super) struct Replies<T>(mpsc::Sender<Result<T, Status>>);
-
-impl<T> Replies<T> {
-    pub async fn send(&self, reply: T) -> Result<(), Status> {
-        let sent = in_time(self.0.send(Ok(reply))).await?;
-        sent.map_err(|_| Status::cancelled("the caller has gone"))
-    }
-}
 
 impl Worker {
     /// It refuses every call unless the worker's role is `Prefill`.

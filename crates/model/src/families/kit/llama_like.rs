@@ -1,12 +1,11 @@
 //! Layers as Llama's, which most families have: attention and an MLP, each after a norm.
 
-use super::{AttentionSpec, Experts, Module, Windows, activation};
+use super::{
+    AttentionSpec, Experts, Module, PredictionLayer, PredictionStyle, Windows, activation,
+};
 use crate::{
-    Activation, Block, Branch, Decoder, HeadNorm, Op, Result,
-    config::Config,
-    draft::{PredictionLayer, PredictionStyle},
-    families::Architecture,
-    rope::RopeConfig,
+    Activation, Block, Branch, Decoder, HeadNorm, Op, Result, config::Config,
+    families::Architecture, rope::RopeConfig,
 };
 
 #[derive(Clone)]

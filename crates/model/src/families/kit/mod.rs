@@ -5,6 +5,7 @@ mod decoder;
 mod experts;
 mod llama_like;
 mod module;
+mod prediction;
 mod recurrent;
 mod windows;
 
@@ -15,7 +16,12 @@ pub(super) use self::{
     recurrent::{RecurrentSizes, require_attention},
     windows::{Windows, layer_types},
 };
-pub(crate) use self::{decoder::build_decoder, llama_like::LlamaLike, module::Module};
+pub(crate) use self::{
+    decoder::build_decoder,
+    llama_like::LlamaLike,
+    module::Module,
+    prediction::{PredictionLayer, PredictionStyle},
+};
 use crate::{Activation, Result, config::Config};
 
 /// The activation that `key` names, or `default` if it is unset.

@@ -9,7 +9,7 @@ impl Windows {
     /// For a family that has no window. A config that asks for one probably has the wrong type.
     pub fn none(config: &Config, rope: &RopeConfig) -> Result<Self> {
         if config.size("sliding_window")?.is_some_and(|size| size < rope.max_positions) {
-            let what = format!("`sliding_window` in a {} model", config.family.model_type);
+            let what = format!("`sliding_window` in a {} model", config.model_type);
             return Err(config.unsupported(what, "remove it, or correct `model_type`"));
         }
         Self::listed(config, None, |_| false)
@@ -19,8 +19,7 @@ impl Windows {
     pub fn everywhere(config: &Config, size: Option<usize>) -> Result<Self> {
         let windows = Self::listed(config, size, |_| true)?;
         if size.is_some() && windows.0.contains(&None) {
-            let what =
-                format!("a window in only some layers of a {} model", config.family.model_type);
+            let what = format!("a window in only some layers of a {} model", config.model_type);
             return Err(config.unsupported(what, "remove `layer_types` or `sliding_window`"));
         }
         Ok(windows)

@@ -9,7 +9,7 @@ use crate::{
     config::Fields,
     quant::{
         QuantMethod, Quantization,
-        config::allow_only,
+        declared::allow_only,
         int::{IntLayout, IntScheme},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},
         targets::Targets,

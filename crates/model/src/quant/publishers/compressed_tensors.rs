@@ -11,8 +11,8 @@ use crate::{
     checkpoint::Stored,
     config::Fields,
     quant::{
-        QuantMethod, Quantization,
-        config::{REMEDY, allow_only, block_shape},
+        QuantMethod, Quantization, REMEDY,
+        declared::{allow_only, block_shape},
         fp4::{Fp4Tensors, global_scale},
         int::{IntLayout, IntScheme, IntTensors},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},

@@ -10,7 +10,7 @@ use crate::{
     config::Fields,
     quant::{
         QuantMethod, Quantization,
-        config::allow_only,
+        declared::allow_only,
         int::{IntLayout, IntScheme, IntTensors},
         packed::{CodeLayout, ZeroPointLayout, ZeroPoints},
         targets::Targets,

@@ -10,7 +10,7 @@ use crate::{
     config::Fields,
     quant::{
         QuantMethod, Quantization,
-        config::allow_only,
+        declared::allow_only,
         fp4::{Fp4Tensors, global_scale},
     },
 };

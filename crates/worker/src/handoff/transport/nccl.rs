@@ -14,7 +14,7 @@ use super::{Client, Transport};
 use crate::handoff::exports::Exports;
 use crate::handoff::hold::HeldPages;
 use crate::handoff::pair::Pair;
-use crate::handoff::service::Replies;
+use crate::handoff::replies::Replies;
 use crate::handoff::{Failure, KvTransport, LocalPages, blocking, in_time};
 
 /// What a pair stages on each device, unless one page is more.

@@ -2,12 +2,8 @@
 
 use serde_json::Value;
 
-use super::Fields;
-use crate::{
-    ModelError,
-    families::{FAMILIES, WRAPPERS},
-    quant::Quantization,
-};
+use super::{FAMILIES, WRAPPERS};
+use crate::{ModelError, config::Fields, quant::Quantization};
 
 /// What no executor has, each with the keys that ask for it.
 const BY_KEY: [(&str, &[&str]); 10] = [
