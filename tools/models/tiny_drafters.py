@@ -28,8 +28,13 @@ PROMPT_LENGTHS = (1, 14, 70)
 MARGIN_MIN = 0.4
 # The same for the logits of a drafter's router.
 ROUTER_MARGIN_MIN = 0.15
-# The error of bf16 is taken over more prompts than are kept, so that its largest is steady.
-BF16_PROMPTS = 30
+# A DeltaNet head's output is normed. Below this RMS its terms have nearly cancelled, and the norm magnifies their
+# rounding. At position 0, a query that is almost at right angles to its key is enough.
+HEAD_RMS_MIN = 1e-3
+# One prompt's error in bf16 is largely luck, so two kinds of rounding can only be compared over many.
+CASES = 30
+# To keep the file small, case i has every tenth logit, from column i % 10 on.
+LOGIT_STRIDE = 10
 
 MTP_PREFIX = "model.mtp_layers.0."
 HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
@@ -38,8 +43,8 @@ HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
 Drafter = Callable[[list[int], list[int]], Tensor]
 
 
-class NearTieError(Exception):
-    """Rounding could send the token to another expert."""
+class IllConditionedError(Exception):
+    """Rounding could choose another draft or another expert, or decide a head's output."""
 
 
 def random_weights(module: nn.Module, rng: torch.Generator) -> Weights:
@@ -164,7 +169,13 @@ def refuse_near_tie(router: Any, inputs: tuple[Tensor, ...]) -> None:
     if hasattr(router, "e_score_correction_bias"):
         logits = 4 * (logits.sigmoid() + router.e_score_correction_bias)  # A sigmoid's slope is at most 1/4.
     if -logits.topk(router.top_k + 1).values.diff()[-1] < ROUTER_MARGIN_MIN:
-        raise NearTieError
+        raise IllConditionedError
+
+
+def refuse_cancellation(heads: int, _norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Only the last token's state goes straight into a draft."""
+    if inputs[0].flatten(0, -2)[-heads:].square().mean(-1).min() < HEAD_RMS_MIN**2:
+        raise IllConditionedError
 
 
 def hybrid_mtp(folder: Path, target: Any) -> Drafter:
@@ -175,6 +186,9 @@ def hybrid_mtp(folder: Path, target: Any) -> Drafter:
     for name, module in layer.named_modules():
         if name.endswith(".gate") and target.dtype == torch.float32:
             module.register_forward_pre_hook(refuse_near_tie)
+    for name, module in target.named_modules():
+        if name.endswith(".linear_attn") and target.dtype == torch.float32:
+            module.norm.register_forward_pre_hook(functools.partial(refuse_cancellation, module.num_v_heads))
 
     @functools.lru_cache(maxsize=1)
     def final_states(*tokens: int) -> Tensor:
@@ -225,7 +239,10 @@ def draft(drafter: Drafter, tokens: list[int], offsets: Tensor) -> tuple[list[in
     logits = []
     for _ in range(PASSES):
         logits.append(drafter(tokens, drafts))
-        row = logits[-1].argmax()
+        best = logits[-1].topk(2)
+        if best.values[0] - best.values[1] < MARGIN_MIN:
+            raise IllConditionedError
+        row = best.indices[0]
         drafts.append(int(row + offsets[row]))
     return drafts, torch.stack(logits)
 
@@ -240,19 +257,17 @@ def record_drafter(fixtures: Path, name: str, out: Path) -> None:
     rng = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     cases: list[Json] = []
     errors: list[Tensor] = []
-    while len(cases) < len(PROMPT_LENGTHS) or len(errors) < BF16_PROMPTS * PASSES:
-        wanted = len(cases) < len(PROMPT_LENGTHS)
-        length = PROMPT_LENGTHS[len(cases) if wanted else len(errors) // PASSES % len(PROMPT_LENGTHS)]
+    while len(cases) < CASES:
+        length = PROMPT_LENGTHS[len(cases) % len(PROMPT_LENGTHS)]
         tokens = torch.randint(len(SPECIAL_TOKENS), VOCAB_SIZE, (length + 1,), generator=rng).tolist()
         try:
             drafts, logits = draft(exact, tokens, offsets)
-        except NearTieError:
+        except IllConditionedError:
             continue
-        if not wanted:
-            errors += [(rounded(tokens, drafts[:done]) - logits[done]).abs() for done in range(PASSES)]
-        elif -logits.topk(2).values.diff().max() >= MARGIN_MIN:
-            rows = [[round(x, 4) for x in row] for row in logits.tolist()]
-            cases.append({"tokens": tokens, "drafts": drafts, "logits": rows})
+        kept = slice(len(cases) % LOGIT_STRIDE, None, LOGIT_STRIDE)
+        errors += [(rounded(tokens, drafts[:done]) - logits[done])[kept].abs() for done in range(PASSES)]
+        rows = [[round(x, 4) for x in row] for row in logits[:, kept].tolist()]
+        cases.append({"tokens": tokens, "drafts": drafts, "logits": rows})
     bf16 = {"mean_error": torch.cat(errors).mean().item(), "max_error": torch.cat(errors).max().item()}
     out.write_text(json.dumps({"bf16": bf16, "cases": cases}, separators=(",", ":")) + "\n")
     print(f"{name}: bf16 {bf16}")

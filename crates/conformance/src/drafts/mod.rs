@@ -38,7 +38,7 @@ pub struct DraftFixture {
 
 #[derive(Deserialize)]
 struct DraftReference {
-    /// How far PyTorch in bf16 is from itself in float32.
+    /// How far PyTorch in bf16 is from itself in float32, over the logits that the cases have.
     bf16: LogitError,
     cases: Vec<DraftCase>,
 }
@@ -49,6 +49,7 @@ struct DraftCase {
     tokens: Vec<TokenId>,
     /// Greedy, and each far from a tie.
     drafts: Vec<TokenId>,
+    /// For each pass, one in every `LOGIT_STRIDE`.
     logits: Vec<Vec<f32>>,
 }
 

@@ -13,6 +13,8 @@ use crate::{
 
 const PASSES: u32 = 4;
 const PAGES_PER_CASE: u32 = 5;
+/// Case `i` has every tenth logit, from column `i % 10` on.
+const LOGIT_STRIDE: usize = 10;
 
 /// The distance of logits from the float32 reference.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -35,7 +37,7 @@ fn prefilled<B: DraftBackend>(
 ) -> (B::Executor, Vec<DraftRow>) {
     let cases = &fixture.reference.cases;
     let count = cases.len() as u32;
-    let limits = Limits::new(count, 128, 16 * PAGES_PER_CASE).drafting(PASSES);
+    let limits = Limits::new(count, 1024, 16 * PAGES_PER_CASE).drafting(PASSES);
     let mut executor = fixture.executor(backend, limits);
     backend.poison(&mut executor);
     let (mut sequences, mut rows, mut first) = (Vec::new(), Vec::new(), 0);
@@ -83,6 +85,9 @@ pub fn measure_draft_logits(
     for pass in 0..PASSES as usize {
         draft(&mut executor, &rows, &[pass as u32 + 1]);
         let got = backend.draft_logits(&mut executor, rows.len());
+        let by_case = got.chunks(fixture.drafter.head_size()).zip((0..LOGIT_STRIDE).cycle());
+        let got = by_case.flat_map(|(row, first)| row[first..].iter().step_by(LOGIT_STRIDE));
+        let got: Vec<f32> = got.copied().collect();
         let want: Vec<_> = fixture.reference.cases.iter().flat_map(|x| &x.logits[pass]).collect();
         assert_eq!(got.len(), want.len(), "{}", fixture.name);
         errors.extend(got.iter().zip(want).map(|(got, want)| f64::from(got - want).abs()));
@@ -104,7 +109,7 @@ pub fn measure_draft_logits(
 pub(super) fn check_uneven_rows(backend: &impl DraftBackend, fixture: &DraftFixture) {
     let (mut executor, mut rows) = prefilled(backend, fixture, &greedy());
     for counts in [[0, 0, 0], [4, 4, 4], [0, 4, 2], [1, 0, 3], [3, 1, 4]] {
-        let cases = fixture.reference.cases.iter().zip(counts);
+        let cases = fixture.reference.cases.iter().zip(counts.into_iter().cycle());
         let want: Vec<_> = cases.map(|(case, count)| &case.drafts[..count as usize]).collect();
         assert_eq!(draft(&mut executor, &rows, &counts), want, "{}", fixture.name);
         keep_last_tokens(&mut rows);
