@@ -2,12 +2,17 @@
 
 use baton_tests::groups::Device;
 use baton_tests::models::fixture;
-use baton_tests::states::{check_hand_off, check_preemption, check_snapshots};
+use baton_tests::states::{check_hand_off, check_preemption, check_sessions, check_snapshots};
 
 #[tokio::test]
 async fn a_snapshot_saves_the_prompt_and_changes_no_bit() {
     check_snapshots(Device::Gpu, &fixture("qwen3.5"), "").await;
     check_snapshots(Device::Gpu, &fixture("nemotron-h"), "").await;
+}
+
+#[tokio::test]
+async fn a_session_goes_on_from_its_snapshots_and_changes_no_bit() {
+    check_sessions(Device::Gpu, &fixture("qwen3.5"), "").await;
 }
 
 #[tokio::test]

@@ -2,8 +2,8 @@
 
 use baton_tests::groups::{Device, Fault, check_failover};
 use baton_tests::models::fixture;
-use baton_tests::speculation::pinned;
-use baton_tests::states::{check_hand_off, check_preemption, check_snapshots};
+use baton_tests::speculation::{check_same_answers, pinned};
+use baton_tests::states::{check_hand_off, check_preemption, check_sessions, check_snapshots};
 use serde_json::json;
 
 fn ngrams() -> String {
@@ -14,6 +14,20 @@ fn ngrams() -> String {
 async fn a_snapshot_saves_the_prompt_and_changes_no_bit() {
     check_snapshots(Device::Cpu, &fixture("qwen3.5"), "").await;
     check_snapshots(Device::Cpu, &fixture("nemotron-h"), &ngrams()).await;
+}
+
+#[tokio::test]
+async fn a_session_goes_on_from_its_snapshots_and_changes_no_bit() {
+    check_sessions(Device::Cpu, &fixture("qwen3.5"), &pinned(&json!({"method": "mtp"}))).await;
+    check_sessions(Device::Cpu, &fixture("nemotron-h"), "").await;
+}
+
+#[tokio::test]
+async fn a_prediction_layer_changes_no_answer() {
+    for model in ["qwen3.5", "nemotron-h"] {
+        let config = json!({"method": "mtp", "num_speculative_tokens": 3});
+        check_same_answers(&fixture(model), &config, "--threads 1").await;
+    }
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::http::COMPLETIONS;
 use crate::models::fixture;
+use crate::states::state_tokens;
 use crate::{Server, eventually, merged};
 
 pub const ACCEPTED: &str = "baton_speculative_accepted_tokens_total";
@@ -88,13 +89,14 @@ struct Pair {
 /// Expects the tokens, text, log-probabilities and usage of a plain server from one that
 /// speculates with `config`. `flags` are for both.
 pub async fn check_same_answers(model: &Path, config: &Value, flags: &str) {
-    let both = format!("{flags} --max-model-len {CONTEXT} --kv-cache-tokens {}", CONTEXT + 256);
-    let plain = format!("{both} --no-enable-prefix-caching --enforce-eager");
+    let both = format!("{flags} --max-model-len {CONTEXT}");
+    let plain = format!("{both} --kv-cache-tokens 8K --no-enable-prefix-caching --enforce-eager");
+    let plain = Server::serve(model, &plain).await;
+    let pool_tokens = CONTEXT as u32 + 256 + 3 * state_tokens(&plain).await;
     let config = merged(config.clone(), json!({"disable_by_batch_size": 3}));
-    let speculating =
-        format!("{both} --max-num-seqs 4 --max-num-batched-tokens 40 {}", pinned(&config));
-    let (plain, speculating) =
-        tokio::join!(Server::serve(model, &plain), Server::serve(model, &speculating));
+    let limits =
+        format!("--kv-cache-tokens {pool_tokens} --max-num-seqs 4 --max-num-batched-tokens 40");
+    let speculating = Server::serve(model, &format!("{both} {limits} {}", pinned(&config))).await;
     let pair = Pair { letters: Letters::of(&plain).await, plain, speculating };
     println!("{config} for {}", model.display());
     pair.check_sampling().await;

@@ -4,8 +4,9 @@
 use std::path::Path;
 
 use baton_proto::v1::generate_request::Input;
-use baton_proto::v1::{GenerateRequest, Tokens};
+use baton_proto::v1::{ForkSessionRequest, GenerateRequest, OpenSessionRequest, Tokens};
 use futures::future::join_all;
+use tempfile::TempDir;
 
 use crate::Server;
 use crate::groups::Device;
@@ -16,6 +17,12 @@ const UNCACHED: &str = "--no-enable-prefix-caching";
 async fn serve(device: Device, model: &Path, flags: &str) -> Server {
     let gpu = if device == Device::Gpu { "--device cuda:0 --deterministic" } else { "" };
     device.stage("a server is ready", Server::serve(model, &format!("{gpu} {flags}"))).await
+}
+
+/// How much of `--kv-cache-tokens` one state takes.
+pub async fn state_tokens(server: &Server) -> u32 {
+    let worker = server.grpc.describe_worker().await;
+    worker.state_pages.div_ceil(worker.cache_groups.len() as u32) * PAGE
 }
 
 fn prompt_of(request: &GenerateRequest) -> &[u32] {
@@ -73,13 +80,64 @@ pub async fn check_snapshots(device: Device, model: &Path, flags: &str) {
     server.wait_until_idle().await;
 }
 
+/// Takes a turn of `new` tokens in a session that holds `history`, and checks it against the
+/// stateless request. Returns how much of the history was computed again.
+async fn take_turn(
+    [server, reference]: [&Server; 2],
+    session_id: &str,
+    history: &mut Vec<u32>,
+    new: u32,
+) -> u32 {
+    let (known, turn) = (history.len() as u32, seeded(fresh(new, 21)));
+    history.extend(prompt_of(&turn));
+    let input = Some(Input::Tokens(Tokens { ids: history.clone() }));
+    let want = answer(reference, &GenerateRequest { input, ..turn.clone() }).await;
+    let turn = GenerateRequest { session_id: session_id.into(), ..turn };
+    let got = server.grpc.generate(turn).await.unwrap();
+    let cached_tokens = got.usage.expect("it is complete").cached_tokens;
+    history.extend(&got.token_ids);
+    assert_eq!(content(got), want, "{session_id} after {known} tokens");
+    known - cached_tokens
+}
+
+/// Turns that end all over a page, a fork of an earlier turn, and a turn after a restart.
+pub async fn check_sessions(device: Device, model: &Path, flags: &str) {
+    let folder = TempDir::new().unwrap();
+    let store = folder.path().join("sessions");
+    let uncached = format!("--kv-cache-tokens 32K {UNCACHED}");
+    let flags =
+        format!("--kv-cache-tokens 32K {SMALL_STEPS} --session-store {} {flags}", store.display());
+    let (reference, mut server) =
+        tokio::join!(serve(device, model, &uncached), serve(device, model, &flags));
+    let open = OpenSessionRequest { session_id: "main".into() };
+    server.grpc.sessions().open_session(open).await.unwrap();
+
+    let (mut history, mut ends) = (Vec::new(), Vec::new());
+    for new in [75, 1, 9, 12, 40, 3] {
+        let lag = take_turn([&server, &reference], "main", &mut history, new).await;
+        assert!(lag <= 2 * PAGE, "{lag} tokens of the history were computed again");
+        ends.push(history.len());
+    }
+
+    // A state cannot be wound back, so the fork needs a snapshot that later turns have passed.
+    let (session_id, new_session_id) = ("main".into(), "fork".into());
+    let fork = ForkSessionRequest { session_id, turn_count: Some(2), new_session_id };
+    server.grpc.sessions().fork_session(fork).await.unwrap();
+    let lag = take_turn([&server, &reference], "fork", &mut history[..ends[1]].to_vec(), 5).await;
+    assert!(lag <= 2 * PAGE, "the fork computed {lag} tokens again");
+
+    server.wait_until_idle().await;
+    server.process.signal("KILL");
+    server.process.wait().await;
+    let (server, known) = (serve(device, model, &flags).await, history.len() as u32);
+    assert_eq!(take_turn([&server, &reference], "main", &mut history, 5).await, known);
+}
+
 /// More requests than a pool of three states and a few pages can hold.
 pub async fn check_preemption(device: Device, model: &Path, flags: &str) {
     let reference = serve(device, model, &format!("--kv-cache-tokens 32K {UNCACHED}")).await;
-    let worker = reference.grpc.describe_worker().await;
-    let pages = 3 * worker.state_pages.div_ceil(worker.cache_groups.len() as u32) + 20;
-    let crowded =
-        serve(device, model, &format!("--kv-cache-tokens {} {flags}", pages * PAGE)).await;
+    let pool_tokens = 3 * state_tokens(&reference).await + 20 * PAGE;
+    let crowded = serve(device, model, &format!("--kv-cache-tokens {pool_tokens} {flags}")).await;
 
     let crowd: Vec<_> = (0..5).map(|at| seeded(fresh(20 + 7 * at, 200))).collect();
     let ask = |server| join_all(crowd.iter().map(move |request| answer(server, request)));
