@@ -88,7 +88,7 @@ pub async fn relay(gateway: &Server, worker: &IdleWorker, duration: Duration) ->
         output_tokens: Length::exactly(RELAY_OUTPUT_TOKENS),
         ..Workload::default()
     };
-    let schedule = Schedule { warmup: duration / 10, duration, grace: PATIENCE, requests: None };
+    let schedule = Schedule { warmup: duration / 10, duration, grace: PATIENCE, count: None };
     let plan = Plan { workload, goal: Goal::default(), schedule, seed: 0 };
     let level = baton_bench::measure(target, &plan, 0, Load::Clients(RELAY_CLIENTS)).await;
     assert_eq!(level.tally.failed(), 0, "{:?}", level.tally.errors);

@@ -1,15 +1,12 @@
 //! `baton bench` against real servers.
 
 use std::fs;
-use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use baton_bench::{Goal, Grpc, Length, Load, Named, OpenAi, Plan, Schedule, Workload, measure};
 use baton_tests::models::tiny;
-use baton_tests::{Cluster, PATIENCE, Port, Process, Server, assert_contains, baton, run_client};
-use serde_json::Value;
+use baton_tests::{Cluster, Port, Process, Server, assert_contains, baton, run_client};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// So that what is measured does not depend on the machine's speed.
@@ -64,33 +61,46 @@ async fn named_workloads_do_a_fixed_amount_of_work_on_prompts_of_their_own() {
 }
 
 #[tokio::test]
-async fn the_options_of_named_workloads_reach_the_server_over_both_apis() {
-    let server = Server::serve(tiny(), "").await;
-    let at = |address: SocketAddr| {
-        let (dialer, address) = (Default::default(), address.to_string());
-        [baton_bench::Server { dialer, address, path: String::new() }]
-    };
-    let grpc = Arc::new(Grpc::connect(&at(server.grpc.address), None).await.unwrap());
-    let openai = Arc::new(OpenAi::connect(&at(server.http.address), None).await.unwrap());
-    for Named { name, workload, .. } in Named::all() {
-        let (prompt_tokens, prefix_tokens) = (Length::exactly(8), 0);
-        let output_tokens = Length::exactly(4);
-        let workload =
-            Workload { vocab_size: 320, prompt_tokens, prefix_tokens, output_tokens, ..workload };
-        let schedule = Schedule {
-            warmup: Duration::ZERO,
-            duration: PATIENCE,
-            grace: PATIENCE,
-            requests: Some(1),
-        };
-        let plan = Plan { workload, goal: Goal::default(), schedule, seed: 1 };
-        for level in [
-            measure(grpc.clone(), &plan, 0, Load::Clients(1)).await,
-            measure(openai.clone(), &plan, 0, Load::Clients(1)).await,
+async fn named_workloads_take_other_sizes_and_their_options_reach_the_server_over_both_apis() {
+    let (server, folder) = (Server::serve(tiny(), "").await, TempDir::new().unwrap());
+    let grpc = format!("--url {}", server.grpc.address);
+    let openai = format!("--api openai --vocab-size 320 --url {}", server.http.address);
+    let lengths = "--prompt-tokens 8 --output-tokens 4";
+    let turns = "--turns 3 --turn-tokens 4 --think-time 1ms --goal-ttft 1h --goal-tpot 1h";
+    for target in [&grpc, &openai] {
+        // The load, and then the requests with their output and prompt tokens.
+        for (name, flags, load, want) in [
+            ("schema", "--concurrency 1", json!({"clients": 1}), [3, 3 * 4, 3 * 8]),
+            ("parallel", "--concurrency 1", json!({"clients": 1}), [2, 2 * 8 * 4, 2 * 8]),
+            ("parallel", "--concurrency 1 --n 3", json!({"clients": 1}), [2, 2 * 3 * 4, 2 * 8]),
+            (
+                "shared-prefix",
+                "--concurrency 2 --prefix-tokens 32",
+                json!({"clients": 2}),
+                [8, 8 * 4, 8 * 40],
+            ),
+            (
+                "agents",
+                &format!("{turns} --rate 99 --conversations 5"),
+                json!({"rate": 99.0}),
+                [15, 15 * 4, 5 * 48],
+            ),
+            (
+                "tiers",
+                &format!("{turns} --working-set-tokens 50"),
+                json!({"clients": 2}),
+                [30, 30 * 4, 10 * 48],
+            ),
         ] {
-            let answers = if name == "parallel" { 8 } else { 1 };
-            let got = (level.tally.completed, level.tally.output_tokens);
-            assert_eq!(got, (1, 4 * answers), "{name}: {:?}", level.tally.errors);
+            let flags = format!("{target} --label a --workload {name} {lengths} {flags}");
+            let run = &bench(folder.path(), "run.json", &flags).await[0];
+            let level = &run["levels"][0];
+            assert_eq!(
+                (&run["label"], &level["load"]),
+                (&json!(format!("a: {name}, resized")), &load)
+            );
+            assert_eq!(counts(level)[..3], want, "{flags}: {}", level["tally"]["errors"]);
+            assert_eq!(level["tally"]["good"], want[0]);
         }
     }
 }
@@ -171,6 +181,7 @@ async fn a_mistake_is_named_before_any_load_is_sent() {
         (format!("{grpc} --model other"), "NotFound"),
         (format!("{grpc} --turns 100"), "the context holds 8192"),
         (format!("{grpc} --workload few,documents"), "leave documents out"),
+        (format!("{grpc} --workload few,agents --prompt-tokens 8"), "run agents on its own"),
         (format!("{grpc} --extra-body {{}}"), "--api openai"),
         (format!("{grpc} --start-at {earlier}"), "--start-at was"),
         (format!("{grpc} --json missing/run.json"), "existing folder"),

@@ -28,7 +28,7 @@ def main() -> None:
     workloads = list(baton)
     ratios = [baton[name] / vllm[name] for name in workloads]
 
-    figure, axes = plt.subplots(figsize=(7, 3), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 1 + 0.3 * len(workloads)), layout="constrained")
     axes.bar_label(axes.barh(workloads, ratios), fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()

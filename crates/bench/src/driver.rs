@@ -13,10 +13,8 @@ use tokio::time::{Instant, interval, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::TaskTracker;
 
 use crate::workload::Conversation;
-use crate::{Answer, Format, Goal, Level, Load, Tally, Target, Turn, Workload};
+use crate::{Answer, CONVERSATIONS_MAX, Format, Goal, Level, Load, Tally, Target, Turn, Workload};
 
-/// In an open loop. One more is not started, and counts as a failed request.
-const CONVERSATIONS_MAX: usize = 20_000;
 /// So that a closed loop does not spin on a server that refuses everything.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,8 +29,16 @@ pub struct Schedule {
     pub duration: Duration,
     /// After the measured time nothing more is sent, and what is unfinished after this fails.
     pub grace: Duration,
-    /// Ends the measured time early, when this many requests have been sent in it and have ended.
-    pub requests: Option<u64>,
+    pub count: Option<Count>,
+}
+
+/// Ends the measured time early.
+#[derive(Clone, Copy, Debug)]
+pub enum Count {
+    /// When this many requests have been sent in it, and have ended.
+    Requests(u64),
+    /// When the level's first conversations, this many, have had all their turns. No others start.
+    Conversations(u64),
 }
 
 #[derive(Clone, Debug)]
@@ -65,15 +71,21 @@ pub async fn probe(target: &impl Target, workload: &Workload) -> Result<()> {
 
 /// Levels with different `index`es have different prompts. A terminal is shown the progress.
 pub async fn measure<T: Target>(target: Arc<T>, plan: &Plan, index: usize, load: Load) -> Level {
-    let Schedule { warmup, duration, requests, .. } = plan.schedule;
+    let Schedule { warmup, duration, count, .. } = plan.schedule;
+    let (requests, conversations_max) = match count {
+        Some(Count::Requests(requests)) => (requests, u64::MAX),
+        Some(Count::Conversations(conversations)) => (u64::MAX, conversations),
+        None => (u64::MAX, u64::MAX),
+    };
     let (begun, started) = (Instant::now(), SystemTime::now() + warmup);
     let driver = Arc::new(Driver {
         target,
         plan: plan.clone(),
         index: index as u64,
         window: begun + warmup..begun + warmup + duration,
-        requests_left: AtomicU64::new(requests.unwrap_or(u64::MAX)),
+        requests_left: AtomicU64::new(requests),
         conversations: AtomicU64::new(0),
+        conversations_max,
         totals: Mutex::new(Totals { tally: Tally::default(), last_end: begun }),
     });
     let tasks = TaskTracker::new();
@@ -93,9 +105,11 @@ pub async fn measure<T: Target>(target: Arc<T>, plan: &Plan, index: usize, load:
     }
 
     let totals = driver.totals();
-    let measured = match driver.requests_left.load(Ordering::Relaxed) {
-        0 => duration.min(totals.last_end - driver.window.start),
-        _ => duration,
+    let has_counted_out = driver.requests_left.load(Ordering::Relaxed) == 0
+        || driver.conversations.load(Ordering::Relaxed) >= conversations_max;
+    let measured = match has_counted_out {
+        true => duration.min(totals.last_end - driver.window.start),
+        false => duration,
     };
     let started = started.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
     Level {
@@ -115,6 +129,7 @@ struct Driver<T> {
     window: Range<Instant>,
     requests_left: AtomicU64,
     conversations: AtomicU64,
+    conversations_max: u64,
     totals: Mutex<Totals>,
 }
 
@@ -134,8 +149,9 @@ impl<T: Target> Driver<T> {
         ChaCha8Rng::from_seed(key.as_flattened().try_into().expect("it has 32 bytes"))
     }
 
-    fn next_conversation(&self) -> u64 {
-        self.conversations.fetch_add(1, Ordering::Relaxed) + 1
+    fn next_conversation(&self) -> Option<u64> {
+        let number = self.conversations.fetch_add(1, Ordering::Relaxed) + 1;
+        (number <= self.conversations_max).then_some(number)
     }
 
     fn is_open_at(&self, due: Instant) -> bool {
@@ -149,9 +165,10 @@ impl<T: Target> Driver<T> {
     }
 
     async fn keep_conversing(self: Arc<Self>) {
-        while self.is_open_at(Instant::now()) && self.converse(self.next_conversation(), None).await
-        {
-        }
+        while self.is_open_at(Instant::now())
+            && let Some(number) = self.next_conversation()
+            && self.converse(number, None).await
+        {}
     }
 
     async fn start_at_random(self: &Arc<Self>, mut due: Instant, rate: f64, tasks: &TaskTracker) {
@@ -162,8 +179,9 @@ impl<T: Target> Driver<T> {
             if !self.is_open_at(due) {
                 return;
             }
-            let (driver, number) = (self.clone(), self.next_conversation());
-            if tasks.len() < CONVERSATIONS_MAX {
+            let Some(number) = self.next_conversation() else { return };
+            if tasks.len() < CONVERSATIONS_MAX as usize {
+                let driver = self.clone();
                 // Now, so that it is ready when it is due.
                 tasks.spawn(async move { driver.converse(number, Some(due)).await });
             } else if self.admit(due) {
@@ -199,7 +217,7 @@ impl<T: Target> Driver<T> {
                     self.target.open_session(route, id).await?;
                 }
                 self.target.send(route, request, &mut answer).await?;
-                check_length(turn, &answer)
+                check_work(turn, &answer)
             };
             let outcome = timeout_at(self.window.end + self.plan.schedule.grace, exchange).await;
             let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("unfinished after --grace")));
@@ -219,8 +237,8 @@ impl<T: Target> Driver<T> {
     }
 
     fn record(&self, due: Instant, answer: &Answer, outcome: Result<()>) {
-        let (ended, all_chunks) = (Instant::now(), answer.arrivals.len() as u64);
-        let chunks = answer.arrivals.iter().filter(|at| self.window.contains(at)).count() as u64;
+        let (ended, all_chunks) = (Instant::now(), answer.chunks().count() as u64);
+        let chunks = answer.chunks().filter(|at| self.window.contains(at)).count() as u64;
         let mut totals = self.totals();
         totals.last_end = ended;
         let tally = &mut totals.tally;
@@ -229,7 +247,7 @@ impl<T: Target> Driver<T> {
         tally.chunks += chunks;
         match outcome {
             _ if !self.window.contains(&due) => {}
-            Ok(()) => tally.complete(due, ended, answer, &self.plan),
+            Ok(()) => tally.complete(due, ended, answer, self.plan.goal),
             Err(error) => tally.fail(&format!("{error:#}"), 1),
         }
     }
@@ -258,8 +276,14 @@ impl<T: Target> Driver<T> {
     }
 }
 
-/// A server that ignores `ignore_eos` would seem faster than it is.
-fn check_length(turn: Turn<'_>, answer: &Answer) -> Result<()> {
+/// A server that ignores `n`, `logprobs` or `ignore_eos` would seem faster than it is.
+fn check_work(turn: Turn<'_>, answer: &Answer) -> Result<()> {
+    let (got, wanted) = (answer.arrivals.len(), turn.workload.answers() as usize);
+    ensure!(got >= wanted, "the server gave {got} of the {wanted} answers asked for");
+    ensure!(
+        answer.has_logprobs || turn.workload.logprobs.is_none(),
+        "the server gave no log-probabilities"
+    );
     ensure!(
         !turn.workload.ignore_eos
             || answer.output_tokens == turn.max_tokens.saturating_mul(turn.workload.answers()),

@@ -1,45 +1,15 @@
 //! The result at one level of load.
 
-use std::fmt;
-
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::json;
 
-use crate::{Counters, Tally};
+use crate::{Counters, Load, Tally};
 
 pub const HEADINGS: [&str; 13] = [
     "LOAD", "DONE", "FAILED", "REQ/S", "GOODPUT", "TOKENS/S", "CACHED", "TTFT P50", "TTFT P99",
     "TPOT P50", "TPOT P99", "GAP P99", "ALL P99",
 ];
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Load {
-    /// A closed loop: each client starts a conversation when its last one has ended.
-    Clients(u32),
-    /// An open loop: conversations start at random moments, for this many requests a second.
-    Rate(f64),
-}
-
-impl Load {
-    pub fn amount(self) -> f64 {
-        match self {
-            Self::Clients(clients) => clients.into(),
-            Self::Rate(rate) => rate,
-        }
-    }
-}
-
-impl fmt::Display for Load {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Clients(clients) => write!(formatter, "{clients}"),
-            // As `f32`, a sum such as 0.1 + 0.2 has no stray digit.
-            Self::Rate(rate) => write!(formatter, "{}/s", *rate as f32),
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Level {

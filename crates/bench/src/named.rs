@@ -2,20 +2,26 @@
 
 use serde_json::{Value, json};
 
-use crate::{Length, Workload};
+use crate::{Goal, Length, Load, Loads, Workload};
 
 /// The longest answer in the round before the measured ones.
 const WARM_UP_TOKENS: u32 = 8;
+/// The clients of that round, if the measured loop is open.
+const WARM_UP_CLIENTS: u32 = 8;
+/// At each rate of an open loop.
+const OPEN_LOOP_CONVERSATIONS: u64 = 200;
+/// 48 GiB of Llama 8B's keys and values.
+const TIERS_TOKENS: u64 = 384 << 10;
 
-/// A closed loop with a fixed number of requests, so that every server does the same work.
-#[derive(Clone, Debug)]
+/// A workload with a fixed number of conversations, so that every server does the same work.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Named {
     pub name: &'static str,
     pub workload: Workload,
-    /// One level of load for each.
-    pub clients: &'static [u32],
-    /// Measured requests for each client.
+    pub loads: Loads,
+    /// Measured conversations for each client of a closed loop.
     pub rounds: u32,
+    pub goal: Goal,
 }
 
 impl Named {
@@ -26,9 +32,10 @@ impl Named {
             ..Workload::default()
         };
         let fixed = |prompt, output| varied(Length::exactly(prompt), Length::exactly(output));
+        let median = |tokens| Length::log_normal(tokens).expect("it is in range");
         let sampled = |greedy| Workload { temperature: 0.8, top_p: Some(0.95), ..greedy };
         let parallel = Workload { n: Some(8), logprobs: Some(1), ..sampled(fixed(4000, 128)) };
-        let all: [(_, _, &[u32], _); _] = [
+        let requests: [(_, _, &[u32], _); _] = [
             ("single", fixed(128, 256), &[1], 4),
             ("few", fixed(512, 256), &[8], 3),
             ("chat", fixed(1024, 256), &[32], 3),
@@ -37,19 +44,47 @@ impl Named {
             ("batch", fixed(1000, 1000), &[128], 1),
             ("burst", fixed(128, 128), &[256], 4),
             ("prefill", fixed(8000, 1), &[1], 8),
-            ("mixed", varied(Length::log_normal(600), Length::log_normal(150)), &[16, 64, 192], 4),
+            ("mixed", varied(median(600), median(150)), &[16, 64, 192], 4),
             ("shared-prefix", Workload { prefix_tokens: 8000, ..fixed(100, 128) }, &[40], 4),
             ("parallel", parallel, &[10], 2),
             ("documents", fixed(12_000, 100), &[4], 3),
         ];
-        all.map(|(name, workload, clients, rounds)| Self { name, workload, clients, rounds }).into()
+        let requests = requests.map(|(name, workload, clients, rounds)| {
+            let loads = Loads::Clients(clients.into());
+            Self { name, workload, loads, rounds, goal: Goal::default() }
+        });
+        let agents = |name, think_millis, loads| {
+            let turn_tokens = Length::exactly(256);
+            let workload = Workload { turns: 6, turn_tokens, think_millis, ..fixed(8000, 128) };
+            let goal =
+                Goal { ttft_millis: Some(2000), tpot_millis: Some(40), latency_millis: None };
+            Self { name, workload, loads, rounds: 5, goal }
+        };
+        let conversations = [
+            agents("agents", 500, Loads::Rates(vec![8.0, 16.0])),
+            // With long pauses, most conversations are idle at any moment, and can leave the GPU.
+            agents("tiers", 4000, Loads::WorkingSet(TIERS_TOKENS)),
+        ];
+        requests.into_iter().chain(conversations).collect()
     }
-}
 
-impl Workload {
-    /// The same with short answers, for a round that is not measured.
-    pub fn warm_up(&self) -> Self {
-        Self { output_tokens: self.output_tokens.at_most(WARM_UP_TOKENS), ..self.clone() }
+    /// How many conversations are measured at `load`.
+    pub fn conversations(&self, load: Load) -> u64 {
+        match load {
+            Load::Clients(clients) => u64::from(clients) * u64::from(self.rounds),
+            Load::Rate(_) => OPEN_LOOP_CONVERSATIONS,
+        }
+    }
+
+    /// The unmeasured round before `load`: short conversations, and the clients that have one each.
+    pub fn warm_up(&self, load: Load) -> (Workload, u32) {
+        let workload = Workload {
+            output_tokens: self.workload.output_tokens.at_most(WARM_UP_TOKENS),
+            turns: self.workload.turns.min(2),
+            think_millis: 0,
+            ..self.workload.clone()
+        };
+        (workload, if let Load::Clients(clients) = load { clients } else { WARM_UP_CLIENTS })
     }
 }
 

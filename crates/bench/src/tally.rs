@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::{Answer, Plan, Timings};
+use crate::{Answer, Timings};
 
 /// Failures beyond this many different ones are counted together.
 const ERROR_KINDS_MAX: usize = 16;
@@ -34,9 +34,9 @@ pub struct Tally {
     pub output_tokens: u64,
     /// The messages that they came in.
     pub chunks: u64,
-    /// Time to the first token.
+    /// Time until each of a request's answers has its first token.
     pub ttft: Timings,
-    /// Each answer's mean time per output token after the first.
+    /// A request's mean time per output token after the first, over all its answers.
     pub tpot: Timings,
     /// Between the chunks of an answer.
     pub gap: Timings,
@@ -49,16 +49,17 @@ impl Tally {
     }
 
     /// Times count from when the request was `due`, so a late start hides nothing.
-    pub(crate) fn complete(&mut self, due: Instant, ended: Instant, answer: &Answer, plan: &Plan) {
-        let (goal, tokens) = (plan.goal, answer.output_tokens / plan.workload.answers());
-        let first = answer.arrivals.first().copied().unwrap_or(ended);
-        let last = answer.arrivals.last().copied().unwrap_or(ended);
+    pub(crate) fn complete(&mut self, due: Instant, ended: Instant, answer: &Answer, goal: Goal) {
+        let each = || answer.arrivals.values();
+        let first = each().map(|times| times[0]).max().unwrap_or(ended);
         let (ttft, latency) = (first - due, ended - due);
-        let tpot = (last - first).checked_div(tokens.saturating_sub(1));
+        let decoding: Duration = each().map(|times| times[times.len() - 1] - times[0]).sum();
+        let tpot = decoding.checked_div(answer.output_tokens.saturating_sub(each().len() as u32));
         self.ttft.record(ttft);
         self.latency.record(latency);
         tpot.into_iter().for_each(|tpot| self.tpot.record(tpot));
-        answer.arrivals.windows(2).for_each(|pair| self.gap.record(pair[1] - pair[0]));
+        let pairs = each().flat_map(|times| times.windows(2));
+        pairs.for_each(|pair| self.gap.record(pair[1] - pair[0]));
 
         let meets =
             |time, limit: Option<u64>| limit.is_none_or(|ms| time <= Duration::from_millis(ms));

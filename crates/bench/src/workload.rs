@@ -51,8 +51,9 @@ impl Length {
     }
 
     /// Mostly short, with a long tail that is cut at eight times the median.
-    pub(crate) const fn log_normal(median: u32) -> Self {
-        Self { least: 1, most: 8 * median, median: Some(median) }
+    /// `None` unless that is from 1 to [`Length::MAX`].
+    pub fn log_normal(median: u32) -> Option<Self> {
+        Some(Self { median: Some(median), ..Self::between(1, median.checked_mul(8)?)? })
     }
 
     pub(crate) fn at_most(self, tokens: u32) -> Self {

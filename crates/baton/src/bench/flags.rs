@@ -1,39 +1,21 @@
 //! The flags of `baton bench`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_bench::{Format, Goal, Length, Load, Named, Prompts, Schedule, Workload};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use baton_bench::{
+    CONVERSATIONS_MAX, Count, Format, Goal, Length, Loads, Named, Prompts, Schedule, Workload,
+};
 use clap::{Args, ValueEnum, value_parser};
 use serde_json::{Map, Value};
 
+use super::values::{length, named, object, positive_time, prompts, rate, temperature, time};
 use crate::client::AccessArgs;
-use crate::quantities::{duration, tokens};
+use crate::quantities::{share, tokens};
 
-const TIME_MAX: Duration = Duration::from_secs(24 * 3600);
-const CLIENTS_MAX: i64 = 20_000;
-const RATE_MAX: f64 = 100_000.0;
+const CLIENTS_DEFAULT: u32 = 8;
 const DURATION_DEFAULT: Duration = Duration::from_secs(30);
 const DURATION_DEFAULT_WITH_COUNT: Duration = Duration::from_secs(3600);
-/// The flags that a named workload has its own values for.
-const SET_BY_NAME: [&str; 15] = [
-    "concurrency",
-    "rate",
-    "duration",
-    "requests",
-    "warmup",
-    "start_at",
-    "prompts",
-    "prompt_tokens",
-    "output_tokens",
-    "prefix_tokens",
-    "prefixes",
-    "turns",
-    "turn_tokens",
-    "think_time",
-    "temperature",
-];
 
 #[derive(Debug, Args)]
 pub struct BenchArgs {
@@ -82,21 +64,32 @@ pub enum Api {
 #[command(next_help_heading = "Load")]
 pub struct LoadArgs {
     /// The number of clients, each with one request at a time; a list measures several levels
-    #[arg(long, default_value = "8", value_delimiter = ',', value_name = "CLIENTS")]
-    #[arg(value_parser = value_parser!(u32).range(1..=CLIENTS_MAX))]
+    /// [default: 8]
+    #[arg(long, value_delimiter = ',', value_name = "CLIENTS")]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(CONVERSATIONS_MAX)))]
     concurrency: Vec<u32>,
 
     /// Instead, send this many requests a second at random moments; a list measures several levels
     #[arg(long, value_delimiter = ',', value_parser = rate, conflicts_with = "concurrency")]
     rate: Vec<f64>,
 
-    /// The measured time of each level [default: 30s, or at most 1h with --requests]
+    /// Instead, have as many clients as it takes for their conversations to add up to this
+    #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>)]
+    #[arg(conflicts_with_all = ["concurrency", "rate", "prompts"])]
+    working_set_tokens: Option<u32>,
+
+    /// The measured time of each level [default: 30s, or at most 1h with a count]
     #[arg(long, value_name = "TIME", value_parser = positive_time)]
     duration: Option<Duration>,
 
     /// End each level after this many measured requests
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u64).range(1..))]
     requests: Option<u64>,
+
+    /// Measure this many whole conversations at each level, with no warm-up time
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u64).range(1..))]
+    #[arg(conflicts_with_all = ["requests", "warmup"])]
+    pub conversations: Option<u64>,
 
     /// How long to send load before measuring
     #[arg(long, default_value = "2s", value_name = "TIME", value_parser = time)]
@@ -116,26 +109,28 @@ pub struct LoadArgs {
 }
 
 impl LoadArgs {
-    pub fn levels(&self) -> Vec<Load> {
-        match self.rate.is_empty() {
-            true => self.concurrency.iter().copied().map(Load::Clients).collect(),
-            false => self.rate.iter().copied().map(Load::Rate).collect(),
+    /// What the flags ask for, or else what a `named` workload has.
+    pub fn loads(&self, named: Option<&Named>) -> Loads {
+        if let Some(tokens) = self.working_set_tokens {
+            Loads::WorkingSet(tokens.into())
+        } else if !self.rate.is_empty() {
+            Loads::Rates(self.rate.clone())
+        } else if !self.concurrency.is_empty() {
+            Loads::Clients(self.concurrency.clone())
+        } else {
+            named.map_or(Loads::Clients(vec![CLIENTS_DEFAULT]), |named| named.loads.clone())
         }
     }
 
-    pub fn schedule(&self) -> Schedule {
-        let Self { warmup, grace, requests, .. } = *self;
-        let default = requests.map_or(DURATION_DEFAULT, |_| DURATION_DEFAULT_WITH_COUNT);
-        Schedule { warmup, duration: self.duration.unwrap_or(default), grace, requests }
-    }
-
-    /// For a named workload: `rounds` requests for each client, all of them measured.
-    pub fn rounds(&self, clients: u32, rounds: u32) -> Schedule {
+    /// With a number of `conversations`, all of them are measured.
+    pub fn schedule(&self, conversations: Option<u64>) -> Schedule {
+        let count = conversations.map(Count::Conversations).or(self.requests.map(Count::Requests));
+        let default = count.map_or(DURATION_DEFAULT, |_| DURATION_DEFAULT_WITH_COUNT);
         Schedule {
-            warmup: Duration::ZERO,
-            duration: DURATION_DEFAULT_WITH_COUNT,
+            warmup: conversations.map_or(self.warmup, |_| Duration::ZERO),
+            duration: self.duration.unwrap_or(default),
             grace: self.grace,
-            requests: Some((clients * rounds).into()),
+            count,
         }
     }
 }
@@ -143,9 +138,9 @@ impl LoadArgs {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Workload")]
 pub struct WorkloadArgs {
-    /// Run these standard workloads, which set their own lengths and load
+    /// Run these standard workloads, whose lengths and load other flags can change
     #[arg(long, value_delimiter = ',', value_name = "NAME", value_parser = named())]
-    #[arg(conflicts_with_all = SET_BY_NAME)]
+    #[arg(conflicts_with_all = ["duration", "requests", "warmup", "start_at", "prompts"])]
     pub workload: Vec<Named>,
 
     /// Send the prompts of a JSON list, each a chat message or a list of token ids; answers may end early
@@ -153,38 +148,34 @@ pub struct WorkloadArgs {
     #[arg(conflicts_with_all = ["prompt_tokens", "prefix_tokens", "turns", "prompt_format"])]
     prompts: Option<Prompts>,
 
-    /// The length of a first prompt, after its prefix; a number, or a range such as 100-400
-    #[arg(long, default_value_t = Workload::default().prompt_tokens, value_name = "TOKENS")]
-    #[arg(value_parser = length)]
-    prompt_tokens: Length,
+    /// The length of a first prompt, after its prefix: a number, a range such as 100-400, or a
+    /// median such as lognormal:600 [default: 256]
+    #[arg(long, value_name = "TOKENS", value_parser = length)]
+    prompt_tokens: Option<Length>,
 
-    /// The length of an answer; a number or a range
-    #[arg(long, default_value_t = Workload::default().output_tokens, value_name = "TOKENS")]
-    #[arg(value_parser = length)]
-    output_tokens: Length,
+    /// The length of an answer, in the same forms [default: 64]
+    #[arg(long, value_name = "TOKENS", value_parser = length)]
+    output_tokens: Option<Length>,
 
     /// The length of a prefix that conversations share [default: none]
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>)]
     prefix_tokens: Option<u32>,
 
-    /// How many different prefixes there are
-    #[arg(long, default_value_t = 1, value_name = "COUNT")]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
-    prefixes: u32,
+    /// How many different prefixes there are [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    prefixes: Option<u32>,
 
-    /// The requests in a conversation; each carries the history so far
-    #[arg(long, default_value_t = 1, value_name = "COUNT")]
-    #[arg(value_parser = value_parser!(u32).range(1..))]
-    turns: u32,
+    /// The requests in a conversation; each carries the history so far [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    turns: Option<u32>,
 
-    /// What each later turn adds; a number or a range
-    #[arg(long, default_value_t = Workload::default().turn_tokens, value_name = "TOKENS")]
-    #[arg(value_parser = length)]
-    turn_tokens: Length,
+    /// What each later turn adds, in the same forms as a prompt's length [default: 64]
+    #[arg(long, value_name = "TOKENS", value_parser = length)]
+    turn_tokens: Option<Length>,
 
-    /// The pause between an answer and the next turn
-    #[arg(long, default_value = "0s", value_name = "TIME", value_parser = time)]
-    think_time: Duration,
+    /// The pause between an answer and the next turn [default: 0s]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    think_time: Option<Duration>,
 
     /// Keep each history in a session of the gateway, and send only what is new
     #[arg(long)]
@@ -198,9 +189,21 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
     vocab_size: Option<u32>,
 
-    /// The sampling temperature
-    #[arg(long, default_value_t = 0.0, value_parser = temperature)]
-    temperature: f32,
+    /// The sampling temperature [default: 0]
+    #[arg(long, value_parser = temperature)]
+    temperature: Option<f32>,
+
+    /// Sample from the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    top_p: Option<f64>,
+
+    /// The answers to each request [default: 1]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    n: Option<u32>,
+
+    /// Ask for each token's log-probability, and for those of this many likeliest tokens
+    #[arg(long, value_name = "COUNT")]
+    logprobs: Option<u32>,
 
     /// With --api openai, a JSON object of more fields for each request
     #[arg(long, value_name = "JSON", value_parser = object)]
@@ -222,19 +225,22 @@ enum PromptFormat {
 }
 
 impl WorkloadArgs {
-    /// What the flags describe, unless they name a workload.
-    pub fn custom(&self) -> Workload {
+    /// Replaces the lengths and the sampling of `base` where a flag is given.
+    pub fn resize(&self, base: Workload) -> Workload {
         Workload {
-            prefix_tokens: self.prefix_tokens.unwrap_or(0),
-            prefixes: self.prefixes,
-            prompt_tokens: self.prompt_tokens,
-            output_tokens: self.output_tokens,
-            turns: self.turns,
-            turn_tokens: self.turn_tokens,
-            think_millis: self.think_time.as_millis() as u64,
-            temperature: self.temperature,
+            prefix_tokens: self.prefix_tokens.unwrap_or(base.prefix_tokens),
+            prefixes: self.prefixes.unwrap_or(base.prefixes),
+            prompt_tokens: self.prompt_tokens.unwrap_or(base.prompt_tokens),
+            output_tokens: self.output_tokens.unwrap_or(base.output_tokens),
+            turns: self.turns.unwrap_or(base.turns),
+            turn_tokens: self.turn_tokens.unwrap_or(base.turn_tokens),
+            think_millis: self.think_time.map_or(base.think_millis, |time| time.as_millis() as u64),
+            temperature: self.temperature.unwrap_or(base.temperature),
+            top_p: self.top_p.map(|share| share as f32).or(base.top_p),
+            n: self.n.or(base.n),
+            logprobs: self.logprobs.or(base.logprobs),
             prompts: self.prompts.clone(),
-            ..Workload::default()
+            ..base
         }
     }
 
@@ -274,11 +280,14 @@ pub struct GoalArgs {
 }
 
 impl GoalArgs {
-    pub fn goal(&self) -> Goal {
-        let [ttft_millis, tpot_millis, latency_millis] =
-            [self.goal_ttft, self.goal_tpot, self.goal_latency]
-                .map(|limit| limit.map(|time| time.as_millis() as u64));
-        Goal { ttft_millis, tpot_millis, latency_millis }
+    /// Replaces the limits of `base` where a flag is given.
+    pub fn goal(&self, base: Goal) -> Goal {
+        let millis = |limit: Option<Duration>| limit.map(|time| time.as_millis() as u64);
+        Goal {
+            ttft_millis: millis(self.goal_ttft).or(base.ttft_millis),
+            tpot_millis: millis(self.goal_tpot).or(base.tpot_millis),
+            latency_millis: millis(self.goal_latency).or(base.latency_millis),
+        }
     }
 }
 
@@ -302,44 +311,6 @@ pub struct OutputArgs {
     pub merge: Vec<PathBuf>,
 }
 
-fn named() -> impl TypedValueParser<Value = Named> {
-    let find = |name: String| Named::all().into_iter().find(|named| named.name == name);
-    PossibleValuesParser::new(Named::all().iter().map(|named| named.name))
-        .map(move |name| find(name).expect("it is a possible value"))
-}
-
-fn prompts(path: &str) -> Result<Prompts, String> {
-    Prompts::read(Path::new(path)).map_err(|error| format!("{error:#}"))
-}
-
-fn object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))
-}
-
-fn length(text: &str) -> Result<Length, String> {
-    let (least, most) = text.split_once('-').unwrap_or((text, text));
-    let length = Length::between(tokens(least)?, tokens(most)?);
-    length.ok_or_else(|| format!("expected at most {}, and the lower end first", Length::MAX))
-}
-
-fn time(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|&time| time <= TIME_MAX).ok_or("expected at most 24h")
-}
-
-fn positive_time(text: &str) -> Result<Duration, &'static str> {
-    Some(time(text)?).filter(|time| !time.is_zero()).ok_or("expected a time above 0")
-}
-
-fn rate(text: &str) -> Result<f64, String> {
-    let rate = text.parse().ok().filter(|&rate| rate > 0.0 && rate <= RATE_MAX);
-    rate.ok_or_else(|| format!("expected a number above 0 and at most {RATE_MAX}"))
-}
-
-fn temperature(text: &str) -> Result<f32, &'static str> {
-    let temperature = text.parse().ok().filter(|value| (0.0..f32::INFINITY).contains(value));
-    temperature.ok_or("expected a number from 0 up")
-}
-
 #[cfg(test)]
 mod tests {
     use clap::Parser;
@@ -360,7 +331,14 @@ mod tests {
             "--turns=0",
             "--temperature=inf",
             "--workload=none",
-            "--workload=chat --concurrency=2",
+            "--workload=chat --duration=2s",
+            "--prompt-tokens=lognormal:0",
+            "--prompt-tokens=lognormal:1M",
+            "--working-set-tokens=0",
+            "--working-set-tokens=1K --rate=1",
+            "--conversations=2 --requests=2",
+            "--n=0",
+            "--top-p=1.5",
             "--prompts=Cargo.toml",
             "--extra-body=[]",
         ] {

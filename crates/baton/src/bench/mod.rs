@@ -3,13 +3,14 @@
 mod flags;
 mod output;
 mod sweep;
+mod values;
 
 use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use baton_bench::{Grpc, MetricsPage, OpenAi, Report, Server, Target};
+use baton_bench::{Grpc, MetricsPage, OpenAi, Report, Server, Target, Workload};
 use tokio::time::{sleep, timeout};
 
 use self::flags::Api;
@@ -86,7 +87,8 @@ async fn reach<T: Target>(connect: impl AsyncFn() -> Result<T>, args: &BenchArgs
     let attempt = async || {
         let silent = |_| anyhow!("--url gave no answer in {CONNECT_TIMEOUT:?}");
         let target = timeout(CONNECT_TIMEOUT, connect()).await.map_err(silent)??;
-        let workload = args.workload.fit(args.workload.custom(), target.model().vocab_size);
+        let workload =
+            args.workload.fit(args.workload.resize(Workload::default()), target.model().vocab_size);
         baton_bench::probe(&target, &workload).await?;
         Ok(target)
     };

@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, ensure};
 use baton_bench::{
-    Length, Load, MetricsPage, Named, Plan, Report, Run, Schedule, Target, Workload, measure,
+    Goal, Length, Level, Load, Loads, MetricsPage, Named, Plan, Report, Run, Schedule, Snapshot,
+    Target, Workload, measure,
 };
 use tokio::time::sleep;
 
@@ -44,32 +45,48 @@ struct Sweep<'a, T> {
 
 impl<T: Target> Sweep<'_, T> {
     async fn custom(&mut self, label: String) -> Result<()> {
-        let (args, schedule) = (self.args, self.args.load.schedule());
-        let workload = self.fit(args.workload.custom(), "lower --turns or the lengths")?;
-        self.begin_run(label, &workload);
-        for load in args.load.levels() {
+        let (args, schedule) = (self.args, self.args.load.schedule(self.args.load.conversations));
+        let workload = args.workload.resize(Workload::default());
+        let workload = self.fit(workload, "lower --turns or the lengths")?;
+        let levels = args.load.loads(None).levels(&workload)?;
+        self.begin_run(label, workload, args.goal.goal(Goal::default()));
+        for load in levels {
             if let Some(first) = args.load.start_at {
                 sleep(until_level(first, self.levels_sent, schedule)?).await;
             }
-            self.measure(&workload, schedule, load).await?;
+            self.measure(schedule, load).await?;
         }
         Ok(())
     }
 
     async fn named(&mut self, label: &str) -> Result<()> {
-        let (args, mut fitted) = (self.args, Vec::new());
-        for named in &args.workload.workload {
-            let remedy = format!("leave {} out of --workload", named.name);
-            fitted.push(Named { workload: self.fit(named.workload.clone(), &remedy)?, ..*named });
+        let (args, mut runs) = (self.args, Vec::new());
+        for standard in &args.workload.workload {
+            let mut named = Named {
+                workload: args.workload.resize(standard.workload.clone()),
+                loads: args.load.loads(Some(standard)),
+                ..*standard
+            };
+            let is_standard = named == *standard && args.load.conversations.is_none();
+            let label =
+                format!("{label}: {}{}", named.name, if is_standard { "" } else { ", resized" });
+            let remedy = format!("leave {} out of --workload, or lower its lengths", named.name);
+            named.workload = self.fit(named.workload, &remedy)?;
+            runs.push((label, named.loads.levels(&named.workload)?, named));
         }
-        for Named { name, workload, clients, rounds } in fitted {
-            self.begin_run(format!("{label}: {name}"), &workload);
-            for &clients in clients {
-                let load = Load::Clients(clients);
-                let (plan, index) =
-                    self.next_plan(workload.warm_up(), args.load.rounds(clients, 1));
-                measure(self.target.clone(), &plan, index, load).await;
-                self.measure(&workload, args.load.rounds(clients, rounds), load).await?;
+        let open = runs.iter().filter(|(.., named)| matches!(named.loads, Loads::Rates(_))).count();
+        ensure!(
+            open == 0 || open == runs.len(),
+            "a closed loop and an open one cannot share a report; run agents on its own"
+        );
+        for (label, levels, named) in runs {
+            self.begin_run(label, named.workload.clone(), args.goal.goal(named.goal));
+            for load in levels {
+                let (workload, clients) = named.warm_up(load);
+                let schedule = args.load.schedule(Some(clients.into()));
+                self.send(workload, schedule, Load::Clients(clients)).await;
+                let conversations = args.load.conversations.unwrap_or(named.conversations(load));
+                self.measure(args.load.schedule(Some(conversations)), load).await?;
             }
         }
         Ok(())
@@ -86,40 +103,44 @@ impl<T: Target> Sweep<'_, T> {
         Ok(self.args.workload.fit(workload, model.vocab_size))
     }
 
-    fn begin_run(&mut self, label: String, workload: &Workload) {
+    fn begin_run(&mut self, label: String, workload: Workload, goal: Goal) {
         let run = Run {
             label,
             model: self.target.model().name.clone(),
             api: self.api.to_owned(),
             seeds: vec![self.seed],
-            workload: workload.clone(),
-            goal: self.args.goal.goal(),
+            workload,
+            goal,
             levels: Vec::new(),
         };
         output::show_head(&run);
         self.report.runs.push(run);
     }
 
-    fn next_plan(&mut self, workload: Workload, schedule: Schedule) -> (Plan, usize) {
-        let index = self.levels_sent;
+    fn latest_run(&mut self) -> &mut Run {
+        self.report.runs.last_mut().expect("a run has begun")
+    }
+
+    async fn send(&mut self, workload: Workload, schedule: Schedule, load: Load) -> Level {
+        let plan = Plan { workload, goal: self.latest_run().goal, schedule, seed: self.seed };
+        let level = measure(self.target.clone(), &plan, self.levels_sent, load).await;
         self.levels_sent += 1;
-        (Plan { workload, goal: self.args.goal.goal(), schedule, seed: self.seed }, index)
+        level
+    }
+
+    async fn read_metrics(&self) -> Result<Option<Snapshot>> {
+        let Some(page) = &self.metrics else { return Ok(None) };
+        page.read().await.map(Some)
     }
 
     /// Adds a level to the latest run.
-    async fn measure(&mut self, workload: &Workload, schedule: Schedule, load: Load) -> Result<()> {
-        let (plan, index) = self.next_plan(workload.clone(), schedule);
-        let work = measure(self.target.clone(), &plan, index, load);
-        let level = match &self.metrics {
-            None => work.await,
-            Some(page) => {
-                let (before, mut level) = (page.read().await?, work.await);
-                level.counters = Some(page.read().await?.since(&before));
-                level
-            }
-        };
+    async fn measure(&mut self, schedule: Schedule, load: Load) -> Result<()> {
+        let (workload, before) = (self.latest_run().workload.clone(), self.read_metrics().await?);
+        let mut level = self.send(workload, schedule, load).await;
+        let after = self.read_metrics().await?;
+        level.counters = after.zip(before).map(|(after, before)| after.since(&before));
         output::show_level(&level);
-        self.report.runs.last_mut().expect("a run has begun").levels.push(level);
+        self.latest_run().levels.push(level);
         // After each level, so that Ctrl-C loses only the one under way.
         self.args.output.write(&self.report)
     }

@@ -80,7 +80,7 @@ fn section(run: &Run, colour: &str) -> Value {
 fn facts(run: &Run) -> Vec<(&'static str, String)> {
     let Workload { prompt_tokens, output_tokens, turns, turn_tokens, think_millis, .. } =
         run.workload;
-    let Workload { format, prefixes, prefix_tokens, temperature, .. } = run.workload;
+    let Workload { format, prefixes, prefix_tokens, temperature, n, logprobs, .. } = run.workload;
     let limits = [
         ("first token", run.goal.ttft_millis),
         ("each later token", run.goal.tpot_millis),
@@ -103,6 +103,8 @@ fn facts(run: &Run) -> Vec<(&'static str, String)> {
         (prefix_tokens > 0)
             .then(|| ("Prefix", format!("one of {prefixes}, of {prefix_tokens} tokens"))),
         Some(("Answer", format!("{bound}{output_tokens} tokens at temperature {temperature}"))),
+        n.map(|n| ("Answers", format!("{n} to each request"))),
+        logprobs.map(|count| ("Log-probabilities", format!("of each token, and the top {count}"))),
         (turns > 1).then(|| {
             let later = format!("each later one adds {turn_tokens} tokens after {think_millis} ms");
             ("Turns", format!("{turns}; {later}; the {keeper} keeps the history"))

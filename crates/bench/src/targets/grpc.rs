@@ -105,8 +105,9 @@ impl Target for Grpc {
         let mut finished = false;
         while let Some(response) = stream.message().await.map_err(failure)? {
             if !response.token_ids.is_empty() {
-                answer.arrived_for(response.index, response.token_ids.len() as u32);
+                answer.arrived(response.index, response.token_ids.len() as u32);
             }
+            answer.has_logprobs |= !response.logprobs.is_empty();
             if let Some(usage) = response.usage {
                 (answer.prompt_tokens, answer.cached_tokens) =
                     (usage.prompt_tokens, usage.cached_tokens);

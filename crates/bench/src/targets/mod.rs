@@ -3,6 +3,8 @@
 mod grpc;
 mod openai;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail};
 use baton_net::Dialer;
 use tokio::time::Instant;
@@ -48,11 +50,12 @@ impl Served {
     }
 }
 
-/// As much of an answer as has arrived.
+/// As much of a request's answers as has arrived.
 #[derive(Clone, Debug, Default)]
 pub struct Answer {
-    /// Of each chunk that carried tokens. Of several answers, only the first is timed.
-    pub arrivals: Vec<Instant>,
+    /// Of each chunk that carried tokens, by the index of its answer. No list is empty.
+    pub(crate) arrivals: BTreeMap<u32, Vec<Instant>>,
+    pub has_logprobs: bool,
     /// Until the server has given its own count, this may be too low.
     pub output_tokens: u32,
     pub prompt_tokens: u32,
@@ -60,16 +63,14 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn arrived(&mut self, tokens: u32) {
-        self.arrived_for(0, tokens);
+    /// `index` tells a request's answers apart.
+    pub fn arrived(&mut self, index: u32, tokens: u32) {
+        self.arrivals.entry(index).or_default().push(Instant::now());
+        self.output_tokens = self.output_tokens.saturating_add(tokens);
     }
 
-    /// `index` tells a request's answers apart.
-    fn arrived_for(&mut self, index: u32, tokens: u32) {
-        if index == 0 {
-            self.arrivals.push(Instant::now());
-        }
-        self.output_tokens = self.output_tokens.saturating_add(tokens);
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = &Instant> {
+        self.arrivals.values().flatten()
     }
 }
 

@@ -1,5 +1,7 @@
 //! OpenAI's completions and chat completions, streamed.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, ensure};
 use reqwest::Client;
 use reqwest::header::CONTENT_TYPE;
@@ -119,7 +121,7 @@ impl Target for OpenAi {
         while let Some(bytes) = response.chunk().await.map_err(failure)? {
             events.read(&bytes, answer)?;
         }
-        ensure!(events.finished, "the stream ended before its answer");
+        ensure!(events.has_finished(answer), "the stream ended before its answer");
         Ok(())
     }
 }
@@ -128,10 +130,15 @@ impl Target for OpenAi {
 #[derive(Default)]
 struct Events {
     line: Vec<u8>,
-    finished: bool,
+    /// The answers that have had their finish reason.
+    finished: BTreeSet<u32>,
 }
 
 impl Events {
+    fn has_finished(&self, answer: &Answer) -> bool {
+        !self.finished.is_empty() && self.finished.len() == answer.arrivals.len()
+    }
+
     fn read(&mut self, bytes: &[u8], answer: &mut Answer) -> Result<()> {
         for part in bytes.split_inclusive(|&byte| byte == b'\n') {
             self.line.extend(part);
@@ -140,38 +147,47 @@ impl Events {
                 let data = self.line.strip_prefix(b"data:").map(<[u8]>::trim_ascii);
                 if let Some(data) = data.filter(|&data| !data.is_empty() && data != b"[DONE]") {
                     let event = serde_json::from_slice(data).context("an event is not JSON")?;
-                    self.finished |= take_in(&event, answer)?;
+                    self.take_in(&event, answer)?;
                 }
                 self.line.clear();
             }
         }
         Ok(())
     }
-}
 
-/// True if the event has the answer's finish reason.
-fn take_in(event: &Value, answer: &mut Answer) -> Result<bool> {
-    ensure!(event["error"].is_null(), "{}", complaint(&event["error"]));
-    let (choice, usage) = (&event["choices"][0], &event["usage"]);
-    let delta = &choice["delta"];
-    let texts =
-        [&choice["text"], &delta["content"], &delta["reasoning"], &delta["reasoning_content"]];
-    if texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty())) {
-        answer.arrived_for(u32::deserialize(&choice["index"]).unwrap_or(0), 1);
+    fn take_in(&mut self, event: &Value, answer: &mut Answer) -> Result<()> {
+        ensure!(event["error"].is_null(), "{}", complaint(&event["error"]));
+        for choice in event["choices"].as_array().into_iter().flatten() {
+            let (index, delta) =
+                (u32::deserialize(&choice["index"]).unwrap_or(0), &choice["delta"]);
+            let texts = [
+                &choice["text"],
+                &delta["content"],
+                &delta["reasoning"],
+                &delta["reasoning_content"],
+            ];
+            if texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty())) {
+                answer.arrived(index, 1);
+            }
+            answer.has_logprobs |= choice["logprobs"].is_object();
+            if choice["finish_reason"].is_string() {
+                self.finished.insert(index);
+                if !answer.arrivals.contains_key(&index) {
+                    // None of its tokens had any text.
+                    answer.arrived(index, 0);
+                }
+            }
+        }
+        let usage = &event["usage"];
+        for (count, reported) in [
+            (&mut answer.output_tokens, &usage["completion_tokens"]),
+            (&mut answer.prompt_tokens, &usage["prompt_tokens"]),
+            (&mut answer.cached_tokens, &usage["prompt_tokens_details"]["cached_tokens"]),
+        ] {
+            *count = u32::deserialize(reported).unwrap_or(*count);
+        }
+        Ok(())
     }
-    for (count, reported) in [
-        (&mut answer.output_tokens, &usage["completion_tokens"]),
-        (&mut answer.prompt_tokens, &usage["prompt_tokens"]),
-        (&mut answer.cached_tokens, &usage["prompt_tokens_details"]["cached_tokens"]),
-    ] {
-        *count = u32::deserialize(reported).unwrap_or(*count);
-    }
-    let finished = choice["finish_reason"].is_string();
-    if finished && answer.arrivals.is_empty() {
-        // None of its tokens had any text.
-        answer.arrived(0);
-    }
-    Ok(finished)
 }
 
 #[cfg(test)]
@@ -186,7 +202,8 @@ mod tests {
             let read =
                 stream.as_bytes().chunks(size).try_for_each(|part| events.read(part, &mut answer));
             let counts = [answer.output_tokens, answer.prompt_tokens, answer.cached_tokens];
-            let got = read.map(|()| (events.finished, answer.arrivals.len(), counts));
+            let got =
+                read.map(|()| (events.has_finished(&answer), answer.chunks().count(), counts));
             assert_eq!(got.map_err(|error| error.to_string()), want.map_err(str::to_owned));
         }
     }
@@ -214,5 +231,17 @@ mod tests {
         );
         check("data: {\"error\":{\"message\":\"lost\"}}\n\ndata: [DONE]\n\n", Err("lost"));
         check("data: <html>\n\n", Err("an event is not JSON"));
+    }
+
+    #[test]
+    fn every_answer_of_a_request_counts_and_has_to_finish() {
+        let first = concat!(
+            r#"data: {"choices":[{"index":1,"text":"a"},{"index":0,"text":"b","finish_reason":"length"}]}"#,
+            "\n\n",
+        );
+        let second =
+            "data: {\"choices\":[{\"index\":1,\"text\":\"c\",\"finish_reason\":\"stop\"}]}\n\n";
+        check(first, Ok((false, 2, [2, 0, 0])));
+        check(&format!("{first}{second}"), Ok((true, 3, [3, 0, 0])));
     }
 }

@@ -1,9 +1,14 @@
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use baton_bench::{Goal, Length, Load, Named, Rates};
+use baton_bench::{Count, Goal, Length, Level, Load, Loads, Named, Rates};
 use tokio::time::Instant;
 
 use crate::{Fake, SECOND, STEP, Sent, plan};
+
+fn named(name: &str) -> Named {
+    Named::all().into_iter().find(|it| it.name == name).unwrap()
+}
 
 #[tokio::test(start_paused = true)]
 async fn a_closed_loop_measures_what_the_server_does_after_the_warmup() {
@@ -16,7 +21,7 @@ async fn a_closed_loop_measures_what_the_server_does_after_the_warmup() {
 #[tokio::test(start_paused = true)]
 async fn a_count_ends_a_level_early() {
     let mut plan = plan();
-    plan.schedule.requests = Some(20);
+    plan.schedule.count = Some(Count::Requests(20));
     let (level, _) = Fake::new(4).run(&plan, Load::Clients(4)).await;
     assert_eq!((level.tally.completed, level.seconds), (20, 0.5));
     assert_eq!(Fake::new(4).run(&plan, Load::Rate(20.0)).await.0.tally.completed, 20);
@@ -87,9 +92,8 @@ async fn each_turn_extends_its_history_after_the_think_time_and_goes_to_the_next
 #[tokio::test(start_paused = true)]
 async fn the_mixed_workload_has_its_median_and_a_long_tail() {
     let mut plan = plan();
-    plan.workload =
-        Named::all().into_iter().find(|it| it.name == "mixed").unwrap().workload.warm_up();
-    plan.schedule.requests = Some(500);
+    plan.workload = named("mixed").warm_up(Load::Clients(8)).0;
+    plan.schedule.count = Some(Count::Requests(500));
     let (_, sent) = Fake::new(8).run(&plan, Load::Clients(8)).await;
     let mut lengths: Vec<_> = sent.iter().map(|sent| sent.tokens.len()).collect();
     lengths.sort_unstable();
@@ -112,4 +116,55 @@ async fn refusals_and_short_answers_are_failures() {
     );
     plan.workload.ignore_eos = false;
     assert_eq!(curt().run(&plan, Load::Clients(1)).await.0.tally.completed, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_of_conversations_is_the_same_work_for_an_overloaded_server() {
+    let mut plan = plan();
+    (plan.workload.turns, plan.workload.think_millis, plan.goal.ttft_millis) = (3, 50, Some(100));
+    (plan.schedule.warmup, plan.schedule.count) = (Duration::ZERO, Some(Count::Conversations(20)));
+    let run = async |slots, load| {
+        let (level, sent) = Fake::new(slots).run(&plan, load).await;
+        assert_eq!((level.tally.completed, level.tally.output_tokens), (60, 600));
+        (level, sent.into_iter().map(|sent| sent.tokens).collect::<BTreeSet<_>>())
+    };
+    let (fast, prompts) = run(100, Load::Rate(30.0)).await;
+    let (slow, slow_prompts) = run(1, Load::Rate(30.0)).await;
+    assert_eq!((prompts.len(), &prompts), (60, &slow_prompts));
+    assert!(fast.tally.good == 60 && slow.tally.good < 10, "{}", slow.tally.good);
+    assert!(fast.seconds < 4.0 && (6.0..7.0).contains(&slow.seconds), "{}", slow.seconds);
+    // Five rounds, each of three answers and two pauses.
+    assert_eq!(run(4, Load::Clients(4)).await.0.seconds, 2.0);
+}
+
+#[test]
+fn a_working_set_sets_the_number_of_clients() {
+    let Named { mut workload, loads, .. } = named("tiers");
+    assert_eq!(workload.context(), 10_048);
+    assert_eq!(loads.levels(&workload).unwrap(), [Load::Clients(40)]);
+    workload.prefix_tokens = 5000;
+    for (tokens, clients) in [(1, 1), (20_096, 2), (20_097, 3)] {
+        assert_eq!(Loads::WorkingSet(tokens).levels(&workload).unwrap(), [Load::Clients(clients)]);
+    }
+    let error = Loads::WorkingSet(1 << 30).levels(&workload).unwrap_err();
+    assert!(error.to_string().contains("the limit is 20000"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_answer_is_timed_and_a_server_that_skips_work_fails() {
+    let mut plan = plan();
+    plan.workload.n = Some(4);
+    let run =
+        async |answers, plan| Fake { answers, ..Fake::new(1) }.run(&plan, Load::Clients(1)).await.0;
+    let level = run(4, plan.clone()).await;
+    assert_eq!(level.cells().join(" "), "1 25 0 2.50 2.50 100 0% 310 310 10.0 10.0 10.0 400");
+
+    let causes = |level: Level| Vec::from_iter(level.tally.errors.into_keys());
+    plan.workload.ignore_eos = false;
+    assert_eq!(
+        causes(run(1, plan.clone()).await),
+        ["the server gave 1 of the 4 answers asked for"]
+    );
+    plan.workload.logprobs = Some(1);
+    assert_eq!(causes(run(4, plan).await), ["the server gave no log-probabilities"]);
 }

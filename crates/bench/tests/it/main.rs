@@ -28,6 +28,8 @@ struct Fake {
     slots: Semaphore,
     /// It ends every answer here.
     tokens_max: u32,
+    /// It gives this many answers to a request, one after the other.
+    answers: u32,
     refusal: Option<&'static str>,
     sent: Mutex<Vec<Sent>>,
 }
@@ -35,7 +37,14 @@ struct Fake {
 impl Fake {
     fn new(slots: usize) -> Self {
         let (model, sent) = Default::default();
-        Self { model, slots: Semaphore::new(slots), tokens_max: u32::MAX, refusal: None, sent }
+        Self {
+            model,
+            slots: Semaphore::new(slots),
+            tokens_max: u32::MAX,
+            answers: 1,
+            refusal: None,
+            sent,
+        }
     }
 
     async fn run(self, plan: &Plan, load: Load) -> (Level, Vec<Sent>) {
@@ -70,9 +79,11 @@ impl Target for Fake {
         self.sent.lock().unwrap().push(Sent { at: Instant::now(), route, tokens });
         ensure!(self.refusal.is_none(), "{}", self.refusal.unwrap());
         let _slot = self.slots.acquire().await?;
-        for _ in 0..wanted.min(self.tokens_max) {
-            sleep(STEP).await;
-            answer.arrived(1);
+        for index in 0..self.answers {
+            for _ in 0..wanted.min(self.tokens_max) {
+                sleep(STEP).await;
+                answer.arrived(index, 1);
+            }
         }
         Ok(())
     }
@@ -84,7 +95,7 @@ fn plan() -> Plan {
     Plan {
         workload: Workload { prompt_tokens, output_tokens, ..Workload::default() },
         goal: Goal::default(),
-        schedule: Schedule { warmup: SECOND, duration: 10 * SECOND, grace: SECOND, requests: None },
+        schedule: Schedule { warmup: SECOND, duration: 10 * SECOND, grace: SECOND, count: None },
         seed: 1,
     }
 }
