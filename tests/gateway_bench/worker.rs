@@ -72,6 +72,7 @@ fn member(worker: &Worker, address: SocketAddr) -> Member {
         role: Role::Both,
         address: address.to_string(),
         model: description.model,
+        aliases: Vec::new(),
         fingerprint: description.fingerprint,
         numerics_class: description.numerics_class,
         limits: Limits::default(),

@@ -62,11 +62,14 @@ impl Http {
         data.map(|json| serde_json::from_str(json).unwrap()).collect()
     }
 
-    /// The value of the metric with exactly this name and labels.
-    pub async fn metric(&self, name: &str) -> f64 {
-        let text = self.get("/metrics").send().await.unwrap().text().await.unwrap();
-        let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-        value.unwrap_or_else(|| panic!("{name} is not in:\n{text}")).parse().unwrap()
+    pub async fn metrics(&self) -> String {
+        self.get("/metrics").send().await.unwrap().text().await.unwrap()
+    }
+
+    /// The sum of the series that [`sum_of`] selects, of which there has to be one.
+    pub async fn metric(&self, selector: &str) -> f64 {
+        let page = self.metrics().await;
+        sum_of(&page, selector).unwrap_or_else(|| panic!("{selector} is not in:\n{page}"))
     }
 
     async fn accepted(&self, path: &str, body: &Value) -> Response {
@@ -74,6 +77,24 @@ impl Http {
         assert_eq!(response.status(), 200, "{body}: {}", response.text().await.unwrap());
         response
     }
+}
+
+/// The sum of a `/metrics` page's series that have the name and the labels of `selector`, such as
+/// `baton_steps_total{mode="mixed"}`. They may have more labels.
+pub fn sum_of(page: &str, selector: &str) -> Option<f64> {
+    fn split(series: &str) -> (&str, Vec<&str>) {
+        let mut parts = series.split(['{', ',', '}']).filter(|part| !part.is_empty());
+        (parts.next().unwrap_or_default(), parts.collect())
+    }
+    let (name, wanted) = split(selector);
+    let samples = page.lines().filter(|line| line.starts_with(name));
+    let values = samples.filter_map(|line| {
+        let (series, value) = line.rsplit_once(' ')?;
+        let (its_name, labels) = split(series);
+        let is_selected = its_name == name && wanted.iter().all(|label| labels.contains(label));
+        is_selected.then(|| value.parse::<f64>().unwrap())
+    });
+    values.reduce(|sum, value| sum + value)
 }
 
 /// reqwest needs a provider even without TLS.

@@ -11,12 +11,36 @@ groups:
           description: Check the pods, the scrape's labels and `networkPolicy.scrapers`.
 
       - alert: BatonNoWorker
-        expr: sum by (baton_cluster, instance) (baton_workers{baton_cluster!="", role!="prefill"}) == 0
+        expr: |
+          sum by (baton_cluster, instance) (baton_workers{baton_cluster!="", role!="prefill"}) == 0
+            unless on (baton_cluster, instance) baton_scale_from_zero_timeout_seconds{baton_cluster!=""} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: The gateway {{ $labels.instance }} has no worker that generates.
           description: Read the workers' logs.
+
+      - alert: BatonModelHasNoWorker
+        expr: |
+          max by (baton_cluster, model_name) (baton_model_workers{baton_cluster!=""}) == 0
+            unless on (baton_cluster) baton_scale_from_zero_timeout_seconds{baton_cluster!=""} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The model {{ $labels.model_name }} has no worker, so its requests get 503.
+          description: Read its workers' logs. If it has been retired, delete its record under `/baton/CLUSTER/models/` in etcd.
+
+      # Where a model is scaled to zero, having no worker is a fault only once requests are turned away.
+      - alert: BatonModelDoesNotStart
+        expr: |
+          max by (baton_cluster, model_name) (baton_model_workers{baton_cluster!=""}) == 0
+            and on (baton_cluster) baton_scale_from_zero_timeout_seconds{baton_cluster!=""} > 0
+            and on (baton_cluster, model_name) increase(baton_rejections_total{baton_cluster!=""}[15m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests have waited in vain for the model {{ $labels.model_name }}, and it still has no worker.
+          description: Check the autoscaler, and look for a pod that is pending or restarts.
 
       - alert: BatonRequestsFailing
         expr: |

@@ -6,10 +6,12 @@ pub mod grpc;
 pub mod http;
 mod json;
 mod kserve;
+mod refusals;
 mod rpc;
 mod uploads;
 
 pub use kserve::rows as kserve_rows;
+pub use refusals::Refusals;
 
 /// Fails, with the reason, while a process should be sent no requests.
 pub type Readiness = std::sync::Arc<dyn Fn() -> Result<(), String> + Send + Sync>;

@@ -143,6 +143,16 @@ pub struct GatewayArgs {
     #[command(flatten)]
     pub drain: DrainArgs,
 
+    /// A model that this gateway knows though no worker has it now; its requests get 503, not 404
+    #[arg(long, num_args = 1.., value_name = "NAME", help_heading = "Scaling from zero")]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub expect_model: Vec<String>,
+
+    /// How long a request for a known model with no worker waits for one, before it gets 503
+    #[arg(long, default_value = "0", value_name = "SECONDS", value_parser = duration)]
+    #[arg(help_heading = "Scaling from zero")]
+    pub scale_from_zero_timeout: Duration,
+
     /// Send a prompt to a prefill worker if it has at least this many uncached tokens
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u32>, help_heading = "Hand-off")]
     #[arg(default_value_t = baton_gateway::REMOTE_PREFILL_MIN_TOKENS_DEFAULT)]

@@ -33,6 +33,8 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let monitor = Arc::new(ProcessMonitor::default());
     let gateway = Gateway::with_dialer(&mut monitor.registry(), dialer);
     gateway.set_remote_prefill_min_tokens(args.remote_prefill_min_tokens);
+    gateway.set_scale_from_zero_timeout(args.scale_from_zero_timeout);
+    gateway.expect_models(args.expect_model);
 
     let unheard = Roster::outdated("etcd has not answered yet");
     let (publish, roster) = watch::channel(unheard);
@@ -50,10 +52,12 @@ async fn link_to_members(
     gateway: Gateway,
     mut roster: watch::Receiver<Roster>,
 ) -> Result<Infallible> {
+    roster.wait_for(|roster| roster.problem.is_none()).await?;
     loop {
-        let members: Vec<_> = roster.borrow_and_update().members().cloned().collect();
-        gateway.expect_models(members.iter().map(|member| member.model.clone()));
-        gateway.set_workers(members.into_iter().map(|member| member.address));
+        let listed = roster.borrow_and_update().clone();
+        // Workers first, or a gateway that holds requests would be ready before it had tried them.
+        gateway.set_workers(listed.members().map(|member| member.address.clone()));
+        gateway.set_models(listed.models().map(|model| (model.name, model.aliases)));
         roster.changed().await?;
     }
 }

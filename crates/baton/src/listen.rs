@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use baton_api::access::{Port, Refusals, Terms};
+use baton_api::Refusals;
+use baton_api::access::{Port, Terms};
 use clap::Args;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
@@ -70,7 +71,7 @@ impl Ports {
         monitor: &ProcessMonitor,
     ) -> anyhow::Result<Self> {
         let (tls, guard) = (args.security.server_tls()?, args.security.worker_guard(cluster)?);
-        let refusals = Refusals::register(&mut monitor.registry());
+        let refusals = Refusals::register_callers(&mut monitor.registry());
         let terms = Terms { tls, guard, refusals, ..Terms::default() };
         let host = resolve(&args.host).await?;
         ensure!(

@@ -83,7 +83,7 @@ mod tests {
             assert!(has("/health", "200 OK").await);
             let _stuck = gateway.generate(GenerateRequest::new(Prompt::text("Hi"))).await;
             while !has("/health", "503 Service Unavailable").await {}
-            assert!(has("/metrics", "baton_worker_available 0").await);
+            assert!(has("/metrics", r#"baton_worker_available{model_name=""} 0"#).await);
             drop(gate);
             while !has("/health", "200 OK").await {}
         };

@@ -99,6 +99,7 @@ pub fn member(worker: &Worker, address: &str) -> Member {
         role: worker.role(),
         address: address.to_owned(),
         model: description.model,
+        aliases: worker.aliases().to_vec(),
         fingerprint: description.fingerprint,
         numerics_class: description.numerics_class,
         limits: Limits {

@@ -48,24 +48,22 @@ impl MetricsPage {
 }
 
 impl Snapshot {
-    /// The sum of the samples whose name and labels start with `series`.
-    fn sum(&self, series: &str) -> f64 {
-        let lines = self.0.lines().filter(|line| line.starts_with(series));
+    /// The sum of the samples of the metric `name` that have `label`, which may be empty.
+    fn sum(&self, name: &str, label: &str) -> f64 {
+        let lines = self.0.lines().filter(|line| line.starts_with(name) && line.contains(label));
         lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
     }
 
     pub fn since(&self, before: &Self) -> Counters {
-        let rise = |series: &str| self.sum(series) - before.sum(series);
-        let speculative = |name| {
-            rise(&format!("baton_speculative_{name}_total"))
-                + rise(&format!("vllm:spec_decode_num_{name}_total"))
-        };
+        let rise_with = |name: &str, label| self.sum(name, label) - before.sum(name, label);
+        let rise = |name: &str| rise_with(name, "");
+        let speculative = |name| rise(&format!("vllm:spec_decode_num_{name}_total"));
         Counters {
             drafts: speculative("drafts"),
             draft_tokens: speculative("draft_tokens"),
             accepted_tokens: speculative("accepted_tokens"),
             hand_offs: rise("baton_handoffs_total"),
-            fallbacks: rise(r#"baton_handoffs_total{outcome="fallback""#),
+            fallbacks: rise_with("baton_handoffs_total", r#"outcome="fallback""#),
             hand_off_bytes: rise("baton_handoff_bytes_total"),
             hand_off_seconds: rise("baton_handoff_transfer_seconds_total"),
         }
@@ -105,7 +103,7 @@ mod tests {
             let counters = Snapshot(after.into()).since(&Snapshot(before.into()));
             assert_eq!(counters.summary().collect::<Vec<_>>(), want);
         };
-        check("", "baton_speculative_drafts_total 0", &[]);
+        check("", "vllm:spec_decode_num_drafts_total 0", &[]);
         check(
             "vllm:spec_decode_num_drafts_total{model_name=\"a b\"} 5.0",
             "# HELP vllm:spec_decode_num_drafts_total 7\n\
@@ -117,7 +115,7 @@ mod tests {
         check(
             "baton_handoffs_total{outcome=\"ok\"} 1",
             "baton_handoffs_total{outcome=\"ok\"} 4\n\
-             baton_handoffs_total{outcome=\"fallback\"} 1\n\
+             baton_handoffs_total{model_name=\"a\",outcome=\"fallback\"} 1\n\
              baton_handoff_bytes_total{transport=\"grpc\"} 2000000000\n\
              baton_handoff_transfer_seconds_total{transport=\"grpc\"} 0.5",
             &["4 hand-offs, of which 1 fell back: 0.500 GB each, at 4.00 GB/s"],

@@ -4,6 +4,7 @@
 
 use std::mem;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures::stream::{self, BoxStream, SelectAll};
@@ -91,9 +92,10 @@ impl Gateway {
         }
         let n = fanout.n as usize;
         let batch = self.for_batch((1 + fanout.more_prompts.len()) * n)?;
+        let siblings = Vec::from_iter((0..=fanout.more_prompts.len()).map(|_| Arc::default()));
         // The first goes alone: it shows most faults before any work is done, and settles the id
         // and the version of the model for the others.
-        let first = batch.generate(request.clone()).await?;
+        let first = batch.generate_among(Arc::clone(&siblings[0]), request.clone()).await?;
         request.request_id = Some(first.request_id().to_owned());
         request.fingerprint = Some(first.fingerprint().to_owned());
 
@@ -103,7 +105,7 @@ impl Gateway {
             let mut request =
                 GenerateRequest { prompt: prompts[index / n].clone(), ..request.clone() };
             request.sampling.seed = request.sampling.seed.map(|seed| nth_seed(seed, index % n));
-            batch.generate(request)
+            batch.generate_among(Arc::clone(&siblings[index / n]), request)
         };
         let others = stream::iter(1..prompts.len() * n).map(start).buffered(STARTING_MAX);
         let model = first.model().name.clone();

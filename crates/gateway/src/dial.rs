@@ -39,9 +39,7 @@ impl Dialer {
     }
 
     pub fn set_workers(self: &Arc<Self>, mut addresses: BTreeSet<String>) {
-        if !addresses.is_empty() {
-            self.first_workers.call_once(|| self.fleet.wait_for(addresses.clone()));
-        }
+        self.first_workers.call_once(|| self.fleet.wait_for(addresses.clone()));
         let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
         for (address, listed) in tasks.iter_mut() {
             *listed = addresses.remove(address);

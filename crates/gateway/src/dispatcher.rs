@@ -156,7 +156,7 @@ impl Dispatcher {
     }
 }
 
-async fn within<T>(
+pub async fn within<T>(
     deadline: Option<Instant>,
     work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {

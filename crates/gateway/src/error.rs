@@ -27,6 +27,11 @@ pub enum Error {
     SlowConsumer,
     #[error("no worker is ready to serve the model; try again shortly")]
     NoWorker,
+    #[error(
+        "the model has no worker yet, and the requests that wait for one are at their limit of \
+         {requests} or {mebibytes} MiB; try again shortly"
+    )]
+    WaitingRoomFull { requests: usize, mebibytes: usize },
     #[error("the worker was lost ({0}); send the request again")]
     WorkerLost(String),
     #[error(
@@ -82,12 +87,22 @@ impl Error {
             Self::Overloaded(_) | Self::TenantLimit(_) | Self::SlowConsumer => {
                 ErrorKind::ResourceExhausted
             }
-            Self::NoWorker | Self::WorkerLost(_) | Self::VersionGone => ErrorKind::Unavailable,
+            Self::NoWorker
+            | Self::WaitingRoomFull { .. }
+            | Self::WorkerLost(_)
+            | Self::VersionGone => ErrorKind::Unavailable,
             Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Self::Cancelled => ErrorKind::Cancelled,
             Self::Session(error) => session_kind(error),
             Self::Poisonous | Self::Internal(_) => ErrorKind::Internal,
         }
+    }
+
+    /// Whether the request was turned away for want of room or of a worker. More workers would
+    /// not help a tenant at its limit.
+    pub(crate) fn is_rejection(&self) -> bool {
+        matches!(self.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable)
+            && !matches!(self, Self::TenantLimit(_))
     }
 
     /// The field of the request that is at fault, if one is.

@@ -12,13 +12,11 @@ use baton_router::{
 };
 use tokio::sync::watch;
 
+use crate::catalog::Catalog;
 use crate::link::Link;
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
 use crate::{Error, ModelCard};
-
-/// Names of models that are remembered after their last worker has gone.
-const MODEL_NAMES_MAX: usize = 1024;
 
 pub struct Member {
     pub model: Arc<Model>,
@@ -58,7 +56,9 @@ pub struct ModelQuery<'a> {
 pub struct RouterState {
     pub router: Router<Member>,
     pub quarantine: Quarantine,
-    model_names: BTreeSet<String>,
+    pub catalog: Catalog,
+    /// How long a request waits for a known model to get a worker.
+    pub scale_from_zero_timeout: Duration,
     /// The workers that were registered when the gateway started, until each has been tried once.
     /// Any of them may have a model that is not known yet.
     untried: BTreeSet<String>,
@@ -67,6 +67,8 @@ pub struct RouterState {
 pub struct Fleet {
     state: Mutex<RouterState>,
     pub ready: watch::Sender<bool>,
+    /// Told whenever a worker comes, goes or changes its state.
+    changes: watch::Sender<()>,
     pub metrics: Metrics,
     epoch: Instant,
 }
@@ -76,11 +78,12 @@ impl Fleet {
         let state = RouterState {
             router: Router::new(rand::random()),
             quarantine: Quarantine::default(),
-            model_names: BTreeSet::new(),
+            catalog: Catalog::default(),
+            scale_from_zero_timeout: Duration::ZERO,
             untried: BTreeSet::new(),
         };
-        let ready = watch::Sender::new(false);
-        Self { state: Mutex::new(state), ready, metrics, epoch: Instant::now() }
+        let (ready, changes) = Default::default();
+        Self { state: Mutex::new(state), ready, changes, metrics, epoch: Instant::now() }
     }
 
     /// Destructors take it too, and must not panic in their turn, so poison is ignored.
@@ -93,22 +96,31 @@ impl Fleet {
         self.epoch.elapsed()
     }
 
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    /// Changes the state in a way that readiness, the metrics or waiting requests may depend on.
+    pub fn update(&self, change: impl FnOnce(&mut RouterState)) {
+        let mut state = self.state();
+        change(&mut state);
+        self.publish(&state);
+    }
+
     /// The worker gets requests until the result is dropped.
     pub fn join(&self, profile: Profile, member: Member) -> Membership<'_> {
         let mut state = self.state();
-        state.remember_models([profile.model.clone()]);
-        state.remember_models(member.model.card.aliases.iter().cloned());
+        let model = member.model.clone();
+        state.catalog.add(&model.card.name, &model.card.aliases);
         state.untried.remove(&profile.name);
         let id = state.router.add_as(profile, member.role, member);
         self.publish(&state);
-        Membership { fleet: self, id }
+        Membership { fleet: self, id, metrics: self.metrics.models.get(&model.card.name) }
     }
 
     /// Keeps the gateway unready until each of these workers has joined or [`Self::tried`].
     pub fn wait_for(&self, workers: BTreeSet<String>) {
-        let mut state = self.state();
-        state.untried = workers;
-        self.publish(&state);
+        self.update(|state| state.untried = workers);
     }
 
     /// An attempt to link to the worker has ended.
@@ -124,26 +136,49 @@ impl Fleet {
             gauge
                 .set(state.router.workers().filter(|worker| worker.role() == *role).count() as i64);
         }
-        let ready =
-            state.router.serving_workers().any(|worker| worker.state() == WorkerState::Ready);
+        let by_model = state.ready_workers_by_model();
+        self.metrics.models.set(&by_model);
+        // A gateway that holds requests has to be sent them, or no worker would ever be started.
+        let would_hold =
+            state.holds_requests() && state.catalog.is_listed() && !by_model.is_empty();
+        let ready = would_hold || state.ready_workers().next().is_some();
         let ready = ready && state.untried.is_empty();
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
+        self.changes.send_replace(());
     }
 }
 
 impl RouterState {
-    pub fn remember_models(&mut self, names: impl IntoIterator<Item = String>) {
-        for name in names {
-            if self.model_names.len() < MODEL_NAMES_MAX {
-                self.model_names.insert(name);
+    pub fn holds_requests(&self) -> bool {
+        !self.scale_from_zero_timeout.is_zero()
+    }
+
+    /// Whether `name` means a model that is known, and that no worker would take a request for.
+    pub fn lacks_worker(&self, name: Option<&str>) -> bool {
+        let lacks = |model| self.ready_workers().all(|worker| worker.profile().model != model);
+        self.model_name(name).is_ok_and(lacks)
+    }
+
+    fn ready_workers(&self) -> impl Iterator<Item = &Worker<Member>> {
+        self.router.serving_workers().filter(|worker| worker.state() == WorkerState::Ready)
+    }
+
+    /// For every known model. One that has become another's alias has that one's workers.
+    fn ready_workers_by_model(&self) -> BTreeMap<&str, i64> {
+        let linked = self.router.workers().map(|worker| worker.profile().model.as_str());
+        let models = self.catalog.models().into_iter().chain(linked);
+        let mut counts: BTreeMap<_, _> = models.map(|model| (model, 0)).collect();
+        for card in self.ready_workers().map(|worker| &worker.attached.model.card) {
+            for name in BTreeSet::from_iter(card.aliases.iter().chain([&card.name])) {
+                counts.entry(name.as_str()).and_modify(|count| *count += 1);
             }
         }
+        counts
     }
 
     /// The `--max-queued-tokens` of each ready worker that has this version of a model.
     pub fn queue_limits(&self, card: &ModelCard) -> Vec<u64> {
-        let ready = self.router.serving_workers().filter(|it| it.state() == WorkerState::Ready);
-        ready
+        self.ready_workers()
             .map(Worker::profile)
             .filter(|it| it.model == card.name && it.fingerprint == card.fingerprint)
             .map(|it| it.limits.max_queued_tokens)
@@ -210,19 +245,26 @@ impl RouterState {
         named.map(|card| card.name.as_str()).min()
     }
 
-    fn model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
-        if let Some(name) = asked.and_then(|alias| self.aliased(alias)) {
-            return Ok(name);
-        }
-        if let Some(name) = asked.filter(|&name| self.model_names.contains(name)) {
+    /// The model that a request means, whether or not it has a worker.
+    pub fn model_name(&self, asked: Option<&str>) -> Result<&str, Error> {
+        let known = asked.and_then(|name| self.aliased(name).or(self.catalog.resolve(name)));
+        if let Some(name) = known {
             return Ok(name);
         }
         if !self.untried.is_empty() {
             return Err(Error::NoWorker);
         }
-        let names = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
+        let served = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
+        let mut names = BTreeSet::from_iter(served);
+        if names.is_empty() && asked.is_none() {
+            return self.catalog.only_model().ok_or(Error::NoWorker);
+        }
+        // Where it is normal to have no worker, a mistyped name is still told apart.
+        if asked.is_some() && self.holds_requests() && self.catalog.is_listed() {
+            names.extend(self.catalog.models());
+        }
         let unknown = |name, served| Error::UnknownModel { name, served };
-        choose(names.map(|name| (name, name)).collect(), "model", asked, unknown)
+        choose(names.into_iter().map(|name| (name, name)).collect(), "model", asked, unknown)
     }
 
     /// The worker of that name, or the only one.
@@ -269,6 +311,8 @@ fn choose<T: Copy>(
 pub struct Membership<'a> {
     fleet: &'a Fleet,
     id: WorkerId,
+    /// Those of the worker's model.
+    pub metrics: Arc<ModelMetrics>,
 }
 
 impl Membership<'_> {
@@ -286,8 +330,6 @@ impl Membership<'_> {
 
 impl Drop for Membership<'_> {
     fn drop(&mut self) {
-        let mut state = self.fleet.state();
-        state.router.remove(self.id);
-        self.fleet.publish(&state);
+        self.fleet.update(|state| state.router.remove(self.id));
     }
 }

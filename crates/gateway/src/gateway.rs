@@ -19,11 +19,13 @@ use crate::dial::Dialer;
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
 use crate::metrics::Metrics;
+use crate::metrics::vllm::Siblings;
 use crate::model::Model;
 use crate::observation::Observation;
 use crate::prepare::{check_sizes, prepare, request_id};
 use crate::tenant::{ConcurrencyLimits, Tenant};
 use crate::text::Texts;
+use crate::waiting_room::{Visitor, WaitingRoom};
 use crate::{
     Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus,
     Tokenized, WorkerStatus,
@@ -42,6 +44,7 @@ pub struct Gateway {
     dialer: Arc<Dialer>,
     active: Arc<ActiveRequests>,
     limits: Arc<ConcurrencyLimits>,
+    waiting_room: Arc<WaitingRoom>,
     tenant: Arc<Tenant>,
     batch: Option<Arc<Batch>>,
 }
@@ -57,8 +60,8 @@ impl Gateway {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
-        let (active, limits, tenant) = Default::default();
-        Self { fleet, texts, dialer, active, limits, tenant, batch: None }
+        let (active, limits, waiting_room, tenant) = Default::default();
+        Self { fleet, texts, dialer, active, limits, waiting_room, tenant, batch: None }
     }
 
     /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
@@ -90,31 +93,97 @@ impl Gateway {
 
     /// Gives the whole list of the cluster's workers, each as the `host:port` that is also its name.
     /// Those on it are dialled until they answer. One that has left it is kept while its link lives.
-    /// The gateway is not ready until it has tried each of the first that it is given.
+    /// The gateway is not ready until it has tried each worker of the first list.
     pub fn set_workers(&self, addresses: impl IntoIterator<Item = String>) {
         self.dialer.set_workers(addresses.into_iter().collect());
     }
 
-    /// Names models whose workers are registered. A request for one that has no link yet is told to
-    /// try again, and not that there is no such model.
+    /// Gives the whole list of the cluster's models, each with its aliases. A request for one that
+    /// has no worker is told to try again, and not that there is no such model.
+    pub fn set_models(&self, models: impl IntoIterator<Item = (String, Vec<String>)>) {
+        self.fleet.update(|state| state.catalog.set(models));
+    }
+
+    /// Names models that are known whatever the cluster lists.
     pub fn expect_models(&self, names: impl IntoIterator<Item = String>) {
-        self.fleet.state().remember_models(names);
+        self.fleet.update(|state| state.catalog.expected.extend(names));
+    }
+
+    /// How long a request for a known model with no worker waits for one.
+    pub fn set_scale_from_zero_timeout(&self, timeout: Duration) {
+        self.fleet.metrics.scale_from_zero_timeout.set(timeout.as_secs_f64());
+        self.fleet.update(|state| state.scale_from_zero_timeout = timeout);
     }
 
     /// Starts a request. It resolves once a worker has queued it, so every refusal is known before
     /// a front has to send anything. Dropping the future cancels the request.
-    pub async fn generate(&self, mut request: GenerateRequest) -> Result<Generation, Error> {
-        let mut observation = Observation::begin(&self.fleet.metrics, &mut request);
-        match self.start(request, &mut observation).await {
+    pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
+        self.generate_among(Arc::default(), request).await
+    }
+
+    /// Like [`Gateway::generate`], for one of several answers to a prompt.
+    pub(crate) async fn generate_among(
+        &self,
+        siblings: Arc<Siblings>,
+        mut request: GenerateRequest,
+    ) -> Result<Generation, Error> {
+        let mut observation = self.observe(siblings, &mut request);
+        match self.start_or_wait(request, &mut observation).await {
             Ok(generation) => Ok(generation.observed_by(observation)),
             Err(error) => {
-                if is_rejection(&error) {
-                    self.fleet.metrics.rejections.inc();
-                }
                 observation.refused(&error);
                 Err(error)
             }
         }
+    }
+
+    fn observe(&self, siblings: Arc<Siblings>, request: &mut GenerateRequest) -> Observation {
+        let models = &self.fleet.metrics.models;
+        let model =
+            self.fleet.state().model_name(request.model.as_deref()).map(|it| models.get(it));
+        Observation::begin(model.unwrap_or_else(|_| models.unknown.clone()), siblings, request)
+    }
+
+    async fn start_or_wait(
+        &self,
+        request: GenerateRequest,
+        observation: &mut Observation,
+    ) -> Result<Generation, Error> {
+        check_sizes(&request)?;
+        if !self.fleet.state().holds_requests() {
+            return self.start(request, observation).await;
+        }
+        let must_wait = || self.must_wait(request.model.as_deref());
+        if !must_wait() {
+            match self.start(request.clone(), observation).await {
+                // The last worker has just begun to leave.
+                Err(error) if error.kind() == ErrorKind::Unavailable && must_wait() => {}
+                outcome => return outcome,
+            }
+        }
+        self.await_worker(Visitor::of(&request)).await?;
+        self.start(request, observation).await
+    }
+
+    fn must_wait(&self, model: Option<&str>) -> bool {
+        let state = self.fleet.state();
+        state.holds_requests() && state.lacks_worker(model)
+    }
+
+    /// A request that waits counts against its tenant's limit.
+    async fn await_worker(&self, visitor: Visitor<'_>) -> Result<(), Error> {
+        if !self.must_wait(visitor.model) {
+            return Ok(());
+        }
+        let _permit = self.limits.acquire(&self.tenant)?;
+        self.waiting_room.wait(&self.fleet, visitor).await
+    }
+
+    /// For a request that needs its model's tokenizer before it can go to [`Gateway::generate`].
+    pub(crate) async fn await_tokenizer(&self, request: &mut GenerateRequest) -> Result<(), Error> {
+        check_sizes(request)?;
+        let waited = self.await_worker(Visitor::of(request)).await;
+        waited.inspect_err(|error| self.observe(Arc::default(), request).refused(error))
     }
 
     /// While a model is being updated, one version may be full or lose its last worker. The request
@@ -124,7 +193,6 @@ impl Gateway {
         request: GenerateRequest,
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
-        check_sizes(&request)?;
         let query = ModelQuery {
             name: request.model.as_deref(),
             fingerprint: request.fingerprint.as_deref().map(crate::fingerprint::of_model),
@@ -139,7 +207,7 @@ impl Gateway {
             return self.start_on(model, request, affinity, observation).await;
         };
         match self.start_on(model, request.clone(), affinity, observation).await {
-            Err(error) if is_rejection(&error) => {
+            Err(error) if error.is_rejection() => {
                 self.start_on(other, request, affinity, observation).await
             }
             outcome => outcome,
@@ -154,11 +222,12 @@ impl Gateway {
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
         let (request_id, deadline) = (request_id(request.request_id.take())?, request.deadline);
-        observation.set_model(&model.card.name);
+        observation.set_model(self.fleet.metrics.models.get(&model.card.name));
         let permit = self.limits.acquire(&self.tenant)?;
         let preparing = observation.span.child("prepare");
         let answer = prepare(&model, request, &self.tenant).await?;
         drop(preparing);
+        observation.prepared(answer.request(), model.card.max_model_len);
 
         let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
         let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
@@ -182,6 +251,7 @@ impl Gateway {
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
     pub async fn tokenize(&self, model: Option<&str>, prompt: Prompt) -> Result<Tokenized, Error> {
+        self.await_worker(Visitor::with_prompt(model, &prompt)).await?;
         let model = self.model(model, None)?;
         let limit = TOKENIZED_MAX.max(model.card.max_model_len);
         Ok(Tokenized {
@@ -196,6 +266,8 @@ impl Gateway {
         model: Option<&str>,
         tokens: Vec<TokenId>,
     ) -> Result<String, Error> {
+        self.await_worker(Visitor { model, bytes: size_of_val(&tokens[..]), deadline: None })
+            .await?;
         self.model(model, None)?.decode(tokens).await
     }
 
@@ -217,12 +289,27 @@ impl Gateway {
         Ok(self.model(name, None)?.card.clone())
     }
 
+    /// The first name of the model that a request with this name means, even if it has no worker.
+    pub fn model_name(&self, name: Option<&str>) -> Result<String, Error> {
+        self.fleet.state().model_name(name).map(str::to_owned)
+    }
+
+    /// The names and aliases that have no card, and whose requests would wait for a worker.
+    pub fn models_at_zero(&self) -> Vec<String> {
+        let state = self.fleet.state();
+        let mut names = if state.holds_requests() { state.catalog.names() } else { [].into() };
+        for card in state.cards() {
+            names.remove(card.name.as_str());
+        }
+        names.into_iter().map(str::to_owned).collect()
+    }
+
     /// Ordered by name, and followed by a card for each alias.
     pub fn models(&self) -> Vec<ModelCard> {
         self.fleet.state().cards()
     }
 
-    /// Whether a request would be served.
+    /// Whether a request would be served, or held until it can be.
     pub fn is_ready(&self) -> bool {
         *self.fleet.ready.borrow()
     }
@@ -262,11 +349,4 @@ impl Gateway {
         let silent = |_| Error::WorkerLost(format!("it gave no answer in {DESCRIBE_TIMEOUT:?}"));
         Ok(tokio::time::timeout(DESCRIBE_TIMEOUT, call).await.map_err(silent)??.into_inner())
     }
-}
-
-/// Whether the request was turned away for want of room or of a worker. More workers would
-/// not help a tenant at its limit.
-fn is_rejection(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::ResourceExhausted | ErrorKind::Unavailable)
-        && !matches!(error, Error::TenantLimit(_))
 }

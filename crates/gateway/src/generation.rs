@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
 
 use baton_core::TokenId;
+use baton_proto::v1;
 use futures::future::BoxFuture;
 use futures::{FutureExt, Stream, TryStreamExt};
 
@@ -128,12 +129,7 @@ impl Generation {
                 State::Closing(_) | State::Ended => return Poll::Ready(()),
                 _ if self.entry.poll_cancelled(context).is_ready() => self.fail(Error::Cancelled),
                 State::Running(run) => match ready!(run.attempt.poll_event(context)) {
-                    Event::Output(output) => match self.answer.extend(output, chunk) {
-                        Ok(_) if chunk.finish.is_some() => self.state = State::Ended,
-                        Ok(Agreement::InStep) => {}
-                        Ok(Agreement::Diverged) => self.resubmit(),
-                        Err(error) => self.recover(error),
-                    },
+                    Event::Output(output) => self.take_in(output, chunk),
                     Event::Draining => self.hand_over(),
                     Event::Failed(error) => self.recover(error),
                 },
@@ -142,6 +138,18 @@ impl Generation {
                     Err(error) => self.fail(error),
                 },
             }
+        }
+    }
+
+    fn take_in(&mut self, output: v1::LinkOutput, chunk: &mut Chunk) {
+        if let Some(start) = &output.start {
+            self.observe(|observation| observation.scheduled(start));
+        }
+        match self.answer.extend(output, chunk) {
+            Ok(_) if chunk.finish.is_some() => self.state = State::Ended,
+            Ok(Agreement::InStep) => {}
+            Ok(Agreement::Diverged) => self.resubmit(),
+            Err(error) => self.recover(error),
         }
     }
 

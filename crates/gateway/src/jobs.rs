@@ -9,8 +9,8 @@ use baton_text::{Chat, Message, Part, Tools};
 use serde_json::{Map, Value};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Error;
 use crate::checked_grammars::CheckedGrammars;
+use crate::{Error, Prompt};
 
 /// Text of up to this many bytes or tokens takes well under a millisecond, and is handled on the
 /// async thread. More would hold up the streams that share that thread.
@@ -93,6 +93,19 @@ impl Jobs {
 }
 
 impl Load {
+    pub fn bytes(self) -> usize {
+        let (Self::Text(bytes) | Self::Grammar(bytes)) = self;
+        bytes
+    }
+
+    pub fn of_prompt(prompt: &Prompt) -> Self {
+        match prompt {
+            Prompt::Text { text, .. } => Self::Text(text.len()),
+            Prompt::Tokens(tokens) => Self::Text(size_of_val(&tokens[..])),
+            Prompt::Chat(chat) => Self::of_chat(chat),
+        }
+    }
+
     pub fn of_chat(chat: &Chat) -> Self {
         /// What a template typically puts around one message or call.
         const MARKUP_BYTES: usize = 32;

@@ -5,6 +5,7 @@
 mod active;
 mod answer;
 mod batch;
+mod catalog;
 mod checked_grammars;
 mod choices;
 mod connection;
@@ -35,6 +36,7 @@ pub mod testing;
 mod tests;
 mod text;
 pub mod transport;
+mod waiting_room;
 
 pub use active::RequestStatus;
 pub use baton_grammar::Constraint;
@@ -47,6 +49,7 @@ pub use gateway::Gateway;
 pub use generation::Generation;
 pub use held::HeldAnswers;
 pub use link::LinkError;
+pub use observation::REQUESTS_LOG;
 pub use output::{
     Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, Stop, TokenLogprobs, Tokenized,
     ToolCallDelta, Usage,

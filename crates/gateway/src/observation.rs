@@ -1,29 +1,36 @@
 //! What operators learn of a request: its span, its share of the metrics and its lines in the log.
 //! Invariant: none of them has text from the request but its id.
 
+use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_core::Request;
+use baton_proto::v1;
 use baton_telemetry::Span;
-use prometheus_client::metrics::counter::Counter;
 
-use crate::metrics::Metrics;
+use crate::metrics::vllm::Siblings;
+use crate::metrics::{Answered, ModelMetrics};
 use crate::prepare::{check_request_id, new_request_id};
-use crate::{Chunk, Error, ErrorKind, GenerateRequest, Prompt, Usage};
+use crate::{Chunk, Error, ErrorKind, Finish, FinishReason, GenerateRequest, Prompt, Usage};
 
 /// The target of the lines about single requests, for `--log-level`.
-const REQUESTS: &str = "baton::requests";
+pub const REQUESTS_LOG: &str = "baton::requests";
 
 /// Dropped before the request has ended, it counts it as abandoned by its client.
 pub struct Observation {
     pub span: Span,
-    metrics: Metrics,
+    /// The unknown model's until the request has one, since a client may give any name.
+    model: Arc<ModelMetrics>,
+    siblings: Arc<Siblings>,
     request_id: String,
     pub arrived: Instant,
-    /// Empty until the request has a model, since a name that a client gives may be anything.
-    model: String,
     worker: String,
-    completion_tokens: Counter,
+    max_tokens: u32,
+    /// When it was ready to be sent to a worker. Like `first_token`, it counts from `arrived`.
+    prepared: Duration,
+    /// How long it was in the queue of the first worker that ran it.
+    queued: Option<Duration>,
     first_token: Option<Duration>,
     usage: Usage,
     outcome: &'static str,
@@ -31,7 +38,11 @@ pub struct Observation {
 
 impl Observation {
     /// Gives the request an id if it has none.
-    pub fn begin(metrics: &Metrics, request: &mut GenerateRequest) -> Self {
+    pub fn begin(
+        model: Arc<ModelMetrics>,
+        siblings: Arc<Siblings>,
+        request: &mut GenerateRequest,
+    ) -> Self {
         let id = request.request_id.get_or_insert_with(new_request_id);
         let request_id = check_request_id(id).map(|()| id.clone()).unwrap_or_default();
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
@@ -39,30 +50,37 @@ impl Observation {
         let span = Span::served(|| operation.to_owned(), &request.trace);
         span.set("gen_ai.operation.name", operation);
         span.set("gen_ai.provider.name", "baton");
-        metrics.in_flight.inc();
+        model.in_flight.inc();
         Self {
             span,
-            metrics: metrics.clone(),
+            model,
+            siblings,
             request_id,
             arrived: Instant::now(),
-            model: String::new(),
             worker: String::new(),
-            completion_tokens: Counter::default(),
+            max_tokens: 0,
+            prepared: Duration::ZERO,
+            queued: None,
             first_token: None,
             usage: Usage::default(),
             outcome: "abandoned",
         }
     }
 
-    pub fn set_model(&mut self, model: &str) {
-        model.clone_into(&mut self.model);
+    pub fn set_model(&mut self, model: Arc<ModelMetrics>) {
+        model.in_flight.inc();
+        mem::replace(&mut self.model, model).in_flight.dec();
+    }
+
+    pub fn prepared(&mut self, request: &Request, max_model_len: u32) {
+        self.prepared = self.arrived.elapsed();
+        self.max_tokens = request.final_len(max_model_len) - request.prompt_len;
     }
 
     /// A worker has accepted the request, which has its defaults by now.
     pub fn started(&mut self, request: &Request, worker: &str) {
         worker.clone_into(&mut self.worker);
         self.usage.prompt_tokens = request.prompt_len;
-        self.completion_tokens = self.metrics.completion_tokens.of(&self.model);
         let (span, sampling) = (&self.span, &request.sampling);
         if let Some(max_tokens) = request.max_tokens {
             span.set("gen_ai.request.max_tokens", i64::from(max_tokens));
@@ -73,43 +91,73 @@ impl Observation {
         span.set("gen_ai.request.seed", sampling.seed.cast_signed());
     }
 
+    /// A worker has begun to run the request. Only the first to do so counts.
+    pub fn scheduled(&mut self, start: &v1::LinkStart) {
+        if self.queued.is_none() {
+            self.queued = Some(Duration::from_micros(start.queue_micros));
+            self.usage.cached_tokens = start.cached_tokens.min(self.usage.prompt_tokens);
+        }
+    }
+
     pub fn moved(&mut self, worker: &str) {
         worker.clone_into(&mut self.worker);
         let (request_id, trace_id) = (&self.request_id, self.span.trace_id());
-        tracing::info!(target: REQUESTS, request_id, trace_id, worker, "request moved");
+        tracing::info!(target: REQUESTS_LOG, request_id, trace_id, worker, "request moved");
         self.span.event("moved", &[("baton.worker", worker)]);
-        self.metrics.failovers.inc();
+        self.model.failovers.inc();
     }
 
     pub fn delivered(&mut self, chunk: &Chunk) {
-        if self.first_token.is_none() {
-            let waited = self.first_token.insert(self.arrived.elapsed());
-            self.metrics.time_to_first_token.observe(waited.as_secs_f64());
+        let first_token = *self.first_token.get_or_insert_with(|| {
+            let waited = self.arrived.elapsed();
+            self.model.first_token(waited);
+            self.model.prompt_tokens.inc_by(self.usage.prompt_tokens.into());
+            self.model.cached_tokens.inc_by(self.usage.cached_tokens.into());
             self.span.event("first_token", &[]);
-        }
-        self.completion_tokens.inc_by(chunk.tokens.len() as u64);
+            waited
+        });
+        self.model.completion_tokens.inc_by(chunk.tokens.len() as u64);
         self.usage.completion_tokens += chunk.tokens.len() as u32;
         if let Some(finish) = &chunk.finish {
-            (self.outcome, self.usage) = ("ok", finish.usage);
-            self.span.set_list("gen_ai.response.finish_reasons", finish.reason.name());
-            self.metrics.request_duration.observe(self.arrived.elapsed().as_secs_f64());
+            self.finished(finish, first_token);
         }
     }
 
-    /// No worker has accepted the request.
+    fn finished(&mut self, finish: &Finish, first_token: Duration) {
+        (self.outcome, self.usage) = ("ok", finish.usage);
+        self.span.set_list("gen_ai.response.finish_reasons", finish.reason.name());
+        let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = finish.usage;
+        let (duration, queue) = (self.arrived.elapsed(), self.queued.unwrap_or_default());
+        self.model.answered(&Answered {
+            is_cut_short: finish.reason == FinishReason::Length,
+            prompt_tokens,
+            cached_tokens,
+            completion_tokens,
+            max_tokens: self.max_tokens,
+            duration,
+            queue,
+            prefill: first_token.saturating_sub(self.prepared + queue),
+            decode: duration - first_token,
+        });
+        self.siblings.answered(&self.model, completion_tokens);
+    }
+
+    /// No worker has accepted the request. Its front logs that, as it does its own refusals.
     pub fn refused(mut self, error: &Error) {
         self.outcome = kind_name(error.kind());
-        let (request_id, field) = (&self.request_id, error.field());
-        let error = message(error);
-        tracing::debug!(target: REQUESTS, request_id, field, error, "request refused");
+        if error.is_rejection() {
+            self.model.rejections.inc();
+        }
     }
 
     /// The stream breaks off.
     pub fn failed(&mut self, error: &Error) {
         self.outcome = kind_name(error.kind());
+        let vllm = &self.model.vllm;
+        if error.kind() == ErrorKind::Cancelled { &vllm.aborted } else { &vllm.failed }.inc();
         let (request_id, trace_id) = (&self.request_id, self.span.trace_id());
         let (outcome, error) = (self.outcome, message(error));
-        tracing::warn!(target: REQUESTS, request_id, trace_id, outcome, error, "request failed");
+        tracing::warn!(target: REQUESTS_LOG, request_id, trace_id, outcome, error, "request failed");
     }
 
     fn end_span(&self) {
@@ -118,9 +166,9 @@ impl Observation {
             span.fail(self.outcome);
         }
         span.set("gen_ai.response.id", self.request_id.clone());
-        if !self.model.is_empty() {
-            span.set("gen_ai.request.model", self.model.clone());
-            span.set("gen_ai.response.model", self.model.clone());
+        if !self.model.name.is_empty() {
+            span.set("gen_ai.request.model", self.model.name.clone());
+            span.set("gen_ai.response.model", self.model.name.clone());
         }
         span.set("gen_ai.usage.input_tokens", i64::from(usage.prompt_tokens));
         span.set("gen_ai.usage.cache_read.input_tokens", i64::from(usage.cached_tokens));
@@ -130,22 +178,18 @@ impl Observation {
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        let Self { metrics, model, usage, .. } = &*self;
-        metrics.in_flight.dec();
-        metrics.requests(model, self.outcome).inc();
-        if self.outcome == "ok" {
-            metrics.prompt_tokens.of(model).inc_by(usage.prompt_tokens.into());
-            metrics.cached_tokens.of(model).inc_by(usage.cached_tokens.into());
-        }
+        let Self { model, usage, .. } = &*self;
+        model.in_flight.dec();
+        model.ended(self.outcome);
         if self.span.is_recorded() {
             self.end_span();
         }
         tracing::debug!(
-            target: REQUESTS,
+            target: REQUESTS_LOG,
             request_id = self.request_id,
             trace_id = self.span.trace_id(),
             outcome = self.outcome,
-            model,
+            model = model.name,
             worker = self.worker,
             prompt_tokens = usage.prompt_tokens,
             cached_tokens = usage.cached_tokens,

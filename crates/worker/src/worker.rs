@@ -6,17 +6,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use baton_core::TokenId;
-use baton_engine::{Engine, Event, PageStore, StepLoop, Unavailable};
+use baton_engine::{Engine, Event, PageStore, StepLoop, StepReport, Unavailable};
 use baton_grammar::Compiler;
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
 use baton_proto::v1::worker_server::WorkerServer;
+use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
 use crate::handoff::RoleState;
-use crate::{describe, link, vocabulary};
+use crate::{describe, link, metrics, vocabulary};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
 const EVENTS_MAX: usize = 8192;
@@ -52,6 +53,7 @@ impl Drain {
 pub struct Worker {
     card: Arc<ModelCard>,
     pub(crate) step_loop: Arc<StepLoop>,
+    pub(crate) step_tokens: Histogram,
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
@@ -69,12 +71,19 @@ impl Worker {
     pub fn start(engine: Engine, card: ModelCard, stall_limit: Duration) -> io::Result<Self> {
         let events = broadcast::Sender::new(EVENTS_MAX);
         let ended = watch::Sender::new(None);
+        let step_tokens = metrics::vllm::step_tokens();
         let listener = {
-            let (events, ended) = (events.clone(), ended.clone());
-            move |event| match event {
-                Event::Ended(reason) => drop(ended.send_replace(Some(reason))),
-                // An error only says that no link is open.
-                event => drop(events.send(Arc::new(event))),
+            let (events, ended, step_tokens) = (events.clone(), ended.clone(), step_tokens.clone());
+            move |event| {
+                if let Event::Step { report: StepReport { launch: Some(launch), .. }, .. } = &event
+                {
+                    step_tokens.observe(launch.num_tokens.into());
+                }
+                match event {
+                    Event::Ended(reason) => drop(ended.send_replace(Some(reason))),
+                    // An error only says that no link is open.
+                    event => drop(events.send(Arc::new(event))),
+                }
             }
         };
         let card = Arc::new(card);
@@ -89,6 +98,7 @@ impl Worker {
         Ok(Self {
             card,
             step_loop,
+            step_tokens,
             events,
             ended,
             draining,
@@ -97,6 +107,15 @@ impl Worker {
             page_store,
             role_state,
         })
+    }
+
+    pub(crate) fn model(&self) -> &str {
+        &self.card.name
+    }
+
+    /// Further names by which requests may ask for the model.
+    pub fn aliases(&self) -> &[String] {
+        &self.card.aliases
     }
 
     pub fn link_service(&self) -> WorkerServer<Self> {

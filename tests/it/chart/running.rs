@@ -73,12 +73,10 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
     }
 }
 
-/// The sum of a process's series whose names start with `prefix`.
-async fn total(kubernetes: &Kubernetes, origin: &str, prefix: &str) -> usize {
+/// The sum of a process's series that `selector` selects.
+async fn total(kubernetes: &Kubernetes, origin: &str, selector: &str) -> usize {
     let reply = kubernetes.client.get(format!("{origin}/metrics")).send().await.unwrap();
-    let text = reply.text().await.unwrap();
-    let series = text.lines().filter(|line| line.starts_with(prefix));
-    series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+    baton_tests::http::sum_of(&reply.text().await.unwrap(), selector).unwrap_or(0.0) as usize
 }
 
 /// The client has no certificate.

@@ -35,7 +35,7 @@ const GUIDE: &[(&str, &[&str])] = &[
     ("security", &[r#""object":"list""#, "ready at https://", "Paris"]),
     ("cluster", &["2 of 2 workers ready", "Paris"]),
     ("make-it-faster", &["GOODPUT"]),
-    ("troubleshoot", &["1 of 1 worker", "baton_requests_in_flight 0"]),
+    ("troubleshoot", &["1 of 1 worker", "baton_requests_in_flight{model_name="]),
 ];
 
 /// The blocks of code in this language that can run, joined.

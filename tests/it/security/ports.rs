@@ -227,14 +227,14 @@ async fn pages_are_handed_off_with_the_token_over_mutual_tls() {
         tokio::join!(gateway, worker("prefill"), worker("generation"));
 
     let client = over_tls(&ours, Some(&ours));
-    let has_metric = async |node: &Node, line: &str| {
+    let is_one = async |node: &Node, series: &str| {
         let reply = node.request(&client, Method::GET, "/metrics").send().await.unwrap();
-        reply.text().await.unwrap().contains(line)
+        baton_tests::http::sum_of(&reply.text().await.unwrap(), series) == Some(1.0)
     };
     for role in ["prefill", "generation"] {
-        let line = format!(r#"baton_workers{{role="{role}"}} 1"#);
-        eventually(&line, async || has_metric(&gateway, &line).await.then_some(())).await;
+        let series = format!(r#"baton_workers{{role="{role}"}}"#);
+        eventually(&series, async || is_one(&gateway, &series).await.then_some(())).await;
     }
     gateway.generate(&client, greedy(&"abc ".repeat(50), 3)).await.unwrap();
-    assert!(has_metric(&generation, r#"baton_handoffs_total{outcome="ok"} 1"#).await);
+    assert!(is_one(&generation, r#"baton_handoffs_total{outcome="ok"}"#).await);
 }

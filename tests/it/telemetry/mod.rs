@@ -3,7 +3,11 @@
 mod collector;
 mod logs;
 mod metrics;
+mod no_workers;
+mod prometheus;
+mod refusals;
 mod traces;
+mod vllm;
 
 use baton_tests::models::tiny;
 use baton_tests::{Cluster, Process, Server, eventually};

@@ -17,7 +17,7 @@ pub use self::guard::Guard;
 pub use self::keys::{FlagKeys, Keys};
 pub use self::origins::AllowedOrigins;
 pub(crate) use self::refusal::Refusal;
-pub use self::refusal::Refusals;
+use crate::Refusals;
 
 /// A listening socket, and the terms on which it is used.
 pub struct Port {
@@ -47,10 +47,7 @@ impl Terms {
 
     /// Gives the request its [`Caller`], unless its path is open.
     pub(crate) fn admit(&self, peer: &Peer, request: &mut Request) -> Result<(), Refusal> {
-        self.guard.admit(peer, request).inspect_err(|&cause| {
-            tracing::debug!(%cause, "caller refused");
-            self.refusals.count(cause);
-        })
+        self.guard.admit(peer, request)
     }
 }
 

@@ -1,14 +1,10 @@
-//! Why a caller is not let in, and how often that has happened.
+//! Why a caller is not let in.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use tonic::{Code, Status};
 
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::registry::Registry;
-use tonic::Status;
+use crate::refusals::{Reason, with_reason};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("this port needs a client certificate")]
     NoCertificate,
@@ -27,42 +23,26 @@ pub(crate) enum Refusal {
     OtherCluster,
 }
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        let message = refusal.to_string();
-        match refusal {
-            Refusal::NotAdmin => Self::permission_denied(message),
-            Refusal::OtherCluster => Self::failed_precondition(message),
-            _ => Self::unauthenticated(message),
+impl Refusal {
+    pub fn reason(self) -> Reason {
+        match self {
+            Self::NoCertificate => Reason::NO_CERTIFICATE,
+            Self::NoKey => Reason::NO_KEY,
+            Self::WrongKey => Reason::WRONG_KEY,
+            Self::NotAdmin => Reason::NOT_ADMIN,
+            Self::WrongToken => Reason::WRONG_TOKEN,
+            Self::OtherCluster => Reason::OTHER_CLUSTER,
         }
     }
 }
 
-const REASONS: [(Refusal, &str); 6] = [
-    (Refusal::NoCertificate, "no_certificate"),
-    (Refusal::NoKey, "no_key"),
-    (Refusal::WrongKey, "wrong_key"),
-    (Refusal::NotAdmin, "not_admin"),
-    (Refusal::WrongToken, "wrong_token"),
-    (Refusal::OtherCluster, "other_cluster"),
-];
-
-/// A count for each reason. Clones share them.
-#[derive(Clone, Default)]
-pub struct Refusals(Arc<HashMap<Refusal, Counter>>);
-
-impl Refusals {
-    /// Each series is there from the start, so that the first refusal shows as a rise.
-    pub fn register(registry: &mut Registry) -> Self {
-        let all = Family::<[(&str, &str); 1], Counter>::default();
-        let counters =
-            REASONS.map(|(it, name)| (it, all.get_or_create(&[("reason", name)]).clone()));
-        let help = "Calls refused for their key, token or certificate";
-        registry.register("baton_callers_refused", help, all);
-        Self(Arc::new(counters.into()))
-    }
-
-    pub(super) fn count(&self, refusal: Refusal) {
-        self.0.get(&refusal).map(Counter::inc);
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::NotAdmin => Code::PermissionDenied,
+            Refusal::OtherCluster => Code::FailedPrecondition,
+            _ => Code::Unauthenticated,
+        };
+        with_reason(Self::new(code, refusal.to_string()), refusal.reason(), None)
     }
 }

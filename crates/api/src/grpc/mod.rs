@@ -45,13 +45,18 @@ pub async fn serve(
     sequence_idle_limit: Duration,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), tonic::transport::Error> {
-    let gateway = sessions.gateway().clone();
+    let (port, gateway) = (port.into(), sessions.gateway().clone());
+    let refusals = &port.terms.refusals;
     let readiness = gateway.readiness();
-    let inference =
-        InferenceServer::new(Service { gateway: gateway.clone(), sessions: sessions.clone() });
+    let inference = InferenceServer::new(Service {
+        gateway: gateway.clone(),
+        sessions: sessions.clone(),
+        refusals: refusals.clone(),
+    });
     let kserve = GrpcInferenceServiceServer::new(kserve::Service::new(
         sessions.clone(),
         sequence_idle_limit,
+        refusals.clone(),
     ));
     let routes = Routes::new(inference.max_decoding_message_size(REQUEST_BYTES_MAX))
         .add_service(kserve.max_decoding_message_size(REQUEST_BYTES_MAX))
@@ -66,6 +71,5 @@ pub async fn serve(
     let server = baton_gateway::transport::server()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
-    port::serve(server, port.into(), routes, &names, Some(REQUEST_BYTES_MAX), readiness, shutdown)
-        .await
+    port::serve(server, port, routes, &names, Some(REQUEST_BYTES_MAX), readiness, shutdown).await
 }

@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use baton_gateway::{Sessions, TraceContext, check_request_id};
+use baton_gateway::{Error, Sessions, TraceContext, check_request_id};
 use baton_proto::v1::multiplex_request::Action;
 use baton_proto::v1::multiplex_response::Event;
 use baton_proto::v1::{self, MultiplexRequest, MultiplexResponse};
 use futures::stream::{self, AbortHandle, BoxStream, SelectAll};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt};
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
 use super::convert;
 use crate::access::Caller;
+use crate::refusals::{GRPC, Refusals};
 use crate::rpc::status;
 
 /// Requests in flight on one call. One more fails with `RESOURCE_EXHAUSTED`.
@@ -21,6 +22,7 @@ pub const IN_FLIGHT_MAX: usize = 1024;
 /// Dropping the stream, as the server does when the client leaves, cancels every request.
 pub fn serve(
     sessions: Sessions,
+    refusals: Refusals,
     caller: Caller,
     requests: Streaming<MultiplexRequest>,
     deadline: Option<Instant>,
@@ -28,6 +30,7 @@ pub fn serve(
 ) -> impl Stream<Item = Result<MultiplexResponse, Status>> {
     let call = Call {
         sessions,
+        refusals,
         caller,
         requests,
         deadline,
@@ -41,6 +44,7 @@ pub fn serve(
 
 struct Call {
     sessions: Sessions,
+    refusals: Refusals,
     caller: Caller,
     requests: Streaming<MultiplexRequest>,
     /// The call's, and so each of its requests'.
@@ -63,11 +67,15 @@ impl Call {
         loop {
             tokio::select! {
                 request = self.requests.message(), if self.client_is_sending => {
+                    let request = request.inspect_err(|it| self.refusals.record_unread(GRPC, it));
                     let Some(MultiplexRequest { request_id, action }) = request? else {
                         self.client_is_sending = false;
                         continue;
                     };
                     if let Err(status) = self.act(&request_id, action) {
+                        if status.code() != Code::Cancelled {
+                            self.refusals.record_on_stream(GRPC, &request_id, &status);
+                        }
                         return Ok(Some(tagged(request_id, Err(status))));
                     }
                 }
@@ -110,7 +118,12 @@ impl Call {
         request.trace = self.trace.clone();
         let (tag, is_turn) = (id.to_owned(), place.session_id.is_some());
         let (sessions, session_is_free) = self.caller.sessions(&self.sessions)?.witnessed();
+        let (refusals, refused_id) = (self.refusals.clone(), id.to_owned());
+        let record = move |error: &Error| {
+            refusals.record_on_stream(GRPC, &refused_id, &status(error.clone()));
+        };
         let reply = async move { sessions.generate_choices(place, request, fanout).await };
+        let reply = reply.inspect_err(record);
         let responses = reply.map_ok(convert::responses).try_flatten_stream().map_err(status);
 
         let (responses, abort) = stream::abortable(responses);

@@ -9,10 +9,10 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use baton_net::{Connection, Peer};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use tonic::Status;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic::{Code, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::health_reporter;
 use tonic_reflection::pb::{v1 as reflection_v1, v1alpha as reflection_v1alpha};
@@ -20,6 +20,7 @@ use tonic_reflection::server::Builder as Reflection;
 
 use super::messages;
 use crate::access::{Caller, Port, Terms};
+use crate::refusals::{GRPC, KSERVE};
 use crate::uploads::holding;
 
 /// For health checks and reflection, which anyone may call.
@@ -27,7 +28,7 @@ const OPEN_MESSAGE_BYTES_MAX: usize = 64 << 10;
 
 /// Serves `routes`, which has the named `services`, until `shutdown` resolves and the calls under
 /// way have ended. Health follows `readiness`. Without a `message_bytes_max`, callers that the
-/// guard knows are trusted, and their messages do not count as uploads.
+/// guard knows are trusted, so their messages do not count as uploads, nor their errors as refusals.
 pub async fn serve(
     mut server: Server,
     Port { listener, terms }: Port,
@@ -85,19 +86,38 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Response {
+    let front = if request.uri().path().starts_with("/inference.") { KSERVE } else { GRPC };
+    let refuse = |status: Status| {
+        terms.refusals.record_status(front, &status);
+        status.into_http()
+    };
     if let Err(refusal) = terms.admit(&peer, &mut request) {
-        return Status::from(refusal).into_http();
+        return refuse(refusal.into());
     }
     let is_known = Caller::of(request.extensions()).is_ok();
     let bytes_max = if is_known { message_bytes_max } else { Some(OPEN_MESSAGE_BYTES_MAX) };
     if let Some(bytes_max) = bytes_max {
         request = match messages::receive(request, bytes_max).await {
             Ok(request) => request,
-            Err(status) => return status.into_http(),
+            Err(status) => return refuse(status),
         };
     }
     let in_use = is_known.then(|| peer.keep_open());
-    holding(next.run(request).await, in_use)
+    let response = next.run(request).await;
+    if bytes_max.is_some()
+        && let Some(status) = error_of(&response)
+    {
+        terms.refusals.record_status(front, &status);
+    }
+    holding(response, in_use)
+}
+
+/// A call that fails before its first response has its status in its headers. Only a status that a
+/// service has returned is an extension too.
+fn error_of(response: &Response) -> Option<Status> {
+    let returned = response.extensions().get::<Status>().cloned();
+    let status = returned.or_else(|| Status::from_header_map(response.headers()));
+    status.filter(|status| status.code() != Code::Ok)
 }
 
 /// Lists only what the port serves, of all that the descriptors have.

@@ -9,12 +9,14 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{convert, multiplex};
 use crate::access::Caller;
+use crate::refusals::{Refusals, with_request_id};
 use crate::rpc::{Reply, deadline, given, status, trace};
 
 #[derive(Clone)]
 pub struct Service {
     pub gateway: Gateway,
     pub sessions: Sessions,
+    pub refusals: Refusals,
 }
 
 #[tonic::async_trait]
@@ -26,11 +28,13 @@ impl Inference for Service {
         let sessions = Caller::of(call.extensions())?.sessions(&self.sessions)?;
         let deadline = deadline::of(call.metadata());
         let trace = trace(call.metadata());
+        let id = call.get_ref().request_id.clone();
+        let refusal = |error| with_request_id(status(error), &id);
         let (place, mut request, fanout) =
-            convert::generate_request(call.into_inner()).map_err(status)?;
+            convert::generate_request(call.into_inner()).map_err(refusal)?;
         request.deadline = deadline;
         request.trace = trace;
-        let choices = sessions.generate_choices(place, request, fanout).await.map_err(status)?;
+        let choices = sessions.generate_choices(place, request, fanout).await.map_err(refusal)?;
         Ok(Response::new(convert::responses(choices).map_err(status).boxed()))
     }
 
@@ -39,10 +43,12 @@ impl Inference for Service {
         call: Request<Streaming<v1::MultiplexRequest>>,
     ) -> Reply<Self::MultiplexStream> {
         let (sessions, deadline) = (self.sessions.clone(), deadline::of(call.metadata()));
+        let refusals = self.refusals.clone();
         let trace = trace(call.metadata());
         let caller = Caller::of(call.extensions())?.clone();
         Ok(Response::new(
-            multiplex::serve(sessions, caller, call.into_inner(), deadline, trace).boxed(),
+            multiplex::serve(sessions, refusals, caller, call.into_inner(), deadline, trace)
+                .boxed(),
         ))
     }
 
@@ -67,7 +73,9 @@ impl Inference for Service {
         &self,
         _: Request<v1::ListModelsRequest>,
     ) -> Reply<v1::ListModelsResponse> {
-        let models = self.gateway.models().into_iter().map(convert::model).collect();
+        let served = self.gateway.models().into_iter().map(convert::model);
+        let by_name = |name| v1::Model { name, ..v1::Model::default() };
+        let models = served.chain(self.gateway.models_at_zero().into_iter().map(by_name)).collect();
         Ok(Response::new(v1::ListModelsResponse { models }))
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Not `axum::serve`, which would wait for a request's headers for ever.
 
+use std::error::Error;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -19,6 +20,7 @@ use tokio::time::sleep;
 use tower::ServiceExt;
 
 use crate::access::Port;
+use crate::refusals::{HTTP, Reason, Refusals, Refused};
 
 /// For a request's headers, from the start of its connection or the end of the last response. It is
 /// longer than most clients and proxies keep an idle connection, so they are the first to close it.
@@ -44,7 +46,8 @@ pub async fn serve(
             () = &mut shutdown => break,
         };
         let connection = Connection::accept(stream, terms.tls.as_ref(), "http/1.1");
-        tokio::spawn(answer(connection, router.clone(), headers_timeout, closing.subscribe()));
+        let (router, refusals) = (router.clone(), terms.refusals.clone());
+        tokio::spawn(answer(connection, router, refusals, headers_timeout, closing.subscribe()));
     }
     drop(listener);
     closing.send_replace(());
@@ -54,6 +57,7 @@ pub async fn serve(
 async fn answer(
     connection: Connection,
     router: Router,
+    refusals: Refusals,
     headers_timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
@@ -76,11 +80,21 @@ async fn answer(
         has_asked.load(Ordering::Relaxed)
     };
     tokio::select! {
-        _ = &mut serving => return,
+        ended = &mut serving => return ended.unwrap_or_else(|error| record_unparsed(&refusals, &*error)),
         false = has_asked_in_time => return,
         _ = closing.changed() => serving.as_mut().graceful_shutdown(),
     }
     let _ = serving.await;
+}
+
+/// The library itself answers a request whose head it cannot parse, and then ends the connection.
+fn record_unparsed(refusals: &Refusals, error: &(dyn Error + 'static)) {
+    let reason = match error.downcast_ref::<hyper::Error>() {
+        Some(error) if error.is_parse_too_large() => Reason::TOO_LARGE,
+        Some(error) if error.is_parse() => Reason::MALFORMED,
+        _ => return,
+    };
+    refusals.record(Refused { front: HTTP, reason, request_id: None, field: None, message: "" });
 }
 
 #[cfg(test)]

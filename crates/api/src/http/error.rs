@@ -11,6 +11,8 @@ use baton_gateway::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::refusals::Reason;
+
 /// A full queue or a missing worker is usually over within moments.
 const RETRY_AFTER_SECONDS: HeaderValue = HeaderValue::from_static("1");
 /// Only a message that quotes the client's own input is ever this long.
@@ -25,13 +27,15 @@ pub(super) struct ApiError {
     pub param: Option<String>,
     /// A stable word for programs, where the status alone is too coarse.
     pub code: Option<&'static str>,
+    /// Likewise, for the metric and the log.
+    pub reason: Option<Reason>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         let mut message = message.to_string();
         message.truncate(message.floor_char_boundary(MESSAGE_BYTES_MAX));
-        Self { status, message, param: None, code: None }
+        Self { status, message, param: None, code: None, reason: None }
     }
 
     pub fn invalid(param: impl Into<String>, message: impl Display) -> Self {
@@ -40,7 +44,12 @@ impl ApiError {
 
     /// Refuses a request that another server might accept.
     pub fn unsupported(param: impl Into<String>, message: impl Display) -> Self {
-        Self { code: Some("unsupported_parameter"), ..Self::invalid(param, message) }
+        let error = Self::invalid(param, message).because(Reason::UNSUPPORTED);
+        Self { code: Some("unsupported_parameter"), ..error }
+    }
+
+    pub fn because(self, reason: Reason) -> Self {
+        Self { reason: Some(reason), ..self }
     }
 
     /// The gateway's refusal, where `param` gives a route's own name for the field at fault.
@@ -131,7 +140,8 @@ impl From<Error> for ApiError {
             ErrorKind::Cancelled => (StatusCode::GONE, Some("cancelled")),
             ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, None),
         };
-        Self { param: error.field().map(str::to_owned), code, ..Self::new(status, error) }
+        let (param, reason) = (error.field().map(str::to_owned), Some((&error).into()));
+        Self { param, code, reason, ..Self::new(status, error) }
     }
 }
 
@@ -145,7 +155,7 @@ impl IntoResponse for ApiError {
             let scheme = HeaderValue::from_static("Bearer");
             response.headers_mut().insert(header::WWW_AUTHENTICATE, scheme);
         }
-        // For `translate_for_anthropic`.
+        // For the port's layers.
         response.extensions_mut().insert(self);
         response
     }
@@ -168,7 +178,7 @@ pub(super) async fn unknown_route(uri: Uri) -> ApiError {
          and /v1/completions",
         uri.path()
     );
-    ApiError::new(StatusCode::NOT_FOUND, message)
+    ApiError::new(StatusCode::NOT_FOUND, message).because(Reason::UNSUPPORTED)
 }
 
 pub(super) async fn wrong_method(method: Method, uri: Uri) -> ApiError {

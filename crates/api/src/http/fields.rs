@@ -12,6 +12,7 @@ use serde_json::value::RawValue;
 
 use super::error::ApiError;
 use crate::json::Values;
+use crate::refusals::Reason;
 
 /// Their numbers are token ids, which take little more room parsed than written.
 const ID_FIELDS: [&str; 2] = ["prompt", "tokens"];
@@ -51,7 +52,8 @@ impl Fields {
             .map_err(|error| {
             match error.path().iter().next() {
                 Some(serde_path_to_error::Segment::Map { key }) => {
-                    ApiError::invalid(key, malformed_field(key, body, error.inner()))
+                    let message = malformed_field(key, body, error.inner());
+                    ApiError::invalid(key, message).because(Reason::MALFORMED)
                 }
                 _ => malformed_body(error.inner()),
             }
@@ -107,7 +109,8 @@ impl Fields {
 }
 
 fn malformed_body(error: &serde_json::Error) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {error}"))
+    let message = format!("the body must be a JSON object: {error}");
+    ApiError::new(StatusCode::BAD_REQUEST, message).because(Reason::MALFORMED)
 }
 
 /// Python writes `NaN` and `Infinity` into JSON, where a parser only sees a stray letter.

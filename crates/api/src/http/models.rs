@@ -2,35 +2,38 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
-use baton_gateway::{Error, Gateway, ModelCard};
+use baton_gateway::Gateway;
 use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::unix_seconds;
 
 pub(super) async fn list(State(gateway): State<Gateway>) -> Json<Value> {
-    let models: Vec<_> = gateway.models().iter().map(describe).collect();
-    Json(json!({"object": "list", "data": models}))
+    let served = gateway.models().into_iter().map(|it| describe(&it.name, Some(it.max_model_len)));
+    let at_zero = gateway.models_at_zero().into_iter().map(|name| describe(&name, None));
+    Json(json!({"object": "list", "data": Value::from_iter(served.chain(at_zero))}))
 }
 
 pub(super) async fn retrieve(
     State(gateway): State<Gateway>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>, ApiError> {
-    let models = gateway.models();
-    if let Some(model) = models.iter().find(|model| model.name == name) {
-        return Ok(Json(describe(model)));
-    }
-    let served = models.into_iter().map(|model| model.name).collect();
-    Err(Error::UnknownModel { name, served }.into())
+    let card = match gateway.models().into_iter().find(|model| model.name == name) {
+        None if gateway.models_at_zero().contains(&name) => None,
+        // It says whether the model is unknown or has lost its workers.
+        None => Some(gateway.card(Some(&name))?),
+        listed => listed,
+    };
+    Ok(Json(describe(&name, card.map(|card| card.max_model_len))))
 }
 
-fn describe(model: &ModelCard) -> Value {
+/// Only a worker knows a model's context.
+fn describe(name: &str, max_model_len: Option<u32>) -> Value {
     json!({
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": unix_seconds(),
         "owned_by": "baton",
-        "max_model_len": model.max_model_len,
+        "max_model_len": max_model_len,
     })
 }

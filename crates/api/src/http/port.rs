@@ -15,9 +15,10 @@ use baton_gateway::Gateway;
 use baton_net::Peer;
 
 use super::connections::{self, HEADERS_TIMEOUT};
-use super::echo_request_id;
 use super::error::{ApiError, translate_for_anthropic};
+use super::{REQUEST_ID, echo_request_id};
 use crate::access::{Caller, Port, Refusal, Terms};
+use crate::refusals::{HTTP, Reason, Refusals, Refused};
 use crate::uploads::{UPLOADS, UploadError, holding};
 
 /// Room for a prompt of several million tokens, as text or as ids.
@@ -31,6 +32,7 @@ pub async fn serve(
 ) -> io::Result<()> {
     let mut router = router
         .layer(middleware::from_fn_with_state(Arc::new(port.terms.clone()), apply_terms))
+        .layer(middleware::from_fn_with_state(port.terms.refusals.clone(), record_refusal))
         .layer(middleware::from_fn(translate_for_anthropic))
         .layer(middleware::from_fn(echo_request_id));
     // Outermost, since a preflight request has no key, and a page has to read refusals too.
@@ -39,6 +41,33 @@ pub async fn serve(
     }
     connections::serve(port, router, HEADERS_TIMEOUT, shutdown).await;
     Ok(())
+}
+
+async fn record_refusal(
+    State(refusals): State<Refusals>,
+    request: Request,
+    next: Next,
+) -> Response {
+    // An error is a probe's way to answer.
+    let is_probe = matches!(request.uri().path(), "/health" | "/ready");
+    let id = request.headers().get(REQUEST_ID).cloned();
+    let response = next.run(request).await;
+    let status = response.status();
+    if !is_probe && (status.is_client_error() || status.is_server_error()) {
+        let error = response.extensions().get::<ApiError>();
+        let reason = error.and_then(|error| error.reason).unwrap_or(status.into());
+        // Any key may be blamed for bad JSON, and a path's later parts may be the client's words.
+        let param =
+            error.and_then(|it| it.param.as_deref()).filter(|_| reason != Reason::MALFORMED);
+        refusals.record(Refused {
+            front: HTTP,
+            reason,
+            request_id: id.as_ref().and_then(|id| id.to_str().ok()),
+            field: param.and_then(|param| param.split(['.', '[']).next()),
+            message: error.map_or("", |error| &error.message),
+        });
+    }
+    response
 }
 
 async fn apply_terms(
@@ -95,12 +124,13 @@ impl FromRequestParts<Gateway> for Own {
 
 impl From<UploadError> for ApiError {
     fn from(error: UploadError) -> Self {
-        let status = match error {
-            UploadError::Evicted => StatusCode::TOO_MANY_REQUESTS,
-            UploadError::TooSlow => StatusCode::REQUEST_TIMEOUT,
-            UploadError::Broken(_) => StatusCode::BAD_REQUEST,
-        };
-        Self::new(status, error)
+        match error {
+            UploadError::Evicted => Self::new(StatusCode::TOO_MANY_REQUESTS, error),
+            UploadError::TooSlow => Self::new(StatusCode::REQUEST_TIMEOUT, error),
+            UploadError::Broken(_) => {
+                Self::new(StatusCode::BAD_REQUEST, error).because(Reason::MALFORMED)
+            }
+        }
     }
 }
 
@@ -113,6 +143,6 @@ impl From<Refusal> for ApiError {
             Refusal::NoCertificate | Refusal::WrongToken => (StatusCode::UNAUTHORIZED, None),
             Refusal::NotAdmin | Refusal::OtherCluster => (StatusCode::FORBIDDEN, None),
         };
-        Self { code, ..Self::new(status, refusal) }
+        Self { code, ..Self::new(status, refusal).because(refusal.reason()) }
     }
 }

@@ -24,6 +24,7 @@ use self::request::Call;
 pub use self::request::rows;
 use self::sequence::Sequences;
 use crate::access::Caller;
+use crate::refusals::{KSERVE, Refusals, with_request_id};
 use crate::rpc::{Reply, deadline, status, trace};
 
 /// Requests in flight on one stream. Further ones are read as these end.
@@ -35,12 +36,13 @@ const ERRORS_END_STREAM: &str = "triton_grpc_error";
 pub struct Service {
     sessions: Sessions,
     sequences: Sequences,
+    refusals: Refusals,
 }
 
 impl Service {
     /// A sequence is forgotten after `idle_limit` without a request.
-    pub fn new(sessions: Sessions, idle_limit: Duration) -> Self {
-        Self { sequences: Sequences::new(idle_limit), sessions }
+    pub fn new(sessions: Sessions, idle_limit: Duration, refusals: Refusals) -> Self {
+        Self { sequences: Sequences::new(idle_limit), sessions, refusals }
     }
 
     fn model(&self, name: &str, version: &str) -> Result<Model, Status> {
@@ -110,7 +112,9 @@ impl GrpcInferenceService for Service {
         let terms = Call { is_stream: false, deadline: deadline::of(call.metadata()) };
         let trace = trace(call.metadata());
         let caller = Caller::of(call.extensions())?.clone();
-        let response = self.infer(&caller, call.into_inner(), terms, &trace).try_next().await?;
+        let id = call.get_ref().id.clone();
+        let response = self.infer(&caller, call.into_inner(), terms, &trace).try_next().await;
+        let response = response.map_err(|status| with_request_id(status, &id))?;
         Ok(Response::new(response.expect("a request has a response or an error")))
     }
 
@@ -124,14 +128,23 @@ impl GrpcInferenceService for Service {
         let (service, trace) = (self.clone(), trace(call.metadata()));
         let caller = Caller::of(call.extensions())?.clone();
         let answer = move |request: wire::ModelInferRequest| {
-            let id = request.id.clone();
-            service.infer(&caller, request, terms, &trace).map(move |outcome| match outcome {
-                Ok(response) => Ok(response::streamed(response)),
-                Err(status) if errors_end_stream => Err(status),
-                Err(status) => Ok(response::failure(&id, &status)),
-            })
+            let (id, refusals) = (request.id.clone(), service.refusals.clone());
+            service.infer(&caller, request, terms, &trace).enumerate().map(
+                move |(index, outcome)| {
+                    if let (0, Err(status)) = (index, &outcome) {
+                        refusals.record_on_stream(KSERVE, &id, status);
+                    }
+                    match outcome {
+                        Ok(response) => Ok(response::streamed(response)),
+                        Err(status) if errors_end_stream => Err(status),
+                        Err(status) => Ok(response::failure(&id, &status)),
+                    }
+                },
+            )
         };
-        let answers = call.into_inner().map_ok(answer);
+        let refusals = self.refusals.clone();
+        let requests = call.into_inner().inspect_err(move |it| refusals.record_unread(KSERVE, it));
+        let answers = requests.map_ok(answer);
         Ok(Response::new(answers.try_flatten_unordered(IN_FLIGHT_MAX).boxed()))
     }
 }

@@ -50,13 +50,13 @@ pub struct Model {
 impl Model {
     /// A served name that happens to end in a suffix means itself.
     pub fn find(gateway: &Gateway, name: &str, version: &str) -> Result<Self, Status> {
-        let card = |name: &str| gateway.card(Some(name).filter(|name| !name.is_empty()));
+        let find = |name: &str| gateway.model_name(Some(name).filter(|name| !name.is_empty()));
         let split = |&(suffix, kind)| Some((name.strip_suffix(suffix)?, kind));
-        let (card, kind) = match (card(name), SUFFIXES.iter().find_map(split)) {
-            (Err(_), Some((stem, kind))) => (card(stem), kind),
-            (card, _) => (card, Kind::Any),
+        let (served, kind) = match (find(name), SUFFIXES.iter().find_map(split)) {
+            (Err(_), Some((stem, kind))) => (find(stem), kind),
+            (served, _) => (served, Kind::Any),
         };
-        let served = card.map_err(status)?.name;
+        let served = served.map_err(status)?;
         if !["", VERSION].contains(&version) {
             let message =
                 format!("the model's only version is {VERSION}; ask for that or for none");

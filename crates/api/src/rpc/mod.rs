@@ -5,6 +5,8 @@ pub mod deadline;
 use baton_gateway::{Error, ErrorKind};
 use tonic::{Code, Response, Status};
 
+use crate::refusals::with_reason;
+
 /// A status travels in a header, percent-encoded, and clients drop headers beyond 8 KiB. Only a
 /// message that quotes the client's own input is ever this long.
 const STATUS_BYTES_MAX: usize = 2048;
@@ -26,7 +28,7 @@ pub fn status(error: Error) -> Status {
     };
     let mut message = error.to_string();
     message.truncate(message.floor_char_boundary(STATUS_BYTES_MAX));
-    Status::new(code, message)
+    with_reason(Status::new(code, message), (&error).into(), error.field())
 }
 
 /// On the wire, an unset string is an empty one.

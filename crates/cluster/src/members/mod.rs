@@ -1,18 +1,20 @@
 //! Who the workers are. Each keeps a record under a lease, and gateways watch the records.
 
+mod models;
 mod record;
 mod registration;
 mod roster;
 
 use std::time::Duration;
 
-pub use self::record::{Limits, Member, Role};
+pub use self::record::{KnownModel, Limits, Member, Role};
 pub use self::registration::{LEASE_TTL, Registration};
 pub use self::roster::{Roster, follow};
 use crate::etcd::EtcdError;
 
-/// The part of a key under which the records are.
+/// The parts of keys under which the records are.
 const MEMBERS: &str = "members";
+const MODELS: &str = "models";
 /// The pause before etcd is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -1,5 +1,6 @@
 //! What a worker says of itself, and how that is stored.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// Raised when a reader of the version before could misread a record. A new field does not.
@@ -13,6 +14,9 @@ pub struct Member {
     /// The `HOST:PORT` that gateways dial.
     pub address: String,
     pub model: String,
+    /// Further names of the model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<String>,
     pub fingerprint: String,
     pub numerics_class: String,
     pub limits: Limits,
@@ -20,6 +24,13 @@ pub struct Member {
     pub protocol_version: u32,
     /// It takes no new request.
     pub draining: bool,
+}
+
+/// A model that has a worker, or has had one lately.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownModel {
+    pub name: String,
+    pub aliases: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,14 +78,23 @@ impl Role {
     }
 }
 
-impl Member {
+impl From<&Member> for KnownModel {
+    fn from(member: &Member) -> Self {
+        Self { name: member.model.clone(), aliases: member.aliases.clone() }
+    }
+}
+
+impl Record for Member {}
+impl Record for KnownModel {}
+
+pub(super) trait Record: Serialize + DeserializeOwned {
     /// JSON, which `etcdctl get` shows as it is.
-    pub(super) fn encode(&self) -> Vec<u8> {
+    fn encode(&self) -> Vec<u8> {
         let record = Versioned { version: RECORD_VERSION, body: self };
         serde_json::to_vec(&record).expect("a record has only text, numbers and flags")
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, RecordError> {
+    fn decode(bytes: &[u8]) -> Result<Self, RecordError> {
         match serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)? {
             Versioned { version: RECORD_VERSION, body } => Ok(serde_json::from_value(body)?),
             Versioned { version, .. } => Err(RecordError::Version(version)),

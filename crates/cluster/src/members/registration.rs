@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use etcd_client::PutOptions;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
-use super::{MEMBERS, Member, Outage, RETRY_INTERVAL};
+use super::record::Record;
+use super::{MEMBERS, Member, Outage, RETRY_INTERVAL, models};
 use crate::etcd::{Etcd, EtcdError};
 
 /// How long the record of a dead worker stays. Gateways do not wait for it: they have the link.
@@ -20,12 +21,14 @@ pub struct Registration {
     lease: Option<i64>,
     /// Whether the record has been written under `lease`.
     written: bool,
+    /// When the model's record was last renewed, since `lease` was taken.
+    model_renewed: Option<Instant>,
     outage: Outage,
 }
 
 impl Registration {
     pub fn new(etcd: Etcd) -> Self {
-        Self { etcd, lease: None, written: false, outage: Outage::default() }
+        Self { etcd, lease: None, written: false, model_renewed: None, outage: Outage::default() }
     }
 
     /// Resolves once etcd has `member` as it is now, however long etcd is away.
@@ -61,6 +64,10 @@ impl Registration {
 
     async fn renew(&mut self, member: &Member) -> Result<(), EtcdError> {
         let lease = self.live_lease().await?;
+        if self.model_renewed.is_none_or(|renewed| renewed.elapsed() >= models::RENEW_INTERVAL) {
+            models::remember(&self.etcd, &member.into()).await?;
+            self.model_renewed = Some(Instant::now());
+        }
         let (key, record) = (self.etcd.key(&[MEMBERS, &member.id]), member.encode());
         let key = key.as_str();
         let stored = self.etcd.call(|mut etcd| async move { etcd.get(key, None).await }).await?;
@@ -87,7 +94,7 @@ impl Registration {
                 renewed => return renewed.map(|_| lease),
             }
         }
-        (self.lease, self.written) = (None, false);
+        (self.lease, self.written, self.model_renewed) = (None, false, None);
         let ttl = LEASE_TTL.as_secs() as i64;
         let lease = self.etcd.call(|mut etcd| async move { etcd.lease_grant(ttl, None).await });
         Ok(*self.lease.insert(lease.await?.id()))

@@ -10,7 +10,8 @@ use etcd_client::{
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::{MEMBERS, Member, Outage, RETRY_INTERVAL};
+use super::record::Record;
+use super::{KnownModel, MEMBERS, MODELS, Member, Outage, RETRY_INTERVAL};
 use crate::etcd::{CALL_TIMEOUT, Etcd, EtcdError};
 
 /// How long a watch may be quiet before etcd is asked whether it is still there.
@@ -20,11 +21,14 @@ const PROGRESS_TIMEOUT: Duration = Duration::from_millis(500);
 /// Tens of thousands of records.
 const LIST_BYTES_MAX: usize = 32 << 20;
 
+/// By key, since a deletion names nothing else.
+type Records<T> = BTreeMap<Vec<u8>, T>;
+
 /// The members as last heard of. Without etcd it is simply built from its members.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Roster {
-    /// By key, since a deletion names nothing else.
-    records: BTreeMap<Vec<u8>, Member>,
+    members: Records<Member>,
+    models: Records<KnownModel>,
     /// Why it may be out of date.
     pub problem: Option<String>,
 }
@@ -32,32 +36,40 @@ pub struct Roster {
 impl Roster {
     /// With no members, and the reason for that.
     pub fn outdated(problem: &str) -> Self {
-        Self { records: BTreeMap::new(), problem: Some(problem.to_owned()) }
+        Self { problem: Some(problem.to_owned()), ..Self::default() }
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
-        self.records.values()
+        self.members.values()
     }
 
-    /// One record that cannot be read must not hide the others.
-    fn put(&mut self, record: &KeyValue) {
-        match Member::decode(record.value()) {
-            Ok(member) => drop(self.records.insert(record.key().to_vec(), member)),
-            Err(error) => {
-                let key = String::from_utf8_lossy(record.key());
-                tracing::warn!(?key, error = error.to_string(), "ignoring a member's record");
-                self.records.remove(record.key());
+    /// The members' models, then those that have had a member lately. One may come several times.
+    pub fn models(&self) -> impl Iterator<Item = KnownModel> {
+        self.members().map(KnownModel::from).chain(self.models.values().cloned())
+    }
+
+    /// `models` is what the keys of the models' records start with.
+    fn apply(&mut self, changes: &WatchResponse, models: &str) {
+        for event in changes.events() {
+            let Some(record) = event.kv() else { continue };
+            match (event.event_type(), record.key().starts_with(models.as_bytes())) {
+                (EventType::Put, false) => put(&mut self.members, record),
+                (EventType::Put, true) => put(&mut self.models, record),
+                (EventType::Delete, false) => drop(self.members.remove(record.key())),
+                (EventType::Delete, true) => drop(self.models.remove(record.key())),
             }
         }
     }
+}
 
-    fn apply(&mut self, changes: &WatchResponse) {
-        for event in changes.events() {
-            match (event.event_type(), event.kv()) {
-                (EventType::Put, Some(record)) => self.put(record),
-                (EventType::Delete, Some(record)) => drop(self.records.remove(record.key())),
-                (_, None) => {}
-            }
+/// One record that cannot be read must not hide the others.
+fn put<T: Record>(records: &mut Records<T>, record: &KeyValue) {
+    match T::decode(record.value()) {
+        Ok(value) => drop(records.insert(record.key().to_vec(), value)),
+        Err(error) => {
+            let key = String::from_utf8_lossy(record.key());
+            tracing::warn!(?key, error = error.to_string(), "ignoring a record");
+            records.remove(record.key());
         }
     }
 }
@@ -65,7 +77,7 @@ impl Roster {
 impl FromIterator<Member> for Roster {
     fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
         let records = members.into_iter().map(|member| (member.id.clone().into_bytes(), member));
-        Self { records: records.collect(), problem: None }
+        Self { members: records.collect(), ..Self::default() }
     }
 }
 
@@ -89,27 +101,30 @@ async fn list_and_watch(
     roster: &watch::Sender<Roster>,
     outage: &mut Outage,
 ) -> Result<Infallible, EtcdError> {
-    let prefix = etcd.prefix(&[MEMBERS]);
+    let (members, models) = (&*etcd.prefix(&[MEMBERS]), &*etcd.prefix(&[MODELS]));
     let open = |client: Client| async move {
         let mut keys = client.kv_client().max_decoding_message_size(LIST_BYTES_MAX);
-        let list = keys.get(prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
-        // Newer etcds report no progress on a watch that starts beyond their revision. So this one
-        // starts at the list's, and may repeat a change that the list has already.
-        let listed_at = list.header().map_or(0, |header| header.revision());
+        let member_list = keys.get(members, Some(GetOptions::new().with_prefix())).await?;
+        let model_list = keys.get(models, Some(GetOptions::new().with_prefix())).await?;
+        // Newer etcds report no progress on a watch that starts beyond their revision. So these
+        // start at the first list's, and may repeat a change that a list has already.
+        let listed_at = member_list.header().map_or(0, |header| header.revision());
         let options = WatchOptions::new().with_prefix().with_start_revision(listed_at);
-        let changes = client.watch_client().watch(prefix, Some(options)).await?;
-        Ok((list, changes, client))
+        let mut changes = client.watch_client().watch(members, Some(options.clone())).await?;
+        changes.watch(models, Some(options)).await?;
+        Ok((member_list, model_list, changes, client))
     };
-    let (list, mut changes, client) = etcd.call(open).await?;
+    let (member_list, model_list, mut changes, client) = etcd.call(open).await?;
     let mut listed = Roster::default();
-    list.kvs().iter().for_each(|record| listed.put(record));
+    member_list.kvs().iter().for_each(|record| put(&mut listed.members, record));
+    model_list.kvs().iter().for_each(|record| put(&mut listed.models, record));
     roster.send_replace(listed);
     outage.report("follow the members", None);
 
     loop {
         let next = next_changes(etcd, &client, &mut changes).await?;
         if !next.events().is_empty() {
-            roster.send_modify(|roster| roster.apply(&next));
+            roster.send_modify(|roster| roster.apply(&next, models));
         }
     }
 }

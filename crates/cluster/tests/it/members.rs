@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use baton_cluster::etcd::{Etcd, EtcdConfig};
-use baton_cluster::members::{Member, Registration, Roster, follow};
+use baton_cluster::members::{KnownModel, Member, Registration, Roster, follow};
 use baton_testkit::{EtcdServer, Flow, PATIENCE, Proxy, eventually};
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -83,12 +83,35 @@ async fn a_record_returns_when_it_or_its_lease_is_lost() {
     eventually("it registers", registered).await;
 
     let first = leases(&etcd).await;
-    server.ctl(&format!("lease revoke {:x}", first[0])).await;
+    for lease in &first {
+        server.ctl(&format!("lease revoke {lease:x}")).await;
+    }
     eventually("it registers under another lease", registered).await;
     assert_ne!(leases(&etcd).await, first);
 
     assert_eq!(server.ctl("del /baton/test/members/a").await, "1\n");
     eventually("it writes its record again", registered).await;
+}
+
+#[tokio::test]
+async fn a_model_outlives_its_members_under_one_lease() {
+    let server = EtcdServer::start().await;
+    let etcd = connect(&[&server.url()]);
+    for (id, alias) in [("a", "old"), ("b", "new")] {
+        let member = Member { model: "m".into(), aliases: vec![alias.into()], ..member(id) };
+        let mut registration = Registration::new(etcd.clone());
+        registration.publish(&member).await;
+        registration.leave().await.unwrap();
+    }
+    let mut follower = Follower::of(etcd.clone());
+    let roster = follower.until(|roster| roster.models().next().is_some()).await;
+    let want = KnownModel { name: "m".into(), aliases: vec!["new".into()] };
+    assert_eq!((ids(&roster), roster.models().collect()), (vec![], vec![want]));
+
+    let [lease] = leases(&etcd).await[..] else { panic!("there is not exactly one lease") };
+    assert!(server.ctl(&format!("lease timetolive {lease:x}")).await.contains("TTL(86400s)"));
+    server.ctl(&format!("lease revoke {lease:x}")).await;
+    follower.until(|roster| roster.models().next().is_none()).await;
 }
 
 #[tokio::test]

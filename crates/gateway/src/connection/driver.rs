@@ -92,6 +92,6 @@ fn take_in(
             multiplexer.fail_all(&Error::WorkerLost("its step loop is stuck".into()));
         }
     }
-    multiplexer.deliver(update.outputs, Instant::now());
+    multiplexer.deliver(update.outputs, Instant::now(), &membership.metrics);
     state
 }

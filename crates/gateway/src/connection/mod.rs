@@ -34,7 +34,7 @@ pub struct Peer<'a> {
 
 /// Opens a link and keeps its worker in the fleet until it ends, then fails its attempts.
 pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
-    let (profile, member, mut driver) = match open(&peer, fleet, texts).await {
+    let (profile, member, mut driver) = match open(&peer, texts).await {
         Ok(opened) => opened,
         Err(error) => return error,
     };
@@ -49,11 +49,7 @@ pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
     error
 }
 
-async fn open(
-    peer: &Peer<'_>,
-    fleet: &Fleet,
-    texts: &Texts,
-) -> Result<(Profile, Member, Driver), LinkError> {
+async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver), LinkError> {
     let channel = peer.channel.clone();
     let client = WorkerClient::new(channel.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX);
     let (outgoing, frames) = mpsc::channel(FRAMES_HANDED_OVER_MAX);
@@ -80,7 +76,7 @@ async fn open(
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
     let (model, link) = (Arc::new(Model::new(hello, text)), Link::new(peer.name, sender));
     let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role };
-    let multiplexer = Multiplexer::new(fleet.metrics.clone());
+    let multiplexer = Multiplexer::default();
     let driver = Driver { incoming, outgoing, commands, multiplexer, is_remote: peer.is_remote };
     Ok((profile, member, driver))
 }

@@ -10,7 +10,7 @@ use baton_proto::v1;
 use tokio::sync::mpsc;
 
 use crate::Error;
-use crate::metrics::Metrics;
+use crate::metrics::ModelMetrics;
 
 /// Steps of output that a client may leave unread, beyond what its connection buffers: four
 /// seconds at 1,000 tokens a second. One more cancels its request.
@@ -41,26 +41,16 @@ struct Route {
     last_token: Option<Instant>,
 }
 
+#[derive(Default)]
 pub struct Multiplexer {
     routes: HashMap<RequestId, Route>,
     /// Ids rise, so this is the order of arrival.
     unsent_requests: BTreeMap<RequestId, Submission>,
     unsent_tokens: usize,
     unsent_cancels: VecDeque<v1::GatewayFrame>,
-    metrics: Metrics,
 }
 
 impl Multiplexer {
-    pub fn new(metrics: Metrics) -> Self {
-        Self {
-            routes: HashMap::new(),
-            unsent_requests: BTreeMap::new(),
-            unsent_tokens: 0,
-            unsent_cancels: VecDeque::new(),
-            metrics,
-        }
-    }
-
     pub fn submit(&mut self, id: RequestId, submission: Submission, events: mpsc::Sender<Event>) {
         let route = Route { events, last_token: None };
         if self.unsent_tokens >= UNSENT_TOKENS_MAX {
@@ -115,11 +105,11 @@ impl Multiplexer {
     }
 
     /// Hands each output to its request. Those of cancelled requests are dropped.
-    pub fn deliver(&mut self, outputs: Vec<v1::LinkOutput>, now: Instant) {
+    pub fn deliver(&mut self, outputs: Vec<v1::LinkOutput>, now: Instant, metrics: &ModelMetrics) {
         for output in outputs {
             let id = RequestId(output.id);
             let Some(route) = self.routes.get_mut(&id) else { continue };
-            route.record_times(&output, now, &self.metrics);
+            route.record_times(&output, now, metrics);
             if output.end.is_some() {
                 route.send(Event::Output(output));
                 self.routes.remove(&id);
@@ -153,14 +143,13 @@ impl Route {
         let _ = self.events.try_send(event);
     }
 
-    fn record_times(&mut self, output: &v1::LinkOutput, now: Instant, metrics: &Metrics) {
+    fn record_times(&mut self, output: &v1::LinkOutput, now: Instant, metrics: &ModelMetrics) {
         if let Some(start) = &output.start {
             metrics.queue_time.observe(Duration::from_micros(start.queue_micros).as_secs_f64());
         }
-        for _ in &output.tokens {
-            if let Some(last) = self.last_token.replace(now) {
-                metrics.time_between_tokens.observe((now - last).as_secs_f64());
-            }
+        if !output.tokens.is_empty() {
+            let gap = self.last_token.replace(now).map(|last| now - last);
+            metrics.next_tokens(gap, output.tokens.len());
         }
     }
 }
@@ -169,14 +158,9 @@ impl Route {
 mod tests {
     use std::iter;
 
-    use prometheus_client::registry::Registry;
     use v1::GatewayFrame;
 
     use super::*;
-
-    fn multiplexer() -> Multiplexer {
-        Multiplexer::new(Metrics::register(&mut Registry::default()))
-    }
 
     fn submit(multiplexer: &mut Multiplexer, id: u64, tokens: usize) -> mpsc::Receiver<Event> {
         let (sender, events) = mpsc::channel(2);
@@ -193,7 +177,7 @@ mod tests {
 
     #[test]
     fn cancels_overtake_prompts_and_an_unsent_request_is_never_mentioned() {
-        let mut multiplexer = multiplexer();
+        let mut multiplexer = Multiplexer::default();
         let _events = [0, 1, 2].map(|id| submit(&mut multiplexer, id, 1));
         let submitted = |id| GatewayFrame::submit(id, Request::new(vec![0]));
         assert_eq!(multiplexer.next_frame(Instant::now()), Some(submitted(0)));
@@ -208,7 +192,7 @@ mod tests {
 
     #[test]
     fn requests_are_refused_while_the_worker_is_too_far_behind_in_reading() {
-        let mut multiplexer = multiplexer();
+        let mut multiplexer = Multiplexer::default();
         assert!(submit(&mut multiplexer, 0, UNSENT_TOKENS_MAX).is_empty());
         let refused = submit(&mut multiplexer, 1, 1).try_recv().unwrap();
         assert!(matches!(refused, Event::Failed(Error::Overloaded(_))), "{refused:?}");

@@ -13,7 +13,6 @@ pub async fn extend(
     history: &[Turn],
     mut request: GenerateRequest,
 ) -> Result<(GenerateRequest, Input), Error> {
-    request.model = request.model.or_else(|| Some(history.last()?.model.clone()));
     let (prompt, input) = match request.prompt {
         Prompt::Chat(Chat { ending: Ending::ContinueFinalMessage, .. }) => {
             let message = "a session keeps each answer as a message of its own, so it cannot continue \

@@ -50,8 +50,14 @@ async fn start(
     gateway: &Gateway,
     open: &mut OpenTurn,
     id: String,
-    request: GenerateRequest,
+    mut request: GenerateRequest,
 ) -> Result<(Generation, Turn), Error> {
+    request.model = request.model.or_else(|| Some(open.history().last()?.model.clone()));
+    tokio::select! {
+        biased;
+        waited = gateway.await_tokenizer(&mut request) => waited?,
+        cause = open.interrupted() => return Err(cause.into()),
+    }
     let (request, input) = history::extend(gateway, open.history(), request).await?;
     let turn = Turn { id, input: Some(input), ..Turn::default() };
     open.check_room(&turn).await?;
@@ -130,7 +136,8 @@ pub async fn replay(
     }
     let (opening, mut rest) = record::restore_answer(turn.answer.unwrap_or_default());
     if !request.resume_token_ids.is_empty() {
-        let request = GenerateRequest { model: Some(turn.model), ..request };
+        let mut request = GenerateRequest { model: Some(turn.model), ..request };
+        gateway.await_tokenizer(&mut request).await?;
         let (request, _) = history::extend(gateway, earlier, request).await?;
         let model =
             gateway.model(request.model.as_deref(), request.tokenizer_fingerprint.as_deref())?;

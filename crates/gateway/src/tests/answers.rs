@@ -159,10 +159,18 @@ async fn usage_and_metrics_count_what_the_worker_did() {
     prometheus_client::encoding::text::encode(&mut text, &registry).unwrap();
     for line in [
         r#"baton_workers{role="both"} 1"#,
-        "baton_rejections_total 1",
-        "baton_queue_time_seconds_sum 0.25",
-        "baton_time_to_first_token_seconds_count 1",
-        "baton_time_between_tokens_seconds_count 2",
+        r#"baton_rejections_total{model_name=""} 1"#,
+        r#"baton_requests_total{model="bytes",model_name="bytes",outcome="ok"} 1"#,
+        r#"baton_queue_time_seconds_sum{model_name="bytes"} 0.25"#,
+        r#"baton_time_to_first_token_seconds_count{model_name="bytes"} 1"#,
+        r#"baton_time_between_tokens_seconds_count{model_name="bytes"} 2"#,
+        // The last two tokens came in one step.
+        r#"vllm:inter_token_latency_seconds_count{model_name="bytes",engine="0"} 1"#,
+        r#"vllm:request_queue_time_seconds_sum{model_name="bytes",engine="0"} 0.25"#,
+        r#"vllm:prefix_cache_queries_total{model_name="bytes",engine="0"} 2"#,
+        r#"vllm:prefix_cache_hits_total{model_name="bytes",engine="0"} 1"#,
+        r#"vllm:request_params_max_tokens_sum{model_name="bytes",engine="0"} 8190.0"#,
+        r#"vllm:request_success_total{model_name="bytes",engine="0",finished_reason="stop"} 1"#,
     ] {
         assert!(text.lines().any(|got| got == line), "no {line:?} in {text}");
     }

@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Gateway};
 async fn it_is_unready_and_denies_no_model_until_it_has_tried_every_worker() {
     let gateway = Gateway::new(&mut Registry::default());
     let slow = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    gateway.expect_models(["registered".to_owned()]);
+    gateway.set_models([("registered".to_owned(), Vec::new())]);
     gateway.set_workers([slow.local_addr().unwrap().to_string()]);
     let _quick = ScriptedWorker::join(&gateway).await;
     assert!(!gateway.is_ready());

@@ -14,6 +14,7 @@ use tokio::time::{self, sleep_until};
 use super::fetcher::PageFetcher;
 use super::frames::{self, Answer, Expected, Parser, PrefillUpdate};
 use super::hold::Hold;
+use super::metrics::UnderWay;
 use super::peers::Peers;
 use super::transport::Client;
 use super::{Failure, HandOffConfig, LocalPages, Metrics, PROGRESS_TIMEOUT, in_time};
@@ -54,6 +55,7 @@ impl Importer {
             request,
             fetcher: None,
             span,
+            _under_way: self.metrics.began(),
         };
         let mut import = Import::new();
         import.spawn(task.run(wire, names));
@@ -69,6 +71,7 @@ struct Task {
     request: Request,
     fetcher: Option<PageFetcher>,
     span: Span,
+    _under_way: UnderWay,
 }
 
 impl Task {

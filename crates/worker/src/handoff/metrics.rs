@@ -1,6 +1,7 @@
 //! What a generation worker counts of its hand-offs.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -14,6 +15,16 @@ pub(crate) struct Metrics {
     outcomes: By,
     bytes: By,
     seconds: By<Counter<f64, AtomicU64>>,
+    under_way: Arc<AtomicU32>,
+}
+
+/// Counts a hand-off as under way until it is dropped.
+pub(super) struct UnderWay(Arc<AtomicU32>);
+
+impl Drop for UnderWay {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Metrics {
@@ -27,6 +38,15 @@ impl Metrics {
         registry.register("baton_handoff_bytes", "Bytes of KV pages received", self.bytes.clone());
         let help = "Time in which a hand-off had pages on their way, summed over hand-offs";
         registry.register("baton_handoff_transfer_seconds", help, self.seconds.clone());
+    }
+
+    pub fn under_way(&self) -> u32 {
+        self.under_way.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn began(&self) -> UnderWay {
+        self.under_way.fetch_add(1, Ordering::Relaxed);
+        UnderWay(self.under_way.clone())
     }
 
     pub(super) fn ended(&self, is_ok: bool) {

@@ -65,13 +65,12 @@ impl Pools {
         let (mut registry, mut text) = (Registry::default(), String::new());
         baton_worker::register_metrics([&self.generation.worker], &mut registry);
         encode(&mut text, &registry).unwrap();
-        let read = |name: &str| -> u64 {
-            text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().parse().unwrap()
+        let read = |name: &str, label: &str| -> u64 {
+            let line = text.lines().find(|line| line.starts_with(name) && line.contains(label));
+            line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
         };
-        let pages = |kind| {
-            read(&format!(r#"baton_handoff_bytes_total{{transport="{kind}"}}"#)) / PAGE_BYTES
-        };
-        [read(r#"baton_handoffs_total{outcome="fallback"}"#), pages("grpc"), pages("nccl")]
+        let pages = |kind| read("baton_handoff_bytes_total", kind) / PAGE_BYTES;
+        [read("baton_handoffs_total", "fallback"), pages("grpc"), pages("nccl")]
     }
 }
 

@@ -43,9 +43,19 @@ async fn description_and_metrics_show_the_latest_step_while_the_next_one_blocks(
 
     let mut metrics = String::new();
     encode(&mut metrics, &served.registry).unwrap();
+    // Every series has the name of the model, which is empty here.
+    assert!(metrics.lines().all(|line| line.starts_with('#') || line.contains(r#"model_name="""#)));
+    let metrics = metrics.replace(r#"{model_name=""}"#, "").replace(r#"model_name="","#, "");
+    for line in [
+        r#"vllm:num_requests_running{engine="0"} 1"#,
+        r#"vllm:num_requests_waiting{engine="0"} 1"#,
+        r#"vllm:kv_cache_usage_perc{engine="0"} 0.25"#,
+    ] {
+        assert!(metrics.lines().any(|got| got == line), "no {line} in {metrics}");
+    }
     let (timed, samples): (Vec<_>, Vec<_>) = metrics
         .lines()
-        .filter(|line| !line.starts_with('#'))
+        .filter(|line| line.starts_with("baton_"))
         .partition(|line| line.starts_with("baton_current_step_seconds "));
     assert_eq!(timed.len(), 1);
     let want = [

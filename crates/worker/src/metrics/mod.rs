@@ -1,5 +1,7 @@
 //! The worker's metrics, read from the step loop at each scrape so that a step pays nothing.
 
+pub(crate) mod vllm;
+
 use std::fmt;
 use std::sync::{Arc, Weak};
 
@@ -20,10 +22,14 @@ pub fn register_metrics<'a>(
     registry: &mut Registry,
 ) {
     let workers = Vec::from_iter(workers);
+    let Some(first) = workers.first() else { return };
+    let registry =
+        registry.sub_registry_with_label(("model_name".into(), first.model().to_owned().into()));
     // Only a worker that is alone in its process has a role.
-    if let Some(importer) = workers.first().and_then(|worker| worker.importer()) {
+    if let Some(importer) = first.importer() {
         importer.metrics.register(registry);
     }
+    registry.register_collector(Box::new(vllm::Engines::of(&workers)));
     let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop));
     registry.register_collector(Box::new(Metrics(step_loops.collect())));
 }

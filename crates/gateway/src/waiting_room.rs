@@ -1,0 +1,90 @@
+//! Scaling from zero: requests wait here while their model gets a worker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::Semaphore;
+
+use crate::dispatcher::within;
+use crate::fleet::Fleet;
+use crate::jobs::Load;
+use crate::metrics::ModelMetrics;
+use crate::{Error, GenerateRequest, Prompt};
+
+/// For all models together. One more request is refused at once.
+pub const REQUESTS_MAX: usize = 1024;
+const BYTES_MAX: usize = 256 << 20;
+const FULL: Error = Error::WaitingRoomFull { requests: REQUESTS_MAX, mebibytes: BYTES_MAX >> 20 };
+
+/// A request, as far as its wait depends on it.
+pub struct Visitor<'a> {
+    pub model: Option<&'a str>,
+    pub bytes: usize,
+    pub deadline: Option<Instant>,
+}
+
+impl<'a> Visitor<'a> {
+    pub fn with_prompt(model: Option<&'a str>, prompt: &Prompt) -> Self {
+        Self { model, bytes: Load::of_prompt(prompt).bytes(), deadline: None }
+    }
+
+    /// Its sizes have not been checked yet, since some limits are the model's.
+    pub fn of(request: &'a GenerateRequest) -> Self {
+        let ids = [&request.request_id, &request.fingerprint].into_iter().flatten();
+        let bytes = Load::of_prompt(&request.prompt).bytes()
+            + request.constraint.as_ref().map_or(0, |it| Load::of_constraint(it).bytes())
+            + ids.chain(&request.stop).map(|text| size_of_val(text) + text.len()).sum::<usize>()
+            + size_of_val(&request.resume_token_ids[..])
+            + size_of_val(&request.sampling.logit_bias[..]);
+        Self { model: request.model.as_deref(), bytes, deadline: request.deadline }
+    }
+}
+
+pub struct WaitingRoom {
+    places: Semaphore,
+    bytes: Semaphore,
+}
+
+impl Default for WaitingRoom {
+    fn default() -> Self {
+        Self { places: Semaphore::new(REQUESTS_MAX), bytes: Semaphore::new(BYTES_MAX) }
+    }
+}
+
+impl WaitingRoom {
+    /// Resolves once a worker would take the request. Dropping the future frees its place.
+    pub async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>) -> Result<(), Error> {
+        let (model, timeout) = {
+            let state = fleet.state();
+            (state.model_name(visitor.model)?.to_owned(), state.scale_from_zero_timeout)
+        };
+        let _place = self.places.try_acquire().or(Err(FULL))?;
+        let bytes = visitor.bytes.min(BYTES_MAX) as u32;
+        let _bytes = self.bytes.try_acquire_many(bytes).or(Err(FULL))?;
+        let _counted = Counted::new(fleet.metrics.models.get(&model));
+
+        let mut changes = fleet.changes();
+        let served = async {
+            while fleet.state().lacks_worker(Some(&model)) {
+                changes.changed().await.expect("the fleet has the sender");
+            }
+        };
+        let held = async { tokio::time::timeout(timeout, served).await.or(Err(Error::NoWorker)) };
+        within(visitor.deadline, held).await
+    }
+}
+
+struct Counted(Arc<ModelMetrics>);
+
+impl Counted {
+    fn new(model: Arc<ModelMetrics>) -> Self {
+        model.awaiting_worker.inc();
+        Self(model)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.awaiting_worker.dec();
+    }
+}
