@@ -17,6 +17,9 @@ COUNTED = " 6, 7,"
 GREEDY = {"temperature": 0, "max_tokens": len(COUNTED)}
 INPUTS = ["text_input", "stream", "sampling_parameters", "exclude_input_in_output", "max_tokens"]
 OUTPUTS = ["text_output", "finish_reason", "num_input_tokens", "num_output_tokens", "history"]
+RETURNED = ["finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens"]
+INPUTS += [f"return_{name}" for name in RETURNED]
+OUTPUTS += ["cumulative_logprob", "logprobs"]
 PATIENCE_SECONDS = 120
 
 
@@ -95,12 +98,13 @@ class Metadata(Case):
             self.assertEqual(([it.name for it in inputs], [it.name for it in outputs]), (INPUTS, OUTPUTS))
         self.assertEqual((metadata.inputs[0].datatype, metadata.inputs[0].shape), ("BYTES", [-1, 1]))
         self.assertEqual((config.max_batch_size, config.input[0].dims, config.output[4].dims), (256, [1], [-1]))
-        self.assertEqual([it.optional for it in config.input], [False, True, True, True, True])
+        self.assertEqual([it.optional for it in config.input], [False] + [True] * 9)
 
     def test_the_config_declares_control_inputs_and_state(self) -> None:
         config = self.client.get_model_config("smol", as_json=True)["config"]
         types = [it["data_type"] for it in config["input"]]
-        self.assertEqual(types, ["TYPE_STRING", "TYPE_BOOL", "TYPE_STRING", "TYPE_BOOL", "TYPE_INT32"])
+        self.assertEqual(types[5:], ["TYPE_BOOL"] * 5)
+        self.assertEqual(types[:5], ["TYPE_STRING", "TYPE_BOOL", "TYPE_STRING", "TYPE_BOOL", "TYPE_INT32"])
         batching = config["sequence_batching"]
         self.assertEqual(batching["max_sequence_idle_microseconds"], "600000000")
         flag = {"bool_false_true": [False, True]}
@@ -144,6 +148,11 @@ class Infer(Case):
         self.assertEqual(result.as_numpy("text_output").shape, (1,))
         self.assertEqual((texts(result), texts(result, "finish_reason")), ([COUNT + COUNTED], ["length"]))
         self.assertEqual([result.as_numpy(name).item() for name in OUTPUTS[2:4]], [14, 6])
+
+    def test_return_inputs_choose_the_outputs(self) -> None:
+        result = self.infer(tensors(text_input=[COUNT], return_finish_reason=[True], return_logprobs=[False]))
+        self.assertEqual([it.name for it in result.get_response().outputs], ["text_output", "finish_reason"])
+        self.assertEqual(texts(result, "finish_reason"), ["length"])
 
     def test_sampling_parameters_replace_the_request_parameters(self) -> None:
         for sampling, want in [
@@ -191,12 +200,13 @@ class Infer(Case):
             ({"text_input": [[b"\xff"]]}, "not UTF-8"),
             ({"max_tokens": [[1]]}, "text_input is missing"),
             ({**text, "INPUT__0": [["b"]]}, "given twice"),
-            ({**text, "INPUT__9": [["b"]]}, "unexpected inference input"),
+            ({**text, "INPUT__10": [["b"]]}, "unexpected inference input"),
             ({**text, "sequence_start": [[True]]}, "the server fills"),
             ({**text, "max_tokens": [[-1]]}, "max_tokens"),
             ({**text, "sampling_parameters": [["{"]]}, "sampling_parameters"),
             ({**text, "sampling_parameters": [['{"n": 2}']]}, "n is supported only as 1"),
-            ({**text, "sampling_parameters": [['{"logprobs": 1}']]}, "logprobs is not supported"),
+            ({**text, "sampling_parameters": [['{"logprobs": 21}']], "return_logprobs": [[True]]}, "logprobs"),
+            ({"text_input": [["a"], ["b"]], "return_logprobs": [[True], [False]]}, "the same in every row"),
             ({"text_input": [["a"], ["b"]], "sampling_parameters": [[""], ['{"top_p": 7}']]}, "top_p"),
         ]
         for inputs, fragment in rows:
@@ -228,6 +238,24 @@ class Streams(Case):
                 self.assertEqual(len(results.pop().get_response().outputs), 0)
             self.assertEqual("".join(texts(result)[0] for result in results), COUNTED)
             self.assertEqual(texts(results[-1], "finish_reason"), ["length"])
+
+    def test_each_response_has_what_the_return_inputs_ask_for(self) -> None:
+        self.start_stream()
+        returns = {f"return_{name}": [True] for name in RETURNED}
+        self.send(tensors(text_input=[COUNT], stream=[True], **returns), parameters={**GREEDY, "logprobs": "2"})
+        results, text, total = self.until_final(), "", 0.0
+        for result in results:
+            self.assertEqual(texts(result, "finish_reason"), ["length" if is_final(result) else "None"])
+            positions = json.loads(texts(result, "logprobs")[0])
+            self.assertEqual([result.as_numpy(name).item() for name in RETURNED[3:]], [14, len(positions)])
+            for position in positions:
+                best, second = position.values()
+                self.assertEqual((best["rank"], second["rank"]), (1, 2))
+                text, total = text + best["decoded_token"], total + best["logprob"]
+            self.assertAlmostEqual(result.as_numpy("cumulative_logprob").item(), total, places=5)
+        self.assertEqual(text, COUNTED)
+        whole = self.infer(answer_only(COUNT), outputs=asked("cumulative_logprob"))
+        self.assertEqual(whole.as_numpy("cumulative_logprob"), results[-1].as_numpy("cumulative_logprob"))
 
     def test_a_batch_streams_row_by_row(self) -> None:
         self.start_stream()

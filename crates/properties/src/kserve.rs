@@ -108,7 +108,7 @@ fn change(
         }
         (3, _) => {
             contents.bool_contents = (0..rows).map(|_| input.arbitrary()).collect::<Result<_>>()?;
-            let name = input.choose(&["stream", "exclude_input_in_output"])?;
+            let name = input.choose(&["stream", "exclude_input_in_output", "return_logprobs"])?;
             add(request, [name, "BOOL"], rows, contents, is_raw);
         }
         (4, _) => {

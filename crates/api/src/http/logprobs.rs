@@ -116,8 +116,8 @@ impl Serialize for PromptLogprobs<'_> {
     }
 }
 
-/// An object from token id to score. The prompt's own token is first.
-struct Ranking<'a>(&'a TokenLogprobs);
+/// An object from token id to score. The position's own token is first.
+pub(crate) struct Ranking<'a>(pub &'a TokenLogprobs);
 
 #[derive(Serialize)]
 struct Ranked<'a> {

@@ -33,6 +33,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use baton_gateway::Sessions;
 
+pub(crate) use self::logprobs::Ranking;
 pub use self::probes::serve_probes;
 use crate::Monitor;
 use crate::access::Port;
@@ -89,14 +90,14 @@ pub(crate) fn request_from_json(
         ("n", &["1"]),
         ("best_of", &["1"]),
         ("echo", &["false"]),
-        ("logprobs", &[]),
         ("prompt_logprobs", &[]),
         ("tool_choice", &[]),
         ("lora_name", &[]),
     ];
     let read = |fields: fields::Fields| {
         fields.refuse(ONE_PLAIN_ANSWER)?;
-        options::request(prompt, &fields, &axum::http::HeaderMap::new())
+        let request = options::request(prompt, &fields, &axum::http::HeaderMap::new())?;
+        Ok(baton_gateway::GenerateRequest { logprobs: fields.optional("logprobs")?, ..request })
     };
     fields::Fields::parse(json).and_then(read).map_err(|error| error.message)
 }

@@ -5,7 +5,6 @@ use std::mem;
 use baton_gateway::{Chunk, Error, HeldAnswers, Reply, Sessions, TraceContext};
 use baton_proto::inbound::aside;
 use baton_proto::inference::{ModelInferRequest, ModelInferResponse};
-use baton_text::{Part, Parts};
 use futures::future::{ready, try_join_all};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
@@ -14,7 +13,7 @@ use tonic::Status;
 
 use super::Service;
 use super::request::{self, Call, Job, Row};
-use super::response::Layout;
+use super::response::{Layout, Progress};
 use super::sequence::Turn;
 use crate::access::Caller;
 use crate::rpc::status;
@@ -52,24 +51,27 @@ impl Service {
         mut turn: Option<Turn>,
     ) -> Result<Responses, Status> {
         let Job { rows, streams, ends_empty, layout, .. } = job;
-        let split = |Row { request, echo }| {
-            (request, Chunk { parts: Part::Text(echo).into(), ..Chunk::default() })
-        };
-        let (mut requests, unsent): (Vec<_>, Vec<_>) = rows.into_iter().map(split).unzip();
+        let split = |Row { request, echo }| (request, Progress::starting_with(echo));
+        let (mut requests, mut rows): (Vec<_>, Vec<_>) = rows.into_iter().map(split).unzip();
         let replies = match &mut turn {
             Some(turn) => vec![turn.generate(requests.remove(0)).await?],
             None => {
                 let batch = sessions.gateway().for_batch(requests.len()).map_err(status)?;
-                let generate = |request| batch.generate(request).map_ok(Reply::from);
-                try_join_all(requests.into_iter().map(generate)).await.map_err(status)?
+                let generate = |request| batch.generate(request);
+                let started =
+                    try_join_all(requests.into_iter().map(generate)).await.map_err(status)?;
+                for (row, generation) in rows.iter_mut().zip(&started) {
+                    row.prompt_tokens = generation.prompt_tokens().len() as u32;
+                }
+                started.into_iter().map(Reply::from).collect()
             }
         };
         let replies = replies.into_iter().enumerate();
         let chunks = replies.map(|(row, reply)| reply.chunks.map_ok(move |chunk| (row, chunk)));
         let chunks = stream::select_all(chunks).boxed();
-        let running = unsent.len();
+        let running = rows.len();
         let held = (!streams).then(HeldAnswers::default);
-        let batch = Batch { chunks, unsent, held, running, streams, ends_empty, layout, turn };
+        let batch = Batch { chunks, rows, held, running, streams, ends_empty, layout, turn };
         let next = async |mut batch: Batch| Ok(batch.next().await?.map(|next| (next, batch)));
         Ok(stream::try_unfold(batch, next).map_err(status).boxed())
     }
@@ -78,9 +80,8 @@ impl Service {
 struct Batch {
     /// Each with its row.
     chunks: BoxStream<'static, Result<(usize, Chunk), Error>>,
-    /// What each row has given since the last response, and its finish once it has one.
-    unsent: Vec<Chunk>,
-    /// Counts `unsent`, unless that is streamed.
+    rows: Vec<Progress>,
+    /// Counts what the rows hold, unless that is streamed.
     held: Option<HeldAnswers>,
     running: usize,
     streams: bool,
@@ -95,13 +96,13 @@ impl Batch {
             self.running -= usize::from(chunk.finish.is_some());
             let has_text = !chunk.parts.is_empty();
             self.held.iter_mut().try_for_each(|held| held.add(&chunk))?;
-            self.unsent[row].append(chunk);
+            self.rows[row].add(chunk);
             if self.running == 0 {
                 return self.last().await.map(Some);
             }
             if self.streams && has_text {
-                let response = self.layout.response(&self.unsent, &[], false);
-                self.unsent[row].parts = Parts::default();
+                let response = self.layout.response(&self.rows, &[], false);
+                self.rows.iter_mut().for_each(Progress::mark_sent);
                 return Ok(Some(response));
             }
         }
@@ -113,6 +114,6 @@ impl Batch {
             Some(turn) => turn.finish(self.layout.wants_history()).await?,
             None => Vec::new(),
         };
-        Ok(self.layout.response(&self.unsent, &history, !self.ends_empty))
+        Ok(self.layout.response(&self.rows, &history, !self.ends_empty))
     }
 }

@@ -17,7 +17,7 @@ const MAX_TOKENS_DEFAULT: u32 = 16;
 /// A request's parameters are copied for each of its rows.
 const PARAMETER_BYTES_MAX: usize = 64 << 10;
 /// Triton's sample clients send these as strings.
-const NUMBERS: [&str; 12] = [
+const NUMBERS: [&str; 13] = [
     "n",
     "best_of",
     "max_tokens",
@@ -30,6 +30,7 @@ const NUMBERS: [&str; 12] = [
     "frequency_penalty",
     "presence_penalty",
     "seed",
+    "logprobs",
 ];
 
 #[derive(Clone)]

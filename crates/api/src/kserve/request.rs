@@ -48,9 +48,12 @@ pub fn parse(model: Model, wire: ModelInferRequest, call: Call) -> Result<Job, S
     let inputs = Inputs::read(wire.inputs, wire.raw_input_contents, model.kind)?;
     let parameters = Options::from_parameters(wire.parameters)?;
     let step = Step::read(&model, &parameters, inputs.rows())?;
-    let outputs = outputs(wire.outputs, step.is_some())?;
+    let returns = inputs.returns()?;
+    let outputs = outputs(wire.outputs, returns.as_deref(), step.is_some())?;
+    let is_scored = |&(_, it): &(_, _)| matches!(it, Output::CumulativeLogprob | Output::Logprobs);
+    let has_logprobs = outputs.iter().any(is_scored);
 
-    let streams = inputs.streams()?;
+    let streams = inputs.switch(Input::Stream)?.unwrap_or(false);
     let is_decoupled = streams || model.kind == Kind::Decoupled;
     if streams && !model.kind.streams() {
         return Err(invalid(format!("this model does not stream; use {:?}", model.served)));
@@ -66,6 +69,7 @@ pub fn parse(model: Model, wire: ModelInferRequest, call: Call) -> Result<Job, S
     let timeout = timeout.and_then(|n| Instant::now().checked_add(Duration::from_micros(n)));
     let row = |index| {
         let mut row = inputs.row(index, &parameters, streams)?;
+        row.request.logprobs = has_logprobs.then(|| row.request.logprobs.unwrap_or(0));
         row.request.model = Some(model.served.clone());
         row.request.request_id = Some(wire.id.clone()).filter(|id| !id.is_empty());
         row.request.deadline = call.deadline.into_iter().chain(timeout).min();
@@ -74,7 +78,8 @@ pub fn parse(model: Model, wire: ModelInferRequest, call: Call) -> Result<Job, S
     let rows = (0..inputs.rows()).map(row).collect::<Result<_, Status>>()?;
     let ends_empty = is_decoupled && parameters.is_on("triton_enable_empty_final_response")?;
     let (model, id, is_batched) = (model.name, wire.id, inputs.batch.is_some());
-    let layout = Layout { model, id, outputs, is_batched, is_raw, is_stream: call.is_stream };
+    let (is_stream, follows_vllm) = (call.is_stream, returns.is_some());
+    let layout = Layout { model, id, outputs, is_batched, is_raw, is_stream, follows_vllm };
     Ok(Job { rows, step, streams, ends_empty, layout })
 }
 
@@ -86,14 +91,16 @@ pub fn rows(wire: ModelInferRequest) -> Result<Vec<GenerateRequest>, Status> {
     Ok(job.rows.into_iter().map(|row| row.request).collect())
 }
 
-/// Each under the name that the client gave it.
+/// Each under the name that the client gave it. `returns` counts only if it names none.
 fn outputs(
     asked: Vec<InferRequestedOutputTensor>,
+    returns: Option<&[Output]>,
     in_sequence: bool,
 ) -> Result<Vec<(String, Output)>, Status> {
     if asked.is_empty() {
-        let usual = Output::ALL.iter().filter(|&&output| output != Output::History);
-        return Ok(usual.map(|&output| (output.name().into(), output)).collect());
+        let usual = [Output::FinishReason, Output::PromptTokens, Output::CompletionTokens];
+        let outputs = [Output::Text].iter().chain(returns.unwrap_or(&usual));
+        return Ok(outputs.map(|&output| (output.name().into(), output)).collect());
     }
     let mut outputs = Vec::new();
     for InferRequestedOutputTensor { name, parameters } in asked {
@@ -159,12 +166,24 @@ impl Inputs {
         self.batch.unwrap_or(1)
     }
 
-    fn streams(&self) -> Result<bool, Status> {
-        let Some(tensor) = self.tensors.get(&Input::Stream) else { return Ok(false) };
+    /// An input that is true or false for the whole request.
+    fn switch(&self, input: Input) -> Result<Option<bool>, Status> {
+        let Some(tensor) = self.tensors.get(&input) else { return Ok(None) };
         match [true, false].map(|value| tensor.bool_contents.contains(&value)) {
-            [true, true] => Err(invalid("stream must be the same in every row")),
-            [streams, _] => Ok(streams),
+            [true, true] => Err(invalid(format!("{} must be the same in every row", input.name()))),
+            [is_on, _] => Ok(Some(is_on)),
         }
+    }
+
+    /// The outputs that the `return_` inputs ask for, if there is any such input.
+    fn returns(&self) -> Result<Option<Vec<Output>>, Status> {
+        let mut outputs = None;
+        for &output in Output::ALL {
+            if let Some(is_on) = self.switch(Input::Return(output))? {
+                outputs.get_or_insert_with(Vec::new).extend(is_on.then_some(output));
+            }
+        }
+        Ok(outputs)
     }
 
     fn row(&self, row: usize, parameters: &Options, streams: bool) -> Result<Row, Status> {

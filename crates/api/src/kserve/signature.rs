@@ -65,11 +65,23 @@ pub enum Input {
     SamplingParameters,
     ExcludePrompt,
     MaxTokens,
+    /// Asks for that output, as the clients of Triton's vLLM backend do.
+    Return(Output),
 }
 
 impl Tensor for Input {
-    const ALL: &[Self] =
-        &[Self::Text, Self::Stream, Self::SamplingParameters, Self::ExcludePrompt, Self::MaxTokens];
+    const ALL: &[Self] = &[
+        Self::Text,
+        Self::Stream,
+        Self::SamplingParameters,
+        Self::ExcludePrompt,
+        Self::MaxTokens,
+        Self::Return(Output::FinishReason),
+        Self::Return(Output::CumulativeLogprob),
+        Self::Return(Output::Logprobs),
+        Self::Return(Output::PromptTokens),
+        Self::Return(Output::CompletionTokens),
+    ];
     const SIDE: &str = "INPUT";
     const PATHS: (&str, &str) = ("ARGS", "KWARGS");
 
@@ -80,19 +92,25 @@ impl Tensor for Input {
             Self::SamplingParameters => "sampling_parameters",
             Self::ExcludePrompt => "exclude_input_in_output",
             Self::MaxTokens => "max_tokens",
+            Self::Return(Output::FinishReason) => "return_finish_reason",
+            Self::Return(Output::CumulativeLogprob) => "return_cumulative_logprob",
+            Self::Return(Output::Logprobs) => "return_logprobs",
+            Self::Return(Output::PromptTokens) => "return_num_input_tokens",
+            Self::Return(Output::CompletionTokens) => "return_num_output_tokens",
+            Self::Return(Output::Text | Output::History) => unreachable!("no input asks for it"),
         }
     }
 
     fn datatype(self) -> Datatype {
         match self {
             Self::Text | Self::SamplingParameters => Datatype::Bytes,
-            Self::Stream | Self::ExcludePrompt => Datatype::Bool,
+            Self::Stream | Self::ExcludePrompt | Self::Return(_) => Datatype::Bool,
             Self::MaxTokens => Datatype::Int32,
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Output {
     Text,
     FinishReason,
@@ -100,6 +118,8 @@ pub enum Output {
     CompletionTokens,
     /// A sequence's state: the token ids of all its inputs and answers.
     History,
+    CumulativeLogprob,
+    Logprobs,
 }
 
 impl Tensor for Output {
@@ -109,6 +129,8 @@ impl Tensor for Output {
         Self::PromptTokens,
         Self::CompletionTokens,
         Self::History,
+        Self::CumulativeLogprob,
+        Self::Logprobs,
     ];
     const SIDE: &str = "OUTPUT";
     const PATHS: (&str, &str) = ("RESULT", "RESULT");
@@ -120,12 +142,15 @@ impl Tensor for Output {
             Self::PromptTokens => "num_input_tokens",
             Self::CompletionTokens => "num_output_tokens",
             Self::History => "history",
+            Self::CumulativeLogprob => "cumulative_logprob",
+            Self::Logprobs => "logprobs",
         }
     }
 
     fn datatype(self) -> Datatype {
         match self {
-            Self::Text | Self::FinishReason => Datatype::Bytes,
+            Self::Text | Self::FinishReason | Self::Logprobs => Datatype::Bytes,
+            Self::CumulativeLogprob => Datatype::Fp32,
             Self::PromptTokens | Self::CompletionTokens | Self::History => Datatype::Uint32,
         }
     }
@@ -144,7 +169,7 @@ mod tests {
             assert_eq!(find(name), Some(Output::Text), "{name}");
         }
         for name in
-            ["", "ARGS", "INPUT__5", "OUTPUT__0", "ARGS[0][a]", "KWARGS[0]", "stream__0", "RESULT"]
+            ["", "ARGS", "INPUT__10", "OUTPUT__0", "ARGS[0][a]", "KWARGS[0]", "stream__0", "RESULT"]
         {
             assert_eq!(find::<Input>(name), None, "{name}");
         }

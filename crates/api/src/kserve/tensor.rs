@@ -7,6 +7,7 @@ pub enum Datatype {
     Bool,
     Int32,
     Uint32,
+    Fp32,
     Bytes,
 }
 
@@ -17,6 +18,7 @@ impl Datatype {
             Self::Bool => "BOOL",
             Self::Int32 => "INT32",
             Self::Uint32 => "UINT32",
+            Self::Fp32 => "FP32",
             Self::Bytes => "BYTES",
         }
     }
@@ -27,6 +29,7 @@ impl Datatype {
             Self::Bool => DataType::TypeBool,
             Self::Int32 => DataType::TypeInt32,
             Self::Uint32 => DataType::TypeUint32,
+            Self::Fp32 => DataType::TypeFp32,
             Self::Bytes => DataType::TypeString,
         }
         .into()
@@ -37,6 +40,7 @@ impl Datatype {
             Self::Bool => contents.bool_contents.len(),
             Self::Int32 => contents.int_contents.len(),
             Self::Uint32 => contents.uint_contents.len(),
+            Self::Fp32 => contents.fp32_contents.len(),
             Self::Bytes => contents.bytes_contents.len(),
         }
     }
@@ -49,6 +53,7 @@ impl Datatype {
                 Self::Bool => contents.bool_contents.push(*raw.split_off_first()? != 0),
                 Self::Int32 => contents.int_contents.push(word(&mut raw)?.cast_signed()),
                 Self::Uint32 => contents.uint_contents.push(word(&mut raw)?),
+                Self::Fp32 => contents.fp32_contents.push(f32::from_bits(word(&mut raw)?)),
                 Self::Bytes => {
                     let length = word(&mut raw)? as usize;
                     contents.bytes_contents.push(raw.split_off(..length)?.to_vec());
@@ -66,6 +71,7 @@ fn word(raw: &mut &[u8]) -> Option<u32> {
 /// The raw form of an output, which holds numbers or strings.
 pub fn encode(contents: &InferTensorContents) -> Vec<u8> {
     let mut raw: Vec<u8> = contents.uint_contents.iter().flat_map(|n| n.to_le_bytes()).collect();
+    raw.extend(contents.fp32_contents.iter().flat_map(|x| x.to_le_bytes()));
     for element in &contents.bytes_contents {
         raw.extend((element.len() as u32).to_le_bytes());
         raw.extend(element);
