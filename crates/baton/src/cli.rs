@@ -3,9 +3,14 @@
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
+use baton_hub::HubSettings;
+use baton_net::Secret;
+use baton_telemetry::Service;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::bench::BenchArgs;
@@ -19,8 +24,12 @@ use crate::listen::ListenArgs;
 use crate::overrides::OverrideArgs;
 use crate::quantities::{duration, tokens};
 use crate::sessions::SessionArgs;
+use crate::telemetry::TraceArgs;
 use crate::tips;
-use crate::vllm::{self, VllmArgs};
+use crate::vllm;
+
+/// Looks up an environment variable.
+pub type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 /// A language-model inference server.
 #[derive(Debug, Parser)]
@@ -35,6 +44,7 @@ pub struct Cli {
         global = true,
         default_value = "info",
         value_name = "FILTER",
+        value_parser = crate::telemetry::log_filter,
         help_heading = "Logs"
     )]
     pub log_level: String,
@@ -48,6 +58,9 @@ pub struct Cli {
         help_heading = "Logs"
     )]
     pub log_format: crate::telemetry::Format,
+
+    #[arg(skip)]
+    pub ignored: vllm::Ignored,
 }
 
 #[derive(Debug, Subcommand)]
@@ -70,18 +83,20 @@ pub enum Command {
 }
 
 impl Command {
-    /// What traces call the process, if it is a server.
-    pub fn service_name(&self) -> Option<&'static str> {
+    /// What traces call the process and where they go, if it is a server.
+    pub fn service(&self) -> Option<Service<'_>> {
         match self {
-            Self::Serve(_) => Some("baton"),
-            Self::Gateway(_) => Some("baton-gateway"),
-            Self::Worker(_) => Some("baton-worker"),
+            Self::Serve(args) => Some(args.traces.service("baton")),
+            Self::Gateway(args) => Some(args.traces.service("baton-gateway")),
+            Self::Worker(args) => Some(args.traces.service("baton-worker")),
             _ => None,
         }
     }
 }
 
 #[derive(Debug, Args)]
+// A line of vLLM's may well ask for the port that gRPC usually has.
+#[command(mut_arg("grpc_port", |arg| arg.default_value_if("port", "8001", "8002")))]
 pub struct ServeArgs {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -95,6 +110,8 @@ pub struct ServeArgs {
     pub engine: EngineArgs,
     #[command(flatten)]
     pub group: GroupArgs,
+    #[command(flatten)]
+    pub traces: TraceArgs,
 }
 
 #[derive(Debug, Args)]
@@ -102,6 +119,7 @@ pub struct ServeArgs {
 #[command(mut_arg("grpc_port", |arg| arg.default_value("8101")))]
 #[command(mut_arg("max_connection_age", |arg| arg.hide(true)))]
 #[command(mut_arg("keepalive_interval", |arg| arg.hide(true)))]
+#[command(mut_arg("disable_fastapi_docs", |arg| arg.hide(true)))]
 #[command(mut_arg("api_key", |arg| arg.hide(true)))]
 #[command(mut_arg("admin_key", |arg| arg.hide(true)))]
 #[command(mut_arg("api_keys_file", |arg| arg.hide(true)))]
@@ -125,6 +143,8 @@ pub struct WorkerArgs {
     pub rank: RankArgs,
     #[command(flatten)]
     pub hand_off: HandOffArgs,
+    #[command(flatten)]
+    pub traces: TraceArgs,
 }
 
 #[derive(Debug, Args)]
@@ -142,6 +162,8 @@ pub struct GatewayArgs {
     pub sessions: SessionArgs,
     #[command(flatten)]
     pub drain: DrainArgs,
+    #[command(flatten)]
+    pub traces: TraceArgs,
 
     /// A model that this gateway knows though no worker has it now; its requests get 503, not 404
     #[arg(long, num_args = 1.., value_name = "NAME", help_heading = "Scaling from zero")]
@@ -164,6 +186,7 @@ pub struct GatewayArgs {
 pub struct DrainArgs {
     /// How long running requests may go on after SIGTERM or Ctrl-C
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = duration)]
+    #[arg(alias = "shutdown-timeout")]
     pub drain_timeout: Duration,
 }
 
@@ -182,10 +205,28 @@ pub struct ModelArgs {
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub served_model_name: Vec<String>,
 
+    /// The cache that models are downloaded to [default: $HF_HUB_CACHE]
+    #[arg(long, value_name = "FOLDER")]
+    download_dir: Option<PathBuf>,
+
+    /// The token for private and gated models. Prefer the variable HF_TOKEN: anyone on the host can
+    /// read a command line
+    #[arg(long, value_name = "TOKEN", num_args = 0..=1, hide_env_values = true)]
+    hf_token: Option<Secret>,
+
+    /// A YAML file whose keys are flags, or `model`; the command line wins over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
     #[command(flatten)]
     pub overrides: OverrideArgs,
-    #[command(flatten)]
-    pub vllm: VllmArgs,
+}
+
+impl ModelArgs {
+    pub fn hub(&self) -> HubSettings {
+        let token = self.hf_token.as_ref().map(|token| token.reveal().to_owned());
+        HubSettings { cache: self.download_dir.clone(), token }
+    }
 }
 
 impl Cli {
@@ -196,11 +237,19 @@ impl Cli {
 
     pub fn read(
         words: impl IntoIterator<Item = OsString>,
-        variable: &dyn Fn(&str) -> Option<OsString>,
+        variable: Variables,
     ) -> Result<Self, clap::Error> {
-        let (mut baton, words) = (command(variable), vllm::respell(words));
+        let mut flags = Self::command();
+        flags.build();
+        let vllm::Line { words, overridden, ignored } =
+            vllm::translate(&Vec::from_iter(words), &flags, variable)
+                .map_err(|why| clap::Error::raw(ErrorKind::InvalidValue, why + "\n"))?;
+        let is_overridden = |name: &str| overridden.iter().any(|it| it == name);
+        let mut baton =
+            command(&|name| is_overridden(name).then(OsString::new).or_else(|| variable(name)));
         let matches = baton.try_get_matches_from_mut(&words);
-        Self::from_arg_matches(&matches.map_err(|error| tips::improve(error, &baton, &words))?)
+        let matches = matches.map_err(|error| tips::improve(error, &baton, &words))?;
+        Ok(Self { ignored, ..Self::from_arg_matches(&matches)? })
     }
 }
 
@@ -212,13 +261,17 @@ pub fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
 }
 
 /// The command line, in which `--some-flag` falls back on `BATON_SOME_FLAG`.
-pub fn command(variable: &dyn Fn(&str) -> Option<OsString>) -> clap::Command {
+pub fn command(variable: Variables) -> clap::Command {
     let with_variables = |command: clap::Command| command.mut_args(|arg| bind(arg, variable));
     with_variables(Cli::command()).mut_subcommands(with_variables)
 }
 
-fn bind(arg: Arg, variable: &dyn Fn(&str) -> Option<OsString>) -> Arg {
-    let name = format!("BATON_{}", arg.get_id().as_str().to_uppercase());
+pub fn variable_of(flag: &str) -> String {
+    format!("BATON_{}", flag.replace('-', "_").to_uppercase())
+}
+
+fn bind(arg: Arg, variable: Variables) -> Arg {
+    let name = variable_of(arg.get_id().as_str());
     if variable(&name).is_some_and(|value| !is_setting(&value.to_string_lossy())) {
         return arg;
     }
@@ -230,7 +283,7 @@ fn bind(arg: Arg, variable: &dyn Fn(&str) -> Option<OsString>) -> Arg {
 
 /// An empty variable counts as unset. So does one that Kubernetes injects: a Service named `baton`
 /// gives every pod of its namespace `BATON_PORT=tcp://10.0.0.1:8000`.
-fn is_setting(value: &str) -> bool {
+pub fn is_setting(value: &str) -> bool {
     let is_service_link = ["tcp://", "udp://", "sctp://"].iter().any(|s| value.starts_with(s));
     !value.is_empty() && !is_service_link
 }
@@ -276,10 +329,21 @@ pub mod tests {
     }
 
     #[test]
+    fn grpc_gives_way_if_http_asks_for_its_usual_port() {
+        let grpc_port = |flags| serve(flags).unwrap().listen.grpc_port;
+        assert_eq!(["--port 9000", "--port 8001"].map(grpc_port), [8001, 8002]);
+    }
+
+    #[test]
     fn a_bad_value_is_refused_with_its_flag() {
         for (flag, value) in [
             ("--max-model-len", "0"),
             ("--max-model-len", "5000M"),
+            ("--max-model-len", "-2"),
+            ("--max-model-len", "25.6K"),
+            ("--root-path", "/a?b"),
+            ("--otlp-traces-endpoint", "ftp://collector"),
+            ("--structured-outputs-config", r#"{"disable_any_whitespace":1}"#),
             ("--max-num-seqs", "0"),
             ("--kv-cache-tokens", "many"),
             ("--gpu-memory-utilization", "1.5"),

@@ -3,6 +3,7 @@
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::str::FromStr;
 
+use baton_hub::HubSettings;
 use baton_loader::{Device, EngineSettings, SpeculativeConfig};
 use clap::{Args, ValueEnum};
 
@@ -23,9 +24,10 @@ pub struct EngineArgs {
     #[arg(long, value_name = "COUNT")]
     pub threads: Option<NonZeroUsize>,
 
-    /// The most tokens in a prompt and its answer together [default: the model's context]
-    #[arg(long, value_name = "TOKENS", value_parser = tokens::<NonZeroU32>, help_heading = "Scheduling")]
-    pub max_model_len: Option<NonZeroU32>,
+    /// The most tokens in a prompt and its answer together; auto or -1 is the model's context, or
+    /// as much of it as the KV pool holds
+    #[arg(long, default_value = "auto", value_name = "TOKENS", help_heading = "Scheduling")]
+    pub max_model_len: ContextLength,
 
     /// The most requests that run at once [default: 32 on the CPU, 256 on a GPU]
     #[arg(long, value_name = "COUNT", help_heading = "Scheduling")]
@@ -43,12 +45,12 @@ pub struct EngineArgs {
     /// Prompt tokens that may wait for their turn; further requests are refused
     #[arg(long, value_name = "TOKENS", value_parser = tokens::<u64>)]
     #[arg(default_value_t = baton_core::QUEUED_TOKENS_DEFAULT)]
-    #[arg(help_heading = "Scheduling")]
+    #[arg(alias = "max-num-queued-tokens", help_heading = "Scheduling")]
     pub max_queued_tokens: u64,
 
     /// The share of the GPU's memory for weights, working memory and the KV pool
     #[arg(long, default_value_t = 0.9, value_name = "SHARE", value_parser = share)]
-    #[arg(help_heading = "KV cache")]
+    #[arg(alias = "device-memory-utilization", help_heading = "KV cache")]
     pub gpu_memory_utilization: f64,
 
     /// The size of the KV pool [default: set by the device's memory]
@@ -122,7 +124,7 @@ impl EngineArgs {
             deterministic: self.deterministic || !self.no_deterministic,
             dependent_launch: !self.no_dependent_launch,
             enforce_eager: self.enforce_eager,
-            max_model_len: self.max_model_len,
+            max_model_len: self.max_model_len.0,
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             paced_prompt_tokens: self.paced_prompt_tokens,
@@ -132,7 +134,21 @@ impl EngineArgs {
             prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
             speculative_config: self.speculative_config.clone(),
             hands_off: self.hands_off,
+            hub: HubSettings::default(),
         }
+    }
+}
+
+/// The value of `--max-model-len`; `None` for `auto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ContextLength(pub Option<NonZeroU32>);
+
+impl FromStr for ContextLength {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_auto = text == "-1" || text.eq_ignore_ascii_case("auto");
+        (!is_auto).then(|| tokens(text)).transpose().map(Self)
     }
 }
 

@@ -8,6 +8,9 @@ use std::{env, fs};
 use clap::builder::PossibleValue;
 use clap::{Arg, ArgAction, Command};
 
+use crate::cli::variable_of;
+use crate::vllm::Rule;
+
 const MANUAL: &str = "docs/reference/flags.md";
 /// Lines of a spelling, a colon and the commands that take it.
 const RELEASED: &str = "tests/released/flags.txt";
@@ -50,6 +53,10 @@ fn spellings(arg: &Arg) -> Vec<String> {
 #[test]
 fn no_released_flag_has_gone() {
     let mut today = BTreeMap::<String, Vec<String>>::new();
+    for Rule { name, .. } in Rule::all().filter(|rule| rule.flag() == rule.name) {
+        let spelling = format!("--{name} {}", variable_of(name));
+        today.insert(spelling, vec!["serve".into(), "worker".into()]);
+    }
     for command in commands() {
         for spelling in command.get_arguments().flat_map(spellings) {
             today.entry(spelling).or_default().push(command.get_name().into());
@@ -130,7 +137,24 @@ fn tables() -> BTreeMap<String, String> {
             }
         }
     }
-    tables.into_iter().map(|(name, rows)| (name, render(&rows))).collect()
+    let own = tables.into_iter().map(|(name, rows)| (name, render(&rows)));
+    own.chain([("ignored".into(), vllm_table(false)), ("refused".into(), vllm_table(true))])
+        .collect()
+}
+
+/// A row for each reason.
+fn vllm_table(is_refused: bool) -> String {
+    let rules = Vec::from_iter(Rule::all().filter(|rule| rule.harmless.is_some() == is_refused));
+    let flag = |rule: &Rule| match rule.limit() {
+        Some(limit) => format!("`--{}` (unless {})", rule.name, limit.replace('*', "\\*")),
+        None => format!("`--{}`", rule.name),
+    };
+    let mut table = String::from("| Why | Flags |\n|---|---|\n");
+    for group in rules.chunk_by(|a, b| a.reason == b.reason) {
+        let flags = Vec::from_iter(group.iter().map(flag)).join(", ");
+        table += &format!("| {} | {flags} |\n", group[0].reason);
+    }
+    table
 }
 
 /// The heading names the commands that most rows are for, and any other row names its own.

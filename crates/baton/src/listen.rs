@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use baton_api::Refusals;
-use baton_api::access::{Port, Terms};
+use baton_api::access::{Port, RootPath, Terms};
 use clap::Args;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
@@ -32,6 +32,14 @@ pub struct ListenArgs {
     /// The gRPC port; 0 takes a free one
     #[arg(long, default_value_t = 8001, value_name = "PORT")]
     pub grpc_port: u16,
+
+    /// The path under which a proxy offers the HTTP port; routes answer with and without it
+    #[arg(long, value_name = "PATH")]
+    root_path: Option<RootPath>,
+
+    /// Do not serve /openapi.json
+    #[arg(long)]
+    disable_fastapi_docs: bool,
 
     /// Ask clients to reconnect after this long, so that new gateways get traffic; 0 turns it off
     #[arg(long, default_value = "0", value_name = "TIME", value_parser = duration)]
@@ -59,6 +67,8 @@ impl Ports {
             guard: args.security.client_guard(is_loopback(host))?,
             refusals: Refusals::register(&mut monitor.registry()),
             allowed_origins: args.security.allowed_origins.clone(),
+            root_path: args.root_path.clone(),
+            hides_openapi: args.disable_fastapi_docs,
             max_connection_age: unless_zero(args.max_connection_age),
             keepalive_interval: unless_zero(args.keepalive_interval),
         };
@@ -72,7 +82,8 @@ impl Ports {
     ) -> anyhow::Result<Self> {
         let (tls, guard) = (args.security.server_tls()?, args.security.worker_guard(cluster)?);
         let refusals = Refusals::register_callers(&mut monitor.registry());
-        let terms = Terms { tls, guard, refusals, ..Terms::default() };
+        let root_path = args.root_path.clone();
+        let terms = Terms { tls, guard, refusals, root_path, ..Terms::default() };
         let host = resolve(&args.host).await?;
         ensure!(
             is_loopback(host) || !terms.admit_anyone() || args.security.no_cluster_token,

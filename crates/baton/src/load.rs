@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use baton_core::Placement;
 use baton_engine::Engine;
-use baton_loader::Loader;
+use baton_loader::{EngineSettings, Loader};
 use baton_model::{Model, Overrides};
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
@@ -24,9 +24,8 @@ pub fn engines(
     args: &EngineArgs,
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
-    source.vllm.report();
-    let loader = Loader::new(args.settings(), placements)?;
-    let folder = baton_hub::locate(&source.model, source.revision.as_deref())?;
+    let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
+    let folder = source.hub().locate(&source.model, source.revision.as_deref())?;
     let model = open(&folder, source, args)?;
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
@@ -38,7 +37,7 @@ pub fn engines(
 
 /// An error names a file, whose text may not be what is at fault.
 fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
-    let context_limit = args.max_model_len.map(|limit| limit.get() as usize);
+    let context_limit = args.max_model_len.0.map(|limit| limit.get() as usize);
     let overrides = Overrides { context_limit, ..source.overrides.of_files() };
     let model = Model::open_with(folder, &overrides);
     match overrides.config.is_empty() && overrides.generation.is_empty() {

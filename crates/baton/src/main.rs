@@ -23,6 +23,7 @@ mod security;
 mod serve;
 mod sessions;
 mod status;
+mod structured;
 mod telemetry;
 mod tips;
 mod vllm;
@@ -63,9 +64,10 @@ fn exit_with_failure() -> ! {
 
 fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start the async runtime")?;
-    let (format, service) = (cli.log_format.into(), cli.command.service_name());
+    let (format, service) = (cli.log_format.into(), cli.command.service());
     let telemetry =
         runtime.block_on(async { Telemetry::start(&cli.log_level, format, service) })?;
+    cli.ignored.report();
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Worker(args) => runtime.block_on(worker::run(args, loader)),

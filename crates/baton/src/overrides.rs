@@ -6,12 +6,14 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use baton_model::Overrides;
 use baton_text::{
-    CUSTOM_TEMPLATE_FILE, Chat, ChatError, Message, REASONING_FORMAT_FILE, ReasoningFormat,
-    TOOL_FORMAT_FILE, TRUST_FILE, Tokenizer, ToolFormat, VARIABLES_FILE,
+    COMPACT_JSON_FILE, CUSTOM_TEMPLATE_FILE, Chat, ChatError, Message, REASONING_FORMAT_FILE,
+    ReasoningFormat, TOOL_FORMAT_FILE, TRUST_FILE, Tokenizer, ToolFormat, VARIABLES_FILE,
 };
 use baton_worker::ModelCard;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
+
+use crate::structured::StructuredOutputsConfig;
 
 type Object = Map<String, Value>;
 
@@ -50,6 +52,10 @@ pub struct OverrideArgs {
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<ReasoningFormat>,
 
+    /// A JSON object; {"disable_any_whitespace": true} makes constrained JSON compact
+    #[arg(long, value_name = "JSON")]
+    structured_outputs_config: Option<StructuredOutputsConfig>,
+
     /// Let message text that spells a special token become that token, so callers can forge turns
     #[arg(long)]
     trust_special_tokens: bool,
@@ -83,14 +89,23 @@ impl OverrideArgs {
     /// The settings for chats, as text files for the gateway.
     pub fn setting_files(&self) -> impl Iterator<Item = (&'static str, String)> {
         let tools = self.tool_call_parser.map(|it| (TOOL_FORMAT_FILE, it.to_string()));
-        let reasoning = self.reasoning_parser.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
+        let structured = self.structured_outputs_config.clone().unwrap_or_default();
+        let compact = structured.disable_any_whitespace.then(|| (COMPACT_JSON_FILE, String::new()));
+        let reasoning = self.reasoning_parser.or(structured.reasoning_parser);
+        let reasoning = reasoning.map(|it| (REASONING_FORMAT_FILE, it.to_string()));
         let trust = self.trust_special_tokens.then(|| (TRUST_FILE, String::new()));
         let variables = self.default_chat_template_kwargs.clone().map(|it| (VARIABLES_FILE, it));
         // Only a template of Harmony's would otherwise be passed over.
         let format = self.chat_template.as_deref().and_then(ToolFormat::detect);
         let template =
             (format == Some(ToolFormat::Harmony)).then(|| (CUSTOM_TEMPLATE_FILE, String::new()));
-        tools.into_iter().chain(reasoning).chain(trust).chain(variables).chain(template)
+        tools
+            .into_iter()
+            .chain(reasoning)
+            .chain(trust)
+            .chain(variables)
+            .chain(template)
+            .chain(compact)
     }
 
     /// The model's fingerprint with those settings in it, since gateways keep text files by that.
@@ -170,6 +185,7 @@ mod tests {
             "",
             "--trust-special-tokens",
             r#"--default-chat-template-kwargs {"a":1}"#,
+            r#"--structured-outputs-config {"disable_any_whitespace":true}"#,
             "--tool-call-parser hermes",
             "--tool-call-parser mistral",
             "--reasoning-parser mistral",

@@ -2,11 +2,21 @@
 
 use std::time::Duration;
 
-/// A count with vLLM's suffixes: `k` and `m` are powers of 1000, `K` and `M` powers of 1024.
+/// A count with vLLM's suffixes: `k`, `m` and `g` are powers of 1000, and may follow a fraction.
+/// `K`, `M` and `G` are powers of 1024.
 pub fn tokens<T: std::str::FromStr>(text: &str) -> Result<T, String> {
-    let units = [("k", 1000), ("K", 1 << 10), ("m", 1_000_000), ("M", 1 << 20), ("", 1)];
-    let count = scaled(text, &units).filter(|&count| count > 0);
-    let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 8k")?;
+    let decimal = [("k", 1000), ("m", 1_000_000), ("g", 1_000_000_000)];
+    let binary = [("K", 1 << 10), ("M", 1 << 20), ("G", 1 << 30), ("", 1)];
+    let count = match text.split_once('.') {
+        Some((whole, rest)) => {
+            let places = rest.bytes().take_while(u8::is_ascii_digit).count();
+            let divisor = 10_u64.checked_pow(places as u32);
+            scaled(&format!("{whole}{rest}"), &decimal).zip(divisor).map(|(count, by)| count / by)
+        }
+        None => scaled(text, &decimal).or(scaled(text, &binary)),
+    };
+    let count = count.filter(|&count| count > 0);
+    let count = count.ok_or("expected a positive whole number, such as 8192, 8K or 25.6k")?;
     count.to_string().parse().map_err(|_| format!("{count} is too large"))
 }
 
@@ -37,6 +47,10 @@ mod tests {
     fn token_counts_take_suffixes() {
         for (text, want) in [("8192", 8192), ("8k", 8000), ("8K", 8192), ("1M", 1 << 20)] {
             assert_eq!(tokens::<u32>(text), Ok(want));
+        }
+        assert_eq!(["25.6k", "1.001k", "0.5m"].map(tokens::<u32>), [25_600, 1001, 500_000].map(Ok));
+        for text in ["25.6K", "8.5", "0.0001k", "1.2.3k", ".k"] {
+            assert!(tokens::<u32>(text).is_err(), "{text}");
         }
     }
 

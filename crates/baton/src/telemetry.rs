@@ -1,12 +1,13 @@
-//! The formats of the log, and the metrics of what a gateway depends on.
+//! The flags of the log and of traces, and the metrics of what a gateway depends on.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_cluster::members::Roster;
 use baton_sessions::Store;
-use baton_telemetry::LogFormat;
-use clap::ValueEnum;
+use baton_telemetry::{Endpoint, LogFormat, Service};
+use clap::{Args, ValueEnum};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Registry, Unit};
 use tokio::sync::watch;
@@ -26,6 +27,31 @@ impl From<Format> for LogFormat {
             Format::Text => Self::Text,
             Format::Json => Self::Json,
         }
+    }
+}
+
+/// Python's names of levels would be taken for the names of modules, and nothing would be logged.
+pub fn log_filter(text: &str) -> Result<String, Infallible> {
+    let filter = match text.to_lowercase().as_str() {
+        "critical" => "error",
+        "warning" => "warn",
+        "notset" => "trace",
+        _ => text,
+    };
+    Ok(filter.into())
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Traces")]
+pub struct TraceArgs {
+    /// The collector that gets spans, over gRPC unless OTEL_EXPORTER_OTLP_PROTOCOL says otherwise [default: $OTEL_EXPORTER_OTLP_ENDPOINT]
+    #[arg(long, value_name = "URL")]
+    otlp_traces_endpoint: Option<Endpoint>,
+}
+
+impl TraceArgs {
+    pub fn service(&self, name: &'static str) -> Service<'_> {
+        Service { name, endpoint: self.otlp_traces_endpoint.as_ref() }
     }
 }
 

@@ -37,14 +37,11 @@ fn tip(name: &str, command: &Command, baton: &Command) -> Option<String> {
     if has(command, name) {
         return Some(format!("write it with two dashes: '--{name}'"));
     }
-    if let Some((flag, _)) = name.split_once('.').filter(|&(flag, _)| has(command, flag)) {
-        return Some(format!("give '--{flag}' one whole JSON object, not dotted keys"));
-    }
     if let Some(other) = baton.get_subcommands().find(|other| has(other, name)) {
         return Some(format!("'--{name}' is a flag of 'baton {}'", other.get_name()));
     }
     let has_every_word =
-        |flag: &&str| name.split('-').all(|word| flag.split('-').any(|it| it == word));
+        |flag: &&str| name.split(['-', '_']).all(|word| flag.split('-').any(|it| it == word));
     let longer: Vec<_> = flags(command).filter(has_every_word).collect();
     (!longer.is_empty()).then(|| format!("did you mean '--{}'?", longer.join("' or '--")))
 }
@@ -61,17 +58,14 @@ mod tests {
     #[test]
     fn a_mistyped_flag_gets_a_tip_that_helps() {
         for (flags, want) in [
-            ("-O3", "'baton serve --help' lists the flags"),
+            ("-X3", "'baton serve --help' lists the flags"),
             ("--frobnicate", "'baton serve --help' lists the flags"),
             ("--api-key a -s3cret", "'baton serve --help' lists the flags"),
             ("-port=80", "write it with two dashes: '--port'"),
             ("--max-len 9", "did you mean '--max-model-len'?"),
             ("--max-modle-len 9", "a similar argument exists: '--max-model-len'"),
             ("--role prefill", "'--role' is a flag of 'baton worker'"),
-            (
-                "--speculative-config.method ngram",
-                "give '--speculative-config' one whole JSON object, not dotted keys",
-            ),
+            ("--max_len 9", "did you mean '--max-model-len'?"),
         ] {
             let words = ["baton", "serve", "model"].into_iter().chain(flags.split(' '));
             let message = Cli::read(words.map(Into::into), &|_| None).unwrap_err().to_string();

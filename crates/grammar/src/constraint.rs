@@ -43,7 +43,12 @@ impl Constraint {
     /// Its Lark grammar, made in linear time. That has to pass a [`check`](crate::check) before a
     /// worker may see it.
     pub fn grammar(&self) -> Outcome<String> {
-        let of_schema = |schema, is_strict| Schemas::default().expression(schema, is_strict);
+        self.grammar_with(Schemas::default())
+    }
+
+    /// The same, with JSON as `schemas` writes it.
+    pub fn grammar_with(&self, mut schemas: Schemas) -> Outcome<String> {
+        let mut of_schema = |schema, is_strict| schemas.expression(schema, is_strict);
         let start = match self {
             Self::JsonObject => of_schema(&json!({ "type": "object" }), true)?,
             Self::JsonSchema(schema) => of_schema(schema, false)?,

@@ -9,7 +9,7 @@ mod remote;
 mod retry;
 
 use std::{
-    env,
+    env, fmt,
     path::{Path, PathBuf},
 };
 
@@ -52,23 +52,52 @@ const HEAD: Contents =
 /// The folder for `model`: itself if it is one, or else that name's snapshot in the cache, fetched
 /// as the `HF_*` variables direct. It blocks, so async code calls it on a thread of its own.
 pub fn locate(model: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
-    find(model, revision, &MODEL)
+    HubSettings::default().locate(model, revision)
 }
 
-/// The same for an EAGLE-3 head.
-pub fn locate_head(head: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
-    find(head, revision, &HEAD)
+/// What an operator sets in place of the `HF_*` variables.
+#[derive(Clone, Default)]
+pub struct HubSettings {
+    pub cache: Option<PathBuf>,
+    pub token: Option<String>,
 }
 
-fn find(model: &str, revision: Option<&str>, contents: &Contents) -> Result<PathBuf, HubError> {
-    let path = Path::new(model);
-    if path.is_dir() {
-        return Ok(path.into());
+impl fmt::Debug for HubSettings {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("HubSettings").field("cache", &self.cache).finish_non_exhaustive()
     }
-    if path.exists() {
-        return Err(HubError::NotAFolder(path.into()));
+}
+
+impl HubSettings {
+    /// Like [`locate`].
+    pub fn locate(&self, model: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+        self.find(model, revision, &MODEL)
     }
-    Hub::from_vars(|name| env::var(name).ok()).snapshot(model, revision, contents)
+
+    /// The same for an EAGLE-3 head.
+    pub fn locate_head(&self, head: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
+        self.find(head, revision, &HEAD)
+    }
+
+    fn find(
+        &self,
+        model: &str,
+        revision: Option<&str>,
+        contents: &Contents,
+    ) -> Result<PathBuf, HubError> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(path.into());
+        }
+        if path.exists() {
+            return Err(HubError::NotAFolder(path.into()));
+        }
+        let usual = Hub::from_vars(|name| env::var(name).ok());
+        let Self { cache, token } = self.clone();
+        let hub =
+            Hub { cache: cache.unwrap_or(usual.cache), token: token.or(usual.token), ..usual };
+        hub.snapshot(model, revision, contents)
+    }
 }
 
 /// Where models come from and where they are kept.

@@ -2,16 +2,17 @@
 
 use anyhow::{Context, Result, anyhow};
 use baton_engine::{EngineInfo, ModelDrafter, ModelDrafterConfig};
-use baton_hub::{locate, locate_head};
+use baton_hub::HubSettings;
 use baton_model::{DraftModel, Model};
 
-use crate::speculation::{Checkpoint, Method, ModelKind, SpeculativeConfig};
+use crate::EngineSettings;
+use crate::speculation::{Checkpoint, Method, ModelKind};
 
 /// Blocks for the download. A drafter that does not fit `target` is refused.
-pub fn open(config: Option<&SpeculativeConfig>, target: &Model) -> Result<Option<DraftModel>> {
+pub fn open(settings: &EngineSettings, target: &Model) -> Result<Option<DraftModel>> {
     let has_state = target.decoder.recurrents().next().is_some();
-    let drafter = match config.map(|config| &config.method) {
-        Some(Method::Model { kind, .. }) => load(kind, target).map(Some),
+    let drafter = match settings.speculative_config.as_ref().map(|config| &config.method) {
+        Some(Method::Model { kind, .. }) => load(kind, &settings.hub, target).map(Some),
         Some(Method::Lookahead(_)) if has_state => Err(anyhow!(
             "lookahead's guesses branch, and the state of this model's recurrent layers cannot; use \
              mtp or ngram"
@@ -21,13 +22,13 @@ pub fn open(config: Option<&SpeculativeConfig>, target: &Model) -> Result<Option
     drafter.context("cannot use the drafter of --speculative-config")
 }
 
-fn load(kind: &ModelKind, target: &Model) -> Result<DraftModel> {
+fn load(kind: &ModelKind, hub: &HubSettings, target: &Model) -> Result<DraftModel> {
     let drafter = match kind {
         ModelKind::DraftModel(Checkpoint { model, revision }) => {
-            DraftModel::standalone(&locate(model, revision.as_deref())?, target)
+            DraftModel::standalone(&hub.locate(model, revision.as_deref())?, target)
         }
         ModelKind::Eagle3(Checkpoint { model, revision }) => {
-            DraftModel::eagle3(&locate_head(model, revision.as_deref())?, target)
+            DraftModel::eagle3(&hub.locate_head(model, revision.as_deref())?, target)
         }
         ModelKind::Mtp => DraftModel::mtp(target),
     };

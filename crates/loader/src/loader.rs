@@ -47,7 +47,7 @@ impl Loader {
         }
         let scheduler = limits::scheduler_config(settings, device, model.decoder.max_positions)?;
         let built_for = limits::executor_config(settings, &scheduler);
-        let draft = draft_model::open(settings.speculative_config.as_ref(), model)?;
+        let draft = draft_model::open(settings, model)?;
         let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
         // Only now is it known that the executors copied the bytes that were hashed.
         model.decoder.files.check_unchanged()?;

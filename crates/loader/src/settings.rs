@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 
+use baton_hub::HubSettings;
 use baton_model::DType;
 
 use crate::{Device, Quantization, SpeculativeConfig};
@@ -30,6 +31,8 @@ pub struct EngineSettings {
     pub speculative_config: Option<SpeculativeConfig>,
     /// Whether it is a prefill or a generation worker.
     pub hands_off: bool,
+    /// Where a drafter is downloaded to, and with which token.
+    pub hub: HubSettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

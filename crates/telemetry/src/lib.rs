@@ -11,6 +11,7 @@ use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+pub use crate::export::{Endpoint, Service};
 pub use crate::logs::LogFormat;
 pub use crate::span::{Span, TraceContext};
 
@@ -32,8 +33,8 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
     /// Sets the process's subscriber. Call it once, inside the async runtime. Spans are exported
-    /// if there is a `service`, which `OTEL_SERVICE_NAME` overrides, and the environment asks for it.
-    pub fn start(filter: &str, format: LogFormat, service: Option<&str>) -> Result<Self, Error> {
+    /// if there is a `service`, and it has an endpoint or the environment asks for them.
+    pub fn start(filter: &str, format: LogFormat, service: Option<Service>) -> Result<Self, Error> {
         let logs = logs::layer(filter, format)?;
         let provider = service.map(export::provider).transpose()?.flatten();
         let subscriber = tracing_subscriber::registry().with(logs);

@@ -27,6 +27,8 @@ pub const TRUST_FILE: &str = "trust_special_tokens";
 pub const CUSTOM_TEMPLATE_FILE: &str = "custom_chat_template";
 /// Likewise. A JSON object of the variables that a template gets unless a chat sets them.
 pub const VARIABLES_FILE: &str = "default_chat_template_kwargs";
+/// Likewise. If it is there, an answer that is constrained to JSON has no whitespace between tokens.
+pub const COMPACT_JSON_FILE: &str = "disable_any_whitespace";
 
 /// The name of a template that was given none.
 pub(crate) const DEFAULT_TEMPLATE: &str = "default";
@@ -73,6 +75,7 @@ pub(crate) struct Files<'a> {
     pub tool_format: Option<ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
     pub trusts_special_tokens: bool,
+    pub wants_compact_json: bool,
 }
 
 /// What the model's own config says about its tokenizer.
@@ -142,6 +145,7 @@ impl<'a> Files<'a> {
             tool_format,
             reasoning_format,
             trusts_special_tokens: contents(TRUST_FILE).is_some(),
+            wants_compact_json: contents(COMPACT_JSON_FILE).is_some(),
         })
     }
 }

@@ -26,8 +26,8 @@ pub use chat::{
 };
 pub use detokenizer::Detokenizer;
 pub use files::{
-    CUSTOM_TEMPLATE_FILE, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE, TRUST_FILE,
-    VARIABLES_FILE,
+    COMPACT_JSON_FILE, CUSTOM_TEMPLATE_FILE, LoadError, REASONING_FORMAT_FILE, TOOL_FORMAT_FILE,
+    TRUST_FILE, VARIABLES_FILE,
 };
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use harmony::Harmony;

@@ -52,6 +52,7 @@ pub struct Tokenizer {
     eos_token: Option<TokenId>,
     tool_format: Option<ToolFormat>,
     reasoning_format: Option<ReasoningFormat>,
+    wants_compact_json: bool,
 }
 
 impl Tokenizer {
@@ -88,8 +89,14 @@ impl Tokenizer {
             harmony_renderer,
             tool_format,
             reasoning_format: files.reasoning_format,
+            wants_compact_json: files.wants_compact_json,
             encoder,
         })
+    }
+
+    /// Whether there is a [`COMPACT_JSON_FILE`](crate::COMPACT_JSON_FILE).
+    pub fn wants_compact_json(&self) -> bool {
+        self.wants_compact_json
     }
 
     /// Encodes `text`. `add_special_tokens` adds what the model expects around a plain prompt,

@@ -32,6 +32,7 @@ const GUIDE: &[(&str, &[&str])] = &[
         &["Paris", "The model calls weather {'city': ", "is_capital=", r#""turnCount": 2"#, "Rome"],
     ),
     ("agents", &["Paris", "Rome", "Madrid"]),
+    ("migrate-from-vllm", &["change nothing here: --async-scheduling", r#""max_model_len":4096"#]),
     ("security", &[r#""object":"list""#, "ready at https://", "Paris"]),
     ("cluster", &["2 of 2 workers ready", "Paris"]),
     ("make-it-faster", &["GOODPUT"]),

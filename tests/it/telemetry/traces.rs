@@ -134,3 +134,21 @@ async fn a_collector_that_never_answers_holds_up_no_request_and_no_exit() {
         assert_contains(&server.process.log(), "before the last spans were exported");
     }
 }
+
+#[tokio::test]
+async fn vllms_flag_names_the_collector_in_place_of_the_variable() {
+    let (collector, other) = tokio::join!(Collector::start(), Collector::start());
+    for (number, endpoint, protocol) in [
+        (1, collector.url.replace("http://", "grpc://"), ""),
+        (2, format!("{}/v1/traces", collector.url), "http/protobuf"),
+    ] {
+        let mut command = baton(["serve", "--port=0", "--grpc-port=0", "--device=cpu"]);
+        command.arg(tiny()).args(["--otlp-traces-endpoint", &endpoint]);
+        let server = Server::ready(Process::spawn(command.envs(other.variables(protocol)))).await;
+        let (trace, header) = traceparent(number, "01");
+        let post = server.http.post(COMPLETIONS).header("traceparent", header);
+        assert_eq!(post.json(&long_prompt(7)).send().await.unwrap().status(), 200);
+        collector.trace(&trace, 1).await;
+    }
+    assert!(other.spans().is_empty());
+}

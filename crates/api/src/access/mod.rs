@@ -5,6 +5,7 @@ mod keys;
 mod origins;
 mod refusal;
 mod remaining;
+mod root_path;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ pub use self::guard::Guard;
 pub use self::keys::{FlagKeys, Keys};
 pub use self::origins::AllowedOrigins;
 pub(crate) use self::refusal::Refusal;
+pub use self::root_path::RootPath;
 use crate::Refusals;
 
 /// A listening socket, and the terms on which it is used.
@@ -33,6 +35,10 @@ pub struct Terms {
     pub refusals: Refusals,
     /// Unset, an HTTP port sends no CORS headers, so no other site's page can read its answers.
     pub allowed_origins: Option<AllowedOrigins>,
+    /// What an HTTP port's routes may have before them.
+    pub root_path: Option<RootPath>,
+    /// Whether an HTTP port lacks `/openapi.json`.
+    pub hides_openapi: bool,
     /// After this a client is told to connect anew. Its running calls go on.
     pub max_connection_age: Option<Duration>,
     /// How long a gRPC client may be silent before it is pinged, and then has to answer.

@@ -1,7 +1,9 @@
 //! `GET /version` and `GET /openapi.json`.
 
-use axum::Json;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
+
+use crate::access::RootPath;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// `tests/it/openapi.py` holds it to what a server does.
@@ -11,8 +13,11 @@ pub(super) async fn version() -> Json<Value> {
     Json(json!({"version": VERSION}))
 }
 
-pub(super) async fn openapi() -> Json<Value> {
+pub(super) async fn openapi(root_path: Option<Extension<RootPath>>) -> Json<Value> {
     let mut document: Value = serde_json::from_str(OPENAPI).expect("the document is JSON");
     document["info"]["version"] = VERSION.into();
+    if let Some(root_path) = root_path.filter(|path| !path.as_str().is_empty()) {
+        document["servers"] = json!([{"url": root_path.as_str()}]);
+    }
     Json(document)
 }

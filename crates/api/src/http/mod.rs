@@ -47,10 +47,13 @@ pub async fn serve(
     monitor: Arc<dyn Monitor>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
-    port::serve(port.into(), router(sessions, monitor), shutdown).await
+    let port = port.into();
+    let router = router(sessions, monitor, port.terms.hides_openapi);
+    port::serve(port, router, shutdown).await
 }
 
-fn router(sessions: Sessions, monitor: Arc<dyn Monitor>) -> Router {
+fn router(sessions: Sessions, monitor: Arc<dyn Monitor>, hides_openapi: bool) -> Router {
+    let openapi = if hides_openapi { get(error::unknown_route) } else { get(about::openapi) };
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
@@ -61,7 +64,7 @@ fn router(sessions: Sessions, monitor: Arc<dyn Monitor>) -> Router {
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/version", get(about::version))
-        .route("/openapi.json", get(about::openapi))
+        .route("/openapi.json", openapi)
         .route("/ready", get(probes::ready))
         .with_state(sessions.gateway().clone())
         .merge(responses::routes(sessions))

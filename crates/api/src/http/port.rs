@@ -35,9 +35,12 @@ pub async fn serve(
         .layer(middleware::from_fn_with_state(port.terms.refusals.clone(), record_refusal))
         .layer(middleware::from_fn(translate_for_anthropic))
         .layer(middleware::from_fn(echo_request_id));
-    // Outermost, since a preflight request has no key, and a page has to read refusals too.
+    // Outside the guard, since a preflight request has no key, and a page has to read refusals too.
     if let Some(origins) = &port.terms.allowed_origins {
         router = router.layer(origins.layer());
+    }
+    if let Some(root_path) = port.terms.root_path.clone() {
+        router = root_path.before(router);
     }
     connections::serve(port, router, HEADERS_TIMEOUT, shutdown).await;
     Ok(())

@@ -6,7 +6,7 @@ mod harmony;
 
 use std::sync::Arc;
 
-use baton_grammar::{Constraint, GrammarError, Marker, Reasoning};
+use baton_grammar::{Constraint, GrammarError, Marker, Reasoning, Schemas};
 use baton_text::{Splitter, Tokenizer, Tools};
 
 use self::calls::{CallGrammar, Otherwise};
@@ -19,7 +19,9 @@ use crate::model::Model;
 pub async fn of_constraint(model: &Model, constraint: Constraint) -> Result<Arc<str>, Error> {
     let (field, load) = (constraint.name(), Load::of_constraint(&constraint));
     let refusal = |error| Error::invalid(field, format!("the {field} cannot be used: {error}"));
-    let grammar = model.jobs.run(load, move || constraint.grammar()).await?;
+    let is_compact = model.tokenizer.wants_compact_json();
+    let schemas = if is_compact { Schemas::compact() } else { Schemas::default() };
+    let grammar = model.jobs.run(load, move || constraint.grammar_with(schemas)).await?;
     checked(&model.jobs, grammar.map_err(refusal)?).await?.map_err(refusal)
 }
 

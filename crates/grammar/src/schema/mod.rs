@@ -28,19 +28,25 @@ pub struct Schemas {
     bytes: usize,
     patterns: HashSet<String>,
     pattern_cost: u64,
+    is_compact: bool,
 }
 
 impl Schemas {
+    /// For JSON that has no whitespace between its tokens.
+    pub fn compact() -> Self {
+        Self { is_compact: true, ..Self::default() }
+    }
+
     /// The Lark expression for the JSON texts that fit `schema`.
     pub fn expression(&mut self, schema: &Value, is_strict: bool) -> Outcome<String> {
-        Ok(render(self.read(schema, is_strict)?, is_strict))
+        Ok(render(self.read(schema, is_strict)?, is_strict, self.is_compact))
     }
 
     /// The Lark expression for the arguments of a tool. `parameters` is null if it has none.
     pub fn arguments(&mut self, parameters: &Value, is_strict: bool) -> Outcome<String> {
         let schema =
             if parameters.is_null() { Schema::new() } else { self.read(parameters, is_strict)? };
-        Ok(render(arguments::closed(schema), is_strict))
+        Ok(render(arguments::closed(schema), is_strict, self.is_compact))
     }
 
     fn read(&mut self, schema: &Value, is_strict: bool) -> Outcome<Schema> {
@@ -81,10 +87,13 @@ fn as_compiled(pattern: &str) -> String {
     llguidance::regex_to_lark(pattern, "dw")
 }
 
-fn render(mut schema: Schema, is_strict: bool) -> String {
+fn render(mut schema: Schema, is_strict: bool, is_compact: bool) -> String {
     // It replaces any options of the client's, which could lift the cap or have keywords ignored.
     let whitespace = format!(r"[\x20\x0A\x0D\x09]{{1,{WHITESPACE_RUN_MAX}}}");
-    let options = json!({ "whitespace_pattern": whitespace, "lenient": !is_strict });
+    let options = match is_compact {
+        true => json!({ "whitespace_flexible": false, "lenient": !is_strict }),
+        false => json!({ "whitespace_pattern": whitespace, "lenient": !is_strict }),
+    };
     schema.insert("x-guidance".into(), options);
     format!("%json {}", Value::Object(schema))
 }
