@@ -135,6 +135,9 @@ async fn log_when_ready(gateway: Gateway, url: String) {
             "ready at {url}"
         );
     }
+    for model in gateway.models_at_zero() {
+        tracing::info!(model, "ready at {url}; requests wait for the model to get a worker");
+    }
 }
 
 /// Takes over the HTTP port once the API has let go of it, so that a stopping gateway is seen to be

@@ -5,7 +5,6 @@
 mod active;
 mod answer;
 mod batch;
-mod catalog;
 mod checked_grammars;
 mod choices;
 mod connection;
@@ -36,7 +35,6 @@ pub mod testing;
 mod tests;
 mod text;
 pub mod transport;
-mod waiting_room;
 
 pub use active::RequestStatus;
 pub use baton_grammar::Constraint;

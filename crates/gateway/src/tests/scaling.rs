@@ -9,8 +9,8 @@ use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::registry::Registry;
 
 use super::{ask, start};
+use crate::gateway::waiting_room::REQUESTS_MAX;
 use crate::testing::{MODEL, ScriptedWorker, soon, tokens, until};
-use crate::waiting_room::REQUESTS_MAX;
 use crate::{Error, ErrorKind, Gateway, Prompt, Tenant, WorkerState};
 
 const LONG: Duration = Duration::from_secs(3600);

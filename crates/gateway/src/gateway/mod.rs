@@ -1,5 +1,7 @@
 //! What fronts call.
 
+pub(crate) mod waiting_room;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use futures::Stream;
 use prometheus_client::registry::Registry;
 use tokio_stream::wrappers::WatchStream;
 
+use self::waiting_room::{Visitor, WaitingRoom};
 use crate::active::{ActiveRequests, Entry};
 use crate::batch::Batch;
 use crate::connection::{self, Peer};
@@ -22,13 +25,12 @@ use crate::metrics::Metrics;
 use crate::metrics::vllm::Siblings;
 use crate::model::Model;
 use crate::observation::Observation;
-use crate::prepare::{check_sizes, prepare, request_id};
+use crate::prepare::{prepare, request_id};
 use crate::tenant::{ConcurrencyLimits, Tenant};
 use crate::text::Texts;
-use crate::waiting_room::{Visitor, WaitingRoom};
 use crate::{
-    Error, ErrorKind, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus,
-    Tokenized, WorkerStatus,
+    Error, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus, Tokenized,
+    WorkerStatus,
 };
 
 /// A worker describes itself without waiting for a step.
@@ -109,12 +111,6 @@ impl Gateway {
         self.fleet.update(|state| state.catalog.expected.extend(names));
     }
 
-    /// How long a request for a known model with no worker waits for one.
-    pub fn set_scale_from_zero_timeout(&self, timeout: Duration) {
-        self.fleet.metrics.scale_from_zero_timeout.set(timeout.as_secs_f64());
-        self.fleet.update(|state| state.scale_from_zero_timeout = timeout);
-    }
-
     /// Starts a request. It resolves once a worker has queued it, so every refusal is known before
     /// a front has to send anything. Dropping the future cancels the request.
     pub async fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
@@ -142,48 +138,6 @@ impl Gateway {
         let model =
             self.fleet.state().model_name(request.model.as_deref()).map(|it| models.get(it));
         Observation::begin(model.unwrap_or_else(|_| models.unknown.clone()), siblings, request)
-    }
-
-    async fn start_or_wait(
-        &self,
-        request: GenerateRequest,
-        observation: &mut Observation,
-    ) -> Result<Generation, Error> {
-        check_sizes(&request)?;
-        if !self.fleet.state().holds_requests() {
-            return self.start(request, observation).await;
-        }
-        let must_wait = || self.must_wait(request.model.as_deref());
-        if !must_wait() {
-            match self.start(request.clone(), observation).await {
-                // The last worker has just begun to leave.
-                Err(error) if error.kind() == ErrorKind::Unavailable && must_wait() => {}
-                outcome => return outcome,
-            }
-        }
-        self.await_worker(Visitor::of(&request)).await?;
-        self.start(request, observation).await
-    }
-
-    fn must_wait(&self, model: Option<&str>) -> bool {
-        let state = self.fleet.state();
-        state.holds_requests() && state.lacks_worker(model)
-    }
-
-    /// A request that waits counts against its tenant's limit.
-    async fn await_worker(&self, visitor: Visitor<'_>) -> Result<(), Error> {
-        if !self.must_wait(visitor.model) {
-            return Ok(());
-        }
-        let _permit = self.limits.acquire(&self.tenant)?;
-        self.waiting_room.wait(&self.fleet, visitor).await
-    }
-
-    /// For a request that needs its model's tokenizer before it can go to [`Gateway::generate`].
-    pub(crate) async fn await_tokenizer(&self, request: &mut GenerateRequest) -> Result<(), Error> {
-        check_sizes(request)?;
-        let waited = self.await_worker(Visitor::of(request)).await;
-        waited.inspect_err(|error| self.observe(Arc::default(), request).refused(error))
     }
 
     /// While a model is being updated, one version may be full or lose its last worker. The request
@@ -292,16 +246,6 @@ impl Gateway {
     /// The first name of the model that a request with this name means, even if it has no worker.
     pub fn model_name(&self, name: Option<&str>) -> Result<String, Error> {
         self.fleet.state().model_name(name).map(str::to_owned)
-    }
-
-    /// The names and aliases that have no card, and whose requests would wait for a worker.
-    pub fn models_at_zero(&self) -> Vec<String> {
-        let state = self.fleet.state();
-        let mut names = if state.holds_requests() { state.catalog.names() } else { [].into() };
-        for card in state.cards() {
-            names.remove(card.name.as_str());
-        }
-        names.into_iter().map(str::to_owned).collect()
     }
 
     /// Ordered by name, and followed by a card for each alias.

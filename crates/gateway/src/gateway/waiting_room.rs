@@ -1,20 +1,83 @@
 //! Scaling from zero: requests wait here while their model gets a worker.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
+use super::Gateway;
 use crate::dispatcher::within;
 use crate::fleet::Fleet;
 use crate::jobs::Load;
 use crate::metrics::ModelMetrics;
-use crate::{Error, GenerateRequest, Prompt};
+use crate::observation::Observation;
+use crate::prepare::check_sizes;
+use crate::{Error, ErrorKind, GenerateRequest, Generation, Prompt};
 
 /// For all models together. One more request is refused at once.
 pub const REQUESTS_MAX: usize = 1024;
 const BYTES_MAX: usize = 256 << 20;
 const FULL: Error = Error::WaitingRoomFull { requests: REQUESTS_MAX, mebibytes: BYTES_MAX >> 20 };
+
+impl Gateway {
+    /// How long a request for a known model with no worker waits for one.
+    pub fn set_scale_from_zero_timeout(&self, timeout: Duration) {
+        self.fleet.metrics.scale_from_zero_timeout.set(timeout.as_secs_f64());
+        self.fleet.update(|state| state.scale_from_zero_timeout = timeout);
+    }
+
+    /// The names and aliases that have no card, and whose requests would wait for a worker.
+    pub fn models_at_zero(&self) -> Vec<String> {
+        let state = self.fleet.state();
+        let mut names = if state.holds_requests() { state.catalog.names() } else { [].into() };
+        for card in state.cards() {
+            names.remove(card.name.as_str());
+        }
+        names.into_iter().map(str::to_owned).collect()
+    }
+
+    pub(super) async fn start_or_wait(
+        &self,
+        request: GenerateRequest,
+        observation: &mut Observation,
+    ) -> Result<Generation, Error> {
+        check_sizes(&request)?;
+        if !self.fleet.state().holds_requests() {
+            return self.start(request, observation).await;
+        }
+        let must_wait = || self.must_wait(request.model.as_deref());
+        if !must_wait() {
+            match self.start(request.clone(), observation).await {
+                // The last worker has just begun to leave.
+                Err(error) if error.kind() == ErrorKind::Unavailable && must_wait() => {}
+                outcome => return outcome,
+            }
+        }
+        self.await_worker(Visitor::of(&request)).await?;
+        self.start(request, observation).await
+    }
+
+    fn must_wait(&self, model: Option<&str>) -> bool {
+        let state = self.fleet.state();
+        state.holds_requests() && state.lacks_worker(model)
+    }
+
+    /// A request that waits counts against its tenant's limit.
+    pub(super) async fn await_worker(&self, visitor: Visitor<'_>) -> Result<(), Error> {
+        if !self.must_wait(visitor.model) {
+            return Ok(());
+        }
+        let _permit = self.limits.acquire(&self.tenant)?;
+        self.waiting_room.wait(&self.fleet, visitor).await
+    }
+
+    /// For a request that needs its model's tokenizer before it can go to [`Gateway::generate`].
+    pub(crate) async fn await_tokenizer(&self, request: &mut GenerateRequest) -> Result<(), Error> {
+        check_sizes(request)?;
+        let waited = self.await_worker(Visitor::of(request)).await;
+        waited.inspect_err(|error| self.observe(Arc::default(), request).refused(error))
+    }
+}
 
 /// A request, as far as its wait depends on it.
 pub struct Visitor<'a> {
@@ -29,7 +92,7 @@ impl<'a> Visitor<'a> {
     }
 
     /// Its sizes have not been checked yet, since some limits are the model's.
-    pub fn of(request: &'a GenerateRequest) -> Self {
+    fn of(request: &'a GenerateRequest) -> Self {
         let ids = [&request.request_id, &request.fingerprint].into_iter().flatten();
         let bytes = Load::of_prompt(&request.prompt).bytes()
             + request.constraint.as_ref().map_or(0, |it| Load::of_constraint(it).bytes())
@@ -53,7 +116,7 @@ impl Default for WaitingRoom {
 
 impl WaitingRoom {
     /// Resolves once a worker would take the request. Dropping the future frees its place.
-    pub async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>) -> Result<(), Error> {
+    async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>) -> Result<(), Error> {
         let (model, timeout) = {
             let state = fleet.state();
             (state.model_name(visitor.model)?.to_owned(), state.scale_from_zero_timeout)

@@ -1,0 +1,134 @@
+//! The models that the workers add up to, and which of them a request means.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use baton_router::{AffinityKey, Worker, WorkerState};
+
+use super::{Member, RouterState, choose};
+use crate::model::Model;
+use crate::{Error, ModelCard};
+
+/// What a request asks of its model.
+#[derive(Clone, Copy, Default)]
+pub struct ModelQuery<'a> {
+    /// Optional where one model is served.
+    pub name: Option<&'a str>,
+    pub fingerprint: Option<&'a str>,
+    pub tokenizer_fingerprint: Option<&'a str>,
+    pub affinity: Option<AffinityKey>,
+    /// A fingerprint that will not do.
+    pub except: Option<&'a str>,
+}
+
+impl RouterState {
+    /// Whether `name` means a model that is known, and that no worker would take a request for.
+    pub fn lacks_worker(&self, name: Option<&str>) -> bool {
+        let lacks = |model| self.ready_workers().all(|worker| worker.profile().model != model);
+        self.model_name(name).is_ok_and(lacks)
+    }
+
+    /// For every known model. One that has become another's alias has that one's workers.
+    pub(super) fn ready_workers_by_model(&self) -> BTreeMap<&str, i64> {
+        let linked = self.router.workers().map(|worker| worker.profile().model.as_str());
+        let models = self.catalog.models().into_iter().chain(linked);
+        let mut counts: BTreeMap<_, _> = models.map(|model| (model, 0)).collect();
+        for card in self.ready_workers().map(|worker| &worker.attached.model.card) {
+            for name in BTreeSet::from_iter(card.aliases.iter().chain([&card.name])) {
+                counts.entry(name.as_str()).and_modify(|count| *count += 1);
+            }
+        }
+        counts
+    }
+
+    /// The `--max-queued-tokens` of each ready worker that has this version of a model.
+    pub fn queue_limits(&self, card: &ModelCard) -> Vec<u64> {
+        self.ready_workers()
+            .map(Worker::profile)
+            .filter(|it| it.model == card.name && it.fingerprint == card.fingerprint)
+            .map(|it| it.limits.max_queued_tokens)
+            .collect()
+    }
+
+    /// One for each name, in order: the card of the version that most workers have.
+    pub fn cards(&self) -> Vec<ModelCard> {
+        let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
+        for card in self.router.serving_workers().map(|worker| &worker.attached.model.card) {
+            let (workers, least) =
+                versions.entry((&card.name, &card.fingerprint)).or_insert((0, card));
+            *workers += 1;
+            *least = std::cmp::min_by_key(*least, card, |card| card.max_model_len);
+        }
+        let mut versions: Vec<_> = versions.into_values().collect();
+        versions.sort_by_key(|&(workers, card)| (&card.name, std::cmp::Reverse(workers)));
+        versions.dedup_by_key(|(_, card)| &card.name);
+        let mut cards: Vec<_> = versions.into_iter().map(|(_, card)| card.clone()).collect();
+        for card in cards.clone() {
+            for alias in &card.aliases {
+                if cards.iter().all(|listed| listed.name != *alias) {
+                    cards.push(ModelCard { name: alias.clone(), ..card.clone() });
+                }
+            }
+        }
+        cards
+    }
+
+    /// The version of a model to prepare a request for. While a name has several, requests are
+    /// split as the workers are. Its context is the least of its workers', so any can take over.
+    pub fn model(&self, query: ModelQuery<'_>) -> Result<Arc<Model>, Error> {
+        let name = self.model_name(query.name)?;
+        let fits = |pin: Option<&str>, value: &str| pin.is_none_or(|pin| pin == value);
+        let suits = |worker: &Worker<Member>| {
+            let card = &worker.attached.model.card;
+            card.name == name
+                && query.except != Some(&card.fingerprint)
+                && fits(query.fingerprint, &card.fingerprint)
+                && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
+        };
+        let key = query.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
+        let Some(home) = self.router.home(key, suits) else {
+            let served = self.router.serving_workers().any(|worker| worker.profile().model == name);
+            return Err(if served { Error::VersionGone } else { Error::NoWorker });
+        };
+        let peers = self.router.serving_workers().filter(|worker| {
+            let profile = worker.profile();
+            profile.fingerprint == home.profile().fingerprint
+                && profile.model == name
+                && worker.state() == WorkerState::Ready
+        });
+        let least = peers.min_by_key(|worker| worker.profile().limits.max_model_len);
+        Ok(least.unwrap_or(home).attached.model.clone())
+    }
+
+    /// The model that has `alias`, unless one is called that. Of several, the first by name.
+    fn aliased(&self, alias: &str) -> Option<&str> {
+        let cards = || self.router.serving_workers().map(|worker| &worker.attached.model.card);
+        if cards().any(|card| card.name == alias) {
+            return None;
+        }
+        let named = cards().filter(|card| card.aliases.iter().any(|name| name == alias));
+        named.map(|card| card.name.as_str()).min()
+    }
+
+    /// The model that a request means, whether or not it has a worker.
+    pub fn model_name(&self, asked: Option<&str>) -> Result<&str, Error> {
+        let known = asked.and_then(|name| self.aliased(name).or(self.catalog.resolve(name)));
+        if let Some(name) = known {
+            return Ok(name);
+        }
+        if !self.untried.is_empty() {
+            return Err(Error::NoWorker);
+        }
+        let served = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
+        let mut names = BTreeSet::from_iter(served);
+        if names.is_empty() && asked.is_none() {
+            return self.catalog.only_model().ok_or(Error::NoWorker);
+        }
+        // Where it is normal to have no worker, a mistyped name is still told apart.
+        if asked.is_some() && self.holds_requests() && self.catalog.is_listed() {
+            names.extend(self.catalog.models());
+        }
+        let unknown = |name, served| Error::UnknownModel { name, served };
+        choose(names.into_iter().map(|name| (name, name)).collect(), "model", asked, unknown)
+    }
+}
