@@ -78,6 +78,8 @@ pub enum Command {
     Status(UrlArgs),
     /// Put load on gateways or any OpenAI server, and report latency and goodput
     Bench(BenchArgs),
+    /// Print Baton's version, the GPUs that it sees, and where it finds NVIDIA's libraries
+    CollectEnv,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

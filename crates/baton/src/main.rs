@@ -5,6 +5,7 @@ mod chat;
 mod cli;
 mod client;
 mod cluster;
+mod collect_env;
 mod engine_flags;
 #[cfg(test)]
 mod fault_tests;
@@ -75,6 +76,7 @@ fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
         Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Bench(args) => runtime.block_on(bench::run(args)),
+        Command::CollectEnv => Ok(collect_env::print()?),
         Command::Completions { shell } => Ok(cli::print_completions(shell)?),
     };
     drop(telemetry);

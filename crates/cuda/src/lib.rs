@@ -29,4 +29,4 @@ pub use error::CudaError;
 pub use executor::CudaExecutor;
 pub use layers::Fp8;
 pub use options::CudaOptions;
-pub use runtime::{Probe, probe};
+pub use runtime::{Probe, probe, report};

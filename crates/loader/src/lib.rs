@@ -10,6 +10,7 @@ mod quantization;
 mod settings;
 mod speculation;
 
+pub use baton_cuda::report as gpu_report;
 pub use device::Device;
 pub use loader::Loader;
 pub use quantization::Quantization;

@@ -139,6 +139,7 @@ impl Program {
         file: File,
         headers: &[(&str, String)],
     ) -> Result<Self, NvrtcError> {
+        nvrtc.load_builtins();
         let (name, text) = (c_string(file.name), c_string(file.text));
         let headers: Vec<_> =
             headers.iter().map(|(name, text)| (c_string(name), c_string(text))).collect();

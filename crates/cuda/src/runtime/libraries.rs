@@ -2,16 +2,20 @@
 //!
 //! cudarc would take the first of many names that it finds, which may be CUDA 12's, and never tries
 //! `libnccl.so.2`. So it only supplies the types.
+//!
+//! A wheel that was installed with Baton's goes before the system's library path, so that the same
+//! `pip install` gives the same bits on every host.
 #![allow(non_snake_case, reason = "the functions keep NVIDIA's names")]
 
 use std::{
     ffi::{c_char, c_int, c_void},
-    sync::LazyLock,
+    sync::{LazyLock, OnceLock},
 };
 
 use cudarc::{cublaslt::sys as lt, nccl::sys as nccl, nvrtc::sys as nvrtc};
 use libloading::Library;
 
+use super::wheels;
 use crate::{CudaError, error::Result};
 
 /// Declares a table of functions, and `get`, which loads it once.
@@ -27,7 +31,7 @@ macro_rules! library {
                 // SAFETY: the library's initialisers have no preconditions, each signature is that
                 // of its header, and the library stays loaded as long as the table lives.
                 static LOADED: LazyLock<Result<$name, libloading::Error>> = LazyLock::new(|| unsafe {
-                    let library = Library::new($file)?;
+                    let library = open($file)?;
                     Ok($name { $($function: *library.get(stringify!($function))?,)* _library: library })
                 });
                 LOADED.as_ref().map_err(|error| unavailable($file, error, $remedy))
@@ -36,15 +40,24 @@ macro_rules! library {
     };
 }
 
+/// # Safety
+///
+/// The library's initialisers must have no preconditions.
+unsafe fn open(file: &str) -> Result<Library, libloading::Error> {
+    let path = wheels::find(file).unwrap_or(file.into());
+    // SAFETY: the caller's.
+    unsafe { Library::new(&path) }
+}
+
 fn unavailable(file: &str, error: &dyn std::error::Error, remedy: &str) -> CudaError {
     let cause = error.source().unwrap_or(error);
     CudaError::Unavailable(format!("{file} cannot be loaded ({cause}); {remedy}"))
 }
 
-const INSTALL_CUDA: &str = "install CUDA 13, or `pip install nvidia-cuda-nvrtc nvidia-cublas` and \
-                            put site-packages/nvidia/cu13/lib on LD_LIBRARY_PATH";
-const INSTALL_NCCL: &str = "joining GPUs needs NCCL, so install it, or `pip install nvidia-nccl-cu13` \
-                            and put site-packages/nvidia/nccl/lib on LD_LIBRARY_PATH";
+const INSTALL_CUDA: &str = "install Baton's wheel with its `cuda` extra, or put the libraries of \
+                            CUDA 13 on LD_LIBRARY_PATH";
+const INSTALL_NCCL: &str = "joining GPUs needs NCCL, so install Baton's wheel with its `cuda` \
+                            extra, or put NCCL on LD_LIBRARY_PATH";
 
 library!(Nvrtc, "libnvrtc.so.13", INSTALL_CUDA, {
     nvrtcVersion(*mut c_int, *mut c_int) -> nvrtc::nvrtcResult;
@@ -67,6 +80,17 @@ impl Nvrtc {
         // SAFETY: both integers outlive the call, which fails only for a null pointer.
         let _ = unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
         format!("{major}.{minor}")
+    }
+
+    /// When it first compiles, NVRTC opens its builtins by name alone, which finds a wheel's
+    /// only if they are loaded already.
+    pub fn load_builtins(&self) {
+        static BUILTINS: OnceLock<Option<Library>> = OnceLock::new();
+        BUILTINS.get_or_init(|| {
+            let path = wheels::find(&format!("libnvrtc-builtins.so.{}", self.version()))?;
+            // SAFETY: its initialisers have no preconditions. If it fails, the compile says so.
+            unsafe { Library::new(&path) }.ok()
+        });
     }
 }
 

@@ -10,10 +10,12 @@ pub mod libraries;
 mod loader;
 mod memory;
 mod probe;
+mod report;
 mod scratch;
 mod stream;
 mod tensor_map;
 mod wgmma;
+mod wheels;
 
 use std::sync::{
     Arc,
@@ -26,6 +28,7 @@ pub use function::Launch;
 pub use loader::{Kernel, KernelSet, Loader};
 pub use memory::{Address, Buffer, Pinned};
 pub use probe::{Probe, probe};
+pub use report::report;
 pub use scratch::{Region, Scratch};
 pub use stream::{Event, Graph, Stream};
 
