@@ -3,19 +3,21 @@
 #
 #   run.sh [PATTERN]    only the checks whose names match the regular expression
 #   run.sh soak [FLAGS] the soak on the GPU instead, for three minutes
+#   run.sh image        Baton with the CUDA image's libraries and no others; see image.sh
 #
 # Needs CUDA 13, NCCL, compute-sanitizer, and Python with torch and transformers.
 # Each check's output is kept in $LOGS; $JOBS says how many run at once.
 set -euo pipefail
 cd "$(dirname "$0")"
 pattern=${1:-.}
-export LOGS=${LOGS:-$PWD/logs} PATH=$PWD/bin:$PATH BATON_TESTS_BINARY=$PWD/bin/baton
+export LOGS=${LOGS:-$PWD/logs} PATH=$PWD/bin:$PATH BATON_TESTS_BINARY=${BATON_TESTS_BINARY:-$PWD/bin/baton}
 export BATON_TEST_FIXTURES=$PWD/fixtures BATON_TEST_SHAPES=$PWD/shapes
 export BATON_TEST_MODEL=${BATON_TEST_MODEL:-$PWD/smollm2}
 if [ "$pattern" = soak ]; then
     exec soak --device cuda --model "$BATON_TEST_MODEL" --seconds 180 --rate 200 --clients 32 "${@:2}"
 fi
 mkdir -p "$LOGS"
+[ "$pattern" != image ] || exec ./image.sh "${@:2}"
 
 # Lines of TOOL BINARY TEST, where TOOL is compute-sanitizer's or `plain`.
 list() {

@@ -8,6 +8,7 @@ use crate::tools::Tools;
 /// Quickest first, so that a slip fails early.
 const LINTS: &[(&str, &str)] = &[
     ("cargo", "fmt --all --check"),
+    ("actionlint", ".github/workflows/release.yml"),
     ("buf", "breaking proto --against tests/released/proto.binpb"),
     ("buf", "breaking crates/sessions/proto --against tests/released/stored.binpb"),
     ("ruff", "format --check"),

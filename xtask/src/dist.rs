@@ -1,4 +1,4 @@
-//! The release archive.
+//! What a release has besides its images and its chart: the archive and the wheel.
 
 use std::env::consts::{ARCH, OS};
 use std::fs;
@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{command, copy, output, root, run, target_dir};
+use crate::shell::{command, copy, empty_folder, output, root, run, target_dir};
+use crate::wheel;
 
 const FILES: [&str; 4] = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
 /// Each shell, and the name under which it looks for its script.
@@ -32,27 +33,42 @@ pub fn pack(options: Options) -> Result<()> {
             target.join("release/baton")
         }
     };
-    println!("{}", archive(&binary, &target.join("dist"))?.display());
+    for file in pack_both(&binary, &target.join("dist"))? {
+        println!("{}", file.display());
+    }
     Ok(())
 }
 
 /// Tries the packing on the binary that the tests have built, where no release is looked for.
-pub fn pack_debug_build() -> Result<()> {
+pub fn try_debug_build() -> Result<()> {
     let debug = target_dir()?.join("debug");
-    archive(&debug.join("baton"), &debug.join("dist"))?;
+    let [_, wheel] = pack_both(&debug.join("baton"), &debug.join("dist"))?;
+    run(command(debug.join("examples/package-test")).arg("wheel").arg(wheel))?;
     Ok(fs::remove_dir_all(debug.join("dist"))?)
 }
 
-/// Leaves the archive in `parent`, with its checksum and an unpacked copy that has been tried.
-fn archive(binary: &Path, parent: &Path) -> Result<PathBuf> {
-    let version = output(command(binary).arg("--version"))?;
-    let name = format!("{}-{ARCH}-{OS}", version.replace(' ', "-"));
-    let (folder, file) = (parent.join(&name), format!("{name}.tar.gz"));
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+/// Leaves the archive and the wheel in `parent`, each with its checksum.
+fn pack_both(binary: &Path, parent: &Path) -> Result<[PathBuf; 2]> {
+    let version = version(binary)?;
+    let (archive, stripped) = archive(binary, &version, parent)?;
+    let files = [archive, wheel::pack(&stripped, &version, parent)?];
+    for file in &files {
+        let checksum = output(command("sha256sum").current_dir(parent).args(file.file_name()))?;
+        fs::write(file.with_added_extension("sha256"), checksum + "\n")?;
     }
-    let (completions, packed) = (folder.join("completions"), folder.join("baton"));
-    fs::create_dir_all(&completions)?;
+    Ok(files)
+}
+
+fn version(binary: &Path) -> Result<String> {
+    let line = output(command(binary).arg("--version"))?;
+    Ok(line.strip_prefix("baton ").context("the binary is not Baton's")?.to_owned())
+}
+
+/// Returns the archive, and the binary of an unpacked copy that has been tried.
+fn archive(binary: &Path, release: &str, parent: &Path) -> Result<(PathBuf, PathBuf)> {
+    let name = format!("baton-{release}-{ARCH}-{OS}");
+    let (folder, file) = (empty_folder(parent.join(&name))?, format!("{name}.tar.gz"));
+    let (completions, packed) = (empty_folder(folder.join("completions"))?, folder.join("baton"));
     run(command("strip").arg(binary).arg("-o").arg(&packed))?;
     for path in FILES {
         copy(&root().join(path), &folder)?;
@@ -65,12 +81,10 @@ fn archive(binary: &Path, parent: &Path) -> Result<PathBuf> {
 
     let tar = TAR.split_whitespace();
     run(command("tar").current_dir(parent).args(tar).args(["--file", &file, &name]))?;
-    let checksum = output(command("sha256sum").current_dir(parent).arg(&file))?;
-    fs::write(parent.join(format!("{file}.sha256")), checksum + "\n")?;
 
     fs::remove_dir_all(&folder)?;
     run(command("tar").current_dir(parent).args(["--extract", "--file", &file]))?;
-    ensure!(output(command(&packed).arg("--version"))? == version, "another binary was packed");
+    ensure!(version(&packed)? == release, "another binary was packed");
     run(command("bash").arg("-n").arg(completions.join("baton.bash")))?;
-    Ok(parent.join(file))
+    Ok((parent.join(file), packed))
 }

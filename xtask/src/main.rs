@@ -4,9 +4,11 @@ mod check;
 mod cluster;
 mod dist;
 mod gpu_test;
+mod image;
 mod load;
 mod shell;
 mod tools;
+mod wheel;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -22,7 +24,7 @@ use crate::tools::Tools;
 enum Chore {
     /// Runs the lints, then every test that needs no GPU.
     Test,
-    /// Runs rustfmt, buf, clippy, ruff and mypy.
+    /// Runs rustfmt, actionlint, buf, clippy, ruff and mypy.
     Lint,
     /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
     Cluster(cluster::Options),
@@ -34,8 +36,10 @@ enum Chore {
     GatewayBench(load::Options),
     /// Measures what a server spends on requests ten times the usual size, and on refusals.
     ScalingBench(load::Options),
-    /// Builds a release archive with the binary, the manual and shell completions.
+    /// Builds a release: the wheel, and an archive with the binary, the manual and completions.
     Dist(dist::Options),
+    /// Builds both images on a base made by debootstrap, and runs the chart's pods in them.
+    ImageTest(image::Options),
     /// Packs the checks that need a GPU into one archive, for a host with no cargo or network.
     GpuTest(gpu_test::Options),
     /// Runs a command with the tools at hand, such as `cargo test -p baton-tests`.
@@ -62,7 +66,7 @@ fn run(chore: Chore) -> Result<()> {
             let tools = Tools::install()?;
             check::lint(&tools)?;
             check::test(&tools)?;
-            dist::pack_debug_build()?;
+            dist::try_debug_build()?;
             load::short_soak()?;
             load::short_load_test()
         }
@@ -73,6 +77,7 @@ fn run(chore: Chore) -> Result<()> {
         Chore::GatewayBench(options) => load::gateway_bench(options),
         Chore::ScalingBench(options) => load::scaling_bench(options),
         Chore::Dist(options) => dist::pack(options),
+        Chore::ImageTest(options) => image::test(options),
         Chore::GpuTest(options) => gpu_test::pack(options),
         Chore::Exec { program, args } => shell::run(Tools::install()?.command(program).args(args)),
     }

@@ -1,11 +1,12 @@
 //! Finds the repository's folders and runs programs.
 
-use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The root of the repository.
 pub fn root() -> &'static Path {
@@ -47,6 +48,36 @@ pub fn output(command: &mut Command) -> Result<String> {
     let output = output.with_context(|| format!("cannot start `{line}`"))?;
     ensure!(output.status.success(), "`{line}` failed ({})", output.status);
     Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
+}
+
+/// The programs that cargo has built, each with the name of its target.
+pub struct Programs(Vec<(String, PathBuf)>);
+
+impl Programs {
+    pub fn get(&self, target: &str) -> Result<&Path> {
+        let found = self.0.iter().find(|(name, _)| name == target);
+        Ok(&found.with_context(|| format!("cargo built no {target}"))?.1)
+    }
+}
+
+/// Runs cargo with `args`, which are split at spaces.
+pub fn build(args: &str) -> Result<Programs> {
+    let format = "--message-format=json-render-diagnostics";
+    let messages = output(command("cargo").args(args.split_whitespace()).arg(format))?;
+    let program = |line| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
+    };
+    Ok(Programs(messages.lines().filter_map(program).collect()))
+}
+
+/// Makes `folder`, or empties it, and returns it.
+pub fn empty_folder(folder: PathBuf) -> Result<PathBuf> {
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
 }
 
 /// Follows links, of which a Hugging Face snapshot is made.

@@ -11,6 +11,7 @@ use crate::shell::{command, output, root, run, target_dir};
 
 /// Programs that the checks start, each with the conda-forge package that has it.
 const PROGRAMS: &[(&str, &str)] = &[
+    ("actionlint", "actionlint"),
     ("buf", "buf"),
     ("etcd", "etcd"),
     ("grpcurl", "grpcurl"),
@@ -29,10 +30,9 @@ impl Tools {
     /// Installs whatever is missing; with everything in place this needs no network.
     pub fn install() -> Result<Self> {
         let home = target_dir()?.join("tools");
-        let venv = home.join("python");
-        install_python_packages(&venv)?;
+        let python = python("python", "xtask/requirements.txt")?;
 
-        let mut folders = vec![venv.join("bin")];
+        let mut folders = vec![python.with_file_name("")];
         for (program, package) in PROGRAMS {
             if !is_on_path(program) {
                 folders.push(install_program(program, package, &home.join(program))?);
@@ -43,7 +43,7 @@ impl Tools {
         }
         Ok(Self {
             path: prepend(folders, "PATH")?,
-            library_path: prepend(vec![nvrtc_folder(&venv)?], "LD_LIBRARY_PATH")?,
+            library_path: prepend(vec![nvrtc_folder(&python)?], "LD_LIBRARY_PATH")?,
         })
     }
 
@@ -63,27 +63,29 @@ pub fn program(name: &str) -> Result<PathBuf> {
     Ok(install_program(name, name, &target_dir()?.join("tools").join(name))?.join(name))
 }
 
-fn install_python_packages(venv: &Path) -> Result<()> {
-    let requirements = root().join("xtask/requirements.txt");
+/// Finds or makes the environment `name` with these requirements, and returns its interpreter.
+pub fn python(name: &str, requirements: &str) -> Result<PathBuf> {
+    let (venv, requirements) = (target_dir()?.join("tools").join(name), root().join(requirements));
     // Written last, so that an interrupted install starts over. A venv cannot be moved, so its
     // path is part of what must match.
     let receipt = venv.join("installed.txt");
     let wanted = format!("{}\n{}", venv.display(), fs::read_to_string(&requirements)?);
     let python = venv.join("bin/python");
     if python.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
-        return Ok(());
+        return Ok(python);
     }
-    run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(venv))
+    run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv))
         .context("the checks need Python 3.11 or later with its venv module (python3-venv)")?;
     let install = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r"];
-    run(Command::new(python).args(install).arg(requirements))?;
-    Ok(fs::write(receipt, wanted)?)
+    run(Command::new(&python).args(install).arg(requirements))?;
+    fs::write(receipt, wanted)?;
+    Ok(python)
 }
 
 /// Where the NVRTC wheel keeps its libraries, with which kernels compile without a GPU.
-fn nvrtc_folder(venv: &Path) -> Result<PathBuf> {
+fn nvrtc_folder(python: &Path) -> Result<PathBuf> {
     let script = "import sysconfig; print(sysconfig.get_path('platlib'))";
-    let packages = output(Command::new(venv.join("bin/python")).args(["-c", script]))?;
+    let packages = output(Command::new(python).args(["-c", script]))?;
     Ok(Path::new(&packages).join("nvidia/cu13/lib"))
 }
 
