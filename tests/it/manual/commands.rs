@@ -19,6 +19,7 @@ const GUIDE: &[(&str, &[&str])] = &[
     (
         "get-started",
         &[
+            "compiles kernels",
             "ready at http://127.0.0.1:8000/v1",
             "tool_call_parser=\"hermes\"",
             "Paris",
