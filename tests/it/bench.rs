@@ -182,6 +182,7 @@ async fn a_mistake_is_named_before_any_load_is_sent() {
         (format!("{grpc} --turns 100"), "the context holds 8192"),
         (format!("{grpc} --workload few,documents"), "leave documents out"),
         (format!("{grpc} --workload few,agents --prompt-tokens 8"), "run agents on its own"),
+        (format!("{grpc} --workload few --conversations 7"), "must be at least 8"),
         (format!("{grpc} --extra-body {{}}"), "--api openai"),
         (format!("{grpc} --start-at {earlier}"), "--start-at was"),
         (format!("{grpc} --json missing/run.json"), "existing folder"),

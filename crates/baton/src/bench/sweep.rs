@@ -48,7 +48,7 @@ impl<T: Target> Sweep<'_, T> {
         let (args, schedule) = (self.args, self.args.load.schedule(self.args.load.conversations));
         let workload = args.workload.resize(Workload::default());
         let workload = self.fit(workload, "lower --turns or the lengths")?;
-        let levels = args.load.loads(None).levels(&workload)?;
+        let levels = self.levels(&args.load.loads(None), &workload)?;
         self.begin_run(label, workload, args.goal.goal(Goal::default()));
         for load in levels {
             if let Some(first) = args.load.start_at {
@@ -72,7 +72,7 @@ impl<T: Target> Sweep<'_, T> {
                 format!("{label}: {}{}", named.name, if is_standard { "" } else { ", resized" });
             let remedy = format!("leave {} out of --workload, or lower its lengths", named.name);
             named.workload = self.fit(named.workload, &remedy)?;
-            runs.push((label, named.loads.levels(&named.workload)?, named));
+            runs.push((label, self.levels(&named.loads, &named.workload)?, named));
         }
         let open = runs.iter().filter(|(.., named)| matches!(named.loads, Loads::Rates(_))).count();
         ensure!(
@@ -101,6 +101,17 @@ impl<T: Target> Sweep<'_, T> {
             "a conversation grows to {context} tokens, but the context holds {limit}; {remedy}"
         );
         Ok(self.args.workload.fit(workload, model.vocab_size))
+    }
+
+    fn levels(&self, loads: &Loads, workload: &Workload) -> Result<Vec<Load>> {
+        let (levels, count) = (loads.levels(workload)?, self.args.load.conversations);
+        for &load in &levels {
+            ensure!(
+                !matches!((load, count), (Load::Clients(n), Some(count)) if count < n.into()),
+                "--conversations must be at least {load}, or some clients would have none"
+            );
+        }
+        Ok(levels)
     }
 
     fn begin_run(&mut self, label: String, workload: Workload, goal: Goal) {
