@@ -88,7 +88,8 @@ async fn take_turn(
     history: &mut Vec<u32>,
     new: u32,
 ) -> u32 {
-    let (known, turn) = (history.len() as u32, seeded(fresh(new, 21)));
+    // The answer is so long that the next turn needs the snapshot at its end, and not the prompt's.
+    let (known, turn) = (history.len() as u32, seeded(fresh(new, 69)));
     history.extend(prompt_of(&turn));
     let input = Some(Input::Tokens(Tokens { ids: history.clone() }));
     let want = answer(reference, &GenerateRequest { input, ..turn.clone() }).await;
