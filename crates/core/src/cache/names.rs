@@ -79,6 +79,12 @@ impl PageChain {
         }
         Some(self.hashes[index + 1])
     }
+
+    /// How many of the pages that both have named so far are the same.
+    pub(crate) fn common_pages(&self, other: &Self) -> usize {
+        let names = self.hashes[1..].iter().zip(&other.hashes[1..]);
+        names.take_while(|(own, theirs)| own == theirs).count()
+    }
 }
 
 /// The names of all full pages of `request`.

@@ -76,10 +76,11 @@ impl StateBlocks {
         self.only_prefills.then_some(self.prompt_end)
     }
 
-    /// The snapshots that it means to enter into the cache.
-    pub fn upcoming(&self) -> impl Iterator<Item = Snapshot> {
-        let in_flight = self.held.iter().map(|held| held.snapshot);
-        in_flight.filter(|next| next.blocks > self.collected).chain(self.planned.iter().copied())
+    /// Where it means to enter snapshots into the cache.
+    pub fn upcoming(&self) -> impl Iterator<Item = usize> {
+        let in_flight = self.held.iter().map(|held| held.snapshot.blocks);
+        let planned = self.planned.iter().map(|next| next.blocks);
+        in_flight.filter(|&blocks| blocks > self.collected).chain(planned)
     }
 
     /// Whether a snapshot at `later` is worth its memory to whoever could resume at `earlier`.

@@ -10,6 +10,8 @@ use crate::{
 /// within this many blocks, or within this part of the window.
 const PROMPT_END_BLOCKS_MIN: usize = 2;
 const PROMPT_END_WINDOW_PARTS: usize = 4;
+/// Fewer blocks take less time to compute than to wait for.
+const AWAITED_BLOCKS_MIN: usize = 2;
 
 /// Pages of one group that hold `positions` positions.
 fn pages_for(positions: u32) -> usize {
@@ -93,6 +95,8 @@ pub(crate) struct PageTables {
     resume_points: ResumePoints,
     /// Whether it does without the last block that the cache has for it, if it can resume before that.
     pub recomputes_last_hit: bool,
+    /// The blocks that it has in common with a running sequence, which may not be cached yet.
+    pub shared_with_running: usize,
 }
 
 impl PageTables {
@@ -108,6 +112,7 @@ impl PageTables {
             chain,
             resume_points: ResumePoints { prompt_end, fork: None },
             recomputes_last_hit: false,
+            shared_with_running: 0,
         }
     }
 
@@ -151,14 +156,13 @@ impl PageTables {
     }
 
     fn hit(&mut self, pool: &KvPool, groups: &CacheGroups, reusable: &[TokenId]) -> Hit {
+        let hit_max = self.within_hit_max(reusable.len() / PAGE_TOKENS);
         let mut is_cached =
             |kind, index| find(&mut self.chain, pool, reusable, kind, index).is_some();
         let in_full_groups = groups
             .has_full()
             .then(|| (0..).take_while(|&index| is_cached(CacheKind::Full.into(), index)).count());
-        let limit = in_full_groups.unwrap_or(reusable.len() / PAGE_TOKENS);
-        let limit =
-            self.state.as_ref().and_then(StateBlocks::hit_max).map_or(limit, |max| max.min(limit));
+        let limit = in_full_groups.map_or(hit_max, |blocks| blocks.min(hit_max));
         let mut blocks = groups.longest_hit(limit, &mut is_cached);
         if self.recomputes_last_hit
             && let Some(shorter) = blocks.checked_sub(1)
@@ -169,21 +173,46 @@ impl PageTables {
         Hit { blocks, in_full_groups }
     }
 
-    /// Whether one of `upcoming` would spare it enough of `reusable` to be worth waiting for.
-    pub fn awaits_snapshot(
+    /// Names all full blocks of `tokens`. Returns how many of them the cache may supply, given that
+    /// only the first `reusable` tokens may come from there.
+    pub fn name_blocks(&mut self, tokens: &[TokenId], reusable: usize) -> usize {
+        if let Some(chain) = &mut self.chain {
+            chain.get(tokens, (tokens.len() / PAGE_TOKENS).saturating_sub(1));
+        }
+        self.within_hit_max(reusable / PAGE_TOKENS)
+    }
+
+    fn within_hit_max(&self, blocks: usize) -> usize {
+        self.state.as_ref().and_then(StateBlocks::hit_max).map_or(blocks, |max| max.min(blocks))
+    }
+
+    /// Among the blocks that both have named.
+    pub fn common_blocks(&self, other: &Self) -> usize {
+        let chains = self.chain.as_ref().zip(other.chain.as_ref());
+        chains.map_or(0, |(own, theirs)| own.common_pages(theirs))
+    }
+
+    /// The longest hit, up to `limit` blocks, that it has yet to bring into the cache.
+    pub fn upcoming(&self, limit: usize) -> Option<usize> {
+        match &self.state {
+            Some(state) => state.upcoming().filter(|&blocks| blocks <= limit).max(),
+            None => (self.offered < limit).then_some(limit),
+        }
+    }
+
+    /// Whether a hit of `blocks` would spare it enough of `reusable` to be worth waiting for.
+    pub fn gains_by_waiting(
         &mut self,
         pool: &KvPool,
         groups: &CacheGroups,
         reusable: &[TokenId],
-        upcoming: impl Iterator<Item = Snapshot>,
+        blocks: usize,
     ) -> bool {
-        let is_own =
-            |next: &Snapshot| snapshot(&mut self.chain, reusable, next.blocks) == Some(*next);
-        let Some(best) = upcoming.filter(is_own).map(|next| next.blocks).max() else {
-            return false;
-        };
-        let hit = self.hit(pool, groups, reusable);
-        self.state.as_ref().is_some_and(|state| state.is_worth_keeping(hit.blocks, best))
+        let now = self.hit(pool, groups, reusable).blocks;
+        match &self.state {
+            Some(state) => state.is_worth_keeping(now, blocks),
+            None => blocks >= now + AWAITED_BLOCKS_MIN,
+        }
     }
 
     /// Takes the pages for a prefill to `positions`, from the cache as far as it has the first
@@ -228,13 +257,14 @@ impl PageTables {
             table.blocks = blocks.expect("the pool has the pages that it counted");
             table.first = table.set.first_held(hit.blocks);
         }
+        let fork = hit.in_full_groups.map(|blocks| blocks.max(self.shared_with_running));
         if let Some(state) = &mut self.state {
             let redone = usize::from(self.recomputes_last_hit);
-            let fork = hit.in_full_groups.map(|blocks| blocks.saturating_sub(redone));
+            let fork = fork.map(|blocks| blocks.saturating_sub(redone));
             state.start(pool, resumed, fork, |blocks| snapshot(&mut self.chain, tokens, blocks));
         }
         self.reserve(pool, positions);
-        (self.offered, self.resume_points.fork) = (hit.blocks, hit.in_full_groups);
+        (self.offered, self.resume_points.fork) = (hit.blocks, fork);
         Some((hit.blocks * PAGE_TOKENS) as u32)
     }
 

@@ -8,6 +8,7 @@ mod preemption;
 mod prefill;
 mod queue;
 mod sequence;
+mod sharing;
 mod slots;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -69,6 +70,8 @@ pub struct DecodeFirstScheduler {
     short_of_pages: Option<Turn>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
     outputs: Vec<RequestOutput>,
+    /// How many have had their prefill planned.
+    steps: u64,
     arrivals: u64,
     preemptions: u64,
     yields: u64,
@@ -97,6 +100,7 @@ impl DecodeFirstScheduler {
             short_of_pages: None,
             in_flight: VecDeque::new(),
             outputs: Vec::new(),
+            steps: 0,
             arrivals: 0,
             preemptions: 0,
             yields: 0,

@@ -33,10 +33,19 @@ struct PrefillCandidates {
     borrowable: usize,
 }
 
+/// What becomes of a waiting sequence that is offered a slot.
+enum Admission {
+    Prefills(SlotId),
+    /// It waits for its prefix, and the next in line may go ahead.
+    AwaitsPages,
+    Refused,
+}
+
 impl DecodeFirstScheduler {
     /// `plan` has its decodes.
     pub(super) fn plan_prefill(&mut self, plan: &mut StepPlan) {
-        self.short_of_pages = None;
+        (self.steps, self.short_of_pages) = (self.steps + 1, None);
+        self.recall_deferred();
         let mut shares = self.tenant_shares();
         shares.retain(TenantShare::wants_prefill);
         let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
@@ -107,6 +116,7 @@ impl DecodeFirstScheduler {
             return Budget::default();
         }
         let cost = sequence.launch_chunk(slot, Budget { tokens, ..budget }, &self.pool, plan);
+        sequence.served_at = self.steps;
         self.prefill_tokens += u64::from(cost.tokens);
         if sequence.tables.state.as_ref().is_some_and(StateBlocks::is_at_snapshot) {
             self.leave_snapshot(slot, candidates.headroom);
@@ -133,12 +143,17 @@ impl DecodeFirstScheduler {
     fn first_in_turn(&mut self, candidates: &mut PrefillCandidates) -> Option<SlotId> {
         let running =
             candidates.share.prefilling.iter().copied().min_by_key(|&slot| self.slots[slot].turn);
-        if let Some(turn) = self.queue.first_of(candidates.share.tenant)
+        while let Some(turn) = self.queue.first_of(candidates.share.tenant)
             && running.is_none_or(|slot| turn < self.slots[slot].turn)
-            && let Some(slot) = self.admit(turn, candidates)
         {
-            candidates.share.prefilling.push(slot);
-            return Some(slot);
+            match self.admit(turn, candidates) {
+                Admission::Prefills(slot) => {
+                    candidates.share.prefilling.push(slot);
+                    return Some(slot);
+                }
+                Admission::AwaitsPages => {}
+                Admission::Refused => break,
+            }
         }
         running
     }
@@ -151,22 +166,25 @@ impl DecodeFirstScheduler {
     ) -> Option<SlotId> {
         let running =
             candidates.share.prefilling.last().map(|&slot| ShortestFirst::of(&self.slots[slot]));
-        let waiting = self.queue.shortest_of(candidates.share.tenant);
-        waiting
-            .filter(|&key| running.is_none_or(|other| key < other))
-            .filter(|key| budget.tokens_for(self.queue.get_mut(key.turn).is_long) > 0)
-            .and_then(|key| self.admit(key.turn, candidates))
-            .or_else(|| candidates.share.prefilling.pop())
+        while let Some(key) = self.queue.shortest_of(candidates.share.tenant)
+            && running.is_none_or(|other| key < other)
+            && budget.tokens_for(self.queue.get_mut(key.turn).is_long) > 0
+        {
+            match self.admit(key.turn, candidates) {
+                Admission::Prefills(slot) => return Some(slot),
+                Admission::AwaitsPages => {}
+                Admission::Refused => break,
+            }
+        }
+        candidates.share.prefilling.pop()
     }
 
-    fn admit(&mut self, turn: Turn, candidates: &mut PrefillCandidates) -> Option<SlotId> {
+    fn admit(&mut self, turn: Turn, candidates: &mut PrefillCandidates) -> Admission {
         if !candidates.admits || candidates.share.new_slots == 0 {
-            return None;
+            return Admission::Refused;
         }
-        // Requests that come together, as the answers to one prompt do, compute their prefix once.
-        let upcoming = self.slots.iter().flat_map(|(_, running)| running.upcoming_snapshots());
-        if self.queue.get_mut(turn).awaits_snapshot(&self.pool, &self.groups, upcoming) {
-            return None;
+        if self.defer_if_shared(turn) {
+            return Admission::AwaitsPages;
         }
         let kept =
             if self.config.reserve_kv { self.kept_beside_holds(turn) } else { candidates.headroom };
@@ -174,15 +192,16 @@ impl DecodeFirstScheduler {
             candidates.admits = false;
             self.short_of_pages = Some(turn);
             self.note_turned_away(turn);
-            return None;
+            return Admission::Refused;
         }
         let mut sequence = self.queue.admit(turn);
+        sequence.served_at = self.steps;
         candidates.share.new_slots -= 1;
         candidates.headroom += usize::from(sequence.may_grow()) * self.groups.count();
         self.outputs.extend(sequence.start());
         let id = sequence.id;
         let slot = self.slots.insert(sequence);
         self.places.insert(id, Place::Running(slot));
-        Some(slot)
+        Admission::Prefills(slot)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::sequence::{Sequence, Turn};
+use super::sharing::Awaited;
 use crate::{Backlog, TenantId};
 
 /// A tenant whose next request has a `priority` above zero lets this many others go first. The
@@ -25,7 +26,7 @@ impl ShortestFirst {
     }
 }
 
-/// One tenant's sequences that are not paused. It is never empty.
+/// One tenant's sequences that are neither paused nor deferred. It is never empty.
 #[derive(Debug, Default)]
 pub(super) struct TenantQueue {
     by_turn: BTreeSet<Turn>,
@@ -54,8 +55,9 @@ impl TenantQueue {
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    /// Paused ones too, which are in no tenant's queue.
+    /// Paused and deferred ones too, which are in no tenant's queue.
     sequences: BTreeMap<Turn, (ShortestFirst, Box<Sequence>)>,
+    deferred: BTreeMap<Turn, Awaited>,
     tenants: BTreeMap<TenantId, TenantQueue>,
     tokens: u64,
     admissions: u64,
@@ -67,8 +69,18 @@ impl Queue {
     }
 
     pub fn paused(&self) -> u32 {
-        let unpaused: usize = self.tenants.values().map(TenantQueue::requests).sum();
-        (self.sequences.len() - unpaused) as u32
+        let in_line: usize = self.tenants.values().map(TenantQueue::requests).sum();
+        (self.sequences.len() - in_line - self.deferred.len()) as u32
+    }
+
+    pub fn deferred(&self) -> impl Iterator<Item = (Turn, Awaited)> {
+        self.deferred.iter().map(|(&turn, &awaited)| (turn, awaited))
+    }
+
+    /// The sequence keeps its turn, but is passed over until it is removed or paused.
+    pub fn defer(&mut self, turn: Turn, awaited: Awaited) {
+        self.pause(turn);
+        self.deferred.insert(turn, awaited);
     }
 
     pub fn tenants(&self) -> impl Iterator<Item = (TenantId, &TenantQueue)> {
@@ -111,6 +123,7 @@ impl Queue {
 
     /// The sequence keeps its turn, but is passed over until it is resumed.
     pub fn pause(&mut self, turn: Turn) {
+        self.deferred.remove(&turn);
         let key = self.sequences[&turn].0;
         let Some(queue) = self.tenants.get_mut(&turn.tenant) else { return };
         if queue.by_turn.remove(&turn) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use crate::cache::{KvPool, PageTables, Snapshot, StateBlocks};
+use crate::cache::{KvPool, PageTables};
 use crate::{
     CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
     TenantId, TokenId,
@@ -75,7 +75,9 @@ pub(super) struct Sequence {
     pub is_long: bool,
     /// Counts the times that any sequence has taken a slot, up to this one's latest.
     pub admission: u64,
-    /// Where its first row since then started.
+    /// The scheduler's count of steps when it last took a slot or got a chunk.
+    pub served_at: u64,
+    /// Where its first row in this slot started.
     pub inherited: Option<u32>,
     /// The prompt positions whose logits have yet to score the token after them.
     unscored: Range<u32>,
@@ -113,6 +115,7 @@ impl Sequence {
             expected_hits: 0,
             is_long: false,
             admission: 0,
+            served_at: 0,
             inherited: None,
             unscored: 0..if request.prompt_logprobs { request.prompt_len - 1 } else { 0 },
             set_up: false,
@@ -199,20 +202,23 @@ impl Sequence {
         self.is_long = unpaced_tokens_max.is_some_and(|max| self.tokens_to_compute() > max);
     }
 
-    /// The snapshots that it means to enter into the cache.
-    pub fn upcoming_snapshots(&self) -> impl Iterator<Item = Snapshot> {
-        self.tables.state.iter().flat_map(StateBlocks::upcoming)
+    /// Names its blocks, so that they can be compared. Returns how many the cache may supply.
+    pub fn name_blocks(&mut self) -> usize {
+        let reusable = self.reusable();
+        self.tables.name_blocks(&self.request.tokens, reusable)
     }
 
-    /// Whether it had better resume from one of `upcoming` than start now.
-    pub fn awaits_snapshot(
-        &mut self,
-        pool: &KvPool,
-        groups: &CacheGroups,
-        upcoming: impl Iterator<Item = Snapshot>,
-    ) -> bool {
+    /// Whether others can count on its prefill as `step` is planned. A prompt that is being scored
+    /// advances by only a few tokens a step.
+    pub fn makes_headway(&self, step: u64) -> bool {
+        let is_served = self.rows_in_flight > 0 || self.served_at + 1 >= step;
+        is_served && self.phase != Phase::Ended && self.unscored.is_empty()
+    }
+
+    /// Whether it had better resume after `blocks` later than start now.
+    pub fn gains_by_waiting(&mut self, pool: &KvPool, groups: &CacheGroups, blocks: usize) -> bool {
         let reusable = &self.request.tokens[..self.reusable()];
-        self.tables.state.is_some() && self.tables.awaits_snapshot(pool, groups, reusable, upcoming)
+        self.tables.gains_by_waiting(pool, groups, reusable, blocks)
     }
 
     /// Takes the full groups' pages for all known tokens, and the other groups' for a window and a chunk.

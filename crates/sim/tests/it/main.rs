@@ -8,6 +8,7 @@ mod limits;
 mod lockstep;
 mod order;
 mod overload;
+mod sharing;
 mod simulation;
 mod speculation;
 mod states;

@@ -70,6 +70,16 @@ fn several_answers_to_one_prompt_wait_for_its_snapshot() {
 }
 
 #[test]
+fn users_who_arrive_together_compute_their_system_prompt_twice() {
+    for setup in both_depths(hybrid(2000)) {
+        let mut rig = Rig::new(&setup);
+        let ids = ['A', 'B', 'C', 'D'].map(|x| submit(&mut rig, prompt(&[('S', 330), (x, 40)])));
+        rig.drain();
+        assert_eq!(ids.map(|id| rig.got(id).cached_tokens), [0, 0, 320, 320]);
+    }
+}
+
+#[test]
 fn a_paused_request_goes_on_from_its_latest_state() {
     let mut rig = Rig::new(&hybrid(1000));
     let id = submit(&mut rig, request('A', 100, 400));
