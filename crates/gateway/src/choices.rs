@@ -1,6 +1,7 @@
 //! Several answers to one request: `n` for each of its prompts.
 //!
-//! Each is a request of its own to the rest of the pipeline, so each is routed and moved alone.
+//! Each is a request of its own to the rest of the pipeline, so each is moved alone. The answers to
+//! one prompt prefer one worker, which computes that prompt once.
 
 use std::mem;
 use std::pin::Pin;

@@ -13,6 +13,7 @@ use crate::Error;
 use crate::fleet::Fleet;
 use crate::link::{Attempt, Event, Link, Submission, SubmitError};
 use crate::model::Model;
+use crate::siblings::Siblings;
 
 /// How often a suspect looks whether its worker has emptied.
 const ALONE_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -25,6 +26,8 @@ pub struct Dispatcher {
     pub fleet: Arc<Fleet>,
     pub model: Arc<Model>,
     pub affinity: Option<AffinityKey>,
+    /// `None` for a request with one answer.
+    pub siblings: Option<Arc<Siblings>>,
     pub deadline: Option<Instant>,
     /// Whether workers come and go, so that waiting for one makes sense.
     pub in_cluster: bool,
@@ -148,8 +151,12 @@ impl Dispatcher {
             max_model_len: card.max_model_len,
             class,
             affinity: self.affinity,
+            sibling: self.siblings.as_deref().and_then(Siblings::worker),
             retries: &self.retries,
         })?;
+        if let Some(siblings) = &self.siblings {
+            siblings.went_to(ticket.worker());
+        }
         let worker = router.get(ticket.worker()).expect("it was just chosen");
         let (link, class) = (worker.attached.link.clone(), worker.profile().numerics_class.clone());
         Some((Reservation { fleet: self.fleet.clone(), ticket: Some(ticket) }, link, class))

@@ -28,6 +28,7 @@ mod prepare;
 mod reasoning;
 mod request;
 mod sessions;
+mod siblings;
 mod tenant;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -9,9 +9,9 @@ use baton_core::Request;
 use baton_proto::v1;
 use baton_telemetry::Span;
 
-use crate::metrics::vllm::Siblings;
 use crate::metrics::{Answered, ModelMetrics};
 use crate::prepare::{check_request_id, new_request_id};
+use crate::siblings::Siblings;
 use crate::{Chunk, Error, ErrorKind, Finish, FinishReason, GenerateRequest, Prompt, Usage};
 
 /// The target of the lines about single requests, for `--log-level`.
@@ -22,7 +22,7 @@ pub struct Observation {
     pub span: Span,
     /// The unknown model's until the request has one, since a client may give any name.
     model: Arc<ModelMetrics>,
-    siblings: Arc<Siblings>,
+    pub siblings: Arc<Siblings>,
     request_id: String,
     pub arrived: Instant,
     worker: String,
@@ -139,7 +139,7 @@ impl Observation {
             prefill: first_token.saturating_sub(self.prepared + queue),
             decode: duration - first_token,
         });
-        self.siblings.answered(&self.model, completion_tokens);
+        self.siblings.tally.answered(&self.model, completion_tokens);
     }
 
     /// No worker has accepted the request. Its front logs that, as it does its own refusals.

@@ -2,7 +2,7 @@
 
 use baton_core::{PAGE_TOKENS, PageHash, Request, page_names};
 
-use crate::{AffinityKey, Worker};
+use crate::{AffinityKey, Worker, WorkerId};
 
 /// A key leaves its worker when that has this many times its share of the requests...
 const LOAD_FACTOR: f64 = 1.25;
@@ -47,6 +47,23 @@ impl<'a> PageNames<'a> {
         let tokens = self.request.tokens.len();
         if cached * PREFIX_PARTS_MAX < tokens { tokens } else { tokens - cached }
     }
+
+    /// The prompt tokens that the worker has yet to compute for others, and not for this request too.
+    fn ahead<T>(&mut self, worker: &'a Worker<T>) -> u64 {
+        let pages = self.on(worker);
+        let shared = worker.pages_known(pages).saturating_sub(worker.pages_cached(pages));
+        worker.prefill_tokens.saturating_sub((shared * PAGE_TOKENS) as u64)
+    }
+}
+
+/// The worker `id`, unless the request would have to queue there and not elsewhere.
+pub(crate) fn beside_sibling<'a, T>(
+    workers: &[&'a Worker<T>],
+    id: WorkerId,
+) -> Option<&'a Worker<T>> {
+    let has_slot = |worker: &&Worker<T>| worker.requests() < worker.profile.limits.max_num_seqs;
+    let sibling = workers.iter().copied().find(|worker| worker.id == id)?;
+    (has_slot(&sibling) || !workers.iter().any(has_slot)).then_some(sibling)
 }
 
 /// The first worker in the key's own order that is not overloaded.
@@ -74,7 +91,7 @@ pub(crate) fn by_cost<'a, T>(
     workers.iter().copied().min_by_key(|worker| {
         let requests = u64::from(worker.requests());
         let queued = (requests + 1).saturating_sub(worker.profile.limits.max_num_seqs.into());
-        let load = worker.prefill_tokens + requests * RUNNING_COST + queued * QUEUED_COST;
+        let load = pages.ahead(worker) + requests * RUNNING_COST + queued * QUEUED_COST;
         (pages.uncached(worker) as u64 + load, worker.last_miss, salt.score(worker.key))
     })
 }

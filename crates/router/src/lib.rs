@@ -6,7 +6,8 @@
 //! the smallest among its workers, so that any of them can take over.
 //!
 //! The pages of a request that has just been sent count as cached, so a burst with one prefix
-//! computes it once. A prefix counts as far as every cache group of the worker can resume.
+//! computes it once. A prefix counts as far as every cache group of the worker can resume. The
+//! answers to one prompt stay together while their worker has slots.
 
 mod affinity;
 mod choice;

@@ -25,6 +25,8 @@ pub struct Query<'a> {
     pub max_model_len: u32,
     pub class: Class<'a>,
     pub affinity: Option<AffinityKey>,
+    /// The worker that has another answer to the same prompt.
+    pub sibling: Option<WorkerId>,
     pub retries: &'a Retries,
 }
 
@@ -153,8 +155,10 @@ impl<T> Router<T> {
         // Even a full worker is asked if all are, since it may have room for this tenant.
         prefer(&mut workers, |worker| worker.check_room(request).is_ok());
         let mut pages = PageNames::new(request);
+        let beside_sibling = query.sibling.and_then(|id| choice::beside_sibling(&workers, id));
         let chosen = match query.affinity {
             _ if suspect => choice::emptiest(&workers),
+            _ if beside_sibling.is_some() => beside_sibling,
             Some(key) => choice::by_key(&workers, key),
             None => choice::by_cost(&workers, &mut pages, self.salt),
         };

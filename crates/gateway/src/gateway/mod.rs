@@ -22,10 +22,10 @@ use crate::dial::Dialer;
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
 use crate::metrics::Metrics;
-use crate::metrics::vllm::Siblings;
 use crate::model::Model;
 use crate::observation::Observation;
 use crate::prepare::{prepare, request_id};
+use crate::siblings::Siblings;
 use crate::tenant::{ConcurrencyLimits, Tenant};
 use crate::text::Texts;
 use crate::{
@@ -189,6 +189,7 @@ impl Gateway {
             fleet: self.fleet.clone(),
             model: model.clone(),
             affinity,
+            siblings: self.batch.as_ref().map(|_| observation.siblings.clone()),
             deadline,
             in_cluster: self.dialer.is_in_use(),
             retries: Retries::default(),

@@ -102,9 +102,9 @@ impl Requests {
     }
 }
 
-/// The `n` answers to one prompt, which share it. The last to let go counts them as one request.
+/// Counts the `n` answers to one prompt as one request, when it is dropped.
 #[derive(Default)]
-pub struct Siblings(Mutex<Option<Finished>>);
+pub struct AnswerTally(Mutex<Option<Finished>>);
 
 struct Finished {
     model: Arc<ModelMetrics>,
@@ -112,7 +112,7 @@ struct Finished {
     longest: u32,
 }
 
-impl Siblings {
+impl AnswerTally {
     pub fn answered(&self, model: &Arc<ModelMetrics>, tokens: u32) {
         let mut finished = lock(&self.0);
         let none = || Finished { model: model.clone(), answers: 0, longest: 0 };

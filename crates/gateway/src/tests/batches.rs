@@ -1,4 +1,4 @@
-//! Requests with more answers than a limit allows.
+//! Requests with several answers.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use prometheus_client::registry::Registry;
 use tonic::Status;
 
 use super::ask;
+use super::failover::{cluster, join};
 use crate::testing::{ScriptedWorker, soon};
 use crate::{ErrorKind, Fanout, Gateway, Tenant};
 
@@ -31,6 +32,24 @@ async fn a_batch_that_no_queue_could_hold_is_invalid_and_one_that_meets_a_full_q
             tokio::join!(soon(gateway.generate_choices(ask(|_| {}), answers(3))), script);
         assert_eq!(refused.err().unwrap().kind(), want);
     }
+}
+
+#[tokio::test]
+async fn the_answers_to_one_prompt_go_to_one_worker() {
+    let (gateway, mut first) = cluster().await;
+    let mut second = join(&gateway, "second").await;
+    let script = async {
+        let taker = tokio::select! {
+            _ = first.accept() => &mut first,
+            _ = second.accept() => &mut second,
+        };
+        for _ in 1..3 {
+            taker.accept().await;
+        }
+    };
+    let (choices, ()) =
+        tokio::join!(soon(gateway.generate_choices(ask(|_| {}), answers(3))), script);
+    assert_eq!(choices.unwrap().1.openings.len(), 3);
 }
 
 #[tokio::test]

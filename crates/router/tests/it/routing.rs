@@ -11,7 +11,8 @@ use crate::{CONTEXT, profile, router};
 
 pub fn query<'a>(request: &'a Request, retries: &'a Retries) -> Query<'a> {
     let (model, fingerprint, max_model_len) = ("model", "v1", CONTEXT);
-    Query { request, model, fingerprint, max_model_len, class: Class::Any, affinity: None, retries }
+    let (class, affinity, sibling) = (Class::Any, None, None);
+    Query { request, model, fingerprint, max_model_len, class, affinity, sibling, retries }
 }
 
 /// The index of the chosen worker, and the ticket.
@@ -80,6 +81,26 @@ fn a_cached_prefix_is_weighed_against_load() {
         let (index, _ticket) = place(&mut router, &Request::new(vec![5; 1024]), None);
         assert_eq!(index == 0, chosen, "{cached} cached, {running} running");
     }
+}
+
+#[test]
+fn requests_that_arrive_together_follow_their_long_prefix() {
+    let (mut router, _) = router(4, 0);
+    let user = |name| Request::new([vec![5; 4000], vec![name; 50]].concat());
+    let chosen: Vec<_> = (10..50).map(|name| place(&mut router, &user(name), None).0).collect();
+    assert_eq!(chosen, [chosen[0]; 40]);
+}
+
+#[test]
+fn the_answers_to_a_prompt_fill_one_worker_before_the_next() {
+    let (mut router, _) = router(3, 0);
+    let (request, retries, mut sibling) = (Request::new(vec![5; 20]), Retries::default(), None);
+    let mut answer = |_| {
+        sibling = Some(router.place(Query { sibling, ..query(&request, &retries) })?.worker());
+        sibling
+    };
+    let chosen: Vec<_> = (0..100).filter_map(&mut answer).collect();
+    assert_eq!(chosen.chunk_by(PartialEq::eq).map(<[_]>::len).collect::<Vec<_>>(), [64, 36]);
 }
 
 #[test]

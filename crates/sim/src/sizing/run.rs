@@ -149,6 +149,7 @@ impl Run {
             max_model_len: CONTEXT,
             class: Class::Any,
             affinity: None,
+            sibling: None,
             retries: &Retries::default(),
         };
         let ticket = self.router.place(query).expect("every worker suits");

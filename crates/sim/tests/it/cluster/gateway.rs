@@ -121,7 +121,16 @@ impl World {
         let Stream { request, retries, fingerprint, affinity, gateway, .. } = &self.streams[index];
         let (model, class, affinity) = ("model", Class::Any, *affinity);
         let max_model_len = self.setup.scheduler.max_model_len;
-        let query = Query { request, model, fingerprint, max_model_len, class, affinity, retries };
+        let query = Query {
+            request,
+            model,
+            fingerprint,
+            max_model_len,
+            class,
+            affinity,
+            sibling: None,
+            retries,
+        };
         self.gateways[*gateway].router.place(query)
     }
 
