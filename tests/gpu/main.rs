@@ -5,3 +5,4 @@ mod handoff;
 mod serving;
 mod speculation;
 mod states;
+mod tiers;

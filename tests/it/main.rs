@@ -35,6 +35,7 @@ mod structured;
 mod telemetry;
 mod terminal_chat;
 mod text;
+mod tiers;
 mod uploads;
 
 use baton_tests::merged;

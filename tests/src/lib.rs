@@ -15,6 +15,7 @@ mod server;
 pub mod source;
 pub mod speculation;
 pub mod states;
+pub mod tiers;
 pub mod usage;
 
 use std::path::Path;

@@ -12,9 +12,9 @@ use crate::Server;
 use crate::groups::Device;
 use crate::handoff::{Counts, PAGE, Pools, SMALL_STEPS, answer, computed, content, fresh, seeded};
 
-const UNCACHED: &str = "--no-enable-prefix-caching";
+pub(crate) const UNCACHED: &str = "--no-enable-prefix-caching";
 
-async fn serve(device: Device, model: &Path, flags: &str) -> Server {
+pub(crate) async fn serve(device: Device, model: &Path, flags: &str) -> Server {
     let gpu = if device == Device::Gpu { "--device cuda:0 --deterministic" } else { "" };
     device.stage("a server is ready", Server::serve(model, &format!("{gpu} {flags}"))).await
 }
@@ -25,20 +25,24 @@ pub async fn state_tokens(server: &Server) -> u32 {
     worker.state_pages.div_ceil(worker.cache_groups.len() as u32) * PAGE
 }
 
-fn prompt_of(request: &GenerateRequest) -> &[u32] {
+pub(crate) fn prompt_of(request: &GenerateRequest) -> &[u32] {
     let Some(Input::Tokens(Tokens { ids })) = &request.input else { panic!("{request:?}") };
     ids
 }
 
 /// A request whose prompt is `history` and then 30 tokens of its own.
-fn after(history: &[u32]) -> GenerateRequest {
+pub(crate) fn after(history: &[u32]) -> GenerateRequest {
     let request = seeded(fresh(30, 20));
     let ids = [history, prompt_of(&request)].concat();
     GenerateRequest { input: Some(Input::Tokens(Tokens { ids })), ..request }
 }
 
 /// Checks the answer of `server` against that of `reference`, and returns its cached tokens.
-async fn cached_tokens(server: &Server, reference: &Server, request: &GenerateRequest) -> u32 {
+pub(crate) async fn cached_tokens(
+    server: &Server,
+    reference: &Server,
+    request: &GenerateRequest,
+) -> u32 {
     let got = server.grpc.generate(request.clone()).await.unwrap();
     let cached_tokens = got.usage.expect("it is complete").cached_tokens;
     assert_eq!(content(got), answer(reference, request).await);

@@ -7,6 +7,7 @@ use baton_hub::HubSettings;
 use baton_loader::{Device, EngineSettings, SpeculativeConfig};
 use clap::{Args, ValueEnum};
 
+use crate::offloading::OffloadingArgs;
 use crate::quantities::{share, tokens};
 
 #[derive(Debug, Args)]
@@ -97,6 +98,9 @@ pub struct EngineArgs {
     #[arg(long)]
     pub no_dependent_launch: bool,
 
+    #[command(flatten)]
+    pub offloading: OffloadingArgs,
+
     /// Set for a prefill or generation worker.
     #[arg(skip)]
     pub hands_off: bool,
@@ -132,6 +136,7 @@ impl EngineArgs {
             kv_cache_tokens: self.kv_cache_tokens,
             reserve_kv: self.reserve_kv,
             prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
+            tiers: self.offloading.settings(),
             speculative_config: self.speculative_config.clone(),
             hands_off: self.hands_off,
             hub: HubSettings::default(),

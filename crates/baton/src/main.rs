@@ -18,6 +18,7 @@ mod lifecycle;
 mod listen;
 mod load;
 mod monitor;
+mod offloading;
 mod overrides;
 mod quantities;
 mod security;

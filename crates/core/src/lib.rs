@@ -5,6 +5,7 @@ mod admission;
 mod agreement;
 mod cache;
 mod config;
+mod copies;
 mod descriptor;
 mod dispatch;
 mod draft_plan;
@@ -25,11 +26,12 @@ pub use admission::{AdmissionController, Overloaded, StepSample};
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{
     BlockKind, CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace,
-    PageChain, PageChanges, PageHash, PoolUsage, page_names,
+    PageChain, PageChanges, PageHash, PoolUsage, Tier, TierConfig, TierStats, page_names,
 };
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
 };
+pub use copies::{BlockPages, CopyEvent, CopyJob};
 pub use descriptor::{BatchExecutionDescriptor, BatchMode};
 pub use dispatch::{
     BatchShape, DispatchTable, MIXED_GRAPH_TOKENS_MAX, capture_list, capture_list_with_trees,

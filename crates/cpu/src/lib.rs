@@ -32,6 +32,7 @@ mod taps;
 
 pub use executor::{CpuExecutor, CpuOptions};
 pub use kv::KvDType;
+pub use memory::available_bytes;
 pub use sampler::{Sampler, logprobs};
 pub use simd::Isa;
 

@@ -92,7 +92,7 @@ impl Arena {
 }
 
 /// Memory that this process could still take, on the machine and in its container.
-pub(crate) fn available_bytes() -> u64 {
+pub fn available_bytes() -> u64 {
     let machine =
         read_field("/proc/meminfo", "MemAvailable:").map_or(FALLBACK_BYTES, |kib| kib << 10);
     let container = CGROUP_FILES.iter().filter_map(|(limit, statistics, used)| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
     DispatchTable, GroupStep, InvalidRequest, Overloaded, Placement, Request, RequestId,
-    RequestLimits, SchedulerConfig, SchedulerStats,
+    RequestLimits, SchedulerConfig, SchedulerStats, TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -13,8 +13,8 @@ use crate::lockstep::Lockstep;
 use crate::masks::Matchers;
 use crate::stepper::Stepper;
 use crate::{
-    DeviceError, Executor, ExecutorInfo, JoinContext, LockstepAction, PageStore, Speculation,
-    SpeculationStats, StepCounts, StepReport, WakePeers,
+    Copier, DeviceError, Executor, ExecutorInfo, JoinContext, LockstepAction, PageStore,
+    Speculation, SpeculationStats, StepCounts, StepReport, WakePeers,
 };
 
 #[derive(Clone, Debug)]
@@ -119,6 +119,13 @@ impl Engine {
         }
         self.info.verification = Some((speculation.info.row_tokens(), speculation.logits_max));
         self.stepper.speculation = Some(speculation);
+        self
+    }
+
+    /// `copier` serves all of `tiers`.
+    pub fn with_tiers(mut self, tiers: Vec<TierConfig>, copier: Box<dyn Copier>) -> Self {
+        tiers.into_iter().for_each(|tier| self.stepper.scheduler.add_tier(tier));
+        self.stepper.copier = Some(copier);
         self
     }
 
@@ -269,9 +276,9 @@ impl Engine {
     }
 
     /// Ends the epoch, if there is one. Every request is dropped with no further output, and so is
-    /// the cache, which the epoch's last steps may have spoilt.
+    /// the pool, which the epoch's last steps may have spoilt.
     pub fn leave(&mut self) -> Result<(), DeviceError> {
-        self.stepper.clear();
+        self.stepper.clear()?;
         let Some(lockstep) = self.lockstep.take() else { return Ok(()) };
         lockstep.abort.fire("this rank has left");
         drop(lockstep);

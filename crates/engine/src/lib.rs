@@ -4,6 +4,7 @@
 mod abort;
 mod collective;
 mod complete;
+mod copier;
 mod drafter;
 mod engine;
 mod executor;
@@ -20,6 +21,7 @@ mod stepper;
 pub use abort::{Abort, ProgressCounter};
 pub use collective::{Collective, Exchange, HostCollective, JoinContext};
 pub use complete::{Completion, EngineError};
+pub use copier::Copier;
 pub use drafter::{Drafter, DrafterInfo, Drafts};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};
 pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_core::{
     BatchExecutionDescriptor, DecodeFirstScheduler, DispatchTable, GroupStep, StepOutput, StepPlan,
@@ -10,11 +11,13 @@ use baton_grammar::Compiler;
 
 use crate::masks::{MaskedRow, Matchers};
 use crate::{
-    DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
+    Copier, DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
 };
 
 /// With this many tokens beyond one a row, a step lasts far longer than it takes to plan the next.
 const LONG_STEP_TOKENS: u32 = 512;
+/// How long a turn that has nothing else to do waits for a copy. A new request may wait as long.
+const COPY_WAIT: Duration = Duration::from_millis(1);
 
 /// What a step needs, alone or in a group.
 pub(crate) struct Stepper {
@@ -32,6 +35,8 @@ pub(crate) struct Stepper {
     /// The masked rows of the latest step, while its sampling waits for the step before it.
     unsampled: Vec<MaskedRow>,
     pub speculation: Option<Speculation>,
+    /// Present if the scheduler has tiers.
+    pub copier: Option<Box<dyn Copier>>,
 }
 
 impl Stepper {
@@ -53,20 +58,42 @@ impl Stepper {
             matchers: Matchers::new(Arc::new(Compiler::new(|| Err("the engine has none".into())))),
             unsampled: Vec::new(),
             speculation: None,
+            copier: None,
         }
     }
 
-    /// Forgets every request, step in flight and cached page.
-    pub fn clear(&mut self) {
+    /// Forgets every request, step in flight and page of the pool.
+    pub fn clear(&mut self) -> Result<(), DeviceError> {
+        while self.scheduler.awaits_copies() {
+            self.exchange_copies(COPY_WAIT)?;
+        }
         self.scheduler.clear();
         self.awaits_long_step = false;
         self.matchers.clear();
         self.unsampled.clear();
         self.speculation.iter_mut().for_each(Speculation::reset);
+        Ok(())
+    }
+
+    /// Starts the loads that the scheduler wants, and tells it of the copies that have ended.
+    fn exchange_copies(&mut self, patience: Duration) -> Result<(), DeviceError> {
+        if let Some(copier) = self.copier.as_mut().filter(|_| self.scheduler.awaits_copies()) {
+            self.scheduler.take_loads().into_iter().for_each(|job| copier.start(job));
+            copier.poll(patience)?.into_iter().for_each(|event| self.scheduler.finish_copy(event));
+        }
+        Ok(())
+    }
+
+    pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
+        self.exchange_copies(Duration::ZERO)?;
+        let plan = self.schedule(executor_is_idle)?;
+        let is_idle = plan.is_none() && executor_is_idle;
+        self.exchange_copies(if is_idle { COPY_WAIT } else { Duration::ZERO })?;
+        Ok(plan)
     }
 
     /// Only a step that is planned while the executor has none in flight can have drafts.
-    pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
+    fn schedule(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
         let Some(speculation) = &mut self.speculation else { return Ok(self.scheduler.schedule()) };
         let executor: &mut dyn Executor = &mut *self.executor;
         speculation.plan(
@@ -119,8 +146,12 @@ impl Stepper {
         self.executor.sample(&self.matchers.masks(masked, &mut self.scheduler, self.vocab_size))
     }
 
-    /// Takes all that has happened since the last report.
+    /// Takes all that has happened since the last report. Its pages are now known to be good, so
+    /// they can be saved.
     pub fn report(&mut self, launch: Option<Launch>) -> StepReport {
+        if let Some(copier) = &mut self.copier {
+            self.scheduler.take_saves().into_iter().for_each(|job| copier.start(job));
+        }
         let outputs = self.matchers.take_outputs(&mut self.scheduler);
         let (pages, pinned) = (self.scheduler.take_page_changes(), self.scheduler.take_pinned());
         StepReport { launch, outputs, pages, pinned }

@@ -9,8 +9,10 @@ mod loader;
 mod quantization;
 mod settings;
 mod speculation;
+mod tiers;
 
 pub use baton_cuda::report as gpu_report;
+pub use baton_tiers::TierSettings;
 pub use device::Device;
 pub use loader::Loader;
 pub use quantization::Quantization;

@@ -12,7 +12,7 @@ use baton_engine::{
 use baton_model::{DraftModel, Model};
 
 use crate::speculation::Method;
-use crate::{Device, EngineSettings, draft_model, limits};
+use crate::{Device, EngineSettings, draft_model, limits, tiers};
 
 type Fingerprint = [u8; 32];
 
@@ -25,6 +25,7 @@ pub struct Loader {
 impl Loader {
     /// Chooses the devices. It needs no model, so a mistake is refused before any download.
     pub fn new(settings: EngineSettings, placements: &[Placement]) -> Result<Self> {
+        tiers::check(&settings)?;
         let devices = Device::choose(&settings, placements.len())?;
         Ok(Self { settings, ranks: devices.into_iter().zip(placements.iter().copied()).collect() })
     }
@@ -52,6 +53,9 @@ impl Loader {
         // Only now is it known that the executors copied the bytes that were hashed.
         model.decoder.files.check_unchanged()?;
         draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
+        // The weights may have taken the memory that the host tier counted on.
+        tiers::check(settings)?;
+        let tiers = tiers::share(&settings.tiers, self.ranks.len());
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),
@@ -64,7 +68,7 @@ impl Loader {
             let engine =
                 self.with_speculation(engine, model, draft.as_ref(), built_for.logits_max());
             report(&engine, built_for.max_model_len, started);
-            Ok(engine)
+            baton_tiers::attach(engine, &tiers)
         };
         executors?.into_iter().map(engine).collect()
     }

@@ -4,6 +4,7 @@ use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 
 use baton_hub::HubSettings;
 use baton_model::DType;
+use baton_tiers::TierSettings;
 
 use crate::{Device, Quantization, SpeculativeConfig};
 
@@ -28,6 +29,8 @@ pub struct EngineSettings {
     pub kv_cache_tokens: Option<NonZeroU64>,
     pub reserve_kv: bool,
     pub prefix_caching: bool,
+    /// For all the ranks of the process together.
+    pub tiers: TierSettings,
     pub speculative_config: Option<SpeculativeConfig>,
     /// Whether it is a prefill or a generation worker.
     pub hands_off: bool,

@@ -99,6 +99,13 @@ impl FakeExecutor {
         }
     }
 
+    /// Forgets every slot and step, and what the pages hold.
+    pub fn wipe(&mut self) {
+        self.pool.wipe();
+        self.slots.fill_with(Slot::default);
+        self.in_flight.clear();
+    }
+
     fn check_limits(&self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) {
         let limits = &self.setup.scheduler;
         assert!(self.in_flight.len() < STEPS_IN_FLIGHT_MAX, "too many steps in flight");

@@ -1,6 +1,7 @@
 //! A fake model and executor, for testing what lies above the `Executor` trait.
 //! Invariant: only tests depend on this crate.
 
+mod copier;
 mod drafter;
 mod executor;
 mod model;
@@ -11,6 +12,7 @@ pub mod sizing;
 mod state;
 mod tables;
 
+pub use copier::FakeTiers;
 pub use drafter::FakeDrafterConfig;
 pub use model::{VOCAB_SIZE, expected};
 pub use rank::RankDevice;

@@ -31,6 +31,10 @@ impl Pages {
         Self { pool: Arc::new(Mutex::new(pool)), loses_sends: setup.loses_sends }
     }
 
+    pub fn wipe(&self) {
+        self.lock().fill([u64::MAX; PAGE_TOKENS]);
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, Vec<Page>> {
         self.pool.lock().unwrap()
     }

@@ -1,11 +1,12 @@
 //! The fake executor as one rank of a group.
 
 use std::collections::VecDeque;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
 use baton_engine::{
-    Collective, DeviceError, Engine, Executor, ExecutorInfo, JoinContext, STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Engine, Executor, ExecutorInfo, JoinContext, PageStore,
+    STEPS_IN_FLIGHT_MAX,
 };
 
 use crate::Setup;
@@ -25,23 +26,18 @@ pub trait RankDevice: Send + 'static {
 
 impl Setup {
     pub fn rank(&self, placement: Placement, device: impl RankDevice) -> Engine {
-        let (setup, model) = (self.clone(), blank(self));
-        let executor = Rank { setup, placement, device, model, in_flight: None };
+        let model = FakeExecutor::new(self, Box::new(|| Ok(())), mpsc::channel().0);
+        let executor = Rank { placement, device, model, in_flight: None };
         self.engine_over(Box::new(executor)).expect("the set-up is valid")
     }
 }
 
 struct Rank<D> {
-    setup: Setup,
     placement: Placement,
     device: D,
     model: FakeExecutor,
     /// Whether each step has rows; present from `join` to `leave`.
     in_flight: Option<VecDeque<bool>>,
-}
-
-fn blank(setup: &Setup) -> FakeExecutor {
-    FakeExecutor::new(setup, Box::new(|| Ok(())), mpsc::channel().0)
 }
 
 impl<D: RankDevice> Executor for Rank<D> {
@@ -74,6 +70,10 @@ impl<D: RankDevice> Executor for Rank<D> {
         Ok(output)
     }
 
+    fn page_store(&self) -> Option<Arc<dyn PageStore>> {
+        self.model.page_store()
+    }
+
     fn placement(&self) -> Placement {
         self.placement
     }
@@ -86,7 +86,7 @@ impl<D: RankDevice> Executor for Rank<D> {
     /// Wipes the pages, so that a scheduler which still trusted them would give wrong tokens.
     fn leave(&mut self) -> Result<(), DeviceError> {
         assert!(self.in_flight.take().is_some(), "it left without having joined");
-        self.model = blank(&self.setup);
+        self.model.wipe();
         self.device.leave()
     }
 }

@@ -12,10 +12,11 @@ use baton_engine::{
     AdmitError, Completion, DeviceError, Engine, EngineConfig, Executor, Speculation,
 };
 
+use crate::copier::FakeCopier;
 use crate::drafter::FakeDrafter;
 use crate::executor::{Device, FakeExecutor};
 use crate::model::mix;
-use crate::{FakeDrafterConfig, VOCAB_SIZE, expected};
+use crate::{FakeDrafterConfig, FakeTiers, VOCAB_SIZE, expected};
 
 /// No test needs more steps than this to drain an engine.
 const DRAIN_STEPS_MAX: usize = 20_000;
@@ -29,6 +30,7 @@ pub struct Setup {
     pub state_pages: usize,
     pub overlap: bool,
     pub drafter_config: Option<FakeDrafterConfig>,
+    pub tiers: Option<FakeTiers>,
     /// Its pairs connect, but nothing that they send arrives.
     pub loses_sends: bool,
 }
@@ -43,6 +45,7 @@ impl Setup {
             state_pages: 0,
             overlap: false,
             drafter_config: None,
+            tiers: None,
             loses_sends: false,
         }
     }
@@ -78,6 +81,11 @@ impl Setup {
             drafter_config.info.nodes_per_draft = 1;
         }
         self
+    }
+
+    /// For half of the seeds, the same with tiers.
+    pub fn with_tiers_from(self, seed: u64) -> Self {
+        Self { tiers: FakeTiers::from_seed(seed, self.kv_pages), ..self }
     }
 
     /// The groups as its scheduler sees them.
@@ -129,7 +137,10 @@ impl Setup {
             fingerprint: "fake-model".into(),
             overlap: self.overlap,
         };
-        let engine = Engine::new(executor, config)?;
+        let mut engine = Engine::new(executor, config)?;
+        if let Some((tiers, pool)) = self.tiers.zip(engine.page_store()) {
+            engine = engine.with_tiers(tiers.configs(), Box::new(FakeCopier::new(tiers, pool)));
+        }
         let Some(drafter_config) = self.drafter_config else { return Ok(engine) };
         let drafter = Box::new(FakeDrafter::new(drafter_config, engine.limits().max_model_len));
         Ok(engine.with_speculation(Speculation::new(
@@ -284,11 +295,16 @@ impl Rig {
     }
 
     fn check_cache(&mut self, changes: PageChanges) {
-        // The snapshot of a preempted request can come and go within one step.
+        // The snapshot of a preempted request can come and go within one step, and a block can be
+        // reported by both the pool and a tier.
         let has_state = self.engine.info().executor.state_pages > 0;
-        let mut lost = changes.lost.iter();
-        assert!(lost.all(|page| self.cached.remove(page) || has_state), "lost an unknown page");
-        assert!(changes.gained.iter().all(|&page| self.cached.insert(page)), "gained a page twice");
+        let has_tiers = self.engine.stats().tiers.iter().any(Option::is_some);
+        for page in changes.lost {
+            assert!(self.cached.remove(&page) || has_state || has_tiers, "lost an unknown page");
+        }
+        for page in changes.gained {
+            assert!(self.cached.insert(page) || has_tiers, "gained a page twice");
+        }
         if self.engine.scheduler().steps_in_flight() == 0 {
             assert_eq!(self.cached, self.engine.scheduler().cached_pages().into_iter().collect());
         }

@@ -1,4 +1,5 @@
-//! The cache of KV and recurrent states: how they lie in pages, the pool of those, and their names.
+//! The cache of KV and recurrent states: how they lie in pages, the pool of those, their names, and
+//! the tiers behind the pool.
 
 mod groups;
 mod layout;
@@ -7,6 +8,7 @@ mod names;
 mod pool;
 mod snapshots;
 mod table;
+mod tiers;
 
 pub use groups::CacheGroups;
 pub(crate) use groups::NamedBlock;
@@ -16,3 +18,4 @@ pub(crate) use pool::{KvPool, Reuse};
 pub use pool::{PageChanges, PoolUsage};
 pub(crate) use snapshots::{Snapshot, StateBlocks};
 pub(crate) use table::PageTables;
+pub use tiers::{Tier, TierConfig, TierStats};

@@ -29,7 +29,7 @@ impl From<CacheKind> for BlockKind {
 
 /// Names a full page by its tokens and all that came before them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PageHash([u8; 32]);
+pub struct PageHash(pub [u8; 32]);
 
 impl PageHash {
     /// The first 64 bits: enough to route by, never to share a page by.

@@ -7,7 +7,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::{iter, mem};
 
 use super::lru::Lru;
-use crate::{PageHash, PageId};
+use super::tiers::TierIndex;
+use crate::{PageHash, PageId, Tier, TierConfig};
+
+/// One save pins at most one part in this many of the pool.
+const SAVED_POOL_PARTS: u64 = 8;
 
 /// Every page is in exactly one of three states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,7 +29,7 @@ impl PoolUsage {
     }
 }
 
-/// What entered and left the cache, by [`PageHash::prefix`]. The losses came first.
+/// What entered and left the cache, tiers included, by [`PageHash::prefix`]. The losses came first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PageChanges {
     pub lost: Vec<u64>,
@@ -70,6 +74,8 @@ pub(crate) struct KvPool {
     /// Since the changes were last taken. A block can come and go in that time.
     published: Vec<PageId>,
     lost: Vec<u64>,
+    /// The quickest first.
+    tiers: Vec<TierIndex>,
 }
 
 impl KvPool {
@@ -83,7 +89,15 @@ impl KvPool {
             cached: HashMap::with_capacity(2 * pages as usize),
             published: Vec::new(),
             lost: Vec::new(),
+            tiers: Vec::new(),
         }
+    }
+
+    /// Frees every page. The tiers keep what they have.
+    pub fn clear(&mut self) {
+        let mut tiers = mem::take(&mut self.tiers);
+        tiers.iter_mut().for_each(TierIndex::withdraw_all);
+        *self = Self { tiers, ..Self::new(self.blocks.len() as u32) };
     }
 
     pub fn usage(&self) -> PoolUsage {
@@ -138,7 +152,10 @@ impl KvPool {
         self.unlist(id);
         let name = self.discard(id).name.expect("an evictable block is cached");
         self.cached.remove(&name);
-        self.lost.push(name.prefix());
+        self.tiers.iter_mut().for_each(|tier| tier.withdraw(&name));
+        if !self.has(&name) {
+            self.lost.push(name.prefix());
+        }
     }
 
     /// Takes a block out of its list of evictable ones.
@@ -159,6 +176,11 @@ impl KvPool {
         self.cached.get(name).copied()
     }
 
+    /// Whether the block is in the pool or in a tier.
+    pub fn has(&self, name: &PageHash) -> bool {
+        self.cached.contains_key(name) || self.tiers.iter().any(|tier| tier.has(name))
+    }
+
     pub fn is_held(&self, id: PageId) -> bool {
         self.blocks[id.0 as usize].holders > 0
     }
@@ -175,7 +197,15 @@ impl KvPool {
     /// The block counts as likely to be read again if any of its holders has said so.
     pub fn release(&mut self, id: PageId, reuse: Reuse) {
         let block = &mut self.blocks[id.0 as usize];
-        (block.holders, block.reuse) = (block.holders - 1, block.reuse.max(reuse));
+        block.reuse = block.reuse.max(reuse);
+        self.offer_to_tiers(id);
+        self.unpin(id);
+    }
+
+    /// Releases a block that a copy held, which is no use of it.
+    pub fn unpin(&mut self, id: PageId) {
+        let block = &mut self.blocks[id.0 as usize];
+        block.holders -= 1;
         match (block.holders, block.name) {
             (0, Some(_)) => {
                 let list = &mut self.evictable[block.reuse as usize];
@@ -205,6 +235,7 @@ impl KvPool {
         let block = &mut self.blocks[id.0 as usize];
         (block.name, block.reuse, block.is_unreported) = (Some(name), reuse, is_unreported);
         self.published.push(id);
+        self.offer_to_tiers(id);
     }
 
     pub fn take_changes(&mut self) -> PageChanges {
@@ -212,17 +243,32 @@ impl KvPool {
             let block = &mut self.blocks[id.0 as usize];
             block.name.filter(|_| mem::take(&mut block.is_unreported)).map(|name| name.prefix())
         });
-        PageChanges { gained: gained.collect(), lost: mem::take(&mut self.lost) }
+        let mut changes = PageChanges { gained: gained.collect(), lost: mem::take(&mut self.lost) };
+        let in_tiers: Vec<_> = self.tiers.iter_mut().flat_map(TierIndex::take_changed).collect();
+        for name in in_tiers.iter().filter(|name| self.find(name).is_none()) {
+            let side = if self.has(name) { &mut changes.gained } else { &mut changes.lost };
+            side.push(name.prefix());
+        }
+        changes
     }
 
+    /// A block that is in several places comes up once for each.
     pub fn cached_prefixes(&self) -> Vec<u64> {
-        self.blocks.iter().filter_map(|block| block.name.as_ref().map(PageHash::prefix)).collect()
+        self.names()
+            .chain(self.tiers.iter().flat_map(TierIndex::names))
+            .map(PageHash::prefix)
+            .collect()
     }
 
-    /// Panics unless the accounts balance against `held`, which has a block once for each holder.
-    pub fn assert_consistent(&self, held: impl Iterator<Item = PageId>) {
+    fn names(&self) -> impl Iterator<Item = &PageHash> {
+        self.blocks.iter().filter_map(|block| block.name.as_ref())
+    }
+
+    /// Panics unless the accounts balance against `held`, which has a block once for each holder,
+    /// and `pinned`, which has it once for each copy.
+    pub fn assert_consistent(&self, held: impl Iterator<Item = PageId>, pinned: &[PageId]) {
         let mut holders = vec![0; self.blocks.len()];
-        held.for_each(|id| holders[id.0 as usize] += 1);
+        held.chain(pinned.iter().copied()).for_each(|id| holders[id.0 as usize] += 1);
         let mut uses = vec![0; self.blocks.len()];
         self.free.iter().for_each(|page| uses[page.0 as usize] += 1);
         let mut count_pages = |id: PageId| {
@@ -243,10 +289,63 @@ impl KvPool {
             }
             match block.name {
                 Some(name) => assert_eq!(self.find(&name), Some(id)),
-                None => assert!(block.holders <= 1, "{id:?} is shared but not cached"),
+                None => {
+                    let holders_max = 1 + u32::from(pinned.contains(&id));
+                    assert!(block.holders <= holders_max, "{id:?} is shared but not cached");
+                }
             }
         }
         assert!(uses.iter().all(|&uses| uses == 1), "pages are lost or used twice: {uses:?}");
-        assert_eq!(self.cached.len(), self.cached_prefixes().len(), "stale cache entries");
+        assert_eq!(self.cached.len(), self.names().count(), "stale cache entries");
+        self.tiers.iter().for_each(|tier| tier.assert_consistent(|name| self.find(name).is_some()));
+    }
+}
+
+/// The tiers behind the pool.
+impl KvPool {
+    pub fn add_tier(&mut self, config: TierConfig) {
+        self.tiers.push(TierIndex::new(config));
+        self.tiers.sort_by_key(|index| index.tier);
+    }
+
+    pub fn tier(&self, tier: Tier) -> Option<&TierIndex> {
+        self.tiers.iter().find(|index| index.tier == tier)
+    }
+
+    pub fn tier_mut(&mut self, tier: Tier) -> &mut TierIndex {
+        self.tiers.iter_mut().find(|index| index.tier == tier).expect("the tier was added")
+    }
+
+    /// Where to load a block from. It counts as a use, so that no save evicts it meanwhile.
+    pub fn quickest_tier(&mut self, name: &PageHash) -> Option<Tier> {
+        self.tiers.iter_mut().find_map(|index| index.touch(name).then_some(index.tier))
+    }
+
+    fn offer_to_tiers(&mut self, id: PageId) {
+        if let Block { name: Some(name), reuse: Reuse::Likely, width, .. } =
+            self.blocks[id.0 as usize]
+        {
+            self.tiers.iter_mut().for_each(|tier| tier.offer(name, width));
+        }
+    }
+
+    /// Holds the next blocks that `tier` lacks, as far as `headroom` pages stay available.
+    pub fn pin_unsaved(&mut self, tier: Tier, headroom: usize) -> Vec<(PageHash, PageId)> {
+        let part = self.blocks.len() as u64 / SAVED_POOL_PARTS;
+        let (pages_max, mut pages) = (self.tier_mut(tier).batch_pages.min(part), 0);
+        let mut pinned = Vec::new();
+        while let Some(name) = self.tier_mut(tier).next_unsaved() {
+            let id = self.find(&name).expect("an evicted block is withdrawn");
+            let width = self.blocks[id.0 as usize].width;
+            pages += u64::from(width);
+            let is_spare = self.is_held(id) || self.available() >= headroom + width as usize;
+            if !is_spare || (pages > pages_max && !pinned.is_empty()) {
+                break;
+            }
+            self.tier_mut(tier).withdraw(&name);
+            self.share(id);
+            pinned.push((name, id));
+        }
+        pinned
     }
 }

@@ -88,12 +88,7 @@ impl StateBlocks {
         later >= earlier + SAVED_BLOCKS_MIN.max(self.width.div_ceil(PAGE_TOKENS))
     }
 
-    /// The pages that [`Self::start`] takes from what is available.
-    pub fn pages_to_start(&self, pool: &KvPool, resumed: Option<PageId>) -> usize {
-        self.width * (1 + usize::from(resumed.is_some_and(|block| !pool.is_held(block))))
-    }
-
-    /// Starts from a snapshot that the caller has shared for it, or else from position 0. `fork` is
+    /// Starts from a snapshot that the caller holds for it, or else from position 0. `fork` is
     /// where the sequence leaves the prefix that the full groups have. `at` names a snapshot, unless
     /// prefix caching is off.
     pub fn start(

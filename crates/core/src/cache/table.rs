@@ -3,15 +3,14 @@
 use super::groups::GroupSet;
 use super::{KvPool, Reuse, Snapshot, StateBlocks};
 use crate::{
-    BlockKind, CacheGroups, CacheKind, PAGE_TOKENS, PageChain, PageId, TableUpdate, TokenId,
+    BlockKind, CacheGroups, CacheKind, PAGE_TOKENS, PageChain, PageHash, PageId, TableUpdate,
+    TokenId,
 };
 
 /// The next turn may differ in the last tokens of this prompt. It can still resume if they are
 /// within this many blocks, or within this part of the window.
 const PROMPT_END_BLOCKS_MIN: usize = 2;
 const PROMPT_END_WINDOW_PARTS: usize = 4;
-/// Fewer blocks take less time to compute than to wait for.
-const AWAITED_BLOCKS_MIN: usize = 2;
 
 /// Pages of one group that hold `positions` positions.
 fn pages_for(positions: u32) -> usize {
@@ -81,6 +80,14 @@ struct Hit {
     in_full_groups: Option<usize>,
 }
 
+/// What a sequence got from the cache with its pages.
+#[derive(Debug)]
+pub(crate) struct Acquired {
+    pub positions: u32,
+    /// Those of its blocks that have yet to be filled from a tier, by name.
+    pub to_load: Vec<(PageHash, PageId)>,
+}
+
 #[derive(Debug)]
 pub(crate) struct PageTables {
     tables: Vec<Table>,
@@ -97,6 +104,8 @@ pub(crate) struct PageTables {
     pub recomputes_last_hit: bool,
     /// The blocks that it has in common with a running sequence, which may not be cached yet.
     pub shared_with_running: usize,
+    /// How many of its blocks have yet to come from a tier.
+    pub loading: usize,
 }
 
 impl PageTables {
@@ -113,6 +122,7 @@ impl PageTables {
             resume_points: ResumePoints { prompt_end, fork: None },
             recomputes_last_hit: false,
             shared_with_running: 0,
+            loading: 0,
         }
     }
 
@@ -152,13 +162,19 @@ impl PageTables {
         groups: &CacheGroups,
         reusable: &[TokenId],
     ) -> u32 {
-        (self.hit(pool, groups, reusable).blocks * PAGE_TOKENS) as u32
+        (self.hit(groups, reusable, |name| pool.has(name)).blocks * PAGE_TOKENS) as u32
     }
 
-    fn hit(&mut self, pool: &KvPool, groups: &CacheGroups, reusable: &[TokenId]) -> Hit {
+    fn hit(
+        &mut self,
+        groups: &CacheGroups,
+        reusable: &[TokenId],
+        has: impl Fn(&PageHash) -> bool,
+    ) -> Hit {
         let hit_max = self.within_hit_max(reusable.len() / PAGE_TOKENS);
-        let mut is_cached =
-            |kind, index| find(&mut self.chain, pool, reusable, kind, index).is_some();
+        let mut is_cached = |kind, index| {
+            name(&mut self.chain, reusable, kind, index).is_some_and(|name| has(&name))
+        };
         let in_full_groups = groups
             .has_full()
             .then(|| (0..).take_while(|&index| is_cached(CacheKind::Full.into(), index)).count());
@@ -194,9 +210,10 @@ impl PageTables {
 
     /// The longest hit, up to `limit` blocks, that it has yet to bring into the cache.
     pub fn upcoming(&self, limit: usize) -> Option<usize> {
+        let loaded = (self.loading > 0).then_some(self.offered);
         match &self.state {
-            Some(state) => state.upcoming().filter(|&blocks| blocks <= limit).max(),
-            None => (self.offered < limit).then_some(limit),
+            Some(state) => state.upcoming().chain(loaded).filter(|&blocks| blocks <= limit).max(),
+            None => (loaded.is_some() || self.offered < limit).then_some(limit),
         }
     }
 
@@ -208,16 +225,15 @@ impl PageTables {
         reusable: &[TokenId],
         blocks: usize,
     ) -> bool {
-        let now = self.hit(pool, groups, reusable).blocks;
-        match &self.state {
-            Some(state) => state.is_worth_keeping(now, blocks),
-            None => blocks >= now + AWAITED_BLOCKS_MIN,
-        }
+        let now = self.hit(groups, reusable, |name| pool.find(name).is_some()).blocks;
+        let is_worth = self.state.as_ref().is_none_or(|state| state.is_worth_keeping(now, blocks));
+        is_worth
+            && blocks > now
+            && blocks >= self.hit(groups, reusable, |name| pool.has(name)).blocks
     }
 
     /// Takes the pages for a prefill to `positions`, from the cache as far as it has the first
-    /// `reusable` of `tokens`, provided that `headroom` pages stay available. Returns the positions
-    /// found in the cache.
+    /// `reusable` of `tokens`, provided that `headroom` pages stay available.
     pub fn acquire(
         &mut self,
         pool: &mut KvPool,
@@ -226,37 +242,49 @@ impl PageTables {
         reusable: usize,
         positions: u32,
         headroom: usize,
-    ) -> Option<u32> {
-        let reusable = &tokens[..reusable];
-        let (hit, end) = (self.hit(pool, groups, reusable), pages_for(positions));
-        let mut needed = headroom;
-        let mut found = Vec::with_capacity(self.tables.len());
-        for &Table { set, .. } in &self.tables {
-            let first = set.first_held(hit.blocks);
-            let find = |index| find(&mut self.chain, pool, reusable, set.kind.into(), index);
-            let blocks: Vec<_> = (first..hit.blocks).map(find).collect();
-            // A shared block that will leave the window has to be replaced from the pool.
-            let is_free = |&&block: &&PageId| !set.slides && pool.is_held(block);
-            let at_no_cost = blocks.iter().flatten().filter(is_free).count();
-            needed += set.width * (set.held_of(end - first) - at_no_cost);
-            found.push(blocks);
-        }
+    ) -> Option<Acquired> {
+        let hit = self.hit(groups, &tokens[..reusable], |name| pool.has(name));
         let resumed =
             self.state.as_ref().and_then(|_| snapshot(&mut self.chain, tokens, hit.blocks));
-        let resumed = resumed.and_then(|snapshot| Some((snapshot, pool.find(&snapshot.name)?)));
-        let resumed_block = resumed.map(|(_, block)| block);
-        needed += self.state.as_ref().map_or(0, |state| state.pages_to_start(pool, resumed_block));
+        let mut names_in = |set: GroupSet| -> Vec<_> {
+            let name = |index| name(&mut self.chain, tokens, set.kind.into(), index);
+            (set.first_held(hit.blocks)..hit.blocks).filter_map(name).collect()
+        };
+        let names: Vec<_> = self.tables.iter().map(|table| names_in(table.set)).collect();
+
+        let is_held = |name: &PageHash| pool.find(name).is_some_and(|block| pool.is_held(block));
+        let states = 1 + usize::from(resumed.is_some_and(|snapshot| !is_held(&snapshot.name)));
+        let mut needed = headroom + states * groups.state_pages();
+        for (&Table { set, .. }, names) in self.tables.iter().zip(&names) {
+            // A shared block that will leave the window has to be replaced from the pool.
+            let at_no_cost = names.iter().filter(|name| !set.slides && is_held(name)).count();
+            let blocks = set.held_of(pages_for(positions) - set.first_held(hit.blocks));
+            needed += set.width * (blocks - at_no_cost);
+        }
         if needed > pool.available() {
             return None;
         }
-        found.iter().flatten().flatten().chain(&resumed_block).for_each(|&block| pool.share(block));
-        for (table, blocks) in self.tables.iter_mut().zip(found) {
-            // Before the window, a table that is kept whole for a drafter can do with any block.
-            let or_new = |block: Option<_>| block.or_else(|| pool.allocate(table.set.width));
-            let blocks = blocks.into_iter().map(or_new).collect::<Option<_>>();
-            table.blocks = blocks.expect("the pool has the pages that it counted");
-            table.first = table.set.first_held(hit.blocks);
+
+        // All that the pool has is held before anything is allocated, which could evict it.
+        for name in names.iter().flatten().chain(resumed.as_ref().map(|snapshot| &snapshot.name)) {
+            pool.find(name).into_iter().for_each(|block| pool.share(block));
         }
+        let mut to_load = Vec::new();
+        let mut block_for = |name, width, is_read| {
+            pool.find(&name).unwrap_or_else(|| {
+                let block = pool.allocate(width).expect("the pool has the pages that it counted");
+                to_load.extend(bool::then_some(is_read, (name, block)));
+                block
+            })
+        };
+        for (table, names) in self.tables.iter_mut().zip(names) {
+            let set = table.set;
+            table.first = set.first_held(hit.blocks);
+            // Before the window, a table that is kept whole for a drafter can do with any block.
+            let block = |(at, name)| block_for(name, set.width, at >= set.first_read(hit.blocks));
+            table.blocks = (table.first..).zip(names).map(block).collect();
+        }
+        let resumed = resumed.map(|it| (it, block_for(it.name, groups.state_pages(), true)));
         let fork = hit.in_full_groups.map(|blocks| blocks.max(self.shared_with_running));
         if let Some(state) = &mut self.state {
             let redone = usize::from(self.recomputes_last_hit);
@@ -265,7 +293,8 @@ impl PageTables {
         }
         self.reserve(pool, positions);
         (self.offered, self.resume_points.fork) = (hit.blocks, fork);
-        Some((hit.blocks * PAGE_TOKENS) as u32)
+        self.loading = to_load.len();
+        Some(Acquired { positions: (hit.blocks * PAGE_TOKENS) as u32, to_load })
     }
 
     /// Takes as much as it may hold of a prefill to `positions`, as far as the pool has it.
@@ -364,23 +393,21 @@ impl PageTables {
             table.blocks.drain(..).rev().for_each(|block| pool.release(block, Reuse::Likely));
             table.first = 0;
         }
-        (self.sent, self.offered) = (0, 0);
+        (self.sent, self.offered, self.loading) = (0, 0, 0);
     }
 }
 
-/// The cached block of `kind` at `index` of `tokens`.
-fn find(
+/// Names the block of `kind` at `index` of `tokens`.
+fn name(
     chain: &mut Option<PageChain>,
-    pool: &KvPool,
     tokens: &[TokenId],
     kind: BlockKind,
     index: usize,
-) -> Option<PageId> {
-    pool.find(&chain.as_mut()?.get(tokens, index)?.in_kind(kind))
+) -> Option<PageHash> {
+    Some(chain.as_mut()?.get(tokens, index)?.in_kind(kind))
 }
 
 /// The snapshot after `blocks` of `tokens`, cached or not.
 fn snapshot(chain: &mut Option<PageChain>, tokens: &[TokenId], blocks: usize) -> Option<Snapshot> {
-    let name = chain.as_mut()?.get(tokens, blocks.checked_sub(1)?)?;
-    Some(Snapshot { blocks, name: name.in_kind(BlockKind::State) })
+    Some(Snapshot { blocks, name: name(chain, tokens, BlockKind::State, blocks.checked_sub(1)?)? })
 }

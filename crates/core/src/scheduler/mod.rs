@@ -4,6 +4,7 @@ mod budget;
 mod drafts;
 mod fairness;
 mod holds;
+mod offload;
 mod preemption;
 mod prefill;
 mod queue;
@@ -16,13 +17,14 @@ use std::collections::{HashMap, HashSet, VecDeque};
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
+use self::offload::Copies;
 use self::queue::Queue;
 use self::sequence::{LaunchedRow, Sequence, Turn};
 use self::slots::Slots;
 use crate::cache::{KvPool, PageTables, StateBlocks};
 use crate::{
     Backlog, CacheGroups, ConfigError, FinishReason, PageChain, PageChanges, PoolUsage, Request,
-    RequestId, RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan,
+    RequestId, RequestOutput, SchedulerConfig, SlotId, StepOutput, StepPlan, Tier, TierStats,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +37,8 @@ pub struct SchedulerStats {
     /// Whether the latest step left a slot empty for want of pages.
     pub is_short_of_pages: bool,
     pub pool: PoolUsage,
+    /// In the order of [`Tier::ALL`]; `None` for one that there is not.
+    pub tiers: [Option<TierStats>; Tier::ALL.len()],
     /// Sequences that were preempted because the pool ran out.
     pub preemptions: u64,
     /// Those that were preempted for another tenant, or because they were paused.
@@ -61,6 +65,7 @@ pub struct DecodeFirstScheduler {
     queue: Queue,
     slots: Slots,
     holds: Holds,
+    copies: Copies,
     recomputes_last_hit: bool,
     unpaced_tokens_max: Option<u32>,
     /// Every unfinished request.
@@ -93,6 +98,7 @@ impl DecodeFirstScheduler {
             queue: Queue::default(),
             slots: Slots::new(config.max_num_seqs),
             holds: Holds::default(),
+            copies: Copies::default(),
             recomputes_last_hit: false,
             unpaced_tokens_max: None,
             places: HashMap::new(),
@@ -135,6 +141,7 @@ impl DecodeFirstScheduler {
             paused: self.queue.paused(),
             is_short_of_pages: self.short_of_pages.is_some(),
             pool: self.pool.usage(),
+            tiers: Tier::ALL.map(|tier| Some(self.pool.tier(tier)?.stats)),
             preemptions: self.preemptions,
             yields: self.yields,
             prefill_tokens: self.prefill_tokens,
@@ -156,12 +163,13 @@ impl DecodeFirstScheduler {
         self.in_flight.len()
     }
 
-    /// Whether there is nothing to schedule, commit or take.
+    /// Whether there is nothing to schedule, commit, take or wait for.
     pub fn is_idle(&self) -> bool {
         (self.places.len() == self.queue.paused() as usize || self.waits_for_holds())
             && self.in_flight.is_empty()
             && self.outputs.is_empty()
             && !self.holds.has_news()
+            && self.copies.is_empty()
     }
 
     /// Everything that is cached, by [`PageHash::prefix_in_kind`](crate::PageHash::prefix_in_kind).
@@ -271,33 +279,16 @@ impl DecodeFirstScheduler {
         }
     }
 
-    /// Forgets every request, step in flight and cached page. Only counters and holds go on.
+    /// Forgets every request, step in flight and page of the pool. Counters, holds and tiers go on.
+    /// No copy may be under way.
     pub fn clear(&mut self) {
-        let holds = std::mem::take(&mut self.holds).into_orphans(&self.pool);
-        let Self {
-            preemptions,
-            yields,
-            prefill_tokens,
-            recomputes_last_hit,
-            unpaced_tokens_max,
-            ..
-        } = *self;
-        let empty = Self::new(
-            self.config.clone(),
-            self.pool.usage().total(),
-            self.groups.clone(),
-            self.numerics_class.clone(),
-        );
-        *self = Self {
-            preemptions,
-            yields,
-            prefill_tokens,
-            recomputes_last_hit,
-            unpaced_tokens_max,
-            ..empty.expect("the limits fitted before")
-        };
-        self.pool.claim(holds.orphaned());
-        self.holds = holds;
+        assert!(self.copies.is_empty(), "a copy still uses the pool");
+        self.holds = std::mem::take(&mut self.holds).into_orphans(&self.pool);
+        self.pool.clear();
+        self.pool.claim(self.holds.orphaned());
+        (self.queue, self.slots) = (Queue::default(), Slots::new(self.config.max_num_seqs));
+        (self.places, self.paused, self.short_of_pages) = Default::default();
+        (self.in_flight, self.outputs) = Default::default();
     }
 
     /// What has happened to requests since the last call, in order.
@@ -308,7 +299,8 @@ impl DecodeFirstScheduler {
     /// Panics if the accounts do not balance. It visits every page, so it is for tests and simulation.
     pub fn assert_consistent(&self) {
         let held = self.slots.iter().flat_map(|(_, sequence)| sequence.tables.blocks());
-        self.pool.assert_consistent(held.chain(self.holds.blocks()));
+        let pinned = Vec::from_iter(self.copies.pinned());
+        self.pool.assert_consistent(held.chain(self.holds.blocks()), &pinned);
         self.queue.assert_consistent();
         assert!(self.slots.iter().is_sorted_by_key(|(_, sequence)| sequence.seniority()));
         for (slot, sequence) in self.slots.iter() {

@@ -36,7 +36,7 @@ struct PrefillCandidates {
 /// What becomes of a waiting sequence that is offered a slot.
 enum Admission {
     Prefills(SlotId),
-    /// It waits for its prefix, and the next in line may go ahead.
+    /// It waits for its prefix to be computed or loaded, and the next in line may go ahead.
     AwaitsPages,
     Refused,
 }
@@ -188,20 +188,25 @@ impl DecodeFirstScheduler {
         }
         let kept =
             if self.config.reserve_kv { self.kept_beside_holds(turn) } else { candidates.headroom };
-        if !self.queue.get_mut(turn).acquire_pages(&mut self.pool, &self.groups, kept) {
+        let to_load = self.queue.get_mut(turn).acquire_pages(&mut self.pool, &self.groups, kept);
+        let Some(to_load) = to_load else {
             candidates.admits = false;
             self.short_of_pages = Some(turn);
             self.note_turned_away(turn);
             return Admission::Refused;
-        }
+        };
         let mut sequence = self.queue.admit(turn);
         sequence.served_at = self.steps;
         candidates.share.new_slots -= 1;
         candidates.headroom += usize::from(sequence.may_grow()) * self.groups.count();
-        self.outputs.extend(sequence.start());
         let id = sequence.id;
         let slot = self.slots.insert(sequence);
         self.places.insert(id, Place::Running(slot));
+        if !to_load.is_empty() {
+            self.begin_loads(slot, to_load);
+            return Admission::AwaitsPages;
+        }
+        self.outputs.extend(self.slots[slot].start());
         Admission::Prefills(slot)
     }
 }

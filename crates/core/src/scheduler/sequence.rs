@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::budget::Budget;
 use crate::cache::{KvPool, PageTables};
 use crate::{
-    CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
-    TenantId, TokenId,
+    CacheGroups, PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput,
+    SlotId, StepPlan, TenantId, TokenId,
 };
 
 /// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
@@ -179,6 +179,11 @@ impl Sequence {
         self.phase == Phase::Ended && self.rows_in_flight == 0
     }
 
+    /// Whether it has a slot, but waits for blocks from a tier.
+    pub fn is_loading(&self) -> bool {
+        self.tables.loading > 0
+    }
+
     pub fn end(&mut self) {
         self.phase = Phase::Ended;
     }
@@ -211,7 +216,7 @@ impl Sequence {
     /// Whether others can count on its prefill as `step` is planned. A prompt that is being scored
     /// advances by only a few tokens a step.
     pub fn makes_headway(&self, step: u64) -> bool {
-        let is_served = self.rows_in_flight > 0 || self.served_at + 1 >= step;
+        let is_served = self.is_loading() || self.rows_in_flight > 0 || self.served_at + 1 >= step;
         is_served && self.phase != Phase::Ended && self.unscored.is_empty()
     }
 
@@ -222,18 +227,18 @@ impl Sequence {
     }
 
     /// Takes the full groups' pages for all known tokens, and the other groups' for a window and a chunk.
+    /// Returns the blocks to fill from the tiers.
     pub fn acquire_pages(
         &mut self,
         pool: &mut KvPool,
         groups: &CacheGroups,
         headroom: usize,
-    ) -> bool {
+    ) -> Option<Vec<(PageHash, PageId)>> {
         let (tokens, reusable, positions) =
             (&self.request.tokens, self.reusable(), self.prefill_left());
-        let cached = self.tables.acquire(pool, groups, tokens, reusable, positions, headroom);
-        let Some(cached) = cached else { return false };
-        (self.launched, self.expected_hits) = (cached, 0);
-        true
+        let acquired = self.tables.acquire(pool, groups, tokens, reusable, positions, headroom)?;
+        (self.launched, self.expected_hits) = (acquired.positions, 0);
+        Some(acquired.to_load)
     }
 
     /// The output that announces the start, unless this is a return from preemption.

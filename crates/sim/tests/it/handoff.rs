@@ -140,7 +140,7 @@ fn simulate(seed: u64) -> u64 {
         if reserve_kv {
             setup.kv_pages = seqs * setup.cache_groups().pages_needed(CONTEXT as usize) as u32;
         }
-        setup.engine().unwrap()
+        setup.with_tiers_from(rng.random()).engine().unwrap()
     });
     let mut world =
         World { prefill, generation, requests: BTreeMap::new(), moving: BTreeMap::new() };

@@ -14,6 +14,7 @@ mod speculation;
 mod states;
 mod step_loop;
 mod steps;
+mod tiers;
 mod windows;
 
 use std::collections::HashMap;

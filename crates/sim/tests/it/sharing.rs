@@ -46,10 +46,10 @@ fn separate_requests_compute_their_system_prompt_once() {
 }
 
 #[test]
-fn a_request_does_not_wait_where_it_would_gain_too_little() {
+fn a_request_does_not_wait_where_it_would_gain_nothing() {
     let (first, setup) = (prompt(&[('S', 100)]), setup(8, 512, 200));
     let seconds = [
-        prompt(&[('S', 31), ('B', 69)]),
+        prompt(&[('S', 15), ('B', 85)]),
         Request { cache_key: CacheKey::new("another tenant", ""), ..first.clone() },
         Request { prompt_logprobs: true, ..first.clone() },
     ];

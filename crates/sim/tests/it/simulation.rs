@@ -1,4 +1,4 @@
-//! Random limits, arrivals, cancellations and crashes, all drawn from one seed. The rig checks the
+//! Random limits, arrivals, cancellations, failed copies and crashes, all drawn from one seed. The rig checks the
 //! invariants after every step. `SIMULATION_SEEDS=FIRST..END` runs other seeds.
 
 use std::mem;
@@ -30,6 +30,8 @@ struct Coverage {
     stopped: u64,
     cancelled: u64,
     accepted_drafts: u64,
+    loaded_pages: u64,
+    failed_copies: u64,
 }
 
 struct Simulation<'a> {
@@ -59,7 +61,7 @@ fn random_setup(rng: &mut StdRng) -> Setup {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);
         setup.scheduler.max_model_len = share.min(RESERVED_CONTEXT_MAX);
     }
-    setup
+    setup.with_tiers_from(rng.random())
 }
 
 impl<'a> Simulation<'a> {
@@ -93,7 +95,9 @@ impl<'a> Simulation<'a> {
     fn random_request(&mut self) -> Request {
         let rng = &mut self.rng;
         let context = self.rig.engine().limits().max_model_len;
-        let mut tokens = match self.accepted.iter().rev().take(8).choose(rng) {
+        // The older ones have left the pool.
+        let recent = *[8, 8, 40].choose(rng).unwrap();
+        let mut tokens = match self.accepted.iter().rev().take(recent).choose(rng) {
             Some((id, earlier)) => [earlier.tokens.clone(), self.rig.got(*id).token_ids()].concat(),
             None => Vec::new(),
         };
@@ -159,6 +163,10 @@ impl<'a> Simulation<'a> {
     fn tally(&mut self) {
         self.coverage.preemptions += self.rig.engine().stats().preemptions;
         self.coverage.accepted_drafts += self.rig.engine().speculation().accepted_tokens;
+        for tier in self.rig.engine().stats().tiers.into_iter().flatten() {
+            self.coverage.loaded_pages += tier.loaded;
+            self.coverage.failed_copies += tier.failed;
+        }
         for got in self.accepted.iter().map(|(id, _)| self.rig.got(*id)) {
             self.coverage.cached_tokens += u64::from(got.cached_tokens);
             let used_snapshot = self.setup.state_pages > 0 && got.cached_tokens > 0;
@@ -193,6 +201,8 @@ fn invariants_hold_under_random_load() {
         cancelled,
         coverage.accepted_drafts,
         coverage.resumed_from_snapshots,
+        coverage.loaded_pages,
+        coverage.failed_copies,
     ];
     assert!(counts.iter().all(|&count| count >= 50), "the load has become too tame: {coverage:?}");
 }

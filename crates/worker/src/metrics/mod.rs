@@ -1,5 +1,6 @@
 //! The worker's metrics, read from the step loop at each scrape so that a step pays nothing.
 
+mod tiers;
 pub(crate) mod vllm;
 
 use std::fmt;
@@ -30,16 +31,22 @@ pub fn register_metrics<'a>(
         importer.metrics.register(registry);
     }
     registry.register_collector(Box::new(vllm::Engines::of(&workers)));
-    let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop));
-    registry.register_collector(Box::new(Metrics(step_loops.collect())));
+    let page_bytes =
+        first.page_store.as_ref().map_or(0, |store| store.layout().page_bytes() as u64);
+    let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop)).collect();
+    registry.register_collector(Box::new(Metrics { step_loops, page_bytes }));
 }
 
 #[derive(Debug)]
-struct Metrics(Vec<Weak<StepLoop>>);
+struct Metrics {
+    step_loops: Vec<Weak<StepLoop>>,
+    page_bytes: u64,
+}
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let all: Vec<_> = self.0.iter().filter_map(Weak::upgrade).map(|one| one.status()).collect();
+        let all: Vec<_> =
+            self.step_loops.iter().filter_map(Weak::upgrade).map(|one| one.status()).collect();
         if all.is_empty() {
             return Ok(());
         }
@@ -92,6 +99,7 @@ impl Collector for Metrics {
         for (name, help, value) in totals {
             encode(&mut encoder, name, help, ConstCounter::new(value))?;
         }
+        tiers::encode(&mut encoder, &all, self.page_bytes)?;
         encode_speculation(&mut encoder, &all)?;
         encode_steps(&mut encoder, &all)
     }

@@ -93,7 +93,8 @@ impl<'a> Simulation<'a> {
         let setup = Setup::new(rng.random_range(4..50));
         let setup = Setup { scheduler, overlap: rng.random(), drafter_config, ..setup }
             .with_groups_from(rng.random())
-            .with_state_from(rng.random());
+            .with_state_from(rng.random())
+            .with_tiers_from(rng.random());
         let size = rng.random_range(2..=4);
         let (wire, ranks, streams) = Default::default();
         let mut sim = Self { rng, setup, wire, ranks, epoch: 0, streams, arrivals: 0, coverage };

@@ -1,0 +1,29 @@
+//! The copies between the pool and the [tiers](crate::Tier), which run beside the steps.
+
+use crate::{PageHash, PageId, Tier};
+
+/// A block's name in a tier, and its pages in the pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BlockPages {
+    pub name: PageHash,
+    pub pages: Vec<PageId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CopyJob {
+    /// Deletes `evicted`, and then stores `blocks`. A tier has one save at a time, which is
+    /// answered by [`CopyEvent::Exported`] and then by [`CopyEvent::Saved`].
+    Save { tier: Tier, evicted: Vec<PageHash>, blocks: Vec<BlockPages> },
+    /// Fills a block's pages, and is answered by [`CopyEvent::Loaded`].
+    Load { tier: Tier, block: BlockPages },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CopyEvent {
+    /// The save reads the pool no more. Steps may wait for this, so it must not wait for a disk.
+    Exported(Tier),
+    /// The first `blocks` of the save are stored, and no others.
+    Saved { tier: Tier, blocks: usize },
+    /// Nothing writes the block with this first page any more. Unless it is whole, it holds rubbish.
+    Loaded { block: PageId, is_whole: bool },
+}

@@ -1,0 +1,160 @@
+//! Saves blocks to the tiers, and loads them for the sequences that resume from there.
+//!
+//! A sequence that needs a load takes its slot and pages as any other does, but gets no row until
+//! they are filled. If a load fails, the tier forgets that block and the sequence starts over.
+//! A copy pins its blocks itself, so the sequence may be cancelled or preempted at any time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
+
+use super::{DecodeFirstScheduler, Place};
+use crate::cache::Reuse;
+use crate::{
+    BlockPages, CopyEvent, CopyJob, PageHash, PageId, RequestId, SlotId, Tier, TierConfig,
+};
+
+#[derive(Debug)]
+struct Save {
+    /// With their pages.
+    blocks: Vec<(PageHash, u32)>,
+    /// Empty once they are exported.
+    pinned: Vec<PageId>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Load {
+    tier: Tier,
+    name: PageHash,
+    /// The sequence that waits for it, and which of its stays in a slot this is.
+    id: RequestId,
+    admission: u64,
+}
+
+/// The copies under way.
+#[derive(Debug, Default)]
+pub(super) struct Copies {
+    saves: BTreeMap<Tier, Save>,
+    loads: HashMap<PageId, Load>,
+    unstarted_loads: Vec<CopyJob>,
+}
+
+impl Copies {
+    pub fn is_empty(&self) -> bool {
+        self.saves.is_empty() && self.loads.is_empty()
+    }
+
+    pub fn pinned(&self) -> impl Iterator<Item = PageId> {
+        self.saves.values().flat_map(|save| &save.pinned).chain(self.loads.keys()).copied()
+    }
+}
+
+impl DecodeFirstScheduler {
+    /// From now on the caller must run the jobs of [`Self::take_loads`] and [`Self::take_saves`].
+    pub fn add_tier(&mut self, config: TierConfig) {
+        self.pool.add_tier(config);
+    }
+
+    /// Whether any job has yet to be answered.
+    pub fn awaits_copies(&self) -> bool {
+        !self.copies.is_empty()
+    }
+
+    /// The loads that the sequences admitted since the last call need.
+    pub fn take_loads(&mut self) -> Vec<CopyJob> {
+        mem::take(&mut self.copies.unstarted_loads)
+    }
+
+    pub(super) fn begin_loads(&mut self, slot: SlotId, blocks: Vec<(PageHash, PageId)>) {
+        let (id, admission) = (self.slots[slot].id, self.slots[slot].admission);
+        for (name, block) in blocks {
+            let tier = self.pool.quickest_tier(&name).expect("the hit counted on it");
+            self.pool.share(block);
+            self.copies.loads.insert(block, Load { tier, name, id, admission });
+            let block = BlockPages { name, pages: self.pool.pages(block).collect() };
+            self.copies.unstarted_loads.push(CopyJob::Load { tier, block });
+        }
+    }
+
+    /// The next save of each tier that has none. Call it only when every committed step is known
+    /// to be good, since a tier outlives [`Self::clear`].
+    pub fn take_saves(&mut self) -> Vec<CopyJob> {
+        Tier::ALL.into_iter().filter_map(|tier| self.begin_save(tier)).collect()
+    }
+
+    fn begin_save(&mut self, tier: Tier) -> Option<CopyJob> {
+        // A sequence that finds no page waits for the saves, so no new one may keep it waiting.
+        let is_short = self.pool.available() < self.groups.count();
+        if self.pool.tier(tier).is_none() || self.copies.saves.contains_key(&tier) || is_short {
+            return None;
+        }
+        let pinned = self.pool.pin_unsaved(tier, self.slots.growing() * self.groups.count());
+        let with_pages = |&(name, id)| BlockPages { name, pages: self.pool.pages(id).collect() };
+        let blocks: Vec<_> = pinned.iter().map(with_pages).collect();
+        let index = self.pool.tier_mut(tier);
+        index.make_room(blocks.iter().map(|block| block.pages.len() as u64).sum());
+        let evicted = index.take_evicted();
+        if blocks.is_empty() && evicted.is_empty() {
+            return None;
+        }
+        let save = Save {
+            blocks: blocks.iter().map(|block| (block.name, block.pages.len() as u32)).collect(),
+            pinned: pinned.into_iter().map(|(_, block)| block).collect(),
+        };
+        self.copies.saves.insert(tier, save);
+        Some(CopyJob::Save { tier, evicted, blocks })
+    }
+
+    pub fn finish_copy(&mut self, event: CopyEvent) {
+        match event {
+            CopyEvent::Exported(tier) => {
+                let save = self.copies.saves.get_mut(&tier).expect("a save is under way");
+                save.pinned.drain(..).rev().for_each(|block| self.pool.unpin(block));
+            }
+            CopyEvent::Saved { tier, blocks } => self.finish_save(tier, blocks),
+            CopyEvent::Loaded { block, is_whole } => self.finish_load(block, is_whole),
+        }
+    }
+
+    fn finish_save(&mut self, tier: Tier, stored: usize) {
+        let save = self.copies.saves.remove(&tier).expect("a save is under way");
+        let (stored, failed) = save.blocks.split_at(stored);
+        let pages = |blocks: &[(_, u32)]| blocks.iter().map(|&(_, pages)| u64::from(pages)).sum();
+        let (index, failed): (_, u64) = (self.pool.tier_mut(tier), pages(failed));
+        // On a full disk, this lets the next save succeed.
+        index.shrink_to(index.stats.used.saturating_sub(failed));
+        // The start of a prefix is evicted last.
+        stored.iter().rev().for_each(|&(name, pages)| index.insert(name, pages));
+        index.stats.saved += pages(stored);
+        index.stats.failed += failed;
+    }
+
+    fn finish_load(&mut self, block: PageId, is_whole: bool) {
+        let Load { tier, name, id, admission } =
+            self.copies.loads.remove(&block).expect("a load is under way");
+        let pages = self.pool.pages(block).count() as u64;
+        let index = self.pool.tier_mut(tier);
+        if is_whole {
+            index.stats.loaded += pages;
+            self.pool.publish(block, name, Reuse::Likely);
+            self.holds.pin_exports(&mut self.pool);
+        } else {
+            index.stats.failed += pages;
+            index.evict(name);
+        }
+        self.pool.unpin(block);
+
+        let Some(&Place::Running(slot)) = self.places.get(&id) else { return };
+        let sequence = &mut self.slots[slot];
+        if sequence.admission != admission {
+            return;
+        }
+        if !is_whole {
+            return self.preempt(slot);
+        }
+        sequence.tables.loading -= 1;
+        if !sequence.is_loading() {
+            sequence.served_at = self.steps;
+            self.outputs.extend(sequence.start());
+        }
+    }
+}

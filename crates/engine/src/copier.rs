@@ -1,0 +1,17 @@
+//! The contract for moving blocks between a device and the cache's tiers.
+
+use std::time::Duration;
+
+use baton_core::{CopyEvent, CopyJob};
+
+use crate::DeviceError;
+
+/// Runs jobs beside the steps, in any order, and answers each as [`CopyJob`] says.
+pub trait Copier: Send {
+    /// It must not block.
+    fn start(&mut self, job: CopyJob);
+
+    /// What has happened since the last call. If nothing has, it waits up to `patience`. A copy that
+    /// fails is an event like any other; an error means that one may never end.
+    fn poll(&mut self, patience: Duration) -> Result<Vec<CopyEvent>, DeviceError>;
+}

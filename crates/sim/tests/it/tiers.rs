@@ -1,0 +1,96 @@
+//! Blocks that leave the pool, and come back from a tier.
+
+use baton_core::{CacheKey, CacheKind, Request, TierStats};
+use baton_sim::{FakeTiers, Rig, Setup};
+
+use crate::{both_depths, prompt, request, run, setup, submit};
+
+/// The pool holds one prompt of 400 tokens and little else.
+fn with_tiers(tiers: FakeTiers) -> Setup {
+    Setup { tiers: Some(tiers), ..setup(4, 64, 32) }
+}
+
+fn stats(rig: &Rig) -> [TierStats; 2] {
+    rig.engine().stats().tiers.map(Option::unwrap_or_default)
+}
+
+/// Asks with each letter in turn, and returns the cached tokens of each.
+fn ask(rig: &mut Rig, names: &str) -> Vec<u32> {
+    names.chars().map(|name| run(rig, request(name, 401, 1))).collect()
+}
+
+#[test]
+fn a_conversation_that_left_the_pool_is_not_computed_again_whatever_its_cache_groups() {
+    let (full, window) = (CacheKind::Full, CacheKind::Window(48));
+    let layouts = [(vec![full], 0), (vec![full, window], 0), (vec![window], 0), (vec![full], 3)];
+    for (groups, state_pages) in layouts {
+        let tiered = with_tiers(FakeTiers::host(1000));
+        for setup in both_depths(Setup { groups, state_pages, kv_pages: 50, ..tiered }) {
+            let (mut rig, first) = (Rig::new(&setup), request('A', 400, 70));
+            let id = submit(&mut rig, first.clone());
+            rig.drain();
+            ask(&mut rig, "BCD");
+            let next_turn = [first.tokens, rig.got(id).token_ids(), vec![1; 9]].concat();
+            let cached = run(&mut rig, Request { max_tokens: Some(9), ..Request::new(next_turn) });
+            assert_eq!(cached, 464, "{setup:?}");
+            assert!(stats(&rig)[0].loaded > 0);
+        }
+    }
+}
+
+#[test]
+fn a_tier_evicts_what_was_used_longest_ago() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers::host(75)));
+    assert_eq!(ask(&mut rig, "ABCADAB"), [0, 0, 0, 400, 0, 400, 0]);
+}
+
+#[test]
+fn what_the_host_has_evicted_comes_from_the_disk_and_is_on_the_host_again() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers { capacities: [50, 500], ..FakeTiers::host(50) }));
+    assert_eq!(ask(&mut rig, "ABCDA").last(), Some(&400));
+    assert_eq!(stats(&rig).map(|tier| tier.loaded), [0, 25]);
+    assert_eq!(ask(&mut rig, "EA"), [0, 400]);
+    assert_eq!(stats(&rig).map(|tier| tier.loaded > 0), [true, true]);
+    assert_eq!(stats(&rig)[1].loaded, 25);
+}
+
+#[test]
+fn tenants_share_nothing_in_a_tier() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers::host(1000)));
+    ask(&mut rig, "ABC");
+    let stranger = Request { cache_key: CacheKey::new("stranger", ""), ..request('A', 401, 1) };
+    assert_eq!(run(&mut rig, stranger), 0);
+}
+
+#[test]
+fn several_answers_load_their_prompt_once() {
+    let mut rig =
+        Rig::new(&with_tiers(FakeTiers { progress_percent: 30, ..FakeTiers::host(1000) }));
+    ask(&mut rig, "ABC");
+    let ids = [(); 4].map(|()| submit(&mut rig, request('A', 401, 5)));
+    rig.drain();
+    assert_eq!((ids.map(|id| rig.got(id).cached_tokens), stats(&rig)[0].loaded), ([400; 4], 25));
+}
+
+#[test]
+fn a_request_that_waits_for_a_load_holds_up_no_other() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers { progress_percent: 5, ..FakeTiers::host(1000) }));
+    ask(&mut rig, "ABC");
+    let loading = submit(&mut rig, request('A', 401, 1));
+    let other = submit(&mut rig, prompt(&[('D', 30)]));
+    rig.step();
+    assert_eq!([loading, other].map(|id| rig.got(id).tokens.len()), [0, 1]);
+}
+
+#[test]
+fn a_request_that_is_cancelled_in_mid_load_frees_its_slot_and_leaves_the_blocks_cached() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers { progress_percent: 5, ..FakeTiers::host(1000) }));
+    ask(&mut rig, "ABC");
+    let id = submit(&mut rig, request('A', 401, 1));
+    rig.step();
+    rig.cancel(id);
+    rig.step();
+    assert_eq!(rig.engine().stats().running, 0);
+    rig.drain();
+    assert_eq!((ask(&mut rig, "A"), stats(&rig)[0].loaded), (vec![400], 25));
+}
