@@ -106,6 +106,7 @@ async fn a_strict_call_is_the_same_and_fits() {
     let mut request = request(&plain, "Hi", with_strict_tool()).await;
     (request.resume_token_ids, request.max_tokens) =
         (serde_json::from_value(opening).unwrap(), None);
+    request.ignore_eos = false;
     let (answer, accepted) = check(&model, &plain, request).await;
     assert!(accepted > 0.0);
     assert_eq!(answer.finish_reason(), FinishReason::ToolCalls);
