@@ -55,7 +55,7 @@ async fn description_and_metrics_show_the_latest_step_while_the_next_one_blocks(
     }
     let (timed, samples): (Vec<_>, Vec<_>) = metrics
         .lines()
-        .filter(|line| line.starts_with("baton_"))
+        .filter(|line| line.starts_with("baton_") && !line.starts_with("baton_kv_offload_"))
         .partition(|line| line.starts_with("baton_current_step_seconds "));
     assert_eq!(timed.len(), 1);
     let want = [
