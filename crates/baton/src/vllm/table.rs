@@ -13,8 +13,8 @@
 pub const OBEYED: &str = "allowed-origins api-key chat-template config data-parallel-rank
     data-parallel-size default-chat-template-kwargs device-memory-utilization disable-fastapi-docs
     download-dir dtype enable-expert-parallel enable-prefix-caching enforce-eager generation-config
-    gpu-memory-utilization grpc-port hf-overrides hf-token host kv-cache-dtype log-level
-    max-model-len max-num-batched-tokens max-num-queued-tokens max-num-seqs model
+    gpu-memory-utilization grpc-port hf-overrides hf-token host kv-cache-dtype kv-offloading-size
+    log-level max-model-len max-num-batched-tokens max-num-queued-tokens max-num-seqs model
     otlp-traces-endpoint override-generation-config port quantization reasoning-parser revision
     root-path served-model-name shutdown-timeout speculative-config ssl-ca-certs ssl-cert-reqs
     ssl-certfile ssl-keyfile structured-outputs-config tool-call-parser";
