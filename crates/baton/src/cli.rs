@@ -16,7 +16,7 @@ use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcomm
 use crate::bench::BenchArgs;
 use crate::chat::ChatArgs;
 use crate::client::UrlArgs;
-use crate::cluster::{AdvertisedHost, ClusterArgs};
+use crate::cluster::{AdvertisedHost, ClusterArgs, EtcdAccessArgs};
 use crate::engine_flags::EngineArgs;
 use crate::group::{GroupArgs, RankArgs};
 use crate::handoff::HandOffArgs;
@@ -106,6 +106,8 @@ pub struct ServeArgs {
     pub listen: ListenArgs,
     #[command(flatten)]
     pub sessions: SessionArgs,
+    #[command(flatten)]
+    pub etcd: EtcdAccessArgs,
     #[command(flatten)]
     pub drain: DrainArgs,
     #[command(flatten)]

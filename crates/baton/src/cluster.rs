@@ -17,6 +17,24 @@ pub struct ClusterArgs {
     #[arg(long, required = true, value_delimiter = ',', value_name = "URL")]
     pub etcd_endpoints: Vec<String>,
 
+    #[command(flatten)]
+    pub access: EtcdAccessArgs,
+}
+
+impl ClusterArgs {
+    pub fn name(&self) -> &str {
+        &self.access.cluster
+    }
+
+    pub fn config(&self) -> Result<EtcdConfig> {
+        Ok(EtcdConfig { endpoints: self.etcd_endpoints.clone(), ..self.access.config()? })
+    }
+}
+
+// `serve` has these too, for an etcd that it keeps sessions in.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct EtcdAccessArgs {
     /// The cluster's name; clusters with different names can share an etcd
     #[arg(long, default_value = "default", value_name = "NAME")]
     pub cluster: String,
@@ -47,7 +65,8 @@ pub struct ClusterArgs {
     pub etcd_password: Option<Secret>,
 }
 
-impl ClusterArgs {
+impl EtcdAccessArgs {
+    /// It has no endpoints.
     pub fn config(&self) -> Result<EtcdConfig> {
         let read = |flag: &str, path: &Option<PathBuf>| {
             let read = |path: &Path| read_pem(path).context(format!("cannot read {flag}"));
@@ -59,7 +78,7 @@ impl ClusterArgs {
         let credentials = text(&self.etcd_user).zip(text(&self.etcd_password));
         let server_name = self.etcd_server_name.clone();
         Ok(EtcdConfig {
-            endpoints: self.etcd_endpoints.clone(),
+            endpoints: Vec::new(),
             cluster: self.cluster.clone(),
             tls: Tls { ca: read("--etcd-ca", &self.etcd_ca)?, identity, server_name },
             credentials: credentials.map(|(user, password)| Credentials { user, password }),

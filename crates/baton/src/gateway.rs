@@ -26,10 +26,10 @@ use crate::{cluster, sessions, telemetry};
 /// Serves every model that has a worker, until a signal arrives.
 pub async fn run(args: GatewayArgs) -> Result<()> {
     let signals = Signals::listen()?;
-    let dialer = args.listen.security.gateway_dialer(&args.cluster.cluster)?;
+    let dialer = args.listen.security.gateway_dialer(args.cluster.name())?;
     let config = args.cluster.config()?;
     let etcd = cluster::connect(config.clone()).await?;
-    let store = sessions::open(&args.sessions, &args.listen, Some(config)).await?;
+    let store = sessions::open(&args.sessions, &args.listen, config).await?;
     let monitor = Arc::new(ProcessMonitor::default());
     let gateway = Gateway::with_dialer(&mut monitor.registry(), dialer);
     gateway.set_remote_prefill_min_tokens(args.remote_prefill_min_tokens);

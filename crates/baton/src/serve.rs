@@ -36,7 +36,7 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let gateway = Gateway::new(&mut monitor.registry());
     let (publish, roster) = watch::channel(Roster::default());
     let cluster = Cluster { name: String::new(), roster };
-    let store = sessions::open(&args.sessions, &args.listen, None).await?;
+    let store = sessions::open(&args.sessions, &args.listen, args.etcd.config()?).await?;
     telemetry::watch_sessions(store.clone(), &mut monitor.registry());
     let sessions = Sessions::new(gateway.clone(), store);
     let idle_limit = args.sessions.sequence_idle_limit();

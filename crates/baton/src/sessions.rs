@@ -17,8 +17,6 @@ use crate::quantities::{duration, scaled};
 
 /// The value of `--session-store` that is neither a path nor a URL.
 const MEMORY: &str = "memory";
-/// The cluster that `baton serve` shares sessions with, if it is given an etcd.
-const DEFAULT_CLUSTER: &str = "default";
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sessions")]
@@ -58,10 +56,11 @@ enum Location {
 }
 
 /// Opens the store and keeps it swept. An etcd of its own is used with `cluster`'s name and secrets.
+/// Under `serve`, `cluster` has no endpoints.
 pub async fn open(
     args: &SessionArgs,
     listen: &ListenArgs,
-    cluster: Option<EtcdConfig>,
+    cluster: EtcdConfig,
 ) -> Result<Arc<Store>> {
     let is_shared = listen.security.has_tenants();
     let settings = Settings { budget: args.session_budget, is_shared, ttl: args.session_ttl };
@@ -82,17 +81,15 @@ pub async fn open(
     Ok(store)
 }
 
-fn locate(given: &[String], cluster: Option<EtcdConfig>) -> Location {
-    let endpoints = given.to_vec();
+fn locate(given: &[String], cluster: EtcdConfig) -> Location {
     // A path may have commas in it.
     let path = given.join(",");
-    match (given, cluster) {
-        ([], Some(cluster)) => Location::Etcd(cluster),
-        ([], None) => Location::Folder(state_folder()),
+    match given {
+        [] if cluster.endpoints.is_empty() => Location::Folder(state_folder()),
+        [] => Location::Etcd(cluster),
         _ if path == MEMORY => Location::Memory,
-        (_, cluster) if given.iter().any(|text| is_endpoint(text.trim())) => {
-            let alone = || EtcdConfig::new(given, DEFAULT_CLUSTER);
-            Location::Etcd(cluster.map_or_else(alone, |it| EtcdConfig { endpoints, ..it }))
+        _ if given.iter().any(|text| is_endpoint(text.trim())) => {
+            Location::Etcd(EtcdConfig { endpoints: given.to_vec(), ..cluster })
         }
         _ if path.ends_with('/') || Path::new(&path).is_dir() => Location::Folder(path.into()),
         _ => Location::File(path.into()),
@@ -177,6 +174,7 @@ mod tests {
             ("--session-store memory", true, "memory"),
             ("--session-store b:1,c:1", true, "b:1,c:1 in blue"),
             ("--session-store http://b:1", false, "http://b:1 in default"),
+            ("--session-store b:1 --cluster green", false, "b:1 in green"),
             ("--session-store b:port", false, "b:port in default"),
             ("--session-store sessions.db", false, "file sessions.db"),
             ("--session-store ./b:1", true, "file ./b:1"),
@@ -184,8 +182,10 @@ mod tests {
             ("--session-store new/", false, "folder new/"),
             ("--session-store .", false, "folder ."),
         ] {
+            let args = serve(flags).unwrap();
             let cluster = in_cluster.then(|| EtcdConfig::new(["a:1"], "blue"));
-            let got = match locate(&serve(flags).unwrap().sessions.session_store, cluster) {
+            let cluster = cluster.unwrap_or_else(|| args.etcd.config().unwrap());
+            let got = match locate(&args.sessions.session_store, cluster) {
                 Location::Memory => "memory".to_owned(),
                 Location::File(path) => format!("file {}", path.display()),
                 Location::Folder(path) => format!("folder {}", path.display()),

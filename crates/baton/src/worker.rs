@@ -26,11 +26,11 @@ use crate::{cluster, load};
 pub async fn run(mut args: WorkerArgs, loader: load::LoadEngines) -> Result<()> {
     let mut signals = Signals::listen()?;
     let placement = args.rank.placement()?;
-    let dialer = args.listen.security.worker_dialer(&args.cluster.cluster)?;
+    let dialer = args.listen.security.worker_dialer(args.cluster.name())?;
     let etcd = cluster::connect(args.cluster.config()?).await?;
     let mut registration = Registration::new(etcd.clone());
     let progress = Progress::default();
-    let ports = Ports::of_worker(&args.listen, &args.cluster.cluster, &progress.monitor).await?;
+    let ports = Ports::of_worker(&args.listen, args.cluster.name(), &progress.monitor).await?;
     let bound = ports.grpc.listener.local_addr()?;
     let address = cluster::advertised_address(args.advertise_host.as_ref(), bound)?;
     let hand_off = args.hand_off.config(&etcd, &dialer);
