@@ -34,8 +34,9 @@ impl Grpc {
             InferenceClient::new(channels[0].clone()).list_models(v1::ListModelsRequest {}).await;
         let served = |model: v1::Model| Served {
             name: model.name,
-            max_model_len: Some(model.max_model_len),
-            vocab_size: Some(model.vocab_size),
+            // A model that is scaled to zero is listed by its name alone.
+            max_model_len: Some(model.max_model_len).filter(|&tokens| tokens > 0),
+            vocab_size: Some(model.vocab_size).filter(|&tokens| tokens > 0),
         };
         let listed = listed
             .map_err(failure)
