@@ -1,5 +1,14 @@
 # docs/guide/kubernetes.md explains these, and values/ has ready files.
 
+# cluster: gateways in front of workers, so that streams survive the loss of a worker.
+# serve: each pod of a pool is a whole `baton serve`, for a proxy that chooses among the pods itself.
+mode: cluster
+
+# What the names of all objects start with. It cannot change after the install.
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
 # No image is published: build both from the Dockerfile and push them to a registry of yours.
 image:
   repository: baton
@@ -7,6 +16,9 @@ image:
   tag: ""
   # For workers with a GPU. Default: the tag, followed by -cuda.
   cudaTag: ""
+  # sha256:..., in place of the tag. Workers with a GPU use it too, unless cudaTag or cudaDigest is set.
+  digest: ""
+  cudaDigest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -49,7 +61,64 @@ tls:
   clientCertificates: false
 
 serviceAccount:
+  # false: use one that exists.
+  create: true
+  # Default: that of the Service, or `default` if none is created.
+  name: ""
   annotations: {}
+
+# For every pod, and for every container. null removes a field.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# These two lead to the HTTP port. Their paths leave out /metrics, which needs no key.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Empty: any.
+  hosts: []
+  paths: [/v1, /v2, /tokenize, /detokenize]
+  # As in an Ingress, such as [{hosts: [llm.example.com], secretName: llm-tls}].
+  tls: []
+httpRoute:
+  enabled: false
+  annotations: {}
+  # Such as [{name: my-gateway, namespace: network}].
+  parentRefs: []
+  hostnames: []
+  paths: [/v1, /v2, /tokenize, /detokenize]
+  # For a whole answer. 0s is no limit; empty leaves it to the proxy.
+  timeout: 0s
+
+# Of the Gateway API Inference Extension. It needs `mode: serve`, and httpRoute then leads to it.
+inferencePool:
+  enabled: false
+  # The Service of an endpoint picker, which you install.
+  endpointPicker:
+    # Default: the name of Baton's Service, followed by -epp.
+    name: ""
+    port: 9002
+    failureMode: FailOpen
+
+# For pools with `scaler: keda`.
+keda:
+  # A Prometheus that scrapes this release, such as http://prometheus-operated.monitoring:9090.
+  prometheusUrl: ""
+  # How often KEDA asks whether a pool at zero is wanted.
+  pollingSeconds: 2
+  # For each trigger, such as {authModes: bearer} and {name: my-trigger-authentication}.
+  triggerMetadata: {}
+  authenticationRef: {}
 
 gateway:
   replicas: 2
@@ -63,6 +132,8 @@ gateway:
   # When clients are told to connect anew, so that new gateways get traffic. 0 never tells them,
   # which suits gRPC clients that do not send a call again after a GOAWAY, such as plain tonic.
   connectionAgeSeconds: 300
+  # Where a pool scales to zero, how long a request waits for its model's first worker.
+  scaleFromZeroSeconds: 300
   service:
     type: ClusterIP
     httpPort: 8000
@@ -76,8 +147,21 @@ gateway:
   resources:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 2Gi}
+  volumes: []
+  volumeMounts: []
+  # `worker` and `etcd` have the rest too.
+  podLabels: {}
   podAnnotations: {}
+  # These two change what they name of the contexts above.
+  podSecurityContext: {}
+  securityContext: {}
+  # They get securityContext too, under their own.
+  initContainers: []
+  schedulerName: ""
   priorityClassName: ""
+  # One without a labelSelector counts these pods alone.
+  topologySpreadConstraints:
+    - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -92,8 +176,10 @@ groups: {}
 worker:
   # A name on the Hugging Face Hub, or a folder from `volumes`.
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  # What requests call it. Default: `model`.
+  # What requests call it: a name, or a list of which responses use the first. Default: `model`.
   servedModelName: ""
+  # In place of those of `image`: repository, tag, digest or pullPolicy. This tag gets no -cuda.
+  image: {}
   # A Secret whose `token` is HF_TOKEN.
   hfTokenSecret: ""
   role: both
@@ -116,8 +202,14 @@ worker:
   volumeMounts: []
   resources:
     requests: {cpu: "1", memory: 2Gi}
+  podLabels: {}
   podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  initContainers: []
+  schedulerName: ""
   priorityClassName: ""
+  topologySpreadConstraints: []
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -133,9 +225,13 @@ worker:
   maxUnavailable: 0
   autoscaling:
     enabled: false
+    # hpa needs a metrics adapter. keda needs keda.prometheusUrl, and allows a minReplicas of 0.
+    scaler: hpa
     minReplicas: 1
     maxReplicas: 4
-    # Targets for each worker; 0 leaves one out. Both need a metrics adapter.
+    # Targets for each worker; 0 leaves one out. auto is three quarters of --max-num-seqs.
+    runningRequests: auto
+    kvCacheUsage: 0.7
     queuedTokens: 8192
     rejectionsPerSecond: 0.1
     # A new worker is slow to start and has an empty cache, so the pool is slow to shrink.
@@ -152,14 +248,23 @@ etcd:
   plainPeers: false
   storage: 8Gi
   storageClassName: ""
+  # For the volumes' claims. They cannot change after the install.
+  storageLabels: {}
   # Keep the gateways' --session-budget (512 MiB) well below it.
   quotaMiB: 2048
   # How much history is kept.
   compaction: 5m
   resources:
     requests: {cpu: 100m, memory: 512Mi}
+  podLabels: {}
   podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  initContainers: []
+  schedulerName: ""
   priorityClassName: ""
+  topologySpreadConstraints:
+    - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
   nodeSelector: {}
   tolerations: []
   affinity: {}

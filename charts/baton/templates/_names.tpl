@@ -1,11 +1,31 @@
-{{/* At most 24 characters, which leaves a StatefulSet's name room for a group and a hash. */}}
+{{/* By default at most 24 characters, which leaves a StatefulSet's name room for a group and a hash. */}}
 {{- define "baton.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) -}}
-{{- if regexMatch "^[a-z][-a-z0-9]{0,23}$" $name -}}
+{{- if .Values.fullnameOverride -}}
+{{- .Values.fullnameOverride -}}
+{{- else if regexMatch "^[a-z][-a-z0-9]{0,23}$" $name -}}
 {{- $name -}}
 {{- else -}}
 {{- printf "baton-%s" (sha256sum $name | trunc 10) -}}
 {{- end -}}
+{{- end }}
+
+{{/* Takes a name from which Kubernetes or KEDA makes a label, and the length at which it no longer can. */}}
+{{- define "baton.checkLength" -}}
+{{- if gt (len (first .)) (last .) -}}
+{{- fail (printf "the name %q may have %d characters; shorten fullnameOverride, or the name of the pool or group" (first .) (last .)) -}}
+{{- end -}}
+{{- end }}
+
+{{/* The component that clients call. */}}
+{{- define "baton.front" -}}
+{{ ternary "server" "gateway" (eq .Values.mode "serve") }}
+{{- end }}
+
+{{/* Those that the release runs, as a JSON list. */}}
+{{- define "baton.components" -}}
+{{- $own := ternary (list "server") (list "gateway" "worker") (eq .Values.mode "serve") -}}
+{{ ternary (append $own "etcd") $own (empty .Values.etcd.external.endpoints) | toJson }}
 {{- end }}
 
 {{/* Names the cluster in etcd and in metrics. */}}
@@ -25,14 +45,26 @@ baton/pool: {{ . | quote }}
 {{- end }}
 {{- end }}
 
+{{/* Takes the same, and optionally more labels. The user's stay out of selectors, which cannot change. */}}
+{{- define "baton.labels" -}}
+{{- $given := mergeOverwrite dict (.root.Values.commonLabels | default dict) (.labels | default dict) -}}
+{{- range pick $given "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" "baton/pool" | keys -}}
+{{- fail (printf "the chart finds its pods by the label %s, so that cannot be set" .) -}}
+{{- end -}}
+{{ merge $given (include "baton.selector" . | fromYaml) | toJson }}
+{{- end }}
+
 {{/* Takes the same, and a suffix for the name. */}}
 {{- define "baton.metadata" -}}
-name: {{ include "baton.name" .root }}{{ with .suffix }}-{{ . }}{{ end }}
+{{- $release := dict "app.kubernetes.io/version" .root.Chart.AppVersion "app.kubernetes.io/managed-by" .root.Release.Service -}}
+name: {{ list (include "baton.name" .root) .suffix | compact | join "-" | quote }}
 namespace: {{ .root.Release.Namespace | quote }}
-labels:
-  {{- include "baton.selector" . | nindent 2 }}
-  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+labels: {{ merge (include "baton.labels" . | fromJson) $release | toJson }}
+{{- end }}
+
+{{- define "baton.serviceAccount" -}}
+{{- $account := .Values.serviceAccount -}}
+{{ $account.name | default (ternary (include "baton.name" .) "default" $account.create) }}
 {{- end }}
 
 {{- define "baton.tokenSecret" -}}
@@ -80,25 +112,4 @@ labels:
 {{- end -}}
 {{- end -}}
 {{- join "," $urls -}}
-{{- end }}
-
-{{/* The pools and the groups as JSON, each with the defaults filled in. */}}
-{{- define "baton.workers" -}}
-{{- $given := pick .Values "pools" "groups" -}}
-{{- if not (or $given.pools $given.groups) -}}
-{{- $given = dict "pools" (dict "default" dict) -}}
-{{- end -}}
-{{- $all := dict "pools" dict "groups" dict -}}
-{{- range $kind, $entries := $given -}}
-{{- range $name, $entry := $entries -}}
-{{- if and (eq $kind "groups") (hasKey (default dict $given.pools) $name) -}}
-{{- fail (printf "%q names both a pool and a group; rename one" $name) -}}
-{{- end -}}
-{{- $settings := mergeOverwrite (deepCopy $.Values.worker) (deepCopy $entry) -}}
-{{- /* A volume has one source, so two must not be merged. */ -}}
-{{- $_ := set $settings "cacheVolume" (dig "cacheVolume" $.Values.worker.cacheVolume $entry) -}}
-{{- $_ := set (get $all $kind) $name $settings -}}
-{{- end -}}
-{{- end -}}
-{{- toJson $all -}}
 {{- end }}

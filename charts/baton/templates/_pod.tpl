@@ -1,52 +1,66 @@
-{{/* What every pod's spec has. Takes root and settings; with spread, also what baton.selector takes. */}}
+{{/* The metadata of a pod's template. Takes settings, and what baton.labels takes. */}}
+{{- define "baton.podMetadata" -}}
+{{- $labels := merge dict (.labels | default dict) .settings.podLabels -}}
+labels: {{ include "baton.labels" (set (omit . "labels") "labels" $labels) }}
+annotations: {{ toJson .settings.podAnnotations }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes settings, and what baton.selector takes. */}}
 {{- define "baton.pod" -}}
-serviceAccountName: {{ include "baton.name" .root }}
+serviceAccountName: {{ include "baton.serviceAccount" .root | quote }}
 automountServiceAccountToken: false
 {{- /* Or a Service called baton would set BATON_PORT. */}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ include "baton.securityContext" (list . "podSecurityContext") }}
 {{- with .root.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ . | quote }}
   {{- end }}
 {{- end }}
-{{- range $key := list "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $key := list "runtimeClassName" "schedulerName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
 {{- with get $.settings $key }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}
-{{- if .spread }}
+{{- with .settings.topologySpreadConstraints }}
+{{- $ownPods := dict "labelSelector" (dict "matchLabels" (include "baton.selector" $ | fromYaml)) }}
 topologySpreadConstraints:
-  - topologyKey: kubernetes.io/hostname
-    maxSkew: 1
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels: {{- include "baton.selector" . | nindent 8 }}
+  {{- range . }}
+  - {{ ternary . (merge dict . $ownPods) (hasKey . "labelSelector") | toJson }}
+  {{- end }}
+{{- end }}
+{{- with .settings.initContainers }}
+{{- $security := include "baton.securityContext" (list $ "securityContext") }}
+initContainers:
+  {{- range . }}
+  - {{ mergeOverwrite (dict "securityContext" (fromJson $security)) . | toJson }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
-{{- define "baton.containerSecurity" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+{{/* Takes a dict of root and settings, and the key under which both have a context. */}}
+{{- define "baton.securityContext" -}}
+{{- $it := first . -}}
+{{- $forAll := get $it.root.Values (last .) | default dict -}}
+{{ mergeOverwrite (deepCopy $forAll) (get $it.settings (last .) | default dict) | toJson }}
 {{- end }}
 
 {{/* Takes root and settings. */}}
 {{- define "baton.image" -}}
 {{- $image := .root.Values.image -}}
-{{- $tag := $image.tag | default .root.Chart.AppVersion -}}
-{{- if .settings.gpu }}{{ $tag = $image.cudaTag | default (printf "%s-cuda" $tag) }}{{ end -}}
-image: {{ printf "%s:%s" $image.repository $tag | quote }}
-imagePullPolicy: {{ $image.pullPolicy }}
-{{ include "baton.containerSecurity" . }}
+{{- $own := .settings.image | default dict -}}
+{{- $repository := $own.repository | default $image.repository -}}
+{{- $version := coalesce $image.digest $image.tag .root.Chart.AppVersion -}}
+{{- if .settings.gpu -}}
+{{- /* A digest names one image, and takes no suffix. */ -}}
+{{- $isPinned := or (contains ":" $version) (contains "@" $repository) -}}
+{{- $version = coalesce $image.cudaDigest $image.cudaTag (ternary $version (printf "%s-cuda" $version) $isPinned) -}}
+{{- end -}}
+{{- $version = coalesce $own.digest $own.tag $version -}}
+image: {{ print $repository (ternary "@" ":" (regexMatch "^sha[0-9]+:" $version)) $version | quote }}
+imagePullPolicy: {{ $own.pullPolicy | default $image.pullPolicy }}
+securityContext: {{ include "baton.securityContext" (list . "securityContext") }}
 {{- end }}
 
 {{/* Takes a variable's name, a Secret's name and its key. */}}
@@ -57,15 +71,17 @@ imagePullPolicy: {{ $image.pullPolicy }}
 
 {{/*
 The container of a gateway or a worker, up to and including its variables. Takes root, settings,
-the two ports, and env, a dict. Settings travel as variables, so that a flag in `args` overrides them.
+isFront if clients call it, and env, a dict. Settings travel as variables, so that a flag in `args` overrides them.
 */}}
 {{- define "baton.server" -}}
 {{- $values := .root.Values -}}
 {{- $scheme := ternary "HTTPS" "HTTP" (not (empty $values.tls.secret)) -}}
+{{- $httpPort := ternary 8000 8100 .isFront -}}
+{{- $grpcPort := ternary 8001 8101 .isFront -}}
 {{- $env := dict
   "BATON_HOST" $values.listenAddress
-  "BATON_PORT" .httpPort
-  "BATON_GRPC_PORT" .grpcPort
+  "BATON_PORT" $httpPort
+  "BATON_GRPC_PORT" $grpcPort
   "BATON_CLUSTER" (include "baton.cluster" .root)
   "BATON_ETCD_ENDPOINTS" (include "baton.etcdEndpoints" .root)
   "BATON_DRAIN_TIMEOUT" (printf "%ds" (int .settings.drainSeconds))
@@ -74,7 +90,16 @@ the two ports, and env, a dict. Settings travel as variables, so that a flag in 
 {{- if $values.tls.secret -}}
 {{- $env = merge $env (include "baton.tlsEnv" .root | fromYaml) -}}
 {{- end -}}
-{{- $folders := include "baton.secretFolders" .root | fromYaml -}}
+{{- $folders := include "baton.secretFolders" . | fromYaml -}}
+{{- if .isFront -}}
+{{- $_ := set $env "BATON_MAX_CONNECTION_AGE" (printf "%ds" (int $values.gateway.connectionAgeSeconds)) -}}
+{{- if $folders.keys -}}
+{{- $_ := set $env "BATON_API_KEYS_FILE" "/etc/baton/keys/keys.json" -}}
+{{- end -}}
+{{- if and $values.tls.secret (not $values.tls.clientCertificates) -}}
+{{- $_ := set $env "BATON_NO_TLS_CLIENT_AUTH" "true" -}}
+{{- end -}}
+{{- end -}}
 {{- if not $values.etcd.external.endpoints -}}
 {{- $_ := set $env "BATON_ETCD_SERVER_NAME" (printf "%s-etcd" (include "baton.name" .root)) -}}
 {{- end -}}
@@ -97,8 +122,8 @@ the two ports, and env, a dict. Settings travel as variables, so that a flag in 
 {{- end -}}
 {{ include "baton.image" . }}
 ports:
-  - {name: http, containerPort: {{ .httpPort }}}
-  - {name: grpc, containerPort: {{ .grpcPort }}}
+  - {name: http, containerPort: {{ $httpPort }}}
+  - {name: grpc, containerPort: {{ $grpcPort }}}
 {{- /* /health answers from the start, so no probe limits how long a download may take. */}}
 startupProbe:
   httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
@@ -115,6 +140,10 @@ readinessProbe:
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 2
+{{- if and .isFront $values.gateway.preStopSeconds }}
+lifecycle:
+  preStop: {sleep: {seconds: {{ int $values.gateway.preStopSeconds }}}}
+{{- end }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- with .settings.envFrom }}
 envFrom: {{ toJson . }}
@@ -138,6 +167,12 @@ env:
   {{- with $values.tracing.headersSecret }}
   {{- include "baton.secretEnv" (list "OTEL_EXPORTER_OTLP_HEADERS" . "headers") | nindent 2 }}
   {{- end }}
+  {{- if .isFront }}
+  {{- include "baton.secretEnv" (list "BATON_ADMIN_KEY" (include "baton.adminKeySecret" .root) "key") | nindent 2 }}
+  {{- with include "baton.apiKeySecret" .root }}
+  {{- include "baton.secretEnv" (list "BATON_API_KEY" . "key") | nindent 2 }}
+  {{- end }}
+  {{- end }}
 {{- end }}
 
 {{- define "baton.tlsEnv" -}}
@@ -147,11 +182,13 @@ BATON_TLS_CA: /etc/baton/tls/ca.crt
 BATON_TLS_SERVER_NAME: {{ include "baton.serverName" . | quote }}
 {{- end }}
 
-{{/* The Secrets that gateways and workers read as files, by their folders under /etc/baton. */}}
+{{/* The Secrets that are read as files, by their folders under /etc/baton. Takes root and isFront. */}}
 {{- define "baton.secretFolders" -}}
-tls: {{ .Values.tls.secret | quote }}
-etcd-ca: {{ include "baton.etcdTlsSecret" . | default .Values.etcd.external.caSecret | quote }}
-etcd-client: {{ include "baton.etcdTlsSecret" . | default .Values.etcd.external.clientSecret | quote }}
+{{- $values := .root.Values -}}
+tls: {{ $values.tls.secret | quote }}
+etcd-ca: {{ include "baton.etcdTlsSecret" .root | default $values.etcd.external.caSecret | quote }}
+etcd-client: {{ include "baton.etcdTlsSecret" .root | default $values.etcd.external.clientSecret | quote }}
+keys: {{ ternary $values.auth.apiKeysSecret "" .isFront | quote }}
 {{- end }}
 
 {{/* These two take such a dict. Whole folders are mounted, since only those follow their Secrets. */}}
@@ -169,17 +206,4 @@ etcd-client: {{ include "baton.etcdTlsSecret" . | default .Values.etcd.external.
 - {name: {{ $folder }}, secret: {secretName: {{ $secret | quote }}, defaultMode: 0440}}
 {{- end }}
 {{- end }}
-{{- end }}
-
-{{/* Takes what baton.metadata takes. */}}
-{{- define "baton.disruptionBudget" -}}
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {{- include "baton.metadata" . | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  {{- /* A pod that serves nothing, such as a rank of a broken group, must not block a node's drain. */}}
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "baton.selector" . | nindent 6 }}
 {{- end }}

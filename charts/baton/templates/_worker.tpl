@@ -1,24 +1,32 @@
-{{/* The spec of a worker's pod. Takes root, settings, env, and isRank. */}}
+{{/* The spec of a pod that runs a model. Takes what baton.pod takes, env, and isRank. */}}
 {{- define "baton.workerPod" -}}
 {{- $settings := .settings -}}
-{{- $secrets := include "baton.secretFolders" .root | fromYaml -}}
+{{- $isFront := eq .component "server" -}}
 {{- $env := merge (dict
-  "BATON_ADVERTISE_HOST" "$(POD_IP)"
-  "BATON_ROLE" $settings.role
   "BATON_DEVICE" (ternary "cuda" "cpu" $settings.gpu)
   "XDG_CACHE_HOME" "/cache"
   "HF_HOME" "/cache/huggingface") .env -}}
-{{- with $settings.servedModelName }}{{ $_ := set $env "BATON_SERVED_MODEL_NAME" . }}{{ end -}}
+{{- if $isFront -}}
+{{- $_ := set $env "BATON_SESSION_STORE" (include "baton.etcdEndpoints" .root) -}}
+{{- else -}}
+{{- $env = merge $env (dict "BATON_ADVERTISE_HOST" "$(POD_IP)" "BATON_ROLE" $settings.role) -}}
+{{- end -}}
+{{- $server := dict "root" .root "settings" $settings "env" $env "isFront" $isFront -}}
+{{- $secrets := include "baton.secretFolders" $server | fromYaml -}}
+{{- $args := list (ternary "serve" "worker" $isFront) (replace "$" "$$" $settings.model) -}}
+{{- if and $settings.servedModelName (not (include "baton.flag" (list $settings "served-model-name") | fromJsonArray)) -}}
+{{- $args = concat $args (include "baton.repeatFlag" (list "--served-model-name" $settings.names) | fromJsonArray) -}}
+{{- end -}}
 {{- $resources := deepCopy $settings.resources -}}
 {{- if $settings.gpu -}}
 {{- $resources = merge $resources (dict "limits" (dict $settings.gpuResource 1)) -}}
 {{- end -}}
 {{ include "baton.pod" . }}
-terminationGracePeriodSeconds: {{ add $settings.drainSeconds 10 }}
+terminationGracePeriodSeconds: {{ add (ternary .root.Values.gateway.preStopSeconds 0 $isFront) $settings.drainSeconds 10 }}
 containers:
-  - name: worker
-    args: {{ concat (list "worker" $settings.model) $settings.args | toJson }}
-    {{- include "baton.server" (dict "root" .root "settings" $settings "env" $env "httpPort" 8100 "grpcPort" 8101) | nindent 4 }}
+  - name: {{ .component }}
+    args: {{ concat $args $settings.args | toJson }}
+    {{- include "baton.server" $server | nindent 4 }}
       {{- if .isRank }}
       - name: BATON_DATA_PARALLEL_RANK
         valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}

@@ -1,9 +1,12 @@
+{{- if .Values.serviceAccount.create }}
+{{- $metadata := include "baton.metadata" (dict "root" .) | fromYaml }}
+{{- $_ := set $metadata "name" (include "baton.serviceAccount" .) }}
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  {{- include "baton.metadata" (dict "root" .) | nindent 2 }}
-  annotations: {{ toJson .Values.serviceAccount.annotations }}
+metadata: {{ set $metadata "annotations" .Values.serviceAccount.annotations | toJson }}
 automountServiceAccountToken: false
+{{- end }}
+{{- if eq .Values.mode "cluster" }}
 ---
 {{- /* For scrapers and StatefulSets. Gateways find workers through etcd. */}}
 {{- $workers := dict "root" . "component" "worker" "suffix" "worker" }}
@@ -17,3 +20,4 @@ spec:
   ports:
     - {name: http, port: 8100}
     - {name: grpc, port: 8101}
+{{- end }}

@@ -1,7 +1,7 @@
 {{- if not .Values.etcd.external.endpoints }}
 {{- $settings := .Values.etcd }}
 {{- $name := printf "%s-etcd" (include "baton.name" .) }}
-{{- $it := dict "root" . "component" "etcd" "suffix" "etcd" "settings" $settings "spread" true }}
+{{- $it := dict "root" . "component" "etcd" "suffix" "etcd" "settings" $settings }}
 {{- $secrets := dict "etcd" (include "baton.etcdTlsSecret" .) }}
 {{- $peerScheme := ternary "https" "http" (empty $settings.plainPeers) }}
 {{- $peers := list }}
@@ -35,15 +35,13 @@ spec:
   selector:
     matchLabels: {{- include "baton.selector" $it | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "baton.selector" $it | nindent 8 }}
-      annotations: {{ toJson $settings.podAnnotations }}
+    metadata: {{- include "baton.podMetadata" $it | nindent 6 }}
     spec:
       {{- include "baton.pod" $it | nindent 6 }}
       containers:
         - name: etcd
           image: {{ $settings.image | quote }}
-          {{- include "baton.containerSecurity" . | nindent 10 }}
+          securityContext: {{ include "baton.securityContext" (list $it "securityContext") }}
           command: [etcd]
           args:
             - --name=$(POD_NAME)
@@ -82,7 +80,12 @@ spec:
             {{- include "baton.secretMounts" $secrets | indent 12 }}
       volumes: {{- include "baton.secretVolumes" $secrets | indent 8 }}
   volumeClaimTemplates:
-    - metadata: {name: data}
+    {{- /* These cannot change, so they do not follow commonLabels. */}}
+    - metadata:
+        name: data
+        {{- with $settings.storageLabels }}
+        labels: {{ toJson . }}
+        {{- end }}
       spec:
         accessModes: [ReadWriteOnce]
         {{- with $settings.storageClassName }}

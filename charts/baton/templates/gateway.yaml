@@ -1,60 +1,36 @@
+{{- if eq .Values.mode "cluster" }}
 {{- $settings := .Values.gateway }}
-{{- $it := dict "root" . "component" "gateway" "suffix" "gateway" "settings" $settings "spread" true }}
-{{- $secrets := set (include "baton.secretFolders" . | fromYaml) "keys" .Values.auth.apiKeysSecret }}
-{{- $env := dict "BATON_MAX_CONNECTION_AGE" (printf "%ds" (int $settings.connectionAgeSeconds)) }}
-{{- if .Values.auth.apiKeysSecret }}
-{{- $_ := set $env "BATON_API_KEYS_FILE" "/etc/baton/keys/keys.json" }}
+{{- $it := dict "root" . "component" "gateway" "suffix" "gateway" "settings" $settings }}
+{{- $server := dict "root" . "settings" $settings "env" dict "isFront" true }}
+{{- $secrets := include "baton.secretFolders" $server | fromYaml }}
+{{- $workers := include "baton.workers" . | fromJson }}
+{{- $names := list }}
+{{- range concat (values $workers.pools) (values $workers.groups) }}
+{{- $names = concat $names .names }}
 {{- end }}
-{{- if and .Values.tls.secret (not .Values.tls.clientCertificates) }}
-{{- $_ := set $env "BATON_NO_TLS_CLIENT_AUTH" "true" }}
+{{- range $workers.pools }}
+{{- if and .autoscaling.enabled (not .autoscaling.minReplicas) }}
+{{- $_ := set $server.env "BATON_SCALE_FROM_ZERO_TIMEOUT" (int $settings.scaleFromZeroSeconds) }}
 {{- end }}
-apiVersion: apps/v1
-kind: Deployment
-metadata: {{- include "baton.metadata" $it | nindent 2 }}
-spec:
-  {{- if not $settings.autoscaling.enabled }}
-  replicas: {{ int $settings.replicas }}
-  {{- end }}
-  {{- /* A gateway is ready only once a worker is. */}}
+{{- end }}
+{{- $expected := include "baton.repeatFlag" (list "--expect-model" ($names | uniq | sortAlpha)) | fromJsonArray }}
+{{ include "baton.deployment" $it }}
+  {{- /* Unless it holds requests, a gateway is ready only once a worker is. */}}
   progressDeadlineSeconds: {{ int .Values.worker.startSeconds }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  selector:
-    matchLabels: {{- include "baton.selector" $it | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "baton.selector" $it | nindent 8 }}
-      annotations: {{ toJson $settings.podAnnotations }}
+    metadata: {{- include "baton.podMetadata" $it | nindent 6 }}
     spec:
       {{- include "baton.pod" $it | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $settings.preStopSeconds $settings.drainSeconds 10 }}
       containers:
         - name: gateway
-          args: {{ prepend $settings.args "gateway" | toJson }}
-          {{- include "baton.server" (dict "root" . "settings" $settings "env" $env "httpPort" 8000 "grpcPort" 8001) | nindent 10 }}
-            {{- include "baton.secretEnv" (list "BATON_ADMIN_KEY" (include "baton.adminKeySecret" .) "key") | nindent 12 }}
-            {{- with include "baton.apiKeySecret" . }}
-            {{- include "baton.secretEnv" (list "BATON_API_KEY" . "key") | nindent 12 }}
-            {{- end }}
-          {{- with $settings.preStopSeconds }}
-          lifecycle:
-            preStop: {sleep: {seconds: {{ int . }}}}
-          {{- end }}
+          args: {{ concat (list "gateway") $expected $settings.args | toJson }}
+          {{- include "baton.server" $server | nindent 10 }}
           resources: {{ toJson $settings.resources }}
-          volumeMounts: {{- include "baton.secretMounts" $secrets | default " []" | indent 12 }}
-      volumes: {{- include "baton.secretVolumes" $secrets | default " []" | indent 8 }}
----
-apiVersion: v1
-kind: Service
-metadata:
-  {{- include "baton.metadata" (omit $it "suffix") | nindent 2 }}
-  annotations: {{ toJson $settings.service.annotations }}
-spec:
-  type: {{ $settings.service.type }}
-  selector: {{- include "baton.selector" $it | nindent 4 }}
-  ports:
-    - {name: http, port: {{ int $settings.service.httpPort }}, targetPort: http}
-    - {name: grpc, port: {{ int $settings.service.grpcPort }}, targetPort: grpc}
+          volumeMounts: {{ concat (include "baton.secretMounts" $secrets | fromYamlArray) $settings.volumeMounts | toJson }}
+      volumes: {{ concat (include "baton.secretVolumes" $secrets | fromYamlArray) $settings.volumes | toJson }}
 ---
 {{ include "baton.disruptionBudget" $it }}
 {{- with $settings.autoscaling }}
@@ -72,5 +48,6 @@ spec:
       resource:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ int .cpuPercent }}}
+{{- end }}
 {{- end }}
 {{- end }}

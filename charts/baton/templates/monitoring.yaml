@@ -1,13 +1,11 @@
 {{- $monitoring := .Values.monitoring }}
 {{- if $monitoring.serviceMonitor }}
-{{- range $component := list "gateway" "worker" (ternary "etcd" "" (empty .Values.etcd.external.endpoints)) | compact }}
-{{- $it := dict "root" $ "component" $component "suffix" $component }}
+{{- range $component := include "baton.components" . | fromJsonArray }}
+{{- $it := dict "root" $ "component" $component "suffix" $component "labels" $monitoring.labels }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata:
-  {{- include "baton.metadata" $it | nindent 2 }}
-    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+metadata: {{- include "baton.metadata" $it | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "baton.selector" $it | nindent 6 }}
@@ -29,9 +27,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata:
-  {{- include "baton.metadata" (dict "root" .) | nindent 2 }}
-    {{- with $monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+metadata: {{- include "baton.metadata" (dict "root" . "labels" $monitoring.labels) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | replace `baton_cluster!=""` (printf "baton_cluster=%q" (include "baton.cluster" .)) | nindent 2 }}
 {{- end }}
@@ -39,9 +35,7 @@ spec:
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  {{- include "baton.metadata" (dict "root" . "suffix" "dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+metadata: {{- include "baton.metadata" (dict "root" . "suffix" "dashboard" "labels" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   baton.json: {{ .Files.Get "files/dashboard.json" | toJson }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- $front := include "baton.front" . }}
 {{- $pods := dict }}
-{{- range list "gateway" "worker" "etcd" "test" }}
+{{- range list $front "worker" "etcd" "test" }}
 {{- $labels := include "baton.selector" (dict "root" $ "component" .) | fromYaml }}
 {{- $_ := set $pods . (dict "podSelector" (dict "matchLabels" $labels)) }}
 {{- end }}
@@ -11,17 +12,16 @@
 {{- end }}
 {{- /* A rule is who may connect, and to which ports. NCCL chooses its own, so workers get them all. */}}
 {{- $rules := dict
-  "gateway" (list
+  $front (list
     (list (ternary list (append $clients $pods.test) (empty $clients)) (list 8000 8001)))
   "worker" (list
-    (list (list $pods.gateway) (list 8101))
+    (list (list (get $pods $front)) (list 8101))
     (list (list $pods.worker) list))
   "etcd" (list
-    (list (list $pods.gateway $pods.worker) (list 2379))
+    (list (list (get $pods $front) $pods.worker) (list 2379))
     (list (list $pods.etcd) (list 2379 2380))) }}
-{{- if .Values.etcd.external.endpoints }}{{ $_ := unset $rules "etcd" }}{{ end }}
-{{- $metricsPorts := dict "gateway" 8000 "worker" 8100 "etcd" 2381 }}
-{{- range $component, $own := $rules }}
+{{- $metricsPorts := dict $front 8000 "worker" 8100 "etcd" 2381 }}
+{{- range $component := include "baton.components" . | fromJsonArray }}
 {{- $it := dict "root" $ "component" $component "suffix" $component }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -32,7 +32,7 @@ spec:
     matchLabels: {{- include "baton.selector" $it | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- range $own }}
+    {{- range get $rules $component }}
     - from: {{ first . | toJson }}
       ports: [{{ range last . }}{port: {{ . }}}, {{ end }}]
     {{- end }}

@@ -2,10 +2,10 @@
 {{- $models := list }}
 {{- range concat (values $workers.pools) (values $workers.groups) }}
 {{- if or .replicas .autoscaling.enabled }}
-{{- $models = append $models (.servedModelName | default .model) }}
+{{- $models = append $models (first .names) }}
 {{- end }}
 {{- end }}
-{{- $it := dict "root" . "component" "test" "suffix" "test" "settings" (pick .Values.gateway "nodeSelector" "tolerations") }}
+{{- $it := dict "root" . "component" "test" "suffix" "test" "settings" (pick .Values.gateway "schedulerName" "nodeSelector" "tolerations" "podSecurityContext" "securityContext") }}
 {{- $secrets := dict "tls" .Values.tls.secret }}
 {{- $scheme := ternary "http" "https" (empty .Values.tls.secret) }}
 {{- $url := printf "%s://%s:%d" $scheme (include "baton.name" .) (int .Values.gateway.service.grpcPort) }}
@@ -27,12 +27,14 @@ spec:
       args:
         - bench
         - --url={{ $url }}
-        - {{ printf "--model=%s" $model | quote }}
+        - {{ printf "--model=%s" (replace "$" "$$" $model) | quote }}
         - --requests=2
         - --concurrency=1
         - --warmup=0s
         - --prompt-tokens=16
         - --output-tokens=4
+        {{- /* A model that is scaled to zero cannot say how many tokens it has. */}}
+        - --vocab-size=256
       env:
         - {name: BATON_LOG_LEVEL, value: warn}
         {{- with include "baton.apiKeySecret" $ }}

@@ -4,89 +4,127 @@
 //! `0.0.0.0`. Names of pods and of the gateways' Service are replaced by such addresses. A volume is
 //! a temporary folder, which replaces the path that it is mounted at.
 
+use std::collections::HashMap;
 use std::fs;
 use std::net::Ipv4Addr;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
 use baton_tests::{Process, baton, eventually};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::kubernetes::{Namespace, RELEASE};
+use super::kubernetes::{Namespace, RELEASE, SETS};
 use super::{component, items, name, text};
+
+/// An etcd without a quorum is slow to answer, and its other members may not have been started yet.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Pod {
     pub manifest: Value,
     pub ip: Ipv4Addr,
     pub process: Process,
+    is_ready: bool,
     _volumes: TempDir,
 }
 
 pub struct Kubelet<'a> {
     namespace: &'a Namespace<'a>,
-    /// Text in arguments and variables, and what stands in for it.
-    names: Vec<(String, String)>,
     pub pods: Vec<Pod>,
+    /// By the pod's name, since a member of a StatefulSet keeps its name when it is replaced.
+    ips: HashMap<String, Ipv4Addr>,
+    /// A folder for each persistent volume claim.
+    claims: TempDir,
 }
 
 impl<'a> Kubelet<'a> {
-    /// Starts every pod of the namespace at once, and waits until each passes its probes.
     pub async fn run_all(namespace: &'a Namespace<'a>) -> Self {
-        let pods = namespace.pods().await.into_iter().map(|pod| (pod, new_ip()));
-        let pods: Vec<_> = pods.collect();
-        let mut names = Vec::new();
-        for (pod, ip) in &pods {
-            if let Some(service) = pod["spec"]["subdomain"].as_str() {
-                let host = format!("{}.{service}.{}.svc", name(pod), namespace.name);
-                names.push((host, ip.to_string()));
-            }
-            if component(pod) == "gateway" {
-                names.push((format!("//{RELEASE}:"), format!("//{ip}:")));
-            }
-        }
-        let mut kubelet = Self { namespace, names, pods: Vec::new() };
-        for (pod, ip) in pods {
-            let pod = kubelet.start(pod, ip).await;
-            kubelet.pods.push(pod);
-        }
-        for pod in &mut kubelet.pods {
-            for probe in ["startupProbe", "readinessProbe", "livenessProbe"] {
-                pod.pass(probe, namespace).await;
-            }
-        }
+        let claims = TempDir::new().unwrap();
+        let mut kubelet = Self { namespace, pods: Vec::new(), ips: HashMap::new(), claims };
+        kubelet.settle().await;
         kubelet
     }
 
+    /// Starts and stops pods as the controllers ask, until every rollout is complete.
+    pub async fn settle(&mut self) {
+        eventually("every rollout is complete", async || {
+            let is_complete = self.namespace.is_rolled_out().await;
+            let mut wanted = self.namespace.list("pods").await;
+            wanted.retain(|pod| component(pod) != "test");
+            let is_gone = |pod: &mut Pod| !wanted.iter().any(|it| pod.is(it));
+            for mut pod in self.pods.extract_if(.., is_gone).collect::<Vec<_>>() {
+                pod.stop().await;
+            }
+            wanted.retain(|it| !self.pods.iter().any(|pod| pod.is(it)));
+            for manifest in wanted {
+                let pod = self.start(manifest).await;
+                self.pods.push(pod);
+            }
+            for pod in self.pods.iter_mut().filter(|pod| !pod.is_ready) {
+                pod.probe(self.namespace).await;
+            }
+            is_complete.then_some(())
+        })
+        .await;
+    }
+
+    pub fn pods_of(&self, wanted: &str) -> impl Iterator<Item = &Pod> {
+        self.pods.iter().filter(move |pod| component(&pod.manifest) == wanted)
+    }
+
+    /// The pods that clients call.
+    pub fn fronts(&self) -> impl Iterator<Item = &Pod> {
+        self.pods_of("gateway").chain(self.pods_of("server"))
+    }
+
     /// Runs `helm test`, and its pod for it. Returns the pod's log, as the error if it failed.
-    pub async fn helm_test(&self) -> Result<String, String> {
+    pub async fn helm_test(&mut self) -> Result<String, String> {
+        let namespace = self.namespace;
         let run_pod = async {
             let find = async || {
                 let is_new = |pod: &Value| pod["status"]["phase"] == "Pending";
-                let mut pods = self.namespace.list("pods").await.into_iter();
+                let mut pods = namespace.list("pods").await.into_iter();
                 pods.find(|pod| component(pod) == "test" && is_new(pod))
             };
-            let mut pod = self.start(eventually("the test has a pod", find).await, new_ip()).await;
+            let mut pod = self.start(eventually("the test has a pod", find).await).await;
             let phase = if pod.process.wait().await.success() { "Succeeded" } else { "Failed" };
-            self.namespace.set_phase(name(&pod.manifest), phase).await;
+            namespace.set_status(name(&pod.manifest), json!({"phase": phase})).await;
             pod.process.log()
         };
         let command = format!("test {RELEASE}");
-        let (verdict, log) = tokio::join!(self.namespace.helm(&command), run_pod);
+        let (verdict, log) = tokio::join!(namespace.helm(&command), run_pod);
         verdict.map(|_| log.clone()).map_err(|helm| helm + &log)
     }
 
-    async fn start(&self, manifest: Value, ip: Ipv4Addr) -> Pod {
+    fn ip_of(&mut self, pod: &str) -> Ipv4Addr {
+        *self.ips.entry(pod.to_owned()).or_insert_with(new_ip)
+    }
+
+    /// Text in arguments and variables, and the address that stands in for it.
+    async fn host_names(&mut self) -> Vec<(String, String)> {
+        let service = |pod: &Pod| (format!("//{RELEASE}:"), format!("//{}:", pod.ip));
+        let mut names = Vec::from_iter(self.fronts().next().map(service));
+        for set in self.namespace.list(SETS).await {
+            for index in 0..set["spec"]["replicas"].as_u64().unwrap() {
+                let (pod, service) =
+                    (format!("{}-{index}", name(&set)), &set["spec"]["serviceName"]);
+                let host = format!("{pod}.{}.{}.svc", text(service), self.namespace.name);
+                names.push((host, self.ip_of(&pod).to_string()));
+            }
+        }
+        names
+    }
+
+    async fn start(&mut self, manifest: Value) -> Pod {
+        let (ip, names) = (self.ip_of(name(&manifest)), self.host_names().await);
         let [container] = items(&manifest["spec"]["containers"]) else { panic!("{manifest}") };
         let volumes = TempDir::new().unwrap();
         let mounts = self.mount(&manifest, container, &volumes).await;
         let mut variables: Vec<(String, String)> = Vec::new();
         let expand = |given: &str, variables: &[(String, String)]| {
-            let mut value = given.replace("0.0.0.0", &ip.to_string());
-            for (name, known) in variables {
-                value = value.replace(&format!("$({name})"), known);
-            }
-            for (name, address) in &self.names {
+            let mut value = expand_variables(given, variables).replace("0.0.0.0", &ip.to_string());
+            for (name, address) in &names {
                 value = value.replace(name, address);
             }
             for (path, folder) in &mounts {
@@ -109,17 +147,20 @@ impl<'a> Kubelet<'a> {
             None => baton([""; 0]),
         };
         let process = Process::spawn(command.args(args).envs(variables.iter().cloned()));
-        Pod { manifest, ip, process, _volumes: volumes }
+        Pod { manifest, ip, process, is_ready: false, _volumes: volumes }
     }
 
     /// Returns each mount's path with its folder.
     async fn mount(&self, pod: &Value, container: &Value, all: &TempDir) -> Vec<(String, String)> {
         let mut mounts = Vec::new();
         for mount in items(&container["volumeMounts"]) {
-            let folder = all.path().join(text(&mount["name"]));
-            fs::create_dir(&folder).unwrap();
             let mut volumes = items(&pod["spec"]["volumes"]).iter();
             let volume = volumes.find(|volume| volume["name"] == mount["name"]).unwrap();
+            let folder = match volume["persistentVolumeClaim"]["claimName"].as_str() {
+                Some(claim) => self.claims.path().join(claim),
+                None => all.path().join(text(&mount["name"])),
+            };
+            fs::create_dir_all(&folder).unwrap();
             if let Some(secret) = volume["secret"]["secretName"].as_str() {
                 for (key, contents) in self.namespace.secret(secret).await {
                     fs::write(folder.join(key), contents).unwrap();
@@ -149,19 +190,44 @@ impl<'a> Kubelet<'a> {
 }
 
 impl Pod {
-    async fn pass(&mut self, probe: &str, namespace: &Namespace<'_>) {
-        let container = &self.manifest["spec"]["containers"][0];
-        let Some(get) = container[probe].get("httpGet") else { return };
-        let port = items(&container["ports"]).iter().find(|port| port["name"] == get["port"]);
-        let (scheme, port) = (text(&get["scheme"]), &port.unwrap()["containerPort"]);
-        let url = format!("{scheme}://{}:{port}{}", self.ip, text(&get["path"]));
-        eventually(&format!("{} passes its {probe}", name(&self.manifest)), async || {
-            assert_eq!(self.process.status(), None, "the container has exited");
-            let reply = namespace.kubernetes.client.get(&url).send().await;
-            reply.ok().filter(|reply| reply.status().is_success())
-        })
-        .await;
+    fn is(&self, manifest: &Value) -> bool {
+        self.manifest["metadata"]["uid"] == manifest["metadata"]["uid"]
     }
+
+    /// Tells the API server that the pod is ready, if it passes every probe.
+    async fn probe(&mut self, namespace: &Namespace<'_>) {
+        assert_eq!(self.process.status(), None, "{} has exited", name(&self.manifest));
+        let container = &self.manifest["spec"]["containers"][0];
+        let probes = ["startupProbe", "readinessProbe", "livenessProbe"];
+        for get in probes.into_iter().filter_map(|probe| container[probe].get("httpGet")) {
+            let port = items(&container["ports"]).iter().find(|port| port["name"] == get["port"]);
+            let (scheme, port) = (text(&get["scheme"]), &port.unwrap()["containerPort"]);
+            let url = format!("{scheme}://{}:{port}{}", self.ip, text(&get["path"]));
+            let request = namespace.kubernetes.client.get(&url).timeout(PROBE_TIMEOUT);
+            if !request.send().await.is_ok_and(|reply| reply.status().is_success()) {
+                return;
+            }
+        }
+        let status =
+            json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+        namespace.set_status(name(&self.manifest), status).await;
+        self.is_ready = true;
+    }
+
+    pub async fn stop(&mut self) -> ExitStatus {
+        self.process.signal("TERM");
+        self.process.wait().await
+    }
+}
+
+/// Kubernetes replaces `$(NAME)`, and reads `$$` as a dollar sign.
+fn expand_variables(given: &str, variables: &[(String, String)]) -> String {
+    let expand = |part: &str| {
+        let replace =
+            |part: String, (name, value): &(_, String)| part.replace(&format!("$({name})"), value);
+        variables.iter().fold(part.to_owned(), replace)
+    };
+    given.split("$$").map(expand).collect::<Vec<_>>().join("$")
 }
 
 /// One that no other pod has, of this run or of another on the machine.

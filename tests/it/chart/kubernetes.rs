@@ -5,6 +5,7 @@ use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use baton_tests::{EtcdServer, PATIENCE, Port, Process, eventually, root};
+use futures::future::join_all;
 use reqwest::{Client, Method};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
@@ -12,6 +13,16 @@ use tempfile::{NamedTempFile, TempDir};
 const TOKEN: &str = "only-for-this-test";
 /// The release's name, and so that of the gateways' Service.
 pub const RELEASE: &str = "baton";
+pub const DEPLOYMENTS: &str = "apps/v1/deployments";
+pub const SETS: &str = "apps/v1/statefulsets";
+/// The group, version and name of each kind that other projects define.
+const CUSTOM_KINDS: [[&str; 3]; 5] = [
+    ["monitoring.coreos.com", "v1", "ServiceMonitor"],
+    ["monitoring.coreos.com", "v1", "PrometheusRule"],
+    ["gateway.networking.k8s.io", "v1", "HTTPRoute"],
+    ["inference.networking.k8s.io", "v1", "InferencePool"],
+    ["keda.sh", "v1alpha1", "ScaledObject"],
+];
 
 /// Pods are made and admitted as in any cluster, and stay pending.
 pub struct Kubernetes {
@@ -70,7 +81,9 @@ impl Kubernetes {
         let flags = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 \
                      --controllers=deployment,replicaset,statefulset,garbagecollector";
         let controllers = spawn("kube-controller-manager", flags);
-        Self { client, url, _processes: [controllers, server], _etcd: etcd, folder }
+        let this = Self { client, url, _processes: [controllers, server], _etcd: etcd, folder };
+        join_all(CUSTOM_KINDS.map(|kind| this.define(kind))).await;
+        this
     }
 
     async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Value {
@@ -94,25 +107,23 @@ impl Kubernetes {
         Namespace { kubernetes: self, name: name.to_owned() }
     }
 
-    /// Makes the Prometheus Operator's kinds known, without their schemas.
-    pub async fn define_monitoring_kinds(&self) {
-        for kind in ["ServiceMonitor", "PrometheusRule"] {
-            let (group, plural) = ("monitoring.coreos.com", format!("{}s", kind.to_lowercase()));
-            let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-            let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}});
-            let definition = json!({
-                "metadata": {"name": format!("{plural}.{group}")},
-                "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": [version]},
-            });
-            let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-            self.call(Method::POST, path, Some(definition)).await;
-            eventually("the kind is served", async || {
-                let url = format!("{}/apis/{group}/v1/{plural}", self.url);
-                let reply = self.client.get(url).bearer_auth(TOKEN).send().await.unwrap();
-                reply.status().is_success().then_some(())
-            })
-            .await;
-        }
+    /// Makes a kind known, without its schema.
+    async fn define(&self, [group, version, kind]: [&str; 3]) {
+        let plural = format!("{}s", kind.to_lowercase());
+        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let versions = json!([{"name": version, "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}]);
+        let definition = json!({
+            "metadata": {"name": format!("{plural}.{group}"), "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": versions},
+        });
+        let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        self.call(Method::POST, path, Some(definition)).await;
+        eventually("the kind is served", async || {
+            let url = format!("{}/apis/{group}/{version}/{plural}", self.url);
+            let reply = self.client.get(url).bearer_auth(TOKEN).send().await.unwrap();
+            reply.status().is_success().then_some(())
+        })
+        .await;
     }
 }
 
@@ -135,36 +146,66 @@ impl Namespace<'_> {
         serde_json::from_value(list["items"].take()).unwrap()
     }
 
+    pub async fn get(&self, kind: &str, name: &str) -> Value {
+        self.kubernetes.call(Method::GET, &format!("{}/{name}", self.path(kind)), None).await
+    }
+
+    pub async fn create(&self, kind: &str, object: Value) {
+        self.kubernetes.call(Method::POST, &self.path(kind), Some(object)).await;
+    }
+
+    async fn workloads(&self) -> Vec<Value> {
+        [self.list(DEPLOYMENTS).await, self.list(SETS).await].concat()
+    }
+
+    /// Whether the pods that are asked for are there, up to date and ready, and no others.
+    pub async fn is_rolled_out(&self) -> bool {
+        self.workloads().await.iter().all(|workload| {
+            let (wanted, status) = (&workload["spec"]["replicas"], &workload["status"]);
+            let is_wanted = |count| *wanted == status[count].as_u64().unwrap_or(0);
+            status["observedGeneration"] == workload["metadata"]["generation"]
+                && ["replicas", "updatedReplicas", "readyReplicas"].into_iter().all(is_wanted)
+        })
+    }
+
     /// Waits until the controllers have made every pod that is asked for.
     pub async fn pods(&self) -> Vec<Value> {
-        let (deployments, sets) =
-            (self.list("apps/v1/deployments").await, self.list("apps/v1/statefulsets").await);
         let replicas = |owner: &Value| owner["spec"]["replicas"].as_u64().unwrap() as usize;
-        let wanted: usize = deployments.iter().chain(&sets).map(replicas).sum();
+        let wanted: usize = self.workloads().await.iter().map(replicas).sum();
         eventually(&format!("{} has {wanted} pods", self.name), async || {
             Some(self.list("pods").await).filter(|pods| pods.len() == wanted)
         })
         .await
     }
 
-    pub async fn set_phase(&self, pod: &str, phase: &str) {
+    pub async fn set_status(&self, pod: &str, status: Value) {
         let path = format!("{}/{pod}/status", self.path("pods"));
-        self.kubernetes.call(Method::PATCH, &path, Some(json!({"status": {"phase": phase}}))).await;
+        self.kubernetes.call(Method::PATCH, &path, Some(json!({"status": status}))).await;
+    }
+
+    /// As an autoscaler does it.
+    pub async fn scale(&self, deployment: &str, replicas: u32) {
+        let path = format!("{}/{deployment}/scale?fieldManager=autoscaler", self.path(DEPLOYMENTS));
+        let scale = json!({"spec": {"replicas": replicas}});
+        self.kubernetes.call(Method::PATCH, &path, Some(scale)).await;
     }
 
     pub async fn create_secret(&self, name: &str, entries: Value) {
-        let secret = json!({"metadata": {"name": name}, "stringData": entries});
-        self.kubernetes.call(Method::POST, &self.path("secrets"), Some(secret)).await;
+        self.create("secrets", json!({"metadata": {"name": name}, "stringData": entries})).await;
     }
 
     pub async fn secret(&self, name: &str) -> Vec<(String, String)> {
-        let path = format!("{}/{name}", self.path("secrets"));
-        let secret = self.kubernetes.call(Method::GET, &path, None).await;
+        let secret = self.get("secrets", name).await;
         let decode = |value: &Value| BASE64_STANDARD.decode(value.as_str().unwrap()).unwrap();
         let entries = secret["data"].as_object().unwrap().iter();
         entries
             .map(|(key, value)| (key.clone(), String::from_utf8(decode(value)).unwrap()))
             .collect()
+    }
+
+    /// The key that the chart has made for clients.
+    pub async fn api_key(&self) -> String {
+        self.secret("baton-api-key").await.remove(0).1
     }
 
     /// Returns what Helm printed, as the error if it failed. `args` are split at spaces.
@@ -180,10 +221,22 @@ impl Namespace<'_> {
 
     /// Installs or upgrades the chart with a file of its `values` folder, and `more` on top.
     pub async fn apply(&self, file: &str, more: &Value) -> Result<String, String> {
+        self.apply_chart(".", file, more).await
+    }
+
+    /// `chart` is a path from the chart's folder, which flags of Helm may follow.
+    pub async fn apply_chart(
+        &self,
+        chart: &str,
+        file: &str,
+        more: &Value,
+    ) -> Result<String, String> {
         let overrides = NamedTempFile::new().unwrap();
         fs::write(&overrides, more.to_string()).unwrap();
         let overrides = overrides.path().display();
-        self.helm(&format!("upgrade --install {RELEASE} . -f values/{file}.yaml -f {overrides}"))
-            .await
+        self.helm(&format!(
+            "upgrade --install {RELEASE} {chart} -f values/{file}.yaml -f {overrides}"
+        ))
+        .await
     }
 }

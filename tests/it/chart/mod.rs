@@ -3,9 +3,16 @@
 mod kubelet;
 mod kubernetes;
 mod objects;
+mod policies;
 mod running;
+mod scaling;
+mod upgrade;
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+/// The Secrets that the chart makes.
+const MADE: [&str; 4] =
+    ["baton-admin-key", "baton-api-key", "baton-cluster-token", "baton-etcd-tls"];
 
 /// The files of the chart's `values` folder, without their extension.
 fn values_files() -> Vec<String> {
@@ -13,8 +20,17 @@ fn values_files() -> Vec<String> {
     let stem = |file: std::fs::DirEntry| file.path().file_stem().unwrap().display().to_string();
     let mut files: Vec<_> = files.map(Result::unwrap).map(stem).collect();
     files.sort();
-    assert_eq!(files, ["cpu-trial", "disaggregated", "expert-parallel", "gpu-pool"]);
+    assert_eq!(
+        files,
+        ["cpu-trial", "disaggregated", "expert-parallel", "gpu-pool", "inference-pool"]
+    );
     files
+}
+
+/// The values of a worker that this machine can run.
+fn small_worker() -> Value {
+    let env = json!({"BATON_THREADS": "1", "BATON_KV_CACHE_TOKENS": "4K"});
+    json!({"model": baton_tests::models::fixture("qwen3-moe"), "gpu": false, "env": env})
 }
 
 #[track_caller]

@@ -1,20 +1,15 @@
 //! What an install and an upgrade leave in the API server.
 
-use baton_tests::assert_contains;
+use baton_tests::{assert_contains, merged};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::kubernetes::{Kubernetes, Namespace};
-use super::{component, items, name, text, values_files};
-
-const SETS: &str = "apps/v1/statefulsets";
-const MADE: [&str; 4] =
-    ["baton-admin-key", "baton-api-key", "baton-cluster-token", "baton-etcd-tls"];
+use super::kubernetes::{DEPLOYMENTS, Kubernetes, Namespace, SETS};
+use super::{MADE, component, items, name, text, values_files};
 
 #[tokio::test]
 async fn each_values_file_lints_installs_and_upgrades() {
     let kubernetes = Kubernetes::start().await;
-    kubernetes.define_monitoring_kinds().await;
     let mut seen = Vec::new();
     for file in values_files() {
         let namespace = kubernetes.namespace(&file).await;
@@ -31,7 +26,14 @@ async fn each_values_file_lints_installs_and_upgrades() {
         namespace.apply(&file, &everything_on()).await.unwrap();
         assert_eq!(secrets().await, made);
         check_groups_were_replaced(&sets, &namespace.list(SETS).await);
-        assert_eq!(namespace.list("monitoring.coreos.com/v1/servicemonitors").await.len(), 3);
+        let monitors = namespace.list("monitoring.coreos.com/v1/servicemonitors").await;
+        let monitored: Vec<_> = monitors.iter().map(component).collect();
+        if file == "inference-pool" {
+            assert_eq!(monitored, ["etcd", "server"]);
+            check_inference_pool(&namespace).await;
+        } else {
+            assert_eq!(monitored, ["etcd", "gateway", "worker"]);
+        }
         let rules = namespace.list("monitoring.coreos.com/v1/prometheusrules").await;
         let first = text(&rules[0]["spec"]["groups"][0]["rules"][0]["expr"]);
         assert_contains(first, &format!("baton_cluster=\"{file}.baton\""));
@@ -45,6 +47,7 @@ async fn each_values_file_lints_installs_and_upgrades() {
 
 fn everything_on() -> Value {
     json!({
+        "commonLabels": {"release": "b"},
         "image": {"tag": "next", "pullSecrets": ["registry"]},
         "auth": {"apiKeysSecret": "keys"},
         "tls": {"secret": "tls"},
@@ -69,7 +72,7 @@ fn check_pod(pod: &Value) {
     let drain: u64 = variable("BATON_DRAIN_TIMEOUT").trim_end_matches('s').parse().unwrap();
     let pre_stop = container["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64().unwrap_or(0);
     assert!(spec["terminationGracePeriodSeconds"].as_u64().unwrap() >= pre_stop + drain + 5);
-    if component(pod) == "gateway" {
+    if component(pod) != "worker" {
         assert_eq!(variable("BATON_MAX_CONNECTION_AGE"), "300s");
     }
     // Only readiness may wait for a download, or for the rest of a group.
@@ -79,7 +82,7 @@ fn check_pod(pod: &Value) {
     assert_contains(text(&container["image"]), concat!(":", env!("CARGO_PKG_VERSION")));
     let has_gpu = container["resources"]["limits"]["nvidia.com/gpu"] == "1";
     assert_eq!(has_gpu, text(&container["image"]).ends_with("-cuda"), "{pod}");
-    assert_eq!(has_gpu, component(pod) == "worker" && variable("BATON_DEVICE") == "cuda");
+    assert_eq!(has_gpu, component(pod) != "gateway" && variable("BATON_DEVICE") == "cuda");
 }
 
 fn check_groups_were_replaced(before: &[Value], after: &[Value]) {
@@ -90,8 +93,27 @@ fn check_groups_were_replaced(before: &[Value], after: &[Value]) {
     }
 }
 
+async fn check_inference_pool(namespace: &Namespace<'_>) {
+    let pool =
+        &namespace.get("inference.networking.k8s.io/v1/inferencepools", "baton").await["spec"];
+    let [deployment] = &namespace.list(DEPLOYMENTS).await[..] else { panic!("there are gateways") };
+    let pod = &deployment["spec"]["template"];
+    for (label, value) in pool["selector"]["matchLabels"].as_object().unwrap() {
+        assert_eq!(pod["metadata"]["labels"][label], *value);
+    }
+    assert_eq!(pool["selector"]["matchLabels"]["app.kubernetes.io/component"], "server");
+    let http = &pod["spec"]["containers"][0]["ports"][0];
+    assert_eq!(pool["targetPorts"], json!([{"number": http["containerPort"]}]));
+    let route = namespace.get("gateway.networking.k8s.io/v1/httproutes", "baton").await;
+    let backend =
+        json!({"group": "inference.networking.k8s.io", "kind": "InferencePool", "name": "baton"});
+    assert_eq!(route["spec"]["rules"][0]["backendRefs"], json!([backend]));
+}
+
 async fn check_mistakes(namespace: &Namespace<'_>) {
     namespace.apply("cpu-trial", &json!({})).await.unwrap();
+    let scaling = |more| json!({"worker": {"autoscaling": merged(json!({"enabled": true}), more)}});
+    let serving = |more| merged(json!({"mode": "serve"}), more);
     for (values, complaint) in [
         (json!({"worker": {"replica": 2}}), "replica"),
         (json!({"pools": {"cpu": {"role": "decode"}}}), "/pools/cpu/role"),
@@ -100,6 +122,20 @@ async fn check_mistakes(namespace: &Namespace<'_>) {
         (json!({"auth": {"anonymous": true, "apiKeySecret": "key"}}), "have no key"),
         (json!({"groups": {"cpu": {}}}), "both a pool and a group"),
         (json!({"networkPolicy": {"clients": [{"podSelector": {}}]}}), "scrapers narrowed"),
+        (json!({"fullnameOverride": "other"}), "would lose its keys and sessions"),
+        (json!({"commonLabels": {"app.kubernetes.io/name": "a"}}), "finds its pods by the label"),
+        (json!({"image": {"digest": "abc"}}), "/image/digest"),
+        (json!({"httpRoute": {"enabled": true}}), "needs parentRefs"),
+        (json!({"inferencePool": {"enabled": true}}), "set mode: serve"),
+        (json!({"groups": {"a": {"autoscaling": {"enabled": true}}}}), "cannot have autoscaling"),
+        (scaling(json!({"minReplicas": 0})), "only with scaler: keda"),
+        (scaling(json!({"scaler": "keda"})), "needs keda.prometheusUrl"),
+        (
+            serving(scaling(json!({"scaler": "keda", "minReplicas": 0}))),
+            "gateways of mode: cluster",
+        ),
+        (serving(json!({"groups": {"a": {}}})), "needs mode: cluster"),
+        (serving(json!({"pools": {"a": {"model": "b"}}})), "the same served names"),
     ] {
         assert_contains(&namespace.apply("cpu-trial", &values).await.unwrap_err(), complaint);
     }
@@ -114,7 +150,7 @@ async fn check_mistakes(namespace: &Namespace<'_>) {
     namespace.apply("cpu-trial", &values).await.unwrap();
     assert!(namespace.list(SETS).await.is_empty());
     assert!(namespace.list("secrets").await.iter().all(|secret| !MADE.contains(&name(secret))));
-    let pool = &namespace.list("apps/v1/deployments").await[1]["spec"];
+    let pool = &namespace.list(DEPLOYMENTS).await[1]["spec"];
     assert_eq!(pool["replicas"], 0);
     assert!(!text(&pool["template"]["spec"]["containers"][0]["image"]).ends_with("-cuda"));
 }

@@ -1,25 +1,26 @@
 //! The pods of each values file as real processes, on the CPU and with a tiny model.
 
-use baton_tests::models::fixture;
 use baton_tests::{Server, assert_contains, eventually, merged};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
 use super::kubelet::{Kubelet, Pod, pod_ip};
 use super::kubernetes::{Kubernetes, Namespace, RELEASE};
-use super::{component, name, values_files};
+use super::{component, name, small_worker, text, values_files};
 
 const KEY: &str = "the-clients-key";
 const TENANTS_KEY: &str = "the-tenants-key";
 /// The file that is also run with keys and TLS, since it has every kind of call.
 const SECURED: &str = "disaggregated";
-/// The file whose etcd has one member, which dials no other.
-const ONE_ETCD: &str = "cpu-trial";
+/// The files whose etcd has one member, which dials no other.
+const ONE_ETCD: [&str; 2] = ["cpu-trial", "inference-pool"];
 
 #[tokio::test]
 async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
-    let model = fixture("qwen3-moe");
-    let (kubernetes, plain) = tokio::join!(Kubernetes::start(), Server::serve(&model, ""));
+    let worker = small_worker();
+    let model = text(&worker["model"]);
+    let (kubernetes, plain) = tokio::join!(Kubernetes::start(), Server::serve(model, ""));
     // Long enough to go to a prefill worker.
     let request =
         json!({"prompt": vec![7; 1100], "max_tokens": 8, "temperature": 0, "ignore_eos": true});
@@ -27,29 +28,28 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
 
     for file in values_files() {
         let namespace = kubernetes.namespace(&file).await;
-        let env = json!({"BATON_THREADS": "1", "BATON_KV_CACHE_TOKENS": "4K"});
-        let mut values = json!({"worker": {"model": model, "gpu": false, "env": env}});
+        let mut values = json!({"worker": worker});
         if file == SECURED {
             values = merged(values, secure(&namespace).await);
         }
-        if file != ONE_ETCD {
+        if !ONE_ETCD.contains(&file.as_str()) {
             values = merged(values, certify_etcd_members(&namespace).await);
         }
         namespace.apply(&file, &values).await.unwrap();
         let mut kubelet = Kubelet::run_all(&namespace).await;
 
         let scheme = if file == SECURED { "https" } else { "http" };
-        let pods = |kind| kubelet.pods.iter().filter(move |pod| component(&pod.manifest) == kind);
-        let gateway = format!("{scheme}://{}:8000", pods("gateway").next().unwrap().ip);
+        let pods = |kind| kubelet.pods_of(kind);
+        let gateway = format!("{scheme}://{}:8000", kubelet.fronts().next().unwrap().ip);
         eventually("the gateway has every worker", async || {
             let linked = total(&kubernetes, &gateway, "baton_workers{").await;
-            (linked == pods("worker").count()).then_some(())
+            (linked == pods("worker").count().max(1)).then_some(())
         })
         .await;
         let url = format!("{gateway}/v1/completions");
         let key = match file.as_str() {
             SECURED => TENANTS_KEY.to_owned(),
-            _ => namespace.secret("baton-api-key").await.remove(0).1,
+            _ => namespace.api_key().await,
         };
         let post = |key| kubernetes.client.post(&url).bearer_auth(key).json(&request).send();
         let answer: Value = post(key.as_str()).await.unwrap().json().await.unwrap();
@@ -61,9 +61,13 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
             hand_offs += total(&kubernetes, &worker, r#"baton_handoffs_total{outcome="ok"}"#).await;
         }
         assert_eq!(hand_offs, usize::from(file == "disaggregated"));
+        if file == "inference-pool" {
+            check_servers_share_responses(&kubernetes, &kubelet, &key).await;
+        }
         kubelet.helm_test().await.unwrap();
 
-        for pod in kubelet.pods.iter_mut().filter(|pod| component(&pod.manifest) == "worker") {
+        let has_model = |pod: &&mut Pod| ["worker", "server"].contains(&component(&pod.manifest));
+        for pod in kubelet.pods.iter_mut().filter(has_model) {
             check_stops(pod).await;
         }
         assert_contains(&kubelet.helm_test().await.unwrap_err(), "Failed");
@@ -79,6 +83,18 @@ async fn total(kubernetes: &Kubernetes, origin: &str, selector: &str) -> usize {
     baton_tests::http::sum_of(&reply.text().await.unwrap(), selector).unwrap_or(0.0) as usize
 }
 
+async fn check_servers_share_responses(kubernetes: &Kubernetes, kubelet: &Kubelet<'_>, key: &str) {
+    let urls = kubelet.fronts().map(|pod| format!("http://{}:8000/v1/responses", pod.ip));
+    let [one, other] = &urls.collect::<Vec<_>>()[..] else { panic!("there are two servers") };
+    let call = async |request: RequestBuilder| -> Value {
+        let reply = request.bearer_auth(key).send().await.unwrap();
+        reply.error_for_status().unwrap().json().await.unwrap()
+    };
+    let request = json!({"input": "Hi", "max_output_tokens": 4});
+    let made = call(kubernetes.client.post(one).json(&request)).await;
+    assert_eq!(call(kubernetes.client.get(format!("{other}/{}", text(&made["id"])))).await, made);
+}
+
 /// The client has no certificate.
 async fn check_etcd_is_closed(kubernetes: &Kubernetes, etcd: &Pod) {
     for (scheme, port) in [("http", 2379), ("https", 2379), ("http", 2380), ("https", 2380)] {
@@ -89,8 +105,7 @@ async fn check_etcd_is_closed(kubernetes: &Kubernetes, etcd: &Pod) {
 }
 
 async fn check_stops(pod: &mut Pod) {
-    pod.process.signal("TERM");
-    assert_eq!(pod.process.wait().await.code(), Some(0), "{}", name(&pod.manifest));
+    assert_eq!(pod.stop().await.code(), Some(0), "{}", name(&pod.manifest));
     for line in pod.process.log().lines() {
         assert!(serde_json::from_str::<Value>(line).is_ok(), "{line}");
     }

@@ -4,7 +4,7 @@ mod collector;
 mod logs;
 mod metrics;
 mod no_workers;
-mod prometheus;
+pub mod prometheus;
 mod refusals;
 mod traces;
 mod vllm;
