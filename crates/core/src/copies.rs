@@ -22,8 +22,9 @@ pub enum CopyJob {
 pub enum CopyEvent {
     /// The save reads the pool no more. Steps may wait for this, so it must not wait for a disk.
     Exported(Tier),
-    /// The first `blocks` of the save are stored, and no others.
-    Saved { tier: Tier, blocks: usize },
+    /// The first `blocks` of the save are stored, and no others. `is_full` says that the next one
+    /// failed for want of space.
+    Saved { tier: Tier, blocks: usize, is_full: bool },
     /// Nothing writes the block with this first page any more. Unless it is whole, it holds rubbish.
     Loaded { block: PageId, is_whole: bool },
 }

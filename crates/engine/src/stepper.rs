@@ -148,13 +148,14 @@ impl Stepper {
 
     /// Takes all that has happened since the last report. Its pages are now known to be good, so
     /// they can be saved.
-    pub fn report(&mut self, launch: Option<Launch>) -> StepReport {
+    pub fn report(&mut self, launch: Option<Launch>) -> Result<StepReport, DeviceError> {
+        self.exchange_copies(Duration::ZERO)?;
         if let Some(copier) = &mut self.copier {
             self.scheduler.take_saves().into_iter().for_each(|job| copier.start(job));
         }
         let outputs = self.matchers.take_outputs(&mut self.scheduler);
         let (pages, pinned) = (self.scheduler.take_page_changes(), self.scheduler.take_pinned());
-        StepReport { launch, outputs, pages, pinned }
+        Ok(StepReport { launch, outputs, pages, pinned })
     }
 
     pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {
@@ -175,6 +176,6 @@ impl Stepper {
             self.commit(output);
             self.sample_if_waiting()?;
         }
-        Ok(self.report(launch))
+        self.report(launch)
     }
 }

@@ -14,6 +14,8 @@ use crate::model::mix;
 pub struct FakeTiers {
     /// In pages and in the order of [`Tier::ALL`]. Zero leaves a tier out.
     pub capacities: [u64; 2],
+    /// What each can really take, which may be less.
+    pub space_pages: u64,
     pub batch_pages: u64,
     /// The chance that a copy moves on when the engine asks.
     pub progress_percent: u64,
@@ -24,8 +26,15 @@ pub struct FakeTiers {
 impl FakeTiers {
     /// A host tier whose copies end at once, and never fail.
     pub fn host(pages: u64) -> Self {
-        let (capacities, batch_pages) = ([pages, 0], pages);
-        Self { capacities, batch_pages, progress_percent: 100, failure_percent: 0, seed: 0 }
+        let (capacities, space_pages, batch_pages) = ([pages, 0], u64::MAX, pages);
+        Self {
+            capacities,
+            space_pages,
+            batch_pages,
+            progress_percent: 100,
+            failure_percent: 0,
+            seed: 0,
+        }
     }
 
     /// For half of the seeds, one or two tiers of up to a few times `pool_pages`.
@@ -35,6 +44,7 @@ impl FakeTiers {
             |what| (1 + draw(what, 6 * u64::from(pool_pages))) * draw(what + 1, 3).min(1);
         (draw(0, 2) == 0).then(|| Self {
             capacities: [capacity(1), capacity(3)],
+            space_pages: [pool_pages.into(), u64::MAX, u64::MAX][draw(8, 3) as usize],
             batch_pages: [1, 4, 100][draw(5, 3) as usize],
             progress_percent: [10, 50, 100][draw(6, 3) as usize],
             failure_percent: [0, 3, 30][draw(7, 3) as usize],
@@ -90,16 +100,7 @@ impl FakeCopier {
                 self.under_way.push(Stage::Exported(tier, blocks));
                 CopyEvent::Exported(tier)
             }
-            Stage::Exported(tier, blocks) => {
-                let written: Vec<_> = blocks.into_iter().take_while(|_| self.succeeds()).collect();
-                let (blocks, stored) = (written.len(), &mut self.stored[tier as usize]);
-                for (name, bytes) in written {
-                    assert!(stored.insert(name, bytes).is_none(), "a block was saved twice");
-                }
-                let pages = stored.values().map(Vec::len).sum::<usize>() / self.page_bytes();
-                assert!(pages as u64 <= self.tiers.capacities[tier as usize], "{tier:?} leaks");
-                CopyEvent::Saved { tier, blocks }
-            }
+            Stage::Exported(tier, blocks) => self.store(tier, blocks),
             Stage::Queued(CopyJob::Load { tier, block }) => {
                 let bytes = self.stored[tier as usize].get(&block.name).cloned();
                 let bytes = bytes.filter(|_| self.succeeds());
@@ -108,6 +109,22 @@ impl FakeCopier {
                 CopyEvent::Loaded { block: block.pages[0], is_whole: bytes.is_some() }
             }
         })
+    }
+
+    fn store(&mut self, tier: Tier, blocks: Vec<(PageHash, Vec<u8>)>) -> CopyEvent {
+        let (mut stored, mut is_full) = (0, false);
+        for (name, bytes) in blocks {
+            let used: usize = self.stored[tier as usize].values().map(Vec::len).sum();
+            let pages = ((used + bytes.len()) / self.page_bytes()) as u64;
+            assert!(pages <= self.tiers.capacities[tier as usize], "{tier:?} leaks");
+            is_full = pages > self.tiers.space_pages;
+            if is_full || !self.succeeds() {
+                break;
+            }
+            assert!(self.stored[tier as usize].insert(name, bytes).is_none(), "saved twice");
+            stored += 1;
+        }
+        CopyEvent::Saved { tier, blocks: stored, is_full }
     }
 
     fn page_bytes(&self) -> usize {

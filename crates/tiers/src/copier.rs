@@ -1,9 +1,9 @@
 //! Runs the scheduler's copies on threads of their own.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io::ErrorKind;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -19,6 +19,7 @@ const LOAD_THREADS: usize = 6;
 const PIECE_BYTES: usize = 4 << 20;
 /// Requests wait for copies, so a tier that answers nothing for this long fails the worker.
 const SILENCE_MAX: Duration = Duration::from_secs(120);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What the threads of one tier work with.
 struct Lane {
@@ -27,8 +28,7 @@ struct Lane {
     store: Arc<dyn BlockStore>,
     /// Bounded by the scheduler's jobs, of which each has at most two.
     events: Sender<(Tier, CopyEvent)>,
-    /// Of failures in a row, only the first is logged.
-    is_failing: AtomicBool,
+    warned_at: Mutex<Option<Instant>>,
 }
 
 struct TierThreads {
@@ -58,8 +58,8 @@ impl Threads {
                 let name = move |_| format!("baton-kv-{}", tier.name());
                 ThreadPoolBuilder::new().num_threads(count).thread_name(name).build()
             };
-            let (pool, events, is_failing) = (pool.clone(), sender.clone(), false.into());
-            let lane = Arc::new(Lane { tier, pool, store, events, is_failing });
+            let (pool, events, warned_at) = (pool.clone(), sender.clone(), Mutex::default());
+            let lane = Arc::new(Lane { tier, pool, store, events, warned_at });
             let (saves, loads, silent_since) =
                 (threads(1)?, threads(LOAD_THREADS)?, Instant::now());
             tiers.insert(tier, TierThreads { lane, saves, loads, events_due: 0, silent_since });
@@ -122,16 +122,23 @@ fn piece_pages(pool: &dyn PageStore) -> usize {
 
 impl Lane {
     fn save(&self, evicted: Vec<PageHash>, blocks: &[BlockPages]) {
-        let export = |block: &BlockPages| self.note("save", self.export(&block.pages));
+        let export = |block: &BlockPages| {
+            self.export(&block.pages).inspect_err(|error| self.warn("save", error)).ok()
+        };
         let exported: Vec<_> = blocks.iter().map_while(export).collect();
         self.tell(CopyEvent::Exported(self.tier));
 
         evicted.into_iter().for_each(|name| self.store.delete(name));
-        let put = |(block, bytes): (&BlockPages, _)| {
-            self.note("save", self.store.put(block.name, bytes).map_err(Into::into))
-        };
-        let blocks = blocks.iter().zip(exported).map_while(put).count();
-        self.tell(CopyEvent::Saved { tier: self.tier, blocks });
+        let (mut stored, mut is_full) = (0, false);
+        for (block, bytes) in blocks.iter().zip(exported) {
+            if let Err(error) = self.store.put(block.name, bytes) {
+                is_full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+                self.warn("save", &error.into());
+                break;
+            }
+            stored += 1;
+        }
+        self.tell(CopyEvent::Saved { tier: self.tier, blocks: stored, is_full });
     }
 
     fn export(&self, pages: &[PageId]) -> Result<Vec<u8>> {
@@ -143,7 +150,7 @@ impl Lane {
     }
 
     fn load(&self, block: &BlockPages) {
-        let is_whole = self.note("load", self.import(block)).is_some();
+        let is_whole = self.import(block).inspect_err(|error| self.warn("load", error)).is_ok();
         self.tell(CopyEvent::Loaded { block: block.pages[0], is_whole });
     }
 
@@ -154,15 +161,12 @@ impl Lane {
         Ok(pieces.try_for_each(|(pages, bytes)| self.pool.import(pages, bytes))?)
     }
 
-    fn note<T>(&self, action: &str, outcome: Result<T>) -> Option<T> {
-        let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
-        if let Err(error) = &outcome
-            && !was_failing
-        {
-            let tier = self.tier.name();
-            tracing::warn!(tier, %error, "cannot {action} a block of the KV cache; it will be computed again");
+    fn warn(&self, action: &str, error: &anyhow::Error) {
+        let mut warned_at = self.warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned_at.is_none_or(|then| then.elapsed() > WARNING_INTERVAL) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!(tier = self.tier.name(), %error, "cannot {action} a block of the KV cache");
         }
-        outcome.ok()
     }
 
     /// An error only says that the engine has gone.

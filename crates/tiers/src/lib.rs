@@ -18,9 +18,9 @@ use self::copier::Threads;
 use self::disk::Disk;
 use self::host::Host;
 
-/// A save ends at about this size. The step loop starts one a step, so the host's must keep up with
-/// a prefill. The disk's waits in memory until it is written.
-const HOST_SAVE_BYTES: u64 = 1 << 30;
+/// A save ends at about this size. The step loop starts one a step, so the host's must hold what a
+/// step prefills. The disk's waits in memory until it is written.
+const HOST_SAVE_BYTES: u64 = 4 << 30;
 const DISK_SAVE_BYTES: u64 = 256 << 20;
 
 /// The tiers of one engine. The default is none.

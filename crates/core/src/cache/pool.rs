@@ -10,9 +10,6 @@ use super::lru::Lru;
 use super::tiers::TierIndex;
 use crate::{PageHash, PageId, Tier, TierConfig};
 
-/// One save pins at most one part in this many of the pool.
-const SAVED_POOL_PARTS: u64 = 8;
-
 /// Every page is in exactly one of three states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PoolUsage {
@@ -331,8 +328,7 @@ impl KvPool {
 
     /// Holds the next blocks that `tier` lacks, as far as `headroom` pages stay available.
     pub fn pin_unsaved(&mut self, tier: Tier, headroom: usize) -> Vec<(PageHash, PageId)> {
-        let part = self.blocks.len() as u64 / SAVED_POOL_PARTS;
-        let (pages_max, mut pages) = (self.tier_mut(tier).batch_pages.min(part), 0);
+        let (pages_max, mut pages) = (self.tier_mut(tier).batch_pages, 0);
         let mut pinned = Vec::new();
         while let Some(name) = self.tier_mut(tier).next_unsaved() {
             let id = self.find(&name).expect("an evicted block is withdrawn");

@@ -110,22 +110,29 @@ impl DecodeFirstScheduler {
                 let save = self.copies.saves.get_mut(&tier).expect("a save is under way");
                 save.pinned.drain(..).rev().for_each(|block| self.pool.unpin(block));
             }
-            CopyEvent::Saved { tier, blocks } => self.finish_save(tier, blocks),
+            CopyEvent::Saved { tier, blocks, is_full } => self.finish_save(tier, blocks, is_full),
             CopyEvent::Loaded { block, is_whole } => self.finish_load(block, is_whole),
         }
     }
 
-    fn finish_save(&mut self, tier: Tier, stored: usize) {
+    fn finish_save(&mut self, tier: Tier, stored: usize, is_full: bool) {
         let save = self.copies.saves.remove(&tier).expect("a save is under way");
         let (stored, failed) = save.blocks.split_at(stored);
-        let pages = |blocks: &[(_, u32)]| blocks.iter().map(|&(_, pages)| u64::from(pages)).sum();
-        let (index, failed): (_, u64) = (self.pool.tier_mut(tier), pages(failed));
-        // On a full disk, this lets the next save succeed.
-        index.shrink_to(index.stats.used.saturating_sub(failed));
+        let pages = |blocks: &[(_, u32)]| -> u64 {
+            blocks.iter().map(|&(_, pages)| u64::from(pages)).sum()
+        };
+        let in_pool = failed.iter().filter(|(name, _)| self.pool.find(name).is_some());
+        let in_pool: Vec<_> = in_pool.collect();
+        let index = self.pool.tier_mut(tier);
+        // Old blocks make way for another try. A gap would make the rest of a prefix useless.
+        if is_full && index.stats.used > 0 {
+            index.shrink_to(index.stats.used.saturating_sub(pages(failed)));
+            in_pool.into_iter().for_each(|&(name, pages)| index.offer(name, pages));
+        }
         // The start of a prefix is evicted last.
         stored.iter().rev().for_each(|&(name, pages)| index.insert(name, pages));
         index.stats.saved += pages(stored);
-        index.stats.failed += failed;
+        index.stats.failed += pages(failed);
     }
 
     fn finish_load(&mut self, block: PageId, is_whole: bool) {

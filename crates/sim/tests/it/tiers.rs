@@ -55,6 +55,23 @@ fn what_the_host_has_evicted_comes_from_the_disk_and_is_on_the_host_again() {
 }
 
 #[test]
+fn a_full_disk_keeps_the_latest_prompts_whole() {
+    let mut rig = Rig::new(&with_tiers(FakeTiers { space_pages: 60, ..FakeTiers::host(1000) }));
+    assert_eq!(ask(&mut rig, "ABCDEDE"), [0, 0, 0, 0, 0, 400, 400]);
+    assert!(stats(&rig)[0].failed > 0);
+}
+
+#[test]
+fn saves_keep_up_with_prompts_that_evict_each_other_without_a_pause() {
+    for setup in both_depths(with_tiers(FakeTiers::host(1000))) {
+        let mut rig = Rig::new(&setup);
+        "ABCD".chars().for_each(|name| _ = submit(&mut rig, request(name, 401, 1)));
+        rig.drain();
+        assert_eq!(ask(&mut rig, "ABCD"), [400; 4]);
+    }
+}
+
+#[test]
 fn tenants_share_nothing_in_a_tier() {
     let mut rig = Rig::new(&with_tiers(FakeTiers::host(1000)));
     ask(&mut rig, "ABC");
