@@ -17,5 +17,5 @@ pub use names::{BlockKind, CacheKey, PageChain, PageHash, page_names};
 pub(crate) use pool::{KvPool, Reuse};
 pub use pool::{PageChanges, PoolUsage};
 pub(crate) use snapshots::{Snapshot, StateBlocks};
-pub(crate) use table::PageTables;
+pub(crate) use table::{PageTables, Unloaded};
 pub use tiers::{Tier, TierConfig, TierStats};

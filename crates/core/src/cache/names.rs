@@ -80,10 +80,19 @@ impl PageChain {
         Some(self.hashes[index + 1])
     }
 
-    /// How many of the pages that both have named so far are the same.
+    /// How many of the pages that both have named so far are the same. A name covers all that
+    /// came before it, so the first difference is found by bisection.
     pub(crate) fn common_pages(&self, other: &Self) -> usize {
-        let names = self.hashes[1..].iter().zip(&other.hashes[1..]);
-        names.take_while(|(own, theirs)| own == theirs).count()
+        let (mut same, mut too_many) = (0, self.hashes.len().min(other.hashes.len()));
+        while too_many - same > 1 {
+            let pages = same.midpoint(too_many);
+            if self.hashes[pages] == other.hashes[pages] {
+                same = pages;
+            } else {
+                too_many = pages;
+            }
+        }
+        same
     }
 }
 
@@ -100,4 +109,25 @@ fn hash_fields(context: &str, fields: [&[u8]; 2]) -> [u8; 32] {
         hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
     }
     hasher.finalize().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chain(class: &str, pages: &str) -> PageChain {
+        let request = Request::new(pages.chars().flat_map(|it| [it.into(); PAGE_TOKENS]).collect());
+        let mut chain = PageChain::new(class, &request);
+        chain.get(&request.tokens, pages.len().saturating_sub(1));
+        chain
+    }
+
+    #[test]
+    fn chains_have_their_pages_in_common_up_to_the_first_difference() {
+        let own = chain("a", "abcde");
+        for (pages, want) in [("", 0), ("xbcde", 0), ("ab", 2), ("abcxe", 3), ("abcdef", 5)] {
+            assert_eq!(own.common_pages(&chain("a", pages)), want, "{pages}");
+        }
+        assert_eq!(own.common_pages(&chain("b", "abcde")), 0);
+    }
 }

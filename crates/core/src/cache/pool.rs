@@ -178,8 +178,12 @@ impl KvPool {
         self.cached.contains_key(name) || self.tiers.iter().any(|tier| tier.has(name))
     }
 
+    pub fn holders(&self, id: PageId) -> u32 {
+        self.blocks[id.0 as usize].holders
+    }
+
     pub fn is_held(&self, id: PageId) -> bool {
-        self.blocks[id.0 as usize].holders > 0
+        self.holders(id) > 0
     }
 
     /// Holds a block that `find` returned. What is read twice is likely to be read again.

@@ -1,5 +1,7 @@
 //! One sequence's page tables, and its dealings with the prefix cache.
 
+use std::collections::BTreeSet;
+
 use super::groups::GroupSet;
 use super::{KvPool, Reuse, Snapshot, StateBlocks};
 use crate::{
@@ -84,8 +86,16 @@ struct Hit {
 #[derive(Debug)]
 pub(crate) struct Acquired {
     pub positions: u32,
-    /// Those of its blocks that have yet to be filled from a tier, by name.
-    pub to_load: Vec<(PageHash, PageId)>,
+    pub to_load: Vec<Unloaded>,
+}
+
+/// A sequence's block that has yet to be filled from a tier.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Unloaded {
+    pub name: PageHash,
+    /// In the sequence, counted in blocks. A snapshot has that of the last block that it covers.
+    pub position: usize,
+    pub block: PageId,
 }
 
 #[derive(Debug)]
@@ -104,8 +114,8 @@ pub(crate) struct PageTables {
     pub recomputes_last_hit: bool,
     /// The blocks that it has in common with a running sequence, which may not be cached yet.
     pub shared_with_running: usize,
-    /// How many of its blocks have yet to come from a tier.
-    pub loading: usize,
+    /// Its blocks that have yet to come from a tier, by their position.
+    pub loading: BTreeSet<(usize, PageId)>,
 }
 
 impl PageTables {
@@ -122,7 +132,7 @@ impl PageTables {
             resume_points: ResumePoints { prompt_end, fork: None },
             recomputes_last_hit: false,
             shared_with_running: 0,
-            loading: 0,
+            loading: BTreeSet::new(),
         }
     }
 
@@ -210,10 +220,11 @@ impl PageTables {
 
     /// The longest hit, up to `limit` blocks, that it has yet to bring into the cache.
     pub fn upcoming(&self, limit: usize) -> Option<usize> {
-        let loaded = (self.loading > 0).then_some(self.offered);
+        let is_loading = self.loading.first().is_some_and(|&(position, _)| position < limit);
+        let loaded = is_loading.then_some(self.offered);
         match &self.state {
             Some(state) => state.upcoming().chain(loaded).filter(|&blocks| blocks <= limit).max(),
-            None => (loaded.is_some() || self.offered < limit).then_some(limit),
+            None => (is_loading || self.offered < limit).then_some(limit),
         }
     }
 
@@ -270,10 +281,10 @@ impl PageTables {
             pool.find(name).into_iter().for_each(|block| pool.share(block));
         }
         let mut to_load = Vec::new();
-        let mut block_for = |name, width, is_read| {
+        let mut block_for = |name, position, width, is_read| {
             pool.find(&name).unwrap_or_else(|| {
                 let block = pool.allocate(width).expect("the pool has the pages that it counted");
-                to_load.extend(bool::then_some(is_read, (name, block)));
+                to_load.extend(bool::then_some(is_read, Unloaded { name, position, block }));
                 block
             })
         };
@@ -281,10 +292,12 @@ impl PageTables {
             let set = table.set;
             table.first = set.first_held(hit.blocks);
             // Before the window, a table that is kept whole for a drafter can do with any block.
-            let block = |(at, name)| block_for(name, set.width, at >= set.first_read(hit.blocks));
+            let block =
+                |(at, name)| block_for(name, at, set.width, at >= set.first_read(hit.blocks));
             table.blocks = (table.first..).zip(names).map(block).collect();
         }
-        let resumed = resumed.map(|it| (it, block_for(it.name, groups.state_pages(), true)));
+        let resumed =
+            resumed.map(|it| (it, block_for(it.name, it.blocks - 1, groups.state_pages(), true)));
         let fork = hit.in_full_groups.map(|blocks| blocks.max(self.shared_with_running));
         if let Some(state) = &mut self.state {
             let redone = usize::from(self.recomputes_last_hit);
@@ -293,7 +306,7 @@ impl PageTables {
         }
         self.reserve(pool, positions);
         (self.offered, self.resume_points.fork) = (hit.blocks, fork);
-        self.loading = to_load.len();
+        self.loading = to_load.iter().map(|it| (it.position, it.block)).collect();
         Some(Acquired { positions: (hit.blocks * PAGE_TOKENS) as u32, to_load })
     }
 
@@ -393,7 +406,7 @@ impl PageTables {
             table.blocks.drain(..).rev().for_each(|block| pool.release(block, Reuse::Likely));
             table.first = 0;
         }
-        (self.sent, self.offered, self.loading) = (0, 0, 0);
+        (self.sent, self.offered, self.loading) = Default::default();
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
 use super::{DecodeFirstScheduler, Place};
-use crate::cache::Reuse;
+use crate::cache::{KvPool, Reuse, Unloaded};
 use crate::{
     BlockPages, CopyEvent, CopyJob, PageHash, PageId, RequestId, SlotId, Tier, TierConfig,
 };
@@ -24,7 +24,7 @@ struct Save {
 #[derive(Clone, Copy, Debug)]
 struct Load {
     tier: Tier,
-    name: PageHash,
+    unloaded: Unloaded,
     /// The sequence that waits for it, and which of its stays in a slot this is.
     id: RequestId,
     admission: u64,
@@ -46,6 +46,14 @@ impl Copies {
     pub fn pinned(&self) -> impl Iterator<Item = PageId> {
         self.saves.values().flat_map(|save| &save.pinned).chain(self.loads.keys()).copied()
     }
+
+    /// Whether some block has no holders but copies. One that a sequence holds too stays taken when
+    /// its copy ends, so waiting for that would only stall the streams.
+    pub fn will_free_pages(&self, pool: &KvPool) -> bool {
+        let mut pins = HashMap::<PageId, u32>::new();
+        self.pinned().for_each(|block| *pins.entry(block).or_default() += 1);
+        pins.into_iter().any(|(block, pins)| pool.holders(block) == pins)
+    }
 }
 
 impl DecodeFirstScheduler {
@@ -64,12 +72,12 @@ impl DecodeFirstScheduler {
         mem::take(&mut self.copies.unstarted_loads)
     }
 
-    pub(super) fn begin_loads(&mut self, slot: SlotId, blocks: Vec<(PageHash, PageId)>) {
+    pub(super) fn begin_loads(&mut self, slot: SlotId, blocks: Vec<Unloaded>) {
         let (id, admission) = (self.slots[slot].id, self.slots[slot].admission);
-        for (name, block) in blocks {
+        for unloaded @ Unloaded { name, block, .. } in blocks {
             let tier = self.pool.quickest_tier(&name).expect("the hit counted on it");
             self.pool.share(block);
-            self.copies.loads.insert(block, Load { tier, name, id, admission });
+            self.copies.loads.insert(block, Load { tier, unloaded, id, admission });
             let block = BlockPages { name, pages: self.pool.pages(block).collect() };
             self.copies.unstarted_loads.push(CopyJob::Load { tier, block });
         }
@@ -136,7 +144,7 @@ impl DecodeFirstScheduler {
     }
 
     fn finish_load(&mut self, block: PageId, is_whole: bool) {
-        let Load { tier, name, id, admission } =
+        let Load { tier, unloaded: Unloaded { name, position, .. }, id, admission } =
             self.copies.loads.remove(&block).expect("a load is under way");
         let pages = self.pool.pages(block).count() as u64;
         let index = self.pool.tier_mut(tier);
@@ -158,7 +166,7 @@ impl DecodeFirstScheduler {
         if !is_whole {
             return self.preempt(slot);
         }
-        sequence.tables.loading -= 1;
+        sequence.tables.loading.remove(&(position, block));
         if !sequence.is_loading() {
             sequence.served_at = self.steps;
             self.outputs.extend(sequence.start());

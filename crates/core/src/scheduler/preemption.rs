@@ -43,13 +43,13 @@ impl DecodeFirstScheduler {
     }
 
     /// Finds the pages that each sequence needs to go on, preempting if it must. Returns false
-    /// instead while a step or a copy pins pages, which may be enough once they are free.
+    /// instead while a step or a copy is about to give pages back, which may be enough.
     pub(super) fn reserve_next_rows(&mut self) -> bool {
         let mut rank = 0;
         while let Some(&slot) = self.slots.order().get(rank) {
             if self.slots[slot].reserve_next_row(&mut self.pool) {
                 rank += 1;
-            } else if self.in_flight.is_empty() && self.copies.pinned().next().is_none() {
+            } else if self.in_flight.is_empty() && !self.copies.will_free_pages(&self.pool) {
                 let victim = self.victim_for_growth();
                 rank -= usize::from(self.slots.order()[..rank].contains(&victim));
                 self.preemptions += 1;

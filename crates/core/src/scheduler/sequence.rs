@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use crate::cache::{KvPool, PageTables};
+use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::{
-    CacheGroups, PageHash, PageId, Request, RequestId, RequestOutput, Row, RowInput, RowOutput,
-    SlotId, StepPlan, TenantId, TokenId,
+    CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
+    TenantId, TokenId,
 };
 
 /// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
@@ -181,7 +181,7 @@ impl Sequence {
 
     /// Whether it has a slot, but waits for blocks from a tier.
     pub fn is_loading(&self) -> bool {
-        self.tables.loading > 0
+        !self.tables.loading.is_empty()
     }
 
     pub fn end(&mut self) {
@@ -233,7 +233,7 @@ impl Sequence {
         pool: &mut KvPool,
         groups: &CacheGroups,
         headroom: usize,
-    ) -> Option<Vec<(PageHash, PageId)>> {
+    ) -> Option<Vec<Unloaded>> {
         let (tokens, reusable, positions) =
             (&self.request.tokens, self.reusable(), self.prefill_left());
         let acquired = self.tables.acquire(pool, groups, tokens, reusable, positions, headroom)?;

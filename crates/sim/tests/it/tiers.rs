@@ -99,6 +99,41 @@ fn a_request_that_waits_for_a_load_holds_up_no_other() {
     assert_eq!([loading, other].map(|id| rig.got(id).tokens.len()), [0, 1]);
 }
 
+/// The load takes hundreds of turns.
+fn with_slow_tier(kv_pages: u32, seed: u64) -> Rig {
+    let tiers = FakeTiers { progress_percent: 1, seed, ..FakeTiers::host(1000) };
+    let mut rig = Rig::new(&Setup { kv_pages, ..with_tiers(tiers) });
+    ask(&mut rig, "ABC");
+    rig
+}
+
+#[test]
+fn a_stream_that_runs_out_of_pages_does_not_wait_for_the_end_of_a_load() {
+    let mut rig = with_slow_tier(28, 0);
+    let stream = submit(&mut rig, request('D', 15, 40));
+    rig.step();
+    submit(&mut rig, request('A', 401, 1));
+    (0..39).for_each(|_| _ = rig.step());
+    assert_eq!((rig.got(stream).tokens.len(), rig.engine().stats().preemptions), (40, 1));
+    rig.drain();
+}
+
+#[test]
+fn a_request_waits_only_for_the_part_of_a_load_that_it_shares() {
+    // Blocks arrive in any order here, so the shared one may be the last.
+    let ends_before_the_load = |&seed: &u64| {
+        let mut rig = with_slow_tier(32, seed);
+        submit(&mut rig, request('A', 401, 1));
+        let short = submit(&mut rig, prompt(&[('A', 16), ('D', 8)]));
+        while rig.got(short).finish.is_none() {
+            rig.step();
+        }
+        assert_eq!(rig.got(short).cached_tokens, 16);
+        stats(&rig)[0].loaded < 25
+    };
+    assert!((0..8).filter(ends_before_the_load).count() >= 5);
+}
+
 #[test]
 fn a_request_that_is_cancelled_in_mid_load_frees_its_slot_and_leaves_the_blocks_cached() {
     let mut rig = Rig::new(&with_tiers(FakeTiers { progress_percent: 5, ..FakeTiers::host(1000) }));
