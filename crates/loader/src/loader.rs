@@ -55,7 +55,6 @@ impl Loader {
         draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
         // The weights may have taken the memory that the host tier counted on.
         tiers::check(settings)?;
-        let tiers = tiers::share(&settings.tiers, self.ranks.len());
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),
@@ -68,7 +67,7 @@ impl Loader {
             let engine =
                 self.with_speculation(engine, model, draft.as_ref(), built_for.logits_max());
             report(&engine, built_for.max_model_len, started);
-            baton_tiers::attach(engine, &tiers)
+            baton_tiers::attach(engine, &settings.tiers, self.ranks.len())
         };
         executors?.into_iter().map(engine).collect()
     }

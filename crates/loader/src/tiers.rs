@@ -1,7 +1,6 @@
 //! Fits the cache's tiers to the process.
 
 use anyhow::{Result, ensure};
-use baton_tiers::TierSettings;
 
 use crate::EngineSettings;
 
@@ -22,13 +21,4 @@ pub(crate) fn check(settings: &EngineSettings) -> Result<()> {
         gib(free),
     );
     Ok(())
-}
-
-/// The part of each of a process's `ranks`.
-pub(crate) fn share(tiers: &TierSettings, ranks: usize) -> TierSettings {
-    TierSettings {
-        host_bytes: tiers.host_bytes / ranks as u64,
-        folder: tiers.folder.clone(),
-        disk_bytes: tiers.disk_bytes.map(|bytes| bytes / ranks as u64),
-    }
 }

@@ -22,33 +22,44 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub fn claim(parent: &Path, owner: &str) -> io::Result<Self> {
+        Self::claim_as(rustix::process::geteuid().as_raw(), parent, owner)
+    }
+
+    pub fn claim_as(user: u32, parent: &Path, owner: &str) -> io::Result<Self> {
         let mut builder = DirBuilder::new();
         builder.recursive(true).mode(PRIVATE_FOLDER).create(parent)?;
+        builder.recursive(false);
         let paths = || (0..).map(|number| parent.join(format!("baton-kv-{number}")));
         for path in paths().take_while(|path| path.symlink_metadata().is_ok()) {
-            if names_owner(&path, owner)
+            if is_folder_of(user, &path)?
+                && names_owner(&path, owner)
                 && let Some(folder) = Self::lock(path)?
             {
                 return Ok(folder);
             }
         }
         for path in paths() {
-            if path.symlink_metadata().is_err() {
-                builder.create(&path)?;
+            let is_new = match builder.create(&path) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => false,
+                created => created.map(|()| true)?,
+            };
+            let is_own = is_folder_of(user, &path)?;
+            if is_new && !is_own {
+                fs::remove_dir(&path)?;
+                return Err(io::Error::other(
+                    "its file system gives new folders to another user, so they cannot be private; \
+                     choose a local disk, or mount it for this user",
+                ));
             }
-            if let Some(folder) = Self::lock(path)? {
+            if is_own && let Some(folder) = Self::lock(path)? {
                 return Ok(folder);
             }
         }
         unreachable!("some number is free")
     }
 
-    /// `None` if another engine has the folder, or it is not a folder of this user's.
+    /// `None` if another engine has the folder.
     fn lock(path: PathBuf) -> io::Result<Option<Self>> {
-        let metadata = path.symlink_metadata()?;
-        if !metadata.is_dir() || metadata.uid() != rustix::process::geteuid().as_raw() {
-            return Ok(None);
-        }
         // Kubernetes opens a volume's folders to the pod's group at each mount.
         fs::set_permissions(&path, Permissions::from_mode(PRIVATE_FOLDER))?;
         let lock = private().append(true).open(path.join(OWNER_FILE))?;
@@ -74,6 +85,11 @@ impl Folder {
         let system = rustix::fs::statvfs(&self.path)?;
         Ok(system.f_bavail * system.f_frsize)
     }
+}
+
+/// A link is not followed.
+fn is_folder_of(user: u32, path: &Path) -> io::Result<bool> {
+    path.symlink_metadata().map(|metadata| metadata.is_dir() && metadata.uid() == user)
 }
 
 fn names_owner(folder: &Path, owner: &str) -> bool {

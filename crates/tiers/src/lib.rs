@@ -23,7 +23,7 @@ use self::host::Host;
 const HOST_SAVE_BYTES: u64 = 4 << 30;
 const DISK_SAVE_BYTES: u64 = 256 << 20;
 
-/// The tiers of one engine. The default is none.
+/// The tiers of one process. The default is none.
 #[derive(Clone, Debug, Default)]
 pub struct TierSettings {
     pub host_bytes: u64,
@@ -48,8 +48,8 @@ trait BlockStore: Send + Sync {
     fn delete(&self, name: PageHash);
 }
 
-/// `engine` with the tiers that `settings` ask for.
-pub fn attach(engine: Engine, settings: &TierSettings) -> Result<Engine> {
+/// `engine` with its part of the tiers, as one of the process's `ranks`.
+pub fn attach(engine: Engine, settings: &TierSettings, ranks: usize) -> Result<Engine> {
     if settings.is_off() {
         return Ok(engine);
     }
@@ -58,7 +58,7 @@ pub fn attach(engine: Engine, settings: &TierSettings) -> Result<Engine> {
     let page_bytes = pool.layout().page_bytes() as u64;
     let config = |tier, bytes: u64, save_bytes: u64, blocks| TierConfig {
         tier,
-        capacity: bytes / page_bytes,
+        capacity: bytes / ranks as u64 / page_bytes,
         batch_pages: save_bytes / page_bytes,
         blocks,
     };

@@ -1,4 +1,4 @@
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use tempfile::tempdir;
 
@@ -98,4 +98,14 @@ fn a_link_in_place_of_a_folder_is_not_followed() {
     symlink(elsewhere.path(), parent.path().join("baton-kv-0")).unwrap();
     open(parent.path(), "a").0.put(FIRST, pages(1)).unwrap();
     assert_eq!(fs::read_dir(elsewhere.path()).unwrap().count(), 0);
+}
+
+/// As NFS does when it squashes users.
+#[test]
+fn a_file_system_that_gives_new_folders_to_another_user_is_refused() {
+    let parent = tempdir().unwrap();
+    let user = parent.path().metadata().unwrap().uid() + 1;
+    let error = Folder::claim_as(user, parent.path(), "a").err().unwrap();
+    assert!(error.to_string().contains("another user"), "{error}");
+    assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
 }
