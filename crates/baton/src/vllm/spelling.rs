@@ -1,5 +1,6 @@
 //! From words to settings, in each spelling that vLLM's parser takes.
 
+use std::any::TypeId;
 use std::ffi::{OsStr, OsString};
 use std::iter;
 
@@ -113,6 +114,11 @@ impl Names<'_> {
         let is_guard = |arg: &Arg| arg.get_help_heading() == Some("Security");
         Rule::find(name).is_some()
             || shared.any(|arg| arg.get_long() == Some(name) && !is_guard(arg))
+    }
+
+    /// Whether it is one of Baton's flags, with values of type `T`.
+    pub fn takes<T: 'static>(&self, name: &str) -> bool {
+        self.own(name).is_some_and(|arg| arg.get_value_parser().type_id() == TypeId::of::<T>())
     }
 
     fn exact(&self, name: &str) -> Option<Setting> {
