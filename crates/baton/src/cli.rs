@@ -26,10 +26,8 @@ use crate::quantities::{duration, tokens};
 use crate::sessions::SessionArgs;
 use crate::telemetry::TraceArgs;
 use crate::tips;
+use crate::variables::{Variables, is_setting, variable_of};
 use crate::vllm;
-
-/// Looks up an environment variable.
-pub type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 /// A language-model inference server.
 #[derive(Debug, Parser)]
@@ -270,10 +268,6 @@ pub fn command(variable: Variables) -> clap::Command {
     with_variables(Cli::command()).mut_subcommands(with_variables)
 }
 
-pub fn variable_of(flag: &str) -> String {
-    format!("BATON_{}", flag.replace('-', "_").to_uppercase())
-}
-
 fn bind(arg: Arg, variable: Variables) -> Arg {
     let name = variable_of(arg.get_id().as_str());
     if variable(&name).is_some_and(|value| !is_setting(&value.to_string_lossy())) {
@@ -283,13 +277,6 @@ fn bind(arg: Arg, variable: Variables) -> Arg {
         ArgAction::SetTrue => arg.env(name).value_parser(BoolishValueParser::new()),
         _ => arg.env(name),
     }
-}
-
-/// An empty variable counts as unset. So does one that Kubernetes injects: a Service named `baton`
-/// gives every pod of its namespace `BATON_PORT=tcp://10.0.0.1:8000`.
-pub fn is_setting(value: &str) -> bool {
-    let is_service_link = ["tcp://", "udp://", "sctp://"].iter().any(|s| value.starts_with(s));
-    !value.is_empty() && !is_service_link
 }
 
 #[cfg(test)]

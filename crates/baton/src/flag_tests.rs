@@ -8,7 +8,7 @@ use std::{env, fs};
 use clap::builder::PossibleValue;
 use clap::{Arg, ArgAction, Command};
 
-use crate::cli::variable_of;
+use crate::variables::variable_of;
 use crate::vllm::Rule;
 
 const MANUAL: &str = "docs/reference/flags.md";

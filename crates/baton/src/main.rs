@@ -28,6 +28,7 @@ mod status;
 mod structured;
 mod telemetry;
 mod tips;
+mod variables;
 mod vllm;
 mod worker;
 

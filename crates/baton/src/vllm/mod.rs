@@ -17,7 +17,7 @@ use clap::Command;
 use self::rules::Arity;
 pub use self::rules::{Ignored, Rule};
 use self::spelling::{Names, Setting};
-use crate::cli::{Variables, is_setting, variable_of};
+use crate::variables::{Variables, is_setting, variable_of};
 
 /// Python's word for no value, which gives a flag its default.
 const UNSET: &str = "None";
