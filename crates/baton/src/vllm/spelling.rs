@@ -144,8 +144,8 @@ impl Names<'_> {
         Some(Setting { is_negated: true, ..switch })
     }
 
-    /// The start of exactly one of vLLM's flags. Baton's own are not shortened, or `--cluster`
-    /// would give `serve` a token.
+    /// The start of exactly one of vLLM's flags. Baton's own are not shortened, or a flag of
+    /// another command could be taken for a longer one.
     fn abbreviation(&self, start: &str) -> Option<Setting> {
         let all = Rule::all().map(|rule| rule.flag()).chain(OBEYED.split_whitespace());
         let mut fitting = all.filter(|name| name.starts_with(start));

@@ -73,7 +73,7 @@ fn vllms_spellings_become_batons() {
             ("serve m --no-enforce-eager --quantization None", "serve m"),
             ("serve m --api-key None --tls-ca None", "serve m --api-key=None --tls-ca=None"),
             ("serve --help=all", "serve --help"),
-            ("serve m --cluster c", "serve m --cluster c"),
+            ("serve m --cluster-t c", "serve m --cluster-t c"),
             (
                 "worker m --etcd-password -p --etcd-endpoints a --etcd-endpoints b",
                 "worker m --etcd-password=-p --etcd-endpoints=a --etcd-endpoints=b",
