@@ -326,6 +326,15 @@ pub mod tests {
     }
 
     #[test]
+    fn a_bad_collector_is_refused_without_its_password() {
+        let message = serve("--otlp-traces-endpoint ftp://me:secret@host").unwrap_err().to_string();
+        assert!(
+            message.contains("--otlp-traces-endpoint") && !message.contains("secret"),
+            "{message}"
+        );
+    }
+
+    #[test]
     fn a_bad_value_is_refused_with_its_flag() {
         for (flag, value) in [
             ("--max-model-len", "0"),
@@ -333,7 +342,6 @@ pub mod tests {
             ("--max-model-len", "-2"),
             ("--max-model-len", "25.6K"),
             ("--root-path", "/a?b"),
-            ("--otlp-traces-endpoint", "ftp://collector"),
             ("--structured-outputs-config", r#"{"disable_any_whitespace":1}"#),
             ("--max-num-seqs", "0"),
             ("--kv-cache-tokens", "many"),

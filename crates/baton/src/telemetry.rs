@@ -1,13 +1,16 @@
 //! The flags of the log and of traces, and the metrics of what a gateway depends on.
 
 use std::convert::Infallible;
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_cluster::members::Roster;
 use baton_sessions::Store;
 use baton_telemetry::{Endpoint, LogFormat, Service};
-use clap::{Args, ValueEnum};
+use clap::builder::TypedValueParser;
+use clap::error::ErrorKind;
+use clap::{Arg, Args, Command, ValueEnum};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Registry, Unit};
 use tokio::sync::watch;
@@ -45,8 +48,28 @@ pub fn log_filter(text: &str) -> Result<String, Infallible> {
 #[command(next_help_heading = "Traces")]
 pub struct TraceArgs {
     /// The collector that gets spans, over gRPC unless OTEL_EXPORTER_OTLP_PROTOCOL says otherwise [default: $OTEL_EXPORTER_OTLP_ENDPOINT]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = EndpointParser)]
     otlp_traces_endpoint: Option<Endpoint>,
+}
+
+/// A URL may hold a password, and clap's own error would repeat it.
+#[derive(Clone)]
+struct EndpointParser;
+
+impl TypedValueParser for EndpointParser {
+    type Value = Endpoint;
+
+    fn parse_ref(
+        &self,
+        _: &Command,
+        _: Option<&Arg>,
+        url: &OsStr,
+    ) -> Result<Endpoint, clap::Error> {
+        url.to_string_lossy().parse().map_err(|problem| {
+            let message = format!("invalid value for --otlp-traces-endpoint: {problem}\n");
+            clap::Error::raw(ErrorKind::ValueValidation, message)
+        })
+    }
 }
 
 impl TraceArgs {
