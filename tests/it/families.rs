@@ -3,11 +3,11 @@
 
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::{GenerateRequest, GenerateResponse};
-use baton_tests::Server;
 use baton_tests::groups::Device;
 use baton_tests::handoff::{Counts, PAGE, Pools, SMALL_STEPS, answer, content, fresh, seeded};
 use baton_tests::models::fixture;
 use baton_tests::speculation::{ACCEPTED, pinned};
+use baton_tests::{Server, eventually};
 use futures::future::join_all;
 use serde_json::json;
 
@@ -54,8 +54,13 @@ async fn check(family: &str) {
     conversation.check(&small, "chunked and cached").await;
     let crowd: Vec<_> = (0..8).map(|at| seeded(fresh(4 + at, 120))).collect();
     let ask = |server| join_all(crowd.iter().map(move |request| answer(server, request)));
-    assert_eq!(ask(&small).await, ask(&solo).await, "preempted");
-    assert!(small.wait_until_idle().await.preemptions > 0);
+    let want = ask(&solo).await;
+    // A crowd that arrives spread out may fit, above all in a model that has only windows.
+    eventually("a request is preempted", async || {
+        assert_eq!(ask(&small).await, want, "preempted");
+        (small.wait_until_idle().await.preemptions > 0).then_some(())
+    })
+    .await;
 
     let trees = serve(&pinned(&json!({"method": "lookahead"}))).await;
     conversation.check(&trees, "with trees").await;
