@@ -4,6 +4,7 @@
 //! set, and their pages for the same 16 positions count as one *block*. A recurrent state is a
 //! block too.
 
+use super::bisect::largest_below;
 use super::snapshots::prompt_snapshot_blocks;
 use crate::{BlockKind, CacheKind, PAGE_TOKENS, PageHash};
 
@@ -146,16 +147,8 @@ impl CacheGroups {
     /// The longest context, in whole pages, that `sequences` can all fill at once in a pool of `pages`.
     pub fn longest_context(&self, pages: u32, sequences: u32) -> u32 {
         let share = pages.checked_div(sequences).unwrap_or(0) as usize;
-        let (mut fits, mut too_many) = (0, u32::MAX as usize / PAGE_TOKENS + 1);
-        while too_many - fits > 1 {
-            let blocks = fits.midpoint(too_many);
-            if self.pages_needed(blocks * PAGE_TOKENS) <= share {
-                fits = blocks;
-            } else {
-                too_many = blocks;
-            }
-        }
-        (fits * PAGE_TOKENS) as u32
+        let fits = |blocks| self.pages_needed(blocks * PAGE_TOKENS) <= share;
+        (largest_below(u32::MAX as usize / PAGE_TOKENS + 1, fits) * PAGE_TOKENS) as u32
     }
 
     /// The most blocks, up to `limit`, after which every window group and the state can resume. The

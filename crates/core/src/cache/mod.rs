@@ -1,6 +1,7 @@
 //! The cache of KV and recurrent states: how they lie in pages, the pool of those, their names, and
 //! the tiers behind the pool.
 
+mod bisect;
 mod groups;
 mod layout;
 mod lru;

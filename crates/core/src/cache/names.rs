@@ -1,5 +1,6 @@
 //! Names for KV pages. Equal names mean equal keys and values that the same audience may read.
 
+use super::bisect::largest_below;
 use crate::{CacheKind, PAGE_TOKENS, Request, TokenId};
 
 /// Requests share cached pages only when their keys are equal.
@@ -83,16 +84,8 @@ impl PageChain {
     /// How many of the pages that both have named so far are the same. A name covers all that
     /// came before it, so the first difference is found by bisection.
     pub(crate) fn common_pages(&self, other: &Self) -> usize {
-        let (mut same, mut too_many) = (0, self.hashes.len().min(other.hashes.len()));
-        while too_many - same > 1 {
-            let pages = same.midpoint(too_many);
-            if self.hashes[pages] == other.hashes[pages] {
-                same = pages;
-            } else {
-                too_many = pages;
-            }
-        }
-        same
+        let too_many = self.hashes.len().min(other.hashes.len());
+        largest_below(too_many, |pages| self.hashes[pages] == other.hashes[pages])
     }
 }
 

@@ -34,7 +34,9 @@ impl DecodeFirstScheduler {
         }
         waiting.tables.shared_with_running = shared;
         let best = best.filter(|it| waiting.gains_by_waiting(&self.pool, &self.groups, it.blocks));
-        best.map(|awaited| self.queue.defer(turn, awaited)).is_some()
+        let Some(awaited) = best else { return false };
+        self.queue.defer(turn, awaited);
+        true
     }
 
     /// Puts those that have nothing more to wait for back in line, by what they now have to compute.
