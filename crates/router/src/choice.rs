@@ -43,16 +43,25 @@ impl<'a> PageNames<'a> {
 
     /// The tokens that the worker would have to compute.
     pub fn uncached<T>(&mut self, worker: &'a Worker<T>) -> usize {
-        let cached = worker.pages_known(self.on(worker)) * PAGE_TOKENS;
-        let tokens = self.request.tokens.len();
+        let known = worker.pages_known(self.on(worker));
+        self.uncached_after(known)
+    }
+
+    fn uncached_after(&self, known_pages: usize) -> usize {
+        let (cached, tokens) = (known_pages * PAGE_TOKENS, self.request.tokens.len());
         if cached * PREFIX_PARTS_MAX < tokens { tokens } else { tokens - cached }
     }
 
-    /// The prompt tokens that the worker has yet to compute for others, and not for this request too.
-    fn ahead<T>(&mut self, worker: &'a Worker<T>) -> u64 {
+    /// The prompt tokens that the worker would compute before this request's first token. Those that
+    /// the request shares with others that are under way count for neither.
+    fn prefill_before_first_token<T>(&mut self, worker: &'a Worker<T>) -> u64 {
         let pages = self.on(worker);
-        let shared = worker.pages_known(pages).saturating_sub(worker.pages_cached(pages));
-        worker.prefill_tokens.saturating_sub((shared * PAGE_TOKENS) as u64)
+        let (known, mut others) = (worker.pages_known(pages), worker.prefill_tokens);
+        if known > 0 && others > 0 {
+            let shared = known.saturating_sub(worker.pages_cached(pages));
+            others = others.saturating_sub((shared * PAGE_TOKENS) as u64);
+        }
+        self.uncached_after(known) as u64 + others
     }
 }
 
@@ -91,8 +100,8 @@ pub(crate) fn by_cost<'a, T>(
     workers.iter().copied().min_by_key(|worker| {
         let requests = u64::from(worker.requests());
         let queued = (requests + 1).saturating_sub(worker.profile.limits.max_num_seqs.into());
-        let load = pages.ahead(worker) + requests * RUNNING_COST + queued * QUEUED_COST;
-        (pages.uncached(worker) as u64 + load, worker.last_miss, salt.score(worker.key))
+        let load = requests * RUNNING_COST + queued * QUEUED_COST;
+        (pages.prefill_before_first_token(worker) + load, worker.last_miss, salt.score(worker.key))
     })
 }
 
