@@ -10,7 +10,6 @@ use baton_core::SchedulerStats;
 use baton_engine::{SpeculationStats, Status, StepCounts, StepLoop};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
-use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
@@ -114,6 +113,22 @@ fn encode(
     metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
 }
 
+/// One series for each of a label's `values`.
+fn encode_by<const N: usize>(
+    encoder: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    label: &str,
+    values: [&str; N],
+    metrics: [impl EncodeMetric; N],
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, metrics[0].metric_type())?;
+    for (value, metric) in values.into_iter().zip(metrics) {
+        metric.encode(family.encode_family(&[(label, value)])?)?;
+    }
+    Ok(())
+}
+
 fn encode_speculation(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {
     let sum = |of: fn(SpeculationStats) -> u64| all.iter().map(|one| of(one.speculation)).sum();
     let totals: [(_, _, u64); 3] = [
@@ -135,12 +150,7 @@ fn encode_speculation(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::R
 
 fn encode_steps(encoder: &mut DescriptorEncoder, all: &[Status]) -> fmt::Result {
     let help = "Steps launched: uniform (decode only), mixed, or eager (no CUDA graph).";
-    let mut family = encoder.encode_descriptor("baton_steps", help, None, MetricType::Counter)?;
     let sum = |of: fn(StepCounts) -> u64| all.iter().map(|one| of(one.steps)).sum::<u64>();
-    let by_mode =
-        [("uniform", sum(|s| s.uniform)), ("mixed", sum(|s| s.mixed)), ("eager", sum(|s| s.eager))];
-    for (mode, count) in by_mode {
-        ConstCounter::new(count).encode(family.encode_family(&[("mode", mode)])?)?;
-    }
-    Ok(())
+    let counts = [sum(|s| s.uniform), sum(|s| s.mixed), sum(|s| s.eager)].map(ConstCounter::new);
+    encode_by(encoder, "baton_steps", help, "mode", ["uniform", "mixed", "eager"], counts)
 }

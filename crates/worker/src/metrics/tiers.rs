@@ -8,6 +8,8 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
+use super::encode_by;
+
 pub(super) fn encode(
     encoder: &mut DescriptorEncoder,
     all: &[Status],
@@ -42,9 +44,5 @@ fn by_tier(
     metrics: [impl EncodeMetric; Tier::ALL.len()],
 ) -> fmt::Result {
     let name = format!("baton_kv_offload_{name}_bytes");
-    let mut family = encoder.encode_descriptor(&name, help, None, metrics[0].metric_type())?;
-    for (tier, metric) in Tier::ALL.into_iter().zip(metrics) {
-        metric.encode(family.encode_family(&[("tier", tier.name())])?)?;
-    }
-    Ok(())
+    encode_by(encoder, &name, help, "tier", Tier::ALL.map(Tier::name), metrics)
 }
