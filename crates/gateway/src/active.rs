@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 
+use crate::sync::lock;
 use crate::tenant::ConcurrencyPermit;
 
 /// A request as it stands.
@@ -123,8 +124,4 @@ impl Drop for RequestGuard {
     fn drop(&mut self) {
         lock(&self.active.entries).remove(&self.place);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

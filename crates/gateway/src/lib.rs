@@ -29,6 +29,7 @@ mod reasoning;
 mod request;
 mod sessions;
 mod siblings;
+mod sync;
 mod tenant;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;

@@ -1,10 +1,11 @@
 //! What the `n` answers to one prompt share.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use baton_router::WorkerId;
 
 use crate::metrics::vllm::AnswerTally;
+use crate::sync::lock;
 
 #[derive(Default)]
 pub struct Siblings {
@@ -15,10 +16,10 @@ pub struct Siblings {
 impl Siblings {
     /// Where the latest of them went. The next goes there too, so the prompt is computed once.
     pub fn worker(&self) -> Option<WorkerId> {
-        *self.worker.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.worker)
     }
 
     pub fn went_to(&self, worker: WorkerId) {
-        *self.worker.lock().unwrap_or_else(PoisonError::into_inner) = Some(worker);
+        *lock(&self.worker) = Some(worker);
     }
 }

@@ -1,9 +1,10 @@
 //! Whose a request is, and how much that party may ask.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::Error;
+use crate::sync::lock;
 
 /// Has the requests that come with no named key.
 const DEFAULT_TENANT: &str = "default";
@@ -40,7 +41,7 @@ impl ConcurrencyLimits {
     }
 
     fn taken(&self) -> MutexGuard<'_, HashMap<String, u32>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

@@ -5,7 +5,7 @@ mod catalog;
 mod models;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use baton_net::Channel;
@@ -18,6 +18,7 @@ pub use self::models::ModelQuery;
 use crate::link::Link;
 use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
+use crate::sync::lock;
 use crate::{Error, ModelCard};
 
 pub struct Member {
@@ -78,7 +79,7 @@ impl Fleet {
 
     /// Destructors take it too, and must not panic in their turn, so poison is ignored.
     pub fn state(&self) -> MutexGuard<'_, RouterState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// The time as the router's policies count it.

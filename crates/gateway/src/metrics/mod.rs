@@ -7,7 +7,7 @@ pub mod vllm;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use baton_router::Role;
@@ -20,6 +20,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use self::page::Page;
+use crate::sync::lock;
 
 pub struct Metrics {
     pub workers: [(Role, Gauge); 3],
@@ -201,9 +202,4 @@ impl Collector for Models {
 
         vllm::encode(&mut encoder, known)
     }
-}
-
-/// Destructors take these locks, and must not panic in their turn.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
