@@ -46,11 +46,13 @@ pub fn config(Model { name, kind, .. }: Model, idle_limit: Duration) -> wire::Mo
         data_type: input.datatype().code(),
         dims: vec![1],
         optional: input != Input::Text,
+        ..Default::default()
     };
     let output = |output: Output| wire::ModelOutput {
         name: output.name().into(),
         data_type: output.datatype().code(),
         dims: vec![size(output)],
+        ..Default::default()
     };
     let policy = wire::ModelTransactionPolicy { decoupled: kind == Kind::Decoupled };
     wire::ModelConfig {
@@ -62,6 +64,7 @@ pub fn config(Model { name, kind, .. }: Model, idle_limit: Duration) -> wire::Mo
         output: outputs(kind).map(output).collect(),
         sequence_batching: kind.keeps_sequences().then(|| sequence_batching(idle_limit)),
         model_transaction_policy: Some(policy),
+        ..Default::default()
     }
 }
 
@@ -90,7 +93,9 @@ fn sequence_batching(idle_limit: Duration) -> wire::ModelSequenceBatching {
             data_type,
             dims: vec![ANY],
             initial_state: vec![empty],
+            ..Default::default()
         }],
+        ..Default::default()
     }
 }
 
