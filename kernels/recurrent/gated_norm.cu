@@ -1,5 +1,5 @@
 // gated_norm: y = norm(y) * silu(gate) with DELTA, and norm(y * silu(gate)) without, over each NORMED values.
-//             It also files a row's last inputs and keys as pending.
+//             It also files what a row's last tokens brought as pending.
 // Shapes: BLOCKS_A_TOKEN blocks a token; y [tokens, VALUES] bf16; gains [VALUES] f32.
 //         NORM_LANES threads share a norm.
 // Bound:  memory, 6 * tokens * VALUES bytes; latency for small batches.
@@ -12,21 +12,44 @@ struct Args {
     Pending* pending;
     const bf16* projected;
     const bf16* convolved;
+    const float* rates;
     bf16* y;
     Norm norm;
+    int rate_stride;
 };
 
+constexpr int THREADS_A_TOKEN = 128 * BLOCKS_A_TOKEN;
 constexpr int PASSES = (NORMED / 8 + NORM_LANES - 1) / NORM_LANES;
 
+// A thread's share of a copy. All its loads are on their way before any is stored.
+template <typename T, int COUNT>
+struct Share {
+    T items[(COUNT + THREADS_A_TOKEN - 1) / THREADS_A_TOKEN];
+    int first;
+
+    DEVICE Share(const void* from, int thread, bool is_wanted) : first(is_wanted ? thread : COUNT) {
+        UNROLL for (int at = 0; at < COUNT; at += THREADS_A_TOKEN) {
+            if (first + at < COUNT) items[at / THREADS_A_TOKEN] = ((const T*)from)[first + at];
+        }
+    }
+
+    DEVICE void store(void* to) const {
+        UNROLL for (int at = 0; at < COUNT; at += THREADS_A_TOKEN) {
+            if (first + at < COUNT) ((T*)to)[first + at] = items[at / THREADS_A_TOKEN];
+        }
+    }
+};
+
 DEVICE void file_as_pending(const Args& a, const Row& row, int token, int thread) {
-    Pending& pending = a.pending[row.slot];
     int position = row.position_of(token);
-    for (int channel = 8 * thread; position >= row.end() - INPUT_RING && channel < CHANNELS; channel += 8 * 128 * BLOCKS_A_TOKEN) {
-        *(uint4*)&pending.inputs[position % INPUT_RING][channel] = *(const uint4*)(a.projected + (u64)token * PROJECTED + channel);
-    }
-    for (int key = 8 * thread; position >= row.next_base && key < KEYS; key += 8 * 128 * BLOCKS_A_TOKEN) {
-        *(uint4*)&pending.k[position % RING][key] = *(const uint4*)(a.convolved + (u64)token * CHANNELS + KEYS + key);
-    }
+    bool is_pending = position >= row.next_base;
+    Share<uint4, CHANNELS / 8> inputs(a.projected + (u64)token * PROJECTED, thread, position >= row.end() - INPUT_RING);
+    Share<uint4, (KEYS + VALUES) / 8> k_and_v(a.convolved + (u64)token * CHANNELS + KEYS, thread, is_pending);
+    Share<float, RATES> rates(a.rates + (u64)token * a.rate_stride, thread, is_pending);
+    Pending& pending = a.pending[row.slot];
+    inputs.store(pending.inputs[position % INPUT_RING]);
+    k_and_v.store(pending.k_and_v[position % RING]);
+    rates.store(pending.rates[position % RING]);
 }
 
 KERNEL void __launch_bounds__(128) gated_norm(const __grid_constant__ Args a) {

@@ -1,8 +1,8 @@
 // What the kernels of a recurrent layer share. They run in the order convolve, recur, gated_norm.
 //
 // A slot's state lies in pages of the pool, and is that of a page boundary: the row's `base`. What the tokens
-// since then brought is pending, in rings by position. Only recur writes a state, and a ring that several
-// blocks read is written only by gated_norm, after them.
+// since then brought is pending, in rings by position. Only recur writes a state, and only gated_norm
+// writes the rings, after the others have read them.
 #pragma once
 #include "step/step.cuh"
 
@@ -11,9 +11,10 @@ constexpr int KEYS = KEY_HEADS * KEY_DIM;
 constexpr int VALUES = HEADS * VALUE_DIM;
 constexpr int CHANNELS = 2 * KEYS + VALUES;
 constexpr int PROJECTED = CHANNELS + VALUES;
+// A token's rates are each head's dt, and then with DELTA each head's beta.
+constexpr int RATES = (1 + DELTA) * HEADS;
 
-// A slab is the columns of a head's state that one block of recur has.
-constexpr int SLAB_COLUMNS = 32;
+// A slab is the SLAB_COLUMNS of a head's state that one block of recur has.
 constexpr int SLABS = VALUES / SLAB_COLUMNS;
 // A layer's state is its matrices in float32, and then the convolution's last inputs.
 constexpr u32 MATRIX_BYTES = VALUES * KEY_DIM * sizeof(float);
@@ -24,9 +25,8 @@ constexpr int INPUT_RING = TAPS + LAG;
 
 struct alignas(16) Pending {
     bf16 inputs[INPUT_RING][CHANNELS];
-    bf16 k[RING][KEYS];
-    bf16 u[RING][VALUES];
-    float decay[RING][SLABS];
+    bf16 k_and_v[RING][KEYS + VALUES];  // convolved
+    float rates[RING][RATES];
 };
 static_assert(sizeof(Pending) == PENDING_BYTES);
 

@@ -13,9 +13,13 @@ use crate::{
     linear::{Linear, Narrow, Operand, Output},
     runtime::{
         Buffer, Kernel, Launch, Region,
-        kernels::{convolve, gated_norm, recur, recurrent::States},
+        kernels::{convolve, gated_norm, recur, recur_page, recurrent::States},
     },
 };
+
+/// A large step may have a single row, and blocks that find no work still take time to start and end. So
+/// each multiprocessor gets at most this many, which take the work in turn.
+const RECUR_BLOCKS_EACH: usize = 8;
 
 pub(super) struct Recurrent {
     shape: RecurrentShape,
@@ -116,11 +120,13 @@ impl Recurrent {
     }
 }
 
-fn each_head(spec: &model::Recurrent) -> Vec<recur::Head> {
+fn each_head(spec: &model::Recurrent) -> Vec<recur_page::Head> {
     let skips =
         if let Rule::Mamba2 { skip } = &spec.rule { skip.to_f32() } else { vec![0.0; spec.heads] };
     let heads = spec.dt_bias.to_f32().into_iter().zip(spec.a_log.to_f32()).zip(skips);
-    heads.map(|((dt_bias, a_log), skip)| recur::Head { dt_bias, rate: a_log.exp(), skip }).collect()
+    heads
+        .map(|((dt_bias, a_log), skip)| recur_page::Head { dt_bias, rate: a_log.exp(), skip })
+        .collect()
 }
 
 impl Op for Recurrent {
@@ -163,23 +169,30 @@ impl Op for Recurrent {
             Launch::new(tokens * shape.channels().div_ceil(1024), 128),
             &args,
         )?;
-        let args = recur::Args {
+        let (rates, rate_stride) = (self.rates.out.address(), self.rates.stride() as u32);
+        let rows = slots.rows_max(tokens);
+        // Rows of one token need little shared memory, so that more of their states can be on their way.
+        let batch = if tokens <= rows { 1 } else { shape.pages_a_batch() };
+        let args = recur_page::Args {
             step,
             states,
             projected,
             convolved,
-            rates: self.rates.out.address(),
+            rates,
             heads: self.heads.address(),
             y,
-            rate_stride: self.rates.stride() as u32,
+            rate_stride,
+            batch: batch as u32,
         };
-        self.recur.launch(
-            stream,
-            Launch::new(slots.rows_max(tokens) * shape.slabs(), 128),
-            &args,
-        )?;
+        let blocks = (rows * shape.slabs()).min(RECUR_BLOCKS_EACH * stream.gpu().multiprocessors);
+        let launch = Launch {
+            shared_bytes: 2 * batch * shape.page_bytes(),
+            ..Launch::new(blocks, 2 * shape.slab_columns())
+        };
+        self.recur.launch(stream, launch, &args)?;
         let (pending, norm) = (states.pending, Norm::argument(Some(&self.norm)));
-        let args = gated_norm::Args { step, pending, projected, convolved, y, norm };
+        let args =
+            gated_norm::Args { step, pending, projected, convolved, rates, y, norm, rate_stride };
         self.gated_norm.launch(stream, Launch::new(tokens * shape.norm_blocks(), 128), &args)?;
 
         gemm.convert_and_multiply(stream, tokens, y, &self.o.matrix, self.out.address())

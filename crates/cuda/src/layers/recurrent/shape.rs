@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-const SLAB_COLUMNS: usize = 32;
+const SLAB_COLUMNS_MIN: usize = 32;
 /// No piece of a state that a warp moves at once may cross from one page to the next.
 const STATE_ALIGNMENT: usize = 512;
 
@@ -38,7 +38,7 @@ impl RecurrentShape {
                  64, 128 or 256, and at most {PAGE_TOKENS}"
             )));
         }
-        require_multiple("the size of a recurrent head's values", self.value_dim, SLAB_COLUMNS)
+        require_multiple("the size of a recurrent head's values", self.value_dim, SLAB_COLUMNS_MIN)
     }
 
     fn keys(self) -> usize {
@@ -54,9 +54,14 @@ impl RecurrentShape {
         2 * self.keys() + self.values()
     }
 
+    /// The columns of a head's state that one block has.
+    pub fn slab_columns(self) -> usize {
+        if self.value_dim.is_multiple_of(64) { 64 } else { SLAB_COLUMNS_MIN }
+    }
+
     /// The blocks that share a row's state.
     pub fn slabs(self) -> usize {
-        self.values() / SLAB_COLUMNS
+        self.values() / self.slab_columns()
     }
 
     pub fn state_bytes(self) -> usize {
@@ -66,9 +71,21 @@ impl RecurrentShape {
 
     /// Of one slot's `Pending`.
     pub fn pending_bytes(self) -> usize {
-        let token = 2 * (self.keys() + self.values()) + 4 * self.slabs();
+        let token =
+            2 * (self.keys() + self.values()) + 4 * self.heads * (1 + usize::from(self.is_delta));
         (2 * (self.taps + self.lag) * self.channels() + (PAGE_TOKENS + self.lag) * token)
             .next_multiple_of(16)
+    }
+
+    /// Of a `Page` in the shared memory of `recur.cu`.
+    pub fn page_bytes(self) -> usize {
+        let padded_token = 2 * (self.key_dim + 8) + self.slab_columns() + 8;
+        PAGE_TOKENS * (2 * padded_token + 16) + 2 * 2 * PAGE_TOKENS * PAGE_TOKENS
+    }
+
+    /// How many pages of a long row `recur.cu` prepares at once. It has a warp for each, and room for twice as many.
+    pub fn pages_a_batch(self) -> usize {
+        if self.key_dim <= 128 { self.slab_columns() / 16 } else { 2 }
     }
 
     /// The values that one norm spans.
@@ -91,9 +108,11 @@ impl RecurrentShape {
             .with("KEY_HEADS", self.key_heads)
             .with("KEY_DIM", self.key_dim)
             .with("VALUE_DIM", self.value_dim)
+            .with("SLAB_COLUMNS", self.slab_columns())
             .with("TAPS", self.taps)
             .with("LAG", self.lag)
             .with("PENDING_BYTES", self.pending_bytes())
+            .with("PAGE_BYTES", self.page_bytes())
             .with_flag("DELTA", self.is_delta)
     }
 
