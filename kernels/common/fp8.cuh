@@ -65,14 +65,19 @@ struct ScaledRow {
     DEVICE void store(int column, const Eight& e) const { *(uint2*)(start + column) = to_fp8(times(e, inverse)); }
 };
 
-// Writes 8 columns of a row that has a scale for each block. Whole warps call it, with neighbouring columns
-// in neighbouring lanes, and with zeros past the row's end.
+// The scale of the block that 8 columns are in. Whole warps call it, with neighbouring columns in neighbouring
+// lanes, and with zeros past the row's end.
+DEVICE float block_scale(const Eight& e) {
+    float top = largest(e, 0);
+    UNROLL for (int gap = 1; gap < BLOCK_COLUMNS / 8; gap *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, gap));
+    return scale_to_fit(top);
+}
+
+// Writes 8 columns of a row that has a scale for each block. It is called as block_scale is.
 DEVICE void store_in_blocks(void* rows, u64 row, int width, int column, const Eight& e) {
     constexpr int COLUMNS_A_RUN = SCALE_BYTES / sizeof(float) * BLOCK_COLUMNS;
     char* start = (char*)rows + row * (width + (width + COLUMNS_A_RUN - 1) / COLUMNS_A_RUN * SCALE_BYTES);
-    float top = largest(e, 0);
-    UNROLL for (int gap = 1; gap < BLOCK_COLUMNS / 8; gap *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, gap));
-    float scale = scale_to_fit(top);
+    float scale = block_scale(e);
     if (column >= width) return;
     if (column % BLOCK_COLUMNS == 0) ((float*)(start + width))[column / BLOCK_COLUMNS] = scale;
     *(uint2*)(start + column) = to_fp8(times(e, 1 / scale));

@@ -1,10 +1,11 @@
 // dispatch: copies each token to its rows, so that an expert's rows lie together, and lists the
 //           groups that the matmuls will work through.
 // Shapes: a warp a choice, and one more for the list; x [tokens, HIDDEN] and
-//         sorted [tokens * TOP_K, HIDDEN] bf16.
+//         sorted [tokens * TOP_K, HIDDEN] bf16, or with QUANTIZES in FP8 with scales in blocks.
 // Needs:  HIDDEN % 8 == 0; room for held + choices / group_rows groups.
 // Bound:  memory, 2 * tokens * (TOP_K + 1) * HIDDEN bytes.
 // Check:  the reference checks of the expert families.
+#include "common/fp8.cuh"
 #include "moe/experts.cuh"
 
 struct Args {
@@ -60,15 +61,17 @@ KERNEL void __launch_bounds__(128) dispatch(Args a) {
     if (lane == 0) a.choices[index].row = row;
 
     const uint4* from = (const uint4*)(a.x + (u64)(index / TOP_K) * HIDDEN);
-    uint4* to = (uint4*)(a.sorted + (u64)row * HIDDEN);
     constexpr int LOADS = 8;
-    for (int base = lane; base < HIDDEN / 8; base += 32 * LOADS) {
+    for (int base = 0; base < HIDDEN / 8; base += 32 * LOADS) {
+        auto chunk = [&](int j) { return base + 32 * j + lane; };
         uint4 chunks[LOADS];
+        UNROLL for (int j = 0; j < LOADS; j++) chunks[j] = chunk(j) < HIDDEN / 8 ? from[chunk(j)] : uint4{};
         UNROLL for (int j = 0; j < LOADS; j++) {
-            if (base + 32 * j < HIDDEN / 8) chunks[j] = from[base + 32 * j];
-        }
-        UNROLL for (int j = 0; j < LOADS; j++) {
-            if (base + 32 * j < HIDDEN / 8) to[base + 32 * j] = chunks[j];
+#if QUANTIZES
+            store_in_blocks(a.sorted, row, HIDDEN, 8 * chunk(j), widen(chunks[j]));
+#else
+            if (chunk(j) < HIDDEN / 8) ((uint4*)(a.sorted + (u64)row * HIDDEN))[chunk(j)] = chunks[j];
+#endif
         }
     }
 }

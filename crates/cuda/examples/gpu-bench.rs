@@ -4,7 +4,8 @@ use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str = "usage: gpu-bench gemm | packed | attention | steps FOLDER [--fp8]";
+const USAGE: &str =
+    "usage: gpu-bench gemm [--fp8-blocks] | packed | attention | steps FOLDER [--fp8]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -12,7 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() })
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["gemm"] => Ok(bench::gemm()?),
+        ["gemm"] => Ok(bench::gemm(false)?),
+        ["gemm", "--fp8-blocks"] => Ok(bench::gemm(true)?),
         ["packed"] => Ok(bench::packed()?),
         ["attention"] => Ok(bench::attention()?),
         ["steps", folder] => steps(folder, Fp8::default()),

@@ -33,6 +33,7 @@ const PLAIN_NORM: Variant = Variant {
     views: 1,
 };
 
+const MOE: MoeShape = MoeShape { hidden: 6144, experts: 128, top_k: 8 };
 const DELTA_NET: RecurrentShape = RecurrentShape {
     heads: 48,
     key_heads: 16,
@@ -86,9 +87,8 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
     sources.extend([sample::FILE, set_up_slots::FILE].map(|file| with_limits(Source::new(file))));
     sources.extend([with_hidden(Source::new(embed::FILE), 4096), PLAIN_NORM.source(4096)]);
     sources.extend([attention_source(LLAMA_8B, kernel_set), append_source(LLAMA_8B, 3, 64)]);
-    let moe = MoeShape { hidden: 6144, experts: 128, top_k: 8 };
-    let routing = [route::FILE, dispatch::FILE, unsort::FILE];
-    sources.extend(routing.map(|file| moe.source(file)));
+    sources.extend([route::FILE, unsort::FILE].map(|file| MOE.source(file)));
+    sources.push(MOE.dispatch_source(Operand::Bf16));
     sources.push(narrow::source(6144));
     let recurrent = if kernel_set == KernelSet::Hopper { DELTA_NET } else { MAMBA };
     sources.extend([
@@ -105,9 +105,19 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
 fn hopper() -> Vec<Source> {
     let fp8 = |shape| HeadShape { fp8_kv: true, ..shape };
     let mut sources = common(KernelSet::Hopper);
-    sources.extend(tile::widths(Operand::Bf16).map(|width| tiled::source(Operand::Bf16, width)));
-    sources.extend([48, 256].map(|width| tiled::source(Operand::Fp8Rows, width)));
-    sources.extend([16, 128].map(|width| tiled::source(Operand::Fp8Blocks, width)));
+    sources.extend(tile::Variant::with_rows(Operand::Bf16, 8).map(tiled::source));
+    let fp8_tiles = [
+        (Operand::Fp8Rows, 48, None),
+        (Operand::Fp8Rows, 256, None),
+        (Operand::Fp8Blocks, 48, Some(8)),
+        (Operand::Fp8Blocks, 64, Some(32)),
+        (Operand::Fp8Blocks, 64, None),
+        (Operand::Fp8Blocks, 256, None),
+    ];
+    sources.extend(fp8_tiles.map(|(operand, width, swapped_rows)| {
+        tiled::source(tile::Variant { operand, width, swapped_rows })
+    }));
+    sources.push(MOE.dispatch_source(Operand::Fp8Blocks));
     sources
         .extend([quantize::FILE, quantize_blocks::FILE, quantize_weights::FILE].map(Source::new));
     sources.extend(packed(KernelSet::Portable).take(1));

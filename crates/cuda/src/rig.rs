@@ -8,7 +8,7 @@ use crate::{
     CudaOptions,
     error::Result,
     layers::attention::{AttentionKernel, HeadShape, Operands, Planner, Sinks},
-    linear::{Fp8Use, Join, Matrix, Operand, Uploads, tile, tiled::Tiled},
+    linear::{Fp8Use, Join, Matrix, Operand, Uploads, tile::Variant, tiled::Tiled},
     runtime::{Address, Buffer, Gpu, Loader, Scratch, Stream},
     step::{Encoder, Limits, Slots, StepWords},
 };
@@ -36,7 +36,7 @@ impl Rig {
 
     pub fn tiles_of_every_width(&self, operand: Operand) -> Result<Tiled> {
         let mut tiled = Tiled::default();
-        tile::widths(operand).for_each(|width| tiled.request(&self.loader, operand, width));
+        Variant::all(operand).for_each(|variant| tiled.request(&self.loader, variant));
         self.loader.load_all().map(|()| tiled)
     }
 }

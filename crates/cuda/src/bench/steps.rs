@@ -14,8 +14,9 @@ use crate::{
 };
 
 /// Rows, each one's context, its new tokens, and its temperature.
-const STEPS: [(usize, usize, usize, f32); 12] = [
+const STEPS: [(usize, usize, usize, f32); 13] = [
     (1, 256, 1, 0.0),
+    (1, 260, 4, 0.0),
     (8, 640, 1, 0.0),
     (32, 1150, 1, 0.0),
     (32, 1150, 1, 0.8),

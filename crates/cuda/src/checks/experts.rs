@@ -147,7 +147,7 @@ fn check(rig: &Rig, layer: &Layer, fp8: Fp8Use) {
         let error = relative_error(got.iter().copied(), &layer.reference(x));
         assert!(error < error_max, "{format:?}: token {token} is off by {error}");
     });
-    for tokens in [1, 2, 9, 33, 200, 600] {
+    for tokens in [1, 2, 4, 9, 33, 100, 200, 400, 600] {
         assert!(
             run(&x[..tokens * hidden]) == all[..tokens * hidden],
             "{format:?}: {tokens} tokens"

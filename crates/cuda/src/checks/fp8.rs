@@ -6,6 +6,7 @@ use float8::F8E4M3;
 use half::bf16;
 
 use super::{
+    NAN_BYTE,
     executor::{Cuda, check_each, deterministic, portable},
     fp8_noise,
     gemm::{invariant_gemm, reference},
@@ -13,7 +14,10 @@ use super::{
 };
 use crate::{
     CudaOptions, Fp8,
-    linear::{Format, Fp8Use, Gemm, Join, Matrix, Operand, Output, Use, room_for},
+    linear::{
+        Format, Fp8Use, Gemm, Join, Matrix, Operand, Operands, Output, Problem, Use,
+        convert::Converter, room_for, tile::Tile,
+    },
     rig::{Rig, noise},
     runtime::Buffer,
 };
@@ -75,7 +79,7 @@ fn check_matmul(rig: &Rig, w: &Matrix, values: &[bf16], error_max: f64) {
         let error = relative_error(got.iter().map(|y| y.to_f32()), want);
         assert!(error < error_max, "{n} x {k} is off by {error}");
     }
-    for rows in [1, 8, 17, 64, 130] {
+    for rows in [1, 2, 3, 8, 12, 17, 32, 64, 130] {
         assert!(multiply(rig, &gemm, rows, &x, w) == all[..rows * n], "{rows} x {n} x {k}");
     }
 }
@@ -93,7 +97,7 @@ fn fp8_matmuls_are_close_and_the_same_at_every_size() {
 fn fp8_matmuls_keep_stored_scales_and_are_the_same_at_every_size() {
     let rig = &rig(false);
     for (lengths, k, block, operand) in [
-        ([1000, 264], 1040, [128, 128], Operand::Fp8Blocks),
+        ([1024, 264], 1040, [128, 128], Operand::Fp8Blocks),
         ([128, 128], 8448, [128, 128], Operand::Fp8Blocks),
         ([1000, 264], 1040, [1, 1040], Operand::Fp8Rows),
     ] {
@@ -101,6 +105,41 @@ fn fp8_matmuls_keep_stored_scales_and_are_the_same_at_every_size() {
         let w = rig.upload(&[parts.to_vec()], Join::Stacked, Fp8Use::StoredWeights).unwrap();
         assert_eq!(w.format, Format::Plain(operand));
         check_matmul(rig, &w, &parts.map(|part| part.to_bf16()).concat(), 0.04);
+    }
+}
+
+#[test]
+fn every_tile_gives_the_same_bits_with_scales_in_blocks() {
+    let rig = &rig(false);
+    let (stream, tiled) = (&rig.stream, rig.tiles_of_every_width(Operand::Fp8Blocks).unwrap());
+    for (half, k) in [(128, 256), (384, 1040), (2176, 2304)] {
+        let parts = [0, 1].map(|part| fp8_noise(part, [half, k], [128, 128]));
+        let w = &rig.upload(&[parts.to_vec()], Join::Interleaved, Fp8Use::StoredWeights).unwrap();
+        let values = parts.map(|part| part.to_bf16());
+        let runs = values[0].chunks(8 * k).zip(values[1].chunks(8 * k));
+        let values: Vec<_> = runs.flat_map(|(gate, up)| [gate, up].concat()).collect();
+        let (x, uses) = (uneven_rows(0, 300, k), [Use::new(w, Output::F32, 300)]);
+        let converter = Converter::new(&rig.loader, &uses).unwrap().unwrap();
+        rig.loader.load_all().unwrap();
+        converter.converted.fill(stream, NAN_BYTE).unwrap();
+        let in_bf16 = Buffer::holding(stream, &x).unwrap();
+        let (in_fp8, _) = converter.run(stream, 300, in_bf16.address(), w, None).unwrap();
+        let mut all = Vec::new();
+        for m in [300, 256, 100, 64, 40, 24, 9, 4] {
+            let problem = Problem::new(m, w, Output::F32);
+            for tile in Tile::candidates(problem) {
+                let out = poisoned(rig, (m + 1) * w.n * 4);
+                tiled.run(stream, problem, tile, Operands::new(in_fp8, w, out.address())).unwrap();
+                let mut got: Vec<f32> = out.read(stream, 0, (m + 1) * w.n).unwrap();
+                assert!(got.drain(m * w.n..).all(f32::is_nan), "{tile:?} wrote past its end");
+                if all.is_empty() {
+                    all = got.clone();
+                }
+                assert!(got == all[..m * w.n], "{problem:?} {tile:?}");
+            }
+        }
+        let error = relative_error(all, &reference(&x[..9 * k], &values, k));
+        assert!(error < 0.04, "{half} x {k} is off by {error}");
     }
 }
 

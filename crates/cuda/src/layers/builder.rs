@@ -9,7 +9,10 @@ use baton_model::{self as model, Weight};
 use crate::{
     CudaError,
     error::Result,
-    linear::{Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use, room_for},
+    linear::{
+        Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use,
+        narrow::STRIP_ROWS, room_for,
+    },
     runtime::{Buffer, KernelSet, Loader, Region, Scratch, Stream, kernels::norm},
     step::Limits,
 };
@@ -154,9 +157,9 @@ impl<'a> Builder<'a> {
         parts: &[&model::Linear],
         tokens: usize,
     ) -> Result<Narrow> {
-        let w = self
-            .uploads
-            .table(self.stream.gpu(), parts.iter().flat_map(|x| x.weight.runs()).collect())?;
+        let rows = parts.iter().map(|x| x.outputs()).sum::<usize>().next_multiple_of(STRIP_ROWS);
+        let runs = parts.iter().flat_map(|x| x.weight.runs()).collect();
+        let w = self.uploads.widened(self.stream.gpu(), runs, rows)?;
         let out = self.scratch.activations(name, tokens * w.n * size_of::<f32>());
         Ok(Narrow::new(self.loader, w, out))
     }

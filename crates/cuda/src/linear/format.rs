@@ -8,7 +8,9 @@ pub use crate::runtime::kernels::{fp8::Operand, packed::Code};
 /// The columns that share a scale in [`Operand::Fp8Blocks`].
 pub const BLOCK_COLUMNS: usize = 128;
 /// The rows of weights that do.
-pub const BLOCK_ROWS: usize = 8;
+const BLOCK_ROWS: usize = 128;
+/// A scale is stored again for each run of this many, since the runs of gate and up alternate.
+pub const RUN_ROWS: usize = 8;
 /// The rows of a packed matrix that are stored together.
 pub const PANEL_ROWS: usize = 64;
 const SCALE_BYTES: usize = 128;
@@ -49,7 +51,8 @@ impl Format {
     /// it is stored is widened.
     pub fn suiting(blocks: &[Vec<Weight>], fp8: Fp8Use) -> Self {
         let widened = if fp8 == Fp8Use::AllWeights { Operand::Fp8Rows } else { Operand::Bf16 };
-        let mut formats = blocks.iter().flatten().map(|part| Self::as_stored(part, fp8));
+        let in_blocks = blocks.iter().all(|parts| join_at_whole_blocks(parts));
+        let mut formats = blocks.iter().flatten().map(|part| Self::as_stored(part, fp8, in_blocks));
         let first = formats.next().flatten();
         let orders_agree = |parts: &Vec<Weight>| {
             parts.iter().all(|part| column_order(part) == column_order(&parts[0]))
@@ -58,16 +61,18 @@ impl Format {
         first.filter(|_| is_uniform).unwrap_or(Self::Plain(widened))
     }
 
-    fn as_stored(weight: &Weight, fp8: Fp8Use) -> Option<Self> {
+    fn as_stored(weight: &Weight, fp8: Fp8Use, in_blocks: bool) -> Option<Self> {
         let k = weight.shape()[1];
         let packed = |code, group, has_zero_points| {
             Packing::new(code, group, has_zero_points, k).map(Self::Packed)
         };
         match weight {
-            Weight::Fp8(weight) => match fp8_operand(weight).filter(|_| fp8 != Fp8Use::None) {
-                Some(operand) => Some(Self::Plain(operand)),
-                None => packed(Code::E4m3, weight.scales_of_row(0).1.min(k), false),
-            },
+            Weight::Fp8(weight) => {
+                match fp8_operand(weight, in_blocks).filter(|_| fp8 != Fp8Use::None) {
+                    Some(operand) => Some(Self::Plain(operand)),
+                    None => packed(Code::E4m3, weight.scales_of_row(0).1.min(k), false),
+                }
+            }
             Weight::Packed(weight) => match weight.format() {
                 PackedFormat::Int { bits, group, symmetric } => {
                     packed(if bits == 4 { Code::Int4 } else { Code::Int8 }, group, !symmetric)
@@ -100,16 +105,21 @@ impl Format {
     }
 }
 
+/// Whether the parts are FP8 whose blocks of rows are still whole once they are joined.
+fn join_at_whole_blocks(parts: &[Weight]) -> bool {
+    let is_whole = |rows: usize| rows.is_multiple_of(BLOCK_ROWS);
+    parts.iter().all(|part| matches!(part, Weight::Fp8(x) if x.block_rows().is_some_and(is_whole)))
+        && parts.iter().rev().skip(1).all(|part| is_whole(part.shape()[0]))
+}
+
 /// How the FP8 tensor cores can take a weight with its own bytes and scales.
-fn fp8_operand(weight: &Fp8Weight) -> Option<Operand> {
+fn fp8_operand(weight: &Fp8Weight, in_blocks: bool) -> Option<Operand> {
     if !weight.shape()[1].is_multiple_of(16) {
         return None;
     }
     match weight.scales_of_row(0) {
         ([_], _) => Some(Operand::Fp8Rows),
-        (_, BLOCK_COLUMNS) if weight.block_rows().is_multiple_of(BLOCK_ROWS) => {
-            Some(Operand::Fp8Blocks)
-        }
+        (_, BLOCK_COLUMNS) if in_blocks => Some(Operand::Fp8Blocks),
         _ => None,
     }
 }
@@ -208,7 +218,14 @@ mod tests {
         check(&[fp8(256, [128, 128])], AllWeights, "fp8-blocks", None);
         check(&[fp8(256, [128, 128])], Fp8Use::None, "fp8-packed", Some(128));
         check(&[fp8(256, [32, 32])], StoredWeights, "fp8-packed", Some(32));
+        check(&[fp8(256, [64, 128])], StoredWeights, "fp8-packed", Some(128));
         check(&[fp8(256, [8, 8])], StoredWeights, "bf16", None);
+        // Only the last part may end within a block, and none may start within one.
+        let Weight::Fp8(whole) = fp8(256, [128, 128]) else { unreachable!() };
+        let rows = |rows| Weight::Fp8(whole.rows(rows));
+        check(&[rows(0..128), rows(0..64)], StoredWeights, "fp8-blocks", None);
+        check(&[rows(0..64), rows(0..128)], StoredWeights, "fp8-packed", Some(128));
+        check(&[rows(0..128), rows(64..128)], StoredWeights, "fp8-packed", Some(128));
         check(&[int4(576, 576, None)], AllWeights, "int4", Some(64));
         check(&[int4(192, 96, None)], StoredWeights, "int4", Some(32));
         check(&[int4(96, 32, None)], StoredWeights, "bf16", None);

@@ -81,7 +81,7 @@ impl Gemm {
         let (mut tiled, mut packed) = (Tiled::default(), Packed::default());
         for (problem, method) in &methods {
             match (method, problem.format) {
-                (Method::Tiled(tile), format) => tiled.request(loader, format.input(), tile.n),
+                (Method::Tiled(tile), _) => tiled.request(loader, tile.variant),
                 (Method::Packed(tile), Format::Packed(packing)) => {
                     packed.request(loader, packing, problem.k, *tile)?;
                 }
@@ -195,8 +195,11 @@ impl Gemm {
     ) -> Result<()> {
         let problem = Problem::padded(rows, w, Output::Bf16);
         match &self.methods[&problem] {
-            Method::Tiled(tile) if tile.can_quantize(problem, stream.gpu().multiprocessors) => {
-                self.tiled.quantize_and_run(stream, problem, *tile, Operands::new(x, w, out))
+            Method::Tiled(tile)
+                if tile.can_quantize(problem.m, problem, stream.gpu().multiprocessors) =>
+            {
+                let at = Operands { quantizes_x: true, ..Operands::new(x, w, out) };
+                self.tiled.run(stream, problem, *tile, at)
             }
             method => {
                 let (x, _) = self.converted(stream, rows, x, w, None)?;
@@ -228,17 +231,24 @@ impl Gemm {
         self.activate.launch(stream, Launch::covering((rows * width / 8) as usize, 256), &args)
     }
 
-    /// From bf16 to bf16, for rows that are in [groups](Operands::groups).
+    /// For rows that are in [groups](Operands::groups), in the format `given`.
     pub fn multiply_groups(
         &self,
         stream: &Stream,
         problem: Problem,
         grouping: Grouping,
-        w: &Matrix,
+        (w, given): (&Matrix, Operand),
         at: Operands,
     ) -> Result<()> {
-        let (x, groups) = self.converted(stream, problem.m, at.x, w, at.groups)?;
-        self.grouped.run(stream, problem, grouping, Operands { x, groups, ..at })
+        let at = if given != Operand::Bf16 {
+            at
+        } else if grouping.can_quantize(problem, stream.gpu().multiprocessors) {
+            Operands { quantizes_x: true, ..at }
+        } else {
+            let (x, groups) = self.converted(stream, problem.m, at.x, w, at.groups)?;
+            Operands { x, groups, ..at }
+        };
+        self.grouped.run(stream, problem, grouping, at)
     }
 
     fn converted(

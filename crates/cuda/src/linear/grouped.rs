@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 
 use super::{
-    Format, Operands, Output, Problem, Use,
+    Format, Operand, Operands, Output, Problem, Use,
     packed::{self, Packed},
     problem::TILE_ROWS_MAX,
-    tile::{self, Tile},
+    tile::{Tile, Variant},
     tiled::Tiled,
 };
 use crate::{
@@ -23,6 +23,7 @@ const PORTABLE_GROUP_ROWS: usize = 32;
 pub struct Grouping {
     /// The most rows in one group.
     pub rows: usize,
+    tokens: usize,
     expected_groups: usize,
 }
 
@@ -51,7 +52,25 @@ impl Grouping {
         let used = 1.0 - (1.0 - chance).powi(tokens as i32);
         let expected_groups =
             (experts as f64 * used * (each / rows as f64).ceil()).round() as usize;
-        Self { rows, expected_groups: expected_groups.max(1) }
+        Self { rows, tokens, expected_groups: expected_groups.max(1) }
+    }
+
+    /// Whether the matmul can turn its rows into FP8 itself. A token has at most one in each group.
+    pub fn can_quantize(self, problem: Problem, multiprocessors: usize) -> bool {
+        problem.format.input() == Operand::Fp8Blocks
+            && self.tile(problem, multiprocessors).can_quantize(
+                self.tokens,
+                problem,
+                multiprocessors,
+            )
+    }
+
+    fn expected(self, problem: Problem) -> Problem {
+        Problem { m: self.rows * self.expected_groups, ..problem }
+    }
+
+    fn tile(self, problem: Problem, multiprocessors: usize) -> Tile {
+        Tile::best_with_rows(self.rows, self.expected(problem), multiprocessors)
     }
 }
 
@@ -76,7 +95,7 @@ impl Grouped {
                     .filter(|tile| tile.m.is_power_of_two() && tile.m <= TILE_ROWS_MAX)
                     .try_for_each(|tile| packed.request(loader, packing, k, tile))?,
                 (Format::Plain(operand), KernelSet::Hopper) => {
-                    tile::widths(operand).for_each(|width| tiled.request(loader, operand, width));
+                    Variant::all(operand).for_each(|variant| tiled.request(loader, variant));
                 }
                 (Format::Plain(_), KernelSet::Portable) => {
                     portable = Some(loader.ordered(Source::new(grouped_portable::FILE)));
@@ -94,16 +113,14 @@ impl Grouped {
         at: Operands,
     ) -> Result<()> {
         let (sms, groups) = (stream.gpu().multiprocessors, at.groups.expect("rows are in groups"));
-        let expected = Problem { m: grouping.rows * grouping.expected_groups, ..problem };
         match (problem.format, &self.portable) {
             (Format::Packed(packing), _) => {
                 let tiles = packed::Tile::all(self.kernel_set).filter(|x| x.m == grouping.rows);
-                let tile = packed::Tile::cheapest(tiles, packing, expected, sms);
+                let tile = packed::Tile::cheapest(tiles, packing, grouping.expected(problem), sms);
                 self.packed.run(stream, problem, tile, at)
             }
             (Format::Plain(_), None) => {
-                let tile = Tile::best_with_rows(grouping.rows, expected, sms);
-                self.tiled.run(stream, problem, tile, at)
+                self.tiled.run(stream, problem, grouping.tile(problem, sms), at)
             }
             (Format::Plain(_), Some(kernel)) => {
                 let args = grouped_portable::Args {

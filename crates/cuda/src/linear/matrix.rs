@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::format::{BLOCK_COLUMNS, BLOCK_ROWS, Format, Operand, PANEL_ROWS};
+use super::format::{BLOCK_COLUMNS, Format, Operand, PANEL_ROWS, RUN_ROWS};
 use crate::{
     error::Result,
     runtime::{Address, Buffer, Gpu},
@@ -66,7 +66,7 @@ fn value_bytes(format: Format, rows: usize, k: usize) -> usize {
 fn scale_bytes(format: Format, rows: usize, k: usize) -> usize {
     let scales = match format {
         Format::Plain(Operand::Bf16) => 0,
-        Format::Plain(Operand::Fp8Blocks) => rows / BLOCK_ROWS * blocks_with_padding(k),
+        Format::Plain(Operand::Fp8Blocks) => rows / RUN_ROWS * blocks_with_padding(k),
         Format::Plain(Operand::Fp8Rows) | Format::Packed(_) => rows,
     };
     scales * size_of::<f32>()

@@ -6,6 +6,9 @@ use crate::{
     runtime::{Address, Kernel, Launch, Loader, Region, Source, Stream, kernels::narrow_gemm},
 };
 
+/// The rows of w that one block has.
+pub const STRIP_ROWS: usize = 16;
+
 pub fn source(k: usize) -> Source {
     Source::new(narrow_gemm::FILE).with("HIDDEN", k)
 }
@@ -17,7 +20,7 @@ pub struct Narrow {
 }
 
 impl Narrow {
-    /// The rows of `w` are a multiple of 16.
+    /// The rows of `w` are whole strips.
     pub fn new(loader: &Loader, w: Matrix, out: Region) -> Self {
         Self { kernel: loader.overlapping(source(w.k)), w, out }
     }
@@ -37,9 +40,9 @@ impl Narrow {
         follows_gemm: bool,
         counters: Option<(Address, usize)>,
     ) -> Result<()> {
-        let strips = self.w.n / 16;
+        let strips = self.w.n / STRIP_ROWS;
         let blocks_each =
-            tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors).div_ceil(strips));
+            tokens.div_ceil(8).min((2 * stream.gpu().multiprocessors / strips).max(1));
         let args = narrow_gemm::Args {
             x,
             w: self.w.address(),

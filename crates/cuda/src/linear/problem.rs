@@ -62,13 +62,15 @@ pub struct Operands {
     pub activation: Activation,
     /// With these, x has room for a tile past its last row.
     pub groups: Option<Groups>,
+    /// Whether x is still bf16, for a tile that can turn it into FP8.
+    pub quantizes_x: bool,
 }
 
 impl Operands {
     pub fn new(x: Address, w: &Matrix, out: Address) -> Self {
         let scales = w.address().offset(w.scales_at(0));
         let activation = Activation { gate: Gate::Silu, limit: f32::INFINITY };
-        Self { x, w: w.address(), scales, out, activation, groups: None }
+        Self { x, w: w.address(), scales, out, activation, groups: None, quantizes_x: false }
     }
 }
 

@@ -1,16 +1,18 @@
 //! Chooses how `gemm.cu` cuts a matmul. No choice changes a bit of the result.
 
 use super::{Operand, Output, Problem, problem::TILE_ROWS_MAX};
-pub use crate::runtime::kernels::gemm::Pairing;
+pub use crate::runtime::kernels::gemm_ring::Pairing;
 use crate::runtime::kernels::hopper::TensorMap;
 
 const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
 pub const BOX_K: usize = TensorMap::BOX_K;
 const ROW_BYTES: usize = 2 * BOX_K;
 const WARPGROUP_ROWS: usize = 64;
-/// The rows of a tile whose operands can change places.
-pub const SWAPPED_ROWS: usize = 8;
+/// The rows of a tile whose operands change places: the first in bf16, and any with scales in blocks.
+const SWAPPED_ROWS: [usize; 3] = [8, 16, 32];
 const STAGES_MAX: usize = 32;
+/// Experts may bring more tiles than were expected.
+const STAGES_MIN: usize = 3;
 const QUANTIZED_STAGES_MAX: usize = 8;
 /// Up to here, the tensor cores have time to spare.
 const FEW_ROWS_MAX: usize = 32;
@@ -19,12 +21,56 @@ const FEW_ROWS_MAX: usize = 32;
 /// then double up on the multiprocessors that come free first, which is slower.
 const RING_BYTES: usize = 216 << 10;
 const STAGE_BYTES_MAX: usize = 40 << 10;
-/// Enough to keep the memory busy.
-const W_BYTES_IN_FLIGHT: usize = 64 << 10;
+/// Enough to keep the memory busy. More is slower.
+const W_BYTES_IN_FLIGHT: usize = 48 << 10;
 
-/// Those that the kernel is compiled for. With scales in blocks, a thread holds two sets of sums.
-pub fn widths(operand: Operand) -> impl DoubleEndedIterator<Item = usize> {
-    TILE_WIDTHS.into_iter().filter(move |&width| operand != Operand::Fp8Blocks || width <= 128)
+/// One build of the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub operand: Operand,
+    pub width: usize,
+    /// With these, it can take w as the tensor cores' rows. With scales in blocks it always does.
+    pub swapped_rows: Option<usize>,
+}
+
+impl Variant {
+    /// Those for tiles of `rows`.
+    pub fn with_rows(operand: Operand, rows: usize) -> impl DoubleEndedIterator<Item = Self> {
+        TILE_WIDTHS.into_iter().filter_map(move |width| {
+            let can_swap = width <= WARPGROUP_ROWS;
+            let swapped_rows = match operand {
+                Operand::Bf16 => can_swap.then_some(SWAPPED_ROWS[0]),
+                Operand::Fp8Rows => None,
+                Operand::Fp8Blocks => match SWAPPED_ROWS.into_iter().find(|&most| rows <= most) {
+                    Some(most) => Some(can_swap.then_some(most)?),
+                    // The tile must not straddle blocks of rows of w.
+                    None if width >= WARPGROUP_ROWS && width.is_power_of_two() => None,
+                    None => return None,
+                },
+            };
+            Some(Self { operand, width, swapped_rows })
+        })
+    }
+
+    /// Some more than once.
+    pub fn all(operand: Operand) -> impl Iterator<Item = Self> {
+        let heights = SWAPPED_ROWS.into_iter().chain([TILE_ROWS_MAX]);
+        heights.flat_map(move |rows| Self::with_rows(operand, rows))
+    }
+
+    fn in_blocks(self) -> bool {
+        self.operand == Operand::Fp8Blocks
+    }
+
+    fn always_swaps(self) -> bool {
+        self.in_blocks() && self.swapped_rows.is_some()
+    }
+
+    /// Room for four scales of 32 runs of w and of each row of x, in whole atoms.
+    pub fn stage_scale_bytes(self) -> usize {
+        let rows = 32 + self.swapped_rows.unwrap_or(TILE_ROWS_MAX);
+        if self.in_blocks() { (16 * rows).next_multiple_of(1024) } else { 0 }
+    }
 }
 
 impl Pairing {
@@ -42,6 +88,7 @@ impl Pairing {
 pub struct Tile {
     pub m: usize,
     pub n: usize,
+    pub variant: Variant,
     pub pairing: Pairing,
     /// Boxes along k in one stage.
     pub depth: usize,
@@ -51,30 +98,35 @@ pub struct Tile {
 }
 
 impl Tile {
-    pub fn new(m: usize, n: usize, pairing: Pairing, k: usize) -> Self {
-        let box_bytes = (m + n) * ROW_BYTES;
-        let depth = 1 << (STAGE_BYTES_MAX / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K)).ilog2();
-        let stages = (RING_BYTES / (depth * box_bytes)).min(STAGES_MAX);
+    fn new(m: usize, variant: Variant, pairing: Pairing, k: usize) -> Self {
+        let (n, box_bytes) = (variant.width, (m + variant.width) * ROW_BYTES);
+        let depth = match variant.always_swaps() {
+            true => 4,
+            false => 1 << (STAGE_BYTES_MAX / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K)).ilog2(),
+        };
+        let stages =
+            (RING_BYTES / (depth * box_bytes + variant.stage_scale_bytes())).min(STAGES_MAX);
         let w_in_flight = match m {
             ..=WARPGROUP_ROWS => W_BYTES_IN_FLIGHT.div_ceil(depth * n * ROW_BYTES).min(stages),
             _ => stages,
         };
-        Self { m, n, pairing, depth, stages, w_in_flight }
+        Self { m, n, variant, pairing, depth, stages, w_in_flight }
     }
 
     pub fn candidates(problem: Problem) -> impl Iterator<Item = Self> {
         let fewest = problem.m.div_ceil(TILE_ROWS_MAX);
         let cuts = (problem.m > 16 && problem.m <= 512).then_some(2 * fewest);
-        let shapes = [fewest]
-            .into_iter()
-            .chain(cuts)
-            .flat_map(move |cuts| widths(problem.format.input()).map(move |n| (cuts, n)));
-        shapes.flat_map(move |(cuts, n)| {
+        [fewest].into_iter().chain(cuts).flat_map(move |cuts| {
+            let rows = problem.m.div_ceil(cuts);
             let sharing_w = (fewest == 2 && cuts == 2).then_some(Pairing::SharingW);
-            [Pairing::Lone, Pairing::SharingX].into_iter().chain(sharing_w).map(move |pairing| {
-                let (x_sharers, _) = pairing.sharers();
-                let m = problem.m.div_ceil(cuts).next_multiple_of(8 * x_sharers);
-                Self::new(m, n, pairing, problem.k_words())
+            Variant::with_rows(problem.format.input(), rows).flat_map(move |variant| {
+                let pairs = [Pairing::SharingX].into_iter().chain(sharing_w);
+                let pairs = pairs.filter(move |_| !variant.always_swaps());
+                [Pairing::Lone].into_iter().chain(pairs).map(move |pairing| {
+                    let (x_sharers, _) = pairing.sharers();
+                    let m = rows.next_multiple_of(8 * x_sharers);
+                    Self::new(m, variant, pairing, problem.k_words())
+                })
             })
         })
     }
@@ -86,22 +138,33 @@ impl Tile {
         let halves = problem.output == Output::Activated
             && tile.m <= FEW_ROWS_MAX
             && tile.n >= 64
-            && TILE_WIDTHS.contains(&(tile.n / 2));
-        if halves { Self::new(tile.m, tile.n / 2, tile.pairing, problem.k_words()) } else { tile }
+            && !tile.variant.in_blocks();
+        let half = Variant::with_rows(tile.variant.operand, tile.m).find(|x| 2 * x.width == tile.n);
+        let half = half.filter(|_| halves);
+        half.map_or(tile, |half| Self::new(tile.m, half, tile.pairing, problem.k_words()))
+            .fitted(problem, multiprocessors)
+    }
+
+    /// With no more stages than a block fills, so that the next kernel can start beside it.
+    fn fitted(self, problem: Problem, multiprocessors: usize) -> Self {
+        let filled = self.count(problem).div_ceil(multiprocessors) * self.stages_of(problem);
+        let stages = self.stages.min(filled.max(STAGES_MIN));
+        Self { stages, w_in_flight: self.w_in_flight.min(stages), ..self }
     }
 
     /// For the experts' matmuls, whose rows are cut into tiles of `m` already.
     pub fn best_with_rows(m: usize, problem: Problem, multiprocessors: usize) -> Self {
         let pairing = if m > WARPGROUP_ROWS { Pairing::SharingX } else { Pairing::Lone };
-        let tile = |n| Self::new(m, n, pairing, problem.k_words());
+        let variants = || Variant::with_rows(problem.format.input(), m);
+        let tiles = || variants().map(|variant| Self::new(m, variant, pairing, problem.k_words()));
         // With few rows the weights' bytes are the bound. A tile that overhangs its expert reads the
         // next one's for nothing, and wide tiles leave the last wave uneven.
-        let streams_well = |&n: &usize| problem.n.is_multiple_of(n) && (64..=8 * m).contains(&n);
-        let widths = || widths(problem.format.input());
-        match widths().rfind(streams_well) {
-            Some(n) if m <= WARPGROUP_ROWS => tile(n),
-            _ => Self::cheapest(widths().map(tile), problem, multiprocessors),
-        }
+        let streams_well = |x: &Self| problem.n.is_multiple_of(x.n) && (64..=8 * m).contains(&x.n);
+        let tile = match tiles().rfind(streams_well) {
+            Some(tile) if m <= WARPGROUP_ROWS => tile,
+            _ => Self::cheapest(tiles(), problem, multiprocessors),
+        };
+        tile.fitted(problem, multiprocessors)
     }
 
     fn cheapest(
@@ -117,7 +180,10 @@ impl Tile {
     pub fn cycles(self, problem: Problem, multiprocessors: usize) -> f64 {
         let (m, n) = (self.m as f64, self.n as f64);
         let waves = self.count(problem).div_ceil(multiprocessors) as f64;
-        let tensor_cores = self.warpgroups() as f64 * (n / 2.0).max(16.0 + n / 4.0);
+        let tensor_cores = match self.variant.always_swaps() {
+            true => 28.0 + m / 2.0,
+            false => self.warpgroups() as f64 * (n / 2.0).max(16.0 + n / 4.0),
+        };
         let (x_sharers, w_sharers) = self.pairing.sharers();
         let from_l2 = 32.0 * (m / x_sharers as f64 + n / w_sharers as f64) / 20.0;
         let pairing = if self.pairing == Pairing::Lone { 0.0 } else { 3.0 };
@@ -130,18 +196,25 @@ impl Tile {
         problem.n <= problem.k && self.stages_of(problem) <= self.stages && self.m <= FEW_ROWS_MAX
     }
 
-    /// Whether each block can turn x into FP8 itself, once, straight into its ring.
-    pub fn can_quantize(self, problem: Problem, multiprocessors: usize) -> bool {
-        problem.m == 1
-            && problem.format.input() == Operand::Fp8Rows
-            && self.pairing == Pairing::Lone
-            && self.count(problem) <= multiprocessors
-            && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
+    /// Whether each block can turn the `rows` of its tiles into FP8 itself, straight into its ring.
+    pub fn can_quantize(self, rows: usize, problem: Problem, multiprocessors: usize) -> bool {
+        match self.variant.operand {
+            Operand::Bf16 => false,
+            // The scale depends on the whole row, so that must be done at once.
+            Operand::Fp8Rows => {
+                problem.m == 1
+                    && self.pairing == Pairing::Lone
+                    && self.count(problem) <= multiprocessors
+                    && self.stages_of(problem) <= self.stages.min(QUANTIZED_STAGES_MAX)
+            }
+            Operand::Fp8Blocks => rows == 1,
+        }
     }
 
-    /// Whether the tensor cores can take w as their rows, which shortens a small matmul in bf16.
-    pub fn can_swap_operands(self) -> bool {
-        self.m == SWAPPED_ROWS && self.n <= WARPGROUP_ROWS && self.pairing == Pairing::Lone
+    /// Whether the tensor cores take w as their rows, which shortens a small matmul.
+    pub fn swaps_operands(self) -> bool {
+        self.variant.swapped_rows.is_some_and(|rows| self.m <= rows)
+            && self.pairing == Pairing::Lone
     }
 
     /// How many times a tile fills a stage.
@@ -149,7 +222,17 @@ impl Tile {
         problem.k_words().div_ceil(self.depth * BOX_K)
     }
 
-    pub fn warpgroups(self) -> usize {
+    /// The warpgroups that multiply, and the warps that copy.
+    pub fn threads(self) -> usize {
+        let copying_warps = match (self.variant.operand, self.variant.swapped_rows) {
+            (Operand::Fp8Blocks, Some(8)) => 8,
+            (Operand::Fp8Blocks, _) => 4,
+            _ => 2,
+        };
+        128 * self.warpgroups() + 32 * copying_warps
+    }
+
+    fn warpgroups(self) -> usize {
         self.m.div_ceil(WARPGROUP_ROWS)
     }
 
@@ -173,9 +256,10 @@ impl Tile {
     pub fn shared_bytes(self) -> usize {
         let past_x =
             (self.warpgroups() * WARPGROUP_ROWS - self.m).saturating_sub(self.depth * self.n);
-        let past_w = if self.can_swap_operands() { WARPGROUP_ROWS - self.n } else { 0 };
+        let past_w = if self.swaps_operands() { WARPGROUP_ROWS - self.n } else { 0 };
         let overrun = past_x.max(past_w);
-        1024 + (self.stages * self.depth * (self.m + self.n) + overrun) * ROW_BYTES
+        let stage = self.depth * (self.m + self.n) * ROW_BYTES + self.variant.stage_scale_bytes();
+        1024 + self.stages * stage + overrun * ROW_BYTES
     }
 }
 

@@ -3,77 +3,54 @@
 use std::collections::HashMap;
 
 use super::{
-    Format, Operand, Operands, Output, Problem,
-    tile::{BOX_K, Pairing, SWAPPED_ROWS, Tile},
+    Operand, Operands, Output, Problem,
+    format::{BLOCK_COLUMNS, RUN_ROWS},
+    matrix::blocks_with_padding,
+    tile::{BOX_K, Pairing, Tile, Variant},
 };
 use crate::{
     error::Result,
     runtime::{
         Kernel, Launch, Loader, Source, Stream,
         kernels::{
-            gemm::{self, Args, Epilogue},
+            gemm,
+            gemm_ring::{Args, Epilogue},
             hopper::TensorMap,
         },
     },
 };
 
-pub fn source(operand: Operand, tile_n: usize) -> Source {
+pub fn source(variant: Variant) -> Source {
+    let Variant { operand, width, swapped_rows } = variant;
+    // With scales in blocks, the tensor cores sum at most a block's rows of w at once.
+    let at_once = if operand == Operand::Fp8Blocks { width.min(128) } else { width };
     Source::new(gemm::FILE)
-        .with("TILE_N", tile_n)
+        .with("TILE_N", width)
         .with("OPERAND_INDEX", operand as u32)
-        .with_wgmma(&[SWAPPED_ROWS, tile_n])
+        .with("SWAPPED_ROWS", swapped_rows.unwrap_or(0))
+        .with("STAGE_SCALE_BYTES", variant.stage_scale_bytes())
+        .with_wgmma(&[swapped_rows.unwrap_or(at_once), at_once])
 }
 
-/// The kernel, by its operands and the width of its tiles.
 #[derive(Default)]
-pub struct Tiled(HashMap<(Operand, usize), Kernel>);
+pub struct Tiled(HashMap<Variant, Kernel>);
 
 impl Tiled {
-    pub fn request(&mut self, loader: &Loader, operand: Operand, width: usize) {
-        self.0
-            .entry((operand, width))
-            .or_insert_with(|| loader.overlapping(source(operand, width)));
+    pub fn request(&mut self, loader: &Loader, variant: Variant) {
+        self.0.entry(variant).or_insert_with(|| loader.overlapping(source(variant)));
     }
 
     pub fn run(&self, stream: &Stream, problem: Problem, tile: Tile, at: Operands) -> Result<()> {
-        self.launch(stream, problem, tile, at, args(problem, tile, at)?)
-    }
-
-    /// For a row of bf16, with a tile that [can quantize](Tile::can_quantize) it.
-    pub fn quantize_and_run(
-        &self,
-        stream: &Stream,
-        problem: Problem,
-        tile: Tile,
-        at: Operands,
-    ) -> Result<()> {
-        self.launch(
-            stream,
-            problem,
-            tile,
-            at,
-            Args { quantizes_x: true, ..args(problem, tile, at)? },
-        )
-    }
-
-    fn launch(
-        &self,
-        stream: &Stream,
-        problem: Problem,
-        tile: Tile,
-        at: Operands,
-        args: Args,
-    ) -> Result<()> {
         let (multiprocessors, blocks_per_cluster) =
             (stream.gpu().multiprocessors, tile.blocks_per_cluster());
         let blocks = match at.groups {
             None => tile.blocks(problem, multiprocessors),
             Some(_) => multiprocessors - multiprocessors % blocks_per_cluster,
         };
-        let threads = 128 * tile.warpgroups() + 64;
+        let threads = tile.threads();
         let launch =
             Launch { blocks, threads, shared_bytes: tile.shared_bytes(), blocks_per_cluster };
-        self.0[&(problem.format.input(), tile.n)].launch(stream, launch, &args)
+        self.0[&tile.variant].launch(stream, launch, &args(problem, tile, at)?)
     }
 }
 
@@ -92,7 +69,18 @@ fn args(problem: Problem, tile: Tile, at: Operands) -> Result<Args> {
     let (x_sharers, w_sharers) = tile.pairing.sharers();
     let x = |rows: usize| map(at.x, [x_rows, x_row_bytes], rows);
     let (whole, shortens_x) = (x(tile.m / x_sharers)?, groups.is_some() && in_slabs);
+    let (blocks, runs) =
+        (k.div_ceil(BLOCK_COLUMNS), [w_rows / RUN_ROWS, 4 * blocks_with_padding(k)]);
+    let (x_block_scales, w_block_scales) = match format.input() {
+        Operand::Fp8Blocks => (
+            TensorMap::of_quads(at.x.offset(k), [x_rows, x_row_bytes], blocks, tile.m)?,
+            TensorMap::of_quads(at.scales, runs, blocks, tile.n / RUN_ROWS)?,
+        ),
+        _ => (whole, whole),
+    };
     Ok(Args {
+        x_block_scales,
+        w_block_scales,
         x: if shortens_x { [whole, x(tile.m / 2)?, x(tile.m / 4)?] } else { [whole; 3] },
         w: map(at.w, [w_rows, 2 * words], tile.n / w_sharers)?,
         x_rows: at.x,
@@ -118,9 +106,9 @@ fn args(problem: Problem, tile: Tile, at: Operands) -> Result<Args> {
         activation: at.activation,
         in_slabs,
         shortens_x,
-        swaps_operands: format == Format::BF16 && tile.can_swap_operands(),
+        swaps_operands: tile.swaps_operands(),
         groups_are_new: groups.is_some_and(|groups| groups.are_new),
         x_is_one_row: groups.is_some_and(|groups| groups.x_is_one_row),
-        quantizes_x: false,
+        quantizes_x: at.quantizes_x,
     })
 }

@@ -1,6 +1,6 @@
 //! Describes an operand to Hopper's copy engine.
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUtensorMapDataType::*, CUtensorMapSwizzle::*};
 
 use super::{Address, kernels::hopper::TensorMap};
 use crate::error::Result;
@@ -19,21 +19,46 @@ impl TensorMap {
         slabs: Option<usize>,
     ) -> Result<Self> {
         let columns = if slabs.is_some() { Self::BOX_K } else { words };
+        let sizes = [columns, rows, words / columns];
+        let (box_sizes, swizzle) =
+            ([Self::BOX_K, box_rows, slabs.unwrap_or(1)], CU_TENSOR_MAP_SWIZZLE_128B);
+        Self::encode(start, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, sizes, row_bytes, box_sizes, swizzle)
+    }
+
+    /// Rows of `floats`, copied four at a time as they lie.
+    pub fn of_quads(
+        start: Address,
+        [rows, row_bytes]: [usize; 2],
+        floats: usize,
+        box_rows: usize,
+    ) -> Result<Self> {
+        let (kind, swizzle) = (CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_SWIZZLE_NONE);
+        Self::encode(start, kind, [floats, rows, 1], row_bytes, [4, box_rows, 1], swizzle)
+    }
+
+    fn encode(
+        start: Address,
+        kind: sys::CUtensorMapDataType,
+        sizes: [usize; 3],
+        row_bytes: usize,
+        box_sizes: [usize; 3],
+        swizzle: sys::CUtensorMapSwizzle,
+    ) -> Result<Self> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: each array has the length that three dimensions call for, and `start` is only
         // followed on the device.
         unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                kind,
                 3,
                 start.as_ptr(),
-                [columns, rows, words / columns].map(|size| size as u64).as_ptr(),
+                sizes.map(|size| size as u64).as_ptr(),
                 [row_bytes as u64, 2 * Self::BOX_K as u64].as_ptr(),
-                [Self::BOX_K, box_rows, slabs.unwrap_or(1)].map(|size| size as u32).as_ptr(),
+                box_sizes.map(|size| size as u32).as_ptr(),
                 [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

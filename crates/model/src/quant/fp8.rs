@@ -80,9 +80,10 @@ impl Fp8Weight {
         (self.scales.of_row(row), self.scales.block[1])
     }
 
-    /// The number of rows in a block. A view of some rows may start within one.
-    pub fn block_rows(&self) -> usize {
-        self.scales.block[0]
+    /// The number of rows in a block. `None` for a view that starts within one.
+    pub fn block_rows(&self) -> Option<usize> {
+        let Scales { block, matrix, first_row, .. } = self.scales;
+        (first_row % matrix[0]).is_multiple_of(block[0]).then_some(block[0])
     }
 
     /// A slice along the first dimension.

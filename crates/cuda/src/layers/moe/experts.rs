@@ -6,7 +6,7 @@ use crate::{
     error::Result,
     layers::Activator,
     linear::{
-        Gemm, Groups, Linear, Narrow, Operands, Output, Problem, TILE_ROWS_MAX,
+        Gemm, Groups, Linear, Narrow, Operand, Operands, Output, Problem, TILE_ROWS_MAX,
         grouped::{GROUP_ROWS_MIN, Grouping},
     },
     runtime::{
@@ -28,6 +28,10 @@ impl MoeShape {
     pub fn source(self, file: File) -> Source {
         let Self { hidden, experts, top_k } = self;
         Source::new(file).with("HIDDEN", hidden).with("EXPERTS", experts).with("TOP_K", top_k)
+    }
+
+    pub fn dispatch_source(self, sorted: Operand) -> Source {
+        self.source(dispatch::FILE).with_flag("QUANTIZES", sorted == Operand::Fp8Blocks)
     }
 }
 
@@ -75,6 +79,8 @@ pub struct Experts {
     groups: Region,
     /// The experts' inputs; after `unsort`, the outputs that are sent.
     sorted: Region,
+    /// The format of those inputs.
+    sorted_as: Operand,
     activated: Region,
     /// The experts' outputs; after an exchange, those that were received.
     pub outputs: Region,
@@ -94,10 +100,13 @@ impl Experts {
         tokens: usize,
     ) -> Self {
         let choices = tokens * shape.top_k;
-        let row_bytes = |width: usize| (choices + TILE_ROWS_MAX) * width * 2;
+        let row_bytes = |width: usize| (choices + TILE_ROWS_MAX) * Operand::row_bytes_max(width);
         let groups = 1 + shape.experts + choices / GROUP_ROWS_MIN;
+        let in_blocks = weights.gate_up.matrix.format.input() == Operand::Fp8Blocks;
+        let sorted_as = if in_blocks { Operand::Fp8Blocks } else { Operand::Bf16 };
         Self {
             shape,
+            sorted_as,
             choices: scratch.activations("choices", choices * size_of::<Choice>()),
             counts: scratch.activations("rows of each expert", shape.experts * 4),
             groups: scratch.activations("expert groups", groups * size_of::<Group>()),
@@ -105,7 +114,7 @@ impl Experts {
             activated: scratch.activations("expert activations", row_bytes(weights.down.matrix.k)),
             outputs: scratch.activations("expert outputs", row_bytes(shape.hidden)),
             route: loader.overlapping(shape.source(route::FILE)),
-            dispatch: loader.overlapping(shape.source(dispatch::FILE)),
+            dispatch: loader.overlapping(shape.dispatch_source(sorted_as)),
             unsort: loader.ordered(shape.source(unsort::FILE)),
             kernel_set: loader.kernel_set,
             weights,
@@ -170,7 +179,11 @@ impl Experts {
         if held.is_empty() {
             return Ok(());
         }
-        let inputs = if rows.is_lone() { rows.x } else { self.sorted.address() };
+        let (inputs, given) = if rows.is_lone() {
+            (rows.x, Operand::Bf16)
+        } else {
+            (self.sorted.address(), self.sorted_as)
+        };
         let (m, list) = (rows.tokens * self.shape.top_k, self.groups.address());
         let operands = |x, linear: &Linear, out: &Region, is_first: bool| {
             let groups = Some(Groups {
@@ -182,17 +195,23 @@ impl Experts {
             });
             Operands { groups, ..Operands::new(x, &linear.matrix, out.address()) }
         };
-        let multiply = |w, output, at| {
-            gemm.multiply_groups(stream, Problem::new(m, w, output), self.grouping(rows), w, at)
+        let multiply = |w, given, output, at| {
+            let problem = Problem::new(m, w, output);
+            gemm.multiply_groups(stream, problem, self.grouping(rows), (w, given), at)
         };
 
         let mut at = operands(inputs, gate_up, &self.activated, true);
         if let Activator::Gated(activation) = activator {
             at.activation = *activation;
         }
-        multiply(&gate_up.matrix, activator.first_matmul().1, at)?;
+        multiply(&gate_up.matrix, given, activator.first_matmul().1, at)?;
         activator.finish(stream, at.out, [m, down.matrix.k], None)?;
-        multiply(&down.matrix, Output::Bf16, operands(at.out, down, &self.outputs, false))
+        multiply(
+            &down.matrix,
+            Operand::Bf16,
+            Output::Bf16,
+            operands(at.out, down, &self.outputs, false),
+        )
     }
 
     /// Puts the outputs in the order of the choices. Returns where they are, and where the exchange

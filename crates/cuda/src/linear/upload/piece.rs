@@ -11,7 +11,7 @@ use crate::{
     error::Result,
     linear::{
         Format, Matrix, Operand, Packing,
-        format::{BLOCK_ROWS, PANEL_ROWS},
+        format::{PANEL_ROWS, RUN_ROWS},
         matrix::blocks_with_padding,
     },
     runtime::{
@@ -153,7 +153,7 @@ impl<'a> Piece<'a> {
     fn copy_fp8(&self, stream: &Stream, staging: &mut Staging) -> Result<()> {
         let (matrix, first) = (&self.upload.matrix, self.first_row());
         let (run, run_scales) = match matrix.format {
-            Format::Plain(Operand::Fp8Blocks) => (BLOCK_ROWS, blocks_with_padding(matrix.k)),
+            Format::Plain(Operand::Fp8Blocks) => (RUN_ROWS, blocks_with_padding(matrix.k)),
             _ => (1, 1),
         };
         let bytes = self.rows.len() * matrix.k;
