@@ -78,6 +78,7 @@ fn member(worker: &Worker, address: SocketAddr) -> Member {
         limits: Limits::default(),
         protocol_version: PROTOCOL_VERSION,
         draining: false,
+        repository: Vec::new(),
     }
 }
 

@@ -33,6 +33,7 @@ mod speculation;
 mod states;
 mod structured;
 mod telemetry;
+mod tensors;
 mod terminal_chat;
 mod text;
 mod tiers;

@@ -66,7 +66,7 @@ def bodies() -> Iterator[tuple[str, Any, Any]]:
 def concrete(path: str) -> str:
     """`path` for the served model, or for a new stored response."""
     if "{id}" not in path:
-        return path.format(name="tiny")
+        return path.format(name="tiny", version=1)
     _, _, response = send("POST", "/v1/responses", {"input": "Hi", "max_output_tokens": 1})
     return path.format(id=json.loads(response)["id"])
 

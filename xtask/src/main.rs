@@ -8,6 +8,7 @@ mod image;
 mod load;
 mod shell;
 mod tools;
+mod torch;
 mod wheel;
 
 use std::ffi::OsString;
@@ -26,6 +27,8 @@ enum Chore {
     Test,
     /// Runs rustfmt, actionlint, buf, clippy, ruff and mypy.
     Lint,
+    /// Installs PyTorch, and compiles the PT2 packages that the tests serve.
+    Torch,
     /// Starts etcd, workers and gateways on this machine, until Ctrl-C.
     Cluster(cluster::Options),
     /// Checks goodput under overload, and every answer of a cluster under load and faults.
@@ -65,12 +68,14 @@ fn run(chore: Chore) -> Result<()> {
         Chore::Test => {
             let tools = Tools::install()?;
             check::lint(&tools)?;
+            torch::install()?;
             check::test(&tools)?;
             dist::try_debug_build()?;
             load::short_soak()?;
             load::short_load_test()
         }
         Chore::Lint => check::lint(&Tools::install()?),
+        Chore::Torch => torch::install(),
         Chore::Cluster(options) => cluster::start(options),
         Chore::LoadTest(options) => load::load_test(options),
         Chore::Soak(options) => load::soak(options),

@@ -4,6 +4,7 @@
 //! would let clients that never finish lock out those that finish at once.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -56,7 +57,10 @@ struct State {
 }
 
 struct Part {
+    /// Empty while a chunk is being added, so that uploads do not wait for each other's copies.
     data: Vec<u8>,
+    /// The capacity that has been counted.
+    bytes: usize,
     /// Dropped to tell the upload that it has been given up.
     _eviction: oneshot::Sender<()>,
 }
@@ -117,29 +121,32 @@ impl Uploads {
         let id = state.next_id;
         state.next_id += 1;
         state.bytes += OVERHEAD_BYTES;
-        state.parts.insert(id, Part { data: Vec::new(), _eviction });
+        state.parts.insert(id, Part { data: Vec::new(), bytes: 0, _eviction });
         (Upload { uploads: self, id }, evicted)
     }
 }
 
 impl State {
     fn remove(&mut self, id: u64) -> Option<Part> {
-        self.parts.remove(&id).inspect(|part| self.bytes -= OVERHEAD_BYTES + part.data.capacity())
+        self.parts.remove(&id).inspect(|part| self.bytes -= OVERHEAD_BYTES + part.bytes)
     }
 }
 
 impl Upload<'_> {
     /// Copies the chunk, which could otherwise keep a far larger buffer alive.
     fn append(&self, chunk: &[u8], is_enough: impl Fn(&[u8]) -> bool) -> Result<bool, UploadError> {
-        let state = &mut *self.uploads.lock();
-        let data = &mut state.parts.get_mut(&self.id).ok_or(UploadError::Evicted)?.data;
-        let capacity = data.capacity();
-        if capacity - data.len() < chunk.len() {
+        let taken = self.uploads.lock().parts.get_mut(&self.id).map(|it| mem::take(&mut it.data));
+        let mut data = taken.ok_or(UploadError::Evicted)?;
+        if data.capacity() - data.len() < chunk.len() {
             data.reserve_exact(chunk.len() + data.len() / 4);
         }
         data.extend_from_slice(chunk);
-        state.bytes += data.capacity() - capacity;
-        let is_done = is_enough(data);
+        let is_done = is_enough(&data);
+
+        let state = &mut *self.uploads.lock();
+        let part = state.parts.get_mut(&self.id).ok_or(UploadError::Evicted)?;
+        state.bytes += data.capacity() - part.bytes;
+        (part.bytes, part.data) = (data.capacity(), data);
         while state.bytes > self.uploads.bytes_max {
             let oldest = *state.parts.keys().next().expect("the bytes are those of the parts");
             state.remove(oldest);

@@ -11,7 +11,8 @@ use baton_net::Secret;
 use baton_telemetry::Service;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::bench::BenchArgs;
 use crate::chat::ChatArgs;
@@ -23,6 +24,7 @@ use crate::handoff::HandOffArgs;
 use crate::listen::ListenArgs;
 use crate::overrides::OverrideArgs;
 use crate::quantities::{duration, tokens};
+use crate::repository::RepositoryArgs;
 use crate::sessions::SessionArgs;
 use crate::telemetry::TraceArgs;
 use crate::tips;
@@ -59,14 +61,18 @@ pub struct Cli {
 
     #[arg(skip)]
     pub ignored: vllm::Ignored,
+
+    /// Flags for a language model, on a line that has none.
+    #[arg(skip)]
+    pub unused: Vec<String>,
 }
 
 #[derive(Debug, Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "a process has one")]
 pub enum Command {
-    /// Serve one model over gRPC and OpenAI's HTTP API, with gateway and worker in one process
+    /// Serve a model or a model repository over gRPC and HTTP, with gateway and worker in one process
     Serve(ServeArgs),
-    /// Run one model as a worker of a cluster
+    /// Run a model or a model repository as a worker of a cluster
     Worker(WorkerArgs),
     /// Serve every model that has a worker in a cluster, over gRPC and OpenAI's HTTP API
     Gateway(GatewayArgs),
@@ -101,6 +107,8 @@ pub struct ServeArgs {
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
+    pub repository: RepositoryArgs,
+    #[command(flatten)]
     pub listen: ListenArgs,
     #[command(flatten)]
     pub sessions: SessionArgs,
@@ -128,6 +136,8 @@ pub struct ServeArgs {
 pub struct WorkerArgs {
     #[command(flatten)]
     pub model: ModelArgs,
+    #[command(flatten)]
+    pub repository: RepositoryArgs,
     #[command(flatten)]
     pub cluster: ClusterArgs,
     #[command(flatten)]
@@ -196,7 +206,8 @@ pub struct DrainArgs {
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A folder in the Hugging Face format, or a model's name on the Hugging Face Hub
-    pub model: String,
+    #[arg(required_unless_present = "model_repository")]
+    pub model: Option<String>,
 
     /// The branch, tag or commit to download [default: main]
     #[arg(long)]
@@ -225,6 +236,20 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// `MODEL`, or nothing if only a repository is served.
+    pub fn source(&self) -> &str {
+        self.model.as_deref().unwrap_or_default()
+    }
+
+    /// What requests call the model, first the name that responses use.
+    pub fn names(&self) -> &[String] {
+        if self.served_model_name.is_empty() || self.model.is_none() {
+            self.model.as_slice()
+        } else {
+            &self.served_model_name
+        }
+    }
+
     pub fn hub(&self) -> HubSettings {
         let token = self.hf_token.as_ref().map(|token| token.reveal().to_owned());
         HubSettings { cache: self.download_dir.clone(), token }
@@ -251,8 +276,25 @@ impl Cli {
             command(&|name| is_overridden(name).then(OsString::new).or_else(|| variable(name)));
         let matches = baton.try_get_matches_from_mut(&words);
         let matches = matches.map_err(|error| tips::improve(error, &baton, &words))?;
-        Ok(Self { ignored, ..Self::from_arg_matches(&matches)? })
+        let mut cli = Self { ignored, ..Self::from_arg_matches(&matches)? };
+        if let Command::Serve(ServeArgs { model, .. }) | Command::Worker(WorkerArgs { model, .. }) =
+            &cli.command
+            && let (None, Some((_, given))) = (&model.model, matches.subcommand())
+        {
+            cli.unused = language_model_flags(given);
+        }
+        Ok(cli)
     }
+}
+
+/// Those that are on the line.
+fn language_model_flags(given: &ArgMatches) -> Vec<String> {
+    let groups = [ModelArgs::augment_args, EngineArgs::augment_args, GroupArgs::augment_args];
+    let all = groups.iter().fold(clap::Command::new(""), |command, add| add(command));
+    let on_line = |id: &str| given.value_source(id) == Some(ValueSource::CommandLine);
+    let is_given = |arg: &&Arg| given.ids().any(|id| id == arg.get_id() && on_line(id.as_str()));
+    let flags = all.get_arguments().filter(is_given).filter_map(Arg::get_long);
+    flags.map(|flag| format!("--{flag}")).collect()
 }
 
 pub fn print_completions(shell: clap_complete::Shell) -> io::Result<()> {
@@ -317,6 +359,18 @@ pub mod tests {
         };
         assert_eq!(ports("baton worker model --etcd-endpoints etcd:2379"), (8100, 8101));
         assert_eq!(ports("baton gateway --etcd-endpoints etcd:2379"), (8000, 8001));
+    }
+
+    #[test]
+    fn a_language_models_flags_are_named_if_there_is_only_a_repository() {
+        let unused = |line: &str| {
+            let line =
+                format!("baton {line} --model-repository r --device cpu --port 1 --revision a");
+            Cli::read(line.split(' ').map(Into::into), &|_| None).unwrap().unused
+        };
+        assert_eq!(unused("serve"), ["--revision", "--device"]);
+        assert_eq!(unused("worker --etcd-endpoints etcd:2379"), ["--revision", "--device"]);
+        assert_eq!(unused("serve model"), [""; 0]);
     }
 
     #[test]

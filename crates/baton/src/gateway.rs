@@ -11,7 +11,7 @@ use anyhow::Result;
 use baton_api::Readiness;
 use baton_api::access::{Port, Terms};
 use baton_api::grpc::Cluster;
-use baton_cluster::members::{Roster, follow};
+use baton_cluster::members::{Member, Roster, follow};
 use baton_gateway::{Gateway, Sessions};
 use futures::StreamExt;
 use tokio::net::TcpListener;
@@ -39,6 +39,7 @@ pub async fn run(args: GatewayArgs) -> Result<()> {
     let unheard = Roster::outdated("etcd has not answered yet");
     let (publish, roster) = watch::channel(unheard);
     let cluster = Cluster { name: etcd.cluster().to_owned(), roster: roster.clone() };
+    gateway.share_sequences(etcd.clone());
     tokio::spawn(follow(etcd, publish));
     telemetry::watch_etcd(roster.clone(), &mut monitor.registry());
     telemetry::watch_sessions(store.clone(), &mut monitor.registry());
@@ -56,8 +57,16 @@ async fn link_to_members(
     loop {
         let listed = roster.borrow_and_update().clone();
         // Workers first, or a gateway that holds requests would be ready before it had tried them.
-        gateway.set_workers(listed.members().map(|member| member.address.clone()));
-        gateway.set_models(listed.models().map(|model| (model.name, model.aliases)));
+        let addresses = |has: fn(&&Member) -> bool| {
+            listed.members().filter(has).map(|member| member.address.clone())
+        };
+        gateway.set_workers_and_repositories(
+            addresses(|member| member.has_language_model()),
+            addresses(|member| !member.repository.is_empty()),
+        );
+        let (tensors, language): (Vec<_>, _) = listed.models().partition(|it| it.takes_tensors);
+        gateway.set_tensor_models(tensors.into_iter().map(|model| model.name));
+        gateway.set_models(language.into_iter().map(|model| (model.name, model.aliases)));
         roster.changed().await?;
     }
 }
@@ -81,10 +90,15 @@ impl Fronts {
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());
         tokio::spawn(probes_while_stopping(socket, terms, monitor.clone(), servers.closing()));
         let scheme = if http.terms.tls.is_some() { "https" } else { "http" };
-        let url = format!("{scheme}://{}/v1", http.listener.local_addr()?);
+        let url = format!("{scheme}://{}", http.listener.local_addr()?);
         tokio::spawn(log_when_ready(sessions.gateway().clone(), url));
-        let http =
-            baton_api::http::serve(http, sessions.clone(), monitor.clone(), servers.closing());
+        let http = baton_api::http::serve(
+            http,
+            sessions.clone(),
+            sequence_idle_limit,
+            monitor.clone(),
+            servers.closing(),
+        );
         servers.spawn("HTTP", http);
         let grpc =
             baton_api::grpc::serve(grpc, sessions, cluster, sequence_idle_limit, servers.closing());
@@ -132,11 +146,14 @@ async fn log_when_ready(gateway: Gateway, url: String) {
             max_model_len = card.max_model_len,
             tool_call_parser = tools,
             reasoning_parser = reasoning,
-            "ready at {url}"
+            "ready at {url}/v1"
         );
     }
+    for model in gateway.tensor_models() {
+        tracing::info!(model = model.name, version = model.version, "ready at {url}/v2");
+    }
     for model in gateway.models_at_zero() {
-        tracing::info!(model, "ready at {url}; requests wait for the model to get a worker");
+        tracing::info!(model, "ready at {url}/v1; requests wait for the model to get a worker");
     }
 }
 

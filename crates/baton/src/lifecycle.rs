@@ -82,6 +82,7 @@ impl Servers {
 
     /// Fails the requests that the process's workers have left, and closes without waiting long.
     pub async fn end(mut self, monitor: &ProcessMonitor) {
+        monitor.repository.get().inspect(|repository| repository.stop());
         let stop = |worker: Worker| spawn_blocking(move || worker.stop());
         let stop_workers = join_all(monitor.workers().iter().cloned().map(stop));
         if timeout(FAREWELL, async { tokio::join!(stop_workers, self.close()) }).await.is_err() {

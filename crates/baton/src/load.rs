@@ -25,7 +25,7 @@ pub fn engines(
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
-    let folder = source.hub().locate(&source.model, source.revision.as_deref())?;
+    let folder = source.hub().locate(source.source(), source.revision.as_deref())?;
     let model = open(&folder, source, args)?;
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
@@ -47,7 +47,7 @@ fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
 }
 
 pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
-    let (name, aliases) = source.served_model_name.split_first().unwrap_or((&source.model, &[]));
+    let (name, aliases) = source.names().split_first().expect("a model has a name");
     let sampling = &model.generation.sampling;
     let files = model.text_files().map(|(name, text)| (name, text.to_owned()));
     let files = files.chain(source.overrides.setting_files());

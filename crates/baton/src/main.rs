@@ -21,6 +21,7 @@ mod monitor;
 mod offloading;
 mod overrides;
 mod quantities;
+mod repository;
 mod security;
 mod serve;
 mod sessions;
@@ -41,6 +42,7 @@ use crate::cli::{Cli, Command};
 
 fn main() {
     baton_grammar::check::child_entry();
+    repository::child_entry();
     execute(Cli::from_environment(), load::engines);
 }
 
@@ -71,6 +73,13 @@ fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
     let telemetry =
         runtime.block_on(async { Telemetry::start(&cli.log_level, format, service) })?;
     cli.ignored.report();
+    if !cli.unused.is_empty() {
+        tracing::warn!(
+            "without a MODEL these flags change nothing: {}; a repository's models have their \
+             settings in config.pbtxt",
+            cli.unused.join(" ")
+        );
+    }
     let outcome = match cli.command {
         Command::Serve(args) => runtime.block_on(serve::run(args)),
         Command::Worker(args) => runtime.block_on(worker::run(args, loader)),

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use baton_worker::Worker;
+use baton_worker::{RepositoryWorker, Worker};
 use prometheus_client::encoding::prometheus_text::encode;
 use prometheus_client::registry::Registry;
 
@@ -12,6 +12,7 @@ pub struct ProcessMonitor {
     registry: Mutex<Registry>,
     /// Several if the process runs a whole group.
     pub workers: OnceLock<Vec<Worker>>,
+    pub repository: OnceLock<RepositoryWorker>,
 }
 
 impl ProcessMonitor {
@@ -58,7 +59,8 @@ mod tests {
         let engine = baton_sim::Setup::new(8).engine_on(move || permits.recv().or(Ok(()))).unwrap();
         let card = ModelCard { text_files: text_files(), ..Default::default() };
         let worker = Worker::start(engine, card, Duration::from_millis(20)).unwrap();
-        let channel = transport::in_process(crate::worker::services(&worker));
+        let channel =
+            transport::in_process(baton_worker::WorkerProcess::from(worker.clone()).services());
         let monitor = Arc::new(ProcessMonitor::default());
         baton_worker::register_metrics([&worker], &mut monitor.registry());
         monitor.workers.get_or_init(|| vec![worker]);

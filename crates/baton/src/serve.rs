@@ -1,6 +1,6 @@
 //! `baton serve`: a gateway and a worker, or all the ranks of a group, in one process.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,9 +9,8 @@ use anyhow::{Result, bail};
 use baton_api::grpc::Cluster;
 use baton_cluster::groups::Rendezvous;
 use baton_cluster::members::Roster;
-use baton_engine::Engine;
 use baton_gateway::{Gateway, Sessions, transport};
-use baton_worker::{GroupConfig, ModelCard, Worker};
+use baton_worker::{GroupConfig, Worker, WorkerProcess};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
@@ -22,7 +21,7 @@ use crate::cli::ServeArgs;
 use crate::gateway::Fronts;
 use crate::lifecycle::Signals;
 use crate::monitor::ProcessMonitor;
-use crate::{load, sessions, telemetry, worker};
+use crate::{load, repository, sessions, telemetry, worker};
 
 /// What the gateway calls its one worker. A group has this name, and its ranks `local-0` and so on.
 const WORKER_NAME: &str = "local";
@@ -42,21 +41,34 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let idle_limit = args.sessions.sequence_idle_limit();
     let fronts =
         Fronts::start(&args.listen, sessions, idle_limit, cluster, monitor.clone()).await?;
-    let load = move || load::engines(&args.model, &args.engine, &args.group.placements());
-    let worker = run_workers(load, gateway, monitor, publish);
-    fronts.serve(signals, args.drain.drain_timeout, worker).await
+    let drain_timeout = args.drain.drain_timeout;
+    let work = async move {
+        // First, so that the language model sizes its cache by the memory that is left.
+        repository::start(&args.repository, &args.model, &monitor).await?;
+        if args.model.model.is_some() {
+            let load = move || load::engines(&args.model, &args.engine, &args.group.placements());
+            worker::start(load, None, &monitor).await?;
+        }
+        supply(&gateway, &monitor, publish).await
+    };
+    fronts.serve(signals, drain_timeout, work).await
 }
 
-/// Loads the model, then serves `gateway` until an engine stops.
-async fn run_workers(
-    load: impl FnOnce() -> Result<(Vec<Engine>, ModelCard)> + Send + 'static,
-    gateway: Gateway,
-    monitor: Arc<ProcessMonitor>,
+/// Serves `gateway` with what the process has loaded, until an engine stops.
+async fn supply(
+    gateway: &Gateway,
+    monitor: &ProcessMonitor,
     roster: watch::Sender<Roster>,
 ) -> Result<Infallible> {
-    let workers = worker::start(load, None, &monitor).await?;
-    roster.send_replace(workers.iter().map(|one| worker::member(one, &name(one))).collect());
-    let connect = |one| (name(one), transport::in_process(worker::services(one)));
+    let (workers, repository) = (monitor.workers(), monitor.repository.get());
+    let mut processes: BTreeMap<_, WorkerProcess> =
+        workers.iter().map(|one| (name(one), one.clone().into())).collect();
+    if let Some(repository) = repository {
+        gateway.wait_for(processes.keys().cloned(), WORKER_NAME);
+        processes.entry(WORKER_NAME.into()).or_default().repository = Some(repository.clone());
+    }
+    roster.send_replace(processes.iter().map(|(name, it)| worker::member(it, name)).collect());
+    let connect = |one| (name(one), transport::in_process(processes[&name(one)].services()));
     let channels: HashMap<_, _> = workers.iter().map(connect).collect();
     let rendezvous = Rendezvous::in_memory();
     let mut links = FuturesUnordered::new();
@@ -65,9 +77,13 @@ async fn run_workers(
             let config = GroupConfig::new(WORKER_NAME, rendezvous.clone(), &name(worker));
             worker.join_group(GroupConfig { in_process: channels.clone(), ..config });
         }
-        links.push(keep_linked(&gateway, worker, channels[&name(worker)].clone()));
+        links.push(keep_linked(gateway, worker, channels[&name(worker)].clone()).boxed());
     }
-    links.next().await.expect("there is a worker")
+    if let Some(repository) = repository {
+        let link = gateway.use_repository(WORKER_NAME, Arc::new(repository.clone()));
+        links.push(link.map(|error| Err(error.into())).boxed());
+    }
+    links.next().await.expect("there is a model or a repository")
 }
 
 fn name(worker: &Worker) -> String {
@@ -98,12 +114,22 @@ async fn keep_linked(gateway: &Gateway, worker: &Worker, channel: Channel) -> Re
 mod tests {
     use baton_api::Monitor;
     use baton_core::{Placement, StepOutput};
-    use baton_engine::{Collective, DeviceError, HostCollective, JoinContext};
+    use baton_engine::{Collective, DeviceError, Engine, HostCollective, JoinContext};
     use baton_gateway::testing::{soon, text_files};
     use baton_gateway::{GenerateRequest, Prompt};
     use baton_sim::RankDevice;
+    use baton_worker::ModelCard;
 
     use super::*;
+
+    async fn run_workers(
+        load: fn() -> Result<(Vec<Engine>, ModelCard)>,
+        gateway: &Gateway,
+        monitor: &ProcessMonitor,
+    ) -> Result<Infallible> {
+        worker::start(load, None, monitor).await?;
+        supply(gateway, monitor, watch::Sender::default()).await
+    }
 
     #[tokio::test]
     async fn an_engine_that_dies_ends_the_server_and_its_requests_with_the_cause() {
@@ -120,7 +146,7 @@ mod tests {
             gateway.readiness().any(async |ready| ready).await;
             gateway.generate(GenerateRequest::new(Prompt::text("Hi"))).await?.collect_all().await
         };
-        let server = run_workers(load, gateway.clone(), monitor.clone(), watch::Sender::default());
+        let server = run_workers(load, &gateway, &monitor);
         let (Err(ended), answer) = soon(futures::future::join(server, client)).await;
         let liveness = monitor.liveness().unwrap_err();
         for message in [ended.to_string(), answer.unwrap_err().to_string(), liveness] {
@@ -172,7 +198,7 @@ mod tests {
                 sleep(RELINK_DELAY).await;
             }
         };
-        let server = run_workers(load, gateway.clone(), monitor.clone(), watch::Sender::default());
+        let server = run_workers(load, &gateway, &monitor);
         tokio::select! {
             Err(ended) = server => panic!("{ended}"),
             () = soon(client) => assert_eq!(monitor.liveness(), Ok(())),

@@ -49,13 +49,15 @@ fn render(cluster: &DescribeClusterResponse) -> String {
 fn row(worker: &ClusterWorker) -> [String; COLUMNS] {
     let state = worker.state().as_str_name().trim_start_matches("MEMBER_STATE_").to_lowercase();
     let load = |cell: fn(&v1::WorkerLoad) -> String| worker.load.as_ref().map(cell);
+    let language = Some(&worker.model).filter(|name| !name.is_empty());
+    let models = language.into_iter().chain(&worker.repository_models);
     let cells = [
         Some(worker.name.clone()),
         worker.registered.then(|| worker.role.clone()),
         Some(if worker.registered { state } else { format!("{state} (unregistered)") }),
-        Some(worker.model.clone()),
-        Some(worker.fingerprint.chars().take(FINGERPRINT_CHARS).collect()),
-        Some(worker.max_model_len.to_string()),
+        Some(Vec::from_iter(models.map(String::as_str)).join(",")),
+        language.map(|_| worker.fingerprint.chars().take(FINGERPRINT_CHARS).collect()),
+        language.map(|_| worker.max_model_len.to_string()),
         load(|load| load.requests_running.to_string()),
         load(|load| load.requests_waiting.to_string()),
         load(|load| {

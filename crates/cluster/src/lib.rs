@@ -4,3 +4,4 @@
 pub mod etcd;
 pub mod groups;
 pub mod members;
+pub mod placements;

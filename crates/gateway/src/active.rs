@@ -69,7 +69,7 @@ impl Entry {
         if self.cancelled.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    fn status(&self) -> RequestStatus {
+    pub fn status(&self) -> RequestStatus {
         let (worker, failovers) = lock(&self.location).clone().unwrap_or_default();
         RequestStatus {
             request_id: self.request_id.clone(),

@@ -9,6 +9,7 @@ use baton_router::Backoff;
 use crate::connection::{self, Peer};
 use crate::fleet::Fleet;
 use crate::link::LinkError;
+use crate::tensors;
 use crate::text::Texts;
 
 const REDIAL: Backoff = Backoff { first: Duration::from_millis(100), last: Duration::from_secs(2) };
@@ -17,8 +18,30 @@ const STEADY_AFTER: Duration = Duration::from_secs(10);
 /// About one warning a minute for a worker that stays out of reach.
 const FAILURES_PER_WARNING: u32 = 40;
 
-/// Each address that has a task, and whether it is still on the list.
-type Listed = Mutex<HashMap<String, bool>>;
+/// What to link to at a worker's address. A worker that has both gets two connections, so that no
+/// token waits behind a tensor.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Target {
+    LanguageModel(String),
+    Repository(String),
+}
+
+impl Target {
+    fn address(&self) -> &str {
+        let (Self::LanguageModel(address) | Self::Repository(address)) = self;
+        address
+    }
+
+    fn link_name(&self) -> String {
+        match self {
+            Self::LanguageModel(address) => address.clone(),
+            Self::Repository(address) => tensors::link_name(address),
+        }
+    }
+}
+
+/// Each target that has a task, and whether it is still on the list.
+type Listed = Mutex<HashMap<Target, bool>>;
 
 pub struct Dialer {
     fleet: Arc<Fleet>,
@@ -38,51 +61,58 @@ impl Dialer {
         self.listed.get().is_some()
     }
 
-    pub fn set_workers(self: &Arc<Self>, mut addresses: BTreeSet<String>) {
-        self.first_workers.call_once(|| self.fleet.wait_for(addresses.clone()));
+    pub fn set_targets(self: &Arc<Self>, mut targets: BTreeSet<Target>) {
+        self.first_workers.call_once(|| self.fleet.wait_for(targets.iter().map(Target::link_name)));
         let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
-        for (address, listed) in tasks.iter_mut() {
-            *listed = addresses.remove(address);
+        for (target, listed) in tasks.iter_mut() {
+            *listed = targets.remove(target);
         }
-        for address in addresses {
-            tasks.insert(address.clone(), true);
-            tokio::spawn(self.clone().keep_linked(address));
+        for target in targets {
+            tasks.insert(target.clone(), true);
+            tokio::spawn(self.clone().keep_linked(target));
         }
     }
 
     /// A link outlives its listing: a worker that has lost its lease is as good as before, and one
     /// that means to leave closes the link itself.
-    async fn keep_linked(self: Arc<Self>, address: String) {
+    async fn keep_linked(self: Arc<Self>, target: Target) {
         let mut failures = 0;
-        while self.keep_if_listed(&address) {
+        while self.keep_if_listed(&target) {
             let began = Instant::now();
-            let error = match self.network.connect(&address).await {
-                Ok(channel) => {
-                    let peer = Peer { name: &address, channel, is_remote: true };
-                    connection::run(peer, &self.fleet, &self.texts).await
-                }
-                Err(error) => LinkError::Unreachable(error.to_string()),
-            };
-            self.fleet.tried(&address);
+            let error = self.link(&target).await;
+            self.fleet.tried(&target.link_name());
             if began.elapsed() >= STEADY_AFTER {
                 failures = 0;
             }
             if failures % FAILURES_PER_WARNING == 0 {
-                tracing::warn!(worker = address, %error, "no link to a worker");
+                tracing::warn!(worker = target.address(), %error, "no link to a worker");
             }
             tokio::time::sleep(REDIAL.delay(failures, rand::random())).await;
             failures += 1;
         }
         // It may have left the list before it was dialled.
-        self.fleet.tried(&address);
+        self.fleet.tried(&target.link_name());
     }
 
-    /// Forgets the address's task unless the address is on the list.
-    fn keep_if_listed(&self, address: &str) -> bool {
+    async fn link(&self, target: &Target) -> LinkError {
+        match (self.network.connect(target.address()).await, target) {
+            (Ok(channel), Target::LanguageModel(name)) => {
+                let peer = Peer { name, channel, is_remote: true };
+                connection::run(peer, &self.fleet, &self.texts).await
+            }
+            (Ok(channel), Target::Repository(name)) => {
+                tensors::run_remote(name, channel, &self.fleet).await
+            }
+            (Err(error), _) => LinkError::Unreachable(error.to_string()),
+        }
+    }
+
+    /// Forgets the target's task unless the target is on the list.
+    fn keep_if_listed(&self, target: &Target) -> bool {
         let mut tasks = self.listed.get_or_init(Listed::default).lock().expect("not poisoned");
-        let listed = tasks[address];
+        let listed = tasks[target];
         if !listed {
-            tasks.remove(address);
+            tasks.remove(target);
         }
         listed
     }

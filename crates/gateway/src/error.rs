@@ -15,6 +15,11 @@ pub enum Error {
     ContextLength { field: &'static str, limit: u32, problem: String },
     #[error("the model {name:?} is not served here; use one of {served:?}")]
     UnknownModel { name: String, served: Vec<String> },
+    #[error(
+        "no such language model is served here; the repository's models take tensors, over KServe's \
+         protocol"
+    )]
+    NoLanguageModel,
     #[error("no worker is called {name:?}; use one of {known:?}")]
     UnknownWorker { name: String, known: Vec<String> },
     #[error("{0}")]
@@ -50,6 +55,9 @@ pub enum Error {
     Cancelled,
     #[error(transparent)]
     Session(#[from] SessionError),
+    /// About a request for one of a repository's models.
+    #[error("{message}")]
+    Repository { kind: ErrorKind, message: String },
     #[error("internal error: {0}")]
     Internal(String),
 }
@@ -83,7 +91,9 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Invalid { .. } | Self::ContextLength { .. } => ErrorKind::InvalidArgument,
-            Self::UnknownModel { .. } | Self::UnknownWorker { .. } => ErrorKind::NotFound,
+            Self::UnknownModel { .. } | Self::NoLanguageModel | Self::UnknownWorker { .. } => {
+                ErrorKind::NotFound
+            }
             Self::Overloaded(_) | Self::TenantLimit(_) | Self::SlowConsumer => {
                 ErrorKind::ResourceExhausted
             }
@@ -94,6 +104,7 @@ impl Error {
             Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Self::Cancelled => ErrorKind::Cancelled,
             Self::Session(error) => session_kind(error),
+            Self::Repository { kind, .. } => *kind,
             Self::Poisonous | Self::Internal(_) => ErrorKind::Internal,
         }
     }
@@ -110,7 +121,7 @@ impl Error {
         match self {
             Self::Invalid { field, .. } => *field,
             Self::ContextLength { field, .. } => Some(field),
-            Self::UnknownModel { .. } => Some("model"),
+            Self::UnknownModel { .. } | Self::NoLanguageModel => Some("model"),
             _ => None,
         }
     }

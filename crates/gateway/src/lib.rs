@@ -31,6 +31,7 @@ mod sessions;
 mod siblings;
 mod sync;
 mod tenant;
+mod tensors;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -44,7 +45,7 @@ pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;
 pub use choices::{CHOICES_MAX, ChoiceChunk, Choices, Fanout, N_MAX};
 pub use error::{Error, ErrorKind};
-pub use fleet::WorkerStatus;
+pub use fleet::{RepositoryStatus, WorkerStatus};
 pub use gateway::Gateway;
 pub use generation::Generation;
 pub use held::HeldAnswers;
@@ -58,3 +59,4 @@ pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};
 pub use tenant::Tenant;
+pub use tensors::{InferRequest, TensorModelStatus, TensorModelVersion};

@@ -207,7 +207,7 @@ fn message(error: &Error) -> Option<String> {
     matches!(error.kind(), ResourceExhausted | Unavailable | Internal).then(|| error.to_string())
 }
 
-fn kind_name(kind: ErrorKind) -> &'static str {
+pub fn kind_name(kind: ErrorKind) -> &'static str {
     match kind {
         ErrorKind::InvalidArgument => "invalid_argument",
         ErrorKind::NotFound => "not_found",

@@ -34,8 +34,9 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
     if is_raw {
         let mut resized = request.clone();
         let raw = &mut resized.raw_input_contents[input.int_in_range(0..=1)?];
-        let size = input.int_in_range(0..=raw.len() + 8)?;
-        raw.resize(size, input.arbitrary()?);
+        let (size, mut bytes) = (input.int_in_range(0..=raw.len() + 8)?, raw.to_vec());
+        bytes.resize(size, input.arbitrary()?);
+        *raw = bytes.into();
         assert_eq!(resized == request, read(resized).is_ok(), "{request:?} at {size} bytes");
     }
 
@@ -81,7 +82,7 @@ fn add(
         for element in &contents.bytes_contents {
             raw.extend((element.len() as u32).to_le_bytes().iter().chain(element));
         }
-        request.raw_input_contents.push(raw);
+        request.raw_input_contents.push(raw.into());
     }
     request.inputs.push(InferInputTensor {
         name: name.into(),

@@ -16,10 +16,15 @@ use tonic::Status;
 use tonic::codec::{DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
+use crate::inference::ModelInferRequest;
+
 /// Fields of one request's messages, or values of its JSON. Token ids do not count.
 pub const VALUES_MAX: usize = 500_000;
 /// Up to this many bytes are parsed in about a millisecond.
 const INLINE_BYTES_MAX: usize = 64 << 10;
+/// The number of that field in a `ModelInferRequest`, and how far it is looked for.
+const RAW_INPUT_CONTENTS: u32 = 7;
+const FIELDS_LOOKED_AT: usize = 64;
 
 /// Does `work` on an input of so many `bytes`. If that may take long, another thread takes over the
 /// other tasks of this one first.
@@ -62,7 +67,7 @@ impl<T, U: Name + Default> Decoder for Codec<T, U> {
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        aside(buffer.remaining(), || {
+        aside(bytes_to_parse::<U>(buffer.chunk()), || {
             // A field takes two bytes at least.
             if buffer.remaining() > 2 * VALUES_MAX {
                 let mut fields = 0;
@@ -76,6 +81,23 @@ impl<T, U: Name + Default> Decoder for Codec<T, U> {
             ProstDecoder::default().decode(buffer)
         })
     }
+}
+
+/// Leaves out KServe's raw tensors, which decoding only slices off.
+fn bytes_to_parse<U: Name>(message: &[u8]) -> usize {
+    let mut rest = message;
+    let mut raw_bytes = 0;
+    for _ in 0..if U::NAME == ModelInferRequest::NAME { FIELDS_LOOKED_AT } else { 0 } {
+        let before = rest.len();
+        let Ok((number, wire_type)) = decode_key(&mut rest) else { break };
+        let Ok(()) = skip_field(wire_type, number, &mut rest, DecodeContext::default()) else {
+            break;
+        };
+        if number == RAW_INPUT_CONTENTS {
+            raw_bytes += before - rest.len();
+        }
+    }
+    message.len() - raw_bytes
 }
 
 /// For each type of message, the types of those of its fields that are messages.
@@ -123,6 +145,16 @@ mod tests {
     use super::*;
     use crate::v1::generate_request::Input;
     use crate::v1::{Chat, ChatMessage, GenerateRequest, Tokens};
+
+    #[test]
+    fn raw_tensors_take_no_time_to_parse() {
+        let raw_input_contents = vec![vec![0; 1 << 20].into(); 2];
+        let request =
+            ModelInferRequest { id: "abc".into(), raw_input_contents, ..Default::default() };
+        let bytes = request.encode_to_vec();
+        assert_eq!(bytes_to_parse::<ModelInferRequest>(&bytes), 5);
+        assert_eq!(bytes_to_parse::<GenerateRequest>(&bytes), bytes.len());
+    }
 
     #[test]
     fn fields_are_counted_in_messages_but_not_in_text_or_ids() {

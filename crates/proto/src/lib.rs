@@ -3,10 +3,15 @@
 pub mod inbound;
 pub mod link;
 
-/// Messages, clients and servers of the package `baton.v1`.
-#[allow(clippy::large_enum_variant, reason = "generated code")]
-pub mod v1 {
-    tonic::include_proto!("baton.v1");
+pub use self::baton::v1;
+
+// Generated code finds another package by the nesting of their names.
+mod baton {
+    /// Messages, clients and servers of the package `baton.v1`.
+    #[allow(clippy::large_enum_variant, reason = "generated code")]
+    pub mod v1 {
+        tonic::include_proto!("baton.v1");
+    }
 }
 
 /// KServe's protocol, version 2, with Triton's extensions.

@@ -23,22 +23,22 @@ pub enum DataType {
     Fp64,
 }
 
-/// In the order of the enum: KServe's name, the bytes of an element, and torch's `ScalarType`,
-/// whose numbers never change because saved models hold them.
-const DATA_TYPES: [(DataType, &str, usize, i32); 13] = [
-    (DataType::Bool, "BOOL", 1, 11),
-    (DataType::Uint8, "UINT8", 1, 0),
-    (DataType::Uint16, "UINT16", 2, 27),
-    (DataType::Uint32, "UINT32", 4, 28),
-    (DataType::Uint64, "UINT64", 8, 29),
-    (DataType::Int8, "INT8", 1, 1),
-    (DataType::Int16, "INT16", 2, 2),
-    (DataType::Int32, "INT32", 4, 3),
-    (DataType::Int64, "INT64", 8, 4),
-    (DataType::Fp16, "FP16", 2, 5),
-    (DataType::Bf16, "BF16", 2, 15),
-    (DataType::Fp32, "FP32", 4, 6),
-    (DataType::Fp64, "FP64", 8, 7),
+/// In the order of the enum: KServe's name, the bytes of an element, and torch's name and number.
+/// The numbers never change, because saved models hold them.
+const DATA_TYPES: [(DataType, &str, usize, &str, i32); 13] = [
+    (DataType::Bool, "BOOL", 1, "bool", 11),
+    (DataType::Uint8, "UINT8", 1, "uint8", 0),
+    (DataType::Uint16, "UINT16", 2, "uint16", 27),
+    (DataType::Uint32, "UINT32", 4, "uint32", 28),
+    (DataType::Uint64, "UINT64", 8, "uint64", 29),
+    (DataType::Int8, "INT8", 1, "int8", 1),
+    (DataType::Int16, "INT16", 2, "int16", 2),
+    (DataType::Int32, "INT32", 4, "int32", 3),
+    (DataType::Int64, "INT64", 8, "int64", 4),
+    (DataType::Fp16, "FP16", 2, "float16", 5),
+    (DataType::Bf16, "BF16", 2, "bfloat16", 15),
+    (DataType::Fp32, "FP32", 4, "float32", 6),
+    (DataType::Fp64, "FP64", 8, "float64", 7),
 ];
 
 impl DataType {
@@ -53,6 +53,18 @@ impl DataType {
 
     pub fn element_bytes(self) -> usize {
         DATA_TYPES[self as usize].2
+    }
+
+    pub(crate) fn from_torch_name(name: &str) -> Option<Self> {
+        DATA_TYPES.iter().find(|row| row.3 == name).map(|row| row.0)
+    }
+
+    pub(crate) fn from_scalar_type(number: i32) -> Option<Self> {
+        DATA_TYPES.iter().find(|row| row.4 == number).map(|row| row.0)
+    }
+
+    pub(crate) fn scalar_type(self) -> i32 {
+        DATA_TYPES[self as usize].4
     }
 
     /// The bytes of a tensor with this shape, unless that overflows.

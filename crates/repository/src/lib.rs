@@ -1,32 +1,37 @@
 //! Serves the `torch_aoti` models of a Triton model repository.
 //! Invariant: no request reaches a package unchecked, and a package's crash fails only its own model.
 
+mod batch;
+mod batcher;
+mod binding;
+mod check;
+mod config;
+mod instance;
+mod layout;
+mod model;
+mod queue;
 mod request;
 mod statistics;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use baton_proto::inference::ModelConfig;
+use anyhow::Context;
 pub use baton_pt2::{DataType, Tensor, run_child};
+pub use config::TensorMetadata;
+pub use model::Model;
 pub use request::{Error, ErrorKind, Request, Response, Sequence, SequenceId};
 pub use statistics::{Compute, Statistics, Tally};
+
+use crate::model::Loading;
 
 pub struct Options {
     pub folder: PathBuf,
     /// The folder of `libtorch.so`. Without it, the Python on `PATH` is asked for its torch.
     pub libtorch: Option<PathBuf>,
-    /// The arguments with which this program, started again, calls [`run_child`].
+    /// The arguments with which this program, started again, calls [`run_child`]. One more follows
+    /// them, which names the model.
     pub child_arguments: Vec<OsString>,
-}
-
-/// A tensor as clients see it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TensorMetadata {
-    pub name: String,
-    pub datatype: DataType,
-    /// With the batch dimension. -1 stands for any size.
-    pub shape: Vec<i64>,
 }
 
 /// Dropping it and every [`Model`] ends the child processes.
@@ -37,7 +42,11 @@ pub struct Repository {
 impl Repository {
     /// Returns when every model is ready, or with the cause for which one cannot be served.
     pub async fn load(options: Options) -> anyhow::Result<Self> {
-        anyhow::bail!("{} cannot be served yet", options.folder.display())
+        let mut models = Vec::new();
+        for (path, loading) in tokio::task::spawn_blocking(move || start(&options)).await?? {
+            models.push(loading.ready().await.with_context(|| cannot_serve(&path))?);
+        }
+        Ok(Self { models })
     }
 
     /// Every version that is served, by name and then by version.
@@ -45,54 +54,35 @@ impl Repository {
         &self.models
     }
 
+    /// For a program that exits without dropping its models. It fails the requests that wait, and
+    /// removes the unpacked packages. It does not wait for the batches that run.
+    pub fn close(&self) {
+        self.models.iter().for_each(Model::close);
+    }
+
     /// Without a version, the highest.
     pub fn model(&self, name: &str, version: Option<u64>) -> Result<&Model, Error> {
         let fits = |it: &&Model| it.name() == name && version.is_none_or(|v| v == it.version());
-        self.models.iter().rfind(fits).ok_or_else(|| ErrorKind::NotFound.because("no such model"))
+        self.models.iter().rfind(fits).ok_or_else(|| {
+            let version = version.map(|it| format!(" with a version {it}")).unwrap_or_default();
+            ErrorKind::NotFound.because(format!("there is no model {name:.256}{version}"))
+        })
     }
 }
 
-/// One version of a model.
-#[derive(Clone)]
-pub struct Model(std::convert::Infallible);
+/// Starts the processes of every model, and returns each with the path of its package.
+fn start(options: &Options) -> anyhow::Result<Vec<(PathBuf, Loading)>> {
+    let versions = layout::read(&options.folder)?;
+    let libtorch = baton_pt2::find_libtorch(options.libtorch.as_deref())?;
+    tracing::info!(libtorch = %libtorch.display(), "loading the model repository");
+    let start = |version: layout::Version| {
+        let path = version.package.clone();
+        let loading = Loading::start(version, &libtorch, &options.child_arguments);
+        Ok((path.clone(), loading.with_context(|| cannot_serve(&path))?))
+    };
+    versions.into_iter().map(start).collect()
+}
 
-impl Model {
-    pub fn name(&self) -> &str {
-        match self.0 {}
-    }
-
-    pub fn version(&self) -> u64 {
-        match self.0 {}
-    }
-
-    /// With its defaults filled in.
-    pub fn config(&self) -> &ModelConfig {
-        match self.0 {}
-    }
-
-    pub fn inputs(&self) -> &[TensorMetadata] {
-        match self.0 {}
-    }
-
-    pub fn outputs(&self) -> &[TensorMetadata] {
-        match self.0 {}
-    }
-
-    /// Whether some instance is running.
-    pub fn is_ready(&self) -> bool {
-        match self.0 {}
-    }
-
-    pub fn statistics(&self) -> Statistics {
-        match self.0 {}
-    }
-
-    /// Checks and queues the request before it returns, so requests of a sequence run in the order
-    /// of the calls. Dropping the future cancels the request.
-    pub fn infer(
-        &self,
-        _: Request,
-    ) -> impl Future<Output = Result<Response, Error>> + Send + use<> {
-        std::future::pending()
-    }
+fn cannot_serve(path: &Path) -> String {
+    format!("cannot serve {}", path.display())
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use baton_pt2::Timings;
+
 #[derive(Clone, Debug, Default)]
 pub struct Statistics {
     pub last_inference: Option<SystemTime>,
@@ -41,4 +43,34 @@ pub struct Compute {
 pub struct Tally {
     pub count: u64,
     pub total: Duration,
+}
+
+impl Statistics {
+    pub(crate) fn count_batch(&mut self, rows: usize, timings: Timings) {
+        self.execution_count += 1;
+        self.batches.entry(rows).or_default().add(timings);
+    }
+
+    pub(crate) fn count_success(&mut self, rows: usize, queued: Duration, timings: Timings) {
+        self.last_inference = Some(SystemTime::now());
+        self.inference_count += rows as u64;
+        self.success.add(queued + timings.total());
+        self.queue.add(queued);
+        self.compute.add(timings);
+    }
+}
+
+impl Compute {
+    fn add(&mut self, timings: Timings) {
+        self.input.add(timings.input);
+        self.infer.add(timings.infer);
+        self.output.add(timings.output);
+    }
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, time: Duration) {
+        self.count += 1;
+        self.total += time;
+    }
 }

@@ -5,6 +5,7 @@ mod etcd;
 mod port;
 mod process;
 mod proxy;
+pub mod torch;
 
 use std::time::{Duration, Instant};
 

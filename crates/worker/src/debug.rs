@@ -3,17 +3,22 @@
 use baton_proto::v1;
 use tonic::{Request, Response, Status};
 
-use crate::Worker;
+use crate::WorkerProcess;
 
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl v1::debug_server::Debug for Worker {
+impl v1::debug_server::Debug for WorkerProcess {
     async fn describe_worker(
         &self,
         _: Request<v1::DescribeWorkerRequest>,
     ) -> Reply<v1::DescribeWorkerResponse> {
-        Ok(Response::new(self.describe()))
+        let worker = self.model.as_ref().ok_or_else(|| {
+            Status::failed_precondition(
+                "this worker has no language model; ask for ModelStatistics",
+            )
+        })?;
+        Ok(Response::new(worker.describe()))
     }
 
     async fn drain_worker(
@@ -21,7 +26,8 @@ impl v1::debug_server::Debug for Worker {
         _: Request<v1::DrainWorkerRequest>,
     ) -> Reply<v1::DrainWorkerResponse> {
         self.start_drain();
-        Ok(Response::new(v1::DrainWorkerResponse { load: self.describe().load }))
+        let load = self.model.as_ref().and_then(|worker| worker.describe().load);
+        Ok(Response::new(v1::DrainWorkerResponse { load }))
     }
 
     async fn describe_cluster(

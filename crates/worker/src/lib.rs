@@ -1,4 +1,4 @@
-//! The engine behind gRPC.
+//! The engine, and a model repository, behind gRPC.
 //! Invariant: prompts and answers are token ids, never text, and nothing on a link can block the step loop.
 
 mod debug;
@@ -7,6 +7,8 @@ mod group;
 mod handoff;
 mod link;
 mod metrics;
+mod process;
+mod repository;
 mod requests;
 mod spans;
 mod vocabulary;
@@ -17,4 +19,6 @@ pub use group::GroupConfig;
 pub use handoff::frames as hand_off_frames;
 pub use handoff::{HandOffConfig, KvTransport, TRANSFER_STREAMS_DEFAULT};
 pub use metrics::register_metrics;
+pub use process::WorkerProcess;
+pub use repository::RepositoryWorker;
 pub use worker::{ModelCard, Worker};

@@ -1,7 +1,9 @@
 //! The commands of the README and the guide do what their pages say.
 
-use std::fs;
+use std::path::Path;
+use std::{env, fs};
 
+use baton_testkit::torch;
 use baton_tests::models::{SMOL, smol};
 use baton_tests::{Server, assert_contains, baton, run_client, under};
 use tempfile::TempDir;
@@ -14,7 +16,10 @@ const NOT_RUN: &str = "<!-- not run: ";
 /// with it.
 const ALONE: &str = "unshare --user --map-root-user --net --pid --fork --kill-child";
 
-/// Each page of the guide that has commands to run, and what they must print.
+/// It needs another Python, so it has a test of its own.
+const EXPORT_PAGE: &str = "docs/guide/export-a-model.md";
+
+/// Each other page of the guide that has commands to run, and what they must print.
 const GUIDE: &[(&str, &[&str])] = &[
     (
         "get-started",
@@ -48,29 +53,44 @@ fn code(page: &str, language: &str) -> String {
     blocks.filter_map(|pair| pair[1].strip_prefix(&format!("{language}\n"))).collect()
 }
 
+/// Runs a page's code, with the programs of `first_on_path` if any, and returns what it printed.
+async fn run_page(page: &str, first_on_path: Option<&Path>) -> String {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("page.py"), code(page, "python")).unwrap();
+    fs::write(folder.path().join(".curlrc"), "fail").unwrap();
+    let shell = code(page, "sh");
+    let script = format!("ip link set lo up; PATH=$(dirname \"$0\"):$PATH\n{shell}python3 page.py");
+    let wrapper: Vec<_> = ALONE.split(' ').chain(["bash", "-e", "-c", &script]).collect();
+    let mut command = under(&wrapper, &baton([""; 0]));
+    command.current_dir(&folder).env("CURL_HOME", folder.path());
+    command.env("XDG_STATE_HOME", folder.path()).env("BATON_DEVICE", "cpu");
+    command.env("HF_HUB_OFFLINE", "1").env("no_proxy", "localhost,127.0.0.1");
+    if let Some(first) = first_on_path {
+        command.env("PATH", format!("{}:{}", first.display(), env::var("PATH").unwrap()));
+    }
+    run_client(&mut command).await
+}
+
 #[tokio::test]
 async fn the_commands_of_the_guide_work_as_they_are_written() {
     smol();
-    for path in pages("guide") {
+    for path in pages("guide").filter(|path| !path.ends_with(EXPORT_PAGE)) {
         let (page, name) = (fs::read_to_string(&path).unwrap(), path.file_stem().unwrap());
-        let (shell, python) = (code(&page, "sh"), code(&page, "python"));
         let Some((_, wanted)) = GUIDE.iter().find(|(listed, _)| name == *listed) else {
-            assert_eq!(shell + &python, "", "GUIDE lacks {}", path.display());
+            let all = code(&page, "sh") + &code(&page, "python");
+            assert_eq!(all, "", "GUIDE lacks {}", path.display());
             continue;
         };
-        let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join("page.py"), python).unwrap();
-        fs::write(folder.path().join(".curlrc"), "fail").unwrap();
-        let script =
-            format!("ip link set lo up; PATH=$(dirname \"$0\"):$PATH\n{shell}python3 page.py");
-        let wrapper: Vec<_> = ALONE.split(' ').chain(["bash", "-e", "-c", &script]).collect();
-        let mut command = under(&wrapper, &baton([""; 0]));
-        command.current_dir(&folder).env("CURL_HOME", folder.path());
-        command.env("XDG_STATE_HOME", folder.path()).env("BATON_DEVICE", "cpu");
-        command.env("HF_HUB_OFFLINE", "1").env("no_proxy", "localhost,127.0.0.1");
-        let printed = run_client(&mut command).await;
+        let printed = run_page(&page, None).await;
         wanted.iter().for_each(|fragment| assert_contains(&printed, fragment));
     }
+}
+
+#[tokio::test]
+async fn a_pretrained_model_exported_as_the_guide_shows_gives_eager_results() {
+    let printed = run_page(&read(EXPORT_PAGE), Some(&torch::programs())).await;
+    assert_contains(&printed, r#""platform":"torch_aoti""#);
+    assert_contains(&printed, "The answers are PyTorch's");
 }
 
 /// Every request in the README asks for the capital of France.

@@ -18,12 +18,14 @@ use tonic_prost::ProstCodec;
 
 use super::{Node, over_tls, secret, showing, tls_flags, write_keys};
 use crate::certificates::{SERVER_NAME, make_authority};
+use crate::tensors::{self, affine_body, repository_flags};
 
 /// Whatever does not start with one of these has to be closed.
 const OPEN: &[&str] = &[
     "/health",
     "/ready",
     "/metrics",
+    "/v2/health/",
     "/grpc.health.v1.Health/",
     "/grpc.reflection.",
     "/inference.GRPCInferenceService/ServerLive",
@@ -112,7 +114,9 @@ async fn a_wrong_or_missing_key_token_or_certificate_is_refused_on_every_port_an
     );
     // Ranks call each other, so a group that forms has used the token and TLS for that too.
     let rank = |rank| {
-        let flags = format!("{flags} --data-parallel-size 2 --data-parallel-rank {rank}");
+        let repository = if rank == 0 { repository_flags() } else { String::new() };
+        let flags =
+            format!("{flags} {repository} --data-parallel-size 2 --data-parallel-rank {rank}");
         Node::listening(Process::spawn(&mut cluster.worker_command(tiny(), &flags)))
     };
     let gateway = Node::listening(Process::spawn(&mut cluster.command("gateway", &flags)));
@@ -121,6 +125,12 @@ async fn a_wrong_or_missing_key_token_or_certificate_is_refused_on_every_port_an
     tokio::join!(gateway.wait_until_ready(&probe), worker.wait_until_ready(&probe));
     let answer = gateway.generate(&showing(&certified, "user"), greedy("abc", 3)).await;
     assert_eq!(answer.unwrap().token_ids.len(), 3);
+    eventually("the repository has a link", async || {
+        let infer =
+            gateway.request(&showing(&certified, "user"), Method::POST, "/v2/models/affine/infer");
+        (tensors::answer(infer.json(&affine_body(2.0))).await == Ok(2.0)).then_some(())
+    })
+    .await;
 
     let (of_gateway, of_worker) = (methods(&gateway, &ours).await, methods(&worker, &ours).await);
     for service in declared("proto/baton/v1", "\nservice ", ' ') {

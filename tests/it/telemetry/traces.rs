@@ -7,6 +7,7 @@ use tokio::net::TcpListener;
 
 use super::collector::{Collector, Span};
 use super::{Trio, long_prompt};
+use crate::tensors::{affine, answer, repository_flags};
 
 const CLIENTS_SPAN: &str = "00f067aa0ba902b7";
 
@@ -151,4 +152,19 @@ async fn vllms_flag_names_the_collector_in_place_of_the_variable() {
         collector.trace(&trace, 1).await;
     }
     assert!(other.spans().is_empty());
+}
+
+#[tokio::test]
+async fn a_request_for_tensors_is_traced_to_its_batch() {
+    let collector = Collector::start().await;
+    let mut command = baton(["serve", "--port=0", "--grpc-port=0"]);
+    command.args(repository_flags().split(' ')).envs(collector.variables("grpc"));
+    let server = Server::ready(Process::spawn(&mut command)).await;
+    let (trace, header) = traceparent(1, "01");
+    assert_eq!(answer(affine(&server, 1.0).header("traceparent", header)).await, Ok(1.0));
+    let spans = collector.trace(&trace, 2).await;
+    assert_eq!(tree(&spans, CLIENTS_SPAN), "infer@baton(run@baton)");
+    let named = |name| &spans.iter().find(|span| span.name == name).unwrap().attributes;
+    assert_eq!(named("infer")["baton.model"], "affine");
+    assert_eq!(named("run")["baton.batch_size"], 1);
 }

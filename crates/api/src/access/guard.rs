@@ -16,6 +16,8 @@ const OPEN_PATHS: &[&str] = &[
     "/health",
     "/ready",
     "/metrics",
+    "/v2/health/live",
+    "/v2/health/ready",
     "/grpc.health.v1.Health/Check",
     "/grpc.health.v1.Health/Watch",
     "/inference.GRPCInferenceService/ServerLive",

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_cluster::members::{Member, Roster};
-use baton_gateway::{Gateway, RequestStatus, Sessions, WorkerState, WorkerStatus};
+use baton_gateway::{
+    Gateway, RepositoryStatus, RequestStatus, Sessions, WorkerState, WorkerStatus,
+};
 use baton_proto::link::PROTOCOL_VERSION;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_proto::v1::debug_server::Debug;
@@ -39,12 +41,12 @@ impl Debug for DebugService {
         &self,
         _: Request<v1::DescribeClusterRequest>,
     ) -> Reply<v1::DescribeClusterResponse> {
-        let linked = self.gateway.workers();
+        let (linked, repositories) = (self.gateway.workers(), self.gateway.repositories());
         let roster = self.cluster.roster.borrow();
         Ok(Response::new(v1::DescribeClusterResponse {
             cluster: self.cluster.name.clone(),
             registry_problem: roster.problem.clone().unwrap_or_default(),
-            workers: workers(&roster, linked),
+            workers: workers(&roster, linked, repositories),
         }))
     }
 
@@ -128,19 +130,18 @@ impl Debug for DebugService {
 }
 
 /// Every worker that is registered or linked, by name. A link's word is the more recent.
-fn workers(roster: &Roster, linked: Vec<WorkerStatus>) -> Vec<v1::ClusterWorker> {
+fn workers(
+    roster: &Roster,
+    linked: Vec<WorkerStatus>,
+    repositories: Vec<RepositoryStatus>,
+) -> Vec<v1::ClusterWorker> {
     let mut workers: BTreeMap<_, _> =
         roster.members().map(|member| (member.id.clone(), unlinked(member))).collect();
     for link in linked {
         let record = workers.remove(&link.name);
-        let state = match link.state {
-            WorkerState::Ready => MemberState::Ready,
-            WorkerState::Draining => MemberState::Draining,
-            WorkerState::Stalled => MemberState::Stalled,
-        };
         let worker = v1::ClusterWorker {
             name: link.name.clone(),
-            state: state.into(),
+            state: state(link.state).into(),
             model: link.model.name,
             fingerprint: link.model.fingerprint,
             numerics_class: link.numerics_class,
@@ -152,7 +153,24 @@ fn workers(roster: &Roster, linked: Vec<WorkerStatus>) -> Vec<v1::ClusterWorker>
         };
         workers.insert(link.name, worker);
     }
+    for link in repositories {
+        let worker = workers.entry(link.name.clone()).or_default();
+        if worker.model.is_empty() {
+            worker.set_state(state(link.state));
+        }
+        worker.name = link.name;
+        worker.repository_models = link.models.into_iter().collect();
+        worker.gateway_requests += link.requests;
+    }
     workers.into_values().collect()
+}
+
+fn state(of_link: WorkerState) -> MemberState {
+    match of_link {
+        WorkerState::Ready => MemberState::Ready,
+        WorkerState::Draining => MemberState::Draining,
+        WorkerState::Stalled => MemberState::Stalled,
+    }
 }
 
 fn unlinked(member: &Member) -> v1::ClusterWorker {
@@ -173,6 +191,7 @@ fn unlinked(member: &Member) -> v1::ClusterWorker {
         protocol_version: member.protocol_version,
         load: None,
         gateway_requests: 0,
+        repository_models: member.repository.clone(),
     }
 }
 
@@ -205,7 +224,8 @@ mod tests {
             member("b", PROTOCOL_VERSION, true),
             member("c", PROTOCOL_VERSION + 1, false),
         ]);
-        let states: Vec<_> = workers(&roster, Vec::new()).iter().map(|w| w.state()).collect();
+        let states: Vec<_> =
+            workers(&roster, Vec::new(), Vec::new()).iter().map(|w| w.state()).collect();
         let want = [MemberState::Unreachable, MemberState::Draining, MemberState::Incompatible];
         assert_eq!(states, want);
     }

@@ -6,7 +6,9 @@ use std::time::Duration;
 use axum::extract::Request;
 use axum::response::Response;
 use baton_gateway::transport;
-use baton_proto::v1::{debug_server, group_server, hand_off_server, worker_server};
+use baton_proto::v1::{
+    debug_server, group_server, hand_off_server, repository_server, worker_server,
+};
 use futures::StreamExt;
 use tokio::time::interval;
 use tokio_stream::wrappers::IntervalStream;
@@ -36,6 +38,7 @@ pub async fn serve_worker(
         debug_server::SERVICE_NAME,
         group_server::SERVICE_NAME,
         hand_off_server::SERVICE_NAME,
+        repository_server::SERVICE_NAME,
     ];
     let ticks = IntervalStream::new(interval(READINESS_INTERVAL));
     port::serve(

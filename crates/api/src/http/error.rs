@@ -1,4 +1,4 @@
-//! An error, and its body in OpenAI's APIs and in Anthropic's.
+//! An error, and its body in each of the APIs.
 
 use std::fmt::Display;
 
@@ -161,13 +161,22 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Gives Anthropic's body to every error on its routes, whichever layer has refused the request.
-pub(super) async fn translate_for_anthropic(request: Request, next: Next) -> Response {
-    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+pub(super) fn is_kserve(path: &str) -> bool {
+    path == "/v2" || path.starts_with("/v2/")
+}
+
+/// Gives every error on Anthropic's and KServe's routes that API's body, whichever layer has refused
+/// the request.
+pub(super) async fn translate(request: Request, next: Next) -> Response {
+    let body: fn(&ApiError) -> Value = match request.uri().path() {
+        path if path.starts_with("/v1/messages") => ApiError::anthropic_body,
+        path if is_kserve(path) => |error| json!({"error": error.message}),
+        _ => return next.run(request).await,
+    };
     let mut response = next.run(request).await;
-    if is_anthropic && let Some(error) = response.extensions_mut().remove::<ApiError>() {
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         response.headers_mut().remove(header::CONTENT_LENGTH);
-        *response.body_mut() = error.anthropic_body().to_string().into();
+        *response.body_mut() = body(&error).to_string().into();
     }
     response
 }

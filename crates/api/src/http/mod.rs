@@ -1,4 +1,4 @@
-//! The HTTP front: OpenAI's APIs with vLLM's extensions, and Anthropic's.
+//! The HTTP front: OpenAI's APIs with vLLM's extensions, Anthropic's, and KServe's.
 
 mod about;
 mod answer;
@@ -10,6 +10,7 @@ mod content;
 mod error;
 mod extras;
 mod fields;
+mod kserve;
 mod logprobs;
 mod messages;
 mod models;
@@ -23,7 +24,7 @@ mod tokens;
 
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request};
@@ -44,15 +45,23 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub async fn serve(
     port: impl Into<Port>,
     sessions: Sessions,
+    sequence_idle_limit: Duration,
     monitor: Arc<dyn Monitor>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> io::Result<()> {
     let port = port.into();
-    let router = router(sessions, monitor, port.terms.hides_openapi);
+    let refusals = port.terms.refusals.clone();
+    let kserve = crate::kserve::Service::new(sessions.clone(), sequence_idle_limit, refusals);
+    let router = router(sessions, kserve, monitor, port.terms.hides_openapi);
     port::serve(port, router, shutdown).await
 }
 
-fn router(sessions: Sessions, monitor: Arc<dyn Monitor>, hides_openapi: bool) -> Router {
+fn router(
+    sessions: Sessions,
+    kserve: crate::kserve::Service,
+    monitor: Arc<dyn Monitor>,
+    hides_openapi: bool,
+) -> Router {
     let openapi = if hides_openapi { get(error::unknown_route) } else { get(about::openapi) };
     Router::new()
         .route("/v1/completions", post(completions::create))
@@ -68,6 +77,7 @@ fn router(sessions: Sessions, monitor: Arc<dyn Monitor>, hides_openapi: bool) ->
         .route("/ready", get(probes::ready))
         .with_state(sessions.gateway().clone())
         .merge(responses::routes(sessions))
+        .merge(kserve::routes(kserve))
         .merge(probes::of_process(monitor))
         .fallback(error::unknown_route)
         .method_not_allowed_fallback(error::wrong_method)

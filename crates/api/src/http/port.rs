@@ -15,10 +15,10 @@ use baton_gateway::Gateway;
 use baton_net::Peer;
 
 use super::connections::{self, HEADERS_TIMEOUT};
-use super::error::{ApiError, translate_for_anthropic};
+use super::error::{ApiError, is_kserve, translate};
 use super::{REQUEST_ID, echo_request_id};
 use crate::access::{Caller, Port, Refusal, Terms};
-use crate::refusals::{HTTP, Reason, Refusals, Refused};
+use crate::refusals::{HTTP, KSERVE, Reason, Refusals, Refused};
 use crate::uploads::{UPLOADS, UploadError, holding};
 
 /// Room for a prompt of several million tokens, as text or as ids.
@@ -33,7 +33,7 @@ pub async fn serve(
     let mut router = router
         .layer(middleware::from_fn_with_state(Arc::new(port.terms.clone()), apply_terms))
         .layer(middleware::from_fn_with_state(port.terms.refusals.clone(), record_refusal))
-        .layer(middleware::from_fn(translate_for_anthropic))
+        .layer(middleware::from_fn(translate))
         .layer(middleware::from_fn(echo_request_id));
     // Outside the guard, since a preflight request has no key, and a page has to read refusals too.
     if let Some(origins) = &port.terms.allowed_origins {
@@ -52,18 +52,21 @@ async fn record_refusal(
     next: Next,
 ) -> Response {
     // An error is a probe's way to answer.
-    let is_probe = matches!(request.uri().path(), "/health" | "/ready");
+    let path = request.uri().path();
+    let is_probe = path == "/health" || path.ends_with("/ready");
     let id = request.headers().get(REQUEST_ID).cloned();
+    let front = if is_kserve(path) { KSERVE } else { HTTP };
     let response = next.run(request).await;
     let status = response.status();
-    if !is_probe && (status.is_client_error() || status.is_server_error()) {
+    let is_refusal = !is_probe || status == StatusCode::UNAUTHORIZED;
+    if is_refusal && (status.is_client_error() || status.is_server_error()) {
         let error = response.extensions().get::<ApiError>();
         let reason = error.and_then(|error| error.reason).unwrap_or(status.into());
         // Any key may be blamed for bad JSON, and a path's later parts may be the client's words.
         let param =
             error.and_then(|it| it.param.as_deref()).filter(|_| reason != Reason::MALFORMED);
         refusals.record(Refused {
-            front: HTTP,
+            front,
             reason,
             request_id: id.as_ref().and_then(|id| id.to_str().ok()),
             field: param.and_then(|param| param.split(['.', '[']).next()),

@@ -1,4 +1,4 @@
-//! What the server says about itself and its models.
+//! What the server says about itself and its language models.
 
 use std::time::Duration;
 
@@ -13,7 +13,8 @@ use super::signature::{CONTROLS, Input, Output, STATE_INPUT, Tensor};
 use super::tensor::Datatype;
 
 const NAME: &str = "baton";
-const EXTENSIONS: [&str; 3] = ["model_configuration", "sequence", "parameters"];
+const EXTENSIONS: [&str; 5] =
+    ["model_configuration", "sequence", "parameters", "binary_tensor_data", "statistics"];
 /// In a shape, any size.
 const ANY: i64 = -1;
 

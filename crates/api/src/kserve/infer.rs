@@ -1,6 +1,7 @@
 //! Running a request's rows, and gathering what they give into responses.
 
 use std::mem;
+use std::time::Instant;
 
 use baton_gateway::{Chunk, Error, HeldAnswers, Reply, Sessions, TraceContext};
 use baton_proto::inbound::aside;
@@ -15,6 +16,7 @@ use super::Service;
 use super::request::{self, Call, Job, Row};
 use super::response::{Layout, Progress};
 use super::sequence::Turn;
+use super::tensor::Datatype;
 use crate::access::Caller;
 use crate::rpc::status;
 
@@ -22,6 +24,19 @@ use crate::rpc::status;
 type Responses = BoxStream<'static, Result<ModelInferResponse, Status>>;
 
 impl Service {
+    /// For a request that is not on a stream.
+    pub(crate) async fn infer_once(
+        &self,
+        caller: &Caller,
+        wire: ModelInferRequest,
+        deadline: Option<Instant>,
+        trace: &TraceContext,
+    ) -> Result<ModelInferResponse, Status> {
+        let call = Call { is_stream: false, deadline };
+        let response = self.infer(caller, wire, call, trace).try_next().await?;
+        Ok(response.expect("a request has a response or an error"))
+    }
+
     /// A request of a sequence takes its place in line here, before anything is awaited.
     pub(super) fn infer(
         &self,
@@ -30,9 +45,15 @@ impl Service {
         call: Call,
         trace: &TraceContext,
     ) -> Responses {
+        // A name that no worker has shown yet is taken for the kind of model that the inputs suit.
+        let has_text = wire.inputs.iter().any(|input| input.datatype == Datatype::Bytes.name());
+        if self.gateway().takes_tensors(&wire.model_name).unwrap_or(!has_text) {
+            let response = self.infer_tensors(caller, wire, call, trace);
+            return stream::once(async { response?.await }).boxed();
+        }
         let parse = || {
             let sessions = caller.sessions(&self.sessions)?;
-            let model = self.model(&wire.model_name, &wire.model_version)?;
+            let model = self.language_model(&wire.model_name, &wire.model_version)?;
             Ok((sessions, aside(wire.encoded_len(), || request::parse(model, wire, call))?))
         };
         match parse() {

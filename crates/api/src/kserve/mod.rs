@@ -1,9 +1,13 @@
-//! The KServe v2 front, with Triton's extensions: text generation as tensors.
+//! The KServe v2 front, with Triton's extensions: a repository's models, and text generation as tensors.
 
+mod catalog;
 mod describe;
+mod elements;
 mod infer;
+mod line;
 mod model;
 mod options;
+mod repository;
 mod request;
 mod response;
 mod sequence;
@@ -12,14 +16,15 @@ mod tensor;
 
 use std::time::Duration;
 
-use baton_gateway::{Sessions, WorkerState};
+use baton_gateway::{Gateway, Sessions};
 use baton_proto::inference as wire;
 use baton_proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::model::Model;
+pub use self::describe::server as server_metadata;
+pub use self::elements::{Element, Format};
 use self::request::Call;
 pub use self::request::rows;
 use self::sequence::Sequences;
@@ -45,8 +50,8 @@ impl Service {
         Self { sequences: Sequences::new(idle_limit), sessions, refusals }
     }
 
-    fn model(&self, name: &str, version: &str) -> Result<Model, Status> {
-        Model::find(self.sessions.gateway(), name, version)
+    pub fn gateway(&self) -> &Gateway {
+        self.sessions.gateway()
     }
 }
 
@@ -66,7 +71,7 @@ impl GrpcInferenceService for Service {
         &self,
         _: Request<wire::ServerReadyRequest>,
     ) -> Reply<wire::ServerReadyResponse> {
-        Ok(Response::new(wire::ServerReadyResponse { ready: self.sessions.gateway().is_ready() }))
+        Ok(Response::new(wire::ServerReadyResponse { ready: self.gateway().is_ready() }))
     }
 
     async fn model_ready(
@@ -74,10 +79,7 @@ impl GrpcInferenceService for Service {
         call: Request<wire::ModelReadyRequest>,
     ) -> Reply<wire::ModelReadyResponse> {
         let wire::ModelReadyRequest { name, version } = call.into_inner();
-        let ready = self.model(&name, &version).is_ok_and(|model| {
-            let mut workers = self.sessions.gateway().workers().into_iter();
-            workers.any(|it| it.model.name == model.served && it.state == WorkerState::Ready)
-        });
+        let ready = self.is_model_ready(&name, &version);
         Ok(Response::new(wire::ModelReadyResponse { ready }))
     }
 
@@ -93,7 +95,7 @@ impl GrpcInferenceService for Service {
         call: Request<wire::ModelMetadataRequest>,
     ) -> Reply<wire::ModelMetadataResponse> {
         let wire::ModelMetadataRequest { name, version } = call.into_inner();
-        Ok(Response::new(describe::metadata(self.model(&name, &version)?)))
+        Ok(Response::new(self.metadata(&name, &version)?))
     }
 
     async fn model_config(
@@ -101,7 +103,7 @@ impl GrpcInferenceService for Service {
         call: Request<wire::ModelConfigRequest>,
     ) -> Reply<wire::ModelConfigResponse> {
         let wire::ModelConfigRequest { name, version } = call.into_inner();
-        let config = describe::config(self.model(&name, &version)?, self.sequences.idle_limit);
+        let config = self.config(&name, &version)?;
         Ok(Response::new(wire::ModelConfigResponse { config: Some(config) }))
     }
 
@@ -109,13 +111,28 @@ impl GrpcInferenceService for Service {
         &self,
         call: Request<wire::ModelInferRequest>,
     ) -> Reply<wire::ModelInferResponse> {
-        let terms = Call { is_stream: false, deadline: deadline::of(call.metadata()) };
-        let trace = trace(call.metadata());
+        let (deadline, trace) = (deadline::of(call.metadata()), trace(call.metadata()));
         let caller = Caller::of(call.extensions())?.clone();
         let id = call.get_ref().id.clone();
-        let response = self.infer(&caller, call.into_inner(), terms, &trace).try_next().await;
-        let response = response.map_err(|status| with_request_id(status, &id))?;
-        Ok(Response::new(response.expect("a request has a response or an error")))
+        let response = self.infer_once(&caller, call.into_inner(), deadline, &trace).await;
+        response.map(Response::new).map_err(|status| with_request_id(status, &id))
+    }
+
+    async fn model_statistics(
+        &self,
+        call: Request<wire::ModelStatisticsRequest>,
+    ) -> Reply<wire::ModelStatisticsResponse> {
+        let wire::ModelStatisticsRequest { name, version } = call.into_inner();
+        self.statistics(&name, &version).await.map(Response::new)
+    }
+
+    async fn repository_index(
+        &self,
+        call: Request<wire::RepositoryIndexRequest>,
+    ) -> Reply<wire::RepositoryIndexResponse> {
+        Ok(Response::new(wire::RepositoryIndexResponse {
+            models: self.index(call.get_ref().ready),
+        }))
     }
 
     async fn model_stream_infer(

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use baton_gateway::{GenerateRequest, Prompt, check_request_id};
 use baton_proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use baton_proto::inference::{InferTensorContents, ModelInferRequest};
+use prost::bytes::Bytes;
 use tonic::Status;
 
 use super::invalid;
@@ -18,7 +19,7 @@ use super::signature::{CONTROLS, Input, Output, STATE_INPUT, Tensor};
 use crate::json::Values;
 use crate::rpc::status;
 
-/// The gRPC call that a request came on.
+/// The call that a request came on.
 #[derive(Clone, Copy)]
 pub struct Call {
     pub is_stream: bool,
@@ -47,7 +48,7 @@ pub fn parse(model: Model, wire: ModelInferRequest, call: Call) -> Result<Job, S
     let is_raw = !wire.raw_input_contents.is_empty();
     let inputs = Inputs::read(wire.inputs, wire.raw_input_contents, model.kind)?;
     let parameters = Options::from_parameters(wire.parameters)?;
-    let step = Step::read(&model, &parameters, inputs.rows())?;
+    let step = Step::of_text(&model, &parameters, inputs.rows())?;
     let returns = inputs.returns()?;
     let outputs = outputs(wire.outputs, returns.as_deref(), step.is_some())?;
     let is_scored = |&(_, it): &(_, _)| matches!(it, Output::CumulativeLogprob | Output::Logprobs);
@@ -117,7 +118,16 @@ fn outputs(
     Ok(outputs)
 }
 
-fn refuse_extensions<T>(parameters: &HashMap<String, T>) -> Result<(), Status> {
+pub fn check_raw_entries(entries: usize, inputs: usize) -> Result<(), Status> {
+    match entries == 0 || entries == inputs {
+        true => Ok(()),
+        false => {
+            Err(invalid(format!("raw_input_contents has {entries} entries for {inputs} inputs")))
+        }
+    }
+}
+
+pub fn refuse_extensions<T>(parameters: &HashMap<String, T>) -> Result<(), Status> {
     let lacking = ["shared_memory_region", "classification"];
     match lacking.into_iter().find(|&name| parameters.contains_key(name)) {
         Some(name) => Err(invalid(format!("{name} is not supported; use plain tensors"))),
@@ -133,12 +143,8 @@ struct Inputs {
 }
 
 impl Inputs {
-    fn read(wire: Vec<InferInputTensor>, raw: Vec<Vec<u8>>, kind: Kind) -> Result<Self, Status> {
-        if !raw.is_empty() && raw.len() != wire.len() {
-            let (entries, inputs) = (raw.len(), wire.len());
-            let message = format!("raw_input_contents has {entries} entries for {inputs} inputs");
-            return Err(invalid(message));
-        }
+    fn read(wire: Vec<InferInputTensor>, raw: Vec<Bytes>, kind: Kind) -> Result<Self, Status> {
+        check_raw_entries(raw.len(), wire.len())?;
         let mut inputs = Self { tensors: HashMap::new(), batch: None };
         for (index, tensor) in wire.into_iter().enumerate() {
             let (input, batch) = (resolve(&tensor)?, batch_size(&tensor, kind)?);
@@ -243,7 +249,7 @@ fn batch_size(tensor: &InferInputTensor, kind: Kind) -> Result<Option<usize>, St
 fn contents(
     input: Input,
     typed: Option<InferTensorContents>,
-    raw: Option<&Vec<u8>>,
+    raw: Option<&Bytes>,
     rows: usize,
 ) -> Result<InferTensorContents, Status> {
     let (name, datatype) = (input.name(), input.datatype());

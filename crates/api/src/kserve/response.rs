@@ -60,7 +60,7 @@ impl Layout {
             let size = output.datatype().count(&contents) / rows.len();
             let shape = self.is_batched.then_some(rows.len()).into_iter().chain([size]);
             if self.is_raw {
-                response.raw_output_contents.push(tensor::encode(&contents));
+                response.raw_output_contents.push(tensor::encode(&contents).into());
             }
             response.outputs.push(InferOutputTensor {
                 name: name.clone(),
@@ -152,7 +152,7 @@ pub fn failure(id: &str, status: &Status) -> ModelStreamInferResponse {
     ModelStreamInferResponse { error_message: status.message().into(), ..streamed(last) }
 }
 
-fn finality(is_final: bool) -> HashMap<String, InferParameter> {
+pub fn finality(is_final: bool) -> HashMap<String, InferParameter> {
     let parameter_choice = Some(ParameterChoice::BoolParam(is_final));
     HashMap::from([("triton_final_response".into(), InferParameter { parameter_choice })])
 }

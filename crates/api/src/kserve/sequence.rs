@@ -1,18 +1,16 @@
-//! Triton's sequences, each of which is a session.
+//! Triton's sequences. One of a language model is a session.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use baton_core::TokenId;
-use baton_gateway::{Error, GenerateRequest, Place, Reply, Sessions};
+use baton_gateway::{Error, Gateway, GenerateRequest, Place, Reply, Sessions};
 use baton_sessions::{Error as SessionError, ID_BYTES_MAX, SessionKey};
 use serde_json::Value;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout_at};
 use tonic::Status;
 
 use super::invalid;
+use super::line::{Lines, Ticket};
 use super::model::{Kind, Model};
 use super::options::Options;
 use crate::rpc::status;
@@ -20,89 +18,87 @@ use crate::rpc::status;
 /// Between tries at a session whose turn runs on another gateway, or is still being cancelled.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
+const NO_ID: &str =
+    "a request of a sequence must specify a non-zero or non-empty correlation ID; set sequence_id";
+
 /// A request's part in a sequence.
 pub struct Step {
+    /// A `u64` or a string.
+    pub id: Value,
     session_id: String,
-    starts: bool,
-    ends: bool,
+    pub starts: bool,
+    pub ends: bool,
 }
 
 impl Step {
-    pub fn read(model: &Model, parameters: &Options, rows: usize) -> Result<Option<Self>, Status> {
+    pub fn read(model: &str, parameters: &Options) -> Result<Option<Self>, Status> {
         let starts = parameters.is_on("sequence_start")?;
         let ends = parameters.is_on("sequence_end")?;
-        let id = parameters.get::<Value>("sequence_id")?.filter(|id| *id != 0 && *id != "");
-        let id = match id {
-            None if starts || ends || model.kind == Kind::Sequence => {
-                return Err(invalid(
-                    "a request of a sequence must specify a non-zero or non-empty correlation ID; \
-                     set sequence_id",
-                ));
-            }
+        let id = match parameters.get::<Value>("sequence_id")?.filter(|id| *id != 0 && *id != "") {
+            None if starts || ends => return Err(invalid(NO_ID)),
             None => return Ok(None),
             Some(id) if id.is_u64() || id.is_string() => id,
             Some(id) => {
                 return Err(invalid(format!("sequence_id is {id}; send a uint64 or a string")));
             }
         };
-        if !model.kind.keeps_sequences() {
-            return Err(invalid(format!("this model keeps no sequences; use {:?}", model.served)));
-        }
-        if rows > 1 {
-            return Err(invalid("a request of a sequence must specify batch-size 1"));
-        }
         // As JSON, so that 7 and "7" are two sequences.
-        let session_id = format!("kserve/{}/{id}", model.served);
+        let session_id = format!("kserve/{model}/{id}");
         if session_id.len() > ID_BYTES_MAX {
             let excess = session_id.len() - ID_BYTES_MAX;
             return Err(invalid(format!("sequence_id is too long; shorten it by {excess} bytes")));
         }
-        Ok(Some(Self { session_id, starts, ends }))
+        Ok(Some(Self { id, session_id, starts, ends }))
+    }
+
+    /// Like [`Step::read`], for a language model's request with so many `rows`.
+    pub fn of_text(
+        model: &Model,
+        parameters: &Options,
+        rows: usize,
+    ) -> Result<Option<Self>, Status> {
+        match Self::read(&model.served, parameters)? {
+            None if model.kind == Kind::Sequence => Err(invalid(NO_ID)),
+            Some(_) if !model.kind.keeps_sequences() => {
+                Err(invalid(format!("this model keeps no sequences; use {:?}", model.served)))
+            }
+            Some(_) if rows > 1 => {
+                Err(invalid("a request of a sequence must specify batch-size 1"))
+            }
+            step => Ok(step),
+        }
     }
 }
-
-/// The tickets of each sequence's unfinished requests, in the order of their arrival.
-type Lines = HashMap<SessionKey, watch::Sender<VecDeque<u64>>>;
 
 #[derive(Clone)]
 pub struct Sequences {
     pub idle_limit: Duration,
-    lines: Arc<Mutex<Lines>>,
+    lines: Lines,
 }
 
 impl Sequences {
     pub fn new(idle_limit: Duration) -> Self {
-        Self { idle_limit, lines: Arc::default() }
+        Self { idle_limit, lines: Lines::default() }
     }
 
     /// Puts `step` behind the requests of its sequence that this gateway has already.
-    pub fn enter(&self, sessions: Sessions, step: Step) -> Turn {
-        let key = SessionKey::new(&sessions.gateway().tenant().name, &step.session_id);
-        let mut lines = self.lines();
-        let line = lines.entry(key.clone()).or_default();
-        let mut ticket = 0;
-        line.send_modify(|tickets| {
-            ticket = tickets.back().map_or(0, |last| last + 1);
-            tickets.push_back(ticket);
-        });
-        Turn { sequences: self.clone(), sessions, key, step, line: line.subscribe(), ticket }
+    pub fn ticket(&self, gateway: &Gateway, step: &Step) -> Ticket {
+        self.lines.enter(SessionKey::new(&gateway.tenant().name, &step.session_id))
     }
 
-    /// A destructor takes the lock too, so poison is ignored.
-    fn lines(&self) -> MutexGuard<'_, Lines> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn enter(&self, sessions: Sessions, step: Step) -> Turn {
+        let ticket = self.ticket(sessions.gateway(), &step);
+        Turn { idle_limit: self.idle_limit, sessions, step, ticket }
     }
 }
 
-/// A place in a sequence's line, which the next request waits for until this is dropped.
+/// A language model's request in a sequence.
 pub struct Turn {
-    sequences: Sequences,
+    idle_limit: Duration,
     /// Those of the sequence's tenant.
     sessions: Sessions,
-    key: SessionKey,
     step: Step,
-    line: watch::Receiver<VecDeque<u64>>,
-    ticket: u64,
+    ticket: Ticket,
 }
 
 impl Turn {
@@ -114,11 +110,8 @@ impl Turn {
     }
 
     async fn begin(&mut self, request: GenerateRequest) -> Result<Reply, Status> {
-        let ticket = self.ticket;
-        let first = self.line.wait_for(|tickets| tickets.front() == Some(&ticket)).await.map(drop);
-        first.expect("a line outlives its tickets");
-
-        let (sessions, idle_limit) = (&self.sessions, self.sequences.idle_limit);
+        self.ticket.first().await;
+        let (sessions, idle_limit) = (&self.sessions, self.idle_limit);
         let id = &self.step.session_id;
         if self.step.starts {
             sessions.restart(id, idle_limit).await.map_err(status)?;
@@ -146,15 +139,5 @@ impl Turn {
             sessions.close(id).await?;
         }
         Ok(history)
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let (mut lines, id) = (self.sequences.lines(), &self.key);
-        lines[id].send_modify(|tickets| tickets.retain(|&ticket| ticket != self.ticket));
-        if lines[id].borrow().is_empty() {
-            lines.remove(id);
-        }
     }
 }

@@ -16,7 +16,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 
 pub(crate) use self::reason::Reason;
-pub(crate) use self::status::{with_reason, with_request_id};
+pub(crate) use self::status::{reason_of, with_reason, with_request_id};
 
 /// The fronts, as the log names them.
 pub(crate) const HTTP: &str = "http";

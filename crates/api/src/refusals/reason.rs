@@ -74,10 +74,12 @@ impl From<&Error> for Reason {
     fn from(error: &Error) -> Self {
         match (error, error.kind()) {
             (Error::ContextLength { .. }, _) => Self::CONTEXT_LENGTH,
-            (Error::UnknownModel { .. }, _) => Self::UNKNOWN_MODEL,
+            (Error::UnknownModel { .. } | Error::NoLanguageModel, _) => Self::UNKNOWN_MODEL,
             (Error::TenantLimit(_), _) => Self::TENANT_LIMIT,
             (Error::Session(_), ErrorKind::ResourceExhausted) => Self::SESSIONS_FULL,
-            (Error::Session(_), ErrorKind::Unavailable) => Self::UNAVAILABLE,
+            (Error::Session(_) | Error::Repository { .. }, ErrorKind::Unavailable) => {
+                Self::UNAVAILABLE
+            }
             (_, ErrorKind::InvalidArgument) => Self::INVALID,
             (_, ErrorKind::NotFound) => Self::NOT_FOUND,
             (_, ErrorKind::AlreadyExists | ErrorKind::Aborted | ErrorKind::FailedPrecondition) => {

@@ -31,6 +31,10 @@ pub(crate) fn with_reason(status: Status, reason: Reason, field: Option<&'static
     Note { reason, field, request_id: None }.on(status)
 }
 
+pub(crate) fn reason_of(status: &Status) -> Reason {
+    Note::of(status).reason
+}
+
 /// For an id that is in a call's message, which the port does not read.
 pub(crate) fn with_request_id(status: Status, id: &str) -> Status {
     Note { request_id: Some(id.to_owned()), ..Note::of(&status) }.on(status)

@@ -7,6 +7,7 @@ mod roster;
 
 use std::time::Duration;
 
+pub(crate) use self::record::Record;
 pub use self::record::{KnownModel, Limits, Member, Role};
 pub use self::registration::{LEASE_TTL, Registration};
 pub use self::roster::{Roster, follow};

@@ -13,6 +13,7 @@ pub struct Member {
     pub role: Role,
     /// The `HOST:PORT` that gateways dial.
     pub address: String,
+    /// Its language model. Empty for the role `Repository`, as are the fields about that model.
     pub model: String,
     /// Further names of the model.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -24,6 +25,9 @@ pub struct Member {
     pub protocol_version: u32,
     /// It takes no new request.
     pub draining: bool,
+    /// The models of its repository.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repository: Vec<String>,
 }
 
 /// A model that has a worker, or has had one lately.
@@ -31,6 +35,9 @@ pub struct Member {
 pub struct KnownModel {
     pub name: String,
     pub aliases: Vec<String>,
+    /// Whether it is a repository's model, and no language model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_tensors: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +50,8 @@ pub enum Role {
     Prefill,
     /// Generates, and leaves long prompts to prefill workers.
     Generation,
+    /// Has a model repository, and no language model.
+    Repository,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +63,7 @@ pub struct Limits {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum RecordError {
+pub(crate) enum RecordError {
     #[error("it has version {0}, and this release reads {RECORD_VERSION}")]
     Version(u32),
     #[error(transparent)]
@@ -74,20 +83,35 @@ impl Role {
             Self::Both => "both",
             Self::Prefill => "prefill",
             Self::Generation => "generation",
+            Self::Repository => "repository",
         }
     }
 }
 
-impl From<&Member> for KnownModel {
-    fn from(member: &Member) -> Self {
-        Self { name: member.model.clone(), aliases: member.aliases.clone() }
+impl Member {
+    pub fn has_language_model(&self) -> bool {
+        self.role != Role::Repository
+    }
+
+    pub fn models(&self) -> impl Iterator<Item = KnownModel> + use<'_> {
+        let language = self.has_language_model().then(|| KnownModel {
+            name: self.model.clone(),
+            aliases: self.aliases.clone(),
+            takes_tensors: false,
+        });
+        let of_repository = |name: &String| KnownModel {
+            name: name.clone(),
+            aliases: Vec::new(),
+            takes_tensors: true,
+        };
+        language.into_iter().chain(self.repository.iter().map(of_repository))
     }
 }
 
 impl Record for Member {}
 impl Record for KnownModel {}
 
-pub(super) trait Record: Serialize + DeserializeOwned {
+pub(crate) trait Record: Serialize + DeserializeOwned {
     /// JSON, which `etcdctl get` shows as it is.
     fn encode(&self) -> Vec<u8> {
         let record = Versioned { version: RECORD_VERSION, body: self };

@@ -21,7 +21,7 @@ pub struct Registration {
     lease: Option<i64>,
     /// Whether the record has been written under `lease`.
     written: bool,
-    /// When the model's record was last renewed, since `lease` was taken.
+    /// When the models' records were last renewed, since `lease` was taken.
     model_renewed: Option<Instant>,
     outage: Outage,
 }
@@ -65,7 +65,9 @@ impl Registration {
     async fn renew(&mut self, member: &Member) -> Result<(), EtcdError> {
         let lease = self.live_lease().await?;
         if self.model_renewed.is_none_or(|renewed| renewed.elapsed() >= models::RENEW_INTERVAL) {
-            models::remember(&self.etcd, &member.into()).await?;
+            for model in member.models() {
+                models::remember(&self.etcd, &model).await?;
+            }
             self.model_renewed = Some(Instant::now());
         }
         let (key, record) = (self.etcd.key(&[MEMBERS, &member.id]), member.encode());

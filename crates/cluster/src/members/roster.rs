@@ -45,7 +45,7 @@ impl Roster {
 
     /// The members' models, then those that have had a member lately. One may come several times.
     pub fn models(&self) -> impl Iterator<Item = KnownModel> {
-        self.members().map(KnownModel::from).chain(self.models.values().cloned())
+        self.members().flat_map(Member::models).chain(self.models.values().cloned())
     }
 
     /// `models` is what the keys of the models' records start with.

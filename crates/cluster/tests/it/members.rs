@@ -105,7 +105,7 @@ async fn a_model_outlives_its_members_under_one_lease() {
     }
     let mut follower = Follower::of(etcd.clone());
     let roster = follower.until(|roster| roster.models().next().is_some()).await;
-    let want = KnownModel { name: "m".into(), aliases: vec!["new".into()] };
+    let want = KnownModel { name: "m".into(), aliases: vec!["new".into()], takes_tensors: false };
     assert_eq!((ids(&roster), roster.models().collect()), (vec![], vec![want]));
 
     let [lease] = leases(&etcd).await[..] else { panic!("there is not exactly one lease") };

@@ -10,8 +10,10 @@ const NAMES_MAX: usize = 1024;
 pub struct Catalog {
     /// The operator's. Any of them may turn out to be an alias.
     pub expected: BTreeSet<String>,
-    /// The model that each name or alias stands for.
+    /// The language model that each name or alias stands for.
     names: BTreeMap<String, String>,
+    /// The models of the cluster's repositories.
+    pub tensor_models: BTreeSet<String>,
     /// Whether the cluster has said which models it has.
     is_listed: bool,
 }
@@ -36,6 +38,14 @@ impl Catalog {
 
     pub fn is_listed(&self) -> bool {
         self.is_listed
+    }
+
+    pub fn has_language_model(&self, name: &str) -> bool {
+        self.names.contains_key(name)
+    }
+
+    pub fn is_only_expected(&self, name: &str) -> bool {
+        self.expected.contains(name) && !self.has_language_model(name)
     }
 
     pub fn resolve(&self, name: &str) -> Option<&str> {

@@ -3,6 +3,7 @@
 
 mod catalog;
 mod models;
+mod repositories;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,10 +16,13 @@ use tokio::sync::watch;
 
 use self::catalog::Catalog;
 pub use self::models::ModelQuery;
+use self::repositories::Repositories;
+pub use self::repositories::{Replica, RepositoryStatus};
 use crate::link::Link;
 use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
 use crate::sync::lock;
+use crate::tensors::RepositoryLink;
 use crate::{Error, ModelCard};
 
 pub struct Member {
@@ -46,6 +50,7 @@ pub struct WorkerStatus {
 
 pub struct RouterState {
     pub router: Router<Member>,
+    pub repositories: Repositories,
     pub quarantine: Quarantine,
     pub catalog: Catalog,
     /// How long a request waits for a known model to get a worker.
@@ -68,6 +73,7 @@ impl Fleet {
     pub fn new(metrics: Metrics) -> Self {
         let state = RouterState {
             router: Router::new(rand::random()),
+            repositories: Repositories::default(),
             quarantine: Quarantine::default(),
             catalog: Catalog::default(),
             scale_from_zero_timeout: Duration::ZERO,
@@ -109,9 +115,17 @@ impl Fleet {
         Membership { fleet: self, id, metrics: self.metrics.models.get(&model.card.name) }
     }
 
+    /// The first report adds the repository.
+    pub fn report_repository(&self, link: &Arc<RepositoryLink>, report: v1::RepositoryReport) {
+        let mut state = self.state();
+        if state.repositories.report(link, report) {
+            self.publish(&state);
+        }
+    }
+
     /// Keeps the gateway unready until each of these workers has joined or [`Self::tried`].
-    pub fn wait_for(&self, workers: BTreeSet<String>) {
-        self.update(|state| state.untried = workers);
+    pub fn wait_for(&self, workers: impl IntoIterator<Item = String>) {
+        self.update(|state| state.untried.extend(workers));
     }
 
     /// An attempt to link to the worker has ended.
@@ -127,13 +141,18 @@ impl Fleet {
             gauge
                 .set(state.router.workers().filter(|worker| worker.role() == *role).count() as i64);
         }
+        let has_role = |name: &str| state.router.workers().any(|it| it.profile().name == name);
+        let others = state.repositories.links().filter(|link| !has_role(&link.name));
+        self.metrics.repositories.set(others.count() as i64);
         let by_model = state.ready_workers_by_model();
-        self.metrics.models.set(&by_model);
+        self.metrics.models.set(&by_model, |name| state.takes_only_tensors(name));
         // A gateway that holds requests has to be sent them, or no worker would ever be started.
         let would_hold =
             state.holds_requests() && state.catalog.is_listed() && !by_model.is_empty();
-        let ready = would_hold || state.ready_workers().next().is_some();
-        let ready = ready && state.untried.is_empty();
+        let ready = would_hold
+            || state.ready_workers().next().is_some()
+            || state.repositories.replicas().any(|it| it.is_ready());
+        let ready = ready && !state.is_starting();
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
         self.changes.send_replace(());
     }
@@ -142,6 +161,11 @@ impl Fleet {
 impl RouterState {
     pub fn holds_requests(&self) -> bool {
         !self.scale_from_zero_timeout.is_zero()
+    }
+
+    /// Whether a worker that was there at the gateway's start has yet to be tried.
+    pub fn is_starting(&self) -> bool {
+        !self.untried.is_empty()
     }
 
     fn ready_workers(&self) -> impl Iterator<Item = &Worker<Member>> {

@@ -24,19 +24,37 @@ pub struct ModelQuery<'a> {
 impl RouterState {
     /// Whether `name` means a model that is known, and that no worker would take a request for.
     pub fn lacks_worker(&self, name: Option<&str>) -> bool {
-        let lacks = |model| self.ready_workers().all(|worker| worker.profile().model != model);
-        self.model_name(name).is_ok_and(lacks)
+        self.any_model_name(name).is_ok_and(|model| {
+            self.ready_workers().all(|worker| worker.profile().model != model)
+                && self.repositories.replicas_of(model, None).iter().all(|it| it.is_draining)
+        })
+    }
+
+    /// Like [`Self::model_name`], and a repository's model will do too.
+    pub fn any_model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
+        asked.filter(|name| self.takes_tensors(name)).map_or_else(|| self.model_name(asked), Ok)
+    }
+
+    /// Whether `name` is a repository's model, and no language model has it too.
+    pub fn takes_only_tensors(&self, name: &str) -> bool {
+        self.takes_tensors(name) && !self.catalog.has_language_model(name)
     }
 
     /// For every known model. One that has become another's alias has that one's workers.
     pub(super) fn ready_workers_by_model(&self) -> BTreeMap<&str, i64> {
         let linked = self.router.workers().map(|worker| worker.profile().model.as_str());
         let models = self.catalog.models().into_iter().chain(linked);
+        let models = models.chain(self.catalog.tensor_models.iter().map(String::as_str));
         let mut counts: BTreeMap<_, _> = models.map(|model| (model, 0)).collect();
         for card in self.ready_workers().map(|worker| &worker.attached.model.card) {
             for name in BTreeSet::from_iter(card.aliases.iter().chain([&card.name])) {
                 counts.entry(name.as_str()).and_modify(|count| *count += 1);
             }
+        }
+        for name in BTreeSet::from_iter(self.repositories.replicas().map(|it| &it.model.name)) {
+            let replicas = self.repositories.replicas_of(name, None);
+            *counts.entry(name).or_default() +=
+                replicas.iter().filter(|it| it.is_ready()).count() as i64;
         }
         counts
     }
@@ -100,6 +118,11 @@ impl RouterState {
         Ok(least.unwrap_or(home).attached.model.clone())
     }
 
+    /// Those of the catalog, without the expected names that have turned out to take tensors.
+    fn language_models(&self) -> Vec<&str> {
+        self.catalog.models().into_iter().filter(|name| !self.takes_only_tensors(name)).collect()
+    }
+
     /// The model that has `alias`, unless one is called that. Of several, the first by name.
     fn aliased(&self, alias: &str) -> Option<&str> {
         let cards = || self.router.serving_workers().map(|worker| &worker.attached.model.card);
@@ -110,23 +133,35 @@ impl RouterState {
         named.map(|card| card.name.as_str()).min()
     }
 
-    /// The model that a request means, whether or not it has a worker.
+    /// The language model that a request means, whether or not it has a worker.
     pub fn model_name(&self, asked: Option<&str>) -> Result<&str, Error> {
+        if let Some(name) = asked.filter(|name| self.takes_only_tensors(name)) {
+            let message = format!(
+                "the model {name:?} takes tensors, not text; use KServe's protocol, as in POST \
+                 /v2/models/{name}/infer"
+            );
+            return Err(Error::invalid("model", message));
+        }
         let known = asked.and_then(|name| self.aliased(name).or(self.catalog.resolve(name)));
         if let Some(name) = known {
             return Ok(name);
         }
-        if !self.untried.is_empty() {
+        if self.is_starting() {
             return Err(Error::NoWorker);
         }
         let served = self.router.serving_workers().map(|worker| worker.profile().model.as_str());
         let mut names = BTreeSet::from_iter(served);
+        let has_repository = self.repositories.links().len() > 0;
+        if names.is_empty() && has_repository && self.language_models().is_empty() {
+            return Err(Error::NoLanguageModel);
+        }
         if names.is_empty() && asked.is_none() {
             return self.catalog.only_model().ok_or(Error::NoWorker);
         }
         // Where it is normal to have no worker, a mistyped name is still told apart.
-        if asked.is_some() && self.holds_requests() && self.catalog.is_listed() {
-            names.extend(self.catalog.models());
+        let would_hold = self.holds_requests() && self.catalog.is_listed();
+        if asked.is_some() && (would_hold || (names.is_empty() && has_repository)) {
+            names.extend(self.language_models());
         }
         let unknown = |name, served| Error::UnknownModel { name, served };
         choose(names.into_iter().map(|name| (name, name)).collect(), "model", asked, unknown)

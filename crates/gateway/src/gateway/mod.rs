@@ -2,9 +2,11 @@
 
 pub(crate) mod waiting_room;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use baton_cluster::etcd::Etcd;
+use baton_cluster::placements::Placements;
 use baton_core::TokenId;
 use baton_net::Channel;
 use baton_proto::v1;
@@ -18,7 +20,7 @@ use self::waiting_room::{Visitor, WaitingRoom};
 use crate::active::{ActiveRequests, Entry};
 use crate::batch::Batch;
 use crate::connection::{self, Peer};
-use crate::dial::Dialer;
+use crate::dial::{Dialer, Target};
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
 use crate::metrics::Metrics;
@@ -30,7 +32,7 @@ use crate::tenant::{ConcurrencyLimits, Tenant};
 use crate::text::Texts;
 use crate::{
     Error, GenerateRequest, Generation, LinkError, ModelCard, Prompt, RequestStatus, Tokenized,
-    WorkerStatus,
+    WorkerStatus, tensors,
 };
 
 /// A worker describes itself without waiting for a step.
@@ -41,13 +43,15 @@ const TOKENIZED_MAX: u32 = 1 << 20;
 /// Clones share one set of workers.
 #[derive(Clone)]
 pub struct Gateway {
-    fleet: Arc<Fleet>,
+    pub(crate) fleet: Arc<Fleet>,
     texts: Arc<Texts>,
     dialer: Arc<Dialer>,
-    active: Arc<ActiveRequests>,
-    limits: Arc<ConcurrencyLimits>,
+    pub(crate) active: Arc<ActiveRequests>,
+    pub(crate) limits: Arc<ConcurrencyLimits>,
     waiting_room: Arc<WaitingRoom>,
-    tenant: Arc<Tenant>,
+    /// Set in a cluster.
+    pub(crate) placements: Arc<OnceLock<Placements>>,
+    pub(crate) tenant: Arc<Tenant>,
     batch: Option<Arc<Batch>>,
 }
 
@@ -62,8 +66,8 @@ impl Gateway {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
-        let (active, limits, waiting_room, tenant) = Default::default();
-        Self { fleet, texts, dialer, active, limits, waiting_room, tenant, batch: None }
+        let (active, limits, waiting_room, placements, tenant) = Default::default();
+        Self { fleet, texts, dialer, active, limits, waiting_room, placements, tenant, batch: None }
     }
 
     /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
@@ -97,7 +101,33 @@ impl Gateway {
     /// Those on it are dialled until they answer. One that has left it is kept while its link lives.
     /// The gateway is not ready until it has tried each worker of the first list.
     pub fn set_workers(&self, addresses: impl IntoIterator<Item = String>) {
-        self.dialer.set_workers(addresses.into_iter().collect());
+        self.set_workers_and_repositories(addresses, []);
+    }
+
+    /// Like [`Gateway::set_workers`], with the workers that have a model repository.
+    pub fn set_workers_and_repositories(
+        &self,
+        with_language_model: impl IntoIterator<Item = String>,
+        with_repository: impl IntoIterator<Item = String>,
+    ) {
+        let models = with_language_model.into_iter().map(Target::LanguageModel);
+        let repositories = with_repository.into_iter().map(Target::Repository);
+        self.dialer.set_targets(models.chain(repositories).collect());
+    }
+
+    /// Keeps the gateway unready until these workers and this repository of its process are in use.
+    pub fn wait_for(&self, workers: impl IntoIterator<Item = String>, repository: &str) {
+        self.fleet.wait_for(workers.into_iter().chain([tensors::link_name(repository)]));
+    }
+
+    /// Records in `etcd` which worker holds each sequence, so that all gateways agree on it.
+    pub fn share_sequences(&self, etcd: Etcd) {
+        self.placements.get_or_init(|| Placements(etcd));
+    }
+
+    /// Like [`Gateway::set_models`], for the models of the cluster's repositories.
+    pub fn set_tensor_models(&self, names: impl IntoIterator<Item = String>) {
+        self.fleet.update(|state| state.catalog.tensor_models = names.into_iter().collect());
     }
 
     /// Gives the whole list of the cluster's models, each with its aliases. A request for one that
@@ -281,7 +311,9 @@ impl Gateway {
 
     /// For calls to the worker of that name, or to the only one.
     pub fn worker_channel(&self, name: Option<&str>) -> Result<Channel, Error> {
-        Ok(self.fleet.state().member(name)?.channel.clone())
+        let state = self.fleet.state();
+        let repository = name.and_then(|name| state.repositories.get(name)?.channel.clone());
+        repository.map_or_else(|| Ok(state.member(name)?.channel.clone()), Ok)
     }
 
     /// Asks the worker of that name, or the only one, what it is doing.

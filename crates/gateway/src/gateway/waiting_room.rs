@@ -33,6 +33,7 @@ impl Gateway {
         for card in state.cards() {
             names.remove(card.name.as_str());
         }
+        names.retain(|name| !state.takes_only_tensors(name));
         names.into_iter().map(str::to_owned).collect()
     }
 
@@ -63,7 +64,7 @@ impl Gateway {
     }
 
     /// A request that waits counts against its tenant's limit.
-    pub(super) async fn await_worker(&self, visitor: Visitor<'_>) -> Result<(), Error> {
+    pub(crate) async fn await_worker(&self, visitor: Visitor<'_>) -> Result<(), Error> {
         if !self.must_wait(visitor.model) {
             return Ok(());
         }
@@ -119,7 +120,7 @@ impl WaitingRoom {
     async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>) -> Result<(), Error> {
         let (model, timeout) = {
             let state = fleet.state();
-            (state.model_name(visitor.model)?.to_owned(), state.scale_from_zero_timeout)
+            (state.any_model_name(visitor.model)?.to_owned(), state.scale_from_zero_timeout)
         };
         let _place = self.places.try_acquire().or(Err(FULL))?;
         let bytes = visitor.bytes.min(BYTES_MAX) as u32;

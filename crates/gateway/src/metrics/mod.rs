@@ -6,7 +6,7 @@ pub mod vllm;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -24,6 +24,8 @@ use crate::sync::lock;
 
 pub struct Metrics {
     pub workers: [(Role, Gauge); 3],
+    /// The workers that have a repository and no language model.
+    pub repositories: Gauge,
     pub scale_from_zero_timeout: Gauge<f64, AtomicU64>,
     pub models: Models,
 }
@@ -39,6 +41,8 @@ pub struct Models {
 #[derive(Debug)]
 pub struct ModelMetrics {
     pub name: String,
+    /// If so, it has no series about tokens.
+    takes_tensors: AtomicBool,
     pub ready_workers: Gauge,
     pub awaiting_worker: Gauge,
     pub in_flight: Gauge,
@@ -51,7 +55,7 @@ pub struct ModelMetrics {
     outcomes: Mutex<BTreeMap<&'static str, u64>>,
     time_to_first_token: Histogram,
     time_between_tokens: Histogram,
-    request_duration: Histogram,
+    pub request_duration: Histogram,
     pub vllm: vllm::Requests,
 }
 
@@ -79,6 +83,7 @@ impl Metrics {
             [(Role::Both, "both"), (Role::Prefill, "prefill"), (Role::Generation, "generation")];
         let workers =
             roles.map(|(role, name)| (role, by_role.get_or_create(&[("role", name)]).clone()));
+        let repositories = by_role.get_or_create(&[("role", "repository")]).clone();
         registry.register("baton_workers", "Workers that the gateway has a link to", by_role);
 
         let timeout = Gauge::default();
@@ -87,7 +92,7 @@ impl Metrics {
 
         let models = Models { by_name: Arc::default(), unknown: Arc::new(ModelMetrics::new("")) };
         registry.register_collector(Box::new(models.clone()));
-        Self { workers, scale_from_zero_timeout: timeout, models }
+        Self { workers, repositories, scale_from_zero_timeout: timeout, models }
     }
 }
 
@@ -99,12 +104,14 @@ impl Models {
 
     /// Gives every known model, with its ready workers. Its series are there from now on, so that
     /// its first request shows as a rise. Those of any other model go.
-    pub fn set(&self, ready_workers: &BTreeMap<&str, i64>) {
+    pub fn set(&self, ready_workers: &BTreeMap<&str, i64>, takes_tensors: impl Fn(&str) -> bool) {
         let mut by_name = lock(&self.by_name);
         by_name.retain(|name, _| ready_workers.contains_key(name.as_str()));
         for (&name, &workers) in ready_workers {
             let new = || Arc::new(ModelMetrics::new(name));
-            by_name.entry(name.to_owned()).or_insert_with(new).ready_workers.set(workers);
+            let model = by_name.entry(name.to_owned()).or_insert_with(new);
+            model.ready_workers.set(workers);
+            model.takes_tensors.store(takes_tensors(name), Ordering::Relaxed);
         }
     }
 }
@@ -115,6 +122,7 @@ impl ModelMetrics {
         let seconds = || Histogram::new(exponential_buckets(0.0005, 2.0, 20));
         Self {
             name: name.to_owned(),
+            takes_tensors: AtomicBool::new(false),
             ready_workers: Gauge::default(),
             awaiting_worker: Gauge::default(),
             in_flight: Gauge::default(),
@@ -161,6 +169,8 @@ impl Collector for Models {
         let mut all: Vec<_> = lock(&self.by_name).values().cloned().collect();
         all.push(self.unknown.clone());
         let known = &all[..all.len() - 1];
+        let mut language = known.to_vec();
+        language.retain(|model| !model.takes_tensors.load(Ordering::Relaxed));
 
         let mut page = Page::new(&mut encoder, known, |name| vec![("model_name", name)]);
         let help = "Workers that would take a request for the model";
@@ -175,6 +185,8 @@ impl Collector for Models {
         page.add("baton_request_duration_seconds", help, |it| &it.request_duration)?;
         let help = "From reaching a worker to the first step";
         page.add("baton_queue_time_seconds", help, |it| &it.queue_time)?;
+
+        let mut page = Page::new(&mut encoder, &language, |name| vec![("model_name", name)]);
         let help = "From reaching the gateway to the first token";
         page.add("baton_time_to_first_token_seconds", help, |it| &it.time_to_first_token)?;
         let help = "From one token of a request to its next, as they reach the gateway";
@@ -186,7 +198,7 @@ impl Collector for Models {
 
         // These were released with the label `model`.
         let both = |name| vec![("model", name), ("model_name", name)];
-        let mut page = Page::new(&mut encoder, known, both);
+        let mut page = Page::new(&mut encoder, &language, both);
         let help = "Tokens in the prompts of requests that have got their first token";
         page.add("baton_prompt_tokens", help, |it| &it.prompt_tokens)?;
         let help = "Prompt tokens that came from a prefix cache";
@@ -200,6 +212,6 @@ impl Collector for Models {
             outcomes.iter().map(|(&outcome, &count)| (outcome, ConstCounter::new(count))).collect()
         })?;
 
-        vllm::encode(&mut encoder, known)
+        vllm::encode(&mut encoder, &language)
     }
 }

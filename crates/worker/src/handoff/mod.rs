@@ -103,7 +103,7 @@ impl Worker {
             LocalPages::new(self.page_store.clone().ok_or_else(none)?, info, &config).map(Arc::new)
         };
         let role_state = match config.role {
-            Role::Both => return Ok(()),
+            Role::Both | Role::Repository => return Ok(()),
             Role::Prefill => RoleState::Prefill(Arc::new(Exports::new(local()?, info))),
             Role::Generation => RoleState::Generation(Arc::new(Importer::new(local()?, &config))),
         };
@@ -121,7 +121,7 @@ impl Worker {
 
     pub(crate) fn link_role(&self) -> v1::WorkerRole {
         match self.role() {
-            Role::Both => v1::WorkerRole::Both,
+            Role::Both | Role::Repository => v1::WorkerRole::Both,
             Role::Prefill => v1::WorkerRole::Prefill,
             Role::Generation => v1::WorkerRole::Generation,
         }

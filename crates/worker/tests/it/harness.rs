@@ -53,7 +53,7 @@ impl Served {
             .add_service(worker.link_service())
             .add_service(worker.group_service())
             .add_service(worker.hand_off_service())
-            .add_service(DebugServer::new(worker.clone()));
+            .add_service(DebugServer::new(baton_worker::WorkerProcess::from(worker.clone())));
         tokio::spawn(server.serve_with_incoming(incoming.with_nodelay(Some(true))));
         let channel = Endpoint::from_shared(url).unwrap().connect().await.unwrap();
         Self { worker, registry, address, channel }
