@@ -174,7 +174,8 @@ pools: {}
 groups: {}
 
 worker:
-  # A name on the Hugging Face Hub, or a folder from `volumes`.
+  # A name on the Hugging Face Hub, or a folder from `volumes`. Empty in a pool that has only a
+  # --model-repository.
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   # What requests call it: a name, or a list of which responses use the first. Default: `model`.
   servedModelName: ""

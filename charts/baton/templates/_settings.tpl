@@ -1,6 +1,6 @@
 {{/*
 The pools and the groups as JSON, each with the defaults filled in. Each also gets `names`, which are
-what requests call its model.
+what requests call its language model.
 */}}
 {{- define "baton.workers" -}}
 {{- if not (hasKey .Values "mode") -}}
@@ -35,6 +35,12 @@ what requests call its model.
 {{- $names := $settings.servedModelName | default $settings.model -}}
 {{- if kindIs "string" $names }}{{ $names = list $names }}{{ end -}}
 {{- $_ := set $settings "names" (include "baton.flag" (list $settings "served-model-name") | fromJsonArray | default $names) -}}
+{{- if not $settings.model -}}
+{{- if $settings.autoscaling.enabled -}}
+{{- fail (printf "%q has no model, and autoscaling follows a language model's load; set its replicas" $name) -}}
+{{- end -}}
+{{- $_ := set $settings "names" list -}}
+{{- end -}}
 {{- $_ := set (get $all $kind) $name $settings -}}
 {{- end -}}
 {{- end -}}

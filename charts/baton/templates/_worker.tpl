@@ -13,7 +13,7 @@
 {{- end -}}
 {{- $server := dict "root" .root "settings" $settings "env" $env "isFront" $isFront -}}
 {{- $secrets := include "baton.secretFolders" $server | fromYaml -}}
-{{- $args := list (ternary "serve" "worker" $isFront) (replace "$" "$$" $settings.model) -}}
+{{- $args := list (ternary "serve" "worker" $isFront) (replace "$" "$$" $settings.model) | compact -}}
 {{- if and $settings.servedModelName (not (include "baton.flag" (list $settings "served-model-name") | fromJsonArray)) -}}
 {{- $args = concat $args (include "baton.repeatFlag" (list "--served-model-name" $settings.names) | fromJsonArray) -}}
 {{- end -}}

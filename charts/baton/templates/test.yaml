@@ -1,7 +1,7 @@
 {{- $workers := include "baton.workers" . | fromJson }}
 {{- $models := list }}
 {{- range concat (values $workers.pools) (values $workers.groups) }}
-{{- if or .replicas .autoscaling.enabled }}
+{{- if and .names (or .replicas .autoscaling.enabled) }}
 {{- $models = append $models (first .names) }}
 {{- end }}
 {{- end }}

@@ -22,7 +22,14 @@ fn values_files() -> Vec<String> {
     files.sort();
     assert_eq!(
         files,
-        ["cpu-trial", "disaggregated", "expert-parallel", "gpu-pool", "inference-pool"]
+        [
+            "cpu-trial",
+            "disaggregated",
+            "expert-parallel",
+            "gpu-pool",
+            "inference-pool",
+            "model-repository"
+        ]
     );
     files
 }

@@ -128,6 +128,7 @@ async fn check_mistakes(namespace: &Namespace<'_>) {
         (json!({"httpRoute": {"enabled": true}}), "needs parentRefs"),
         (json!({"inferencePool": {"enabled": true}}), "set mode: serve"),
         (json!({"groups": {"a": {"autoscaling": {"enabled": true}}}}), "cannot have autoscaling"),
+        (json!({"worker": {"model": "", "autoscaling": {"enabled": true}}}), "has no model"),
         (scaling(json!({"minReplicas": 0})), "only with scaler: keda"),
         (scaling(json!({"scaler": "keda"})), "needs keda.prometheusUrl"),
         (

@@ -8,13 +8,15 @@ use serde_json::{Value, json};
 use super::kubelet::{Kubelet, Pod, pod_ip};
 use super::kubernetes::{Kubernetes, Namespace, RELEASE};
 use super::{component, name, small_worker, text, values_files};
+use crate::tensors::{self, affine_body, repository_flags};
 
 const KEY: &str = "the-clients-key";
 const TENANTS_KEY: &str = "the-tenants-key";
 /// The file that is also run with keys and TLS, since it has every kind of call.
 const SECURED: &str = "disaggregated";
+const WITH_REPOSITORY: &str = "model-repository";
 /// The files whose etcd has one member, which dials no other.
-const ONE_ETCD: [&str; 2] = ["cpu-trial", "inference-pool"];
+const ONE_ETCD: [&str; 3] = ["cpu-trial", "inference-pool", WITH_REPOSITORY];
 
 #[tokio::test]
 async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
@@ -34,6 +36,9 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
         }
         if !ONE_ETCD.contains(&file.as_str()) {
             values = merged(values, certify_etcd_members(&namespace).await);
+        }
+        if file == WITH_REPOSITORY {
+            values["pools"]["pt2"]["args"] = repository_flags().split(' ').collect();
         }
         namespace.apply(&file, &values).await.unwrap();
         let mut kubelet = Kubelet::run_all(&namespace).await;
@@ -63,6 +68,13 @@ async fn the_pods_of_each_values_file_answer_pass_helm_test_and_stop_cleanly() {
         assert_eq!(hand_offs, usize::from(file == "disaggregated"));
         if file == "inference-pool" {
             check_servers_share_responses(&kubernetes, &kubelet, &key).await;
+        }
+        if file == WITH_REPOSITORY {
+            let post = kubernetes.client.post(format!("{gateway}/v2/models/affine/infer"));
+            assert_eq!(
+                tensors::answer(post.bearer_auth(&key).json(&affine_body(2.0))).await,
+                Ok(2.0)
+            );
         }
         kubelet.helm_test().await.unwrap();
 
