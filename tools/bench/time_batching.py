@@ -118,7 +118,11 @@ def call(options: argparse.Namespace, model: str, start: float) -> int:
     with grpc.insecure_channel(options.url) as channel:
         infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         while True:
-            infer(encoded)
+            try:
+                infer(encoded)
+            except grpc.RpcError as error:
+                # The error itself cannot be passed to the parent process.
+                raise RuntimeError(str(error)) from None
             now = time.monotonic()
             if now >= start + options.seconds:
                 return answers
