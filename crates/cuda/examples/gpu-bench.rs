@@ -5,7 +5,7 @@ use std::{env, error::Error, path::Path};
 use baton_cuda::{CudaOptions, Fp8, bench};
 
 const USAGE: &str =
-    "usage: gpu-bench gemm [--fp8-blocks] | packed | attention | steps FOLDER [--fp8]";
+    "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | steps FOLDER [--fp8]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["gemm"] => Ok(bench::gemm(false)?),
         ["gemm", "--fp8-blocks"] => Ok(bench::gemm(true)?),
         ["packed"] => Ok(bench::packed()?),
-        ["attention"] => Ok(bench::attention()?),
+        ["attention"] => Ok(bench::attention("")?),
+        ["attention", layers] => Ok(bench::attention(layers)?),
         ["steps", folder] => steps(folder, Fp8::default()),
         ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }),
         _ => Err(USAGE.into()),

@@ -9,50 +9,82 @@ use crate::{
     step::Limits,
 };
 
-/// Rows, each one's context, its new tokens, and how many decodes at [`BESIDE`] share the step.
-type Step = (usize, usize, usize, usize);
+#[derive(Clone, Copy)]
+struct Step {
+    rows: usize,
+    /// Of each row, with its new `tokens`.
+    context: usize,
+    tokens: usize,
+    /// How many more rows decode at [`BESIDE`].
+    decodes: usize,
+    /// Each run of this many rows has the same pages for its first `prefix` tokens.
+    sharers: usize,
+    prefix: usize,
+}
+
+const fn step(rows: usize, context: usize, tokens: usize) -> Step {
+    Step { rows, context, tokens, decodes: 0, sharers: 1, prefix: 0 }
+}
+
+impl Step {
+    const fn sharing(self, sharers: usize, prefix: usize) -> Self {
+        Self { sharers, prefix, ..self }
+    }
+}
 
 const LLAMA_STEPS: &[Step] = &[
-    (1, 256, 1, 0),
-    (1, 1000, 1, 0),
-    (1, 2000, 1, 0),
-    (1, 10_000, 1, 0),
-    (1, 100_000, 1, 0),
-    (8, 640, 1, 0),
-    (32, 1150, 1, 0),
-    (128, 1500, 1, 0),
-    (256, 190, 1, 0),
-    (1, 128, 128, 0),
-    (64, 128, 128, 0),
-    (8, 1024, 1024, 0),
-    (1, 8000, 8000, 0),
-    (1, 32_000, 200, 0),
-    (1, 32_000, 8000, 0),
-    (1, 16_000, 512, 0),
-    (1, 16_000, 508, 4),
+    step(1, 256, 1),
+    step(1, 1000, 1),
+    step(1, 2000, 1),
+    step(1, 10_000, 1),
+    step(1, 100_000, 1),
+    step(8, 640, 1),
+    step(32, 1150, 1),
+    step(128, 1500, 1),
+    step(256, 190, 1),
+    step(1, 128, 128),
+    step(64, 128, 128),
+    step(8, 1024, 1024),
+    step(1, 8000, 8000),
+    step(1, 32_000, 200),
+    step(1, 32_000, 8000),
+    step(1, 16_000, 512),
+    Step { decodes: 4, ..step(1, 16_000, 508) },
+    step(1, 32_000, 16),
+    step(1, 32_000, 64),
+    step(1, 8100, 100),
+    step(40, 8160, 1).sharing(40, 8000),
+    step(40, 8160, 4).sharing(40, 8000),
+    step(80, 4064, 1).sharing(8, 4000),
+    step(80, 4120, 1).sharing(8, 4000),
+    step(8, 4064, 1).sharing(8, 4000),
+    step(128, 1100, 1).sharing(128, 500),
+    step(256, 32_500, 1).sharing(64, 32_000),
 ];
 /// For models that have windows, with more of the short contexts that those leave.
 const WINDOW_STEPS: &[Step] = &[
-    (1, 128, 1, 0),
-    (1, 190, 1, 0),
-    (1, 320, 1, 0),
-    (1, 1000, 1, 0),
-    (1, 2000, 1, 0),
-    (1, 32_000, 1, 0),
-    (8, 190, 1, 0),
-    (8, 640, 1, 0),
-    (8, 2000, 1, 0),
-    (16, 1150, 1, 0),
-    (32, 190, 1, 0),
-    (32, 1150, 1, 0),
-    (128, 1500, 1, 0),
-    (256, 190, 1, 0),
-    (1, 128, 128, 0),
-    (1, 512, 512, 0),
-    (64, 128, 128, 0),
-    (8, 1024, 1024, 0),
-    (1, 8000, 8000, 0),
-    (1, 16_000, 512, 0),
+    step(1, 128, 1),
+    step(1, 190, 1),
+    step(1, 320, 1),
+    step(1, 1000, 1),
+    step(1, 2000, 1),
+    step(1, 32_000, 1),
+    step(8, 190, 1),
+    step(8, 640, 1),
+    step(8, 2000, 1),
+    step(16, 1150, 1),
+    step(32, 190, 1),
+    step(32, 1150, 1),
+    step(128, 1500, 1),
+    step(256, 190, 1),
+    step(1, 128, 128),
+    step(1, 512, 512),
+    step(64, 128, 128),
+    step(8, 1024, 1024),
+    step(1, 8000, 8000),
+    step(1, 16_000, 512),
+    step(40, 8160, 1).sharing(40, 8000),
+    step(80, 4064, 1).sharing(8, 4000),
 ];
 const LAYERS: [(&str, HeadShape, Option<u32>, &[Step]); 7] = [
     ("Llama 3 8B", heads(32, 8, 128), None, LLAMA_STEPS),
@@ -73,11 +105,14 @@ const fn heads(heads: usize, kv_heads: usize, head_dim: usize) -> HeadShape {
     HeadShape { heads, kv_heads, head_dim, fp8_kv: false, has_sinks: false }
 }
 
-pub fn attention() -> Result<(), CudaError> {
+/// Times the layers whose names contain `pattern`.
+pub fn attention(pattern: &str) -> Result<(), CudaError> {
     let rig = Rig::new(CudaOptions::default())?;
     let pool = noisy(&rig.stream, POOL_BYTES, 1.0)?;
-    for (name, shape, window, steps) in LAYERS {
-        println!("{name}\nattention: rows  context  tokens  decodes  floor us        us");
+    for (name, shape, window, steps) in LAYERS.into_iter().filter(|layer| layer.0.contains(pattern))
+    {
+        println!("{name}");
+        println!("attention: rows  context  tokens  decodes  sharers  prefix  floor us        us");
         time_layer(&rig, &pool, shape, window, steps)?;
     }
     Ok(())
@@ -98,16 +133,26 @@ fn time_layer(
     let seen_from =
         |position: usize| window.map_or(position + 1, |w| (position + 1).min(w as usize));
 
-    for &(rows, context, tokens, decodes) in steps {
+    for &Step { rows, context, tokens, decodes, sharers, prefix } in steps {
         let (mut plan, mut pages, mut keys, mut scores) = (Vec::new(), 0, 0, 0);
-        for (context, tokens) in
-            [vec![(BESIDE, 1); decodes], vec![(context, tokens); rows]].concat()
-        {
-            let (first, start) = (pages, context - tokens);
-            pages += context.div_ceil(PAGE_TOKENS);
-            keys += seen_from(start) + tokens - 1;
+        let mut take_pages = |count| {
+            pages += count;
+            pages - count..pages
+        };
+        let mut shared = 0..0;
+        let sizes = [vec![(BESIDE, 1); decodes], vec![(context, tokens); rows]].concat();
+        for (slot, (context, tokens)) in sizes.into_iter().enumerate() {
+            let start = context - tokens;
+            let seen = seen_from(start) + tokens - 1;
+            if slot % sharers == 0 {
+                shared = take_pages(prefix / PAGE_TOKENS);
+                keys += seen;
+            } else {
+                keys += seen.min(context - prefix);
+            }
             scores += (start..context).map(seen_from).sum::<usize>();
-            plan.push(row(plan.len(), start, tokens, first..pages));
+            let own = take_pages(context.div_ceil(PAGE_TOKENS) - shared.len());
+            plan.push(row(slot, start, tokens, shared.clone().chain(own)));
         }
         attention.set_rows(stream, plan)?;
         let bytes_read = keys * shape.page_bytes() / PAGE_TOKENS;
@@ -116,7 +161,8 @@ fn time_layer(
         let layer = |call: usize| pool.address().offset(call % (POOL_BYTES / bytes) * bytes);
         let time =
             time_us(stream, floor, |call| attention.run(stream, &queries, layer(call), &out))?;
-        println!("{rows:15} {context:8} {tokens:7} {decodes:8} {floor:9.1} {time:9.1}");
+        print!("{rows:15} {context:8} {tokens:7} {decodes:8} {sharers:8} {prefix:7}");
+        println!(" {floor:9.1} {time:9.1}");
     }
     Ok(())
 }
