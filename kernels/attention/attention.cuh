@@ -9,6 +9,9 @@
 // is a whole segment. Wide heads have too many bytes in a segment for one block to read them quickly.
 // Their tiles too are summed apart and folded in order, so a part can also be a single tile.
 //
+// A bundle reads the tiles that its sharers have in common once for all of them. If the segment goes on, each
+// sharer in turn carries its unfinished softmax through its own tiles, so a prefix's end cuts no sum.
+//
 // With SINKS, a query's sink joins its total once all its keys are folded, whichever block does that.
 #pragma once
 #include "attention/attention_parts.cuh"
@@ -20,7 +23,7 @@ DEVICE void load_queries(const Args& a, const Work& work, int first_query, int s
     UNROLL for (int h = 0; h < 2; h++) {
         int query = first_query + lane / 4 + 8 * h;
         bool live = query < work.item.queries;
-        const u32* from = (const u32*)(a.queries + work.index(query) * PADDED_DIM + slice * SLICE_DIM) + lane % 4;
+        const u32* from = (const u32*)(work.query(a, query).input(a) + slice * SLICE_DIM) + lane % 4;
         UNROLL for (int j = 0; j < SLICE_DIM / 8; j++) q[j / 2][j % 2 * 2 + h] = live ? from[4 * j] : 0;
     }
 }
@@ -45,7 +48,7 @@ DEVICE void write_outputs(const Args& a, const Work& work, int first_query, cons
     UNROLL for (int h = 0; h < 2; h++) {
         if (first_query + 8 * h >= work.item.queries) break;
         int query = first_query + lane / 4 + 8 * h;
-        bf16* out = a.out + work.index(query) * HEAD_DIM;
+        bf16* out = Query(work.item, work.head, query).output(a);
         float factor = fold[h].factor(a, sinks[h]);
         UNROLL for (int j = 0; j < BAND_DIM / 8; j += 4) {
             u32 words[4];
@@ -88,8 +91,36 @@ struct Parked {
     }
 };
 
+// The queries of a bundle for which tiles are being read. The others see no key, and their outputs are
+// parked: a weight of zero would not keep another sequence's NaN out of them.
+struct Turn {
+    int first = 0, end = 0;  // empty for the tiles that all share
+
+    // Gives the turn to the next sharer and returns its tiles, or after the last to all, and returns 0.
+    template <int THREADS>
+    DEVICE int pass_on(const Args& a, const Work& work, int first_query, Parked<THREADS> parked, Softmax& softmax,
+                       Outputs& o) {
+        int query = first_query + threadIdx.x % 32 / 4, queries = work.item.queries, tiles = 0;
+        UNROLL for (int h = 0; h < 2; h++) {
+            if (query + 8 * h < first || query + 8 * h >= (end ? end : queries)) continue;
+            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) parked.store(i, o[i]), parked.store(i + 1, o[i + 1]);
+        }
+        first = end < queries ? end : 0;
+        const AttentionItem& sharer = work.sharer_of(a, first);
+        if (end < queries) end += sharer.queries, tiles = sharer.tiles;
+        UNROLL for (int h = 0; h < 2; h++) {
+            softmax.position[h] = -1;
+            if (query + 8 * h < first || query + 8 * h >= end) continue;
+            softmax.position[h] = sharer.start + (sharer.first_query + query + 8 * h - first) / GROUP;
+            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) o[i] = parked.load(i), o[i + 1] = parked.load(i + 1);
+        }
+        __syncwarp();
+        return tiles;
+    }
+};
+
 // Does `work` for the 16 queries from `first_query`, some or all of which may not exist.
-// `run_segment(softmax, o, first_tile, end_tile)` does the products.
+// `run_segment(softmax, o, first_tile, end_tile)` adds those tiles to a segment's sums.
 template <int THREADS, typename RunSegment>
 DEVICE void attend(const Args& a, const Work& work, int first_query, float* shared, RunSegment run_segment) {
     Parked<THREADS> parked(a, shared);
@@ -105,7 +136,11 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
     for (int tile = work.first_tile; tile < work.end_tile;) {
         int end = min((tile / SEGMENT_TILES + 1) * SEGMENT_TILES, work.end_tile);
         softmax.reset();
-        run_segment(softmax, o, tile, end);
+        Turn turn;
+        ROLLED for (int from = tile, to = end; from < to; from = end) {
+            run_segment(softmax, o, from, to);
+            to = end + (work.item.tiles_after ? turn.pass_on(a, work, first_query, parked, softmax, o) : 0);
+        }
         softmax.add_to(fold);
         // This is `Fold::join` in two steps. In one, a wide head's would not fit in the registers.
         if (WIDE || tile != work.first_tile) shrink_outputs(o, {fold[0].take, fold[1].take});
@@ -124,5 +159,5 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
     if (team_first >= work.item.queries) return;
     if (!work.item.parts) return write_outputs(a, work, first_query, fold, sinks, o);
     write_partials(a, work, first_query, fold, o);
-    finish_part(a, work, team_first, BANDS);
+    finish_part(a, work, team_first, 1);
 }

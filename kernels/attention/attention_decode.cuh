@@ -26,7 +26,7 @@ DEVICE void copy_queries(const Args& a, const Work& work, int first_query, u32 t
     int rows = min(work.item.queries - first_query, 64);
     wait_for_inputs();
     ROLLED for (int row = thread / CHUNKS; row < rows; row += THREADS / CHUNKS) {
-        const bf16* query = a.queries + work.index(first_query + row) * PADDED_DIM;
+        const bf16* query = work.query(a, first_query + row).input(a);
         start_chunk_copy(to + chunk_offset(row, chunk), query + 8 * chunk);
     }
     wait_for_chunk_copies();
@@ -164,7 +164,7 @@ DEVICE void read_decode_item(const Args& a, const Work& work, Reader& reader, in
 
     if (query < work.item.queries) {
         if (work.item.parts) all.write_partial(Partial(a, work, query));
-        else all.write_outputs(a, work.sink(a, query), a.out + work.index(query) * HEAD_DIM);
+        else all.write_outputs(a, work.sink(a, query), work.query(a, query).output(a));
     }
-    if (work.item.parts) finish_part(a, work, 0, 1);
+    if (work.item.parts) finish_part(a, work, 0, BANDS);
 }

@@ -33,6 +33,7 @@ DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax
     pin(s);
     reader.give_back(keys_empty);
     softmax.weigh(a, s, first_tile, shrink);
+    shrink_outputs(o, shrink);
     round_weights(s, p);
     u64 values = reader.take(values_empty);
 

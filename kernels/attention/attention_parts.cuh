@@ -5,28 +5,13 @@
 
 // A query's outputs, then its peak and its total.
 constexpr int PARTIAL_FLOATS = PADDED_DIM + 4;
-// The threads that arrive and fold together: a warp, or four for the longer sums of wide heads.
-constexpr int TEAM_THREADS = WIDE ? 128 : 32;
-constexpr int TEAM_QUERIES = TEAM_THREADS / 2;
-// A team folds four queries at a time.
-constexpr int QUERY_THREADS = TEAM_THREADS / 4;
+// A team is four warps, which arrive together for their 64 queries and then fold several at a time.
+constexpr int TEAM_THREADS = 128;
+constexpr int TEAM_QUERIES = 64;
+constexpr int QUERY_THREADS = WIDE ? 32 : 8;
 constexpr int QUADS = PADDED_DIM / 4 / QUERY_THREADS;
 
-// Waits for the team, and tells all its threads whether `said` was true in any.
-DEVICE bool any_in_team(bool said) {
-    if constexpr (!WIDE) {
-        __syncwarp();
-        return __any_sync(ALL_LANES, said);
-    }
-    u32 any;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(any)
-                 : "r"((u32)said), "r"(2 + threadIdx.x / 128)
-                 : "memory");
-    return any;
-}
-
-DEVICE void sync_team() { any_in_team(false); }
+DEVICE void sync_team() { asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / TEAM_THREADS) : "memory"); }
 
 // One thread's share of a query's sums over some keys.
 struct Sums {
@@ -60,32 +45,21 @@ struct Sums {
     static DEVICE int quad(int j) { return QUERY_THREADS * j + threadIdx.x % QUERY_THREADS; }
 };
 
-DEVICE Sums fold_segments(const Args& a, const Work& work, int query) {
-    Sums all;
-    _Pragma("unroll 4") for (int part = 0; part < work.item.parts; part++) {
-        Sums next;
-        next.load(a.partials + work.partial(part, query) * PARTIAL_FLOATS);
-        all.add(next);
-    }
-    return all;
-}
-
-// For wide heads. Folding a segment that is only one part changes none of its bits.
-DEVICE Sums fold_tiles_or_segments(const Args& a, const Work& work, int query) {
+// A wide head's parts may be tiles. Folding a segment that is only one part changes none of its bits.
+DEVICE Sums fold_parts(const Args& a, const Work& work, const Query& query) {
     // How many loads are in flight together. A window of 1,024 keys touches 9 tiles.
-    constexpr int AT_ONCE = BANDS == 1 ? 9 : 8;
-    int parts = work.item.parts;
+    constexpr int AT_ONCE = WIDE && BANDS == 1 ? 9 : 8;
     Sums all, segment;
-    ROLLED for (int first = 0; first < parts; first += AT_ONCE) {
+    ROLLED for (int first = 0; first < query.parts; first += AT_ONCE) {
         Sums loaded[AT_ONCE];
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            if (first + i < parts) loaded[i].load(a.partials + work.partial(first + i, query) * PARTIAL_FLOATS);
+            if (first + i < query.parts) loaded[i].load(a.partials + query.partial(first + i) * PARTIAL_FLOATS);
         }
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int next = first + i + 1;
-            if (next > parts) break;
-            segment.add(loaded[i]);
-            if (next == parts || work.part_start(next) % SEGMENT_TILES == 0) {
+            if (next > query.parts) break;
+            (WIDE ? segment : all).add(loaded[i]);
+            if (WIDE && (next == query.parts || (work.parts_start() + next * work.item.part_tiles) % SEGMENT_TILES == 0)) {
                 all.add(segment);
                 segment = {};
             }
@@ -99,31 +73,38 @@ struct Partial {
     float2* pairs;
 
     DEVICE Partial(const Args& a, const Work& work, int query)
-        : pairs((float2*)(a.partials + work.partial(work.item.part, query) * PARTIAL_FLOATS)) {}
+        : pairs((float2*)(a.partials + work.query(a, query).partial(work.item.part) * PARTIAL_FLOATS)) {}
 
     // A query's four lanes write the 8 dimensions from `dim`.
     DEVICE void write(int dim, float first, float second) const { pairs[dim / 2 + threadIdx.x % 4] = {first, second}; }
     DEVICE void write(const Fold& fold) const { pairs[PADDED_DIM / 2] = {fold.peak, fold.total}; }
 };
 
-// Says that a team has written its partials for the queries from `first_query`, as `teams` do for each
-// part. The last team to say so folds them.
-DEVICE void finish_part(const Args& a, const Work& work, int first_query, int teams) {
-    int thread = threadIdx.x % TEAM_THREADS;
-    u32 last = work.item.parts * teams - 1, before = ~0u;
-    // The waits on either side extend one thread's release and acquire to its whole team.
+// Counts that many more bands of a query's partials, and says whether they were the last.
+DEVICE bool arrive(const Args& a, const Query& query, u32 bands) {
+    u32 *arrivals = a.arrivals + query.partial(0), before;
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "r"(bands) : "memory");
+    bool is_last = before + bands == query.parts * BANDS;
+    if (is_last) *arrivals = 0;
+    return is_last;
+}
+
+// Says that a team has written `bands` of the partials of its queries, and folds those that are now complete.
+// Each query is counted apart, since its other parts may be in bundles with other neighbours.
+DEVICE void finish_part(const Args& a, const Work& work, int first_query, int bands) {
+    constexpr int STRIDE = TEAM_THREADS / QUERY_THREADS;
+    int end = min(first_query + TEAM_QUERIES, (int)work.item.queries), turn = threadIdx.x % QUERY_THREADS;
+    first_query += threadIdx.x % TEAM_THREADS / QUERY_THREADS;
+    // The waits on either side extend a thread's release to its team, and its acquire to its warp.
     sync_team();
-    if (thread == 0) {
-        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                     : "=r"(before)
-                     : "l"(a.arrivals + work.partial(0, first_query)), "r"(last)
-                     : "memory");
+    bool is_last = first_query + turn * STRIDE < end && arrive(a, work.query(a, first_query + turn * STRIDE), bands);
+    __syncwarp();
+    u32 complete = __ballot_sync(ALL_LANES, is_last) >> (threadIdx.x % 32 - turn);
+    ROLLED for (int index = first_query; index < end; index += STRIDE, complete >>= 1) {
+        if (complete % 2 == 0) continue;
+        float sink = work.sink(a, index);
+        Query query = work.query(a, index);
+        fold_parts(a, work, query).finish(a, sink, query.output(a));
     }
-    if (!any_in_team(before == last)) return;
-    int end = min(first_query + TEAM_QUERIES, (int)work.item.queries);
-    ROLLED for (int query = first_query + thread / QUERY_THREADS; query < end; query += 4) {
-        float sink = work.sink(a, query);
-        Sums all = WIDE ? fold_tiles_or_segments(a, work, query) : fold_segments(a, work, query);
-        all.finish(a, sink, a.out + work.index(query) * HEAD_DIM);
-    }
+    __syncwarp();
 }

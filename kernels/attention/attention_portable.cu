@@ -10,15 +10,18 @@ constexpr int THREADS = 128 * BANDS;
 // An item's slices, in the order of their use: a tile's keys, then its values.
 struct Slices {
     const Args& a;
-    const Work& work;
+    Work work;  // in a bundle, it moves on to each sharer
     u32 buffers;
     int next = 2 * SLICES * work.first_tile;
 
     DEVICE u32 next_buffer() const { return buffers + next % 2 * SLICE_BYTES; }
 
-    DEVICE void start_copy() const {
+    DEVICE void start_copy() {
+        if (next >= 2 * SLICES * work.end_tile) {
+            if (!work.take_sharer(a)) return;
+            next = 2 * SLICES * work.first_tile;
+        }
         int tile = next / (2 * SLICES);
-        if (tile >= work.end_tile) return;
         _Pragma("unroll 2") for (int p = 0; p < TILE_PAGES; p++) {
             const char* block = a.block(work.page(a, tile * TILE_PAGES + p), work.head, next / SLICES % 2);
             UNROLL for (u32 pass = 0; pass < SLICE_PAGE_BYTES; pass += THREADS * 16) {
@@ -87,6 +90,7 @@ DEVICE void read_narrow_item(const Args& a, const Work& work, Slices& slices, in
 DEVICE void read_wide_item(const Args& a, const Work& work, Slices& slices, int first_query) {
     attend<THREADS>(a, work, first_query, nullptr, [&](Softmax& softmax, Outputs& o, int first_tile, int end_tile) {
         Fold segment[2];
+        softmax.add_to(segment);
         ROLLED for (int tile = first_tile; tile < end_tile; tile++) {
             Scores s = {};
             Weights p;

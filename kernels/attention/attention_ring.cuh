@@ -21,14 +21,16 @@ constexpr u32 PIECE_BYTES = SLICE_BYTES / SHRINKAGE / PIECES;
 constexpr int COPYING_WARPS = WIDE && !FP8_KV ? 4 : 1;
 constexpr int COPYING_LANES = PIECES / COPYING_WARPS;
 
-DEVICE int stages_of(const Work& work) { return 2 * SLICES * max(work.end_tile - work.first_tile, 0); }
+DEVICE int stages_of(const Work& work) {
+    return 2 * SLICES * (max(work.end_tile - work.first_tile, 0) + work.item.tiles_after);
+}
 
 DEVICE void copy_items(const Args& a, u32 stages, Ring ring, int warp) {
     int lane = threadIdx.x % 32, piece = warp * COPYING_LANES + lane % COPYING_LANES;
     int page_in_tile = piece / PAGE_PIECES;
     bool waited = false;
     Work work;
-    for (int round = 0; work.take(a, round); round++) {
+    for (int round = 0; (round && work.take_sharer(a)) || work.take(a, round); round = 1) {
         u64 policy = cache_policy(work.item.first_query == 0 && work.item.queries <= 64 / BANDS);
         int page = work.page(a, work.first_tile * TILE_PAGES + page_in_tile);
         ROLLED for (int tile = work.first_tile; tile < work.end_tile; tile++) {

@@ -57,7 +57,7 @@ struct Softmax {
 
     DEVICE void mask(const Args& a, Scores& s, int tile) const {
         int first_key = tile * TILE_KEYS;
-        bool whole = first_key + TILE_KEYS - 1 <= position[0] && position[1] - first_key < a.window;
+        bool whole = first_key + TILE_KEYS - 1 <= min(position[0], position[1]) && position[1] - first_key < a.window;
         if (__all_sync(ALL_LANES, whole)) return;
         UNROLL for (int h = 0; h < 2; h++) {
             int behind = position[h] - first_key - threadIdx.x % 4 * 2;

@@ -70,6 +70,7 @@ DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp,
     sync_sharers();
     attend<READERS>(a, work, first_query, nullptr, [&](Softmax& softmax, Outputs& o, int first_tile, int end_tile) {
         Fold segment[2];
+        softmax.add_to(segment);
         ROLLED for (int tile = first_tile; tile < end_tile; tile++) {
             Scores s;
             Weights p;

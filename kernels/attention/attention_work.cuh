@@ -21,7 +21,9 @@ struct Args {
     float out_scale;  // of outputs; read only with FP8_KV
     int list;         // which of the step's lists of items to do
 
-    DEVICE int units() const { return step->item_list(list).count * KV_HEADS; }
+    DEVICE int units() const { return step->item_lists[list].units; }
+    DEVICE int next_unit(int unit) const { return step->at<int>(step->item_lists[list].next_units_at)[unit]; }
+    DEVICE const AttentionItem& item(int index) const { return step->items()[step->item_lists[list].first + index]; }
     DEVICE const char* block(int page, int head, bool values) const {
         return pool + (u32)page * page_stride + block_in_page(head, values);
     }
@@ -56,21 +58,45 @@ DEVICE int head_dimension(int in_band) {
     return (in_band / ATOM_DIM * BANDS + band()) * ATOM_DIM + in_band % ATOM_DIM;
 }
 
+// Where one query and its sums lie.
+struct Query {
+    u32 index;  // in [tokens, HEADS]
+    u32 first_partial;
+    int parts;
+
+    DEVICE Query(const AttentionItem& item, int head, int query) : parts(item.parts) {
+        u32 q = item.first_query + query;
+        index = (item.first_token + q / GROUP) * HEADS + head * GROUP + q % GROUP;
+        first_partial = (item.first_partial + query * parts) * KV_HEADS + head;
+    }
+
+    DEVICE const bf16* input(const Args& a) const { return a.queries + (u64)index * PADDED_DIM; }
+    DEVICE bf16* output(const Args& a) const { return a.out + (u64)index * HEAD_DIM; }
+    DEVICE u64 partial(int part) const { return first_partial + part * KV_HEADS; }
+};
+
 // One item for one KV head.
 struct Work {
     AttentionItem item;
-    int head, first_tile, end_tile;
+    int head, next_unit, first_tile, end_tile;
     int first_page, last_page;  // that any query of the item sees, in any part
 
+    // A bundle's queries get positions that are not theirs, but that lie past its tiles as theirs do.
     DEVICE int position(int query) const { return item.start + (item.first_query + query) / GROUP; }
 
-    // Whether Hopper leaves it to attention_decode.cuh.
-    DEVICE bool is_decode() const { return WIDE && item.queries <= DECODE_QUERIES; }
+    DEVICE bool is_bundled() const { return item.sharer >= 0; }
 
-    // The index of a query in [tokens, HEADS].
-    DEVICE u64 index(int query) const {
-        int q = item.first_query + query;
-        return (u64)(item.first_token + q / GROUP) * HEADS + head * GROUP + q % GROUP;
+    // Whether Hopper leaves it to attention_decode.cuh.
+    DEVICE bool is_decode() const { return WIDE && item.queries <= DECODE_QUERIES && !is_bundled(); }
+
+    DEVICE const AttentionItem& sharer_of(const Args& a, u32 query) const { return a.item(item.sharer + query / GROUP); }
+
+    // The last query stands in for those that do not exist.
+    DEVICE Query query(const Args& a, int query) const {
+        query = min(query, item.queries - 1);
+        if (!is_bundled()) return {item, head, query};
+        const AttentionItem& sharer = sharer_of(a, query);
+        return {sharer, head, query - sharer.seat};
     }
 
     // Queries that do not exist have a head too, and so a sink.
@@ -78,14 +104,8 @@ struct Work {
         return SINKS ? a.sinks[head * GROUP + (item.first_query + query) % GROUP] : 0;
     }
 
-    DEVICE u64 partial(int part, int query) const {
-        return (u64)(item.first_partial + part * item.queries + query) * KV_HEADS + head;
-    }
-
-    // Parts lie at multiples of their size, and are counted from the first that the item sees.
-    DEVICE int part_start(int part) const {
-        return (first_page / TILE_PAGES & -item.part_tiles) + part * item.part_tiles;
-    }
+    // The first part is the one that holds the first key that the item sees.
+    DEVICE int parts_start() const { return first_page / TILE_PAGES & -item.part_tiles; }
 
     // Pages before the window may have been freed, and those after the sequence do not exist. A tile
     // that reaches either repeats the nearest live page, whose values are finite.
@@ -98,21 +118,35 @@ struct Work {
         return a.page_tables[(u64)item.slot * a.table_pages + index];
     }
 
-    // Items come longest first and are dealt back and forth, which evens out the blocks' loads.
+    // Becomes the block's next unit, if it has one.
     DEVICE bool take(const Args& a, int round) {
-        int unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        u32 unit = round ? next_unit : blockIdx.x;
         if (unit >= a.units()) return false;
-        item = a.step->items()[a.step->item_list(a.list).first + unit / KV_HEADS];
         head = unit % KV_HEADS;
+        next_unit = a.next_unit(unit);
+        load(a, unit / KV_HEADS);
+        return true;
+    }
+
+    // Becomes the next sharer of its bundle, if that has tiles.
+    DEVICE bool take_sharer(const Args& a) {
+        if (!item.tiles_after) return false;
+        load(a, item.sharer);
+        return true;
+    }
+
+    DEVICE void load(const Args& a, int index) {
+        item = a.item(index);
         first_page = max(position(0) - (a.window - 1), 0) / PAGE_TOKENS;
         last_page = position(item.queries - 1) / PAGE_TOKENS;
         first_tile = first_page / TILE_PAGES;
         end_tile = last_page / TILE_PAGES + 1;
-        // The host knows only a bound on the row's start, so the last part may have no tiles.
-        if (item.parts) {
-            first_tile = max(first_tile, part_start(item.part));
-            end_tile = min(end_tile, part_start(item.part + 1));
-        }
-        return true;
+        if (!item.parts) return;
+        // The host knows only a bound on the row's start, so the last part may have no tiles. In a bundle,
+        // every tile that the host has counted is read.
+        int first = parts_start() + item.first_tile, end = first + item.tiles;
+        first_tile = max(first_tile, first);
+        end_tile = is_bundled() ? end : min(end_tile, end);
+        if (is_bundled()) last_page = min(last_page, end * TILE_PAGES - 1);
     }
 };

@@ -54,22 +54,30 @@ struct Token {
 
 // A piece of attention work, done once for each KV head. Queries are numbered
 // (position - start) * GROUP + head, so that the heads which share keys share a tile.
+//
+// A bundle is an item with the queries of several others, its sharers, for tiles that are the same pages in all
+// of them. Each sharer then has the tiles that are left of that segment. It is listed once for each of its tokens.
 SHARED struct alignas(16) AttentionItem {
     int start;  // the host writes the row's index, and begin_step the row's first position
     int slot;
     int first_token;  // in the step: where a token at `start` would be, were it in this run
     int first_query;
     unsigned short queries;
-    unsigned short part_tiles;  // the size of a part of the keys: a tile or a segment
+    unsigned short part_tiles;  // parts start at multiples of this: a tile or a segment
     unsigned short part;        // the only one to do, when parts > 0
     unsigned short parts;       // how many items share these queries; 0 when this one has all the keys
     int first_partial;
     int fork;  // unless negative, the fork pages from this one stand in for those from `start` on
+    int first_tile, tiles;       // of its part, counted from the start of the first part
+    int sharer;                  // in the list: a bundle's first sharer, or a sharer's next; otherwise negative
+    unsigned short tiles_after;  // those of the sharers from that one on
+    unsigned short seat;         // where a sharer's queries start among its bundle's
 };
 
-// The items of one launch of attention.
-SHARED struct alignas(8) ItemList {
-    int first, count;
+// The items of one launch of attention. A unit is one item for one KV head.
+SHARED struct ItemList {
+    int first, units;
+    int next_units_at;  // for each unit, the one that its block does next, or a negative number
 };
 
 SHARED struct alignas(16) Step {
@@ -82,7 +90,6 @@ SHARED struct alignas(16) Step {
     template <typename T>
     DEVICE T* at(int words) { return (T*)((int*)this + words); }
     DEVICE AttentionItem* items() { return (AttentionItem*)(this + 1); }
-    DEVICE ItemList item_list(int list) { return item_lists[list]; }
     DEVICE NewPages* new_pages() { return at<NewPages>(new_pages_at); }
     DEVICE Row* rows() { return at<Row>(rows_at); }
     DEVICE Token* tokens() { return at<Token>(tokens_at); }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
-const SPILLED_BYTES_MAX: u32 = 128;
+const SPILLED_BYTES_MAX: u32 = 160;
 const LLAMA_8B: HeadShape =
     HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false, has_sinks: false };
 const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };

@@ -1,9 +1,10 @@
 //! What the GPU checks and the benchmark share: a device, noise, weights, and attention without a model.
 
-use baton_core::{GroupId, PageId, Row, RowInput, SlotId, StepPlan, TableUpdate, noise::Noise};
+use baton_core::{GroupId, Row, StepPlan, noise::Noise};
 use baton_model::{self as model, PackedFormat, PackedWeight, Weight};
 use half::bf16;
 
+pub use crate::step::examples::{row, table};
 use crate::{
     CudaOptions,
     error::Result,
@@ -91,30 +92,6 @@ pub fn noise(seed: u64, count: usize, scale: f32) -> Vec<bf16> {
         .collect()
 }
 
-/// A row that brings its whole page table, and whose tokens are below 256.
-pub fn row(
-    slot: usize,
-    start: usize,
-    tokens: usize,
-    pages: impl IntoIterator<Item = usize>,
-) -> Row {
-    Row {
-        slot: SlotId(slot as u32),
-        input: RowInput::Chunk {
-            start: start as u32,
-            tokens: (slot..slot + tokens).map(|i| i as u32 % 256).collect(),
-        },
-        tables: vec![table(pages)],
-        state: Default::default(),
-        score: Vec::new(),
-        sample: true,
-    }
-}
-
-pub fn table(pages: impl IntoIterator<Item = usize>) -> TableUpdate {
-    TableUpdate { first: 0, pages: pages.into_iter().map(|page| PageId(page as u32)).collect() }
-}
-
 /// The sink of a head in [`BareAttention`]. They run from too low to matter to heavier than 2,000
 /// keys of noise together, and neighbours differ widely.
 pub fn sink(head: usize) -> f32 {
@@ -135,10 +112,12 @@ impl BareAttention {
     pub fn new(rig: &Rig, shape: HeadShape, window: Option<u32>, limits: &Limits) -> Result<Self> {
         let (Rig { loader, stream }, mut scratch) = (rig, Scratch::default());
         let planner = Planner::new(shape, window, loader.kernel_set, loader.gpu.multiprocessors);
+        let encoder = Encoder::new(*limits, 1, vec![Box::new(planner)])?;
+        let full_groups = usize::from(window.is_none());
         let sinks: Vec<_> = (0..shape.heads).map(sink).collect();
         let attention = Self {
             kernel: AttentionKernel::new(loader, &mut scratch, shape),
-            slots: Slots::new(loader, stream, Encoder::new(*limits, 1, vec![Box::new(planner)])?)?,
+            slots: Slots::new(loader, stream, encoder.with_sharing(full_groups))?,
             window,
             sinks: shape.has_sinks.then(|| Sinks::new(stream, &sinks)).transpose()?,
             scale: (shape.head_dim as f32).powf(-0.5),
@@ -149,7 +128,7 @@ impl BareAttention {
         loader.load_all().map(|()| attention)
     }
 
-    pub fn set_rows(&self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
+    pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
         let plan = StepPlan { rows, ..StepPlan::default() };
         let mut words = StepWords::new(stream.gpu(), 0)?;
         self.slots.send(stream, &plan, &[], &mut words)?;

@@ -4,9 +4,9 @@ use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
     layers::attention::HeadShape,
-    rig::{BareAttention, Rig, row},
+    rig::{BareAttention, Rig},
     runtime::Buffer,
-    step::Limits,
+    step::{Limits, examples::SharedRows},
 };
 
 #[derive(Clone, Copy)]
@@ -126,7 +126,7 @@ fn time_layer(
     steps: &[Step],
 ) -> Result<(), CudaError> {
     let (stream, limits) = (&rig.stream, Limits::plain(256, TOKENS_MAX, 8192, 256));
-    let attention = BareAttention::new(rig, shape, window, &limits)?;
+    let mut attention = BareAttention::new(rig, shape, window, &limits)?;
     let query_bytes = TOKENS_MAX * shape.heads * shape.head_dim * 2;
     let queries = noisy(stream, query_bytes, 1.0)?;
     let out = Buffer::new(stream.gpu(), query_bytes)?;
@@ -134,27 +134,16 @@ fn time_layer(
         |position: usize| window.map_or(position + 1, |w| (position + 1).min(w as usize));
 
     for &Step { rows, context, tokens, decodes, sharers, prefix } in steps {
-        let (mut plan, mut pages, mut keys, mut scores) = (Vec::new(), 0, 0, 0);
-        let mut take_pages = |count| {
-            pages += count;
-            pages - count..pages
-        };
-        let mut shared = 0..0;
-        let sizes = [vec![(BESIDE, 1); decodes], vec![(context, tokens); rows]].concat();
-        for (slot, (context, tokens)) in sizes.into_iter().enumerate() {
-            let start = context - tokens;
-            let seen = seen_from(start) + tokens - 1;
-            if slot % sharers == 0 {
-                shared = take_pages(prefix / PAGE_TOKENS);
-                keys += seen;
-            } else {
-                keys += seen.min(context - prefix);
-            }
-            scores += (start..context).map(seen_from).sum::<usize>();
-            let own = take_pages(context.div_ceil(PAGE_TOKENS) - shared.len());
-            plan.push(row(slot, start, tokens, shared.clone().chain(own)));
+        let mut step = SharedRows::alike(rows, sharers, prefix, context - tokens, tokens);
+        (0..decodes).for_each(|_| step.push(&[], BESIDE - 1, 1));
+        let (mut keys, mut scores, pages) = (0, 0, step.pages());
+        for (index, row) in step.rows.iter().enumerate() {
+            let (start, end) = (row.input.start_max() as usize, row.input.end_max() as usize);
+            let shared = if index % sharers == 0 { 0 } else { prefix };
+            keys += (seen_from(start) + end - start - 1).min(end - shared);
+            scores += (start..end).map(seen_from).sum::<usize>();
         }
-        attention.set_rows(stream, plan)?;
+        attention.set_rows(stream, step.rows)?;
         let bytes_read = keys * shape.page_bytes() / PAGE_TOKENS;
         let floor = floor_us(bytes_read, scores * shape.heads * shape.head_dim * 4);
         let bytes = pages * shape.page_bytes();

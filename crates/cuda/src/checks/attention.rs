@@ -116,27 +116,28 @@ impl<'a> Layer<'a> {
     }
 
     /// The pages of a row, without those that its window lets it free.
-    fn table(&self, (start, tokens): (usize, usize)) -> impl Iterator<Item = usize> {
+    fn table(&self, (start, tokens): (usize, usize)) -> impl Iterator<Item = usize> + use<> {
         let freed = first_seen(start, self.window) / PAGE_TOKENS;
         let pages = 0..(start + tokens).div_ceil(PAGE_TOKENS);
         pages.map(move |index| if index < freed { NAN_PAGE } else { page_of(index) })
     }
 
-    fn chunks(&self, rows: &[(usize, usize)]) -> Vec<bf16> {
+    fn chunks(&mut self, rows: &[(usize, usize)]) -> Vec<bf16> {
         let chunk = |(slot, &(start, n))| row(slot, start, n, self.table((start, n)));
-        self.set_rows(rows.iter().enumerate().map(chunk).collect());
+        let plan = rows.iter().enumerate().map(chunk).collect();
+        self.set_rows(plan);
         self.attend(rows)
     }
 
     /// Decodes at `position`, of which the planner knows only that it is at most `position_max`.
-    fn pending(&self, position: usize, position_max: usize) -> Vec<bf16> {
+    fn pending(&mut self, position: usize, position_max: usize) -> Vec<bf16> {
         self.set_rows(vec![row(0, position - 1, 1, self.table((position, 1)))]);
         let input = RowInput::Pending { position_max: position_max as u32 };
         self.set_rows(vec![Row { input, ..row(0, position, 1, []) }]);
         self.attend(&[(position, 1)])
     }
 
-    fn set_rows(&self, rows: Vec<Row>) {
+    fn set_rows(&mut self, rows: Vec<Row>) {
         self.attention.set_rows(&self.rig.stream, rows).unwrap();
     }
 

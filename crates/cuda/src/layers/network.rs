@@ -1,6 +1,6 @@
 //! A whole decoder: its embedding, blocks and head, in the order of their launches.
 
-use baton_core::{CacheLayout, GroupId};
+use baton_core::{CacheKind, CacheLayout, GroupId};
 use baton_model::{self as model, Decoder};
 
 use super::{
@@ -104,8 +104,10 @@ impl Network {
         });
 
         let state_pages = attention.layout.state_pages(builder.state_bytes);
-        let encoder =
-            Encoder::new(builder.limits, groups, attention.planners())?.with_state(state_pages);
+        let full_groups = attention.layout.groups.partition_point(|&kind| kind == CacheKind::Full);
+        let encoder = Encoder::new(builder.limits, groups, attention.planners())?
+            .with_state(state_pages)
+            .with_sharing(full_groups);
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
         let formats = Vec::from_iter(builder.formats.iter().copied()).join("+");
         let (gemm, scratch) = builder.finish(deterministic)?;

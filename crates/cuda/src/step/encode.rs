@@ -1,9 +1,11 @@
 //! Lays a plan out as the words that `step.cuh` reads.
 
+use std::iter;
+
 use baton_core::{PAGE_TOKENS, Row, RowInput, StepPlan, TokenId};
 use bytemuck::{Pod, Zeroable};
 
-use super::{Limits, Strand, Strands};
+use super::{Limits, Prefixes, Strand, Strands};
 use crate::{
     CudaError,
     error::Result,
@@ -28,9 +30,17 @@ pub const fn words_of<T>() -> usize {
 
 /// Cuts a step's attention into items, for layers of one shape and window.
 pub trait ItemPlanner: Send {
-    fn plan(&self, strands: &[Strand]) -> Vec<AttentionItem>;
+    fn plan(&self, strands: &[Strand], prefixes: &Prefixes) -> ItemPlan;
 
-    fn items_max(&self, strands: usize, tokens: usize) -> usize;
+    /// Of one plan.
+    fn words_max(&self, strands: usize, tokens: usize) -> usize;
+}
+
+/// What an `ItemList` of `step.cuh` points to.
+pub struct ItemPlan {
+    /// Those that blocks take, and then the sharers of bundles.
+    pub items: Vec<AttentionItem>,
+    pub next_units: Vec<u32>,
 }
 
 /// The host's memory for one step. It is the device's from the launch until the step has ended.
@@ -85,6 +95,7 @@ pub struct Encoder {
     /// The pages of its recurrent state.
     pub(super) state_pages: usize,
     planners: Vec<Box<dyn ItemPlanner>>,
+    prefixes: Prefixes,
 }
 
 impl Encoder {
@@ -96,11 +107,17 @@ impl Encoder {
                 planners.len()
             )));
         }
-        Ok(Self { limits, groups, state_pages: 0, planners })
+        Ok(Self { limits, groups, state_pages: 0, planners, prefixes: Prefixes::new(0, 0) })
     }
 
     pub fn with_state(self, state_pages: usize) -> Self {
         Self { state_pages, ..self }
+    }
+
+    /// Lets rows read once the pages that they share in the first `full_groups`. Those must be all
+    /// the groups that layers without a window read.
+    pub fn with_sharing(self, full_groups: usize) -> Self {
+        Self { prefixes: Prefixes::new(full_groups, self.limits.slots), ..self }
     }
 
     /// The step's list of the items of one planner: those of all tokens, or only of those that
@@ -117,9 +134,9 @@ impl Encoder {
     /// Of a step in which every slot gets whole tables for that many `groups`.
     pub(super) fn words_max(&self, groups: usize) -> usize {
         let Limits { slots, tokens, logits, table_pages, .. } = self.limits;
-        let items: usize = self.planners.iter().map(|each| each.items_max(logits, tokens)).sum();
+        let plans: usize = self.planners.iter().map(|each| each.words_max(logits, tokens)).sum();
         words_of::<Step>()
-            + 2 * items * words_of::<AttentionItem>()
+            + 2 * plans
             + slots * (words_of::<step::Row>() + groups * (words_of::<NewPages>() + table_pages))
             + slots * 2 * self.state_pages
             + tokens * 3 // an id, a row and a state
@@ -128,7 +145,8 @@ impl Encoder {
     }
 
     /// Replaces the contents of `words`.
-    pub(super) fn encode(&self, plan: &StepPlan, states: &[u32], words: &mut Vec<u32>) {
+    pub(super) fn encode(&mut self, plan: &StepPlan, states: &[u32], words: &mut Vec<u32>) {
+        self.prefixes.update(&plan.rows);
         let Strands { strands, fork_pages } = Strands::of(&plan.rows);
         words.clear();
         words.resize(words_of::<Step>(), 0);
@@ -164,18 +182,26 @@ impl Encoder {
         let for_logits: Option<Vec<_>> = (plan.num_logits() < plan.num_tokens()).then(|| {
             strands.iter().filter_map(|s| s.for_logits(&plan.rows[s.row as usize])).collect()
         });
-        let mut header = Step::zeroed();
-        for (planner, lists) in self.planners.iter().zip(header.item_lists.chunks_mut(2)) {
-            for (index, strands) in [Some(strands), for_logits.as_deref()].into_iter().enumerate() {
-                lists[index] = strands.map_or(lists[0], |strands| {
-                    let (first, items) = (header.num_items, planner.plan(strands));
-                    append_all(words, &items);
-                    header.num_items += items.len() as u32;
-                    ItemList { first, count: items.len() as u32 }
-                });
-            }
+        let plans = self.planners.iter().map(|planner| {
+            let plan = |strands: &[Strand]| planner.plan(strands, &self.prefixes);
+            (plan(strands), for_logits.as_deref().map(plan))
+        });
+        let plans: Vec<_> = plans.collect();
+        for (all, for_logits) in &plans {
+            iter::once(all).chain(for_logits).for_each(|plan| _ = append_all(words, &plan.items));
         }
-        header
+
+        let (mut header, mut num_items) = (Step::zeroed(), 0);
+        let mut list = |ItemPlan { items, next_units }: &ItemPlan| {
+            let (first, units) = (num_items, next_units.len() as u32);
+            num_items += items.len() as u32;
+            ItemList { first, units, next_units_at: append_all(words, next_units) }
+        };
+        for ((all, for_logits), lists) in plans.iter().zip(header.item_lists.chunks_mut(2)) {
+            lists[0] = list(all);
+            lists[1] = for_logits.as_ref().map_or(lists[0], &mut list);
+        }
+        Step { num_items, ..header }
     }
 
     fn append_new_pages(&self, plan: &StepPlan, words: &mut Vec<u32>) -> Vec<NewPages> {

@@ -92,7 +92,7 @@ impl Slots {
 
     /// Starts copying the next step to the device. Only a drafter's tokens have `states`.
     pub fn send(
-        &self,
+        &mut self,
         stream: &Stream,
         plan: &StepPlan,
         states: &[u32],
