@@ -6,7 +6,7 @@ use baton_tests::handoff::{
 };
 use baton_tests::models::{fixture, tiny};
 use baton_tests::speculation::pinned;
-use baton_tests::tiers::{check_disk_tier, check_host_tier};
+use baton_tests::tiers::{check_disk_tier, check_host_tier, check_hung_disk};
 use baton_tests::{Cluster, Server, assert_contains};
 use serde_json::json;
 
@@ -21,6 +21,11 @@ async fn conversations_come_back_from_host_memory_with_the_same_bits() {
 #[tokio::test]
 async fn the_disk_survives_a_kill_and_a_damaged_file_is_a_miss() {
     check_disk_tier(Device::Cpu, &fixture("qwen3.5")).await;
+}
+
+#[tokio::test]
+async fn a_disk_that_hangs_is_a_miss() {
+    check_hung_disk(Device::Cpu, &fixture("llama")).await;
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use baton_proto::v1::GenerateRequest;
 use futures::future::join_all;
@@ -94,4 +95,26 @@ pub async fn check_disk_tier(device: Device, model: &Path) {
         (1.0..=limit).contains(&(used as f64)).then_some(())
     })
     .await;
+}
+
+/// A disk that stops answering costs the worker only its cached prefixes.
+pub async fn check_hung_disk(device: Device, model: &Path) {
+    let folder = tempfile::tempdir().unwrap();
+    let reference = serve(device, model, &format!("--kv-cache-tokens 32K {UNCACHED}")).await;
+    let (pool, path) = (cramped(&reference).await, folder.path());
+    let flags = format!("{pool} --kv-offloading-size 0 --kv-offloading-dir {}", path.display());
+    let mut server = serve(device, model, &flags).await;
+    let next_turns = first_turns(&server, &reference).await;
+
+    // Opening a pipe blocks until it has a writer.
+    let files = block_files(path);
+    files.iter().for_each(|file| fs::remove_file(file).unwrap());
+    assert!(Command::new("mkfifo").args(files).status().unwrap().success());
+    for turn in &next_turns[..3] {
+        assert_eq!(cached_tokens(&server, &reference, turn).await, 0);
+    }
+    server.wait_until_idle().await;
+    assert_eq!(server.process.log().matches("loading them is slower").count(), 1);
+    server.process.signal("TERM");
+    assert!(server.process.wait().await.success());
 }

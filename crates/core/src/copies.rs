@@ -14,8 +14,9 @@ pub enum CopyJob {
     /// Deletes `evicted`, and then stores `blocks`. A tier has one save at a time, which is
     /// answered by [`CopyEvent::Exported`] and then by [`CopyEvent::Saved`].
     Save { tier: Tier, evicted: Vec<PageHash>, blocks: Vec<BlockPages> },
-    /// Fills a block's pages, and is answered by [`CopyEvent::Loaded`].
-    Load { tier: Tier, block: BlockPages },
+    /// Fills the pages of one sequence's `blocks`, so that it need not compute `tokens`. Each block is
+    /// answered by [`CopyEvent::Loaded`].
+    Load { tier: Tier, blocks: Vec<BlockPages>, tokens: u32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,4 +28,9 @@ pub enum CopyEvent {
     Saved { tier: Tier, blocks: usize, is_full: bool },
     /// Nothing writes the block with this first page any more. Unless it is whole, it holds rubbish.
     Loaded { block: PageId, is_whole: bool },
+    /// From now on the tier has room for `capacity` pages.
+    Resized { tier: Tier, capacity: u64 },
+    /// A paused tier is slower than computing, or has hung. It keeps its blocks, but is asked for
+    /// none, and nothing waits for its [`Self::Saved`].
+    Paused { tier: Tier, is_paused: bool },
 }

@@ -14,7 +14,7 @@ use baton_model::{Attention, DType, Decoder};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::{
-    memory,
+    SystemMemory, memory,
     page_store::PageMemory,
     page_table::PageTable,
     simd::{Element, LANES, Lanes},
@@ -91,7 +91,7 @@ impl KvCache {
         });
         let bytes = layout.page_bytes() + drafter.as_ref().map_or(0, |(_, x)| x.page_bytes());
         let groups = CacheGroups::new(&layout.groups).with_state(state_pages(decoder, &layout));
-        let pages = page_count(config, bytes as u64, &groups, memory::available_bytes())?;
+        let pages = page_count(config, bytes as u64, &groups, SystemMemory::now().available)?;
         let pool = |(decoder, layout)| Self::new(decoder, layout, pages, dtype);
         Ok((pool((decoder, layout))?, drafter.map(pool).transpose()?))
     }

@@ -28,13 +28,14 @@ mod scratch;
 mod simd;
 mod slots;
 mod state;
+mod system;
 mod taps;
 
 pub use executor::{CpuExecutor, CpuOptions};
 pub use kv::KvDType;
-pub use memory::available_bytes;
 pub use sampler::{Sampler, logprobs};
 pub use simd::Isa;
+pub use system::SystemMemory;
 
 /// What the arithmetic runs on.
 struct Machine {

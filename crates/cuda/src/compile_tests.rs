@@ -71,6 +71,7 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         activate::FILE,
         begin_states::FILE,
         begin_step::FILE,
+        checksum::FILE,
         compare_rows::FILE,
         gather::FILE,
         grouped_portable::FILE,

@@ -22,6 +22,8 @@ pub enum CudaError {
          the GPU, or lower --max-num-batched-tokens"
     )]
     NoRoomForKv { used_mib: usize, allowed_mib: usize },
+    #[error("the system gives no more memory: {0}")]
+    HostMemory(std::io::Error),
     #[error("kernel {kernel} did not compile: {log}")]
     Compile { kernel: &'static str, log: String },
     #[error("cuBLASLt has no algorithm for a {m} x {n} x {k} matmul on this GPU")]

@@ -14,7 +14,7 @@ use baton_model::{DraftModel, Model};
 
 use crate::{
     CudaOptions,
-    cache::{Pages, Pool, Store},
+    cache::{Checksum, Pages, Pool, Store},
     collective::{self, Membership},
     drafter::{DraftNetwork, Drafter},
     error::Result,
@@ -88,6 +88,7 @@ impl CudaExecutor {
         let draft_network = draft_network.transpose()?;
         let acceptor = |_| Acceptor::new(loader, &stream, &network.stored_layers, &limits);
         let acceptor = config.speculation.map(acceptor).transpose()?;
+        let checksum = Checksum::new(loader);
         loader.load_all()?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights and kernels are on the GPU");
 
@@ -136,7 +137,7 @@ impl CudaExecutor {
             exchanged_bytes_max: moe::exchanged_bytes_max(decoder, &limits, placement),
             graphs: HashMap::new(),
             membership: None,
-            store: Arc::new(Store::new(&gpu, Pages::of(&pool))?),
+            store: Arc::new(Store::new(&gpu, Pages::of(&pool), checksum)?),
             stream,
             network,
             pool,

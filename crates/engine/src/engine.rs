@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
     DispatchTable, GroupStep, InvalidRequest, Overloaded, Placement, Request, RequestId,
-    RequestLimits, SchedulerConfig, SchedulerStats, TierConfig,
+    RequestLimits, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -184,6 +184,11 @@ impl Engine {
         self.stepper.executor.check_device()
     }
 
+    /// See [`Copier::observe_step`].
+    pub(crate) fn observe_step(&mut self, step: StepSample) {
+        self.stepper.copier.iter_mut().for_each(|copier| copier.observe_step(step));
+    }
+
     /// A refusal changes nothing.
     pub fn submit(&mut self, id: RequestId, request: Request) -> Result<(), AdmitError> {
         if self.scheduler().is_unfinished(id) || self.stepper.matchers.is_suspended(id) {
@@ -278,7 +283,7 @@ impl Engine {
     /// Ends the epoch, if there is one. Every request is dropped with no further output, and so is
     /// the pool, which the epoch's last steps may have spoilt.
     pub fn leave(&mut self) -> Result<(), DeviceError> {
-        self.stepper.clear()?;
+        self.stepper.clear();
         let Some(lockstep) = self.lockstep.take() else { return Ok(()) };
         lockstep.abort.fire("this rank has left");
         drop(lockstep);

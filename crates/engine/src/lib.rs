@@ -28,7 +28,7 @@ pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN
 pub use limits::PlanLimits;
 pub use lockstep::{LockstepAction, WakePeers};
 pub use model_drafter::{ModelDrafter, ModelDrafterConfig};
-pub use page_store::{DevicePair, HostPages, PageLayout, PageStore, Pairing, Side};
+pub use page_store::{DevicePair, HostPage, HostPages, PageLayout, PageStore, Pairing, Side};
 pub use report::{Launch, StepCounts, StepReport};
 pub use speculation::{
     DraftPolicy, Lookahead, LookaheadConfig, Ngram, Speculation, SpeculationStats, StepCost,

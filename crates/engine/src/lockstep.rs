@@ -130,7 +130,7 @@ impl Lockstep {
             Some(_) => LockstepAction::Plan,
             None => LockstepAction::Sleep,
         };
-        stepper.report(launch)
+        Ok(stepper.report(launch))
     }
 
     fn collect(&mut self, stepper: &mut Stepper) -> Result<(), DeviceError> {

@@ -1,5 +1,7 @@
 //! The contract for copying KV pages in and out of a device, beside its steps.
 
+use std::ops::DerefMut;
+
 use baton_core::PageId;
 
 use crate::{Abort, DeviceError};
@@ -21,6 +23,9 @@ impl PageLayout {
 /// Pages end to end in host memory. Dropping it frees that memory for another copy.
 pub type HostPages = Box<dyn AsRef<[u8]> + Send>;
 
+/// Room for one page in host memory, which the device reads and writes in place.
+pub type HostPage = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
+
 /// Any thread may call it, and no step waits for a call. Each call blocks until its copy is over,
 /// on an error too. Bytes mean the same to every store of a numerics class.
 ///
@@ -39,6 +44,24 @@ pub trait PageStore: Send + Sync {
 
     /// `bytes` has exactly the size of `pages`.
     fn import(&self, pages: &[PageId], bytes: &[u8]) -> Result<(), DeviceError>;
+
+    /// The memory is taken from the system at once, and may go back only when all of it is dropped.
+    fn allocate(&self, pages: usize) -> Result<Vec<HostPage>, DeviceError> {
+        // Zeros would be left to the first write.
+        Ok((0..pages).map(|_| Box::new(vec![1_u8; self.layout().page_bytes()]) as _).collect())
+    }
+
+    /// `to` has a page for each of `pages`.
+    fn export_to(&self, pages: &[PageId], to: &mut [HostPage]) -> Result<(), DeviceError> {
+        for (&page, to) in pages.iter().zip(to) {
+            to.copy_from_slice((*self.export(&[page])?).as_ref());
+        }
+        Ok(())
+    }
+
+    fn import_from(&self, pages: &[(PageId, &HostPage)]) -> Result<(), DeviceError> {
+        pages.iter().try_for_each(|&(page, from)| self.import(&[page], from))
+    }
 
     /// The way past host memory, or why this store has none.
     fn pairing(&self) -> Result<&dyn Pairing, DeviceError> {
@@ -72,6 +95,7 @@ pub trait DevicePair: Send {
     /// Sends or receives, by this end's side, with as many pages as the other end's call. Blocks
     /// until that is over or the abort fires, and then touches the pages no more.
     ///
-    /// What was received is valid only if the sender's call has succeeded too.
-    fn transfer(&mut self, pages: &[PageId]) -> Result<(), DeviceError>;
+    /// Returns a checksum of the bytes as this end had them. What was received is valid only if the
+    /// sender's call has returned the same.
+    fn transfer(&mut self, pages: &[PageId]) -> Result<u64, DeviceError>;
 }

@@ -63,32 +63,30 @@ impl Stepper {
     }
 
     /// Forgets every request, step in flight and page of the pool.
-    pub fn clear(&mut self) -> Result<(), DeviceError> {
+    pub fn clear(&mut self) {
         while self.scheduler.awaits_copies() {
-            self.exchange_copies(COPY_WAIT)?;
+            self.exchange_copies(COPY_WAIT);
         }
         self.scheduler.clear();
         self.awaits_long_step = false;
         self.matchers.clear();
         self.unsampled.clear();
         self.speculation.iter_mut().for_each(Speculation::reset);
-        Ok(())
     }
 
     /// Starts the loads that the scheduler wants, and tells it of the copies that have ended.
-    fn exchange_copies(&mut self, patience: Duration) -> Result<(), DeviceError> {
-        if let Some(copier) = self.copier.as_mut().filter(|_| self.scheduler.awaits_copies()) {
-            self.scheduler.take_loads().into_iter().for_each(|job| copier.start(job));
-            copier.poll(patience)?.into_iter().for_each(|event| self.scheduler.finish_copy(event));
-        }
-        Ok(())
+    fn exchange_copies(&mut self, patience: Duration) {
+        let Some(copier) = &mut self.copier else { return };
+        let patience = if self.scheduler.awaits_copies() { patience } else { Duration::ZERO };
+        self.scheduler.take_loads().into_iter().for_each(|job| copier.start(job));
+        copier.poll(patience).into_iter().for_each(|event| self.scheduler.finish_copy(event));
     }
 
     pub fn plan(&mut self, executor_is_idle: bool) -> Result<Option<StepPlan>, DeviceError> {
-        self.exchange_copies(Duration::ZERO)?;
+        self.exchange_copies(Duration::ZERO);
         let plan = self.schedule(executor_is_idle)?;
         let is_idle = plan.is_none() && executor_is_idle;
-        self.exchange_copies(if is_idle { COPY_WAIT } else { Duration::ZERO })?;
+        self.exchange_copies(if is_idle { COPY_WAIT } else { Duration::ZERO });
         Ok(plan)
     }
 
@@ -148,14 +146,14 @@ impl Stepper {
 
     /// Takes all that has happened since the last report. Its pages are now known to be good, so
     /// they can be saved.
-    pub fn report(&mut self, launch: Option<Launch>) -> Result<StepReport, DeviceError> {
-        self.exchange_copies(Duration::ZERO)?;
+    pub fn report(&mut self, launch: Option<Launch>) -> StepReport {
+        self.exchange_copies(Duration::ZERO);
         if let Some(copier) = &mut self.copier {
             self.scheduler.take_saves().into_iter().for_each(|job| copier.start(job));
         }
         let outputs = self.matchers.take_outputs(&mut self.scheduler);
         let (pages, pinned) = (self.scheduler.take_page_changes(), self.scheduler.take_pinned());
-        Ok(StepReport { launch, outputs, pages, pinned })
+        StepReport { launch, outputs, pages, pinned }
     }
 
     pub fn may_stay_in_flight(&self, launch: Option<Launch>, speculates: bool) -> usize {
@@ -176,6 +174,6 @@ impl Stepper {
             self.commit(output);
             self.sample_if_waiting()?;
         }
-        self.report(launch)
+        Ok(self.report(launch))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use baton_core::Placement;
+use baton_cpu::SystemMemory;
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
 };
@@ -25,7 +26,7 @@ pub struct Loader {
 impl Loader {
     /// Chooses the devices. It needs no model, so a mistake is refused before any download.
     pub fn new(settings: EngineSettings, placements: &[Placement]) -> Result<Self> {
-        tiers::check(&settings)?;
+        tiers::host_budget(&settings, SystemMemory::now())?;
         let devices = Device::choose(&settings, placements.len())?;
         Ok(Self { settings, ranks: devices.into_iter().zip(placements.iter().copied()).collect() })
     }
@@ -54,7 +55,7 @@ impl Loader {
         model.decoder.files.check_unchanged()?;
         draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
         // The weights may have taken the memory that the host tier counted on.
-        tiers::check(settings)?;
+        let host = tiers::host_budget(settings, SystemMemory::now())?;
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),
@@ -67,7 +68,7 @@ impl Loader {
             let engine =
                 self.with_speculation(engine, model, draft.as_ref(), built_for.logits_max());
             report(&engine, built_for.max_model_len, started);
-            baton_tiers::attach(engine, &settings.tiers, self.ranks.len())
+            baton_tiers::attach(engine, &settings.tiers, host, self.ranks.len())
         };
         executors?.into_iter().map(engine).collect()
     }

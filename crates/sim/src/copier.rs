@@ -1,4 +1,4 @@
-//! Tiers whose copies take a seeded number of turns, and may fail.
+//! Tiers whose copies take a seeded number of turns and may fail, and which may pause or shrink.
 
 use std::collections::HashMap;
 use std::mem;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::{BlockPages, CopyEvent, CopyJob, PageHash, Tier, TierConfig};
-use baton_engine::{Copier, DeviceError, PageStore};
+use baton_engine::{Copier, PageStore};
 
 use crate::model::mix;
 
@@ -20,6 +20,8 @@ pub struct FakeTiers {
     /// The chance that a copy moves on when the engine asks.
     pub progress_percent: u64,
     pub failure_percent: u64,
+    /// The chance, at each turn, that a tier is paused or resized, or gets over that.
+    pub upset_percent: u64,
     pub seed: u64,
 }
 
@@ -33,6 +35,7 @@ impl FakeTiers {
             batch_pages,
             progress_percent: 100,
             failure_percent: 0,
+            upset_percent: 0,
             seed: 0,
         }
     }
@@ -48,6 +51,7 @@ impl FakeTiers {
             batch_pages: [1, 4, 100][draw(5, 3) as usize],
             progress_percent: [10, 50, 100][draw(6, 3) as usize],
             failure_percent: [0, 3, 30][draw(7, 3) as usize],
+            upset_percent: [0, 0, 1, 5][draw(9, 4) as usize],
             seed,
         })
     }
@@ -61,8 +65,9 @@ impl FakeTiers {
 }
 
 enum Stage {
-    Queued(CopyJob),
+    Save { tier: Tier, evicted: Vec<PageHash>, blocks: Vec<BlockPages> },
     Exported(Tier, Vec<(PageHash, Vec<u8>)>),
+    Load(Tier, BlockPages),
 }
 
 /// Panics if a tier is made to hold more than it may, or to delete what it lacks.
@@ -70,45 +75,63 @@ pub(crate) struct FakeCopier {
     tiers: FakeTiers,
     pool: Arc<dyn PageStore>,
     stored: [HashMap<PageHash, Vec<u8>>; 2],
+    paused: [bool; 2],
     under_way: Vec<Stage>,
     draws: u64,
 }
 
 impl FakeCopier {
     pub fn new(tiers: FakeTiers, pool: Arc<dyn PageStore>) -> Self {
-        Self { tiers, pool, stored: Default::default(), under_way: Vec::new(), draws: 0 }
+        let (stored, paused, under_way) = Default::default();
+        Self { tiers, pool, stored, paused, under_way, draws: 0 }
+    }
+
+    fn draw(&mut self) -> u64 {
+        self.draws += 1;
+        mix(mix(self.tiers.seed, self.draws), self.draws)
     }
 
     fn happens(&mut self, percent: u64) -> bool {
-        self.draws += 1;
-        mix(mix(self.tiers.seed, self.draws), self.draws) % 100 < percent
+        self.draw() % 100 < percent
     }
 
     fn succeeds(&mut self) -> bool {
         !self.happens(self.tiers.failure_percent)
     }
 
-    fn advance(&mut self, stage: Stage) -> Result<CopyEvent, DeviceError> {
-        Ok(match stage {
-            Stage::Queued(CopyJob::Save { tier, evicted, blocks }) => {
+    fn advance(&mut self, stage: Stage) -> CopyEvent {
+        match stage {
+            Stage::Save { tier, evicted, blocks } => {
                 let stored = &mut self.stored[tier as usize];
                 evicted.iter().for_each(|name| _ = stored.remove(name).expect("it was stored"));
                 let export = |block: BlockPages| {
-                    Ok((block.name, (*self.pool.export(&block.pages)?).as_ref().to_vec()))
+                    (block.name, (*self.pool.export(&block.pages).unwrap()).as_ref().to_vec())
                 };
-                let blocks = blocks.into_iter().map(export).collect::<Result<_, DeviceError>>()?;
-                self.under_way.push(Stage::Exported(tier, blocks));
+                self.under_way
+                    .push(Stage::Exported(tier, blocks.into_iter().map(export).collect()));
                 CopyEvent::Exported(tier)
             }
             Stage::Exported(tier, blocks) => self.store(tier, blocks),
-            Stage::Queued(CopyJob::Load { tier, block }) => {
+            Stage::Load(tier, block) => {
                 let bytes = self.stored[tier as usize].get(&block.name).cloned();
-                let bytes = bytes.filter(|_| self.succeeds());
+                let bytes = bytes.filter(|_| !self.paused[tier as usize] && self.succeeds());
                 let rubbish = vec![0xee; block.pages.len() * self.page_bytes()];
-                self.pool.import(&block.pages, bytes.as_ref().unwrap_or(&rubbish))?;
+                self.pool.import(&block.pages, bytes.as_ref().unwrap_or(&rubbish)).unwrap();
                 CopyEvent::Loaded { block: block.pages[0], is_whole: bytes.is_some() }
             }
-        })
+        }
+    }
+
+    fn upset(&mut self, TierConfig { tier, capacity, .. }: TierConfig) -> Option<CopyEvent> {
+        if !self.happens(self.tiers.upset_percent) {
+            return None;
+        }
+        if self.happens(30) {
+            let parts = [0, 1, 3, 3, 3][(self.draw() % 5) as usize];
+            return Some(CopyEvent::Resized { tier, capacity: capacity * parts / 3 });
+        }
+        self.paused[tier as usize] = self.happens(30);
+        Some(CopyEvent::Paused { tier, is_paused: self.paused[tier as usize] })
     }
 
     fn store(&mut self, tier: Tier, blocks: Vec<(PageHash, Vec<u8>)>) -> CopyEvent {
@@ -134,18 +157,29 @@ impl FakeCopier {
 
 impl Copier for FakeCopier {
     fn start(&mut self, job: CopyJob) {
-        self.under_way.push(Stage::Queued(job));
+        match job {
+            CopyJob::Save { tier, evicted, blocks } => {
+                self.under_way.push(Stage::Save { tier, evicted, blocks });
+            }
+            CopyJob::Load { tier, blocks, .. } => {
+                assert!(!self.paused[tier as usize], "{tier:?} is paused");
+                self.under_way.extend(blocks.into_iter().map(|block| Stage::Load(tier, block)));
+            }
+        }
     }
 
-    fn poll(&mut self, _: Duration) -> Result<Vec<CopyEvent>, DeviceError> {
-        let mut events = Vec::new();
+    fn poll(&mut self, _: Duration) -> Vec<CopyEvent> {
+        let tiers = self.tiers.configs().into_iter();
+        let mut events: Vec<_> = tiers.filter_map(|tier| self.upset(tier)).collect();
         for stage in mem::take(&mut self.under_way) {
-            if self.happens(self.tiers.progress_percent) {
-                events.push(self.advance(stage)?);
+            // A paused tier may have hung.
+            let hangs = matches!(stage, Stage::Exported(tier, _) if self.paused[tier as usize]);
+            if !hangs && self.happens(self.tiers.progress_percent) {
+                events.push(self.advance(stage));
             } else {
                 self.under_way.push(stage);
             }
         }
-        Ok(events)
+        events
     }
 }

@@ -15,5 +15,6 @@ mod tables;
 pub use copier::FakeTiers;
 pub use drafter::FakeDrafterConfig;
 pub use model::{VOCAB_SIZE, expected};
+pub use pages::WireFault;
 pub use rank::RankDevice;
 pub use rig::{Rig, Setup};

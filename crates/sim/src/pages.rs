@@ -10,6 +10,7 @@ use baton_engine::{
 };
 
 use crate::Setup;
+use crate::model::mix;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -19,16 +20,23 @@ type Wire = (Option<Sender<Vec<u8>>>, Option<Receiver<Vec<u8>>>);
 /// A ticket is an index here. Each side takes its end.
 static WIRES: Mutex<Vec<Wire>> = Mutex::new(Vec::new());
 
+/// What happens to all that a pair sends.
+#[derive(Clone, Copy, Debug)]
+pub enum WireFault {
+    Lost,
+    Changed,
+}
+
 #[derive(Clone)]
 pub(crate) struct Pages {
     pool: Arc<Mutex<Vec<Page>>>,
-    loses_sends: bool,
+    wire_fault: Option<WireFault>,
 }
 
 impl Pages {
     pub fn new(setup: &Setup) -> Self {
         let pool = vec![[u64::MAX; PAGE_TOKENS]; setup.kv_pages as usize];
-        Self { pool: Arc::new(Mutex::new(pool)), loses_sends: setup.loses_sends }
+        Self { pool: Arc::new(Mutex::new(pool)), wire_fault: setup.wire_fault }
     }
 
     pub fn wipe(&self) {
@@ -96,13 +104,26 @@ struct Pair {
 }
 
 impl DevicePair for Pair {
-    fn transfer(&mut self, pages: &[PageId]) -> Result<(), DeviceError> {
+    fn transfer(&mut self, pages: &[PageId]) -> Result<u64, DeviceError> {
         assert!(pages.len() <= self.capacity, "the pages do not fit the pair");
+        self.exchange(pages)?;
+        let pool = self.pages.lock();
+        Ok(pages.iter().flat_map(|page| pool[page.0 as usize]).fold(0, mix))
+    }
+}
+
+impl Pair {
+    fn exchange(&self, pages: &[PageId]) -> Result<(), DeviceError> {
         let gone = || DeviceError("the other side has gone".into());
         match &self.wire {
-            (Some(_), _) if self.pages.loses_sends => Ok(()),
             (Some(sender), _) => {
-                sender.send((*self.pages.export(pages)?).as_ref().to_vec()).map_err(|_| gone())
+                let mut bytes = (*self.pages.export(pages)?).as_ref().to_vec();
+                match self.pages.wire_fault {
+                    Some(WireFault::Lost) => return Ok(()),
+                    Some(WireFault::Changed) => bytes[0] ^= 1,
+                    None => {}
+                }
+                sender.send(bytes).map_err(|_| gone())
             }
             (_, receiver) => loop {
                 self.abort.check()?;

@@ -16,7 +16,7 @@ use crate::copier::FakeCopier;
 use crate::drafter::FakeDrafter;
 use crate::executor::{Device, FakeExecutor};
 use crate::model::mix;
-use crate::{FakeDrafterConfig, FakeTiers, VOCAB_SIZE, expected};
+use crate::{FakeDrafterConfig, FakeTiers, VOCAB_SIZE, WireFault, expected};
 
 /// No test needs more steps than this to drain an engine.
 const DRAIN_STEPS_MAX: usize = 20_000;
@@ -31,8 +31,7 @@ pub struct Setup {
     pub overlap: bool,
     pub drafter_config: Option<FakeDrafterConfig>,
     pub tiers: Option<FakeTiers>,
-    /// Its pairs connect, but nothing that they send arrives.
-    pub loses_sends: bool,
+    pub wire_fault: Option<WireFault>,
 }
 
 impl Setup {
@@ -46,7 +45,7 @@ impl Setup {
             overlap: false,
             drafter_config: None,
             tiers: None,
-            loses_sends: false,
+            wire_fault: None,
         }
     }
 

@@ -5,18 +5,19 @@ mod copier;
 mod disk;
 mod folder;
 mod host;
+mod loads;
 
-use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use anyhow::{Context, Result};
-use baton_core::{PageHash, Tier, TierConfig};
-use baton_engine::{Engine, PageLayout};
+use baton_core::{BlockPages, PageHash, Tier, TierConfig};
+use baton_engine::{Engine, PageLayout, PageStore};
 
-use self::copier::Threads;
-use self::disk::Disk;
-use self::host::Host;
+use self::copier::{Threads, TierThreads};
+use self::disk::{Disk, DiskTier};
+pub use self::host::HostBudget;
+use self::host::{Growth, Host};
 
 /// A save ends at about this size. The step loop starts one a step, so the host's must hold what a
 /// step prefills. The disk's waits in memory until it is written.
@@ -32,25 +33,37 @@ pub struct TierSettings {
     pub disk_bytes: Option<u64>,
 }
 
-impl TierSettings {
-    pub fn is_off(&self) -> bool {
-        self.host_bytes == 0 && self.folder.is_none()
-    }
-}
+/// Writes blocks that have been found into their pages of the pool.
+type Import<'a> = Box<dyn FnOnce() -> Result<()> + 'a>;
 
-/// One tier's bytes.
+/// One tier's bytes, and their way to and from the pool.
 trait BlockStore: Send + Sync {
-    fn put(&self, name: PageHash, bytes: Vec<u8>) -> io::Result<()>;
+    fn load_threads(&self) -> usize;
 
-    /// Fails unless the block is exactly as it was put, and of `len` bytes.
-    fn get(&self, name: PageHash, len: usize) -> io::Result<Arc<Vec<u8>>>;
+    /// Blocks are loaded together until they have this many pages.
+    fn piece_pages(&self) -> usize;
 
-    fn delete(&self, name: PageHash);
+    /// Does a [`CopyJob::Save`](baton_core::CopyJob::Save), and calls `exported` once it reads the
+    /// pool no more. Returns how many of `blocks` are stored, and why the next is not.
+    fn save(
+        &self,
+        evicted: Vec<PageHash>,
+        blocks: &[BlockPages],
+        exported: &dyn Fn(),
+    ) -> (usize, Result<()>);
+
+    /// The part of a load that may hang. It leaves the pool alone.
+    fn find<'a>(&'a self, blocks: &'a [BlockPages]) -> Result<Import<'a>>;
 }
 
 /// `engine` with its part of the tiers, as one of the process's `ranks`.
-pub fn attach(engine: Engine, settings: &TierSettings, ranks: usize) -> Result<Engine> {
-    if settings.is_off() {
+pub fn attach(
+    engine: Engine,
+    settings: &TierSettings,
+    budget: HostBudget,
+    ranks: usize,
+) -> Result<Engine> {
+    if budget.bytes == 0 && settings.folder.is_none() {
         return Ok(engine);
     }
     let info = engine.info();
@@ -62,17 +75,22 @@ pub fn attach(engine: Engine, settings: &TierSettings, ranks: usize) -> Result<E
         batch_pages: save_bytes / page_bytes,
         blocks,
     };
-    let mut tiers: Vec<(_, Arc<dyn BlockStore>)> = Vec::new();
-    if settings.host_bytes > 0 {
-        let config = config(Tier::Host, settings.host_bytes, HOST_SAVE_BYTES, Vec::new());
-        tiers.push((config, Arc::new(Host::default())));
+    let (mut tiers, mut growth, (sender, events)) = (Vec::new(), None, mpsc::channel());
+    if budget.bytes > 0 {
+        let config = config(Tier::Host, budget.bytes, HOST_SAVE_BYTES, Vec::new());
+        let host = Arc::new(Host::new(pool.clone()));
+        let ahead = config.batch_pages.min(info.executor.kv_pages.into()) as usize;
+        let limit = config.capacity as usize;
+        growth = Some(Growth::new(host.clone(), budget, sender.clone(), limit, ahead).start()?);
+        tiers.push((config, TierThreads::start(Tier::Host, host, sender.clone())?));
     }
     if let Some(folder) = &settings.folder {
         let owner = owner(&info.numerics_class, pool.layout());
         let (disk, found) = Disk::open(folder, &owner, page_bytes)
             .with_context(|| format!("cannot use --kv-offloading-dir {}", folder.display()))?;
         let bytes = settings.disk_bytes.unwrap_or(found.room_bytes / 2);
-        tiers.push((config(Tier::Disk, bytes, DISK_SAVE_BYTES, found.blocks), Arc::new(disk)));
+        let threads = TierThreads::start(Tier::Disk, Arc::new(DiskTier::new(disk, pool)?), sender)?;
+        tiers.push((config(Tier::Disk, bytes, DISK_SAVE_BYTES, found.blocks), threads));
     }
     for (TierConfig { tier, capacity, blocks, .. }, _) in &tiers {
         let tokens = info.groups.tokens_in(u32::try_from(*capacity).unwrap_or(u32::MAX));
@@ -83,12 +101,20 @@ pub fn attach(engine: Engine, settings: &TierSettings, ranks: usize) -> Result<E
             "offloading the KV cache"
         );
     }
-    let stores = tiers.iter().map(|(config, store)| (config.tier, store.clone()));
-    let threads = Threads::start(pool, stores)?;
-    Ok(engine.with_tiers(tiers.into_iter().map(|(config, _)| config).collect(), Box::new(threads)))
+    let (configs, threads) = tiers.into_iter().unzip();
+    Ok(engine.with_tiers(configs, Box::new(Threads::new(threads, events, growth))))
 }
 
 /// Says whose blocks a folder has. Another release may lay a page out differently.
 fn owner(numerics_class: &str, PageLayout { planes, plane_bytes }: PageLayout) -> String {
     format!("baton {}\n{numerics_class}\n{planes} x {plane_bytes}\n", env!("CARGO_PKG_VERSION"))
+}
+
+/// At least one.
+fn pages_in(bytes: usize, pool: &dyn PageStore) -> usize {
+    (bytes / pool.layout().page_bytes()).max(1)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

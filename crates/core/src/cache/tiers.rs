@@ -1,7 +1,7 @@
 //! What host memory and disk keep of the prefix cache, after the device has evicted it.
 //!
-//! A tier is written through: a block is saved soon after it becomes worth keeping, while the pool
-//! still has it. A tier evicts in the order in which the pool does, only later.
+//! A block is saved while the pool still has it, so that no request waits for an eviction. A tier
+//! evicts in the order in which the pool does, only later.
 
 use std::mem;
 
@@ -55,6 +55,7 @@ pub(crate) struct TierIndex {
     pub tier: Tier,
     pub stats: TierStats,
     pub batch_pages: u64,
+    pub is_paused: bool,
     /// The pages of each block.
     stored: LruCache<PageHash, u32>,
     /// The blocks of the pool that it should have and lacks, in the order in which they were offered.
@@ -70,7 +71,8 @@ impl TierIndex {
         let mut index = Self {
             tier,
             stats: TierStats { capacity, ..TierStats::default() },
-            batch_pages: batch_pages.min(capacity),
+            batch_pages,
+            is_paused: false,
             stored: LruCache::unbounded(),
             unsaved: LruCache::unbounded(),
             evicted: Vec::new(),
@@ -84,6 +86,20 @@ impl TierIndex {
 
     pub fn has(&self, name: &PageHash) -> bool {
         self.stored.contains(name)
+    }
+
+    pub fn can_supply(&self, name: &PageHash) -> bool {
+        !self.is_paused && self.has(name)
+    }
+
+    /// A block is saved once the pool would hand out fewer pages than this before it. So half of the
+    /// host tier is for what has left the pool, however large that is. The disk takes every block at
+    /// once, to have it after a restart.
+    pub fn lead(&self) -> u64 {
+        match self.tier {
+            Tier::Host => self.stats.capacity / 2,
+            Tier::Disk => u64::MAX,
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &PageHash> {
@@ -101,6 +117,11 @@ impl TierIndex {
         if !self.touch(&name) && !self.unsaved.contains(&name) && fits {
             self.unsaved.put(name, ());
         }
+    }
+
+    /// The pool will keep the block for long, so the tier's copy is the first to go.
+    pub fn demote(&mut self, name: &PageHash) {
+        self.stored.demote(name);
     }
 
     pub fn next_unsaved(&self) -> Option<PageHash> {

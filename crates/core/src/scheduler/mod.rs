@@ -169,7 +169,7 @@ impl DecodeFirstScheduler {
             && self.in_flight.is_empty()
             && self.outputs.is_empty()
             && !self.holds.has_news()
-            && self.copies.is_empty()
+            && !self.awaits_copies()
     }
 
     /// Everything that is cached, by [`PageHash::prefix_in_kind`](crate::PageHash::prefix_in_kind).
@@ -280,9 +280,9 @@ impl DecodeFirstScheduler {
     }
 
     /// Forgets every request, step in flight and page of the pool. Counters, holds and tiers go on.
-    /// No copy may be under way.
+    /// No copy may be awaited.
     pub fn clear(&mut self) {
-        assert!(self.copies.is_empty(), "a copy still uses the pool");
+        assert!(!self.awaits_copies(), "a copy still uses the pool");
         self.holds = std::mem::take(&mut self.holds).into_orphans(&self.pool);
         self.pool.clear();
         self.pool.claim(self.holds.orphaned());

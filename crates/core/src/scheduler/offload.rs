@@ -1,7 +1,8 @@
 //! Saves blocks to the tiers, and loads them for the sequences that resume from there.
 //!
 //! A sequence that needs a load takes its slot and pages as any other does, but gets no row until
-//! they are filled. If a load fails, the tier forgets that block and the sequence starts over.
+//! they are filled. If a load fails, the tier forgets that block and the sequence starts over. It also
+//! starts over, without that tier, if the tier is paused for being slow.
 //! A copy pins its blocks itself, so the sequence may be cancelled or preempted at any time.
 
 use std::collections::{BTreeMap, HashMap};
@@ -39,10 +40,6 @@ pub(super) struct Copies {
 }
 
 impl Copies {
-    pub fn is_empty(&self) -> bool {
-        self.saves.is_empty() && self.loads.is_empty()
-    }
-
     pub fn pinned(&self) -> impl Iterator<Item = PageId> {
         self.saves.values().flat_map(|save| &save.pinned).chain(self.loads.keys()).copied()
     }
@@ -62,9 +59,12 @@ impl DecodeFirstScheduler {
         self.pool.add_tier(config);
     }
 
-    /// Whether any job has yet to be answered.
+    /// Whether an answer to some job is due.
     pub fn awaits_copies(&self) -> bool {
-        !self.copies.is_empty()
+        let is_due = |(&tier, save): (_, &Save)| {
+            !save.pinned.is_empty() || self.pool.tier(tier).is_some_and(|index| !index.is_paused)
+        };
+        !self.copies.loads.is_empty() || self.copies.saves.iter().any(is_due)
     }
 
     /// The loads that the sequences admitted since the last call need.
@@ -73,13 +73,22 @@ impl DecodeFirstScheduler {
     }
 
     pub(super) fn begin_loads(&mut self, slot: SlotId, blocks: Vec<Unloaded>) {
-        let (id, admission) = (self.slots[slot].id, self.slots[slot].admission);
+        let sequence = &mut self.slots[slot];
+        let (id, admission, count) = (sequence.id, sequence.admission, blocks.len() as u64);
+        let hit = &sequence.request.tokens[..sequence.launched as usize];
+        let in_pool = sequence.tables.tokens_in_pool(&self.pool, &self.groups, hit);
+        let spared = u64::from(sequence.launched - in_pool);
+        let mut by_tier = BTreeMap::<Tier, Vec<_>>::new();
         for unloaded @ Unloaded { name, block, .. } in blocks {
             let tier = self.pool.quickest_tier(&name).expect("the hit counted on it");
             self.pool.share(block);
             self.copies.loads.insert(block, Load { tier, unloaded, id, admission });
-            let block = BlockPages { name, pages: self.pool.pages(block).collect() };
-            self.copies.unstarted_loads.push(CopyJob::Load { tier, block });
+            let pages = self.pool.pages(block).collect();
+            by_tier.entry(tier).or_default().push(BlockPages { name, pages });
+        }
+        for (tier, blocks) in by_tier {
+            let tokens = (spared * blocks.len() as u64 / count) as u32;
+            self.copies.unstarted_loads.push(CopyJob::Load { tier, blocks, tokens });
         }
     }
 
@@ -120,6 +129,12 @@ impl DecodeFirstScheduler {
             }
             CopyEvent::Saved { tier, blocks, is_full } => self.finish_save(tier, blocks, is_full),
             CopyEvent::Loaded { block, is_whole } => self.finish_load(block, is_whole),
+            CopyEvent::Resized { tier, capacity } => {
+                let index = self.pool.tier_mut(tier);
+                index.stats.capacity = capacity;
+                index.make_room(0);
+            }
+            CopyEvent::Paused { tier, is_paused } => self.pool.tier_mut(tier).is_paused = is_paused,
         }
     }
 
@@ -139,6 +154,8 @@ impl DecodeFirstScheduler {
         }
         // The start of a prefix is evicted last.
         stored.iter().rev().for_each(|&(name, pages)| index.insert(name, pages));
+        // It may have been resized meanwhile.
+        index.make_room(0);
         index.stats.saved += pages(stored);
         index.stats.failed += pages(failed);
     }
@@ -152,7 +169,7 @@ impl DecodeFirstScheduler {
             index.stats.loaded += pages;
             self.pool.publish(block, name, Reuse::Likely);
             self.holds.pin_exports(&mut self.pool);
-        } else {
+        } else if !index.is_paused {
             index.stats.failed += pages;
             index.evict(name);
         }

@@ -6,7 +6,7 @@ use std::{sync::Arc, thread, time::Duration};
 use baton_core::{PageId, Placement};
 use baton_engine::{Abort, DeviceError, DevicePair, Pairing, Side};
 
-use super::{Pages, Store, strided::Direction};
+use super::{Checksum, Pages, Store, strided::Direction};
 use crate::{
     collective::{self, Communicator},
     runtime::{Buffer, Stream},
@@ -22,6 +22,8 @@ struct Pair {
     communicator: Arc<Communicator>,
     stream: Stream,
     staging: Buffer,
+    checksum: Checksum,
+    sum: Buffer,
     /// In pages.
     capacity: usize,
     abort: Abort,
@@ -44,6 +46,7 @@ impl Pairing for Store {
         self.gpu.bind()?;
         let stream = Stream::new(&self.gpu)?;
         let staging = Buffer::zeroed(&stream, capacity * self.pages.layout.page_bytes())?;
+        let (checksum, sum) = (self.checksum.clone(), Buffer::new(&self.gpu, size_of::<u64>())?);
         let rank = if side == Side::Sender { SENDER } else { RECEIVER };
         let placement = Placement { rank, size: 2, expert_parallel: false };
         let communicator = Arc::new(Communicator::connect(&self.gpu, placement, id)?);
@@ -51,7 +54,8 @@ impl Pairing for Store {
         abort.on_fire(move || to_abort.abort());
 
         let (pages, abort) = (self.pages.clone(), abort.clone());
-        let pair = Pair { pages, side, communicator, stream, staging, capacity, abort };
+        let pair =
+            Pair { pages, side, communicator, stream, staging, checksum, sum, capacity, abort };
         // NCCL makes its connections on their first use.
         pair.exchange(capacity)?;
         Ok(Box::new(pair))
@@ -75,15 +79,15 @@ impl Pair {
     }
 
     fn stage(&self, pages: &[PageId], direction: Direction) -> Result<(), DeviceError> {
+        let places = self.pages.end_to_end(pages, self.staging.address());
         // SAFETY: `transfer` has checked that the pages fit, and the stream is waited for either way.
-        let started =
-            unsafe { self.pages.copy(&self.stream, pages, self.staging.address(), direction) };
+        let started = unsafe { self.pages.copy(&self.stream, places, direction) };
         Ok(self.stream.wait().and(started)?)
     }
 }
 
 impl DevicePair for Pair {
-    fn transfer(&mut self, pages: &[PageId]) -> Result<(), DeviceError> {
+    fn transfer(&mut self, pages: &[PageId]) -> Result<u64, DeviceError> {
         assert!(pages.len() <= self.capacity, "the pages do not fit the staging buffer");
         self.abort.check()?;
         self.stream.gpu().bind()?;
@@ -94,6 +98,7 @@ impl DevicePair for Pair {
         if self.side == Side::Receiver {
             self.stage(pages, Direction::In)?;
         }
-        Ok(())
+        let bytes = pages.len() * self.pages.layout.page_bytes();
+        Ok(self.checksum.of(&self.stream, &self.staging, bytes, &self.sum)?)
     }
 }

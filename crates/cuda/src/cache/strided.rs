@@ -1,6 +1,6 @@
 //! Copies between the pool, where a page is spread over the planes, and memory that has it in one piece.
 
-use std::{ptr, sync::Arc};
+use std::{mem, ptr, sync::Arc};
 
 use baton_core::PageId;
 use baton_engine::PageLayout;
@@ -35,36 +35,76 @@ impl Pages {
         Self { buffer: pool.buffer.clone(), count: pool.pages, layout }
     }
 
-    /// Starts copying `pages` out to `packed`, end to end, or in from there.
+    /// Gives each page its place in memory that has them all from `start` on.
+    pub fn end_to_end(
+        &self,
+        pages: &[PageId],
+        start: Address,
+    ) -> impl Iterator<Item = (PageId, Address)> {
+        let offsets = (0..).step_by(self.layout.page_bytes());
+        pages.iter().zip(offsets).map(move |(&page, offset)| (page, start.offset(offset)))
+    }
+
+    /// Starts copying each page out to its address, or in from there.
     ///
     /// # Safety
-    /// `packed` is pinned or device memory with room for the pages. Until the stream has passed the
-    /// copies, it and `self` stay alive, and the host leaves it alone.
+    /// Each address has room for a page. Until the stream has passed the copies, that memory and
+    /// `self` stay alive, and the host leaves it alone.
     pub unsafe fn copy(
         &self,
         stream: &Stream,
-        pages: &[PageId],
-        packed: Address,
+        places: impl Iterator<Item = (PageId, Address)>,
         direction: Direction,
     ) -> Result<()> {
-        assert!(pages.iter().all(|page| (page.0 as usize) < self.count), "beyond the KV pool");
         let PageLayout { planes, plane_bytes: width } = self.layout;
         let stride = self.count * width;
-        let (height, pitch) = if stride <= PITCH_MAX { (planes, stride) } else { (1, width) };
-        for (at, page) in pages.iter().enumerate() {
-            for plane in (0..planes).step_by(height) {
-                let spread = self.buffer.address().offset(plane * stride + page.0 as usize * width);
-                let sides =
-                    [(spread, pitch), (packed.offset((at * planes + plane) * width), width)];
-                let [from, to] =
-                    if direction == Direction::Out { sides } else { [sides[1], sides[0]] };
-                // SAFETY: the rows are within the pool, as checked, and within `packed`, as promised.
-                unsafe { sys::cuMemcpy2DAsync_v2(&rows(from, to, width, height), stream.raw()) }
+        let sides = places.map(|(PageId(page), packed)| {
+            assert!((page as usize) < self.count, "beyond the KV pool");
+            let spread = (self.buffer.address().offset(page as usize * width), stride);
+            match direction {
+                Direction::Out => [spread, (packed, width)],
+                Direction::In => [(packed, width), spread],
+            }
+        });
+        if stride <= PITCH_MAX {
+            for [from, to] in sides {
+                // SAFETY: the rows are within the pool, as checked, and within a page, as promised.
+                unsafe { sys::cuMemcpy2DAsync_v2(&rows(from, to, width, planes), stream.raw()) }
                     .result()?;
             }
+            return Ok(());
         }
-        Ok(())
+        let row = |sides: [(Address, usize); 2], plane: usize| -> (u64, u64) {
+            sides.map(|(start, pitch)| start.offset(plane * pitch).raw()).into()
+        };
+        let rows = sides.flat_map(|sides| (0..planes).map(move |plane| row(sides, plane)));
+        // SAFETY: as above.
+        unsafe { copy_batch(stream, rows.unzip(), width) }
     }
+}
+
+/// Starts a copy of `width` bytes between each pair of addresses. A call for each would take longer
+/// than the copies do.
+///
+/// # Safety
+/// The memory is as [`Pages::copy`] needs it.
+unsafe fn copy_batch(
+    stream: &Stream,
+    (mut from, mut to): (Vec<u64>, Vec<u64>),
+    width: usize,
+) -> Result<()> {
+    let mut sizes = vec![width; from.len()];
+    // SAFETY: all zeros are valid attributes, which give no hints.
+    let mut attributes: sys::CUmemcpyAttributes = unsafe { mem::zeroed() };
+    attributes.srcAccessOrder = sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    attributes.flags = sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32;
+    let (count, from, to) = (from.len(), from.as_mut_ptr(), to.as_mut_ptr());
+    let (sizes, stream) = (sizes.as_mut_ptr(), stream.raw());
+    // SAFETY: the three lists have `count` entries, and the driver reads them before it returns.
+    let status = unsafe {
+        sys::cuMemcpyBatchAsync_v2(to, from, sizes, count, &mut attributes, &mut 0, 1, stream)
+    };
+    Ok(status.result()?)
 }
 
 /// Each side is an address, of the host's or the device's, and a pitch.
@@ -79,14 +119,14 @@ fn rows(
         srcY: 0,
         srcMemoryType: CU_MEMORYTYPE_UNIFIED,
         srcHost: ptr::null(),
-        srcDevice: from.0.as_ptr() as u64,
+        srcDevice: from.0.raw(),
         srcArray: ptr::null_mut(),
         srcPitch: from.1,
         dstXInBytes: 0,
         dstY: 0,
         dstMemoryType: CU_MEMORYTYPE_UNIFIED,
         dstHost: ptr::null_mut(),
-        dstDevice: to.0.as_ptr() as u64,
+        dstDevice: to.0.raw(),
         dstArray: ptr::null_mut(),
         dstPitch: to.1,
         WidthInBytes: width,

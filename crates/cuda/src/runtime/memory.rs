@@ -19,7 +19,12 @@ impl Address {
         Self(NonZeroU64::new(raw).expect("the driver allocates nothing at null"))
     }
 
-    fn raw(self) -> u64 {
+    /// With unified addressing, which every supported GPU has, it is the host's own pointer.
+    pub fn of_host(pointer: *const u8) -> Self {
+        Self::new(pointer as u64)
+    }
+
+    pub fn raw(self) -> u64 {
         self.0.get()
     }
 
@@ -153,9 +158,8 @@ impl Pinned {
         Ok(Self { gpu: gpu.clone(), start, words })
     }
 
-    /// With unified addressing, which every supported GPU has, this is the host's own pointer.
     pub fn address(&self) -> Address {
-        Address::new(self.start.as_ptr() as u64)
+        Address::of_host(self.start.as_ptr().cast())
     }
 
     pub fn words(&self) -> &[u32] {

@@ -92,7 +92,7 @@ impl Gpu {
 
     /// Runs a destructor's driver call. It can only fail once the device has, which the call that
     /// met the failure has reported.
-    fn release<T>(&self, call: impl FnOnce() -> T) {
+    pub fn release<T>(&self, call: impl FnOnce() -> T) {
         if self.bind().is_ok() {
             call();
         }

@@ -52,6 +52,7 @@ fn run(
         shared.review(engine);
         let report = engine.step()?;
         let step = timer.after_turn(engine, &report, began.elapsed());
+        step.into_iter().for_each(|step| engine.observe_step(step));
         shared.lock().record(engine, &report, step);
         // The requests that were paused for the one that has just ended must not sleep with the loop.
         if engine.scheduler().is_idle() {

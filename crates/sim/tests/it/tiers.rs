@@ -45,6 +45,16 @@ fn a_tier_evicts_what_was_used_longest_ago() {
 }
 
 #[test]
+fn a_host_tier_that_is_smaller_than_the_pool_adds_to_it() {
+    // The pool holds ten prompts, and half of the tier two.
+    let mut rig = Rig::new(&Setup { kv_pages: 256, ..with_tiers(FakeTiers::host(110)) });
+    ask(&mut rig, "ABCDEFG");
+    assert_eq!(stats(&rig)[0].saved, 0);
+    ask(&mut rig, "HIJKL");
+    assert_eq!(ask(&mut rig, "ABCDEFGHIJKL"), [400; 12]);
+}
+
+#[test]
 fn what_the_host_has_evicted_comes_from_the_disk_and_is_on_the_host_again() {
     let mut rig = Rig::new(&with_tiers(FakeTiers { capacities: [50, 500], ..FakeTiers::host(50) }));
     assert_eq!(ask(&mut rig, "ABCDA").last(), Some(&400));

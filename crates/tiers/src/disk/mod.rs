@@ -4,15 +4,16 @@
 //! 64-bit XXH3, little-endian and seeded by the name. Nothing is synced: a file that a crash has torn
 //! has the wrong length or checksum, like any other that is damaged.
 
+mod tier;
+
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use baton_core::PageHash;
 use twox_hash::XxHash3_64;
 
-use crate::BlockStore;
+pub(crate) use self::tier::DiskTier;
 use crate::folder::{Folder, private};
 
 const CHECKSUM_BYTES: usize = size_of::<u64>();
@@ -62,20 +63,15 @@ impl Disk {
     fn path(&self, name: PageHash) -> PathBuf {
         self.folder.path.join(blake3::Hash::from(name.0).to_hex().as_str())
     }
-}
 
-fn checksum(name: PageHash, bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
-    XxHash3_64::oneshot_with_seed(name.prefix(), bytes).to_le_bytes()
-}
-
-impl BlockStore for Disk {
-    fn put(&self, name: PageHash, bytes: Vec<u8>) -> io::Result<()> {
+    fn put(&self, name: PageHash, bytes: &[u8]) -> io::Result<()> {
         let mut file = private().write(true).truncate(true).open(self.path(name))?;
-        let written = file.write_all(&bytes).and_then(|()| file.write_all(&checksum(name, &bytes)));
+        let written = file.write_all(bytes).and_then(|()| file.write_all(&checksum(name, bytes)));
         written.inspect_err(|_| self.delete(name))
     }
 
-    fn get(&self, name: PageHash, len: usize) -> io::Result<Arc<Vec<u8>>> {
+    /// Fails unless the block is exactly as it was put, and of `len` bytes.
+    fn get(&self, name: PageHash, len: usize) -> io::Result<Vec<u8>> {
         let (mut bytes, mut stored) = (vec![0; len], [0; CHECKSUM_BYTES]);
         let mut file = File::open(self.path(name))?;
         file.read_exact(&mut bytes)?;
@@ -83,13 +79,17 @@ impl BlockStore for Disk {
         if stored != checksum(name, &bytes) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "its checksum is wrong"));
         }
-        Ok(Arc::new(bytes))
+        Ok(bytes)
     }
 
     /// A file that cannot be deleted is counted again at the next start.
     fn delete(&self, name: PageHash) {
         fs::remove_file(self.path(name)).ok();
     }
+}
+
+fn checksum(name: PageHash, bytes: &[u8]) -> [u8; CHECKSUM_BYTES] {
+    XxHash3_64::oneshot_with_seed(name.prefix(), bytes).to_le_bytes()
 }
 
 #[cfg(test)]

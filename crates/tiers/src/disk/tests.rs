@@ -21,12 +21,12 @@ fn pages(count: usize) -> Vec<u8> {
 fn a_block_survives_a_restart_and_only_its_user_can_reach_it() {
     let parent = tempdir().unwrap();
     let parent = parent.path().join("made/on/demand");
-    open(&parent, "a").0.put(FIRST, pages(3)).unwrap();
+    open(&parent, "a").0.put(FIRST, &pages(3)).unwrap();
     fs::set_permissions(parent.join("baton-kv-0"), PermissionsExt::from_mode(0o777)).unwrap();
 
     let (disk, blocks) = open(&parent, "a");
     assert_eq!(blocks, [(FIRST, 3)]);
-    assert_eq!(*disk.get(FIRST, 3 * PAGE).unwrap(), pages(3));
+    assert_eq!(disk.get(FIRST, 3 * PAGE).unwrap(), pages(3));
     let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!(
         [&parent, &disk.folder.path, &disk.path(FIRST)].map(|it| mode(it)),
@@ -38,7 +38,7 @@ fn a_block_survives_a_restart_and_only_its_user_can_reach_it() {
 fn a_damaged_block_is_a_miss() {
     let parent = tempdir().unwrap();
     let (disk, _) = open(parent.path(), "a");
-    [FIRST, SECOND].into_iter().for_each(|name| disk.put(name, pages(2)).unwrap());
+    [FIRST, SECOND].into_iter().for_each(|name| disk.put(name, &pages(2)).unwrap());
     let whole = fs::read(disk.path(FIRST)).unwrap();
     let flipped = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
     let damaged = [
@@ -72,7 +72,7 @@ fn a_write_to_a_full_disk_leaves_no_file() {
     let parent = tempdir().unwrap();
     let (disk, _) = open(parent.path(), "a");
     symlink("/dev/full", disk.path(FIRST)).unwrap();
-    assert_eq!(disk.put(FIRST, pages(1)).unwrap_err().kind(), io::ErrorKind::StorageFull);
+    assert_eq!(disk.put(FIRST, &pages(1)).unwrap_err().kind(), io::ErrorKind::StorageFull);
     assert!(disk.path(FIRST).symlink_metadata().is_err());
 }
 
@@ -81,7 +81,7 @@ fn engines_that_share_a_folder_find_their_own_blocks_and_leave_no_folder_unused(
     let parent = tempdir().unwrap();
     let running = [("a", FIRST), ("b", SECOND)].map(|(owner, name)| {
         let (disk, _) = open(parent.path(), owner);
-        disk.put(name, pages(1)).unwrap();
+        disk.put(name, &pages(1)).unwrap();
         disk
     });
     drop(running);
@@ -96,7 +96,7 @@ fn engines_that_share_a_folder_find_their_own_blocks_and_leave_no_folder_unused(
 fn a_link_in_place_of_a_folder_is_not_followed() {
     let (parent, elsewhere) = (tempdir().unwrap(), tempdir().unwrap());
     symlink(elsewhere.path(), parent.path().join("baton-kv-0")).unwrap();
-    open(parent.path(), "a").0.put(FIRST, pages(1)).unwrap();
+    open(parent.path(), "a").0.put(FIRST, &pages(1)).unwrap();
     assert_eq!(fs::read_dir(elsewhere.path()).unwrap().count(), 0);
 }
 

@@ -14,7 +14,7 @@ use super::{Failure, in_time};
 /// NCCL loads its kernels and probes the network before it connects.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Done = oneshot::Sender<Result<(), DeviceError>>;
+type Done = oneshot::Sender<Result<u64, DeviceError>>;
 
 /// Dropping it aborts the pair. Pages that are on their way stay held until that has taken effect.
 pub(super) struct Pair {
@@ -47,8 +47,8 @@ impl Pair {
         Ok(pair)
     }
 
-    /// After an error the two ends may be out of step, so the pair must be dropped.
-    pub async fn transfer(&mut self, held: HeldPages) -> Result<(), Failure> {
+    /// Returns the checksum. After an error the two ends may be out of step, so the pair must be dropped.
+    pub async fn transfer(&mut self, held: HeldPages) -> Result<u64, Failure> {
         let (done, outcome) = oneshot::channel();
         self.transfers.try_send((held, done)).map_err(|_| gone())?;
         Ok(in_time(outcome).await?.map_err(|_| gone())??)

@@ -3,7 +3,7 @@
 use baton_cluster::members::{Member, Role};
 use baton_proto::link::Terms;
 use baton_proto::v1::GatewayFrame;
-use baton_sim::{Setup, expected};
+use baton_sim::{Setup, WireFault, expected};
 use baton_worker::{HandOffConfig, KvTransport};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::registry::Registry;
@@ -113,7 +113,16 @@ async fn auto_uses_grpc_until_a_pair_is_up() {
 
 #[tokio::test]
 async fn auto_goes_back_to_grpc_after_a_pair_has_hung() {
-    let setup = Setup { loses_sends: true, ..Setup::new(512) };
+    check_falls_back_once(WireFault::Lost).await;
+}
+
+#[tokio::test]
+async fn pages_that_a_pair_has_changed_are_computed_again() {
+    check_falls_back_once(WireFault::Changed).await;
+}
+
+async fn check_falls_back_once(fault: WireFault) {
+    let setup = Setup { wire_fault: Some(fault), ..Setup::new(512) };
     let mut pools = Pools::with(setup, KvTransport::Auto, KvTransport::Auto).await;
     while pools.counts()[0] == 0 {
         pools.run().await;

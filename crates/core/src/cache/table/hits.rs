@@ -38,7 +38,17 @@ impl PageTables {
         groups: &CacheGroups,
         reusable: &[TokenId],
     ) -> u32 {
-        (self.hit(groups, reusable, |name| pool.has(name)).blocks * PAGE_TOKENS) as u32
+        (self.hit(groups, reusable, |name| pool.can_supply(name)).blocks * PAGE_TOKENS) as u32
+    }
+
+    /// Those that it would take if there were no tiers.
+    pub fn tokens_in_pool(
+        &mut self,
+        pool: &KvPool,
+        groups: &CacheGroups,
+        reusable: &[TokenId],
+    ) -> u32 {
+        (self.hit(groups, reusable, |name| pool.find(name).is_some()).blocks * PAGE_TOKENS) as u32
     }
 
     fn hit(
@@ -102,11 +112,11 @@ impl PageTables {
         reusable: &[TokenId],
         blocks: usize,
     ) -> bool {
-        let now = self.hit(groups, reusable, |name| pool.find(name).is_some()).blocks;
+        let now = self.tokens_in_pool(pool, groups, reusable) as usize / PAGE_TOKENS;
         let is_worth = self.state.as_ref().is_none_or(|state| state.is_worth_keeping(now, blocks));
         is_worth
             && blocks > now
-            && blocks >= self.hit(groups, reusable, |name| pool.has(name)).blocks
+            && blocks >= self.hit(groups, reusable, |name| pool.can_supply(name)).blocks
     }
 
     /// Takes the pages for a prefill to `positions`, from the cache as far as it has the first
@@ -120,7 +130,7 @@ impl PageTables {
         positions: u32,
         headroom: usize,
     ) -> Option<Acquired> {
-        let hit = self.hit(groups, &tokens[..reusable], |name| pool.has(name));
+        let hit = self.hit(groups, &tokens[..reusable], |name| pool.can_supply(name));
         let resumed =
             self.state.as_ref().and_then(|_| snapshot(&mut self.chain, tokens, hit.blocks));
         let mut names_in = |set: GroupSet| -> Vec<_> {

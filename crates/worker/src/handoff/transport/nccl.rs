@@ -140,9 +140,12 @@ impl Receiver {
             event => expect(event, pair_event::Kind::Sending(range))?,
         }
         let confirmed = async {
-            expect(in_time(next(&mut self.events)).await??, pair_event::Kind::Sent(range))
+            let event = in_time(self.events.message()).await??.unwrap_or_default();
+            expect(event.kind.ok_or_else(dissolved)?, pair_event::Kind::Sent(range))?;
+            Ok(event.checksum)
         };
-        tokio::try_join!(self.pair.transfer(into), confirmed).map(|_| Ok(()))
+        let (received, sent) = tokio::try_join!(self.pair.transfer(into), confirmed)?;
+        if received == sent { Ok(Ok(())) } else { Err(Failure::Corrupt) }
     }
 }
 
@@ -186,7 +189,8 @@ pub(in crate::handoff) async fn serve_pair(
     mut commands: Streaming<v1::PairCommand>,
     replies: Replies<v1::PairEvent>,
 ) -> Result<Infallible, Status> {
-    let (local, reply) = (&exports.local, |kind| replies.send(v1::PairEvent { kind: Some(kind) }));
+    let local = &exports.local;
+    let reply = |kind| replies.send(v1::PairEvent { kind: Some(kind), checksum: 0 });
     let first = in_time(commands.message()).await??.and_then(|command| command.kind);
     let Some(pair_command::Kind::Open(open)) = first else {
         return Err(Status::invalid_argument("a pair must start with an open command"));
@@ -212,8 +216,9 @@ pub(in crate::handoff) async fn serve_pair(
         match exports.lend(range, pages) {
             Ok(held) => {
                 reply(pair_event::Kind::Sending(range)).await?;
-                pair.transfer(held).await?;
-                reply(pair_event::Kind::Sent(range)).await?;
+                let checksum = pair.transfer(held).await?;
+                let kind = Some(pair_event::Kind::Sent(range));
+                replies.send(v1::PairEvent { kind, checksum }).await?;
             }
             Err(refusal) => reply(pair_event::Kind::Refused(refusal.message().into())).await?,
         }

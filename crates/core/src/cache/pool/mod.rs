@@ -3,12 +3,14 @@
 //! Pages are held, cached and evicted in [blocks](super::groups), and a block goes by the id of its
 //! first page. Taking, finding or giving back a block takes constant time for each of its pages.
 
+mod offload;
+
 use std::collections::{BTreeSet, HashMap};
 use std::{iter, mem};
 
 use super::lru::Lru;
 use super::tiers::TierIndex;
-use crate::{PageHash, PageId, Tier, TierConfig};
+use crate::{PageHash, PageId};
 
 /// Every page is in exactly one of three states.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +40,13 @@ pub struct PageChanges {
 pub(crate) enum Reuse {
     #[default]
     Unlikely,
+    /// The oldest of the likely ones, which the host tier has been offered. Only the pool says this.
+    Fading,
     Likely,
+}
+
+impl Reuse {
+    const ALL: [Self; 3] = [Self::Unlikely, Self::Fading, Self::Likely];
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,7 +74,7 @@ pub(crate) struct KvPool {
     next: Vec<Option<PageId>>,
     free: Vec<PageId>,
     /// By [`Reuse`].
-    evictable: [Evictable; 2],
+    evictable: [Evictable; Reuse::ALL.len()],
     cached: HashMap<PageHash, PageId>,
     /// Since the changes were last taken. A block can come and go in that time.
     published: Vec<PageId>,
@@ -81,7 +89,7 @@ impl KvPool {
             blocks: vec![Block::default(); pages as usize],
             next: vec![None; pages as usize],
             free: (0..pages).rev().map(PageId).collect(),
-            evictable: [(); 2].map(|()| Evictable { blocks: Lru::new(pages), pages: 0 }),
+            evictable: Reuse::ALL.map(|_| Evictable { blocks: Lru::new(pages), pages: 0 }),
             // Sized once, since growing a large table would delay a step.
             cached: HashMap::with_capacity(2 * pages as usize),
             published: Vec::new(),
@@ -105,12 +113,17 @@ impl KvPool {
 
     /// The pages that `allocate` can hand out.
     pub fn available(&self) -> usize {
-        self.expendable() + self.evictable[Reuse::Likely as usize].pages as usize
+        self.available_up_to(Reuse::Likely)
     }
 
     /// Those of them that it hands out before it evicts anything that is likely to be read again.
     pub fn expendable(&self) -> usize {
-        self.free.len() + self.evictable[Reuse::Unlikely as usize].pages as usize
+        self.available_up_to(Reuse::Unlikely)
+    }
+
+    fn available_up_to(&self, reuse: Reuse) -> usize {
+        let lists = self.evictable[..=reuse as usize].iter();
+        self.free.len() + lists.map(|list| list.pages as usize).sum::<usize>()
     }
 
     /// In the order of their groups.
@@ -146,6 +159,7 @@ impl KvPool {
     fn evict(&mut self) {
         let oldest = self.evictable.iter().find_map(|list| list.blocks.oldest_first().next());
         let id = oldest.expect("some block is evictable");
+        self.fade(id);
         self.unlist(id);
         let name = self.discard(id).name.expect("an evictable block is cached");
         self.cached.remove(&name);
@@ -153,6 +167,13 @@ impl KvPool {
         if !self.has(&name) {
             self.lost.push(name.prefix());
         }
+    }
+
+    fn list(&mut self, id: PageId) {
+        let block = &self.blocks[id.0 as usize];
+        let list = &mut self.evictable[block.reuse as usize];
+        list.blocks.push_newest(id);
+        list.pages += block.width;
     }
 
     /// Takes a block out of its list of evictable ones.
@@ -174,8 +195,13 @@ impl KvPool {
     }
 
     /// Whether the block is in the pool or in a tier.
-    pub fn has(&self, name: &PageHash) -> bool {
+    fn has(&self, name: &PageHash) -> bool {
         self.cached.contains_key(name) || self.tiers.iter().any(|tier| tier.has(name))
+    }
+
+    /// The same, but a paused tier does not count.
+    pub fn can_supply(&self, name: &PageHash) -> bool {
+        self.cached.contains_key(name) || self.tiers.iter().any(|tier| tier.can_supply(name))
     }
 
     pub fn holders(&self, id: PageId) -> u32 {
@@ -188,11 +214,16 @@ impl KvPool {
 
     /// Holds a block that `find` returned. What is read twice is likely to be read again.
     pub fn share(&mut self, id: PageId) {
+        self.pin(id);
+        self.blocks[id.0 as usize].reuse = Reuse::Likely;
+    }
+
+    /// Holds a block for a copy, which is no use of it.
+    pub fn pin(&mut self, id: PageId) {
         if !self.is_held(id) {
             self.unlist(id);
         }
-        let block = &mut self.blocks[id.0 as usize];
-        (block.holders, block.reuse) = (block.holders + 1, Reuse::Likely);
+        self.blocks[id.0 as usize].holders += 1;
     }
 
     /// The block counts as likely to be read again if any of its holders has said so.
@@ -203,16 +234,11 @@ impl KvPool {
         self.unpin(id);
     }
 
-    /// Releases a block that a copy held, which is no use of it.
     pub fn unpin(&mut self, id: PageId) {
         let block = &mut self.blocks[id.0 as usize];
         block.holders -= 1;
         match (block.holders, block.name) {
-            (0, Some(_)) => {
-                let list = &mut self.evictable[block.reuse as usize];
-                list.blocks.push_newest(id);
-                list.pages += block.width;
-            }
+            (0, Some(_)) => self.list(id),
             (0, None) => _ = self.discard(id),
             _ => {}
         }
@@ -277,7 +303,7 @@ impl KvPool {
             assert_eq!(pages, self.blocks[id.0 as usize].width, "the width of {id:?}");
             pages
         };
-        for (list, reuse) in self.evictable.iter().zip([Reuse::Unlikely, Reuse::Likely]) {
+        for (list, reuse) in self.evictable.iter().zip(Reuse::ALL) {
             let blocks = || list.blocks.oldest_first();
             assert_eq!(list.pages, blocks().map(&mut count_pages).sum::<u32>());
             let is_filed = |block: &Block| block.name.is_some() && block.reuse == reuse;
@@ -299,53 +325,5 @@ impl KvPool {
         assert!(uses.iter().all(|&uses| uses == 1), "pages are lost or used twice: {uses:?}");
         assert_eq!(self.cached.len(), self.names().count(), "stale cache entries");
         self.tiers.iter().for_each(|tier| tier.assert_consistent(|name| self.find(name).is_some()));
-    }
-}
-
-/// The tiers behind the pool.
-impl KvPool {
-    pub fn add_tier(&mut self, config: TierConfig) {
-        self.tiers.push(TierIndex::new(config));
-        self.tiers.sort_by_key(|index| index.tier);
-    }
-
-    pub fn tier(&self, tier: Tier) -> Option<&TierIndex> {
-        self.tiers.iter().find(|index| index.tier == tier)
-    }
-
-    pub fn tier_mut(&mut self, tier: Tier) -> &mut TierIndex {
-        self.tiers.iter_mut().find(|index| index.tier == tier).expect("the tier was added")
-    }
-
-    /// Where to load a block from. It counts as a use, so that no save evicts it meanwhile.
-    pub fn quickest_tier(&mut self, name: &PageHash) -> Option<Tier> {
-        self.tiers.iter_mut().find_map(|index| index.touch(name).then_some(index.tier))
-    }
-
-    fn offer_to_tiers(&mut self, id: PageId) {
-        if let Block { name: Some(name), reuse: Reuse::Likely, width, .. } =
-            self.blocks[id.0 as usize]
-        {
-            self.tiers.iter_mut().for_each(|tier| tier.offer(name, width));
-        }
-    }
-
-    /// Holds the next blocks that `tier` lacks, as far as `headroom` pages stay available.
-    pub fn pin_unsaved(&mut self, tier: Tier, headroom: usize) -> Vec<(PageHash, PageId)> {
-        let (pages_max, mut pages) = (self.tier_mut(tier).batch_pages, 0);
-        let mut pinned = Vec::new();
-        while let Some(name) = self.tier_mut(tier).next_unsaved() {
-            let id = self.find(&name).expect("an evicted block is withdrawn");
-            let width = self.blocks[id.0 as usize].width;
-            pages += u64::from(width);
-            let is_spare = self.is_held(id) || self.available() >= headroom + width as usize;
-            if !is_spare || (pages > pages_max && !pinned.is_empty()) {
-                break;
-            }
-            self.tier_mut(tier).withdraw(&name);
-            self.share(id);
-            pinned.push((name, id));
-        }
-        pinned
     }
 }
