@@ -38,7 +38,9 @@ async fn first_turns(server: &Server, reference: &Server) -> Vec<GenerateRequest
 /// Conversations come back from host memory, several at once.
 pub async fn check_host_tier(device: Device, model: &Path, flags: &str) {
     let reference = serve(device, model, &format!("--kv-cache-tokens 32K {UNCACHED}")).await;
-    let flags = format!("{} --kv-offloading-size 0.5 {flags}", cramped(&reference).await);
+    // A GPU has the tier by default.
+    let size = if device == Device::Cpu { "--kv-offloading-size 0.5" } else { "" };
+    let flags = format!("{} {size} {flags}", cramped(&reference).await);
     let server = serve(device, model, &flags).await;
 
     let next_turns = first_turns(&server, &reference).await;

@@ -9,10 +9,10 @@ const GIB: f64 = (1 << 30) as f64;
 
 #[derive(Debug, Args)]
 pub struct OffloadingArgs {
-    /// Host memory that keeps cached prefixes after the KV pool has evicted them
-    #[arg(long, default_value = "0", value_name = "GIB", value_parser = gibibytes)]
-    #[arg(help_heading = "KV cache")]
-    kv_offloading_size: u64,
+    /// Host memory that keeps cached prefixes after the KV pool has evicted them; 0 for none
+    /// [default: on a GPU, up to half of the memory limit]
+    #[arg(long, value_name = "GIB", value_parser = gibibytes, help_heading = "KV cache")]
+    kv_offloading_size: Option<u64>,
 
     /// A folder that keeps cached prefixes, across restarts too
     #[arg(long, value_name = "PATH", help_heading = "KV cache")]

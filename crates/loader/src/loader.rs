@@ -26,7 +26,7 @@ pub struct Loader {
 impl Loader {
     /// Chooses the devices. It needs no model, so a mistake is refused before any download.
     pub fn new(settings: EngineSettings, placements: &[Placement]) -> Result<Self> {
-        tiers::host_budget(&settings, SystemMemory::now())?;
+        tiers::check(&settings, SystemMemory::now())?;
         let devices = Device::choose(&settings, placements.len())?;
         Ok(Self { settings, ranks: devices.into_iter().zip(placements.iter().copied()).collect() })
     }
@@ -55,7 +55,9 @@ impl Loader {
         model.decoder.files.check_unchanged()?;
         draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
         // The weights may have taken the memory that the host tier counted on.
-        let host = tiers::host_budget(settings, SystemMemory::now())?;
+        let memory = SystemMemory::now();
+        tiers::check(settings, memory)?;
+        let host = tiers::host_budget(settings, device, self.ranks.len(), memory);
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),

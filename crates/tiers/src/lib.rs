@@ -24,10 +24,11 @@ use self::host::{Growth, Host};
 const HOST_SAVE_BYTES: u64 = 4 << 30;
 const DISK_SAVE_BYTES: u64 = 256 << 20;
 
-/// The tiers of one process. The default is none.
+/// What an operator has said of the tiers of one process.
 #[derive(Clone, Debug, Default)]
 pub struct TierSettings {
-    pub host_bytes: u64,
+    /// Unset, it follows from the device and the memory. [`HostBudget`] has the outcome.
+    pub host_bytes: Option<u64>,
     pub folder: Option<PathBuf>,
     /// Unset, half of the room that the folder has at the start.
     pub disk_bytes: Option<u64>,
