@@ -115,6 +115,7 @@ struct Reader {
 
     // For a warpgroup that reads an item alone, while the other passes it.
     DEVICE void give_back_for_both(u32 empty) const {
+        finish_shared_loads();
         __syncwarp();
         if (threadIdx.x % 32 < 2) barrier_arrive(empty);
     }

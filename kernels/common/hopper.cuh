@@ -20,6 +20,10 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
 // Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// An arrival at a barrier can overtake this thread's loads from shared memory, and the copy engine then overwrites
+// what they have yet to read. So a stage is given back only after this, or after a wgmma that used the loads.
+DEVICE void finish_shared_loads() { publish_shared(); }
+
 // Makes initialised barriers visible to the copy engine and to the cluster's other blocks.
 DEVICE void barrier_init_fence() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -62,6 +62,7 @@ DEVICE void sum_swapped_blocks(const Args& a, const Stages& stages, Ring& ring, 
         UNROLL for (int i = 0; i < SUMS / 2; i++) {
             of_rows[i] = shared_at<float4>(stages.x_scales(ring) + (i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) * QUAD_BYTES);
         }
+        finish_shared_loads();
         wgmma_wait<0>();
         UNROLL for (int box = 0; box < 4; box++) pin(parts[box]);
         UNROLL for (int i = 0; i < SUMS; i++) {
