@@ -20,6 +20,9 @@ const FEW_ROWS_MAX: usize = 32;
 /// Nearly all of a multiprocessor's. With half, two matmuls could overlap, but the blocks of one
 /// then double up on the multiprocessors that come free first, which is slower.
 const RING_BYTES: usize = 216 << 10;
+/// A short matmul of few rows with scales in blocks leaves room for a block of `recur`.
+const SHORT_RING_BYTES: usize = 196 << 10;
+const SHORT_WEIGHTS_MAX: usize = 32 << 20;
 const STAGE_BYTES_MAX: usize = 40 << 10;
 /// Enough to keep the memory busy. More is slower.
 const W_BYTES_IN_FLIGHT: usize = 48 << 10;
@@ -145,10 +148,12 @@ impl Tile {
             .fitted(problem, multiprocessors)
     }
 
-    /// With no more stages than a block fills, so that the next kernel can start beside it.
+    /// With no more stages than a block fills, so that other kernels can start beside it.
     fn fitted(self, problem: Problem, multiprocessors: usize) -> Self {
         let filled = self.count(problem).div_ceil(multiprocessors) * self.stages_of(problem);
-        let stages = self.stages.min(filled.max(STAGES_MIN));
+        let is_short = self.variant.always_swaps() && problem.n * problem.k <= SHORT_WEIGHTS_MAX;
+        let room = if is_short { SHORT_RING_BYTES / self.stage_bytes() } else { self.stages };
+        let stages = self.stages.min(room).min(filled.max(STAGES_MIN));
         Self { stages, w_in_flight: self.w_in_flight.min(stages), ..self }
     }
 
@@ -258,8 +263,11 @@ impl Tile {
             (self.warpgroups() * WARPGROUP_ROWS - self.m).saturating_sub(self.depth * self.n);
         let past_w = if self.swaps_operands() { WARPGROUP_ROWS - self.n } else { 0 };
         let overrun = past_x.max(past_w);
-        let stage = self.depth * (self.m + self.n) * ROW_BYTES + self.variant.stage_scale_bytes();
-        1024 + self.stages * stage + overrun * ROW_BYTES
+        1024 + self.stages * self.stage_bytes() + overrun * ROW_BYTES
+    }
+
+    fn stage_bytes(self) -> usize {
+        self.depth * (self.m + self.n) * ROW_BYTES + self.variant.stage_scale_bytes()
     }
 }
 
