@@ -1,6 +1,6 @@
 //! Models with a recurrent state.
 
-use baton_tests::groups::Device;
+use baton_tests::groups::{Device, Fault, check_failover};
 use baton_tests::models::fixture;
 use baton_tests::states::{check_hand_off, check_preemption, check_sessions, check_snapshots};
 
@@ -28,4 +28,9 @@ async fn a_state_is_handed_off_over_grpc() {
 #[tokio::test]
 async fn a_state_is_handed_off_over_nccl() {
     check_hand_off(Device::Gpu, &fixture("nemotron-h"), "", "nccl").await;
+}
+
+#[tokio::test]
+async fn streams_of_a_hybrid_model_outlive_a_killed_rank() {
+    check_failover(Device::Gpu, "qwen3.5-moe", 0, Fault::Death).await;
 }
