@@ -8,7 +8,6 @@ use baton_repository::{Options, Repository};
 use baton_worker::RepositoryWorker;
 use clap::Args;
 
-use crate::cli::ModelArgs;
 use crate::monitor::ProcessMonitor;
 
 /// The first argument of a process that runs a package.
@@ -33,16 +32,16 @@ pub fn child_entry() {
     }
 }
 
-/// Loads the repository into `monitor`, if there is one.
+/// Loads the repository into `monitor`, if there is one. A language model has the `taken` names.
 pub async fn start(
     args: &RepositoryArgs,
-    beside: &ModelArgs,
+    taken: &[String],
     monitor: &ProcessMonitor,
 ) -> Result<()> {
     let Some(folder) = args.model_repository.clone() else { return Ok(()) };
     let (libtorch, child_arguments) = (args.libtorch.clone(), vec![CHILD_ARGUMENT.into()]);
     let repository = Repository::load(Options { folder, libtorch, child_arguments }).await?;
-    if let Some(name) = beside.names().iter().find(|name| repository.model(name, None).is_ok()) {
+    if let Some(name) = taken.iter().find(|name| repository.model(name, None).is_ok()) {
         bail!("the repository has a model {name:?} too; choose another --served-model-name");
     }
     monitor.repository.get_or_init(|| RepositoryWorker::new(repository, &mut monitor.registry()));

@@ -44,7 +44,7 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     let drain_timeout = args.drain.drain_timeout;
     let work = async move {
         // First, so that the language model sizes its cache by the memory that is left.
-        repository::start(&args.repository, &args.model, &monitor).await?;
+        repository::start(&args.repository, args.model.names(), &monitor).await?;
         if args.model.model.is_some() {
             let load = move || load::engines(&args.model, &args.engine, &args.group.placements());
             worker::start(load, None, &monitor).await?;

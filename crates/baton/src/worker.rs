@@ -45,7 +45,7 @@ pub async fn run(mut args: WorkerArgs, loader: load::LoadEngines) -> Result<()> 
     let mut servers = progress.serve(ports);
 
     let work = async {
-        repository::start(&args.repository, &args.model, &progress.monitor).await?;
+        repository::start(&args.repository, args.model.names(), &progress.monitor).await?;
         if args.model.model.is_some() {
             let load = move || loader(&args.model, &args.engine, &[placement]);
             start(load, Some(hand_off), &progress.monitor).await?;

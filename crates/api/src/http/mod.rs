@@ -35,6 +35,7 @@ use axum::routing::{get, post};
 use baton_gateway::Sessions;
 
 pub(crate) use self::logprobs::Ranking;
+pub(crate) use self::options::request_from_json;
 pub use self::probes::serve_probes;
 use crate::Monitor;
 use crate::access::Port;
@@ -92,27 +93,6 @@ async fn echo_request_id(request: Request, next: Next) -> Response {
         response.headers_mut().insert(REQUEST_ID, id);
     }
     response
-}
-
-/// A request with the options that a body would have, for a front that is handed them as JSON.
-pub(crate) fn request_from_json(
-    prompt: baton_gateway::Prompt,
-    json: &[u8],
-) -> Result<baton_gateway::GenerateRequest, String> {
-    const ONE_PLAIN_ANSWER: &[(&str, &[&str])] = &[
-        ("n", &["1"]),
-        ("best_of", &["1"]),
-        ("echo", &["false"]),
-        ("prompt_logprobs", &[]),
-        ("tool_choice", &[]),
-        ("lora_name", &[]),
-    ];
-    let read = |fields: fields::Fields| {
-        fields.refuse(ONE_PLAIN_ANSWER)?;
-        let request = options::request(prompt, &fields, &axum::http::HeaderMap::new())?;
-        Ok(baton_gateway::GenerateRequest { logprobs: fields.optional("logprobs")?, ..request })
-    };
-    fields::Fields::parse(json).and_then(read).map_err(|error| error.message)
 }
 
 /// The present, as OpenAI's `created` fields have it.

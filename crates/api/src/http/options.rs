@@ -189,3 +189,21 @@ fn seed(seed: serde_json::Number) -> Result<u64, ApiError> {
         .or(seed.as_i64().map(i64::cast_unsigned))
         .ok_or_else(|| ApiError::invalid("seed", "seed must be an integer of at most 64 bits"))
 }
+
+/// A request with the options that a body would have, for a front that is handed them as JSON.
+pub(crate) fn request_from_json(prompt: Prompt, json: &[u8]) -> Result<GenerateRequest, String> {
+    const ONE_PLAIN_ANSWER: &[(&str, &[&str])] = &[
+        ("n", &["1"]),
+        ("best_of", &["1"]),
+        ("echo", &["false"]),
+        ("prompt_logprobs", &[]),
+        ("tool_choice", &[]),
+        ("lora_name", &[]),
+    ];
+    let read = |fields: Fields| {
+        fields.refuse(ONE_PLAIN_ANSWER)?;
+        let request = request(prompt, &fields, &HeaderMap::new())?;
+        Ok(GenerateRequest { logprobs: fields.optional("logprobs")?, ..request })
+    };
+    Fields::parse(json).and_then(read).map_err(|error| error.message)
+}

@@ -11,6 +11,7 @@ use serde_json::{Map, Number, Value};
 use tonic::Status;
 
 use super::invalid;
+use crate::http::request_from_json;
 
 /// What a client of Triton's vLLM backend gets when it sets no limit.
 const MAX_TOKENS_DEFAULT: u32 = 16;
@@ -88,8 +89,7 @@ impl Options {
             }
         }
         let json = Value::Object(self.0).to_string();
-        let mut request =
-            crate::http::request_from_json(prompt, json.as_bytes()).map_err(invalid)?;
+        let mut request = request_from_json(prompt, json.as_bytes()).map_err(invalid)?;
         request.max_tokens.get_or_insert(MAX_TOKENS_DEFAULT);
         Ok(request)
     }

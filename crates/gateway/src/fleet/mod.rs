@@ -18,11 +18,10 @@ use self::catalog::Catalog;
 pub use self::models::ModelQuery;
 use self::repositories::Repositories;
 pub use self::repositories::{Replica, RepositoryStatus};
-use crate::link::Link;
+use crate::link::{Link, RepositoryLink};
 use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
 use crate::sync::lock;
-use crate::tensors::RepositoryLink;
 use crate::{Error, ModelCard};
 
 pub struct Member {

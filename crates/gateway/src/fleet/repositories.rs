@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use baton_proto::v1;
 use baton_router::WorkerState;
 
-use crate::tensors::RepositoryLink;
+use crate::link::RepositoryLink;
 
 /// By the worker's name, each with its last report.
 #[derive(Default)]

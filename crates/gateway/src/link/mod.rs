@@ -1,7 +1,9 @@
-//! The gateway's end of the one stream that carries all of its requests to a worker.
+//! The gateway's links to a worker: the one stream that carries all of its requests for text, and calls
+//! to a model repository.
 
 mod attempt;
 mod multiplexer;
+mod repository;
 
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ pub use self::attempt::{Attempt, Command, Link, REQUESTS_IN_FLIGHT_MAX, SubmitEr
 #[cfg(test)]
 pub use self::multiplexer::UNREAD_OUTPUTS_MAX;
 pub use self::multiplexer::{Event, Multiplexer, Submission};
+pub use self::repository::{Reports, RepositoryLink, RepositoryService};
 
 /// Why a link could not be opened, or ended.
 #[derive(Debug, thiserror::Error)]

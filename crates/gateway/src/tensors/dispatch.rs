@@ -6,9 +6,9 @@ use baton_proto::v1;
 use baton_proto::v1::tensor_failure::Kind;
 use baton_proto::v1::tensor_response::Outcome;
 
-use super::link::RepositoryLink;
 use super::observation::Observation;
 use crate::fleet::Fleet;
+use crate::link::RepositoryLink;
 use crate::{Error, ErrorKind};
 
 /// Workers that one request is offered to.

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use baton_net::Channel;
@@ -10,79 +9,18 @@ use baton_proto::inference::{ModelStatisticsRequest, ModelStatisticsResponse};
 use baton_proto::v1;
 use baton_proto::v1::repository_client::RepositoryClient;
 use baton_proto::v1::repository_server::Repository;
-use baton_proto::v1::tensor_response::Outcome;
 use baton_router::{SILENCE_MAX, WATCHDOG_TICK, Watchdog};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::sync::SetOnce;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tonic::{Request, Response, Status};
 
 use crate::LinkError;
 use crate::fleet::Fleet;
+use crate::link::{Reports, RepositoryLink, RepositoryService};
 
 /// How long the last responses of a worker that has stopped may take to arrive.
 const LAST_RESPONSES_WAIT: Duration = Duration::from_secs(1);
-
-type Reports = BoxStream<'static, Result<v1::RepositoryReport, Status>>;
-/// The worker's own service in `baton serve`, so that tensors are not encoded, and else a client.
-pub type RepositoryService = dyn Repository<WatchStream = Reports>;
-
-pub struct RepositoryLink {
-    pub name: String,
-    pub incarnation: u64,
-    /// By name, and then by version.
-    pub models: Vec<Arc<v1::TensorModel>>,
-    /// For calls beside the link. A worker in this process has none.
-    pub channel: Option<Channel>,
-    /// This gateway's calls under way.
-    pub requests: AtomicU32,
-    service: Arc<RepositoryService>,
-    /// Why the link has ended.
-    ended: SetOnce<String>,
-}
-
-impl RepositoryLink {
-    /// An error says how the worker was lost. The request may have run.
-    pub async fn infer(&self, request: v1::TensorRequest) -> Result<Outcome, String> {
-        let _counted = Counted::new(&self.requests);
-        let response = self.call(self.service.infer(Request::new(request))).await?;
-        response.outcome.ok_or_else(|| "its response is empty".into())
-    }
-
-    pub async fn statistics(
-        &self,
-        request: ModelStatisticsRequest,
-    ) -> Result<ModelStatisticsResponse, String> {
-        self.call(self.service.statistics(Request::new(request))).await
-    }
-
-    async fn call<T>(
-        &self,
-        call: impl Future<Output = Result<Response<T>, Status>>,
-    ) -> Result<T, String> {
-        tokio::select! {
-            biased;
-            reply = call => reply.map(Response::into_inner).map_err(|it| LinkError::from(it).to_string()),
-            cause = self.ended.wait() => Err(cause.clone()),
-        }
-    }
-}
-
-struct Counted<'a>(&'a AtomicU32);
-
-impl<'a> Counted<'a> {
-    fn new(count: &'a AtomicU32) -> Self {
-        count.fetch_add(1, Ordering::Relaxed);
-        Self(count)
-    }
-}
-
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
 
 /// Tells this link from the same worker's link for its language model.
 pub fn link_name(worker: &str) -> String {
@@ -114,15 +52,7 @@ pub async fn run(
     if is_remote {
         tracing::info!(worker, "linked to a worker's repository");
     }
-    let link = Arc::new(RepositoryLink {
-        name: worker.to_owned(),
-        incarnation: first.incarnation,
-        models: first.models.drain(..).map(Arc::new).collect(),
-        channel,
-        requests: AtomicU32::new(0),
-        service: service.clone(),
-        ended: SetOnce::new(),
-    });
+    let link = Arc::new(RepositoryLink::new(worker, service.clone(), channel, &mut first));
     fleet.report_repository(&link, first);
     fleet.tried(&link_name(worker));
     let Err::<Infallible, _>(error) = async {
@@ -135,7 +65,7 @@ pub async fn run(
     if matches!(error, LinkError::Closed) {
         sleep(LAST_RESPONSES_WAIT).await;
     }
-    link.ended.set(error.to_string()).expect("a link ends once");
+    link.end(&error);
     error
 }
 

@@ -18,11 +18,12 @@ use baton_proto::v1;
 
 pub use self::describe::{TensorModelStatus, TensorModelVersion};
 use self::dispatch::Dispatch;
-pub use self::link::{RepositoryLink, RepositoryService, link_name, run_remote};
+pub use self::link::{link_name, run_remote};
 use self::observation::Observation;
 use crate::active::Entry;
 use crate::dispatcher::within;
 use crate::gateway::waiting_room::Visitor;
+use crate::link::RepositoryService;
 use crate::prepare::request_id;
 use crate::{Error, Gateway, LinkError, TraceContext};
 

@@ -1,5 +1,6 @@
 //! Keeps a sequence on the worker that has its state, and out of other tenants' reach.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_cluster::etcd::EtcdError;
@@ -8,6 +9,7 @@ use baton_proto::v1::sequence_step::Id;
 use baton_proto::v1::{self, TensorOutputs, TensorRequest};
 
 use super::dispatch::{Dispatch, Failure};
+use crate::link::RepositoryLink;
 use crate::{Error, ErrorKind, Tenant};
 
 /// A sequence's record outlasts its idle time-out by this much, so that the worker ends it first.
@@ -123,7 +125,7 @@ impl Sequence<'_> {
         Ok(outcome?)
     }
 
-    fn link(&self, placement: &Placement) -> Option<std::sync::Arc<super::RepositoryLink>> {
+    fn link(&self, placement: &Placement) -> Option<Arc<RepositoryLink>> {
         let link = self.dispatch.fleet.state().repositories.get(&placement.worker).cloned();
         link.filter(|link| link.incarnation == placement.incarnation)
     }
