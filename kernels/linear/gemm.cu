@@ -3,8 +3,8 @@
 // Shapes: x [m, k] and w [n, k] bf16, through tensor maps with boxes 64 columns wide; out [m, n]
 //         bf16 or f32, or [m, n / 2] bf16 after the activation of activate.cu. With `groups`,
 //         w is [experts, n, k], and each group of rows is a tile with its own expert. With FP8, x and w
-//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a few
-//         rows of x may instead be bf16.
+//         are as in fp8.cuh, and k counts pairs of values, so that the copies are the same; a lone
+//         row of x may instead be bf16.
 // Layout: a block takes tiles of tile_m x TILE_N in turn. Its last warps copy w and x, and
 //         each warpgroup multiplies 64 rows. With fewer rows than that, the tensor cores read on
 //         into the rest of the stage, and those results are dropped. The two blocks of a pair take
