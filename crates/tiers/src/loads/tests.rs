@@ -46,7 +46,8 @@ fn loads_are_given_up_once_they_are_slower_than_computing() {
     // Loads, their pages, and the milliseconds that it takes to load and to compute a page.
     assert_eq!(race(3, 1000, 1, 1), None);
     assert_eq!(race(1, 1000, 10, 1), Some(566));
-    assert_eq!(race(1000, 10, 10, 1), Some(616)); // short loads add up
+    // Short loads add up. Each uses 80 ms of the slack, so the seventh starts with 30.
+    assert_eq!(race(1000, 10, 10, 1), Some(633));
     assert_eq!(race(1000, 1, 5, 0), None); // but not their latency
     assert_eq!(race(1, 10, 2000, 3000), None); // a slow model has patience
     assert_eq!(race(1, 10, 60_000, 100_000), Some(10_000)); // up to a limit
