@@ -7,6 +7,7 @@ mod child;
 #[allow(unsafe_code)]
 mod device;
 mod libtorch;
+mod openmp;
 mod package;
 mod process;
 #[allow(unsafe_code)]

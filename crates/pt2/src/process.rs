@@ -22,7 +22,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::protocol::{Channel, LANE_BYTES, LANES, Load, Loaded, Placed, Run, map_lane};
-use crate::{CallSpec, DataType, Device, Package, Tensor};
+use crate::{CallSpec, DataType, Device, Package, Tensor, openmp};
 
 /// A child that takes longer than this to load or to run a batch is killed.
 const STALL_LIMIT: Duration = Duration::from_secs(300);
@@ -150,6 +150,7 @@ impl Process {
             // This leaves `child` unlocked, so that another thread can kill it meanwhile.
             let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
             retry_on_intr(|| waitid(WaitId::Pid(self.pid), options)).ok();
+            openmp::remove_registration(self.pid);
             let status = self.child.lock().unwrap().wait();
             self.log_printed();
             match status {

@@ -12,13 +12,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::CudaContext;
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Signal, getpid, set_parent_process_death_signal};
 
 use self::container::Container;
 use self::lane::Lane;
 use self::torch::Torch;
-use crate::Device;
 use crate::protocol::{Channel, LANES, Load, Loaded, Placed, Run};
+use crate::{Device, openmp};
 
 /// Runs a package for the parent process, and exits when that process has gone.
 pub fn run_child() -> ! {
@@ -31,6 +31,7 @@ pub fn run_child() -> ! {
 
 fn serve() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
+    openmp::remove_registration(getpid());
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.local_addr().context("only a server starts this command")?;
     let mut channel = Channel::new(socket);

@@ -3,7 +3,7 @@ use std::os::unix::fs::symlink;
 
 use baton_repository::{ErrorKind, Model, Options, Repository};
 use baton_testkit::{eventually, torch};
-use rustix::process::Signal;
+use rustix::process::{Signal, getuid};
 
 use crate::harness::*;
 
@@ -31,6 +31,17 @@ async fn a_crash_ends_its_sequences_and_no_other_model() {
     assert_sum(other.infer(step(1, "", 1.0)).await, 2.0);
     assert_sum(model.infer(step(1, "start", 5.0)).await, 5.0);
     assert_sum(model.infer(step(1, "", 1.0)).await, 6.0);
+}
+
+#[tokio::test]
+async fn a_crash_leaves_no_registration_with_openmp() {
+    let model = serve("accumulator", &[]).await;
+    assert_sum(model.infer(step(1, "start", 1.0)).await, 1.0);
+    let (pid, user) = (children(model.name())[0].as_raw_pid(), getuid().as_raw());
+    let registration = format!("/dev/shm/__KMP_REGISTERED_LIB_{pid}_{user}");
+    assert!(fs::exists(&registration).unwrap());
+    crash(&model).await;
+    assert!(!fs::exists(&registration).unwrap());
 }
 
 #[tokio::test]
