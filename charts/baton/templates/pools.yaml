@@ -5,7 +5,7 @@
 {{- if ne $settings.role "both" }}
 {{- fail (printf "the pool %q has the role %s, which needs mode: cluster" $name $settings.role) }}
 {{- end }}
-{{- if ne (sortAlpha $settings.names | toJson) ((values $pools | first).names | sortAlpha | toJson) }}
+{{- if ne (sortAlpha $settings.names | toJson) ((keys $pools | sortAlpha | first | get $pools).names | sortAlpha | toJson) }}
 {{- fail "with mode: serve any pod may get any request, so all pools need the same served names; install a release for each model" }}
 {{- end }}
 {{- end }}
