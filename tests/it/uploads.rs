@@ -32,7 +32,8 @@ async fn assert_new_clients_are_served(server: &Server) {
 async fn unfinished_uploads_take_bounded_memory_and_lock_out_nobody() {
     let server = Server::serve(tiny(), "").await;
     assert_new_clients_are_served(&server).await;
-    cap(server.process.id(), 384 << 20, 120);
+    // The cap counts what growing buffers have reserved, which is up to twice what they hold.
+    cap(server.process.id(), 576 << 20, 120);
     let data = Bytes::from(vec![0; 15 * MIB]);
 
     let mut connections = Vec::new();

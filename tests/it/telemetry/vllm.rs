@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 
+use baton_tests::handoff::Counts;
 use baton_tests::http::{COMPLETIONS, sum_of};
 use baton_tests::models::tiny;
 use baton_tests::{Server, eventually, merged};
@@ -106,6 +107,11 @@ async fn prometheus_answers_vllms_dashboards_under_load_and_counts_nothing_twice
 #[tokio::test]
 async fn a_request_on_a_prefill_worker_is_not_also_waiting_on_its_generation_worker() {
     let trio = Trio::start(&[]).await;
+    let mut fresh_tokens = 8..;
+    while Counts::of(&trio.generation).await.ok == 0 {
+        trio.gateway.http.complete(&long_prompt(fresh_tokens.next().unwrap())).await;
+    }
+    trio.generation.wait_until_idle().await;
     trio.prefill.process.signal("STOP");
     let looked = async {
         eventually("the generation worker has the request", async || {
