@@ -8,7 +8,7 @@ use baton_repository::{
     SequenceId, Tensor,
 };
 use baton_testkit::torch;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 /// With this edit, only a full or a preferred batch runs.
@@ -90,6 +90,10 @@ pub fn children(name: &str) -> Vec<Pid> {
 pub fn signal(model: &Model, signal: Signal) {
     let [child] = children(model.name())[..] else { panic!("the model has one process") };
     kill_process(child, signal).unwrap();
+    // Its threads may run on for a moment.
+    if signal == Signal::STOP {
+        waitid(WaitId::Pid(child), WaitIdOptions::STOPPED).unwrap();
+    }
 }
 
 pub fn floats(shape: &[usize], values: &[f32]) -> Tensor {
