@@ -4,7 +4,7 @@
     make_fixtures.py [NAME ...]
     make_fixtures.py --model FOLDER --out FILE [--prompt-tokens N] [--device cuda]
 
-The first form makes the named references, or all of them.
+The first form makes the named references, or all of them. One drafter's is named as its file is, such as mimo-mtp.
 The second form records a reference for any other model, on one random prompt.
 Needs torch, transformers, tokenizers and safetensors.
 """
@@ -19,8 +19,8 @@ import torch
 import transformers
 from tiny_drafters import (
     DRAFTERS,
-    HYBRIDS,
-    add_hybrid_prediction_layer,
+    WITH_MTP_LAYER,
+    add_mtp_layer,
     add_prediction_layer,
     record_drafter,
     write_heads,
@@ -43,6 +43,8 @@ GREEDY_TOKENS = 24
 MARGIN_MIN = 1e-3
 # One token, one past a page, a few pages, and far more than any window.
 PROMPT_LENGTHS = (1, 17, 70, 300, 1100)
+# Among many more positions, some of an indexer's scores are so close that float32 rounding would choose between them.
+SPARSE_PROMPT_LENGTHS = (1, 17, 70, 150, 300)
 
 YARN: Json = {
     "rope_type": "yarn",
@@ -180,12 +182,13 @@ def checkpoint_prompts(checkpoint: str) -> list[list[int]]:
 def make_tiny(tiny: Tiny) -> None:
     rng = torch.Generator().manual_seed(zlib.crc32(tiny.name.encode()))
     write_tiny(FIXTURES / tiny.name, tiny, rng)
-    prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
+    lengths = SPARSE_PROMPT_LENGTHS if "index_topk" in tiny.config else PROMPT_LENGTHS
+    prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in lengths]
     record(FIXTURES / tiny.name, prompts, REFERENCES / f"{tiny.name}.json")
     if tiny.name == "mimo":
         add_prediction_layer(FIXTURES / tiny.name, rng)
-    if tiny.name in HYBRIDS:
-        add_hybrid_prediction_layer(FIXTURES / tiny.name)
+    if tiny.name in WITH_MTP_LAYER:
+        add_mtp_layer(FIXTURES / tiny.name)
 
 
 def make(names: list[str]) -> None:
@@ -194,7 +197,8 @@ def make(names: list[str]) -> None:
             make_tiny(tiny)
     if "drafters" in names:
         write_heads(FIXTURES)
-        for name in DRAFTERS:
+    for name in DRAFTERS:
+        if "drafters" in names or name in names:
             record_drafter(FIXTURES, name, REFERENCES / f"{name}.json")
     if "rope" in names:
         record_rope_variants(FIXTURES / "llama-yarn", REFERENCES / "rope.json")
@@ -212,7 +216,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=8000)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(known):
+    if unknown := set(args.names) - {*known, *DRAFTERS}:
         parser.error(f"no reference is named {min(unknown)}; choose from {', '.join(known)}")
     if args.model is None:
         make(args.names or known)

@@ -83,6 +83,21 @@ def in_blocks(folder: Path, block: tuple[int, int], kept: tuple[str, ...] = ()) 
     declare(folder, config.to_dict() | {"fmt": "e4m3", "modules_to_not_convert": ["lm_head", *kept]})
 
 
+def round_latent_projection(folder: Path, widened: bool) -> None:
+    """It is published with a last block that is partly empty, which `transformers` can neither write nor read.
+
+    Its scales are powers of two, so rounding the widened weights again changes nothing.
+    """
+    weights = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    name = next(name for name in weights if name.endswith("kv_a_proj_with_mqa.weight"))
+    tops = torch.stack([block.abs().max() for block in weights[name].float().split(128)])
+    scales = (tops / 448).log2().ceil().exp2()[:, None]
+    of_rows = scales.repeat_interleave(128, 0)[: len(weights[name])]
+    codes = (weights[name] / of_rows).to(torch.float8_e4m3fn)
+    stored = {name: (codes.float() * of_rows).bfloat16()} if widened else {name: codes, f"{name}_scale_inv": scales}
+    save(folder, weights | stored)
+
+
 def respell_as_auto_fp8(folder: Path) -> None:
     """vLLM's first layout, which `transformers` cannot read: each scale is a float32 with no dimensions."""
     weights = load_file(folder / "model.safetensors")
@@ -102,6 +117,21 @@ HYBRID: Json = {
     "moe_intermediate_size": 128,
     "shared_expert_intermediate_size": 128,
     "mlp_only_layers": [0],
+}
+# As in GLM-5, the second head's rows of kv_b_proj start within a block.
+LATENT: Json = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 0,
 }
 MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
     (
@@ -128,6 +158,10 @@ MODELS: list[tuple[Tiny, Callable[[Path], None]]] = [
             model_type="qwen3_next",
         ),
         partial(in_blocks, block=(128, 128), kept=("in_proj_ba", "shared_expert_gate")),
+    ),
+    (
+        Tiny("fp8-block-128-latent", "DeepseekV3", shape(128, 2, 2, 128) | LATENT | TIED, model_type="deepseek_v3"),
+        partial(in_blocks, block=(128, 128)),
     ),
     (
         Tiny("compressed-tensor", "Llama", shape(64, 2, 1, 96) | TIED),
@@ -173,12 +207,16 @@ def main() -> None:
             parameter.data = parameter.data.clone()
         with torch.no_grad():
             quantize(folder)
+        if "kv_lora_rank" in tiny.config:
+            round_latent_projection(folder, widened=True)
         with tempfile.TemporaryDirectory() as widened:
             widen(folder, plain, Path(widened))
             prompts = [random_prompt(length, VOCAB_SIZE, rng) for length in PROMPT_LENGTHS]
             record(widened, prompts, REFERENCES / f"{tiny.name}.json")
         if tiny.name == "fp8-tensor":
             respell_as_auto_fp8(folder)
+        if "kv_lora_rank" in tiny.config:
+            round_latent_projection(folder, widened=False)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from eagle3 import Head, default_taps, head_config, save
-from hybrid_mtp import HybridPredictionLayer
+from mtp_layer import MtpLayer
 from safetensors.torch import load_file, save_file
 from tiny_folders import SPECIAL_TOKENS, Weights, auto_class, random_weight, write_json
 from tiny_models import VOCAB_SIZE, Json, shape
@@ -24,6 +24,8 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer, Qwen2RMS
 PASSES = 4
 # With the target's first token after them: position 0 alone, drafts that cross into a page, and several pages.
 PROMPT_LENGTHS = (1, 14, 70)
+# Just beyond the top-k of sparse attention, so that its indexer leaves out few positions, and rounding seldom others.
+SPARSE_PROMPT_LENGTHS = (1, 14, 42)
 # A case is kept only if no rounding can change its drafts.
 MARGIN_MIN = 0.4
 # The same for the logits of a drafter's router.
@@ -37,7 +39,7 @@ CASES = 30
 LOGIT_STRIDE = 10
 
 MTP_PREFIX = "model.mtp_layers.0."
-HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h")
+WITH_MTP_LAYER = ("qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h", "deepseek-v3", "glm-4-moe", "glm-5")
 
 # From the tokens so far and the drafts so far to the next draft's logits.
 Drafter = Callable[[list[int], list[int]], Tensor]
@@ -104,15 +106,15 @@ def add_prediction_layer(folder: Path, rng: torch.Generator) -> None:
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def add_hybrid_prediction_layer(folder: Path) -> None:
+def add_mtp_layer(folder: Path) -> None:
     config, rng = (
         AutoConfig.from_pretrained(folder),
         torch.Generator().manual_seed(zlib.crc32(folder.name.encode()) + 1),
     )
-    layer = HybridPredictionLayer(config)
+    layer = MtpLayer(config)
     weights = {name: weight.clone() for name, weight in load_file(folder / "model.safetensors").items()}
     for name, weight in sorted(layer.state_dict().items()):
-        is_centered = name.endswith("norm.weight") and config.model_type != "nemotron_h"
+        is_centered = name.endswith("norm.weight") and config.model_type.startswith("qwen")
         weights[layer.stored_name(name)] = (random_weight(name, weight.shape, rng) - int(is_centered)).bfloat16()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
@@ -168,6 +170,12 @@ def refuse_near_tie(router: Any, inputs: tuple[Tensor, ...]) -> None:
     logits = inputs[0].flatten(0, -2)[-1] @ router.weight.T
     if hasattr(router, "e_score_correction_bias"):
         logits = 4 * (logits.sigmoid() + router.e_score_correction_bias)  # A sigmoid's slope is at most 1/4.
+    if getattr(router, "num_group", 1) > 1:
+        groups = logits.view(router.num_group, -1)
+        ranked = groups.topk(2).values.sum(-1).sort(descending=True)
+        if -ranked.values.diff()[router.topk_group - 1] < ROUTER_MARGIN_MIN:
+            raise IllConditionedError
+        logits = groups[ranked.indices[: router.topk_group]].flatten()
     if -logits.topk(router.top_k + 1).values.diff()[-1] < ROUTER_MARGIN_MIN:
         raise IllConditionedError
 
@@ -178,8 +186,8 @@ def refuse_cancellation(heads: int, _norm: nn.Module, inputs: tuple[Tensor, ...]
         raise IllConditionedError
 
 
-def hybrid_mtp(folder: Path, target: Any) -> Drafter:
-    layer, weights = HybridPredictionLayer(target.config), load_file(folder / "model.safetensors")
+def family_mtp(folder: Path, target: Any) -> Drafter:
+    layer, weights = MtpLayer(target.config), load_file(folder / "model.safetensors")
     layer.load_state_dict({name: weights[layer.stored_name(name)] for name in layer.state_dict()})
     for parameter in layer.parameters():  # The buffers stay in float32.
         parameter.data = parameter.data.to(target.dtype)
@@ -230,7 +238,7 @@ DRAFTERS = {
     "mimo-eagle3": (eagle3, "mimo-eagle3", "mimo"),
     "llama-eagle3": (eagle3, "llama-eagle3", "llama"),
     "llama-draft-model": (standalone, "qwen3", "llama"),
-} | {f"{name}-mtp": (hybrid_mtp, name, name) for name in HYBRIDS}
+} | {f"{name}-mtp": (family_mtp, name, name) for name in WITH_MTP_LAYER}
 
 
 def draft(drafter: Drafter, tokens: list[int], offsets: Tensor) -> tuple[list[int], Tensor]:
@@ -257,8 +265,10 @@ def record_drafter(fixtures: Path, name: str, out: Path) -> None:
     rng = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     cases: list[Json] = []
     errors: list[Tensor] = []
+    is_sparse = "index_topk" in json.loads((fixtures / target / "config.json").read_text())
+    lengths = SPARSE_PROMPT_LENGTHS if is_sparse else PROMPT_LENGTHS
     while len(cases) < CASES:
-        length = PROMPT_LENGTHS[len(cases) % len(PROMPT_LENGTHS)]
+        length = lengths[len(cases) % len(lengths)]
         tokens = torch.randint(len(SPECIAL_TOKENS), VOCAB_SIZE, (length + 1,), generator=rng).tolist()
         try:
             drafts, logits = draft(exact, tokens, offsets)

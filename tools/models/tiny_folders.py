@@ -26,6 +26,8 @@ CHAT_TEMPLATE = (
 ROUTER_STEP = 0.5
 # What is left of a router's random weights: little enough never to undo a step.
 ROUTER_NOISE = 0.02
+# Between the scores of the last group of experts that is kept and the first that is not.
+GROUP_MARGIN_MIN = 0.1
 # The deviation of gpt-oss's gates and their inputs, so that about one in ten is beyond its limit of 7.
 CLAMPED_DEVIATION = 4.5
 # The magnitudes of an e2m1 code, whose fourth bit is the sign.
@@ -127,6 +129,19 @@ def temper_qwen_hybrid(weights: Weights) -> None:
             weight -= 1
 
 
+def temper_sparse_attention(weights: Weights) -> None:
+    """Spreads attention and weakens it.
+
+    Rounding to bf16 often swaps the last position that an indexer chooses for the next. If that could change the
+    residual much, a few tokens would decide the largest error.
+    """
+    for name, weight in weights.items():
+        if name.endswith("q_b_proj.weight"):
+            weight *= 0.25
+        elif name.endswith("o_proj.weight"):
+            weight *= 0.4
+
+
 def pack_mxfp4(weights: Weights) -> Weights:
     """Rounds gpt-oss's experts to MXFP4. Each row of blocks is an output, and two codes share a byte."""
     packed = {}
@@ -173,6 +188,31 @@ def separate_routing(weights: Weights, config: Any, rng: torch.Generator) -> Non
         weights[name] *= ROUTER_NOISE
         weights[name][range(count), read] = ROUTER_STEP / (levels[1] - levels[0]) / norm[read]
         weights[name] *= gemma_scale
+    if getattr(config, "n_group", 1) > 1:
+        separate_groups(weights, routers, embedding, lanes, config, rng)
+
+
+def separate_groups(
+    weights: Weights,
+    routers: list[str],
+    embedding: torch.Tensor,
+    lanes: torch.Tensor,
+    config: Any,
+    rng: torch.Generator,
+) -> None:
+    """Reorders each token's levels until no choice of groups is near a tie, at any likely size of the residual."""
+    gains = torch.linspace(0.6, 1.6, 6)[:, None]
+
+    def is_clear(levels: torch.Tensor, router: str) -> bool:
+        norm = weights[router.replace("mlp.gate", "post_attention_layernorm")]
+        logits = gains * (weights[router][:, lanes] @ (levels * norm[lanes]))
+        scores = logits.sigmoid() + weights[router.replace("weight", "e_score_correction_bias")]
+        ranked = scores.unflatten(-1, (config.n_group, -1)).topk(2).values.sum(-1).sort(descending=True)
+        return bool(-ranked.values.diff()[:, config.topk_group - 1].max() > GROUP_MARGIN_MIN)
+
+    for row in embedding:
+        while not all(is_clear(row[lanes], router) for router in routers):
+            row[lanes] = row[lanes][torch.randperm(len(lanes), generator=rng)]
 
 
 def auto_class(config: Any) -> Any:
@@ -188,6 +228,8 @@ def write_weights(folder: Path, tiny: Tiny, rng: torch.Generator) -> None:
         temper_gemma(weights, text_config)
     if text_config.model_type == "gpt_oss":
         temper_gpt_oss(weights)
+    if hasattr(text_config, "index_topk"):
+        temper_sparse_attention(weights)
     separate_routing(weights, text_config, rng)
     if hasattr(text_config, "linear_num_value_heads"):
         temper_qwen_hybrid(weights)

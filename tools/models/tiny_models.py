@@ -55,6 +55,17 @@ def delta_net(key_heads: int, key_dim: int, value_heads: int, value_dim: int) ->
     }
 
 
+def latent(query_rank: int | None, nope_dim: int, value_dim: int) -> Json:
+    dims = {"kv_lora_rank": 32, "qk_nope_head_dim": nope_dim, "qk_rope_head_dim": 16, "v_head_dim": value_dim}
+    return shape(64, 4, 4, 64) | dims | {"q_lora_rank": query_rank}
+
+
+def routed(experts: int, top_k: int, inner: int) -> Json:
+    """The first layer is dense."""
+    sizes = {"n_routed_experts": experts, "num_experts_per_tok": top_k, "moe_intermediate_size": inner}
+    return sizes | {"first_k_dense_replace": 1, "max_position_embeddings": 4096}
+
+
 def qwen3_5_wrapper(family: str, model_type: str, hidden: int) -> Json:
     tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": hidden}
     return multimodal(family, model_type, tower | {"patch_size": 2, "num_position_embeddings": 4})
@@ -74,6 +85,17 @@ QWEN3_5: Json = {
         "mrope_section": [3, 3, 2],
     },
 }
+DEEPSEEK_YARN: Json = {
+    "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "original_max_position_embeddings": 256,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+INDEXER: Json = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 40}
 
 # Configs are spelled by hand, in old and new styles, and leave keys out to exercise defaults.
 TINY_MODELS = [
@@ -454,6 +476,57 @@ TINY_MODELS = [
             "routed_scaling_factor": 2.5,
         },
         model_type="nemotron_h",
+    ),
+    Tiny(
+        "deepseek-v3",
+        "DeepseekV3",
+        latent(32, 16, 16) | routed(12, 3, 32) | DEEPSEEK_YARN | {"n_group": 4, "topk_group": 2},
+        model_type="deepseek_v3",
+    ),
+    Tiny(
+        "deepseek-v32",
+        "DeepseekV32",
+        latent(32, 16, 16) | routed(6, 2, 16) | DEEPSEEK_YARN | INDEXER | {"n_group": 1, "topk_group": 1},
+        model_type="deepseek_v32",
+    ),
+    Tiny(
+        "glm-4-moe",
+        "Glm4Moe",
+        shape(64, 4, 2, 64) | routed(6, 2, 16) | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+        model_type="glm4_moe",
+    ),
+    # It has the options of latent attention that the large models do not.
+    Tiny(
+        "glm-4-moe-lite",
+        "Glm4MoeLite",
+        latent(None, 16, 16)
+        | routed(6, 2, 16)
+        | {"rope_interleave": False, "attention_bias": True, "n_shared_experts": 2},
+        model_type="glm4_moe_lite",
+    ),
+    Tiny(
+        "glm-5",
+        "GlmMoeDsa",
+        latent(32, 16, 32)
+        | routed(6, 2, 16)
+        | INDEXER
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 2, "indexer_types": ["full", "shared", "full"]},
+        model_type="glm_moe_dsa",
+    ),
+    Tiny(
+        "minimax-m2",
+        "MiniMaxM2",
+        shape(64, 4, 2, 16)
+        | {
+            "head_dim": 32,
+            "rotary_dim": 16,
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 10000,
+            "max_position_embeddings": 4096,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+        },
+        model_type="minimax_m2",
     ),
     # Deep enough for the default taps of an EAGLE-3 head. It becomes a MiMo model once its reference is recorded.
     Tiny(

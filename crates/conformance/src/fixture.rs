@@ -11,7 +11,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::Accuracy;
 
-const TINY_MODELS: [&str; 24] = [
+const TINY_MODELS: [&str; 26] = [
     "llama",
     "llama3",
     "llama-linear",
@@ -36,8 +36,11 @@ const TINY_MODELS: [&str; 24] = [
     "smollm3",
     "gpt-oss",
     "gpt-oss-mxfp4",
+    "glm-4-moe",
+    "minimax-m2",
 ];
 const HYBRID_MODELS: [&str; 4] = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "nemotron-h"];
+const LATENT_MODELS: [&str; 4] = ["deepseek-v3", "glm-4-moe-lite", "deepseek-v32", "glm-5"];
 const PACKED_MODELS: [&str; 9] = [
     "awq",
     "gptq",
@@ -114,6 +117,11 @@ impl Fixture {
     /// One for each family that has recurrent layers.
     pub fn all_hybrid() -> impl Iterator<Item = Self> {
         HYBRID_MODELS.into_iter().map(Self::tiny)
+    }
+
+    /// One for each family that has latent attention. The last two have sparse attention.
+    pub fn all_latent() -> impl Iterator<Item = Self> {
+        LATENT_MODELS.into_iter().map(Self::tiny)
     }
 
     /// One for each layout of integers and FP4, with references for their dequantized weights.

@@ -94,7 +94,11 @@ impl Decoder {
             Ok(Block { layer, branch, branch_scale, scale })
         };
         let mixes_tokens = |block: &baton_model::Block| {
-            block.branch.ops().iter().any(|op| matches!(op, Op::Attention(_) | Op::Recurrent(_)))
+            block
+                .branch
+                .ops()
+                .iter()
+                .any(|op| matches!(op, Op::Attention(_) | Op::Latent(_) | Op::Recurrent(_)))
         };
         Ok(Self {
             vocab_size: decoder.vocab_size,

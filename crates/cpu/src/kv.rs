@@ -4,14 +4,20 @@
 //! Both are laid out as panels for the product kernel: keys as `[head_dim, 16 tokens]`, and values
 //! as `[16 tokens, 16 dimensions]` for each sixteen dimensions of the head.
 //!
+//! Latent attention has no heads. A page of its entries, or of an indexer's keys, is a row for each
+//! token.
+//!
 //! Recurrent states take whole pages of the same pool.
 
 use std::{ops::Range, sync::Arc};
 
-use baton_core::{CacheGroups, CacheKind, CacheLayout, LayerPlace, PAGE_TOKENS, PageId};
+use baton_core::{
+    CacheGroups, CacheKind, CacheLayer, CacheLayout, LayerPlace, PAGE_TOKENS, PageId,
+};
 use baton_engine::{DeviceError, ExecutorConfig, PageLayout, PageStore};
 use baton_model::{Attention, DType, Decoder};
 use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, slice::HalfFloatSliceExt};
 
 use crate::{
     SystemMemory, memory,
@@ -61,6 +67,8 @@ pub(crate) struct KvCache {
     pub pending: PendingInputs,
     page_bytes: usize,
     layers: Vec<StoredLayer>,
+    /// For each cache layer of latent attention, the bytes of a page that it has.
+    row_layers: Vec<Range<usize>>,
 }
 
 /// One layer's part of a page.
@@ -81,7 +89,9 @@ impl KvCache {
         config: &ExecutorConfig,
         dtype: KvDType,
     ) -> Result<(Self, Option<Self>), DeviceError> {
-        let layers = |x: &Decoder| x.cache_layers(|x| x.kv_heads * block_bytes(x, dtype));
+        let layers = |x: &Decoder| {
+            [x.cache_layers(|x| x.kv_heads * block_bytes(x, dtype)), row_layers(x, dtype)].concat()
+        };
         let layout = CacheLayout::new(&layers(decoder));
         // A drafter has one page table, so it keeps the pages that leave its windows.
         let drafter = drafter.map(|drafter| {
@@ -110,6 +120,10 @@ impl KvCache {
             block_bytes: block_bytes(attention, dtype),
         };
         let storing = decoder.attentions().filter(|attention| attention.kv.is_some());
+        let rows = |(layer, place): (CacheLayer, &LayerPlace)| {
+            let start = place.plane * layout.plane_bytes + place.offset;
+            start..start + layer.page_bytes
+        };
         let page_bytes = layout.page_bytes();
         Ok(Self {
             memory: PageMemory::new(memory::allocate(pages as usize * page_bytes, "the KV cache")?),
@@ -119,6 +133,11 @@ impl KvCache {
             pending: PendingInputs::new(),
             page_bytes,
             layers: storing.zip(&layout.layers).map(layer).collect(),
+            row_layers: row_layers(decoder, dtype)
+                .into_iter()
+                .zip(&layout.layers)
+                .map(rows)
+                .collect(),
             layout,
         })
     }
@@ -172,8 +191,40 @@ impl KvCache {
         }
     }
 
+    /// The bytes of the pool that hold the row of a page's token `offset`.
+    fn row(&self, layer: usize, (page, offset): (PageId, usize)) -> Range<usize> {
+        let (rows, page_start) = (&self.row_layers[layer], page.0 as usize * self.page_bytes);
+        let row_bytes = rows.len() / PAGE_TOKENS;
+        let start = page_start + rows.start + offset * row_bytes;
+        start..start + row_bytes
+    }
+
+    pub fn write_row(&mut self, layer: usize, token: (PageId, usize), values: &[f32]) {
+        let row = self.row(layer, token);
+        let row = self.memory.get_mut(row.start, row.len());
+        match self.dtype {
+            KvDType::F32 => row.copy_from_slice(cast_slice(values)),
+            KvDType::Bf16 => cast_slice_mut::<_, bf16>(row).convert_from_f32_slice(values),
+        }
+    }
+
+    /// Fills `values` from the start of the row.
+    pub fn read_row(&self, layer: usize, token: (PageId, usize), values: &mut [f32]) {
+        let bytes = values.len() * DType::from(self.dtype).bytes();
+        let row = self.memory.get(self.row(layer, token).start, bytes);
+        match self.dtype {
+            KvDType::F32 => values.copy_from_slice(cast_slice(row)),
+            KvDType::Bf16 => cast_slice::<_, bf16>(row).convert_to_f32_slice(values),
+        }
+    }
+
     /// Copies a sequence's keys and values, in every layer, from one position to another.
     pub fn copy_position(&mut self, tables: &[PageTable], from: usize, to: usize) {
+        for layer in 0..self.row_layers.len() {
+            let row = |x| self.row(layer, (tables[0].page_of(x), x % PAGE_TOKENS));
+            let (from, to) = (row(from), row(to));
+            self.memory.copy_within(from, to.start);
+        }
         let value_bytes = DType::from(self.dtype).bytes();
         let row_bytes = LANES * value_bytes;
         for (layer, &StoredLayer { group, kv_heads, head_dim, .. }) in
@@ -247,6 +298,10 @@ fn state_parts(
 
 fn block_bytes(&Attention { head_dim, .. }: &Attention, dtype: KvDType) -> usize {
     PAGE_TOKENS * (head_dim + head_dim.next_multiple_of(LANES)) * DType::from(dtype).bytes()
+}
+
+fn row_layers(decoder: &Decoder, dtype: KvDType) -> Vec<CacheLayer> {
+    decoder.latent_cache_layers(|width| PAGE_TOKENS * width * DType::from(dtype).bytes())
 }
 
 fn page_count(

@@ -92,9 +92,8 @@ impl FromStr for SpeculativeConfig {
             "lookahead" => Method::Lookahead(keys.lookahead(drafts.unwrap_or(2))?),
             "draft_model" => model(ModelKind::DraftModel(keys.checkpoint(name)?), 4),
             "eagle3" => model(ModelKind::Eagle3(keys.checkpoint(name)?), 3),
-            "mtp" | "mimo_mtp" | "qwen3_next_mtp" | "qwen3_5_mtp" | "nemotron_h_mtp" => {
-                model(ModelKind::Mtp, 3)
-            }
+            "mtp" | "mimo_mtp" | "qwen3_next_mtp" | "qwen3_5_mtp" | "nemotron_h_mtp"
+            | "deepseek_mtp" | "glm4_moe_mtp" | "glm4_moe_lite_mtp" => model(ModelKind::Mtp, 3),
             _ => return Err(format!("the method {name:?} is not supported; use {METHODS}")),
         };
         let adaptive = keys.flag("adaptive")?.unwrap_or(true);
@@ -229,7 +228,9 @@ mod tests {
             json!({"model": "m", "draft_tensor_parallel_size": 1}),
             Ok(Method::Model { kind, drafts: 4 }),
         );
-        for name in ["mtp", "mimo_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp"] {
+        for name in
+            ["mtp", "mimo_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nemotron_h_mtp", "deepseek_mtp"]
+        {
             check(json!({"method": name}), Ok(Method::Model { kind: ModelKind::Mtp, drafts: 3 }));
         }
     }

@@ -15,9 +15,10 @@ mod quant;
 mod rope;
 
 pub use blocks::{
-    Activation, Attention, Block, Branch, Convolution, Decoder, Embedding, Head, HeadNorm,
-    KeysValues, KvScales, Linear, Mlp, Moe, Norm, Op, PerLayerEmbedding, PerLayerGate,
-    QueryScaling, Recurrent, Router, Rule, Scoring, SharedExpert, StackedWeight, Weight,
+    Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,
+    ExpertGroups, Head, HeadNorm, Indexer, KeyChoice, KeysValues, KvScales, Latent, LayerNorm,
+    Linear, Mlp, Moe, Norm, Op, Pairing, PerLayerEmbedding, PerLayerGate, QueryScaling, Recurrent,
+    Router, Rule, Scoring, SharedExpert, StackedWeight, Weight,
 };
 pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};

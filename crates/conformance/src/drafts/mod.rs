@@ -56,7 +56,9 @@ struct DraftCase {
 impl DraftFixture {
     /// Between them and [`Self::all_hybrid`] they have every option of [`DraftModel`].
     pub fn all() -> impl Iterator<Item = Self> {
-        ["mimo-mtp", "mimo-eagle3", "llama-eagle3", "llama-draft-model"].into_iter().map(Self::tiny)
+        ["mimo-mtp", "mimo-eagle3", "llama-eagle3", "llama-draft-model", "glm-4-moe-mtp"]
+            .into_iter()
+            .map(Self::tiny)
     }
 
     /// The prediction layer of each family that has a recurrent state.
@@ -64,6 +66,11 @@ impl DraftFixture {
         ["qwen3.5-mtp", "qwen3.5-moe-mtp", "qwen3-next-mtp", "nemotron-h-mtp"]
             .into_iter()
             .map(Self::tiny)
+    }
+
+    /// Prediction layers as DeepSeek's, with latent and with sparse attention.
+    pub fn all_latent() -> impl Iterator<Item = Self> {
+        ["deepseek-v3-mtp", "glm-5-mtp"].into_iter().map(Self::tiny)
     }
 
     /// `name` is the target's, then the method's.

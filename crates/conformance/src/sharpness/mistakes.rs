@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_core::PAGE_TOKENS;
 use baton_model::{
-    Activation, Attention, Branch, Decoder, HeadNorm, Mlp, Moe, Op, Recurrent, Rope, Rule, Scoring,
-    Tensor,
+    Activation, Attention, Branch, Decoder, HeadNorm, Indexer, KeyChoice, Latent, Mlp, Moe, Op,
+    Pairing, Recurrent, Rope, Rule, Scoring, Tensor,
 };
 
 /// Only the first layers get a wrong window, since each mistake costs a pass over the cases.
@@ -17,6 +17,7 @@ pub(super) fn wrong_decoders(right: &Decoder) -> Vec<(String, Decoder)> {
     mistakes.in_scales();
     mistakes.in_rope();
     mistakes.in_attention();
+    mistakes.in_latents();
     mistakes.in_recurrence();
     mistakes.in_windows();
     mistakes.in_experts();
@@ -66,6 +67,18 @@ impl Mistakes<'_> {
         self.add_to_blocks(mistake, |block| change_ops(&mut block.branch, &change));
     }
 
+    fn add_to_latents(&mut self, mistake: &str, change: impl Fn(&mut Latent) -> bool) {
+        let change = |op: &mut Op| if let Op::Latent(x) = op { change(x) } else { false };
+        self.add_to_blocks(mistake, |block| change_ops(&mut block.branch, &change));
+    }
+
+    fn add_to_indexers(&mut self, mistake: &str, change: impl Fn(&mut Indexer) -> bool) {
+        self.add_to_latents(mistake, |latent| match &mut latent.keys {
+            KeyChoice::Indexed(indexer) => change(indexer),
+            KeyChoice::All | KeyChoice::Reused => false,
+        });
+    }
+
     fn add_to_recurrence(&mut self, mistake: &str, change: impl Fn(&mut Recurrent) -> bool) {
         let change = |op: &mut Op| if let Op::Recurrent(x) = op { change(x) } else { false };
         self.add_to_blocks(mistake, |block| change_ops(&mut block.branch, &change));
@@ -73,6 +86,7 @@ impl Mistakes<'_> {
 
     fn add_to_rope(&mut self, mistake: &str, change: impl Fn(&mut Rope) -> bool) {
         self.add_to_attention(mistake, |x| x.rope.as_mut().map(Arc::make_mut).is_some_and(&change));
+        self.add_to_latents(mistake, |x| change(Arc::make_mut(&mut x.rope)));
     }
 
     /// In one layer, or else in all.
@@ -150,6 +164,31 @@ impl Mistakes<'_> {
         });
     }
 
+    fn in_latents(&mut self) {
+        let swap = |pairing: &mut Pairing| match pairing {
+            Pairing::Halves => set(pairing, Pairing::Interleaved),
+            Pairing::Interleaved => set(pairing, Pairing::Halves),
+        };
+        self.add_to_latents("the usual attention scale", |x| {
+            set(&mut x.scale, ((x.nope_dim + x.rope_dim) as f64).powf(-0.5) as f32)
+        });
+        self.add_to_latents("the other pairs in RoPE", |x| swap(&mut x.pairing));
+        self.add_to_latents("latents normed without their weights", |x| {
+            x.kv_norm.weight.take().is_some()
+        });
+        self.add_to_latents("queries normed without their weights", |x| {
+            x.q_down.as_mut().and_then(|down| down.norm.weight.take()).is_some()
+        });
+        self.add_to_indexers("the other pairs in the indexer's RoPE", |x| swap(&mut x.pairing));
+        self.add_to_indexers("twice as many positions", |x| {
+            x.top_k *= 2;
+            true
+        });
+        self.add_to_indexers("no bias on the indexer's keys", |x| {
+            map_values(&mut x.k_norm.bias, |_| 0.0)
+        });
+    }
+
     fn in_recurrence(&mut self) {
         self.add_to_recurrence("a decay faster by a half", |x| {
             map_values(&mut x.a_log, |a| a + 0.4)
@@ -197,6 +236,7 @@ impl Mistakes<'_> {
             });
         }
         self.add_to_moe("no norm before the router", None, |x| x.router.norm.take().is_some());
+        self.add_to_moe("no groups", None, |x| x.router.groups.take().is_some());
         self.add_to_moe("no shared expert", None, |x| x.shared.take().is_some());
         self.add_to_moe("no gate on the shared expert", None, |x| {
             x.shared.as_mut().and_then(|shared| shared.gate.take()).is_some()

@@ -1,6 +1,7 @@
 //! A module for each op of a decoder, all behind [`Layer`].
 
 mod attention;
+mod latent;
 mod mlp;
 mod moe;
 mod norm;
@@ -13,6 +14,7 @@ use baton_model::{Decoder, Op};
 
 use self::{
     attention::{Attention, SharedByLayers},
+    latent::Latent,
     mlp::Mlp,
     moe::Moe,
     per_layer::PerLayerGate,
@@ -69,6 +71,7 @@ impl Branch {
     ) -> Result<Self, DeviceError> {
         let op: Box<dyn Layer> = match &branch.op {
             Op::Attention(attention) => Box::new(Attention::new(machine, attention, site)?),
+            Op::Latent(weights) => Box::new(Latent::new(machine, weights, site)?),
             Op::Recurrent(weights) => Box::new(Recurrent::new(machine, weights, site)?),
             Op::Mlp(mlp) => Box::new(Mlp::new(machine, mlp)?),
             Op::Moe(moe) => Box::new(Moe::new(machine, moe, site)?),

@@ -11,10 +11,10 @@ use baton_model::{Model, Overrides, Weight};
 use crate::Cpu;
 
 /// Between them they have every way in which KV is laid out.
-const ALSO_IN_BF16: [&str; 5] = ["llama", "qwen2", "gemma4-small", "qwen3.5", "ragged"];
+const ALSO_IN_BF16: [&str; 6] = ["llama", "qwen2", "gemma4-small", "qwen3.5", "glm-5", "ragged"];
 
 fn every_model() -> impl Iterator<Item = Fixture> {
-    Fixture::all_tiny().chain([Fixture::tiny("ragged")])
+    Fixture::all_tiny().chain(Fixture::all_latent()).chain([Fixture::tiny("ragged")])
 }
 
 fn on_every_model(check: impl Fn(&Cpu, &Fixture)) {
@@ -36,7 +36,7 @@ fn every_family_agrees_with_transformers() {
 
 #[test]
 fn every_fp8_layout_agrees_with_transformers_on_its_widened_weights() {
-    for fixture in Fixture::all_fp8() {
+    for fixture in Fixture::all_fp8().chain([Fixture::tiny("fp8-block-128-latent")]) {
         assert!(fixture.model.decoder.linears().any(|x| matches!(x.weight, Weight::Fp8(_))));
         println!("{}: {:?}", fixture.name, check_reference(&Cpu::new(KvDType::F32), &fixture));
     }
@@ -67,7 +67,8 @@ fn the_choice_of_longrope_factors_is_in_the_numerics_class() {
 /// Against the bf16 bar, since what misses that misses the float32 one too.
 #[test]
 fn every_fixture_notices_wrong_rope_windows_scales_routing_and_pages() {
-    Fixture::all_tiny().for_each(|x| check_fixture_is_sharp(&Cpu::new(KvDType::Bf16), &x));
+    let fixtures = Fixture::all_tiny().chain(Fixture::all_latent());
+    fixtures.for_each(|x| check_fixture_is_sharp(&Cpu::new(KvDType::Bf16), &x));
 }
 
 #[test]
@@ -88,7 +89,8 @@ fn drafts_change_no_bit_however_a_request_is_scheduled() {
     for name in ["llama", "mistral", "qwen3-moe", "gemma4-moe", "gemma4-small", "gpt-oss-mxfp4"] {
         check_speculation(&Cpu::default(), &Fixture::tiny(name));
     }
-    Fixture::all_hybrid().for_each(|fixture| check_speculation(&Cpu::default(), &fixture));
+    let fixtures = Fixture::all_hybrid().chain(Fixture::all_latent());
+    fixtures.for_each(|fixture| check_speculation(&Cpu::default(), &fixture));
 }
 
 #[test]

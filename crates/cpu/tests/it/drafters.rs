@@ -29,7 +29,9 @@ fn mimo_agrees_with_transformers_as_a_target() {
 
 #[test]
 fn every_drafter_agrees_with_pytorch_and_follows_its_sequences() {
-    for fixture in DraftFixture::all().chain(DraftFixture::all_hybrid()) {
+    for fixture in
+        DraftFixture::all().chain(DraftFixture::all_hybrid()).chain(DraftFixture::all_latent())
+    {
         let exact = check_drafter(&Cpu::default(), &fixture);
         let rounded = check_draft_logits(&Cpu::new(KvDType::Bf16), &fixture);
         println!("{}: {exact:?}; with bf16 KV {rounded:?}", fixture.name);
@@ -40,13 +42,15 @@ fn every_drafter_agrees_with_pytorch_and_follows_its_sequences() {
 #[test]
 fn the_reference_notices_each_wrong_option() {
     type Change = fn(&mut StateInput);
-    let changes: [(&str, Change); 10] = [
+    let changes: [(&str, Change); 12] = [
         ("mimo-mtp", |x| x.zero_first_token = false),
         ("mimo-mtp", |x| x.next_state_normed = false),
         ("mimo-mtp", |x| x.taps[0] -= 1),
         ("qwen3.5-mtp", |x| x.tap_norm = None),
         ("qwen3.5-mtp", |x| x.next_state_normed = false),
         ("nemotron-h-mtp", |x| std::mem::swap(&mut x.token_norm, &mut x.state_norm)),
+        ("deepseek-v3-mtp", |x| x.zero_first_token = false),
+        ("deepseek-v3-mtp", |x| x.tap_norm = None),
         ("mimo-eagle3", |x| x.next_state_normed = true),
         ("mimo-eagle3", |x| x.taps[2] += 1),
         ("mimo-eagle3", |x| std::mem::swap(&mut x.token_norm, &mut x.state_norm)),

@@ -113,9 +113,9 @@ fn check_epoch(fixture: &Fixture, ranks: Vec<CpuExecutor>) {
 
 #[test]
 fn any_number_of_ranks_gives_the_bits_of_one_worker_under_uneven_load() {
-    for fixture in
-        ["qwen3-moe", "mixtral", "granite-moe", "gemma4-moe", "gpt-oss-mxfp4"].map(Fixture::tiny)
-    {
+    let names = ["qwen3-moe", "mixtral", "granite-moe", "gemma4-moe", "gpt-oss-mxfp4"];
+    let names = names.into_iter().chain(["glm-4-moe", "minimax-m2"]);
+    for fixture in names.map(Fixture::tiny).chain(Fixture::all_latent()) {
         // Six are more than Mixtral has experts.
         for size in [2, 3, 4, 6] {
             let ranks = (0..size).map(|rank| executor(&fixture.model, sharing(rank, size)));

@@ -105,6 +105,7 @@ impl Parts<'_, '_> {
             model::Op::Attention(spec) => {
                 Box::new(Attention::new(builder, self.attention, embedding, spec, input, out)?)
             }
+            model::Op::Latent(_) => unreachable!("it is refused with the cache's layout"),
             model::Op::Recurrent(spec) => Box::new(Recurrent::new(builder, spec, input, out)?),
             model::Op::Mlp(spec) => {
                 if std::mem::replace(&mut self.has_mlp, true) {

@@ -58,12 +58,23 @@ pub struct Router {
     /// Has an output for each expert.
     pub linear: Linear,
     pub scoring: Scoring,
-    /// From 1 to the number of experts.
+    pub groups: Option<ExpertGroups>,
+    /// From 1 to the number of experts that may be chosen.
     pub top_k: usize,
     /// Whether the chosen weights are divided by their sum.
     pub normalize: bool,
     /// `[experts]`. Each multiplies its expert's weight, after the choice and the division.
     pub expert_scales: Option<Tensor>,
+}
+
+/// Consecutive experts form `count` groups of one size, which is at least 2. A group's score is the
+/// sum of its two highest scores. A token chooses only among the experts of the `kept` best groups,
+/// the lower index first among equals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertGroups {
+    pub count: usize,
+    /// Less than `count`.
+    pub kept: usize,
 }
 
 #[derive(Clone, Debug)]

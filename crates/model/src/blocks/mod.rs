@@ -2,6 +2,7 @@
 
 mod attention;
 mod embedding;
+mod latent;
 mod linear;
 mod mlp;
 mod norm;
@@ -15,8 +16,9 @@ use baton_core::{CacheKind, CacheLayer};
 pub use self::{
     attention::{Attention, HeadNorm, KeysValues, KvScales, QueryScaling},
     embedding::{Embedding, Head, PerLayerEmbedding, PerLayerGate},
+    latent::{Bottleneck, Indexer, KeyChoice, Latent, LayerNorm, Pairing},
     linear::{Linear, Weight},
-    mlp::{Activation, Mlp, Moe, Router, Scoring, SharedExpert},
+    mlp::{Activation, ExpertGroups, Mlp, Moe, Router, Scoring, SharedExpert},
     norm::Norm,
     recurrent::{Convolution, Recurrent, Rule},
     stacked::StackedWeight,
@@ -62,6 +64,7 @@ pub struct Branch {
 #[expect(clippy::large_enum_variant, reason = "a layer has only a few")]
 pub enum Op {
     Attention(Attention),
+    Latent(Latent),
     Recurrent(Recurrent),
     Mlp(Mlp),
     Moe(Moe),
@@ -83,6 +86,11 @@ impl Decoder {
 
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
         self.ops().filter_map(|op| if let Op::Attention(x) = op { Some(x) } else { None })
+    }
+
+    /// In the order of [`Latent::cache_layer`].
+    pub fn latents(&self) -> impl Iterator<Item = &Latent> {
+        self.ops().filter_map(|op| if let Op::Latent(x) = op { Some(x) } else { None })
     }
 
     /// In the order of [`Recurrent::state_layer`].
@@ -107,6 +115,20 @@ impl Decoder {
             page_bytes: page_bytes(attention),
         };
         self.attentions().filter(|attention| attention.kv.is_some()).map(layer).collect()
+    }
+
+    /// The same for latent attention: the entries of each layer, and then the keys of each indexer.
+    /// `page_bytes` gives the size of a page that has that many values for each token.
+    pub fn latent_cache_layers(&self, page_bytes: impl Fn(usize) -> usize) -> Vec<CacheLayer> {
+        let keys = self.latents().filter_map(Latent::indexer).map(|indexer| indexer.head_dim);
+        let widths = self.latents().map(Latent::entry_dim).chain(keys);
+        widths.map(|x| CacheLayer { kind: CacheKind::Full, page_bytes: page_bytes(x) }).collect()
+    }
+
+    /// Where among those the keys of this layer's indexer are.
+    pub fn index_cache_layer(&self, latent: &Latent) -> usize {
+        let earlier = self.latents().take(latent.cache_layer).filter_map(Latent::indexer);
+        self.latents().count() + earlier.count()
     }
 
     /// A short hash of the layers' [`KvScales`], if any layer has them. They are no part of the
@@ -157,6 +179,7 @@ impl Op {
     pub fn linears(&self) -> Vec<&Linear> {
         match self {
             Self::Attention(attention) => attention.linears().collect(),
+            Self::Latent(latent) => latent.linears().collect(),
             Self::Recurrent(recurrent) => recurrent.linears().collect(),
             Self::Mlp(mlp) => mlp.linears().collect(),
             Self::Moe(moe) => moe.linears().collect(),

@@ -71,6 +71,25 @@ impl Config {
             fields,
         })
     }
+
+    /// For each layer, whether the list under `key` gives it the second of two `kinds`. A string
+    /// stands for a list, with the first letter of each kind as a capital.
+    pub fn layer_flags(&self, key: &str, kinds: [&str; 2]) -> Result<Option<Vec<bool>>> {
+        let (listed, names) = match self.get::<Value>(key)? {
+            None => return Ok(None),
+            Some(Value::String(letters)) => (
+                letters.chars().map(String::from).collect(),
+                kinds.map(|kind| kind[..1].to_uppercase()),
+            ),
+            Some(_) => (self.require::<Vec<String>>(key)?, kinds.map(String::from)),
+        };
+        if listed.len() < self.num_layers || !listed.iter().all(|kind| names.contains(kind)) {
+            let ([first, second], layers) = (names, self.num_layers);
+            let problem = format!("`{key}` must give {first:?} or {second:?} for {layers} layers");
+            return Err(self.invalid(problem));
+        }
+        Ok(Some(listed[..self.num_layers].iter().map(|kind| *kind == names[1]).collect()))
+    }
 }
 
 impl Fields {

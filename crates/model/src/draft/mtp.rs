@@ -39,7 +39,7 @@ impl DraftModel {
             state_norm: layer.state_norm,
             join: InputJoin::Projection { linear: layer.projection, state_first: is_mimo },
             next_state_normed: true,
-            zero_first_token: is_mimo,
+            zero_first_token: layer.style != PredictionStyle::Usual,
         };
         Ok(Self {
             decoder,

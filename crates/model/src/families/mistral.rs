@@ -55,12 +55,7 @@ fn read(config: &Config, windows: &Windows) -> Result<LlamaLike> {
 }
 
 fn read_mixtral(config: &Config) -> Result<Box<dyn Architecture>> {
-    let published = ExpertLayout::Separate {
-        router: "block_sparse_moe.gate",
-        experts: "block_sparse_moe.experts",
-        projections: ["w1", "w3", "w2"],
-    };
-    let layouts = [published, ExpertLayout::FUSED_IN_MLP];
+    let layouts = [ExpertLayout::AS_MIXTRAL, ExpertLayout::FUSED_IN_MLP];
     let experts = Experts::read(config, "intermediate_size", "num_experts_per_tok", layouts)?;
     let windows = Windows::everywhere(config, config.size("sliding_window")?)?;
     Ok(Box::new(read(config, &windows)?.with_experts(&experts, |_| true)))

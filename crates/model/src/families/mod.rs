@@ -1,11 +1,14 @@
 //! The model families. Each is one file that reads its config and builds its layers from the kit.
 
+mod deepseek;
 mod gemma3;
 mod gemma4;
+mod glm;
 mod gpt_oss;
 mod granite;
 mod kit;
 mod llama;
+mod minimax;
 mod mistral;
 mod nemotron_h;
 mod olmo3;
@@ -25,13 +28,20 @@ pub(crate) use self::{
 use crate::{Block, Decoder, Result, config::Config, rope::RopeConfig};
 
 const FAMILIES: &[&Family] = &[
+    &deepseek::DEEPSEEK_V3,
+    &deepseek::DEEPSEEK_V32,
+    &deepseek::KIMI_K2,
     &gemma3::GEMMA3,
     &gemma4::GEMMA4,
     &gemma4::GEMMA4_UNIFIED,
+    &glm::GLM4_MOE,
+    &glm::GLM4_MOE_LITE,
+    &glm::GLM_MOE_DSA,
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
     &llama::LLAMA,
+    &minimax::MINIMAX_M2,
     &mistral::MINISTRAL,
     &mistral::MINISTRAL3,
     &mistral::MISTRAL,
@@ -57,6 +67,7 @@ const WRAPPERS: &[Wrapper] = &[
         "Gemma4UnifiedForConditionalGeneration",
         &gemma4::GEMMA4_UNIFIED,
     ),
+    Wrapper::new("kimi_k25", "KimiK25ForConditionalGeneration", &deepseek::KIMI_K2),
     Wrapper::new("mistral3", "Mistral3ForConditionalGeneration", &mistral::MISTRAL),
     Wrapper::new("qwen3_5", "Qwen3_5ForConditionalGeneration", &qwen3_5::QWEN3_5),
     Wrapper::new("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", &qwen3_5::QWEN3_5_MOE),

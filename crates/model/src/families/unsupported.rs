@@ -6,15 +6,11 @@ use super::{FAMILIES, WRAPPERS};
 use crate::{ModelError, config::Fields, quant::Quantization};
 
 /// What no executor has, each with the keys that ask for it.
-const BY_KEY: [(&str, &[&str]); 10] = [
-    ("latent attention (MLA)", &["kv_lora_rank"]),
-    ("low-rank query projections", &["q_lora_rank"]),
-    ("sparse attention with an indexer", &["index_topk"]),
+const BY_KEY: [(&str, &[&str]); 6] = [
     ("compressed attention", &["compress_ratios"]),
     ("chunked attention", &["attention_chunk_size"]),
     ("soft-capped attention scores", &["attn_logit_softcapping"]),
     ("hyper-connections", &["hc_mult"]),
-    ("expert routing by groups", &["topk_group"]),
     ("a clamped SwiGLU other than gpt-oss's", &["swiglu_limit"]),
     ("the KV cache of the model that it drafts for", &["backbone_hidden_size"]),
 ];

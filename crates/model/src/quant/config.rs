@@ -51,7 +51,7 @@ impl Quantization {
             QuantMethod::ModelOpt => modelopt::read_config(fields),
             QuantMethod::Mxfp4 => Ok(Self { fp4: vec![PackedFormat::Mxfp4], ..Self::new(method) }),
             QuantMethod::Fp8 => {
-                allow_only(fields, "fmt", &["e4m3"])?;
+                allow_only(fields, "fmt", &["e4m3", "float8_e4m3fn"])?;
                 allow_only(fields, "expert_dtype", &["fp8"])?;
                 let fp8_block = block_shape(fields, "weight_block_size")?;
                 Ok(Self { fp8_block, ..Self::new(method) })

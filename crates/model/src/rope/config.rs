@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::scaling::Base;
+use super::scaling::{Base, yarn_scale};
 use crate::{
     QueryScaling, Result, Rope,
     config::{Config, Fields},
@@ -73,6 +73,19 @@ impl RopeConfig {
         Self::partial(config, &params, head_dim)
     }
 
+    /// The same for a family in which `rotary_dim`, if it is set, counts the dimensions that turn.
+    pub fn read_rotary_dim(config: &Config, head_dim: usize) -> Result<Self> {
+        let Some(dims) = config.size("rotary_dim")? else {
+            return Self::read_partial(config, head_dim);
+        };
+        if dims > head_dim || !dims.is_multiple_of(2) {
+            let problem = format!("`rotary_dim` is {dims} but must be even and at most {head_dim}");
+            return Err(config.invalid(problem));
+        }
+        let params = params(config)?;
+        Self::scale(config, &params, Base::new(theta(config, &params, "rope_theta")?, dims))
+    }
+
     fn partial(config: &Config, params: &Fields, head_dim: usize) -> Result<Self> {
         let dims = (head_dim as f64 * partial_factor(config, params)?) as usize;
         if dims == 0 || !dims.is_multiple_of(2) {
@@ -119,6 +132,18 @@ impl RopeConfig {
         let beta = params.number(QUERY_BETA, "at least 0", |x| x >= 0.0)?.filter(|&x| x > 0.0);
         let period = original_positions(config, &params)?.ceil() as u32;
         Ok(beta.map(|beta| QueryScaling { beta: beta as f32, period }))
+    }
+
+    /// What latent attention multiplies its scale by. Only part of its heads turns, so YaRN's
+    /// `mscale_all_dim` cannot be left to the RoPE's magnitude.
+    pub fn sharpening(config: &Config) -> Result<f64> {
+        let params = params(config)?;
+        match params.number("mscale_all_dim", "at least 0", |x| x >= 0.0)? {
+            Some(mscale) if kind(&params)? != "default" => {
+                Ok(yarn_scale(params.required_positive("factor")?, mscale).powi(2))
+            }
+            _ => Ok(1.0),
+        }
     }
 
     fn scale(config: &Config, params: &Fields, base: Base) -> Result<Self> {

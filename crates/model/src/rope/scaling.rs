@@ -96,8 +96,12 @@ impl Base {
     }
 }
 
+pub(super) fn yarn_scale(factor: f64, mscale: f64) -> f64 {
+    0.1 * mscale * factor.max(1.0).ln() + 1.0
+}
+
 fn yarn_magnitude(params: &Fields, factor: f64) -> Result<f64> {
-    let scale = |mscale: f64| 0.1 * mscale * factor.max(1.0).ln() + 1.0;
+    let scale = |mscale| yarn_scale(factor, mscale);
     let derived = match (nonzero(params, "mscale")?, nonzero(params, "mscale_all_dim")?) {
         (Some(mscale), Some(all_dim)) => scale(mscale) / scale(all_dim),
         _ => scale(1.0),

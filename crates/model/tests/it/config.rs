@@ -171,8 +171,8 @@ fn an_unsupported_model_is_refused_from_its_config_alone_with_what_it_would_need
         assert!(words.iter().all(|word| error.contains(word)), "{error}");
     }
     check(
-        json!({"model_type": "deepseek_v3", "kv_lora_rank": 512, "topk_group": 4}),
-        &["\"deepseek_v3\" is not supported", "need latent attention (MLA); expert routing by"],
+        json!({"model_type": "deepseek_v4", "compress_ratios": [4], "hc_mult": 4}),
+        &["\"deepseek_v4\" is not supported", "need compressed attention; hyper-connections"],
     );
     let text = json!({"attention_chunk_size": 8192, "hc_mult": 0});
     check(json!({"model_type": "llama4", "text_config": text}), &["chunked attention. The"]);

@@ -10,5 +10,6 @@ mod fp8;
 mod generation;
 mod gpt_oss;
 mod hybrid;
+mod latent;
 mod packed;
 mod weights;

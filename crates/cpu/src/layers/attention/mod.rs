@@ -10,7 +10,7 @@ use baton_model::{HeadNorm, QueryScaling, Rope, Tensor};
 use half::bf16;
 
 use self::paged::{PagedAttention, Shape};
-use super::{Layer, Norm, Pass, Site};
+use super::{Layer, Norm, Pass, Site, latent::Choices};
 use crate::{KvDType, Machine, batch::Batch, linear::Matrix, math};
 
 pub(super) struct Attention {
@@ -43,6 +43,7 @@ pub(crate) struct SharedByLayers {
     /// The heads of each lender, by its cache layer. The pages alone would not do for a borrower,
     /// since the branches of a tree take turns in them.
     lent: BTreeMap<usize, Vec<f32>>,
+    pub(super) choices: Choices,
 }
 
 impl Attention {
@@ -162,7 +163,7 @@ impl Layer for Attention {
 }
 
 impl SharedByLayers {
-    fn angles(&mut self, rope: &Arc<Rope>, batch: &Batch) -> &[f32] {
+    pub(super) fn angles(&mut self, rope: &Arc<Rope>, batch: &Batch) -> &[f32] {
         let known = self.angles.iter().position(|(other, _)| Arc::ptr_eq(rope, other));
         let index = known.unwrap_or_else(|| {
             let table = batch.sequences.iter().flat_map(|x| rope.table(x.positions())).collect();

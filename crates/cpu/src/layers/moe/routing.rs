@@ -1,6 +1,6 @@
 //! Which experts each token goes to, and how their outputs come together again.
 
-use baton_model::{Router, Scoring, Tensor};
+use baton_model::{ExpertGroups, Router, Scoring, Tensor};
 
 use crate::{Isa, group::ExpertRows, math};
 
@@ -10,6 +10,7 @@ pub(super) struct RoutingRule {
     normalize: bool,
     /// With it, experts are scored by a sigmoid, and otherwise by a softmax.
     sigmoid_bias: Option<Vec<f32>>,
+    groups: Option<ExpertGroups>,
     /// One for each expert.
     scales: Vec<f32>,
 }
@@ -24,6 +25,7 @@ impl RoutingRule {
                 Scoring::Softmax => None,
                 Scoring::Sigmoid { bias } => Some(bias.to_f32()),
             },
+            groups: router.groups,
             scales: router.expert_scales.as_ref().map_or(vec![1.0; experts], Tensor::to_f32),
         }
     }
@@ -54,7 +56,10 @@ impl Routing {
                 *score = math::sigmoid(*score) + bias;
             }
             ranked.clear();
-            ranked.extend(0..experts);
+            match rule.groups {
+                Some(groups) => ranked.extend(experts_of_best_groups(&scores, groups)),
+                None => ranked.extend(0..experts),
+            }
             ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
             let chosen = &ranked[..top_k];
             isa.vectorize(
@@ -93,6 +98,21 @@ impl Routing {
     }
 }
 
+/// They ascend.
+fn experts_of_best_groups(scores: &[f32], groups: ExpertGroups) -> impl Iterator<Item = usize> {
+    let size = scores.len() / groups.count;
+    let two_highest = |group: &[f32]| {
+        let add = |[first, second]: [f32; 2], &x: &f32| [first.max(x), second.max(first.min(x))];
+        group.iter().fold([f32::NEG_INFINITY; 2], add).iter().sum()
+    };
+    let sums: Vec<f32> = scores.chunks(size).map(two_highest).collect();
+    let mut kept: Vec<_> = (0..groups.count).collect();
+    kept.sort_by(|&a, &b| sums[b].total_cmp(&sums[a]));
+    kept.truncate(groups.kept);
+    kept.sort_unstable();
+    kept.into_iter().flat_map(move |group| group * size..(group + 1) * size)
+}
+
 #[inline(always)]
 fn weigh_by_sigmoid(logits: &[f32], chosen: &[usize], normalize: bool, choices: &mut Vec<Choice>) {
     let weight = |&expert: &usize| math::sigmoid(logits[expert]);
@@ -126,8 +146,13 @@ mod tests {
     use super::*;
 
     fn route(logits: &[f32], top_k: usize, normalize: bool) -> Routing {
-        let rule =
-            RoutingRule { top_k, normalize, sigmoid_bias: None, scales: vec![1.0; logits.len()] };
+        let rule = RoutingRule {
+            top_k,
+            normalize,
+            sigmoid_bias: None,
+            groups: None,
+            scales: vec![1.0; logits.len()],
+        };
         Routing::new(Isa::best(), &rule, logits)
     }
 
@@ -153,11 +178,27 @@ mod tests {
     #[test]
     fn a_sigmoid_bias_changes_the_choice_but_not_the_weights() {
         let sigmoid_bias = Some(vec![0.0, 0.4, 0.0]);
-        let rule = RoutingRule { top_k: 2, normalize: true, sigmoid_bias, scales: vec![3.0; 3] };
+        let rule = RoutingRule {
+            top_k: 2,
+            normalize: true,
+            sigmoid_bias,
+            groups: None,
+            scales: vec![3.0; 3],
+        };
         // The sigmoids are 1/2, 1/4 and 3/4.
         let got = Routing::new(Isa::best(), &rule, &[1.0, 1.0 / 3.0, 3.0].map(f32::ln)).choices;
         assert_eq!([got[0].expert, got[1].expert], [2, 1]);
         assert!((got[0].weight - 2.25).abs() + (got[1].weight - 0.75).abs() < 1e-5, "{got:?}");
+    }
+
+    #[test]
+    fn groups_are_ranked_by_their_two_best_scores_and_the_lower_index_among_equals() {
+        let kept = |scores: [[f32; 3]; 3], kept| -> Vec<_> {
+            experts_of_best_groups(scores.as_flattened(), ExpertGroups { count: 3, kept }).collect()
+        };
+        // The first has the best score, and the second the best total.
+        assert_eq!(kept([[9.0, 0.0, 0.0], [4.0, 4.0, 4.0], [5.0, -9.0, 5.0]], 1), [6, 7, 8]);
+        assert_eq!(kept([[1.0; 3], [1.0; 3], [2.0; 3]], 2), [0, 1, 2, 6, 7, 8]);
     }
 
     #[test]

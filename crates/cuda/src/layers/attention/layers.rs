@@ -26,6 +26,10 @@ pub struct AttentionLayers {
 impl AttentionLayers {
     /// With `one_table`, windows free no pages, and all layers make one group.
     pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool) -> Result<Self> {
+        if decoder.latents().next().is_some() {
+            let why = "the GPU cannot run latent attention; use --device cpu";
+            return Err(crate::CudaError::Unsupported(why.into()));
+        }
         let shape = |&Attention { heads, kv_heads, head_dim, ref sinks, .. }: &Attention| {
             HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: sinks.is_some() }
         };

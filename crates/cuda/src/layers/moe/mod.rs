@@ -66,6 +66,9 @@ impl Moe {
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
         builder.require_width("moe_intermediate_size", first.up.outputs())?;
+        if router.groups.is_some() {
+            return Err(CudaError::Unsupported("the GPU cannot route by groups of experts".into()));
+        }
         if router.top_k > TOP_K_MAX {
             return Err(CudaError::Unsupported(format!(
                 "num_experts_per_tok is {}, and the GPU needs at most {TOP_K_MAX}",

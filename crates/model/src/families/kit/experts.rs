@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{MLP_PROJECTIONS, Module};
-use crate::{Activation, Linear, Mlp, Moe, Result, Router, Scoring, config::Config};
+use crate::{Activation, ExpertGroups, Linear, Mlp, Moe, Result, Router, Scoring, config::Config};
 
 /// `transformers` takes either for the other.
 const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
@@ -45,6 +45,13 @@ impl ExpertLayout {
         down: "mlp.experts.down_proj",
     };
 
+    /// As Mixtral is published.
+    pub const AS_MIXTRAL: Self = Self::Separate {
+        router: "block_sparse_moe.gate",
+        experts: "block_sparse_moe.experts",
+        projections: ["w1", "w3", "w2"],
+    };
+
     fn is_stored_in(self, layer: &Module) -> bool {
         match self {
             Self::Separate { experts, projections: [gate, ..], .. } => {
@@ -74,12 +81,31 @@ impl ExpertSizes {
         Ok(Self { count, top_k, inner: config.required_size(size_key)? })
     }
 
+    /// `None` if a token may choose among all experts.
+    pub fn groups(self, config: &Config) -> Result<Option<ExpertGroups>> {
+        let count = config.size("n_group")?.unwrap_or(1);
+        let kept = config.size("topk_group")?.unwrap_or(count);
+        if kept == count {
+            return Ok(None);
+        }
+        let (experts, size) = (self.count, self.count / count);
+        if kept > count || size < 2 || size * count != experts || kept * size < self.top_k {
+            return Err(config.invalid(format!(
+                "`n_group` is {count} and `topk_group` is {kept}, but the {experts} experts must \
+                 form equal groups of at least 2, and the kept groups must hold at least {}",
+                self.top_k
+            )));
+        }
+        Ok(Some(ExpertGroups { count, kept }))
+    }
+
     /// Takes the router `name`, which normalizes the chosen weights.
     pub fn router(self, layer: &Module, name: &str, bias: bool) -> Result<Router> {
         Ok(Router {
             norm: None,
             linear: layer.linear(name, [self.count, layer.config.hidden_size], bias)?,
             scoring: Scoring::Softmax,
+            groups: None,
             top_k: self.top_k,
             normalize: true,
             expert_scales: None,

@@ -2,16 +2,22 @@
 
 mod attention;
 mod decoder;
+mod deepseek_like;
 mod experts;
+mod latent;
 mod llama_like;
 mod module;
 mod prediction;
 mod recurrent;
 mod windows;
 
+use serde_json::Value;
+
 pub(super) use self::{
     attention::AttentionSpec,
+    deepseek_like::DeepSeekLike,
     experts::{ExpertLayout, ExpertSizes, Experts, expert_count},
+    latent::LatentSpec,
     module::MLP_PROJECTIONS,
     recurrent::{RecurrentSizes, require_attention},
     windows::{Windows, layer_types},
@@ -35,4 +41,12 @@ pub(super) fn activation(config: &Config, key: &str, default: Activation) -> Res
             Err(config.unsupported(format!("`{key}` {other:?}"), remedy))
         }
     }
+}
+
+/// A related family's `defaults`, with the keys of `own` added or replaced.
+pub(super) fn with_keys(mut defaults: Value, own: Value) -> Value {
+    for (key, value) in own.as_object().into_iter().flatten() {
+        defaults[key] = value.clone();
+    }
+    defaults
 }

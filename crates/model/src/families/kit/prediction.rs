@@ -18,6 +18,8 @@ pub(crate) struct PredictionLayer {
 pub(crate) enum PredictionStyle {
     /// The token, and then the model's state after its final norm.
     Usual,
+    /// The same, but the token is zeros at position 0.
+    DeepSeek,
     /// The model's state before its final norm, and then the token, which is zeros at position 0.
     Mimo,
 }
