@@ -75,13 +75,15 @@ impl Cache {
             .or_else(|| Commit::parse(fs::read_to_string(self.reference()).ok()?.trim()))
     }
 
-    /// The revision's snapshot, if it has its weights, its config and the `other` files.
-    pub fn complete_snapshot(&self, other: &[&str]) -> Option<PathBuf> {
+    /// The revision's snapshot, if it has its weights, its config, and one of any `tokenizers`.
+    pub fn complete_snapshot(&self, tokenizers: &[&str]) -> Option<PathBuf> {
         let folder = self.snapshot(&self.cached_commit()?);
         let weights = WeightFiles::find(&folder).ok()?;
         let mut needed = weights.names();
-        needed.extend(other.iter().chain([&files::CONFIG]));
-        needed.iter().all(|file| folder.join(file).exists()).then_some(folder)
+        needed.insert(files::CONFIG);
+        let exists = |file: &&str| folder.join(file).exists();
+        let has_tokenizer = tokenizers.is_empty() || tokenizers.iter().any(exists);
+        (has_tokenizer && needed.iter().all(exists)).then_some(folder)
     }
 
     /// Points the revision at `commit`. It writes nothing when that is so already, which lets a

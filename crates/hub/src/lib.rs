@@ -36,18 +36,19 @@ const OPTIONAL_FILES: [&str; 9] = [
 /// What a repository has to hold besides its config and its weights.
 struct Contents {
     check_config: fn(&Path) -> Result<(), ModelError>,
-    required: &'static [&'static str],
+    /// The first of these that it has is fetched. Empty if it needs no tokenizer.
+    tokenizers: &'static [&'static str],
     optional: &'static [&'static str],
 }
 
 const MODEL: Contents = Contents {
     check_config: Model::check_config,
-    required: &[files::TOKENIZER],
+    tokenizers: &[files::TOKENIZER, files::TIKTOKEN],
     optional: &OPTIONAL_FILES,
 };
 
 const HEAD: Contents =
-    Contents { check_config: DraftModel::check_eagle3_config, required: &[], optional: &[] };
+    Contents { check_config: DraftModel::check_eagle3_config, tokenizers: &[], optional: &[] };
 
 /// The folder for `model`: itself if it is one, or else that name's snapshot in the cache, fetched
 /// as the `HF_*` variables direct. It blocks, so async code calls it on a thread of its own.
@@ -156,7 +157,7 @@ impl Hub {
         let revision = revision.unwrap_or(DEFAULT_REVISION);
         let cache = Cache::new(&self.cache, name, revision).map_err(fail)?;
         if self.offline {
-            return cache.complete_snapshot(contents.required).ok_or_else(|| {
+            return cache.complete_snapshot(contents.tokenizers).ok_or_else(|| {
                 fail(format!(
                     "revision {revision:?} is not complete in {}; unset HF_HUB_OFFLINE to fetch it",
                     self.cache.display()
@@ -174,7 +175,7 @@ impl Hub {
             }
         };
         let folder =
-            cache.complete_snapshot(contents.required).ok_or_else(|| fail(problem.clone()))?;
+            cache.complete_snapshot(contents.tokenizers).ok_or_else(|| fail(problem.clone()))?;
         tracing::warn!("using the cached copy of {name}: {problem}");
         Ok(folder)
     }
@@ -189,15 +190,14 @@ fn update(
     contents: &Contents,
 ) -> Result<PathBuf, FetchError> {
     // A model that is in the cache does not wait for a hub that is busy or away.
-    let commit = match cache.complete_snapshot(contents.required) {
+    let commit = match cache.complete_snapshot(contents.tokenizers) {
         Some(_) => remote.commit(revision)?,
         None => retry(|| remote.commit(revision))?,
     };
     let folder = cache.snapshot(&commit);
     let fetch = |file: &str| download::ensure(remote, cache, &commit, file);
-    let require = |file: &str| -> Result<PathBuf, FetchError> {
-        fetch(file)?.ok_or_else(|| FetchError::Refused(format!("its repository has no {file}")))
-    };
+    let lacks = |file: &str| FetchError::Refused(format!("its repository has no {file}"));
+    let require = |file: &str| fetch(file)?.ok_or_else(|| lacks(file));
 
     // Refuse an unsupported model before its weights are fetched. Weights that are here already are
     // left to the load, which can tell whether a quantizer's config is theirs or a leftover.
@@ -205,8 +205,9 @@ fn update(
     let check = || if has_weights { Ok(()) } else { (contents.check_config)(&folder) };
     require(files::CONFIG)?;
     check().map_err(HubError::Model)?;
-    for file in contents.required {
-        require(file)?;
+    if let [usual, ..] = contents.tokenizers {
+        let found = contents.tokenizers.iter().find_map(|file| fetch(file).transpose());
+        found.unwrap_or_else(|| Err(lacks(usual)))?;
     }
     for file in contents.optional {
         fetch(file)?;

@@ -2,11 +2,13 @@
 
 use std::{fs, io::ErrorKind, path::Path};
 
-use crate::ModelError;
+use crate::{ModelError, tiktoken};
 
 pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
+/// What Kimi's folders have in its place.
+pub const TIKTOKEN: &str = "tiktoken.model";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE_JINJA: &str = "chat_template.jinja";
@@ -34,9 +36,15 @@ pub struct TextFiles {
 impl TextFiles {
     pub(crate) fn read(folder: &Path) -> Result<Self, ModelError> {
         let remedy = "save the tokenizer again with a recent `transformers`, which writes it";
+        let path = folder.join(TOKENIZER);
+        let tokenizer_config = read_optional(&folder.join(TOKENIZER_CONFIG))?;
+        let tokenizer = match read_optional(&path)? {
+            None => tiktoken::convert(folder, tokenizer_config.as_deref())?,
+            json => json,
+        };
         Ok(Self {
-            tokenizer: read_required(&folder.join(TOKENIZER), remedy)?,
-            tokenizer_config: read_optional(&folder.join(TOKENIZER_CONFIG))?,
+            tokenizer: tokenizer.ok_or(ModelError::Missing { path, remedy })?,
+            tokenizer_config,
             special_tokens_map: read_optional(&folder.join(SPECIAL_TOKENS_MAP))?,
             chat_template_jinja: read_optional(&folder.join(CHAT_TEMPLATE_JINJA))?,
             chat_template_json: read_optional(&folder.join(CHAT_TEMPLATE_JSON))?,

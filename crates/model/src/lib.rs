@@ -13,6 +13,7 @@ mod model;
 mod overrides;
 mod quant;
 mod rope;
+mod tiktoken;
 
 pub use blocks::{
     Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
 use baton_text::ToolFormat::{
-    self, Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder,
+    self, DeepSeekV3, DeepSeekV31, DeepSeekV32, Gemma4, Glm, Granite, Hermes, KimiK2, Llama3,
+    MiniMaxM2, Mistral, Nemotron, Qwen3Coder,
 };
 use baton_text::{Piece, ReasoningFormat, Splitter, ToolChoice, Tools};
 use serde::de::IgnoredAny;
@@ -20,7 +21,15 @@ const WORDS: &[&str] = &[
     "</parameter>", "<think>", "</think>", r#"{"name": "f""#, r#""arguments": "#, "name",
     "arguments", "f", "s", "<", ">", "[", "]", "{", "}", ",", ":", ";", "\"", "\\", " ", "\n", "é",
     "<|tool_call>", "<tool_call|>", "call:f{", GEMMA_QUOTE, "'", "(", ")", "\\u", "7",
-    "<TOOLCALL>", "</TOOLCALL>",
+    "<TOOLCALL>", "</TOOLCALL>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "```",
+    "<minimax:tool_call>", "<invoke name=", "</invoke>", "<parameter name=", "｜DSML｜",
+    "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>",
+    "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>",
+];
+#[rustfmt::skip]
+const FORMATS: &[ToolFormat] = &[
+    Hermes, Qwen3Coder, Nemotron, Llama3, Mistral, Granite, Gemma4, DeepSeekV3, DeepSeekV31,
+    DeepSeekV32, KimiK2, Glm, MiniMaxM2,
 ];
 const GEMMA_QUOTE: &str = "<|\"|>";
 const NAMES: [&str; 2] = ["f", "get.time"];
@@ -44,8 +53,7 @@ struct Parsed {
 }
 
 pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
-    let format =
-        *input.choose(&[Hermes, Qwen3Coder, Nemotron, Llama3, Mistral, Granite, Gemma4])?;
+    let format = *input.choose(FORMATS)?;
     let reasons = input.arbitrary()?;
     let parse = |pieces: &mut dyn Iterator<Item = &str>| parse(format, reasons, pieces);
 
@@ -58,6 +66,9 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
         let tags = match format {
             Qwen3Coder => &["</parameter>", "<function="][..],
             Gemma4 => &["<|"],
+            Glm => &["</arg_value>", "<tool_call>"],
+            MiniMaxM2 => &["</parameter>", "<invoke name=", "<parameter name="],
+            DeepSeekV32 => &["｜DSML｜"],
             _ => &[],
         };
         if !tags.iter().any(|tag| arguments.to_string().contains(tag)) {
@@ -92,6 +103,8 @@ fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool
         true => json!({"arguments": arguments, "name": name}).to_string(),
         false => format!("{:#}", json!({"name": name, "arguments": arguments})),
     };
+    let (string, object) = (arguments["s"].as_str().unwrap(), &arguments["o"]);
+    let line = if is_other_way { "\n" } else { "" };
     match format {
         Hermes => format!("<tool_call>\n{call}\n</tool_call>\n"),
         Nemotron => format!("<TOOLCALL>[{call}]</TOOLCALL>"),
@@ -101,10 +114,35 @@ fn written(format: ToolFormat, name: &str, arguments: &Value, is_other_way: bool
         Granite => format!("<|tool_call|>[{call}]"),
         Gemma4 => format!("<|tool_call>call:{name}{}<tool_call|>", as_gemma(arguments)),
         Qwen3Coder => format!(
-            "<tool_call>\n<function={name}>\n<parameter=s>\n{}\n</parameter>\n<parameter=o>\n{}\n\
-             </parameter>\n</function>\n</tool_call>",
-            arguments["s"].as_str().unwrap(),
-            arguments["o"]
+            "<tool_call>\n<function={name}>\n<parameter=s>\n{string}\n</parameter>\n<parameter=o>\n\
+             {object}\n</parameter>\n</function>\n</tool_call>"
+        ),
+        Glm => format!(
+            "<tool_call>{name}{line}<arg_key>s</arg_key>{line}<arg_value>{string}</arg_value>{line}\
+             <arg_key>o</arg_key><arg_value>{object}</arg_value>{line}</tool_call>"
+        ),
+        MiniMaxM2 => format!(
+            "<minimax:tool_call>{line}<invoke name=\"{name}\">{line}<parameter name=\"s\">{string}\
+             </parameter>{line}<parameter name=\"o\">{object}</parameter></invoke>{line}\
+             </minimax:tool_call>"
+        ),
+        DeepSeekV32 => format!(
+            "<｜DSML｜function_calls>{line}<｜DSML｜invoke name=\"{name}\">{line}\
+             <｜DSML｜parameter name=\"s\" string=\"true\">{string}</｜DSML｜parameter>{line}\
+             <｜DSML｜parameter name=\"o\" string=\"false\">{object}</｜DSML｜parameter>\
+             </｜DSML｜invoke>{line}</｜DSML｜function_calls>"
+        ),
+        DeepSeekV3 => format!(
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n\
+             {arguments}\n```<｜tool▁call▁end｜>{line}<｜tool▁calls▁end｜>"
+        ),
+        DeepSeekV31 => format!(
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}\
+             <｜tool▁call▁end｜>{line}<｜tool▁calls▁end｜>"
+        ),
+        KimiK2 => format!(
+            "<|tool_calls_section_begin|>{line}<|tool_call_begin|>functions.{name}:7\
+             <|tool_call_argument_begin|>{arguments}<|tool_call_end|><|tool_calls_section_end|>"
         ),
         ToolFormat::Harmony => {
             unreachable!("its calls are tokens, and not among the formats drawn")

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::template::built_in;
 use crate::{ReasoningFormat, ToolFormat, Variables};
 
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -73,6 +74,8 @@ pub(crate) struct Files<'a> {
     pub has_custom_template: bool,
     pub default_variables: Variables,
     pub tool_format: Option<ToolFormat>,
+    /// Whether the operator named it.
+    pub is_tool_format_set: bool,
     pub reasoning_format: Option<ReasoningFormat>,
     pub trusts_special_tokens: bool,
     pub wants_compact_json: bool,
@@ -127,6 +130,11 @@ impl<'a> Files<'a> {
             templates.insert(TOOL_TEMPLATE.to_owned(), source.to_owned());
         }
 
+        let model = ModelConfig::read(&object(MODEL_CONFIG)?.into());
+        if templates.is_empty() && model.model_type.as_deref() == Some("deepseek_v32") {
+            templates.insert(DEFAULT_TEMPLATE.to_owned(), built_in::DEEPSEEK_V32.to_owned());
+        }
+
         let tokenizer = text(TOKENIZER)?.ok_or(LoadError::NoTokenizer)?;
         let sources = || templates.values().map(String::as_str);
         let tool_format = setting(TOOL_FORMAT_FILE, text(TOOL_FORMAT_FILE)?)?
@@ -135,7 +143,7 @@ impl<'a> Files<'a> {
             .or_else(|| sources().find_map(ReasoningFormat::detect));
         Ok(Self {
             tokenizer,
-            model: ModelConfig::read(&object(MODEL_CONFIG)?.into()),
+            model,
             special_tokens,
             unnamed_special_tokens: unnamed_special_tokens.unwrap_or_default(),
             config,
@@ -143,6 +151,7 @@ impl<'a> Files<'a> {
             has_custom_template: contents(CUSTOM_TEMPLATE_FILE).is_some(),
             default_variables: setting(VARIABLES_FILE, text(VARIABLES_FILE)?)?.unwrap_or_default(),
             tool_format,
+            is_tool_format_set: contents(TOOL_FORMAT_FILE).is_some(),
             reasoning_format,
             trusts_special_tokens: contents(TRUST_FILE).is_some(),
             wants_compact_json: contents(COMPACT_JSON_FILE).is_some(),

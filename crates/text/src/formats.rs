@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::markup::{DEEPSEEK, DSML};
+
 /// How a model writes a tool call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolFormat {
@@ -20,6 +22,18 @@ pub enum ToolFormat {
     Nemotron,
     /// `<|tool_call>call:NAME{key:value}<tool_call|>`, with `<|"|>` around strings.
     Gemma4,
+    /// A section of calls, each with `function`, a name and JSON in a code fence, as in R1 too.
+    DeepSeekV3,
+    /// The same section, with only a name and JSON in each call.
+    DeepSeekV31,
+    /// [`Self::MiniMaxM2`]'s elements with `｜DSML｜` in each tag, and a mark on each string.
+    DeepSeekV32,
+    /// A section of calls, each with `functions.NAME:N` and JSON.
+    KimiK2,
+    /// A name, and `<arg_key>` and `<arg_value>` elements, in `<tool_call>` tags.
+    Glm,
+    /// `<invoke name="NAME">` and `<parameter name="KEY">` elements in `<minimax:tool_call>` tags.
+    MiniMaxM2,
     /// A message to the tool, as in gpt-oss.
     Harmony,
 }
@@ -61,6 +75,13 @@ impl ToolFormat {
         ("mistral", Self::Mistral),
         ("granite", Self::Granite),
         ("gemma4", Self::Gemma4),
+        ("deepseek_v3", Self::DeepSeekV3),
+        ("deepseek_v31", Self::DeepSeekV31),
+        ("deepseek_v32", Self::DeepSeekV32),
+        ("kimi_k2", Self::KimiK2),
+        ("glm45", Self::Glm),
+        ("glm47", Self::Glm),
+        ("minimax_m2", Self::MiniMaxM2),
         ("openai", Self::Harmony),
     ];
 
@@ -69,7 +90,13 @@ impl ToolFormat {
         (&["<|start|>", "<|channel|>", "<|message|>"], Self::Harmony),
         (&["<|tool_call>", "<tool_call|>"], Self::Gemma4),
         (&["<tool_call>", "<function=", "<parameter="], Self::Qwen3Coder),
+        (&["<tool_call>", "<arg_key>", "<arg_value>"], Self::Glm),
+        (&["<minimax:tool_call>"], Self::MiniMaxM2),
+        (&[DSML, "function_calls>"], Self::DeepSeekV32),
+        (&["<|im_middle|>", "tool_declare"], Self::KimiK2),
         (&["<tool_call>", "</tool_call>"], Self::Hermes),
+        (&[DEEPSEEK.open, "```json"], Self::DeepSeekV3),
+        (&[DEEPSEEK.open], Self::DeepSeekV31),
         (&["<TOOLCALL>"], Self::Nemotron),
         (&["[TOOL_CALLS]"], Self::Mistral),
         (&["<|tool_call|>"], Self::Granite),
@@ -78,6 +105,11 @@ impl ToolFormat {
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         Self::NAMES.iter().map(|&(_, format)| format)
+    }
+
+    /// Whether the published templates of this format print calls, but not the tools.
+    pub(crate) fn needs_description(self) -> bool {
+        matches!(self, Self::DeepSeekV3 | Self::DeepSeekV31)
     }
 
     /// The format that a chat template asks for.
@@ -92,6 +124,12 @@ impl ReasoningFormat {
     const NAMES: &[(&str, Self)] = &[
         ("deepseek_r1", Self::Think),
         ("qwen3", Self::Think),
+        ("deepseek_v3", Self::Think),
+        ("kimi_k2", Self::Think),
+        ("glm45", Self::Think),
+        ("glm47", Self::Think),
+        ("minimax_m2", Self::Think),
+        ("minimax_m2_append_think", Self::Think),
         ("nemotron_v3", Self::Think),
         ("nano_v3", Self::Think),
         ("super_v3", Self::Think),

@@ -8,7 +8,7 @@ use crate::control::{ControlTokens, Masker, Occurrence};
 use crate::detokenizer::Progress;
 use crate::files::Files;
 use crate::harmony::{self, Harmony};
-use crate::template::{Rendering, Templates};
+use crate::template::{Rendering, Templates, built_in};
 use crate::vocabulary::Vocabulary;
 use crate::{Chat, ChatError, EncodedChat, LoadError, ReasoningFormat, ToolFormat, encoder};
 
@@ -68,18 +68,7 @@ impl Tokenizer {
         let controls = || ControlTokens::new(&encoder, &sources, reasoning_in_text);
         let controls = (!files.trusts_special_tokens).then(controls).transpose()?;
         let eos_token = files.special_tokens.get("eos_token").and_then(|t| encoder.token_to_id(t));
-        let mut templates =
-            Templates::compile(files.templates, files.special_tokens, &files.default_variables);
-        let mut tool_format = files.tool_format;
-        // A template that has the markers of a format has its own way with tools.
-        if let Ok(templates) = &mut templates
-            && ToolFormat::detect(&sources).is_none()
-            && tool_format.is_none_or(|format| format == ToolFormat::STANDARD)
-            && templates.ignores_tools()
-        {
-            templates.describes_tools = true;
-            tool_format = Some(ToolFormat::STANDARD);
-        }
+        let (templates, tool_format) = compile_templates(&files, &sources);
         Ok(Self {
             controls,
             vocabulary: Vocabulary::new(&encoder)?,
@@ -273,6 +262,44 @@ impl Tokenizer {
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.len()
     }
+}
+
+/// The templates with whatever they need for tools, and the format that calls then have. `sources`
+/// is all of their text.
+fn compile_templates(
+    files: &Files<'_>,
+    sources: &str,
+) -> (Result<Templates, ChatError>, Option<ToolFormat>) {
+    let format = files.tool_format;
+    let compile = |describes_tools| {
+        let prelude = built_in::prelude(format, describes_tools);
+        Templates::compile(
+            &prelude,
+            &files.templates,
+            &files.special_tokens,
+            &files.default_variables,
+        )
+    };
+    let mut templates = match compile(false) {
+        Ok(templates) => templates,
+        error => return (error, format),
+    };
+    templates.renumbers_calls = format == Some(ToolFormat::KimiK2);
+    // A template that has the markers of any other format has its own way with tools.
+    let may_need_help = ToolFormat::detect(sources).is_none_or(ToolFormat::needs_description)
+        && format.is_none_or(|it| it == ToolFormat::STANDARD || it.needs_description());
+    if !may_need_help || !templates.ignores_tools() {
+        return (Ok(templates), format);
+    }
+    // Models that were distilled from DeepSeek's have its template, but not its training in calls.
+    let is_deepseek = files.model.model_type.as_ref().is_some_and(|it| it.starts_with("deepseek"));
+    if format.is_some_and(ToolFormat::needs_description)
+        && (is_deepseek || files.is_tool_format_set)
+    {
+        return (compile(true), format);
+    }
+    templates.describes_tools = true;
+    (Ok(templates), Some(ToolFormat::STANDARD))
 }
 
 fn check_size(text: &str) -> Result<(), EncodeError> {

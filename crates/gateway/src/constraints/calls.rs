@@ -77,6 +77,20 @@ struct Writer<'a> {
 const LINE: &str = r#""\n"?"#;
 const SPACE: &str = r#"" "?"#;
 
+/// What opens a section of calls and a call, and what closes a call and the section.
+const DEEPSEEK: [&str; 4] = [
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+];
+const KIMI: [&str; 4] = [
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_calls_section_end|>",
+];
+
 impl Writer<'_> {
     fn calls(&mut self) -> String {
         match self.grammar.format {
@@ -117,6 +131,49 @@ impl Writer<'_> {
                 let (bare, list) = (self.bare(r"[\s\[,]*\{", r#""[" "{""#), self.rest_of_list());
                 format!(r#"(({token} | {tag}) {SPACE} "[" "{{" | {bare}) {list}"#)
             }
+            ToolFormat::DeepSeekV3 => {
+                let separator = self.marker("<｜tool▁sep｜>");
+                let function = self.tools(|name| format!(r#""{name}" "\n" "```json" {LINE}"#));
+                self.section(
+                    DEEPSEEK,
+                    &format!(r#""function" {separator} {function} {LINE} "```""#),
+                )
+            }
+            ToolFormat::DeepSeekV31 => {
+                let separator = self.marker("<｜tool▁sep｜>");
+                let function = self.tools(|name| format!(r#""{name}" {separator}"#));
+                self.section(DEEPSEEK, &function)
+            }
+            ToolFormat::KimiK2 => {
+                let separator = self.marker("<|tool_call_argument_begin|>");
+                // One lexeme, since another tool's name may go on with a colon.
+                let id = |name: &str| {
+                    let name = name.replace('.', r"\.").replace('/', r"\/");
+                    format!(r"/functions\.{name}:[0-9]{{1,6}}/ {separator}")
+                };
+                let function = self.tools(id);
+                self.section(KIMI, &function)
+            }
+            ToolFormat::Glm => {
+                let function = self.tools(|name| format!(r#""{name}" {LINE}"#));
+                let call = format!("{function} {LINE} {}", self.marker("</tool_call>"));
+                let more = self.more(&format!("{LINE} {} {call}", self.marker("<tool_call>")));
+                format!("{} {call} {more}", self.first("<tool_call>"))
+            }
+            ToolFormat::MiniMaxM2 => {
+                let (first, calls) = (self.first("<minimax:tool_call>"), self.invocations(""));
+                format!("{first} {calls} {}", self.marker("</minimax:tool_call>"))
+            }
+            // Only this part of a tag is a token of its own. Text before it ends with the bracket.
+            ToolFormat::DeepSeekV32 => {
+                let (dsml, first) = (self.marker("｜DSML｜"), self.first("｜DSML｜"));
+                let follows_text = matches!(self.grammar.otherwise, Otherwise::Text);
+                let (bracket, calls) =
+                    (if follows_text { "" } else { r#""<""# }, self.invocations(&dsml));
+                format!(
+                    r#"{bracket} {first} "function_calls>" {calls} "<" "/" {dsml} "function_calls>""#
+                )
+            }
             ToolFormat::Harmony => {
                 unreachable!("its calls are messages, with a grammar of their own")
             }
@@ -130,6 +187,21 @@ impl Writer<'_> {
                 format!(r#"({first} "call:" | {bare}) {call} {more} | {object} {members}"#)
             }
         }
+    }
+
+    fn section(&mut self, markers: [&str; 4], inside: &str) -> String {
+        let [_, open, close, end] = markers.map(|text| self.marker(text));
+        let call = format!("{open} {inside} {close} {LINE}");
+        format!("{} {LINE} {call} {} {end}", self.first(markers[0]), self.more(&call))
+    }
+
+    /// `invoke` elements, with `prefix` before that word in their tags.
+    fn invocations(&mut self, prefix: &str) -> String {
+        let function = self.tools(|name| format!(r#""{name}\">" {LINE}"#));
+        let call = format!(
+            r#""<" {prefix} "invoke name=\"" {function} {LINE} "<" "/" {prefix} "invoke>" {LINE}"#
+        );
+        format!("{LINE} {call} {}", self.more(&call))
     }
 
     fn marker(&self, text: &str) -> String {

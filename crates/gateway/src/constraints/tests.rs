@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use baton_core::TokenId;
 use baton_grammar::{Constraint, Marker, Reasoning};
-use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder};
+use baton_text::ToolFormat::{
+    DeepSeekV3, DeepSeekV31, DeepSeekV32, Gemma4, Glm, Granite, Hermes, KimiK2, Llama3, MiniMaxM2,
+    Mistral, Nemotron, Qwen3Coder,
+};
 use baton_text::{Piece, Splitter, ToolChoice, ToolFormat, Tools};
 use serde_json::json;
 
@@ -18,7 +21,7 @@ const SPECIAL: TokenId = EOS + 1;
 const FITTING: &str = r#"{"n": 7}"#;
 
 /// Each calls `f` with `$`, and what follows calls `free`.
-const CALLS: [(ToolFormat, &str, &str); 15] = [
+const CALLS: [(ToolFormat, &str, &str); 22] = [
     (
         Hermes,
         "<tool_call>\n{\"name\": \"f\", \"arguments\": $}\n</tool_call>",
@@ -42,6 +45,33 @@ const CALLS: [(ToolFormat, &str, &str); 15] = [
     (Gemma4, "<|tool_call>call:f$<tool_call|>", r#"<|tool_call>call:free{"x": 1}<tool_call|>"#),
     (Gemma4, "call:f$<tool_call|>", ""),
     (Gemma4, r#"{"name": "f", "arguments": $}"#, ""),
+    (Glm, "<tool_call>f$</tool_call>", r#"<tool_call>free{"x": 1}</tool_call>"#),
+    (Glm, "<tool_call>f\n$\n</tool_call>", ""),
+    (
+        DeepSeekV3,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n$\n```\
+                  <｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "",
+    ),
+    (
+        DeepSeekV31,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>$<｜tool▁call▁end｜>\
+                   <｜tool▁calls▁end｜>",
+        "",
+    ),
+    (
+        DeepSeekV32,
+        "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n$\n</｜DSML｜invoke>\n\
+                   </｜DSML｜function_calls>",
+        "",
+    ),
+    (
+        KimiK2,
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0\
+              <|tool_call_argument_begin|>$<|tool_call_end|><|tool_calls_section_end|>",
+        "",
+    ),
+    (MiniMaxM2, "<minimax:tool_call>\n<invoke name=\"f\">\n$\n</invoke>\n</minimax:tool_call>", ""),
 ];
 
 fn tools(choice: ToolChoice, is_parallel: bool) -> Tools {
@@ -126,6 +156,35 @@ fn text_and_reasoning_may_come_before_a_marker_that_is_a_special_token() {
             let call = tokens(&format!(r#"{{"name": "f", "arguments": {arguments}}}"#));
             let answer = [tokens(before), vec![SPECIAL], call, vec![SPECIAL]].concat();
             assert_eq!(can_write(&grammar, &answer), fits, "{before:?} {arguments}");
+        }
+    }
+}
+
+#[test]
+fn a_section_holds_several_calls_only_if_they_may_be_parallel() {
+    for (format, section, _) in &CALLS[CALLS.len() - 5..] {
+        let call = &section[section.find('>').unwrap() + 1..section.rfind('<').unwrap()];
+        let both = section.replace(call, &[call, call.trim_start()].concat()).replace('$', FITTING);
+        for is_parallel in [true, false] {
+            let tools = tools(ToolChoice::Required, is_parallel);
+            check(&grammar(*format, &tools, Otherwise::Nothing), &both, is_parallel);
+        }
+        let splitter = Splitter::default().with_calls(*format, &tools(ToolChoice::Auto, true));
+        assert_eq!(parsed(splitter, &both), format!("‹f {FITTING}‹f {FITTING}"));
+    }
+}
+
+#[test]
+fn a_part_of_each_tag_may_be_a_special_token() {
+    let special = |text: &str| Marker { text: text.into(), special_tokens: Some(vec![SPECIAL]) };
+    let (_, call, _) = CALLS.iter().find(|(format, ..)| *format == DeepSeekV32).unwrap();
+    for (otherwise, before) in [(Otherwise::Text, "So:\n\n"), (Otherwise::Nothing, "")] {
+        let calls = CallGrammar::new(DeepSeekV32, &tools(ToolChoice::Auto, true), otherwise);
+        let grammar = calls.unwrap().lark(special);
+        for (arguments, fits) in [(FITTING, true), ("{}", false)] {
+            let answer = before.to_owned() + &call.replace('$', arguments);
+            let parts: Vec<_> = answer.split("｜DSML｜").map(tokens).collect();
+            assert_eq!(can_write(&grammar, &parts.join(&SPECIAL)), fits, "{answer:?}");
         }
     }
 }

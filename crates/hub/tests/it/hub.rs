@@ -84,6 +84,19 @@ fn a_head_needs_no_tokenizer_and_is_then_found_offline() {
 }
 
 #[test]
+fn a_tiktoken_file_is_fetched_only_in_place_of_a_tokenizer() {
+    for has_tokenizer in [true, false] {
+        let mut setup = Setup::new("llama");
+        setup.mock.state().files.insert("tiktoken.model".into(), b"AA== 0\n".into());
+        setup.mock.state().files.retain(|name, _| has_tokenizer || name != "tokenizer.json");
+        let folder = setup.hub.fetch(NAME, None).unwrap();
+        assert_eq!(folder.join("tiktoken.model").exists(), !has_tokenizer);
+        setup.hub.offline = true;
+        assert_eq!(setup.hub.fetch(NAME, None).unwrap(), folder);
+    }
+}
+
+#[test]
 fn a_new_commit_fetches_only_what_changed() {
     let setup = Setup::new("llama");
     let old = setup.fetched(None);

@@ -12,4 +12,5 @@ mod gpt_oss;
 mod hybrid;
 mod latent;
 mod packed;
+mod tiktoken;
 mod weights;

@@ -2,11 +2,14 @@
 
 use std::mem;
 
+use super::headed::HeadedCall;
 use super::json::JsonCall;
 use super::named::{GemmaCall, MistralCall};
 use super::xml::XmlCall;
 use super::{Draft, Piece, SPACE_BYTES_MAX, Sink, Step, certain_len};
-use crate::markup::{FUNCTION, GEMMA_START, Markup, call_markers};
+use crate::markup::{
+    DEEPSEEK, DEEPSEEK_V32, GEMMA_START, GLM, KIMI, MINIMAX, Markup, QWEN, call_markers,
+};
 use crate::tools::is_name_character;
 use crate::{ToolFormat, Tools};
 
@@ -42,6 +45,7 @@ enum Reader {
     Json(JsonCall),
     Mistral(MistralCall),
     Gemma(GemmaCall),
+    Headed(HeadedCall),
     Xml(XmlCall),
 }
 
@@ -51,6 +55,7 @@ impl Reader {
             Self::Json(reader) => reader.push(character, draft),
             Self::Mistral(reader) => reader.push(character, draft),
             Self::Gemma(reader) => reader.push(character, draft, tools),
+            Self::Headed(reader) => reader.push(character, draft),
             Self::Xml(reader) => reader.push(character, draft, tools),
         }
     }
@@ -60,6 +65,7 @@ impl Reader {
             Self::Json(reader) => reader.flush(draft),
             Self::Mistral(reader) => reader.flush(draft),
             Self::Gemma(reader) => reader.flush(draft),
+            Self::Headed(reader) => reader.flush(draft),
             Self::Xml(reader) => return reader.finish(draft, tools),
         }
         Step::More
@@ -69,7 +75,7 @@ impl Reader {
 impl Calls {
     pub fn new(format: ToolFormat, tools: &Tools) -> Self {
         let markup = Markup::of(format);
-        let function = (format == ToolFormat::Qwen3Coder).then_some(FUNCTION);
+        let function = (format == ToolFormat::Qwen3Coder).then_some(QWEN.function);
         Self {
             format,
             signs: markup.openers.iter().copied().chain(function).collect(),
@@ -130,8 +136,8 @@ impl Calls {
     fn scan(&mut self, sink: Sink<'_>) {
         if self.markup.openers.iter().any(|opener| self.held.ends_with(opener)) {
             self.state = State::Expecting(self.held.len());
-        } else if self.format == ToolFormat::Qwen3Coder && self.held.ends_with(FUNCTION) {
-            self.begin(Reader::Xml(XmlCall::new(false)));
+        } else if self.format == ToolFormat::Qwen3Coder && self.held.ends_with(QWEN.function) {
+            self.begin(Reader::Xml(XmlCall::new(&QWEN, false)));
         } else {
             let mut certain = certain_len(&self.held, &self.signs);
             if self.is_exclusive && certain > 0 {
@@ -167,13 +173,20 @@ impl Calls {
     /// The reader for a call that begins with `start`, which is its format's word or else its first character.
     fn reader(&self, before: &str, start: &str) -> Option<Reader> {
         let follows_opener = self.markup.openers.iter().any(|it| before.trim_end().ends_with(it));
+        let is_word = Some(start) == self.markup.start;
+        let is_name = follows_opener && start.chars().all(is_name_character);
+        let xml = |tags, is_announced| Some(Reader::Xml(XmlCall::new(tags, is_announced)));
+        let headed = |section| Some(Reader::Headed(HeadedCall::new(section)));
         match (self.format, start) {
             (_, "{") => Some(Reader::Json(JsonCall::new())),
-            (ToolFormat::Qwen3Coder, FUNCTION) => Some(Reader::Xml(XmlCall::new(follows_opener))),
+            (ToolFormat::Qwen3Coder, _) if is_word => xml(&QWEN, follows_opener),
+            (ToolFormat::MiniMaxM2, _) if is_word => xml(&MINIMAX, true),
+            (ToolFormat::DeepSeekV32, _) if is_word => xml(&DEEPSEEK_V32, true),
+            (ToolFormat::Glm, _) if is_name => xml(&GLM, false),
+            (ToolFormat::DeepSeekV3 | ToolFormat::DeepSeekV31, _) if is_word => headed(&DEEPSEEK),
+            (ToolFormat::KimiK2, _) if is_word => headed(&KIMI),
             (ToolFormat::Gemma4, GEMMA_START) => Some(Reader::Gemma(GemmaCall::default())),
-            (ToolFormat::Mistral, _) if follows_opener && start.chars().all(is_name_character) => {
-                Some(Reader::Mistral(MistralCall::default()))
-            }
+            (ToolFormat::Mistral, _) if is_name => Some(Reader::Mistral(MistralCall::default())),
             _ => None,
         }
     }

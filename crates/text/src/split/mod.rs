@@ -4,6 +4,7 @@
 //! text is divided into tokens.
 
 mod calls;
+mod headed;
 mod json;
 mod named;
 mod reasoning;

@@ -49,6 +49,11 @@ impl Types {
         Self(with_parts(root, own).into_iter().flat_map(Type::allowed_by).collect())
     }
 
+    /// For a value that the model marks as a string. It stays one unless the schema forbids that.
+    pub fn preferring_string(self) -> Self {
+        if self.0.is_empty() || self.allow(Type::String) { Self(vec![Type::String]) } else { self }
+    }
+
     pub fn are_only_string(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|&it| it == Type::String)
     }

@@ -14,13 +14,15 @@ use crate::{Chat, ChatError, Ending, Message, Thinking, ToolCall, Tools};
 /// Put after the text that is to be continued, as transformers does, to find its end in the prompt.
 const CONTINUATION_TAG: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-/// What a template gets for an earlier call's arguments that are not a JSON object, as happens when
-/// an answer is cut off.
+/// What a template gets for an earlier call's arguments.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum BrokenArguments {
+pub(super) enum ArgumentsForm {
+    /// An object, or text if they are not one, as happens when an answer is cut off.
     AsWritten,
     /// An object with as much as can be read of them.
     Completed,
+    /// Always text.
+    Text,
 }
 
 #[derive(Clone)]
@@ -47,8 +49,8 @@ impl Context {
         self.variables.get(name)
     }
 
-    pub fn with_messages(&self, messages: &[Message], broken: BrokenArguments) -> Self {
-        Self { messages: messages.iter().map(|it| message(it, broken)).collect(), ..self.clone() }
+    pub fn with_messages(&self, messages: &[Message], form: ArgumentsForm) -> Self {
+        Self { messages: messages.iter().map(|it| message(it, form)).collect(), ..self.clone() }
     }
 
     pub fn masked(&self, masker: &mut Masker<'_>) -> Self {
@@ -89,11 +91,11 @@ pub(super) fn tools(tools: &Tools) -> Value {
 }
 
 /// Has only the keys that are in use, since templates ask whether a key is there.
-fn message(message: &Message, broken: BrokenArguments) -> Value {
+fn message(message: &Message, form: ArgumentsForm) -> Value {
     let Message { role, parts, tool_call_id, extra } = message;
     let role = if message.is_instruction() { "system" } else { role };
     let reasoning = parts.reasoning();
-    let calls: Vec<_> = parts.calls().map(|it| call(it, broken)).collect();
+    let calls: Vec<_> = parts.calls().map(|it| call(it, form)).collect();
     let keys = [
         ("role", Some(Value::from(role))),
         ("content", Some(parts.text().into())),
@@ -105,17 +107,18 @@ fn message(message: &Message, broken: BrokenArguments) -> Value {
     Value::from_pairs(keys.chain(extra.iter().map(|(key, it)| (key.as_str(), Serde(it).into()))))
 }
 
-fn call(call: &ToolCall, broken: BrokenArguments) -> Value {
+fn call(call: &ToolCall, form: ArgumentsForm) -> Value {
     let (id, name) = (call.id.as_str().into(), call.name.as_str().into());
-    let function = Value::from_pairs([("name", name), ("arguments", arguments(call, broken))]);
+    let function = Value::from_pairs([("name", name), ("arguments", arguments(call, form))]);
     Value::from_pairs([("id", id), ("type", "function".into()), ("function", function)])
 }
 
-pub(super) fn arguments(call: &ToolCall, broken: BrokenArguments) -> Value {
+pub(super) fn arguments(call: &ToolCall, form: ArgumentsForm) -> Value {
     let text = call.arguments.trim();
     match json::parse(text) {
+        _ if form == ArgumentsForm::Text => if text.is_empty() { "{}" } else { text }.into(),
         Some(object) if object.kind() == ValueKind::Map => object,
-        other if broken == BrokenArguments::AsWritten && !text.is_empty() => {
+        other if form == ArgumentsForm::AsWritten && !text.is_empty() => {
             other.unwrap_or_else(|| text.into())
         }
         // Some clients quote the object twice.

@@ -6,7 +6,7 @@
 
 use minijinja::{Error, Value};
 
-use super::context::{self, BrokenArguments};
+use super::context::{self, ArgumentsForm};
 use super::tojson::dumps;
 use crate::{Chat, Message, Part, Parts, ToolCall, Tools};
 
@@ -75,7 +75,7 @@ fn description(tools: &Tools) -> Result<String, Error> {
 
 fn with_calls_as_text(message: &Message) -> Result<Message, Error> {
     let call = |call: &ToolCall| {
-        let arguments = context::arguments(call, BrokenArguments::Completed);
+        let arguments = context::arguments(call, ArgumentsForm::Completed);
         Value::from_pairs([("name", call.name.as_str().into()), ("arguments", arguments)])
     };
     let mut parts = Parts::from_fields(message.parts.reasoning(), message.parts.text(), []);

@@ -1,5 +1,7 @@
 //! Chat templates, in the Jinja environment that transformers gives them.
 
+pub(crate) mod built_in;
+mod call_ids;
 mod context;
 mod described;
 mod instructions;
@@ -19,7 +21,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Template, Value, escape_formatter};
 
-use self::context::{BrokenArguments, Context};
+use self::context::{ArgumentsForm, Context};
 pub use self::variables::{NotAnObject, Variables};
 use crate::clock::Clock;
 use crate::control::Masker;
@@ -35,6 +37,8 @@ pub(crate) struct Templates {
     environment: Environment<'static>,
     /// Whether a chat's tools reach them as the text of its messages.
     pub describes_tools: bool,
+    /// Whether earlier calls get ids as Kimi's.
+    pub renumbers_calls: bool,
 }
 
 /// A chat's prompt, and what it was made from.
@@ -59,22 +63,26 @@ impl Rendering<'_> {
 
 impl Templates {
     pub fn compile(
-        sources: BTreeMap<String, String>,
-        special_tokens: BTreeMap<String, String>,
+        prelude: &str,
+        sources: &BTreeMap<String, String>,
+        special_tokens: &BTreeMap<String, String>,
         defaults: &Variables,
     ) -> Result<Self, ChatError> {
         let broken = |error: Error| ChatError::BrokenTemplate(error.to_string());
         let mut environment = environment().map_err(broken)?;
         for (name, token) in special_tokens {
-            environment.add_global(name, token);
+            environment.add_global(name.clone(), token.clone());
         }
         defaults.entries().for_each(|(name, value)| environment.add_global(name, value));
         for (name, source) in sources {
             if [DEFAULT_TEMPLATE, TOOL_TEMPLATE].contains(&name.as_str()) {
-                environment.add_template_owned(name, prepare(&source)).map_err(broken)?;
+                // Jinja drops one line end after a block's tag, and it must not be the template's.
+                let gap = if prelude.is_empty() { "" } else { "\n" };
+                let source = prepare(&format!("{prelude}{gap}{source}"));
+                environment.add_template_owned(name.clone(), source).map_err(broken)?;
             }
         }
-        Ok(Self { environment, describes_tools: false })
+        Ok(Self { environment, describes_tools: false, renumbers_calls: false })
     }
 
     /// Whether a trial conversation gives the same prompt with a tool as without.
@@ -105,16 +113,19 @@ impl Templates {
         }
 
         let empty = Context::new(chat, fitting_thinking(&template, chat), Clock::new(now));
-        let render = |messages: &[_], broken| {
-            let context = empty.with_messages(messages, broken);
+        let render = |messages: &[_], form| {
+            let context = empty.with_messages(messages, form);
             run(&template, &context).map(|prompt| (prompt, context))
         };
-        let trial = |messages: &[_]| Some(render(messages, BrokenArguments::AsWritten).ok()?.0);
+        let trial = |messages: &[_]| Some(render(messages, ArgumentsForm::AsWritten).ok()?.0);
         let mut messages = Cow::from(&chat.messages);
         if self.describes_tools && described::is_needed(chat, trial) {
             let takes_system = || instructions::has_place(trial);
             messages =
                 described::rewrite(&messages, &chat.tools, takes_system).map_err(explain)?.into();
+        }
+        if self.renumbers_calls {
+            messages = call_ids::renumbered(&messages).into();
         }
         if self.is_thinking_off(&empty) && thinking::needs_switch(trial) {
             messages = thinking::switched_off(&messages).into();
@@ -122,11 +133,13 @@ impl Templates {
         let messages = instructions::fit(&messages, trial);
 
         let has_calls = || messages.iter().any(Message::has_calls);
-        let with_any_arguments = |messages: &[_]| match render(messages, BrokenArguments::AsWritten)
-        {
-            // Some templates print arguments whatever they are, and others take only an object.
+        let with_any_arguments = |messages: &[_]| match render(messages, ArgumentsForm::AsWritten) {
+            // Some templates print arguments whatever they are. Others take only an object, or only text.
             Err(ChatError::Failed(_) | ChatError::Refused(_)) if has_calls() => {
-                render(messages, BrokenArguments::Completed)
+                render(messages, ArgumentsForm::Completed).or_else(|error| match error {
+                    ChatError::Failed(_) => render(messages, ArgumentsForm::Text).or(Err(error)),
+                    _ => Err(error),
+                })
             }
             outcome => outcome,
         };
@@ -151,7 +164,7 @@ fn fitting_thinking(template: &Template<'_, '_>, chat: &Chat) -> Thinking {
     let with = |effort| Thinking { effort: Some(effort), ..chat.thinking };
     let takes = |effort| {
         let context = Context::new(chat, with(effort), Clock::new(SystemTime::UNIX_EPOCH));
-        let trial = context.with_messages(&[Message::new("user", "a")], BrokenArguments::AsWritten);
+        let trial = context.with_messages(&[Message::new("user", "a")], ArgumentsForm::AsWritten);
         !matches!(run(template, &trial), Err(ChatError::Refused(_)))
     };
     match chat.thinking.effort {

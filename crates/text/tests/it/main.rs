@@ -2,6 +2,7 @@
 
 mod control;
 mod decoding;
+mod deepseek;
 mod files;
 mod harmony;
 mod history;

@@ -1,6 +1,9 @@
 //! Tool calls and reasoning, however the text is divided.
 
-use baton_text::ToolFormat::{Gemma4, Granite, Hermes, Llama3, Mistral, Nemotron, Qwen3Coder};
+use baton_text::ToolFormat::{
+    DeepSeekV3, DeepSeekV31, DeepSeekV32, Gemma4, Glm, Granite, Hermes, KimiK2, Llama3, MiniMaxM2,
+    Mistral, Nemotron, Qwen3Coder,
+};
 use baton_text::{Detokenizer, Piece, ReasoningFormat, Splitter, ToolChoice, ToolFormat, Tools};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -71,6 +74,83 @@ fn check(splitter: impl Fn() -> Splitter, answer: &str, want: &Parsed) {
     assert_eq!(run(splitter(), answer.split_inclusive(|_| true)), *want, "{answer:?}");
 }
 
+/// Spells the markers of a section `«»`, of a call `‹›` and of its separator `|`.
+fn section(markers: [&str; 5], text: &str) -> String {
+    let marker = |it| "«»‹›|".chars().position(|own| own == it).map(|at| markers[at]);
+    text.chars().map(|it| marker(it).map_or(it.into(), String::from)).collect()
+}
+
+fn deepseek(text: &str) -> String {
+    let names = ["calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep"];
+    section(names.map(|name| format!("<｜tool▁{name}｜>")).each_ref().map(|it| &**it), text)
+}
+
+fn kimi(text: &str) -> String {
+    let names = ["s_section_begin", "s_section_end", "_begin", "_end", "_argument_begin"];
+    section(names.map(|name| format!("<|tool_call{name}|>")).each_ref().map(|it| &**it), text)
+}
+
+#[test]
+fn a_header_needs_a_known_tool_and_no_arguments() {
+    check(|| calls_in(DeepSeekV31), &deepseek("«‹f|›»"), &parsed("", &[("f", "{}")]));
+    for text in ["«‹h|{}›»", "«‹f{}›»", "«‹g|f{}›»", "«‹f", &format!("«‹{}|{{}}", " ".repeat(600))]
+    {
+        check(|| calls_in(DeepSeekV31), &deepseek(text), &parsed(&deepseek(text), &[]));
+    }
+    let unknown = kimi("«‹functions.f:x|{}›»");
+    check(|| calls_in(KimiK2), &unknown, &parsed(&unknown, &[]));
+}
+
+#[test]
+fn values_in_elements_keep_their_lines_and_take_the_types_of_the_schema() {
+    let glm = |key: &str, value: &str, _| {
+        format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n")
+    };
+    let minimax =
+        |key: &str, value: &str, _| format!("<parameter name=\"{key}\">{value}</parameter>\n");
+    let dsml = |key: &str, value: &str, is_string: bool| {
+        format!(
+            "<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>\n"
+        )
+    };
+    type Element = fn(&str, &str, bool) -> String;
+    let formats: [(_, Element, _); 3] = [
+        (Glm, glm, "<tool_call>f\n%</tool_call>"),
+        (
+            MiniMaxM2,
+            minimax,
+            "<minimax:tool_call>\n<invoke name=\"f\">\n%</invoke>\n</minimax:tool_call>",
+        ),
+        (
+            DeepSeekV32,
+            dsml,
+            "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n%</｜DSML｜invoke>\n\
+             </｜DSML｜function_calls>",
+        ),
+    ];
+    for (format, element, call) in formats {
+        for (parameters, want) in [
+            (&[("n", "7", false), ("o", r#"{"s": "}"}"#, false)][..], ARGUMENTS),
+            (&[("s", "\n7 <b>\n", true), ("n", "7", true)], r#"{"s": "\n7 <b>\n", "n": 7}"#),
+            (&[], "{}"),
+        ] {
+            let elements: String = parameters.iter().map(|it| element(it.0, it.1, it.2)).collect();
+            let call = call.replace('%', &elements);
+            let answer = format!("So.\n\n{call}\n{call}");
+            check(|| calls_in(format), &answer, &parsed("So.", &[("f", want), ("f", want)]));
+        }
+        let unknown = call.replace('%', "").replace("\"f", "\"h").replace(">f", ">h");
+        check(|| calls_in(format), &unknown, &parsed(&unknown, &[]));
+    }
+    // Where the schema allows both, DeepSeek's mark decides.
+    for (is_string, want) in [(true, r#"{"m": "7"}"#), (false, r#"{"m": 7}"#)] {
+        let call = formats[2].2.replace('%', &dsml("m", "7", is_string));
+        check(|| calls_in(DeepSeekV32), &call, &parsed("", &[("f", want)]));
+    }
+    let mention = "Write <tool_call>f and then its keys.";
+    check(|| calls_in(Glm), mention, &parsed(mention, &[]));
+}
+
 #[test]
 fn every_format_gives_the_same_calls_at_every_split() {
     let (f, g) = (r#"{"name": "f", "arguments": $A}"#, r#"{"arguments": $T, "name": "g"}"#);
@@ -93,6 +173,13 @@ fn every_format_gives_the_same_calls_at_every_split() {
         (Granite, "", format!("<|tool_call|>[{f}, {g}]")),
         (Granite, "", format!(" [\n  {f},\n  {g}\n]\n")),
         (Granite, "Wait.", format!("Wait.<tool_call>[{f},{g}]")),
+        (
+            DeepSeekV3,
+            "So.",
+            deepseek("So.\n«‹function|f\n```json\n$A\n```›\n‹function|g\n```\n$T›»"),
+        ),
+        (DeepSeekV31, "So.", deepseek("So.«‹f|$A›‹g|$T›»")),
+        (KimiK2, "So.", kimi("So.«\n‹ functions.f:0 | $A ›\n‹g:12|$T›\n»")),
     ] {
         check(|| calls_in(format), &answer, &parsed(text, &[("f", ARGUMENTS), ("g", TRICKY)]));
         let single = || Splitter::default().with_calls(format, &tools(false));
