@@ -91,6 +91,7 @@ macro_rules! families {
 
 families!(gemma3, gemma4, gemma4_moe, gemma4_small, gpt_oss_mxfp4);
 families!(ministral, mistral, mistral3, olmo3, phi3, phi4_mini, smollm3);
+families!(deepseek_v3, glm_5, glm_4_moe, minimax_m2);
 
 /// The fixture's window of 24 tokens reaches back two pages.
 #[tokio::test]

@@ -18,6 +18,7 @@ mod grpc;
 mod handoff;
 mod http;
 mod kserve;
+mod latent;
 mod launch_line;
 mod lifecycle;
 mod limits;
