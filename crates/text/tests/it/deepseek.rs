@@ -96,9 +96,9 @@ fn deepseek_gets_its_tools_described_and_its_arguments_as_text() {
     let messages = vec![Message::new("system", "Be brief."), Message::new("user", "Hi")];
     let chat = Chat { tools: tools(SEPARATOR), ..Chat::new(messages) };
     let prompt = render(&deepseek, &chat);
-    let start = "Be brief.\n\n## Tools\nYou have access to the following tools:\n\n### f\n\
-                 Description: <｜tool▁sep｜>\n\nParameters: {\"type\": \"object\"}\n\nIMPORTANT";
-    assert!(prompt.starts_with(start) && prompt.ends_with("or spaces;Hi;</think>"), "{prompt}");
+    let start = "Be brief.\n\n## Tools\nYou can call these tools:\n\n### f\n\
+                 Description: <｜tool▁sep｜>\n\nParameters: {\"type\": \"object\"}\n\nWrite";
+    assert!(prompt.starts_with(start) && prompt.ends_with("between them.;Hi;</think>"), "{prompt}");
     // The example's marker is a token, and the one in the tool's description is not.
     let tokens = deepseek.encode_chat(&chat, SystemTime::UNIX_EPOCH, 1000).unwrap().tokens;
     assert_eq!(tokens.iter().filter(|&&id| Some(id) == deepseek.token_id(SEPARATOR)).count(), 1);

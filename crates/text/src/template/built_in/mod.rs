@@ -1,7 +1,7 @@
 //! Jinja for what DeepSeek's and Kimi's folders leave to the server.
 //!
 //! It is template source, and not message text, so the markers in it become control tokens. The
-//! descriptions of tools are worded as the models saw them in training.
+//! descriptions of tools have the layout and markers that the models saw in training.
 
 use crate::ToolFormat;
 use crate::markup::{DEEPSEEK, FENCE, Section};
