@@ -185,8 +185,10 @@ worker:
   hfTokenSecret: ""
   role: both
   replicas: 1
-  # Whether each pod gets one GPU, and the CUDA image.
+  # Whether each pod gets GPUs, and the CUDA image.
   gpu: false
+  # How many it gets, and splits the model over. A --tensor-parallel-size in args or env wins.
+  tensorParallelSize: 1
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
   # More flags, such as [--max-model-len=32K].

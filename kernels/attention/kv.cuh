@@ -1,4 +1,5 @@
-// The layout of one layer's part of a page: [KV head][keys, values][block].
+// The layout of one layer's part of a page: [KV head][keys, values][block]. If INTERLEAVE layers share a
+// plane, their heads take turns.
 // A block holds PAGE_TOKENS x PADDED_DIM bf16 as swizzled atoms of 8 tokens x 64 dimensions, token
 // group first. That is the form in which the tensor cores read it, so a tile of keys is just its
 // pages' blocks, copied end to end. Dimensions from HEAD_DIM to PADDED_DIM are zero.
@@ -26,7 +27,7 @@ DEVICE u32 pack_operands(float low, float high) {
 #endif
 }
 
-DEVICE u32 block_in_page(int head, bool values) { return (head * 2 + values) * STORED_BLOCK_BYTES; }
+DEVICE u32 block_in_page(int head, bool values) { return (head * INTERLEAVE * 2 + values) * STORED_BLOCK_BYTES; }
 
 // The place of dimensions [8 * chunk, 8 * chunk + 8) of a token, in a block or a tile of bf16.
 DEVICE u32 chunk_offset(u32 token, u32 chunk, u32 token_group_bytes = TOKEN_GROUP_BYTES) {

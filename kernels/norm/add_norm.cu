@@ -11,7 +11,7 @@
 // Check:  the reference checks; the order of each sum is fixed by HIDDEN alone.
 #include "common/fp8.cuh"
 #include "common/norm.cuh"
-#include "moe/experts.cuh"
+#include "moe/mix.cuh"
 #include "step/step.cuh"
 
 SHARED struct Term {
@@ -85,43 +85,11 @@ DEVICE void write(const Output& output, const Share& x) {
 #endif
 }
 
-// A token's experts. They were final before the experts' first matmul let the second start.
-struct Mix {
-    static constexpr int ROWS = TOP_K + HAS_SHARED;
-    const bf16* rows[TOP_K + 1];  // null for padding
-    float weights[TOP_K + 1];
-
-    DEVICE Mix(const Mixture& mixture, const bf16* values, int token) {
-        UNROLL for (int k = 0; k < TOP_K; k++) {
-            const Choice& choice = mixture.choices[token * TOP_K + k];
-            int expert = __ldcg(&choice.expert), row = __ldcg(&choice.row);
-            if (mixture.in_choice_order) expert = 0, row = token * TOP_K + k;
-            rows[k] = expert < 0 ? nullptr : values + (u64)row * HIDDEN;
-            weights[k] = __ldcg(&choice.weight);
-        }
-        if (!HAS_SHARED) return;
-        rows[TOP_K] = mixture.shared + (u64)token * HIDDEN;
-        weights[TOP_K] = mixture.gates ? sigmoid(__ldcg(mixture.gates + token * mixture.gate_stride)) : 1;
-    }
-
-    // It is rounded like any other op's output.
-    DEVICE void load(uint4 (&term)[PASSES]) const {
-        uint4 outputs[PASSES][TOP_K + 1] = {};
-        EACH_PASS(p) {
-            UNROLL for (int k = 0; k < ROWS; k++) {
-                if (rows[k]) outputs[p][k] = *(const uint4*)(rows[k] + column(p));
-            }
-        }
-        UNROLL for (int p = 0; p < PASSES; p++) {
-            Eight sum = {};
-            UNROLL for (int k = 0; k < ROWS; k++) {
-                Eight y = widen(outputs[p][k]);
-                UNROLL for (int i = 0; i < 8; i++) sum.v[i] = fmaf(weights[k], y.v[i], sum.v[i]);
-            }
-            term[p] = narrow(sum);
-        }
-    }
-};
+DEVICE void load_mixed(const Mix& mix, uint4 (&term)[PASSES]) {
+    Mix::Outputs outputs[PASSES] = {};
+    EACH_PASS(p) mix.load(outputs[p], column(p));
+    UNROLL for (int p = 0; p < PASSES; p++) term[p] = mix.sum(outputs[p]);
+}
 
 KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Args a) {
     __shared__ float warp_sums[TERMS + 2][NORM_THREADS / 32];
@@ -132,6 +100,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
     UNROLL for (int o = 0; o < OUTPUTS; o++) load_gain(output_gains[o], a.outputs[o].norm);
     int token = blockIdx.x;
     if (a.picks) token = token < a.picks->num_logits ? a.picks->logit_tokens()[token] : 0;
+    // The choices were final before the experts' first matmul let the second start.
     Mix mix(a.mixture, a.terms[TERMS - 1].values, token);
     wait_for_inputs();
 
@@ -143,7 +112,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
             terms[t][p] = a.terms[t].values ? *(const uint4*)(a.terms[t].values + row + column(p)) : uint4{};
         }
     }
-    if (TOP_K > 0) mix.load(terms[TERMS - 1]);
+    if (TOP_K > 0) load_mixed(mix, terms[TERMS - 1]);
 
     Share x;
     UNROLL for (int t = 0; t < TERMS; t++) {

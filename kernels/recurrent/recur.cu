@@ -9,7 +9,7 @@
 // Layout: a warp keeps 16 columns of S in float32, transposed, as the sums of mma. A lane has 2 neighbouring
 //         columns, and 4 of a page's tokens. S is read in bf16, so it is stored as that and a remainder,
 //         which only a row that ends a page has to load.
-// Needs:  KEY_DIM % 32 == 0; VALUE_DIM % SLAB_COLUMNS == 0; plane_bytes and offset multiples of 512;
+// Needs:  KEY_DIM % 32 == 0; VALUE_DIM % SLAB_COLUMNS == 0; cell_bytes and offset multiples of 512;
 //         shared memory for two batches of pages; a warp for each page of a batch.
 // Bound:  in a prefill, one warp's chain of instructions for each page; in decoding, reading the state.
 // Check:  the reference and invariance checks of the hybrid families.
@@ -25,7 +25,7 @@ struct Pieces {
 
     DEVICE Pieces(const States& states, const Row& row, bool to_write, int slab) {
         int piece = (slab * THREADS + threadIdx.x) / 32 * 2 * KEY_STEPS + threadIdx.x % (2 * KEY_STEPS);
-        address = (u64)states.at(row, to_write, piece * 32 * sizeof(uint4));
+        address = (u64)states.matrices(row, to_write, piece * 32 * sizeof(uint4));
     }
 
     DEVICE uint4* operator[](int piece) const { return (uint4*)__shfl_sync(ALL_LANES, address, piece) + threadIdx.x % 32; }

@@ -3,6 +3,7 @@
 mod groups;
 mod handoff;
 mod serving;
+mod shards;
 mod speculation;
 mod states;
 mod tiers;

@@ -30,6 +30,7 @@ mod sampling;
 mod scheduling;
 mod security;
 mod sessions;
+mod shards;
 mod speculation;
 mod states;
 mod structured;

@@ -12,6 +12,7 @@ pub mod http;
 pub mod limits;
 pub mod models;
 mod server;
+pub mod shards;
 pub mod source;
 pub mod speculation;
 pub mod states;

@@ -56,7 +56,7 @@ what requests call its language model.
 {{- range $settings.args -}}
 {{- if hasPrefix "-" . -}}
 {{- $parts := splitn "=" 2 . -}}
-{{- $flag = replace "_" "-" $parts._0 -}}
+{{- $flag = ternary "--tensor-parallel-size" (replace "_" "-" $parts._0) (eq $parts._0 "-tp") -}}
 {{- if and (eq $flag $wanted) $parts._1 }}{{ $values = append $values $parts._1 }}{{ end -}}
 {{- else if eq $flag $wanted -}}
 {{- $values = append $values . -}}

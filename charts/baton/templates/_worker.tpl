@@ -6,6 +6,12 @@
   "BATON_DEVICE" (ternary "cuda" "cpu" $settings.gpu)
   "XDG_CACHE_HOME" "/cache"
   "HF_HOME" "/cache/huggingface") .env -}}
+{{- $shards := int ($settings.tensorParallelSize | default 1) -}}
+{{- with include "baton.flag" (list $settings "tensor-parallel-size") | fromJsonArray -}}
+{{- $shards = int (last .) | default $shards -}}
+{{- else -}}
+{{- if gt $shards 1 }}{{ $_ := set $env "BATON_TENSOR_PARALLEL_SIZE" (toString $shards) }}{{ end -}}
+{{- end -}}
 {{- if $isFront -}}
 {{- $_ := set $env "BATON_SESSION_STORE" (include "baton.etcdEndpoints" .root) -}}
 {{- else -}}
@@ -19,7 +25,7 @@
 {{- end -}}
 {{- $resources := deepCopy $settings.resources -}}
 {{- if $settings.gpu -}}
-{{- $resources = merge $resources (dict "limits" (dict $settings.gpuResource 1)) -}}
+{{- $resources = merge $resources (dict "limits" (dict $settings.gpuResource $shards)) -}}
 {{- end -}}
 {{ include "baton.pod" . }}
 terminationGracePeriodSeconds: {{ add (ternary .root.Values.gateway.preStopSeconds 0 $isFront) $settings.drainSeconds 10 }}

@@ -16,6 +16,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Par
 
 use crate::bench::BenchArgs;
 use crate::chat::ChatArgs;
+use crate::check_shards::CheckShardsArgs;
 use crate::client::UrlArgs;
 use crate::cluster::{AdvertisedHost, ClusterArgs, EtcdAccessArgs};
 use crate::engine_flags::EngineArgs;
@@ -82,6 +83,8 @@ pub enum Command {
     Status(UrlArgs),
     /// Put load on gateways or any OpenAI server, and report latency and goodput
     Bench(BenchArgs),
+    /// Check that a model gives the same bits at every --tensor-parallel-size on this host, and time each
+    CheckShards(CheckShardsArgs),
     /// Print Baton's version, the GPUs that it sees, and where it finds NVIDIA's libraries
     CollectEnv,
     /// Print a shell's completion script

@@ -13,9 +13,17 @@ use crate::quantities::{share, tokens};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Device")]
 pub struct EngineArgs {
-    /// Where the model runs: auto, cpu, cuda or cuda:N
+    /// Where the model runs: auto, cpu, cuda, cuda:N for the GPUs from N on, or a list such as cuda:0,2
     #[arg(long, default_value = "auto")]
     pub device: DeviceChoice,
+
+    /// Split the model over this many GPUs of one host; the output does not change [default: 1, or as many as --device lists]
+    #[arg(long, value_name = "COUNT")]
+    pub tensor_parallel_size: Option<NonZeroUsize>,
+
+    /// Make the GPUs of a split model exchange by NCCL, even where they can reach each other's memory
+    #[arg(long)]
+    pub disable_custom_all_reduce: bool,
 
     /// The lowest precision to accept (the CPU always computes in float32, and a GPU in bfloat16)
     #[arg(long, default_value = "auto", value_name = "TYPE")]
@@ -109,7 +117,9 @@ pub struct EngineArgs {
 impl EngineArgs {
     pub fn settings(&self) -> EngineSettings {
         EngineSettings {
-            device: self.device.0,
+            device: self.device.0.clone(),
+            tensor_parallel_size: self.tensor_parallel_size,
+            disable_custom_all_reduce: self.disable_custom_all_reduce,
             dtype: match self.dtype {
                 DType::Auto => None,
                 DType::Bfloat16 => Some(baton_model::DType::Bf16),
@@ -157,24 +167,22 @@ impl FromStr for ContextLength {
     }
 }
 
-/// The value of `--device`; `None` for `auto`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeviceChoice(Option<Device>);
+/// The value of `--device`; empty for `auto`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceChoice(pub Vec<Device>);
 
 impl FromStr for DeviceChoice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let device = match text {
-            "auto" => return Ok(Self(None)),
-            "cpu" => Device::Cpu,
-            "cuda" => Device::Cuda(0),
-            _ => {
-                let ordinal = text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-                Device::Cuda(ordinal.ok_or("expected auto, cpu, cuda or cuda:N")?)
-            }
+        let gpus = |list: &str| list.split(',').map(|x| x.parse().ok().map(Device::Cuda)).collect();
+        let devices = match text {
+            "auto" => Some(Vec::new()),
+            "cpu" => Some(vec![Device::Cpu]),
+            "cuda" => gpus("0"),
+            _ => text.strip_prefix("cuda:").and_then(gpus),
         };
-        Ok(Self(Some(device)))
+        devices.map(Self).ok_or("expected auto, cpu, cuda, cuda:N, or a list such as cuda:0,1")
     }
 }
 
@@ -263,8 +271,12 @@ mod tests {
             serve(&format!("--device {name}")).ok().map(|args| args.engine.settings().device)
         };
         let named =
-            [Device::Cpu, Device::Cuda(0), Device::Cuda(3)].map(|device| Some(Some(device)));
+            [Device::Cpu, Device::Cuda(0), Device::Cuda(3)].map(|device| Some(vec![device]));
         assert_eq!(["cpu", "cuda", "cuda:3"].map(device), named);
-        assert_eq!(["auto", "cuda:", "gpu"].map(device), [Some(None), None, None]);
+        assert_eq!(device("cuda:2,0,2"), Some([2, 0, 2].map(Device::Cuda).into()));
+        assert_eq!(
+            ["auto", "cuda:", "gpu", "cuda:0,"].map(device),
+            [Some(Vec::new()), None, None, None]
+        );
     }
 }

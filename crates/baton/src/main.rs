@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod check_shards;
 mod cli;
 mod client;
 mod cluster;
@@ -87,6 +88,7 @@ fn run(cli: Cli, loader: load::LoadEngines) -> anyhow::Result<()> {
         Command::Chat(args) => runtime.block_on(chat::run(args)),
         Command::Status(args) => runtime.block_on(status::run(args)),
         Command::Bench(args) => runtime.block_on(bench::run(args)),
+        Command::CheckShards(args) => check_shards::run(&args),
         Command::CollectEnv => Ok(collect_env::print()?),
         Command::Completions { shell } => Ok(cli::print_completions(shell)?),
     };

@@ -18,13 +18,19 @@ const PROMPT_TOKENS: usize = MOVED_TOKENS + 5;
 /// state, and imports them at other places of a new executor whose pool holds NaN. The rest of the
 /// prompt and the step after it must give the bits that they gave in the first executor.
 pub fn check_hand_off(backend: &impl Backend, fixture: &Fixture) {
+    check_hand_off_between(backend, backend, fixture);
+}
+
+/// The same, from one kind of executor to another.
+pub(crate) fn check_hand_off_between(from: &impl Backend, to: &impl Backend, fixture: &Fixture) {
     let context = PAGES * PAGE_TOKENS as u32;
     let limits = Limits { graphs: false, ..Limits::new(1, context, context) };
     let prompt = fixture.excerpt(0, PROMPT_TOKENS);
     let mut sent = [Sequence::new(0, 0..PAGES, prompt.clone())];
     let mut received = [Sequence::new(0, (0..PAGES).rev(), prompt.clone())];
 
-    let mut sender = executor(backend, &fixture.model, limits);
+    let mut sender = executor(from, &fixture.model, limits);
+    from.poison(&mut sender);
     let want = [(); 2].map(|()| run(&mut sender, &plan(&mut sent), None, &[]));
     let pages = pages_to_resume(&sender, &sent[0], &state_pages(sender.info(), 0));
     let store = sender.page_store().expect("the executor can export pages");
@@ -32,8 +38,8 @@ pub fn check_hand_off(backend: &impl Backend, fixture: &Fixture) {
     let bytes = (*store.export(&pages).expect("export")).as_ref().to_vec();
     drop((store, sender));
 
-    let mut receiver = executor(backend, &fixture.model, limits);
-    backend.poison(&mut receiver);
+    let mut receiver = executor(to, &fixture.model, limits);
+    to.poison(&mut receiver);
     let state = state_pages(receiver.info(), 1);
     let pages = pages_to_resume(&receiver, &received[0], &state);
     let store = receiver.page_store().expect("the executor can import pages");

@@ -18,6 +18,7 @@ mod plan;
 mod request;
 mod sampling;
 mod scheduler;
+mod shard;
 mod state;
 mod tree;
 mod validate;
@@ -26,7 +27,8 @@ pub use admission::{AdmissionController, Overloaded, StepSample};
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{
     BlockKind, CacheGroups, CacheKey, CacheKind, CacheLayer, CacheLayout, GroupId, LayerPlace,
-    PageChain, PageChanges, PageHash, PoolUsage, Tier, TierConfig, TierStats, page_names,
+    PageChain, PageChanges, PageHash, PlaneSlice, PoolUsage, StateLanes, Tier, TierConfig,
+    TierStats, page_names,
 };
 pub use config::{
     Backlog, ConfigError, QUEUED_REQUESTS_MAX, QUEUED_TOKENS_DEFAULT, QueueFull, SchedulerConfig,
@@ -50,6 +52,7 @@ pub use sampling::{
     TOP_LOGPROBS_MAX,
 };
 pub use scheduler::{DecodeFirstScheduler, DraftRoom, PinnedPages, SchedulerStats};
+pub use shard::{SHARDS_MAX, Shard};
 pub use state::{
     PENDING_TOKENS_MAX, SlotState, StatePages, StateStep, StateUpdate, UNCOMMITTED_TOKENS_MAX,
 };

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use baton_core::{Placement, TokenId};
+use baton_core::TokenId;
 use baton_engine::DeviceError;
-use baton_model::{DraftModel, Op};
+use baton_model::{Columns, DraftModel, Op};
 
 use crate::{
     Machine,
@@ -31,6 +31,7 @@ pub(crate) struct Decoder {
     last_mixer: Option<usize>,
     final_norm: Norm,
     head: Arc<Matrix>,
+    head_columns: Columns,
     softcap: Option<f32>,
 }
 
@@ -74,23 +75,28 @@ impl Decoder {
     pub fn new(
         machine: &mut Machine,
         decoder: &baton_model::Decoder,
-        placement: Placement,
+        group: &Group,
         shared: Shared,
     ) -> Result<Self, DeviceError> {
         let baton_model::Decoder { embedding, blocks, head, .. } = decoder;
+        let (placement, shard) = (group.placement, group.shards.shard);
+        let head_columns = Columns::of([&head.linear]);
         let head_matrix = match shared.head {
             Some(matrix) => matrix,
-            None => Matrix::scaled(machine, &head.linear, head.scale)?.into(),
+            None => {
+                Matrix::scaled(machine, &head.linear.part(head_columns, shard), head.scale)?.into()
+            }
         };
         let table = match shared.embedding {
             Some(table) => table,
-            None if head.tied => Table::Tied(head_matrix.clone()),
+            None if head.tied && shard.is_whole() => Table::Tied(head_matrix.clone()),
             None => Table::copy_of(machine, &embedding.table)?,
         };
         let per_layer = embedding.per_layer.as_ref().map(|x| PerLayerEmbedding::new(machine, x));
         let block = |block: &baton_model::Block| {
             let &baton_model::Block { layer, branch_scale, scale, .. } = block;
-            let branch = Branch::new(machine, &block.branch, Site { decoder, layer, placement })?;
+            let branch =
+                Branch::new(machine, &block.branch, Site { decoder, layer, placement, shard })?;
             Ok(Block { layer, branch, branch_scale, scale })
         };
         let mixes_tokens = |block: &baton_model::Block| {
@@ -111,14 +117,16 @@ impl Decoder {
             last_mixer: blocks.iter().rposition(mixes_tokens),
             final_norm: Norm::new(&head.norm, decoder.hidden_size),
             head: head_matrix,
+            head_columns,
             softcap: head.softcap,
         })
     }
 
     pub fn shared_with(&self, drafter: &DraftModel) -> Shared {
+        let has_whole_head = self.head.outputs() == self.head_columns.total();
         Shared {
             embedding: drafter.shares_embedding.then(|| self.embedding.clone()),
-            head: drafter.shares_head.then(|| self.head.clone()),
+            head: (drafter.shares_head && has_whole_head).then(|| self.head.clone()),
         }
     }
 
@@ -186,7 +194,7 @@ impl Decoder {
         self.final_norm.apply_into(machine, residual, normed);
         self.head.apply(machine, normed, logits);
         self.cap(machine, logits);
-        Ok(())
+        group.all_gather(self.head_columns, logits)
     }
 
     fn cap(&self, machine: &mut Machine, logits: &mut [f32]) {

@@ -8,7 +8,7 @@ use baton_core::{
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, JoinContext,
-    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX,
+    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
 };
 use baton_model::{DType, DraftModel, Model};
 
@@ -17,7 +17,7 @@ use crate::{
     decoder::{Activations, Decoder, Shared},
     draft::{DraftWeights, Drafter},
     group::Group,
-    kv::KvCache,
+    kv::{self, KvCache},
     memory::Arena,
     pool::Pool,
     slots::Slots,
@@ -45,6 +45,7 @@ pub struct CpuExecutor {
     group: Group,
     decoder: Decoder,
     kv: KvCache,
+    store: Arc<dyn PageStore>,
     activations: Activations,
     slots: Slots,
     drafter: Option<Drafter>,
@@ -70,27 +71,62 @@ impl CpuExecutor {
         config: &ExecutorConfig,
         options: &CpuOptions,
     ) -> Result<Self, DeviceError> {
+        Self::shard(model, drafter, config, options, ShardLink::default())
+    }
+
+    /// With `count` shards, each of which has its own weights and pool and a share of the threads.
+    pub fn sharded(
+        model: &Model,
+        drafter: Option<&DraftModel>,
+        config: &ExecutorConfig,
+        options: &CpuOptions,
+        count: usize,
+    ) -> Result<ShardedExecutor<Self>, DeviceError> {
+        let layers = kv::cache_layers(&model.decoder, options.kv_dtype);
+        let has_layout = |shard| model.decoder.cache_layout(&layers, shard).map(drop);
+        model.decoder.check_split(count, has_layout).map_err(DeviceError)?;
+        ShardedExecutor::new(count, |link| Self::shard(model, drafter, config, options, link))
+    }
+
+    fn shard(
+        model: &Model,
+        drafter: Option<&DraftModel>,
+        config: &ExecutorConfig,
+        options: &CpuOptions,
+        link: ShardLink,
+    ) -> Result<Self, DeviceError> {
+        // Every shard keeps the taps, since they decide which rows it computes.
+        let activations = Activations::with_taps(drafter.map_or(&[], DraftModel::taps));
+        let (shard, drafter) = (link.shard, drafter.filter(|_| link.shard.index == 0));
         let threads = options.threads.or_else(|| thread::available_parallelism().ok());
+        let threads = threads.and_then(|all| NonZeroUsize::new(all.get() / shard.count));
         let threads = threads.unwrap_or(NonZeroUsize::MIN);
+        let group = Group { placement: options.placement, exchange: None, shards: link };
         let pool = Pool::new(threads).map_err(|error| {
             DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
         })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
-        let decoder =
-            Decoder::new(&mut machine, &model.decoder, options.placement, Shared::default())?;
+        let decoder = Decoder::new(&mut machine, &model.decoder, &group, Shared::default())?;
         let draft_weights =
             drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
         // After the weights, so that it is sized from the memory that they leave.
-        let (kv, draft_kv) =
-            KvCache::pair(&model.decoder, drafter.map(|x| &x.decoder), config, options.kv_dtype)?;
+        let (kv, draft_kv) = KvCache::pair(
+            &model.decoder,
+            drafter.map(|x| &x.decoder),
+            config,
+            options.kv_dtype,
+            &group.shards,
+        )?;
         let plural = if threads.get() == 1 { "" } else { "s" };
+        let shards =
+            if shard.is_whole() { String::new() } else { format!("{} shards of ", shard.count) };
         let kv_dtype = DType::from(options.kv_dtype).name();
         let choice = model.decoder.numerics.map_or(String::new(), |choice| format!("-{choice}"));
         let groups = kv.layout.groups.len();
         Ok(Self {
             info: ExecutorInfo {
-                device: format!("cpu ({}, {threads} thread{plural})", isa.name()),
+                device: format!("cpu ({}, {shards}{threads} thread{plural})", isa.name()),
                 numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}{choice}"),
                 batch_invariant: true,
                 kv_pages: kv.pages,
@@ -106,10 +142,11 @@ impl CpuExecutor {
                 grouped: options.placement.is_grouped(),
             },
             machine,
-            group: Group { placement: options.placement, exchange: None },
+            store: kv.store(&group.shards)?,
+            group,
             decoder,
             kv,
-            activations: Activations::with_taps(drafter.map_or(&[], DraftModel::taps)),
+            activations,
             drafter: draft_weights
                 .zip(draft_kv)
                 .map(|(weights, kv)| Drafter::new(weights, kv, config.max_num_seqs)),
@@ -228,7 +265,7 @@ impl Executor for CpuExecutor {
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
-        Some(self.kv.store())
+        Some(self.store.clone())
     }
 
     fn placement(&self) -> Placement {

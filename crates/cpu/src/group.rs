@@ -1,40 +1,60 @@
-//! Takes rows to the ranks that hold their experts, and brings the outputs back.
+//! The executors that work with this one. It takes rows to the ranks that hold their experts and brings
+//! the outputs back, and gathers the columns that the other shards have computed.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use baton_core::Placement;
-use baton_engine::{DeviceError, Exchange};
+use baton_core::{Placement, Shard};
+use baton_engine::{DeviceError, Exchange, ShardLink};
+use baton_model::Columns;
 use bytemuck::cast_slice;
 
 /// For each of some experts, its rows of hidden size laid end to end.
 pub(crate) type ExpertRows = Vec<Vec<f32>>;
 
+#[derive(Default)]
 pub(crate) struct Group {
     pub placement: Placement,
     /// From joining until leaving.
     pub exchange: Option<Arc<dyn Exchange>>,
+    pub shards: ShardLink,
 }
 
 impl Group {
+    /// Turns `rows` from this shard's part of the `columns` into all of them. Every shard calls this.
+    pub fn all_gather(&self, columns: Columns, rows: &mut Vec<f32>) -> Result<(), DeviceError> {
+        let shard = self.shards.shard;
+        if shard.is_whole() {
+            return Ok(());
+        }
+        let (parts, width) = (self.shards.all_gather(mem::take(rows))?, columns.part(shard).len());
+        for start in (0..parts[0].len()).step_by(width) {
+            for (other, part) in Shard::all(shard.count).zip(&parts) {
+                rows.extend_from_slice(&part[start..][..columns.owned(other).len()]);
+            }
+        }
+        Ok(())
+    }
+
     /// Has the rows of every expert replaced by the `compute` of the rank that holds it, which is
     /// given the rows of all ranks for its share. Every rank calls this, with rows or without.
     pub fn at_experts(
         &self,
         rows: &mut ExpertRows,
-        compute: impl FnOnce(&mut ExpertRows),
+        compute: impl FnOnce(&mut ExpertRows) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
         let placement = self.placement;
         if !placement.shares_experts() {
-            compute(rows);
-            return Ok(());
+            return compute(rows);
         }
         let exchange = self.exchange.as_ref().ok_or_else(|| {
             DeviceError("this rank holds only some of the experts, and is in no group".into())
         })?;
+        // All shards have the same rows, so the first speaks for them.
+        let all_to_all = |messages| self.shards.broadcast(|| exchange.all_to_all(messages))?;
         let count = rows.len();
         let shares = || (0..placement.size).map(|rank| placement.experts_of(rank, count));
 
-        let requests = exchange.all_to_all(shares().map(|share| pack(&rows[share])).collect())?;
+        let requests = all_to_all(shares().map(|share| pack(&rows[share])).collect())?;
         let mut gathered = vec![Vec::new(); placement.experts(count).len()];
         let mut lengths = Vec::new();
         for (rank, request) in requests.into_iter().enumerate() {
@@ -43,14 +63,14 @@ impl Group {
             gathered.iter_mut().zip(groups).for_each(|(all, theirs)| all.extend(theirs));
         }
 
-        compute(&mut gathered);
+        compute(&mut gathered)?;
 
         let mut rest: Vec<_> = gathered.iter().map(Vec::as_slice).collect();
         let reply = |lengths: Vec<usize>| {
             let parts = rest.iter_mut().zip(lengths).map(|(rest, len)| rest.split_off(..len));
             pack(&parts.collect::<Option<Vec<_>>>().expect("every row has its output"))
         };
-        let replies = exchange.all_to_all(lengths.into_iter().map(reply).collect())?;
+        let replies = all_to_all(lengths.into_iter().map(reply).collect())?;
         for (rank, (reply, share)) in replies.into_iter().zip(shares()).enumerate() {
             let asked = &mut rows[share];
             let mut outputs = unpack(&reply, asked.len())

@@ -1,5 +1,6 @@
 //! The pool of KV pages. A page is contiguous: its planes one after another, and in each the layers
 //! that a [`CacheLayout`] puts there. A layer has a block of keys then values for each KV head.
+//! A shard's pool has only its slice of each plane.
 //!
 //! Both are laid out as panels for the product kernel: keys as `[head_dim, 16 tokens]`, and values
 //! as `[16 tokens, 16 dimensions]` for each sixteen dimensions of the head.
@@ -12,9 +13,9 @@
 use std::{ops::Range, sync::Arc};
 
 use baton_core::{
-    CacheGroups, CacheKind, CacheLayer, CacheLayout, LayerPlace, PAGE_TOKENS, PageId,
+    CacheGroups, CacheKind, CacheLayer, CacheLayout, LayerPlace, PAGE_TOKENS, PageId, Shard,
 };
-use baton_engine::{DeviceError, ExecutorConfig, PageLayout, PageStore};
+use baton_engine::{DeviceError, ExecutorConfig, PageStore, ShardLink};
 use baton_model::{Attention, DType, Decoder};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, slice::HalfFloatSliceExt};
@@ -79,6 +80,8 @@ struct StoredLayer {
     kv_heads: usize,
     head_dim: usize,
     block_bytes: usize,
+    /// From one head's block to the next.
+    head_stride: usize,
 }
 
 impl KvCache {
@@ -88,22 +91,26 @@ impl KvCache {
         drafter: Option<&Decoder>,
         config: &ExecutorConfig,
         dtype: KvDType,
+        link: &ShardLink,
     ) -> Result<(Self, Option<Self>), DeviceError> {
-        let layers = |x: &Decoder| {
-            [x.cache_layers(|x| x.kv_heads * block_bytes(x, dtype)), row_layers(x, dtype)].concat()
-        };
-        let layout = CacheLayout::new(&layers(decoder));
+        let layers = |x: &Decoder| cache_layers(x, dtype);
+        let shard = link.shard;
+        let layout = decoder.cache_layout(&layers(decoder), shard).map_err(DeviceError)?;
         // A drafter has one page table, so it keeps the pages that leave its windows.
         let drafter = drafter.map(|drafter| {
             let mut layers = layers(drafter);
             layers.iter_mut().for_each(|layer| layer.kind = CacheKind::Full);
             (drafter, CacheLayout::new(&layers))
         });
-        let bytes = layout.page_bytes() + drafter.as_ref().map_or(0, |(_, x)| x.page_bytes());
-        let groups = CacheGroups::new(&layout.groups).with_state(state_pages(decoder, &layout));
+        let bytes =
+            shard.count * layout.page_bytes() + drafter.as_ref().map_or(0, |(_, x)| x.page_bytes());
+        let groups =
+            CacheGroups::new(&layout.groups).with_state(state_pages(decoder, &layout, shard));
         let pages = page_count(config, bytes as u64, &groups, SystemMemory::now().available)?;
-        let pool = |(decoder, layout)| Self::new(decoder, layout, pages, dtype);
-        Ok((pool((decoder, layout))?, drafter.map(pool).transpose()?))
+        let pages = link.min(pages as usize)? as u32;
+        let pool = |(decoder, layout), shard| Self::new(decoder, layout, pages, dtype, shard);
+        let drafter = drafter.map(|drafter| pool(drafter, Shard::default()));
+        Ok((pool((decoder, layout), shard)?, drafter.transpose()?))
     }
 
     fn new(
@@ -111,13 +118,15 @@ impl KvCache {
         layout: CacheLayout,
         pages: u32,
         dtype: KvDType,
+        shard: Shard,
     ) -> Result<Self, DeviceError> {
         let layer = |(attention, place): (&Attention, &LayerPlace)| StoredLayer {
             group: place.group.0 as usize,
             start: place.plane * layout.plane_bytes + place.offset,
-            kv_heads: attention.kv_heads,
+            kv_heads: shard.part(attention.kv_heads).len(),
             head_dim: attention.head_dim,
             block_bytes: block_bytes(attention, dtype),
+            head_stride: place.interleave * block_bytes(attention, dtype),
         };
         let storing = decoder.attentions().filter(|attention| attention.kv.is_some());
         let rows = |(layer, place): (CacheLayer, &LayerPlace)| {
@@ -129,7 +138,7 @@ impl KvCache {
             memory: PageMemory::new(memory::allocate(pages as usize * page_bytes, "the KV cache")?),
             dtype,
             pages,
-            state_pages: state_pages(decoder, &layout),
+            state_pages: state_pages(decoder, &layout, shard),
             pending: PendingInputs::new(),
             page_bytes,
             layers: storing.zip(&layout.layers).map(layer).collect(),
@@ -149,7 +158,7 @@ impl KvCache {
 
     fn block_start(&self, page: PageId, KvHead { layer, head }: KvHead) -> usize {
         let layer = &self.layers[layer];
-        page.0 as usize * self.page_bytes + layer.start + head * layer.block_bytes
+        page.0 as usize * self.page_bytes + layer.start + head * layer.head_stride
     }
 
     fn block<T: Element>(&self, page: PageId, head: KvHead) -> &[Lanes<T>] {
@@ -246,28 +255,71 @@ impl KvCache {
         }
     }
 
-    /// Fills `values` from the byte `offset` of the state in `pages`.
-    pub fn read_state(&self, pages: &[PageId], offset: usize, values: &mut [f32]) {
-        let bytes: &mut [u8] = cast_slice_mut(values);
-        for (start, part) in state_parts(pages, self.page_bytes, offset, bytes.len()) {
-            bytes[part.clone()].copy_from_slice(self.memory.get(start, part.len()));
+    /// Fills `state` with one layer's matrices and history, from the state in `pages`. The layers before
+    /// it have `offset` bytes in all lanes together.
+    pub fn read_state(
+        &self,
+        pages: &[PageId],
+        offset: usize,
+        shape: StateShape,
+        state: &mut [f32],
+    ) {
+        for (start, values) in self.state_parts(pages, offset, shape) {
+            let bytes: &mut [u8] = cast_slice_mut(&mut state[values]);
+            bytes.copy_from_slice(self.memory.get(start, bytes.len()));
         }
     }
 
-    pub fn write_state(&mut self, pages: &[PageId], offset: usize, values: &[f32]) {
-        let bytes: &[u8] = cast_slice(values);
-        for (start, part) in state_parts(pages, self.page_bytes, offset, bytes.len()) {
-            self.memory.get_mut(start, part.len()).copy_from_slice(&bytes[part]);
+    pub fn write_state(
+        &mut self,
+        pages: &[PageId],
+        offset: usize,
+        shape: StateShape,
+        matrices: &[f32],
+        history: &[f32],
+    ) {
+        for (start, values) in self.state_parts(pages, offset, shape) {
+            let bytes: &[u8] = cast_slice(match values.start.checked_sub(matrices.len()) {
+                None => &matrices[values],
+                Some(first) => &history[first..][..values.len()],
+            });
+            self.memory.get_mut(start, bytes.len()).copy_from_slice(bytes);
         }
+    }
+
+    /// Cuts a layer's state at the edges of its lanes' cells. For each part it gives where in the pool it
+    /// starts, and which of the state's values it has.
+    fn state_parts(
+        &self,
+        pages: &[PageId],
+        offset: usize,
+        shape: StateShape,
+    ) -> Vec<(usize, Range<usize>)> {
+        let (CacheLayout { planes, plane_bytes, lanes, .. }, mut parts) =
+            (&self.layout, Vec::new());
+        for lane in 0..lanes.held {
+            let mut byte = offset / lanes.held;
+            for mut run in shape.runs(lane, lanes.held) {
+                while !run.is_empty() {
+                    let (cell, within) = (byte / lanes.bytes, byte % lanes.bytes);
+                    let plane = pages[cell / planes].0 as usize * planes + cell % planes;
+                    let start = plane * plane_bytes + lanes.offset + lane * lanes.bytes + within;
+                    let len = run.len().min((lanes.bytes - within) / size_of::<f32>());
+                    parts.push((start, run.start..run.start + len));
+                    (run.start, byte) = (run.start + len, byte + len * size_of::<f32>());
+                }
+            }
+        }
+        parts
     }
 
     pub fn page_bytes(&self, page: PageId) -> &[u8] {
         self.memory.get(page.0 as usize * self.page_bytes, self.page_bytes)
     }
 
-    pub fn store(&self) -> Arc<dyn PageStore> {
-        let CacheLayout { planes, plane_bytes, .. } = self.layout;
-        self.memory.store(PageLayout { planes, plane_bytes })
+    /// One for the pools of all shards, each of which calls this.
+    pub fn store(&self, link: &ShardLink) -> Result<Arc<dyn PageStore>, DeviceError> {
+        self.memory.store(&self.layout, link)
     }
 
     /// All ones is a NaN in every type.
@@ -277,23 +329,14 @@ impl KvCache {
     }
 }
 
-fn state_pages(decoder: &Decoder, layout: &CacheLayout) -> usize {
-    layout.state_pages(StateShape::bytes_of_each(decoder).sum())
+/// Those of the whole decoder.
+pub(crate) fn cache_layers(decoder: &Decoder, dtype: KvDType) -> Vec<CacheLayer> {
+    [decoder.cache_layers(|x| x.kv_heads * block_bytes(x, dtype)), row_layers(decoder, dtype)]
+        .concat()
 }
 
-/// Cuts the `len` bytes from `offset` of a state at the edges of its pages. For each part it gives
-/// where in the pool it starts, and which of those bytes it is.
-fn state_parts(
-    pages: &[PageId],
-    page_bytes: usize,
-    offset: usize,
-    len: usize,
-) -> impl Iterator<Item = (usize, Range<usize>)> {
-    (offset / page_bytes..(offset + len).div_ceil(page_bytes)).map(move |index| {
-        let start = offset.max(index * page_bytes);
-        let end = (offset + len).min((index + 1) * page_bytes);
-        (pages[index].0 as usize * page_bytes + start % page_bytes, start - offset..end - offset)
-    })
+fn state_pages(decoder: &Decoder, layout: &CacheLayout, shard: Shard) -> usize {
+    layout.state_pages(StateShape::bytes_of_each(decoder, shard).sum::<usize>() / layout.lanes.held)
 }
 
 fn block_bytes(&Attention { head_dim, .. }: &Attention, dtype: KvDType) -> usize {

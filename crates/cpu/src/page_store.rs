@@ -2,8 +2,8 @@
 
 use std::{ops::Range, slice, sync::Arc};
 
-use baton_core::PageId;
-use baton_engine::{DeviceError, HostPages, PageLayout, PageStore};
+use baton_core::{CacheLayout, PageId, PlaneSlice};
+use baton_engine::{DeviceError, HostPages, PageLayout, PageStore, ShardLink};
 use memmap2::{MmapMut, MmapRaw};
 
 /// The steps' view of the pool. They must borrow only within the pages of their own sequences.
@@ -35,8 +35,14 @@ impl PageMemory {
         unsafe { source.copy_to(locate(&self.0, to, len), len) }
     }
 
-    pub fn store(&self, layout: PageLayout) -> Arc<dyn PageStore> {
-        Arc::new(Store { memory: self.0.clone(), layout })
+    pub fn store(
+        &self,
+        layout: &CacheLayout,
+        link: &ShardLink,
+    ) -> Result<Arc<dyn PageStore>, DeviceError> {
+        let shards = link.all_gather((self.0.clone(), layout.slice.clone()))?;
+        let layout = PageLayout { planes: layout.planes, plane_bytes: layout.slice.whole_bytes };
+        Ok(Arc::new(Store { shards, layout }))
     }
 }
 
@@ -46,14 +52,29 @@ fn locate(memory: &MmapRaw, start: usize, len: usize) -> *mut u8 {
 }
 
 struct Store {
-    memory: Arc<MmapRaw>,
+    /// Each one's pool, and what that has of a plane.
+    shards: Vec<Arc<(Arc<MmapRaw>, PlaneSlice)>>,
     layout: PageLayout,
 }
 
 impl Store {
-    fn locate(&self, page: PageId) -> *mut u8 {
-        let len = self.layout.page_bytes();
-        locate(&self.memory, page.0 as usize * len, len)
+    /// Gives `copy` each shard's `part` of every plane of `pages`: where it is in the pool, and where
+    /// among the pages' bytes.
+    fn each_part(
+        &self,
+        pages: &[PageId],
+        part: fn(&PlaneSlice) -> &Range<usize>,
+        mut copy: impl FnMut(*mut u8, Range<usize>),
+    ) {
+        let PageLayout { planes, plane_bytes } = self.layout;
+        let all = pages.iter().flat_map(|page| (page.0 as usize * planes..).take(planes));
+        for (plane, packed) in all.zip((0..).step_by(plane_bytes)) {
+            for (memory, slice) in self.shards.iter().map(|shard| &**shard) {
+                let (part, held) = (part(slice), &slice.held);
+                let start = plane * held.len() + part.start - held.start;
+                copy(locate(memory, start, part.len()), packed + part.start..packed + part.end);
+            }
+        }
     }
 }
 
@@ -63,22 +84,30 @@ impl PageStore for Store {
     }
 
     fn export(&self, pages: &[PageId]) -> Result<HostPages, DeviceError> {
-        let len = self.layout.page_bytes();
-        let mut bytes = Vec::with_capacity(pages.len() * len);
-        for &page in pages {
-            // SAFETY: the page is within the pool, and by the trait's contract nothing writes it.
-            bytes.extend_from_slice(unsafe { slice::from_raw_parts(self.locate(page), len) });
-        }
+        let mut bytes = Vec::with_capacity(pages.len() * self.layout.page_bytes());
+        // The parts that shards own follow each other.
+        self.each_part(
+            pages,
+            |slice| &slice.owned,
+            |from, to| {
+                // SAFETY: the part is within the pool, and by the trait's contract nothing writes it.
+                bytes.extend_from_slice(unsafe { slice::from_raw_parts(from, to.len()) });
+            },
+        );
         Ok(Box::new(bytes))
     }
 
     fn import(&self, pages: &[PageId], bytes: &[u8]) -> Result<(), DeviceError> {
-        let len = self.layout.page_bytes();
-        assert_eq!(bytes.len(), pages.len() * len);
-        for (&page, bytes) in pages.iter().zip(bytes.chunks_exact(len)) {
-            // SAFETY: the page is within the pool, and by the trait's contract nothing else uses it.
-            unsafe { self.locate(page).copy_from_nonoverlapping(bytes.as_ptr(), len) };
-        }
+        assert_eq!(bytes.len(), pages.len() * self.layout.page_bytes());
+        self.each_part(
+            pages,
+            |slice| &slice.held,
+            |to, from| {
+                let bytes = &bytes[from];
+                // SAFETY: the part is within the pool, and by the trait's contract nothing else uses it.
+                unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            },
+        );
         Ok(())
     }
 }

@@ -4,13 +4,12 @@ use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str =
-    "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | steps FOLDER [--fp8]";
+const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | steps FOLDER [--fp8 | --shards N]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
-    let steps = |folder: &str, fp8| {
-        bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() })
+    let steps = |folder: &str, fp8, shards| {
+        bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() }, shards)
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["gemm"] => Ok(bench::gemm(false)?),
@@ -18,8 +17,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["packed"] => Ok(bench::packed()?),
         ["attention"] => Ok(bench::attention("")?),
         ["attention", layers] => Ok(bench::attention(layers)?),
-        ["steps", folder] => steps(folder, Fp8::default()),
-        ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }),
+        ["steps", folder] => steps(folder, Fp8::default(), 1),
+        ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?),
+        ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }, 1),
         _ => Err(USAGE.into()),
     }
 }

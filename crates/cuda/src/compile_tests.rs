@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use crate::{
+    collective,
     layers::{
         attention::{HeadShape, append_source, attention_source},
-        moe::MoeShape,
+        moe::{self, MoeShape},
         recurrent::RecurrentShape,
         residual::{Variant, with_hidden},
     },
@@ -18,12 +19,24 @@ use crate::{
 
 /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
 const SPILLED_BYTES_MAX: u32 = 160;
-const LLAMA_8B: HeadShape =
-    HeadShape { heads: 32, kv_heads: 8, head_dim: 128, fp8_kv: false, has_sinks: false };
+const LLAMA_8B: HeadShape = HeadShape {
+    heads: 32,
+    kv_heads: 8,
+    head_dim: 128,
+    fp8_kv: false,
+    has_sinks: false,
+    interleave: 1,
+};
 const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };
 const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
-const ODD: HeadShape =
-    HeadShape { heads: 9, kv_heads: 3, head_dim: 48, fp8_kv: false, has_sinks: true };
+const ODD: HeadShape = HeadShape {
+    heads: 9,
+    kv_heads: 3,
+    head_dim: 48,
+    fp8_kv: false,
+    has_sinks: true,
+    interleave: 1,
+};
 const PLAIN_NORM: Variant = Variant {
     terms: 1,
     norms_terms: false,
@@ -42,6 +55,7 @@ const DELTA_NET: RecurrentShape = RecurrentShape {
     taps: 4,
     is_delta: true,
     lag: 8,
+    lanes: 8,
 };
 const MAMBA: RecurrentShape =
     RecurrentShape { heads: 64, key_heads: 8, value_dim: 64, is_delta: false, ..DELTA_NET };
@@ -90,7 +104,8 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
     sources.extend([attention_source(LLAMA_8B, kernel_set), append_source(LLAMA_8B, 3, 64)]);
     sources.extend([route::FILE, unsort::FILE].map(|file| MOE.source(file)));
     sources.push(MOE.dispatch_source(Operand::Bf16));
-    sources.push(narrow::source(6144));
+    sources.extend([narrow::source(6144), collective::all_gather::source(8)]);
+    sources.push(moe::mix_source(768, 8, true));
     let recurrent = if kernel_set == KernelSet::Hopper { DELTA_NET } else { MAMBA };
     sources.extend([
         recurrent.source(convolve::FILE),

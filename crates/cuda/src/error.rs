@@ -34,6 +34,11 @@ pub enum CudaError {
     Nccl(String),
     #[error("{0}")]
     Group(String),
+    #[error("{0}")]
+    DoesNotFit(String),
+    /// Another shard has failed.
+    #[error(transparent)]
+    Shard(#[from] DeviceError),
     #[error("cuBLASLt failed: {0:?}")]
     Cublas(#[from] CublasError),
 }

@@ -1,4 +1,4 @@
-//! The `Executor` for one GPU: start-up, graph capture, and the steps in flight.
+//! The `Executor` for one GPU, or for one shard of a model: start-up, graph capture, and the steps in flight.
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
@@ -8,17 +8,18 @@ use baton_core::{
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, PageStore,
-    PlanLimits, STEPS_IN_FLIGHT_MAX,
+    PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink,
 };
 use baton_model::{DraftModel, Model};
 
 use crate::{
     CudaOptions,
     cache::{Checksum, Pages, Pool, Store},
-    collective::{self, Membership},
+    collective::{self, AllGather, Membership, Transport},
     drafter::{DraftNetwork, Drafter},
     error::Result,
-    layers::{Builder, Network, PassSize, Wiring, moe},
+    fit,
+    layers::{Builder, Network, PassSize, Peers, Wiring, moe},
     runtime::{Event, Gpu, Graph, Stream, libraries::Nccl},
     sampler::{Acceptor, Exchange, Sampler},
     step::{Limits, StepWords},
@@ -31,18 +32,30 @@ struct Flight {
     done: Event,
 }
 
+/// An executor's place among the shards of its model.
+pub(crate) struct Seat {
+    pub link: ShardLink,
+    pub transport: Transport,
+    /// The ordinals of all shards' GPUs.
+    pub ordinals: Vec<usize>,
+    pub stream: Stream,
+}
+
 pub struct CudaExecutor {
     info: ExecutorInfo,
     limits: PlanLimits,
     placement: Placement,
     exchanged_bytes_max: Option<usize>,
-    /// Declared before `membership`, whose communicators cannot end while a graph uses them.
-    graphs: HashMap<BatchExecutionDescriptor, Graph>,
+    /// Declared before the next two, whose communicators cannot end while a graph uses them.
+    pub(crate) graphs: HashMap<BatchExecutionDescriptor, Graph>,
     membership: Option<Membership>,
+    all_gather: Option<AllGather>,
+    pub(crate) link: ShardLink,
     pub(crate) stream: Stream,
     pub(crate) network: Network,
     pub(crate) pool: Pool,
-    store: Arc<Store>,
+    /// Only the first shard has the store, which serves for all, and any drafter.
+    store: Option<Arc<Store>>,
     sampler: Sampler,
     acceptor: Option<Acceptor>,
     pub(crate) drafter: Option<Drafter>,
@@ -64,31 +77,50 @@ impl CudaExecutor {
         config: &ExecutorConfig,
         options: &CudaOptions,
     ) -> Result<Self> {
+        let gpu = Gpu::open(options.ordinal)?;
+        let ordinals = vec![options.ordinal];
+        fit::check(&model.decoder, config, options, &ordinals)?;
+        let (link, stream) = (ShardLink::default(), Stream::new(&gpu)?);
+        let seat = Seat { link, transport: Transport::PeerMemory, ordinals, stream };
+        Self::in_seat(model, drafter, config, options, seat)
+    }
+
+    /// Blocks until the other shards have been built too.
+    pub(crate) fn in_seat(
+        model: &Model,
+        drafter: Option<&DraftModel>,
+        config: &ExecutorConfig,
+        options: &CudaOptions,
+        Seat { link, transport, ordinals, stream }: Seat,
+    ) -> Result<Self> {
         let (began, decoder, placement) = (Instant::now(), &model.decoder, options.placement);
         if placement.is_grouped() {
             Nccl::get()?;
         }
-        let gpu = Gpu::open(options.ordinal)?;
-        let (stream, loader) = (Stream::new(&gpu)?, &options.loader(&gpu));
+        let (gpu, shard) = (stream.gpu().clone(), link.shard);
+        gpu.bind()?;
+        let loader = &options.loader(&gpu);
         let limits = Limits::of(config, decoder.vocab_size);
 
         // The sampler comes first, so that its kernels compile while the weights are copied.
         let sampler = Sampler::new(loader, &limits)?;
         let builder = Builder::new(loader, &stream, limits, decoder.hidden_size);
-        let builder = builder.with_options(options.fp8, placement)?;
+        let builder = builder.with_options(options.fp8, placement, shard)?;
         let wiring = Wiring {
             taps: drafter.map_or(&[], DraftModel::taps),
             tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
             ..Wiring::default()
         };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;
-        let draft_network = drafter.map(|model| {
+        let draft_network = drafter.filter(|_| shard.index == 0).map(|model| {
             DraftNetwork::new(loader, &stream, model, &network, &limits, options.deterministic)
         });
         let draft_network = draft_network.transpose()?;
         let acceptor = |_| Acceptor::new(loader, &stream, &network.stored_layers, &limits);
         let acceptor = config.speculation.map(acceptor).transpose()?;
         let checksum = Checksum::new(loader);
+        let connect = || AllGather::connect(loader, &stream, &link, transport);
+        let all_gather = (!shard.is_whole()).then(connect).transpose()?;
         loader.load_all()?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights and kernels are on the GPU");
 
@@ -99,10 +131,12 @@ impl CudaExecutor {
                 let drafted = draft_network.as_ref().map_or(0, DraftNetwork::page_bytes);
                 let forks = limits.fork_pages() * layout.plane_bytes;
                 let each = layout.page_bytes() + drafted;
-                Pool::pages_that_fit(&gpu, each, forks, options.memory_utilization)?
+                link.min(Pool::pages_that_fit(&gpu, each, forks, options.memory_utilization)?)?
             }
         };
         let pool = Pool::new(&gpu, layout, pages, limits.fork_pages())?;
+        let pools = link.all_gather(Pages::of(&pool))?;
+        let store = (shard.index == 0).then(|| Store::new(pools, checksum).map(Arc::new));
         let plan_limits = PlanLimits {
             config: config.clone(),
             vocab_size: decoder.vocab_size,
@@ -117,13 +151,14 @@ impl CudaExecutor {
                 (network.slots.host_words(&stream)?, Exchange::new(&gpu, &limits)?);
             Ok(Flight { step, exchange, done: Event::new(&gpu)? })
         };
-        let mut numerics = options.numerics(&gpu, &limits, &network.formats)?;
+        let mut numerics = options.numerics(&gpu, &limits, &network.formats, shard)?;
         numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
         let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
         numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
+        let ordinals = Vec::from_iter(ordinals.iter().map(usize::to_string)).join(",");
         let mut executor = Self {
             info: ExecutorInfo {
-                device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
+                device: format!("cuda:{ordinals} ({})", gpu.name()?),
                 numerics,
                 batch_invariant: options.deterministic,
                 kv_pages: pages as u32,
@@ -137,7 +172,9 @@ impl CudaExecutor {
             exchanged_bytes_max: moe::exchanged_bytes_max(decoder, &limits, placement),
             graphs: HashMap::new(),
             membership: None,
-            store: Arc::new(Store::new(&gpu, Pages::of(&pool), checksum)?),
+            all_gather,
+            link,
+            store: store.transpose()?,
             stream,
             network,
             pool,
@@ -155,21 +192,25 @@ impl CudaExecutor {
     }
 
     fn capture(&mut self) -> Result<()> {
+        // On a shared GPU, no shard may free memory while another captures.
+        self.link.barrier()?;
         for &descriptor in &self.limits.config.capture {
             let graph = self.stream.capture(|| self.enqueue(descriptor, descriptor.num_reqs))?;
             self.graphs.insert(descriptor, graph);
         }
-        self.stream.wait()
+        self.stream.wait()?;
+        Ok(self.link.barrier()?)
     }
 
     fn enqueue(&self, descriptor: BatchExecutionDescriptor, logits: u32) -> Result<()> {
-        let exchange = self.membership.as_ref().and_then(Membership::exchange);
+        let ranks = self.membership.as_ref().and_then(Membership::exchange);
+        let peers = Peers { ranks, shards: self.all_gather.as_ref() };
         let size = PassSize {
             tokens: descriptor.num_tokens as usize,
             logits: logits as usize,
             forks: descriptor.uniform_token_count != Some(1),
         };
-        self.network.finish(self.network.begin(&self.stream, &self.pool, exchange, size)?)
+        self.network.finish(self.network.begin(&self.stream, &self.pool, peers, size)?)
     }
 
     fn launch(&mut self, plan: &StepPlan, descriptor: BatchExecutionDescriptor) -> Result<()> {
@@ -178,6 +219,8 @@ impl CudaExecutor {
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
         self.sampler.begin(stream, plan, &mut flight.exchange)?;
         self.network.slots.send(stream, plan, &[], &mut flight.step)?;
+        // Those two may have freed memory, which waits for every kernel. So none may yet wait for a shard.
+        self.link.barrier()?;
         match self.graphs.get(&descriptor) {
             Some(graph) => graph.replay(&self.stream),
             None => self.enqueue(descriptor, plan.num_logits()),
@@ -239,7 +282,7 @@ impl Executor for CudaExecutor {
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
-        Some(self.store.clone())
+        Some(self.store.clone()?)
     }
 
     fn placement(&self) -> Placement {
@@ -248,14 +291,15 @@ impl Executor for CudaExecutor {
 
     fn ticket(&mut self) -> Result<Vec<u8>, DeviceError> {
         self.stream.gpu().bind()?;
-        Ok(collective::ticket()?)
+        Ok(collective::ticket(self.link.shard.count)?)
     }
 
     fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError> {
         let gpu = self.stream.gpu();
         gpu.bind()?;
         let exchanged = self.exchanged_bytes_max;
-        let (membership, agreement) = Membership::join(gpu, self.placement, exchanged, context)?;
+        let (membership, agreement) =
+            Membership::join(gpu, self.placement, self.link.shard, exchanged, context)?;
         self.membership = Some(membership);
         if self.placement.shares_experts() {
             self.capture()?;

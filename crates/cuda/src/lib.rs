@@ -1,7 +1,7 @@
 //! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
 //!
-//! Imports go one way: `executor`, `drafter`, `sampler`, `layers`, then `cache`, `collective`,
+//! Imports go one way: `shards`, `executor`, `drafter`, `sampler`, `layers`, then `cache`, `collective`,
 //! `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
@@ -16,6 +16,7 @@ mod compile_tests;
 mod drafter;
 mod error;
 mod executor;
+mod fit;
 mod layers;
 mod linear;
 mod options;
@@ -23,6 +24,7 @@ mod options;
 mod rig;
 mod runtime;
 mod sampler;
+mod shards;
 mod step;
 
 pub use error::CudaError;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use baton_core::Placement;
+use baton_core::{Placement, Shard};
 
 use crate::{
     Fp8,
@@ -30,6 +30,8 @@ pub struct CudaOptions {
     pub portable_kernels: bool,
     pub fp8: Fp8,
     pub placement: Placement,
+    /// Lets shards store straight into each other's memory where their GPUs can. Otherwise they use NCCL.
+    pub peer_memory: bool,
     /// Where compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
 }
@@ -44,6 +46,7 @@ impl Default for CudaOptions {
             portable_kernels: false,
             fp8: Fp8::default(),
             placement: Placement::default(),
+            peer_memory: true,
             kernel_cache: default_cache(),
         }
     }
@@ -51,14 +54,28 @@ impl Default for CudaOptions {
 
 impl CudaOptions {
     /// Everything about this executor that decides the bits of its results. `weights` names their formats.
-    pub(crate) fn numerics(&self, gpu: &Gpu, limits: &Limits, weights: &str) -> Result<String> {
+    pub(crate) fn numerics(
+        &self,
+        gpu: &Gpu,
+        limits: &Limits,
+        weights: &str,
+        shard: Shard,
+    ) -> Result<String> {
         let kv = if self.fp8.kv { "fp8" } else { "bf16" };
         let order = match (self.deterministic, self.kernel_set(gpu)) {
             (false, _) => "free".to_owned(),
             (true, KernelSet::Hopper) => "invariant".to_owned(),
-            // There, every matmul is held to whatever cuBLASLt does at its largest size.
+            // There, every matmul is held to whatever cuBLASLt does at its largest size,
+            // and a shard's matmuls have other sizes.
             (true, KernelSet::Portable) => {
-                format!("cublaslt{}-{}-{}", CublasLt::get()?.version(), limits.tokens, limits.slots)
+                let shards =
+                    if shard.is_whole() { String::new() } else { format!("-tp{}", shard.count) };
+                format!(
+                    "cublaslt{}-{}-{}{shards}",
+                    CublasLt::get()?.version(),
+                    limits.tokens,
+                    limits.slots
+                )
             }
         };
         // The compiler brings its own sine, logarithm and division.

@@ -14,6 +14,7 @@ mod masks;
 mod model_drafter;
 mod page_store;
 mod report;
+mod shards;
 mod speculation;
 mod step_loop;
 mod stepper;
@@ -30,6 +31,7 @@ pub use lockstep::{LockstepAction, WakePeers};
 pub use model_drafter::{ModelDrafter, ModelDrafterConfig};
 pub use page_store::{DevicePair, HostPage, HostPages, PageLayout, PageStore, Pairing, Side};
 pub use report::{Launch, StepCounts, StepReport};
+pub use shards::{ShardLink, ShardedExecutor};
 pub use speculation::{
     DraftPolicy, Lookahead, LookaheadConfig, Ngram, Speculation, SpeculationStats, StepCost,
 };

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::thread;
 
 use anyhow::{Result, bail, ensure};
-use baton_core::Placement;
+use baton_core::{Placement, SHARDS_MAX};
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
 use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig};
@@ -19,10 +19,10 @@ pub enum Device {
 }
 
 impl Device {
-    /// The devices that the settings ask for, one for each of this process's `ranks`, if they are there
-    /// and can do what the settings say.
-    pub(crate) fn choose(settings: &EngineSettings, ranks: usize) -> Result<Vec<Self>> {
-        let device = resolve(settings.device, baton_cuda::probe)?;
+    /// The devices that the settings ask for, one for each shard of each of this process's `ranks`, if
+    /// they are there and can do what the settings say.
+    pub(crate) fn choose(settings: &EngineSettings, ranks: usize) -> Result<Vec<Vec<Self>>> {
+        let device = resolve(settings.device.first().copied(), baton_cuda::probe)?;
         ensure!(
             device == Self::Cpu || settings.kv_cache_dtype != Some(KvCacheDType::F32),
             "--kv-cache-dtype float32 is not supported on a GPU; use bfloat16, or --device cpu"
@@ -32,7 +32,7 @@ impl Device {
             "keys and values in FP8 need a Hopper GPU; leave --kv-cache-dtype fp8 out on the CPU"
         );
         device.check_precision(settings.dtype)?;
-        device.spread(ranks, baton_cuda::probe)
+        device.spread(settings, ranks, baton_cuda::probe)
     }
 
     /// A device may compute more precisely than `--dtype` asks, but not less.
@@ -50,17 +50,52 @@ impl Device {
         Ok(())
     }
 
-    /// Ranks share the CPU, and take one GPU each from this one on.
-    fn spread(self, ranks: usize, probe: impl FnOnce() -> Probe) -> Result<Vec<Self>> {
-        let Self::Cuda(first) = self else { return Ok(vec![self; ranks]) };
-        let visible = if let Probe::Present { devices } = probe() { devices } else { 0 };
+    /// Ranks and shards share the CPU. Unless `--device` lists their GPUs, they take one each from this one on.
+    fn spread(
+        self,
+        settings: &EngineSettings,
+        ranks: usize,
+        probe: impl FnOnce() -> Probe,
+    ) -> Result<Vec<Vec<Self>>> {
+        let listed = &settings.device;
+        let shards =
+            settings.tensor_parallel_size.map_or((listed.len() / ranks).max(1), NonZeroUsize::get);
         ensure!(
-            first + ranks <= visible,
-            "--data-parallel-size {ranks} needs a GPU for each rank, cuda:{first} to cuda:{}, but \
-             {visible} are visible; lower it",
-            first + ranks - 1
+            shards <= SHARDS_MAX,
+            "--tensor-parallel-size is {shards}, but a worker has at most {SHARDS_MAX} shards; lower it"
         );
-        Ok((first..first + ranks).map(Self::Cuda).collect())
+        let Self::Cuda(first) = self else { return Ok(vec![vec![self; shards]; ranks]) };
+        let (count, sizes) =
+            (ranks * shards, [("--data-parallel-size", ranks), ("--tensor-parallel-size", shards)]);
+        let flags = sizes
+            .iter()
+            .filter(|&&(_, size)| size > 1)
+            .map(|(flag, size)| format!("{flag} {size}"));
+        let asker = flags
+            .reduce(|a, b| format!("{a} with {b}"))
+            .unwrap_or("a worker with one shard".into());
+        let devices = if listed.len() > 1 {
+            listed.clone()
+        } else {
+            (first..first + count).map(Self::Cuda).collect()
+        };
+        ensure!(
+            devices.len() == count,
+            "--device lists {} GPUs, but {asker} needs {count}",
+            devices.len()
+        );
+        let visible = if let Probe::Present { devices } = probe() { devices } else { 0 };
+        let last = devices.iter().filter_map(|device| device.ordinal()).fold(first, usize::max);
+        ensure!(
+            last < visible,
+            "{asker} needs the GPUs cuda:{first} to cuda:{last}, but {visible} are visible; lower it, or \
+             change --device"
+        );
+        Ok(devices.chunks(shards).map(<[_]>::to_vec).collect())
+    }
+
+    fn ordinal(self) -> Option<usize> {
+        if let Self::Cuda(ordinal) = self { Some(ordinal) } else { None }
     }
 
     /// The defaults of `--max-num-seqs` and `--max-num-batched-tokens`.
@@ -76,9 +111,9 @@ impl Device {
         self != Self::Cpu
     }
 
-    /// `ranks` is how many this process runs.
+    /// With a shard on each of `shards`. `ranks` is how many this process runs.
     pub(crate) fn executor(
-        self,
+        shards: &[Self],
         model: &Model,
         drafter: Option<&DraftModel>,
         config: &ExecutorConfig,
@@ -86,7 +121,7 @@ impl Device {
         placement: Placement,
         ranks: usize,
     ) -> Result<Box<dyn Executor>> {
-        match self {
+        match shards[0] {
             Self::Cpu => {
                 let kv_dtype = match settings.kv_cache_dtype {
                     Some(KvCacheDType::Bf16) => KvDType::Bf16,
@@ -95,19 +130,31 @@ impl Device {
                 let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
                 let threads = settings.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
                 let options = CpuOptions { threads, kv_dtype, placement, ..Default::default() };
-                Ok(Box::new(CpuExecutor::with_drafter(model, drafter, config, &options)?))
+                Ok(match shards.len() {
+                    1 => Box::new(CpuExecutor::with_drafter(model, drafter, config, &options)?),
+                    count => {
+                        Box::new(CpuExecutor::sharded(model, drafter, config, &options, count)?)
+                    }
+                })
             }
             Self::Cuda(ordinal) => {
                 let options = CudaOptions {
                     ordinal,
                     placement,
+                    peer_memory: !settings.disable_custom_all_reduce,
                     fp8: fp8(settings),
                     memory_utilization: settings.gpu_memory_utilization,
                     deterministic: settings.deterministic,
                     dependent_launch: settings.dependent_launch,
                     ..Default::default()
                 };
-                Ok(Box::new(CudaExecutor::with_drafter(model, drafter, config, &options)?))
+                let ordinals = Vec::from_iter(shards.iter().filter_map(|device| device.ordinal()));
+                Ok(match shards.len() {
+                    1 => Box::new(CudaExecutor::with_drafter(model, drafter, config, &options)?),
+                    _ => Box::new(CudaExecutor::sharded(
+                        model, drafter, config, &options, &ordinals,
+                    )?),
+                })
             }
         }
     }
@@ -189,13 +236,38 @@ mod tests {
         check(Some(Device::Cuda(2)), two(), Err("2 are visible"));
     }
 
+    /// With five GPUs. A size of 0 is unset.
+    fn spread(gpus: &[usize], ranks: usize, size: usize) -> Result<Vec<Vec<usize>>, String> {
+        let settings = EngineSettings {
+            device: gpus.iter().copied().map(Device::Cuda).collect(),
+            tensor_parallel_size: NonZeroUsize::new(size),
+            ..EngineSettings::default()
+        };
+        let ranks = settings.device[0].spread(&settings, ranks, || Probe::Present { devices: 5 });
+        let ordinals =
+            |shards: Vec<Device>| shards.into_iter().filter_map(Device::ordinal).collect();
+        Ok(ranks.map_err(|error| error.to_string())?.into_iter().map(ordinals).collect())
+    }
+
     #[test]
-    fn ranks_take_a_gpu_each_or_share_the_cpu() {
-        let spread = |first: Device, ranks| first.spread(ranks, || Probe::Present { devices: 3 });
-        assert_eq!(spread(Device::Cpu, 4).unwrap(), [Device::Cpu; 4]);
-        assert_eq!(spread(Device::Cuda(0), 3).unwrap(), [0, 1, 2].map(Device::Cuda));
-        assert_eq!(spread(Device::Cuda(1), 2).unwrap(), [1, 2].map(Device::Cuda));
-        let error = spread(Device::Cuda(1), 3).unwrap_err().to_string();
-        assert!(error.contains("cuda:1 to cuda:3, but 3 are visible"), "{error}");
+    fn ranks_and_shards_take_a_gpu_each_or_share_the_cpu() {
+        let on_cpu = Device::Cpu.spread(&EngineSettings::default(), 4, || unreachable!());
+        assert_eq!(on_cpu.unwrap(), [[Device::Cpu]; 4]);
+        assert_eq!(spread(&[0], 3, 0).unwrap(), [[0], [1], [2]]);
+        assert_eq!(spread(&[1], 2, 2).unwrap(), [[1, 2], [3, 4]]);
+        assert_eq!(spread(&[0, 0], 1, 0).unwrap(), [[0, 0]]);
+        assert_eq!(spread(&[4, 2], 2, 0).unwrap(), [[4], [2]]);
+        for (refused, why) in [
+            (
+                spread(&[3], 3, 0),
+                "--data-parallel-size 3 needs the GPUs cuda:3 to cuda:5, but 5 are",
+            ),
+            (spread(&[0], 2, 4), "--data-parallel-size 2 with --tensor-parallel-size 4 needs"),
+            (spread(&[0, 7], 1, 2), "to cuda:7, but 5 are visible"),
+            (spread(&[0, 1, 2], 1, 2), "lists 3 GPUs, but --tensor-parallel-size 2 needs 2"),
+            (spread(&[0], 1, 16), "at most 8 shards"),
+        ] {
+            assert!(refused.as_ref().is_err_and(|error| error.contains(why)), "{refused:?}");
+        }
     }
 }

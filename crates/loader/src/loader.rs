@@ -20,7 +20,8 @@ type Fingerprint = [u8; 32];
 /// Builds one engine for each rank of this process.
 pub struct Loader {
     settings: EngineSettings,
-    ranks: Vec<(Device, Placement)>,
+    /// Each with a device for each of its shards.
+    ranks: Vec<(Vec<Device>, Placement)>,
 }
 
 impl Loader {
@@ -39,7 +40,8 @@ impl Loader {
         fingerprint: impl FnOnce(Fingerprint) -> String,
     ) -> Result<Vec<Engine>> {
         let started = Instant::now();
-        let (settings, (device, placement)) = (&self.settings, self.ranks[0]);
+        let (settings, (shards, placement)) = (&self.settings, &self.ranks[0]);
+        let device = shards[0];
         ensure!(
             model.decoder.moes().next().is_some() || !placement.expert_parallel,
             "--enable-expert-parallel needs a mixture-of-experts model, and this one has no experts"
@@ -57,7 +59,7 @@ impl Loader {
         // The weights may have taken the memory that the host tier counted on.
         let memory = SystemMemory::now();
         tiers::check(settings, memory)?;
-        let host = tiers::host_budget(settings, device, self.ranks.len(), memory);
+        let host = tiers::host_budget(settings, device, self.ranks.len() * shards.len(), memory);
         let config = EngineConfig {
             scheduler,
             capture: built_for.capture.clone(),
@@ -84,12 +86,21 @@ impl Loader {
     ) -> (Result<Vec<Box<dyn Executor>>>, Fingerprint) {
         thread::scope(|scope| {
             let Self { settings, ranks } = self;
-            let build = |&(device, placement): &(Device, _)| {
+            let build = |rank: usize| {
+                let (shards, placement) = &ranks[rank];
                 scope.spawn(move || {
-                    device.executor(model, draft, config, settings, placement, ranks.len())
+                    Device::executor(
+                        shards,
+                        model,
+                        draft,
+                        config,
+                        settings,
+                        *placement,
+                        ranks.len(),
+                    )
                 })
             };
-            let builders: Vec<_> = ranks.iter().map(build).collect();
+            let builders: Vec<_> = (0..ranks.len()).map(build).collect();
             let fingerprint = model.fingerprint();
             let built = builders.into_iter().map(|builder| builder.join());
             let built = built.map(|executor| executor.unwrap_or_else(|panic| resume_unwind(panic)));
@@ -119,7 +130,7 @@ impl Loader {
         logits_max: u32,
     ) -> Engine {
         let Some(config) = &self.settings.speculative_config else { return engine };
-        let (device, _) = self.ranks[0];
+        let device = self.ranks[0].0[0];
         let drafter: Box<dyn Drafter> = match &config.method {
             Method::Ngram(ngram) => Box::new(*ngram),
             Method::Lookahead(lookahead) => Box::new(Lookahead::new(*lookahead)),

@@ -11,7 +11,10 @@ use crate::{Device, Quantization, SpeculativeConfig};
 /// The fields are named after their flags. What is unset follows from the device and the model.
 #[derive(Clone, Debug, Default)]
 pub struct EngineSettings {
-    pub device: Option<Device>,
+    /// The first device, or else one for each shard of each rank. Empty for `auto`.
+    pub device: Vec<Device>,
+    pub tensor_parallel_size: Option<NonZeroUsize>,
+    pub disable_custom_all_reduce: bool,
     /// The lowest precision to accept.
     pub dtype: Option<DType>,
     pub kv_cache_dtype: Option<KvCacheDType>,

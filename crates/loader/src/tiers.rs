@@ -33,11 +33,11 @@ pub(crate) fn check(settings: &EngineSettings, memory: SystemMemory) -> Result<(
     Ok(())
 }
 
-/// What the host tiers of the process's `ranks` may have of `memory`.
+/// What the host tiers of a process with this many `gpus` may have of `memory`.
 pub(crate) fn host_budget(
     settings: &EngineSettings,
     device: Device,
-    ranks: usize,
+    gpus: usize,
     memory: SystemMemory,
 ) -> HostBudget {
     let (bytes, margin) = match settings.tiers.host_bytes {
@@ -46,7 +46,7 @@ pub(crate) fn host_budget(
         None if device == Device::Cpu || !settings.prefix_caching => (0, 0),
         None => {
             let margin = (memory.limit / 8).max(DEFAULT_MARGIN_MIN);
-            let share = (memory.limit / 2).min(ranks as u64 * DEFAULT_PER_GPU_MAX);
+            let share = (memory.limit / 2).min(gpus as u64 * DEFAULT_PER_GPU_MAX);
             (share.min(memory.available.saturating_sub(margin)), margin)
         }
     };

@@ -14,6 +14,7 @@ mod overrides;
 mod quant;
 mod rope;
 mod tiktoken;
+mod split;
 
 pub use blocks::{
     Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,
@@ -30,5 +31,6 @@ pub use model::Model;
 pub use overrides::Overrides;
 pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, minifloat};
 pub use rope::Rope;
+pub use split::Columns;
 
 type Result<T> = std::result::Result<T, ModelError>;

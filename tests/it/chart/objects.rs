@@ -42,7 +42,23 @@ async fn each_values_file_lints_installs_and_upgrades() {
             assert_contains(&refusal.unwrap_err(), "set etcd.plainPeers to false");
         }
     }
+    check_shards(&kubernetes.namespace("shards").await).await;
     check_mistakes(&kubernetes.namespace("mistakes").await).await;
+}
+
+async fn check_shards(namespace: &Namespace<'_>) {
+    let by_value = json!({"tensorParallelSize": 4});
+    let by_flag = json!({"tensorParallelSize": 4, "args": ["-tp", "2"]});
+    for (worker, gpus, variable) in [(by_value, "4", Some("4")), (by_flag, "2", None)] {
+        namespace.apply("expert-parallel", &json!({"worker": worker})).await.unwrap();
+        let pods = namespace.pods().await;
+        let pod = pods.iter().find(|pod| component(pod) == "worker").unwrap();
+        let container = &pod["spec"]["containers"][0];
+        assert_eq!(container["resources"]["limits"]["nvidia.com/gpu"], gpus);
+        let set =
+            items(&container["env"]).iter().find(|it| it["name"] == "BATON_TENSOR_PARALLEL_SIZE");
+        assert_eq!(set.map(|it| text(&it["value"])), variable);
+    }
 }
 
 fn everything_on() -> Value {

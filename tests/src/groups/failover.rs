@@ -38,7 +38,7 @@ pub async fn check_failover(device: Device, model: &str, victim: usize, fault: F
     let (tokens, gap) = device.stage("the streams are over", streams.finish()).await;
     println!("the longest wait for a token was {gap:?}");
     assert!(gap < FAILOVER_TIME_MAX, "a client waited {gap:?}");
-    device.stage("they have run again undisturbed", compare(&gateway, tokens)).await;
+    device.stage("they have run again undisturbed", compare_streams(&gateway, tokens)).await;
     assert!(gateway.http.metric("baton_failovers_total").await >= 2.0);
     device.stage("the other rank has withdrawn", withdrawn(&gateway, &ranks[1 - victim])).await;
 
@@ -121,7 +121,7 @@ impl Streams {
 }
 
 /// Holds the tokens of each stream to the same request run from its start.
-async fn compare(gateway: &Server, streams: Vec<Vec<u32>>) {
+pub async fn compare_streams(gateway: &Server, streams: Vec<Vec<u32>>) {
     let compare = async |(seed, got): (usize, Vec<u32>)| {
         let want = gateway.grpc.generate(sampled(seed, got.len() as u32)).await.unwrap();
         assert_eq!(got, want.token_ids);

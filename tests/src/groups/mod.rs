@@ -12,7 +12,7 @@ use std::time::Duration;
 use baton_proto::v1::GroupStatus;
 use futures::future::join_all;
 
-pub use self::failover::{Fault, Streams, check_failover};
+pub use self::failover::{Fault, Streams, check_failover, compare_streams};
 pub use self::link::{Direct, request};
 pub use self::uneven::check_uneven_load;
 use crate::models::fixture;

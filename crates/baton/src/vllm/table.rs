@@ -11,13 +11,14 @@
 
 /// The flags that Baton has under the same name or an alias.
 pub const OBEYED: &str = "allowed-origins api-key chat-template config data-parallel-rank
-    data-parallel-size default-chat-template-kwargs device-memory-utilization disable-fastapi-docs
+    data-parallel-size default-chat-template-kwargs device-memory-utilization
+    disable-custom-all-reduce disable-fastapi-docs
     download-dir dtype enable-expert-parallel enable-prefix-caching enforce-eager generation-config
     gpu-memory-utilization grpc-port hf-overrides hf-token host kv-cache-dtype kv-offloading-size
     log-level max-model-len max-num-batched-tokens max-num-queued-tokens max-num-seqs model
     otlp-traces-endpoint override-generation-config port quantization reasoning-parser revision
     root-path served-model-name shutdown-timeout speculative-config ssl-ca-certs ssl-cert-reqs
-    ssl-certfile ssl-keyfile structured-outputs-config tool-call-parser";
+    ssl-certfile ssl-keyfile structured-outputs-config tensor-parallel-size tool-call-parser";
 
 pub const SHORT_FORMS: &[(&str, &str)] = &[
     ("-ac", "--attention-config"),
@@ -82,7 +83,7 @@ pub const IGNORED: &[(&str, &str)] = &[
         data-parallel-coordinator-startup-timeout-seconds= data-parallel-rpc-port=
         data-parallel-supervisor-port= dbo-decode-token-threshold= dbo-prefill-token-threshold=
         dbo-schedule= dcp-comm-backend= dcp-kv-cache-interleave-size= dcp-q-replicate
-        disable-custom-all-reduce disable-nccl-for-dp-synchronization distributed-executor-backend=
+        disable-nccl-for-dp-synchronization distributed-executor-backend=
         distributed-timeout-seconds= dp-supervisor-probe-failure-threshold=
         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s= dp-sync-interval=
         enable-batch-sharded-sampling enable-dbo enable-ep-weight-filter enable-eplb
@@ -161,10 +162,9 @@ pub const IGNORED: &[(&str, &str)] = &[
 /// What to do instead, and the flags.
 pub const REFUSED: &[(&str, &str)] = &[
     (
-        "a model runs on one device; start a worker on each GPU behind a gateway, or share out \
+        "split a model over a host's GPUs with --tensor-parallel-size, or share out its \
          experts with --data-parallel-size and --enable-expert-parallel",
-        "decode-context-parallel-size=1 pipeline-parallel-size=1 prefill-context-parallel-size=1
-        tensor-parallel-size=1",
+        "decode-context-parallel-size=1 pipeline-parallel-size=1 prefill-context-parallel-size=1",
     ),
     (
         "for a group over several processes, start a `baton worker` for each --data-parallel-rank",

@@ -116,10 +116,10 @@ fn the_log_names_what_changes_nothing_and_says_why() {
         "",
         &[
             (
-                "serve m --cudagraph-capture-sizes 1 2 -tp 1 --no-monokernel -cc.mode 3",
+                "serve m --cudagraph-capture-sizes 1 2 -pp 1 --no-monokernel -cc.mode 3",
                 &format!(
                     "serve m # --cudagraph-capture-sizes --no-monokernel --compilation-config \
-                     {kernels}, --tensor-parallel-size (as it is anyway)"
+                     {kernels}, --pipeline-parallel-size (as it is anyway)"
                 ),
             ),
             (
@@ -252,8 +252,8 @@ fn a_mistake_is_named_and_no_secret_is_repeated() {
         ("--config FILE", "revision: 1234e56", "put it in quotes"),
         ("--config FILE", "enforce-eager: s3cret", "true or false"),
         ("--config FILE", "middleware: auth.check", "--middleware is not supported"),
-        ("BATON_TENSOR_PARALLEL_SIZE=2", "", "--tensor-parallel-size can only be 1"),
-        ("--tensor-parallel 2 --enable-lora", "", "parallel\n       --enable-lora is not"),
+        ("BATON_PIPELINE_PARALLEL_SIZE=2", "", "--pipeline-parallel-size can only be 1"),
+        ("--pipeline-parallel 2 --enable-lora", "", "parallel\n       --enable-lora is not"),
         ("--tokenizer other", "", "can only be the same as --model"),
         ("--model other", "", "unexpected argument"),
         ("--no-api-key", "", "unexpected argument"),

@@ -6,6 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::{PlaneSlice, StateLanes};
+
 /// Waste is judged on a sequence that is this many windows long.
 const TYPICAL_WINDOWS: usize = 8;
 /// A layout may take this much more memory than the tightest one, if it has fewer groups for it.
@@ -37,8 +39,10 @@ pub struct LayerPlace {
     /// The group whose page table names the layer's pages.
     pub group: GroupId,
     pub plane: usize,
-    /// A multiple of the layer's own size.
+    /// Of its first head.
     pub offset: usize,
+    /// Its heads start this many times their size apart. Those of other layers lie between.
+    pub interleave: usize,
 }
 
 /// The pool's memory is `[plane][page][plane_bytes]`.
@@ -47,10 +51,12 @@ pub struct CacheLayout {
     /// Full groups first, then window groups from the smallest window.
     pub groups: Vec<CacheKind>,
     pub planes: usize,
-    /// The size of the largest layer. Smaller layers share a plane.
+    /// The size of the largest layer, or of a shard's slice of that. Smaller layers share a plane.
     pub plane_bytes: usize,
     /// In the order of the layers given.
     pub layers: Vec<LayerPlace>,
+    pub slice: PlaneSlice,
+    pub lanes: StateLanes,
 }
 
 impl CacheLayout {
@@ -76,20 +82,26 @@ impl CacheLayout {
         let groups: Vec<_> = kinds.iter().flat_map(groups_of).collect();
         let place = |(layer, (plane, offset)): (&CacheLayer, (usize, usize))| {
             let group = groups.partition_point(|&kind| kind < layer.kind) + plane / planes;
-            LayerPlace { group: GroupId(group as u32), plane: plane % planes, offset }
+            LayerPlace {
+                group: GroupId(group as u32),
+                plane: plane % planes,
+                offset,
+                interleave: 1,
+            }
         };
         let layers = layers.iter().zip(packed).map(place).collect();
-        Self { groups, planes, plane_bytes, layers }
+        let slice = PlaneSlice::whole(plane_bytes);
+        let lanes = StateLanes { held: 1, bytes: plane_bytes, offset: 0 };
+        Self { groups, planes, plane_bytes, layers, slice, lanes }
     }
 
     pub fn page_bytes(&self) -> usize {
         self.planes * self.plane_bytes
     }
 
-    /// The pages that a recurrent state of `bytes` takes. Those bytes are a flat array over cells of
-    /// `plane_bytes`: cell `c` is plane `c % planes` of the state's page `c / planes`.
+    /// The pages of a recurrent state that has `bytes` in each of its [lanes](StateLanes).
     pub fn state_pages(&self, bytes: usize) -> usize {
-        bytes.div_ceil(self.page_bytes())
+        bytes.div_ceil(self.planes * self.lanes.bytes)
     }
 }
 

@@ -35,7 +35,7 @@ fn check(layers: &[CacheLayer], planes: usize, groups: &[(CacheKind, usize)]) {
 fn like_layers_make_one_group_with_a_plane_each() {
     for kind in [Full, Window(4096)] {
         let layout = CacheLayout::new(&[CacheLayer { kind, page_bytes: 64 * KIB }; 32]);
-        let place = |plane| LayerPlace { group: GroupId(0), plane, offset: 0 };
+        let place = |plane| LayerPlace { group: GroupId(0), plane, offset: 0, interleave: 1 };
         assert_eq!(layout.layers, (0..32).map(place).collect::<Vec<_>>());
         assert_eq!((layout.page_bytes(), layout.groups), (2048 * KIB, vec![kind]));
     }

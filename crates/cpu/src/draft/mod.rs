@@ -4,7 +4,7 @@ mod input;
 
 use std::slice;
 
-use baton_core::{CacheKind, DraftLimits, DraftPlan, DraftRow, Placement, TokenId};
+use baton_core::{CacheKind, DraftLimits, DraftPlan, DraftRow, TokenId};
 use baton_engine::DeviceError;
 use baton_model::DraftModel;
 
@@ -44,7 +44,7 @@ impl DraftWeights {
     ) -> Result<Self, DeviceError> {
         let (shared, width) = (target.shared_with(model), target.hidden_size);
         Ok(Self {
-            decoder: Decoder::new(machine, &model.decoder, Placement::default(), shared)?,
+            decoder: Decoder::new(machine, &model.decoder, &Group::default(), shared)?,
             reader: model
                 .states
                 .as_ref()
@@ -149,7 +149,7 @@ impl Drafter {
             let tables = slice::from_ref(&page_tables[row.slot.0 as usize]);
             batch.sequences.push(Sequence { tokens, start, tables });
         }
-        let alone = Group { placement: Placement::default(), exchange: None };
+        let alone = Group::default();
         let Some(reader) = reader else {
             return decoder.forward(machine, &alone, kv, &batch, activations);
         };

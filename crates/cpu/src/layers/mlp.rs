@@ -1,22 +1,38 @@
 //! An MLP.
 
+use baton_core::Shard;
 use baton_engine::DeviceError;
 
-use super::{Layer, Pass};
+use super::{Layer, OutputProjection, Pass};
 use crate::{Machine, linear::Matrix};
 
 pub(super) struct Mlp {
-    pub gate_up: Matrix,
-    pub down: Matrix,
+    gate_up: Matrix,
+    down: OutputProjection,
 }
 
 impl Mlp {
-    pub fn new(machine: &mut Machine, mlp: &baton_model::Mlp) -> Result<Self, DeviceError> {
-        let gate_up = match &mlp.gate {
-            Some(gate) => Matrix::gated(machine, gate, &mlp.up, mlp.activation)?,
-            None => Matrix::activated(machine, &mlp.up, mlp.activation)?,
-        };
-        Ok(Self { gate_up, down: Matrix::new(machine, &mlp.down)? })
+    pub fn new(
+        machine: &mut Machine,
+        mlp: &baton_model::Mlp,
+        shard: Shard,
+    ) -> Result<Self, DeviceError> {
+        let columns = baton_model::Mlp::columns([mlp]);
+        Ok(Self {
+            gate_up: gate_up(machine, &mlp.part(columns, shard))?,
+            down: OutputProjection::new(machine, &mlp.down, columns[0], shard)?,
+        })
+    }
+}
+
+/// An MLP's first matmul, with its activation.
+pub(super) fn gate_up(
+    machine: &mut Machine,
+    mlp: &baton_model::Mlp,
+) -> Result<Matrix, DeviceError> {
+    match &mlp.gate {
+        Some(gate) => Matrix::gated(machine, gate, &mlp.up, mlp.activation),
+        None => Matrix::activated(machine, &mlp.up, mlp.activation),
     }
 }
 
@@ -30,7 +46,7 @@ impl Layer for Mlp {
     ) -> Result<(), DeviceError> {
         let mut inner = pass.scratch.take();
         self.gate_up.apply(pass.machine, input, &mut inner);
-        self.down.apply(pass.machine, &inner, out);
+        self.down.run(pass, &mut inner, out)?;
         pass.scratch.give_back(inner);
         Ok(())
     }

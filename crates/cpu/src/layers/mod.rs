@@ -5,10 +5,11 @@ mod latent;
 mod mlp;
 mod moe;
 mod norm;
+mod output;
 mod per_layer;
 mod recurrent;
 
-use baton_core::Placement;
+use baton_core::{Placement, Shard};
 use baton_engine::DeviceError;
 use baton_model::{Decoder, Op};
 
@@ -17,6 +18,7 @@ use self::{
     latent::Latent,
     mlp::Mlp,
     moe::Moe,
+    output::OutputProjection,
     per_layer::PerLayerGate,
     recurrent::Recurrent,
 };
@@ -54,6 +56,7 @@ pub(crate) struct Site<'a> {
     pub decoder: &'a Decoder,
     pub layer: usize,
     pub placement: Placement,
+    pub shard: Shard,
 }
 
 /// An op between its norms.
@@ -73,7 +76,7 @@ impl Branch {
             Op::Attention(attention) => Box::new(Attention::new(machine, attention, site)?),
             Op::Latent(weights) => Box::new(Latent::new(machine, weights, site)?),
             Op::Recurrent(weights) => Box::new(Recurrent::new(machine, weights, site)?),
-            Op::Mlp(mlp) => Box::new(Mlp::new(machine, mlp)?),
+            Op::Mlp(mlp) => Box::new(Mlp::new(machine, mlp, site.shard)?),
             Op::Moe(moe) => Box::new(Moe::new(machine, moe, site)?),
             Op::PerLayerGate(gate) => Box::new(PerLayerGate::new(machine, gate, site)?),
             Op::Sum(terms) => {

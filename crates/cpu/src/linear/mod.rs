@@ -125,6 +125,10 @@ impl Matrix {
         Ok(Self { panels, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish })
     }
 
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
     pub fn outputs(&self) -> usize {
         self.outputs
     }

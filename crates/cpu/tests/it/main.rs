@@ -8,6 +8,7 @@ mod group;
 mod refusals;
 mod released;
 mod sampler;
+mod shards;
 
 use std::num::NonZeroUsize;
 

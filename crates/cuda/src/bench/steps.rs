@@ -1,16 +1,19 @@
 use std::{error::Error, path::Path, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, Row, RowInput, SamplingParams, StatePages, StateUpdate,
-    StepPlan, capture_list,
+    BatchExecutionDescriptor, PAGE_TOKENS, Row, RowInput, SamplingParams, Shard, StatePages,
+    StateUpdate, StepPlan, capture_list,
 };
-use baton_engine::{Executor, ExecutorConfig};
+use baton_engine::{Executor, ExecutorConfig, ShardLink};
 use baton_model::{Decoder, Linear, Model, Op};
 
 use super::{fill_with_noise, floor_us};
 use crate::{
     CudaExecutor, CudaOptions,
+    collective::Transport,
+    executor::Seat,
     rig::{row, table},
+    runtime::{Gpu, Stream},
 };
 
 /// Rows, each one's context, its new tokens, and its temperature.
@@ -32,7 +35,9 @@ const STEPS: [(usize, usize, usize, f32); 13] = [
 const SECONDS_EACH: f64 = 0.15;
 
 /// Times whole steps of the model in `folder`, with the host one step ahead as in a worker.
-pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>> {
+///
+/// With several `shards` it runs the first alone, whose gathers store to its own GPU in place of the others.
+pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), Box<dyn Error>> {
     let model = Model::open(folder)?;
     let config = ExecutorConfig {
         max_num_seqs: 256,
@@ -43,7 +48,13 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         speculation: None,
     };
     let began = Instant::now();
-    let mut executor = CudaExecutor::new(&model, &config, options)?;
+    let seat = Seat {
+        link: ShardLink::alone(Shard { index: 0, count: shards }),
+        transport: Transport::PeerMemory,
+        ordinals: vec![options.ordinal],
+        stream: Stream::new(&Gpu::open(options.ordinal)?)?,
+    };
+    let mut executor = CudaExecutor::in_seat(&model, None, &config, options, seat)?;
     println!("start: {:.2?}", began.elapsed());
     let pool = &executor.pool;
     fill_with_noise(
@@ -75,7 +86,7 @@ pub fn steps(folder: &Path, options: &CudaOptions) -> Result<(), Box<dyn Error>>
         let descriptor = config.capture.iter().find(fits).copied();
         let descriptor = descriptor.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
 
-        let floor = step_floor_us(&model.decoder, rows, context, tokens);
+        let floor = step_floor_us(&model.decoder, rows, context, tokens) / shards as f64;
         let time = time_step_us(&mut executor, plan, descriptor)?;
         println!("{rows:10} {context:8} {tokens:7} {temperature:12} {floor:9.0} {time:9.0}");
     }

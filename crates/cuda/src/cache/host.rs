@@ -38,8 +38,11 @@ pub(super) fn allocate(gpu: &Gpu, pages: usize, len: usize) -> Result<Vec<HostPa
     }
     memory.iter_mut().step_by(SMALL_PAGE_BYTES).for_each(|byte| *byte = 1);
     gpu.bind()?;
+    // Every shard's GPU copies to it.
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
     // SAFETY: the range is this mapping, which the slab unregisters before it is unmapped.
-    unsafe { sys::cuMemHostRegister_v2(memory.as_mut_ptr().cast(), memory.len(), 0) }.result()?;
+    unsafe { sys::cuMemHostRegister_v2(memory.as_mut_ptr().cast(), memory.len(), flags) }
+        .result()?;
     let slab = Arc::new(Slab { gpu: gpu.clone(), memory: memory.into() });
     let part = |page| Box::new(Part { slab: slab.clone(), start: page * len, len }) as HostPage;
     Ok((0..pages).map(part).collect())

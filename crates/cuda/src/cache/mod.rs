@@ -1,6 +1,7 @@
 //! The KV pool's memory, and the copies in and out of it.
 
 mod checksum;
+mod copier;
 mod host;
 mod pair;
 mod pool;

@@ -4,9 +4,9 @@
 use std::{sync::Arc, thread, time::Duration};
 
 use baton_core::{PageId, Placement};
-use baton_engine::{Abort, DeviceError, DevicePair, Pairing, Side};
+use baton_engine::{Abort, DeviceError, DevicePair, PageStore, Pairing, Side};
 
-use super::{Checksum, Pages, Store, strided::Direction};
+use super::{Checksum, Store, copier::Copier, strided::Direction};
 use crate::{
     collective::{self, Communicator},
     runtime::{Buffer, Stream},
@@ -17,7 +17,9 @@ const SENDER: u32 = 0;
 const RECEIVER: u32 = 1;
 
 struct Pair {
-    pages: Pages,
+    /// Between the pools and `staging`.
+    copier: Copier,
+    page_bytes: usize,
     side: Side,
     communicator: Arc<Communicator>,
     stream: Stream,
@@ -45,7 +47,10 @@ impl Pairing for Store {
         let id = ticket.try_into().map_err(|_| DeviceError("the ticket is not NCCL's".into()))?;
         self.gpu.bind()?;
         let stream = Stream::new(&self.gpu)?;
-        let staging = Buffer::zeroed(&stream, capacity * self.pages.layout.page_bytes())?;
+        let direction = if side == Side::Sender { Direction::Out } else { Direction::In };
+        let (copier, page_bytes) =
+            (Copier::new(&self.shards, direction)?, self.layout().page_bytes());
+        let staging = Buffer::zeroed(&stream, capacity * page_bytes)?;
         let (checksum, sum) = (self.checksum.clone(), Buffer::new(&self.gpu, size_of::<u64>())?);
         let rank = if side == Side::Sender { SENDER } else { RECEIVER };
         let placement = Placement { rank, size: 2, expert_parallel: false };
@@ -53,9 +58,19 @@ impl Pairing for Store {
         let to_abort = communicator.clone();
         abort.on_fire(move || to_abort.abort());
 
-        let (pages, abort) = (self.pages.clone(), abort.clone());
-        let pair =
-            Pair { pages, side, communicator, stream, staging, checksum, sum, capacity, abort };
+        let abort = abort.clone();
+        let pair = Pair {
+            copier,
+            page_bytes,
+            side,
+            communicator,
+            stream,
+            staging,
+            checksum,
+            sum,
+            capacity,
+            abort,
+        };
         // NCCL makes its connections on their first use.
         pair.exchange(capacity)?;
         Ok(Box::new(pair))
@@ -65,7 +80,7 @@ impl Pairing for Store {
 impl Pair {
     /// Sends the start of the staging buffer, or receives into it.
     fn exchange(&self, pages: usize) -> Result<(), DeviceError> {
-        let (at, bytes) = (self.staging.address(), pages * self.pages.layout.page_bytes());
+        let (at, bytes) = (self.staging.address(), pages * self.page_bytes);
         match self.side {
             Side::Sender => self.communicator.send(&self.stream, at, bytes, RECEIVER)?,
             Side::Receiver => self.communicator.receive(&self.stream, at, bytes, SENDER)?,
@@ -78,11 +93,10 @@ impl Pair {
         self.abort.check()
     }
 
-    fn stage(&self, pages: &[PageId], direction: Direction) -> Result<(), DeviceError> {
-        let places = self.pages.end_to_end(pages, self.staging.address());
-        // SAFETY: `transfer` has checked that the pages fit, and the stream is waited for either way.
-        let started = unsafe { self.pages.copy(&self.stream, places, direction) };
-        Ok(self.stream.wait().and(started)?)
+    fn stage(&self, pages: &[PageId]) -> Result<(), DeviceError> {
+        let places = self.copier.end_to_end(pages, self.staging.address());
+        // SAFETY: `transfer` has checked that the pages fit.
+        Ok(unsafe { self.copier.copy(&places) }?)
     }
 }
 
@@ -92,13 +106,13 @@ impl DevicePair for Pair {
         self.abort.check()?;
         self.stream.gpu().bind()?;
         if self.side == Side::Sender {
-            self.stage(pages, Direction::Out)?;
+            self.stage(pages)?;
         }
         self.exchange(pages.len())?;
         if self.side == Side::Receiver {
-            self.stage(pages, Direction::In)?;
+            self.stage(pages)?;
         }
-        let bytes = pages.len() * self.pages.layout.page_bytes();
+        let bytes = pages.len() * self.page_bytes;
         Ok(self.checksum.of(&self.stream, &self.staging, bytes, &self.sum)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheLayout, LayerPlace};
+use baton_core::{CacheLayout, LayerPlace, PlaneSlice};
 
 use crate::{
     CudaError,
@@ -24,6 +24,7 @@ pub struct Pool {
     pub pages: usize,
     /// Of one page in one plane.
     pub plane_bytes: usize,
+    pub slice: PlaneSlice,
 }
 
 impl Pool {
@@ -31,7 +32,7 @@ impl Pool {
         let &CacheLayout { planes, plane_bytes, .. } = layout;
         let all_pages = planes.saturating_mul(pages).saturating_add(fork_pages);
         let buffer = Arc::new(Buffer::new(gpu, plane_bytes.saturating_mul(all_pages))?);
-        Ok(Self { buffer, planes, pages, plane_bytes })
+        Ok(Self { buffer, planes, pages, plane_bytes, slice: layout.slice.clone() })
     }
 
     /// The pages of `bytes_each` that fit beside `reserved` bytes, if this process is to hold at

@@ -8,21 +8,22 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use baton_core::PageId;
 use baton_engine::{DeviceError, HostPage, HostPages, PageLayout, PageStore, Pairing};
 
-use super::{Checksum, Pages, host, strided::Direction};
+use super::{Checksum, Pages, copier::Copier, host, strided::Direction};
 use crate::{
     error::Result,
-    runtime::{Address, Event, Gpu, Pinned, Stream, libraries::Nccl},
+    runtime::{Address, Gpu, Pinned, libraries::Nccl},
 };
 
 /// The memory that exports and imports pass through.
 type Lanes = Arc<Mutex<Vec<Pinned>>>;
 
 pub struct Store {
+    /// The first shard's.
     pub(super) gpu: Gpu,
-    pub(super) pages: Pages,
+    pub(super) shards: Vec<Arc<Pages>>,
     pub(super) checksum: Checksum,
     /// By [`Direction`].
-    streams: [Mutex<Stream>; 2],
+    copiers: [Copier; 2],
     /// Those not in use. None is freed before the store, since that would wait for the device.
     lanes: Lanes,
 }
@@ -39,14 +40,21 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Store {
-    pub fn new(gpu: &Gpu, pages: Pages, checksum: Checksum) -> Result<Self> {
-        let streams = [Stream::new(gpu)?, Stream::new(gpu)?].map(Mutex::new);
-        Ok(Self { gpu: gpu.clone(), pages, checksum, streams, lanes: Lanes::default() })
+    /// `checksum` is loaded on the first shard's GPU.
+    pub fn new(shards: Vec<Arc<Pages>>, checksum: Checksum) -> Result<Self> {
+        let copiers = [Copier::new(&shards, Direction::Out)?, Copier::new(&shards, Direction::In)?];
+        Ok(Self {
+            gpu: shards[0].gpu().clone(),
+            shards,
+            checksum,
+            copiers,
+            lanes: Lanes::default(),
+        })
     }
 
     fn lend(&self, pages: usize) -> Result<Lent> {
         self.gpu.bind()?;
-        let bytes = pages * self.pages.layout.page_bytes();
+        let bytes = pages * self.layout().page_bytes();
         let words = bytes.div_ceil(size_of::<u32>());
         let mut lanes = lock(&self.lanes);
         let fitting = lanes.iter().rposition(|lane| lane.words().len() >= words);
@@ -56,38 +64,21 @@ impl Store {
         Ok(Lent { lane: Some(lane), bytes, home: self.lanes.clone() })
     }
 
-    /// # Safety
-    /// Each address has room for a page, which the caller has borrowed as `direction` needs it.
-    unsafe fn copy(
-        &self,
-        places: impl Iterator<Item = (PageId, Address)>,
-        direction: Direction,
-    ) -> Result<()> {
-        self.gpu.bind()?;
-        let (done, stream) = (Event::new(&self.gpu)?, lock(&self.streams[direction as usize]));
-        // SAFETY: the memory is as promised, and this waits for the copies, on an error too.
-        let started = unsafe { self.pages.copy(&stream, places, direction) };
-        if let Err(error) = started.and_then(|()| done.record(&stream)) {
-            return stream.wait().and(Err(error));
-        }
-        drop(stream);
-        done.wait()
-    }
-
     fn copy_lane(&self, pages: &[PageId], lent: &Lent, direction: Direction) -> Result<()> {
+        let copier = &self.copiers[direction as usize];
         // SAFETY: the lane was lent for this many pages, and nothing has borrowed its bytes.
-        unsafe { self.copy(self.pages.end_to_end(pages, lent.lane().address()), direction) }
+        unsafe { copier.copy(&copier.end_to_end(pages, lent.lane().address())) }
     }
 
     fn address(&self, page: &[u8]) -> Address {
-        assert_eq!(page.len(), self.pages.layout.page_bytes());
+        assert_eq!(page.len(), self.layout().page_bytes());
         Address::of_host(page.as_ptr())
     }
 }
 
 impl PageStore for Store {
     fn layout(&self) -> PageLayout {
-        self.pages.layout
+        self.shards[0].layout
     }
 
     fn prepare(&self, copies: usize, pages: usize) -> Result<(), DeviceError> {
@@ -108,19 +99,19 @@ impl PageStore for Store {
     }
 
     fn allocate(&self, pages: usize) -> Result<Vec<HostPage>, DeviceError> {
-        Ok(host::allocate(&self.gpu, pages, self.pages.layout.page_bytes())?)
+        Ok(host::allocate(&self.gpu, pages, self.layout().page_bytes())?)
     }
 
     fn export_to(&self, pages: &[PageId], to: &mut [HostPage]) -> Result<(), DeviceError> {
         let places = pages.iter().zip(to).map(|(&page, to)| (page, self.address(to)));
         // SAFETY: `address` checks each size, and the borrow is exclusive.
-        Ok(unsafe { self.copy(places, Direction::Out) }?)
+        Ok(unsafe { self.copiers[Direction::Out as usize].copy(&Vec::from_iter(places)) }?)
     }
 
     fn import_from(&self, pages: &[(PageId, &HostPage)]) -> Result<(), DeviceError> {
         let places = pages.iter().map(|&(page, from)| (page, self.address(from)));
         // SAFETY: `address` checks each size, and the memory is only read.
-        Ok(unsafe { self.copy(places, Direction::In) }?)
+        Ok(unsafe { self.copiers[Direction::In as usize].copy(&Vec::from_iter(places)) }?)
     }
 
     fn pairing(&self) -> Result<&dyn Pairing, DeviceError> {

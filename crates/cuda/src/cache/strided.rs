@@ -2,14 +2,14 @@
 
 use std::{mem, ptr, sync::Arc};
 
-use baton_core::PageId;
+use baton_core::{PageId, PlaneSlice};
 use baton_engine::PageLayout;
 use cudarc::driver::sys::{self, CUmemorytype::CU_MEMORYTYPE_UNIFIED};
 
 use super::Pool;
 use crate::{
     error::Result,
-    runtime::{Address, Buffer, Stream},
+    runtime::{Address, Buffer, Gpu, Stream},
 };
 
 /// The longest stride that the driver takes in a two-dimensional copy, on every supported GPU.
@@ -21,31 +21,27 @@ pub enum Direction {
     In,
 }
 
-/// A pool, which this keeps alive.
+/// One shard's pool, which this keeps alive.
 #[derive(Clone)]
 pub struct Pages {
     buffer: Arc<Buffer>,
     count: usize,
+    slice: PlaneSlice,
+    /// Of a whole page.
     pub layout: PageLayout,
 }
 
 impl Pages {
     pub fn of(pool: &Pool) -> Self {
-        let layout = PageLayout { planes: pool.planes, plane_bytes: pool.plane_bytes };
-        Self { buffer: pool.buffer.clone(), count: pool.pages, layout }
+        let layout = PageLayout { planes: pool.planes, plane_bytes: pool.slice.whole_bytes };
+        Self { buffer: pool.buffer.clone(), count: pool.pages, slice: pool.slice.clone(), layout }
     }
 
-    /// Gives each page its place in memory that has them all from `start` on.
-    pub fn end_to_end(
-        &self,
-        pages: &[PageId],
-        start: Address,
-    ) -> impl Iterator<Item = (PageId, Address)> {
-        let offsets = (0..).step_by(self.layout.page_bytes());
-        pages.iter().zip(offsets).map(move |(&page, offset)| (page, start.offset(offset)))
+    pub fn gpu(&self) -> &Gpu {
+        self.buffer.gpu()
     }
 
-    /// Starts copying each page out to its address, or in from there.
+    /// Starts copying the shard's slice of each page out to its address, or in from there.
     ///
     /// # Safety
     /// Each address has room for a page. Until the stream has passed the copies, that memory and
@@ -56,14 +52,17 @@ impl Pages {
         places: impl Iterator<Item = (PageId, Address)>,
         direction: Direction,
     ) -> Result<()> {
-        let PageLayout { planes, plane_bytes: width } = self.layout;
-        let stride = self.count * width;
+        let (planes, PlaneSlice { whole_bytes, held, owned }) = (self.layout.planes, &self.slice);
+        let copied = if direction == Direction::Out { owned } else { held };
+        let (width, stride) = (copied.len(), self.count * held.len());
         let sides = places.map(|(PageId(page), packed)| {
             assert!((page as usize) < self.count, "beyond the KV pool");
-            let spread = (self.buffer.address().offset(page as usize * width), stride);
+            let start = page as usize * held.len() + copied.start - held.start;
+            let spread = (self.buffer.address().offset(start), stride);
+            let packed = (packed.offset(copied.start), *whole_bytes);
             match direction {
-                Direction::Out => [spread, (packed, width)],
-                Direction::In => [(packed, width), spread],
+                Direction::Out => [spread, packed],
+                Direction::In => [packed, spread],
             }
         });
         if stride <= PITCH_MAX {

@@ -128,7 +128,7 @@ fn check(rig: &Rig, layer: &Layer, fp8: Fp8Use) {
         let (tokens, input) = (x.len() / hidden, input.address());
         let rows = Rows { tokens, live: None, x: input, scored: input, follows_gemm: false };
         experts.route(stream, rows).unwrap();
-        experts.multiply(stream, &gemm, rows).unwrap();
+        experts.multiply(stream, &gemm, rows, Ok).unwrap();
         let choices: Vec<Choice> =
             experts.choices.buffer().read(stream, 0, tokens * TOP_K).unwrap();
         let outputs: Vec<bf16> = experts.outputs.buffer().read(stream, 0, x.len() * TOP_K).unwrap();

@@ -9,6 +9,7 @@ mod gemm;
 mod packed;
 mod recurrent;
 mod sampler;
+mod shards;
 mod shared_pages;
 mod speculation;
 mod transfer;

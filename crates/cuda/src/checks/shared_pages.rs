@@ -123,8 +123,10 @@ fn with_side_branch(row: Row) -> Row {
 fn check(rig: &Rig, fp8_kv: bool, shapes: &[(usize, usize, usize, bool)]) {
     let steps = SharedRows::of_every_kind();
     for &(heads, kv_heads, head_dim, has_sinks) in shapes {
-        let mut layers =
-            Layers::new(rig, HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks });
+        let mut layers = Layers::new(
+            rig,
+            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks, interleave: 1 },
+        );
         steps.iter().enumerate().for_each(|(number, step)| layers.check(number, step));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, thread};
 
-use baton_core::PageId;
+use baton_core::{PageId, PlaneSlice};
 use baton_engine::PageStore;
 
 use super::{NAN_BYTE, poisoned, rig};
@@ -36,8 +36,9 @@ fn check(planes: usize, pages: usize) {
     let rig = rig(false);
     let buffer = Arc::new(poisoned(&rig, planes * pages * PLANE_BYTES));
     rig.stream.wait().unwrap();
-    let pool = Pool { buffer, planes, pages, plane_bytes: PLANE_BYTES };
-    let store = Store::new(rig.stream.gpu(), Pages::of(&pool), Checksum::new(&rig.loader)).unwrap();
+    let slice = PlaneSlice::whole(PLANE_BYTES);
+    let pool = Pool { buffer, planes, pages, plane_bytes: PLANE_BYTES, slice };
+    let store = Store::new(vec![Pages::of(&pool).into()], Checksum::new(&rig.loader)).unwrap();
     store.prepare(2, 3).unwrap();
     let ids = |part: usize| [pages - 1 - part, part, 8 + 2 * part].map(|id| PageId(id as u32));
     let bytes = |part: usize| -> Vec<u8> {

@@ -4,6 +4,7 @@
 //! Two communicators deadlock if ranks start them in different orders, or if one connects while the
 //! other runs. So both are connected before the first step, and only the step thread launches.
 
+pub mod all_gather;
 mod communicator;
 
 use std::{
@@ -12,7 +13,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use baton_core::{PROPOSAL_WORDS, Placement};
+pub use all_gather::{AllGather, PartialRows, Transport};
+use baton_core::{PROPOSAL_WORDS, Placement, Shard};
 use baton_engine::{Abort, Collective, DeviceError, JoinContext};
 use communicator::ID_BYTES;
 pub use communicator::{Communicator, new_id};
@@ -27,9 +29,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// How long aborted kernels, and the steps behind them, may take to end.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(20);
 
-/// The ids of both communicators.
-pub fn ticket() -> Result<Vec<u8>> {
-    Ok([communicator::new_id()?, communicator::new_id()?].concat())
+/// The ids of both communicators, for each of a rank's `shards`. A shard talks to the shards that have
+/// its index in the other ranks.
+pub fn ticket(shards: usize) -> Result<Vec<u8>> {
+    Ok((0..2 * shards).map(|_| new_id()).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// Waits for what was launched before an abort.
@@ -64,12 +67,20 @@ impl Membership {
     pub fn join(
         gpu: &Gpu,
         placement: Placement,
+        shard: Shard,
         exchanged: Option<usize>,
         context: &JoinContext,
     ) -> Result<(Self, Agreement), DeviceError> {
-        let (&[for_agreement, for_exchange], []) = context.ticket.as_chunks::<ID_BYTES>() else {
-            return Err(DeviceError("rank 0's ticket is not for GPUs".into()));
-        };
+        let ids = context.ticket.as_chunks::<ID_BYTES>().0.as_chunks().0;
+        if context.ticket.len() != shard.count * 2 * ID_BYTES {
+            return Err(DeviceError(format!(
+                "rank 0 runs on {} GPU shards and this rank on {}; give every rank the same \
+                 --tensor-parallel-size and kind of --device",
+                ids.len(),
+                shard.count
+            )));
+        }
+        let [for_agreement, for_exchange] = ids[shard.index];
         let (gpu, abort, (sender, joined)) =
             (gpu.clone(), context.abort.clone(), mpsc::sync_channel(1));
         let connect_both = move || {

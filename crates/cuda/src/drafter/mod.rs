@@ -19,7 +19,7 @@ use self::{
 use crate::{
     cache::Pool,
     error::Result,
-    layers::{Builder, Network, PassSize, Taps, Wiring},
+    layers::{Builder, Network, PassSize, Peers, Taps, Wiring},
     runtime::{Graph, Loader, Stream},
     sampler::{Exchange, Sampler},
     step::{Limits, StepWords},
@@ -41,7 +41,7 @@ pub struct DraftNetwork {
 }
 
 impl DraftNetwork {
-    /// It is bf16 and whole on each rank, whatever the target is.
+    /// It is bf16 and whole on each rank's first shard, whatever the target is.
     pub fn new(
         loader: &Loader,
         stream: &Stream,
@@ -63,7 +63,7 @@ impl DraftNetwork {
             tap_norm: None,
             one_table: true,
             embedding: model.shares_embedding.then(|| target.embedding.table.clone()),
-            head: model.shares_head.then(|| target.head.matrix.clone()),
+            head: model.shares_head.then(|| target.head.whole_matrix()).flatten(),
             first_input: states.as_ref().and_then(StateReader::first_input),
         };
         Ok(Self {
@@ -93,7 +93,7 @@ impl DraftNetwork {
         target: Option<&Taps>,
         size: PassSize,
     ) -> Result<()> {
-        let pass = self.network.begin(stream, pool, None, size)?;
+        let pass = self.network.begin(stream, pool, Peers::default(), size)?;
         if let Some(states) = &self.states {
             states.enqueue(&pass, &self.network, target)?;
         }

@@ -106,12 +106,15 @@ impl Parts<'_, '_> {
                 Box::new(Attention::new(builder, self.attention, embedding, spec, input, out)?)
             }
             model::Op::Latent(_) => unreachable!("it is refused with the cache's layout"),
-            model::Op::Recurrent(spec) => Box::new(Recurrent::new(builder, spec, input, out)?),
+            model::Op::Recurrent(spec) => {
+                let lanes = self.attention.layout.lanes;
+                Box::new(Recurrent::new(builder, spec, lanes, input, out)?)
+            }
             model::Op::Mlp(spec) => {
                 if std::mem::replace(&mut self.has_mlp, true) {
                     return unsupported("the GPU cannot run two MLPs side by side");
                 }
-                Box::new(Mlp::new(builder, spec, input, out)?)
+                Box::new(Mlp::new(builder, spec, input, out, None)?)
             }
             model::Op::Moe(spec) => Box::new(Moe::new(builder, spec, input, out, self.has_mlp)?),
             model::Op::PerLayerGate(spec) => {

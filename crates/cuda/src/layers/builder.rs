@@ -3,8 +3,8 @@
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc, thread};
 
-use baton_core::Placement;
-use baton_model::{self as model, Weight};
+use baton_core::{Placement, Shard};
+use baton_model::{self as model, Columns, Weight};
 
 use crate::{
     CudaError,
@@ -34,10 +34,11 @@ pub struct Builder<'a> {
     pub hidden: usize,
     pub fp8: Fp8,
     pub placement: Placement,
+    pub shard: Shard,
     pub scratch: Scratch,
     /// The names of the formats of the blocks' weights.
     pub formats: BTreeSet<&'static str>,
-    /// Of one sequence's recurrent state, in all layers so far.
+    /// Of one lane of a sequence's recurrent state, in all layers so far.
     pub state_bytes: usize,
     fp8_use: Fp8Use,
     uploads: Uploads,
@@ -47,7 +48,7 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// For a model that is whole on this GPU, and whose matmuls all take their input in bf16.
     pub fn new(loader: &'a Loader, stream: &'a Stream, limits: Limits, hidden: usize) -> Self {
-        let (fp8, placement, scratch, formats, state_bytes, fp8_use, uploads, uses) =
+        let (fp8, placement, shard, scratch, formats, state_bytes, fp8_use, uploads, uses) =
             Default::default();
         Self {
             loader,
@@ -56,6 +57,7 @@ impl<'a> Builder<'a> {
             hidden,
             fp8,
             placement,
+            shard,
             scratch,
             formats,
             state_bytes,
@@ -65,7 +67,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub fn with_options(self, fp8: Fp8, placement: Placement) -> Result<Self> {
+    pub fn with_options(self, fp8: Fp8, placement: Placement, shard: Shard) -> Result<Self> {
         let flag = match fp8 {
             Fp8 { weights: true, .. } => Some("--quantization fp8"),
             Fp8 { kv: true, .. } => Some("--kv-cache-dtype fp8"),
@@ -81,7 +83,7 @@ impl<'a> Builder<'a> {
             (KernelSet::Hopper, _) if fp8.weights => Fp8Use::AllWeights,
             (KernelSet::Hopper, _) => Fp8Use::StoredWeights,
         };
-        Ok(Self { fp8, placement, fp8_use, ..self })
+        Ok(Self { fp8, placement, shard, fp8_use, ..self })
     }
 
     /// Refuses a size that the kernels' 16-byte accesses cannot take as a matmul's input.
@@ -103,6 +105,15 @@ impl<'a> Builder<'a> {
     /// Scratch memory with `width` values for each row of a step, in any format.
     pub fn rows(&mut self, name: &str, width: usize) -> Region {
         self.scratch.activations(name, self.rows_max() * Operand::row_bytes_max(width))
+    }
+
+    /// On a shard, scratch memory in which whole rows of these `columns` are gathered for the next kernel.
+    pub fn gathered_rows(&mut self, columns: Columns) -> Option<(Columns, Region)> {
+        (!self.shard.is_whole()).then(|| (columns, self.rows("whole rows", columns.total())))
+    }
+
+    pub fn bias(&self, linear: &model::Linear) -> Result<Option<Buffer>> {
+        linear.bias.as_ref().map(|bias| Buffer::holding(self.stream, &bias.to_f32())).transpose()
     }
 
     /// A block's matrices that read one input, stacked so that one matmul serves them.
@@ -164,7 +175,7 @@ impl<'a> Builder<'a> {
         Ok(Narrow::new(self.loader, w, out))
     }
 
-    /// Adds a layer's `bytes` to the recurrent state, and returns where they start.
+    /// Adds a layer's `bytes` to each lane of the recurrent state, and returns where they start.
     pub fn state(&mut self, bytes: usize) -> usize {
         self.state_bytes += bytes;
         self.state_bytes - bytes

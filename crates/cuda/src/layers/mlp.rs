@@ -1,8 +1,8 @@
 //! An MLP: one matmul for any gate and up, their activation, and one matmul for down.
 
-use baton_model as model;
+use baton_model::{self as model, Columns};
 
-use super::{Activator, Builder, Input, Op, Pass, residual::Term};
+use super::{Activator, Builder, Input, Op, OutputProjection, Pass, residual::Term};
 use crate::{
     error::Result,
     linear::{Linear, Output},
@@ -12,38 +12,43 @@ use crate::{
 pub struct Mlp {
     gate_up: Linear,
     activator: Activator,
-    down: Linear,
+    down: OutputProjection,
     x: Region,
     unactivated: Region,
     activated: Region,
-    out: Region,
 }
 
 impl Mlp {
+    /// With `partial`, a shard leaves only its part of those columns in `out`.
     pub fn new(
         builder: &mut Builder,
-        mlp: &model::Mlp,
+        whole: &model::Mlp,
         input: &mut Input,
         out: Region,
+        partial: Option<Columns>,
     ) -> Result<Self> {
-        let (width, activator) = (mlp.up.outputs(), Activator::new(builder.loader, mlp.activation));
-        builder.require_width("intermediate_size", width)?;
+        let [inner, outer] = model::Mlp::columns([whole]);
+        builder.require_width("intermediate_size", inner.total())?;
+        let mlp = whole.part([inner, partial.unwrap_or(outer)], builder.shard);
+        let activator = Activator::new(builder.loader, mlp.activation);
         let gate_up = builder.joined(&mlp.gate_and_up(), activator.first_matmul())?;
         Ok(Self {
             x: input.rows(builder, gate_up.matrix.format.input())?,
             unactivated: builder.rows("gate and up", gate_up.matrix.n),
-            activated: builder.rows("activated", width),
-            down: builder.linear(&[&mlp.down])?,
+            activated: builder.rows("activated", mlp.up.outputs()),
+            down: match partial {
+                Some(_) => OutputProjection::of_part(builder, &mlp.down, inner, out)?,
+                None => OutputProjection::new(builder, &whole.down, inner, out)?,
+            },
             gate_up,
             activator,
-            out,
         })
     }
 }
 
 impl Op for Mlp {
     fn output(&self) -> Term {
-        Term::of_matmul(&self.out, &self.down)
+        self.down.term()
     }
 
     /// Experts beside the MLP then do their routing while its second matmul loads its weights.
@@ -67,9 +72,8 @@ impl Op for Mlp {
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {
-        let (w, rows) = (&self.down.matrix, pass.rows());
-        let [x, out] = [&self.activated, &self.out].map(Region::address);
-        self.activator.finish(pass.stream, x, [rows, w.k], self.gate_up.bias_address())?;
-        pass.gemm.convert_and_multiply(pass.stream, rows, x, w, out)
+        let (x, shape) = (self.activated.address(), [pass.rows(), self.gate_up.matrix.n]);
+        self.activator.finish(pass.stream, x, shape, self.gate_up.bias_address())?;
+        self.down.run(pass, x)
     }
 }

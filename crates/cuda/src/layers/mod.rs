@@ -13,12 +13,15 @@ mod input;
 mod mlp;
 pub mod moe;
 mod network;
+mod output;
 mod per_layer;
 pub mod recurrent;
 pub mod residual;
 mod taps;
 
 use std::mem::offset_of;
+
+use baton_model::Columns;
 
 pub use self::{
     activation::Activator,
@@ -27,10 +30,10 @@ pub use self::{
     network::{Network, Wiring},
     taps::Taps,
 };
-use self::{input::Input, residual::Term};
+use self::{input::Input, output::OutputProjection, residual::Term};
 use crate::{
     cache::Pool,
-    collective::Communicator,
+    collective::{AllGather, Communicator, PartialRows},
     error::Result,
     linear::Gemm,
     runtime::{Address, Stream, kernels::step::Step},
@@ -62,6 +65,15 @@ pub struct PassSize {
     pub forks: bool,
 }
 
+/// The ways to other GPUs.
+#[derive(Clone, Copy, Default)]
+pub struct Peers<'a> {
+    /// Present under expert parallelism.
+    pub ranks: Option<&'a Communicator>,
+    /// Present under tensor parallelism.
+    pub shards: Option<&'a AllGather>,
+}
+
 /// What an op's launches need beyond its own weights.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
@@ -69,8 +81,7 @@ pub struct Pass<'a> {
     pub gemm: &'a Gemm,
     pub slots: &'a Slots,
     pub pool: &'a Pool,
-    /// Present under expert parallelism.
-    pub exchange: Option<&'a Communicator>,
+    pub peers: Peers<'a>,
     pub size: PassSize,
     /// Whether the rows are now only the tokens that logits follow, and not all of the step's.
     pub is_narrowed: bool,
@@ -79,6 +90,17 @@ pub struct Pass<'a> {
 impl Pass<'_> {
     pub fn rows(&self) -> usize {
         if self.is_narrowed { self.size.logits } else { self.size.tokens }
+    }
+
+    fn all_gather(&self, rows: PartialRows) -> Result<()> {
+        self.peers.shards.expect("a shard has its peers").run(self.stream, rows)
+    }
+
+    /// The pass's rows in bf16, with nothing between those of `part`.
+    fn partial_rows(&self, part: Address, columns: Columns, whole: Address) -> PartialRows {
+        let shard = self.peers.shards.map(AllGather::shard).unwrap_or_default();
+        let (stride, rows) = (columns.part(shard).len(), self.rows());
+        PartialRows { part, stride, whole, columns, value_bytes: 2, rows, choices: None }
     }
 
     /// Where the device counts the rows that are not padding.

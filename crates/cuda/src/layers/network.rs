@@ -4,7 +4,7 @@ use baton_core::{CacheKind, CacheLayout, GroupId};
 use baton_model::{self as model, Decoder};
 
 use super::{
-    Builder, Logits, Pass, PassSize, Taps,
+    Builder, Logits, Pass, PassSize, Peers, Taps,
     attention::{AttentionLayers, StoredLayer},
     block::Block,
     embedding::Embedding,
@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     cache::Pool,
-    collective::Communicator,
     error::Result,
     linear::{Gemm, Matrix},
     runtime::{Region, Scratch, Stream},
@@ -70,7 +69,8 @@ impl Network {
         deterministic: bool,
     ) -> Result<Self> {
         builder.require_width("hidden_size", decoder.hidden_size)?;
-        let mut attention = AttentionLayers::new(decoder, builder.fp8.kv, wiring.one_table)?;
+        let mut attention =
+            AttentionLayers::new(decoder, builder.fp8.kv, wiring.one_table, builder.shard)?;
         let groups = attention.layout.groups.len();
         let residual = Residual::new(&mut builder);
         let embedding = Embedding::new(&mut builder, decoder, groups, wiring.embedding)?;
@@ -131,24 +131,26 @@ impl Network {
     pub fn logits(&self) -> Logits {
         Logits {
             values: self.head.logits.address(),
-            stride: self.head.matrix.n,
+            stride: self.head.columns.total(),
             places: self.embedding.positions.places(GroupId(0)),
             step: self.slots.step(),
             slots: self.slots.states(),
         }
     }
 
-    /// Launches a pass as far as the embeddings, which start the residual stream. Expert parallelism
-    /// needs the group's `exchange`.
+    /// Launches a pass as far as the embeddings, which start the residual stream.
     pub fn begin<'a>(
         &'a self,
         stream: &'a Stream,
         pool: &'a Pool,
-        exchange: Option<&'a Communicator>,
+        peers: Peers<'a>,
         size: PassSize,
     ) -> Result<Pass<'a>> {
         let Self { gemm, slots, .. } = self;
-        let pass = Pass { stream, gemm, slots, pool, exchange, size, is_narrowed: false };
+        let pass = Pass { stream, gemm, slots, pool, peers, size, is_narrowed: false };
+        if let Some(shards) = peers.shards {
+            shards.begin_pass();
+        }
         slots.begin_step(stream)?;
         self.embedding.run(&pass, &self.residual)?;
         Ok(pass)

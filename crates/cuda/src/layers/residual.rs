@@ -100,7 +100,7 @@ pub struct Column {
 }
 
 impl Mixture {
-    fn argument(mixture: Option<&Self>, pass: &Pass) -> experts::Mixture {
+    pub(super) fn argument(mixture: Option<&Self>, pass: &Pass) -> experts::Mixture {
         let rank = mixture.and_then(|mixture| mixture.rank);
         let earlier = rank.unwrap_or(0) * pass.rows();
         let choices =

@@ -77,6 +77,10 @@ impl Buffer {
         self.address
     }
 
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -149,9 +153,9 @@ unsafe impl Send for Pinned {}
 
 impl Pinned {
     pub fn new(gpu: &Gpu, words: usize) -> Result<Self> {
+        let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP | sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the memory is zeroed below before anything reads it.
-        let start =
-            unsafe { result::malloc_host(4 * words.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP) }?;
+        let start = unsafe { result::malloc_host(4 * words.max(1), flags) }?;
         let start = NonNull::new(start.cast::<u32>()).expect("the driver reported success");
         // SAFETY: the allocation is page-aligned and has room for `words`.
         unsafe { start.write_bytes(0, words) };

@@ -23,7 +23,7 @@ use std::sync::{
 };
 
 pub use compile::{Source, default_cache};
-use cudarc::driver::{CudaContext, result, sys::CUdevice_attribute};
+use cudarc::driver::{CudaContext, result, sys, sys::CUdevice_attribute};
 pub use function::Launch;
 pub use loader::{Kernel, KernelSet, Loader};
 pub use memory::{Address, Buffer, Pinned};
@@ -78,6 +78,28 @@ impl Gpu {
     /// Every thread must do this before it uses anything made on this GPU.
     pub fn bind(&self) -> Result<()> {
         Ok(self.context.bind_to_thread()?)
+    }
+
+    /// Whether its kernels can store into the memory of `other`.
+    pub fn can_access(&self, other: &Self) -> Result<bool> {
+        let (own, other, mut can) = (self.context.cu_device(), other.context.cu_device(), 1);
+        if own != other {
+            // SAFETY: both devices exist, and the integer outlives the call.
+            unsafe { sys::cuDeviceCanAccessPeer(&mut can, own, other) }.result()?;
+        }
+        Ok(can != 0)
+    }
+
+    pub fn enable_access_to(&self, other: &Self) -> Result<()> {
+        if self.context.cu_device() == other.context.cu_device() {
+            return Ok(());
+        }
+        self.bind()?;
+        // SAFETY: both contexts are live.
+        match unsafe { sys::cuCtxEnablePeerAccess(other.context.cu_ctx(), 0) } {
+            sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            status => Ok(status.result()?),
+        }
     }
 
     /// Free and total bytes, whoever holds the rest.

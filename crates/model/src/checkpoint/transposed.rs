@@ -31,6 +31,12 @@ impl TransposedWeight {
         }
     }
 
+    /// These outputs, without a copy.
+    pub(crate) fn view(&self, rows: Range<usize>) -> Self {
+        let (first, shape) = (self.first + rows.start * self.step, [rows.len(), self.shape[1]]);
+        Self { first, shape, ..self.clone() }
+    }
+
     /// `[outputs, inputs]`.
     pub fn shape(&self) -> &[usize] {
         &self.shape

@@ -6,11 +6,11 @@ mod paged;
 use std::{collections::BTreeMap, sync::Arc};
 
 use baton_engine::DeviceError;
-use baton_model::{HeadNorm, QueryScaling, Rope, Tensor};
+use baton_model::{Columns, HeadNorm, QueryScaling, Rope, Tensor};
 use half::bf16;
 
 use self::paged::{PagedAttention, Shape};
-use super::{Layer, Norm, Pass, Site, latent::Choices};
+use super::{Layer, Norm, OutputProjection, Pass, Site, latent::Choices};
 use crate::{KvDType, Machine, batch::Batch, linear::Matrix, math};
 
 pub(super) struct Attention {
@@ -18,13 +18,16 @@ pub(super) struct Attention {
     /// Gives a token's queries, and then its keys and values unless they are an earlier layer's.
     projection: Matrix,
     kv_role: KvRole,
-    /// Those of queries, keys and values.
+    /// Those of each head of the queries, the keys and the values.
     norms: [Option<Norm>; 3],
+    /// Norms over all heads, which a shard can apply only to gathered rows. Each has its first column
+    /// in a row of the projection.
+    whole_norms: Vec<(usize, Columns, Norm)>,
     rope: Option<Arc<Rope>>,
     query_scaling: Option<QueryScaling>,
     sinks: Option<Vec<f32>>,
     gate: Option<Matrix>,
-    output: Matrix,
+    output: OutputProjection,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,9 +52,10 @@ pub(crate) struct SharedByLayers {
 impl Attention {
     pub fn new(
         machine: &mut Machine,
-        weights: &baton_model::Attention,
+        whole: &baton_model::Attention,
         site: Site,
     ) -> Result<Self, DeviceError> {
+        let weights = &whole.part(site.shard);
         let &baton_model::Attention {
             heads, kv_heads, head_dim, scale, window, cache_layer, ..
         } = weights;
@@ -64,25 +68,51 @@ impl Attention {
                 (vec![&weights.q, &kv.k, kv.v.as_ref().unwrap_or(&kv.k)], role)
             }
         };
-        let norm = |norm: Option<&HeadNorm>, heads: usize| match norm? {
+        let (mut whole_norms, queries) = (Vec::new(), heads * head_dim);
+        let mut norm = |norm: Option<&HeadNorm>, first: usize, columns: Columns| match norm? {
             HeadNorm::EachHead(norm) => Some(Norm::new(norm, head_dim)),
-            HeadNorm::AllHeads(norm) => Some(Norm::new(norm, heads * head_dim)),
+            HeadNorm::AllHeads(norm) => {
+                whole_norms.push((first, columns, Norm::new(norm, columns.total())));
+                None
+            }
         };
+        let norms = [
+            norm(weights.q_norm.as_ref(), 0, whole.columns()),
+            norm(kv.and_then(|kv| kv.k_norm.as_ref()), queries, whole.kv_columns()),
+            norm(
+                kv.and_then(|kv| kv.v_norm.as_ref()),
+                queries + kv_heads * head_dim,
+                whole.kv_columns(),
+            ),
+        ];
         Ok(Self {
             shape: Shape { heads, kv_heads, head_dim, scale, window, cache_layer },
             projection: Matrix::stacked(machine, &parts)?,
             kv_role,
-            norms: [
-                norm(weights.q_norm.as_ref(), heads),
-                norm(kv.and_then(|kv| kv.k_norm.as_ref()), kv_heads),
-                norm(kv.and_then(|kv| kv.v_norm.as_ref()), kv_heads),
-            ],
+            norms,
+            whole_norms,
             rope: weights.rope.clone(),
             query_scaling: weights.query_scaling,
             sinks: weights.sinks.as_ref().map(Tensor::to_f32),
             gate: weights.gate.as_ref().map(|gate| Matrix::new(machine, gate)).transpose()?,
-            output: Matrix::new(machine, &weights.o)?,
+            output: OutputProjection::new(machine, &whole.o, whole.columns(), site.shard)?,
         })
+    }
+
+    fn apply_whole_norms(&self, pass: &mut Pass, projected: &mut [f32]) -> Result<(), DeviceError> {
+        let (mut values, stride) = (pass.scratch.take(), self.projection.outputs());
+        for (first, columns, norm) in &self.whole_norms {
+            let own = columns.part(pass.group.shards.shard);
+            values.clear();
+            values.extend(projected.chunks(stride).flat_map(|row| &row[*first..][..own.len()]));
+            pass.group.all_gather(*columns, &mut values)?;
+            norm.apply(pass.machine, &mut values);
+            for (row, normed) in projected.chunks_mut(stride).zip(values.chunks(columns.total())) {
+                row[*first..][..own.len()].copy_from_slice(&normed[own.clone()]);
+            }
+        }
+        pass.scratch.give_back(values);
+        Ok(())
     }
 
     /// Norms, rotates and scales what the projection gave.
@@ -130,6 +160,7 @@ impl Layer for Attention {
     ) -> Result<(), DeviceError> {
         let (mut projected, mut attended) = (pass.scratch.take(), pass.scratch.take());
         self.projection.apply(pass.machine, input, &mut projected);
+        self.apply_whole_norms(pass, &mut projected)?;
         self.prepare(pass, &mut projected);
 
         let (cache_layer, lent) = (self.shape.cache_layer, &mut pass.attention.lent);
@@ -155,7 +186,7 @@ impl Layer for Attention {
                 || attended.iter_mut().zip(&projected).for_each(|(x, &z)| *x *= math::sigmoid(z)),
             );
         }
-        self.output.apply(pass.machine, &attended, out);
+        self.output.run(pass, &mut attended, out)?;
         pass.scratch.give_back(attended);
         pass.scratch.give_back(projected);
         Ok(())

@@ -12,7 +12,7 @@ use baton_model::{KeyChoice, Linear, Pairing, Rope, Tensor, Weight};
 
 pub(super) use self::indexer::Choices;
 use self::{attend::Shape, context::Context, indexer::Indexer, per_head::PerHead};
-use super::{Layer, Norm, Pass, Site};
+use super::{Layer, Norm, OutputProjection, Pass, Site};
 use crate::{Machine, linear::Matrix, math};
 
 pub(super) struct Latent {
@@ -28,16 +28,17 @@ pub(super) struct Latent {
     absorb: PerHead,
     /// Takes a mix of latents to a head's value.
     expand: PerHead,
-    output: Matrix,
+    output: OutputProjection,
     indexer: Option<Indexer>,
 }
 
 impl Latent {
     pub fn new(
         machine: &mut Machine,
-        weights: &baton_model::Latent,
+        whole: &baton_model::Latent,
         site: Site,
     ) -> Result<Self, DeviceError> {
+        let weights = &whole.part(site.shard);
         let &baton_model::Latent { heads, latent_dim, scale, cache_layer, .. } = weights;
         let q_down = weights.q_down.as_ref().map(|down| {
             Ok((Matrix::new(machine, &down.linear)?, Norm::new(&down.norm, down.linear.outputs())))
@@ -59,7 +60,7 @@ impl Latent {
             kv_norm: Norm::new(&weights.kv_norm, latent_dim),
             absorb: PerHead::new(machine, (0..heads).map(|x| transposed(&weights.key_up(x))))?,
             expand: PerHead::new(machine, (0..heads).map(|x| weights.value_up(x)))?,
-            output: Matrix::new(machine, &weights.o)?,
+            output: OutputProjection::new(machine, &whole.o, whole.columns(), site.shard)?,
             indexer,
         })
     }
@@ -125,7 +126,7 @@ impl Layer for Latent {
 
         let values = &mut queries;
         self.expand.apply(pass, &mixes, self.shape.latent_dim, values, self.expand.outputs());
-        self.output.apply(pass.machine, values, out);
+        self.output.run(pass, values, out)?;
         [narrow, queries, mixes].into_iter().for_each(|buffer| pass.scratch.give_back(buffer));
         Ok(())
     }

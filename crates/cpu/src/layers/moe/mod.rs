@@ -4,13 +4,18 @@ mod routing;
 mod shared;
 
 use baton_engine::DeviceError;
+use baton_model::Columns;
 
 use self::{
     routing::{Routing, RoutingRule},
     shared::SharedExpert,
 };
-use super::{Layer, Mlp, Norm, Pass, Site};
-use crate::{Machine, group::ExpertRows, linear::Matrix};
+use super::{Layer, Norm, Pass, Site, mlp};
+use crate::{
+    Machine,
+    group::{ExpertRows, Group},
+    linear::Matrix,
+};
 
 pub(super) struct Moe {
     hidden_size: usize,
@@ -18,35 +23,58 @@ pub(super) struct Moe {
     router_norm: Option<Norm>,
     router: Matrix,
     rule: RoutingRule,
-    /// This rank's share.
-    experts: Vec<Mlp>,
+    /// Both matrices of each expert in this rank's share.
+    experts: Vec<[Matrix; 2]>,
+    /// The outputs of both.
+    columns: [Columns; 2],
     shared: Option<SharedExpert>,
 }
 
 impl Moe {
     pub fn new(
         machine: &mut Machine,
-        baton_model::Moe { router, experts, shared }: &baton_model::Moe,
+        moe: &baton_model::Moe,
         site: Site,
     ) -> Result<Self, DeviceError> {
+        let (baton_model::Moe { router, experts, shared }, columns) = (moe, moe.columns());
         let (hidden_size, count) = (site.decoder.hidden_size, experts.len());
-        let share = &experts[site.placement.experts(count)];
+        let expert = |whole: &baton_model::Mlp| {
+            let part = whole.part(columns, site.shard);
+            Ok([mlp::gate_up(machine, &part)?, Matrix::new(machine, &part.down)?])
+        };
+        let share = experts[site.placement.experts(count)].iter().map(expert);
+        let experts = share.collect::<Result<_, DeviceError>>()?;
         Ok(Self {
             hidden_size,
             router_norm: router.norm.as_ref().map(|norm| Norm::new(norm, hidden_size)),
             router: Matrix::new(machine, &router.linear)?,
             rule: RoutingRule::new(router),
-            experts: share.iter().map(|x| Mlp::new(machine, x)).collect::<Result<_, _>>()?,
-            shared: shared.as_ref().map(|x| SharedExpert::new(machine, x)).transpose()?,
+            experts,
+            columns,
+            shared: shared
+                .as_ref()
+                .map(|x| SharedExpert::new(machine, x, site.shard))
+                .transpose()?,
         })
     }
 
     /// Replaces each row with its expert's output, reading an expert's weights once for all.
-    fn compute(&self, machine: &mut Machine, rows: &mut ExpertRows, inner: &mut Vec<f32>) {
-        for (expert, rows) in self.experts.iter().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
-            expert.gate_up.apply(machine, rows, inner);
-            expert.down.apply(machine, inner, rows);
+    fn compute(
+        &self,
+        machine: &mut Machine,
+        group: &Group,
+        rows: &mut ExpertRows,
+        inner: &mut Vec<f32>,
+    ) -> Result<(), DeviceError> {
+        for ([gate_up, down], rows) in
+            self.experts.iter().zip(rows).filter(|(_, rows)| !rows.is_empty())
+        {
+            gate_up.apply(machine, rows, inner);
+            group.all_gather(self.columns[0], inner)?;
+            down.apply(machine, inner, rows);
+            group.all_gather(self.columns[1], rows)?;
         }
+        Ok(())
     }
 }
 
@@ -68,7 +96,8 @@ impl Layer for Moe {
         }
         let routing = Routing::new(machine.isa, &self.rule, &scratch);
         let mut rows = routing.scatter(input, self.hidden_size);
-        pass.group.at_experts(&mut rows, |rows| self.compute(machine, rows, &mut scratch))?;
+        pass.group
+            .at_experts(&mut rows, |rows| self.compute(machine, pass.group, rows, &mut scratch))?;
         routing.combine(&rows, self.hidden_size, out);
         pass.scratch.give_back(scratch);
         self.shared.iter().try_for_each(|shared| shared.add(pass, input, out))

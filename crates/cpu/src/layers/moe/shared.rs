@@ -1,5 +1,6 @@
-//! The expert that every token goes to. Each rank has all of it.
+//! The expert that every token goes to. Each rank has it.
 
+use baton_core::Shard;
 use baton_engine::DeviceError;
 
 use crate::{
@@ -18,9 +19,10 @@ impl SharedExpert {
     pub fn new(
         machine: &mut Machine,
         baton_model::SharedExpert { mlp, gate }: &baton_model::SharedExpert,
+        shard: Shard,
     ) -> Result<Self, DeviceError> {
         let gate = gate.as_ref().map(|gate| Matrix::new(machine, gate)).transpose()?;
-        Ok(Self { mlp: Mlp::new(machine, mlp)?, gate })
+        Ok(Self { mlp: Mlp::new(machine, mlp, shard)?, gate })
     }
 
     /// Adds its output for each row of `input` to that row of `sums`.
@@ -29,7 +31,7 @@ impl SharedExpert {
         self.mlp.run(pass, input, input, &mut outputs)?;
         if let Some(gate) = &self.gate {
             gate.apply(pass.machine, input, &mut gates);
-            for (row, &gate) in outputs.chunks_exact_mut(self.mlp.down.outputs()).zip(&gates) {
+            for (row, &gate) in outputs.chunks_exact_mut(gate.inputs()).zip(&gates) {
                 let weight = math::sigmoid(gate);
                 row.iter_mut().for_each(|value| *value *= weight);
             }

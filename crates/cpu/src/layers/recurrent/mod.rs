@@ -8,13 +8,13 @@ use baton_engine::DeviceError;
 use baton_model::Rule;
 
 use self::scan::Scan;
-use super::{Layer, Pass, Site};
+use super::{Layer, OutputProjection, Pass, Site};
 use crate::{Machine, batch::StateRow, linear::Matrix, math, state::StateShape};
 
 pub(super) struct Recurrent {
     state_layer: usize,
     shape: StateShape,
-    /// The byte of a stored state at which this layer's part starts.
+    /// The bytes that the layers before it have in all of this shard's lanes.
     offset: usize,
     /// Gives the convolution's channels.
     qkv: Matrix,
@@ -23,7 +23,7 @@ pub(super) struct Recurrent {
     gate: Matrix,
     scan: Scan,
     norm: GatedNorm,
-    output: Matrix,
+    output: OutputProjection,
 }
 
 struct GatedNorm {
@@ -38,9 +38,10 @@ struct GatedNorm {
 impl Recurrent {
     pub fn new(
         machine: &mut Machine,
-        weights: &baton_model::Recurrent,
+        whole: &baton_model::Recurrent,
         site: Site,
     ) -> Result<Self, DeviceError> {
+        let weights = &whole.part(site.shard);
         let rates = match &weights.rule {
             Rule::Delta { beta } => vec![&weights.dt, beta],
             Rule::Mamba2 { .. } => vec![&weights.dt],
@@ -48,13 +49,15 @@ impl Recurrent {
         Ok(Self {
             state_layer: weights.state_layer,
             shape: StateShape::of(weights),
-            offset: StateShape::bytes_of_each(site.decoder).take(weights.state_layer).sum(),
+            offset: StateShape::bytes_of_each(site.decoder, site.shard)
+                .take(weights.state_layer)
+                .sum(),
             qkv: Matrix::stacked(machine, &[&weights.q, &weights.k, &weights.v])?,
             rates: Matrix::stacked(machine, &rates)?,
             gate: Matrix::new(machine, &weights.gate)?,
             scan: Scan::new(weights),
             norm: GatedNorm::new(weights),
-            output: Matrix::new(machine, &weights.o)?,
+            output: OutputProjection::new(machine, &whole.o, whole.columns(), site.shard)?,
         })
     }
 
@@ -71,7 +74,7 @@ impl Recurrent {
         state.clear();
         state.resize(self.shape.matrices + self.shape.history(), 0.0);
         if let Some(pages) = read {
-            pass.kv.read_state(pages, self.offset, state);
+            pass.kv.read_state(pages, self.offset, self.shape, state);
         }
         inputs.clear();
         inputs.extend(state.drain(self.shape.matrices..));
@@ -102,8 +105,7 @@ impl Recurrent {
         self.scan.run(pass.machine, state, before, replayed, out);
         let inputs = &inputs[committed * width..];
         if let Some((_, pages)) = write {
-            pass.kv.write_state(pages, self.offset, state);
-            pass.kv.write_state(pages, self.offset + size_of_val(state), &inputs[..history]);
+            pass.kv.write_state(pages, self.offset, self.shape, state, &inputs[..history]);
         }
         self.scan.run(pass.machine, state, after, replayed.saturating_sub(committed), out);
         inputs[history..]
@@ -137,7 +139,7 @@ impl Layer for Recurrent {
             self.advance(pass, row, state, inputs, heads);
         }
         self.norm.apply(pass.machine, heads, gates);
-        self.output.apply(pass.machine, heads, out);
+        self.output.run(pass, heads, out)?;
         buffers.into_iter().rev().for_each(|buffer| pass.scratch.give_back(buffer));
         Ok(())
     }

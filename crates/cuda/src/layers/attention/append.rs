@@ -2,15 +2,16 @@
 
 use std::{array, sync::Arc};
 
-use baton_model::{self as model, HeadNorm, QueryScaling, Rope};
+use baton_model::{self as model, Columns, HeadNorm, QueryScaling, Rope};
 
 use super::{HeadShape, StoredLayer};
 use crate::{
+    collective::PartialRows,
     error::Result,
     layers::{Builder, Norm, Pass, embedding::Positions},
     linear::Linear,
     runtime::{
-        Address, Kernel, Launch, Region, Source,
+        Address, Buffer, Kernel, Launch, Region, Source,
         kernels::{mean_squares, rope_append},
     },
 };
@@ -31,6 +32,10 @@ struct PartNorm {
 struct WholeNorm {
     first_column: usize,
     width: usize,
+    /// On a shard, the columns of all heads, and where they are gathered.
+    gathered: Option<(Columns, Region)>,
+    /// For all heads.
+    bias: Option<Buffer>,
     mean_squares: Region,
     kernel: Kernel,
 }
@@ -46,7 +51,28 @@ pub struct Append {
     kernel: Kernel,
 }
 
+impl WholeNorm {
+    /// Finds each token's mean square. Rows of `projected` are `stride` apart.
+    fn run(&self, pass: &Pass, projected: Address, mut stride: usize) -> Result<()> {
+        let mut x = projected.offset(2 * self.first_column);
+        if let Some((columns, whole)) = &self.gathered {
+            let partial = pass.partial_rows(x, *columns, whole.address());
+            pass.all_gather(PartialRows { stride, ..partial })?;
+            (x, stride) = (whole.address(), self.width);
+        }
+        let args = mean_squares::Args {
+            x,
+            bias: self.bias.as_ref().map(Buffer::address),
+            out: self.mean_squares.address(),
+            width: self.width as u32,
+            stride: stride as u32,
+        };
+        self.kernel.launch(pass.stream, Launch::new(pass.rows(), 256), &args)
+    }
+}
+
 impl Append {
+    /// `spec` is the whole layer, and `shape` has this shard's heads.
     pub fn new(
         builder: &mut Builder,
         spec: &model::Attention,
@@ -54,32 +80,42 @@ impl Append {
         stored: StoredLayer,
         positions: &Positions,
     ) -> Result<Self> {
-        let (queries, keys) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+        let (queries, keys) = (shape.heads * spec.head_dim, shape.kv_heads * spec.head_dim);
         let kv = spec.kv.as_ref();
         let projections = 1 + kv.map_or(0, |kv| 1 + usize::from(kv.v.is_some()));
-        let mut part = |name, norm: Option<&HeadNorm>, first_column, width| -> Result<_> {
-            Ok(match norm {
-                None => None,
-                Some(HeadNorm::EachHead(norm)) => {
-                    Some(PartNorm { norm: builder.norm(norm, spec.head_dim)?, whole: None })
-                }
-                Some(HeadNorm::AllHeads(norm)) => {
-                    let mean_squares = builder.scratch.activations(name, builder.rows_max() * 4);
-                    let kernel = builder.loader.overlapping(Source::new(mean_squares::FILE));
-                    let whole = Some(WholeNorm { first_column, width, mean_squares, kernel });
-                    Some(PartNorm { norm: builder.norm(norm, width)?, whole })
-                }
-            })
-        };
+        let mut part =
+            |name, norm: Option<&HeadNorm>, linear, first_column, columns: Columns| -> Result<_> {
+                Ok(match norm {
+                    None => None,
+                    Some(HeadNorm::EachHead(norm)) => {
+                        Some(PartNorm { norm: builder.norm(norm, spec.head_dim)?, whole: None })
+                    }
+                    Some(HeadNorm::AllHeads(norm)) => {
+                        let mean_squares =
+                            builder.scratch.activations(name, builder.rows_max() * 4);
+                        let kernel = builder.loader.overlapping(Source::new(mean_squares::FILE));
+                        let (gathered, bias) =
+                            (builder.gathered_rows(columns), builder.bias(linear)?);
+                        let (width, shard) = (columns.total(), builder.shard);
+                        let whole =
+                            WholeNorm { first_column, width, gathered, bias, mean_squares, kernel };
+                        let norm =
+                            builder.norm(&norm.part(columns, shard), columns.part(shard).len())?;
+                        Some(PartNorm { norm, whole: Some(whole) })
+                    }
+                })
+            };
         // Without a projection of their own, the values come from that of the keys.
         let first_value = if projections == 3 { queries + keys } else { queries };
-        let norms = [
-            part("query squares", spec.q_norm.as_ref(), 0, queries)?,
-            part("key squares", kv.and_then(|kv| kv.k_norm.as_ref()), queries, keys)?,
-            part("value squares", kv.and_then(|kv| kv.v_norm.as_ref()), first_value, keys)?,
-        ];
+        let mut norms =
+            [part("query squares", spec.q_norm.as_ref(), &spec.q, 0, spec.columns())?, None, None];
+        if let Some(kv) = kv {
+            let (v, columns) = (kv.v.as_ref().unwrap_or(&kv.k), spec.kv_columns());
+            norms[1] = part("key squares", kv.k_norm.as_ref(), &kv.k, queries, columns)?;
+            norms[2] = part("value squares", kv.v_norm.as_ref(), v, first_value, columns)?;
+        }
         let pairs = spec.rope.as_ref().map_or(0, |rope| rope.inv_freq.len());
-        let heads = spec.heads + kv.map_or(0, |_| 2 * spec.kv_heads);
+        let heads = shape.heads + kv.map_or(0, |_| 2 * shape.kv_heads);
         Ok(Self {
             stored,
             norms,
@@ -101,14 +137,7 @@ impl Append {
     ) -> Result<()> {
         let (tokens, bias, place) = (pass.rows(), qkv.bias_address(), self.stored.place);
         for whole in self.norms.iter().flatten().filter_map(|part| part.whole.as_ref()) {
-            let args = mean_squares::Args {
-                x: projected.offset(2 * whole.first_column),
-                bias: bias.map(|bias| bias.offset(4 * whole.first_column)),
-                out: whole.mean_squares.address(),
-                width: whole.width as u32,
-                stride: qkv.matrix.n as u32,
-            };
-            whole.kernel.launch(pass.stream, Launch::new(tokens, 256), &args)?;
+            whole.run(pass, projected, qkv.matrix.n)?;
         }
         let part = |index: usize| {
             let part = self.norms[index].as_ref();

@@ -1,10 +1,10 @@
 //! What a model's attention layers have in common: the pool's layout, and the plans of their work.
 
-use baton_core::{CacheKind, CacheLayout, LayerPlace};
+use baton_core::{CacheKind, CacheLayout, LayerPlace, Shard};
 use baton_model::{Attention, Decoder, KvScales};
 
 use super::{HeadShape, Planner};
-use crate::{error::Result, step::ItemPlanner};
+use crate::{CudaError, error::Result, step::ItemPlanner};
 
 const UNSCALED: KvScales = KvScales { k: 1.0, v: 1.0 };
 
@@ -25,23 +25,29 @@ pub struct AttentionLayers {
 
 impl AttentionLayers {
     /// With `one_table`, windows free no pages, and all layers make one group.
-    pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool) -> Result<Self> {
+    pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool, shard: Shard) -> Result<Self> {
         if decoder.latents().next().is_some() {
             let why = "the GPU cannot run latent attention; use --device cpu";
             return Err(crate::CudaError::Unsupported(why.into()));
         }
-        let shape = |&Attention { heads, kv_heads, head_dim, ref sinks, .. }: &Attention| {
-            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: sinks.is_some() }
-        };
+        let shape =
+            |&Attention { heads, kv_heads, head_dim, ref sinks, .. }: &Attention| HeadShape {
+                heads,
+                kv_heads,
+                head_dim,
+                fp8_kv,
+                has_sinks: sinks.is_some(),
+                interleave: 1,
+            };
         decoder.attentions().try_for_each(|attention| shape(attention).check())?;
         let mut layers = decoder.cache_layers(|attention| shape(attention).page_bytes());
         if one_table {
             layers.iter_mut().for_each(|layer| layer.kind = CacheKind::Full);
         }
-        let layout = CacheLayout::new(&layers);
+        let layout = decoder.cache_layout(&layers, shard).map_err(CudaError::Unsupported)?;
         let storing = decoder.attentions().filter_map(|x| Some((x, x.kv.as_ref()?)));
         let stored = storing.zip(&layout.layers).map(|((attention, kv), &place)| StoredLayer {
-            shape: shape(attention),
+            shape: HeadShape { interleave: place.interleave, ..shape(&attention.part(shard)) },
             place,
             scales: kv.scales.filter(|_| fp8_kv).unwrap_or(UNSCALED),
         });

@@ -18,7 +18,7 @@ pub use self::{
     planner::Planner,
     shape::HeadShape,
 };
-use super::{Builder, Input, Op, Pass, embedding::Embedding, residual::Term};
+use super::{Builder, Input, Op, OutputProjection, Pass, embedding::Embedding, residual::Term};
 use crate::{
     error::Result,
     linear::{Linear, Output},
@@ -38,7 +38,9 @@ pub(super) struct Attention {
     kernel: AttentionKernel,
     gate: Option<Kernel>,
     gather: Gather,
-    o: Linear,
+    o: OutputProjection,
+    /// Of a row of the heads' outputs.
+    width: usize,
     place: LayerPlace,
     planner: usize,
     window: Option<u32>,
@@ -49,7 +51,6 @@ pub(super) struct Attention {
     projected: Region,
     queries: Region,
     attended: Region,
-    out: Region,
 }
 
 impl Attention {
@@ -57,10 +58,12 @@ impl Attention {
         builder: &mut Builder,
         layers: &mut AttentionLayers,
         embedding: &Embedding,
-        spec: &model::Attention,
+        whole: &model::Attention,
         input: &mut Input,
         out: Region,
     ) -> Result<Self> {
+        let spec = &whole.part(builder.shard);
+        let width = spec.heads * spec.head_dim;
         let stored = layers.stored[spec.cache_layer];
         let shape =
             HeadShape { heads: spec.heads, has_sinks: spec.sinks.is_some(), ..stored.shape };
@@ -70,11 +73,12 @@ impl Attention {
         let projected = builder.rows("qkv", qkv.matrix.n);
         let queries = builder.rows("queries", shape.heads * shape.padded_dim());
         Ok(Self {
-            append: Append::new(builder, spec, shape, stored, &embedding.positions)?,
+            append: Append::new(builder, whole, shape, stored, &embedding.positions)?,
             fork: builder.limits.branches.then(|| loader.overlapping(shape.source(fork_kv::FILE))),
             kernel: AttentionKernel::new(loader, &mut builder.scratch, shape),
             gather: Gather::new(loader),
-            o: builder.linear(&[&spec.o])?,
+            o: OutputProjection::new(builder, &whole.o, whole.columns(), out)?,
+            width,
             place: stored.place,
             planner: layers.planner(Planner::new(
                 shape,
@@ -86,18 +90,17 @@ impl Attention {
             sinks: spec.sinks.as_ref().map(|x| Sinks::new(stream, &x.to_f32())).transpose()?,
             scale: spec.scale * stored.scales.k,
             out_scale: stored.scales.v,
-            attended: builder.rows("attended", spec.o.inputs()),
+            attended: builder.rows("attended", width),
             x: input.rows(builder, qkv.matrix.format.input())?,
             gate: spec.gate.as_ref().map(|_| loader.overlapping(Source::new(output_gate::FILE))),
             qkv,
             projected,
             queries,
-            out,
         })
     }
 
     fn apply_gate(&self, pass: &Pass, kernel: &Kernel) -> Result<()> {
-        let (tokens, width, stride) = (pass.size.tokens, self.o.matrix.k, self.qkv.matrix.n);
+        let (tokens, width, stride) = (pass.size.tokens, self.width, self.qkv.matrix.n);
         let args = output_gate::Args {
             attended: self.attended.address(),
             gates: self.projected.address().offset(2 * (stride - width)),
@@ -125,7 +128,7 @@ impl Attention {
 
 impl Op for Attention {
     fn output(&self) -> Term {
-        Term::of_matmul(&self.out, &self.o)
+        self.o.term()
     }
 
     fn prepare(&self, pass: &Pass) -> Result<()> {
@@ -160,10 +163,10 @@ impl Op for Attention {
         self.gate.iter().try_for_each(|kernel| self.apply_gate(pass, kernel))?;
         if pass.is_narrowed {
             // The projections are spent, so their memory can take the rows that go on.
-            let (picked, width) = (self.projected.address(), self.o.matrix.k);
+            let (picked, width) = (self.projected.address(), self.width);
             self.gather.run(stream, slots, Wanted::LogitTokens(rows), attended, picked, width)?;
             attended = picked;
         }
-        pass.gemm.convert_and_multiply(stream, rows, attended, &self.o.matrix, self.out.address())
+        self.o.run(pass, attended)
     }
 }

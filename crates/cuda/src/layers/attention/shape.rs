@@ -34,6 +34,8 @@ pub struct HeadShape {
     pub head_dim: usize,
     pub fp8_kv: bool,
     pub has_sinks: bool,
+    /// As in [`LayerPlace`](baton_core::LayerPlace).
+    pub interleave: usize,
 }
 
 impl HeadShape {
@@ -64,6 +66,7 @@ impl HeadShape {
             .with("KV_HEADS", self.kv_heads)
             .with("HEAD_DIM", self.head_dim)
             .with("PADDED_DIM", self.padded_dim())
+            .with("INTERLEAVE", self.interleave)
             .with_flag("FP8_KV", self.fp8_kv)
     }
 

@@ -115,7 +115,8 @@ impl Experts {
             outputs: scratch.activations("expert outputs", row_bytes(shape.hidden)),
             route: loader.overlapping(shape.source(route::FILE)),
             dispatch: loader.overlapping(shape.dispatch_source(sorted_as)),
-            unsort: loader.ordered(shape.source(unsort::FILE)),
+            unsort: loader
+                .ordered(MoeShape { hidden: weights.down.matrix.n, ..shape }.source(unsort::FILE)),
             kernel_set: loader.kernel_set,
             weights,
         }
@@ -173,8 +174,20 @@ impl Experts {
         Grouping::new(self.kernel_set, gate_up.matrix.format, rows.tokens, chance, held.len())
     }
 
-    /// Runs this rank's experts on the tokens that chose them.
-    pub fn multiply(&self, stream: &Stream, gemm: &Gemm, rows: Rows) -> Result<()> {
+    /// Of a row of `outputs`, which on a shard has only some columns.
+    pub fn output_width(&self) -> usize {
+        self.weights.down.matrix.n
+    }
+
+    /// Runs this rank's experts on the tokens that chose them. `gather` is given the activations between
+    /// the two matmuls, and returns where their whole rows are.
+    pub fn multiply(
+        &self,
+        stream: &Stream,
+        gemm: &Gemm,
+        rows: Rows,
+        gather: impl FnOnce(Address) -> Result<Address>,
+    ) -> Result<()> {
         let MoeWeights { gate_up, activator, down, held, .. } = &self.weights;
         if held.is_empty() {
             return Ok(());
@@ -205,12 +218,12 @@ impl Experts {
             at.activation = *activation;
         }
         multiply(&gate_up.matrix, given, activator.first_matmul().1, at)?;
-        activator.finish(stream, at.out, [m, down.matrix.k], None)?;
+        activator.finish(stream, at.out, [m, gate_up.matrix.n], None)?;
         multiply(
             &down.matrix,
             Operand::Bf16,
             Output::Bf16,
-            operands(at.out, down, &self.outputs, false),
+            operands(gather(at.out)?, down, &self.outputs, false),
         )
     }
 
@@ -220,7 +233,7 @@ impl Experts {
         let (sorted, out) = (self.outputs.address(), self.sorted.address());
         let (choices, count) = (self.choices.address(), tokens * self.shape.top_k);
         let args = unsort::Args { sorted, choices, out, num_choices: count as u32 };
-        let launch = Launch::covering(count * self.shape.hidden / 8, THREADS);
+        let launch = Launch::covering(count * self.output_width() / 8, THREADS);
         self.unsort.launch(stream, launch, &args).map(|()| (out, sorted))
     }
 }

@@ -5,11 +5,15 @@
 //! own experts, and every output goes back to its token's rank to be added there, in top-k order.
 
 mod experts;
+mod sharded;
 
 use baton_core::Placement;
 use baton_model::{self as model, Decoder, Scoring};
 
 pub use self::experts::{Experts, MoeShape, MoeWeights, Rows};
+use self::sharded::Sharded;
+#[cfg(test)]
+pub use self::sharded::mix_source;
 use super::{
     Activator, Builder, Input, Op, Pass,
     mlp::Mlp,
@@ -52,6 +56,7 @@ pub(super) struct Moe {
     /// Every rank's tokens, under expert parallelism.
     gathered: Option<Inputs>,
     placement: Placement,
+    sharded: Option<Sharded>,
     /// Whether an MLP of the block, or the shared expert, has a matmul before the routing, and another before the experts.
     follows_mlp: bool,
 }
@@ -82,8 +87,10 @@ impl Moe {
         let sharers = if placement.shares_experts() { placement.size as usize } else { 1 };
         let tokens = room_for(builder.limits.tokens * sharers);
         let activator = Activator::new(builder.loader, first.activation);
+        let (columns, shard) = (moe.columns(), builder.shard);
+        let own: Vec<_> = moe.experts.iter().map(|expert| expert.part(columns, shard)).collect();
         let mut stack = |parts: fn(&model::Mlp) -> Vec<&model::Linear>, kind| {
-            let all: Vec<_> = moe.experts.iter().map(parts).collect();
+            let all: Vec<_> = own.iter().map(parts).collect();
             builder.experts(&all, held.clone(), kind, tokens * shape.top_k)
         };
         let gate_up = stack(model::Mlp::gate_and_up, activator.first_matmul())?;
@@ -112,8 +119,10 @@ impl Moe {
         let scored =
             router.norm.as_ref().map(|norm| input.with_norm(norm).rows(builder, Operand::Bf16));
         let scored = scored.transpose()?;
-        let shared =
-            moe.shared.as_ref().map(|shared| Mlp::new(builder, &shared.mlp, input, shared_out));
+        let shared = moe
+            .shared
+            .as_ref()
+            .map(|shared| Mlp::new(builder, &shared.mlp, input, shared_out, Some(columns[1])));
         let shared = shared.transpose()?;
         if gate.is_some_and(|gate| gate.bias.is_some())
             || shared.as_ref().is_some_and(|mlp| mlp.output().bias.is_some())
@@ -129,8 +138,10 @@ impl Moe {
             scored: scored.is_some().then(|| all_ranks("gathered for the router")),
         });
         let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
+        let sharded = || Sharded::new(builder, columns, shape.top_k, shared.is_some(), tokens);
         Ok(Self {
             experts,
+            sharded: (!shard.is_whole()).then(sharded),
             follows_mlp: follows_mlp || shared.is_some(),
             shared,
             gates_shared: gate.is_some(),
@@ -155,27 +166,33 @@ impl Moe {
     fn own_bytes(&self, pass: &Pass) -> usize {
         pass.rows() * self.experts.shape.hidden * 2
     }
+
+    fn mixture(&self) -> Mixture {
+        let Experts { choices, shape, .. } = &self.experts;
+        let router = self.experts.router();
+        let gates =
+            Column { rows: router.out.clone(), index: shape.experts, stride: router.stride() };
+        Mixture {
+            choices: choices.clone(),
+            top_k: shape.top_k,
+            rank: self.placement.shares_experts().then_some(self.placement.rank as usize),
+            shared: self.shared.as_ref().map(|mlp| mlp.output().values),
+            gates: self.gates_shared.then_some(gates),
+        }
+    }
 }
 
 fn exchange<'a>(pass: &Pass<'a>) -> Result<&'a Communicator> {
-    pass.exchange.ok_or_else(|| CudaError::Group("this rank is not in its group".into()))
+    pass.peers.ranks.ok_or_else(|| CudaError::Group("this rank is not in its group".into()))
 }
 
 impl Op for Moe {
     fn output(&self) -> Term {
-        let Experts { choices, outputs, shape, .. } = &self.experts;
-        let rank = self.placement.shares_experts().then_some(self.placement.rank as usize);
-        let router = self.experts.router();
-        let gates =
-            Column { rows: router.out.clone(), index: shape.experts, stride: router.stride() };
-        let mixture = Some(Mixture {
-            choices: choices.clone(),
-            top_k: shape.top_k,
-            rank,
-            shared: self.shared.as_ref().map(|mlp| mlp.output().values),
-            gates: self.gates_shared.then_some(gates),
-        });
-        Term { values: outputs.clone(), bias: None, norm: None, mixture }
+        let (values, mixture) = match &self.sharded {
+            Some(sharded) => (&sharded.sums, None),
+            None => (&self.experts.outputs, Some(self.mixture())),
+        };
+        Term { values: values.clone(), bias: None, norm: None, mixture }
     }
 
     fn prepare(&self, pass: &Pass) -> Result<()> {
@@ -197,12 +214,15 @@ impl Op for Moe {
     fn run(&self, pass: &Pass) -> Result<()> {
         let (experts, stream, routed) = (&self.experts, pass.stream, self.routed(pass));
         self.shared.iter().try_for_each(|mlp| mlp.run(pass))?;
-        experts.multiply(stream, pass.gemm, routed)?;
-        if self.gathered.is_none() {
-            return Ok(());
+        experts.multiply(stream, pass.gemm, routed, |part| match &self.sharded {
+            Some(sharded) => sharded.gather_activations(pass, experts, routed.tokens, part),
+            None => Ok(part),
+        })?;
+        if self.gathered.is_some() {
+            let (sent, received) = experts.unsort(stream, routed.tokens)?;
+            let bytes = pass.rows() * experts.shape.top_k * experts.output_width() * 2;
+            exchange(pass)?.sum_and_scatter(stream, sent, received, bytes)?;
         }
-        let (sent, received) = experts.unsort(stream, routed.tokens)?;
-        let bytes = experts.shape.top_k * self.own_bytes(pass);
-        exchange(pass)?.sum_and_scatter(stream, sent, received, bytes)
+        self.sharded.iter().try_for_each(|x| x.gather_sums(pass, experts, &self.mixture()))
     }
 }

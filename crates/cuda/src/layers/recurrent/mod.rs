@@ -2,11 +2,11 @@
 
 mod shape;
 
-use baton_core::UNCOMMITTED_TOKENS_MAX;
+use baton_core::{StateLanes, UNCOMMITTED_TOKENS_MAX};
 use baton_model::{self as model, Rule};
 
 pub use self::shape::RecurrentShape;
-use super::{Builder, Input, Norm, Op, Pass, residual::Term};
+use super::{Builder, Input, Norm, Op, OutputProjection, Pass, residual::Term};
 use crate::{
     CudaError,
     error::Result,
@@ -32,8 +32,9 @@ pub(super) struct Recurrent {
     convolution_bias: Option<Buffer>,
     heads: Buffer,
     norm: Norm,
-    o: Linear,
-    /// Where the layer starts in a state's bytes.
+    o: OutputProjection,
+    lanes: StateLanes,
+    /// Where the layer starts in a lane's bytes.
     state_offset: usize,
     pending: Buffer,
     x: Region,
@@ -41,7 +42,6 @@ pub(super) struct Recurrent {
     projected: Region,
     convolved: Region,
     y: Region,
-    out: Region,
     convolve: Kernel,
     recur: Kernel,
     gated_norm: Kernel,
@@ -50,15 +50,26 @@ pub(super) struct Recurrent {
 impl Recurrent {
     pub fn new(
         builder: &mut Builder,
-        spec: &model::Recurrent,
+        whole: &model::Recurrent,
+        lanes: StateLanes,
         input: &mut Input,
         out: Region,
     ) -> Result<Self> {
+        let spec = &whole.part(builder.shard);
         let &model::Recurrent { heads, key_heads, key_dim, value_dim, .. } = spec;
         let beta = if let Rule::Delta { beta } = &spec.rule { Some(beta) } else { None };
         let lag = (builder.limits.tree_nodes - 1).max(UNCOMMITTED_TOKENS_MAX as usize);
         let (taps, is_delta) = (spec.convolution.taps(), beta.is_some());
-        let shape = RecurrentShape { heads, key_heads, key_dim, value_dim, taps, is_delta, lag };
+        let shape = RecurrentShape {
+            heads,
+            key_heads,
+            key_dim,
+            value_dim,
+            taps,
+            is_delta,
+            lag,
+            lanes: lanes.held,
+        };
         shape.check()?;
         let (wide, narrow) = (
             [&spec.q, &spec.k, &spec.v, &spec.gate],
@@ -89,7 +100,8 @@ impl Recurrent {
             convolution_bias: bias.transpose()?,
             heads: Buffer::holding(stream, &each_head(spec))?,
             norm: Norm::new(stream, &gains, spec.norm.eps)?,
-            o: builder.linear(&[&spec.o])?,
+            o: OutputProjection::new(builder, &whole.o, whole.columns(), out)?,
+            lanes,
             state_offset: builder.state(shape.state_bytes()),
             pending: Buffer::new(stream.gpu(), builder.limits.slots * shape.pending_bytes())?,
             x: input.rows(builder, projection.matrix.format.input())?,
@@ -98,7 +110,6 @@ impl Recurrent {
             convolved: builder.rows("queries", shape.channels()),
             y: builder.rows("attended", shape.values()),
             projection,
-            out,
             convolve: loader.overlapping(shape.source(convolve::FILE)),
             recur: loader.overlapping(shape.source(recur::FILE)),
             gated_norm: loader.overlapping(shape.norm_source()),
@@ -108,12 +119,13 @@ impl Recurrent {
     fn states(&self, Pass { pool, slots, .. }: &Pass) -> States {
         let (pages, state_pages) = slots.state_pages();
         States {
-            pool: pool.buffer.address(),
+            pool: pool.buffer.address().offset(self.lanes.offset),
             pages,
             pending: self.pending.address(),
             plane_stride: (pool.pages * pool.plane_bytes) as u64,
             planes: pool.planes as u32,
             plane_bytes: pool.plane_bytes as u32,
+            cell_bytes: self.lanes.bytes as u32,
             state_pages: state_pages as u32,
             offset: self.state_offset as u32,
         }
@@ -131,7 +143,7 @@ fn each_head(spec: &model::Recurrent) -> Vec<recur_page::Head> {
 
 impl Op for Recurrent {
     fn output(&self) -> Term {
-        Term::of_matmul(&self.out, &self.o)
+        self.o.term()
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {
@@ -195,6 +207,6 @@ impl Op for Recurrent {
             gated_norm::Args { step, pending, projected, convolved, rates, y, norm, rate_stride };
         self.gated_norm.launch(stream, Launch::new(tokens * shape.norm_blocks(), 128), &args)?;
 
-        gemm.convert_and_multiply(stream, tokens, y, &self.o.matrix, self.out.address())
+        self.o.run(pass, y)
     }
 }

@@ -27,6 +27,8 @@ pub struct RecurrentShape {
     pub is_delta: bool,
     /// The most tokens that a row may leave uncommitted.
     pub lag: usize,
+    /// Those that its state is cut into.
+    pub lanes: usize,
 }
 
 impl RecurrentShape {
@@ -64,9 +66,10 @@ impl RecurrentShape {
         self.values() / self.slab_columns()
     }
 
+    /// In each lane.
     pub fn state_bytes(self) -> usize {
         let bytes = 4 * self.values() * self.key_dim + 2 * (self.taps - 1) * self.channels();
-        bytes.next_multiple_of(STATE_ALIGNMENT)
+        (bytes / self.lanes).next_multiple_of(STATE_ALIGNMENT)
     }
 
     /// Of one slot's `Pending`.
@@ -110,6 +113,7 @@ impl RecurrentShape {
             .with("VALUE_DIM", self.value_dim)
             .with("SLAB_COLUMNS", self.slab_columns())
             .with("TAPS", self.taps)
+            .with("STATE_LANES", self.lanes)
             .with("LAG", self.lag)
             .with("PENDING_BYTES", self.pending_bytes())
             .with("PAGE_BYTES", self.page_bytes())

@@ -1,0 +1,148 @@
+//! Refuses, before any weight is read, a model that cannot be split as asked or cannot fit its GPUs.
+
+use baton_core::Shard;
+use baton_engine::ExecutorConfig;
+use baton_model::{Decoder, Linear, Op, Weight};
+
+use crate::{
+    CudaError, CudaOptions,
+    error::Result,
+    layers::attention::AttentionLayers,
+    linear::{Format, Fp8Use},
+    runtime::Gpu,
+};
+
+/// A size is recommended if its weights leave a tenth of the memory for scratch and the KV pool.
+const WEIGHTS_PERCENT_MAX: usize = 90;
+
+/// For a shard on each GPU of `ordinals`.
+pub fn check(
+    decoder: &Decoder,
+    config: &ExecutorConfig,
+    options: &CudaOptions,
+    ordinals: &[usize],
+) -> Result<()> {
+    let count = ordinals.len();
+    decoder
+        .check_split(count, |shard| check_shard(decoder, options, shard))
+        .map_err(CudaError::DoesNotFit)?;
+    for &ordinal in ordinals {
+        let (free, total) = Gpu::open(ordinal)?.memory()?;
+        let share = if config.kv_cache_tokens.is_some() { 1.0 } else { options.memory_utilization };
+        let sharers = ordinals.iter().filter(|&&other| other == ordinal).count();
+        let room = free.min((total as f64 * share) as usize) / sharers;
+        check_room(decoder, options, count, room).map_err(|why| {
+            CudaError::DoesNotFit(format!("the model does not fit cuda:{ordinal}: {why}"))
+        })?;
+    }
+    Ok(())
+}
+
+/// The sizes at which the model can run.
+pub fn shard_counts(decoder: &Decoder, options: &CudaOptions) -> Vec<usize> {
+    decoder.shard_counts(|shard| check_shard(decoder, options, shard))
+}
+
+/// Why the GPU cannot run `shard` with the bits of the whole.
+fn check_shard(decoder: &Decoder, options: &CudaOptions, shard: Shard) -> Result<(), String> {
+    // Whatever is wrong with the whole model is reported as it is built.
+    let layers = |shard| AttentionLayers::new(decoder, options.fp8.kv, false, shard);
+    if layers(shard).is_err() && layers(Shard::default()).is_ok() {
+        return Err("its cache pages cannot be cut between its heads".into());
+    }
+    let keeps_format = |op: &Op| match op {
+        Op::Attention(whole) => {
+            let inputs = whole.linears().count() - 1;
+            format(whole.linears().take(inputs)) == format(whole.part(shard).linears().take(inputs))
+        }
+        Op::Latent(whole) => format([&whole.q]) == format([&whole.part(shard).q]),
+        Op::Recurrent(whole) => {
+            let part = whole.part(shard);
+            format([&whole.q, &whole.k, &whole.v, &whole.gate])
+                == format([&part.q, &part.k, &part.v, &part.gate])
+        }
+        // Their columns are split at whole blocks.
+        Op::Mlp(_) | Op::Moe(_) | Op::PerLayerGate(_) | Op::Sum(_) => true,
+    };
+    match decoder.ops().all(keeps_format) {
+        true => Ok(()),
+        false => Err("a shard's heads would end within a block of FP8 weights".into()),
+    }
+}
+
+/// Of the one matrix that is stacked from `parts`.
+fn format<'a>(parts: impl IntoIterator<Item = &'a Linear>) -> Format {
+    let runs = parts.into_iter().flat_map(|part| part.weight.runs()).collect();
+    Format::suiting(&[runs], Fp8Use::StoredWeights)
+}
+
+fn check_room(
+    decoder: &Decoder,
+    options: &CudaOptions,
+    count: usize,
+    room: usize,
+) -> Result<(), String> {
+    let needed = weight_bytes(decoder, options, count);
+    if needed <= room {
+        return Ok(());
+    }
+    let fits =
+        |&size: &usize| 100 * weight_bytes(decoder, options, size) <= WEIGHTS_PERCENT_MAX * room;
+    let remedy = match shard_counts(decoder, options).into_iter().find(fits) {
+        Some(size) => format!("use --tensor-parallel-size {size}"),
+        None => {
+            "no --tensor-parallel-size is enough, so use a quantized checkpoint, or spread its \
+                 experts over more GPUs with --data-parallel-size and --enable-expert-parallel"
+                .into()
+        }
+    };
+    let mib = |bytes: usize| bytes.div_ceil(1 << 20);
+    Err(format!(
+        "its weights need {} MiB there, and other programs and --gpu-memory-utilization leave {} MiB; {remedy}",
+        mib(needed),
+        mib(room)
+    ))
+}
+
+/// The least that each of `count` shards holds.
+fn weight_bytes(decoder: &Decoder, options: &CudaOptions, count: usize) -> usize {
+    let values = |linear: &Linear| linear.outputs() * linear.inputs();
+    let bytes = |linear: &Linear| match linear.weight.runs()[0] {
+        Weight::Fp8(_) | Weight::Packed(_) => linear.weight.size_bytes(),
+        _ => values(linear) * if options.fp8.weights { 1 } else { 2 },
+    };
+    let mut split: usize = decoder.linears().map(bytes).sum();
+    for experts in decoder.moes().map(|moe| &moe.experts) {
+        let held = options.placement.experts(experts.len());
+        let others = experts[..held.start].iter().chain(&experts[held.end..]);
+        split -= others.flat_map(|expert| expert.linears()).map(bytes).sum::<usize>();
+    }
+    let head = if decoder.head.tied && count == 1 { 0 } else { 2 * values(&decoder.head.linear) };
+    2 * decoder.vocab_size * decoder.hidden_size + (split + head) / count
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_conformance::Fixture;
+
+    use super::*;
+
+    #[test]
+    fn a_model_that_is_too_large_is_refused_with_the_size_that_fits() {
+        let (decoder, options) = (Fixture::tiny("qwen3-moe").model.decoder, CudaOptions::default());
+        let bytes = |count| weight_bytes(&decoder, &options, count);
+        let refusal = |count, room| check_room(&decoder, &options, count, room).unwrap_err();
+        check_room(&decoder, &options, 2, bytes(2)).unwrap();
+        assert!(refusal(1, bytes(1) - 1).ends_with("use --tensor-parallel-size 2"));
+        assert!(refusal(2, bytes(2) - 1).ends_with("use --tensor-parallel-size 4"));
+        assert!(refusal(1, bytes(8) - 1).contains("no --tensor-parallel-size is enough"));
+    }
+
+    #[test]
+    fn a_split_within_a_block_of_fp8_weights_is_refused() {
+        let sizes =
+            |name| shard_counts(&Fixture::tiny(name).model.decoder, &CudaOptions::default());
+        assert_eq!(sizes("fp8-block-128"), [1]);
+        assert_eq!(sizes("fp8-block-128-hybrid"), [1, 2, 4, 6, 8]);
+    }
+}
