@@ -10,7 +10,7 @@ use anyhow::Result;
 use baton_conformance::{Fixture, Limits};
 use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
 use baton_cpu::{CpuExecutor, CpuOptions};
-use baton_engine::{DeviceError, Engine, Executor, ExecutorInfo};
+use baton_engine::{DeviceError, Engine, Executor, ExecutorInfo, ShardedExecutor};
 use baton_gateway::testing::soon;
 use baton_gateway::{Gateway, GenerateRequest, Prompt, Sampling};
 use baton_testkit::{EtcdServer, Process, eventually};
@@ -28,6 +28,8 @@ const TEST: &str = "fault_tests::a_device_fault_ends_the_process_and_its_streams
 const ETCD: &str = "FAULT_TEST_ETCD";
 const TRIGGER: &str = "FAULT_TEST_TRIGGER";
 const STEPS: &str = "FAULT_TEST_STEPS";
+/// If it is set, the faulty device is the second of two shards, and the first never ends its step.
+const SHARDED: &str = "FAULT_TEST_SHARDED";
 const CAUSE: &str = "the device fell off the bus";
 
 struct Faulty {
@@ -82,12 +84,19 @@ extern "C" fn hang() {
 fn load(source: &ModelArgs, _: &EngineArgs, _: &[Placement]) -> Result<(Vec<Engine>, ModelCard)> {
     let (model, limits) = (Fixture::tiny("llama").model, Limits::new(2, 32, 64));
     let options = CpuOptions { threads: Some(1.try_into()?), ..CpuOptions::default() };
-    let executor = Faulty {
-        cpu: CpuExecutor::new(&model, &limits.executor_config(), &options)?,
-        trigger: env::var(TRIGGER)?.into(),
-        steps_left: env::var(STEPS)?.parse()?,
+    let (trigger, steps_left) = (PathBuf::from(env::var(TRIGGER)?), env::var(STEPS)?.parse()?);
+    let faulty = |trigger| {
+        let cpu = CpuExecutor::new(&model, &limits.executor_config(), &options)?;
+        Ok::<_, DeviceError>(Faulty { cpu, trigger, steps_left })
     };
-    Ok((vec![limits.engine_over(executor, &model)], crate::load::card(source, &model)))
+    let engine = if env::var_os(SHARDED).is_some() {
+        let triggers = [trigger.with_extension("never"), trigger];
+        let shards = ShardedExecutor::new(2, |link| faulty(triggers[link.shard.index].clone()))?;
+        limits.engine_over(shards, &model)
+    } else {
+        limits.engine_over(faulty(trigger)?, &model)
+    };
+    Ok((vec![engine], crate::load::card(source, &model)))
 }
 
 #[allow(unsafe_code)]
@@ -99,29 +108,37 @@ fn work(etcd: &str) {
 }
 
 /// With its gRPC address.
-async fn start_worker(etcd: &EtcdServer, trigger: &Path, steps: u32) -> (Process, String) {
+async fn start_worker(
+    etcd: &EtcdServer,
+    trigger: &Path,
+    steps: u32,
+    sharded: bool,
+) -> (Process, String) {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", TEST, "--nocapture"]).env(ETCD, etcd.url());
+    command.envs(sharded.then_some((SHARDED, "1")));
     let mut process = Process::spawn(command.env(TRIGGER, trigger).env(STEPS, steps.to_string()));
     let line = process.wait_for_line("listening").await;
     let address = line.split([' ', '"', '\n']).find_map(|word| word.strip_prefix("grpc="));
     (process, address.unwrap().to_owned())
 }
 
-async fn check_death(worker: &mut Process, trigger: &Path) {
+async fn check_death(worker: &mut Process, trigger: &Path, sharded: bool) {
     fs::write(trigger, "").unwrap();
     assert_eq!(worker.wait().await.code(), Some(1));
     let log = worker.log();
-    let last_words = format!("error: the worker has failed and must be restarted: {CAUSE}\n");
+    let shard = if sharded { "shard 1: " } else { "" };
+    let last_words =
+        format!("error: the worker has failed and must be restarted: {shard}{CAUSE}\n");
     assert!(log.contains(&last_words), "{log}");
     assert!(log.lines().any(|line| line.contains("ERROR") && line.contains(CAUSE)), "{log}");
 }
 
-async fn fail_one_worker_in_a_step_and_one_at_rest() {
+async fn fail_one_worker_in_a_step_and_one_at_rest(sharded: bool) {
     let (etcd, folder) = (EtcdServer::start().await, tempfile::tempdir().unwrap());
     let triggers = ["busy", "idle"].map(|name| folder.path().join(name));
-    let (mut busy, first) = start_worker(&etcd, &triggers[0], 10).await;
-    let (mut idle, second) = start_worker(&etcd, &triggers[1], u32::MAX).await;
+    let (mut busy, first) = start_worker(&etcd, &triggers[0], 10, sharded).await;
+    let (mut idle, second) = start_worker(&etcd, &triggers[1], u32::MAX, sharded).await;
     let gateway = Gateway::new(&mut Registry::default());
     let request = || GenerateRequest {
         max_tokens: Some(30),
@@ -139,12 +156,13 @@ async fn fail_one_worker_in_a_step_and_one_at_rest() {
     }
     gateway.set_workers([first, second]);
     eventually("both are linked", async || (gateway.workers().len() == 2).then_some(())).await;
-    let (rest, ()) = tokio::join!(stream.collect_all(), check_death(&mut busy, &triggers[0]));
+    let (rest, ()) =
+        tokio::join!(stream.collect_all(), check_death(&mut busy, &triggers[0], sharded));
     tokens.extend(rest.unwrap().tokens);
     let undisturbed = gateway.generate(request()).await.unwrap().collect_all().await.unwrap();
     assert_eq!((tokens.len(), tokens), (30, undisturbed.tokens));
 
-    check_death(&mut idle, &triggers[1]).await;
+    check_death(&mut idle, &triggers[1], sharded).await;
 }
 
 #[test]
@@ -153,7 +171,9 @@ fn a_device_fault_ends_the_process_and_its_streams_fail_over() {
         Ok(etcd) => work(&etcd),
         Err(_) => {
             let runtime = tokio::runtime::Runtime::new().unwrap();
-            runtime.block_on(fail_one_worker_in_a_step_and_one_at_rest());
+            for sharded in [false, true] {
+                runtime.block_on(fail_one_worker_in_a_step_and_one_at_rest(sharded));
+            }
         }
     }
 }

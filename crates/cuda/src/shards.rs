@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use baton_engine::{DeviceError, ExecutorConfig, ShardLink, ShardedExecutor};
 use baton_model::{DraftModel, Model};
+use rayon::prelude::*;
 
 use crate::{
     CudaError, CudaExecutor, CudaOptions,
@@ -24,8 +25,8 @@ impl CudaExecutor {
         options: &CudaOptions,
         ordinals: &[usize],
     ) -> Result<ShardedExecutor<Self>, DeviceError> {
-        fit::check(&model.decoder, config, options, ordinals)?;
         let (transport, streams) = connections(ordinals, options)?;
+        fit::check(&model.decoder, config, options, ordinals)?;
         let streams = Vec::from_iter(streams.into_iter().map(|stream| Mutex::new(Some(stream))));
         ShardedExecutor::new(ordinals.len(), |link: ShardLink| {
             let ordinal = ordinals[link.shard.index];
@@ -49,12 +50,13 @@ impl CudaExecutor {
 
 /// The shards' streams are made one after another, so that those on one GPU get different queues of it.
 fn connections(ordinals: &[usize], options: &CudaOptions) -> Result<(Transport, Vec<Stream>)> {
-    let stream = |&ordinal: &usize| Stream::new(&Gpu::open(ordinal)?);
-    let streams = ordinals.iter().map(stream).collect::<Result<Vec<_>>>()?;
+    let gpus =
+        ordinals.par_iter().map(|&ordinal| Gpu::open(ordinal)).collect::<Result<Vec<_>>>()?;
+    let stream = |gpu: &Gpu| gpu.bind().and_then(|()| Stream::new(gpu));
+    let streams = gpus.iter().map(stream).collect::<Result<Vec<_>>>()?;
     let mut peer_memory = options.peer_memory;
-    for (one, other) in streams.iter().flat_map(|one| streams.iter().map(move |other| (one, other)))
-    {
-        peer_memory &= one.gpu().can_access(other.gpu())?;
+    for (one, other) in gpus.iter().flat_map(|one| gpus.iter().map(move |other| (one, other))) {
+        peer_memory &= one.can_access(other)?;
     }
     let shares_a_gpu =
         (1..ordinals.len()).any(|index| ordinals[..index].contains(&ordinals[index]));

@@ -13,8 +13,8 @@ mod model;
 mod overrides;
 mod quant;
 mod rope;
-mod tiktoken;
 mod split;
+mod tiktoken;
 
 pub use blocks::{
     Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,

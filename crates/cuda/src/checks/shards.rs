@@ -4,13 +4,14 @@ use std::{env, process::Command};
 
 use baton_conformance::{
     Backend, DraftBackend, DraftFixture, Fixture, Precision, check_drafter, check_invariance,
-    check_masks, check_shards, check_speculation, check_states, check_trees, engine, mixed_answers,
+    check_masks, check_reference, check_shards, check_speculation, check_states, check_trees,
+    engine, mixed_answers,
 };
 use baton_core::{BatchExecutionDescriptor, PageId, Shard};
 use baton_engine::{Executor, ExecutorConfig, ShardLink, ShardedExecutor};
 use baton_model::{DraftModel, Model};
 
-use super::executor::{Cuda, check_each, deterministic, fp8};
+use super::executor::{Cuda, check_each, deterministic, fp8, portable};
 use crate::{
     CudaExecutor, CudaOptions,
     collective::{self, Transport},
@@ -104,6 +105,12 @@ fn shards_have_the_same_bits_in_fp8() {
 #[test]
 fn llama_8b_has_the_same_bits_and_pages_at_every_size() {
     check_sizes(deterministic, [Fixture::shape("llama-8b")]);
+}
+
+/// Their bits are cuBLASLt's, which may depend on a shard's sizes.
+#[test]
+fn shards_agree_with_transformers_on_portable_kernels() {
+    check_reference(&Shards(portable(), 2), &Fixture::tiny("qwen3-moe"));
 }
 
 #[test]

@@ -88,6 +88,13 @@ impl Communicator {
         check(status.ok_or_else(|| CudaError::Group("the group has been dissolved".into()))?)
     }
 
+    /// For a call within a pass, whose results count for nothing after an abort. The pass must still be
+    /// launched to its end, or the rank's other shards would wait for it.
+    fn call_in_pass(&self, call: impl FnOnce(sys::ncclComm_t) -> ncclResult_t) -> Result<()> {
+        self.call(call)
+            .or_else(|error| if self.raw.load(SeqCst).is_null() { Ok(()) } else { Err(error) })
+    }
+
     /// Replaces 64-bit `words` with their sums over the ranks.
     pub fn sum(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
         // SAFETY: the communicator is live during the call, and only the device follows the address.
@@ -136,7 +143,7 @@ impl Communicator {
     /// Gives every rank the `bytes` of each, in rank order.
     pub fn gather(&self, stream: &Stream, from: Address, to: Address, bytes: usize) -> Result<()> {
         // SAFETY: as in `sum`.
-        self.call(|raw| unsafe {
+        self.call_in_pass(|raw| unsafe {
             (self.nccl.ncclAllGather)(
                 from.as_ptr(),
                 to.as_ptr(),
@@ -159,7 +166,7 @@ impl Communicator {
     ) -> Result<()> {
         let (from, to) = (from.as_ptr(), to.as_ptr());
         // SAFETY: as in `sum`.
-        self.call(|raw| unsafe {
+        self.call_in_pass(|raw| unsafe {
             (self.nccl.ncclReduceScatter)(
                 from,
                 to,
