@@ -88,6 +88,7 @@ fn engine(vocab_size: u32, streams: u32, step_millis: Arc<AtomicU64>) -> Engine 
         device: "none".into(),
         numerics: "none".into(),
         batch_invariant: false,
+        runner: baton_core::Runner::Generate,
         kv_pages: streams * (MAX_MODEL_LEN / PAGE_TOKENS as u32),
         groups: vec![CacheKind::Full],
         state_pages: 0,

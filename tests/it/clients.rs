@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use baton_tests::models::{SMOL, smol, tiny};
+use baton_tests::models::{SMOL, fixture, smol, tiny};
 use baton_tests::source::http_routes;
 use baton_tests::{Server, assert_contains, root, run_client};
 
@@ -40,6 +40,8 @@ async fn the_openapi_document_is_true() {
     assert_eq!(version, format!(r#"{{"version":"{}"}}"#, env!("CARGO_PKG_VERSION")));
 
     let mut python = Command::new("python3");
-    python.arg(root().join("tests/it/openapi.py")).arg(server.http.address.to_string());
+    let pooling = Server::serve(fixture("pooling/roberta"), "").await;
+    python.arg(root().join("tests/it/openapi.py"));
+    python.args([&server, &pooling].map(|it| it.http.address.to_string()));
     assert_contains(&run_client(python.args(http_routes())).await, "\nOK");
 }

@@ -24,6 +24,7 @@ mod lifecycle;
 mod limits;
 mod manual;
 mod openai;
+mod pooling;
 mod released;
 mod responses;
 mod sampling;

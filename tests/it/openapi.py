@@ -1,4 +1,7 @@
-"""Holds the OpenAPI document to the server that sends it. The arguments are its address and every route's path."""
+"""Holds the OpenAPI document to the server that sends it.
+
+The arguments are its address, that of a server with a model for embeddings, and every route's path.
+"""
 
 import json
 import sys
@@ -10,12 +13,13 @@ from typing import Any
 
 import jsonschema
 
-ADDRESS, *ROUTES = sys.argv[1:]
+ADDRESS, POOLING_ADDRESS, *ROUTES = sys.argv[1:]
 JSON = "application/json"
 
 
 def send(method: str, path: str, body: Any = None) -> tuple[int, HTTPMessage, bytes]:
-    with closing(HTTPConnection(ADDRESS)) as connection:
+    address = POOLING_ADDRESS if path.endswith(("/embeddings", "/rerank", "/score")) else ADDRESS
+    with closing(HTTPConnection(address)) as connection:
         connection.request(method, path, body and json.dumps(body))
         reply = connection.getresponse()
         return reply.status, reply.headers, reply.read()

@@ -1,7 +1,8 @@
 {{- $workers := include "baton.workers" . | fromJson }}
 {{- $models := list }}
 {{- range concat (values $workers.pools) (values $workers.groups) }}
-{{- if and .names (or .replicas .autoscaling.enabled) }}
+{{- $generates := not (has "pooling" (include "baton.flag" (list . "runner") | fromJsonArray)) }}
+{{- if and .names $generates (or .replicas .autoscaling.enabled) }}
 {{- $models = append $models (first .names) }}
 {{- end }}
 {{- end }}

@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use baton_core::Placement;
 use baton_engine::Engine;
 use baton_loader::{EngineSettings, Loader};
-use baton_model::{Model, Overrides};
+use baton_model::{AnyModel, Model, Overrides, PoolerConfig};
 use baton_proto::v1::LinkSamplingDefaults;
 use baton_worker::ModelCard;
 
 use crate::cli::ModelArgs;
 use crate::engine_flags::EngineArgs;
+use crate::pooling::link_pooler;
 
 /// [`engines`], or a test's stand-in for it.
 pub type LoadEngines =
@@ -26,20 +27,28 @@ pub fn engines(
 ) -> Result<(Vec<Engine>, ModelCard)> {
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
     let folder = source.hub().locate(source.source(), source.revision.as_deref())?;
-    let model = open(&folder, source, args)?;
+    let fingerprint = |of_model| source.overrides.fingerprint(of_model);
+    let model = match open(&folder, source, args)? {
+        AnyModel::Decoder(model) => model,
+        AnyModel::Encoder(model) => {
+            let card = basic_card(source, model.text_files(), Some(&model.pooler_config));
+            source.overrides.check_template(&card)?;
+            return Ok((vec![loader.encoder_engine(&model, fingerprint)?], card));
+        }
+    };
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
     let card = card(source, &model);
     source.overrides.check_template(&card)?;
-    let engines = loader.engines(&model, |of_model| source.overrides.fingerprint(of_model))?;
+    let engines = loader.engines(&model, fingerprint)?;
     Ok((engines, card))
 }
 
 /// An error names a file, whose text may not be what is at fault.
-fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
+fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<AnyModel> {
     let context_limit = args.max_model_len.0.map(|limit| limit.get() as usize);
     let overrides = Overrides { context_limit, ..source.overrides.of_files() };
-    let model = Model::open_with(folder, &overrides);
+    let model = AnyModel::open(folder, &overrides);
     match overrides.config.is_empty() && overrides.generation.is_empty() {
         true => Ok(model?),
         false => model.context("cannot load the model with its overrides"),
@@ -47,13 +56,8 @@ fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<Model> {
 }
 
 pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
-    let (name, aliases) = source.names().split_first().expect("a model has a name");
     let sampling = &model.generation.sampling;
-    let files = model.text_files().map(|(name, text)| (name, text.to_owned()));
-    let files = files.chain(source.overrides.setting_files());
     ModelCard {
-        name: name.to_owned(),
-        aliases: aliases.to_vec(),
         stop_tokens: model.generation.stop_tokens.clone(),
         sampling_defaults: LinkSamplingDefaults {
             temperature: Some(sampling.temperature),
@@ -66,6 +70,24 @@ pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
             stop_strings: model.generation.stop_strings.clone(),
             min_tokens: model.generation.min_tokens,
         },
+        ..basic_card(source, model.text_files(), model.pooler.as_ref().map(|(_, config)| config))
+    }
+}
+
+/// With nothing that only generation needs.
+fn basic_card<'a>(
+    source: &ModelArgs,
+    files: impl Iterator<Item = (&'static str, &'a str)>,
+    pooler: Option<&PoolerConfig>,
+) -> ModelCard {
+    let (name, aliases) = source.names().split_first().expect("a model has a name");
+    let files = files.map(|(name, text)| (name, text.to_owned()));
+    let files = files.chain(source.overrides.setting_files());
+    ModelCard {
+        name: name.to_owned(),
+        aliases: aliases.to_vec(),
+        pooler: pooler.map(link_pooler),
         text_files: files.map(|(name, text)| (name.into(), text.into())).collect(),
+        ..ModelCard::default()
     }
 }

@@ -21,6 +21,7 @@ mod load;
 mod monitor;
 mod offloading;
 mod overrides;
+mod pooling;
 mod quantities;
 mod repository;
 mod security;

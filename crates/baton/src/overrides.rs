@@ -13,6 +13,7 @@ use baton_worker::ModelCard;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
 
+use crate::pooling::PoolingArgs;
 use crate::structured::StructuredOutputsConfig;
 
 type Object = Map<String, Value>;
@@ -59,6 +60,9 @@ pub struct OverrideArgs {
     /// Let message text that spells a special token become that token, so callers can forge turns
     #[arg(long)]
     trust_special_tokens: bool,
+
+    #[command(flatten)]
+    pooling: PoolingArgs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -83,7 +87,13 @@ impl OverrideArgs {
         generation.extend(asked);
         let config = self.hf_overrides.clone().unwrap_or_default();
         let chat_template = self.chat_template.clone();
-        Overrides { config, generation, chat_template, context_limit: None }
+        Overrides {
+            config,
+            generation,
+            chat_template,
+            context_limit: None,
+            pooling: self.pooling.overrides(),
+        }
     }
 
     /// The settings for chats, as text files for the gateway.

@@ -15,6 +15,7 @@ mod memory;
 pub mod noise;
 mod placement;
 mod plan;
+mod pooling;
 mod request;
 mod sampling;
 mod scheduler;
@@ -46,6 +47,7 @@ pub use placement::{Placement, RANKS_MAX};
 pub use plan::{
     Logprobs, Row, RowInput, RowOutput, SampledToken, StepOutput, StepPlan, TableUpdate, TokenMask,
 };
+pub use pooling::{PooledRow, PoolingParams, Runner};
 pub use request::{FinishReason, Request, RequestOutput};
 pub use sampling::{
     LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,

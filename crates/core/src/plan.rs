@@ -1,6 +1,6 @@
 //! What the scheduler asks of an executor for one step, and what comes back.
 
-use crate::{PageId, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
+use crate::{PageId, PooledRow, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
 
 /// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits, or with
 /// trees [`SpeculationLimits::logits_max`](crate::SpeculationLimits::logits_max).
@@ -9,6 +9,8 @@ pub struct StepPlan {
     pub rows: Vec<Row>,
     /// Takes effect before this step samples, and after every earlier step has.
     pub setups: SlotSetups,
+    /// In the order of the rows. Only a pooling model has any, and none of its rows needs logits.
+    pub pooled: Vec<PooledRow>,
 }
 
 impl StepPlan {
@@ -137,6 +139,8 @@ pub struct RowOutput {
     pub tokens: Vec<SampledToken>,
     /// For a tree, the pick at every node; otherwise empty.
     pub picks: Vec<TokenId>,
+    /// Empty unless the plan has the row among its `pooled`.
+    pub pooled: Vec<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

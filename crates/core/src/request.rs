@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{CacheKey, Logprobs, RequestId, SampledToken, SamplingParams, TenantId, TokenId};
+use crate::{
+    CacheKey, Logprobs, PoolingParams, RequestId, SampledToken, SamplingParams, TenantId, TokenId,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
@@ -11,7 +13,7 @@ pub struct Request {
     /// How many of `tokens` are prompt.
     pub prompt_len: u32,
     /// Counts earlier output too. Unset, the request may run to the end of the context.
-    /// Zero is allowed with `prompt_logprobs`.
+    /// Zero is allowed with `prompt_logprobs`, and required with `pooling`.
     pub max_tokens: Option<u32>,
     /// No stop token is chosen until this many tokens have been generated, earlier output included.
     pub min_tokens: u32,
@@ -30,12 +32,19 @@ pub struct Request {
     /// Uses the prefix cache even where that is off, since a hand-off goes through it. The key must
     /// then be the request's alone.
     pub always_cached: bool,
+    /// Asks for the prompt's vector in place of tokens.
+    pub pooling: Option<PoolingParams>,
 }
 
 impl Request {
     /// A fresh request with default settings and no stop token.
     pub fn new(prompt: Vec<TokenId>) -> Self {
         Self { prompt_len: prompt.len() as u32, tokens: prompt, ..Self::default() }
+    }
+
+    /// A request for the vector of `prompt`.
+    pub fn pooled(prompt: Vec<TokenId>, params: PoolingParams) -> Self {
+        Self { max_tokens: Some(0), pooling: Some(params), ..Self::new(prompt) }
     }
 
     /// The tokens generated so far.
@@ -46,6 +55,11 @@ impl Request {
     /// The length, prompt included, at which a valid request ends.
     pub fn final_len(&self, max_model_len: u32) -> u32 {
         self.max_tokens.map_or(max_model_len, |max_tokens| self.prompt_len + max_tokens)
+    }
+
+    /// The same, where a vector counts as the one token that would follow the prompt.
+    pub(crate) fn scheduled_len(&self, max_model_len: u32) -> u32 {
+        self.final_len(max_model_len) + u32::from(self.pooling.is_some())
     }
 
     /// Why the request is over as its tokens stand, if it is.
@@ -81,6 +95,8 @@ pub struct RequestOutput {
     pub prompt_logprobs: Vec<Logprobs>,
     /// A stop token is included.
     pub tokens: Vec<SampledToken>,
+    /// The vector of a pooling request, on its last output.
+    pub pooled: Vec<f32>,
     /// Present on exactly one output, the last.
     pub finish: Option<FinishReason>,
     /// With `Cancelled`, if the request was at fault: what to tell its client.
@@ -104,6 +120,7 @@ impl RequestOutput {
             cached_tokens: None,
             prompt_logprobs: Vec::new(),
             tokens: Vec::new(),
+            pooled: Vec::new(),
             finish: None,
             failure: None,
         }

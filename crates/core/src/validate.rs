@@ -19,6 +19,8 @@ pub struct RequestLimits {
     /// Prompt and output together.
     pub max_model_len: u32,
     pub vocab_size: u32,
+    /// Whether it answers with vectors, and so generates nothing.
+    pub pools: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -38,12 +40,27 @@ fn refuse(field: &'static str, problem: impl Into<String>) -> Checked {
 impl Request {
     /// A request that passes cannot harm a worker with these limits.
     pub fn validate(&self, limits: RequestLimits) -> Checked {
+        self.check_kind(limits.pools)?;
         self.check_lengths(limits.max_model_len)?;
         let (prompt, output) = self.tokens.split_at(self.prompt_len as usize);
         check_ids("prompt", prompt.iter().copied(), limits.vocab_size)?;
         check_ids("resume_token_ids", output.iter().copied(), limits.vocab_size)?;
         self.check_stop_tokens(limits.vocab_size)?;
         self.sampling.validate(limits.vocab_size)
+    }
+
+    fn check_kind(&self, pools: bool) -> Checked {
+        let generates =
+            self.max_tokens != Some(0) || self.prompt_logprobs || self.grammar.is_some();
+        match self.pooling {
+            Some(_) if !pools => {
+                refuse("model", "generates text, and gives no embeddings or scores")
+            }
+            _ if pools && (generates || self.pooling.is_none()) => {
+                refuse("model", "gives embeddings or scores, and generates no text")
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_lengths(&self, context: u32) -> Checked {
@@ -64,7 +81,7 @@ impl Request {
             return refuse("prompt", problem);
         }
         let max_tokens = self.max_tokens.unwrap_or(room);
-        if max_tokens == 0 && !self.prompt_logprobs {
+        if max_tokens == 0 && !self.prompt_logprobs && self.pooling.is_none() {
             return refuse("max_tokens", "must be at least 1, not 0");
         }
         if max_tokens > room {

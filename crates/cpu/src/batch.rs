@@ -12,6 +12,8 @@ pub(crate) struct Batch<'a> {
     pub sequences: Vec<Sequence<'a>>,
     /// The indices of the tokens after which logits are wanted.
     pub wanted: Vec<usize>,
+    /// Whether those tokens' final states are wanted instead, for pooling.
+    pub wants_states: bool,
     /// The trees that are more than chains.
     pub forks: Vec<Fork<'a>>,
     /// One for each row, in a model with recurrent layers.

@@ -192,6 +192,9 @@ impl Decoder {
             keep_rows(residual, self.hidden_size, &batch.wanted);
         }
         self.final_norm.apply_into(machine, residual, normed);
+        if batch.wants_states {
+            return Ok(());
+        }
         self.head.apply(machine, normed, logits);
         self.cap(machine, logits);
         group.all_gather(self.head_columns, logits)

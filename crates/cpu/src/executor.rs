@@ -20,11 +20,12 @@ use crate::{
     kv::{self, KvCache},
     memory::Arena,
     pool::Pool,
+    pooler::Pooler,
     slots::Slots,
 };
 
 /// Goes up with any change to the bits of a result.
-const ARITHMETIC_VERSION: u32 = 1;
+pub(crate) const ARITHMETIC_VERSION: u32 = 1;
 /// The fewest logits worth handing to another thread.
 const TASK_LOGITS_MIN: usize = 8 << 10;
 
@@ -44,6 +45,7 @@ pub struct CpuExecutor {
     machine: Machine,
     group: Group,
     decoder: Decoder,
+    pooler: Option<Pooler>,
     kv: KvCache,
     store: Arc<dyn PageStore>,
     activations: Activations,
@@ -108,6 +110,8 @@ impl CpuExecutor {
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
         let decoder = Decoder::new(&mut machine, &model.decoder, &group, Shared::default())?;
+        let pooler =
+            model.pooler.as_ref().map(|(x, _)| Pooler::new(&mut machine, x)).transpose()?;
         let draft_weights =
             drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
         // After the weights, so that it is sized from the memory that they leave.
@@ -129,6 +133,7 @@ impl CpuExecutor {
                 device: format!("cpu ({}, {shards}{threads} thread{plural})", isa.name()),
                 numerics: format!("cpu-f32-kv-{kv_dtype}-v{ARITHMETIC_VERSION}{choice}"),
                 batch_invariant: true,
+                runner: model.runner(),
                 kv_pages: kv.pages,
                 groups: kv.layout.groups.clone(),
                 state_pages: kv.state_pages,
@@ -145,6 +150,7 @@ impl CpuExecutor {
             store: kv.store(&group.shards)?,
             group,
             decoder,
+            pooler,
             kv,
             activations,
             drafter: draft_weights
@@ -205,7 +211,7 @@ impl CpuExecutor {
                     .map(|(x, &id)| sampler.score(x, id))
                     .collect(),
                 tokens: sampled.iter().map(|x| sampler.sample(x, slot.len, by_node[0])).collect(),
-                picks: Vec::new(),
+                ..RowOutput::default()
             };
         });
         outputs
@@ -244,11 +250,18 @@ impl Executor for CpuExecutor {
     fn collect(&mut self) -> Result<StepOutput, DeviceError> {
         let (plan, masks) =
             self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
-        let batch = self.slots.advance(&plan, &self.info).map_err(|problem| misuse(&problem))?;
+        let mut batch =
+            self.slots.advance(&plan, &self.info).map_err(|problem| misuse(&problem))?;
+        let pooled = self.pooler.as_ref().map(|x| x.want_states(&plan, &mut batch));
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
         self.step_tokens = plan.num_tokens();
-        let rows = self.outputs(&plan, &masks);
+        let rows = match self.pooler.as_ref().zip(pooled) {
+            Some((pooler, runs)) => {
+                pooler.outputs(&mut self.machine, &plan, &self.activations.normed, &runs)
+            }
+            None => self.outputs(&plan, &masks),
+        };
         for (row, output) in plan.rows.iter().zip(&rows) {
             self.slots.get_mut(row.slot).settle(row, output, &mut self.kv);
         }
@@ -304,9 +317,9 @@ fn verify(
     let picks: Vec<_> = (0..tree.len() as u32).map(pick).collect();
     let report = |node: u32| sampler.report(logits[node as usize], picks[node as usize]);
     let tokens = tree.accept(&picks).into_iter().map(report).collect();
-    RowOutput { scores: Vec::new(), tokens, picks }
+    RowOutput { tokens, picks, ..RowOutput::default() }
 }
 
-fn misuse(problem: &str) -> DeviceError {
+pub(crate) fn misuse(problem: &str) -> DeviceError {
     DeviceError(format!("the CPU executor refused a step: {problem}"))
 }

@@ -9,6 +9,7 @@ mod batch;
 mod decoder;
 mod draft;
 mod embedding;
+mod encoder;
 mod executor;
 mod group;
 mod kv;
@@ -22,6 +23,7 @@ mod page_store;
 mod page_table;
 #[allow(unsafe_code)]
 mod pool;
+mod pooler;
 mod sampler;
 mod scratch;
 #[allow(unsafe_code)]
@@ -31,6 +33,7 @@ mod state;
 mod system;
 mod taps;
 
+pub use encoder::CpuEncoderExecutor;
 pub use executor::{CpuExecutor, CpuOptions};
 pub use kv::KvDType;
 pub use sampler::{Sampler, logprobs};

@@ -57,6 +57,20 @@ pub(crate) fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+/// `x` times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn gelu(x: f32) -> f32 {
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
+    let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
+    let t = 1.0 / z.mul_add(0.327_591_1, 1.0);
+    let mut series = 0.0f32;
+    for coefficient in SERIES {
+        series = (series + coefficient) * t;
+    }
+    let tail = 0.5 * series * exp(-z * z);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 /// `x / 2 * (1 + tanh(u))`, which is `x * sigmoid(2 * u)`.
 #[inline(always)]
 fn gelu_tanh(x: f32) -> f32 {
@@ -88,6 +102,11 @@ pub(crate) fn gate(activation: Activation, gates: &mut [f32], inputs: &[f32]) {
         Activation::Silu => {
             for (gate, input) in pairs {
                 *gate = silu(*gate) * input;
+            }
+        }
+        Activation::Gelu => {
+            for (gate, input) in pairs {
+                *gate = gelu(*gate) * input;
             }
         }
         Activation::GeluTanh => {
@@ -201,6 +220,16 @@ mod tests {
         let gelu = |x: f32| x / (1.0 + (-1.702 * x).exp());
         let want = [gelu(1.0) * 1.5, gelu(2.0) * 3.0, -gelu(2.0), gelu(-3.0) * 2.0];
         assert!(gates.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-6), "{gates:?}");
+    }
+
+    #[test]
+    fn the_exact_gelu_follows_the_normal_distribution() {
+        for (x, below) in [(0.0, 0.5), (0.5, 0.691_462_46), (1.0, 0.841_344_7), (3.0, 0.998_650_1)]
+        {
+            assert!((gelu(x) - x * below).abs() < 1e-6, "gelu({x})");
+            assert!((gelu(-x) + x * (1.0 - below)).abs() < 1e-6, "gelu(-{x})");
+        }
+        assert_eq!([-1e30, 1e30].map(gelu), [0.0, 1e30]);
     }
 
     #[test]

@@ -161,6 +161,7 @@ impl CudaExecutor {
                 device: format!("cuda:{ordinals} ({})", gpu.name()?),
                 numerics,
                 batch_invariant: options.deterministic,
+                runner: baton_core::Runner::Generate,
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
                 state_pages: network.state_pages,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
     DispatchTable, GroupStep, InvalidRequest, Overloaded, Placement, Request, RequestId,
-    RequestLimits, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
+    RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -50,7 +50,11 @@ pub struct EngineInfo {
 
 impl EngineInfo {
     pub fn limits(&self) -> RequestLimits {
-        RequestLimits { max_model_len: self.scheduler.max_model_len, vocab_size: self.vocab_size }
+        RequestLimits {
+            max_model_len: self.scheduler.max_model_len,
+            vocab_size: self.vocab_size,
+            pools: self.executor.runner.pools(),
+        }
     }
 }
 
@@ -77,12 +81,15 @@ impl Engine {
         let device = executor.info().clone();
         let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
         let groups = device.cache_groups();
-        let scheduler = DecodeFirstScheduler::new(
+        let mut scheduler = DecodeFirstScheduler::new(
             config.scheduler,
             device.kv_pages,
             groups.clone(),
             numerics_class.clone(),
         )?;
+        if device.runner == Runner::PoolWholePrompt {
+            scheduler.keep_prompts_whole();
+        }
         let graphs = DispatchTable::new(config.capture);
         let info = EngineInfo {
             executor: device,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, SpeculationLimits,
-    StepOutput, StepPlan, TokenId, TokenMask,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, Runner,
+    SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
 use crate::{Collective, JoinContext, PageStore};
@@ -45,6 +45,7 @@ pub struct ExecutorInfo {
     pub numerics: String,
     /// Whether a row's bits are independent of its neighbours, chunk boundaries and padding.
     pub batch_invariant: bool,
+    pub runner: Runner,
     /// Pages that the scheduler may hand out; scratch for padding is not among them.
     pub kv_pages: u32,
     /// The kind of each cache group. A slot has a page table for each.
@@ -77,6 +78,10 @@ pub struct DeviceError(pub String);
 /// A slot's recurrent state, if the model has one, moves as [`SlotState`](baton_core::SlotState)
 /// does, and its bits depend only on the tokens before it. Rows of one step may read the same
 /// snapshot, but no row writes pages that another reads. Trees are then chains.
+///
+/// A pooling model's rows ask for no logits. Those in [`StepPlan::pooled`] give a vector, whose bits
+/// depend on its prompt alone. An encoder stores nothing in its pages, and offers enough of them for
+/// every slot to have the longest prompt.
 ///
 /// A rank of a group steps only between `join` and `leave`. Every rank then makes the same calls in
 /// the same order with the same descriptors, `Eager` ones included, and each with its own plans.

@@ -40,6 +40,10 @@ impl PlanLimits {
         let mut taken = vec![false; self.config.max_num_seqs as usize];
         let distinct = slots.all(|slot| !std::mem::replace(&mut taken[slot.0 as usize], true));
         require(distinct, "a slot has two rows")?;
+        require(
+            plan.pooled.iter().all(|x| x.row < plan.rows.len()),
+            "a pooled row does not exist",
+        )?;
         let setups = &plan.setups;
         self.check_tokens(setups.history.iter().chain(&setups.banned).flatten())?;
         self.check_tokens(setups.logit_bias.iter().flatten().map(|(token, _)| token))?;

@@ -14,6 +14,8 @@ const TOTAL_BYTES_MAX: usize = 1 << 30;
 const LOGPROB_BYTES: usize = 160;
 /// A text is in a buffer that grows by doubling, and then in the response too.
 const TEXT_COPIES: usize = 3;
+/// A float as a value, and then as JSON too.
+const FLOAT_BYTES: usize = 20;
 
 static BUDGET: LazyLock<Arc<MemoryBudget>> = LazyLock::new(|| MemoryBudget::new(TOTAL_BYTES_MAX));
 
@@ -58,6 +60,25 @@ impl HeldAnswers {
              again shortly",
             TOTAL_BYTES_MAX >> 20
         )))
+    }
+
+    pub(crate) fn add_floats(&mut self, count: usize) -> Result<(), Error> {
+        self.add_bytes(count * FLOAT_BYTES)
+    }
+
+    /// For an answer that cannot be streamed.
+    pub fn add_bytes(&mut self, bytes: usize) -> Result<(), Error> {
+        let (bytes, mebibytes) = (self.bytes() + bytes, REQUEST_BYTES_MAX >> 20);
+        if bytes > REQUEST_BYTES_MAX {
+            let message = format!("the answer would take over {mebibytes} MiB; send fewer texts");
+            return Err(Error::Invalid { field: None, message });
+        }
+        self.0.try_resize(bytes).then_some(()).ok_or_else(|| {
+            Error::Overloaded(format!(
+                "the answers that are not streamed are at their limit of {} MiB; try again shortly",
+                TOTAL_BYTES_MAX >> 20
+            ))
+        })
     }
 
     pub fn bytes(&self) -> usize {

@@ -24,6 +24,7 @@ mod model;
 mod observation;
 mod output;
 mod parser;
+mod pooling;
 mod prepare;
 mod reasoning;
 mod request;
@@ -55,6 +56,7 @@ pub use output::{
     Chunk, Echo, Finish, FinishReason, Logprob, ModelCard, Stop, TokenLogprobs, Tokenized,
     ToolCallDelta, Usage,
 };
+pub use pooling::{EmbedInput, EmbedRequest, INPUTS_MAX, Pooled, PoolingOptions, ScoreRequest};
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
 pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};

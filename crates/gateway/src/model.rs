@@ -16,6 +16,8 @@ pub struct Model {
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: Vec<TokenId>,
     pub defaults: v1::LinkSamplingDefaults,
+    /// Set if it gives embeddings or scores.
+    pub pooler: Option<v1::LinkPooler>,
     pub jobs: Arc<Jobs>,
 }
 
@@ -40,12 +42,31 @@ impl Model {
             tokenizer,
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
+            pooler: hello.pooler,
             jobs,
         }
     }
 
     pub fn limits(&self) -> RequestLimits {
-        RequestLimits { max_model_len: self.card.max_model_len, vocab_size: self.card.vocab_size }
+        RequestLimits {
+            max_model_len: self.card.max_model_len,
+            vocab_size: self.card.vocab_size,
+            pools: self.pooler.is_some(),
+        }
+    }
+
+    pub fn check_generates(&self) -> Result<(), Error> {
+        let Some(pooler) = &self.pooler else { return Ok(()) };
+        let (name, routes) = (&self.card.name, "/v1/rerank or /v1/score");
+        let message = match pooler.scores_pairs {
+            true => {
+                format!("the model {name:?} is a reranker, and generates no text; use {routes}")
+            }
+            false => format!(
+                "the model {name:?} gives embeddings, and generates no text; use /v1/embeddings, {routes}"
+            ),
+        };
+        Err(Error::invalid("model", message))
     }
 
     /// Refuses a text that is far too long for the context, without reading all of it.
@@ -77,6 +98,7 @@ impl Model {
         now: SystemTime,
         limit: u32,
     ) -> Result<EncodedChat, Error> {
+        self.check_generates()?;
         let load = Load::of_chat(&chat);
         let job = move |it: &Tokenizer| it.encode_chat(&chat, now, limit as usize);
         self.run(load, job).await?.map_err(|error| match error {

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use baton_core::Request;
 use baton_proto::v1;
-use baton_telemetry::Span;
+use baton_telemetry::{Span, TraceContext};
 
 use crate::metrics::{Answered, ModelMetrics};
 use crate::prepare::{check_request_id, new_request_id};
 use crate::siblings::Siblings;
-use crate::{Chunk, Error, ErrorKind, Finish, FinishReason, GenerateRequest, Prompt, Usage};
+use crate::{Chunk, Error, ErrorKind, Finish, FinishReason, Usage};
 
 /// The target of the lines about single requests, for `--log-level`.
 pub const REQUESTS_LOG: &str = "baton::requests";
@@ -39,15 +39,15 @@ pub struct Observation {
 impl Observation {
     /// Gives the request an id if it has none.
     pub fn begin(
+        operation: &'static str,
         model: Arc<ModelMetrics>,
         siblings: Arc<Siblings>,
-        request: &mut GenerateRequest,
+        request_id: &mut Option<String>,
+        trace: &TraceContext,
     ) -> Self {
-        let id = request.request_id.get_or_insert_with(new_request_id);
+        let id = request_id.get_or_insert_with(new_request_id);
         let request_id = check_request_id(id).map(|()| id.clone()).unwrap_or_default();
-        let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let operation = if is_chat { "chat" } else { "text_completion" };
-        let span = Span::served(|| operation.to_owned(), &request.trace);
+        let span = Span::served(|| operation.to_owned(), trace);
         span.set("gen_ai.operation.name", operation);
         span.set("gen_ai.provider.name", "baton");
         model.in_flight.inc();
@@ -140,6 +140,31 @@ impl Observation {
             decode: duration - first_token,
         });
         self.siblings.tally.answered(&self.model, completion_tokens);
+    }
+
+    /// A worker has accepted one of a pooling request's prompts.
+    pub fn placed_on(&mut self, worker: &str) {
+        worker.clone_into(&mut self.worker);
+    }
+
+    pub fn has_worker(&self) -> bool {
+        !self.worker.is_empty()
+    }
+
+    /// A worker has begun to run one of those prompts.
+    pub fn prompt_scheduled(&mut self, start: &v1::LinkStart) {
+        self.queued.get_or_insert(Duration::from_micros(start.queue_micros));
+        self.usage.cached_tokens += start.cached_tokens;
+    }
+
+    /// A pooling request has all its vectors. It has no first token, so no time to one is recorded.
+    pub fn pooled(&mut self, prompt_tokens: u32) {
+        let cached_tokens = self.usage.cached_tokens.min(prompt_tokens);
+        self.model.prompt_tokens.inc_by(prompt_tokens.into());
+        self.model.cached_tokens.inc_by(cached_tokens.into());
+        let usage = Usage { prompt_tokens, cached_tokens, ..Usage::default() };
+        let finish = Finish { reason: FinishReason::Stop, stop: None, usage };
+        self.finished(&finish, self.arrived.elapsed());
     }
 
     /// No worker has accepted the request. Its front logs that, as it does its own refusals.

@@ -37,18 +37,20 @@ pub fn check_request_id(id: &str) -> Result<(), Error> {
 
 /// Refuses what would take long to hash or sort, before that is done.
 pub fn check_sizes(request: &GenerateRequest) -> Result<(), Error> {
-    let key = request.affinity_key.as_deref().unwrap_or_default();
-    for (field, size, unit, limit) in [
-        ("cache_salt", request.cache_salt.len(), "bytes", KEY_BYTES_MAX),
-        ("prompt_cache_key", key.len(), "bytes", KEY_BYTES_MAX),
-        ("stop_token_ids", request.stop_token_ids.len(), "entries", STOP_TOKENS_MAX),
-    ] {
-        if size > limit {
-            let message = format!("{field} has {size} {unit}; at most {limit} are allowed");
-            return Err(Error::invalid(field, message));
-        }
+    check_key("cache_salt", &request.cache_salt)?;
+    check_key("prompt_cache_key", request.affinity_key.as_deref().unwrap_or_default())?;
+    check_size("stop_token_ids", request.stop_token_ids.len(), "entries", STOP_TOKENS_MAX)
+}
+
+pub fn check_key(field: &'static str, key: &str) -> Result<(), Error> {
+    check_size(field, key.len(), "bytes", KEY_BYTES_MAX)
+}
+
+fn check_size(field: &'static str, size: usize, unit: &str, limit: usize) -> Result<(), Error> {
+    if size <= limit {
+        return Ok(());
     }
-    Ok(())
+    Err(Error::invalid(field, format!("{field} has {size} {unit}; at most {limit} are allowed")))
 }
 
 pub fn new_request_id() -> String {
@@ -68,6 +70,7 @@ pub async fn prepare(
     asked: GenerateRequest,
     tenant: &Tenant,
 ) -> Result<Answer, Error> {
+    model.check_generates()?;
     let (chat, sent_text) = match &asked.prompt {
         Prompt::Chat(chat) => (Some(ChatTerms::of(chat)), None),
         Prompt::Text { text, .. } if asked.echo => (None, Some(text.clone())),

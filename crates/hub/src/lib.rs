@@ -21,7 +21,7 @@ use self::{cache::Cache, error::FetchError, remote::Remote, retry::retry};
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
 
-const OPTIONAL_FILES: [&str; 9] = [
+const OPTIONAL_FILES: [&str; 10] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS_MAP,
@@ -31,6 +31,7 @@ const OPTIONAL_FILES: [&str; 9] = [
     files::MODELOPT_CONFIG,
     files::GPTQ_CONFIG,
     files::AWQ_CONFIG,
+    files::MODULES,
 ];
 
 /// What a repository has to hold besides its config and its weights.
@@ -211,6 +212,9 @@ fn update(
     }
     for file in contents.optional {
         fetch(file)?;
+    }
+    for file in files::sentence_transformers_files(&folder) {
+        fetch(&file)?;
     }
     // A quantizer's own config is among those.
     check().map_err(HubError::Model)?;

@@ -6,6 +6,7 @@ mod device;
 mod draft_model;
 mod limits;
 mod loader;
+mod pooling;
 mod quantization;
 mod settings;
 mod speculation;

@@ -5,15 +5,15 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use baton_core::Placement;
+use baton_core::{Placement, Runner};
 use baton_cpu::SystemMemory;
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
 };
-use baton_model::{DraftModel, Model};
+use baton_model::{DraftModel, EncoderModel, Model, PoolerConfig};
 
 use crate::speculation::Method;
-use crate::{Device, EngineSettings, draft_model, limits, tiers};
+use crate::{Device, EngineSettings, draft_model, limits, pooling, tiers};
 
 type Fingerprint = [u8; 32];
 
@@ -35,6 +35,46 @@ impl Loader {
     /// Blocks for the drafter's download and for the load. `fingerprint` makes the engines'
     /// fingerprint from the model's own. The engines never read the model's files again.
     pub fn engines(
+        &self,
+        model: &Model,
+        fingerprint: impl FnOnce(Fingerprint) -> String,
+    ) -> Result<Vec<Engine>> {
+        let Some((_, config)) = &model.pooler else {
+            return self.decoder_engines(model, fingerprint);
+        };
+        let whole_prompts = model.runner() == Runner::PoolWholePrompt;
+        let loader = self.for_pooling(config, model.decoder.max_positions, whole_prompts)?;
+        loader.decoder_engines(model, fingerprint)
+    }
+
+    /// Like [`Loader::engines`].
+    pub fn encoder_engine(
+        &self,
+        model: &EncoderModel,
+        fingerprint: impl FnOnce(Fingerprint) -> String,
+    ) -> Result<Engine> {
+        let started = Instant::now();
+        let loader = self.for_pooling(&model.pooler_config, model.encoder.max_positions, true)?;
+        let engine = pooling::encoder_engine(&loader.settings, model, fingerprint)?;
+        report(&engine, 0, started);
+        Ok(engine)
+    }
+
+    fn for_pooling(
+        &self,
+        config: &PoolerConfig,
+        positions: usize,
+        whole_prompts: bool,
+    ) -> Result<Self> {
+        let (shards, placement) = &self.ranks[0];
+        let rank = (shards[0], *placement);
+        Self::new(
+            pooling::settings(&self.settings, rank, config, positions, whole_prompts)?,
+            &[*placement],
+        )
+    }
+
+    fn decoder_engines(
         &self,
         model: &Model,
         fingerprint: impl FnOnce(Fingerprint) -> String,

@@ -2,7 +2,8 @@
 
 use std::{fs, io::ErrorKind, path::Path};
 
-use crate::{ModelError, tiktoken};
+pub use crate::pooling::sentence_transformers_files;
+use crate::{ModelError, Overrides, tiktoken};
 
 pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
@@ -19,6 +20,10 @@ pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 pub const GPTQ_CONFIG: &str = "quantize_config.json";
 pub const AWQ_CONFIG: &str = "quant_config.json";
+/// The files of sentence-transformers. The first names folders that have a `config.json` each.
+pub const MODULES: &str = "modules.json";
+pub const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
+pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -34,7 +39,7 @@ pub struct TextFiles {
 }
 
 impl TextFiles {
-    pub(crate) fn read(folder: &Path) -> Result<Self, ModelError> {
+    pub(crate) fn read(folder: &Path, overrides: &Overrides) -> Result<Self, ModelError> {
         let remedy = "save the tokenizer again with a recent `transformers`, which writes it";
         let path = folder.join(TOKENIZER);
         let tokenizer_config = read_optional(&folder.join(TOKENIZER_CONFIG))?;
@@ -42,14 +47,35 @@ impl TextFiles {
             None => tiktoken::convert(folder, tokenizer_config.as_deref())?,
             json => json,
         };
-        Ok(Self {
+        let mut text = Self {
             tokenizer: tokenizer.ok_or(ModelError::Missing { path, remedy })?,
             tokenizer_config,
             special_tokens_map: read_optional(&folder.join(SPECIAL_TOKENS_MAP))?,
             chat_template_jinja: read_optional(&folder.join(CHAT_TEMPLATE_JINJA))?,
             chat_template_json: read_optional(&folder.join(CHAT_TEMPLATE_JSON))?,
             tool_template: read_optional(&folder.join(TOOL_TEMPLATE))?,
-        })
+        };
+        if let Some(template) = &overrides.chat_template {
+            (text.chat_template_jinja, text.tool_template) = (Some(template.clone()), None);
+        }
+        Ok(text)
+    }
+
+    /// With the model's own config, by name.
+    pub(crate) fn named<'a>(
+        &'a self,
+        config: &'a String,
+    ) -> impl Iterator<Item = (&'static str, &'a str)> {
+        let files = [
+            (CONFIG, Some(config)),
+            (TOKENIZER, Some(&self.tokenizer)),
+            (TOKENIZER_CONFIG, self.tokenizer_config.as_ref()),
+            (SPECIAL_TOKENS_MAP, self.special_tokens_map.as_ref()),
+            (CHAT_TEMPLATE_JINJA, self.chat_template_jinja.as_ref()),
+            (CHAT_TEMPLATE_JSON, self.chat_template_json.as_ref()),
+            (TOOL_TEMPLATE, self.tool_template.as_ref()),
+        ];
+        files.into_iter().filter_map(|(name, text)| Some((name, text?.as_str())))
     }
 }
 

@@ -1,16 +1,18 @@
-//! Turns a Hugging Face folder into a decoder: a list of blocks over the checkpoint's tensors.
+//! Turns a Hugging Face folder into a decoder or an encoder: a list of blocks over the checkpoint's tensors.
 //! Invariant: a family only builds blocks; nothing outside this crate branches on its name.
 
 mod blocks;
 mod checkpoint;
 mod config;
 mod draft;
+mod encoder_model;
 mod error;
 mod families;
 pub mod files;
 mod generation;
 mod model;
 mod overrides;
+mod pooling;
 mod quant;
 mod rope;
 mod split;
@@ -22,13 +24,16 @@ pub use blocks::{
     Linear, Mlp, Moe, Norm, Op, Pairing, PerLayerEmbedding, PerLayerGate, QueryScaling, Recurrent,
     Router, Rule, Scoring, SharedExpert, StackedWeight, Weight,
 };
+pub use blocks::{Encoder, EncoderBlock, Pooler, Pooling, TextEncoder};
 pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};
+pub use encoder_model::{AnyModel, EncoderModel};
 pub use error::ModelError;
 pub use files::TextFiles;
 pub use generation::GenerationDefaults;
 pub use model::Model;
 pub use overrides::Overrides;
+pub use pooling::{PairFormat, PoolerConfig, PoolingOverrides, Task};
 pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, minifloat};
 pub use rope::Rope;
 pub use split::Columns;

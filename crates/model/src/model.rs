@@ -2,15 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use baton_core::Runner;
 use rayon::prelude::*;
 
 use crate::{
-    Decoder, GenerationDefaults, Overrides, QuantMethod, Result, TextFiles, Weight,
+    Decoder, GenerationDefaults, Overrides, Pooler, PoolerConfig, Pooling, QuantMethod, Result,
+    TextFiles, Weight,
     checkpoint::Checkpoint,
     config::Fields,
-    families::{build_decoder, recognize},
+    families::{bert, build_decoder, recognize},
     files,
     overrides::patch,
+    pooling::Recipe,
     quant::Quantization,
 };
 
@@ -21,6 +24,8 @@ const NOT_A_MODEL: &str = "give the folder of a model in the Hugging Face format
 #[derive(Clone, Debug)]
 pub struct Model {
     pub decoder: Decoder,
+    /// Set for a model that gives embeddings or scores. Its decoder's logits then go unused.
+    pub pooler: Option<(Pooler, PoolerConfig)>,
     pub generation: GenerationDefaults,
     pub text: TextFiles,
     /// `None` if the checkpoint is not quantized.
@@ -35,7 +40,11 @@ impl Model {
     /// Refuses an unsupported model without its weights: from `config.json`, and from a quantizer's
     /// own config if the folder has one.
     pub fn check_config(folder: &Path) -> Result<()> {
-        let (family, config) = recognize(&read_config(folder, &Overrides::default())?.1)?;
+        let (_, file) = read_config(folder, &Overrides::default())?;
+        if bert::Bert::read(&file)?.is_some() {
+            return Ok(());
+        }
+        let (family, config) = recognize(&file)?;
         if config.quantization.is_none() {
             Quantization::read_beside(folder)?;
         }
@@ -66,17 +75,20 @@ impl Model {
             .transpose()?;
         let generation = GenerationDefaults::read(generation.as_ref(), &file, &config)?;
 
-        let mut text = TextFiles::read(folder)?;
-        if let Some(template) = &overrides.chat_template {
-            (text.chat_template_jinja, text.tool_template) = (Some(template.clone()), None);
-        }
-
+        let text = TextFiles::read(folder, overrides)?;
         let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
         let quant_method = checkpoint.quant_method();
-        let (decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
+        let recipe = Recipe::for_decoder(folder, &file, &text, &checkpoint, overrides)?;
+        let classifier = recipe.as_ref().map(|x| x.take_classifier(&checkpoint, &config));
+        let classifier = classifier.transpose()?.flatten();
+        // A pooling model need not have a head for logits.
+        config.tied_embeddings |= recipe.as_ref().is_some_and(|x| !x.reads_logits());
+        let (mut decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
+        let pooler = recipe.map(|x| x.finish_decoder(&mut decoder, classifier)).transpose()?;
         let folder = folder.into();
         Ok(Self {
             decoder,
+            pooler,
             generation,
             text,
             quant_method,
@@ -87,6 +99,14 @@ impl Model {
         })
     }
 
+    pub fn runner(&self) -> Runner {
+        match self.pooler.as_ref().map(|(pooler, _)| pooler.pooling) {
+            None => Runner::Generate,
+            Some(Pooling::Last) => Runner::PoolLastToken,
+            Some(_) => Runner::PoolWholePrompt,
+        }
+    }
+
     /// Every tensor that the decoder was built from, in an order that does not depend on how they
     /// are stored.
     pub fn tensors(&self) -> &[Weight] {
@@ -95,50 +115,51 @@ impl Model {
 
     /// The files that a tokenizer is built from, by name.
     pub fn text_files(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let files = [
-            (files::CONFIG, Some(&self.config_json)),
-            (files::TOKENIZER, Some(&self.text.tokenizer)),
-            (files::TOKENIZER_CONFIG, self.text.tokenizer_config.as_ref()),
-            (files::SPECIAL_TOKENS_MAP, self.text.special_tokens_map.as_ref()),
-            (files::CHAT_TEMPLATE_JINJA, self.text.chat_template_jinja.as_ref()),
-            (files::CHAT_TEMPLATE_JSON, self.text.chat_template_json.as_ref()),
-            (files::TOOL_TEMPLATE, self.text.tool_template.as_ref()),
-        ];
-        files.into_iter().filter_map(|(name, text)| Some((name, text?.as_str())))
+        self.text.named(&self.config_json)
     }
 
     /// A hash of the weights' contents, both configs and the text files. It reads every weight, on
     /// all cores, and does not depend on the folder's name or on how the weights are sharded.
     pub fn fingerprint(&self) -> [u8; 32] {
-        let mut hasher = blake3::Hasher::new_derive_key("baton model fingerprint 1");
-        let texts = [
-            Some(&self.config_json),
-            self.generation_json.as_ref(),
-            Some(&self.text.tokenizer),
-            self.text.tokenizer_config.as_ref(),
-            self.text.special_tokens_map.as_ref(),
-            self.text.chat_template_jinja.as_ref(),
-            self.text.chat_template_json.as_ref(),
-        ];
-        for text in texts.into_iter().chain(self.text.tool_template.as_ref().map(Some)) {
-            hasher.update(&text.map_or([0; 32], |text| blake3::hash(text.as_bytes()).into()));
-        }
-        let mut chunks = Vec::new();
-        for tensor in &self.tensors {
-            tensor.hash_format(&mut hasher);
-            chunks.extend(
-                tensor.stored().into_iter().flat_map(|x| x.chunks(FINGERPRINT_CHUNK_BYTES)),
-            );
-        }
-        for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {
-            hasher.update(hash.as_bytes());
-        }
-        hasher.finalize().into()
+        let pooler = self.pooler.as_ref().map(|(_, config)| config.to_json());
+        let settings = pooler.as_ref().or(self.generation_json.as_ref());
+        fingerprint(&self.config_json, settings, &self.text, &self.tensors)
     }
 }
 
+/// `settings` say how the model generates or pools.
+pub(crate) fn fingerprint(
+    config_json: &String,
+    settings: Option<&String>,
+    text: &TextFiles,
+    tensors: &[Weight],
+) -> [u8; 32] {
+    let mut hasher = blake3::Hasher::new_derive_key("baton model fingerprint 1");
+    let texts = [
+        Some(config_json),
+        settings,
+        Some(&text.tokenizer),
+        text.tokenizer_config.as_ref(),
+        text.special_tokens_map.as_ref(),
+        text.chat_template_jinja.as_ref(),
+        text.chat_template_json.as_ref(),
+    ];
+    for text in texts.into_iter().chain(text.tool_template.as_ref().map(Some)) {
+        hasher.update(&text.map_or([0; 32], |text| blake3::hash(text.as_bytes()).into()));
+    }
+    let mut chunks = Vec::new();
+    for tensor in tensors {
+        tensor.hash_format(&mut hasher);
+        chunks.extend(tensor.stored().into_iter().flat_map(|x| x.chunks(FINGERPRINT_CHUNK_BYTES)));
+    }
+    for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {
+        hasher.update(hash.as_bytes());
+    }
+    hasher.finalize().into()
+}
+
 /// The text of `config.json` with the overrides made, and its keys.
-fn read_config(folder: &Path, overrides: &Overrides) -> Result<(String, Fields)> {
+pub(crate) fn read_config(folder: &Path, overrides: &Overrides) -> Result<(String, Fields)> {
     let path = folder.join(files::CONFIG);
     let json = without_infinities(&files::read_required(&path, NOT_A_MODEL)?);
     let json = patch(&path, json, &overrides.config)?;

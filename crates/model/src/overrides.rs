@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::{ModelError, config::Fields};
+use crate::{ModelError, PoolingOverrides, config::Fields};
 
 /// Two spellings of one setting, either of which may hold `rope_theta` too.
 const ROPE_KEYS: [&str; 2] = ["rope_scaling", "rope_parameters"];
@@ -26,6 +26,7 @@ pub struct Overrides {
     /// The longest context that will be served. It changes no file, and so not the fingerprint,
     /// but LongRoPE chooses its frequencies by it.
     pub context_limit: Option<usize>,
+    pub pooling: PoolingOverrides,
 }
 
 /// `json`, the text at `path`, with `changes` made. With none it is left as it is, to the byte.

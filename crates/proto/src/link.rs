@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind, FinishReason,
-    InvalidRequest, Logprobs, Request, RequestLimits, SampledToken, SamplingParams,
+    InvalidRequest, Logprobs, PoolingParams, Request, RequestLimits, SampledToken, SamplingParams,
     SchedulerConfig, TenantId, TokenId,
 };
 
@@ -65,6 +65,8 @@ impl v1::GatewayFrame {
             traceparent,
             prefill_worker,
             grammar: request.grammar.as_deref().map(str::to_owned),
+            pooling: (request.pooling)
+                .map(|it| v1::LinkPoolingParams { second_segment: it.second_segment }),
         };
         v1::gateway_frame::Kind::Submit(submit).into()
     }
@@ -99,7 +101,11 @@ impl v1::LinkHello {
     }
 
     pub fn limits(&self) -> RequestLimits {
-        RequestLimits { max_model_len: self.max_model_len, vocab_size: self.vocab_size }
+        RequestLimits {
+            max_model_len: self.max_model_len,
+            vocab_size: self.vocab_size,
+            pools: self.pooler.is_some(),
+        }
     }
 
     /// As far as it bears on routing.
@@ -138,6 +144,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             prompt_logprobs: wire.prompt_logprobs,
             grammar: wire.grammar.map(Into::into),
             always_cached: false,
+            pooling: wire.pooling.map(|it| PoolingParams { second_segment: it.second_segment }),
         })
     }
 }

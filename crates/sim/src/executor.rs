@@ -58,7 +58,7 @@ impl Slot {
             self.sampler.iter_mut().for_each(|sampler| sampler.count(picks[node as usize]));
             tokens.push(sampled[node as usize].clone());
         }
-        RowOutput { scores: Vec::new(), tokens, picks }
+        RowOutput { scores: Vec::new(), pooled: Vec::new(), tokens, picks }
     }
 }
 
@@ -86,6 +86,7 @@ impl FakeExecutor {
                 device: "fake".into(),
                 numerics: "fake-v1".into(),
                 batch_invariant: true,
+                runner: baton_core::Runner::Generate,
                 kv_pages: setup.kv_pages,
                 groups: setup.groups.clone(),
                 state_pages: setup.state_pages,

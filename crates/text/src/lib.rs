@@ -14,6 +14,7 @@ mod formats;
 mod harmony;
 mod markup;
 mod parts;
+mod pooling;
 mod split;
 mod stop;
 mod template;
@@ -32,6 +33,7 @@ pub use files::{
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use harmony::Harmony;
 pub use parts::{Part, Parts};
+pub use pooling::{Length, Side};
 pub use split::{Piece, Splitter};
 pub use stop::{STOP_STRING_BYTES_MAX, STOP_STRINGS_MAX, StopError, StopStrings};
 pub use template::{NotAnObject, Variables};

@@ -17,9 +17,9 @@ pub const TEXT_BYTES_MAX: usize = 8 << 20;
 /// A text that may have too many tokens is counted first, in pieces of this size.
 const PIECE_BYTES: usize = 64 << 10;
 /// More tokens than cutting a text can add to it.
-const CUT_TOKENS_MAX: usize = 256;
+pub(crate) const CUT_TOKENS_MAX: usize = 256;
 /// Twice what prose has, so that a text which fits is seldom read twice.
-const BYTES_PER_TOKEN: usize = 8;
+pub(crate) const BYTES_PER_TOKEN: usize = 8;
 /// A longer text is always counted first.
 const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
 
@@ -28,6 +28,10 @@ const UNCOUNTED_BYTES_MAX: usize = 1 << 20;
 pub enum EncodeError {
     #[error("the prompt has {0}; shorten it")]
     TooLong(String),
+    #[error(
+        "{tokens} tokens leave no room for text beside the {added} that the model adds; allow more"
+    )]
+    NoRoom { tokens: usize, added: usize },
     /// The tokenizer has no token for a part of it, not even an "unknown" one.
     #[error("the model's tokenizer cannot encode this text: {0}")]
     Unencodable(String),
@@ -41,7 +45,7 @@ impl From<tokenizers::Error> for EncodeError {
 
 /// A model's tokenizer and chat templates.
 pub struct Tokenizer {
-    encoder: tokenizers::Tokenizer,
+    pub(crate) encoder: tokenizers::Tokenizer,
     pub(crate) vocabulary: Vocabulary,
     templates: Result<Templates, ChatError>,
     harmony: Option<Harmony>,
@@ -302,7 +306,7 @@ fn compile_templates(
     (Ok(templates), Some(ToolFormat::STANDARD))
 }
 
-fn check_size(text: &str) -> Result<(), EncodeError> {
+pub(crate) fn check_size(text: &str) -> Result<(), EncodeError> {
     if text.len() > TEXT_BYTES_MAX {
         return Err(EncodeError::TooLong(format!(
             "{} bytes but the limit is {TEXT_BYTES_MAX}",

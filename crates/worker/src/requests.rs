@@ -157,6 +157,7 @@ impl Requests {
             start,
             prompt_logprobs: output.prompt_logprobs.iter().cloned().map(Into::into).collect(),
             tokens: output.tokens.iter().cloned().map(Into::into).collect(),
+            pooled: output.pooled.clone(),
             end,
             accepted: false,
         })

@@ -31,6 +31,8 @@ pub struct ModelCard {
     /// The model's end-of-sequence tokens.
     pub stop_tokens: Vec<TokenId>,
     pub sampling_defaults: v1::LinkSamplingDefaults,
+    /// Set for a model that gives embeddings or scores.
+    pub pooler: Option<v1::LinkPooler>,
     /// The tokenizer's and the chat template's files, by name.
     pub text_files: HashMap<String, Vec<u8>>,
 }
@@ -206,6 +208,7 @@ impl Worker {
             prefix_caching: info.scheduler.prefix_caching,
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults.clone()),
+            pooler: self.card.pooler.clone(),
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),
             state_pages: info.executor.state_pages as u32,

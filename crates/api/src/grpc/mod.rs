@@ -5,6 +5,7 @@ mod convert;
 mod debug;
 mod messages;
 mod multiplex;
+mod pooling;
 mod port;
 #[cfg(test)]
 mod port_tests;

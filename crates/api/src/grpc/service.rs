@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{convert, multiplex};
+use super::{convert, multiplex, pooling};
 use crate::access::Caller;
 use crate::refusals::{Refusals, with_request_id};
 use crate::rpc::{Reply, deadline, given, status, trace};
@@ -50,6 +50,18 @@ impl Inference for Service {
             multiplex::serve(sessions, refusals, caller, call.into_inner(), deadline, trace)
                 .boxed(),
         ))
+    }
+
+    async fn embed(&self, call: Request<v1::EmbedRequest>) -> Reply<v1::EmbedResponse> {
+        pooling::embed(&self.gateway, call).await
+    }
+
+    async fn score(&self, call: Request<v1::ScoreRequest>) -> Reply<v1::ScoreResponse> {
+        pooling::score(&self.gateway, call).await
+    }
+
+    async fn rerank(&self, call: Request<v1::RerankRequest>) -> Reply<v1::RerankResponse> {
+        pooling::rerank(&self.gateway, call).await
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {

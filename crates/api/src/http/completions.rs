@@ -60,25 +60,29 @@ fn read(
 
 /// The first prompt, and any others.
 pub(super) fn prompts(fields: &Fields) -> Result<(Prompt, Vec<Prompt>), ApiError> {
-    const EXPECTED: &str = "prompt: expected a string, token ids from 0 up, or a list of either";
     let add_special_tokens = fields.optional("add_special_tokens")?.unwrap_or(true);
-    let first_item = fields.json("prompt").strip_prefix('[').unwrap_or_default().trim_start();
-    let inputs = if first_item.starts_with(['"', '[']) {
-        fields.optional("prompt")
-    } else {
-        fields.optional("prompt").map(|input| input.map(|input| vec![input]))
-    };
-    let inputs: Vec<Input> = (inputs.map_err(|_| ApiError::invalid("prompt", EXPECTED))?)
-        .ok_or_else(|| ApiError::invalid("prompt", "prompt is required"))?;
-    let mut prompts = inputs.into_iter().map(|input| match input {
+    let mut prompts = inputs(fields, "prompt")?.into_iter().map(|input| match input {
         Input::Text(text) => Prompt::Text { text, add_special_tokens },
         Input::Tokens(tokens) => Prompt::Tokens(tokens),
     });
     Ok((prompts.next().expect("an empty list is read as token ids"), prompts.collect()))
 }
 
+/// One input or a list of them, from the field `name`.
+pub(super) fn inputs(fields: &Fields, name: &str) -> Result<Vec<Input>, ApiError> {
+    const EXPECTED: &str = "expected a string, token ids from 0 up, or a list of either";
+    let first_item = fields.json(name).strip_prefix('[').unwrap_or_default().trim_start();
+    let inputs = if first_item.starts_with(['"', '[']) {
+        fields.optional(name)
+    } else {
+        fields.optional(name).map(|input| input.map(|input| vec![input]))
+    };
+    (inputs.map_err(|_| ApiError::invalid(name, format!("{name}: {EXPECTED}")))?)
+        .ok_or_else(|| ApiError::invalid(name, format!("{name} is required")))
+}
+
 /// Not `untagged`, which would first copy each token id into 32 bytes.
-enum Input {
+pub(super) enum Input {
     Text(String),
     Tokens(Vec<TokenId>),
 }

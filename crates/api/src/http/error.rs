@@ -162,7 +162,8 @@ impl IntoResponse for ApiError {
 }
 
 pub(super) fn is_kserve(path: &str) -> bool {
-    path == "/v2" || path.starts_with("/v2/")
+    // Cohere's clients call a route that only shares the prefix.
+    path == "/v2" || (path.starts_with("/v2/") && path != "/v2/rerank")
 }
 
 /// Gives every error on Anthropic's and KServe's routes that API's body, whichever layer has refused

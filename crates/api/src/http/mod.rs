@@ -15,6 +15,7 @@ mod logprobs;
 mod messages;
 mod models;
 mod options;
+mod pooling;
 mod port;
 mod probes;
 mod responses;
@@ -67,6 +68,12 @@ fn router(
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/embeddings", post(pooling::embeddings))
+        .route("/v1/rerank", post(pooling::rerank))
+        .route("/v2/rerank", post(pooling::rerank))
+        .route("/rerank", post(pooling::rerank))
+        .route("/v1/score", post(pooling::score))
+        .route("/score", post(pooling::score))
         .route("/v1/messages", post(anthropic::create))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(models::list))

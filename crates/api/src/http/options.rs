@@ -74,11 +74,10 @@ pub(super) fn request(
 ) -> Result<GenerateRequest, ApiError> {
     fields.refuse(UNSUPPORTED)?;
     refuse_grpc_only(fields)?;
-    let header_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(str::to_owned);
     let defaults = GenerateRequest::new(prompt);
     Ok(GenerateRequest {
         model: model(fields)?,
-        request_id: header_id.or(fields.optional("request_id")?).filter(|id| !id.is_empty()),
+        request_id: request_id(fields, headers)?,
         max_tokens: fields.optional("max_tokens")?,
         min_tokens: fields.or_default("min_tokens")?,
         stop: stop(fields)?,
@@ -97,6 +96,11 @@ pub(super) fn request(
         trace: TraceContext::from_headers(|name| headers.get(name)?.to_str().ok()),
         ..defaults
     })
+}
+
+pub(super) fn request_id(fields: &Fields, headers: &HeaderMap) -> Result<Option<String>, ApiError> {
+    let header_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(str::to_owned);
+    Ok(header_id.or(fields.optional("request_id")?).filter(|id| !id.is_empty()))
 }
 
 fn refuse_grpc_only(fields: &Fields) -> Result<(), ApiError> {

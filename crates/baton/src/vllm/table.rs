@@ -10,15 +10,16 @@
 //! | `name.key` | takes a JSON object, and the entry is about that key |
 
 /// The flags that Baton has under the same name or an alias.
-pub const OBEYED: &str = "allowed-origins api-key chat-template config data-parallel-rank
+pub const OBEYED: &str = "allowed-origins api-key chat-template config convert data-parallel-rank
     data-parallel-size default-chat-template-kwargs device-memory-utilization
     disable-custom-all-reduce disable-fastapi-docs
     download-dir dtype enable-expert-parallel enable-prefix-caching enforce-eager generation-config
     gpu-memory-utilization grpc-port hf-overrides hf-token host kv-cache-dtype kv-offloading-size
     log-level max-model-len max-num-batched-tokens max-num-queued-tokens max-num-seqs model
-    otlp-traces-endpoint override-generation-config port quantization reasoning-parser revision
-    root-path served-model-name shutdown-timeout speculative-config ssl-ca-certs ssl-cert-reqs
-    ssl-certfile ssl-keyfile structured-outputs-config tensor-parallel-size tool-call-parser";
+    otlp-traces-endpoint override-generation-config override-pooler-config pooler-config port
+    quantization reasoning-parser revision root-path runner served-model-name shutdown-timeout
+    speculative-config ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-keyfile structured-outputs-config
+    task tensor-parallel-size tool-call-parser";
 
 pub const SHORT_FORMS: &[(&str, &str)] = &[
     ("-ac", "--attention-config"),
@@ -197,10 +198,7 @@ pub const REFUSED: &[(&str, &str)] = &[
         media-io-kwargs= mm-encoder-only mm-processor-kwargs= mm-tensor-refs-config=
         trust-request-mm-kwargs video-pruning-method= video-pruning-rate=",
     ),
-    (
-        "only text generation is served",
-        "convert=auto|none diffusion-config= pooler-config= runner=auto|generate task=auto|generate",
-    ),
+    ("diffusion models are not served", "diffusion-config="),
     (
         "a model is read in the Hugging Face format, from config.json and safetensors",
         "config-format=auto|hf hf-config-path=@model

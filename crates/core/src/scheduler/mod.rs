@@ -67,6 +67,7 @@ pub struct DecodeFirstScheduler {
     holds: Holds,
     copies: Copies,
     recomputes_last_hit: bool,
+    keeps_prompts_whole: bool,
     unpaced_tokens_max: Option<u32>,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
@@ -100,6 +101,7 @@ impl DecodeFirstScheduler {
             holds: Holds::default(),
             copies: Copies::default(),
             recomputes_last_hit: false,
+            keeps_prompts_whole: false,
             unpaced_tokens_max: None,
             places: HashMap::new(),
             paused: HashSet::new(),
@@ -118,6 +120,15 @@ impl DecodeFirstScheduler {
     /// From now on, a prompt with more than `tokens` to compute gets only small steps beside decodes.
     pub fn pace_prompts_over(&mut self, tokens: u32) {
         self.unpaced_tokens_max = Some(tokens);
+    }
+
+    /// From now on, each row is a whole prompt. So nothing comes from the prefix cache, and the
+    /// context is at most one step.
+    pub fn keep_prompts_whole(&mut self) {
+        self.keeps_prompts_whole = true;
+        self.config.prefix_caching = false;
+        self.config.max_model_len =
+            self.config.max_model_len.min(self.config.max_num_batched_tokens);
     }
 
     /// With the context limit as capped by the pool.
@@ -186,7 +197,7 @@ impl DecodeFirstScheduler {
         let chain = cached.then(|| PageChain::new(&self.numerics_class, &request));
         let mut tables = PageTables::new(&self.groups, chain, request.prompt_len);
         tables.recomputes_last_hit = self.recomputes_last_hit;
-        let (width, final_len) = (self.groups.state_pages(), request.final_len(max_model_len));
+        let (width, final_len) = (self.groups.state_pages(), request.scheduled_len(max_model_len));
         tables.state = (width > 0).then(|| StateBlocks::new(width, &request, final_len));
         self.arrivals += 1;
         let sequence = Sequence::new(id, request, self.arrivals, tables, max_model_len);

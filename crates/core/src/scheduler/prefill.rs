@@ -5,6 +5,8 @@
 //! and equal prompts finish one by one.
 
 use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::mem;
 use std::ops::Add;
 
 use super::budget::Budget;
@@ -51,6 +53,9 @@ impl DecodeFirstScheduler {
         let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
         let backlog = begun + self.queue.tokens_to_compute();
         let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
+        if self.keeps_prompts_whole {
+            return self.plan_whole_prompts(shares, budget, plan);
+        }
         let (mut candidates, mut shares) = (self.candidates(), shares.into_iter());
         while !budget.is_spent()
             && let Some(share) = shares.next()
@@ -60,6 +65,47 @@ impl DecodeFirstScheduler {
             let kept = parts.fold(Budget::default(), Budget::add);
             candidates.share = share;
             budget = kept + self.plan_tenant(budget - kept, &mut candidates, plan);
+        }
+    }
+
+    /// Tenants add one prompt at a time: first the one whose turn it is, and then their shortest,
+    /// until one does not fit. That one keeps its slot. The tenant whose prompt has held a slot for
+    /// longest begins, and any prompt fits an empty step, so none starves.
+    fn plan_whole_prompts(
+        &mut self,
+        mut shares: Vec<TenantShare>,
+        mut budget: Budget,
+        plan: &mut StepPlan,
+    ) {
+        shares.sort_by_cached_key(|share| {
+            share
+                .prefilling
+                .iter()
+                .map(|&slot| self.slots[slot].admission)
+                .min()
+                .unwrap_or(u64::MAX)
+        });
+        let mut turns: VecDeque<_> = shares.into_iter().map(|share| (share, true)).collect();
+        let mut candidates = self.candidates();
+        while !budget.is_spent()
+            && let Some((share, is_first)) = turns.pop_front()
+        {
+            candidates.share = share;
+            let next = match is_first {
+                true => self.first_in_turn(&mut candidates),
+                false => self.next_shortest(&mut candidates, budget),
+            };
+            let Some(slot) = next else { continue };
+            let prefilling = &mut candidates.share.prefilling;
+            prefilling.retain(|&other| other != slot);
+            prefilling.sort_by_key(|&slot| Reverse(ShortestFirst::of(&self.slots[slot])));
+            let fits = self.slots[slot].prefill_left() <= budget.tokens;
+            if fits {
+                budget = budget - self.launch_chunk(slot, budget, &mut candidates, plan);
+            }
+            if fits || is_first {
+                turns.push_back((mem::take(&mut candidates.share), false));
+            }
         }
     }
 

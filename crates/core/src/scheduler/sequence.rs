@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::budget::Budget;
 use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::{
-    CacheGroups, Request, RequestId, RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan,
-    TenantId, TokenId,
+    CacheGroups, FinishReason, PooledRow, Request, RequestId, RequestOutput, Row, RowInput,
+    RowOutput, SlotId, StepPlan, TenantId, TokenId,
 };
 
 /// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
@@ -96,8 +96,8 @@ impl Sequence {
         max_model_len: u32,
     ) -> Self {
         let final_len = match request.finish_reason(max_model_len) {
-            Some(_) => request.tokens.len() as u32,
-            None => request.final_len(max_model_len),
+            Some(_) if request.pooling.is_none() => request.tokens.len() as u32,
+            _ => request.scheduled_len(max_model_len),
         };
         Self {
             id,
@@ -333,6 +333,9 @@ impl Sequence {
         let mut tables = Vec::new();
         self.tables.send(pool, self.launched, &mut tables);
         let state = self.tables.state.as_mut().map(|state| state.launch(self.launched));
+        let pooling = self.request.pooling.filter(|_| sample);
+        plan.pooled.extend(pooling.map(|params| PooledRow { row: plan.rows.len(), params }));
+        let sample = sample && pooling.is_none();
         let row = Row { slot, input, tables, state: state.unwrap_or_default(), score, sample };
         if !self.set_up && row.num_logits() > 0 {
             self.set_up = true;
@@ -369,24 +372,28 @@ impl Sequence {
             return None;
         }
         self.tables.slide(pool, computed as u32);
+        if self.request.pooling.is_some() && row.end == self.request.prompt_len {
+            assert!(!result.pooled.is_empty(), "the executor must return a pooled row's vector");
+            let end = RequestOutput::finished(self.id, FinishReason::Stop);
+            return Some(RequestOutput { pooled: result.pooled, ..end });
+        }
         if row.scores == 0 && !row.sample {
             return None;
         }
         self.request.tokens.extend(result.tokens.iter().map(|token| token.id));
         let prompt_done = row.end + 1 >= self.request.prompt_len;
         Some(RequestOutput {
-            id: self.id,
-            cached_tokens: None,
             prompt_logprobs: result.scores,
             tokens: result.tokens,
             finish: self.request.finish_reason(max_model_len).filter(|_| prompt_done),
-            failure: None,
+            ..RequestOutput::empty(self.id)
         })
     }
 
     /// The last output of a request that arrived with nothing left to compute.
     pub fn finished_on_arrival(&self, max_model_len: u32) -> Option<RequestOutput> {
         let reason = self.request.finish_reason(max_model_len)?;
-        self.unscored.is_empty().then(|| RequestOutput::finished(self.id, reason))
+        let is_done = self.unscored.is_empty() && !self.generates();
+        is_done.then(|| RequestOutput::finished(self.id, reason))
     }
 }

@@ -4,4 +4,5 @@ mod agreement;
 mod dispatch;
 mod layout;
 mod names;
+mod pooling;
 mod validate;

@@ -1,6 +1,6 @@
 use baton_core::{Request, RequestLimits, SamplingParams};
 
-const LIMITS: RequestLimits = RequestLimits { max_model_len: 100, vocab_size: 2000 };
+const LIMITS: RequestLimits = RequestLimits { pools: false, max_model_len: 100, vocab_size: 2000 };
 
 /// Changes a valid request of 10 prompt tokens. `want` is the field at fault and part of the
 /// message, or `None` if the request must still pass.

@@ -22,7 +22,10 @@ use self::{
     per_layer::PerLayerGate,
     recurrent::Recurrent,
 };
-pub(crate) use self::{norm::Norm, per_layer::PerLayerEmbedding};
+pub(crate) use self::{
+    norm::{LayerNorm, Norm},
+    per_layer::PerLayerEmbedding,
+};
 use crate::{Machine, batch::Batch, group::Group, kv::KvCache, scratch::Scratch};
 
 /// An op with its weights laid out for this machine.

@@ -22,6 +22,7 @@ impl Activation {
             model::Activation::GeluTanh => (Gate::GeluTanh, f32::INFINITY),
             model::Activation::ClampedSwiglu { limit } => (Gate::ClampedSwiglu, limit),
             model::Activation::SquaredRelu => return None,
+            model::Activation::Gelu => unreachable!("no decoder has it"),
         };
         Some(Self { gate, limit })
     }

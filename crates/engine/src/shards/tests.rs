@@ -34,6 +34,7 @@ fn fake(link: ShardLink, numerics: &str) -> Fake {
         device: "fake".into(),
         numerics: numerics.into(),
         batch_invariant: true,
+        runner: baton_core::Runner::Generate,
         kv_pages: 1,
         groups: Vec::new(),
         state_pages: 0,

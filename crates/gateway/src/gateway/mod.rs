@@ -3,7 +3,7 @@
 pub(crate) mod waiting_room;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use baton_cluster::etcd::Etcd;
 use baton_cluster::placements::Placements;
@@ -23,7 +23,7 @@ use crate::connection::{self, Peer};
 use crate::dial::{Dialer, Target};
 use crate::dispatcher::Dispatcher;
 use crate::fleet::{Fleet, ModelQuery};
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
 use crate::observation::Observation;
 use crate::prepare::{prepare, request_id};
@@ -164,10 +164,37 @@ impl Gateway {
     }
 
     fn observe(&self, siblings: Arc<Siblings>, request: &mut GenerateRequest) -> Observation {
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
+        let operation = if is_chat { "chat" } else { "text_completion" };
+        let model = self.metrics_of(request.model.as_deref());
+        Observation::begin(operation, model, siblings, &mut request.request_id, &request.trace)
+    }
+
+    /// The unknown model's, unless a request with this name means a known one.
+    pub(crate) fn metrics_of(&self, name: Option<&str>) -> Arc<ModelMetrics> {
         let models = &self.fleet.metrics.models;
-        let model =
-            self.fleet.state().model_name(request.model.as_deref()).map(|it| models.get(it));
-        Observation::begin(model.unwrap_or_else(|_| models.unknown.clone()), siblings, request)
+        let model = self.fleet.state().model_name(name).map(|it| models.get(it));
+        model.unwrap_or_else(|_| models.unknown.clone())
+    }
+
+    /// For a request that prefers no worker.
+    pub(crate) fn dispatcher(
+        &self,
+        model: &Arc<Model>,
+        deadline: Option<Instant>,
+        traceparent: String,
+    ) -> Dispatcher {
+        Dispatcher {
+            fleet: self.fleet.clone(),
+            model: model.clone(),
+            affinity: None,
+            siblings: None,
+            deadline,
+            in_cluster: self.dialer.is_in_use(),
+            retries: Retries::default(),
+            numerics_class: None,
+            traceparent,
+        }
     }
 
     /// While a model is being updated, one version may be full or lose its last worker. The request
@@ -216,15 +243,9 @@ impl Gateway {
         let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
         let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
         let dispatcher = Dispatcher {
-            fleet: self.fleet.clone(),
-            model: model.clone(),
             affinity,
             siblings: self.batch.as_ref().map(|_| observation.siblings.clone()),
-            deadline,
-            in_cluster: self.dialer.is_in_use(),
-            retries: Retries::default(),
-            numerics_class: None,
-            traceparent: observation.span.traceparent(),
+            ..self.dispatcher(&model, deadline, observation.span.traceparent())
         };
         let guard = self.active.insert(entry.clone(), permit);
         let started = Generation::start(dispatcher, answer, entry, guard);

@@ -1,4 +1,4 @@
-//! Causal attention, in which groups of query heads share a KV head.
+//! Attention, in which groups of query heads share a KV head. It is causal in a decoder.
 
 use std::{iter, sync::Arc};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Linear, Norm};
-use crate::{Rope, Tensor};
+use super::{LayerNorm, Linear, Norm};
+use crate::Rope;
 
 /// A token's cache entry is its latent `c` and then its rotary key `r`. Heads attend to the entries
 /// as they are, in a prefill too, so that a token's bits do not depend on how it is computed:
@@ -98,14 +98,6 @@ pub struct Indexer {
     pub k_norm: LayerNorm,
     /// `heads` outputs. It is often stored more precisely than the two above.
     pub weights: Linear,
-}
-
-/// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`.
-#[derive(Clone, Debug)]
-pub struct LayerNorm {
-    pub weight: Tensor,
-    pub bias: Tensor,
-    pub eps: f32,
 }
 
 impl Latent {

@@ -8,6 +8,8 @@ use crate::Tensor;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
+    /// The exact GELU. Only encoders have it.
+    Gelu,
     /// GELU in its approximation by `tanh`.
     GeluTanh,
     /// `gate * sigmoid(1.702 * gate) * (up + 1)`, once `gate` is at most `limit` and `up` is within
@@ -15,7 +17,7 @@ pub enum Activation {
     ClampedSwiglu {
         limit: f32,
     },
-    /// `max(x, 0)²`. Only MLPs without a gate have it, and they have no other.
+    /// `max(x, 0)²`. Only MLPs without a gate have it, and in a decoder they have no other.
     SquaredRelu,
 }
 

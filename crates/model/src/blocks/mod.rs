@@ -1,11 +1,13 @@
-//! A decoder as a list of blocks. Families build these, and executors run them.
+//! A decoder or an encoder as a list of blocks. Families build these, and executors run them.
 
 mod attention;
 mod embedding;
+mod encoder;
 mod latent;
 mod linear;
 mod mlp;
 mod norm;
+mod pooler;
 mod recurrent;
 mod stacked;
 
@@ -16,10 +18,12 @@ use baton_core::{CacheKind, CacheLayer};
 pub use self::{
     attention::{Attention, HeadNorm, KeysValues, KvScales, QueryScaling},
     embedding::{Embedding, Head, PerLayerEmbedding, PerLayerGate},
-    latent::{Bottleneck, Indexer, KeyChoice, Latent, LayerNorm, Pairing},
+    encoder::{Encoder, EncoderBlock, TextEncoder},
+    latent::{Bottleneck, Indexer, KeyChoice, Latent, Pairing},
     linear::{Linear, Weight},
     mlp::{Activation, ExpertGroups, Mlp, Moe, Router, Scoring, SharedExpert},
-    norm::Norm,
+    norm::{LayerNorm, Norm},
+    pooler::{Pooler, Pooling},
     recurrent::{Convolution, Recurrent, Rule},
     stacked::StackedWeight,
 };

@@ -1,4 +1,4 @@
-//! RMS normalization.
+//! RMS and layer normalization.
 
 use crate::Tensor;
 
@@ -9,6 +9,14 @@ pub struct Norm {
     pub weight: Option<Tensor>,
     pub offset: f32,
     pub scale: f32,
+    pub eps: f32,
+}
+
+/// `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`.
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    pub weight: Tensor,
+    pub bias: Tensor,
     pub eps: f32,
 }
 

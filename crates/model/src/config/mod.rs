@@ -13,7 +13,7 @@ use crate::{Result, quant::Quantization};
 const LAYERS_MAX: usize = 4096;
 
 /// A family uses the one that its defaults have.
-const NORM_EPS_KEYS: [&str; 2] = ["rms_norm_eps", "layer_norm_epsilon"];
+const NORM_EPS_KEYS: [&str; 3] = ["rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"];
 
 /// Options that change the arithmetic, each with the only value besides null that is supported.
 const FIXED_OPTIONS: [(&str, Value); 6] = [

@@ -1,5 +1,6 @@
 //! The model families. Each is one file that reads its config and builds its layers from the kit.
 
+pub(crate) mod bert;
 mod deepseek;
 mod gemma3;
 mod gemma4;

@@ -4,6 +4,7 @@ use super::{FAMILIES, Family, WRAPPERS, Wrapper, unsupported};
 use crate::{
     Result,
     config::{Config, Fields},
+    pooling::{BARE_MODEL, CLASSIFIER},
     quant::Quantization,
 };
 
@@ -45,7 +46,12 @@ fn family(fields: &Fields, model_type: &str) -> Result<&'static Family> {
 fn refuse_other_architectures(file: &Fields, known: &[&str]) -> Result<()> {
     let architectures: Vec<String> = file.get("architectures")?.unwrap_or_default();
     // Early Llama conversions spell theirs `LLaMAForCausalLM`.
-    let is_known = |name: &str| known.iter().any(|known| name.eq_ignore_ascii_case(known));
+    let is_listed = |name: &str| known.iter().any(|known| name.eq_ignore_ascii_case(known));
+    // These have the same layers, under a head for pooling.
+    let is_known = |name: &str| {
+        let stem = name.strip_suffix(BARE_MODEL).or(name.strip_suffix(CLASSIFIER));
+        is_listed(name) || stem.is_some_and(|stem| is_listed(&format!("{stem}ForCausalLM")))
+    };
     match architectures.iter().find(|name| !is_known(name)) {
         Some(other) => Err(file.unsupported(
             format!("the architecture {other:?}"),

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{FAMILIES, WRAPPERS};
+use super::{FAMILIES, WRAPPERS, bert};
 use crate::{ModelError, config::Fields, quant::Quantization};
 
 /// What no executor has, each with the keys that ask for it.
@@ -30,6 +30,7 @@ pub(super) fn model_type(file: &Fields, model_type: &str) -> ModelError {
 
     let families = FAMILIES.iter().map(|family| family.model_type);
     let mut known: Vec<_> = families.chain(WRAPPERS.iter().map(|x| x.model_type)).collect();
+    known.extend(bert::model_types());
     known.sort_unstable();
     let remedy =
         format!("it would need {}. The supported types are {}", needs.join("; "), known.join(", "));

@@ -144,7 +144,7 @@ fn check_refused(with: Value, words: &[&str]) {
 fn unsupported_arithmetic_is_refused_by_name() {
     let check = |with, word| check_refused(with, &[word, "not supported"]);
     check(json!({"model_type": "gemma2"}), "gemma2");
-    check(json!({"architectures": ["LlamaForSequenceClassification"]}), "SequenceClassification");
+    check(json!({"architectures": ["LlamaForTokenClassification"]}), "TokenClassification");
     check(json!({"hidden_act": "gelu"}), "gelu");
     check(json!({"quantization_config": {"quant_method": "hqq"}}), "hqq");
     check(json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor");

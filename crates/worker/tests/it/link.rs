@@ -21,6 +21,7 @@ fn wire(id: u64, request: Request) -> v1::LinkRequest {
 #[test]
 fn every_field_of_a_request_crosses_the_wire() {
     let request = Request {
+        pooling: None,
         tenant: baton_core::TenantId(7),
         tokens: vec![1, 2, 3],
         prompt_len: 2,
@@ -53,6 +54,7 @@ fn every_field_of_a_request_crosses_the_wire() {
 #[tokio::test]
 async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let card = ModelCard {
+        pooler: None,
         name: "tiny".into(),
         aliases: Vec::new(),
         stop_tokens: vec![2, 28],
@@ -62,6 +64,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let engine = Setup::new(8).engine().unwrap();
     let served = Served::with(engine, card.clone(), STALL_LIMIT_DEFAULT).await;
     let want = v1::LinkHello {
+        pooler: None,
         cache_groups: vec![v1::CacheGroup { window: None }],
         state_pages: 0,
         max_num_batched_tokens: 64,

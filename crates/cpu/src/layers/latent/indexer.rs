@@ -3,13 +3,18 @@
 use std::{borrow::Cow, sync::Arc};
 
 use baton_engine::DeviceError;
-use baton_model::{LayerNorm, Pairing, Rope};
+use baton_model::{Pairing, Rope};
 
 use super::{
     context::{Context, ScoreScratch},
     rotate,
 };
-use crate::{Machine, layers::Pass, linear::Matrix, math, simd::Rows};
+use crate::{
+    Machine,
+    layers::{LayerNorm, Pass},
+    linear::Matrix,
+    simd::Rows,
+};
 
 /// As in [`baton_model::Indexer`].
 pub(super) struct Indexer {
@@ -19,9 +24,7 @@ pub(super) struct Indexer {
     pairing: Pairing,
     q: Matrix,
     k: Matrix,
-    norm_weight: Vec<f32>,
-    norm_bias: Vec<f32>,
-    norm_eps: f32,
+    norm: LayerNorm,
     weights: Matrix,
     cache_layer: usize,
 }
@@ -44,7 +47,6 @@ impl Indexer {
         cache_layer: usize,
     ) -> Result<Self, DeviceError> {
         let &baton_model::Indexer { heads, head_dim, top_k, pairing, .. } = weights;
-        let LayerNorm { weight, bias, eps } = &weights.k_norm;
         Ok(Self {
             heads,
             head_dim,
@@ -52,9 +54,7 @@ impl Indexer {
             pairing,
             q: Matrix::new(machine, &weights.q)?,
             k: Matrix::new(machine, &weights.k)?,
-            norm_weight: weight.to_f32(),
-            norm_bias: bias.to_f32(),
-            norm_eps: *eps,
+            norm: LayerNorm::new(&weights.k_norm),
             weights: Matrix::new(machine, &weights.weights)?,
             cache_layer,
         })
@@ -78,7 +78,7 @@ impl Indexer {
         let tokens = queries.chunks_mut(heads * head_dim).zip(keys.chunks_mut(head_dim));
         for (((queries, key), angles), context) in tokens.zip(angles).zip(contexts) {
             queries.chunks_mut(head_dim).for_each(|query| rotate(query, angles, self.pairing));
-            self.norm(key);
+            self.norm.apply_to_row(key);
             rotate(key, angles, self.pairing);
             context.write(pass.kv, cache_layer, key);
         }
@@ -105,13 +105,6 @@ impl Indexer {
         });
         [queries, keys, weights].into_iter().for_each(|buffer| pass.scratch.give_back(buffer));
         Choices(choices)
-    }
-
-    fn norm(&self, key: &mut [f32]) {
-        let mean = math::sum(key, |x| x) / key.len() as f32;
-        key.iter_mut().for_each(|x| *x -= mean);
-        math::rms_norm(key, &self.norm_weight, self.norm_eps);
-        key.iter_mut().zip(&self.norm_bias).for_each(|(x, bias)| *x += bias);
     }
 }
 

@@ -7,12 +7,14 @@ use crate::{
 };
 
 /// Where a checkpoint keeps the text model and its head: alone, as `transformers` holds a
-/// multimodal model, as it saves the older of those, and as Nemotron-H is published.
-const PLACES: [(&str, &str); 4] = [
+/// multimodal model, as it saves the older of those, as Nemotron-H is published, and as a model
+/// without a head is saved.
+const PLACES: [(&str, &str); 5] = [
     ("model", "lm_head"),
     ("model.language_model", "lm_head"),
     ("language_model.model", "language_model.lm_head"),
     ("backbone", "lm_head"),
+    ("", "lm_head"),
 ];
 
 /// Returns the decoder, and the record of the tensors that it took.
@@ -22,7 +24,8 @@ pub(crate) fn build_decoder(
     checkpoint: Checkpoint,
 ) -> Result<(Decoder, Vec<Weight>)> {
     let root = Module::root(&checkpoint, config);
-    let has_layers = |(model, _): &(&str, &str)| checkpoint.has_prefix(&format!("{model}.layers."));
+    let has_layers =
+        |(model, _): &(&str, &str)| checkpoint.has_prefix(&root.child(model).full_name("layers."));
     let (model, head) = PLACES.into_iter().find(has_layers).unwrap_or(PLACES[0]);
     let (model, head) = (root.child(model), root.child(head));
 

@@ -20,8 +20,10 @@ impl<'a> Module<'a> {
         Self { checkpoint, config, prefix: String::new() }
     }
 
+    /// An empty name gives the module itself.
     pub fn child(&self, name: &str) -> Self {
-        Self { prefix: format!("{}{name}.", self.prefix), ..*self }
+        let dot = if name.is_empty() { "" } else { "." };
+        Self { prefix: format!("{}{name}{dot}", self.prefix), ..*self }
     }
 
     pub fn full_name(&self, name: &str) -> String {

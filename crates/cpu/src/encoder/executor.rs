@@ -1,0 +1,160 @@
+//! The executor of a text encoder. Nothing outlives a step, so it has neither slots nor a cache.
+
+use std::{collections::VecDeque, num::NonZeroUsize, ops::Range, thread};
+
+use baton_core::{
+    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PoolingParams, RowInput, Runner, StepOutput,
+    StepPlan, TokenId, TokenMask,
+};
+use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, PlanLimits};
+use baton_model::EncoderModel;
+
+use super::Encoder;
+use crate::{
+    CpuOptions, Isa, Machine,
+    embedding::Table,
+    executor::{ARITHMETIC_VERSION, misuse},
+    layers::LayerNorm,
+    memory::Arena,
+    pool::Pool,
+    pooler::Pooler,
+    scratch::Scratch,
+};
+
+pub struct CpuEncoderExecutor {
+    info: ExecutorInfo,
+    limits: PlanLimits,
+    machine: Machine,
+    embedding: Embedding,
+    encoder: Encoder,
+    pooler: Pooler,
+    scratch: Scratch,
+    in_flight: VecDeque<StepPlan>,
+}
+
+/// As in [`baton_model::TextEncoder`].
+struct Embedding {
+    tokens: Table,
+    token_types: Vec<f32>,
+    positions: Table,
+    padding: Option<TokenId>,
+    norm: LayerNorm,
+}
+
+impl CpuEncoderExecutor {
+    pub fn new(
+        model: &EncoderModel,
+        config: &ExecutorConfig,
+        options: &CpuOptions,
+    ) -> Result<Self, DeviceError> {
+        let threads = options.threads.or_else(|| thread::available_parallelism().ok());
+        let threads = threads.unwrap_or(NonZeroUsize::MIN);
+        let pool = Pool::new(threads).map_err(|error| {
+            DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
+        })?;
+        let isa = options.isa.unwrap_or_else(Isa::best);
+        let mut machine = Machine { isa, pool, weights: Arena::default() };
+        let (text, plural) = (&model.encoder, if threads.get() == 1 { "" } else { "s" });
+        let slot_pages = config.max_model_len.div_ceil(PAGE_TOKENS as u32) + 1;
+        let kv_pages = config.max_num_seqs.saturating_mul(slot_pages);
+        Ok(Self {
+            info: ExecutorInfo {
+                device: format!("cpu ({}, {threads} thread{plural})", isa.name()),
+                numerics: format!("cpu-f32-v{ARITHMETIC_VERSION}"),
+                batch_invariant: true,
+                runner: Runner::PoolWholePrompt,
+                kv_pages,
+                groups: vec![CacheKind::Full],
+                state_pages: 0,
+            },
+            limits: PlanLimits {
+                config: config.clone(),
+                vocab_size: text.vocab_size,
+                kv_pages,
+                groups: 1,
+                state_pages: 0,
+                grouped: false,
+            },
+            embedding: Embedding {
+                tokens: Table::copy_of(&mut machine, &text.tokens)?,
+                token_types: text.token_types.to_f32(),
+                positions: Table::copy_of(&mut machine, &text.positions)?,
+                padding: text.padding,
+                norm: LayerNorm::new(&text.norm),
+            },
+            encoder: Encoder::new(&mut machine, &text.encoder)?,
+            pooler: Pooler::new(&mut machine, &model.pooler)?,
+            machine,
+            scratch: Scratch::default(),
+            in_flight: VecDeque::new(),
+        })
+    }
+}
+
+impl Executor for CpuEncoderExecutor {
+    fn info(&self) -> &ExecutorInfo {
+        &self.info
+    }
+
+    fn forward(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), DeviceError> {
+        self.limits.check(plan, descriptor).map_err(misuse)?;
+        if !plan.pooled.iter().map(|pooled| pooled.row).eq(0..plan.rows.len()) {
+            return Err(misuse("a row does not end its prompt"));
+        }
+        self.in_flight.push_back(plan.clone());
+        Ok(())
+    }
+
+    fn sample(&mut self, _masks: &[TokenMask]) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<StepOutput, DeviceError> {
+        let plan = self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
+        let Self { machine, scratch, .. } = self;
+        let (mut states, mut inputs) = (scratch.take(), Vec::<Range<usize>>::new());
+        states.clear();
+        for (row, pooled) in plan.rows.iter().zip(&plan.pooled) {
+            let RowInput::Chunk { start: 0, tokens } = &row.input else {
+                return Err(misuse("a row does not start its prompt"));
+            };
+            self.embedding.append(&machine.weights, tokens, pooled.params, &mut states);
+            let start = inputs.last().map_or(0, |before| before.end);
+            inputs.push(start..start + tokens.len());
+        }
+        self.embedding.norm.apply(machine, &mut states);
+        self.encoder.forward(machine, scratch, &mut states, &inputs);
+        let rows = self.pooler.outputs(machine, &plan, &states, &inputs);
+        scratch.give_back(states);
+        Ok(StepOutput { rows })
+    }
+}
+
+impl Embedding {
+    /// Adds a row for each token of one prompt, yet to be normed.
+    fn append(
+        &self,
+        weights: &Arena,
+        tokens: &[TokenId],
+        params: PoolingParams,
+        out: &mut Vec<f32>,
+    ) {
+        let mut next_position = self.padding.map_or(0, |id| id as usize + 1);
+        for (index, &token) in (0..).zip(tokens) {
+            let is_padding = self.padding == Some(token);
+            let position = if is_padding { token as usize } else { next_position };
+            next_position += usize::from(!is_padding);
+            let row = self.tokens.row(weights, token as usize);
+            let is_second = params.second_segment.is_some_and(|start| index >= start);
+            let kind = if is_second { self.token_types.len() - row.len() } else { 0 };
+            let terms = self.token_types[kind..].iter().zip(self.positions.row(weights, position));
+            out.extend(
+                row.iter().zip(terms).map(|(token, (kind, position))| token + kind + position),
+            );
+        }
+    }
+}
