@@ -71,7 +71,7 @@ async fn what_changes_the_model_changes_its_fingerprint() {
 #[tokio::test]
 async fn what_cannot_be_done_is_refused_with_advice() {
     for (flags, advice) in [
-        ("-tp 2", "start a worker on each GPU"),
+        ("-pp 2", "with --tensor-parallel-size"),
         ("--enable-lora --lora-modules a=b c=d", "there is no LoRA"),
         ("-q fp8", "need a Hopper GPU"),
         ("--kv-cache-dtype fp8", "need a Hopper GPU"),
