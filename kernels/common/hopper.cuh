@@ -111,6 +111,15 @@ DEVICE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 pol
         : "memory");
 }
 
+// Writes to the same place, and signals the same barrier, in both blocks of a cluster.
+DEVICE void copy_bytes_to_pair(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier), "h"((unsigned short)3), "l"(policy)
+        : "memory");
+}
+
 // `slab` counts along the map's third dimension.
 DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, int slab, u32 barrier, u64 policy) {
     asm volatile(
@@ -170,8 +179,7 @@ DEVICE void pin(u32 (&registers)[4]) {
 
 // Generated for each width in use, because the instruction names every accumulator register:
 //   wgmma<IS_FP8, ACCUMULATES>(d, a, b)     d += a * b, or d = a * b, over 32 bytes of k in shared memory
-//   wgmma(d, a, b, accumulate)              the same in ATTENTION_TYPE
-//   wgmma<TRANSPOSED>(d, a, b, accumulate)  the same in ATTENTION_TYPE, with `a` in four registers
+//   wgmma<TRANSPOSED>(d, a, b, accumulate)  the same in ATTENTION_TYPE, with `a` there or in four registers
 #if FP8_KV
 #define ATTENTION_TYPE ".f16"
 #else

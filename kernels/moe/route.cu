@@ -20,11 +20,35 @@ struct Args {
     Optional<Groups> groups;
     int tokens, stride;
     int first_held, held;
+    int expert_groups, kept_groups;  // up to 32, and only with score_bias; 0 if every expert may be chosen
     bool normalize;
 };
 
 constexpr int EACH_LANE = (EXPERTS + 31) / 32;
 constexpr float LOWEST = -3e38f;
+
+// Leaves in `x` only the best groups of experts, by the sum of their two highest scores, the earlier among equals.
+DEVICE void keep_groups(const Args& a, float (&x)[EACH_LANE]) {
+    int lane = threadIdx.x % 32, size = EXPERTS / a.expert_groups;
+    auto is_in = [&](int group, int i) { return (u32)(32 * i + lane - group * size) < size; };
+    u32 own = 0;  // lane g keeps the score of group g
+    ROLLED for (int group = 0; group < a.expert_groups; group++) {
+        u32 first = 0, second = 0;
+        UNROLL for (int i = 0; i < EACH_LANE; i++) {
+            u32 score = is_in(group, i) ? ordered(x[i]) : 0;
+            second = max(second, min(first, score)), first = max(first, score);
+        }
+        u32 best = __reduce_max_sync(ALL_LANES, first);
+        bool has_best = lane + 1 == __ffs(__ballot_sync(ALL_LANES, first == best));
+        u32 next = __reduce_max_sync(ALL_LANES, has_best ? second : first);
+        if (lane == group) own = ordered(unordered(best) + unordered(next));
+    }
+    ROLLED for (int group = 0; group < a.expert_groups; group++) {
+        u32 score = __shfl_sync(ALL_LANES, own, group);
+        if (__popc(__ballot_sync(ALL_LANES, own > score || (own == score && lane < group))) < a.kept_groups) continue;
+        UNROLL for (int i = 0; i < EACH_LANE; i++) x[i] = is_in(group, i) ? -INFINITY : x[i];
+    }
+}
 
 KERNEL void __launch_bounds__(128) route(Args a) {
     start_next_kernel();
@@ -42,6 +66,7 @@ KERNEL void __launch_bounds__(128) route(Args a) {
         if (expert < EXPERTS && a.score_bias) x[i] = sigmoid(x[i]) + a.score_bias[expert];
         x[i] = expert < EXPERTS ? fmaxf(x[i], LOWEST) : -INFINITY;
     }
+    if (a.expert_groups) keep_groups(a, x);
 
     // Lane k keeps choice k, which leaves x.
     int chosen = 0;

@@ -17,6 +17,14 @@ async fn two_ranks_share_quantized_experts() {
     check_uneven_load(Device::Gpu, "gptq-moe", (2, true), 100).await;
 }
 
+/// The first routes by groups of experts, and the second has sparse attention.
+#[tokio::test]
+async fn two_ranks_share_the_experts_of_latent_models() {
+    for model in ["deepseek-v3", "glm-5"] {
+        check_uneven_load(Device::Gpu, model, (2, true), 100).await;
+    }
+}
+
 #[tokio::test]
 async fn streams_outlive_a_killed_rank_and_the_group_serves_again() {
     check_failover(Device::Gpu, MODEL, 1, Fault::Death).await;

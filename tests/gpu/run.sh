@@ -55,11 +55,15 @@ check_shape() {
 
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e ^synccheck <<<"$checks" || true; } | run &
+    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e deepseek_r1 -e glm_5_2 -e ^synccheck <<<"$checks" || true; } | run &
     check_shape llama-8b 8000 tools/models/make_shape_model.py --layers 4 llama-8b
     check_shape gemma-26b 3000 tools/models/fill_config.py --layers 6 tools/models/shapes/gemma-4-26b-a4b.json
     check_shape gpt-oss-20b 3000 tools/models/fill_config.py --layers 4 --format mxfp4 tools/models/shapes/gpt-oss-20b.json
     check_shape qwen-27b 8000 tools/models/fill_config.py --layers 4 tools/models/shapes/qwen3.5-27b.json
+    smaller='"first_k_dense_replace":1,"n_routed_experts":24,"vocab_size":8192,"pad_token_id":0,"eos_token_id":1'
+    check_shape deepseek-r1 3000 tools/models/fill_config.py --layers 2 --set "{$smaller}" tools/models/shapes/deepseek-r1.json
+    check_shape glm-5-2 3000 tools/models/fill_config.py --layers 2 --set "{$smaller,\"indexer_types\":[\"full\",\"shared\"]}" \
+        tools/models/shapes/glm-5.2.json
     wait
     # Beside the others, this tool may not get the memory in which it tracks barriers.
     { grep ^synccheck <<<"$checks" || true; } | run

@@ -46,6 +46,12 @@ async fn mtp_changes_no_answer_of_a_hybrid_model() {
 }
 
 #[tokio::test]
+async fn mtp_changes_no_answer_of_a_latent_model() {
+    let config = json!({"method": "mtp", "num_speculative_tokens": 3});
+    check_same_answers(&fixture("glm-5"), &config, FLAGS).await;
+}
+
+#[tokio::test]
 async fn ngram_and_lookahead_change_no_answer_of_smollm2() {
     for method in ["ngram", "lookahead"] {
         check_same_answers(&Fixture::smollm2().folder, &json!({"method": method}), FLAGS).await;

@@ -31,7 +31,7 @@ pub fn check_speculation(backend: &impl Backend, fixture: &Fixture) {
     let ngram = Ngram { drafts_max: 4, match_min: 1, match_max: 3 };
     let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };
     let mut accepted = vec![check_schedules(backend, fixture, || Some(Box::new(ngram)))];
-    if !fixture.has_state() {
+    if backend.takes_branches(fixture) {
         accepted
             .push(check_schedules(backend, fixture, || Some(Box::new(Lookahead::new(lookahead)))));
     }

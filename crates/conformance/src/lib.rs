@@ -47,6 +47,11 @@ pub trait Backend {
 
     fn build(&self, model: &Model, config: &ExecutorConfig) -> Self::Executor;
 
+    /// Whether it verifies drafts that are more than a chain.
+    fn takes_branches(&self, fixture: &Fixture) -> bool {
+        !fixture.has_state()
+    }
+
     /// Fills every KV page, the page that padding points at and all activations with NaN.
     /// No step is in flight, and no sequence continues afterwards.
     fn poison(&self, executor: &mut Self::Executor);

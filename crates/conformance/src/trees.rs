@@ -57,7 +57,7 @@ fn branches() -> Vec<Shape> {
 /// penalties, a ban that ends inside a tree and masks that differ from node to node, and so must the
 /// plain steps that follow. A model with a recurrent state gets only the chains.
 pub fn check_trees(backend: &impl Backend, fixture: &Fixture, edge: u32) {
-    let branching = (!fixture.has_state()).then(|| (branches(), 4));
+    let branching = backend.takes_branches(fixture).then(|| (branches(), 4));
     for (shapes, nodes_per_draft) in [(chains(), 1)].into_iter().chain(branching) {
         let context = edge + (TREES * TREE_DEPTH_MAX + TREE_NODES_MAX) as u32;
         let info = DrafterInfo { nodes_per_draft, ..DrafterInfo::chain(TREE_DEPTH_MAX as u32 - 1) };

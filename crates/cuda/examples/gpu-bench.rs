@@ -4,7 +4,8 @@ use std::{env, error::Error, path::Path};
 
 use baton_cuda::{CudaOptions, Fp8, bench};
 
-const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | steps FOLDER [--fp8 | --shards N]";
+const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | latent [LAYERS] \
+    | steps FOLDER [--fp8 | --shards N]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -17,6 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["packed"] => Ok(bench::packed()?),
         ["attention"] => Ok(bench::attention("")?),
         ["attention", layers] => Ok(bench::attention(layers)?),
+        ["latent"] => Ok(bench::latent("")?),
+        ["latent", layers] => Ok(bench::latent(layers)?),
         ["steps", folder] => steps(folder, Fp8::default(), 1),
         ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?),
         ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }, 1),

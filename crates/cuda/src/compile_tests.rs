@@ -8,6 +8,7 @@ use crate::{
     collective,
     layers::{
         attention::{HeadShape, append_source, attention_source},
+        latent::{HeadProduct, IndexShape, LatentShape, index_append_source, latent_source},
         moe::{self, MoeShape},
         recurrent::RecurrentShape,
         residual::{Variant, with_hidden},
@@ -118,9 +119,32 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
     sources
 }
 
+/// DeepSeek's sizes, and odd ones.
+fn latent() -> Vec<Source> {
+    let dense = LatentShape { heads: 128, latent_dim: 512, rope_dim: 64, top_k: None };
+    let sparse = LatentShape { top_k: Some(2048), ..dense };
+    let odd = LatentShape { heads: 5, latent_dim: 40, rope_dim: 16, top_k: None };
+    let index = IndexShape { heads: 64, head_dim: 128, top_k: 2048 };
+    let products = [(192, 512, true), (512, 128, false)];
+    let mut sources =
+        Vec::from([dense, LatentShape { heads: 16, ..dense }, sparse, odd].map(latent_source));
+    sources.extend(
+        [fold_latent::FILE, latent_append::FILE, turn_heads::FILE].map(|file| dense.source(file)),
+    );
+    sources.extend([index_scores::FILE, choose_keys::FILE].map(|file| index.source(file)));
+    sources.extend(
+        products.map(|(inputs, outputs, transposed)| {
+            HeadProduct { inputs, outputs, transposed }.source()
+        }),
+    );
+    sources.push(index_append_source(128, 64));
+    sources
+}
+
 fn hopper() -> Vec<Source> {
     let fp8 = |shape| HeadShape { fp8_kv: true, ..shape };
     let mut sources = common(KernelSet::Hopper);
+    sources.extend(latent());
     sources.extend(tile::Variant::with_rows(Operand::Bf16, 8).map(tiled::source));
     let fp8_tiles = [
         (Operand::Fp8Rows, 48, None),

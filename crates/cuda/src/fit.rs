@@ -7,7 +7,7 @@ use baton_model::{Decoder, Linear, Op, Weight};
 use crate::{
     CudaError, CudaOptions,
     error::Result,
-    layers::attention::AttentionLayers,
+    layers::attention::shape_of,
     linear::{Format, Fp8Use},
     runtime::Gpu,
 };
@@ -45,17 +45,23 @@ pub fn shard_counts(decoder: &Decoder, options: &CudaOptions) -> Vec<usize> {
 
 /// Why the GPU cannot run `shard` with the bits of the whole.
 fn check_shard(decoder: &Decoder, options: &CudaOptions, shard: Shard) -> Result<(), String> {
-    // Whatever is wrong with the whole model is reported as it is built.
-    let layers = |shard| AttentionLayers::new(decoder, options.fp8.kv, false, shard);
-    if layers(shard).is_err() && layers(Shard::default()).is_ok() {
-        return Err("its cache pages cannot be cut between its heads".into());
+    let layers = decoder.cache_layers(|attention| shape_of(attention, options.fp8.kv).page_bytes());
+    // Latent attention has no such layers, and every shard keeps its whole pages.
+    if !layers.is_empty() {
+        decoder.cache_layout(&layers, shard)?;
     }
     let keeps_format = |op: &Op| match op {
         Op::Attention(whole) => {
             let inputs = whole.linears().count() - 1;
             format(whole.linears().take(inputs)) == format(whole.part(shard).linears().take(inputs))
         }
-        Op::Latent(whole) => format([&whole.q]) == format([&whole.part(shard).q]),
+        Op::Latent(whole) => {
+            let stacked = |q: &Linear| match whole.q_down {
+                Some(_) => format([q].into_iter().chain(whole.indexer().map(|indexer| &indexer.q))),
+                None => format([&whole.kv_down, q]),
+            };
+            stacked(&whole.q) == stacked(&whole.part(shard).q)
+        }
         Op::Recurrent(whole) => {
             let part = whole.part(shard);
             format([&whole.q, &whole.k, &whole.v, &whole.gate])

@@ -1,5 +1,7 @@
 //! What the GPU checks and the benchmark share: a device, noise, weights, and attention without a model.
 
+pub mod latent;
+
 use baton_core::{GroupId, Row, StepPlan, noise::Noise};
 use baton_model::{self as model, PackedFormat, PackedWeight, Weight};
 use half::bf16;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod gemm;
+mod latent;
 mod packed;
 mod steps;
 
@@ -9,6 +10,7 @@ use std::time::Instant;
 
 pub use attention::attention;
 pub use gemm::gemm;
+pub use latent::latent;
 pub use packed::packed;
 pub use steps::steps;
 

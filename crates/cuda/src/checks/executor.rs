@@ -23,6 +23,10 @@ impl Backend for Cuda {
         CudaExecutor::new(model, config, &self.0).unwrap()
     }
 
+    fn takes_branches(&self, fixture: &Fixture) -> bool {
+        !fixture.has_state() && fixture.model.decoder.latents().next().is_none()
+    }
+
     fn poison(&self, executor: &mut CudaExecutor) {
         let Network { scratch, gemm, .. } = &executor.network;
         let converted = gemm.converter.as_ref().map(|converter| &converter.converted);

@@ -106,6 +106,7 @@ fn check(rig: &Rig, layer: &Layer, fp8: Fp8Use) {
         router: Narrow::new(&rig.loader, bf16_matrix(rig, &layer.router, EXPERTS, hidden), logits),
         score_bias: None,
         router_bias: Some(in_f32(rig, &layer.router_bias)),
+        groups: None,
         normalize: true,
         expert_scales: None,
         held: 0..EXPERTS,

@@ -176,7 +176,8 @@ fn every_layout_agrees_with_transformers_on_portable_kernels() {
 fn every_layout_is_close_in_fp8() {
     let rounding =
         Cuda(CudaOptions { fp8: Fp8 { weights: true, kv: false }, ..Default::default() });
-    check_each(Fixture::all_fp8().chain([Fixture::tiny("qwen3-moe")]), |fixture| {
+    let others = ["qwen3-moe", "fp8-block-128-latent"].map(Fixture::tiny);
+    check_each(Fixture::all_fp8().chain(others), |fixture| {
         for backend in [&deterministic(), &rounding] {
             let accuracy = conformance::measure_accuracy(backend, fixture);
             println!("{}: {accuracy:.4?}", fixture.name);

@@ -93,7 +93,10 @@ fn check_sizes(backend: fn() -> Cuda, fixtures: impl IntoIterator<Item = Fixture
 fn tiny_models_have_the_same_bits_and_pages_at_every_size() {
     match env::var("BATON_TEST_ONLY") {
         Ok(names) => check_sizes(deterministic, names.split(',').map(Fixture::tiny)),
-        Err(_) => check_sizes(deterministic, Fixture::all_tiny().chain(Fixture::all_fp8())),
+        Err(_) => check_sizes(
+            deterministic,
+            Fixture::all_tiny().chain(Fixture::all_latent()).chain(Fixture::all_fp8()),
+        ),
     }
 }
 

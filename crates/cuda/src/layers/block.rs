@@ -7,6 +7,7 @@ use super::{
     attention::{Attention, AttentionLayers},
     embedding::Embedding,
     input::{BlockInput, Input},
+    latent::Latent,
     mlp::Mlp,
     moe::Moe,
     per_layer::PerLayerGate,
@@ -105,7 +106,9 @@ impl Parts<'_, '_> {
             model::Op::Attention(spec) => {
                 Box::new(Attention::new(builder, self.attention, embedding, spec, input, out)?)
             }
-            model::Op::Latent(_) => unreachable!("it is refused with the cache's layout"),
+            model::Op::Latent(spec) => {
+                Box::new(Latent::new(builder, self.attention, embedding, spec, input, out)?)
+            }
             model::Op::Recurrent(spec) => {
                 let lanes = self.attention.layout.lanes;
                 Box::new(Recurrent::new(builder, spec, lanes, input, out)?)

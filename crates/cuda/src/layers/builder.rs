@@ -157,6 +157,11 @@ impl<'a> Builder<'a> {
         Ok(matrix)
     }
 
+    /// A block's matrix in bf16, for an op that multiplies by it itself.
+    pub fn widened(&mut self, linear: &model::Linear) -> Result<Matrix> {
+        self.uploads.widened(self.stream.gpu(), linear.weight.runs(), linear.outputs())
+    }
+
     pub fn table(&mut self, weight: &Weight) -> Result<Matrix> {
         self.uploads.table(self.stream.gpu(), vec![weight.clone()])
     }

@@ -72,7 +72,8 @@ impl Embedding {
         table: Option<Matrix>,
     ) -> Result<Self> {
         let mut ropes: Vec<Arc<Rope>> = Vec::new();
-        for rope in decoder.attentions().filter_map(|attention| attention.rope.as_ref()) {
+        let latent = decoder.latents().map(|latent| &latent.rope);
+        for rope in decoder.attentions().filter_map(|x| x.rope.as_ref()).chain(latent) {
             require_multiple("the number of rotated dimensions", 2 * rope.inv_freq.len(), 16)?;
             if !ropes.contains(rope) {
                 ropes.push(rope.clone());

@@ -10,6 +10,7 @@ mod builder;
 mod embedding;
 mod head;
 mod input;
+pub mod latent;
 mod mlp;
 pub mod moe;
 mod network;

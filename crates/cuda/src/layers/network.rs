@@ -69,8 +69,7 @@ impl Network {
         deterministic: bool,
     ) -> Result<Self> {
         builder.require_width("hidden_size", decoder.hidden_size)?;
-        let mut attention =
-            AttentionLayers::new(decoder, builder.fp8.kv, wiring.one_table, builder.shard)?;
+        let mut attention = AttentionLayers::new(&builder, decoder, wiring.one_table)?;
         let groups = attention.layout.groups.len();
         let residual = Residual::new(&mut builder);
         let embedding = Embedding::new(&mut builder, decoder, groups, wiring.embedding)?;
@@ -93,8 +92,9 @@ impl Network {
         let taps = Taps::new(&mut builder, &tapped, wiring.tap_norm)?;
         // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
         let attends = |op: &model::Op| matches!(op, model::Op::Attention(_));
-        let needs_every_token =
-            |op: &model::Op| attends(op) || matches!(op, model::Op::Recurrent(_));
+        let needs_every_token = |op: &model::Op| {
+            attends(op) || matches!(op, model::Op::Recurrent(_) | model::Op::Latent(_))
+        };
         let last_needing =
             decoder.blocks.iter().rposition(|x| x.branch.ops().into_iter().any(needs_every_token));
         let narrowing_block = last_needing.filter(|&block| {

@@ -25,11 +25,12 @@ DEVICE void wgmma(float (&d)[{count}], u64 a, u64 b) {{
     else asm volatile("{product}, %{i0}, %{i1}, %{i2}, 1, 1, 0, 0;" : {outputs} : "l"(a), "l"(b), "n"((int)ACCUMULATES));
 }}
 
+template <int TRANSPOSED = 0>
 DEVICE void wgmma(float (&d)[{count}], u64 a, u64 b, bool accumulate) {{
     asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{i2}, 0;"
-                 "{attention}, %{i0}, %{i1}, p, 1, 1, 0, 0; }}"
+                 "{attention}, %{i0}, %{i1}, p, 1, 1, 0, %{i3}; }}"
                  : {outputs}
-                 : "l"(a), "l"(b), "r"((u32)accumulate));
+                 : "l"(a), "l"(b), "r"((u32)accumulate), "n"(TRANSPOSED));
 }}
 
 template <int TRANSPOSED>

@@ -1,6 +1,7 @@
 //! Launches `accept.cu`, which keeps the accepted path of each tree.
 
-use baton_core::{GroupId, TREE_NODES_MAX};
+use baton_core::{GroupId, LayerPlace, TREE_NODES_MAX};
+use baton_model::KvScales;
 
 use super::{Sampler, with_limits};
 use crate::{
@@ -9,6 +10,19 @@ use crate::{
     layers::attention::{HeadShape, StoredLayer},
     runtime::{Buffer, Kernel, Launch, Loader, Stream, kernels::accept},
     step::{Limits, Slots},
+};
+
+const ANY_LAYER: StoredLayer = StoredLayer {
+    shape: HeadShape {
+        heads: 1,
+        kv_heads: 1,
+        head_dim: 64,
+        fp8_kv: false,
+        has_sinks: false,
+        interleave: 1,
+    },
+    place: LayerPlace { group: GroupId(0), plane: 0, offset: 0, interleave: 1 },
+    scales: KvScales { k: 1.0, v: 1.0 },
 };
 
 /// The layers of one shape.
@@ -30,8 +44,8 @@ impl Acceptor {
         layers: &[StoredLayer],
         limits: &Limits,
     ) -> Result<Self> {
-        // Where every tree is a chain nothing has to move, and one layer's blocks do the rest.
-        let layers = if limits.branches { layers } else { &layers[..1] };
+        // Where every tree is a chain nothing has to move, and the blocks of any layer do the rest.
+        let layers = if limits.branches { layers } else { &[ANY_LAYER] };
         let mut by_shape: Vec<(HeadShape, Vec<accept::Layer>)> = Vec::new();
         for &StoredLayer { shape, place, .. } in layers {
             let (plane, offset) = (place.plane as u32, place.offset as u32);

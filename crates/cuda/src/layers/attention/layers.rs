@@ -1,10 +1,15 @@
 //! What a model's attention layers have in common: the pool's layout, and the plans of their work.
 
-use baton_core::{CacheKind, CacheLayout, LayerPlace, Shard};
+use baton_core::{CacheKind, CacheLayout, LayerPlace};
 use baton_model::{Attention, Decoder, KvScales};
 
 use super::{HeadShape, Planner};
-use crate::{CudaError, error::Result, step::ItemPlanner};
+use crate::{
+    CudaError,
+    error::Result,
+    layers::{Builder, latent::LatentLayers},
+    step::ItemPlanner,
+};
 
 const UNSCALED: KvScales = KvScales { k: 1.0, v: 1.0 };
 
@@ -20,27 +25,25 @@ pub struct StoredLayer {
 pub struct AttentionLayers {
     pub layout: CacheLayout,
     pub stored: Vec<StoredLayer>,
+    /// A decoder that has these has no other attention.
+    pub latent: LatentLayers,
     planners: Vec<Planner>,
+}
+
+/// Of a layer that has its plane to itself.
+pub fn shape_of(attention: &Attention, fp8_kv: bool) -> HeadShape {
+    let &Attention { heads, kv_heads, head_dim, ref sinks, .. } = attention;
+    HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: sinks.is_some(), interleave: 1 }
 }
 
 impl AttentionLayers {
     /// With `one_table`, windows free no pages, and all layers make one group.
-    pub fn new(decoder: &Decoder, fp8_kv: bool, one_table: bool, shard: Shard) -> Result<Self> {
-        if decoder.latents().next().is_some() {
-            let why = "the GPU cannot run latent attention; use --device cpu";
-            return Err(crate::CudaError::Unsupported(why.into()));
-        }
-        let shape =
-            |&Attention { heads, kv_heads, head_dim, ref sinks, .. }: &Attention| HeadShape {
-                heads,
-                kv_heads,
-                head_dim,
-                fp8_kv,
-                has_sinks: sinks.is_some(),
-                interleave: 1,
-            };
+    pub fn new(builder: &Builder, decoder: &Decoder, one_table: bool) -> Result<Self> {
+        let (fp8_kv, latent) = (builder.fp8.kv, LatentLayers::new(builder, decoder)?);
+        let (shape, shard) = (|attention: &Attention| shape_of(attention, fp8_kv), builder.shard);
         decoder.attentions().try_for_each(|attention| shape(attention).check())?;
         let mut layers = decoder.cache_layers(|attention| shape(attention).page_bytes());
+        layers.extend(&latent.cache);
         if one_table {
             layers.iter_mut().for_each(|layer| layer.kind = CacheKind::Full);
         }
@@ -51,7 +54,7 @@ impl AttentionLayers {
             place,
             scales: kv.scales.filter(|_| fp8_kv).unwrap_or(UNSCALED),
         });
-        Ok(Self { stored: stored.collect(), layout, planners: Vec::new() })
+        Ok(Self { stored: stored.collect(), layout, latent, planners: Vec::new() })
     }
 
     /// The index of `planner`. Layers with equal ones share their lists of items.
@@ -63,6 +66,7 @@ impl AttentionLayers {
     }
 
     pub fn planners(&self) -> Vec<Box<dyn ItemPlanner>> {
-        self.planners.iter().map(|&planner| Box::new(planner) as _).collect()
+        let latent = self.latent.planners.iter().map(|&planner| Box::new(planner) as _);
+        self.planners.iter().map(|&planner| Box::new(planner) as _).chain(latent).collect()
     }
 }

@@ -14,7 +14,7 @@ use self::append::Append;
 pub use self::{append::source as append_source, kernel::source as attention_source};
 pub use self::{
     kernel::{AttentionKernel, Operands, Sinks},
-    layers::{AttentionLayers, StoredLayer},
+    layers::{AttentionLayers, StoredLayer, shape_of},
     planner::Planner,
     shape::HeadShape,
 };

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use baton_model::ExpertGroups;
+
 use crate::{
     error::Result,
     layers::Activator,
@@ -40,6 +42,7 @@ pub struct MoeWeights {
     pub router_bias: Option<Buffer>,
     /// With this, the weights are sigmoids, and experts are chosen by their sum with it.
     pub score_bias: Option<Buffer>,
+    pub groups: Option<ExpertGroups>,
     /// Whether the chosen weights are divided by their sum.
     pub normalize: bool,
     pub expert_scales: Option<Buffer>,
@@ -147,6 +150,8 @@ impl Experts {
             stride: router.stride() as u32,
             first_held: held.start as u32,
             held: held.len() as u32,
+            expert_groups: self.weights.groups.map_or(0, |groups| groups.count as u32),
+            kept_groups: self.weights.groups.map_or(0, |groups| groups.kept as u32),
             normalize: self.weights.normalize,
         };
         self.route.launch(stream, Launch::covering(32 * rows.tokens, THREADS), &args)?;

@@ -28,8 +28,9 @@ use crate::{
     step::Limits,
 };
 
-/// Routing keeps one choice in each lane of a warp.
+/// Routing keeps one choice, and one group's score, in each lane of a warp.
 const TOP_K_MAX: usize = 32;
+const GROUPS_MAX: usize = 32;
 
 /// The most that one rank gets from another in one exchange; `None` without expert parallelism.
 pub fn exchanged_bytes_max(
@@ -71,8 +72,10 @@ impl Moe {
     ) -> Result<Self> {
         let (router, first, placement) = (&moe.router, &moe.experts[0], builder.placement);
         builder.require_width("moe_intermediate_size", first.up.outputs())?;
-        if router.groups.is_some() {
-            return Err(CudaError::Unsupported("the GPU cannot route by groups of experts".into()));
+        if let Some(groups) = router.groups.filter(|groups| groups.count > GROUPS_MAX) {
+            let why =
+                format!("n_group is {}, and the GPU needs at most {GROUPS_MAX}", groups.count);
+            return Err(CudaError::Unsupported(why));
         }
         if router.top_k > TOP_K_MAX {
             return Err(CudaError::Unsupported(format!(
@@ -107,6 +110,7 @@ impl Moe {
             router: builder.narrow("router logits", &scores, tokens)?,
             router_bias: holding(router.linear.bias.as_ref())?,
             score_bias: holding(score_bias)?,
+            groups: router.groups,
             normalize: router.normalize,
             expert_scales: holding(router.expert_scales.as_ref())?,
             held,

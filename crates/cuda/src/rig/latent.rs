@@ -1,0 +1,57 @@
+//! Latent attention and the choice of its keys, without a model.
+
+use baton_core::{Row, StepPlan};
+
+use super::Rig;
+use crate::{
+    error::Result,
+    layers::latent::{Chooser, IndexShape, LatentKernel, LatentShape, Operands, Pages, Planner},
+    runtime::{Address, Scratch, Stream},
+    step::{Encoder, Limits, Slots, StepWords},
+};
+
+pub struct BareLatent {
+    kernel: LatentKernel,
+    pub chooser: Option<Chooser>,
+    pub slots: Slots,
+    pub scale: f32,
+}
+
+impl BareLatent {
+    pub fn new(
+        rig: &Rig,
+        shape: LatentShape,
+        index: Option<IndexShape>,
+        limits: &Limits,
+    ) -> Result<Self> {
+        let (Rig { loader, stream }, mut scratch) = (rig, Scratch::default());
+        let planner = Planner::new(shape, limits, loader.gpu.multiprocessors);
+        let latent = Self {
+            kernel: LatentKernel::new(loader, &mut scratch, planner),
+            chooser: index.map(|index| Chooser::new(loader, &mut scratch, index, limits)),
+            slots: Slots::new(loader, stream, Encoder::new(*limits, 1, vec![Box::new(planner)])?)?,
+            scale: (shape.query_dim() as f32).powf(-0.5),
+        };
+        scratch.allocate(stream)?;
+        loader.load_all().map(|()| latent)
+    }
+
+    pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
+        let plan = StepPlan { rows, ..StepPlan::default() };
+        let mut words = StepWords::new(stream.gpu(), 0)?;
+        self.slots.send(stream, &plan, &[], &mut words)?;
+        self.slots.begin_step(stream)?;
+        stream.wait()
+    }
+
+    pub fn attend(
+        &self,
+        stream: &Stream,
+        pages: Pages,
+        chosen: Option<Address>,
+        [queries, out]: [Address; 2],
+    ) -> Result<()> {
+        let (list, scale) = (Encoder::item_list(0, false), self.scale);
+        self.kernel.run(stream, &self.slots, Operands { list, pages, chosen, queries, out, scale })
+    }
+}
