@@ -38,12 +38,14 @@ DEVICE void fold_query(const Args& a, const AttentionItem& item, int query) {
 KERNEL void __launch_bounds__(THREADS) fold_latent(const __grid_constant__ Args a) {
     constexpr int QUERIES = THREADS / QUERY_THREADS;
     start_next_kernel();
-    for (int unit = a.units() - 1 - blockIdx.x; unit >= 0 && threadIdx.x / QUERY_THREADS < QUERIES; unit -= gridDim.x) {
+    // With few items, several blocks take the place of each.
+    int units = a.units(), blocks = max((int)gridDim.x / max(units, 1), 1), seat = threadIdx.x / QUERY_THREADS;
+    for (int unit = units - 1 - blockIdx.x / blocks; unit >= 0 && seat < QUERIES; unit -= gridDim.x) {
         AttentionItem item = a.item(unit);
         if (!item.parts) break;
         wait_for_inputs();
-        int first = threadIdx.x / QUERY_THREADS * item.parts + item.part;
-        for (int query = first; query < item.queries; query += QUERIES * item.parts) fold_query(a, item, query);
+        int first = (blockIdx.x % blocks * QUERIES + seat) * item.parts + item.part;
+        for (int query = first; query < item.queries; query += blocks * QUERIES * item.parts) fold_query(a, item, query);
     }
     wait_for_inputs();
 }

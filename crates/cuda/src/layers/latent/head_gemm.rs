@@ -6,8 +6,8 @@ use crate::{
 };
 
 const THREADS: usize = 256;
-/// The tokens that a warp takes at a time.
-const WARP_TOKENS: usize = 16;
+const STAGES: usize = 6;
+const STAGE_TOKENS: usize = 16;
 /// With many tokens, the grid has about this many blocks for each multiprocessor.
 const WAVES: usize = 4;
 
@@ -51,21 +51,24 @@ impl HeadProduct {
             .with("INPUTS", self.inputs)
             .with("OUTPUTS", self.outputs)
             .with("TILES", self.tiles())
-            .with_flag("TRANSPOSED", self.transposed)
+            .with("STAGES", STAGES)
+            .with_flag("W_TRANSPOSED", self.transposed)
     }
 }
 
 pub struct HeadGemm {
     heads: usize,
-    /// The warps that have one token's outputs.
-    warps: usize,
+    /// The blocks that have one token's outputs.
+    launch: Launch,
     kernel: Kernel,
 }
 
 impl HeadGemm {
     pub fn new(loader: &Loader, heads: usize, product: HeadProduct) -> Self {
-        let warps = heads * product.outputs.div_ceil(8 * product.tiles());
-        Self { heads, warps, kernel: loader.overlapping(product.source()) }
+        let blocks = heads * product.outputs.div_ceil(THREADS / 32 * 8 * product.tiles());
+        let shared_bytes = STAGES * STAGE_TOKENS * 64 * (product.inputs.div_ceil(32) | 1);
+        let launch = Launch { shared_bytes, ..Launch::new(blocks, THREADS) };
+        Self { heads, launch, kernel: loader.overlapping(product.source()) }
     }
 
     /// `w` is the first head's matrix, and the values from it to the next one's.
@@ -77,8 +80,8 @@ impl HeadGemm {
         (w, w_head_stride): (Address, usize),
         out: Heads,
     ) -> Result<()> {
-        let wanted = WAVES * stream.gpu().multiprocessors * THREADS / 32;
-        let shares = (wanted / self.warps).clamp(1, tokens.div_ceil(4 * WARP_TOKENS));
+        let wanted = WAVES * stream.gpu().multiprocessors / self.launch.blocks;
+        let shares = wanted.clamp(1, tokens.div_ceil(8 * STAGE_TOKENS));
         let args = head_gemm::Args {
             x: x.first,
             w,
@@ -92,6 +95,6 @@ impl HeadGemm {
             out_token_stride: out.token_stride as u32,
             out_head_stride: out.head_stride as u32,
         };
-        self.kernel.launch(stream, Launch::covering(32 * self.warps * shares, THREADS), &args)
+        self.kernel.launch(stream, Launch { blocks: self.launch.blocks * shares, ..self.launch }, &args)
     }
 }
