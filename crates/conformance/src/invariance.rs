@@ -26,7 +26,7 @@ pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
 
 /// [`check_invariance`] with n-gram drafts and then with lookahead, against the same plain run.
 /// Speculation is off while more than 24 requests run, so it switches in mid-prefill too.
-/// Lookahead makes branches, so a model with a recurrent state gets only the n-grams.
+/// Lookahead makes branches, so a backend that takes none gets only the n-grams.
 pub fn check_speculation(backend: &impl Backend, fixture: &Fixture) {
     let ngram = Ngram { drafts_max: 4, match_min: 1, match_max: 3 };
     let lookahead = LookaheadConfig { window: 2, ngram: 3, guesses: 2, pool_from_text: true };

@@ -55,7 +55,7 @@ fn branches() -> Vec<Shape> {
 /// Verifies chains and trees of many shapes, side by side in one step, whose nodes lie on both
 /// sides of position `edge`. Picks, tokens and log-probabilities must be those of plain steps, with
 /// penalties, a ban that ends inside a tree and masks that differ from node to node, and so must the
-/// plain steps that follow. A model with a recurrent state gets only the chains.
+/// plain steps that follow. A backend that takes no branches gets only the chains.
 pub fn check_trees(backend: &impl Backend, fixture: &Fixture, edge: u32) {
     let branching = backend.takes_branches(fixture).then(|| (branches(), 4));
     for (shapes, nodes_per_draft) in [(chains(), 1)].into_iter().chain(branching) {

@@ -95,6 +95,7 @@ impl HeadGemm {
             out_token_stride: out.token_stride as u32,
             out_head_stride: out.head_stride as u32,
         };
-        self.kernel.launch(stream, Launch { blocks: self.launch.blocks * shares, ..self.launch }, &args)
+        let launch = Launch { blocks: self.launch.blocks * shares, ..self.launch };
+        self.kernel.launch(stream, launch, &args)
     }
 }

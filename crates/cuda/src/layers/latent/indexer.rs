@@ -62,7 +62,7 @@ impl Indexer {
         })
     }
 
-    /// Both are given as their projections leave them, and only their first heads' places count.
+    /// Both are as their projections leave them. Their head strides are not read.
     pub fn run(&self, pass: &Pass, keys: Heads, queries: Heads) -> Result<()> {
         let (stream, tokens, pages) = (pass.stream, pass.rows(), pages(pass, self.place));
         let args = index_append::Args {
