@@ -88,16 +88,12 @@ fn check_sizes(backend: fn() -> Cuda, fixtures: impl IntoIterator<Item = Fixture
     });
 }
 
-/// `BATON_TEST_ONLY` may name some of them, with commas between.
 #[test]
 fn tiny_models_have_the_same_bits_and_pages_at_every_size() {
-    match env::var("BATON_TEST_ONLY") {
-        Ok(names) => check_sizes(deterministic, names.split(',').map(Fixture::tiny)),
-        Err(_) => check_sizes(
-            deterministic,
-            Fixture::all_tiny().chain(Fixture::all_latent()).chain(Fixture::all_fp8()),
-        ),
-    }
+    check_sizes(
+        deterministic,
+        Fixture::all_tiny().chain(Fixture::all_latent()).chain(Fixture::all_fp8()),
+    );
 }
 
 #[test]
@@ -169,8 +165,8 @@ fn shards_have_the_same_bits_by_nccl() {
     const TEST: &str = "checks::shards::shards_have_the_same_bits_by_nccl";
     let Ok(place) = env::var("BATON_TEST_SHARD") else {
         Gpu::open(0).unwrap();
-        let names = env::var("BATON_TEST_ONLY").unwrap_or("olmo3,qwen3.5-moe,gpt-oss-mxfp4".into());
-        for (name, count) in names.split(',').flat_map(|name| [(name, 2), (name, 4)]) {
+        let names = ["olmo3", "qwen3.5-moe", "gpt-oss-mxfp4"];
+        for (name, count) in names.into_iter().flat_map(|name| [(name, 2), (name, 4)]) {
             let id = collective::new_id().unwrap().map(|byte| byte.to_string()).join(" ");
             let start = |index| {
                 let mut command = Command::new(env::current_exe().unwrap());
