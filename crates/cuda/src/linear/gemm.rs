@@ -13,7 +13,7 @@ use super::{
     grouped::{Grouped, Grouping},
     packed::{self, Packed},
     probe::{self, Probe},
-    tile::Tile,
+    tile::{Card, Tile},
     tiled::Tiled,
 };
 use crate::{
@@ -71,7 +71,7 @@ impl Gemm {
                     let sms = gpu.multiprocessors;
                     Method::Packed(packed::Tile::best(*kernel_set, packing, problem, sms))
                 }
-                (_, KernelSet::Hopper) => Method::Tiled(Tile::best(problem, gpu.multiprocessors)),
+                (_, KernelSet::Hopper) => Method::Tiled(Tile::best(problem, Card::of(gpu))),
                 (_, KernelSet::Portable) => return None,
             };
             Some((problem, method))
@@ -132,7 +132,7 @@ impl Gemm {
                 }
             };
             let tiled = (self.kernel_set == KernelSet::Hopper)
-                .then(|| Method::Tiled(Tile::best(problem, stream.gpu().multiprocessors)));
+                .then(|| Method::Tiled(Tile::best(problem, Card::of(stream.gpu()))));
             if let (Some(tiled), None) = (&tiled, &larger) {
                 probe.agrees(stream, plain, multiply(tiled))?;
             }

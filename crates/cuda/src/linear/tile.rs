@@ -2,7 +2,7 @@
 
 use super::{Operand, Output, Problem, problem::TILE_ROWS_MAX};
 pub use crate::runtime::kernels::gemm_ring::Pairing;
-use crate::runtime::kernels::hopper::TensorMap;
+use crate::runtime::{Gpu, kernels::hopper::TensorMap};
 
 const TILE_WIDTHS: [usize; 10] = [16, 32, 48, 64, 96, 112, 128, 192, 224, 256];
 pub const BOX_K: usize = TensorMap::BOX_K;
@@ -20,12 +20,32 @@ const FEW_ROWS_MAX: usize = 32;
 /// Nearly all of a multiprocessor's. With half, two matmuls could overlap, but the blocks of one
 /// then double up on the multiprocessors that come free first, which is slower.
 const RING_BYTES: usize = 216 << 10;
+/// A tile of the most rows reads nothing past its stages, so it can have more.
+const FULL_RING_BYTES: usize = 220 << 10;
 /// A short matmul of few rows with scales in blocks leaves room for a block of `recur`.
 const SHORT_RING_BYTES: usize = 196 << 10;
 const SHORT_WEIGHTS_MAX: usize = 32 << 20;
 const STAGE_BYTES_MAX: usize = 40 << 10;
 /// Enough to keep the memory busy. More is slower.
 const W_BYTES_IN_FLIGHT: usize = 48 << 10;
+/// In bytes a second for each multiprocessor. An H100 has 25 billion, and an H200 36.
+const FAST_MEMORY_MIN: f64 = 30e9;
+/// The multiprocessors on which attention runs for one short request of a model with 8 KV heads.
+const ATTENTION_BLOCKS: usize = 8;
+
+/// What the choice of a tile knows of the GPU.
+#[derive(Clone, Copy)]
+pub struct Card {
+    multiprocessors: usize,
+    has_fast_memory: bool,
+}
+
+impl Card {
+    pub fn of(&Gpu { multiprocessors, bytes_per_second, .. }: &Gpu) -> Self {
+        let has_fast_memory = bytes_per_second / multiprocessors as f64 > FAST_MEMORY_MIN;
+        Self { multiprocessors, has_fast_memory }
+    }
+}
 
 /// One build of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,8 +127,9 @@ impl Tile {
             true => 4,
             false => 1 << (STAGE_BYTES_MAX / box_bytes).clamp(1, 8).min(k.div_ceil(BOX_K)).ilog2(),
         };
+        let ring_bytes = if m == TILE_ROWS_MAX { FULL_RING_BYTES } else { RING_BYTES };
         let stages =
-            (RING_BYTES / (depth * box_bytes + variant.stage_scale_bytes())).min(STAGES_MAX);
+            (ring_bytes / (depth * box_bytes + variant.stage_scale_bytes())).min(STAGES_MAX);
         let w_in_flight = match m {
             ..=WARPGROUP_ROWS => W_BYTES_IN_FLIGHT.div_ceil(depth * n * ROW_BYTES).min(stages),
             _ => stages,
@@ -134,18 +155,38 @@ impl Tile {
         })
     }
 
-    pub fn best(problem: Problem, multiprocessors: usize) -> Self {
+    pub fn best(problem: Problem, Card { multiprocessors, has_fast_memory }: Card) -> Self {
         let tile = Self::cheapest(Self::candidates(problem), problem, multiprocessors);
-        // Memory idles while the last tile is activated, so a narrower one is worth more waves. That
-        // ends where the time goes to the chains of sums, of which each wave has its own.
+        let better = match has_fast_memory && tile.variant.operand == Operand::Bf16 {
+            true => tile.beside_attention(problem, multiprocessors),
+            false => tile.halved(problem),
+        };
+        better.unwrap_or(tile).fitted(problem, multiprocessors)
+    }
+
+    /// Memory idles while the last tile is activated, so a narrower one is worth more waves. That ends
+    /// where the time goes to the chains of sums, of which each wave has its own, as with fast memory.
+    fn halved(self, problem: Problem) -> Option<Self> {
         let halves = problem.output == Output::Activated
-            && tile.m <= FEW_ROWS_MAX
-            && tile.n >= 64
-            && !tile.variant.in_blocks();
-        let half = Variant::with_rows(tile.variant.operand, tile.m).find(|x| 2 * x.width == tile.n);
-        let half = half.filter(|_| halves);
-        half.map_or(tile, |half| Self::new(tile.m, half, tile.pairing, problem.k_words()))
-            .fitted(problem, multiprocessors)
+            && self.m <= FEW_ROWS_MAX
+            && self.n >= 64
+            && !self.variant.in_blocks();
+        let half = Variant::with_rows(self.variant.operand, self.m).find(|x| 2 * x.width == self.n);
+        half.filter(|_| halves).map(|half| Self::new(self.m, half, self.pairing, problem.k_words()))
+    }
+
+    /// A short square matmul is attention's output. A block that has to wait for one of attention's to
+    /// end sets its time, so fewer and wider tiles are better, with their whole rings in flight.
+    fn beside_attention(self, problem: Problem, multiprocessors: usize) -> Option<Self> {
+        let room = multiprocessors.saturating_sub(ATTENTION_BLOCKS);
+        let is_crowded = problem.n == problem.k
+            && 2 * problem.n * problem.k <= SHORT_WEIGHTS_MAX
+            && problem.m <= WARPGROUP_ROWS
+            && self.count(problem) > room
+            && !self.starts_gently(problem);
+        let wider = Self::candidates(problem).filter(|x| x.n > self.n && x.m == self.m);
+        let tile = is_crowded.then(|| Self::cheapest(wider, problem, multiprocessors))?;
+        Some(Self { w_in_flight: tile.stages, ..tile })
     }
 
     /// With no more stages than a block fills, so that other kernels can start beside it.
@@ -275,6 +316,37 @@ impl Tile {
 mod tests {
     use super::{super::Format, *};
 
+    const H100: Card = Card { multiprocessors: 132, has_fast_memory: false };
+    const H200: Card = Card { has_fast_memory: true, ..H100 };
+
+    #[test]
+    fn faster_memory_takes_wider_tiles() {
+        let widths = |m, n, k, output| {
+            let problem = Problem { m, n, k, output, format: Format::BF16 };
+            [H100, H200].map(|card| Tile::best(problem, card).n)
+        };
+        for rows in [1, 8, 32] {
+            assert_eq!(widths(rows, 4096, 4096, Output::Bf16), [32, 48]);
+            assert_eq!(widths(rows, 28672, 4096, Output::Activated), [112, 224]);
+            assert_eq!(widths(rows, 4096, 14336, Output::Bf16), [32, 32]);
+            assert_eq!(widths(rows, 8192, 8192, Output::Bf16), [64, 64]);
+        }
+    }
+
+    #[test]
+    fn every_tile_fits_in_shared_memory() {
+        const STATIC_BYTES: usize = 1024;
+        for operand in [Operand::Bf16, Operand::Fp8Rows, Operand::Fp8Blocks] {
+            for m in 1..=512 {
+                let format = Format::Plain(operand);
+                let problem = Problem { m, n: 4096, k: 4096, output: Output::Bf16, format };
+                for tile in Tile::candidates(problem) {
+                    assert!(tile.shared_bytes() + STATIC_BYTES <= 227 << 10, "{tile:?}");
+                }
+            }
+        }
+    }
+
     #[test]
     fn only_a_pair_that_covers_all_rows_shares_its_weights() {
         let problem =
@@ -284,6 +356,6 @@ mod tests {
                 assert_eq!(m.div_ceil(tile.m), 2, "{m} rows, {tile:?}");
             }
         }
-        assert_eq!(Tile::best(problem(256), 132).pairing, Pairing::SharingW);
+        assert_eq!(Tile::best(problem(256), H100).pairing, Pairing::SharingW);
     }
 }

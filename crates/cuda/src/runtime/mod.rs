@@ -45,6 +45,8 @@ pub struct Gpu {
     /// Ten times the major version, plus the minor.
     pub capability: u32,
     pub multiprocessors: usize,
+    /// The peak rate of its memory.
+    pub bytes_per_second: f64,
 }
 
 impl Gpu {
@@ -68,7 +70,14 @@ impl Gpu {
         let multiprocessors = context
             .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
             as usize;
-        Ok(Self { context, allocated: Arc::default(), capability, multiprocessors })
+        let kilohertz =
+            context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bus_bits =
+            context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        // The bus carries data twice in a cycle.
+        let bytes_per_second = 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0;
+        let allocated = Arc::default();
+        Ok(Self { context, allocated, capability, multiprocessors, bytes_per_second })
     }
 
     pub fn name(&self) -> Result<String> {
