@@ -1,8 +1,8 @@
 // The arithmetic of paged causal attention, shared by prefill and decode and by both kernels.
 //
 // A query's bits depend on its position alone. Keys are cut by position into tiles, and tiles into
-// segments. Segments are summed apart and folded in order, by the block that made them all or by the
-// last of the blocks that made one part each. A tile or segment that a query cannot see changes
+// segments. Segments are summed apart and folded in order, by the block that made them all or from
+// the parts that several made. A tile or segment that a query cannot see changes
 // nothing, so it does not matter which other queries share its warp.
 //
 // For heads of up to 128 dimensions, an online softmax goes through a segment tile by tile, so a part
@@ -75,19 +75,20 @@ DEVICE void write_partials(const Args& a, const Work& work, int first_query, con
     }
 }
 
-// Where outputs wait between segments, with a column for each of THREADS threads. Shared memory has no
-// room for those of wide heads, which wait in L2.
+// Where outputs wait between segments, with a column for each of a team's threads. Shared memory has no
+// room for those of wide heads, which wait in L2 and have room for THREADS in each block.
 template <int THREADS>
 struct Parked {
     float* column;
 
     DEVICE Parked(const Args& a, float* shared)
-        : column((WIDE ? a.parked + blockIdx.x * (BAND_DIM / 2 * THREADS) : shared) + threadIdx.x) {}
+        : column((WIDE ? a.parked + blockIdx.x * (BAND_DIM / 2 * THREADS) : shared) +
+                 threadIdx.x / TEAM_THREADS * (BAND_DIM / 2 * TEAM_THREADS) + threadIdx.x % TEAM_THREADS) {}
 
-    DEVICE float load(int i) const { return WIDE ? __ldcg(column + i * THREADS) : column[i * THREADS]; }
+    DEVICE float load(int i) const { return WIDE ? __ldcg(column + i * TEAM_THREADS) : column[i * TEAM_THREADS]; }
     DEVICE void store(int i, float output) const {
-        if (WIDE) __stcg(column + i * THREADS, output);
-        else column[i * THREADS] = output;
+        if (WIDE) __stcg(column + i * TEAM_THREADS, output);
+        else column[i * TEAM_THREADS] = output;
     }
 };
 
@@ -134,7 +135,7 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
     Fold fold[2];
     Outputs o = {};
     for (int tile = work.first_tile; tile < work.end_tile;) {
-        int end = min((tile / SEGMENT_TILES + 1) * SEGMENT_TILES, work.end_tile);
+        int end = work.segment_end(tile);
         softmax.reset();
         Turn turn;
         ROLLED for (int from = tile, to = end; from < to; from = end) {

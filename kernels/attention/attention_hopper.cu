@@ -1,11 +1,13 @@
 // attention: paged causal attention for prefill and decode alike, on wgmma and bulk copies.
 // Shapes: see attention_work.cuh; an item has up to 128 / BANDS queries.
 // Layout: a block for each multiprocessor takes items in turn. One warpgroup feeds keys and values into
-//         a ring, and two more take 64 queries each, or one band each of the same 64.
+//         a ring, and two more take 64 queries each, or one band each of the same 64. They take
+//         turns at items of a few queries.
 // Needs:  sm_90a; shared memory for the ring, and BESIDE_RING_BYTES.
 // Bound:  decode by memory, the bytes of KV read; prefill by the tensor cores,
 //         4 * PADDED_DIM operations for each query and key that it sees.
 // Check:  within rounding of a float64 reference, and bit-equal however rows are cut or split.
+#include "attention/attention_decode.cuh"
 #if PADDED_DIM > 128
 #include "attention/attention_wide.cuh"
 #else
@@ -19,16 +21,20 @@ constexpr int READER_REGISTERS = WIDE && !FP8_KV ? 240 : 232;
 constexpr int FEEDER_REGISTERS = 3 * 168 - 2 * READER_REGISTERS;
 
 DEVICE void read_items(const Args& a, Reader reader, int warp, float* beside_ring) {
-    // Wide heads leave no registers for the work, and spills would not fit in what is left of L1.
+    // The products on wgmma leave no registers for the work, and spills would not fit in what is left of L1.
     __shared__ Work kept[READER_WARPS];
     Work work;
     for (int round = 0; work.take(a, round); round++) {
-        if constexpr (WIDE) {
-            __syncwarp();
-            if (threadIdx.x % 32 == 0) kept[warp] = work;
-            __syncwarp();
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) kept[warp] = work;
+        __syncwarp();
+        if (work.is_decode()) {
+            auto& memory = *(DecodeMemory*)((char*)beside_ring + warp / 4 * (BESIDE_RING_BYTES / 2));
+            read_decode_item(a, work, reader, warp, round, memory);
+        } else {
+            reader.catch_up();
+            read_item(a, kept[warp], reader, warp, round, beside_ring);
         }
-        read_item(a, WIDE ? kept[warp] : work, reader, warp, round, beside_ring);
     }
 }
 
@@ -44,7 +50,7 @@ KERNEL void __launch_bounds__(READERS + 128, 1) attention(const __grid_constant_
     if (threadIdx.x == 0) {
         ring.init(READER_WARPS, FP8_KV ? WIDENING_WARPS : COPYING_WARPS);
         if (FP8_KV) fp8_ring.init(WIDENING_WARPS);
-        if (WIDE) arrived_round = -1;
+        arrived_round = -1;
     }
     // With most multiprocessors idle, the next product may as well load its weights on them.
     if (a.units() <= gridDim.x / 8) start_next_kernel();

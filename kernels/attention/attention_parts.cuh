@@ -1,5 +1,5 @@
 // How blocks that each did one part of an item's keys put their sums together. Each writes a partial
-// for every query, and the last to arrive folds them as a single block would have.
+// for every query, and the last to arrive, or attention_fold.cu, folds them as a single block would have.
 #pragma once
 #include "attention/attention_softmax.cuh"
 
@@ -9,6 +9,7 @@ constexpr int PARTIAL_FLOATS = PADDED_DIM + 4;
 constexpr int TEAM_THREADS = 128;
 constexpr int TEAM_QUERIES = 64;
 constexpr int QUERY_THREADS = WIDE ? 32 : 8;
+constexpr int TEAM_FOLDS = TEAM_THREADS / QUERY_THREADS;
 constexpr int QUADS = PADDED_DIM / 4 / QUERY_THREADS;
 
 DEVICE void sync_team() { asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / TEAM_THREADS) : "memory"); }
@@ -68,6 +69,12 @@ DEVICE Sums fold_parts(const Args& a, const Work& work, const Query& query) {
     return all;
 }
 
+DEVICE void finish_query(const Args& a, const Work& work, int index) {
+    float sink = work.sink(a, index);
+    Query query = work.query(a, index);
+    fold_parts(a, work, query).finish(a, sink, query.output(a));
+}
+
 // Where a query's sums over this item's part go.
 struct Partial {
     float2* pairs;
@@ -92,19 +99,17 @@ DEVICE bool arrive(const Args& a, const Query& query, u32 bands) {
 // Says that a team has written `bands` of the partials of its queries, and folds those that are now complete.
 // Each query is counted apart, since its other parts may be in bundles with other neighbours.
 DEVICE void finish_part(const Args& a, const Work& work, int first_query, int bands) {
-    constexpr int STRIDE = TEAM_THREADS / QUERY_THREADS;
+    if (a.folds_apart) return;
     int end = min(first_query + TEAM_QUERIES, (int)work.item.queries), turn = threadIdx.x % QUERY_THREADS;
     first_query += threadIdx.x % TEAM_THREADS / QUERY_THREADS;
     // The waits on either side extend a thread's release to its team, and its acquire to its warp.
     sync_team();
-    bool is_last = first_query + turn * STRIDE < end && arrive(a, work.query(a, first_query + turn * STRIDE), bands);
+    int own = first_query + turn * TEAM_FOLDS;
+    bool is_last = own < end && arrive(a, work.query(a, own), bands);
     __syncwarp();
     u32 complete = __ballot_sync(ALL_LANES, is_last) >> (threadIdx.x % 32 - turn);
-    ROLLED for (int index = first_query; index < end; index += STRIDE, complete >>= 1) {
-        if (complete % 2 == 0) continue;
-        float sink = work.sink(a, index);
-        Query query = work.query(a, index);
-        fold_parts(a, work, query).finish(a, sink, query.output(a));
+    ROLLED for (int index = first_query; index < end; index += TEAM_FOLDS, complete >>= 1) {
+        if (complete % 2) finish_query(a, work, index);
     }
     __syncwarp();
 }

@@ -54,12 +54,6 @@ DEVICE void multiply_values(Outputs& o, const Weights& p, const Fold (&segment)[
 DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float* beside_ring) {
     constexpr int WARPGROUP_BYTES = 64 * BAND_DIM * 2;
     int warpgroup = warp / 4, first_query = taking_turns(warp, round) * 16;
-    if (work.is_decode()) {
-        if (first_query >= 64) return reader.pass(work, round);
-        auto& memory = *(DecodeMemory*)((char*)beside_ring + warpgroup * WARPGROUP_BYTES);
-        return read_decode_item(a, work, reader, round, memory);
-    }
-    reader.catch_up();
     first_query %= 128 / BANDS;
     if (first_query / 64 * 64 >= work.item.queries) return reader.skip(work);
 

@@ -10,7 +10,7 @@ struct Args {
     bf16* out;               // [tokens, HEADS, HEAD_DIM]
     float* partials;         // [partial, KV_HEADS, PARTIAL_FLOATS]
     u32* arrivals;           // [partial, KV_HEADS], zero between launches
-    Optional<float> parked;  // for wide heads, [block, BAND_DIM / 2, thread]
+    Optional<float> parked;  // for wide heads, [block, team, BAND_DIM / 2, thread]
     // [HEADS], times log2(e); read only with SINKS
     Optional<const float> sinks;
     u64 page_stride;         // in bytes
@@ -20,6 +20,7 @@ struct Args {
     float scale;      // of query-key products, times log2(e)
     float out_scale;  // of outputs; read only with FP8_KV
     int list;         // which of the step's lists of items to do
+    bool folds_apart;  // whether attention_fold.cu follows
 
     DEVICE int units() const { return step->item_lists[list].units; }
     DEVICE int next_unit(int unit) const { return step->at<int>(step->item_lists[list].next_units_at)[unit]; }
@@ -87,7 +88,7 @@ struct Work {
     DEVICE bool is_bundled() const { return item.sharer >= 0; }
 
     // Whether Hopper leaves it to attention_decode.cuh.
-    DEVICE bool is_decode() const { return WIDE && item.queries <= DECODE_QUERIES && !is_bundled(); }
+    DEVICE bool is_decode() const { return item.queries <= DECODE_QUERIES && !is_bundled(); }
 
     DEVICE const AttentionItem& sharer_of(const Args& a, u32 query) const { return a.item(item.sharer + query / GROUP); }
 
@@ -103,6 +104,8 @@ struct Work {
     DEVICE float sink(const Args& a, int query) const {
         return SINKS ? a.sinks[head * GROUP + (item.first_query + query) % GROUP] : 0;
     }
+
+    DEVICE int segment_end(int tile) const { return min((tile / SEGMENT_TILES + 1) * SEGMENT_TILES, end_tile); }
 
     // The first part is the one that holds the first key that the item sees.
     DEVICE int parts_start() const { return first_page / TILE_PAGES & -item.part_tiles; }

@@ -78,6 +78,7 @@ SHARED struct alignas(16) AttentionItem {
 SHARED struct ItemList {
     int first, units;
     int next_units_at;  // for each unit, the one that its block does next, or a negative number
+    int first_fold, folds;  // in the list: the split items again, in runs of a few queries, for attention_fold
 };
 
 SHARED struct alignas(16) Step {

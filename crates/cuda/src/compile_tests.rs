@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::{
     collective,
     layers::{
-        attention::{HeadShape, append_source, attention_source},
+        attention::{HeadShape, append_source, attention_source, fold_source},
         latent::{HeadProduct, IndexShape, LatentShape, index_append_source, latent_source},
         moe::{self, MoeShape},
         recurrent::RecurrentShape,
@@ -163,6 +163,7 @@ fn hopper() -> Vec<Source> {
     sources.extend(packed(KernelSet::Portable).take(1));
     let shapes = [fp8(LLAMA_8B), ODD, GEMMA_SLIDING, GEMMA_FULL];
     sources.extend(shapes.map(|shape| attention_source(shape, KernelSet::Hopper)));
+    sources.extend(shapes.map(fold_source));
     sources.extend([
         attention_source(ODD, KernelSet::Portable),
         append_source(fp8(GEMMA_FULL), 2, 256),

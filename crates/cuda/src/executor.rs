@@ -210,6 +210,7 @@ impl CudaExecutor {
             tokens: descriptor.num_tokens as usize,
             logits: logits as usize,
             forks: descriptor.uniform_token_count != Some(1),
+            chunks: descriptor.uniform_token_count.is_none(),
         };
         self.network.finish(self.network.begin(&self.stream, &self.pool, peers, size)?)
     }

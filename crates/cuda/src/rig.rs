@@ -108,6 +108,7 @@ pub struct BareAttention {
     scale: f32,
     pub page_stride: usize,
     pub out_scale: f32,
+    pub folds_apart: bool,
 }
 
 impl BareAttention {
@@ -125,6 +126,7 @@ impl BareAttention {
             scale: (shape.head_dim as f32).powf(-0.5),
             page_stride: shape.page_bytes(),
             out_scale: 1.0,
+            folds_apart: false,
         };
         scratch.allocate(stream)?;
         loader.load_all().map(|()| attention)
@@ -159,6 +161,7 @@ impl BareAttention {
             sinks: self.sinks.as_ref(),
             scale: self.scale,
             out_scale: self.out_scale,
+            folds_apart: self.folds_apart,
         };
         self.kernel.run(stream, operands)
     }

@@ -53,6 +53,7 @@ const LLAMA_STEPS: &[Step] = &[
     step(1, 32_000, 16),
     step(1, 32_000, 64),
     step(1, 8100, 100),
+    step(40, 8160, 1),
     step(40, 8160, 1).sharing(40, 8000),
     step(40, 8160, 4).sharing(40, 8000),
     step(80, 4064, 1).sharing(8, 4000),
@@ -143,6 +144,8 @@ fn time_layer(
             keys += (seen_from(start) + end - start - 1).min(end - shared);
             scores += (start..end).map(seen_from).sum::<usize>();
         }
+        // Rows of up to four tokens stand for decoding, with or without drafts.
+        attention.folds_apart = tokens > 4;
         attention.set_rows(stream, step.rows)?;
         let bytes_read = keys * shape.page_bytes() / PAGE_TOKENS;
         let floor = floor_us(bytes_read, scores * shape.heads * shape.head_dim * 4);

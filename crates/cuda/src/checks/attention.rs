@@ -141,7 +141,7 @@ impl<'a> Layer<'a> {
         self.attention.set_rows(&self.rig.stream, rows).unwrap();
     }
 
-    fn attend(&self, rows: &[(usize, usize)]) -> Vec<bf16> {
+    fn attend(&mut self, rows: &[(usize, usize)]) -> Vec<bf16> {
         let (stream, shape) = (&self.rig.stream, self.sequence.shape);
         let queries = select(&self.sequence.queries, rows);
         let padding = vec![bf16::ZERO; shape.padded_dim() - shape.head_dim];
@@ -149,10 +149,15 @@ impl<'a> Layer<'a> {
         let bits =
             |x: bf16| if shape.fp8_kv { f16::from_f32(x.into()).to_bits() } else { x.to_bits() };
         let padded = Buffer::holding(stream, &padded.map(bits).collect::<Vec<_>>()).unwrap();
-        let out = poisoned(self.rig, queries.len() * 2);
         let pool = self.pool.address().offset(OTHER_LAYERS_BYTES);
-        self.attention.run(stream, &padded, pool, &out).unwrap();
-        out.read(stream, 0, queries.len()).unwrap()
+        let [apart, within] = [true, false].map(|folds_apart| {
+            let out = poisoned(self.rig, queries.len() * 2);
+            self.attention.folds_apart = folds_apart;
+            self.attention.run(stream, &padded, pool, &out).unwrap();
+            out.read(stream, 0, queries.len()).unwrap()
+        });
+        assert!(apart == within, "{shape:?}: rows from {:?} differ when folded apart", rows[0]);
+        within
     }
 }
 

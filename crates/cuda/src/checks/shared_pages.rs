@@ -64,12 +64,18 @@ impl<'a> Layers<'a> {
     fn compare(&mut self, name: &str, pool: &Buffer, rows: &[Row]) {
         let (stream, width) = (&self.rig.stream, self.shape.heads * self.shape.head_dim);
         let tokens: usize = rows.iter().map(|row| row.input.num_tokens() as usize).sum();
-        let [together, apart] = [&mut self.sharing, &mut self.apart].map(|layer| {
-            let out = poisoned(self.rig, tokens * width * 2);
+        // Setting rows advances their slots, so it is done once.
+        for layer in [&mut self.sharing, &mut self.apart] {
             layer.set_rows(stream, rows.to_vec()).unwrap();
+        }
+        let attend = |layer: &mut BareAttention, folds_apart| {
+            let out = poisoned(self.rig, tokens * width * 2);
+            layer.folds_apart = folds_apart;
             layer.run(stream, &self.queries, pool.address(), &out).unwrap();
             out.read::<u16>(stream, 0, tokens * width).unwrap()
-        });
+        };
+        let (together, apart) = (attend(&mut self.sharing, false), attend(&mut self.apart, false));
+        assert!(together == attend(&mut self.sharing, true), "{name} differs when folded apart");
         let mut first = 0;
         for (index, row) in rows.iter().enumerate() {
             let outputs = first..first + row.input.num_tokens() as usize * width;

@@ -142,7 +142,12 @@ impl Drafter {
         };
         for (taps, tokens_max) in families {
             for tokens in graph_sizes(tokens_max) {
-                let size = PassSize { tokens, logits: tokens.min(slots), forks: false };
+                let size = PassSize {
+                    tokens,
+                    logits: tokens.min(slots),
+                    forks: false,
+                    chunks: taps.is_some(),
+                };
                 let graph =
                     stream.capture(|| self.model.enqueue(stream, &self.pool, taps, size))?;
                 self.graphs[usize::from(taps.is_some())].insert(tokens, graph);
@@ -194,7 +199,7 @@ impl Drafter {
         match graphs[usize::from(target.is_some())].range(tokens..).next() {
             Some((_, graph)) => graph.replay(stream)?,
             None => {
-                let size = PassSize { tokens, logits: drafts.len(), forks: false };
+                let size = PassSize { tokens, logits: drafts.len(), forks: false, chunks: true };
                 model.enqueue(stream, pool, target, size)?;
             }
         }

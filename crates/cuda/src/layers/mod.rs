@@ -64,6 +64,8 @@ pub struct PassSize {
     pub logits: usize,
     /// Whether a tree may have a side branch.
     pub forks: bool,
+    /// Whether a row may be a chunk of many tokens.
+    pub chunks: bool,
 }
 
 /// The ways to other GPUs.

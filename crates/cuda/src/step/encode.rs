@@ -38,8 +38,9 @@ pub trait ItemPlanner: Send {
 
 /// What an `ItemList` of `step.cuh` points to.
 pub struct ItemPlan {
-    /// Those that blocks take, and then the sharers of bundles.
+    /// Those that blocks take, then the sharers of bundles, and then the `folds`.
     pub items: Vec<AttentionItem>,
+    pub folds: usize,
     pub next_units: Vec<u32>,
 }
 
@@ -192,10 +193,17 @@ impl Encoder {
         }
 
         let (mut header, mut num_items) = (Step::zeroed(), 0);
-        let mut list = |ItemPlan { items, next_units }: &ItemPlan| {
+        let mut list = |ItemPlan { items, folds, next_units }: &ItemPlan| {
             let (first, units) = (num_items, next_units.len() as u32);
             num_items += items.len() as u32;
-            ItemList { first, units, next_units_at: append_all(words, next_units) }
+            let (first_fold, folds) = ((items.len() - folds) as u32, *folds as u32);
+            ItemList {
+                first,
+                units,
+                next_units_at: append_all(words, next_units),
+                first_fold,
+                folds,
+            }
         };
         for ((all, for_logits), lists) in plans.iter().zip(header.item_lists.chunks_mut(2)) {
             lists[0] = list(all);

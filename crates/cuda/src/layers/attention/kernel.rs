@@ -10,7 +10,7 @@ use crate::{
     error::Result,
     runtime::{
         Address, Buffer, Kernel, KernelSet, Launch, Loader, Region, Scratch, Source, Stream,
-        kernels::{attention_hopper, attention_portable, attention_work::Args},
+        kernels::{attention_fold, attention_hopper, attention_portable, attention_work::Args},
     },
 };
 
@@ -42,10 +42,15 @@ pub fn source(shape: HeadShape, kernel_set: KernelSet) -> Source {
         }
         KernelSet::Portable => shape.source(attention_portable::FILE),
     };
-    source
-        .with("SEGMENT_KEYS", SEGMENT_KEYS)
-        .with("RING_STAGES", shape.ring_stages())
-        .with_flag("SINKS", shape.has_sinks)
+    with_arithmetic(source, shape).with("RING_STAGES", shape.ring_stages())
+}
+
+pub fn fold_source(shape: HeadShape) -> Source {
+    with_arithmetic(shape.source(attention_fold::FILE), shape)
+}
+
+fn with_arithmetic(source: Source, shape: HeadShape) -> Source {
+    source.with("SEGMENT_KEYS", SEGMENT_KEYS).with_flag("SINKS", shape.has_sinks)
 }
 
 /// A layer's sinks on the device, in base 2 like the kernel's softmax.
@@ -81,12 +86,15 @@ pub struct Operands<'a> {
     pub scale: f32,
     /// Of the outputs, if keys and values are in FP8.
     pub out_scale: f32,
+    /// Whether a second kernel folds the parts of split items, which pays if they have many queries.
+    pub folds_apart: bool,
 }
 
 /// The kernel and its scratch memory, for all layers of one shape, whatever their windows.
 pub struct AttentionKernel {
     kernel: Kernel,
     launch: Launch,
+    fold: Kernel,
     partials: Region,
     arrivals: Region,
     /// Where wide heads' outputs wait between segments. Narrow ones wait in shared memory.
@@ -114,6 +122,7 @@ impl AttentionKernel {
         Self {
             kernel: loader.overlapping(source(shape, loader.kernel_set)),
             launch: Launch { shared_bytes, ..Launch::new(blocks, threads) },
+            fold: loader.overlapping(fold_source(shape)),
             partials: scratch.activations("partial sums", partials * shape.partial_bytes()),
             arrivals: scratch.counters("arrivals", partials * 4),
             parked,
@@ -138,8 +147,13 @@ impl AttentionKernel {
             scale: operands.scale * LOG2_E,
             out_scale: operands.out_scale,
             list: operands.list,
+            folds_apart: operands.folds_apart,
         };
-        self.kernel.launch(stream, self.launch, &args)
+        self.kernel.launch(stream, self.launch, &args)?;
+        if operands.folds_apart {
+            self.fold.launch(stream, Launch::new(2 * stream.gpu().multiprocessors, 128), &args)?;
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,10 @@ use baton_model as model;
 
 use self::append::Append;
 #[cfg(test)]
-pub use self::{append::source as append_source, kernel::source as attention_source};
+pub use self::{
+    append::source as append_source,
+    kernel::{fold_source, source as attention_source},
+};
 pub use self::{
     kernel::{AttentionKernel, Operands, Sinks},
     layers::{AttentionLayers, StoredLayer, shape_of},
@@ -158,6 +161,7 @@ impl Op for Attention {
             scale: self.scale,
             out_scale: self.out_scale,
             list: Encoder::item_list(self.planner, pass.is_narrowed),
+            folds_apart: pass.size.chunks,
         };
         self.kernel.run(stream, operands)?;
         self.gate.iter().try_for_each(|kernel| self.apply_gate(pass, kernel))?;

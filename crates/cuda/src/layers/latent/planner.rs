@@ -133,7 +133,7 @@ struct Dealer {
 
 impl Dealer {
     fn new(seats: usize) -> Self {
-        let plan = ItemPlan { items: Vec::new(), next_units: Vec::new() };
+        let plan = ItemPlan { items: Vec::new(), folds: 0, next_units: Vec::new() };
         Self { plan, seats: vec![Reverse((0, NONE)); seats].into() }
     }
 
@@ -142,7 +142,7 @@ impl Dealer {
     }
 
     fn deal(&mut self, item: Item, cost: usize) {
-        let ItemPlan { items, next_units } = &mut self.plan;
+        let ItemPlan { items, next_units, .. } = &mut self.plan;
         let unit = items.len() as u32;
         let Reverse((free_at, last)) = self.seats.pop().expect("a grid has blocks");
         if last != NONE {
@@ -170,7 +170,7 @@ mod tests {
         let planner = Planner::new(shape, &Limits::plain(256, TOKENS_MAX, 1 << 16, 256), 132);
         let chunks: Vec<_> =
             rows.iter().zip(0..).map(|(x, slot)| row(slot, x.0, x.1, [])).collect();
-        let ItemPlan { items, next_units } =
+        let ItemPlan { items, next_units, .. } =
             planner.plan(&Strands::of(&chunks).strands, &Prefixes::new(0, 0));
         assert!(items.len() * (words_of::<Item>() + 1) <= planner.words_max(256, TOKENS_MAX));
         assert!(items.is_sorted_by_key(|item| item.parts > 0));

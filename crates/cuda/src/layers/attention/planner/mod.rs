@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 
 use self::{
     bundles::Bundle,
-    whole::{Task, Whole, cost},
+    whole::{FOLD_QUERIES, Task, Whole, cost},
 };
 use super::{
     HeadShape,
@@ -34,13 +34,15 @@ const UNSPLIT_KEYS_MAX: usize = SEGMENT_KEYS / 4;
 const FEW_QUERIES_MAX: u16 = 32;
 /// A round of whole items that keeps the blocks this busy beats splitting them.
 const GOOD_ROUND_PERCENT: usize = 70;
+/// The length of a full item's first part. It is above one since a share leaves out what the other parts add.
+const LEAD_SHARES: f64 = 1.25;
 /// A wide head's item is split by tile only if even a segment of it is this many fair shares. About
 /// half of the blocks can already read as fast as memory delivers.
 const TILE_SPLIT_SHARES_MIN: f64 = 2.5;
 /// One block reads fewer bytes than this in about the time that a fold takes.
 const TILE_SPLIT_BYTES_MIN: usize = 256 << 10;
 /// One block folds all of an item's sums, so with more queries or tiles the fold outlasts the gain.
-const TILE_SPLIT_QUERIES_MAX: u16 = 16;
+const TILE_SPLIT_QUERIES_MAX: u16 = FOLD_QUERIES;
 const TILE_SPLIT_TILES_MAX: usize = 64;
 
 /// Plans for all layers that have one shape and one window.
@@ -66,7 +68,9 @@ impl ItemPlanner for Planner {
     fn words_max(&self, strands: usize, tokens: usize) -> usize {
         // Each part and each sharer has a partial at least, and a bundle has two sharers.
         let split = self.shape.partials_max() * 3 / 2;
-        let items = strands + tokens * self.group() / self.grid.item_queries + split;
+        let wholes = strands + tokens * self.group() / self.grid.item_queries;
+        let folds = wholes + tokens * self.group() / usize::from(FOLD_QUERIES);
+        let items = wholes + split + folds;
         items * (words_of::<Item>() + self.shape.kv_heads)
     }
 
@@ -80,14 +84,15 @@ impl ItemPlanner for Planner {
         let others = split.add_bundles(&wholes, &bundles, self.group());
         self.add_others(&mut split, &others, self.fair_share(total - saved));
 
-        let Split { mut tasks, sharers, .. } = split;
+        let Split { mut tasks, sharers, folds, .. } = split;
         // Items that read one part run together, so that it comes from memory once.
         tasks.sort_by_key(|Task { keys, item }| (Reverse(*keys), item.start, item.part));
         let mut items: Vec<_> = tasks.iter().map(|task| task.item).chain(sharers).collect();
+        items.extend(&folds);
         for item in items.iter_mut().filter(|item| item.sharer != NONE) {
             item.sharer += tasks.len() as u32;
         }
-        ItemPlan { items, next_units: self.deal(&tasks) }
+        ItemPlan { items, folds: folds.len(), next_units: self.deal(&tasks) }
     }
 }
 
@@ -97,18 +102,18 @@ struct Split {
     tasks: Vec<Task>,
     /// What the bundles among them point to.
     sharers: Vec<Item>,
+    folds: Vec<Item>,
     /// How many their queries take.
     partials: usize,
 }
 
 impl Split {
-    /// Adds the parts of `whole`, but for those that are `bundled`. Returns its first partial.
-    fn add_parts(&mut self, whole: &Whole, part_keys: usize, bundled: &[usize]) -> usize {
-        let first_partial = self.partials;
-        let parts = (0..whole.parts(part_keys)).filter(|part| bundled.binary_search(part).is_err());
-        self.tasks.extend(parts.map(|part| whole.part(part, part_keys, first_partial)));
-        self.partials += whole.partials(part_keys);
-        first_partial
+    /// Adds the `parts` of one whole, but for those that are `bundled`.
+    fn add_parts(&mut self, parts: Vec<Task>, bundled: &[usize]) {
+        self.folds.extend(parts[0].folds());
+        self.partials += parts.len() * usize::from(parts[0].item.queries);
+        let is_own = |task: &Task| bundled.binary_search(&task.item.part.into()).is_err();
+        self.tasks.extend(parts.into_iter().filter(is_own));
     }
 
     /// Adds the bundles, which come by segment, and their sharers' other parts. Returns the wholes
@@ -125,9 +130,10 @@ impl Split {
         }
         let (mut first_partials, mut others) = (vec![0; wholes.len()], Vec::new());
         for ((whole, segments), first) in wholes.iter().zip(&segments).zip(&mut first_partials) {
+            *first = self.partials;
             match segments.is_empty() {
                 true => others.push(whole),
-                false => *first = self.add_parts(whole, SEGMENT_KEYS, segments),
+                false => self.add_parts(whole.split(SEGMENT_KEYS, 1, *first), segments),
             }
         }
         let task = |bundle: &Bundle| bundle.task(wholes, &first_partials, group, &mut self.sharers);
@@ -149,18 +155,29 @@ impl Planner {
 
     /// Adds items that share nothing. One that would outlast a block's fair share is split into parts.
     fn add_others(&self, split: &mut Split, wholes: &[&Whole], fair_share: f64) {
-        let is_full = |whole: &&&Whole| whole.item.queries > FEW_QUERIES_MAX;
-        let full = wholes.iter().filter(is_full).map(|whole| cost(whole.keys.len()));
+        let is_full = |whole: &Whole| whole.item.queries > FEW_QUERIES_MAX;
+        let full = wholes.iter().filter(|whole| is_full(whole)).map(|whole| cost(whole.keys.len()));
         let mut to_keep = self.in_good_rounds(full);
-        for whole in wholes {
-            let is_kept = to_keep > 0 && is_full(&whole);
+        let (kept, rest): (Vec<&Whole>, Vec<_>) = wholes.iter().partition(|whole| {
+            let is_kept = to_keep > 0 && is_full(whole);
             to_keep -= usize::from(is_kept);
+            is_kept
+        });
+        split.tasks.extend(kept.iter().map(|whole| whole.unsplit()));
+
+        // The parts of full items are dear, so each block may start with one that fills its share.
+        let kept_share = self.fair_share(kept.iter().map(|whole| cost(whole.keys.len())).sum());
+        let lead = (fair_share - kept_share) * LEAD_SHARES / (SEGMENT_KEYS / TILE_KEYS) as f64;
+        let mut leads = iter::repeat_n(lead as usize, self.grid.blocks / self.shape.kv_heads);
+        for whole in rest {
+            let parts = self.part_keys(whole, fair_share).and_then(|keys| {
+                let lead = if is_full(whole) { leads.next().unwrap_or(1).max(1) } else { 1 };
+                (lead < whole.parts(keys)).then(|| whole.split(keys, lead, split.partials))
+            });
             let room = self.shape.partials_max() - split.partials;
-            match self.part_keys(whole, fair_share) {
-                Some(keys) if !is_kept && whole.partials(keys) <= room => {
-                    split.add_parts(whole, keys, &[]);
-                }
-                _ => split.tasks.push(whole.unsplit()),
+            match parts.filter(|parts| parts.len() * whole.queries() <= room) {
+                Some(parts) => split.add_parts(parts, &[]),
+                None => split.tasks.push(whole.unsplit()),
             }
         }
     }
@@ -169,7 +186,7 @@ impl Planner {
     /// each in its block. Block `i` starts with unit `i`.
     fn deal(&self, tasks: &[Task]) -> Vec<u32> {
         let kv_heads = self.shape.kv_heads;
-        let costs = tasks.iter().flat_map(|task| iter::repeat_n(cost(task.keys), kv_heads));
+        let costs = tasks.iter().flat_map(|task| iter::repeat_n(task.cost(), kv_heads));
         let mut units = costs.zip(0..);
         // When each block is free, and its last unit.
         let mut blocks: BinaryHeap<_> =

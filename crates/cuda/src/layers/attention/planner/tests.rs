@@ -27,7 +27,9 @@ fn plan_rows(planner: Planner, rows: &[Row]) -> ItemPlan {
 /// Rows are (start, tokens), and share nothing.
 fn plan(planner: Planner, rows: &[(u32, u32)]) -> Vec<Item> {
     let rows = rows.iter().enumerate().map(|(slot, &(start, n))| row(slot, start as _, n as _, []));
-    plan_rows(planner, &rows.collect::<Vec<_>>()).items
+    let ItemPlan { mut items, folds, .. } = plan_rows(planner, &rows.collect::<Vec<_>>());
+    items.truncate(items.len() - folds);
+    items
 }
 
 /// Items are (row, first query, queries, part, parts).
@@ -124,7 +126,7 @@ fn items_that_share_a_segment_are_neighbours() {
 #[test]
 fn splits_stay_within_their_buffer() {
     for planner in [llama(), planner(16, 2, 512, None)] {
-        let items = plan(planner, &[(100_000, 192)]);
+        let items = plan(planner, &[(400_000, 192)]);
         assert!(items.len() * words_of::<Item>() <= planner.words_max(1, 192));
         assert!(items.iter().any(|item| item.parts == 0));
         let end = |i: &Item| i.first_partial as usize + usize::from(i.parts * i.queries);
@@ -201,6 +203,13 @@ fn check_reads(planner: Planner, rows: &[Row]) {
         assert_eq!((seat, before.tiles_after), (item.queries, 0));
     }
 
+    let partials_of = |fold: &Item| {
+        (fold.first_partial as usize..).take(usize::from(fold.queries) * usize::from(fold.parts))
+    };
+    let folds = &plan.items[plan.items.len() - plan.folds..];
+    assert!(folds.iter().flat_map(partials_of).all(|partial| partials.remove(&partial)));
+    assert!(partials.is_empty());
+
     assert_eq!(got.values().map(|(queries, _)| queries).sum::<usize>(), tokens * group);
     for ((row, first_query), (queries, mut tiles)) in got {
         let start = rows[row as usize].input.start_max() as usize;
@@ -216,6 +225,16 @@ fn every_query_gets_its_own_keys_once_whatever_is_shared() {
         [llama(), planner(9, 3, 64, None), planner(16, 2, 512, None), planner(2, 2, 16, None)];
     for step in SharedRows::of_every_kind() {
         planners.into_iter().for_each(|planner| check_reads(planner, &step.rows));
+    }
+}
+
+#[test]
+fn a_short_chunk_on_a_long_context_starts_with_a_long_part() {
+    let items = plan(llama(), &[(31_800, 200)]);
+    assert_eq!(items.iter().filter(|item| item.tiles > 100).count(), 6);
+    assert!(items.iter().all(|item| item.tiles == 8 || item.part == 0));
+    for (start, tokens) in [(31_800, 200), (31_936, 64), (16_000, 576), (8000, 100)] {
+        check_reads(llama(), &[row(0, start, tokens, [])]);
     }
 }
 

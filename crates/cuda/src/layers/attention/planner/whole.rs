@@ -1,12 +1,17 @@
 //! An item with all its keys, and the parts into which it can be split.
 
-use std::ops::Range;
+use std::{iter, ops::Range};
 
 use super::{Item, TILE_KEYS};
 use crate::step::Strand;
 
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
+/// What a part adds to that when both warpgroups stop to write their sums.
+const FULL_PART_COST: usize = 2;
+/// The queries that `attention_fold.cu` takes together. An item that is split by tile must not have
+/// more, since its first query decides where its parts start.
+pub const FOLD_QUERIES: u16 = 16;
 
 pub fn cost(keys: usize) -> usize {
     keys.div_ceil(TILE_KEYS) + ITEM_COST
@@ -17,6 +22,24 @@ pub struct Task {
     pub item: Item,
     /// How many it reads.
     pub keys: usize,
+}
+
+impl Task {
+    pub fn cost(&self) -> usize {
+        let is_full_part = self.item.parts > 0 && self.item.queries > 64;
+        cost(self.keys) + usize::from(is_full_part) * FULL_PART_COST
+    }
+
+    /// The queries of a part, in the runs that are folded together.
+    pub fn folds(&self) -> impl Iterator<Item = Item> {
+        let item = self.item;
+        (0..item.queries).step_by(FOLD_QUERIES.into()).map(move |first| Item {
+            first_query: item.first_query + u32::from(first),
+            queries: FOLD_QUERIES.min(item.queries - first),
+            first_partial: item.first_partial + u32::from(first) * u32::from(item.parts),
+            ..item
+        })
+    }
 }
 
 /// An item before any split.
@@ -45,6 +68,20 @@ impl Whole {
 
     pub fn unsplit(&self) -> Task {
         Task { item: self.item, keys: self.keys.len() }
+    }
+
+    /// Its parts, of which the first has `lead` times the keys of the others. Only the first can have
+    /// more, since they are folded in order.
+    pub fn split(&self, part_keys: usize, lead: usize, first_partial: usize) -> Vec<Task> {
+        let part = |part| self.part(part, part_keys, first_partial);
+        let mut first = part(0);
+        first.keys = (0..lead).map(|index| part(index).keys).sum();
+        first.item.tiles *= lead as u32;
+        let parts = (self.parts(part_keys) - lead + 1) as u16;
+        let tasks = iter::once(first).chain((lead..self.parts(part_keys)).map(part));
+        let number =
+            |(task, part): (Task, u16)| Task { item: Item { part, parts, ..task.item }, ..task };
+        tasks.zip(0..).map(number).collect()
     }
 
     pub fn part(&self, part: usize, part_keys: usize, first_partial: usize) -> Task {
