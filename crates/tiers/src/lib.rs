@@ -23,6 +23,8 @@ use self::host::{Growth, Host};
 /// step prefills. The disk's waits in memory until it is written.
 const HOST_SAVE_BYTES: u64 = 4 << 30;
 const DISK_SAVE_BYTES: u64 = 256 << 20;
+/// Raise it when a page's values change places, which neither its size nor the numerics class shows.
+const PAGE_FORMAT: u32 = 2;
 
 /// What an operator has said of the tiers of one process.
 #[derive(Clone, Debug, Default)]
@@ -106,9 +108,11 @@ pub fn attach(
     Ok(engine.with_tiers(configs, Box::new(Threads::new(threads, events, growth))))
 }
 
-/// Says whose blocks a folder has. Another release may lay a page out differently.
+/// Says whose blocks a folder has. Another release may lay a page out differently, and so may a build
+/// with another [`PAGE_FORMAT`].
 fn owner(numerics_class: &str, PageLayout { planes, plane_bytes }: PageLayout) -> String {
-    format!("baton {}\n{numerics_class}\n{planes} x {plane_bytes}\n", env!("CARGO_PKG_VERSION"))
+    let version = env!("CARGO_PKG_VERSION");
+    format!("baton {version}\n{numerics_class}\n{planes} x {plane_bytes}, format {PAGE_FORMAT}\n")
 }
 
 /// At least one.
