@@ -11,6 +11,7 @@ mod dispatch;
 mod draft_plan;
 mod drafting;
 mod ids;
+mod image;
 mod memory;
 pub mod noise;
 mod placement;
@@ -42,6 +43,7 @@ pub use dispatch::{
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, FedTokens};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TenantId, TokenId};
+pub use image::{Image, ImageDigest, ImageSupport, Tile};
 pub use memory::{Charge, MemoryBudget};
 pub use placement::{Placement, RANKS_MAX};
 pub use plan::{

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    CacheKey, Logprobs, PoolingParams, RequestId, SampledToken, SamplingParams, TenantId, TokenId,
+    CacheKey, Image, Logprobs, PoolingParams, RequestId, SampledToken, SamplingParams, TenantId,
+    TokenId,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,6 +35,8 @@ pub struct Request {
     pub always_cached: bool,
     /// Asks for the prompt's vector in place of tokens.
     pub pooling: Option<PoolingParams>,
+    /// In the order of the prompt.
+    pub images: Vec<Image>,
 }
 
 impl Request {

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use crate::{
-    LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams, TOP_LOGPROBS_MAX, TokenId,
+    ImageSupport, LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams, TOP_LOGPROBS_MAX,
+    TokenId,
 };
 
 /// The bounds that keep penalised and biased logits finite. Those of OpenAI's API where it has one.
@@ -47,6 +48,33 @@ impl Request {
         check_ids("resume_token_ids", output.iter().copied(), limits.vocab_size)?;
         self.check_stop_tokens(limits.vocab_size)?;
         self.sampling.validate(limits.vocab_size)
+    }
+
+    /// A worker's further check. A step feeds at most `step_tokens`.
+    pub fn validate_images(&self, support: Option<ImageSupport>, step_tokens: u32) -> Checked {
+        let mut free_from = 0;
+        for image in &self.images {
+            let Some(support) = support else {
+                return refuse("model", "takes no images on this worker; send text only");
+            };
+            let span = &image.span;
+            if span.is_empty() || span.start < free_from || span.end > self.prompt_len {
+                return refuse("image", "has no place of its own in the prompt");
+            }
+            free_from = span.end;
+            if image.tiles.is_none() {
+                return refuse("image", "was not decoded");
+            }
+            if support.bidirectional && span.len() > step_tokens as usize {
+                let problem = format!(
+                    "has {} tokens, which this model computes in one step, but a step has \
+                     {step_tokens}; raise --max-num-batched-tokens",
+                    span.len()
+                );
+                return refuse("image", problem);
+            }
+        }
+        Ok(())
     }
 
     fn check_kind(&self, pools: bool) -> Checked {

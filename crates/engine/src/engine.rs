@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
-    DispatchTable, GroupStep, InvalidRequest, Overloaded, Placement, Request, RequestId,
-    RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
+    DispatchTable, GroupStep, ImageSupport, InvalidRequest, Overloaded, Placement, Request,
+    RequestId, RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -46,9 +46,17 @@ pub struct EngineInfo {
     pub numerics_class: String,
     /// With speculation, the most tokens of a tree, and the most that a step verifies.
     pub verification: Option<(u32, u32)>,
+    /// `None` if the engine takes no images.
+    pub images: Option<ImageSupport>,
 }
 
 impl EngineInfo {
+    /// A request that passes cannot harm the engine.
+    pub fn validate(&self, request: &Request) -> Result<(), InvalidRequest> {
+        request.validate(self.limits())?;
+        request.validate_images(self.images, self.scheduler.max_num_batched_tokens)
+    }
+
     pub fn limits(&self) -> RequestLimits {
         RequestLimits {
             max_model_len: self.scheduler.max_model_len,
@@ -101,6 +109,7 @@ impl Engine {
             fingerprint: config.fingerprint,
             numerics_class,
             verification: None,
+            images: executor.images(),
         };
         let stepper = Stepper::new(scheduler, graphs, executor, config.overlap, config.vocab_size);
         Ok(Self { info, stepper, lockstep: None, failure: None })
@@ -201,7 +210,7 @@ impl Engine {
         if self.scheduler().is_unfinished(id) || self.stepper.matchers.is_suspended(id) {
             return Err(AdmitError::DuplicateId(id));
         }
-        request.validate(self.limits())?;
+        self.info.validate(&request)?;
         self.info.scheduler.check_room(self.backlog(), &request).map_err(Overloaded::from)?;
         self.enqueue(id, request);
         Ok(())

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, Runner,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, ImageSupport, Placement, Runner,
     SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
@@ -118,6 +118,11 @@ pub trait Executor: Send {
     /// ends the process, in a group too.
     fn check_device(&mut self) -> Result<(), DeviceError> {
         Ok(())
+    }
+
+    /// `None` if the executor takes no images.
+    fn images(&self) -> Option<ImageSupport> {
+        None
     }
 
     /// `None` if the executor can take no part in a hand-off.

@@ -18,6 +18,7 @@ mod rope;
 mod split;
 mod tiktoken;
 
+pub use baton_vision::ImageProcessor;
 pub use blocks::{
     Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,
     ExpertGroups, Head, HeadNorm, Indexer, KeyChoice, KeysValues, KvScales, Latent, LayerNorm,

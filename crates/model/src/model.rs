@@ -6,8 +6,8 @@ use baton_core::Runner;
 use rayon::prelude::*;
 
 use crate::{
-    Decoder, GenerationDefaults, Overrides, Pooler, PoolerConfig, Pooling, QuantMethod, Result,
-    TextFiles, Weight,
+    Decoder, GenerationDefaults, ImageProcessor, Overrides, Pooler, PoolerConfig, Pooling,
+    QuantMethod, Result, TextFiles, Weight,
     checkpoint::Checkpoint,
     config::Fields,
     families::{bert, build_decoder, recognize},
@@ -105,6 +105,11 @@ impl Model {
             Some(Pooling::Last) => Runner::PoolLastToken,
             Some(_) => Runner::PoolWholePrompt,
         }
+    }
+
+    /// `None` for a model that takes only text.
+    pub fn image_processor(&self) -> Option<ImageProcessor> {
+        None
     }
 
     /// Every tensor that the decoder was built from, in an order that does not depend on how they

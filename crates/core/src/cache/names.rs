@@ -1,7 +1,7 @@
 //! Names for KV pages. Equal names mean equal keys and values that the same audience may read.
 
 use super::bisect::largest_below;
-use crate::{CacheKind, PAGE_TOKENS, Request, TokenId};
+use crate::{CacheKind, ImageDigest, PAGE_TOKENS, Request, TokenId};
 
 /// Requests share cached pages only when their keys are equal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -60,13 +60,16 @@ impl PageHash {
 pub struct PageChain {
     /// The root, and then a name for each page.
     hashes: Vec<PageHash>,
+    /// Where each image starts. It enters the name of that page, and so of all later ones.
+    images: Vec<(u32, ImageDigest)>,
 }
 
 impl PageChain {
     /// Everything beside the tokens that tells pages apart goes in here.
     pub fn new(numerics_class: &str, request: &Request) -> Self {
         let fields = [numerics_class.as_bytes(), &request.cache_key.0];
-        Self { hashes: vec![PageHash(hash_fields("baton page root", fields))] }
+        let images = request.images.iter().map(|image| (image.span.start, image.digest)).collect();
+        Self { hashes: vec![PageHash(hash_fields("baton page root", fields))], images }
     }
 
     /// The name of page `index`, if `tokens`, which are the request's, fill it.
@@ -75,7 +78,12 @@ impl PageChain {
         for page in full_pages.get(..=index)?.iter().skip(self.hashes.len() - 1) {
             let (parent, bytes) =
                 (self.hashes[self.hashes.len() - 1], page.map(TokenId::to_le_bytes));
-            let hash = blake3::keyed_hash(&parent.0, bytes.as_flattened());
+            let mut hash = blake3::keyed_hash(&parent.0, bytes.as_flattened());
+            let is_here = |start: u32| start as usize / PAGE_TOKENS == self.hashes.len() - 1;
+            for (start, digest) in self.images.iter().filter(|(start, _)| is_here(*start)) {
+                let image = [&start.to_le_bytes()[..], &digest.0].concat();
+                hash = blake3::keyed_hash(hash.as_bytes(), &image);
+            }
             self.hashes.push(PageHash(hash.into()));
         }
         Some(self.hashes[index + 1])

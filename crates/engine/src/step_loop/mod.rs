@@ -109,7 +109,7 @@ impl StepLoop {
         request: Request,
         timeout: Option<Duration>,
     ) -> Result<RequestId, SubmitError> {
-        request.validate(self.info.limits()).map_err(AdmitError::from)?;
+        self.info.validate(&request).map_err(AdmitError::from)?;
         let tokens = request.tokens.len();
         let mut state = self.shared.lock();
         if let Some(problem) = self.problem(&state) {
