@@ -32,8 +32,44 @@ pub struct Tile {
 /// How a model that takes images has to be scheduled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImageSupport {
-    /// Whether an image's tokens all see each other, so that they must be computed in one step.
-    pub bidirectional: bool,
+    /// Set if an image's tokens all see each other, so that they must be computed in one step: the
+    /// most tokens that an image has.
+    pub bidirectional_tokens: Option<u32>,
+}
+
+/// What a tower makes of an image: a row for each placeholder, of a width that the executor knows.
+#[derive(Clone, PartialEq)]
+pub struct ImageFeatures(pub Arc<Vec<f32>>);
+
+/// The images of a chunk's request. Its slot's later decodes go on from the same positions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RowImages {
+    /// An index into the plan's rows.
+    pub row: usize,
+    /// All of them, since an image can shift the positions of what follows it.
+    pub images: Vec<PlacedImage>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlacedImage {
+    pub span: Range<u32>,
+    /// The width of its last tile, in pixels.
+    pub width: u32,
+    /// How many of its placeholders precede the chunk, if the chunk has part of the span.
+    pub fed: u32,
+    /// Present if the chunk has part of the span.
+    pub features: Option<ImageFeatures>,
+}
+
+/// The one of `spans` that a cut before `position` would split.
+pub(crate) fn span_cut_at(spans: &[Range<u32>], position: u32) -> Option<&Range<u32>> {
+    spans.iter().find(|span| span.start < position && position < span.end)
+}
+
+impl fmt::Debug for ImageFeatures {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "ImageFeatures({} values)", self.0.len())
+    }
 }
 
 /// Pixels stay out of logs.

@@ -43,7 +43,7 @@ pub use dispatch::{
 pub use draft_plan::{DraftLimits, DraftPlan, DraftRow};
 pub use drafting::{DraftSequence, FedTokens};
 pub use ids::{PAGE_TOKENS, PageId, RequestId, SlotId, TenantId, TokenId};
-pub use image::{Image, ImageDigest, ImageSupport, Tile};
+pub use image::{Image, ImageDigest, ImageFeatures, ImageSupport, PlacedImage, RowImages, Tile};
 pub use memory::{Charge, MemoryBudget};
 pub use placement::{Placement, RANKS_MAX};
 pub use plan::{

@@ -1,6 +1,6 @@
 //! What the scheduler asks of an executor for one step, and what comes back.
 
-use crate::{PageId, PooledRow, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
+use crate::{PageId, PooledRow, RowImages, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
 
 /// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits, or with
 /// trees [`SpeculationLimits::logits_max`](crate::SpeculationLimits::logits_max).
@@ -11,6 +11,8 @@ pub struct StepPlan {
     pub setups: SlotSetups,
     /// In the order of the rows. Only a pooling model has any, and none of its rows needs logits.
     pub pooled: Vec<PooledRow>,
+    /// In the order of the rows, for each chunk of a request that has images.
+    pub images: Vec<RowImages>,
 }
 
 impl StepPlan {

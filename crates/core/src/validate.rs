@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use crate::{
-    ImageSupport, LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams, TOP_LOGPROBS_MAX,
-    TokenId,
+    ImageSupport, LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams, SchedulerConfig,
+    TOP_LOGPROBS_MAX, TokenId,
 };
 
 /// The bounds that keep penalised and biased logits finite. Those of OpenAI's API where it has one.
@@ -50,8 +50,12 @@ impl Request {
         self.sampling.validate(limits.vocab_size)
     }
 
-    /// A worker's further check. A step feeds at most `step_tokens`.
-    pub fn validate_images(&self, support: Option<ImageSupport>, step_tokens: u32) -> Checked {
+    /// A worker's further check.
+    pub fn validate_images(
+        &self,
+        support: Option<ImageSupport>,
+        config: &SchedulerConfig,
+    ) -> Checked {
         let mut free_from = 0;
         for image in &self.images {
             let Some(support) = support else {
@@ -62,14 +66,26 @@ impl Request {
                 return refuse("image", "has no place of its own in the prompt");
             }
             free_from = span.end;
-            if image.tiles.is_none() {
+            if image.tiles.as_ref().is_none_or(|tiles| tiles.is_empty()) {
                 return refuse("image", "was not decoded");
             }
-            if support.bidirectional && span.len() > step_tokens as usize {
+            let Some(most) = support.bidirectional_tokens else { continue };
+            if self.prompt_logprobs {
+                return refuse(
+                    "prompt_logprobs",
+                    "cannot go with images on this model; leave it out",
+                );
+            }
+            let tokens = span.end - span.start;
+            if tokens > most {
+                return refuse("image", format!("has {tokens} tokens, but may have only {most}"));
+            }
+            // Every other sequence may be decoding.
+            let needed = tokens + config.max_num_seqs - 1;
+            if needed > config.max_num_batched_tokens {
                 let problem = format!(
-                    "has {} tokens, which this model computes in one step, but a step has \
-                     {step_tokens}; raise --max-num-batched-tokens",
-                    span.len()
+                    "has {tokens} tokens, which this model must compute in one step; start the \
+                     server with a --max-num-batched-tokens of at least {needed}"
                 );
                 return refuse("image", problem);
             }

@@ -140,6 +140,7 @@ impl Decoder {
     ) -> Result<(), DeviceError> {
         let Activations { residual, per_layer_inputs, .. } = activations;
         self.embed(machine, &batch.tokens, residual);
+        batch.images.embed(residual, self.hidden_size);
         if let Some(per_layer) = &self.per_layer {
             per_layer.apply(machine, &batch.tokens, residual, per_layer_inputs);
         }
@@ -171,6 +172,9 @@ impl Decoder {
         let taps_the_end = taps.has(self.num_layers);
         for (index, block) in self.blocks.iter().enumerate() {
             if index == 0 || self.blocks[index - 1].layer != block.layer {
+                if let Some(layer) = block.layer.checked_sub(1) {
+                    batch.images.add_after(layer, residual, self.hidden_size);
+                }
                 taps.offer(block.layer, residual);
             }
             let input = if index == 0 && entry == Entry::Normed { &*normed } else { &*residual };

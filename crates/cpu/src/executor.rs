@@ -7,8 +7,8 @@ use baton_core::{
     StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, JoinContext,
-    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, ImageEncoder,
+    JoinContext, PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
 };
 use baton_model::{DType, DraftModel, Model};
 
@@ -17,11 +17,13 @@ use crate::{
     decoder::{Activations, Decoder, Shared},
     draft::{DraftWeights, Drafter},
     group::Group,
+    images::ImageSlots,
     kv::{self, KvCache},
     memory::Arena,
     pool::Pool,
     pooler::Pooler,
     slots::Slots,
+    tower::Tower,
 };
 
 /// Goes up with any change to the bits of a result.
@@ -50,6 +52,9 @@ pub struct CpuExecutor {
     store: Arc<dyn PageStore>,
     activations: Activations,
     slots: Slots,
+    /// Present if the model takes images. Only the first shard has its tower.
+    images: Option<ImageSlots>,
+    tower: Option<Arc<dyn ImageEncoder>>,
     drafter: Option<Drafter>,
     /// Of the latest step.
     step_tokens: u32,
@@ -100,15 +105,23 @@ impl CpuExecutor {
         // Every shard keeps the taps, since they decide which rows it computes.
         let activations = Activations::with_taps(drafter.map_or(&[], DraftModel::taps));
         let (shard, drafter) = (link.shard, drafter.filter(|_| link.shard.index == 0));
-        let threads = options.threads.or_else(|| thread::available_parallelism().ok());
-        let threads = threads.and_then(|all| NonZeroUsize::new(all.get() / shard.count));
-        let threads = threads.unwrap_or(NonZeroUsize::MIN);
+        let all_threads = options.threads.or_else(|| thread::available_parallelism().ok());
+        let all_threads = all_threads.unwrap_or(NonZeroUsize::MIN);
+        let threads =
+            NonZeroUsize::new(all_threads.get() / shard.count).unwrap_or(NonZeroUsize::MIN);
         let group = Group { placement: options.placement, exchange: None, shards: link };
-        let pool = Pool::new(threads).map_err(|error| {
-            DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
-        })?;
         let isa = options.isa.unwrap_or_else(Isa::best);
-        let mut machine = Machine { isa, pool, weights: Arena::default() };
+        let machine_of = |threads| {
+            let pool = Pool::new(threads).map_err(|error| {
+                DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
+            })?;
+            Ok::<_, DeviceError>(Machine { isa, pool, weights: Arena::default() })
+        };
+        let mut machine = machine_of(threads)?;
+        let tower = match model.vision.as_ref().filter(|_| shard.index == 0) {
+            Some(vision) => Some(Arc::new(Tower::new(machine_of(all_threads)?, vision)?) as _),
+            None => None,
+        };
         let decoder = Decoder::new(&mut machine, &model.decoder, &group, Shared::default())?;
         let pooler =
             model.pooler.as_ref().map(|(x, _)| Pooler::new(&mut machine, x)).transpose()?;
@@ -156,6 +169,10 @@ impl CpuExecutor {
             drafter: draft_weights
                 .zip(draft_kv)
                 .map(|(weights, kv)| Drafter::new(weights, kv, config.max_num_seqs)),
+            images: model.vision.as_ref().map(|vision| {
+                ImageSlots::new(vision.tokens, model.decoder.hidden_size, config.max_num_seqs)
+            }),
+            tower,
             step_tokens: 0,
             slots: Slots::new(config.max_num_seqs, groups),
             launching: None,
@@ -252,6 +269,11 @@ impl Executor for CpuExecutor {
             self.in_flight.pop_front().ok_or_else(|| misuse("none is in flight"))?;
         let mut batch =
             self.slots.advance(&plan, &self.info).map_err(|problem| misuse(&problem))?;
+        match &mut self.images {
+            Some(images) => images.advance(&plan, &mut batch).map_err(misuse)?,
+            None if plan.images.is_empty() => {}
+            None => return Err(misuse("the model takes no images")),
+        }
         let pooled = self.pooler.as_ref().map(|x| x.want_states(&plan, &mut batch));
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
@@ -275,6 +297,10 @@ impl Executor for CpuExecutor {
         }
         self.limits.check_drafts(plan, drafter.limits(), self.step_tokens).map_err(misuse)?;
         drafter.run(&mut self.machine, plan, &self.slots, &self.activations.taps)
+    }
+
+    fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
+        self.tower.clone()
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {

@@ -12,6 +12,7 @@ mod embedding;
 mod encoder;
 mod executor;
 mod group;
+mod images;
 mod kv;
 mod layers;
 #[allow(unsafe_code)]
@@ -32,6 +33,7 @@ mod slots;
 mod state;
 mod system;
 mod taps;
+mod tower;
 
 pub use encoder::CpuEncoderExecutor;
 pub use executor::{CpuExecutor, CpuOptions};

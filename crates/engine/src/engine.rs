@@ -54,7 +54,7 @@ impl EngineInfo {
     /// A request that passes cannot harm the engine.
     pub fn validate(&self, request: &Request) -> Result<(), InvalidRequest> {
         request.validate(self.limits())?;
-        request.validate_images(self.images, self.scheduler.max_num_batched_tokens)
+        request.validate_images(self.images, &self.scheduler)
     }
 
     pub fn limits(&self) -> RequestLimits {
@@ -88,7 +88,9 @@ impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
         let device = executor.info().clone();
         let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
-        let groups = device.cache_groups();
+        let images = executor.image_encoder().map(|encoder| encoder.support());
+        let uncut_tokens = images.and_then(|x| x.bidirectional_tokens).unwrap_or(0);
+        let groups = device.cache_groups().with_uncut_chunks(uncut_tokens);
         let mut scheduler = DecodeFirstScheduler::new(
             config.scheduler,
             device.kv_pages,
@@ -109,7 +111,7 @@ impl Engine {
             fingerprint: config.fingerprint,
             numerics_class,
             verification: None,
-            images: executor.images(),
+            images,
         };
         let stepper = Stepper::new(scheduler, graphs, executor, config.overlap, config.vocab_size);
         Ok(Self { info, stepper, lockstep: None, failure: None })

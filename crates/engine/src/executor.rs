@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, ImageSupport, Placement, Runner,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, Runner,
     SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
-use crate::{Collective, JoinContext, PageStore};
+use crate::{Collective, ImageEncoder, JoinContext, PageStore};
 
 /// Steps that may be launched and not yet collected: the one running and the one behind it.
 pub const STEPS_IN_FLIGHT_MAX: usize = 2;
@@ -120,8 +120,9 @@ pub trait Executor: Send {
         Ok(())
     }
 
-    /// `None` if the executor takes no images.
-    fn images(&self) -> Option<ImageSupport> {
+    /// `None` if the executor takes no images. Otherwise a chunk's placeholders are fed as the
+    /// features in [`StepPlan::images`].
+    fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
         None
     }
 

@@ -44,6 +44,9 @@ impl PlanLimits {
             plan.pooled.iter().all(|x| x.row < plan.rows.len()),
             "a pooled row does not exist",
         )?;
+        let is_chunk =
+            |row| matches!(plan.rows.get(row), Some(Row { input: RowInput::Chunk { .. }, .. }));
+        require(plan.images.iter().all(|x| is_chunk(x.row)), "images belong to no chunk")?;
         let setups = &plan.setups;
         self.check_tokens(setups.history.iter().chain(&setups.banned).flatten())?;
         self.check_tokens(setups.logit_bias.iter().flatten().map(|(token, _)| token))?;

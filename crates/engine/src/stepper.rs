@@ -9,6 +9,7 @@ use baton_core::{
 };
 use baton_grammar::Compiler;
 
+use crate::images::Encodings;
 use crate::masks::{MaskedRow, Matchers};
 use crate::{
     Copier, DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
@@ -16,7 +17,8 @@ use crate::{
 
 /// With this many tokens beyond one a row, a step lasts far longer than it takes to plan the next.
 const LONG_STEP_TOKENS: u32 = 512;
-/// How long a turn that has nothing else to do waits for a copy. A new request may wait as long.
+/// How long a turn that has nothing else to do waits for a copy, or for an image. A new request may
+/// wait as long.
 const COPY_WAIT: Duration = Duration::from_millis(1);
 
 /// What a step needs, alone or in a group.
@@ -37,6 +39,8 @@ pub(crate) struct Stepper {
     pub speculation: Option<Speculation>,
     /// Present if the scheduler has tiers.
     pub copier: Option<Box<dyn Copier>>,
+    /// Present if the executor takes images.
+    encodings: Option<Encodings>,
 }
 
 impl Stepper {
@@ -50,6 +54,7 @@ impl Stepper {
         Self {
             scheduler,
             graphs,
+            encodings: executor.image_encoder().map(Encodings::new),
             executor,
             depth: if overlap { STEPS_IN_FLIGHT_MAX } else { 1 },
             awaits_long_step: false,
@@ -86,7 +91,11 @@ impl Stepper {
         self.exchange_copies(Duration::ZERO);
         let plan = self.schedule(executor_is_idle)?;
         let is_idle = plan.is_none() && executor_is_idle;
-        self.exchange_copies(if is_idle { COPY_WAIT } else { Duration::ZERO });
+        let patience = if is_idle { COPY_WAIT } else { Duration::ZERO };
+        self.exchange_copies(patience);
+        if let Some(encodings) = &mut self.encodings {
+            encodings.serve(&mut self.scheduler, patience)?;
+        }
         Ok(plan)
     }
 

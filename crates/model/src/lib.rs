@@ -17,6 +17,7 @@ mod quant;
 mod rope;
 mod split;
 mod tiktoken;
+mod vision;
 
 pub use baton_vision::ImageProcessor;
 pub use blocks::{
@@ -24,6 +25,10 @@ pub use blocks::{
     ExpertGroups, Head, HeadNorm, Indexer, KeyChoice, KeysValues, KvScales, Latent, LayerNorm,
     Linear, Mlp, Moe, Norm, Op, Pairing, PerLayerEmbedding, PerLayerGate, QueryScaling, Recurrent,
     Router, Rule, Scoring, SharedExpert, StackedWeight, Weight,
+};
+pub use blocks::{
+    Affine, AxialRope, Clamp, ClampedBranch, HeadStage, ImageSight, ImageTokens, Mrope,
+    PatchPositions, PixelOrder, Tower, TowerLayers, TowerSection,
 };
 pub use blocks::{Encoder, EncoderBlock, Pooler, Pooling, TextEncoder};
 pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
@@ -38,5 +43,6 @@ pub use pooling::{PairFormat, PoolerConfig, PoolingOverrides, Task};
 pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, minifloat};
 pub use rope::Rope;
 pub use split::Columns;
+pub use vision::Vision;
 
 type Result<T> = std::result::Result<T, ModelError>;

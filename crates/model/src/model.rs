@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::{
     Decoder, GenerationDefaults, ImageProcessor, Overrides, Pooler, PoolerConfig, Pooling,
-    QuantMethod, Result, TextFiles, Weight,
+    QuantMethod, Result, TextFiles, Vision, Weight,
     checkpoint::Checkpoint,
     config::Fields,
     families::{bert, build_decoder, recognize},
@@ -26,6 +26,8 @@ pub struct Model {
     pub decoder: Decoder,
     /// Set for a model that gives embeddings or scores. Its decoder's logits then go unused.
     pub pooler: Option<(Pooler, PoolerConfig)>,
+    /// Set for a model that takes images. Without it, the model serves text as before.
+    pub vision: Option<Vision>,
     pub generation: GenerationDefaults,
     pub text: TextFiles,
     /// `None` if the checkpoint is not quantized.
@@ -83,12 +85,15 @@ impl Model {
         let classifier = classifier.transpose()?.flatten();
         // A pooling model need not have a head for logits.
         config.tied_embeddings |= recipe.as_ref().is_some_and(|x| !x.reads_logits());
+        let generates = recipe.is_none();
+        let vision = generates.then(|| Vision::open(folder, &file, &config, &text, &checkpoint));
         let (mut decoder, tensors) = build_decoder(&*architecture, &config, checkpoint)?;
         let pooler = recipe.map(|x| x.finish_decoder(&mut decoder, classifier)).transpose()?;
         let folder = folder.into();
         Ok(Self {
             decoder,
             pooler,
+            vision: vision.flatten(),
             generation,
             text,
             quant_method,
@@ -107,9 +112,9 @@ impl Model {
         }
     }
 
-    /// `None` for a model that takes only text.
+    /// `None` for a model that takes only text. It reads every weight of the tower.
     pub fn image_processor(&self) -> Option<ImageProcessor> {
-        None
+        self.vision.as_ref().map(Vision::processor)
     }
 
     /// Every tensor that the decoder was built from, in an order that does not depend on how they
@@ -152,15 +157,19 @@ pub(crate) fn fingerprint(
     for text in texts.into_iter().chain(text.tool_template.as_ref().map(Some)) {
         hasher.update(&text.map_or([0; 32], |text| blake3::hash(text.as_bytes()).into()));
     }
+    hash_tensors(&mut hasher, tensors);
+    hasher.finalize().into()
+}
+
+pub(crate) fn hash_tensors(hasher: &mut blake3::Hasher, tensors: &[Weight]) {
     let mut chunks = Vec::new();
     for tensor in tensors {
-        tensor.hash_format(&mut hasher);
+        tensor.hash_format(hasher);
         chunks.extend(tensor.stored().into_iter().flat_map(|x| x.chunks(FINGERPRINT_CHUNK_BYTES)));
     }
     for hash in chunks.into_par_iter().map(blake3::hash).collect::<Vec<_>>() {
         hasher.update(hash.as_bytes());
     }
-    hasher.finalize().into()
 }
 
 /// The text of `config.json` with the overrides made, and its keys.

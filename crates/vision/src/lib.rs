@@ -60,6 +60,15 @@ impl ImageProcessor {
         Ok(self.tokens_in(plan.whole) * (1 + plan.grid[0] * plan.grid[1]))
     }
 
+    /// The most placeholders of an image, in a layout that is made for a number of them.
+    pub fn tokens_max(&self) -> Option<u32> {
+        match self.layout {
+            Layout::Fixed { side } => Some(self.tokens_in([side; 2])),
+            Layout::Budget { tokens } => Some(tokens),
+            Layout::Tiled { .. } | Layout::Native { .. } => None,
+        }
+    }
+
     fn tokens_in(&self, [width, height]: [u32; 2]) -> u32 {
         (width / self.token_side) * (height / self.token_side)
     }

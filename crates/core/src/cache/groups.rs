@@ -21,6 +21,8 @@ pub(crate) struct GroupSet {
     pub width: usize,
     /// Whether a running sequence gives up the blocks that leave its window.
     pub slides: bool,
+    /// The blocks of the longest run of tokens that no chunk may split.
+    pub uncut_blocks: usize,
 }
 
 impl GroupSet {
@@ -45,7 +47,9 @@ impl GroupSet {
     /// How many of `blocks` in a row a sequence holds at once. Only a step in flight may hold more.
     pub fn held_of(self, blocks: usize) -> usize {
         match self.reach().filter(|_| self.slides) {
-            Some(reach) => blocks.min(reach + 1 + reach.min(CHUNK_BLOCKS_MAX)),
+            Some(reach) => {
+                blocks.min(reach + 1 + reach.min(CHUNK_BLOCKS_MAX).max(self.uncut_blocks))
+            }
             None => blocks,
         }
     }
@@ -79,7 +83,7 @@ impl CacheGroups {
         assert!(!groups.is_empty() && groups.is_sorted(), "{groups:?} are not a layout's groups");
         let set = |same: &[CacheKind]| {
             let kind = same[0];
-            GroupSet { kind, width: same.len(), slides: kind != CacheKind::Full }
+            GroupSet { kind, width: same.len(), slides: kind != CacheKind::Full, uncut_blocks: 0 }
         };
         Self { sets: groups.chunk_by(|a, b| a == b).map(set).collect(), state_pages: 0 }
     }
@@ -99,6 +103,19 @@ impl CacheGroups {
     pub fn with_drafter(mut self) -> Self {
         self.sets[0].slides = false;
         self
+    }
+
+    /// Beside its window, a sequence then has room for a chunk of so many `tokens`.
+    pub fn with_uncut_chunks(mut self, tokens: u32) -> Self {
+        for set in &mut self.sets {
+            set.uncut_blocks = (tokens as usize).div_ceil(PAGE_TOKENS);
+        }
+        self
+    }
+
+    /// Whether no chunk and no cache hit may end inside an image.
+    pub(crate) fn keeps_images_whole(&self) -> bool {
+        self.sets[0].uncut_blocks > 0
     }
 
     pub(crate) fn sets(&self) -> &[GroupSet] {
@@ -190,7 +207,7 @@ impl CacheGroups {
         let blocks_at = |(index, name): (usize, &PageHash)| {
             let read = self.sets.iter().filter(move |set| index >= set.first_read(names.len()));
             let name = *name;
-            read.map(move |&GroupSet { kind, width, slides }| NamedBlock {
+            read.map(move |&GroupSet { kind, width, slides, .. }| NamedBlock {
                 name: name.in_kind(kind),
                 width,
                 slides,

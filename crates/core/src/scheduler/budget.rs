@@ -40,6 +40,10 @@ impl Budget {
         if is_long { self.tokens.min(self.long_tokens) } else { self.tokens }
     }
 
+    pub fn saturating_sub(self, other: Self) -> Self {
+        self.join(other, u32::saturating_sub)
+    }
+
     pub fn half(self) -> Self {
         self.join(self, |whole, _| whole.div_ceil(2))
     }

@@ -62,7 +62,7 @@ impl DecodeFirstScheduler {
             let share = shares.entry(sequence.turn.tenant).or_default();
             share.slots.push(slot);
             share.tokens += sequence.tokens().len() as u64 + state_tokens;
-            if sequence.prefill_left() > 0 && !sequence.is_loading() {
+            if sequence.prefill_left() > 0 && !sequence.is_loading() && !sequence.awaits_images() {
                 share.prefilling.push(slot);
                 share.prefill_left += u64::from(sequence.prefill_left());
             }

@@ -4,6 +4,7 @@ mod budget;
 mod drafts;
 mod fairness;
 mod holds;
+mod images;
 mod offload;
 mod preemption;
 mod prefill;
@@ -197,6 +198,9 @@ impl DecodeFirstScheduler {
         let chain = cached.then(|| PageChain::new(&self.numerics_class, &request));
         let mut tables = PageTables::new(&self.groups, chain, request.prompt_len);
         tables.recomputes_last_hit = self.recomputes_last_hit;
+        if self.groups.keeps_images_whole() {
+            tables.uncut = request.images.iter().map(|image| image.span.clone()).collect();
+        }
         let (width, final_len) = (self.groups.state_pages(), request.scheduled_len(max_model_len));
         tables.state = (width > 0).then(|| StateBlocks::new(width, &request, final_len));
         self.arrivals += 1;

@@ -38,7 +38,7 @@ struct PrefillCandidates {
 /// What becomes of a waiting sequence that is offered a slot.
 enum Admission {
     Prefills(SlotId),
-    /// It waits for its prefix to be computed or loaded, and the next in line may go ahead.
+    /// It waits for its prefix or its images, and the next in line may go ahead.
     AwaitsPages,
     Refused,
 }
@@ -48,11 +48,16 @@ impl DecodeFirstScheduler {
     pub(super) fn plan_prefill(&mut self, plan: &mut StepPlan) {
         (self.steps, self.short_of_pages) = (self.steps + 1, None);
         self.recall_deferred();
+        let (decodes, image) = (plan.rows.len() as u32, self.launch_uncut_image(plan));
         let mut shares = self.tenant_shares();
+        if let Some((served, _)) = image {
+            shares.iter_mut().for_each(|share| share.prefilling.retain(|&slot| slot != served));
+        }
         shares.retain(TenantShare::wants_prefill);
         let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
         let backlog = begun + self.queue.tokens_to_compute();
-        let mut budget = Budget::beside(plan.rows.len() as u32, backlog, &self.config);
+        let mut budget = Budget::beside(decodes, backlog, &self.config)
+            .saturating_sub(image.map(|(_, cost)| cost).unwrap_or_default());
         if self.keeps_prompts_whole {
             return self.plan_whole_prompts(shares, budget, plan);
         }
@@ -158,7 +163,7 @@ impl DecodeFirstScheduler {
         let allowed = spare.min(candidates.borrowable);
         candidates.borrowable -= sequence.tables.grow_within(&mut self.pool, end, allowed);
         let tokens = budget.tokens.min(sequence.tables.capacity() - sequence.launched);
-        if tokens == 0 {
+        if tokens == 0 || sequence.chunk_cost(Budget { tokens, ..budget }).tokens == 0 {
             return Budget::default();
         }
         let cost = sequence.launch_chunk(slot, Budget { tokens, ..budget }, &self.pool, plan);
@@ -253,6 +258,9 @@ impl DecodeFirstScheduler {
             return Admission::AwaitsPages;
         }
         self.outputs.extend(self.slots[slot].start());
+        if self.slots[slot].awaits_images() {
+            return Admission::AwaitsPages;
+        }
         Admission::Prefills(slot)
     }
 }

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::budget::Budget;
 use crate::cache::{KvPool, PageTables, Unloaded};
+use crate::image::span_cut_at;
 use crate::{
-    CacheGroups, FinishReason, PooledRow, Request, RequestId, RequestOutput, Row, RowInput,
-    RowOutput, SlotId, StepPlan, TenantId, TokenId,
+    CacheGroups, FinishReason, ImageFeatures, PooledRow, Request, RequestId, RequestOutput, Row,
+    RowInput, RowOutput, SlotId, StepPlan, TenantId, TokenId,
 };
 
 /// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
@@ -65,6 +66,8 @@ pub(super) struct Sequence {
     /// No token is sampled for this position or a later one.
     pub final_len: u32,
     pub tables: PageTables,
+    /// For each image, from when it is encoded until its last token is launched.
+    pub features: Vec<Option<ImageFeatures>>,
     pub phase: Phase,
     /// Positions that came from the cache or are in a launched step.
     pub launched: u32,
@@ -109,6 +112,7 @@ impl Sequence {
             },
             final_len,
             tables,
+            features: vec![None; request.images.len()],
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,
@@ -251,6 +255,7 @@ impl Sequence {
     pub fn release_pages(&mut self, pool: &mut KvPool) {
         assert_eq!(self.rows_in_flight, 0, "pages outlive the steps that touch them");
         self.tables.release(pool, &self.request.tokens);
+        self.features.fill(None);
         (self.phase, self.launched, self.set_up) = (Phase::Prefill, 0, false);
     }
 
@@ -261,7 +266,8 @@ impl Sequence {
         }
         // This replaces the blocks that have left a window. A chunk in flight will free more of them.
         self.tables.reserve(pool, self.launched + self.prefill_left());
-        self.rows_in_flight > 0 || self.tables.capacity() > self.launched
+        let least = self.uncut_tokens_ahead().unwrap_or(1);
+        self.rows_in_flight > 0 || self.tables.capacity() >= self.launched + least
     }
 
     pub fn launch_decode(&mut self, slot: SlotId, pool: &KvPool, plan: &mut StepPlan) {
@@ -284,6 +290,9 @@ impl Sequence {
         if let Some(state) = &self.tables.state {
             tokens = state.chunk_end(self.launched + tokens, tokens == left) - self.launched;
         }
+        if let Some(span) = span_cut_at(&self.tables.uncut, self.launched + tokens) {
+            tokens = span.start - self.launched;
+        }
         let sample = tokens == left && self.generates();
         let long_tokens = if self.is_long { tokens } else { 0 };
         Budget { tokens, long_tokens, logits: scores.min(tokens) + u32::from(sample) }
@@ -304,6 +313,7 @@ impl Sequence {
         let score = ahead[1..][..scores as usize].to_vec();
         let tokens = ahead[..cost.tokens as usize].to_vec();
         self.unscored.start += scores;
+        self.launch_images(self.launched + cost.tokens, plan);
         self.launch(
             slot,
             RowInput::Chunk { start: self.launched, tokens },

@@ -17,7 +17,7 @@ const BLOCK_QUERIES: usize = 24;
 const PAIR: usize = 2 * LANES;
 
 #[derive(Clone, Copy)]
-pub(super) struct Heads {
+pub(crate) struct Heads {
     pub count: usize,
     pub dim: usize,
     pub scale: f32,

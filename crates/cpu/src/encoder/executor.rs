@@ -127,7 +127,7 @@ impl Executor for CpuEncoderExecutor {
             inputs.push(start..start + tokens.len());
         }
         self.embedding.norm.apply(machine, &mut states);
-        self.encoder.forward(machine, scratch, &mut states, &inputs);
+        self.encoder.forward(machine, scratch, &mut states, &inputs, |_, _, _| ());
         let rows = self.pooler.outputs(machine, &plan, &states, &inputs);
         scratch.give_back(states);
         Ok(StepOutput { rows })

@@ -9,7 +9,7 @@ use std::ops::Range;
 use baton_engine::DeviceError;
 use baton_model::Op;
 
-use self::attention::Heads;
+pub(crate) use self::attention::Heads;
 pub use self::executor::CpuEncoderExecutor;
 use crate::{Machine, layers::LayerNorm, linear::Matrix, scratch::Scratch};
 
@@ -32,13 +32,15 @@ impl Encoder {
         Ok(Self { blocks: blocks.collect::<Result<_, _>>()? })
     }
 
-    /// `states` has a row for each token, and `inputs` say which rows belong together.
+    /// `states` has a row for each token, and `inputs` say which rows belong together. `rotate`
+    /// may change the rows of queries, keys and values before they attend.
     pub fn forward(
         &self,
         machine: &mut Machine,
         scratch: &mut Scratch,
         states: &mut [f32],
         inputs: &[Range<usize>],
+        rotate: impl Fn(&mut Machine, Heads, &mut [f32]),
     ) {
         let [mut inner, mut attended, mut update] = [(); 3].map(|()| scratch.take());
         for block in &self.blocks {
@@ -48,6 +50,7 @@ impl Encoder {
             }
             block.first.apply(machine, if block.norm_first { &update } else { states }, &mut inner);
             if let Some(heads) = block.heads {
+                rotate(machine, heads, &mut inner);
                 heads.attend(machine, &inner, inputs, &mut attended);
             }
             let mixed = if block.heads.is_some() { &attended } else { &inner };
@@ -99,7 +102,7 @@ mod tests {
             let machine = &mut Machine { isa: Isa::best(), pool, weights: Default::default() };
             let encoder = Encoder::new(machine, &baton_model::Encoder { blocks }).unwrap();
             let mut states = [-1.0, 0.0];
-            encoder.forward(machine, &mut Scratch::default(), &mut states, &[]);
+            encoder.forward(machine, &mut Scratch::default(), &mut states, &[], |_, _, _| ());
             states
         };
         assert_eq!([run(true), run(false)], [[-1.0, 9.0], [-1.0, 3.0]]);

@@ -5,6 +5,7 @@ mod conformance;
 mod drafters;
 mod grammar;
 mod group;
+mod images;
 mod refusals;
 mod released;
 mod sampler;

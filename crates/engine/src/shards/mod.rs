@@ -17,7 +17,9 @@ use baton_core::{
 };
 
 pub use self::link::ShardLink;
-use crate::{Collective, DeviceError, Executor, ExecutorInfo, JoinContext, PageStore};
+use crate::{
+    Collective, DeviceError, Executor, ExecutorInfo, ImageEncoder, JoinContext, PageStore,
+};
 
 type Call<E> = Box<dyn FnOnce(&mut E) + Send>;
 
@@ -28,12 +30,14 @@ struct ShardThread<E> {
     thread: JoinHandle<()>,
 }
 
-/// The first shard speaks for all: it has the drafter, the page store, the ticket and the collective.
+/// The first shard speaks for all: it has the drafter, the image encoder, the page store, the ticket
+/// and the collective.
 pub struct ShardedExecutor<E> {
     shards: Vec<ShardThread<E>>,
     info: ExecutorInfo,
     placement: Placement,
     store: Option<Arc<dyn PageStore>>,
+    image_encoder: Option<Arc<dyn ImageEncoder>>,
     /// After a call that one shard failed, this disconnects once the others have ended it too.
     stragglers: Option<Receiver<()>>,
 }
@@ -57,6 +61,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         let first = &executors[0];
         let (info, placement, store) =
             (first.info().clone(), first.placement(), first.page_store());
+        let image_encoder = first.image_encoder();
         if let Some(other) = executors.iter().find(|x| x.info().numerics != info.numerics) {
             return Err(DeviceError(format!(
                 "the shards would not compute alike, since one is {} and another {}; give --device \
@@ -67,7 +72,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         }
         let shards = links.into_iter().zip(executors).map(ShardThread::spawn);
         let shards = shards.collect::<Result<_, _>>()?;
-        Ok(Self { shards, info, placement, store, stragglers: None })
+        Ok(Self { shards, info, placement, store, image_encoder, stragglers: None })
     }
 
     /// Makes a call on every shard at once. It returns with the first failure, since a shard that
@@ -176,6 +181,10 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
 
     fn check_device(&mut self) -> Result<(), DeviceError> {
         self.on_each(E::check_device).map(drop)
+    }
+
+    fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
+        self.image_encoder.clone()
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {

@@ -10,6 +10,7 @@ mod norm;
 mod pooler;
 mod recurrent;
 mod stacked;
+mod tower;
 
 use std::iter;
 
@@ -26,6 +27,10 @@ pub use self::{
     pooler::{Pooler, Pooling},
     recurrent::{Convolution, Recurrent, Rule},
     stacked::StackedWeight,
+    tower::{
+        Affine, AxialRope, Clamp, ClampedBranch, HeadStage, ImageSight, ImageTokens, Mrope,
+        PatchPositions, PixelOrder, Tower, TowerLayers, TowerSection,
+    },
 };
 use crate::MappedFiles;
 

@@ -115,6 +115,13 @@ impl Checkpoint {
         }
     }
 
+    /// Calls `take`, and returns what it took in a record of its own.
+    pub fn apart<T>(&self, take: impl FnOnce() -> T) -> (T, Vec<Weight>) {
+        let before = self.record.take();
+        let taken = take();
+        (taken, self.record.replace(before))
+    }
+
     pub fn record(&self, weight: Weight) -> Weight {
         self.record.borrow_mut().push(weight.clone());
         weight

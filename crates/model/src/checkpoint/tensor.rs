@@ -73,6 +73,13 @@ impl Tensor {
         Ok(Self { array: Array { bytes, shape: self.shape().into() }, dtype: self.dtype })
     }
 
+    /// The same values, of which `shape` must have as many.
+    pub(crate) fn reshaped(mut self, shape: &[usize]) -> Self {
+        assert_eq!(self.shape().iter().product::<usize>(), shape.iter().product::<usize>());
+        self.array.shape = shape.into();
+        self
+    }
+
     /// One entry along the first dimension, without that dimension.
     pub(crate) fn entry(&self, index: usize) -> Self {
         Self { array: self.array.entry(index), dtype: self.dtype }

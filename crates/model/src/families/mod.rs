@@ -54,6 +54,7 @@ const FAMILIES: &[&Family] = &[
     &qwen::QWEN2,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
+    &qwen::QWEN3_VL,
     &qwen3_5::QWEN3_5,
     &qwen3_5::QWEN3_5_MOE,
     &qwen3_5::QWEN3_NEXT,
@@ -68,10 +69,13 @@ const WRAPPERS: &[Wrapper] = &[
         "Gemma4UnifiedForConditionalGeneration",
         &gemma4::GEMMA4_UNIFIED,
     ),
+    Wrapper::new("idefics3", "Idefics3ForConditionalGeneration", &llama::LLAMA),
     Wrapper::new("kimi_k25", "KimiK25ForConditionalGeneration", &deepseek::KIMI_K2),
     Wrapper::new("mistral3", "Mistral3ForConditionalGeneration", &mistral::MISTRAL),
     Wrapper::new("qwen3_5", "Qwen3_5ForConditionalGeneration", &qwen3_5::QWEN3_5),
     Wrapper::new("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", &qwen3_5::QWEN3_5_MOE),
+    Wrapper::new("qwen3_vl", "Qwen3VLForConditionalGeneration", &qwen::QWEN3_VL),
+    Wrapper::new("smolvlm", "SmolVLMForConditionalGeneration", &llama::LLAMA),
 ];
 
 pub(crate) struct Family {

@@ -1,10 +1,11 @@
-//! Qwen 2 and 3, and MiMo, which is Qwen 2 with a multi-token prediction layer.
+//! Qwen 2 and 3, the text model of Qwen3-VL, and MiMo, which is Qwen 2 with a multi-token prediction
+//! layer.
 
 use serde_json::{Value, json};
 
 use super::{
     Architecture, Family,
-    kit::{AttentionSpec, ExpertSizes, Experts, LlamaLike, Windows},
+    kit::{AttentionSpec, ExpertSizes, Experts, LlamaLike, Windows, with_keys},
 };
 use crate::{Result, config::Config, rope::RopeConfig};
 
@@ -47,6 +48,23 @@ pub(super) const QWEN3_MOE: Family = Family {
         defaults
     },
     read: read_qwen3_moe,
+};
+
+pub(super) const QWEN3_VL: Family = Family {
+    model_type: "qwen3_vl_text",
+    architectures: &["Qwen3VLTextModel"],
+    defaults: || {
+        let own = json!({"head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5});
+        with_keys(defaults(), own)
+    },
+    read: |config| {
+        let attention = AttentionSpec::read(config)?.with_declared_bias(config)?;
+        let rope = RopeConfig::read_multimodal(config, attention.head_dim)?;
+        let mut model =
+            LlamaLike::new(config, &attention, rope, &Windows::everywhere(config, None)?)?;
+        model.qk_norm = true;
+        Ok(Box::new(model))
+    },
 };
 
 fn defaults() -> Value {

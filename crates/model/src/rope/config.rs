@@ -73,7 +73,12 @@ impl RopeConfig {
         Self::partial(config, &params, head_dim)
     }
 
-    /// The same for a family in which `rotary_dim`, if it is set, counts the dimensions that turn.
+    /// How many pairs of such a family follow each axis, if its config says.
+    pub fn mrope_sections(config: &Config) -> Result<Option<[usize; 3]>> {
+        params(config)?.get("mrope_section")
+    }
+
+    /// For a family in which `rotary_dim`, if it is set, counts the dimensions that turn.
     pub fn read_rotary_dim(config: &Config, head_dim: usize) -> Result<Self> {
         let Some(dims) = config.size("rotary_dim")? else {
             return Self::read_partial(config, head_dim);

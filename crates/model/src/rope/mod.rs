@@ -25,12 +25,18 @@ impl Rope {
         let pairs = self.inv_freq.len();
         let mut table = vec![0.0; positions.len() * 2 * pairs];
         for (position, row) in positions.zip(table.chunks_exact_mut(2 * pairs)) {
-            for (pair, frequency) in self.inv_freq.iter().enumerate() {
-                let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-                row[pair] = cos as f32 * self.magnitude;
-                row[pairs + pair] = sin as f32 * self.magnitude;
-            }
+            self.fill_row(row, |_| position);
         }
         table
+    }
+
+    /// One row of such a table, in which each pair may have a position of its own.
+    pub fn fill_row(&self, row: &mut [f32], position_of: impl Fn(usize) -> usize) {
+        let pairs = self.inv_freq.len();
+        for (pair, frequency) in self.inv_freq.iter().enumerate() {
+            let (sin, cos) = f64::from(position_of(pair) as f32 * frequency).sin_cos();
+            row[pair] = cos as f32 * self.magnitude;
+            row[pairs + pair] = sin as f32 * self.magnitude;
+        }
     }
 }

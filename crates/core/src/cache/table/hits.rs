@@ -3,6 +3,7 @@
 use super::{PageTables, Table, pages_for};
 use crate::cache::groups::GroupSet;
 use crate::cache::{KvPool, Snapshot, StateBlocks};
+use crate::image::span_cut_at;
 use crate::{BlockKind, CacheGroups, CacheKind, PAGE_TOKENS, PageChain, PageHash, PageId, TokenId};
 
 /// What the cache has of a sequence, in blocks.
@@ -65,10 +66,17 @@ impl PageTables {
             .has_full()
             .then(|| (0..).take_while(|&index| is_cached(CacheKind::Full.into(), index)).count());
         let limit = in_full_groups.map_or(hit_max, |blocks| blocks.min(hit_max));
-        let mut blocks = groups.longest_hit(limit, &mut is_cached);
+        let mut longest_hit = |mut limit| loop {
+            let blocks = groups.longest_hit(limit, &mut is_cached);
+            let Some(span) = span_cut_at(&self.uncut, (blocks * PAGE_TOKENS) as u32) else {
+                break blocks;
+            };
+            limit = span.start as usize / PAGE_TOKENS;
+        };
+        let mut blocks = longest_hit(limit);
         if self.recomputes_last_hit
             && let Some(shorter) = blocks.checked_sub(1)
-            && groups.longest_hit(shorter, &mut is_cached) == shorter
+            && longest_hit(shorter) == shorter
         {
             blocks = shorter;
         }

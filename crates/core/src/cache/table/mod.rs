@@ -3,6 +3,7 @@
 mod hits;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 pub(crate) use self::hits::Unloaded;
 use self::hits::snapshot;
@@ -92,6 +93,8 @@ pub(crate) struct PageTables {
     pub shared_with_running: usize,
     /// Its blocks that have yet to come from a tier, by their position.
     pub loading: BTreeSet<(usize, PageId)>,
+    /// Runs of tokens that all see each other. Neither a hit nor a chunk ends inside one.
+    pub uncut: Vec<Range<u32>>,
 }
 
 impl PageTables {
@@ -109,6 +112,7 @@ impl PageTables {
             recomputes_last_hit: false,
             shared_with_running: 0,
             loading: BTreeSet::new(),
+            uncut: Vec::new(),
         }
     }
 

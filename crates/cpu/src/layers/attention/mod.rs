@@ -197,7 +197,17 @@ impl SharedByLayers {
     pub(super) fn angles(&mut self, rope: &Arc<Rope>, batch: &Batch) -> &[f32] {
         let known = self.angles.iter().position(|(other, _)| Arc::ptr_eq(rope, other));
         let index = known.unwrap_or_else(|| {
-            let table = batch.sequences.iter().flat_map(|x| rope.table(x.positions())).collect();
+            let table = match &batch.images.mrope {
+                None => batch.sequences.iter().flat_map(|x| rope.table(x.positions())).collect(),
+                Some((mrope, coordinates)) => {
+                    let width = 2 * rope.inv_freq.len();
+                    let mut table = vec![0.0; coordinates.len() * width];
+                    for (row, at) in table.chunks_exact_mut(width).zip(coordinates) {
+                        rope.fill_row(row, |pair| at[mrope.axis(pair)]);
+                    }
+                    table
+                }
+            };
             self.angles.push((rope.clone(), table));
             self.angles.len() - 1
         });

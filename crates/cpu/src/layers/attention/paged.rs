@@ -1,4 +1,4 @@
-//! Causal attention over paged keys and values.
+//! Attention over paged keys and values. It is causal, except within some models' images.
 //!
 //! A query's scores are all computed before its softmax, and every sum runs in the order of the
 //! positions. Positions that it may not see add exact zeros, so the queries that share its pass
@@ -52,7 +52,10 @@ struct Block<'a> {
     head: KvHead,
     /// Indices into the batch.
     tokens: Range<usize>,
-    positions: Range<usize>,
+    /// The position of the first of them.
+    start: usize,
+    /// The end of the positions that any of the tokens sees.
+    end: usize,
     /// From the first page that any of the tokens sees to the last.
     pages: &'a [PageId],
     /// The position at which `pages` start.
@@ -144,6 +147,10 @@ impl<'a> PagedAttention<'a> {
         window.map_or(0, |window| (position + 1).saturating_sub(window as usize))
     }
 
+    fn visible_end(&self, token: usize, position: usize) -> usize {
+        self.batch.images.visible_end(token, position, self.shape.window.is_some())
+    }
+
     /// Stores the keys and values of the batch's `tokens` from the start of `sequence`.
     fn append<T: Element>(
         &self,
@@ -171,11 +178,13 @@ impl<'a> PagedAttention<'a> {
                 let count = BLOCK_TOKENS.min(sequence.tokens.len() - offset);
                 let (token, position) = (sequence.tokens.start + offset, sequence.start + offset);
                 let first_page = self.first_visible(position) / PAGE_TOKENS;
+                let end = self.visible_end(token + count - 1, position + count - 1);
                 Block {
                     head: KvHead { layer: self.shape.cache_layer, head },
                     tokens: token..token + count,
-                    positions: position..position + count,
-                    pages: table.entries(first_page..(position + count).div_ceil(PAGE_TOKENS)),
+                    start: position,
+                    end,
+                    pages: table.entries(first_page..end.div_ceil(PAGE_TOKENS)),
                     origin: first_page * PAGE_TOKENS,
                 }
             })
@@ -211,10 +220,11 @@ impl<'a> PagedAttention<'a> {
         let (scale, group) = (self.shape.scale, self.group());
         totals.clear();
         for (index, row) in weights.chunks_exact_mut(block.stride()).enumerate() {
-            let position = block.positions.start + index / group;
+            let position = block.start + index / group;
+            let end = self.visible_end(block.tokens.start + index / group, position);
             let sink = self.sinks.map(|sinks| sinks[block.head.head * group + index % group]);
             row[..self.first_visible(position) - block.origin].fill(f32::NEG_INFINITY);
-            row[position + 1 - block.origin..].fill(f32::NEG_INFINITY);
+            row[end - block.origin..].fill(f32::NEG_INFINITY);
             totals.push(isa.vectorize(
                 #[inline(always)]
                 move || {
@@ -229,7 +239,7 @@ impl<'a> PagedAttention<'a> {
         }
     }
 
-    /// Writes each query's weighted mean of the values. It stops at the block's last position,
+    /// Writes each query's weighted mean of the values. It stops at the block's end,
     /// since what lies beyond may be NaN, which a zero weight would not hide.
     fn mix<T: Element>(
         &self,
@@ -241,7 +251,7 @@ impl<'a> PagedAttention<'a> {
     ) {
         let Shape { heads, head_dim, .. } = self.shape;
         let group = self.group();
-        let written = block.positions.end - block.origin;
+        let written = block.end - block.origin;
         for dim in (0..head_dim).step_by(2 * LANES) {
             let width = (2 * LANES).min(head_dim - dim);
             let panels = [dim / LANES, (dim + width - 1) / LANES];

@@ -7,12 +7,13 @@ use crate::{
 };
 
 /// Where a checkpoint keeps the text model and its head: alone, as `transformers` holds a
-/// multimodal model, as it saves the older of those, as Nemotron-H is published, and as a model
-/// without a head is saved.
-const PLACES: [(&str, &str); 5] = [
+/// multimodal model, as it saves the older of those, as SmolVLM and Nemotron-H are published, and
+/// as a model without a head is saved.
+const PLACES: [(&str, &str); 6] = [
     ("model", "lm_head"),
     ("model.language_model", "lm_head"),
     ("language_model.model", "language_model.lm_head"),
+    ("model.text_model", "lm_head"),
     ("backbone", "lm_head"),
     ("", "lm_head"),
 ];
