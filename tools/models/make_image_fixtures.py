@@ -25,10 +25,12 @@ from tiny_folders import write_json, write_tiny
 from tiny_models import GEMMA4, QWEN3_5, VOCAB_SIZE, Json, Tiny, delta_net, layer_types, multimodal, shape
 from tokenizers import Tokenizer
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.models.gemma4_unified import modeling_gemma4_unified
 
 FIXTURES = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "images"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS = 8
+HIDDEN = 32
 # A width, a height and a seed for each image of each prompt.
 TINY_CASES = [[(64, 48, 1)], [(37, 150, 2)], [(5, 3, 3)], [(333, 41, 4), (96, 96, 5)]]
 SMOLVLM_CASES = [[(900, 200, 1)], [(300, 700, 2)], [(640, 480, 3)]]
@@ -55,13 +57,13 @@ class Multimodal:
 TEXT: Json = {"vocab_size": VOCAB_SIZE + 16, "max_position_embeddings": 4096, "pad_token_id": 0}
 VIT: Json = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 QWEN_VIT: Json = {
-    "hidden_size": 24,
+    "hidden_size": 16,
     "intermediate_size": 40,
     "depth": 3,
     "num_heads": 2,
     "patch_size": 4,
     "num_position_embeddings": 36,
-    "out_hidden_size": 48,
+    "out_hidden_size": HIDDEN,
 }
 QWEN_SETTINGS: Json = {
     "patch_size": 4,
@@ -76,18 +78,20 @@ IDS: Json = {"image_token_id": VOCAB_SIZE, "boi_token_id": VOCAB_SIZE + 1, "eoi_
 def qwen(name: str, family: str, model_type: str, text: Json, vision: Json) -> Multimodal:
     ids = {"image_token_id": VOCAB_SIZE, "vision_start_token_id": VOCAB_SIZE + 1, "vision_end_token_id": VOCAB_SIZE + 2}
     wrapper = multimodal(family, model_type, QWEN_VIT | vision) | ids | {"tie_word_embeddings": False}
-    tiny = Tiny(name, family, shape(48, 2, 1, 40) | text | TEXT, model_type=f"{model_type}_text", wrapper=wrapper)
+    tiny = Tiny(name, family, shape(HIDDEN, 2, 1, 40) | text | TEXT, model_type=f"{model_type}_text", wrapper=wrapper)
     tokens = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
     marker = "<|vision_start|><|image_pad|><|vision_end|>"
     return Multimodal(tiny, tokens, marker, "Qwen2VLImageProcessor", QWEN_SETTINGS)
 
 
-def gemma4(name: str, text: Json, vision: Json) -> Multimodal:
-    text = shape(48, 2, 1, 40) | GEMMA4 | layer_types("SFSF") | {"head_dim": 16, "global_head_dim": 32} | text | TEXT
-    wrapper = multimodal("Gemma4", "gemma4", GEMMA4_VIT | vision) | IDS
-    tiny = Tiny(name, "Gemma4", text | {"sliding_window": 21}, model_type="gemma4_text", wrapper=wrapper)
+def gemma4(name: str, text: Json, vision: Json, family: str = "Gemma4", model_type: str = "gemma4") -> Multimodal:
+    text = (
+        shape(HIDDEN, 2, 1, 40) | GEMMA4 | layer_types("SFSF") | {"head_dim": 16, "global_head_dim": 32} | text | TEXT
+    )
+    wrapper = multimodal(family, model_type, vision) | IDS
+    tiny = Tiny(name, family, text | {"sliding_window": 21}, model_type=f"{model_type}_text", wrapper=wrapper)
     settings = {"patch_size": 2, "max_soft_tokens": 70}
-    return Multimodal(tiny, ["<|image|>", "<|image>", "<image|>"], "<|image|>", "Gemma4ImageProcessor", settings)
+    return Multimodal(tiny, ["<|image|>", "<|image>", "<image|>"], "<|image|>", f"{family}ImageProcessor", settings)
 
 
 QWEN3_VL: Json = {
@@ -101,7 +105,7 @@ MODELS = [
         Tiny(
             "smolvlm",
             "Idefics3",
-            shape(48, 2, 1, 40) | TEXT,
+            shape(HIDDEN, 2, 1, 40) | TEXT,
             model_type="llama",
             wrapper=multimodal("Idefics3", "idefics3", VIT | {"image_size": 32, "patch_size": 4})
             | {"image_token_id": VOCAB_SIZE, "scale_factor": 2, "tie_word_embeddings": False, "pad_token_id": 0},
@@ -113,6 +117,13 @@ MODELS = [
     ),
     qwen("qwen3-vl", "Qwen3VL", "qwen3_vl", QWEN3_VL, {"deepstack_visual_indexes": [0, 1]}),
     qwen(
+        "qwen3-vl-moe",
+        "Qwen3VLMoe",
+        "qwen3_vl_moe",
+        QWEN3_VL | {"num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+        {"depth": 2, "deepstack_visual_indexes": [0]},
+    ),
+    qwen(
         "qwen3.5",
         "Qwen3_5",
         "qwen3_5",
@@ -123,7 +134,7 @@ MODELS = [
         Tiny(
             "gemma3",
             "Gemma3",
-            shape(48, 2, 1, 40)
+            shape(HIDDEN, 2, 1, 40)
             | TEXT
             | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 23, "sliding_window_pattern": 2}
             | {"num_hidden_layers": 4},
@@ -137,11 +148,18 @@ MODELS = [
         "Gemma3ImageProcessor",
         {"size": {"height": 48, "width": 48}},
     ),
-    gemma4("gemma4", {"use_bidirectional_attention": "vision"}, {"standardize": True}),
+    gemma4("gemma4", {"use_bidirectional_attention": "vision"}, GEMMA4_VIT | {"standardize": True}),
     gemma4(
         "gemma4-small",
         {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": TEXT["vocab_size"], "num_kv_shared_layers": 2},
-        {"use_clipped_linears": True},
+        GEMMA4_VIT | {"use_clipped_linears": True},
+    ),
+    gemma4(
+        "gemma4-unified",
+        {},
+        {"patch_size": 2, "mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 80},
+        "Gemma4Unified",
+        "gemma4_unified",
     ),
 ]
 
@@ -154,8 +172,8 @@ def picture(width: int, height: int, seed: int) -> Image.Image:
     return Image.fromarray((abs(ramp - 192) + 63 * squares).astype(np.uint8))
 
 
-def add_buffers(folder: Path, vision: Json, rng: torch.Generator) -> None:
-    """Gemma 4's bounds, tight enough to matter, and its standardization."""
+def adjust_weights(folder: Path, vision: Json, rng: torch.Generator) -> None:
+    """Adds Gemma 4's bounds, tight enough to matter, and its standardization."""
     weights = load_file(folder / "model.safetensors")
     for name in sorted(weights):
         if vision.get("use_clipped_linears") and name.endswith(".linear.weight"):
@@ -170,6 +188,9 @@ def add_buffers(folder: Path, vision: Json, rng: torch.Generator) -> None:
         # A convolution sums over a whole patch.
         if weight.dim() > 3:
             weights[name] = weight * (weight.shape[-1] / weight[0].numel()) ** 0.5
+        # Qwen3-VL's experts are published with a column for each output.
+        if "mlp.experts." in name and weight.shape[1 if "down" in name else 2] == HIDDEN:
+            weights[name] = weight.transpose(1, 2).contiguous()
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
@@ -178,7 +199,7 @@ def write_model(model: Multimodal) -> Any:
     folder, wrapper = FIXTURES / model.tiny.name, model.tiny.wrapper or {}
     rng = torch.Generator().manual_seed(zlib.crc32(model.tiny.name.encode()))
     write_tiny(folder, model.tiny, rng)
-    add_buffers(folder, wrapper["vision_config"], rng)
+    adjust_weights(folder, wrapper["vision_config"], rng)
     plain = Tokenizer.from_file(str(folder / "tokenizer.json"))
     plain.add_special_tokens(model.tokens)
     plain.save(str(folder / "tokenizer.json"), pretty=False)
@@ -188,12 +209,12 @@ def write_model(model: Multimodal) -> Any:
 
     images = getattr(transformers, model.processor)(**model.settings)
     settings = model.settings | {"image_processor_type": model.processor}
-    if model.tiny.family == "Gemma4":
+    if model.tiny.family.startswith("Gemma4"):
         write_json(folder / "processor_config.json", {"image_processor": settings})
     else:
         write_json(folder / "preprocessor_config.json", settings)
     names = dict(zip(["image_token", "boi_token", "eoi_token"], model.tokens, strict=False))
-    if model.tiny.family == "Gemma4":
+    if model.tiny.family.startswith("Gemma4"):
         # Its processor insists on these, even with no audio.
         names |= {name: f"<{name}>" for name in ["audio_token", "boa_token", "eoa_token"]}
     tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=names, pad_token="<|endoftext|>")
@@ -203,9 +224,10 @@ def write_model(model: Multimodal) -> Any:
             return transformers.Idefics3Processor(**parts, image_seq_len=16)
         case "Gemma3":
             return transformers.Gemma3Processor(**parts, image_seq_length=wrapper["mm_tokens_per_image"])
-        case "Gemma4":
-            audio, video = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
-            return transformers.Gemma4Processor(**parts, feature_extractor=audio, video_processor=video)
+        case "Gemma4" | "Gemma4Unified" as family:
+            kinds = ["Processor", "AudioFeatureExtractor", "VideoProcessor"]
+            processor, audio, video = (getattr(transformers, family + kind) for kind in kinds)
+            return processor(**parts, feature_extractor=audio(), video_processor=video())
     return transformers.Qwen3VLProcessor(**parts, video_processor=transformers.Qwen3VLVideoProcessor())
 
 
@@ -268,6 +290,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*")
     names = parser.parse_args().names or [*(model.tiny.name for model in MODELS), "smolvlm-256m", "sizes"]
+    # The unified Gemma 4 documents the masks of any Gemma 4, but in transformers 5.17 its forward pass makes others.
+    modeling_gemma4_unified.create_masks_for_generate = modeling_gemma4_unified.create_masks_for_vision_model
     for model in MODELS:
         if model.tiny.name in names:
             record(model.tiny.name, FIXTURES / model.tiny.name, write_model(model), TINY_CASES)

@@ -89,8 +89,7 @@ impl Engine {
         let device = executor.info().clone();
         let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
         let images = executor.image_encoder().map(|encoder| encoder.support());
-        let uncut_tokens = images.and_then(|x| x.bidirectional_tokens).unwrap_or(0);
-        let groups = device.cache_groups().with_uncut_chunks(uncut_tokens);
+        let groups = executor.cache_groups();
         let mut scheduler = DecodeFirstScheduler::new(
             config.scheduler,
             device.kv_pages,

@@ -126,6 +126,12 @@ pub trait Executor: Send {
         None
     }
 
+    /// Those of [`Self::info`], with room for any image that has to be computed in one step.
+    fn cache_groups(&self) -> CacheGroups {
+        let uncut = self.image_encoder().and_then(|x| x.support().bidirectional_tokens);
+        self.info().cache_groups().with_uncut_chunks(uncut.unwrap_or(0))
+    }
+
     /// `None` if the executor can take no part in a hand-off.
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         None

@@ -61,11 +61,9 @@ impl Encodings {
                     fresh.into_iter().for_each(|(key, features)| self.cache.insert(key, features));
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    // A preempted sequence will want its image again, so a job goes on while it
-                    // keeps no other waiting.
                     let is_wanted =
                         scheduler.awaited_images().any(|(key, x)| (key, x.digest) == job.key);
-                    job.cancelled.store(is_awaited && !is_wanted, Ordering::Relaxed);
+                    job.cancelled.store(!is_wanted, Ordering::Relaxed);
                     return Ok(());
                 }
                 Err(RecvTimeoutError::Disconnected) => {

@@ -154,7 +154,7 @@ impl Loader {
         config: EngineConfig,
         has_draft_model: bool,
     ) -> Result<Engine> {
-        let (pages, groups) = (executor.info().kv_pages, executor.info().cache_groups());
+        let (pages, groups) = (executor.info().kv_pages, executor.cache_groups());
         let groups = if has_draft_model { groups.with_drafter() } else { groups };
         let scheduler = limits::fit_to_pool(&self.settings, config.scheduler, pages, &groups)?;
         let mut engine = Engine::new(executor, EngineConfig { scheduler, ..config })?;

@@ -4,7 +4,7 @@ use baton_core::Tile;
 use baton_engine::DeviceError;
 use baton_model::{Affine, AxialRope, PatchPositions, PixelOrder, Tower};
 
-use crate::{Machine, encoder::Heads, linear::Matrix, math};
+use crate::{Machine, encoder::Heads, layers::LayerNorm, linear::Matrix, math};
 
 /// As in [`Tower`].
 pub(super) struct Patches {
@@ -13,6 +13,7 @@ pub(super) struct Patches {
     pixels: [Affine; 3],
     order: PixelOrder,
     embedding: Matrix,
+    norms: Option<[LayerNorm; 2]>,
     positions: Positions,
     rope: Option<AxialRope>,
 }
@@ -48,7 +49,17 @@ impl Patches {
             }
         };
         let embedding = Matrix::new(machine, &tower.embedding)?;
-        Ok(Self { patch, merge, pixels, order, embedding, positions, rope: tower.rope.clone() })
+        let norms = tower.embedding_norms.as_ref().map(|x| x.each_ref().map(LayerNorm::new));
+        Ok(Self {
+            patch,
+            merge,
+            pixels,
+            order,
+            embedding,
+            norms,
+            positions,
+            rope: tower.rope.clone(),
+        })
     }
 
     pub fn per_token(&self) -> usize {
@@ -85,7 +96,9 @@ impl Patches {
                 *value = f32::from(byte) * self.pixels[channel].scale + self.pixels[channel].offset;
             }
         });
+        self.norms.iter().for_each(|[before, _]| before.apply(machine, &mut values));
         self.embedding.apply(machine, &values, &mut states);
+        self.norms.iter().for_each(|[_, after]| after.apply(machine, &mut states));
         let last = cells[cells.len() - 1];
         machine.pool.for_rows(&mut states, self.embedding.outputs(), |index, state| {
             self.positions.add_to(state, cells[index], last);

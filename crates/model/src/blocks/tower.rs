@@ -19,6 +19,8 @@ pub struct Tower {
     pub pixels: [Affine; 3],
     pub order: PixelOrder,
     pub embedding: Linear,
+    /// Those of the embedding's input and of its output.
+    pub embedding_norms: Option<[LayerNorm; 2]>,
     pub positions: PatchPositions,
     pub rope: Option<AxialRope>,
     /// They run one after another. A token's features are the output of each one's head, in order.
@@ -92,7 +94,6 @@ pub struct Clamp {
 
 /// Each reads its input as rows of its own width, so a wider one joins a token's patches.
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a tower has only a few")]
 pub enum HeadStage {
     LayerNorm(LayerNorm),
     /// Has the tower's width.

@@ -63,6 +63,10 @@ impl Checkpoint {
         self.unused.borrow().contains_key(name)
     }
 
+    pub fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.unused.borrow().get(name).is_some_and(|stored| stored.shape() == shape)
+    }
+
     /// Whether there is a matrix of this name, in any format.
     pub fn has_weight(&self, name: &str) -> bool {
         self.has(name) || self.packed_under(name).is_some()

@@ -55,6 +55,7 @@ const FAMILIES: &[&Family] = &[
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
     &qwen::QWEN3_VL,
+    &qwen::QWEN3_VL_MOE,
     &qwen3_5::QWEN3_5,
     &qwen3_5::QWEN3_5_MOE,
     &qwen3_5::QWEN3_NEXT,
@@ -75,6 +76,7 @@ const WRAPPERS: &[Wrapper] = &[
     Wrapper::new("qwen3_5", "Qwen3_5ForConditionalGeneration", &qwen3_5::QWEN3_5),
     Wrapper::new("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", &qwen3_5::QWEN3_5_MOE),
     Wrapper::new("qwen3_vl", "Qwen3VLForConditionalGeneration", &qwen::QWEN3_VL),
+    Wrapper::new("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", &qwen::QWEN3_VL_MOE),
     Wrapper::new("smolvlm", "SmolVLMForConditionalGeneration", &llama::LLAMA),
 ];
 

@@ -57,13 +57,23 @@ pub(super) const QWEN3_VL: Family = Family {
         let own = json!({"head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5});
         with_keys(defaults(), own)
     },
+    read: |config| Ok(Box::new(read_qwen3_vl(config)?)),
+};
+
+pub(super) const QWEN3_VL_MOE: Family = Family {
+    model_type: "qwen3_vl_moe_text",
+    architectures: &["Qwen3VLMoeTextModel"],
+    defaults: || {
+        let own = json!({
+            "max_position_embeddings": 128_000, "rope_theta": 5e5, "num_key_value_heads": 16,
+            "num_experts_per_tok": 4,
+        });
+        with_keys(defaults(), own)
+    },
     read: |config| {
-        let attention = AttentionSpec::read(config)?.with_declared_bias(config)?;
-        let rope = RopeConfig::read_multimodal(config, attention.head_dim)?;
-        let mut model =
-            LlamaLike::new(config, &attention, rope, &Windows::everywhere(config, None)?)?;
-        model.qk_norm = true;
-        Ok(Box::new(model))
+        let sizes = ExpertSizes::read(config, "moe_intermediate_size", "num_experts_per_tok")?;
+        let experts = Experts::as_qwen(sizes);
+        Ok(Box::new(read_qwen3_vl(config)?.with_experts(&experts, sparse_layers(config)?)))
     },
 };
 
@@ -84,6 +94,14 @@ fn read_qwen3(config: &Config, windows: &Windows) -> Result<LlamaLike> {
     let attention = AttentionSpec::read(config)?.with_declared_bias(config)?;
     let rope = RopeConfig::read(config, attention.head_dim)?;
     let mut model = LlamaLike::new(config, &attention, rope, windows)?;
+    model.qk_norm = true;
+    Ok(model)
+}
+
+fn read_qwen3_vl(config: &Config) -> Result<LlamaLike> {
+    let attention = AttentionSpec::read(config)?.with_declared_bias(config)?;
+    let rope = RopeConfig::read_multimodal(config, attention.head_dim)?;
+    let mut model = LlamaLike::new(config, &attention, rope, &Windows::everywhere(config, None)?)?;
     model.qk_norm = true;
     Ok(model)
 }

@@ -1,4 +1,4 @@
-//! Gemma 4, whose tower has layers like those of its decoder.
+//! Gemma 4, whose tower has layers like those of its decoder, and the unified Gemma 4, which has none.
 
 use baton_vision::{Layout, Markers};
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{Parts, Sources, kit};
 use crate::{
     Affine, Branch, Clamp, ClampedBranch, HeadNorm, HeadStage, ImageSight, Linear, Mlp, Norm, Op,
-    PatchPositions, PixelOrder, Result, Tower, TowerLayers, TowerSection, config::Fields,
+    PatchPositions, PixelOrder, Result, Tensor, Tower, TowerLayers, TowerSection, config::Fields,
     families::Module,
 };
 
@@ -16,20 +16,40 @@ pub(super) fn read(sources: Sources) -> Result<Parts> {
         "num_attention_heads": 12, "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6,
         "pooling_kernel_size": 3, "patch_size": 16, "position_embedding_size": 10_240,
     });
+    parts(sources, config, tower, false)
+}
+
+pub(super) fn read_unified(sources: Sources) -> Result<Parts> {
+    let config = json!({
+        "patch_size": 16, "pooling_kernel_size": 3, "mm_embed_dim": 3840, "mm_posemb_size": 1120,
+        "rms_norm_eps": 1e-6,
+    });
+    parts(sources, config, unified_embedder, true)
+}
+
+/// `config` and `both_ways` are the family's defaults. `tower` gets the most tokens of an image.
+fn parts(
+    sources: Sources,
+    config: Value,
+    tower: fn(&Sources, usize) -> Result<Tower>,
+    both_ways: bool,
+) -> Result<Parts> {
     let processor = json!({
         "resample": 3, "do_normalize": false, "image_mean": [0, 0, 0], "image_std": [1, 1, 1],
         "patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280,
     });
     let sources = sources.with_defaults(config, processor);
     let tokens = sources.processor.required_size("max_soft_tokens")?;
-    let tower = tower(&sources, tokens)?;
-    for (key, needed) in [("patch_size", tower.patch), ("pooling_kernel_size", tower.merge)] {
-        sources.check_size(key, sources.processor.required_size(key)?, needed)?;
+    for key in ["patch_size", "pooling_kernel_size"] {
+        let found = sources.processor.required_size(key)?;
+        sources.check_size(key, found, sources.config.required_size(key)?)?;
     }
     let (placeholder, text) = sources.token("image", 258_880)?;
-    let both_ways = sources.root.config.get::<Value>("use_bidirectional_attention")?;
+    let defaults = json!({"use_bidirectional_attention": both_ways.then_some("vision")});
+    let text_config = Fields::clone(sources.root.config).with_defaults(defaults);
+    let both_ways = text_config.get::<Value>("use_bidirectional_attention")?;
     Ok(Parts {
-        tower,
+        tower: tower(&sources, tokens)?,
         layout: Layout::Budget { tokens: tokens as u32 },
         filter: sources.filter()?,
         placeholder,
@@ -74,11 +94,7 @@ fn tower(sources: &Sources, tokens: usize) -> Result<Tower> {
     // An image one token high has the longest side.
     let (embedder, rows, longest) =
         (model.child("patch_embedder"), size("position_embedding_size")?, tokens * merge);
-    if longest > rows {
-        return Err(sources
-            .processor
-            .invalid("`max_soft_tokens` is more than the tower has room for"));
-    }
+    check_room(sources, longest, rows)?;
     let tables = embedder.tensor("position_embedding_table", &[2, rows, hidden])?;
     let [columns, rows] = [0, 1].map(|axis| tables.entry(axis).rows(0..longest));
     let centre =
@@ -89,10 +105,53 @@ fn tower(sources: &Sources, tokens: usize) -> Result<Tower> {
         pixels: sources.pixels()?.map(centre),
         order: PixelOrder::Interleaved,
         embedding: embedder.linear("input_proj", [hidden, 3 * patch * patch], false)?,
+        embedding_norms: None,
         positions: PatchPositions::Axes { columns, rows },
         rope: Some(sources.axial_rope(100.0, size("head_dim")?, true)?),
         sections: vec![TowerSection { layers: TowerLayers::Branches(branches), head }],
     })
+}
+
+/// Each token is one large patch.
+fn unified_embedder(sources: &Sources, tokens: usize) -> Result<Tower> {
+    let (config, model) = (&sources.config, sources.module(&["vision_embedder", "embed_vision"]));
+    let size = |key| config.required_size(key);
+    let (hidden, rows) = (size("mm_embed_dim")?, size("mm_posemb_size")?);
+    let patch = size("patch_size")? * size("pooling_kernel_size")?;
+    check_room(sources, tokens, rows)?;
+    let (inputs, norm) =
+        (3 * patch * patch, |name, width| kit::layer_norm(&model, name, width, 1e-5));
+    let table = model.tensor("pos_embedding", &[rows, 2, hidden])?.rows(0..tokens).to_f32();
+    let [columns, rows] = [0, 1].map(|axis| {
+        let values = Vec::from_iter(table.chunks(hidden).skip(axis).step_by(2)).concat();
+        Tensor::from_f32(&values, &[tokens, hidden])
+    });
+    let projector = sources.module(&["embed_vision.multimodal_embedder", "embed_vision"]);
+    let shape = [sources.root.config.hidden_size, hidden];
+    let head = vec![
+        HeadStage::LayerNorm(norm("pos_norm", hidden)?),
+        HeadStage::Norm(unweighted_norm(config, &model)?),
+        HeadStage::Linear(projector.linear("embedding_projection", shape, false)?, None),
+    ];
+    Ok(Tower {
+        patch,
+        merge: 1,
+        pixels: sources.pixels()?,
+        order: PixelOrder::Interleaved,
+        embedding: model.linear("patch_dense", [hidden, inputs], true)?,
+        embedding_norms: Some([norm("patch_ln1", inputs)?, norm("patch_ln2", hidden)?]),
+        positions: PatchPositions::Axes { columns, rows },
+        rope: None,
+        sections: vec![TowerSection { layers: TowerLayers::Branches(Vec::new()), head }],
+    })
+}
+
+/// The longest side of an image, in patches, must not pass the `rows` of the table of positions.
+fn check_room(sources: &Sources, longest: usize, rows: usize) -> Result<()> {
+    if longest <= rows {
+        return Ok(());
+    }
+    Err(sources.processor.invalid("`max_soft_tokens` is more than the tower has room for"))
 }
 
 fn unweighted_norm(config: &Fields, module: &Module) -> Result<Norm> {

@@ -79,9 +79,10 @@ impl Vision {
         let read = match file.require::<String>("model_type")?.as_str() {
             "gemma3" => siglip::gemma3,
             "gemma4" => gemma4::read,
+            "gemma4_unified" => gemma4::read_unified,
             "idefics3" | "smolvlm" => siglip::smolvlm,
             "qwen3_5" | "qwen3_5_moe" => qwen::qwen3_5,
-            "qwen3_vl" => qwen::qwen3_vl,
+            "qwen3_vl" | "qwen3_vl_moe" => qwen::qwen3_vl,
             _ => return Ok(None),
         };
         let Some(config) = file.object("vision_config")? else { return Ok(None) };

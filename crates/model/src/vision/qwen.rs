@@ -117,6 +117,7 @@ fn tower(sources: &Sources, deepstack: &[usize]) -> Result<Tower> {
             &model.child("patch_embed.proj"),
             &[hidden, 3, frames, patch, patch],
         )?,
+        embedding_norms: None,
         positions: PatchPositions::Grid { table, side: rows.isqrt() },
         rope: Some(sources.axial_rope(1e4, hidden / heads, false)?),
         sections,

@@ -144,6 +144,7 @@ fn tower(
         pixels: sources.pixels()?,
         order: PixelOrder::Planar { frames: 1 },
         embedding: convolution(&embeddings.child("patch_embedding"), &[hidden, 3, patch, patch])?,
+        embedding_norms: None,
         positions: PatchPositions::Grid { table, side },
         rope: None,
         sections: vec![TowerSection { layers: TowerLayers::Encoder(Encoder { blocks }), head }],

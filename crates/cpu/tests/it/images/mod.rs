@@ -9,15 +9,23 @@ use std::{
 
 use baton_conformance::{Limits, engine, greedy};
 use baton_core::{Image, Request, TokenId};
-use baton_model::{ImageProcessor, Model};
+use baton_model::{ImageProcessor, ImageSight, ImageTokens, Model};
 use serde::Deserialize;
 use tokenizers::Tokenizer;
 
 use crate::Cpu;
 
-const TINY_MODELS: [&str; 6] =
-    ["smolvlm", "qwen3-vl", "qwen3.5", "gemma3", "gemma4", "gemma4-small"];
-const LOGPROB_ERROR_MAX: f32 = 0.05;
+const TINY_MODELS: [&str; 8] = [
+    "smolvlm",
+    "qwen3-vl",
+    "qwen3-vl-moe",
+    "qwen3.5",
+    "gemma3",
+    "gemma4",
+    "gemma4-small",
+    "gemma4-unified",
+];
+const LOGPROB_ERROR_MAX: f32 = 0.001;
 
 struct Fixture {
     name: &'static str,
@@ -130,7 +138,6 @@ fn smolvlm_agrees_with_transformers() {
 
 #[test]
 fn the_references_notice_wrong_positions_and_wrong_attention() {
-    use baton_model::{ImageSight, ImageTokens};
     let check = |name, spoil: fn(&mut ImageTokens)| {
         let mut fixture = Fixture::tiny(name);
         spoil(&mut fixture.model.vision.as_mut().unwrap().tokens);

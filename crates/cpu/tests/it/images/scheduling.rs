@@ -8,7 +8,7 @@ use std::sync::{
 use baton_conformance::{Limits, engine, executor, greedy};
 use baton_core::{
     BatchExecutionDescriptor, CacheKey, FinishReason, ImageFeatures, ImageSupport, Request,
-    RequestId, StepOutput, StepPlan, Tile, TokenMask, page_names,
+    RequestId, StepOutput, StepPlan, TenantId, Tile, TokenMask, page_names,
 };
 use baton_cpu::CpuExecutor;
 use baton_engine::{
@@ -72,6 +72,9 @@ fn a_request_gives_the_same_bits_however_it_is_scheduled() {
         let uncut = plain.info().images.unwrap().bidirectional_tokens;
         let small = Limits::new(6, uncut.unwrap_or(8) + 5, CONTEXT);
         check("in small chunks", &mut engine(&cpu, model, small), &requests);
+        let tenants = requests.iter().zip(["a", "b", "c", "d"].iter().cycle());
+        let shared = tenants.map(|(x, name)| Request { tenant: TenantId::new(name), ..x.clone() });
+        check("among tenants", &mut engine(&cpu, model, small), &Vec::from_iter(shared));
         let cached = Limits { prefix_caching: true, ..small };
         let mut warm = engine(&cpu, model, cached);
         check("in a cold cache", &mut warm, &requests);

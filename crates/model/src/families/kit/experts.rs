@@ -3,7 +3,10 @@
 use serde_json::json;
 
 use super::{MLP_PROJECTIONS, Module};
-use crate::{Activation, ExpertGroups, Linear, Mlp, Moe, Result, Router, Scoring, config::Config};
+use crate::{
+    Activation, ExpertGroups, Linear, Mlp, Moe, Result, Router, Scoring, TransposedWeight, Weight,
+    config::Config,
+};
 
 /// `transformers` takes either for the other.
 const COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
@@ -33,7 +36,7 @@ pub(crate) enum ExpertLayout {
     /// `{experts}.{index}.{projection}.weight`, for the gate, up and down projections.
     Separate { router: &'static str, experts: &'static str, projections: [&'static str; 3] },
     /// `[experts, 2 * intermediate, hidden]` with the gate first, and
-    /// `[experts, hidden, intermediate]`.
+    /// `[experts, hidden, intermediate]`. Qwen3-VL is published with both transposed.
     Fused { router: &'static str, gate_up: &'static str, down: &'static str },
 }
 
@@ -163,15 +166,30 @@ impl Experts {
     ) -> Result<Vec<Mlp>> {
         let (ExpertSizes { count, inner, .. }, hidden) = (self.sizes, layer.config.hidden_size);
         let checkpoint = layer.checkpoint;
-        let stack =
-            |name, shape: [usize; 3]| checkpoint.unrecorded_weight(&layer.full_name(name), &shape);
+        let is_transposed = |name, [count, outputs, inputs]: [usize; 3]| {
+            outputs != inputs
+                && checkpoint.has_shape(&layer.full_name(name), &[count, inputs, outputs])
+        };
+        // At most one of the two is square.
+        let is_transposed = is_transposed(gate_up, [count, 2 * inner, hidden])
+            || is_transposed(down, [count, hidden, inner]);
+        let stack = |name, shape @ [count, outputs, inputs]: [usize; 3]| -> Result<Vec<Weight>> {
+            let name = layer.full_name(name);
+            if is_transposed {
+                let stack = checkpoint.remove(&name)?.tensor(&[count, inputs, outputs])?;
+                let entry = |index| Weight::Transposed(TransposedWeight::new(stack.entry(index)));
+                return Ok((0..count).map(entry).collect());
+            }
+            let stack = checkpoint.unrecorded_weight(&name, &shape)?;
+            Ok((0..count).map(|index| stack.entry(index)).collect())
+        };
         let gate_up = stack(gate_up, [count, 2 * inner, hidden])?;
         let down = stack(down, [count, hidden, inner])?;
         let linear = |weight| Linear::from(checkpoint.record(weight));
-        let expert = |index| Mlp {
-            gate: Some(linear(gate_up.entry(index).rows(0..inner))),
-            up: linear(gate_up.entry(index).rows(inner..2 * inner)),
-            down: linear(down.entry(index)),
+        let expert = |index: usize| Mlp {
+            gate: Some(linear(gate_up[index].rows(0..inner))),
+            up: linear(gate_up[index].rows(inner..2 * inner)),
+            down: linear(down[index].clone()),
             activation,
         };
         Ok((0..count).map(expert).collect())
