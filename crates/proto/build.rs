@@ -17,6 +17,7 @@ fn main() -> io::Result<()> {
         .server_codec("Inference", "crate::inbound::Codec")
         .server_codec("GRPCInferenceService", "crate::inbound::Codec")
         .bytes(".baton.v1.Sealed")
+        .bytes(".baton.v1.LinkRequest.images")
         .bytes(".baton.v1.NamedTensor")
         .bytes(".inference.ModelInferRequest.raw_input_contents")
         .bytes(".inference.ModelInferResponse.raw_output_contents")

@@ -62,7 +62,12 @@ async fn bad_prompts_and_messages_are_named() {
         let two_endings = json!({"continue_final_message": true, "add_generation_prompt": true});
         let with = |more| ask("Hi", more);
         for (body, param, fragment) in [
-            (ask(image, json!({})), "messages[0].content[1]", "image_url"),
+            (ask(image, json!({})), "messages[0].content[1].image_url.url", "required"),
+            (
+                ask(json!([{"type": "input_audio"}]), json!({})),
+                "messages[0].content[0]",
+                "input_audio",
+            ),
             (ask(7, json!({})), "messages[0].content", "string"),
             (ask(Value::Null, json!({})), "messages[0].content", "required"),
             (ask("x".repeat(300), json!({})), "messages", "256"),

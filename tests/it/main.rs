@@ -17,6 +17,7 @@ mod groups;
 mod grpc;
 mod handoff;
 mod http;
+mod images;
 mod kserve;
 mod latent;
 mod launch_line;

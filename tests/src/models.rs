@@ -11,14 +11,24 @@ use tempfile::TempDir;
 use crate::root;
 
 pub const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const SMOL_VLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 /// The real checkpoint, downloaded on first use.
 pub fn smol() -> &'static Path {
-    // Downloading blocks on a runtime of its own, which cannot start inside a test's.
-    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        std::thread::spawn(|| baton_hub::locate(SMOL, None)).join().unwrap().unwrap()
-    });
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| download(SMOL));
     &FOLDER
+}
+
+/// A real checkpoint that takes images, with a processor that makes one tile of each in place of 17.
+pub fn smol_vlm() -> Variant {
+    let model = Variant::of(download(SMOL_VLM));
+    model.edit("preprocessor_config.json", |config| config["size"]["longest_edge"] = 512.into());
+    model
+}
+
+fn download(name: &'static str) -> PathBuf {
+    // Downloading blocks on a runtime of its own, which cannot start inside a test's.
+    std::thread::spawn(|| baton_hub::locate(name, None)).join().unwrap().unwrap()
 }
 
 /// A Llama with random weights, 320 tokens of which most are single bytes, a ChatML template and a

@@ -4,6 +4,7 @@
 pub mod access;
 pub mod grpc;
 pub mod http;
+mod images;
 mod json;
 mod kserve;
 mod refusals;

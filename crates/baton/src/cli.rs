@@ -22,6 +22,7 @@ use crate::cluster::{AdvertisedHost, ClusterArgs, EtcdAccessArgs};
 use crate::engine_flags::EngineArgs;
 use crate::group::{GroupArgs, RankArgs};
 use crate::handoff::HandOffArgs;
+use crate::images::ImageArgs;
 use crate::listen::ListenArgs;
 use crate::overrides::OverrideArgs;
 use crate::quantities::{duration, tokens};
@@ -133,6 +134,7 @@ pub struct ServeArgs {
 #[command(mut_arg("max_connection_age", |arg| arg.hide(true)))]
 #[command(mut_arg("keepalive_interval", |arg| arg.hide(true)))]
 #[command(mut_arg("disable_fastapi_docs", |arg| arg.hide(true)))]
+#[command(mut_arg("allowed_media_domains", |arg| arg.hide(true)))]
 #[command(mut_arg("api_key", |arg| arg.hide(true)))]
 #[command(mut_arg("admin_key", |arg| arg.hide(true)))]
 #[command(mut_arg("api_keys_file", |arg| arg.hide(true)))]
@@ -236,6 +238,9 @@ pub struct ModelArgs {
 
     #[command(flatten)]
     pub overrides: OverrideArgs,
+
+    #[command(flatten)]
+    pub images: ImageArgs,
 }
 
 impl ModelArgs {

@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use baton_api::Readiness;
 use baton_api::access::{Port, Terms};
 use baton_api::grpc::Cluster;
 use baton_cluster::members::{Member, Roster, follow};
 use baton_gateway::{Gateway, Sessions};
+use baton_media::{FETCH_TIMEOUT, Fetcher};
 use futures::StreamExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -85,6 +86,9 @@ impl Fronts {
         cluster: Cluster,
         monitor: Arc<ProcessMonitor>,
     ) -> Result<Self> {
+        let fetcher = Fetcher::new(args.allowed_media_domains.clone(), FETCH_TIMEOUT)
+            .context("cannot set up HTTPS for --allowed-media-domains; install CA certificates")?;
+        sessions.gateway().fetch_images_with(fetcher);
         let Ports { http, grpc } = Ports::for_clients(args, &monitor).await?;
         let mut servers = Servers::default();
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());

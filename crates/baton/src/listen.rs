@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use baton_api::Refusals;
 use baton_api::access::{Port, RootPath, Terms};
+use baton_media::Domain;
 use clap::Args;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
@@ -48,6 +49,10 @@ pub struct ListenArgs {
     /// Ping a silent gRPC client after this long, and drop it if it is silent as long again; 0 turns it off
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
     pub keepalive_interval: Duration,
+
+    /// Fetch images by URL from these hosts, each a name or HOST:PORT [default: only data: URLs]
+    #[arg(long, num_args = 0.., value_delimiter = ',', value_name = "HOST", help_heading = "Images")]
+    pub allowed_media_domains: Vec<Domain>,
 
     #[command(flatten)]
     pub security: SecurityArgs,

@@ -28,7 +28,7 @@ pub fn engines(
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
     let folder = source.hub().locate(source.source(), source.revision.as_deref())?;
     let fingerprint = |of_model| source.overrides.fingerprint(of_model);
-    let model = match open(&folder, source, args)? {
+    let mut model = match open(&folder, source, args)? {
         AnyModel::Decoder(model) => model,
         AnyModel::Encoder(model) => {
             let card = basic_card(source, model.text_files(), Some(&model.pooler_config));
@@ -36,12 +36,16 @@ pub fn engines(
             return Ok((vec![loader.encoder_engine(&model, fingerprint)?], card));
         }
     };
+    if source.images.max_images() == 0 {
+        model.vision = None;
+    }
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
     let card = card(source, &model);
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;
-    Ok((engines, card))
+    let images = engines.first().and_then(|engine| source.images.settings(&model, engine));
+    Ok((engines, ModelCard { images, ..card }))
 }
 
 /// An error names a file, whose text may not be what is at fault.

@@ -15,6 +15,7 @@ mod flag_tests;
 mod gateway;
 mod group;
 mod handoff;
+mod images;
 mod lifecycle;
 mod listen;
 mod load;

@@ -91,6 +91,7 @@ impl Gateway {
             let only = self.generate(request).await?;
             return Ok((only.model().name.clone(), Reply::from(only).into()));
         }
+        self.fetch_early(&mut request).await?;
         let n = fanout.n as usize;
         let batch = self.for_batch((1 + fanout.more_prompts.len()) * n)?;
         let siblings = Vec::from_iter((0..=fanout.more_prompts.len()).map(|_| Arc::default()));

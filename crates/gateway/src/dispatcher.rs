@@ -148,6 +148,7 @@ impl Dispatcher {
             request,
             model: &card.name,
             fingerprint: &card.fingerprint,
+            image_processor: self.model.vision.as_ref().map_or("", |it| &it.profile.processor),
             max_model_len: card.max_model_len,
             class,
             affinity: self.affinity,

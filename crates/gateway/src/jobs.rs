@@ -1,4 +1,4 @@
-//! Work on text and grammars, kept off the threads that carry streams.
+//! Work on text, grammars and images, kept off the threads that carry streams.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -29,6 +29,8 @@ pub enum Load {
     Text(usize),
     /// Even a short one may take long to check.
     Grammar(usize),
+    /// Files whose headers are to be read, and which are to be hashed.
+    Images(usize),
 }
 
 /// For all models. More jobs at once than there are cores would only take memory and finish later.
@@ -36,6 +38,7 @@ pub struct Jobs {
     short: Line,
     long: Line,
     grammars: Line,
+    images: Line,
     pub checked_grammars: CheckedGrammars,
 }
 
@@ -55,6 +58,7 @@ impl Jobs {
             short: line(cores),
             long: line(cores.div_ceil(4)),
             grammars: line(cores.min(GRAMMAR_CHECKS_MAX)),
+            images: line(cores),
             checked_grammars: CheckedGrammars::default(),
         }
     }
@@ -79,6 +83,7 @@ impl Jobs {
             Load::Text(bytes @ ..=SHORT_LEN_MAX) => (&self.short, bytes),
             Load::Text(bytes) => (&self.long, bytes),
             Load::Grammar(bytes) => (&self.grammars, bytes),
+            Load::Images(bytes) => (&self.images, bytes),
         };
         let room = line.bytes.clone().try_acquire_many_owned(bytes.min(LINE_BYTES_MAX) as u32);
         let room = room.map_err(|_| {
@@ -94,7 +99,7 @@ impl Jobs {
 
 impl Load {
     pub fn bytes(self) -> usize {
-        let (Self::Text(bytes) | Self::Grammar(bytes)) = self;
+        let (Self::Text(bytes) | Self::Grammar(bytes) | Self::Images(bytes)) = self;
         bytes
     }
 
@@ -102,10 +107,11 @@ impl Load {
         match prompt {
             Prompt::Text { text, .. } => Self::Text(text.len()),
             Prompt::Tokens(tokens) => Self::Text(size_of_val(&tokens[..])),
-            Prompt::Chat(chat) => Self::of_chat(chat),
+            Prompt::Chat(chat) => Self::Text(Self::of_chat(chat).bytes() + prompt.image_bytes()),
         }
     }
 
+    /// Without its images.
     pub fn of_chat(chat: &Chat) -> Self {
         /// What a template typically puts around one message or call.
         const MARKUP_BYTES: usize = 32;

@@ -17,6 +17,7 @@ mod fleet;
 mod gateway;
 mod generation;
 mod held;
+mod images;
 mod jobs;
 mod link;
 mod metrics;
@@ -50,6 +51,7 @@ pub use fleet::{RepositoryStatus, WorkerStatus};
 pub use gateway::Gateway;
 pub use generation::Generation;
 pub use held::HeldAnswers;
+pub use images::REQUEST_IMAGES_MAX;
 pub use link::LinkError;
 pub use observation::REQUESTS_LOG;
 pub use output::{

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use baton_core::{RequestLimits, TokenId};
+use baton_core::{Image, RequestLimits, TokenId};
 use baton_proto::v1;
-use baton_text::{Chat, ChatError, EncodeError, EncodedChat, TEXT_BYTES_MAX, Tokenizer};
+use baton_text::{
+    Chat, ChatError, EncodeError, EncodedChat, Placeholders, TEXT_BYTES_MAX, Tokenizer,
+};
 
+use crate::images::Vision;
 use crate::jobs::{Jobs, Load};
 use crate::text::Text;
 use crate::{Error, ModelCard, Prompt};
@@ -18,11 +21,13 @@ pub struct Model {
     pub defaults: v1::LinkSamplingDefaults,
     /// Set if it gives embeddings or scores.
     pub pooler: Option<v1::LinkPooler>,
+    /// Set if it takes images.
+    pub vision: Option<Arc<Vision>>,
     pub jobs: Arc<Jobs>,
 }
 
 impl Model {
-    pub fn new(hello: v1::LinkHello, text: Text) -> Self {
+    pub fn new(hello: v1::LinkHello, text: Text, vision: Option<Vision>) -> Self {
         let Text { tokenizer, tokenizer_fingerprint, jobs } = text;
         // Fine-tunes often name their end-of-turn token in the tokenizer's settings alone.
         let mut eos_tokens = hello.stop_token_ids;
@@ -43,6 +48,7 @@ impl Model {
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
             pooler: hello.pooler,
+            vision: vision.map(Arc::new),
             jobs,
         }
     }
@@ -86,25 +92,69 @@ impl Model {
                 self.run(load, job).await?.map_err(|error| self.refusal("prompt", &error, limit))
             }
             Prompt::Chat(chat) => {
-                Ok(self.encode_chat(chat, SystemTime::now(), limit).await?.tokens)
+                Ok(self.encode_chat(chat, SystemTime::now(), limit).await?.0.tokens)
             }
         }
     }
 
-    /// With `now` as the time that the template may print.
+    /// With `now` as the time that the template may print. Its images must have been fetched.
     pub async fn encode_chat(
         &self,
         chat: Chat,
         now: SystemTime,
         limit: u32,
-    ) -> Result<EncodedChat, Error> {
+    ) -> Result<(EncodedChat, Vec<Image>), Error> {
         self.check_generates()?;
-        let load = Load::of_chat(&chat);
-        let job = move |it: &Tokenizer| it.encode_chat(&chat, now, limit as usize);
-        self.run(load, job).await?.map_err(|error| match error {
+        let (mut images, placeholders) = self.read_images(&chat, limit).await?;
+        let placeholder_bytes: usize = placeholders.expansions.iter().map(String::len).sum();
+        let load = Load::Text(Load::of_chat(&chat).bytes() + placeholder_bytes);
+        let job =
+            move |it: &Tokenizer| it.encode_chat_with(&chat, &placeholders, now, limit as usize);
+        let encoded = self.run(load, job).await?.map_err(|error| match error {
             ChatError::Encode(error) => self.refusal("messages", &error, limit),
             error => Error::invalid("messages", error),
-        })
+        })?;
+        if let Some(vision) = &self.vision {
+            vision.processor.place(&encoded.tokens, &mut images)?;
+        }
+        Ok((encoded, images))
+    }
+
+    async fn read_images(
+        &self,
+        chat: &Chat,
+        limit: u32,
+    ) -> Result<(Vec<Image>, Placeholders), Error> {
+        let files: Vec<_> = chat.images().map(|it| it.file.clone().unwrap_or_default()).collect();
+        if files.is_empty() {
+            return Ok(Default::default());
+        }
+        let vision = self.vision_for(files.len())?;
+        let load = Load::Images(files.iter().map(|file| file.len()).sum());
+        let too_long = move |tokens| Error::ContextLength {
+            field: "messages",
+            limit,
+            problem: format!("the images alone take {tokens} tokens or more; send fewer"),
+        };
+        self.jobs.run(load, move || vision.read(files, limit, too_long)).await?
+    }
+
+    fn vision_for(&self, images: usize) -> Result<Arc<Vision>, Error> {
+        let message = match &self.vision {
+            Some(vision) if images <= vision.profile.max_images => return Ok(vision.clone()),
+            Some(vision) => format!(
+                "the conversation has {images} images, but the limit is {} \
+                 (--limit-mm-per-prompt); send fewer",
+                vision.profile.max_images
+            ),
+            None => format!(
+                "the model {:?} takes no images here; send text only. Images need a model that has \
+                 a supported vision tower, on a worker with --device cpu and without \
+                 --language-model-only",
+                self.card.name
+            ),
+        };
+        Err(Error::invalid("messages", message))
     }
 
     fn refusal(&self, field: &'static str, error: &EncodeError, limit: u32) -> Error {

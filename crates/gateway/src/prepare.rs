@@ -78,7 +78,7 @@ pub async fn prepare(
     };
     let resumes = !asked.resume_token_ids.is_empty();
     let has_seed = asked.sampling.seed.is_some();
-    let (prompt, prompt_time) = match asked.prompt {
+    let (prompt, prompt_time, images) = match asked.prompt {
         Prompt::Chat(mut chat) => {
             if model.tokenizer.harmony().is_some() {
                 chat.response_format.schema =
@@ -87,10 +87,10 @@ pub async fn prepare(
             // A request that does not repeat an earlier one only asks for that version of the model.
             let earlier = asked.fingerprint.as_deref().filter(|_| resumes || has_seed);
             let now = earlier.and_then(fingerprint::prompt_time).unwrap_or_else(SystemTime::now);
-            let chat = model.encode_chat(chat, now, model.card.max_model_len).await?;
-            (chat.tokens, chat.time)
+            let (chat, images) = model.encode_chat(chat, now, model.card.max_model_len).await?;
+            (chat.tokens, chat.time, images)
         }
-        plain => (model.encode(plain).await?, None),
+        plain => (model.encode(plain).await?, None, Vec::new()),
     };
 
     // The form of such an answer decides where it ends.
@@ -138,6 +138,7 @@ pub async fn prepare(
         prompt_logprobs: asked.prompt_logprobs.is_some()
             || (asked.echo && asked.max_tokens == Some(0)),
         grammar,
+        images,
         ..Request::new(prompt)
     };
     if resumes && !has_seed && request.sampling.temperature > 0.0 {

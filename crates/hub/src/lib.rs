@@ -21,7 +21,7 @@ use self::{cache::Cache, error::FetchError, remote::Remote, retry::retry};
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
 
-const OPTIONAL_FILES: [&str; 10] = [
+const OPTIONAL_FILES: [&str; 12] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS_MAP,
@@ -32,6 +32,8 @@ const OPTIONAL_FILES: [&str; 10] = [
     files::GPTQ_CONFIG,
     files::AWQ_CONFIG,
     files::MODULES,
+    files::PROCESSOR_FILES[0],
+    files::PROCESSOR_FILES[1],
 ];
 
 /// What a repository has to hold besides its config and its weights.

@@ -8,6 +8,8 @@ use baton_core::{
     SchedulerConfig, TenantId, TokenId,
 };
 
+use prost::bytes::Bytes;
+
 use crate::v1;
 
 /// Both ends of a link must speak the same version.
@@ -64,6 +66,7 @@ impl v1::GatewayFrame {
             alone,
             traceparent,
             prefill_worker,
+            images: request.images.into_iter().map(|it| Bytes::from_owner(it.file)).collect(),
             grammar: request.grammar.as_deref().map(str::to_owned),
             pooling: (request.pooling)
                 .map(|it| v1::LinkPoolingParams { second_segment: it.second_segment }),
@@ -119,7 +122,8 @@ impl v1::LinkHello {
     }
 }
 
-/// Checks only what the wire format cannot express; [`Request::validate`] does the rest.
+/// Checks only what the wire format cannot express; [`Request::validate`] does the rest. The images
+/// are left out, since they have to be decoded.
 impl TryFrom<v1::LinkRequest> for Request {
     type Error = InvalidRequest;
 
@@ -144,6 +148,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             prompt_logprobs: wire.prompt_logprobs,
             grammar: wire.grammar.map(Into::into),
             always_cached: false,
+            images: Vec::new(),
             pooling: wire.pooling.map(|it| PoolingParams { second_segment: it.second_segment }),
         })
     }

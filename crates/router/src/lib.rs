@@ -29,4 +29,4 @@ pub use retry::{
 pub use router::{Class, Query, Router};
 pub use ticket::Ticket;
 pub use watchdog::{SILENCE_MAX, WATCHDOG_TICK, Watchdog};
-pub use worker::{Profile, Report, Worker, WorkerId, WorkerState};
+pub use worker::{ImageProfile, Profile, Report, Worker, WorkerId, WorkerState};

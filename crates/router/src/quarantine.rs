@@ -16,7 +16,7 @@ struct Entry {
     until: Duration,
 }
 
-/// Knows a request by model, cache key and prompt, since a retry may well have another seed.
+/// Knows a request by model, cache key, prompt and images, since a retry may well have another seed.
 #[derive(Debug, Default)]
 pub struct Quarantine {
     entries: VecDeque<Entry>,
@@ -45,5 +45,8 @@ fn digest(fingerprint: &str, request: &Request) -> blake3::Hash {
     let prompt = &request.tokens[..request.prompt_len as usize];
     let bytes: Vec<_> = prompt.iter().flat_map(|token| token.to_le_bytes()).collect();
     let mut hasher = blake3::Hasher::new_keyed(&request.cache_key.0);
+    for image in &request.images {
+        hasher.update(&image.digest.0);
+    }
     hasher.update(&bytes).update(fingerprint.as_bytes()).finalize()
 }

@@ -21,6 +21,8 @@ pub struct Query<'a> {
     pub model: &'a str,
     /// The request's tokens mean nothing to a worker with another one.
     pub fingerprint: &'a str,
+    /// What the request's images were prepared with, if it has any.
+    pub image_processor: &'a str,
     /// The context that the request was checked against.
     pub max_model_len: u32,
     pub class: Class<'a>,
@@ -174,6 +176,7 @@ impl<T> Router<T> {
                 && fingerprint == query.fingerprint
                 && model == query.model
                 && limits.max_model_len >= final_len
+                && worker.profile.takes_images(query.request, query.image_processor)
         };
         let mut workers: Vec<_> = self.serving_workers().filter(serves).collect();
         match query.class {

@@ -24,6 +24,26 @@ pub struct Profile {
     pub numerics_class: String,
     pub limits: SchedulerConfig,
     pub cache_groups: CacheGroups,
+    /// Set if the worker takes images.
+    pub images: Option<ImageProfile>,
+}
+
+/// How a worker takes images.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImageProfile {
+    /// Equal for workers to which an image means the same.
+    pub processor: String,
+    /// In one request.
+    pub max_images: usize,
+}
+
+impl Profile {
+    /// Whether it takes the images of `request`, which were prepared with `processor`.
+    pub(crate) fn takes_images(&self, request: &Request, processor: &str) -> bool {
+        let takes =
+            |it: &ImageProfile| it.processor == processor && request.images.len() <= it.max_images;
+        request.images.is_empty() || self.images.as_ref().is_some_and(takes)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

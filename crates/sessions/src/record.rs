@@ -10,13 +10,15 @@ use crate::stored::{Turn, Versioned};
 use crate::{Error, Store};
 
 /// The newest stored format that this release understands.
-pub const FORMAT_VERSION: u32 = 3;
+pub const FORMAT_VERSION: u32 = 4;
 /// What a record is written in unless it needs more, so that older releases can use it.
 pub const FIRST_FORMAT: u32 = 1;
 /// Adds tool calls and reasoning.
 const TOOLS_FORMAT: u32 = 2;
 /// Adds stored responses.
 pub const RESPONSES_FORMAT: u32 = 3;
+/// Adds images, to sessions and to responses.
+pub const IMAGES_FORMAT: u32 = 4;
 
 impl Turn {
     /// The oldest format that can continue from the turn.
@@ -25,6 +27,9 @@ impl Turn {
             Some(Input::Chat(chat)) => &chat.messages[..],
             _ => &[],
         };
+        if messages.iter().any(|it| !it.images.is_empty()) {
+            return IMAGES_FORMAT;
+        }
         let is_plain =
             messages.iter().all(|it| {
                 it.reasoning.is_empty() && it.tool_calls.is_empty() && it.tool_call_id.is_empty()

@@ -12,7 +12,7 @@ use prost::Message;
 use crate::keys::response_beside;
 use crate::kv::{Op, Revision, Txn, below, revision_of};
 use crate::log::{CHUNK_BYTES, KEY_BYTES, Switch};
-use crate::record::{RESPONSES_FORMAT, Record};
+use crate::record::{IMAGES_FORMAT, RESPONSES_FORMAT, Record};
 use crate::stored::{Ancestor, Head, Response};
 use crate::writer::Conflicts;
 use crate::{Error, Loaded, ResponseId, SESSION_BYTES_MAX, Store};
@@ -46,6 +46,8 @@ pub struct NewResponse<'a> {
     pub input: &'a [u8],
     pub output: &'a [u8],
     pub body: &'a [u8],
+    /// Whether its input or its history has any. Older releases then leave it alone.
+    pub has_images: bool,
 }
 
 /// A response that has not ended.
@@ -92,7 +94,8 @@ impl Responses<'_> {
             ancestors: new.follows.map(|chain| chain.ancestors.clone()).unwrap_or_default(),
             is_deleted: false,
         };
-        let (mut head, mut also) = (Head::empty(path).in_format(RESPONSES_FORMAT), Txn::default());
+        let format = if new.has_images { IMAGES_FORMAT } else { RESPONSES_FORMAT };
+        let (mut head, mut also) = (Head::empty(path).in_format(format), Txn::default());
         if let Some(chain) = new.follows {
             let parent = chain.parent.to_string();
             also = (also.when(keys.head(&chain.parent.path(self.tenant)), chain.revision))

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::template::FUEL_MAX;
-use crate::{Part, Parts, Tools, Variables};
+use crate::{Image, Part, Parts, Tools, Variables};
 
 /// A conversation to be turned into a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +25,11 @@ impl Chat {
     /// A conversation that the assistant is to answer.
     pub fn new(messages: Vec<Message>) -> Self {
         Self { messages, ..Self::default() }
+    }
+
+    /// In the order in which the prompt has them.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images)
     }
 
     /// The text that the answer goes on with. Empty if it begins a message of its own.
@@ -121,6 +126,8 @@ impl ReasoningEffort {
 pub struct Message {
     pub role: String,
     pub parts: Parts,
+    /// In the order of their places in the text.
+    pub images: Vec<Image>,
     /// The call whose result this is, or empty.
     pub tool_call_id: String,
     /// Further keys that the template sees on this message, such as `name`.
@@ -165,6 +172,11 @@ pub enum ChatError {
         "the model's chat template drops the final message's text, so that cannot be continued"
     )]
     CannotContinue,
+    #[error(
+        "the conversation has {images} images, but the model's chat template gives a place to \
+         {places}; put each image in a message of the user's"
+    )]
+    ImagesLost { images: usize, places: usize },
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
     #[error(

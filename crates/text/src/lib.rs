@@ -12,6 +12,7 @@ mod encoder;
 mod files;
 mod formats;
 mod harmony;
+mod images;
 mod markup;
 mod parts;
 mod pooling;
@@ -32,6 +33,7 @@ pub use files::{
 };
 pub use formats::{ReasoningFormat, ToolFormat, UnknownFormat};
 pub use harmony::Harmony;
+pub use images::{Image, Placeholders};
 pub use parts::{Part, Parts};
 pub use pooling::{Length, Side};
 pub use split::{Piece, Splitter};

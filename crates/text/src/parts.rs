@@ -62,6 +62,11 @@ impl<Call> Parts<Call> {
             .collect()
     }
 
+    /// The length of [`Self::text`].
+    pub fn text_len(&self) -> usize {
+        self.iter().map(|it| if let Part::Text(it) = it { it.len() } else { 0 }).sum()
+    }
+
     /// All the reasoning, joined.
     pub fn reasoning(&self) -> String {
         self.iter()

@@ -10,7 +10,9 @@ use crate::files::Files;
 use crate::harmony::{self, Harmony};
 use crate::template::{Rendering, Templates, built_in};
 use crate::vocabulary::Vocabulary;
-use crate::{Chat, ChatError, EncodedChat, LoadError, ReasoningFormat, ToolFormat, encoder};
+use crate::{
+    Chat, ChatError, EncodedChat, LoadError, Placeholders, ReasoningFormat, ToolFormat, encoder,
+};
 
 /// One text, of which the tokenizer makes a hundred times as many bytes while it works.
 pub const TEXT_BYTES_MAX: usize = 8 << 20;
@@ -153,6 +155,17 @@ impl Tokenizer {
         now: SystemTime,
         tokens_max: usize,
     ) -> Result<EncodedChat, ChatError> {
+        self.encode_chat_with(chat, &Placeholders::default(), now, tokens_max)
+    }
+
+    /// Like [`Self::encode_chat`], for a chat whose images become `placeholders`.
+    pub fn encode_chat_with(
+        &self,
+        chat: &Chat,
+        placeholders: &Placeholders,
+        now: SystemTime,
+        tokens_max: usize,
+    ) -> Result<EncodedChat, ChatError> {
         if let Some(renderer) = &self.harmony_renderer {
             let harmony::Prompt { text, markers, time, .. } = renderer.render(chat, now)?;
             let mut tokens = self.encode_within(&text, false, tokens_max)?;
@@ -164,9 +177,13 @@ impl Tokenizer {
             return Ok(EncodedChat { tokens, time });
         }
         let rendering = self.render(chat, now)?;
-        let mut tokens = self.encode_within(&rendering.prompt, false, tokens_max)?;
-        if let Some(controls) = &self.controls {
-            tokens = self.without_forgeries(controls, &rendering, tokens)?;
+        let prompt = placeholders.expand(&rendering.prompt);
+        let mut tokens = self.encode_within(&prompt, false, tokens_max)?;
+        match &self.controls {
+            Some(controls) => {
+                tokens = self.without_forgeries(controls, &rendering, placeholders, tokens)?;
+            }
+            None => placeholders.check(&rendering.prompt)?,
         }
         Ok(EncodedChat { tokens, time: rendering.time() })
     }
@@ -177,16 +194,21 @@ impl Tokenizer {
         &self,
         controls: &ControlTokens,
         rendering: &Rendering<'_>,
+        placeholders: &Placeholders,
         tokens: Vec<TokenId>,
     ) -> Result<Vec<TokenId>, ChatError> {
         let mut masker = Masker::new(controls, &rendering.prompt);
         let masked = rendering.masked(&mut masker)?;
         let masked = masked.as_ref().unwrap_or(&rendering.prompt);
+        placeholders.check(masked)?;
+        let expanded = placeholders.expand(masked);
         let ids_in = |text| controls.find(text).map(|it| it.id);
-        if ids_in(masked).eq(ids_in(&rendering.prompt)) && controls.agree(&tokens, ids_in(masked)) {
+        if ids_in(masked).eq(ids_in(&rendering.prompt))
+            && controls.agree(&tokens, ids_in(&expanded))
+        {
             return Ok(tokens);
         }
-        let (prompt, written) = masker.unmask(masked);
+        let (prompt, written) = masker.unmask(&expanded);
         // With masks, a template may keep text that it dropped without them.
         check_size(&prompt)?;
         self.with_only(controls, &written, &prompt, tokens)

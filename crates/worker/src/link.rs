@@ -73,6 +73,10 @@ impl Link {
                     Some(frame) => self.on_frame(frame).await?,
                     None => return Ok(()),
                 },
+                Some(decoded) = self.requests.next_decoded() => {
+                    let answer = self.requests.submit_decoded(decoded);
+                    self.send_answer(Some(answer)).await?;
+                }
                 event = self.events.recv() => {
                     let event = event.map_err(|_| slow_gateway())?;
                     self.on_event(&event).await?;
@@ -114,11 +118,11 @@ impl Link {
         match frame.kind {
             Some(gateway_frame::Kind::Submit(request)) => {
                 let answer = self.requests.submit(request)?;
-                self.send_update(vec![answer], PageChanges::default()).await
+                self.send_answer(answer).await
             }
             Some(gateway_frame::Kind::Cancel(id)) => {
-                self.requests.cancel(id, frame.abandoned);
-                Ok(())
+                let answer = self.requests.cancel(id, frame.abandoned);
+                self.send_answer(answer).await
             }
             Some(gateway_frame::Kind::Open(_)) | None => {
                 Err(Status::invalid_argument("an open link takes only submit and cancel frames"))
@@ -158,6 +162,11 @@ impl Link {
         let failures = self.requests.fail_all(&status);
         self.send_update(failures, PageChanges::default()).await?;
         Err(status)
+    }
+
+    async fn send_answer(&mut self, answer: Option<v1::LinkOutput>) -> Result<(), Status> {
+        let Some(answer) = answer else { return Ok(()) };
+        self.send_update(vec![answer], PageChanges::default()).await
     }
 
     async fn send_update(

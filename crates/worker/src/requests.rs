@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
+use std::{mem, panic};
 
 use baton_core::{FinishReason, Request, RequestId, RequestOutput};
 use baton_engine::{AdmitError, SubmitError};
@@ -9,11 +10,13 @@ use baton_proto::link::End;
 use baton_proto::v1;
 use baton_telemetry::Span;
 use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time;
 use tonic::Status;
 
 use crate::Worker;
 use crate::handoff::Import;
+use crate::images::Held;
 use crate::spans::RequestSpans;
 
 struct Unfinished {
@@ -25,8 +28,23 @@ struct Unfinished {
     spans: RequestSpans,
     has_started: bool,
     _import: Option<Import>,
+    _images: Held,
     /// Keeps [`Worker::drained`] waiting.
     _occupant: watch::Receiver<()>,
+}
+
+/// A request that has not been offered to the step loop yet.
+struct Arrival {
+    wire: v1::LinkRequest,
+    arrived: Instant,
+    spans: RequestSpans,
+    occupant: watch::Receiver<()>,
+}
+
+/// A request whose images have been decoded, or could not be.
+pub(crate) struct Decoded {
+    arrival: Arrival,
+    request: Result<(Request, Held), Status>,
 }
 
 /// Dropping it cancels them all.
@@ -36,33 +54,78 @@ pub(crate) struct Requests {
     ids: HashMap<u64, RequestId>,
     /// With the gateway's ids.
     deadlines: BTreeSet<(time::Instant, u64)>,
+    decoders: JoinSet<Decoded>,
+    /// The requests that are in `decoders`, by the gateway's ids.
+    decoding: HashMap<u64, AbortHandle>,
 }
 
 impl Requests {
     pub fn new(worker: Worker) -> Self {
-        Self { worker, unfinished: HashMap::new(), ids: HashMap::new(), deadlines: BTreeSet::new() }
+        let (unfinished, ids, deadlines, decoders, decoding) = Default::default();
+        Self { worker, unfinished, ids, deadlines, decoders, decoding }
     }
 
-    /// Returns the acceptance or refusal. An error is a breach of the protocol.
-    pub fn submit(&mut self, request: v1::LinkRequest) -> Result<v1::LinkOutput, Status> {
-        let (link_id, arrived) = (request.id, Instant::now());
-        if self.ids.contains_key(&link_id) {
+    /// Returns the acceptance or refusal, unless the request's images have to be decoded first. An
+    /// error is a breach of the protocol.
+    pub fn submit(&mut self, wire: v1::LinkRequest) -> Result<Option<v1::LinkOutput>, Status> {
+        let (link_id, arrived) = (wire.id, Instant::now());
+        if self.ids.contains_key(&link_id) || self.decoding.contains_key(&link_id) {
             let message = format!("request id {link_id} is already in flight on this link");
             return Err(Status::invalid_argument(message));
         }
         // Before the check, so that a drain which begins in between waits for this request.
-        let _occupant = self.worker.occupancy.subscribe();
+        let occupant = self.worker.occupancy.subscribe();
         if self.worker.is_draining() {
-            return Ok(failure(link_id, Status::unavailable("the worker is draining")));
+            return Ok(Some(failure(link_id, Status::unavailable("the worker is draining"))));
         }
-        if request.alone && self.worker.occupancy.receiver_count() > 1 {
+        if wire.alone && self.worker.occupancy.receiver_count() > 1 {
             let message = "the request is to run alone, and the worker has others";
-            return Ok(failure(link_id, Status::resource_exhausted(message)));
+            return Ok(Some(failure(link_id, Status::resource_exhausted(message))));
         }
-        let timeout = request.timeout_millis.map(Duration::from_millis);
+        let arrival = Arrival { spans: RequestSpans::begin(&wire), wire, arrived, occupant };
+        if arrival.wire.images.is_empty() {
+            return Ok(Some(self.admit(arrival, None)));
+        }
+        let worker = self.worker.clone();
+        let decode =
+            async move { Decoded { request: worker.decode(&arrival.wire).await, arrival } };
+        self.decoding.insert(link_id, self.decoders.spawn(decode));
+        Ok(None)
+    }
+
+    /// Waits for a request's images. `None` if no request has any that are being decoded.
+    pub async fn next_decoded(&mut self) -> Option<Decoded> {
+        loop {
+            let (task, decoded) = match self.decoders.join_next_with_id().await? {
+                Ok(joined) => joined,
+                // Its request has had its answer.
+                Err(error) if error.is_cancelled() => continue,
+                Err(error) => panic::resume_unwind(error.into_panic()),
+            };
+            let link_id = decoded.arrival.wire.id;
+            if self.decoding.get(&link_id).is_some_and(|decoder| decoder.id() == task) {
+                self.decoding.remove(&link_id);
+                return Some(decoded);
+            }
+        }
+    }
+
+    /// Returns the acceptance or refusal.
+    pub fn submit_decoded(&mut self, Decoded { arrival, request }: Decoded) -> v1::LinkOutput {
+        match request {
+            Ok(decoded) => self.admit(arrival, Some(decoded)),
+            Err(status) => failure(arrival.wire.id, status),
+        }
+    }
+
+    /// A request that has images comes with its `decoded` form.
+    fn admit(&mut self, arrival: Arrival, decoded: Option<(Request, Held)>) -> v1::LinkOutput {
+        let Arrival { wire, arrived, spans, occupant } = arrival;
+        let (link_id, (request, images)) = (wire.id, decoded.unzip());
+        let timeout = wire.timeout_millis.map(Duration::from_millis);
+        let timeout = timeout.map(|timeout| timeout.saturating_sub(arrived.elapsed()));
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
-        let spans = RequestSpans::begin(&request);
-        match self.accept(request, timeout, &spans.whole) {
+        match self.accept(wire, request, timeout, &spans.whole) {
             Ok((id, _import)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
@@ -74,12 +137,13 @@ impl Requests {
                     spans,
                     has_started: false,
                     _import,
-                    _occupant,
+                    _images: images.unwrap_or_default(),
+                    _occupant: occupant,
                 };
                 self.unfinished.insert(id, request);
-                Ok(v1::LinkOutput { id: link_id, accepted: true, ..Default::default() })
+                v1::LinkOutput { id: link_id, accepted: true, ..Default::default() }
             }
-            Err(error) => Ok(failure(link_id, refusal(&error))),
+            Err(error) => failure(link_id, refusal(&error)),
         }
     }
 
@@ -87,10 +151,12 @@ impl Requests {
     fn accept(
         &self,
         wire: v1::LinkRequest,
+        decoded: Option<Request>,
         timeout: Option<Duration>,
         span: &Span,
     ) -> Result<(RequestId, Option<Import>), SubmitError> {
-        let convert = |wire| Request::try_from(wire).map_err(AdmitError::from);
+        let convert =
+            |wire| decoded.map_or_else(|| Request::try_from(wire), Ok).map_err(AdmitError::from);
         let step_loop = &self.worker.step_loop;
         let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty())
         else {
@@ -103,8 +169,11 @@ impl Requests {
         Ok((id, Some(import)))
     }
 
-    pub fn cancel(&mut self, link_id: u64, is_abandoned: bool) {
+    /// Returns a refusal, if the request has had no answer because its images are being decoded.
+    pub fn cancel(&mut self, link_id: u64, is_abandoned: bool) -> Option<v1::LinkOutput> {
         self.end_early(link_id, Ok(FinishReason::Cancelled), is_abandoned);
+        self.decoding.remove(&link_id)?.abort();
+        Some(failure(link_id, Status::cancelled("the request was cancelled")))
     }
 
     pub fn next_deadline(&self) -> Option<time::Instant> {
@@ -140,7 +209,7 @@ impl Requests {
         let Unfinished { link_id, arrived, spans, has_started, .. } =
             self.unfinished.get_mut(&output.id)?;
         // A request that started on a prefill worker starts here again, with an output of nothing else.
-        if output.cached_tokens.is_some() && std::mem::replace(has_started, true) {
+        if output.cached_tokens.is_some() && mem::replace(has_started, true) {
             return None;
         }
         let (link_id, arrived) = (*link_id, *arrived);
@@ -175,7 +244,10 @@ impl Requests {
     /// The last output of each request, for when the step loop has ended.
     pub fn fail_all(&mut self, status: &Status) -> Vec<v1::LinkOutput> {
         self.unfinished.clear();
-        self.ids.drain().map(|(link_id, _)| failure(link_id, status.clone())).collect()
+        self.decoders.abort_all();
+        let ids =
+            mem::take(&mut self.ids).into_keys().chain(mem::take(&mut self.decoding).into_keys());
+        ids.map(|link_id| failure(link_id, status.clone())).collect()
     }
 }
 

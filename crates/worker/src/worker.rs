@@ -17,6 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
 use crate::handoff::RoleState;
+use crate::images::{Held, ImageSettings, Images};
 use crate::{describe, link, metrics, vocabulary};
 
 /// Steps that a link may fall behind before it is dropped: eight seconds of the fastest.
@@ -33,6 +34,8 @@ pub struct ModelCard {
     pub sampling_defaults: v1::LinkSamplingDefaults,
     /// Set for a model that gives embeddings or scores.
     pub pooler: Option<v1::LinkPooler>,
+    /// Set if requests may have images.
+    pub images: Option<ImageSettings>,
     /// The tokenizer's and the chat template's files, by name.
     pub text_files: HashMap<String, Vec<u8>>,
 }
@@ -56,6 +59,7 @@ pub struct Worker {
     card: Arc<ModelCard>,
     pub(crate) step_loop: Arc<StepLoop>,
     pub(crate) step_tokens: Histogram,
+    images: Option<Arc<Images>>,
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
@@ -98,6 +102,7 @@ impl Worker {
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
         let (draining, membership, occupancy, role_state) = Default::default();
         Ok(Self {
+            images: card.images.clone().map(|settings| Arc::new(Images::new(settings))),
             card,
             step_loop,
             step_tokens,
@@ -192,6 +197,22 @@ impl Worker {
         reason.ok().and_then(|reason| reason.clone()).unwrap_or(Unavailable::Stopped)
     }
 
+    /// The request that `wire` stands for, with its images ready for the engine.
+    pub(crate) async fn decode(
+        &self,
+        wire: &v1::LinkRequest,
+    ) -> Result<(baton_core::Request, Held), Status> {
+        let request = baton_core::Request::try_from(wire.clone());
+        let mut request =
+            request.map_err(|invalid| Status::invalid_argument(invalid.to_string()))?;
+        let held = match &self.images {
+            _ if wire.images.is_empty() => Held::new(),
+            Some(images) => images.add(&mut request, &wire.images).await?,
+            None => return Err(Status::invalid_argument("this worker takes no images")),
+        };
+        Ok((request, held))
+    }
+
     pub(crate) fn hello(&self) -> v1::LinkHello {
         let info = self.step_loop.info();
         v1::LinkHello {
@@ -209,6 +230,7 @@ impl Worker {
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults.clone()),
             pooler: self.card.pooler.clone(),
+            images: self.images.as_deref().map(Images::to_wire),
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),
             state_pages: info.executor.state_pages as u32,

@@ -1,6 +1,6 @@
 //! Routing and failover among real processes that serve the real checkpoint.
 
-mod exact;
+pub mod exact;
 mod faults;
 mod messages;
 mod prefixes;
@@ -18,7 +18,7 @@ use baton_tests::{PATIENCE, Server, eventually};
 use tonic::Streaming;
 
 /// Keeps several workers within a small machine's memory.
-const SMALL_POOL: &str = "--kv-cache-tokens 8192";
+pub const SMALL_POOL: &str = "--kv-cache-tokens 8192";
 
 fn sampled(text: &str, max_tokens: u32, temperature: f32) -> GenerateRequest {
     let sampling = Sampling { temperature: Some(temperature), seed: Some(7), ..Default::default() };
@@ -30,13 +30,13 @@ fn story(max_tokens: u32) -> GenerateRequest {
 }
 
 /// An answer less what may differ between equal ones.
-fn content(mut answer: GenerateResponse) -> GenerateResponse {
+pub fn content(mut answer: GenerateResponse) -> GenerateResponse {
     answer.request_id.clear();
     answer.usage.as_mut().expect("it is complete").cached_tokens = 0;
     answer
 }
 
-async fn failovers(gateway: &Server) -> u32 {
+pub async fn failovers(gateway: &Server) -> u32 {
     gateway.http.metric("baton_failovers_total").await as u32
 }
 
@@ -54,14 +54,14 @@ async fn wait_for_tokens(gateway: &Server, tokens: u32) {
 }
 
 /// A stream that is read a part at a time.
-struct Reader {
+pub struct Reader {
     stream: Streaming<GenerateResponse>,
-    answer: GenerateResponse,
+    pub answer: GenerateResponse,
 }
 
 impl Reader {
     /// Returns with the first response.
-    async fn open(gateway: &Server, request: GenerateRequest) -> Self {
+    pub async fn open(gateway: &Server, request: GenerateRequest) -> Self {
         let mut stream = gateway.grpc.inference().generate(request).await.unwrap().into_inner();
         Self { answer: Self::next(&mut stream).await.expect("an answer has a response"), stream }
     }
@@ -71,7 +71,7 @@ impl Reader {
     }
 
     /// Reads at least this many more tokens, and returns the longest wait for any.
-    async fn read(&mut self, tokens: usize) -> Duration {
+    pub async fn read(&mut self, tokens: usize) -> Duration {
         let (goal, mut pause) = (self.answer.token_ids.len() + tokens, Duration::ZERO);
         while self.answer.token_ids.len() < goal {
             let since = Instant::now();
@@ -81,7 +81,7 @@ impl Reader {
         pause
     }
 
-    async fn finish(mut self) -> GenerateResponse {
+    pub async fn finish(mut self) -> GenerateResponse {
         while let Some(response) = Self::next(&mut self.stream).await {
             append(&mut self.answer, response);
         }

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::content::Texts;
+use super::content::{self, WireContent};
 use super::error::{ApiError, required};
 use super::fields::Fields;
 use crate::json::Values;
@@ -80,7 +80,7 @@ fn tool_choice(choice: Value) -> Result<ToolChoice, ApiError> {
 #[serde(expecting = "a message with a role and content")]
 struct WireMessage {
     role: String,
-    content: Option<Texts>,
+    content: Option<WireContent>,
     refusal: Option<String>,
     name: Option<String>,
     reasoning: Option<String>,
@@ -114,9 +114,11 @@ impl WireMessage {
             return Err(ApiError::unsupported(param, message));
         }
         // An answer that was all calls or reasoning has no content.
-        let texts = self.content.or((self.role == "assistant").then(|| Texts::Parts(Vec::new())));
-        let texts = required(texts, &param, "content")?;
-        let mut content = texts.read(&format!("{param}.content"))?.join("\n");
+        let none = (self.role == "assistant").then(|| WireContent::Parts(Vec::new()));
+        let wire = required(self.content.or(none), &param, "content")?;
+        let takes_images = matches!(self.role.as_str(), "user" | "tool");
+        let (mut content, images) =
+            content::join(wire.read(&format!("{param}.content"), takes_images)?);
         // What the assistant said instead of answering. Some clients repeat it in the content.
         if let Some(refusal) = self.refusal.filter(|it| !content.contains(it)) {
             content.extend([if content.is_empty() { "" } else { "\n" }, &refusal]);
@@ -126,6 +128,7 @@ impl WireMessage {
         Ok(Message {
             role: self.role,
             parts: Parts::from_fields(reasoning, content, calls),
+            images,
             tool_call_id: self.tool_call_id.unwrap_or_default(),
             extra: self.name.map(|name| ("name".to_owned(), name.into())).into_iter().collect(),
         })

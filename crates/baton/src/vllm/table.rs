@@ -10,16 +10,17 @@
 //! | `name.key` | takes a JSON object, and the entry is about that key |
 
 /// The flags that Baton has under the same name or an alias.
-pub const OBEYED: &str = "allowed-origins api-key chat-template config convert data-parallel-rank
-    data-parallel-size default-chat-template-kwargs device-memory-utilization
-    disable-custom-all-reduce disable-fastapi-docs
-    download-dir dtype enable-expert-parallel enable-prefix-caching enforce-eager generation-config
-    gpu-memory-utilization grpc-port hf-overrides hf-token host kv-cache-dtype kv-offloading-size
-    log-level max-model-len max-num-batched-tokens max-num-queued-tokens max-num-seqs model
-    otlp-traces-endpoint override-generation-config override-pooler-config pooler-config port
-    quantization reasoning-parser revision root-path runner served-model-name shutdown-timeout
-    speculative-config ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-keyfile structured-outputs-config
-    task tensor-parallel-size tool-call-parser";
+pub const OBEYED: &str =
+    "allowed-media-domains allowed-origins api-key chat-template config convert
+    data-parallel-rank data-parallel-size default-chat-template-kwargs device-memory-utilization
+    disable-custom-all-reduce disable-fastapi-docs download-dir dtype enable-expert-parallel
+    enable-prefix-caching enforce-eager generation-config gpu-memory-utilization grpc-port
+    hf-overrides hf-token host kv-cache-dtype kv-offloading-size language-model-only
+    limit-mm-per-prompt log-level max-model-len max-num-batched-tokens max-num-queued-tokens
+    max-num-seqs model otlp-traces-endpoint override-generation-config override-pooler-config
+    pooler-config port quantization reasoning-parser revision root-path runner served-model-name
+    shutdown-timeout speculative-config ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-keyfile
+    structured-outputs-config task tensor-parallel-size tool-call-parser";
 
 pub const SHORT_FORMS: &[(&str, &str)] = &[
     ("-ac", "--attention-config"),
@@ -119,14 +120,14 @@ pub const IGNORED: &[(&str, &str)] = &[
         sleep-preserve-parameter-names=... specialize-active-lora",
     ),
     (
-        "input is text, and a request with media gets 400",
-        "allowed-media-domains=... disable-chunked-mm-input ec-manager-config= encoder-cache-size=
-        interleave-mm-strings language-model-only limit-mm-per-prompt= mm-device-do-normalize
-        mm-encoder-attn-backend= mm-encoder-attn-dtype= mm-encoder-fp8-scale-path=
-        mm-encoder-fp8-scale-save-every-wrap mm-encoder-fp8-scale-save-margin=
-        mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode= mm-hasher-algorithm=
-        mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device=
-        mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb= mm-tensor-ipc= skip-mm-profiling",
+        "only tunes how vLLM handles media",
+        "disable-chunked-mm-input ec-manager-config= encoder-cache-size= interleave-mm-strings
+        mm-device-do-normalize mm-encoder-attn-backend= mm-encoder-attn-dtype=
+        mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-every-wrap
+        mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-path= mm-encoder-tp-mode=
+        mm-hasher-algorithm= mm-ipc-gpu-memory-gb= mm-processor-cache-gb= mm-processor-cache-type=
+        mm-processor-device= mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb=
+        mm-tensor-ipc= skip-mm-profiling",
     ),
     (
         "--log-level decides what is logged, and prompts never are",
@@ -152,7 +153,10 @@ pub const IGNORED: &[(&str, &str)] = &[
         "enable-mamba-cache-stochastic-rounding mamba-cache-dtype= mamba-cache-philox-rounds=
         mamba-ssm-cache-dtype=",
     ),
-    ("llguidance enforces constraints", "guided-decoding-backend= structured-outputs-config.backend="),
+    (
+        "llguidance enforces constraints",
+        "guided-decoding-backend= structured-outputs-config.backend=",
+    ),
     ("prefixes are hashed with BLAKE3", "prefix-caching-hash-algo="),
     ("each request has a seed of its own", "seed="),
     ("a tenant's requests go by priority, then by arrival", "scheduling-policy="),
@@ -193,7 +197,7 @@ pub const REFUSED: &[(&str, &str)] = &[
         "default-mm-loras= enable-lora enable-tower-connector-lora lora-modules=...",
     ),
     (
-        "there is no input of images, audio or video; leave it out to serve the text model",
+        "images come as files or URLs and follow the model's processor, and there is no audio or video",
         "allowed-local-media-path= ec-events-config= ec-transfer-config= enable-mm-embeds
         media-io-kwargs= mm-encoder-only mm-processor-kwargs= mm-tensor-refs-config=
         trust-request-mm-kwargs video-pruning-method= video-pruning-rate=",

@@ -17,6 +17,7 @@ use tonic::Streaming;
 use self::driver::Driver;
 use crate::Error;
 use crate::fleet::{Fleet, Member};
+use crate::images::Vision;
 use crate::link::{Link, LinkError, Multiplexer, REQUESTS_IN_FLIGHT_MAX};
 use crate::model::Model;
 use crate::text::Texts;
@@ -60,6 +61,7 @@ async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver
         }
     };
     let text = texts.get(&hello.fingerprint, client).await?;
+    let vision = hello.images.clone().and_then(Vision::new);
     let profile = Profile {
         name: peer.name.to_owned(),
         model: hello.model.clone(),
@@ -67,6 +69,7 @@ async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver
         numerics_class: hello.numerics_class.clone(),
         limits: hello.scheduler_config(),
         cache_groups: hello.cache_groups(),
+        images: vision.as_ref().map(|it| it.profile.clone()),
     };
     let role = match hello.role() {
         v1::WorkerRole::Both => Role::Both,
@@ -74,7 +77,7 @@ async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver
         v1::WorkerRole::Generation => Role::Generation,
     };
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
-    let (model, link) = (Arc::new(Model::new(hello, text)), Link::new(peer.name, sender));
+    let (model, link) = (Arc::new(Model::new(hello, text, vision)), Link::new(peer.name, sender));
     let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role };
     let multiplexer = Multiplexer::default();
     let driver = Driver { incoming, outgoing, commands, multiplexer, is_remote: peer.is_remote };

@@ -19,6 +19,8 @@ pub struct ModelQuery<'a> {
     pub affinity: Option<AffinityKey>,
     /// A fingerprint that will not do.
     pub except: Option<&'a str>,
+    /// Workers that take so many images are preferred. Others would refuse the request.
+    pub images: usize,
 }
 
 impl RouterState {
@@ -104,7 +106,11 @@ impl RouterState {
                 && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
         };
         let key = query.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
-        let Some(home) = self.router.home(key, suits) else {
+        let takes_images = |worker: &Worker<Member>| {
+            worker.profile().images.as_ref().map_or(0, |it| it.max_images) >= query.images
+        };
+        let home = self.router.home(key, |worker| suits(worker) && takes_images(worker));
+        let Some(home) = home.or_else(|| self.router.home(key, suits)) else {
             let served = self.router.serving_workers().any(|worker| worker.profile().model == name);
             return Err(if served { Error::VersionGone } else { Error::NoWorker });
         };
@@ -112,6 +118,7 @@ impl RouterState {
             let profile = worker.profile();
             profile.fingerprint == home.profile().fingerprint
                 && profile.model == name
+                && (query.images == 0 || profile.images == home.profile().images)
                 && worker.state() == WorkerState::Ready
         });
         let least = peers.min_by_key(|worker| worker.profile().limits.max_model_len);

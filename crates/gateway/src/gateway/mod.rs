@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use baton_cluster::etcd::Etcd;
 use baton_cluster::placements::Placements;
 use baton_core::TokenId;
+use baton_media::Fetcher;
 use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::debug_client::DebugClient;
@@ -52,6 +53,7 @@ pub struct Gateway {
     /// Set in a cluster.
     pub(crate) placements: Arc<OnceLock<Placements>>,
     pub(crate) tenant: Arc<Tenant>,
+    pub(crate) fetcher: Arc<OnceLock<Fetcher>>,
     batch: Option<Arc<Batch>>,
 }
 
@@ -66,8 +68,19 @@ impl Gateway {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
-        let (active, limits, waiting_room, placements, tenant) = Default::default();
-        Self { fleet, texts, dialer, active, limits, waiting_room, placements, tenant, batch: None }
+        let (active, limits, waiting_room, placements, tenant, fetcher) = Default::default();
+        Self {
+            fleet,
+            texts,
+            dialer,
+            active,
+            limits,
+            waiting_room,
+            placements,
+            tenant,
+            fetcher,
+            batch: None,
+        }
     }
 
     /// The uncached tokens from which a generation worker leaves a prompt to a prefill worker.
@@ -163,7 +176,11 @@ impl Gateway {
         }
     }
 
-    fn observe(&self, siblings: Arc<Siblings>, request: &mut GenerateRequest) -> Observation {
+    pub(crate) fn observe(
+        &self,
+        siblings: Arc<Siblings>,
+        request: &mut GenerateRequest,
+    ) -> Observation {
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let operation = if is_chat { "chat" } else { "text_completion" };
         let model = self.metrics_of(request.model.as_deref());
@@ -210,6 +227,7 @@ impl Gateway {
             tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
             affinity: request.affinity_key.as_deref().map(AffinityKey::new),
             except: None,
+            images: request.prompt.images().count(),
         };
         let (affinity, model) = (query.affinity, self.fleet.state().model(query)?);
         let except = Some(model.card.fingerprint.as_str());
@@ -256,9 +274,16 @@ impl Gateway {
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.
-    pub async fn tokenize(&self, model: Option<&str>, prompt: Prompt) -> Result<Tokenized, Error> {
+    pub async fn tokenize(
+        &self,
+        model: Option<&str>,
+        mut prompt: Prompt,
+    ) -> Result<Tokenized, Error> {
+        self.fetch_images(&mut prompt).await?;
         self.await_worker(Visitor::with_prompt(model, &prompt)).await?;
-        let model = self.model(model, None)?;
+        let query =
+            ModelQuery { name: model, images: prompt.images().count(), ..Default::default() };
+        let model = self.fleet.state().model(query)?;
         let limit = TOKENIZED_MAX.max(model.card.max_model_len);
         Ok(Tokenized {
             tokens: model.encode_within(prompt, limit).await?,

@@ -39,10 +39,11 @@ impl Gateway {
 
     pub(super) async fn start_or_wait(
         &self,
-        request: GenerateRequest,
+        mut request: GenerateRequest,
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
         check_sizes(&request)?;
+        within(request.deadline, self.fetch_images(&mut request.prompt)).await?;
         if !self.fleet.state().holds_requests() {
             return self.start(request, observation).await;
         }

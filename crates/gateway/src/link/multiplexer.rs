@@ -15,8 +15,9 @@ use crate::metrics::ModelMetrics;
 /// Steps of output that a client may leave unread, beyond what its connection buffers: four
 /// seconds at 1,000 tokens a second. One more cancels its request.
 pub const UNREAD_OUTPUTS_MAX: usize = 4096;
-/// Tokens of requests that the worker has not yet read. A request beyond that is refused.
-const UNSENT_TOKENS_MAX: usize = 16 << 20;
+/// The tokens and images of requests that the worker has not yet read. A request beyond that is
+/// refused.
+const UNSENT_BYTES_MAX: usize = 256 << 20;
 
 /// What an attempt hears.
 #[derive(Debug)]
@@ -46,20 +47,21 @@ pub struct Multiplexer {
     routes: HashMap<RequestId, Route>,
     /// Ids rise, so this is the order of arrival.
     unsent_requests: BTreeMap<RequestId, Submission>,
-    unsent_tokens: usize,
+    unsent_bytes: usize,
     unsent_cancels: VecDeque<v1::GatewayFrame>,
 }
 
 impl Multiplexer {
     pub fn submit(&mut self, id: RequestId, submission: Submission, events: mpsc::Sender<Event>) {
         let route = Route { events, last_token: None };
-        if self.unsent_tokens >= UNSENT_TOKENS_MAX {
+        if self.unsent_bytes >= UNSENT_BYTES_MAX {
             let message = format!(
-                "{UNSENT_TOKENS_MAX} tokens wait to be sent to the worker; try again shortly"
+                "{} MiB of prompts wait to be sent to the worker; try again shortly",
+                UNSENT_BYTES_MAX >> 20
             );
             return route.send(Event::Failed(Error::Overloaded(message)));
         }
-        self.unsent_tokens += submission.request.tokens.len();
+        self.unsent_bytes += size(&submission.request);
         self.unsent_requests.insert(id, submission);
         self.routes.insert(id, route);
     }
@@ -79,7 +81,7 @@ impl Multiplexer {
             return;
         }
         match self.unsent_requests.remove(&id) {
-            Some(unsent) => self.unsent_tokens -= unsent.request.tokens.len(),
+            Some(unsent) => self.unsent_bytes -= size(&unsent.request),
             None => self.unsent_cancels.push_back(frame(id.0)),
         }
     }
@@ -95,7 +97,7 @@ impl Multiplexer {
         }
         let (id, Submission { request, deadline, alone, traceparent, prefill_worker }) =
             self.unsent_requests.pop_first()?;
-        self.unsent_tokens -= request.tokens.len();
+        self.unsent_bytes -= size(&request);
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(now));
         Some(v1::GatewayFrame::submit_on(
             id.0,
@@ -134,6 +136,11 @@ impl Multiplexer {
         let ids: Vec<_> = self.routes.keys().copied().collect();
         ids.into_iter().for_each(|id| self.cancel(id));
     }
+}
+
+fn size(request: &Request) -> usize {
+    let images = request.images.iter().map(|image| image.file.len());
+    size_of_val(&request.tokens[..]) + images.sum::<usize>()
 }
 
 impl Route {
@@ -187,13 +194,13 @@ mod tests {
         }
         let frames: Vec<_> = iter::from_fn(|| multiplexer.next_frame(Instant::now())).collect();
         assert_eq!(frames, [GatewayFrame::cancel(0), submitted(2)]);
-        assert_eq!(multiplexer.unsent_tokens, 0);
+        assert_eq!(multiplexer.unsent_bytes, 0);
     }
 
     #[test]
     fn requests_are_refused_while_the_worker_is_too_far_behind_in_reading() {
         let mut multiplexer = Multiplexer::default();
-        assert!(submit(&mut multiplexer, 0, UNSENT_TOKENS_MAX).is_empty());
+        assert!(submit(&mut multiplexer, 0, UNSENT_BYTES_MAX / 4).is_empty());
         let refused = submit(&mut multiplexer, 1, 1).try_recv().unwrap();
         assert!(matches!(refused, Event::Failed(Error::Overloaded(_))), "{refused:?}");
 

@@ -1,7 +1,7 @@
 //! From a session's turns and a new request to the stateless request that they amount to.
 
 use baton_sessions::stored::turn::Input;
-use baton_sessions::stored::{ChatInput, TokenInput, Turn};
+use baton_sessions::stored::{self, ChatInput, TokenInput, Turn};
 use baton_text::{Chat, Ending, Message};
 
 use super::record;
@@ -82,7 +82,17 @@ pub fn is_input_of(prompt: &Prompt, turn: &Turn) -> bool {
         (Prompt::Text { text, .. }, Some(Input::Tokens(sent))) => sent.text.as_ref() == Some(text),
         (Prompt::Tokens(ids), Some(Input::Tokens(sent))) => sent.ids == *ids,
         (Prompt::Chat(chat), Some(Input::Chat(sent))) => {
-            chat.messages.iter().map(record::message).eq(sent.messages.iter().cloned())
+            // What a URL gives may have changed since.
+            let as_sent = |mut message: stored::Message| {
+                message
+                    .images
+                    .iter_mut()
+                    .filter(|it| it.url.is_some())
+                    .for_each(|it| it.file.clear());
+                message
+            };
+            let sent = sent.messages.iter().cloned().map(as_sent);
+            chat.messages.iter().map(record::message).map(as_sent).eq(sent)
         }
         _ => false,
     }

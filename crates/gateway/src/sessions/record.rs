@@ -1,7 +1,7 @@
 //! Between the gateway's types and the stored ones.
 
 use baton_sessions::stored;
-use baton_text::{Message, Parts, ToolCall};
+use baton_text::{Image, Message, Parts, ToolCall};
 
 use super::Opening;
 use crate::{
@@ -9,7 +9,12 @@ use crate::{
 };
 
 pub fn message(message: &Message) -> stored::Message {
-    let Message { role, parts, tool_call_id, extra } = message.clone();
+    let Message { role, parts, images, tool_call_id, extra } = message.clone();
+    let image = |Image { text_offset, url, file }| stored::Image {
+        content_offset: text_offset as u32,
+        file: file.unwrap_or_default().to_vec(),
+        url,
+    };
     let extra = (!extra.is_empty()).then(|| serde_json::Value::Object(extra).to_string());
     stored::Message {
         role,
@@ -18,12 +23,19 @@ pub fn message(message: &Message) -> stored::Message {
         reasoning: parts.reasoning(),
         tool_calls: calls(&parts),
         tool_call_id,
+        images: images.into_iter().map(image).collect(),
     }
 }
 
 /// A stored message as its client sent it.
 pub fn restore_message(stored: &stored::Message) -> Result<Message, Error> {
+    let image = |image: &stored::Image| Image {
+        text_offset: image.content_offset as usize,
+        url: image.url.clone(),
+        file: Some(image.file[..].into()),
+    };
     let mut message = Message {
+        images: stored.images.iter().map(image).collect(),
         role: stored.role.clone(),
         parts: restore_parts(&stored.reasoning, &stored.content, &stored.tool_calls),
         tool_call_id: stored.tool_call_id.clone(),

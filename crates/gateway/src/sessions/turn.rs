@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use baton_sessions::OpenTurn;
 use baton_sessions::stored::Turn;
+use baton_sessions::stored::turn::Input;
 use baton_text::{Part, Parts};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
@@ -11,8 +12,9 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Opening, Reply, history, record};
+use crate::fleet::ModelQuery;
 use crate::prepare::prepare;
-use crate::{Chunk, Error, Gateway, GenerateRequest, Generation, ToolCallDelta};
+use crate::{Chunk, Error, Gateway, GenerateRequest, Generation, Prompt, ToolCallDelta};
 
 /// How long a client that has stopped reading may keep its session busy.
 const UNREAD_LIMIT: Duration = Duration::from_secs(60);
@@ -55,7 +57,10 @@ async fn start(
     request.model = request.model.or_else(|| Some(open.history().last()?.model.clone()));
     tokio::select! {
         biased;
-        waited = gateway.await_tokenizer(&mut request) => waited?,
+        waited = async {
+            gateway.fetch_early(&mut request).await?;
+            gateway.await_tokenizer(&mut request).await
+        } => waited?,
         cause = open.interrupted() => return Err(cause.into()),
     }
     let (request, input) = history::extend(gateway, open.history(), request).await?;
@@ -128,19 +133,28 @@ pub async fn replay(
     gateway: &Gateway,
     earlier: &[Turn],
     turn: Turn,
-    request: GenerateRequest,
+    mut request: GenerateRequest,
 ) -> Result<Reply, Error> {
     if !history::is_input_of(&request.prompt, &turn) {
         let message = "turn_id names a turn that had another input; give each turn its own id";
         return Err(Error::invalid("turn_id", message));
+    }
+    // The stored messages have the files that were fetched.
+    if let (Prompt::Chat(chat), Some(Input::Chat(sent))) = (&mut request.prompt, &turn.input) {
+        chat.messages =
+            sent.messages.iter().map(record::restore_message).collect::<Result<_, _>>()?;
     }
     let (opening, mut rest) = record::restore_answer(turn.answer.unwrap_or_default());
     if !request.resume_token_ids.is_empty() {
         let mut request = GenerateRequest { model: Some(turn.model), ..request };
         gateway.await_tokenizer(&mut request).await?;
         let (request, _) = history::extend(gateway, earlier, request).await?;
-        let model =
-            gateway.model(request.model.as_deref(), request.tokenizer_fingerprint.as_deref())?;
+        let model = gateway.fleet.state().model(ModelQuery {
+            name: request.model.as_deref(),
+            tokenizer_fingerprint: request.tokenizer_fingerprint.as_deref(),
+            images: request.prompt.images().count(),
+            ..ModelQuery::default()
+        })?;
         rest = without_start(rest, prepare(&model, request, gateway.tenant()).await?.start())?;
     }
     Ok(Reply { opening, chunks: stream::iter(pieces(rest)).map(Ok).boxed() })

@@ -11,6 +11,7 @@ const CONTEXT: u32 = 8192;
 
 fn profile(index: usize) -> Profile {
     Profile {
+        images: None,
         name: format!("10.0.0.{index}:8101"),
         model: "model".into(),
         fingerprint: "v1".into(),

@@ -1,10 +1,12 @@
 use std::time::Duration;
 
 use baton_core::CacheKind::{Full, Window};
-use baton_core::{Backlog, BlockKind, CacheGroups, PageChanges, PageHash, Request, page_names};
+use baton_core::{
+    Backlog, BlockKind, CacheGroups, Image, ImageDigest, PageChanges, PageHash, Request, page_names,
+};
 use baton_router::{
-    ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, Profile, Query, Report, Retries, Router,
-    Ticket, WorkerState,
+    ALONE_WAIT_MAX, AffinityKey, AttemptFailure, Class, ImageProfile, Profile, Query, Report,
+    Retries, Router, Ticket, WorkerState,
 };
 
 use crate::{CONTEXT, profile, router};
@@ -12,7 +14,17 @@ use crate::{CONTEXT, profile, router};
 pub fn query<'a>(request: &'a Request, retries: &'a Retries) -> Query<'a> {
     let (model, fingerprint, max_model_len) = ("model", "v1", CONTEXT);
     let (class, affinity, sibling) = (Class::Any, None, None);
-    Query { request, model, fingerprint, max_model_len, class, affinity, sibling, retries }
+    Query {
+        request,
+        model,
+        fingerprint,
+        image_processor: "",
+        max_model_len,
+        class,
+        affinity,
+        sibling,
+        retries,
+    }
 }
 
 /// The index of the chosen worker, and the ticket.
@@ -159,6 +171,25 @@ fn what_was_just_sent_counts_as_load_and_as_cache() {
 
     first.into_iter().chain(second).for_each(|(_, ticket)| router.release(ticket));
     assert!(router.workers().all(|worker| worker.is_settled()));
+}
+
+#[test]
+fn images_go_only_to_a_worker_with_their_processor_and_room_for_them() {
+    let (mut router, _) = router(1, 0);
+    let mut add = |index, processor: &str, max_images| {
+        let images = Some(ImageProfile { processor: processor.into(), max_images });
+        router.add(Profile { images, ..profile(index) }, index)
+    };
+    let [_, _, fitting] = [add(1, "other", 9), add(2, "same", 1), add(3, "same", 2)];
+    router.report(fitting, Report { running: 60, ..Report::default() });
+    let (digest, file) = (ImageDigest([0; 32]), Default::default());
+    let image = Image { digest, file, width: 1, height: 1, span: 0..1, tiles: None };
+    for (count, want) in [(2, Some(fitting)), (3, None)] {
+        let request = Request { images: vec![image.clone(); count], ..Request::new(vec![1]) };
+        let retries = Retries::default();
+        let ticket = router.place(Query { image_processor: "same", ..query(&request, &retries) });
+        assert_eq!(ticket.map(|ticket| ticket.worker()), want);
+    }
 }
 
 #[test]

@@ -7,8 +7,8 @@ use baton_sessions::kv::Op;
 use baton_sessions::stored::answer::Stop;
 use baton_sessions::stored::turn::Input;
 use baton_sessions::stored::{
-    Answer, ChatInput, Finish, Logprob, Message, Position, TokenInput, ToolCall, Turn, Usage,
-    Versioned,
+    Answer, ChatInput, Finish, Image, Logprob, Message, Position, TokenInput, ToolCall, Turn,
+    Usage, Versioned,
 };
 use baton_sessions::{
     Begun, Error, FORMAT_VERSION, NewResponse, ResponseId, SessionKey, Settings, Store,
@@ -21,7 +21,8 @@ on_every_store!(
     the_sample_of_format_1_opens_grows_and_closes,
     the_sample_of_format_2_opens_grows_and_closes,
     the_sample_of_format_3_opens_grows_and_closes,
-    only_a_session_with_calls_or_reasoning_has_format_2,
+    the_sample_of_format_4_opens_grows_and_closes,
+    a_session_has_the_oldest_format_that_holds_it,
     a_newer_format_is_refused_and_left_as_it_is,
     a_session_that_lacks_a_chunk_says_so_and_can_be_reset,
 );
@@ -30,6 +31,7 @@ on_every_store!(
 const FORMAT_1: &str = include_str!("../format-1.txt");
 const FORMAT_2: &str = include_str!("../format-2.txt");
 const FORMAT_3: &str = include_str!("../format-3.txt");
+const FORMAT_4: &str = include_str!("../format-4.txt");
 
 fn sample_sessions() -> [(SessionKey, Vec<Turn>); 2] {
     let logprob = |token, logprob, text: &str| Logprob { token, logprob, bytes: text.into() };
@@ -99,6 +101,21 @@ fn session_with_calls() -> (SessionKey, Vec<Turn>) {
     (SessionKey::new("default", "calls"), vec![turn])
 }
 
+fn session_with_images() -> (SessionKey, Vec<Turn>) {
+    let images = vec![
+        Image { content_offset: 0, file: b"sent".into(), url: None },
+        Image {
+            content_offset: 4,
+            file: b"fetched".into(),
+            url: Some("https://example.com/a".into()),
+        },
+    ];
+    let message =
+        Message { role: "user".into(), content: "and ?".into(), images, ..Message::default() };
+    let input = Some(Input::Chat(ChatInput { messages: vec![message] }));
+    (SessionKey::new("default", "images"), vec![Turn { input, ..turn("", 0) }])
+}
+
 fn session_with_stops() -> (SessionKey, Vec<Turn>) {
     let stopped = |stop| {
         let answer = Answer { reasoning_tokens: 5, stop: Some(stop), ..Answer::default() };
@@ -127,7 +144,14 @@ async fn the_sample_of_format_3_opens_grows_and_closes(rig: Rig) {
     assert_eq!(&*responses.output(third).await.unwrap().unwrap(), b"out 3\n");
     let follows = Some(&responses.chain(third).await.unwrap().unwrap());
     responses
-        .put(NewResponse { id, follows, input: b"in 4\n", output: b"", body: b"" })
+        .put(NewResponse {
+            id,
+            follows,
+            input: b"in 4\n",
+            output: b"",
+            body: b"",
+            has_images: false,
+        })
         .await
         .unwrap();
     let input = responses.input(id).await.unwrap().unwrap();
@@ -136,6 +160,10 @@ async fn the_sample_of_format_3_opens_grows_and_closes(rig: Rig) {
         assert_eq!(responses.delete(id).await, Ok(true));
     }
     grow_and_close(&rig, &store, &[session_with_stops()]).await;
+}
+
+async fn the_sample_of_format_4_opens_grows_and_closes(rig: Rig) {
+    check_sample(rig, FORMAT_4, &[session_with_images()]).await;
 }
 
 async fn check_sample(rig: Rig, sample: &str, sessions: &[(SessionKey, Vec<Turn>)]) {
@@ -170,7 +198,7 @@ async fn grow_and_close(rig: &Rig, store: &Arc<Store>, sessions: &[(SessionKey, 
     rig.assert_empty().await;
 }
 
-async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
+async fn a_session_has_the_oldest_format_that_holds_it(rig: Rig) {
     let store = rig.store();
     let format = async |id: &str| {
         let heads = rig.entries("heads").await;
@@ -184,6 +212,7 @@ async fn only_a_session_with_calls_or_reasoning_has_format_2(rig: Rig) {
         (answer(Answer { reasoning: "Hm".into(), ..Answer::default() }), 2),
         (answer(Answer { tool_calls: vec![ToolCall::default()], ..Answer::default() }), 2),
         (Turn { input, ..turn("b", 10) }, 2),
+        (session_with_images().1.remove(0), 4),
         (answer(Answer { stop: Some(Stop::StopToken(0)), ..Answer::default() }), 1),
     ] {
         open_with(&store, "s", &["a"]).await;

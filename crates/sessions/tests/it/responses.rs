@@ -24,7 +24,7 @@ const TENANT: &str = "tenant";
 /// Stores a response whose output is `.` and whose body is `body`.
 async fn put(store: &Store, follows: Option<&Chain>, input: &str) -> Result<ResponseId, Error> {
     let (id, input) = (ResponseId::random(), input.as_bytes());
-    let new = NewResponse { id, follows, input, output: b".", body: b"body" };
+    let new = NewResponse { id, follows, input, output: b".", body: b"body", has_images: false };
     store.responses(TENANT).put(new).await.map(|()| id)
 }
 
@@ -97,7 +97,10 @@ async fn parts_of_any_size_come_back_apart(rig: Rig) {
     for [input, output, body] in [[0, 1, 1], [MIB / 16, MIB / 16 + 1, 1], [4 * MIB + 1, 5, MIB]] {
         let (input, output, body) = (&vec![1; input], &vec![2; output], &vec![3; body]);
         let id = ResponseId::random();
-        responses.put(NewResponse { id, follows, input, output, body }).await.unwrap();
+        responses
+            .put(NewResponse { id, follows, input, output, body, has_images: false })
+            .await
+            .unwrap();
         assert!(*responses.input(id).await.unwrap().unwrap() == [b"a.", &input[..]].concat());
         assert!(*responses.output(id).await.unwrap().unwrap() == *output);
         assert!(*responses.body(id).await.unwrap().unwrap() == *body);

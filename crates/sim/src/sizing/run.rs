@@ -86,8 +86,15 @@ impl Run {
                 NAME.into(),
             )
             .unwrap();
-            let profile =
-                Profile { name, model, fingerprint, numerics_class, limits, cache_groups };
+            let profile = Profile {
+                name,
+                model,
+                fingerprint,
+                numerics_class,
+                limits,
+                cache_groups,
+                images: None,
+            };
             let id = router.add_as(profile, role, index);
             Worker {
                 id,
@@ -143,6 +150,7 @@ impl Run {
     fn arrive(&mut self, index: usize) {
         let (stream, id) = (&mut self.streams[index], RequestId(index as u64));
         let query = Query {
+            image_processor: "",
             request: &stream.request,
             model: NAME,
             fingerprint: NAME,

@@ -37,13 +37,25 @@ impl<'a> Masker<'a> {
     /// itself. Templates look for those, to leave out earlier reasoning.
     pub fn message(&mut self, message: &Value) -> Value {
         let is_answer = message.get_attr("role").is_ok_and(|it| it.as_str() == Some("assistant"));
-        Value::from_pairs(entries(message).map(|(key, value)| match value.as_str() {
-            Some(text) if key.as_str() == Some("content") => {
-                let masked = if is_answer { self.answer(text) } else { self.text(text) };
-                (key, self.edges(masked).into())
-            }
+        Value::from_pairs(entries(message).map(|(key, value)| match key.as_str() {
+            Some("content") => (key, self.content(&value, is_answer)),
             _ => (self.value(&key), self.value(&value)),
         }))
+    }
+
+    /// `content` is text or a list of parts, of which only the texts are the caller's.
+    fn content(&mut self, content: &Value, is_answer: bool) -> Value {
+        if let Some(text) = content.as_str() {
+            let masked = if is_answer { self.answer(text) } else { self.text(text) };
+            return self.edges(masked).into();
+        }
+        let part = |part: Value| {
+            Value::from_pairs(entries(&part).map(|(key, value)| match key.as_str() {
+                Some("text") => (key, self.content(&value, is_answer)),
+                _ => (key, value),
+            }))
+        };
+        items(content).map(part).collect()
     }
 
     /// Masks a first or last character by which `text` and its neighbour could spell a token.

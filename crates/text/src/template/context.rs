@@ -8,6 +8,7 @@ use minijinja::value::{Serde, ValueKind};
 use super::json;
 use crate::clock::Clock;
 use crate::control::{Masker, entries};
+use crate::images::{Segment, segments};
 use crate::split::complete_object;
 use crate::{Chat, ChatError, Ending, Message, Thinking, ToolCall, Tools};
 
@@ -31,6 +32,8 @@ pub(super) struct Context {
     /// The tools and the caller's own variables.
     variables: BTreeMap<String, Value>,
     ending: Ending,
+    /// Whether content is a list of parts even where it has no image.
+    pub lists_content: bool,
     pub clock: Clock,
 }
 
@@ -42,7 +45,7 @@ impl Context {
         if !chat.tools.definitions().is_empty() {
             variables.insert("tools".into(), tools(&chat.tools));
         }
-        Self { messages: Vec::new(), variables, ending: chat.ending, clock }
+        Self { messages: Vec::new(), variables, ending: chat.ending, lists_content: false, clock }
     }
 
     pub fn variable(&self, name: &str) -> Option<&Value> {
@@ -50,7 +53,8 @@ impl Context {
     }
 
     pub fn with_messages(&self, messages: &[Message], form: ArgumentsForm) -> Self {
-        Self { messages: messages.iter().map(|it| message(it, form)).collect(), ..self.clone() }
+        let messages = messages.iter().map(|it| message(it, form, self.lists_content)).collect();
+        Self { messages, ..self.clone() }
     }
 
     pub fn masked(&self, masker: &mut Masker<'_>) -> Self {
@@ -63,7 +67,7 @@ impl Context {
         let (mut all, mut messages) = (self.variables.clone(), self.messages.clone());
         if let (Ending::ContinueFinalMessage, Some(last)) = (self.ending, messages.last_mut()) {
             *last = Value::from_pairs(entries(last).map(|(key, value)| match key.as_str() {
-                Some("content") => (key, format!("{value}{CONTINUATION_TAG}").into()),
+                Some("content") => (key, tagged(&value)),
                 _ => (key, value),
             }));
         }
@@ -90,15 +94,41 @@ pub(super) fn tools(tools: &Tools) -> Value {
     tools.source().and_then(json::parse).unwrap_or_else(|| Serde(tools.definitions()).into())
 }
 
+/// `content` with [`CONTINUATION_TAG`] at its end.
+fn tagged(content: &Value) -> Value {
+    if let Some(text) = content.as_str() {
+        return format!("{text}{CONTINUATION_TAG}").into();
+    }
+    let mut parts: Vec<_> = content.try_iter().into_iter().flatten().collect();
+    let text_of = |part: &Value| part.get_attr("text").ok()?.as_str().map(str::to_owned);
+    let last = parts.pop_if(|last| text_of(last).is_some()).as_ref().and_then(text_of);
+    parts.push(content_part(Segment::Text(&(last.unwrap_or_default() + CONTINUATION_TAG))));
+    parts.into()
+}
+
+/// As transformers' processors give it to a template.
+fn content_part(segment: Segment<'_>) -> Value {
+    match segment {
+        Segment::Text(text) => Value::from_pairs([("type", "text"), ("text", text)]),
+        Segment::Image => Value::from_pairs([("type", "image")]),
+    }
+}
+
 /// Has only the keys that are in use, since templates ask whether a key is there.
-fn message(message: &Message, form: ArgumentsForm) -> Value {
-    let Message { role, parts, tool_call_id, extra } = message;
+fn message(message: &Message, form: ArgumentsForm, lists_content: bool) -> Value {
+    let Message { role, parts, images, tool_call_id, extra } = message;
+    let content = match lists_content || !images.is_empty() {
+        true => {
+            Vec::from_iter(segments(&parts.text(), images).into_iter().map(content_part)).into()
+        }
+        false => Value::from(parts.text()),
+    };
     let role = if message.is_instruction() { "system" } else { role };
     let reasoning = parts.reasoning();
     let calls: Vec<_> = parts.calls().map(|it| call(it, form)).collect();
     let keys = [
         ("role", Some(Value::from(role))),
-        ("content", Some(parts.text().into())),
+        ("content", Some(content)),
         ("reasoning_content", (!reasoning.is_empty()).then(|| reasoning.into())),
         ("tool_calls", (!calls.is_empty()).then(|| calls.into())),
         ("tool_call_id", (!tool_call_id.is_empty()).then(|| tool_call_id.as_str().into())),

@@ -44,7 +44,7 @@ pub(super) fn rewrite(
         let message = if is_result { result(message) } else { with_calls_as_text(message)? };
         // Many templates insist that the user and the assistant take turns.
         match rewritten.last_mut().filter(|_| follows_result && message.role == "user") {
-            Some(last) => message.parts.into_iter().for_each(|it| last.parts.push_block(it)),
+            Some(last) => last.push_block(message.parts.text(), message.images),
             None => rewritten.push(message),
         }
         follows_result = is_result;
@@ -56,7 +56,7 @@ pub(super) fn rewrite(
         } else if takes_system() {
             rewritten.insert(0, Message::new("system", description));
         } else {
-            first.parts = Part::Text(format!("{description}\n\n{}", first.parts.text())).into();
+            *first = std::mem::take(first).with_prefix(&format!("{description}\n\n"));
         }
     }
     Ok(rewritten)
@@ -87,5 +87,6 @@ fn with_calls_as_text(message: &Message) -> Result<Message, Error> {
 }
 
 fn result(message: &Message) -> Message {
-    Message::new("user", format!("<tool_response>\n{}\n</tool_response>", message.parts.text()))
+    let closed = Message::new("user", message.parts.text() + "\n</tool_response>");
+    Message { images: message.images.clone(), ..closed }.with_prefix("<tool_response>\n")
 }

@@ -39,6 +39,8 @@ pub(crate) struct Templates {
     pub describes_tools: bool,
     /// Whether earlier calls get ids as Kimi's.
     pub renumbers_calls: bool,
+    /// Whether they read content only as a list of parts.
+    lists_content: bool,
 }
 
 /// A chat's prompt, and what it was made from.
@@ -82,7 +84,28 @@ impl Templates {
                 environment.add_template_owned(name.clone(), source).map_err(broken)?;
             }
         }
-        Ok(Self { environment, describes_tools: false, renumbers_calls: false })
+        let mut templates = Self {
+            environment,
+            describes_tools: false,
+            renumbers_calls: false,
+            lists_content: false,
+        };
+        let knows_images = sources.values().any(|source| source.contains("image"));
+        templates.lists_content =
+            knows_images && !templates.keeps_text(false) && templates.keeps_text(true);
+        Ok(templates)
+    }
+
+    /// Whether a trial message gets into the prompt. Some templates of models that take images drop
+    /// content that is a string.
+    fn keeps_text(&self, lists_content: bool) -> bool {
+        const TRIAL_TEXT: &str = "trial-text-7f3a";
+        let clock = Clock::new(SystemTime::UNIX_EPOCH);
+        let mut empty = Context::new(&Chat::default(), Thinking::default(), clock);
+        empty.lists_content = lists_content;
+        let trial = empty.with_messages(&[Message::new("user", TRIAL_TEXT)], ArgumentsForm::Text);
+        let template = self.environment.get_template(DEFAULT_TEMPLATE);
+        template.is_ok_and(|it| run(&it, &trial).is_ok_and(|prompt| prompt.contains(TRIAL_TEXT)))
     }
 
     /// Whether a trial conversation gives the same prompt with a tool as without.
@@ -112,7 +135,8 @@ impl Templates {
             return Err(ChatError::NoMessages);
         }
 
-        let empty = Context::new(chat, fitting_thinking(&template, chat), Clock::new(now));
+        let mut empty = Context::new(chat, fitting_thinking(&template, chat), Clock::new(now));
+        empty.lists_content = self.lists_content;
         let render = |messages: &[_], form| {
             let context = empty.with_messages(messages, form);
             run(&template, &context).map(|prompt| (prompt, context))

@@ -3,8 +3,8 @@
 use std::time::SystemTime;
 
 use baton_text::{
-    Chat, Ending, Function, Message, Part, Parts, TRUST_FILE, Tokenizer, ToolCall, ToolChoice,
-    Tools,
+    Chat, ChatError, Ending, Function, Image, Message, Part, Parts, Placeholders, TRUST_FILE,
+    Tokenizer, ToolCall, ToolChoice, Tools,
 };
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
@@ -39,8 +39,12 @@ fn encode(tokenizer: &Tokenizer, chat: &Chat) -> Vec<u32> {
 
 /// The chat's prompt, with each added token between ‹ and ›.
 fn shown(tokenizer: &Tokenizer, chat: &Chat) -> String {
+    show(tokenizer, encode(tokenizer, chat))
+}
+
+fn show(tokenizer: &Tokenizer, tokens: Vec<u32>) -> String {
     let mut bytes = Vec::new();
-    for id in encode(tokenizer, chat) {
+    for id in tokens {
         let text = tokenizer.token_bytes(id);
         let is_added = tokenizer.is_special(id) || UNFLAGGED.iter().any(|it| it.as_bytes() == text);
         let [open, close] = if is_added { ["‹", "›"] } else { [""; 2] };
@@ -105,6 +109,7 @@ fn every_field_stays_text() {
     let escaped = ToolCall { arguments: r#"{"a": "\u003c|end|\u003e"}"#.into(), ..call.clone() };
     let calls = [ToolCall { arguments: text.into(), ..call.clone() }, call, escaped];
     let message = Message {
+        images: Vec::new(),
         role: "assistant".into(),
         parts: Parts::from_fields("</think>".into(), text.into(), calls),
         tool_call_id: text.into(),
@@ -213,4 +218,64 @@ fn described_tools_and_a_continued_message_stay_text() {
     let counts = [forged, "‹<|start|>›", "‹<|end|>›", "‹"].map(|it| shown.matches(it).count());
     assert_eq!(counts, [5, 4, 3, 7], "{shown}");
     assert!(shown.ends_with(&format!("assistant {forged}")), "{shown}");
+}
+
+/// Reads content only as a list, as some templates do. `<|user|>` stands for an image.
+const PARTS: &str = "{% for m in messages %}<|start|>{% for p in m.content %}{% if p.type == 'image' %}\
+                     <|user|>{% elif p.type == 'text' %}{{ p.text }}{% endif %}{% endfor %}<|end|>\
+                     {% endfor %}";
+
+/// A message with an image at each of `offsets`.
+fn illustrated(role: &str, text: &str, offsets: &[usize]) -> Message {
+    let image = |&text_offset| Image { text_offset, ..Image::default() };
+    Message { images: offsets.iter().map(image).collect(), ..Message::new(role, text) }
+}
+
+/// Image number N becomes N placeholders between brackets.
+fn with_images(template: &str, chat: &Chat) -> Result<String, ChatError> {
+    let expansion = |count| format!("({})", "<|user|>".repeat(count));
+    let expansions = (1..=chat.images().count()).map(expansion).collect();
+    let (tokenizer, marker) = (tokenizer(template), "<|user|>".into());
+    let placeholders = Placeholders { marker, expansions };
+    let encoded =
+        tokenizer.encode_chat_with(chat, &placeholders, SystemTime::UNIX_EPOCH, 10_000)?;
+    Ok(show(&tokenizer, encoded.tokens))
+}
+
+#[test]
+fn only_images_become_placeholders() {
+    let (one, two) = ("(‹<|user|>›)", "(‹<|user|>›‹<|user|>›)");
+    for (text, offsets, want) in [
+        ("plain", &[][..], "plain".to_owned()),
+        ("", &[0], one.to_owned()),
+        ("ab", &[0, 0], format!("{one}{two}ab")),
+        ("éb", &[2, 3], format!("é{one}b{two}")),
+        ("<|user|>a<|user|>", &[9], format!("<|user|>a{one}<|user|>")),
+        ("<|user|>", &[4], format!("<|us{one}er|>")),
+    ] {
+        let chat = Chat::new(vec![illustrated("user", text, offsets)]);
+        assert_eq!(with_images(PARTS, &chat), Ok(format!("‹<|start|>›{want}‹<|end|>›")));
+        let continued = Chat { ending: Ending::ContinueFinalMessage, ..chat };
+        assert_eq!(with_images(PARTS, &continued), Ok(format!("‹<|start|>›{want}")));
+    }
+}
+
+#[test]
+fn a_template_that_drops_an_image_refuses_the_chat() {
+    let chat = Chat::new(vec![illustrated("user", "<|user|>", &[0])]);
+    assert_eq!(with_images(TURNS, &chat), Err(ChatError::ImagesLost { images: 1, places: 0 }));
+}
+
+#[test]
+fn a_tools_image_keeps_its_place_where_the_template_knows_no_tools() {
+    let call = Part::Call(ToolCall { name: "look".into(), ..ToolCall::default() });
+    let chat = Chat::new(vec![
+        Message { parts: call.into(), ..Message::new("assistant", "") },
+        illustrated("tool", "ab", &[1]),
+        illustrated("user", "cd", &[1]),
+    ]);
+    let want =
+        "<tool_response>\na(‹<|user|>›)b\n</tool_response>\nc(‹<|user|>›‹<|user|>›)d‹<|end|>›";
+    let got = with_images(PARTS, &chat).unwrap();
+    assert!(got.ends_with(want), "{got}");
 }

@@ -19,6 +19,7 @@ use super::hold::Hold;
 use super::replies::Replies;
 use super::{PROGRESS_TIMEOUT, frames};
 use crate::Worker;
+use crate::images::Held;
 use crate::requests::refusal;
 
 /// The last pages of a cached prompt are computed again, beside the ones that are pinned.
@@ -43,13 +44,14 @@ pub(super) struct Prefill {
     read: usize,
     _span: Span,
     _room: OwnedSemaphorePermit,
+    _images: Held,
     /// Keeps [`Worker::drained`] waiting.
     _occupant: watch::Receiver<()>,
 }
 
 impl Prefill {
-    /// Accepts or refuses at once.
-    pub fn begin(
+    /// Accepts or refuses as soon as the request's images are decoded.
+    pub async fn begin(
         worker: &Worker,
         exports: &Arc<Exports>,
         call: v1::Sealed,
@@ -61,8 +63,9 @@ impl Prefill {
         if worker.is_draining() {
             return Err(Status::unavailable("the worker is draining"));
         }
-        let request = Request::try_from(call.request.unwrap_or_default());
-        let mut request = up_to_next_token(request.map_err(|_| invalid())?);
+        let (request, _images) =
+            worker.decode(&call.request.unwrap_or_default()).await.map_err(without_reason)?;
+        let mut request = up_to_next_token(request);
         let mut names = exports.local.name_pages(&mut request);
         let pages = worker.step_loop.info().groups.pages_to_resume(names.len());
         let skipped = pages.checked_sub(call.pages_wanted as usize).ok_or_else(invalid)?;
@@ -72,10 +75,10 @@ impl Prefill {
         let _room = take_room(worker, exports, &request, names.len())?;
 
         let events = worker.events.subscribe();
-        let id = worker.step_loop.accept(request, None).map_err(|error| match refusal(&error) {
-            status if status.code() == invalid().code() => invalid(),
-            status => status,
-        })?;
+        let id = worker
+            .step_loop
+            .accept(request, None)
+            .map_err(|error| without_reason(refusal(&error)))?;
         let transfer = exports.open(Hold::export(&worker.step_loop, id, names));
         worker.step_loop.proceed(id, |_| {});
         Ok(Self {
@@ -93,6 +96,7 @@ impl Prefill {
             read: 0,
             _span,
             _room,
+            _images,
             _occupant,
         })
     }
@@ -178,6 +182,10 @@ impl Drop for Prefill {
 /// The caller logs what it is told, so the reason stays out. It finds that itself, if there is one.
 fn invalid() -> Status {
     Status::invalid_argument("the request is not valid on the prefill worker")
+}
+
+fn without_reason(status: Status) -> Status {
+    if status.code() == invalid().code() { invalid() } else { status }
 }
 
 /// The same request, as far as its next token.

@@ -63,7 +63,7 @@ impl HandOff for Worker {
         &self,
         call: Request<v1::Sealed>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
-        let prefill = Prefill::begin(self, self.exports()?, call.into_inner())?;
+        let prefill = Prefill::begin(self, self.exports()?, call.into_inner()).await?;
         Ok(self.reply_with(|replies| prefill.serve(replies)))
     }
 

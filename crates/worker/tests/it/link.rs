@@ -21,6 +21,7 @@ fn wire(id: u64, request: Request) -> v1::LinkRequest {
 #[test]
 fn every_field_of_a_request_crosses_the_wire() {
     let request = Request {
+        images: Vec::new(),
         pooling: None,
         tenant: baton_core::TenantId(7),
         tokens: vec![1, 2, 3],
@@ -54,6 +55,7 @@ fn every_field_of_a_request_crosses_the_wire() {
 #[tokio::test]
 async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let card = ModelCard {
+        images: None,
         pooler: None,
         name: "tiny".into(),
         aliases: Vec::new(),
@@ -64,6 +66,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let engine = Setup::new(8).engine().unwrap();
     let served = Served::with(engine, card.clone(), STALL_LIMIT_DEFAULT).await;
     let want = v1::LinkHello {
+        images: None,
         pooler: None,
         cache_groups: vec![v1::CacheGroup { window: None }],
         state_pages: 0,

@@ -4,6 +4,7 @@ mod faults;
 mod group;
 mod handoff;
 mod harness;
+mod images;
 mod inspect;
 mod leaving;
 mod link;

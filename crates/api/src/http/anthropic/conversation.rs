@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use baton_text::{Chat, Ending, Message, Part, Parts, ToolCall};
+use baton_text::{Chat, Ending, Image, Message, Part, Parts, ToolCall};
 use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
@@ -12,6 +12,7 @@ use serde_json::value::RawValue;
 
 use crate::http::error::{ApiError, required};
 use crate::http::fields::Fields;
+use crate::images;
 
 /// Claude Code's first system block starts with this. It is not meant for the model, and it differs
 /// between conversations, which would then share no cached prefix.
@@ -122,13 +123,18 @@ impl Conversation {
             }
             (Role::User, "tool_result") => {
                 let tool_call_id = required(block.tool_use_id, param, "tool_use_id")?;
-                let content = block.content.unwrap_or_default();
-                let mut text = self.texts(content, &format!("{param}.content"))?;
-                // Templates have no other way to show it.
-                if block.is_error == Some(true) {
-                    text.insert_str(0, "Error: ");
+                let mut result = Message { tool_call_id, ..Message::new("tool", "") };
+                for (at, inner) in block.content.unwrap_or_default().0.into_iter().enumerate() {
+                    let (text, images) = self.shown(inner, &format!("{param}.content[{at}]"))?;
+                    result.push_block(text, images);
                 }
-                self.messages.push(Message { tool_call_id, ..Message::new("tool", text) });
+                // Templates have no other way to show it.
+                let prefix = if block.is_error == Some(true) { "Error: " } else { "" };
+                self.messages.push(result.with_prefix(prefix));
+            }
+            (Role::User, _) => {
+                let (text, images) = self.shown(block, param)?;
+                self.turn(role).push_block(text, images);
             }
             (Role::System, kind @ ("tool_addition" | "tool_removal")) => {
                 let name = required(block.tool, param, "tool")?.name;
@@ -142,17 +148,30 @@ impl Conversation {
         Ok(())
     }
 
-    /// Neighbouring messages of one role are one turn, as at Anthropic.
     fn push(&mut self, role: Role, part: Part) {
+        self.turn(role).parts.push_block(part);
+    }
+
+    /// The last message, which is a new one unless it has `role`. Neighbouring messages of one role
+    /// are one turn, as at Anthropic.
+    fn turn(&mut self, role: Role) -> &mut Message {
         let role = match role {
             Role::User => "user",
             Role::Assistant => "assistant",
             // Under this name it is moved to the start if the template has no other place for it.
             Role::System => "developer",
         };
-        match self.messages.last_mut().filter(|last| last.role == role) {
-            Some(last) => last.parts.push_block(part),
-            None => self.messages.push(Message { parts: part.into(), ..Message::new(role, "") }),
+        if self.messages.last().is_none_or(|last| last.role != role) {
+            self.messages.push(Message::new(role, ""));
+        }
+        self.messages.last_mut().expect("there is one now")
+    }
+
+    /// What a block of the user's or of a tool's shows the model: text, or an image.
+    fn shown(&mut self, block: Block, param: &str) -> Result<(String, Vec<Image>), ApiError> {
+        match block.r#type.as_str() {
+            "image" => Ok((String::new(), vec![image(block.source, param)?])),
+            _ => Ok((self.text(block, param)?, Vec::new())),
         }
     }
 
@@ -182,13 +201,30 @@ impl Conversation {
             }
             (kind, _) => {
                 let message = format!(
-                    "{param} has the type {kind:?}, but only text and documents of plain text are \
-                     supported there"
+                    "{param} has the type {kind:?}, but only text, documents of plain text, and images \
+                     from the user or a tool are supported"
                 );
                 Err(ApiError::unsupported(param, message))
             }
         }
     }
+}
+
+fn image(source: Option<Value>, block: &str) -> Result<Image, ApiError> {
+    let (source, param) = (required(source, block, "source")?, &format!("{block}.source"));
+    let text = |key| required(source[key].as_str(), param, key);
+    let (key, image) = match text("type")? {
+        "base64" => {
+            let file = baton_media::from_base64(text("data")?);
+            ("data", file.map(|file| Image { file: Some(file), ..Image::default() }))
+        }
+        "url" => ("url", images::from_url(text("url")?)),
+        kind => {
+            let message = format!("{param} has the type {kind:?}; use base64 or url");
+            return Err(ApiError::unsupported(param, message));
+        }
+    };
+    image.map_err(|error| ApiError::invalid(param, format!("{param}.{key} {error}")))
 }
 
 impl<'de> Deserialize<'de> for Blocks {

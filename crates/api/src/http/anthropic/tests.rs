@@ -133,7 +133,7 @@ fn thinking_is_left_to_the_template_unless_it_is_set() {
 #[test]
 fn a_refusal_names_what_is_wrong() {
     let saying = |role, content| json!({"messages": [{"role": role, "content": content}]});
-    let image = json!([{"type": "image", "source": {"type": "base64", "data": ""}}]);
+    let image = json!([{"type": "image", "source": {"type": "file", "file_id": "f"}}]);
     let result = json!([{"type": "tool_result", "tool_use_id": "a", "content": image}]);
     let format = json!({"format": {"type": "json_schema", "schema": {}}});
     for (more, want) in [
@@ -144,7 +144,7 @@ fn a_refusal_names_what_is_wrong() {
         (saying("user", json!(7)), "messages[0].content: invalid type"),
         (saying("user", json!([{"type": "text"}])), "messages[0].content[0].text is required"),
         (saying("user", json!([{"type": "tool_use"}])), r#"has the type "tool_use""#),
-        (saying("user", result), r#"messages[0].content[0].content[0] has the type "image""#),
+        (saying("user", result), r#"messages[0].content[0].content[0].source has the type "file""#),
         (json!({"tools": [{"type": "web_search_20250305"}]}), r#""web_search_20250305""#),
         (json!({"tools": [{"name": "f"}]}), "tools[0] has no input_schema"),
         (json!({"tool_choice": {"type": "tool", "name": "f"}}), "not among the tools"),

@@ -10,9 +10,10 @@ use baton_text::{Message, Part, ToolCall};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::input::{self, Input};
-use super::items::{self, Call, Content, Item, Kind, Role, Status};
+use super::items::{self, Call, CallOutput, Content, Item, Kind, Role, Status};
 use super::stored::{not_found, parse_id};
 use super::tools::{custom_arguments, qualified_name};
+use crate::http::content::{self, Block};
 use crate::http::error::ApiError;
 use crate::http::fields::Fields;
 use crate::json::Values;
@@ -33,6 +34,8 @@ pub struct Sources {
 pub struct Added {
     pub follows: Option<Chain>,
     pub input: Vec<u8>,
+    /// Whether the conversation has any.
+    pub has_images: bool,
     /// Counts the items that `input` has copied from other responses.
     _referenced: Vec<Loaded>,
 }
@@ -69,7 +72,8 @@ impl Sources {
             let input = items::encode(&all[first_new..]);
             Ok::<_, ApiError>((messages(self.instructions, all)?, input))
         })?;
-        Ok((messages, Added { follows, input, _referenced: outputs }))
+        let has_images = messages.iter().any(|message| !message.images.is_empty());
+        Ok((messages, Added { follows, input, has_images, _referenced: outputs }))
     }
 }
 
@@ -164,7 +168,7 @@ fn messages(instructions: Option<String>, items: Vec<Item>) -> Result<Vec<Messag
             Kind::FunctionCall { call: made, arguments } => call(made, arguments),
             Kind::CustomToolCall { call: made, input } => call(made, custom_arguments(&input)),
             Kind::Message { role, content } => {
-                messages.push(Message::new(role.name(), joined(content)));
+                messages.push(message(role.name(), content)?);
                 continue;
             }
             Kind::FunctionCallOutput { call_id, output }
@@ -176,7 +180,11 @@ fn messages(instructions: Option<String>, items: Vec<Item>) -> Result<Vec<Messag
                     );
                     return Err(ApiError::invalid("input", message));
                 }
-                messages.push(Message { tool_call_id: call_id, ..Message::new("tool", output) });
+                let result = match output {
+                    CallOutput::Text(text) => Message::new("tool", text),
+                    CallOutput::Parts(content) => message("tool", content)?,
+                };
+                messages.push(Message { tool_call_id: call_id, ..result });
                 continue;
             }
         };
@@ -193,6 +201,15 @@ fn messages(instructions: Option<String>, items: Vec<Item>) -> Result<Vec<Messag
     Ok(messages)
 }
 
+fn message(role: &str, content: Vec<Content>) -> Result<Message, ApiError> {
+    let block = |part: Content| match part.image_url {
+        Some(url) => Block::image(url, "input"),
+        None => Ok(Block::Text(part.text.unwrap_or_default())),
+    };
+    let (text, images) = content::join(content.into_iter().map(block).collect::<Result<_, _>>()?);
+    Ok(Message { images, ..Message::new(role, text) })
+}
+
 fn joined(content: Vec<Content>) -> String {
-    content.into_iter().map(|part| part.text).collect::<Vec<_>>().join("\n")
+    content.into_iter().filter_map(|part| part.text).collect::<Vec<_>>().join("\n")
 }

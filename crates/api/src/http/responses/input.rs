@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::items::{Call, Content, ContentType, Kind, Role};
-use crate::http::content::Texts;
+use super::items::{Call, CallOutput, Content, ContentType, Kind, Role};
+use crate::http::content::{self, Block, WireContent};
 use crate::http::error::{ApiError, required};
 use crate::http::fields::Fields;
 
@@ -45,14 +45,14 @@ struct WireItem {
     r#type: Option<String>,
     id: Option<String>,
     role: Option<Role>,
-    content: Option<Texts>,
-    summary: Option<Texts>,
+    content: Option<WireContent>,
+    summary: Option<WireContent>,
     call_id: Option<String>,
     name: Option<String>,
     namespace: Option<String>,
     arguments: Option<String>,
     input: Option<String>,
-    output: Option<Texts>,
+    output: Option<WireContent>,
 }
 
 impl WireItem {
@@ -62,12 +62,19 @@ impl WireItem {
                 (required(call_id, param, "call_id")?, required(name, param, "name")?);
             Ok(Call { call_id, name, namespace })
         };
-        let output = |output: Option<Texts>| -> Result<String, ApiError> {
-            Ok(required(output, param, "output")?.read(&format!("{param}.output"))?.join("\n"))
+        let output = |output: Option<WireContent>| -> Result<CallOutput, ApiError> {
+            let blocks =
+                required(output, param, "output")?.read(&format!("{param}.output"), true)?;
+            Ok(match blocks.iter().all(|block| matches!(block, Block::Text(_))) {
+                true => CallOutput::Text(content::join(blocks).0),
+                false => CallOutput::Parts(parts(blocks, ContentType::Input)),
+            })
         };
-        let content = |field: &str, texts: Option<Texts>, r#type| -> Result<_, ApiError> {
-            let texts = texts.map(|texts| texts.read(&format!("{param}.{field}"))).transpose()?;
-            Ok(texts.into_iter().flatten().map(|text| Content::new(r#type, text)).collect())
+        let takes_images = self.role == Some(Role::User);
+        let content = |field: &str, wire: Option<WireContent>, r#type| -> Result<_, ApiError> {
+            let takes_images = takes_images && r#type == ContentType::Input;
+            let blocks = wire.map(|it| it.read(&format!("{param}.{field}"), takes_images));
+            Ok(parts(blocks.transpose()?.unwrap_or_default(), r#type))
         };
         let is_bare_id = self.id.is_some() && self.role.is_none() && self.content.is_none();
         let implied = if is_bare_id { "item_reference" } else { "message" };
@@ -111,4 +118,13 @@ impl WireItem {
         };
         Ok(Input::Item { id: self.id, kind })
     }
+}
+
+/// `r#type` is that of the texts.
+fn parts(blocks: Vec<Block>, r#type: ContentType) -> Vec<Content> {
+    let part = |block| match block {
+        Block::Text(text) => Content::new(r#type, text),
+        Block::Image { url, .. } => Content::image(url),
+    };
+    blocks.into_iter().map(part).collect()
 }

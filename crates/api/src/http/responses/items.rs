@@ -48,11 +48,11 @@ pub enum Kind {
     },
     FunctionCallOutput {
         call_id: String,
-        output: String,
+        output: CallOutput,
     },
     CustomToolCallOutput {
         call_id: String,
-        output: String,
+        output: CallOutput,
     },
 }
 
@@ -74,9 +74,24 @@ pub struct Call {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum CallOutput {
+    Text(String),
+    /// Only if there is an image among them.
+    Parts(Vec<Content>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Content {
     r#type: ContentType,
-    pub text: String,
+    /// An image has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_url: Option<String>,
+    /// Clients require it in an `input_image`. The model's processor decides, so it is always "auto".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
     /// Clients require the list in an `output_text`.
     #[serde(skip_serializing_if = "Option::is_none")]
     annotations: Option<[(); 0]>,
@@ -94,12 +109,26 @@ pub enum ContentType {
     Reasoning,
     #[serde(rename = "summary_text")]
     Summary,
+    #[serde(rename = "input_image")]
+    Image,
 }
 
 impl Content {
     pub fn new(r#type: ContentType, text: String) -> Self {
         let annotations = (r#type == ContentType::Output).then_some([]);
-        Self { r#type, text, annotations, logprobs: None }
+        Self {
+            r#type,
+            text: Some(text),
+            image_url: None,
+            detail: None,
+            annotations,
+            logprobs: None,
+        }
+    }
+
+    pub fn image(url: String) -> Self {
+        let (image_url, detail) = (Some(url), Some("auto".into()));
+        Self { text: None, image_url, detail, ..Self::new(ContentType::Image, String::new()) }
     }
 }
 
@@ -176,8 +205,15 @@ mod tests {
 {"id":"7","status":"incomplete","type":"message","role":"assistant","content":[{"type":"output_text","text":"m","annotations":[]}]}
 "#;
 
+    /// Likewise for format 4.
+    const WITH_IMAGES: &str = r#"{"id":"1","status":"completed","type":"message","role":"user","content":[{"type":"input_image","image_url":"data:,a","detail":"auto"},{"type":"input_text","text":"b"}]}
+{"id":"2","status":"completed","type":"function_call_output","call_id":"c","output":[{"type":"input_image","image_url":"data:,d","detail":"auto"}]}
+"#;
+
     #[test]
     fn stored_items_are_read_whole() {
-        assert_eq!(str::from_utf8(&encode(&decode(STORED.as_bytes()).unwrap())), Ok(STORED));
+        for stored in [STORED, WITH_IMAGES] {
+            assert_eq!(str::from_utf8(&encode(&decode(stored.as_bytes()).unwrap())), Ok(stored));
+        }
     }
 }

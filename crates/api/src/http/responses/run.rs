@@ -186,7 +186,8 @@ async fn store(
 ) -> bool {
     let (follows, input, body) = (added.follows.as_ref(), &added.input, body.get().as_bytes());
     let output = &aside(body.len(), || items::encode(output));
-    let outcome = sessions.responses().put(NewResponse { id, follows, input, output, body }).await;
+    let new = NewResponse { id, follows, input, output, body, has_images: added.has_images };
+    let outcome = sessions.responses().put(new).await;
     let was_failing = IS_STORE_FAILING.swap(outcome.is_err(), Ordering::Relaxed);
     if let (Err(error), false) = (&outcome, was_failing) {
         tracing::warn!(%error, "responses are sent without being stored");

@@ -122,6 +122,7 @@ impl World {
         let (model, class, affinity) = ("model", Class::Any, *affinity);
         let max_model_len = self.setup.scheduler.max_model_len;
         let query = Query {
+            image_processor: "",
             request,
             model,
             fingerprint,

@@ -56,6 +56,7 @@ impl Node {
     pub fn profile(&self, index: usize) -> Option<Profile> {
         let info = self.engine.as_ref()?.info();
         Some(Profile {
+            images: None,
             cache_groups: info.groups.clone(),
             name: format!("worker-{index}"),
             model: "model".into(),

@@ -1,0 +1,84 @@
+//! Requests with images, through every front and through a cluster.
+
+mod cluster;
+mod families;
+mod fronts;
+mod refusals;
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use axum::Router;
+use axum::routing::get;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use baton_proto::v1::generate_request::Input;
+use baton_proto::v1::image::Source;
+use baton_proto::v1::{self, GenerateRequest};
+use baton_tests::grpc::greedy;
+use baton_tests::models::{SMOL_VLM, fixture, smol_vlm};
+use baton_tests::{Server, assert_contains, root, run_client};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+const QUESTION: &str = "What is in this picture?";
+
+fn tiny_vlm() -> PathBuf {
+    fixture("images/smolvlm")
+}
+
+/// One of the decoder's test files, which all have 64 x 32 pixels.
+fn file(name: &str) -> Vec<u8> {
+    fs::read(root().join("crates/media/tests/files").join(name)).unwrap()
+}
+
+fn data_url(file: &[u8]) -> String {
+    format!("data:image/png;base64,{}", STANDARD.encode(file))
+}
+
+/// The content of a chat message.
+fn parts(urls: &[&str], text: &str) -> Value {
+    let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+    images.chain([json!({"type": "text", "text": text})]).collect()
+}
+
+fn message(source: Source) -> v1::ChatMessage {
+    let images = vec![v1::Image { source: Some(source), content_offset: 0 }];
+    v1::ChatMessage { role: "user".into(), content: QUESTION.into(), images, ..Default::default() }
+}
+
+/// Asks for exactly `max_tokens` greedy tokens and their log-probabilities.
+fn chat(messages: Vec<v1::ChatMessage>, max_tokens: u32) -> GenerateRequest {
+    let input = Some(Input::Chat(v1::Chat { messages, ..Default::default() }));
+    GenerateRequest { input, logprobs: Some(0), ..greedy("", max_tokens) }
+}
+
+/// Serves `plain.png` as `/picture` on loopback, and counts the requests for it.
+async fn picture_host() -> (SocketAddr, Arc<AtomicUsize>) {
+    let requests = Arc::new(AtomicUsize::new(0));
+    let count = requests.clone();
+    let picture = async move || {
+        count.fetch_add(1, Ordering::Relaxed);
+        file("plain.png")
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(
+        axum::serve(listener, Router::new().route("/picture", get(picture))).into_future(),
+    );
+    (address, requests)
+}
+
+#[tokio::test]
+async fn smolvlm_describes_pictures_to_the_openai_sdk() {
+    let model = smol_vlm();
+    let server = Server::serve(&model, &format!("--served-model-name {SMOL_VLM}")).await;
+    let mut python = Command::new("python3");
+    python.arg(root().join("tests/it/images/images_sdk.py")).env("no_proxy", "127.0.0.1");
+    python.env("OPENAI_BASE_URL", format!("http://{}/v1", server.http.address));
+    assert_contains(&run_client(&mut python).await, "\nOK");
+}
