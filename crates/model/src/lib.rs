@@ -16,6 +16,7 @@ mod pooling;
 mod quant;
 mod rope;
 mod split;
+mod text_files;
 mod tiktoken;
 mod vision;
 
@@ -35,7 +36,6 @@ pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
 pub use draft::{DraftModel, InputJoin, StateInput};
 pub use encoder_model::{AnyModel, EncoderModel};
 pub use error::ModelError;
-pub use files::TextFiles;
 pub use generation::GenerationDefaults;
 pub use model::Model;
 pub use overrides::Overrides;
@@ -43,6 +43,7 @@ pub use pooling::{PairFormat, PoolerConfig, PoolingOverrides, Task};
 pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, minifloat};
 pub use rope::Rope;
 pub use split::Columns;
+pub use text_files::TextFiles;
 pub use vision::Vision;
 
 type Result<T> = std::result::Result<T, ModelError>;
