@@ -2,6 +2,7 @@
 
 mod cluster;
 mod families;
+mod fetching;
 mod fronts;
 mod refusals;
 

@@ -32,6 +32,8 @@ async fn a_bad_image_gets_400_with_its_cause() {
     let server = Server::serve(tiny_vlm(), "--limit-mm-per-prompt.image 2").await;
     let mut huge = file("plain.gif");
     huge[6..10].fill(0xff);
+    let mut largest = huge.clone();
+    largest[6..10].copy_from_slice([8000u16.to_le_bytes(); 2].as_flattened());
     let good = &*data_url(&file("plain.png"));
     for (urls, fragment) in [
         (&[good, &cut_off_png()][..], "image 2 of the conversation cannot be decoded"),
@@ -44,6 +46,8 @@ async fn a_bad_image_gets_400_with_its_cause() {
     ] {
         check(&server, urls, fragment).await;
     }
+    let server_of_many = Server::serve(tiny_vlm(), "").await;
+    check(&server_of_many, &[&*data_url(&largest); 17], "limit of 1024000000 pixels").await;
     assert_eq!(fetches.load(Ordering::Relaxed), 0);
 
     let sent = message(Source::File(file("plain.png")));
