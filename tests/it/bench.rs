@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use baton_tests::models::tiny;
+use baton_tests::models::{fixture, tiny};
 use baton_tests::{Cluster, Port, Process, Server, assert_contains, baton, run_client};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -102,6 +102,48 @@ async fn named_workloads_take_other_sizes_and_their_options_reach_the_server_ove
             assert_eq!(counts(level)[..3], want, "{flags}: {}", level["tally"]["errors"]);
             assert_eq!(level["tally"]["good"], want[0]);
         }
+    }
+}
+
+#[tokio::test]
+async fn embeddings_are_counted_by_their_prompts() {
+    let server = Server::serve(fixture("pooling/roberta"), "").await;
+    let folder = TempDir::new().unwrap();
+    let grpc = format!("--url {}", server.grpc.address);
+    let openai = format!("--api openai --vocab-size 100 --url {}", server.http.address);
+    for target in [&grpc, &openai] {
+        let flags = format!("{target} --workload embed --concurrency 1 --conversations 3");
+        let tokens = format!("{flags} --prompt-tokens 7");
+        let level = &bench(folder.path(), "run.json", &tokens).await[0]["levels"][0];
+        assert_eq!(counts(level), [3, 0, 3 * 32 * 7, 0], "{}", level["tally"]["errors"]);
+        assert!(level["per_second"]["prompt_tokens"].as_f64().unwrap() > 0.0);
+
+        let texts = format!("{flags} --prompt-tokens 1-4 --prompt-format text --embed 5");
+        let level = &bench(folder.path(), "run.json", &texts).await[0]["levels"][0];
+        assert_eq!(level["tally"]["vectors"], 3 * 5);
+    }
+}
+
+#[tokio::test]
+async fn each_conversation_has_an_image_of_its_own() {
+    let server = Server::serve(fixture("images/smolvlm"), "").await;
+    let folder = TempDir::new().unwrap();
+    let grpc = format!("--url {}", server.grpc.address);
+    let openai = format!("--api openai --vocab-size 320 --url {}", server.http.address);
+    let mut totals = Vec::new();
+    for (target, content) in
+        [(&grpc, "--prompt-format chat"), (&grpc, "--image 90x50"), (&openai, "--image 90x50")]
+    {
+        let flags = format!(
+            "{target} {COUNTED} {content} --concurrency 1 --prefix-tokens 16 --prompt-tokens 1"
+        );
+        totals.push(counts(&bench(folder.path(), "run.json", &flags).await[0]["levels"][0]));
+    }
+    let [.., text_tokens, text_cached] = totals[0];
+    for [completed, _, prompt_tokens, cached] in &totals[1..] {
+        assert_eq!(*completed, 6);
+        // The prefix follows the image, so it is no longer shared.
+        assert!(*prompt_tokens > text_tokens + 6 * 16 && *cached < text_cached / 2, "{totals:?}");
     }
 }
 

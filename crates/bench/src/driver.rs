@@ -52,7 +52,8 @@ pub struct Plan {
 /// Sends each server one small request of the workload's kind, so that a mistake shows at once.
 pub async fn probe(target: &impl Target, workload: &Workload) -> Result<()> {
     let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(0));
-    let turn = Turn { workload, messages: &[vec![workload.vocab_size - 1]], given, max_tokens: 1 };
+    let messages = &[vec![workload.vocab_size - 1]];
+    let turn = Turn { workload, messages, image: None, given, max_tokens: 1 };
     let hint = match workload.format {
         Format::Tokens if given.is_none() => {
             ", whose prompt is the last token id below --vocab-size"
@@ -278,6 +279,11 @@ impl<T: Target> Driver<T> {
 
 /// A server that ignores `n`, `logprobs` or `ignore_eos` would seem faster than it is.
 fn check_work(turn: Turn<'_>, answer: &Answer) -> Result<()> {
+    if let Some(wanted) = turn.workload.embed {
+        let got = answer.vectors;
+        ensure!(got == wanted, "the server gave {got} of the {wanted} embeddings asked for");
+        return Ok(());
+    }
     let (got, wanted) = (answer.arrivals.len(), turn.workload.answers() as usize);
     ensure!(got >= wanted, "the server gave {got} of the {wanted} answers asked for");
     ensure!(

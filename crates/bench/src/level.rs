@@ -27,15 +27,22 @@ pub struct Level {
 pub struct Rates {
     pub requests: f64,
     pub goodput: f64,
+    pub prompt_tokens: f64,
     pub output_tokens: f64,
 }
 
 impl Level {
     pub fn rates(&self) -> Rates {
-        let Tally { completed, good, output_tokens, .. } = self.tally;
-        let [requests, goodput, output_tokens] =
-            [completed, good, output_tokens].map(|count| count as f64 / self.seconds);
-        Rates { requests, goodput, output_tokens }
+        let Tally { completed, good, prompt_tokens, output_tokens, .. } = self.tally;
+        let [requests, goodput, prompt_tokens, output_tokens] =
+            [completed, good, prompt_tokens, output_tokens]
+                .map(|count| count as f64 / self.seconds);
+        Rates { requests, goodput, prompt_tokens, output_tokens }
+    }
+
+    /// Of the answers, or of the prompts if they were embedded.
+    pub(crate) fn tokens_per_second(&self) -> f64 {
+        if self.tally.vectors > 0 { self.rates().prompt_tokens } else { self.rates().output_tokens }
     }
 
     /// Its row under [`HEADINGS`], with times in milliseconds.
@@ -49,7 +56,7 @@ impl Level {
             tally.failed().to_string(),
             figure(rates.requests),
             figure(rates.goodput),
-            figure(rates.output_tokens),
+            figure(self.tokens_per_second()),
             format!("{:.0}%", 100.0 * cached),
             time(tally.ttft.percentile(50.0)),
             time(tally.ttft.percentile(99.0)),

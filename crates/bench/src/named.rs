@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Goal, Length, Load, Loads, Workload};
+use crate::{Goal, ImageSize, Length, Load, Loads, Workload};
 
 /// The longest answer in the round before the measured ones.
 const WARM_UP_TOKENS: u32 = 8;
@@ -35,6 +35,8 @@ impl Named {
         let median = |tokens| Length::log_normal(tokens).expect("it is in range");
         let sampled = |greedy| Workload { temperature: 0.8, top_p: Some(0.95), ..greedy };
         let parallel = Workload { n: Some(8), logprobs: Some(1), ..sampled(fixed(4000, 128)) };
+        let image = Some(ImageSize { width: 1000, height: 1000 });
+        let passages = Workload { prompt_tokens: median(62), ..Workload::default() };
         let requests: [(_, _, &[u32], _); _] = [
             ("single", fixed(128, 256), &[1], 4),
             ("few", fixed(512, 256), &[8], 3),
@@ -48,6 +50,8 @@ impl Named {
             ("shared-prefix", Workload { prefix_tokens: 8000, ..fixed(100, 128) }, &[40], 4),
             ("parallel", parallel, &[10], 2),
             ("documents", fixed(12_000, 100), &[4], 3),
+            ("image", Workload { image, ..fixed(32, 1) }, &[1], 16),
+            ("embed", Workload { embed: Some(32), ..passages }, &[16], 32),
         ];
         let requests = requests.map(|(name, workload, clients, rounds)| {
             let loads = Loads::Clients(clients.into());

@@ -30,6 +30,9 @@ pub struct Tally {
     pub errors: BTreeMap<String, u64>,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// The embeddings.
+    #[serde(default)]
+    pub vectors: u64,
     /// Those that arrived within the measured time, for whatever request.
     pub output_tokens: u64,
     /// The messages that they came in.
@@ -70,6 +73,7 @@ impl Tally {
         self.good += u64::from(good);
         self.prompt_tokens += u64::from(answer.prompt_tokens);
         self.cached_tokens += u64::from(answer.cached_tokens);
+        self.vectors += u64::from(answer.vectors);
     }
 
     pub(crate) fn fail(&mut self, cause: &str, count: u64) {
@@ -87,6 +91,7 @@ impl Tally {
             (&mut self.good, other.good),
             (&mut self.prompt_tokens, other.prompt_tokens),
             (&mut self.cached_tokens, other.cached_tokens),
+            (&mut self.vectors, other.vectors),
             (&mut self.output_tokens, other.output_tokens),
             (&mut self.chunks, other.chunks),
         ] {

@@ -9,6 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::ImageSize;
 use crate::prompts::{Prompt, Prompts};
 
 /// Each is one token in common vocabularies.
@@ -120,6 +121,10 @@ pub struct Workload {
     pub extra_body: Map<String, Value>,
     /// Sent in turn, in place of random prompts.
     pub prompts: Option<Prompts>,
+    /// The first message of each conversation starts with an image of its own.
+    pub image: Option<ImageSize>,
+    /// Each request asks for the embeddings of this many prompts, and for no answer.
+    pub embed: Option<u32>,
 }
 
 impl Default for Workload {
@@ -143,6 +148,8 @@ impl Default for Workload {
             json_schema: None,
             extra_body: Map::new(),
             prompts: None,
+            image: None,
+            embed: None,
         }
     }
 }
@@ -156,6 +163,7 @@ impl Workload {
     pub fn context(&self) -> u64 {
         let [prompt, turn, output] = [self.prompt_tokens, self.turn_tokens, self.output_tokens]
             .map(|length| u64::from(length.most));
+        let output = if self.embed.is_some() { 0 } else { output };
         let later_turns = u64::from(self.turns.saturating_sub(1));
         u64::from(self.prefix_tokens) + prompt + output + later_turns * (turn + output)
     }
@@ -166,7 +174,10 @@ impl Workload {
 pub struct Turn<'a> {
     pub workload: &'a Workload,
     /// What the user and the assistant have said in turn; the user has the first and the last.
+    /// For embeddings, each is a prompt.
     pub messages: &'a [Vec<u32>],
+    /// A JPEG file, which goes before the text of the first message.
+    pub image: Option<&'a [u8]>,
     /// Takes the place of `messages`.
     pub(crate) given: Option<&'a Prompt>,
     pub max_tokens: u32,
@@ -180,7 +191,21 @@ pub enum Input {
     Chat(Vec<(&'static str, String)>),
 }
 
+/// Prompts to embed, in the form in which they are sent.
+pub enum Batch {
+    Tokens(Vec<Vec<u32>>),
+    Texts(Vec<String>),
+}
+
 impl Turn<'_> {
+    /// `None` if the request is for an answer.
+    pub fn batch(&self) -> Option<Batch> {
+        self.workload.embed.map(|_| match self.workload.format {
+            Format::Tokens => Batch::Tokens(self.messages.to_vec()),
+            _ => Batch::Texts(self.messages.iter().map(|message| words(message)).collect()),
+        })
+    }
+
     pub fn tokens(&self) -> Vec<u32> {
         self.messages.concat()
     }
@@ -209,18 +234,20 @@ pub(crate) struct Conversation<'a> {
     given: Option<&'a Prompt>,
     rng: ChaCha8Rng,
     messages: Vec<Vec<u32>>,
+    image: Option<Vec<u8>>,
     last_answer_tokens: u32,
 }
 
 impl<'a> Conversation<'a> {
     /// Conversations are numbered from 1.
-    pub fn new(workload: &'a Workload, number: u64, rng: ChaCha8Rng) -> Self {
+    pub fn new(workload: &'a Workload, number: u64, mut rng: ChaCha8Rng) -> Self {
         let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(number - 1));
-        Self { workload, given, rng, messages: Vec::new(), last_answer_tokens: 0 }
+        let image = workload.image.map(|size| size.draw(&mut rng));
+        Self { workload, given, rng, messages: Vec::new(), image, last_answer_tokens: 0 }
     }
 
     pub fn next_turn(&mut self) -> Turn<'_> {
-        let Self { workload, given, rng, messages, last_answer_tokens } = self;
+        let Self { workload, given, rng, messages, image, last_answer_tokens } = self;
         let draw = |count, rng: &mut ChaCha8Rng| -> Vec<u32> {
             (0..count).map(|_| rng.random_range(0..workload.vocab_size)).collect()
         };
@@ -229,15 +256,18 @@ impl<'a> Conversation<'a> {
             let prefix = rng.random_range(0..workload.prefixes);
             let prefix =
                 draw(workload.prefix_tokens, &mut ChaCha8Rng::seed_from_u64(prefix.into()));
-            messages.push([prefix, draw(workload.prompt_tokens.draw(rng), rng)].concat());
+            for _ in 0..workload.embed.unwrap_or(1) {
+                messages.push([&prefix[..], &draw(workload.prompt_tokens.draw(rng), rng)].concat());
+            }
         } else {
             match workload.sessions {
-                true => messages.clear(),
+                true => (*messages, *image) = (Vec::new(), None),
                 false => messages.push(draw(*last_answer_tokens, rng)),
             }
             messages.push(draw(workload.turn_tokens.draw(rng), rng));
         }
         *last_answer_tokens = workload.output_tokens.draw(rng);
-        Turn { workload, messages, given: *given, max_tokens: *last_answer_tokens }
+        let image = image.as_deref();
+        Turn { workload, messages, image, given: *given, max_tokens: *last_answer_tokens }
     }
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use baton_bench::{
-    CONVERSATIONS_MAX, Count, Format, Goal, Length, Loads, Named, Prompts, Schedule, Workload,
+    CONVERSATIONS_MAX, Count, Format, Goal, ImageSize, Length, Loads, Named, Prompts, Schedule,
+    Workload,
 };
 use clap::{Args, ValueEnum, value_parser};
 use serde_json::{Map, Value};
@@ -14,6 +15,8 @@ use crate::client::AccessArgs;
 use crate::quantities::{share, tokens};
 
 const CLIENTS_DEFAULT: u32 = 8;
+/// So that the vectors of one request fit in the 4 MiB that a reply may have.
+const EMBED_MAX: i64 = 128;
 const DURATION_DEFAULT: Duration = Duration::from_secs(30);
 const DURATION_DEFAULT_WITH_COUNT: Duration = Duration::from_secs(3600);
 
@@ -146,6 +149,7 @@ pub struct WorkloadArgs {
     /// Send the prompts of a JSON list, each a chat message or a list of token ids; answers may end early
     #[arg(long, value_name = "FILE", value_parser = prompts)]
     #[arg(conflicts_with_all = ["prompt_tokens", "prefix_tokens", "turns", "prompt_format"])]
+    #[arg(conflicts_with_all = ["image", "embed"])]
     prompts: Option<Prompts>,
 
     /// The length of a first prompt, after its prefix: a number, a range such as 100-400, or a
@@ -205,6 +209,14 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "COUNT")]
     logprobs: Option<u32>,
 
+    /// Start each conversation with a random image of this size, such as 640x480, in a chat
+    #[arg(long, value_name = "SIZE", conflicts_with = "prompt_format")]
+    image: Option<ImageSize>,
+
+    /// Ask for the embeddings of this many prompts in each request, and for no answer
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=EMBED_MAX))]
+    embed: Option<u32>,
+
     /// With --api openai, a JSON object of more fields for each request
     #[arg(long, value_name = "JSON", value_parser = object)]
     pub extra_body: Option<Map<String, Value>>,
@@ -240,6 +252,8 @@ impl WorkloadArgs {
             n: self.n.or(base.n),
             logprobs: self.logprobs.or(base.logprobs),
             prompts: self.prompts.clone(),
+            image: self.image.or(base.image),
+            embed: self.embed.or(base.embed),
             ..base
         }
     }
@@ -250,6 +264,7 @@ impl WorkloadArgs {
         let fitting = served_vocab_size.map_or(usual, |served| served.clamp(1, usual));
         Workload {
             format: match self.prompt_format {
+                _ if workload.image.is_some() => Format::Chat,
                 PromptFormat::Tokens => Format::Tokens,
                 PromptFormat::Text => Format::Text,
                 PromptFormat::Chat => Format::Chat,
@@ -341,6 +356,10 @@ mod tests {
             "--top-p=1.5",
             "--prompts=Cargo.toml",
             "--extra-body=[]",
+            "--image=640",
+            "--image=0x480",
+            "--image=8x8 --prompt-format=text",
+            "--embed=129",
         ] {
             let error = Cli::try_parse_from(["baton", "bench"].into_iter().chain(flags.split(' ')));
             let message = error.unwrap_err().to_string();

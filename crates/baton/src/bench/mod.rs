@@ -87,8 +87,9 @@ async fn reach<T: Target>(connect: impl AsyncFn() -> Result<T>, args: &BenchArgs
     let attempt = async || {
         let silent = |_| anyhow!("--url gave no answer in {CONNECT_TIMEOUT:?}");
         let target = timeout(CONNECT_TIMEOUT, connect()).await.map_err(silent)??;
-        let workload =
-            args.workload.fit(args.workload.resize(Workload::default()), target.model().vocab_size);
+        let embed = args.workload.workload.first().and_then(|named| named.workload.embed);
+        let workload = args.workload.resize(Workload { embed, ..Workload::default() });
+        let workload = args.workload.fit(workload, target.model().vocab_size);
         baton_bench::probe(&target, &workload).await?;
         Ok(target)
     };

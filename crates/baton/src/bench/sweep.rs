@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, anyhow, ensure};
 use baton_bench::{
-    Goal, Length, Level, Load, Loads, MetricsPage, Named, Plan, Report, Run, Schedule, Snapshot,
-    Target, Workload, measure,
+    Format, Goal, Length, Level, Load, Loads, MetricsPage, Named, Plan, Report, Run, Schedule,
+    Snapshot, Target, Workload, measure,
 };
 use tokio::time::sleep;
 
@@ -100,7 +100,15 @@ impl<T: Target> Sweep<'_, T> {
             context <= limit.into() || workload.prompts.is_some(),
             "a conversation grows to {context} tokens, but the context holds {limit}; {remedy}"
         );
-        Ok(self.args.workload.fit(workload, model.vocab_size))
+        let workload = self.args.workload.fit(workload, model.vocab_size);
+        let Workload { format, turns, sessions, n, logprobs, .. } = workload;
+        let needs_answers =
+            format == Format::Chat || turns > 1 || sessions || n.or(logprobs).is_some();
+        ensure!(
+            workload.embed.is_none() || !needs_answers,
+            "embeddings take no chat, image, turns, sessions, --n or --logprobs"
+        );
+        Ok(workload)
     }
 
     fn levels(&self, loads: &Loads, workload: &Workload) -> Result<Vec<Load>> {

@@ -32,8 +32,8 @@ impl Report {
                 self.series(false, |level| Some(level.rates().goodput)),
             ),
             Plot::new(
-                "Output tokens per second",
-                self.series(false, |level| Some(level.rates().output_tokens)),
+                "Tokens per second",
+                self.series(false, |level| Some(level.tokens_per_second())),
             ),
         ];
         let runs: Vec<_> = self.coloured().map(|(run, colour)| section(run, colour)).collect();
@@ -102,7 +102,13 @@ fn facts(run: &Run) -> Vec<(&'static str, String)> {
         }),
         (prefix_tokens > 0)
             .then(|| ("Prefix", format!("one of {prefixes}, of {prefix_tokens} tokens"))),
-        Some(("Answer", format!("{bound}{output_tokens} tokens at temperature {temperature}"))),
+        run.workload.image.map(|size| ("Image", format!("{size} pixels"))),
+        Some(match run.workload.embed {
+            Some(count) => ("Embeddings", format!("{count} prompts in each request")),
+            None => {
+                ("Answer", format!("{bound}{output_tokens} tokens at temperature {temperature}"))
+            }
+        }),
         n.map(|n| ("Answers", format!("{n} to each request"))),
         logprobs.map(|count| ("Log-probabilities", format!("of each token, and the top {count}"))),
         (turns > 1).then(|| {

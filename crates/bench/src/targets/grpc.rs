@@ -5,11 +5,11 @@ use baton_net::Channel;
 use baton_proto::v1::generate_request::{self, Constraint};
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::sessions_client::SessionsClient;
-use baton_proto::v1::{self, GenerateRequest};
+use baton_proto::v1::{self, EmbedRequest, GenerateRequest};
 use tonic::Status;
 
 use super::{Answer, Served, Server, Target};
-use crate::{Input, Turn};
+use crate::{Batch, Input, Turn};
 
 /// To each server. One connection is read by one task, and carries at most 4,096 calls.
 const CONNECTIONS: usize = 8;
@@ -18,6 +18,11 @@ pub struct Grpc {
     /// Neighbours lead to different servers.
     channels: Vec<Channel>,
     model: Served,
+}
+
+pub enum Request {
+    Generate(Box<GenerateRequest>),
+    Embed(EmbedRequest),
 }
 
 impl Grpc {
@@ -51,20 +56,8 @@ impl Grpc {
     fn channel(&self, route: usize) -> Channel {
         self.channels[route % self.channels.len()].clone()
     }
-}
 
-impl Target for Grpc {
-    type Request = GenerateRequest;
-
-    fn model(&self) -> &Served {
-        &self.model
-    }
-
-    fn servers(&self) -> usize {
-        self.channels.len() / CONNECTIONS
-    }
-
-    fn prepare(&self, turn: Turn<'_>, session: Option<&str>) -> GenerateRequest {
+    fn generate_request(&self, turn: Turn<'_>, session: Option<&str>) -> GenerateRequest {
         let message = |(role, content): (&str, _)| v1::ChatMessage {
             role: role.into(),
             content,
@@ -73,10 +66,14 @@ impl Target for Grpc {
         let input = match turn.input() {
             Input::Tokens(ids) => generate_request::Input::Tokens(v1::Tokens { ids }),
             Input::Text(text) => generate_request::Input::Text(text),
-            Input::Chat(chat) => generate_request::Input::Chat(v1::Chat {
-                messages: chat.into_iter().map(message).collect(),
-                ..Default::default()
-            }),
+            Input::Chat(chat) => {
+                let mut messages: Vec<_> = chat.into_iter().map(message).collect();
+                messages[0].images.extend(turn.image.map(|file| v1::Image {
+                    source: Some(v1::image::Source::File(file.to_vec())),
+                    content_offset: 0,
+                }));
+                generate_request::Input::Chat(v1::Chat { messages, ..Default::default() })
+            }
         };
         let workload = turn.workload;
         let (temperature, top_p) = (Some(workload.temperature), workload.top_p);
@@ -95,28 +92,41 @@ impl Target for Grpc {
         }
     }
 
-    async fn send(
-        &self,
-        route: usize,
-        request: GenerateRequest,
-        answer: &mut Answer,
-    ) -> Result<()> {
-        let mut client = InferenceClient::new(self.channel(route));
-        let mut stream = client.generate(request).await.map_err(failure)?.into_inner();
-        let mut finished = false;
-        while let Some(response) = stream.message().await.map_err(failure)? {
-            if !response.token_ids.is_empty() {
-                answer.arrived(response.index, response.token_ids.len() as u32);
+    fn embed_request(&self, batch: Batch) -> EmbedRequest {
+        let (texts, tokens) = match batch {
+            Batch::Texts(texts) => (texts, Vec::new()),
+            Batch::Tokens(lists) => {
+                (Vec::new(), lists.into_iter().map(|ids| v1::Tokens { ids }).collect())
             }
-            answer.has_logprobs |= !response.logprobs.is_empty();
-            if let Some(usage) = response.usage {
-                (answer.prompt_tokens, answer.cached_tokens) =
-                    (usage.prompt_tokens, usage.cached_tokens);
-                finished = true;
-            }
+        };
+        EmbedRequest { model: self.model.name.clone(), texts, tokens, ..Default::default() }
+    }
+}
+
+impl Target for Grpc {
+    type Request = Request;
+
+    fn model(&self) -> &Served {
+        &self.model
+    }
+
+    fn servers(&self) -> usize {
+        self.channels.len() / CONNECTIONS
+    }
+
+    fn prepare(&self, turn: Turn<'_>, session: Option<&str>) -> Request {
+        match turn.batch() {
+            Some(batch) => Request::Embed(self.embed_request(batch)),
+            None => Request::Generate(Box::new(self.generate_request(turn, session))),
         }
-        ensure!(finished, "the stream ended before its answer");
-        Ok(())
+    }
+
+    async fn send(&self, route: usize, request: Request, answer: &mut Answer) -> Result<()> {
+        let client = InferenceClient::new(self.channel(route));
+        match request {
+            Request::Generate(request) => generate(client, *request, answer).await,
+            Request::Embed(request) => embed(client, request, answer).await,
+        }
     }
 
     async fn open_session(&self, route: usize, id: &str) -> Result<()> {
@@ -130,6 +140,39 @@ impl Target for Grpc {
         // One that stays open expires.
         SessionsClient::new(self.channel(route)).close_session(request).await.ok();
     }
+}
+
+async fn generate(
+    mut client: InferenceClient<Channel>,
+    request: GenerateRequest,
+    answer: &mut Answer,
+) -> Result<()> {
+    let mut stream = client.generate(request).await.map_err(failure)?.into_inner();
+    let mut finished = false;
+    while let Some(response) = stream.message().await.map_err(failure)? {
+        if !response.token_ids.is_empty() {
+            answer.arrived(response.index, response.token_ids.len() as u32);
+        }
+        answer.has_logprobs |= !response.logprobs.is_empty();
+        if let Some(usage) = response.usage {
+            (answer.prompt_tokens, answer.cached_tokens) =
+                (usage.prompt_tokens, usage.cached_tokens);
+            finished = true;
+        }
+    }
+    ensure!(finished, "the stream ended before its answer");
+    Ok(())
+}
+
+async fn embed(
+    mut client: InferenceClient<Channel>,
+    request: EmbedRequest,
+    answer: &mut Answer,
+) -> Result<()> {
+    let response = client.embed(request).await.map_err(failure)?.into_inner();
+    answer.vectors = response.embeddings.len() as u32;
+    answer.prompt_tokens = response.info.unwrap_or_default().prompt_tokens;
+    Ok(())
 }
 
 fn failure(status: Status) -> Error {

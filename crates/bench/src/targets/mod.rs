@@ -60,6 +60,8 @@ pub struct Answer {
     pub output_tokens: u32,
     pub prompt_tokens: u32,
     pub cached_tokens: u32,
+    /// The embeddings.
+    pub vectors: u32,
 }
 
 impl Answer {

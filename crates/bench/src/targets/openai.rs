@@ -1,16 +1,21 @@
-//! OpenAI's completions and chat completions, streamed.
+//! OpenAI's completions and chat completions, streamed, and its embeddings.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use reqwest::Client;
 use reqwest::header::CONTENT_TYPE;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::{Answer, Served, Server, Target};
 use crate::http::{self, BODY_BYTES_MAX, body, call, complaint, failure};
-use crate::{Input, Turn};
+use crate::{Batch, Input, Turn};
+
+const EMBEDDINGS: &str = "embeddings";
 
 pub struct OpenAi {
     /// Each with its URL up to and including `/v1`.
@@ -70,38 +75,9 @@ impl Target for OpenAi {
     }
 
     fn prepare(&self, turn: Turn<'_>, _session: Option<&str>) -> Self::Request {
-        let message = |(role, content): (&str, String)| json!({"role": role, "content": content});
-        let (endpoint, field, prompt) = match turn.input() {
-            Input::Tokens(ids) => ("completions", "prompt", ids.into()),
-            Input::Text(text) => ("completions", "prompt", text.into()),
-            Input::Chat(chat) => {
-                ("chat/completions", "messages", chat.into_iter().map(message).collect())
-            }
-        };
-        let workload = turn.workload;
-        let mut body = json!({
-            "model": self.model.name,
-            "max_tokens": turn.max_tokens,
-            "temperature": workload.temperature,
-            "stream": true,
-            "stream_options": {"include_usage": true},
-        });
-        body[field] = prompt;
-        // Not every server knows every option, so one that changes nothing is left out.
-        let format = |schema| json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
-        let is_chat = field == "messages";
-        let options = [
-            ("ignore_eos", workload.ignore_eos.then_some(true.into())),
-            ("top_p", workload.top_p.map(Value::from)),
-            ("n", workload.n.map(Value::from)),
-            ("logprobs", workload.logprobs.map(|n| if is_chat { true.into() } else { n.into() })),
-            ("top_logprobs", workload.logprobs.filter(|_| is_chat).map(Value::from)),
-            ("response_format", workload.json_schema.as_ref().map(format)),
-        ];
-        for (name, value) in options.into_iter().filter_map(|(name, value)| Some((name, value?))) {
-            body[name] = value;
-        }
-        for (name, value) in &workload.extra_body {
+        let (endpoint, mut body) = turn.batch().map_or_else(|| completion(turn), embeddings);
+        body["model"] = self.model.name.as_str().into();
+        for (name, value) in &turn.workload.extra_body {
             body[name] = value.clone();
         }
         (endpoint, body.to_string())
@@ -117,6 +93,9 @@ impl Target for OpenAi {
         let request = client.post(format!("{base}/{endpoint}"));
         let mut response =
             call(request.header(CONTENT_TYPE, "application/json").body(body)).await?;
+        if endpoint == EMBEDDINGS {
+            return read_embeddings(&http::body(response).await?, answer);
+        }
         let mut events = Events::default();
         while let Some(bytes) = response.chunk().await.map_err(failure)? {
             events.read(&bytes, answer)?;
@@ -124,6 +103,73 @@ impl Target for OpenAi {
         ensure!(events.has_finished(answer), "the stream ended before its answer");
         Ok(())
     }
+}
+
+fn completion(turn: Turn<'_>) -> (&'static str, Value) {
+    let message = |(role, content): (&str, String)| json!({"role": role, "content": content});
+    let (endpoint, field, prompt) = match turn.input() {
+        Input::Tokens(ids) => ("completions", "prompt", ids.into()),
+        Input::Text(text) => ("completions", "prompt", text.into()),
+        Input::Chat(chat) => {
+            let mut messages: Value = chat.into_iter().map(message).collect();
+            if let Some(file) = turn.image {
+                let url = format!("data:image/jpeg;base64,{}", STANDARD.encode(file));
+                let content = &mut messages[0]["content"];
+                *content = json!([
+                    {"type": "image_url", "image_url": {"url": url}},
+                    {"type": "text", "text": content},
+                ]);
+            }
+            ("chat/completions", "messages", messages)
+        }
+    };
+    let workload = turn.workload;
+    let mut body = json!({
+        "max_tokens": turn.max_tokens,
+        "temperature": workload.temperature,
+        "stream": true,
+        "stream_options": {"include_usage": true},
+    });
+    body[field] = prompt;
+    // Not every server knows every option, so one that changes nothing is left out.
+    let format = |schema| json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+    let is_chat = field == "messages";
+    let options = [
+        ("ignore_eos", workload.ignore_eos.then_some(true.into())),
+        ("top_p", workload.top_p.map(Value::from)),
+        ("n", workload.n.map(Value::from)),
+        ("logprobs", workload.logprobs.map(|n| if is_chat { true.into() } else { n.into() })),
+        ("top_logprobs", workload.logprobs.filter(|_| is_chat).map(Value::from)),
+        ("response_format", workload.json_schema.as_ref().map(format)),
+    ];
+    for (name, value) in options.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+        body[name] = value;
+    }
+    (endpoint, body)
+}
+
+/// In base64, as OpenAI's clients ask for them.
+fn embeddings(batch: Batch) -> (&'static str, Value) {
+    let input = match batch {
+        Batch::Tokens(lists) => Value::from(lists),
+        Batch::Texts(texts) => texts.into(),
+    };
+    (EMBEDDINGS, json!({"input": input, "encoding_format": "base64"}))
+}
+
+fn read_embeddings(body: &[u8], answer: &mut Answer) -> Result<()> {
+    #[derive(Deserialize)]
+    struct Reply {
+        data: Vec<IgnoredAny>,
+        usage: Usage,
+    }
+    #[derive(Deserialize)]
+    struct Usage {
+        prompt_tokens: u32,
+    }
+    let reply: Reply = serde_json::from_slice(body).context("its embeddings are malformed")?;
+    (answer.vectors, answer.prompt_tokens) = (reply.data.len() as u32, reply.usage.prompt_tokens);
+    Ok(())
 }
 
 /// Reads server-sent events, each of which has its data on one line.

@@ -14,7 +14,8 @@ fn named(name: &str) -> Named {
 async fn a_closed_loop_measures_what_the_server_does_after_the_warmup() {
     let (level, sent) = Fake::new(4).run(&plan(), Load::Clients(4)).await;
     assert_eq!((sent.len(), level.tally.completed, level.tally.failed()), (440, 400, 0));
-    assert_eq!(level.rates(), Rates { requests: 40.0, goodput: 40.0, output_tokens: 400.0 });
+    let Rates { requests, goodput, output_tokens, .. } = level.rates();
+    assert_eq!((requests, goodput, output_tokens), (40.0, 40.0, 400.0));
     assert_eq!(level.cells().join(" "), "4 400 0 40.0 40.0 400 0% 10.0 10.0 10.0 10.0 10.0 100");
 }
 
