@@ -1,5 +1,6 @@
 //! `baton` as its users meet it.
 
+mod admin;
 mod agents;
 mod bad_input;
 mod bench;

@@ -65,6 +65,8 @@ async fn link_to_members(
             addresses(|member| member.has_language_model()),
             addresses(|member| !member.repository.is_empty()),
         );
+        let with_model = listed.members().filter(|member| member.has_language_model());
+        gateway.set_registered(with_model.map(|it| (it.address.clone(), it.model.clone())));
         let (tensors, language): (Vec<_>, _) = listed.models().partition(|it| it.takes_tensors);
         gateway.set_tensor_models(tensors.into_iter().map(|model| model.name));
         gateway.set_models(language.into_iter().map(|model| (model.name, model.aliases)));

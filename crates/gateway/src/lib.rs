@@ -3,6 +3,7 @@
 //! worker.
 
 mod active;
+mod admin;
 mod answer;
 mod batch;
 mod checked_grammars;
@@ -42,6 +43,7 @@ mod text;
 pub mod transport;
 
 pub use active::RequestStatus;
+pub use admin::WorkerReply;
 pub use baton_grammar::Constraint;
 pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;

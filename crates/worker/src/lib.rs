@@ -1,6 +1,7 @@
 //! The engine, and a model repository, behind gRPC.
 //! Invariant: prompts and answers are token ids, never text, and nothing on a link can block the step loop.
 
+mod admin;
 mod debug;
 mod describe;
 mod group;

@@ -12,7 +12,7 @@ use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
 use baton_proto::v1::worker_server::WorkerServer;
 use prometheus_client::metrics::histogram::Histogram;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{Mutex, broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::group::Membership;
@@ -70,6 +70,7 @@ pub struct Worker {
     pub(crate) page_store: Option<Arc<dyn PageStore>>,
     /// Unset for the role `Both`.
     pub(crate) role_state: Arc<OnceLock<RoleState>>,
+    pub(crate) admin_lock: Arc<Mutex<()>>,
 }
 
 impl Worker {
@@ -113,6 +114,7 @@ impl Worker {
             occupancy,
             page_store,
             role_state,
+            admin_lock: Arc::default(),
         })
     }
 

@@ -30,11 +30,14 @@ const ADMIN_PREFIX: &str = "/baton.v1.Debug/";
 /// The exceptions below that prefix. They change nothing, and show no request and no tenant.
 const OBSERVER_PATHS: &[&str] =
     &["/baton.v1.Debug/DescribeCluster", "/baton.v1.Debug/DescribeWorker"];
+/// A worker's calls that change it or read its files. Neither loopback nor a certificate tells a
+/// gateway from its clients, so they need the token.
+const WORKER_ADMIN_PREFIX: &str = "/baton.v1.Admin/";
 
 /// What a caller has to show, beyond a certificate.
 #[derive(Clone, Default)]
 pub enum Guard {
-    /// Every caller is an admin, so this is only for a port on loopback.
+    /// Every caller may make the calls of `Debug`, so this is only for a port on loopback.
     #[default]
     Open,
     /// For clients.
@@ -80,6 +83,9 @@ impl Guard {
                 if !tokens.is_empty() && !bearer.is_some_and(|shown| tokens.contains(&shown)) {
                     return Err(Refusal::WrongToken);
                 }
+                if tokens.is_empty() && request.uri().path().starts_with(WORKER_ADMIN_PREFIX) {
+                    return Err(Refusal::NoToken);
+                }
                 // An operator's client names no cluster.
                 match request.headers().get(CLUSTER_HEADER) {
                     Some(theirs) if theirs != cluster_header(name) => Err(Refusal::OtherCluster),
@@ -112,6 +118,14 @@ impl Caller {
     pub fn tenant(&self) -> Result<Arc<Tenant>, Refusal> {
         let Some((keys, shown)) = &self.0 else { return Ok(Arc::default()) };
         Ok(keys.get().find(*shown)?.tenant.clone())
+    }
+
+    /// A port that has no keys has no such caller.
+    pub fn check_admin_key(&self) -> Result<(), Refusal> {
+        match &self.0 {
+            Some((keys, shown)) if keys.get().find(*shown)?.role == Role::Admin => Ok(()),
+            _ => Err(Refusal::NotAdmin),
+        }
     }
 
     /// This caller's part of `all`.

@@ -19,6 +19,10 @@ pub(crate) enum Refusal {
     NotAdmin,
     #[error("the cluster token is missing or wrong; give every process the same --cluster-token")]
     WrongToken,
+    #[error(
+        "a worker takes an admin's calls only with a token; give every process a --cluster-token"
+    )]
+    NoToken,
     #[error("the worker at this address belongs to another --cluster")]
     OtherCluster,
 }
@@ -29,7 +33,7 @@ impl Refusal {
             Self::NoCertificate => Reason::NO_CERTIFICATE,
             Self::NoKey => Reason::NO_KEY,
             Self::WrongKey => Reason::WRONG_KEY,
-            Self::NotAdmin => Reason::NOT_ADMIN,
+            Self::NotAdmin | Self::NoToken => Reason::NOT_ADMIN,
             Self::WrongToken => Reason::WRONG_TOKEN,
             Self::OtherCluster => Reason::OTHER_CLUSTER,
         }
@@ -39,7 +43,7 @@ impl Refusal {
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
-            Refusal::NotAdmin => Code::PermissionDenied,
+            Refusal::NotAdmin | Refusal::NoToken => Code::PermissionDenied,
             Refusal::OtherCluster => Code::FailedPrecondition,
             _ => Code::Unauthenticated,
         };

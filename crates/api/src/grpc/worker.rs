@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::response::Response;
 use baton_gateway::transport;
 use baton_proto::v1::{
-    debug_server, group_server, hand_off_server, repository_server, worker_server,
+    admin_server, debug_server, group_server, hand_off_server, repository_server, worker_server,
 };
 use futures::StreamExt;
 use tokio::time::interval;
@@ -35,6 +35,7 @@ pub async fn serve_worker(
     let routes = Routes::from(axum::Router::new().fallback(forward));
     let names = [
         worker_server::SERVICE_NAME,
+        admin_server::SERVICE_NAME,
         debug_server::SERVICE_NAME,
         group_server::SERVICE_NAME,
         hand_off_server::SERVICE_NAME,

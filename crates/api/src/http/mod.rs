@@ -1,6 +1,7 @@
 //! The HTTP front: OpenAI's APIs with vLLM's extensions, Anthropic's, and KServe's.
 
 mod about;
+mod admin;
 mod answer;
 mod anthropic;
 mod chat;
@@ -84,6 +85,7 @@ fn router(
         .route("/openapi.json", openapi)
         .route("/ready", get(probes::ready))
         .with_state(sessions.gateway().clone())
+        .merge(admin::routes(sessions.gateway().clone()))
         .merge(responses::routes(sessions))
         .merge(kserve::routes(kserve))
         .merge(probes::of_process(monitor))

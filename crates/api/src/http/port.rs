@@ -147,7 +147,9 @@ impl From<Refusal> for ApiError {
                 (StatusCode::UNAUTHORIZED, Some("invalid_api_key"))
             }
             Refusal::NoCertificate | Refusal::WrongToken => (StatusCode::UNAUTHORIZED, None),
-            Refusal::NotAdmin | Refusal::OtherCluster => (StatusCode::FORBIDDEN, None),
+            Refusal::NotAdmin | Refusal::NoToken | Refusal::OtherCluster => {
+                (StatusCode::FORBIDDEN, None)
+            }
         };
         Self { code, ..Self::new(status, refusal).because(refusal.reason()) }
     }

@@ -3,6 +3,7 @@
 mod budget;
 mod drafts;
 mod fairness;
+mod freeze;
 mod holds;
 mod images;
 mod offload;
@@ -73,6 +74,9 @@ pub struct DecodeFirstScheduler {
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     paused: HashSet<RequestId>,
+    is_frozen: bool,
+    /// Whether the cache has been emptied since its changes were last taken.
+    has_unreported_losses: bool,
     /// The sequence that the latest step would have admitted, had there been pages for it.
     short_of_pages: Option<Turn>,
     in_flight: VecDeque<Vec<LaunchedRow>>,
@@ -106,6 +110,8 @@ impl DecodeFirstScheduler {
             unpaced_tokens_max: None,
             places: HashMap::new(),
             paused: HashSet::new(),
+            is_frozen: false,
+            has_unreported_losses: false,
             short_of_pages: None,
             in_flight: VecDeque::new(),
             outputs: Vec::new(),
@@ -177,7 +183,9 @@ impl DecodeFirstScheduler {
 
     /// Whether there is nothing to schedule, commit, take or wait for.
     pub fn is_idle(&self) -> bool {
-        (self.places.len() == self.queue.paused() as usize || self.waits_for_holds())
+        let all_are_paused = self.places.len() == self.queue.paused() as usize;
+        (self.is_frozen || all_are_paused || self.waits_for_holds())
+            && !self.has_unreported_losses
             && self.in_flight.is_empty()
             && self.outputs.is_empty()
             && !self.holds.has_news()
@@ -244,7 +252,7 @@ impl DecodeFirstScheduler {
     /// Plans the next step, or returns `None` if nothing can run until a step is committed or a
     /// request arrives.
     pub fn schedule(&mut self) -> Option<StepPlan> {
-        if !self.make_way() || !self.reserve_next_rows() {
+        if self.is_frozen || !self.make_way() || !self.reserve_next_rows() {
             return None;
         }
         let running = self.slots.order().len();
@@ -285,6 +293,7 @@ impl DecodeFirstScheduler {
 
     /// How the cache has changed since the last call. A cancellation can change it too.
     pub fn take_page_changes(&mut self) -> PageChanges {
+        self.has_unreported_losses = false;
         self.pool.take_changes()
     }
 

@@ -52,6 +52,8 @@ pub struct RouterState {
     pub repositories: Repositories,
     pub quarantine: Quarantine,
     pub catalog: Catalog,
+    /// The model of each worker that the cluster lists, whether or not it has a link.
+    pub registered: BTreeMap<String, String>,
     /// How long a request waits for a known model to get a worker.
     pub scale_from_zero_timeout: Duration,
     /// The workers that were registered when the gateway started, until each has been tried once.
@@ -75,6 +77,7 @@ impl Fleet {
             repositories: Repositories::default(),
             quarantine: Quarantine::default(),
             catalog: Catalog::default(),
+            registered: BTreeMap::new(),
             scale_from_zero_timeout: Duration::ZERO,
             untried: BTreeSet::new(),
         };

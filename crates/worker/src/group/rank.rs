@@ -9,7 +9,6 @@ use baton_core::{GroupStep, Placement};
 use baton_engine::{DeviceError, Engine, Event, JoinContext, ProgressCounter, Unavailable};
 use baton_net::Channel;
 use baton_proto::v1::RankState;
-use tokio::sync::oneshot;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, sleep, timeout_at};
 
 use super::mesh::Mesh;
@@ -221,9 +220,7 @@ impl Rank {
         &self,
         task: impl FnOnce(&mut Engine) -> Result<T, DeviceError> + Send + 'static,
     ) -> T {
-        let (reply, answer) = oneshot::channel();
-        self.worker.step_loop.run(|engine| task(engine).map(|value| drop(reply.send(value))));
-        match answer.await {
+        match self.worker.on_step_thread(task).await {
             Ok(value) => value,
             Err(_) => pending().await,
         }

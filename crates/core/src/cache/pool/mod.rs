@@ -156,6 +156,13 @@ impl KvPool {
         }
     }
 
+    /// Frees every block that nothing holds.
+    pub fn evict_all(&mut self) {
+        while self.usage().evictable > 0 {
+            self.evict();
+        }
+    }
+
     fn evict(&mut self) {
         let oldest = self.evictable.iter().find_map(|list| list.blocks.oldest_first().next());
         let id = oldest.expect("some block is evictable");

@@ -18,6 +18,13 @@ impl KvPool {
         self.tiers.iter_mut().find(|index| index.tier == tier).expect("the tier was added")
     }
 
+    pub fn empty_tiers(&mut self) {
+        for tier in &mut self.tiers {
+            tier.withdraw_all();
+            tier.shrink_to(0);
+        }
+    }
+
     /// Where to load a block from. It counts as a use, so that no save evicts it meanwhile.
     pub fn quickest_tier(&mut self, name: &PageHash) -> Option<Tier> {
         let mut unpaused = self.tiers.iter_mut().filter(|index| !index.is_paused);
