@@ -42,6 +42,7 @@ mod tensors;
 mod terminal_chat;
 mod text;
 mod tiers;
+mod trainers;
 mod uploads;
 
 use baton_tests::merged;

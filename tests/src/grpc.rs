@@ -80,6 +80,15 @@ pub fn append(answer: &mut GenerateResponse, next: GenerateResponse) {
     answer.token_ids.extend(next.token_ids);
     answer.logprobs.extend(next.logprobs);
     answer.prompt_logprobs.extend(next.prompt_logprobs);
+    answer.prompt_token_ids.extend(next.prompt_token_ids);
+    match (&mut answer.routed_experts, next.routed_experts) {
+        (Some(own), Some(next)) => {
+            let positions = own.ids.len() as u32 / (own.layers * own.top_k * own.id_bytes);
+            assert_eq!(own.start + positions, next.start, "the experts skip or repeat a position");
+            own.ids.extend(next.ids);
+        }
+        (own, next) => *own = own.take().or(next),
+    }
     answer.finish_reason = next.finish_reason;
     answer.stop_reason = next.stop_reason;
     answer.usage = next.usage;

@@ -7,7 +7,7 @@ use baton_core::Placement;
 use baton_engine::Engine;
 use baton_loader::{EngineSettings, Loader};
 use baton_model::{AnyModel, Model, Overrides, PoolerConfig};
-use baton_proto::v1::LinkSamplingDefaults;
+use baton_proto::v1::{LinkLogprobsMode, LinkSamplingDefaults};
 use baton_worker::ModelCard;
 
 use crate::cli::ModelArgs;
@@ -26,11 +26,16 @@ pub fn engines(
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
+    let reports = &source.overrides.reports;
+    if let Some((flag, _)) = reports.changed().next() {
+        loader.require_cpu(flag)?;
+    }
     let folder = source.hub().locate(source.source(), source.revision.as_deref())?;
     let fingerprint = |of_model| source.overrides.fingerprint(of_model);
     let mut model = match open(&folder, source, args)? {
         AnyModel::Decoder(model) => model,
         AnyModel::Encoder(model) => {
+            reports.routing(None)?;
             let card = basic_card(source, model.text_files(), Some(&model.pooler_config));
             source.overrides.check_template(&card)?;
             return Ok((vec![loader.encoder_engine(&model, fingerprint)?], card));
@@ -41,7 +46,8 @@ pub fn engines(
     }
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
-    let card = card(source, &model);
+    let routing = reports.routing(model.pooler.is_none().then_some(&model.decoder))?;
+    let card = ModelCard { routing, ..card(source, &model) };
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;
     let images = engines.first().and_then(|engine| source.images.settings(&model, engine));
@@ -73,6 +79,7 @@ pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
             begin_suppress_tokens: sampling.begin_suppress_tokens.clone(),
             stop_strings: model.generation.stop_strings.clone(),
             min_tokens: model.generation.min_tokens,
+            logprobs_mode: LinkLogprobsMode::from(source.overrides.reports.logprobs_mode()).into(),
         },
         ..basic_card(source, model.text_files(), model.pooler.as_ref().map(|(_, config)| config))
     }

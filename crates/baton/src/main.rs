@@ -24,6 +24,7 @@ mod offloading;
 mod overrides;
 mod pooling;
 mod quantities;
+mod reports;
 mod repository;
 mod security;
 mod serve;

@@ -14,6 +14,7 @@ use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
 
 use crate::pooling::PoolingArgs;
+use crate::reports::ReportArgs;
 use crate::structured::StructuredOutputsConfig;
 
 type Object = Map<String, Value>;
@@ -60,6 +61,9 @@ pub struct OverrideArgs {
     /// Let message text that spells a special token become that token, so callers can forge turns
     #[arg(long)]
     trust_special_tokens: bool,
+
+    #[command(flatten)]
+    pub reports: ReportArgs,
 
     #[command(flatten)]
     pooling: PoolingArgs,
@@ -123,7 +127,7 @@ impl OverrideArgs {
         let add = |hash: blake3::Hash, (file, name)| {
             blake3::keyed_hash(hash.as_bytes(), format!("{file}={name}").as_bytes())
         };
-        self.setting_files().fold(of_model.into(), add).to_string()
+        self.setting_files().chain(self.reports.changed()).fold(of_model.into(), add).to_string()
     }
 
     /// A model's own broken template fails only chats, but one that was asked for fails the start.
@@ -188,12 +192,15 @@ mod tests {
     use crate::cli::tests::serve;
 
     #[test]
-    fn each_setting_for_chats_gives_another_fingerprint() {
+    fn each_setting_for_chats_and_trainers_gives_another_fingerprint() {
         let fingerprint = |flags| serve(flags).unwrap().model.overrides.fingerprint([0xab; 32]);
         assert_eq!(fingerprint(""), "ab".repeat(32));
         let flags = [
             "",
             "--trust-special-tokens",
+            "--logprobs-mode processed_logprobs",
+            "--logprobs-mode raw_logits",
+            "--enable-return-routed-experts",
             r#"--default-chat-template-kwargs {"a":1}"#,
             r#"--structured-outputs-config {"disable_any_whitespace":true}"#,
             "--tool-call-parser hermes",

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use baton_core::{CacheGroups, PAGE_TOKENS, Request, SamplingParams, UNCOMMITTED_TOKENS_MAX};
+use baton_core::{
+    CacheGroups, LogprobsMode, PAGE_TOKENS, Request, SamplingParams, UNCOMMITTED_TOKENS_MAX,
+};
 use baton_engine::{
-    Completion, DraftPolicy, Drafter, Engine, Lookahead, LookaheadConfig, Ngram, Speculation,
+    Completion, DraftPolicy, Drafter, Engine, Lookahead, LookaheadConfig, Ngram, Reports,
+    Speculation,
 };
 
 use crate::{Backend, Fixture, Limits, engine};
@@ -19,7 +22,7 @@ const PROMPT_LENGTHS: [usize; 8] = [33, 1, 16, 31, 5, 17, 15, 16];
 
 /// Runs 32 requests with mixed settings one at a time, eagerly and with no overlap. Then expects
 /// the same tokens and log-probabilities from them all together, from the prefix cache, in other
-/// chunk sizes and under preemption.
+/// chunk sizes and under preemption. Some ask for each thing that the executor [`Reports`].
 pub fn check_invariance(backend: &impl Backend, fixture: &Fixture) {
     check_schedules(backend, fixture, || None);
 }
@@ -44,7 +47,6 @@ fn check_schedules(
     fixture: &Fixture,
     drafter: impl Fn() -> Option<Box<dyn Drafter>>,
 ) -> u64 {
-    let requests = requests(fixture);
     let context = fixture.text().len() as u32 + OUTPUT_TOKENS_MAX;
     let pool_tokens = context + (REQUESTS * 6 * PAGE_TOKENS) as u32;
     let together = Limits { pool_tokens, ..Limits::new(REQUESTS as u32, 512, context) };
@@ -57,7 +59,9 @@ fn check_schedules(
     };
 
     let plain = Limits { batched_tokens: context, graphs: false, overlap: false, ..together };
-    let alone = one_by_one(engine(backend, &fixture.model, plain), &requests);
+    let plain = engine(backend, &fixture.model, plain);
+    let requests = requests(fixture, plain.info().executor.reports);
+    let alone = one_by_one(plain, &requests);
     let mut accepted = 0;
     let mut check = |how: &str, engine: &mut Engine, which: Range<usize>| {
         let before = engine.speculation().accepted_tokens;
@@ -115,12 +119,13 @@ fn one_by_one(mut engine: Engine, requests: &[Request]) -> Vec<Completion> {
 fn assert_same(got: &Completion, want: &Completion, label: &str) {
     assert_eq!(got.prompt_logprobs, want.prompt_logprobs, "{label}");
     assert_eq!(got.token_ids(), want.token_ids(), "{label}");
+    assert_eq!(got.routed_experts, want.routed_experts, "{label}");
     for (index, (got, want)) in got.tokens.iter().zip(&want.tokens).enumerate() {
         assert_eq!(got.logprobs, want.logprobs, "{label}, token {index}");
     }
 }
 
-fn requests(fixture: &Fixture) -> Vec<Request> {
+fn requests(fixture: &Fixture, reports: Reports) -> Vec<Request> {
     let request = |index: usize| {
         let (prompt_len, max_tokens) = match index {
             ..LONG => (PAGE_TOKENS - 1, OUTPUT_TOKENS_MAX),
@@ -129,11 +134,16 @@ fn requests(fixture: &Fixture) -> Vec<Request> {
         };
         let prompt = fixture.excerpt(index, prompt_len);
         let stops = index % 7 == 5;
+        let is_processed = reports.logprobs_modes && index.is_multiple_of(3);
+        let logprobs_mode =
+            if is_processed { LogprobsMode::ProcessedLogprobs } else { LogprobsMode::RawLogprobs };
+        let is_routed = reports.routing.is_some() && index % 5 != 3;
         Request {
             max_tokens: Some(max_tokens),
             min_tokens: if stops { 6 } else { 0 },
             stop_tokens: if stops { prompt.clone() } else { Vec::new() },
-            sampling: settings(index, &prompt),
+            sampling: SamplingParams { logprobs_mode, ..settings(index, &prompt) },
+            routed_experts_from: is_routed.then_some(index as u32 % 2),
             prompt_logprobs: index % 9 == 2,
             ..Request::new(prompt)
         }

@@ -153,7 +153,7 @@ impl Script {
         let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
         let tokens =
             tree.accept(&picks).iter().map(|&node| sampled[node as usize].clone()).collect();
-        let output = RowOutput { scores: Vec::new(), pooled: Vec::new(), tokens, picks };
+        let output = RowOutput { tokens, picks, ..RowOutput::default() };
         self.push(RowInput::Tree { start: start as u32, tree }, output);
     }
 

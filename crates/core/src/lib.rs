@@ -18,6 +18,7 @@ mod placement;
 mod plan;
 mod pooling;
 mod request;
+mod routing;
 mod sampling;
 mod scheduler;
 mod shard;
@@ -51,9 +52,10 @@ pub use plan::{
 };
 pub use pooling::{PooledRow, PoolingParams, Runner};
 pub use request::{FinishReason, Request, RequestOutput};
+pub use routing::RoutingShape;
 pub use sampling::{
-    LOGIT_BIASES_MAX, LOGPROB_FLOOR, STOP_TOKENS_MAX, SamplingParams, SlotSetups, TEMPERATURE_MIN,
-    TOP_LOGPROBS_MAX,
+    LOGIT_BIASES_MAX, LOGPROB_FLOOR, LogprobsMode, STOP_TOKENS_MAX, SamplingParams, SlotSetups,
+    TEMPERATURE_MIN, TOP_LOGPROBS_MAX,
 };
 pub use scheduler::{DecodeFirstScheduler, DraftRoom, PinnedPages, SchedulerStats};
 pub use shard::{SHARDS_MAX, Shard};

@@ -13,6 +13,8 @@ pub struct StepPlan {
     pub pooled: Vec<PooledRow>,
     /// In the order of the rows, for each chunk of a request that has images.
     pub images: Vec<RowImages>,
+    /// The indices of the rows whose routed experts are wanted, ascending.
+    pub routed: Vec<usize>,
 }
 
 impl StepPlan {
@@ -143,6 +145,9 @@ pub struct RowOutput {
     pub picks: Vec<TokenId>,
     /// Empty unless the plan has the row among its `pooled`.
     pub pooled: Vec<f32>,
+    /// Empty unless the plan has the row among its `routed`. Otherwise as in
+    /// [`RoutingShape`](crate::RoutingShape), for each token fed; of a tree, for the accepted path.
+    pub routed_experts: Vec<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -152,7 +157,7 @@ pub struct SampledToken {
     pub logprobs: Option<Logprobs>,
 }
 
-/// Finite log-probabilities under the model's raw distribution.
+/// Finite log-probabilities, or what [`LogprobsMode`](crate::LogprobsMode) asks for in their place.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Logprobs {
     pub chosen: f32,

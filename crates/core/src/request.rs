@@ -28,6 +28,8 @@ pub struct Request {
     /// Reports the log-probability of each prompt token but the first, with as many alternatives as
     /// `sampling.logprobs` asks for.
     pub prompt_logprobs: bool,
+    /// Reports the experts of each position from this one on. The last token is never fed, and has none.
+    pub routed_experts_from: Option<u32>,
     /// A Lark grammar for the whole output. A stop token is chosen only where that is complete.
     pub grammar: Option<Arc<str>>,
     /// Uses the prefix cache even where that is off, since a hand-off goes through it. The key must
@@ -96,6 +98,9 @@ pub struct RequestOutput {
     pub cached_tokens: Option<u32>,
     /// For the next prompt tokens in order, from the second one. All precede the first new token.
     pub prompt_logprobs: Vec<Logprobs>,
+    /// For the next positions in order, as in [`RoutingShape`](crate::RoutingShape). Those before a
+    /// token come no later than that token.
+    pub routed_experts: Vec<u8>,
     /// A stop token is included.
     pub tokens: Vec<SampledToken>,
     /// The vector of a pooling request, on its last output.
@@ -122,6 +127,7 @@ impl RequestOutput {
             id,
             cached_tokens: None,
             prompt_logprobs: Vec::new(),
+            routed_experts: Vec::new(),
             tokens: Vec::new(),
             pooled: Vec::new(),
             finish: None,

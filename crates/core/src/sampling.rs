@@ -15,9 +15,32 @@ const SUPPRESSING_BIAS: f32 = -1e25;
 /// No reported log-probability is lower, so each is a finite JSON number.
 pub const LOGPROB_FLOOR: f32 = -9999.0;
 
+/// What is reported as a log-probability. A prompt's tokens are not sampled, so theirs are never processed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogprobsMode {
+    #[default]
+    RawLogprobs,
+    /// Under the distribution that the token was drawn from: that of the survivors of step 6 in
+    /// [`SamplingParams`], or for a greedy request the softmax of the logits after step 4.
+    ProcessedLogprobs,
+    RawLogits,
+    /// The logits of that distribution, divided by the temperature unless the request is greedy.
+    ProcessedLogits,
+}
+
+impl LogprobsMode {
+    pub fn is_processed(self) -> bool {
+        matches!(self, Self::ProcessedLogprobs | Self::ProcessedLogits)
+    }
+
+    pub fn gives_logits(self) -> bool {
+        matches!(self, Self::RawLogits | Self::ProcessedLogits)
+    }
+}
+
 /// Sampling settings with every default filled in. Every executor applies them in this order:
 ///
-/// 1. Log-probabilities are taken from the raw logits.
+/// 1. Log-probabilities are taken from the raw logits, unless `logprobs_mode` says otherwise.
 /// 2. `logit_bias` is added.
 /// 3. `repetition_penalty` divides the positive and multiplies the negative logits of tokens in
 ///    the prompt or the output. A token that is `n > 0` times in the output then loses
@@ -49,6 +72,7 @@ pub struct SamplingParams {
     pub begin_suppress_tokens: Vec<TokenId>,
     /// `Some(n)` reports each token's log-probability and the `n` likeliest alternatives.
     pub logprobs: Option<u32>,
+    pub logprobs_mode: LogprobsMode,
 }
 
 impl Default for SamplingParams {
@@ -66,6 +90,7 @@ impl Default for SamplingParams {
             suppress_tokens: Vec::new(),
             begin_suppress_tokens: Vec::new(),
             logprobs: None,
+            logprobs_mode: LogprobsMode::default(),
         }
     }
 }
@@ -106,6 +131,7 @@ pub struct SlotSetups {
     pub seed: Vec<u64>,
     pub logit_bias: Vec<Vec<(TokenId, f32)>>,
     pub logprobs: Vec<Option<u32>>,
+    pub logprobs_mode: Vec<LogprobsMode>,
     /// Tokens that may not be chosen for a position below `banned_until`.
     pub banned: Vec<Vec<TokenId>>,
     pub banned_until: Vec<u32>,
@@ -138,6 +164,7 @@ impl SlotSetups {
         self.seed.push(params.seed);
         self.logit_bias.push(params.biases());
         self.logprobs.push(params.logprobs);
+        self.logprobs_mode.push(params.logprobs_mode);
         self.banned.push(if min_tokens > 0 { stop_tokens.to_vec() } else { Vec::new() });
         self.banned_until.push(prompt_len.saturating_add(min_tokens));
         self.history.push(if params.has_penalties() { tokens.to_vec() } else { Vec::new() });

@@ -47,6 +47,8 @@ impl Request {
         check_ids("prompt", prompt.iter().copied(), limits.vocab_size)?;
         check_ids("resume_token_ids", output.iter().copied(), limits.vocab_size)?;
         self.check_stop_tokens(limits.vocab_size)?;
+        let (start, len) = (self.routed_experts_from.unwrap_or(0), self.tokens.len() as u32);
+        check_range("routed_experts_prompt_start", start, 0, len)?;
         self.sampling.validate(limits.vocab_size)
     }
 

@@ -15,6 +15,7 @@ use crate::{
     layers::{Branch, Norm, Pass, PerLayerEmbedding, Site},
     linear::Matrix,
     math,
+    routes::Routes,
     scratch::Scratch,
     taps::Taps,
 };
@@ -61,6 +62,7 @@ pub(crate) struct Activations {
     /// One row for each of the batch's `wanted` tokens.
     pub logits: Vec<f32>,
     pub taps: Taps,
+    pub routes: Routes,
 }
 
 /// What the activations hold when the blocks start.
@@ -165,11 +167,13 @@ impl Decoder {
         batch: &Batch,
         activations: &mut Activations,
     ) -> Result<(), DeviceError> {
-        let Activations { residual, normed, per_layer_inputs, scratch, logits, taps } = activations;
+        let Activations { residual, normed, per_layer_inputs, scratch, logits, taps, routes } =
+            activations;
         let mut update = scratch.take();
         let attention = Default::default();
-        let mut pass = Pass { machine, group, kv, batch, scratch, per_layer_inputs, attention };
-        let taps_the_end = taps.has(self.num_layers);
+        let keeps_every_row = taps.has(self.num_layers) || routes.are_kept();
+        let mut pass =
+            Pass { machine, group, kv, batch, scratch, per_layer_inputs, attention, routes };
         for (index, block) in self.blocks.iter().enumerate() {
             if index == 0 || self.blocks[index - 1].layer != block.layer {
                 if let Some(layer) = block.layer.checked_sub(1) {
@@ -183,7 +187,7 @@ impl Decoder {
                 *value = (update * block.branch_scale + *value) * block.scale;
             }
             // Past the last block that mixes tokens, only tokens that need logits matter.
-            if Some(index) == self.last_mixer && !taps_the_end {
+            if Some(index) == self.last_mixer && !keeps_every_row {
                 keep_rows(residual, self.hidden_size, &batch.wanted);
                 if let Some(per_layer) = &self.per_layer {
                     keep_rows(pass.per_layer_inputs, per_layer.row_width(), &batch.wanted);
@@ -191,7 +195,7 @@ impl Decoder {
             }
         }
         scratch.give_back(update);
-        if taps_the_end {
+        if keeps_every_row {
             taps.offer(self.num_layers, residual);
             keep_rows(residual, self.hidden_size, &batch.wanted);
         }
@@ -225,7 +229,7 @@ impl Activations {
     }
 
     pub fn fill_with_nan(&mut self) {
-        let Self { residual, normed, per_layer_inputs, scratch, logits, taps } = self;
+        let Self { residual, normed, per_layer_inputs, scratch, logits, taps, .. } = self;
         taps.fill_with_nan();
         scratch.fill_with_nan();
         for buffer in [residual, normed, per_layer_inputs, logits] {

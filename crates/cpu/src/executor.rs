@@ -8,7 +8,7 @@ use baton_core::{
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, ImageEncoder,
-    JoinContext, PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
+    JoinContext, PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
 };
 use baton_model::{DType, DraftModel, Model};
 
@@ -150,6 +150,7 @@ impl CpuExecutor {
                 kv_pages: kv.pages,
                 groups: kv.layout.groups.clone(),
                 state_pages: kv.state_pages,
+                reports: Reports { logprobs_modes: true, routing: model.decoder.routing_shape() },
             },
             limits: PlanLimits {
                 config: config.clone(),
@@ -231,6 +232,7 @@ impl CpuExecutor {
                 ..RowOutput::default()
             };
         });
+        self.activations.routes.report(plan, &mut outputs);
         outputs
     }
 }
@@ -275,6 +277,7 @@ impl Executor for CpuExecutor {
             None => return Err(misuse("the model takes no images")),
         }
         let pooled = self.pooler.as_ref().map(|x| x.want_states(&plan, &mut batch));
+        self.activations.routes.begin(&plan, self.info.reports.routing);
         let Self { machine, group, kv, activations, .. } = self;
         self.decoder.forward(machine, group, kv, &batch, activations)?;
         self.step_tokens = plan.num_tokens();
@@ -334,14 +337,26 @@ fn verify(
     logits: &[&[f32]],
     masks: &[Option<&[u32]>],
 ) -> RowOutput {
-    let pick = |node: u32| {
+    // The sampler as it would be after the drafts on the way to a node, and the position that follows.
+    let at = |node: u32| {
         let path = tree.path_to(node);
         let drafts: Vec<_> = path[1..].iter().map(|&node| tree.tokens()[node as usize]).collect();
-        let position = start + path.len() as u32;
-        sampler.pick_after(&drafts, logits[node as usize], position, masks[node as usize])
+        (
+            sampler.after(&drafts),
+            logits[node as usize],
+            start + path.len() as u32,
+            masks[node as usize],
+        )
+    };
+    let pick = |node| {
+        let (sampler, logits, position, mask) = at(node);
+        sampler.pick(logits, position, mask)
     };
     let picks: Vec<_> = (0..tree.len() as u32).map(pick).collect();
-    let report = |node: u32| sampler.report(logits[node as usize], picks[node as usize]);
+    let report = |node| {
+        let (sampler, logits, position, mask) = at(node);
+        sampler.report(logits, position, mask, picks[node as usize])
+    };
     let tokens = tree.accept(&picks).into_iter().map(report).collect();
     RowOutput { tokens, picks, ..RowOutput::default() }
 }

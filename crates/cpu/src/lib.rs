@@ -25,6 +25,7 @@ mod page_table;
 #[allow(unsafe_code)]
 mod pool;
 mod pooler;
+mod routes;
 mod sampler;
 mod scratch;
 #[allow(unsafe_code)]

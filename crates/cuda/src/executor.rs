@@ -165,6 +165,7 @@ impl CudaExecutor {
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
                 state_pages: network.state_pages,
+                reports: Default::default(),
             },
             drafter: draft_network.map(drafter).transpose()?,
             flights: (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?,

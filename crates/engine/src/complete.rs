@@ -11,6 +11,7 @@ use crate::{AdmitError, DeviceError, Engine};
 pub struct Completion {
     pub cached_tokens: u32,
     pub prompt_logprobs: Vec<Logprobs>,
+    pub routed_experts: Vec<u8>,
     pub tokens: Vec<SampledToken>,
     pub finish: Option<FinishReason>,
 }
@@ -20,6 +21,7 @@ impl Completion {
         assert_eq!(self.finish, None, "{:?} has an output after its last", output.id);
         self.cached_tokens += output.cached_tokens.unwrap_or(0);
         self.prompt_logprobs.extend(output.prompt_logprobs);
+        self.routed_experts.extend(output.routed_experts);
         self.tokens.extend(output.tokens);
         self.finish = output.finish;
     }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use baton_core::{
     Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
-    DispatchTable, GroupStep, ImageSupport, InvalidRequest, Overloaded, Placement, Request,
-    RequestId, RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample, TierConfig,
+    DispatchTable, GroupStep, ImageSupport, InvalidRequest, LogprobsMode, Overloaded, Placement,
+    Request, RequestId, RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample,
+    TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -54,7 +55,20 @@ impl EngineInfo {
     /// A request that passes cannot harm the engine.
     pub fn validate(&self, request: &Request) -> Result<(), InvalidRequest> {
         request.validate(self.limits())?;
+        self.check_reports(request)?;
         request.validate_images(self.images, &self.scheduler)
+    }
+
+    fn check_reports(&self, request: &Request) -> Result<(), InvalidRequest> {
+        let reports = self.executor.reports;
+        let is_raw = request.sampling.logprobs_mode == LogprobsMode::RawLogprobs;
+        let field = match request.routed_experts_from {
+            Some(_) if reports.routing.is_none() => "routed_experts",
+            _ if !is_raw && !reports.logprobs_modes => "logprobs_mode",
+            _ => return Ok(()),
+        };
+        let problem = format!("is not supported for this model on {}", self.executor.device);
+        Err(InvalidRequest { field, problem })
     }
 
     pub fn limits(&self) -> RequestLimits {
@@ -98,6 +112,9 @@ impl Engine {
         )?;
         if device.runner == Runner::PoolWholePrompt {
             scheduler.keep_prompts_whole();
+        }
+        if let Some(shape) = device.reports.routing {
+            scheduler.report_routing(shape);
         }
         let graphs = DispatchTable::new(config.capture);
         let info = EngineInfo {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, Runner,
+    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, RoutingShape, Runner,
     SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
@@ -52,6 +52,17 @@ pub struct ExecutorInfo {
     pub groups: Vec<CacheKind>,
     /// The pages of one sequence's recurrent state; zero if the model has none.
     pub state_pages: usize,
+    pub reports: Reports,
+}
+
+/// What an executor can return beside tokens and their raw log-probabilities. No plan asks for more.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reports {
+    /// Whether it follows every [`LogprobsMode`](baton_core::LogprobsMode).
+    pub logprobs_modes: bool,
+    /// Set if it fills [`RowOutput::routed_experts`](baton_core::RowOutput::routed_experts). Asking for
+    /// them changes no bit of any row, so a device may as well write them in every step.
+    pub routing: Option<RoutingShape>,
 }
 
 impl ExecutorInfo {

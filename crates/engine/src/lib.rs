@@ -26,7 +26,9 @@ pub use complete::{Completion, EngineError};
 pub use copier::Copier;
 pub use drafter::{Drafter, DrafterInfo, Drafts};
 pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};
-pub use executor::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, STEPS_IN_FLIGHT_MAX};
+pub use executor::{
+    DeviceError, Executor, ExecutorConfig, ExecutorInfo, Reports, STEPS_IN_FLIGHT_MAX,
+};
 pub use images::ImageEncoder;
 pub use limits::PlanLimits;
 pub use lockstep::{LockstepAction, WakePeers};

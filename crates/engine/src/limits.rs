@@ -44,6 +44,10 @@ impl PlanLimits {
             plan.pooled.iter().all(|x| x.row < plan.rows.len()),
             "a pooled row does not exist",
         )?;
+        require(
+            plan.routed.iter().all(|&row| row < plan.rows.len()),
+            "a routed row does not exist",
+        )?;
         let is_chunk =
             |row| matches!(plan.rows.get(row), Some(Row { input: RowInput::Chunk { .. }, .. }));
         require(plan.images.iter().all(|x| is_chunk(x.row)), "images belong to no chunk")?;

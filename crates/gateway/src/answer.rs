@@ -9,7 +9,9 @@ use baton_text::{Detokenizer, StopStrings, Tokenizer};
 
 use crate::parser::Parser;
 use crate::reasoning::ReasoningMeter;
-use crate::{Chunk, Echo, Error, Finish, FinishReason, Logprob, Stop, TokenLogprobs, Usage};
+use crate::{
+    Chunk, Echo, Error, Finish, FinishReason, Logprob, RoutedExperts, Stop, TokenLogprobs, Usage,
+};
 
 /// How tokens are shown to the client.
 pub struct Presentation {
@@ -44,6 +46,8 @@ pub struct Answer {
     resumed: (Chunk, Option<FinishReason>),
     /// Gathered until the first chunk leaves.
     prompt_logprobs: Vec<TokenLogprobs>,
+    /// Those that a worker has sent ahead of the tokens that follow them.
+    routed: Option<RoutedExperts>,
     /// Text between the detokenizer and the stop strings; a field to keep its allocation.
     piece: String,
     /// The same between the stop strings and the parser.
@@ -61,11 +65,13 @@ pub enum Agreement {
 
 impl Answer {
     pub fn new(
-        request: Request,
+        mut request: Request,
         max_model_len: u32,
         presentation: Presentation,
         reasoning: ReasoningMeter,
+        routed: Option<RoutedExperts>,
     ) -> Self {
+        request.routed_experts_from = routed.as_ref().map(|it| it.start);
         Self {
             request,
             max_model_len,
@@ -74,6 +80,7 @@ impl Answer {
             cached_tokens: None,
             resumed: (Chunk::default(), None),
             prompt_logprobs: Vec::new(),
+            routed,
             piece: String::new(),
             released: String::new(),
             stop: None,
@@ -114,8 +121,9 @@ impl Answer {
             .map(|reason| Chunk { finish: Some(self.summary(reason)), ..Chunk::default() })
     }
 
-    /// A new worker scores the prompt from its start.
+    /// A new worker scores the prompt from its start, and reports all experts that no chunk has had.
     pub fn begin_attempt(&mut self) {
+        self.routed.iter_mut().for_each(|routed| routed.ids.clear());
         self.prompt_logprobs.clear();
     }
 
@@ -134,10 +142,14 @@ impl Answer {
             self.cached_tokens.get_or_insert(start.cached_tokens.min(self.request.prompt_len));
         }
         self.score_prompt(output.prompt_logprobs)?;
+        if let Some(routed) = &mut self.routed {
+            routed.ids.extend(output.routed_experts);
+        }
         for token in output.tokens {
             let due = self.due();
             if due.is_some_and(|due| due != token.id) {
                 self.close_reasoning(chunk)?;
+                self.begin_attempt();
                 return Ok(Agreement::Diverged);
             }
             self.push(due.map_or(token, certain), chunk)?;
@@ -147,8 +159,8 @@ impl Answer {
         }
         match output.end.map(End::from).transpose()? {
             None => {}
-            Some(TokenFinish::Stop) => self.finish(FinishReason::Stop, chunk),
-            Some(TokenFinish::Length) => self.finish(FinishReason::Length, chunk),
+            Some(TokenFinish::Stop) => self.finish(FinishReason::Stop, chunk)?,
+            Some(TokenFinish::Length) => self.finish(FinishReason::Length, chunk)?,
             Some(TokenFinish::Cancelled) => {
                 return Err(Error::WorkerLost("it cancelled the request".into()));
             }
@@ -167,6 +179,10 @@ impl Answer {
     fn close_reasoning(&mut self, chunk: &mut Chunk) -> Result<(), Error> {
         while let Some(token) = self.due().filter(|_| chunk.finish.is_none()) {
             self.push(certain(token), chunk)?;
+            if self.routed.is_some() {
+                // A worker has to route this token before another may follow it.
+                break;
+            }
         }
         Ok(())
     }
@@ -189,12 +205,20 @@ impl Answer {
             let score = token.logprobs.ok_or_else(missing)?;
             chunk.logprobs.push(self.presentation.describe(token.id, score, alternatives));
         }
+        self.release_routed(self.request.tokens.len(), chunk)?;
         self.release_prompt(chunk);
         // The prompt's scores are complete, so a later attempt need not repeat them.
         self.request.prompt_logprobs = false;
         if let Some(reason) = self.append(token.id, chunk) {
-            self.finish(reason, chunk);
+            self.finish(reason, chunk)?;
         }
+        Ok(())
+    }
+
+    fn release_routed(&mut self, end: usize, chunk: &mut Chunk) -> Result<(), Error> {
+        let Some(routed) = &mut self.routed else { return Ok(()) };
+        routed.release(end, &mut chunk.routed_experts)?;
+        self.request.routed_experts_from = Some(routed.start);
         Ok(())
     }
 
@@ -256,9 +280,11 @@ impl Answer {
         self.stop.is_some()
     }
 
-    fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) {
+    fn finish(&mut self, reason: FinishReason, chunk: &mut Chunk) -> Result<(), Error> {
+        self.release_routed(self.request.tokens.len() - 1, chunk)?;
         self.release_prompt(chunk);
         chunk.finish = Some(self.summary(reason));
+        Ok(())
     }
 
     fn summary(&self, reason: FinishReason) -> Finish {

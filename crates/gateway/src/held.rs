@@ -14,6 +14,8 @@ const TOTAL_BYTES_MAX: usize = 1 << 30;
 const LOGPROB_BYTES: usize = 160;
 /// A text is in a buffer that grows by doubling, and then in the response too.
 const TEXT_COPIES: usize = 3;
+/// Routed experts are in such a buffer, then in base64, and then in the response too.
+const ROUTING_COPIES: usize = 5;
 /// A float as a value, and then as JSON too.
 const FLOAT_BYTES: usize = 20;
 
@@ -50,7 +52,11 @@ impl HeldAnswers {
         let texts = texts.chain(chunk.echo.iter().map(|echo| &echo.text));
         let tokens = chunk.tokens.len() + chunk.echo.as_ref().map_or(0, |echo| echo.tokens.len());
         let text_bytes = texts.map(String::len).sum::<usize>() + tokens * size_of::<TokenId>();
-        let bytes = self.bytes() + logprobs * LOGPROB_BYTES + text_bytes * TEXT_COPIES;
+        let routed_bytes = chunk.routed_experts.as_ref().map_or(0, |it| it.ids.len());
+        let bytes = self.bytes()
+            + logprobs * LOGPROB_BYTES
+            + text_bytes * TEXT_COPIES
+            + routed_bytes * ROUTING_COPIES;
         check_size(bytes)?;
         if self.0.try_resize(bytes) {
             return Ok(());

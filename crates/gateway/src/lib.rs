@@ -30,6 +30,7 @@ mod pooling;
 mod prepare;
 mod reasoning;
 mod request;
+mod routed;
 mod sessions;
 mod siblings;
 mod sync;
@@ -63,6 +64,7 @@ pub use output::{
 pub use pooling::{EmbedInput, EmbedRequest, INPUTS_MAX, Pooled, PoolingOptions, ScoreRequest};
 pub use prepare::check_request_id;
 pub use request::{GenerateRequest, Prompt, Sampling};
+pub use routed::{RoutedExperts, RoutingOptions};
 pub use sessions::{Opening, Place, Reply, Sessions, restore_answer, restore_message};
 pub use tenant::Tenant;
 pub use tensors::{InferRequest, TensorModelStatus, TensorModelVersion};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use baton_core::{Image, RequestLimits, TokenId};
+use baton_core::{Image, RequestLimits, RoutingShape, TokenId};
 use baton_proto::v1;
 use baton_text::{
     Chat, ChatError, EncodeError, EncodedChat, Placeholders, TEXT_BYTES_MAX, Tokenizer,
@@ -21,6 +21,8 @@ pub struct Model {
     pub defaults: v1::LinkSamplingDefaults,
     /// Set if it gives embeddings or scores.
     pub pooler: Option<v1::LinkPooler>,
+    /// Set if it reports routed experts.
+    pub routing: Option<RoutingShape>,
     /// Set if it takes images.
     pub vision: Option<Arc<Vision>>,
     pub jobs: Arc<Jobs>,
@@ -48,6 +50,7 @@ impl Model {
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
             pooler: hello.pooler,
+            routing: hello.routing.map(RoutingShape::from).filter(|it| it.position_bytes() > 0),
             vision: vision.map(Arc::new),
             jobs,
         }

@@ -3,6 +3,8 @@
 use baton_core::TokenId;
 use baton_text::{Part, Parts, ToolCall};
 
+use crate::RoutedExperts;
+
 /// What clients may know about a served model.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelCard {
@@ -38,6 +40,8 @@ pub struct Chunk {
     pub logprobs: Vec<TokenLogprobs>,
     /// If asked for, the first chunk has one for each prompt token but the first.
     pub prompt_logprobs: Vec<TokenLogprobs>,
+    /// If asked for, those of the positions before the last of `tokens` that no earlier chunk had.
+    pub routed_experts: Option<RoutedExperts>,
     /// If asked for, the first chunk has it.
     pub echo: Option<Echo>,
     /// Present in the last chunk only.
@@ -52,6 +56,10 @@ impl Chunk {
         self.tokens.extend(next.tokens);
         self.logprobs.extend(next.logprobs);
         self.prompt_logprobs.extend(next.prompt_logprobs);
+        match (&mut self.routed_experts, next.routed_experts) {
+            (Some(own), Some(next)) => own.ids.extend(next.ids),
+            (own, next) => *own = own.take().or(next),
+        }
         self.finish = next.finish;
     }
 

@@ -16,7 +16,7 @@ use crate::jobs::Load;
 use crate::model::Model;
 use crate::parser::{Parser, chat_splitter};
 use crate::reasoning::ReasoningMeter;
-use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, Sampling, Tenant};
+use crate::{Constraint, Echo, Error, GenerateRequest, Prompt, RoutedExperts, Sampling, Tenant};
 
 /// Ids go into logs and are repeated in responses.
 const REQUEST_ID_BYTES_MAX: usize = 256;
@@ -153,6 +153,7 @@ pub async fn prepare(
         refusal(invalid, &request, model.card.max_model_len)
     })?;
 
+    let routed = RoutedExperts::asked(asked.routed_experts, model, &request)?;
     let resumed = request.tokens.split_off(request.prompt_len as usize);
 
     // A completion continues its prompt's text, while a chat answer starts a text of its own.
@@ -172,7 +173,7 @@ pub async fn prepare(
         prompt_logprobs: asked.prompt_logprobs,
     };
     let meter = reasoning_meter(&model.tokenizer, chat.and_then(|it| it.thinking_token_budget))?;
-    let answer = Answer::new(request, model.card.max_model_len, presentation, meter);
+    let answer = Answer::new(request, model.card.max_model_len, presentation, meter, routed);
     model.run(Load::Text(resumed.len()), move |_| answer.resumed(&resumed)).await?
 }
 
@@ -290,5 +291,6 @@ fn fill_sampling(
         suppress_tokens: model.suppress_tokens.clone(),
         begin_suppress_tokens: model.begin_suppress_tokens.clone(),
         logprobs,
+        logprobs_mode: model.logprobs_mode().into(),
     }
 }

@@ -7,6 +7,8 @@ use baton_grammar::Constraint;
 use baton_telemetry::TraceContext;
 use baton_text::Chat;
 
+use crate::RoutingOptions;
+
 /// A request as its client wrote it: nothing is checked, and no default is filled in.
 #[derive(Clone, Debug)]
 pub struct GenerateRequest {
@@ -36,6 +38,8 @@ pub struct GenerateRequest {
     pub logprobs: Option<u32>,
     /// The same for the prompt's tokens.
     pub prompt_logprobs: Option<u32>,
+    /// Asks for the experts that each token was routed to.
+    pub routed_experts: Option<RoutingOptions>,
     /// Whether the first chunk repeats the prompt. With it, `max_tokens` may be 0.
     pub echo: bool,
     /// Lower values are served first.
@@ -73,6 +77,7 @@ impl GenerateRequest {
             constraint: None,
             logprobs: None,
             prompt_logprobs: None,
+            routed_experts: None,
             echo: false,
             priority: 0,
             cache_salt: String::new(),

@@ -15,6 +15,7 @@ pub fn check(input: &mut Unstructured<'_>) -> Result<()> {
     let expected = Expected {
         pages: input.int_in_range(0..=4)?,
         scores: input.int_in_range(0..=1)?,
+        routed_bytes: 0,
         tokens: input.int_in_range(0..=1)?,
         has_logprobs: input.arbitrary()?,
         vocab_size: VOCAB_SIZE,

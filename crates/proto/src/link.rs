@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind, FinishReason,
-    InvalidRequest, Logprobs, PoolingParams, Request, RequestLimits, SampledToken, SamplingParams,
-    SchedulerConfig, TenantId, TokenId,
+    InvalidRequest, Logprobs, LogprobsMode, PoolingParams, Request, RequestLimits, RoutingShape,
+    SampledToken, SamplingParams, SchedulerConfig, TenantId, TokenId,
 };
 
 use prost::bytes::Bytes;
@@ -62,6 +62,7 @@ impl v1::GatewayFrame {
             priority: request.priority,
             cache_key: request.cache_key.0.to_vec(),
             prompt_logprobs: request.prompt_logprobs,
+            routed_experts_from: request.routed_experts_from,
             timeout_millis: timeout.and_then(|timeout| timeout.as_millis().try_into().ok()),
             alone,
             traceparent,
@@ -146,6 +147,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             priority: wire.priority,
             cache_key: CacheKey(cache_key),
             prompt_logprobs: wire.prompt_logprobs,
+            routed_experts_from: wire.routed_experts_from,
             grammar: wire.grammar.map(Into::into),
             always_cached: false,
             images: Vec::new(),
@@ -169,6 +171,7 @@ impl From<SamplingParams> for v1::LinkSampling {
             suppress_tokens: params.suppress_tokens,
             begin_suppress_tokens: params.begin_suppress_tokens,
             logprobs: params.logprobs,
+            logprobs_mode: v1::LinkLogprobsMode::from(params.logprobs_mode).into(),
         }
     }
 }
@@ -176,6 +179,7 @@ impl From<SamplingParams> for v1::LinkSampling {
 impl From<v1::LinkSampling> for SamplingParams {
     fn from(wire: v1::LinkSampling) -> Self {
         Self {
+            logprobs_mode: wire.logprobs_mode().into(),
             temperature: wire.temperature,
             top_k: wire.top_k,
             top_p: wire.top_p,
@@ -189,6 +193,40 @@ impl From<v1::LinkSampling> for SamplingParams {
             begin_suppress_tokens: wire.begin_suppress_tokens,
             logprobs: wire.logprobs,
         }
+    }
+}
+
+impl From<LogprobsMode> for v1::LinkLogprobsMode {
+    fn from(mode: LogprobsMode) -> Self {
+        match mode {
+            LogprobsMode::RawLogprobs => Self::RawLogprobs,
+            LogprobsMode::ProcessedLogprobs => Self::ProcessedLogprobs,
+            LogprobsMode::RawLogits => Self::RawLogits,
+            LogprobsMode::ProcessedLogits => Self::ProcessedLogits,
+        }
+    }
+}
+
+impl From<v1::LinkLogprobsMode> for LogprobsMode {
+    fn from(wire: v1::LinkLogprobsMode) -> Self {
+        match wire {
+            v1::LinkLogprobsMode::RawLogprobs => Self::RawLogprobs,
+            v1::LinkLogprobsMode::ProcessedLogprobs => Self::ProcessedLogprobs,
+            v1::LinkLogprobsMode::RawLogits => Self::RawLogits,
+            v1::LinkLogprobsMode::ProcessedLogits => Self::ProcessedLogits,
+        }
+    }
+}
+
+impl From<RoutingShape> for v1::LinkRouting {
+    fn from(RoutingShape { layers, top_k, experts }: RoutingShape) -> Self {
+        Self { layers: layers as u32, top_k: top_k as u32, experts: experts as u32 }
+    }
+}
+
+impl From<v1::LinkRouting> for RoutingShape {
+    fn from(v1::LinkRouting { layers, top_k, experts }: v1::LinkRouting) -> Self {
+        Self { layers: layers as usize, top_k: top_k as usize, experts: experts as usize }
     }
 }
 

@@ -47,7 +47,7 @@ impl Slot {
             states[node] = (context, sampler);
         }
         let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
-        let mut tokens = Vec::new();
+        let (mut tokens, mut routed_experts) = (Vec::new(), Vec::new());
         let path = tree.accept(&picks);
         let accepted: Vec<_> = path.iter().map(|&node| tree.tokens()[node as usize]).collect();
         self.state.run(pool, attended, &accepted);
@@ -57,8 +57,9 @@ impl Slot {
             self.pending = Some(picks[node as usize]);
             self.sampler.iter_mut().for_each(|sampler| sampler.count(picks[node as usize]));
             tokens.push(sampled[node as usize].clone());
+            routed_experts.extend(states[node as usize].0.experts());
         }
-        RowOutput { scores: Vec::new(), pooled: Vec::new(), tokens, picks }
+        RowOutput { tokens, picks, routed_experts, ..RowOutput::default() }
     }
 }
 
@@ -90,6 +91,10 @@ impl FakeExecutor {
                 kv_pages: setup.kv_pages,
                 groups: setup.groups.clone(),
                 state_pages: setup.state_pages,
+                reports: baton_engine::Reports {
+                    logprobs_modes: false,
+                    routing: Some(baton_core::RoutingShape { layers: 1, top_k: 2, experts: 256 }),
+                },
             },
             setup: setup.clone(),
             pool: Pages::new(setup),
@@ -179,6 +184,7 @@ impl FakeExecutor {
         let mut targets = row.score.iter();
         for (position, &token) in (slot.len..).zip(&tokens) {
             slot.tables.write(&mut self.pool.lock(), position, context.feed(token));
+            output.routed_experts.extend(context.experts());
             output.scores.extend(targets.next().map(|&target| context.score(target)));
         }
         slot.len += tokens.len() as u32;
@@ -215,7 +221,10 @@ impl Executor for FakeExecutor {
         };
         let touched: Vec<_> = plan.rows.iter().map(table).collect();
         plan.rows.iter().for_each(|row| self.check_writes(row, &touched));
-        let output = StepOutput { rows: plan.rows.iter().map(|row| self.run(row)).collect() };
+        let mut output = StepOutput { rows: plan.rows.iter().map(|row| self.run(row)).collect() };
+        let unasked =
+            output.rows.iter_mut().enumerate().filter(|(at, _)| !plan.routed.contains(at));
+        unasked.for_each(|(_, row)| row.routed_experts.clear());
         self.in_flight.push_back(InFlight { output, touched });
         self.plans.send(plan.clone()).ok();
         Ok(())

@@ -37,6 +37,11 @@ impl Context {
         Kv(before << 32 | u64::from(self.0))
     }
 
+    /// The experts of the token that was fed last.
+    pub fn experts(self) -> [u8; 2] {
+        (self.0 as u16).to_le_bytes()
+    }
+
     pub fn score(self, token: TokenId) -> Logprobs {
         Logprobs { chosen: -((mix(self.0.into(), token.into()) % 4096) as f32), top: Vec::new() }
     }
@@ -91,17 +96,27 @@ pub fn expected(request: &Request, max_model_len: u32) -> Completion {
     let mut sampler = Sampler::new(&setups, 0);
 
     let (mut context, mut completion) = (Context::default(), Completion::default());
+    let mut experts = Vec::new();
     for (position, &token) in (0..).zip(tokens) {
         if request.prompt_logprobs && (1..*prompt_len).contains(&position) {
             completion.prompt_logprobs.push(context.score(token));
         }
         context.feed(token);
+        experts.push(context.experts());
     }
     while request.finish_reason(max_model_len).is_none() {
         let token = sampler.sample(context, request.tokens.len() as u32);
         context.feed(token.id);
+        experts.push(context.experts());
         request.tokens.push(token.id);
         completion.tokens.push(token);
     }
+    // A request that arrives complete is not computed, unless it has a prompt to score.
+    let fed = match (&completion.tokens[..], &completion.prompt_logprobs) {
+        ([], scores) => scores.len(),
+        _ => experts.len() - 1,
+    };
+    let wanted = request.routed_experts_from.and_then(|from| experts.get(from as usize..fed));
+    completion.routed_experts = wanted.unwrap_or_default().concat();
     Completion { finish: request.finish_reason(max_model_len), ..completion }
 }

@@ -21,6 +21,9 @@ const FRAMES_MAX: usize = 64;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a new link may take to say which version it speaks.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+/// One step can report the routed experts of many cached prompts, which together no frame would hold.
+const INLINE_ROUTING_BYTES_MAX: usize = 16 << 10;
+const ROUTING_FRAME_BYTES: usize = 4 << 20;
 
 type Frame = Result<v1::WorkerFrame, Status>;
 pub(crate) type Frames = ReceiverStream<Frame>;
@@ -135,7 +138,10 @@ impl Link {
             Event::Step { began, report } => {
                 let outputs = report.outputs.iter();
                 let outputs = outputs.filter_map(|next| self.requests.translate(next, *began));
-                let outputs = outputs.collect();
+                let mut outputs: Vec<_> = outputs.collect();
+                for output in &mut outputs {
+                    self.send_long_routing(output).await?;
+                }
                 let pages = self.knows_pages.then(|| report.pages.clone());
                 self.send_update(outputs, pages.unwrap_or_default()).await
             }
@@ -162,6 +168,19 @@ impl Link {
         let failures = self.requests.fail_all(&status);
         self.send_update(failures, PageChanges::default()).await?;
         Err(status)
+    }
+
+    /// Sends the experts of a long prompt ahead of their output, in frames of their own.
+    async fn send_long_routing(&mut self, output: &mut v1::LinkOutput) -> Result<(), Status> {
+        if output.routed_experts.len() <= INLINE_ROUTING_BYTES_MAX {
+            return Ok(());
+        }
+        for part in std::mem::take(&mut output.routed_experts).chunks(ROUTING_FRAME_BYTES) {
+            let (id, routed_experts) = (output.id, part.to_vec());
+            self.send_answer(Some(v1::LinkOutput { id, routed_experts, ..Default::default() }))
+                .await?;
+        }
+        Ok(())
     }
 
     async fn send_answer(&mut self, answer: Option<v1::LinkOutput>) -> Result<(), Status> {

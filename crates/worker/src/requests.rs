@@ -227,6 +227,7 @@ impl Requests {
             prompt_logprobs: output.prompt_logprobs.iter().cloned().map(Into::into).collect(),
             tokens: output.tokens.iter().cloned().map(Into::into).collect(),
             pooled: output.pooled.clone(),
+            routed_experts: output.routed_experts.clone(),
             end,
             accepted: false,
         })

@@ -36,6 +36,8 @@ pub struct ModelCard {
     pub pooler: Option<v1::LinkPooler>,
     /// Set if requests may have images.
     pub images: Option<ImageSettings>,
+    /// Set if answers are to have their routed experts.
+    pub routing: Option<v1::LinkRouting>,
     /// The tokenizer's and the chat template's files, by name.
     pub text_files: HashMap<String, Vec<u8>>,
 }
@@ -232,6 +234,7 @@ impl Worker {
             stop_token_ids: self.card.stop_tokens.clone(),
             sampling_defaults: Some(self.card.sampling_defaults.clone()),
             pooler: self.card.pooler.clone(),
+            routing: self.card.routing,
             images: self.images.as_deref().map(Images::to_wire),
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),

@@ -1,10 +1,11 @@
 //! Between the messages of `baton.v1` and the gateway's types.
 
-use std::{iter, mem};
+use std::{iter, mem, vec};
 
 use baton_gateway::{
     ChoiceChunk, Choices, Chunk, Constraint, Error, Fanout, FinishReason, GenerateRequest, Logprob,
-    ModelCard, Opening, Place, Prompt, Sampling, Stop, TokenLogprobs, ToolCallDelta, Usage,
+    ModelCard, Opening, Place, Prompt, RoutedExperts, RoutingOptions, Sampling, Stop,
+    TokenLogprobs, ToolCallDelta, Usage,
 };
 use baton_proto::inbound::aside;
 use baton_proto::v1;
@@ -18,6 +19,8 @@ use crate::rpc::given;
 /// Prompt positions in one response. With every alternative they stay well below the 4 MiB that
 /// clients accept by default.
 pub const PROMPT_LOGPROBS_PER_RESPONSE: usize = 1024;
+/// Likewise for routed experts.
+const ROUTED_BYTES_PER_RESPONSE: usize = 1 << 20;
 
 pub fn generate_request(
     wire: v1::GenerateRequest,
@@ -37,7 +40,14 @@ pub fn generate_request(
         None => return Err(no_input("text, tokens, chat or prompts")),
     };
     let place = Place { session_id: given(wire.session_id), turn_id: given(wire.turn_id) };
+    let routed_experts = (wire.routed_experts_prompt_start)
+        .map(|prompt_start| RoutingOptions { prompt_start, is_required: true });
+    if routed_experts.is_some() && place.session_id.is_some() {
+        let message = "a session does not keep routed experts; leave out routed_experts_prompt_start or session_id";
+        return Err(Error::invalid("routed_experts_prompt_start", message));
+    }
     let request = GenerateRequest {
+        routed_experts,
         model: given(wire.model),
         request_id: given(wire.request_id),
         max_tokens: wire.max_tokens,
@@ -146,15 +156,32 @@ fn first_response(Opening { request_id, seed, fingerprint }: Opening) -> v1::Gen
     v1::GenerateResponse { request_id, seed: Some(seed), fingerprint, ..Default::default() }
 }
 
-/// Moves the log-probabilities of a long prompt into chunks of their own, ahead of the rest.
+/// Moves the log-probabilities and the routed experts of a long prompt into chunks of their own, ahead of the rest.
 fn split(mut chunk: Chunk) -> impl Iterator<Item = Chunk> {
     let mut positions = mem::take(&mut chunk.prompt_logprobs).into_iter();
+    let mut experts = split_experts(chunk.routed_experts.take());
     let mut rest = Some(chunk);
     iter::from_fn(move || {
         let prompt_logprobs = positions.by_ref().take(PROMPT_LOGPROBS_PER_RESPONSE).collect();
-        let chunk = if positions.len() > 0 { Chunk::default() } else { rest.take()? };
-        Some(Chunk { prompt_logprobs, ..chunk })
+        let routed_experts = experts.next();
+        let is_last = positions.len() == 0 && experts.len() == 0;
+        let chunk = if is_last { rest.take()? } else { Chunk::default() };
+        Some(Chunk { prompt_logprobs, routed_experts, ..chunk })
     })
+}
+
+fn split_experts(whole: Option<RoutedExperts>) -> vec::IntoIter<RoutedExperts> {
+    let Some(RoutedExperts { shape, start, ids }) = whole else { return Default::default() };
+    let positions = ROUTED_BYTES_PER_RESPONSE.div_ceil(shape.position_bytes());
+    let parts = ids.chunks(positions * shape.position_bytes()).zip((start..).step_by(positions));
+    Vec::from_iter(parts.map(|(ids, start)| RoutedExperts { shape, start, ids: ids.to_vec() }))
+        .into_iter()
+}
+
+fn routed_experts(RoutedExperts { shape, start, ids }: RoutedExperts) -> v1::RoutedExperts {
+    let [layers, top_k, id_bytes] =
+        [shape.layers, shape.top_k, shape.id_bytes()].map(|it| it as u32);
+    v1::RoutedExperts { start, layers, top_k, id_bytes, ids }
 }
 
 fn response(
@@ -170,11 +197,15 @@ fn response(
     };
     let call =
         |ToolCallDelta { index, id, name, arguments }| v1::ToolCall { index, id, name, arguments };
+    let (prompt_text, prompt_token_ids) =
+        chunk.echo.map(|it| (it.text, it.tokens)).unwrap_or_default();
     v1::GenerateResponse {
         text: chunk.parts.text(),
         reasoning: chunk.parts.reasoning(),
         tool_calls: chunk.parts.calls().cloned().map(call).collect(),
-        prompt_text: chunk.echo.map(|echo| echo.text).unwrap_or_default(),
+        prompt_text,
+        prompt_token_ids,
+        routed_experts: chunk.routed_experts.map(routed_experts),
         token_ids: chunk.tokens,
         logprobs: chunk.logprobs.into_iter().map(token_logprobs).collect(),
         prompt_logprobs: chunk.prompt_logprobs.into_iter().map(token_logprobs).collect(),

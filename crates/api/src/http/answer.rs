@@ -18,7 +18,7 @@ use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
 use super::options::Delivery;
 use super::send::{EventResult, event, event_stream, held_json, with_request_id};
-use super::unix_seconds;
+use super::{npy, unix_seconds};
 
 /// What differs between the answers of two endpoints. Each choice has its own copy.
 pub(super) trait Shape: Clone + Send + 'static {
@@ -54,6 +54,8 @@ pub(super) struct Choice<'a, C, L> {
     stop_reason: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [TokenId]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<String>,
 }
 
 impl<'a, C, L> Choice<'a, C, L> {
@@ -71,7 +73,8 @@ impl<'a, C, L> Choice<'a, C, L> {
             None => Value::Null,
         });
         let token_ids = extras.token_ids(chunk);
-        Self { index, content, logprobs, finish_reason, stop_reason, token_ids }
+        let routed_experts = chunk.routed_experts.as_ref().map(npy::encode);
+        Self { index, content, logprobs, finish_reason, stop_reason, token_ids, routed_experts }
     }
 }
 
@@ -144,7 +147,10 @@ fn events(
 /// False if the chunk's tokens are all held back.
 fn has_news(chunk: &Chunk) -> bool {
     let has_text = !chunk.parts.is_empty() || chunk.echo.is_some();
-    has_text || !chunk.logprobs.is_empty() || chunk.finish.is_some()
+    has_text
+        || !chunk.logprobs.is_empty()
+        || chunk.routed_experts.is_some()
+        || chunk.finish.is_some()
 }
 
 /// The fields that every chunk of one answer repeats.

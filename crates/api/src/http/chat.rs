@@ -127,7 +127,8 @@ impl ChatShape {
             tool_calls,
         };
         let reply = if is_delta { Reply::Delta(message) } else { Reply::Message(message) };
-        let logprobs = self.has_logprobs.then(|| ChatLogprobs::new(&chunk.logprobs));
+        let logprobs =
+            self.has_logprobs.then(|| ChatLogprobs::new(&chunk.logprobs, self.extras.spelling));
         Choice::new(index, chunk, self.extras, reply, logprobs)
     }
 }

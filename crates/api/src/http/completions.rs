@@ -154,8 +154,9 @@ impl Shape for CompletionShape {
             Some(prompt) => prompt.text.clone() + &chunk.parts.text(),
             None => chunk.parts.text(),
         };
-        let logprobs =
-            self.has_logprobs.then(|| CompletionLogprobs::new(chunk, echo, &mut self.text_offset));
+        let logprobs = self.has_logprobs.then(|| {
+            CompletionLogprobs::new(chunk, echo, self.extras.spelling, &mut self.text_offset)
+        });
         let content = Content { text, prompt: self.extras.of_prompt(chunk) };
         Choice::new(index, chunk, self.extras, content, logprobs)
     }

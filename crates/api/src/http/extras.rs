@@ -1,17 +1,19 @@
-//! What vLLM adds to a completion on request: token ids, and the prompt's log-probabilities.
+//! What vLLM adds to a completion on request: token ids, routed experts, and the prompt's
+//! log-probabilities.
 
 use baton_core::TokenId;
-use baton_gateway::{Chunk, GenerateRequest};
+use baton_gateway::{Chunk, GenerateRequest, RoutingOptions};
 use serde::Serialize;
 
 use super::error::ApiError;
 use super::fields::Fields;
-use super::logprobs::PromptLogprobs;
+use super::logprobs::{PromptLogprobs, Spelling};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Extras {
     has_token_ids: bool,
     has_prompt_logprobs: bool,
+    pub spelling: Spelling,
 }
 
 /// A chat has these beside its choices, and a completion in each.
@@ -38,7 +40,11 @@ impl Extras {
         let has_token_ids = fields.or_default("return_token_ids")?;
         request.prompt_logprobs = alternatives.or(request.prompt_logprobs);
         request.echo |= has_token_ids;
-        Ok(Self { has_token_ids, has_prompt_logprobs: alternatives.is_some() })
+        let prompt_start = fields.or_default("routed_experts_prompt_start")?;
+        request.routed_experts = Some(RoutingOptions { prompt_start, is_required: false });
+        let as_ids = fields.or_default("return_tokens_as_token_ids")?;
+        let spelling = if as_ids { Spelling::Ids } else { Spelling::Text };
+        Ok(Self { has_token_ids, has_prompt_logprobs: alternatives.is_some(), spelling })
     }
 
     pub fn token_ids(self, chunk: &Chunk) -> Option<&[TokenId]> {

@@ -1,4 +1,6 @@
 //! OpenAI's two shapes for log-probabilities, and vLLM's for those of a prompt.
+//!
+//! Values are widened to doubles, so that a client which parses doubles gets exactly the float32.
 
 use std::borrow::Cow;
 use std::iter;
@@ -12,15 +14,22 @@ use serde::{Serialize, Serializer};
 pub(super) struct CompletionLogprobs<'a> {
     tokens: Vec<Cow<'a, str>>,
     /// Null for the first token of a prompt, like its alternatives.
-    token_logprobs: Vec<Option<f32>>,
+    token_logprobs: Vec<Option<f64>>,
     top_logprobs: Vec<Option<Alternatives<'a>>>,
     text_offset: Vec<usize>,
+    #[serde(skip)]
+    spelling: Spelling,
 }
 
 impl<'a> CompletionLogprobs<'a> {
     /// Moves `text_offset` past the characters that begin in the chunk's tokens.
-    pub fn new(chunk: &'a Chunk, echo: Option<&'a Echo>, text_offset: &mut usize) -> Self {
-        let mut lists = Self::default();
+    pub fn new(
+        chunk: &'a Chunk,
+        echo: Option<&'a Echo>,
+        spelling: Spelling,
+        text_offset: &mut usize,
+    ) -> Self {
+        let mut lists = Self { spelling, ..Self::default() };
         if let Some(echo) = echo {
             lists.push(echo.tokens[0], &echo.first_token_bytes, None, text_offset);
             lists.extend(&chunk.prompt_logprobs, text_offset);
@@ -47,25 +56,25 @@ impl<'a> CompletionLogprobs<'a> {
         scores: Option<&'a TokenLogprobs>,
         text_offset: &mut usize,
     ) {
-        self.tokens.push(spelling(token, bytes));
-        self.token_logprobs.push(scores.map(|scores| scores.chosen.logprob));
-        self.top_logprobs.push(scores.map(Alternatives));
+        self.tokens.push(self.spelling.of(token, bytes));
+        self.token_logprobs.push(scores.map(|scores| scores.chosen.logprob.into()));
+        self.top_logprobs.push(scores.map(|scores| Alternatives(scores, self.spelling)));
         self.text_offset.push(*text_offset);
         *text_offset += bytes.iter().filter(|&&byte| !is_continuation(byte)).count();
     }
 }
 
 /// An object from token to log-probability: the likeliest tokens, and the chosen one in any case.
-struct Alternatives<'a>(&'a TokenLogprobs);
+struct Alternatives<'a>(&'a TokenLogprobs, Spelling);
 
 impl Serialize for Alternatives<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut entries = Vec::new();
         for candidate in self.0.top.iter().chain([&self.0.chosen]) {
             // Two tokens can have the same text; the likelier one keeps the key.
-            let key = spelling(candidate.token, &candidate.bytes);
+            let key = self.1.of(candidate.token, &candidate.bytes);
             if entries.iter().all(|(taken, _)| *taken != key) {
-                entries.push((key, candidate.logprob));
+                entries.push((key, f64::from(candidate.logprob)));
             }
         }
         serializer.collect_map(entries)
@@ -88,15 +97,15 @@ pub(super) struct ChatPosition<'a> {
 #[derive(Serialize)]
 struct ChatToken<'a> {
     token: Cow<'a, str>,
-    logprob: f32,
+    logprob: f64,
     bytes: &'a [u8],
 }
 
 impl<'a> ChatLogprobs<'a> {
-    pub fn new(positions: &'a [TokenLogprobs]) -> Self {
+    pub fn new(positions: &'a [TokenLogprobs], spelling: Spelling) -> Self {
         let token = |token: &'a Logprob| ChatToken {
-            token: spelling(token.token, &token.bytes),
-            logprob: token.logprob,
+            token: spelling.of(token.token, &token.bytes),
+            logprob: token.logprob.into(),
             bytes: &token.bytes,
         };
         let position = |position: &'a TokenLogprobs| ChatPosition {
@@ -121,7 +130,7 @@ pub(crate) struct Ranking<'a>(pub &'a TokenLogprobs);
 
 #[derive(Serialize)]
 struct Ranked<'a> {
-    logprob: f32,
+    logprob: f64,
     /// From 1. It is known only among the alternatives.
     rank: Option<usize>,
     decoded_token: Cow<'a, str>,
@@ -133,19 +142,30 @@ impl Serialize for Ranking<'_> {
         let others = top.iter().filter(|it| it.token != chosen.token);
         serializer.collect_map(iter::once(chosen).chain(others).map(|it| {
             let rank = top.iter().position(|other| other.token == it.token).map(|at| at + 1);
-            let decoded_token = spelling(it.token, &it.bytes);
-            (it.token, Ranked { logprob: it.logprob, rank, decoded_token })
+            let decoded_token = Spelling::Text.of(it.token, &it.bytes);
+            (it.token, Ranked { logprob: it.logprob.into(), rank, decoded_token })
         }))
     }
 }
 
-/// A token's text. A part of a character is written as OpenAI writes it, `bytes:\xf0\x9f`, and a
-/// token that has no text as vLLM writes ids, so that different tokens stay different.
-fn spelling(token: TokenId, bytes: &[u8]) -> Cow<'_, str> {
-    match str::from_utf8(bytes) {
-        Ok("") => format!("token_id:{token}").into(),
-        Ok(text) => text.into(),
-        Err(_) => format!("bytes:{}", bytes.escape_ascii()).into(),
+/// How a token is named beside its log-probability.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Spelling {
+    /// A part of a character is written as OpenAI writes it, `bytes:\xf0\x9f`, and a token that has
+    /// no text by its id, so that different tokens stay different.
+    #[default]
+    Text,
+    /// As vLLM writes them.
+    Ids,
+}
+
+impl Spelling {
+    fn of(self, token: TokenId, bytes: &[u8]) -> Cow<'_, str> {
+        match (self, str::from_utf8(bytes)) {
+            (Self::Ids, _) | (_, Ok("")) => format!("token_id:{token}").into(),
+            (_, Ok(text)) => text.into(),
+            (_, Err(_)) => format!("bytes:{}", bytes.escape_ascii()).into(),
+        }
     }
 }
 

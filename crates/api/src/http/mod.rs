@@ -15,6 +15,7 @@ mod kserve;
 mod logprobs;
 mod messages;
 mod models;
+mod npy;
 mod options;
 mod pooling;
 mod port;

@@ -21,7 +21,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
     ("logits_processors", &["[]"]),
-    ("return_tokens_as_token_ids", &["false"]),
     ("guided_json", &[]),
     ("guided_regex", &[]),
     ("guided_choice", &[]),
@@ -201,6 +200,7 @@ pub(crate) fn request_from_json(prompt: Prompt, json: &[u8]) -> Result<GenerateR
         ("best_of", &["1"]),
         ("echo", &["false"]),
         ("prompt_logprobs", &[]),
+        ("return_tokens_as_token_ids", &["false"]),
         ("tool_choice", &[]),
         ("lora_name", &[]),
     ];

@@ -20,7 +20,8 @@ pub const OBEYED: &str =
     max-num-seqs model otlp-traces-endpoint override-generation-config override-pooler-config
     pooler-config port quantization reasoning-parser revision root-path runner served-model-name
     shutdown-timeout speculative-config ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-keyfile
-    structured-outputs-config task tensor-parallel-size tool-call-parser";
+    structured-outputs-config task tensor-parallel-size tool-call-parser
+    enable-return-routed-experts logprobs-mode";
 
 pub const SHORT_FORMS: &[(&str, &str)] = &[
     ("-ac", "--attention-config"),
@@ -256,17 +257,14 @@ pub const REFUSED: &[(&str, &str)] = &[
         "only a request's own options, such as logit_bias, steer its sampling",
         "enable-trace-replay masked-token-ids=... watermark-config=",
     ),
+    ("a log-probability has at most 20 alternatives", "max-logprobs=20"),
     (
-        "a request gets the model's own log-probabilities, with at most 20 alternatives",
-        "logprobs-mode=raw_logprobs max-logprobs=20",
-    ),
-    (
-        "let each request ask with stream_options.include_usage or return_token_ids",
+        "let each request ask with stream_options.include_usage or return_tokens_as_token_ids",
         "enable-force-include-usage return-tokens-as-token-ids",
     ),
     (
         "responses have no such field",
-        "aux-output-config= enable-per-request-metrics enable-return-routed-experts
+        "aux-output-config= enable-per-request-metrics
         fingerprint-mode=full fingerprint-value= per-request-spec-decode-metrics=none
         return-sampling-mask",
     ),

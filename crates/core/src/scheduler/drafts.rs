@@ -9,7 +9,7 @@ use super::DecodeFirstScheduler;
 use super::sequence::{LaunchedRow, Phase, Sequence};
 use crate::cache::KvPool;
 use crate::{
-    DraftSequence, FedTokens, PAGE_TOKENS, RequestOutput, Row, RowInput, SampledToken, SlotId,
+    DraftSequence, FedTokens, PAGE_TOKENS, RequestOutput, Row, RowInput, RowOutput, SlotId,
     StepPlan, TokenTree,
 };
 
@@ -141,7 +141,7 @@ impl Sequence {
     pub(super) fn commit_tree(
         &mut self,
         start: u32,
-        accepted: Vec<SampledToken>,
+        RowOutput { tokens: accepted, routed_experts, .. }: RowOutput,
         pool: &mut KvPool,
         max_model_len: u32,
     ) -> Option<RequestOutput> {
@@ -161,6 +161,7 @@ impl Sequence {
             }
         }
         self.launched = start + output.tokens.len() as u32;
+        self.route_computed(start, self.launched - start, &routed_experts, pool);
         self.tables.trim(pool, self.launched);
         self.tables.publish(pool, &self.request.tokens[..self.launched as usize]);
         self.tables.slide(pool, self.launched);

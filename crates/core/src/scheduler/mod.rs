@@ -10,6 +10,7 @@ mod offload;
 mod preemption;
 mod prefill;
 mod queue;
+mod routing;
 mod sequence;
 mod sharing;
 mod slots;
@@ -279,7 +280,8 @@ impl DecodeFirstScheduler {
         for (row, result) in rows.into_iter().zip(step.rows) {
             let sequence = &mut self.slots[row.slot];
             let output = sequence.commit(row, result, &mut self.pool, self.config.max_model_len);
-            if let Some(output) = output {
+            if let Some(mut output) = output {
+                sequence.report_routed(&mut output, &self.pool.routes);
                 if output.finish.is_some() {
                     sequence.end();
                     self.places.remove(&output.id);

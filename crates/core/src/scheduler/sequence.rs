@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::budget::Budget;
+use super::routing::RoutedExperts;
 use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::image::span_cut_at;
 use crate::{
@@ -68,6 +69,7 @@ pub(super) struct Sequence {
     pub tables: PageTables,
     /// For each image, from when it is encoded until its last token is launched.
     pub features: Vec<Option<ImageFeatures>>,
+    pub routed: RoutedExperts,
     pub phase: Phase,
     /// Positions that came from the cache or are in a launched step.
     pub launched: u32,
@@ -113,6 +115,7 @@ impl Sequence {
             final_len,
             tables,
             features: vec![None; request.images.len()],
+            routed: RoutedExperts::default(),
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,
@@ -206,7 +209,8 @@ impl Sequence {
         groups: &CacheGroups,
         unpaced_tokens_max: Option<u32>,
     ) {
-        let reusable = &self.request.tokens[..self.reusable()];
+        let reusable = self.routed_prefix(self.reusable(), &pool.routes);
+        let reusable = &self.request.tokens[..reusable];
         self.expected_hits = self.tables.cached_tokens(pool, groups, reusable);
         self.is_long = unpaced_tokens_max.is_some_and(|max| self.tokens_to_compute() > max);
     }
@@ -238,10 +242,11 @@ impl Sequence {
         groups: &CacheGroups,
         headroom: usize,
     ) -> Option<Vec<Unloaded>> {
-        let (tokens, reusable, positions) =
-            (&self.request.tokens, self.reusable(), self.prefill_left());
+        let reusable = self.routed_prefix(self.reusable(), &pool.routes);
+        let (tokens, positions) = (&self.request.tokens, self.prefill_left());
         let acquired = self.tables.acquire(pool, groups, tokens, reusable, positions, headroom)?;
         (self.launched, self.expected_hits) = (acquired.positions, 0);
+        self.route_cached(&mut pool.routes);
         Some(acquired.to_load)
     }
 
@@ -345,6 +350,7 @@ impl Sequence {
         let state = self.tables.state.as_mut().map(|state| state.launch(self.launched));
         let pooling = self.request.pooling.filter(|_| sample);
         plan.pooled.extend(pooling.map(|params| PooledRow { row: plan.rows.len(), params }));
+        plan.routed.extend(self.request.routed_experts_from.map(|_| plan.rows.len()));
         let sample = sample && pooling.is_none();
         let row = Row { slot, input, tables, state: state.unwrap_or_default(), score, sample };
         if !self.set_up && row.num_logits() > 0 {
@@ -368,7 +374,7 @@ impl Sequence {
             state.collect(pool, row.committed);
         }
         if row.is_tree {
-            return self.commit_tree(row.start, result.tokens, pool, max_model_len);
+            return self.commit_tree(row.start, result, pool, max_model_len);
         }
         assert_eq!(
             (result.scores.len(), result.tokens.len()),
@@ -382,6 +388,7 @@ impl Sequence {
             return None;
         }
         self.tables.slide(pool, computed as u32);
+        self.route_computed(row.start, row.end - row.start, &result.routed_experts, pool);
         if self.request.pooling.is_some() && row.end == self.request.prompt_len {
             assert!(!result.pooled.is_empty(), "the executor must return a pooled row's vector");
             let end = RequestOutput::finished(self.id, FinishReason::Stop);

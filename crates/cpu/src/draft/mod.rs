@@ -161,8 +161,7 @@ impl Drafter {
     fn sample(&self, sampler: &Sampler, index: usize, position: u32) -> TokenId {
         let vocab_size = self.weights.decoder.vocab_size;
         let Some(ids) = &self.weights.target_ids else {
-            return sampler.pick_after(
-                &[],
+            return sampler.pick(
                 &self.logits()[index * vocab_size..][..vocab_size],
                 position,
                 None,
@@ -173,7 +172,7 @@ impl Drafter {
         for (&id, &logit) in ids.iter().zip(&self.logits()[index * ids.len()..]) {
             logits[id as usize] = logit;
         }
-        sampler.pick_after(&[], &logits, position, None)
+        sampler.pick(&logits, position, None)
     }
 }
 

@@ -66,6 +66,7 @@ impl CpuEncoderExecutor {
                 kv_pages,
                 groups: vec![CacheKind::Full],
                 state_pages: 0,
+                reports: Default::default(),
             },
             limits: PlanLimits {
                 config: config.clone(),

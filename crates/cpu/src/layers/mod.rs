@@ -26,7 +26,7 @@ pub(crate) use self::{
     norm::{LayerNorm, Norm},
     per_layer::PerLayerEmbedding,
 };
-use crate::{Machine, batch::Batch, group::Group, kv::KvCache, scratch::Scratch};
+use crate::{Machine, batch::Batch, group::Group, kv::KvCache, routes::Routes, scratch::Scratch};
 
 /// An op with its weights laid out for this machine.
 trait Layer: Send {
@@ -51,6 +51,7 @@ pub(crate) struct Pass<'a> {
     /// `[rows, layers, width]`, in a model that has per-layer embeddings.
     pub per_layer_inputs: &'a mut Vec<f32>,
     pub attention: SharedByLayers,
+    pub routes: &'a mut Routes,
 }
 
 /// Where a branch stands in its model.

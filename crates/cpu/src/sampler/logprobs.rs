@@ -1,4 +1,4 @@
-//! Log-probabilities under the raw distribution.
+//! What is reported of a row of logits.
 
 use baton_core::{LOGPROB_FLOOR, Logprobs, TokenId};
 
@@ -27,6 +27,19 @@ pub fn logprobs(logits: &[f32], chosen: TokenId, top: u32) -> Logprobs {
     let log_total = total.ln() as f32;
     // `max` also turns NaN into the floor.
     let entry = |token: TokenId| (logits[token as usize] - max - log_total).max(LOGPROB_FLOOR);
+    report(logits, chosen, top, entry)
+}
+
+/// The same tokens, with their logits as they are, but finite.
+pub(super) fn as_logits(logits: &[f32], chosen: TokenId, top: u32) -> Logprobs {
+    let entry = |token: TokenId| match logits[token as usize] {
+        logit if logit > LOGPROB_FLOOR => logit.min(f32::MAX),
+        _ => LOGPROB_FLOOR,
+    };
+    report(logits, chosen, top, entry)
+}
+
+fn report(logits: &[f32], chosen: TokenId, top: u32, entry: impl Fn(TokenId) -> f32) -> Logprobs {
     let top = likeliest(logits, top as usize).into_iter().map(|token| (token, entry(token)));
     Logprobs { chosen: entry(chosen), top: top.collect() }
 }

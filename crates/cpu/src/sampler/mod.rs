@@ -8,8 +8,9 @@ mod truncate;
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use baton_core::{Logprobs, SampledToken, SlotSetups, TokenId, noise::Noise};
+use baton_core::{Logprobs, LogprobsMode, SampledToken, SlotSetups, TokenId, noise::Noise};
 
+use self::logprobs::as_logits;
 pub use self::logprobs::logprobs;
 use self::truncate::Truncation;
 use crate::{Isa, math};
@@ -30,6 +31,7 @@ pub struct Sampler {
     banned: Vec<TokenId>,
     banned_until: u32,
     logprobs: Option<u32>,
+    mode: LogprobsMode,
 }
 
 #[derive(Clone, Debug)]
@@ -69,38 +71,49 @@ impl Sampler {
             banned: setups.banned[index].clone(),
             banned_until: setups.banned_until[index],
             logprobs: setups.logprobs[index],
+            mode: setups.logprobs_mode[index],
         }
     }
 
     /// The token for `position`, which counts the prompt too. `mask` is as in `TokenMask`.
     /// A token whose logit is NaN is never chosen, and if nothing may be chosen, token 0 is.
     pub fn sample(&self, logits: &[f32], position: u32, mask: Option<&[u32]>) -> SampledToken {
-        self.report(logits, self.choose(&self.adjust(logits, position, mask), position))
+        self.report(logits, position, mask, self.pick(logits, position, mask))
     }
 
-    /// The token for `position` if `drafts`, which end just before it, were output too.
-    pub fn pick_after(
-        &self,
-        drafts: &[TokenId],
-        logits: &[f32],
-        position: u32,
-        mask: Option<&[u32]>,
-    ) -> TokenId {
+    /// The same, without log-probabilities.
+    pub fn pick(&self, logits: &[f32], position: u32, mask: Option<&[u32]>) -> TokenId {
+        self.choose(&self.adjust(logits, position, mask), position)
+    }
+
+    /// The sampler as it would be if `drafts` were output too.
+    pub fn after(&self, drafts: &[TokenId]) -> Cow<'_, Self> {
         let mut sampler = Cow::Borrowed(self);
         if self.penalties.is_some() {
             drafts.iter().for_each(|&token| sampler.to_mut().accept(token));
         }
-        sampler.choose(&sampler.adjust(logits, position, mask), position)
+        sampler
     }
 
-    /// A chosen token, with the log-probabilities that the settings ask for.
-    pub fn report(&self, logits: &[f32], id: TokenId) -> SampledToken {
-        SampledToken { id, logprobs: self.logprobs.map(|top| logprobs(logits, id, top)) }
+    /// A token that was picked, with the log-probabilities that the settings ask for.
+    pub fn report(
+        &self,
+        logits: &[f32],
+        position: u32,
+        mask: Option<&[u32]>,
+        id: TokenId,
+    ) -> SampledToken {
+        let logprobs = self.logprobs.map(|_| match self.mode.is_processed() {
+            true => self.score(&self.process(logits, position, mask), id),
+            false => self.score(logits, id),
+        });
+        SampledToken { id, logprobs }
     }
 
     /// The log-probability of a known token, with as many alternatives as the settings ask for.
     pub fn score(&self, logits: &[f32], token: TokenId) -> Logprobs {
-        logprobs(logits, token, self.logprobs.unwrap_or(0))
+        let report = if self.mode.gives_logits() { as_logits } else { logprobs };
+        report(logits, token, self.logprobs.unwrap_or(0))
     }
 
     /// Counts `token` as output from now on.
@@ -135,11 +148,25 @@ impl Sampler {
         logits
     }
 
+    /// The logits of the distribution that [`Self::pick`] draws from.
+    fn process(&self, logits: &[f32], position: u32, mask: Option<&[u32]>) -> Vec<f32> {
+        let mut logits = self.adjust(logits, position, mask);
+        let max = largest(&logits);
+        if self.temperature == 0.0 || max == DROPPED {
+            return logits;
+        }
+        let floor = self.truncation.lowest_survivor(&logits, max, self.temperature);
+        // Log-probabilities do not depend on the origin, and a low temperature would round away
+        // the differences between logits that are far from it.
+        let origin = if self.mode.gives_logits() { 0.0 } else { max };
+        for logit in &mut logits {
+            *logit = if *logit >= floor { (*logit - origin) / self.temperature } else { DROPPED };
+        }
+        logits
+    }
+
     fn choose(&self, logits: &[f32], position: u32) -> TokenId {
-        let max = Isa::best().vectorize(
-            #[inline(always)]
-            || math::max(logits),
-        );
+        let max = largest(logits);
         let greedy = logits.iter().position(|&logit| logit == max).unwrap_or(0) as TokenId;
         if self.temperature == 0.0 || max == DROPPED {
             return greedy;
@@ -159,6 +186,13 @@ impl Sampler {
         }
         best
     }
+}
+
+fn largest(logits: &[f32]) -> f32 {
+    Isa::best().vectorize(
+        #[inline(always)]
+        || math::max(logits),
+    )
 }
 
 impl Penalties {

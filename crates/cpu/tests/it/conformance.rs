@@ -129,6 +129,11 @@ fn settings_that_leave_one_candidate_are_greedy() {
 }
 
 #[test]
+fn scoring_a_sample_gives_the_bits_and_the_experts_that_sampling_gave() {
+    on_every_model(check_rescoring);
+}
+
+#[test]
 fn a_mask_binds_one_row_for_one_step() {
     on_every_model(check_masks);
 }

@@ -1,6 +1,8 @@
 //! The sampler as a pure function of logits.
 
-use baton_core::{LOGPROB_FLOOR, SamplingParams, SlotId, SlotSetups, TokenId, noise::Noise};
+use baton_core::{
+    LOGPROB_FLOOR, LogprobsMode, SamplingParams, SlotId, SlotSetups, TokenId, noise::Noise,
+};
 use baton_cpu::{Sampler, logprobs};
 
 const NAN: f32 = f32::NAN;
@@ -158,5 +160,60 @@ fn selection_chooses_what_the_definition_does() {
         };
         let got = sampler(&params).sample(&logits, 7, None).id;
         assert_eq!(got, by_definition(&params, &logits, 7), "{params:?}");
+    }
+}
+
+/// What is reported of each token, in the order of their ids.
+fn reported(
+    mode: LogprobsMode,
+    params: &SamplingParams,
+    logits: &[f32],
+    position: u32,
+    mask: Option<&[u32]>,
+) -> Vec<f32> {
+    let logprobs = Some(logits.len() as u32);
+    let params = SamplingParams { logprobs, logprobs_mode: mode, ..params.clone() };
+    let token = sampler(&params).sample(logits, position, mask);
+    let mut scores = token.logprobs.unwrap();
+    assert!(scores.top.is_sorted_by(|a, b| a.1 >= b.1), "{scores:?}");
+    scores.top.sort_by_key(|&(id, _)| id);
+    assert_eq!(scores.chosen, scores.top[token.id as usize].1);
+    scores.top.into_iter().map(|(_, value)| value).collect()
+}
+
+#[test]
+fn processed_log_probabilities_are_those_that_tokens_are_drawn_with() {
+    let logits = [1.0, 2.5, 0.3, 2.0, -1.0, 1.7];
+    for params in [
+        with(|p| p.temperature = 0.6),
+        with(|p| (p.temperature, p.top_k) = (1.7, 4)),
+        with(|p| (p.top_p, p.frequency_penalty) = (0.8, 0.7)),
+        with(|p| (p.min_p, p.repetition_penalty, p.logit_bias) = (0.2, 1.5, vec![(4, 3.0)])),
+    ] {
+        let got = reported(LogprobsMode::ProcessedLogprobs, &params, &logits, 5, None);
+        for (logprob, share) in got.iter().zip(shares(&params, &logits)) {
+            assert!((logprob.exp() - share).abs() < 0.01, "{params:?}: {got:?}");
+            assert_eq!(*logprob == LOGPROB_FLOOR, share == 0.0, "{params:?}: {got:?}");
+        }
+    }
+}
+
+#[test]
+fn each_mode_reports_its_own_stage_and_only_finite_values() {
+    use LogprobsMode::*;
+    const FLOOR: f32 = LOGPROB_FLOOR;
+    let cooled = with(|p| (p.temperature, p.logit_bias) = (0.5, vec![(0, 2.0)]));
+    let (logits, mask, half) = ([1.0, 3.0, 4.0, 5.0], Some(&[0b0111][..]), 0.5_f32.ln());
+    // At position 3, token 2 is banned.
+    assert_eq!(reported(RawLogits, &cooled, &logits, 3, mask), logits);
+    assert_eq!(reported(ProcessedLogits, &cooled, &logits, 3, mask), [6.0, 6.0, FLOOR, FLOOR]);
+    assert_eq!(reported(ProcessedLogprobs, &cooled, &logits, 3, mask), [half, half, FLOOR, FLOOR]);
+    // A greedy request has no temperature and no truncation.
+    let first = greedy(|p| p.top_k = 1);
+    assert_eq!(reported(ProcessedLogits, &first, &logits, 3, None), [1.0, 3.0, FLOOR, 5.0]);
+    assert_eq!(reported(RawLogits, &cooled, &[NAN, INF, -INF], 5, None), [FLOOR, f32::MAX, FLOOR]);
+    for mode in [ProcessedLogprobs, ProcessedLogits] {
+        assert_eq!(reported(mode, &cooled, &logits, 5, Some(&[])), [FLOOR; 4]);
+        assert!(reported(mode, &cooled, &[NAN, INF, -INF], 5, None).iter().all(|x| x.is_finite()));
     }
 }

@@ -118,6 +118,7 @@ pub fn restore_answer(answer: stored::Answer) -> (Opening, Chunk) {
     let whole = Chunk {
         parts: Parts::from_fields(answer.reasoning, answer.text, calls),
         echo: None,
+        routed_experts: None,
         tokens: answer.tokens,
         logprobs: answer.logprobs.into_iter().map(restore_position).collect(),
         prompt_logprobs: answer.prompt_logprobs.into_iter().map(restore_position).collect(),

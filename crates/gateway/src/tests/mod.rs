@@ -7,6 +7,7 @@ mod failures;
 mod harmony;
 mod reasoning;
 mod requests;
+mod routed;
 mod scaling;
 mod startup;
 mod suspects;

@@ -111,6 +111,15 @@ impl Decoder {
         self.ops().filter_map(|op| if let Op::Moe(x) = op { Some(x) } else { None })
     }
 
+    /// `None` if no layer has experts.
+    pub fn routing_shape(&self) -> Option<baton_core::RoutingShape> {
+        Some(baton_core::RoutingShape {
+            layers: self.num_layers(),
+            top_k: self.moes().map(|moe| moe.router.top_k).max()?,
+            experts: self.moes().map(|moe| moe.experts.len()).max()?,
+        })
+    }
+
     /// The matrices of the blocks, with every expert's but without the routers'.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         self.ops().flat_map(Op::linears)

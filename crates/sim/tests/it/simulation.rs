@@ -120,6 +120,9 @@ impl<'a> Simulation<'a> {
             priority: *[-1, 0, 0, 0, 1].choose(rng).unwrap(),
             cache_key: CacheKey([u8::from(rng.random_bool(0.2)); 32]),
             prompt_logprobs: rng.random_bool(0.15),
+            routed_experts_from: rng
+                .random_bool(0.4)
+                .then(|| rng.random_range(0..=tokens.len() as u32) / rng.random_range(1..9)),
             ..Request::new(tokens)
         }
     }

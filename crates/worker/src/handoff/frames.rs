@@ -45,6 +45,7 @@ pub struct Expected {
     /// The full pages that the request resumes from.
     pub pages: u32,
     pub scores: usize,
+    pub routed_bytes: usize,
     /// One, or none for a request that only scores its prompt.
     pub tokens: usize,
     pub has_logprobs: bool,
@@ -56,6 +57,7 @@ pub struct Expected {
 pub struct Answer {
     pub cached_tokens: u32,
     pub scores: Vec<Logprobs>,
+    pub routed_experts: Vec<u8>,
     pub tokens: Vec<SampledToken>,
 }
 
@@ -108,20 +110,26 @@ impl Parser {
     }
 
     fn take_output(&mut self, output: v1::LinkOutput) -> Result<PrefillUpdate, Failure> {
-        let Expected { scores, tokens, has_logprobs, vocab_size, .. } = self.expected;
+        let Expected { scores, routed_bytes, tokens, has_logprobs, vocab_size, .. } = self.expected;
         let mut answer = self.answer.take().ok_or(Failure::Protocol("it answered twice"))?;
         answer.cached_tokens = output.start.map_or(answer.cached_tokens, |at| at.cached_tokens);
         answer.scores.extend(output.prompt_logprobs.into_iter().map(Logprobs::from));
         answer.tokens.extend(output.tokens.into_iter().map(SampledToken::from));
+        answer.routed_experts.extend(output.routed_experts);
         let is_valid = |token: &SampledToken| {
             token.id < vocab_size && token.logprobs.is_some() == has_logprobs
         };
         let (got_scores, got_tokens) = (answer.scores.len(), answer.tokens.len());
-        if got_scores > scores || got_tokens > tokens || !answer.tokens.iter().all(is_valid) {
+        let got_routed = answer.routed_experts.len();
+        if got_scores > scores
+            || got_tokens > tokens
+            || got_routed > routed_bytes
+            || !answer.tokens.iter().all(is_valid)
+        {
             return Err(Failure::Protocol("its answer is not the request's"));
         }
         match output.end.map(End::from).transpose()? {
-            Some(_) if (got_scores, got_tokens) == (scores, tokens) => {
+            Some(_) if (got_scores, got_tokens, got_routed) == (scores, tokens, routed_bytes) => {
                 Ok(PrefillUpdate::Answered(answer))
             }
             Some(_) => Err(Failure::Protocol("its answer ends early")),

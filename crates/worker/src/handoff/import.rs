@@ -129,11 +129,16 @@ impl Task {
     }
 
     fn expected(&self, blocks: usize) -> Expected {
-        let request = &self.request;
+        let (request, tokens) = (&self.request, usize::from(!self.is_finished()));
+        let fed = request.tokens.len() + tokens - 1;
+        let routed =
+            request.routed_experts_from.map_or(0, |from| fed.saturating_sub(from as usize));
+        let routing = self.worker.step_loop.info().executor.reports.routing;
         Expected {
+            routed_bytes: routing.map_or(0, |shape| routed * shape.position_bytes()),
             pages: self.worker.step_loop.info().groups.pages_to_resume(blocks) as u32,
             scores: if request.prompt_logprobs { request.prompt_len as usize - 1 } else { 0 },
-            tokens: usize::from(!self.is_finished()),
+            tokens,
             has_logprobs: request.sampling.logprobs.is_some(),
             vocab_size: self.worker.step_loop.info().vocab_size,
         }
@@ -181,11 +186,16 @@ impl Task {
     }
 
     /// Gives the gateway the first token as a step's output, without waiting for the pages.
-    fn send_on(&mut self, Answer { cached_tokens, scores, tokens }: Answer, began: Instant) {
+    fn send_on(&mut self, answer: Answer, began: Instant) {
+        let Answer { cached_tokens, scores, routed_experts, tokens } = answer;
         self.request.tokens.extend(tokens.iter().map(|token| token.id));
         self.request.prompt_logprobs = false;
+        let fed = self.request.tokens.len() as u32 - 1;
+        self.request.routed_experts_from =
+            self.request.routed_experts_from.map(|from| from.max(fed));
         let started = RequestOutput::started(self.id, cached_tokens);
-        let outputs = vec![RequestOutput { prompt_logprobs: scores, tokens, ..started }];
+        let outputs =
+            vec![RequestOutput { prompt_logprobs: scores, routed_experts, tokens, ..started }];
         let report = StepReport { outputs, ..StepReport::default() };
         // An error only says that no link is open.
         self.worker.events.send(Arc::new(Event::Step { began, report })).ok();

@@ -204,7 +204,9 @@ fn take_room(
 ) -> Result<OwnedSemaphorePermit, Status> {
     let groups = &worker.step_loop.info().groups;
     // Cached pages are pinned at once, but they spare nothing if a window or a state is missing.
-    let may_recompute_all = request.prompt_logprobs || !groups.resumes_anywhere();
+    let may_recompute_all = request.prompt_logprobs
+        || request.routed_experts_from.is_some()
+        || !groups.resumes_anywhere();
     let twins = if may_recompute_all { blocks } else { blocks.min(RECOMPUTED_PAGES_MAX) };
     let pages = (groups.pages_needed(request.tokens.len()) + groups.pages_to_resume(twins)) as u32;
     let pool = worker.step_loop.status().stats.pool;
@@ -223,6 +225,7 @@ fn to_wire(output: &RequestOutput) -> v1::LinkOutput {
         start: output.cached_tokens.map(start),
         prompt_logprobs: output.prompt_logprobs.iter().cloned().map(Into::into).collect(),
         tokens: output.tokens.iter().cloned().map(Into::into).collect(),
+        routed_experts: output.routed_experts.clone(),
         end: end.map(End::into),
         ..Default::default()
     }

@@ -42,7 +42,9 @@ fn every_field_of_a_request_crosses_the_wire() {
             suppress_tokens: vec![3, 4],
             begin_suppress_tokens: vec![5],
             logprobs: Some(0),
+            logprobs_mode: baton_core::LogprobsMode::ProcessedLogits,
         },
+        routed_experts_from: Some(0),
         priority: -8,
         cache_key: CacheKey::new("tenant", "salt"),
         prompt_logprobs: true,
@@ -56,6 +58,7 @@ fn every_field_of_a_request_crosses_the_wire() {
 async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let card = ModelCard {
         images: None,
+        routing: Some(v1::LinkRouting { layers: 1, top_k: 2, experts: 3 }),
         pooler: None,
         name: "tiny".into(),
         aliases: Vec::new(),
@@ -67,6 +70,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let served = Served::with(engine, card.clone(), STALL_LIMIT_DEFAULT).await;
     let want = v1::LinkHello {
         images: None,
+        routing: card.routing,
         pooler: None,
         cache_groups: vec![v1::CacheGroup { window: None }],
         state_pages: 0,

@@ -22,6 +22,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("n", &["1"]),
     ("prompt_logprobs", &[]),
     ("return_token_ids", &["false"]),
+    ("return_tokens_as_token_ids", &["false"]),
 ];
 
 #[derive(Deserialize)]

@@ -8,7 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::events::{Events, News, Payload, Place};
 use super::items::{Call, Content, ContentType, Item, Kind, Role, Status};
 use super::tools::{ToolNames, custom_input};
-use crate::http::logprobs::ChatLogprobs;
+use crate::http::logprobs::{ChatLogprobs, Spelling};
 
 pub struct Output {
     response: ResponseId,
@@ -176,7 +176,8 @@ fn place(item: &Item, output_index: usize) -> Place<'_> {
 }
 
 fn logprobs_json(positions: &[TokenLogprobs]) -> Box<RawValue> {
-    to_raw_value(&ChatLogprobs::new(positions).content).expect("their keys are strings")
+    to_raw_value(&ChatLogprobs::new(positions, Spelling::Text).content)
+        .expect("their keys are strings")
 }
 
 #[cfg(test)]

@@ -26,6 +26,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("continue_final_message", &["false"]),
     ("prompt_logprobs", &[]),
     ("return_token_ids", &["false"]),
+    ("return_tokens_as_token_ids", &["false"]),
 ];
 
 pub struct Request {

@@ -8,6 +8,7 @@ mod offload;
 use std::collections::{BTreeSet, HashMap};
 use std::{iter, mem};
 
+use super::RouteCache;
 use super::lru::Lru;
 use super::tiers::TierIndex;
 use crate::{PageHash, PageId};
@@ -81,6 +82,7 @@ pub(crate) struct KvPool {
     lost: Vec<u64>,
     /// The quickest first.
     tiers: Vec<TierIndex>,
+    pub routes: RouteCache,
 }
 
 impl KvPool {
@@ -95,6 +97,7 @@ impl KvPool {
             published: Vec::new(),
             lost: Vec::new(),
             tiers: Vec::new(),
+            routes: RouteCache::default(),
         }
     }
 
@@ -102,7 +105,8 @@ impl KvPool {
     pub fn clear(&mut self) {
         let mut tiers = mem::take(&mut self.tiers);
         tiers.iter_mut().for_each(TierIndex::withdraw_all);
-        *self = Self { tiers, ..Self::new(self.blocks.len() as u32) };
+        *self =
+            Self { tiers, routes: self.routes.emptied(), ..Self::new(self.blocks.len() as u32) };
     }
 
     pub fn usage(&self) -> PoolUsage {

@@ -9,7 +9,7 @@ pub(crate) use self::hits::Unloaded;
 use self::hits::snapshot;
 use super::groups::GroupSet;
 use super::{KvPool, Reuse, StateBlocks};
-use crate::{CacheGroups, PAGE_TOKENS, PageChain, PageId, TableUpdate, TokenId};
+use crate::{CacheGroups, PAGE_TOKENS, PageChain, PageHash, PageId, TableUpdate, TokenId};
 
 /// The next turn may differ in the last tokens of this prompt. It can still resume if they are
 /// within this many blocks, or within this part of the window.
@@ -201,6 +201,11 @@ impl PageTables {
             }
             group = groups_end;
         }
+    }
+
+    /// `None` unless `tokens` fill that block and the sequence uses the cache.
+    pub fn block_name(&mut self, tokens: &[TokenId], index: usize) -> Option<PageHash> {
+        self.chain.as_mut()?.get(tokens, index)
     }
 
     /// Offers the cache every block that `computed` fills.

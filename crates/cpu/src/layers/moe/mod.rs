@@ -18,6 +18,7 @@ use crate::{
 };
 
 pub(super) struct Moe {
+    layer: usize,
     hidden_size: usize,
     /// With it, the router reads the residual stream.
     router_norm: Option<Norm>,
@@ -45,6 +46,7 @@ impl Moe {
         let share = experts[site.placement.experts(count)].iter().map(expert);
         let experts = share.collect::<Result<_, DeviceError>>()?;
         Ok(Self {
+            layer: site.layer,
             hidden_size,
             router_norm: router.norm.as_ref().map(|norm| Norm::new(norm, hidden_size)),
             router: Matrix::new(machine, &router.linear)?,
@@ -95,6 +97,7 @@ impl Layer for Moe {
             None => self.router.apply(machine, input, &mut scratch),
         }
         let routing = Routing::new(machine.isa, &self.rule, &scratch);
+        routing.record(self.layer, pass.routes);
         let mut rows = routing.scatter(input, self.hidden_size);
         pass.group
             .at_experts(&mut rows, |rows| self.compute(machine, pass.group, rows, &mut scratch))?;

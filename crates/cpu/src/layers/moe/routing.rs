@@ -2,7 +2,7 @@
 
 use baton_model::{ExpertGroups, Router, Scoring, Tensor};
 
-use crate::{Isa, group::ExpertRows, math};
+use crate::{Isa, group::ExpertRows, math, routes::Routes};
 
 /// As in [`Router`].
 pub(super) struct RoutingRule {
@@ -72,6 +72,10 @@ impl Routing {
         }
         choices.iter_mut().for_each(|choice| choice.weight *= rule.scales[choice.expert]);
         Self { experts, top_k, choices }
+    }
+
+    pub fn record(&self, layer: usize, routes: &mut Routes) {
+        routes.record(layer, self.top_k, self.choices.iter().map(|choice| choice.expert));
     }
 
     /// Gives every expert the rows of `x` that chose it, in their order.

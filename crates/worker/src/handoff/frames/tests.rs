@@ -8,8 +8,14 @@ use super::prefill_event::Kind;
 use super::*;
 
 const SEEDS: u64 = 2000;
-const EXPECTED: Expected =
-    Expected { pages: 6, scores: 2, tokens: 1, has_logprobs: false, vocab_size: 10 };
+const EXPECTED: Expected = Expected {
+    pages: 6,
+    scores: 2,
+    routed_bytes: 0,
+    tokens: 1,
+    has_logprobs: false,
+    vocab_size: 10,
+};
 
 fn output(scores: usize, tokens: &[u32], ends: bool) -> Option<Kind> {
     Some(Kind::Output(v1::LinkOutput {
