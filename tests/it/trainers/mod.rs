@@ -1,6 +1,7 @@
 //! What a trainer reads: token ids, log-probabilities in each mode, and routed experts.
 
 mod cluster;
+mod generate;
 mod serve;
 
 use baton_proto::v1::{GenerateRequest, GenerateResponse};

@@ -6,9 +6,7 @@
 use axum::response::Response;
 use axum::response::sse::Event;
 use baton_core::TokenId;
-use baton_gateway::{
-    ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Opening, Stop,
-};
+use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Stop};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
@@ -22,9 +20,7 @@ use super::{npy, unix_seconds};
 
 /// What differs between the answers of two endpoints. Each choice has its own copy.
 pub(super) trait Shape: Clone + Send + 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
+    fn identity(request_id: &str, is_stream: bool) -> Identity;
 
     /// The endpoint's name for a field that the gateway blames.
     fn param(&self, field: &'static str) -> &'static str;
@@ -39,6 +35,14 @@ pub(super) trait Shape: Clone + Send + 'static {
 
     /// The choice for the next chunk of a stream.
     fn delta(&mut self, index: usize, chunk: &Chunk) -> impl Serialize;
+}
+
+/// The fields that say which request a response belongs to, and what kind it is.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(super) enum Identity {
+    OpenAi { id: String, object: &'static str },
+    Generate { request_id: String, output_mode: &'static str },
 }
 
 /// One of the answers to a request, around the `content` that its endpoint gives it.
@@ -93,10 +97,15 @@ pub(super) async fn answer<S: Shape>(
         started.map_err(|it| ApiError::of_route(it, |field| shape.param(field)))?;
     let opening = &choices.openings[0];
     let request_id = opening.request_id.clone();
+    let head = Head {
+        identity: S::identity(&request_id, !matches!(delivery, Delivery::Whole)),
+        created: unix_seconds(),
+        model,
+        system_fingerprint: opening.fingerprint.clone(),
+    };
     let mut shapes = vec![shape; choices.openings.len()];
     let response = match delivery {
         Delivery::Whole => {
-            let head = Head::new(model, opening, S::ID_PREFIX, S::OBJECT);
             let mut held = HeldAnswers::default();
             let (answers, usage) = choices.collect_all(&mut held).await?;
             let prompt = shapes[0].beside_choices(&answers[0]);
@@ -112,7 +121,6 @@ pub(super) async fn answer<S: Shape>(
             held_json(json.expect("an answer's keys are strings"), held)
         }
         Delivery::Stream { include_usage } => {
-            let head = Head::new(model, opening, S::ID_PREFIX, S::CHUNK_OBJECT);
             event_stream(events(choices, head, shapes, include_usage))
         }
     };
@@ -156,24 +164,14 @@ fn has_news(chunk: &Chunk) -> bool {
 /// The fields that every chunk of one answer repeats.
 #[derive(Serialize)]
 struct Head {
-    id: String,
-    object: &'static str,
+    #[serde(flatten)]
+    identity: Identity,
     created: u64,
     model: String,
     system_fingerprint: String,
 }
 
 impl Head {
-    fn new(model: String, opening: &Opening, id_prefix: &str, object: &'static str) -> Self {
-        Self {
-            id: format!("{id_prefix}-{}", opening.request_id),
-            object,
-            created: unix_seconds(),
-            model,
-            system_fingerprint: opening.fingerprint.clone(),
-        }
-    }
-
     fn with<'a, C: Serialize>(
         &'a self,
         choices: &'a [C],
@@ -245,8 +243,7 @@ mod tests {
         };
         let chunks = stream::iter([text("a\n\ndata: b"), text(""), Err(Error::SlowConsumer)]);
         let head = Head {
-            id: "id".into(),
-            object: "object",
+            identity: CompletionShape::identity("id", true),
             created: 0,
             model: "model".into(),
             system_fingerprint: "fingerprint".into(),

@@ -5,7 +5,7 @@ use axum::response::Response;
 use baton_gateway::{Chunk, Fanout, GenerateRequest, ToolCallDelta};
 use serde::Serialize;
 
-use super::answer::{Choice, Shape, answer};
+use super::answer::{Choice, Identity, Shape, answer};
 use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
 use super::fields::{Body, Fields};
@@ -134,9 +134,10 @@ impl ChatShape {
 }
 
 impl Shape for ChatShape {
-    const ID_PREFIX: &str = "chatcmpl";
-    const OBJECT: &str = "chat.completion";
-    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    fn identity(request_id: &str, is_stream: bool) -> Identity {
+        let object = if is_stream { "chat.completion.chunk" } else { "chat.completion" };
+        Identity::OpenAi { id: format!("chatcmpl-{request_id}"), object }
+    }
 
     fn param(&self, field: &'static str) -> &'static str {
         match field {

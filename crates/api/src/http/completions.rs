@@ -10,7 +10,7 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use super::answer::{Choice, Shape, answer};
+use super::answer::{Choice, Identity, Shape, answer};
 use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
 use super::fields::{Body, Fields};
@@ -121,9 +121,9 @@ pub(super) struct CompletionShape {
 }
 
 impl Shape for CompletionShape {
-    const ID_PREFIX: &str = "cmpl";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = Self::OBJECT;
+    fn identity(request_id: &str, _: bool) -> Identity {
+        Identity::OpenAi { id: format!("cmpl-{request_id}"), object: "text_completion" }
+    }
 
     fn param(&self, field: &'static str) -> &'static str {
         field

@@ -47,6 +47,11 @@ impl Extras {
         Ok(Self { has_token_ids, has_prompt_logprobs: alternatives.is_some(), spelling })
     }
 
+    /// The choices have their ids, whether or not the prompt's were asked for.
+    pub fn with_answer_ids(self) -> Self {
+        Self { has_token_ids: true, ..self }
+    }
+
     pub fn token_ids(self, chunk: &Chunk) -> Option<&[TokenId]> {
         self.has_token_ids.then_some(&chunk.tokens)
     }

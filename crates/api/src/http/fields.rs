@@ -15,7 +15,7 @@ use crate::json::Values;
 use crate::refusals::Reason;
 
 /// Their numbers are token ids, which take little more room parsed than written.
-const ID_FIELDS: [&str; 2] = ["prompt", "tokens"];
+const ID_FIELDS: [&str; 3] = ["prompt", "tokens", "token_ids"];
 
 pub(super) struct Body(Bytes);
 
@@ -90,6 +90,14 @@ impl Fields {
 
     pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T, ApiError> {
         self.optional(name)?.ok_or_else(|| ApiError::invalid(name, format!("{name} is required")))
+    }
+
+    /// The fields of the object `name`, which is required. Those in `outer` are taken from this one.
+    pub fn nested(&self, name: &str, outer: &[&str]) -> Result<Self, ApiError> {
+        let mut fields: BTreeMap<String, Box<RawValue>> = self.required(name)?;
+        let shared = outer.iter().filter_map(|&name| self.0.get_key_value(name));
+        fields.extend(shared.map(|(name, raw)| (name.clone(), raw.clone())));
+        Ok(Self(fields))
     }
 
     /// Refuses each of `options` that is set to anything but one of its harmless values.

@@ -1,4 +1,4 @@
-//! OpenAI's two shapes for log-probabilities, and vLLM's for those of a prompt.
+//! OpenAI's two shapes for log-probabilities, and vLLM's for those of a prompt and of token ids.
 //!
 //! Values are widened to doubles, so that a client which parses doubles gets exactly the float32.
 
@@ -116,6 +116,55 @@ impl<'a> ChatLogprobs<'a> {
     }
 }
 
+/// The shape of `/inference/v1/generate`.
+#[derive(Serialize)]
+pub(super) struct IdLogprobs {
+    content: Vec<IdPosition>,
+}
+
+#[derive(Serialize)]
+struct IdPosition {
+    #[serde(flatten)]
+    chosen: IdToken,
+    top_logprobs: Vec<IdToken>,
+}
+
+#[derive(Serialize)]
+struct IdToken {
+    token_id: TokenId,
+    /// Clients of vLLM 0.26 read the id from here, and those of 0.36 from `token_id`.
+    token: Cow<'static, str>,
+    logprob: f64,
+    rank: Option<usize>,
+}
+
+impl IdLogprobs {
+    pub fn new(positions: &[TokenLogprobs]) -> Self {
+        let token = |(it, rank): (&Logprob, _)| IdToken {
+            token_id: it.token,
+            token: Spelling::Ids.of(it.token, &[]),
+            logprob: it.logprob.into(),
+            rank,
+        };
+        let position = |position: &TokenLogprobs| IdPosition {
+            chosen: token((&position.chosen, rank(position, &position.chosen))),
+            top_logprobs: ranked(position).map(token).collect(),
+        };
+        Self { content: positions.iter().map(position).collect() }
+    }
+}
+
+/// The position's own token and then the other alternatives, each with its rank.
+fn ranked(position: &TokenLogprobs) -> impl Iterator<Item = (&Logprob, Option<usize>)> {
+    let others = position.top.iter().filter(|it| it.token != position.chosen.token);
+    iter::once(&position.chosen).chain(others).map(|it| (it, rank(position, it)))
+}
+
+/// From 1. It is known only among the alternatives.
+fn rank(position: &TokenLogprobs, of: &Logprob) -> Option<usize> {
+    position.top.iter().position(|other| other.token == of.token).map(|at| at + 1)
+}
+
 /// A null for the prompt's first token, and then an object for each of the others.
 pub(super) struct PromptLogprobs<'a>(pub &'a [TokenLogprobs]);
 
@@ -131,17 +180,13 @@ pub(crate) struct Ranking<'a>(pub &'a TokenLogprobs);
 #[derive(Serialize)]
 struct Ranked<'a> {
     logprob: f64,
-    /// From 1. It is known only among the alternatives.
     rank: Option<usize>,
     decoded_token: Cow<'a, str>,
 }
 
 impl Serialize for Ranking<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let TokenLogprobs { chosen, top } = self.0;
-        let others = top.iter().filter(|it| it.token != chosen.token);
-        serializer.collect_map(iter::once(chosen).chain(others).map(|it| {
-            let rank = top.iter().position(|other| other.token == it.token).map(|at| at + 1);
+        serializer.collect_map(ranked(self.0).map(|(it, rank)| {
             let decoded_token = Spelling::Text.of(it.token, &it.bytes);
             (it.token, Ranked { logprob: it.logprob.into(), rank, decoded_token })
         }))

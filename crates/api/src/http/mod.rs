@@ -11,6 +11,7 @@ mod content;
 mod error;
 mod extras;
 mod fields;
+mod generate;
 mod kserve;
 mod logprobs;
 mod messages;
@@ -70,6 +71,7 @@ fn router(
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
+        .route("/inference/v1/generate", post(generate::create))
         .route("/v1/embeddings", post(pooling::embeddings))
         .route("/v1/rerank", post(pooling::rerank))
         .route("/v2/rerank", post(pooling::rerank))

@@ -148,6 +148,7 @@ pub const IGNORED: &[(&str, &str)] = &[
         "enable-auto-tool-choice enable-prompt-tokens-details enable-reasoning
         enable-request-id-headers enable-ssl-refresh",
     ),
+    ("/inference/v1/generate is always served", "enable-scale-out tokens-only"),
     ("no code from a model is ever run", "code-revision= trust-remote-code"),
     (
         "recurrent states are kept in float32",
@@ -181,8 +182,7 @@ pub const REFUSED: &[(&str, &str)] = &[
     ),
     (
         "KV pages move only between Baton's own workers; see --role of `baton worker`",
-        "enable-prompt-token-ids enable-scale-out kv-events-config= kv-offloading-backend=native
-        kv-transfer-config= tokens-only",
+        "enable-prompt-token-ids kv-events-config= kv-offloading-backend=native kv-transfer-config=",
     ),
     ("choose a GPU with --device cuda:N or CUDA_VISIBLE_DEVICES", "device-ids="),
     (
