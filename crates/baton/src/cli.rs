@@ -132,6 +132,7 @@ pub struct ServeArgs {
 #[command(mut_arg("port", |arg| arg.default_value("8100")))]
 #[command(mut_arg("grpc_port", |arg| arg.default_value("8101")))]
 #[command(mut_arg("max_connection_age", |arg| arg.hide(true)))]
+#[command(mut_arg("max_pause_wait", |arg| arg.hide(true)))]
 #[command(mut_arg("keepalive_interval", |arg| arg.hide(true)))]
 #[command(mut_arg("disable_fastapi_docs", |arg| arg.hide(true)))]
 #[command(mut_arg("allowed_media_domains", |arg| arg.hide(true)))]
@@ -207,7 +208,7 @@ pub struct DrainArgs {
     pub drain_timeout: Duration,
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A folder in the Hugging Face format, or a model's name on the Hugging Face Hub

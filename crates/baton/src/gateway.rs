@@ -91,6 +91,7 @@ impl Fronts {
         let fetcher = Fetcher::new(args.allowed_media_domains.clone(), FETCH_TIMEOUT)
             .context("cannot set up HTTPS for --allowed-media-domains; install CA certificates")?;
         sessions.gateway().fetch_images_with(fetcher);
+        sessions.gateway().set_max_pause_wait(args.max_pause_wait);
         let Ports { http, grpc } = Ports::for_clients(args, &monitor).await?;
         let mut servers = Servers::default();
         let (socket, terms) = (http.listener.as_fd().try_clone_to_owned()?, http.terms.clone());

@@ -7,7 +7,7 @@ use baton_worker::ImageSettings;
 use clap::Args;
 use serde_json::{Map, Value};
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Images")]
 pub struct ImageArgs {
     /// Serve only the text of a model that takes images too

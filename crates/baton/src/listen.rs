@@ -50,6 +50,10 @@ pub struct ListenArgs {
     #[arg(long, default_value = "30s", value_name = "TIME", value_parser = duration)]
     pub keepalive_interval: Duration,
 
+    /// How long a request waits for a model that an admin has paused, put to sleep or is updating, before it gets 503
+    #[arg(long, default_value = "5m", value_name = "TIME", value_parser = duration)]
+    pub max_pause_wait: Duration,
+
     /// Fetch images by URL from these hosts, each a name or HOST:PORT [default: only data: URLs]
     #[arg(long, num_args = 0.., value_delimiter = ',', value_name = "HOST", help_heading = "Images")]
     pub allowed_media_domains: Vec<Domain>,

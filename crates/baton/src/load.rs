@@ -1,18 +1,20 @@
 //! From flags to engines, and to what a worker tells gateways about their model.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use baton_core::Placement;
 use baton_engine::Engine;
 use baton_loader::{EngineSettings, Loader};
-use baton_model::{AnyModel, Model, Overrides, PoolerConfig};
+use baton_model::{AnyModel, Baseline, Model, Overrides, PoolerConfig};
 use baton_proto::v1::{LinkLogprobsMode, LinkSamplingDefaults};
 use baton_worker::ModelCard;
 
 use crate::cli::ModelArgs;
 use crate::engine_flags::EngineArgs;
 use crate::pooling::link_pooler;
+use crate::reload::FolderReloader;
 
 /// [`engines`], or a test's stand-in for it.
 pub type LoadEngines =
@@ -51,13 +53,20 @@ pub fn engines(
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;
     let images = engines.first().and_then(|engine| source.images.settings(&model, engine));
-    Ok((engines, ModelCard { images, ..card }))
+    let baseline = Baseline::of(&model, overrides(source, args));
+    let reloader =
+        FolderReloader { loader, source: source.clone(), baseline, first_folder: folder };
+    Ok((engines, ModelCard { images, reloader: Some(Arc::new(reloader)), ..card }))
+}
+
+fn overrides(source: &ModelArgs, args: &EngineArgs) -> Overrides {
+    let context_limit = args.max_model_len.0.map(|limit| limit.get() as usize);
+    Overrides { context_limit, ..source.overrides.of_files() }
 }
 
 /// An error names a file, whose text may not be what is at fault.
 fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<AnyModel> {
-    let context_limit = args.max_model_len.0.map(|limit| limit.get() as usize);
-    let overrides = Overrides { context_limit, ..source.overrides.of_files() };
+    let overrides = overrides(source, args);
     let model = AnyModel::open(folder, &overrides);
     match overrides.config.is_empty() && overrides.generation.is_empty() {
         true => Ok(model?),

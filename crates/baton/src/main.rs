@@ -24,6 +24,7 @@ mod offloading;
 mod overrides;
 mod pooling;
 mod quantities;
+mod reload;
 mod reports;
 mod repository;
 mod security;

@@ -23,7 +23,7 @@ type Object = Map<String, Value>;
 const SAMPLING_KEYS: [&str; 6] =
     ["do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Changing the model")]
 pub struct OverrideArgs {
     /// A JSON object whose keys replace those of config.json

@@ -5,7 +5,7 @@ use baton_proto::v1;
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct PoolingArgs {
     /// Whether the model generates text, or gives embeddings or scores
     #[arg(long, default_value = "auto", value_name = "KIND")]

@@ -6,7 +6,7 @@ use baton_model::Decoder;
 use baton_proto::v1::LinkRouting;
 use clap::{Args, ValueEnum};
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct ReportArgs {
     /// What is reported as a token's log-probability; a GPU has only raw_logprobs
     #[arg(long, default_value = "raw_logprobs", value_name = "MODE")]

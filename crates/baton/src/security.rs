@@ -20,8 +20,8 @@ pub struct SecurityArgs {
     #[arg(long, num_args = 1.., value_name = "KEY", hide_env_values = true)]
     api_key: Vec<Secret>,
 
-    /// Keys that may also drain workers, list and cancel requests, and close a tenant's sessions.
-    /// Prefer the variable
+    /// Keys that may also update, pause and drain workers, list and cancel requests, and close a
+    /// tenant's sessions. Prefer the variable
     #[arg(long, num_args = 1.., value_name = "KEY", hide_env_values = true)]
     admin_key: Vec<Secret>,
 

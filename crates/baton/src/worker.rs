@@ -177,6 +177,8 @@ async fn register_while_whole(
         tokio::select! {
             never = stay_registered(process, address, registration, progress) => return never,
             () = worker.group_is_lost() => leave(registration).await,
+            // The record has the fingerprint.
+            () = worker.weights_change() => {}
         }
     }
 }

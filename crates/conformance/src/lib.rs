@@ -15,6 +15,7 @@ mod shards;
 mod sharpness;
 mod states;
 mod trees;
+mod weights;
 mod windows;
 
 use baton_core::PageId;
@@ -36,6 +37,7 @@ pub use shards::{check_shards, mixed_answers};
 pub use sharpness::check_fixture_is_sharp;
 pub use states::check_states;
 pub use trees::check_trees;
+pub use weights::{ReloadBackend, check_new_weights, check_sleep, save_checkpoint};
 pub use windows::check_pages_outside_windows_are_ignored;
 
 /// Builds executors of one kind, and reaches into them as only a test may.

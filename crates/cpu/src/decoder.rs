@@ -224,6 +224,11 @@ impl Decoder {
 }
 
 impl Activations {
+    /// Frees the memory that only saves allocating it again.
+    pub fn shrink(&mut self) {
+        *self = Self { taps: std::mem::take(&mut self.taps), ..Self::default() };
+    }
+
     pub fn with_taps(layers: &[usize]) -> Self {
         Self { taps: Taps::new(layers), ..Self::default() }
     }

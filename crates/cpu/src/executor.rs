@@ -1,6 +1,6 @@
 //! The executor: `forward` and `sample` queue a step, and `collect` computes it.
 
-use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc, thread};
+use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc};
 
 use baton_core::{
     BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput, StepOutput,
@@ -9,21 +9,21 @@ use baton_core::{
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, ImageEncoder,
     JoinContext, PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
+    SleepLevel, StagedWeights,
 };
 use baton_model::{DType, DraftModel, Model};
 
 use crate::{
     Isa, KvDType, Machine, Sampler,
-    decoder::{Activations, Decoder, Shared},
-    draft::{DraftWeights, Drafter},
+    decoder::{Activations, Decoder},
+    draft::Drafter,
     group::Group,
     images::ImageSlots,
     kv::{self, KvCache},
     memory::Arena,
-    pool::Pool,
     pooler::Pooler,
     slots::Slots,
-    tower::Tower,
+    weights::Weights,
 };
 
 /// Goes up with any change to the bits of a result.
@@ -46,7 +46,8 @@ pub struct CpuExecutor {
     limits: PlanLimits,
     machine: Machine,
     group: Group,
-    decoder: Decoder,
+    /// `None` while the weights are discarded.
+    decoder: Option<Decoder>,
     pooler: Option<Pooler>,
     kv: KvCache,
     store: Arc<dyn PageStore>,
@@ -105,28 +106,10 @@ impl CpuExecutor {
         // Every shard keeps the taps, since they decide which rows it computes.
         let activations = Activations::with_taps(drafter.map_or(&[], DraftModel::taps));
         let (shard, drafter) = (link.shard, drafter.filter(|_| link.shard.index == 0));
-        let all_threads = options.threads.or_else(|| thread::available_parallelism().ok());
-        let all_threads = all_threads.unwrap_or(NonZeroUsize::MIN);
-        let threads =
-            NonZeroUsize::new(all_threads.get() / shard.count).unwrap_or(NonZeroUsize::MIN);
         let group = Group { placement: options.placement, exchange: None, shards: link };
-        let isa = options.isa.unwrap_or_else(Isa::best);
-        let machine_of = |threads| {
-            let pool = Pool::new(threads).map_err(|error| {
-                DeviceError(format!("cannot start {threads} threads ({error}); lower --threads"))
-            })?;
-            Ok::<_, DeviceError>(Machine { isa, pool, weights: Arena::default() })
-        };
-        let mut machine = machine_of(threads)?;
-        let tower = match model.vision.as_ref().filter(|_| shard.index == 0) {
-            Some(vision) => Some(Arc::new(Tower::new(machine_of(all_threads)?, vision)?) as _),
-            None => None,
-        };
-        let decoder = Decoder::new(&mut machine, &model.decoder, &group, Shared::default())?;
-        let pooler =
-            model.pooler.as_ref().map(|(x, _)| Pooler::new(&mut machine, x)).transpose()?;
-        let draft_weights =
-            drafter.map(|x| DraftWeights::new(&mut machine, x, &decoder)).transpose()?;
+        let Weights { machine, threads, decoder, pooler, draft_weights, tower } =
+            Weights::new(model, drafter, options, &group)?;
+        let isa = machine.isa;
         // After the weights, so that it is sized from the memory that they leave.
         let (kv, draft_kv) = KvCache::pair(
             &model.decoder,
@@ -163,7 +146,7 @@ impl CpuExecutor {
             machine,
             store: kv.store(&group.shards)?,
             group,
-            decoder,
+            decoder: Some(decoder),
             pooler,
             kv,
             activations,
@@ -200,7 +183,7 @@ impl CpuExecutor {
 
     /// Scores and samples from the logits of the forward pass.
     fn outputs(&mut self, plan: &StepPlan, masks: &[TokenMask]) -> Vec<RowOutput> {
-        let vocab_size = self.decoder.vocab_size;
+        let vocab_size = self.limits.vocab_size;
         let mut logits = self.activations.logits.chunks_exact(vocab_size);
         let inputs: Vec<Vec<_>> = plan
             .rows
@@ -279,7 +262,8 @@ impl Executor for CpuExecutor {
         let pooled = self.pooler.as_ref().map(|x| x.want_states(&plan, &mut batch));
         self.activations.routes.begin(&plan, self.info.reports.routing);
         let Self { machine, group, kv, activations, .. } = self;
-        self.decoder.forward(machine, group, kv, &batch, activations)?;
+        let decoder = self.decoder.as_ref().ok_or_else(|| misuse("it has no weights"))?;
+        decoder.forward(machine, group, kv, &batch, activations)?;
         self.step_tokens = plan.num_tokens();
         let rows = match self.pooler.as_ref().zip(pooled) {
             Some((pooler, runs)) => {
@@ -308,6 +292,36 @@ impl Executor for CpuExecutor {
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         Some(self.store.clone())
+    }
+
+    fn is_reloadable(&self) -> bool {
+        true
+    }
+
+    fn replace_weights(&mut self, mut staged: StagedWeights) -> Result<(), DeviceError> {
+        let own = staged.0.pop().filter(|_| staged.0.is_empty());
+        let weights = own.and_then(|weights| weights.downcast::<Weights>().ok());
+        let Weights { machine, decoder, pooler, draft_weights, tower, .. } =
+            *weights.ok_or_else(|| misuse("the weights were staged for another executor"))?;
+        self.machine.weights = machine.weights;
+        (self.decoder, self.pooler, self.tower) = (Some(decoder), pooler, tower);
+        if let Some(drafter) = &mut self.drafter {
+            drafter.weights = draft_weights;
+        }
+        Ok(())
+    }
+
+    /// The weights are in host memory already, and a page of the pool comes back when it is written.
+    fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {
+        self.kv.discard()?;
+        self.drafter.iter_mut().try_for_each(Drafter::discard_pages)?;
+        self.activations.shrink();
+        if level == SleepLevel::DiscardWeights {
+            self.machine.weights = Arena::default();
+            (self.decoder, self.pooler, self.tower) = (None, None, None);
+            self.drafter.iter_mut().for_each(|drafter| drafter.weights = None);
+        }
+        Ok(())
     }
 
     fn placement(&self) -> Placement {

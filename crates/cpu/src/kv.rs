@@ -151,6 +151,12 @@ impl KvCache {
         })
     }
 
+    /// Forgets what the pages hold, and gives their memory back to the system.
+    pub fn discard(&mut self) -> Result<(), DeviceError> {
+        self.pending = PendingInputs::new();
+        self.memory.discard()
+    }
+
     /// The index of the page table that names a layer's pages.
     pub fn group_of(&self, layer: usize) -> usize {
         self.layers[layer].group

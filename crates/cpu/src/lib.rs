@@ -35,6 +35,7 @@ mod state;
 mod system;
 mod taps;
 mod tower;
+mod weights;
 
 pub use encoder::CpuEncoderExecutor;
 pub use executor::{CpuExecutor, CpuOptions};
@@ -42,6 +43,7 @@ pub use kv::KvDType;
 pub use sampler::{Sampler, logprobs};
 pub use simd::Isa;
 pub use system::SystemMemory;
+pub use weights::stage_weights;
 
 /// What the arithmetic runs on.
 struct Machine {

@@ -4,7 +4,7 @@ use std::{ops::Range, slice, sync::Arc};
 
 use baton_core::{CacheLayout, PageId, PlaneSlice};
 use baton_engine::{DeviceError, HostPages, PageLayout, PageStore, ShardLink};
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::{MmapMut, MmapRaw, UncheckedAdvice};
 
 /// The steps' view of the pool. They must borrow only within the pages of their own sequences.
 pub(crate) struct PageMemory(Arc<MmapRaw>);
@@ -33,6 +33,14 @@ impl PageMemory {
         let (source, len) = (locate(&self.0, from.start, from.len()), from.len());
         // SAFETY: as in `get_mut`, for both ranges. They may overlap.
         unsafe { source.copy_to(locate(&self.0, to, len), len) }
+    }
+
+    /// The addresses stay valid.
+    pub fn discard(&mut self) -> Result<(), DeviceError> {
+        // SAFETY: this zeroes the pool, which nothing borrows: the steps would need `self`, and no
+        // copy is under way when an executor goes to sleep.
+        let outcome = unsafe { self.0.unchecked_advise(UncheckedAdvice::DontNeed) };
+        outcome.map_err(|error| DeviceError(format!("cannot free the KV cache: {error}")))
     }
 
     pub fn store(

@@ -13,9 +13,11 @@ use baton_grammar::Compiler;
 use crate::lockstep::Lockstep;
 use crate::masks::Matchers;
 use crate::stepper::Stepper;
+use crate::weights::Fingerprint;
 use crate::{
-    Copier, DeviceError, Executor, ExecutorInfo, JoinContext, LockstepAction, PageStore,
-    Speculation, SpeculationStats, StepCounts, StepReport, WakePeers,
+    Copier, DeviceError, Executor, ExecutorInfo, JoinContext, LockstepAction, MemoryPart,
+    PageStore, SleepLevel, Speculation, SpeculationStats, StagedWeights, StepCounts, StepReport,
+    WakePeers,
 };
 
 #[derive(Clone, Debug)]
@@ -32,7 +34,7 @@ pub struct EngineConfig {
     pub overlap: bool,
 }
 
-/// What is fixed once an engine is built.
+/// What is fixed once an engine is built, and which weights it has now.
 #[derive(Clone, Debug)]
 pub struct EngineInfo {
     pub executor: ExecutorInfo,
@@ -43,8 +45,9 @@ pub struct EngineInfo {
     /// Smallest first.
     pub captured: Vec<BatchExecutionDescriptor>,
     pub vocab_size: u32,
-    pub fingerprint: String,
-    pub numerics_class: String,
+    fingerprint: Fingerprint,
+    /// See [`Executor::is_reloadable`].
+    pub is_reloadable: bool,
     /// With speculation, the most tokens of a tree, and the most that a step verifies.
     pub verification: Option<(u32, u32)>,
     /// `None` if the engine takes no images.
@@ -52,6 +55,14 @@ pub struct EngineInfo {
 }
 
 impl EngineInfo {
+    pub fn fingerprint(&self) -> String {
+        self.fingerprint.get()
+    }
+
+    pub fn numerics_class(&self) -> String {
+        numerics_class(&self.fingerprint(), &self.executor)
+    }
+
     /// A request that passes cannot harm the engine.
     pub fn validate(&self, request: &Request) -> Result<(), InvalidRequest> {
         request.validate(self.limits())?;
@@ -80,6 +91,10 @@ impl EngineInfo {
     }
 }
 
+fn numerics_class(fingerprint: &str, executor: &ExecutorInfo) -> String {
+    format!("{fingerprint}/{}", executor.numerics)
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum AdmitError {
     #[error(transparent)]
@@ -101,14 +116,13 @@ pub struct Engine {
 impl Engine {
     pub fn new(executor: Box<dyn Executor>, config: EngineConfig) -> Result<Self, ConfigError> {
         let device = executor.info().clone();
-        let numerics_class = format!("{}/{}", config.fingerprint, device.numerics);
         let images = executor.image_encoder().map(|encoder| encoder.support());
         let groups = executor.cache_groups();
         let mut scheduler = DecodeFirstScheduler::new(
             config.scheduler,
             device.kv_pages,
             groups.clone(),
-            numerics_class.clone(),
+            numerics_class(&config.fingerprint, &device),
         )?;
         if device.runner == Runner::PoolWholePrompt {
             scheduler.keep_prompts_whole();
@@ -124,8 +138,8 @@ impl Engine {
             scheduler: scheduler.config().clone(),
             captured: graphs.captured().to_vec(),
             vocab_size: config.vocab_size,
-            fingerprint: config.fingerprint,
-            numerics_class,
+            fingerprint: Fingerprint::new(config.fingerprint),
+            is_reloadable: executor.is_reloadable(),
             verification: None,
             images,
         };
@@ -274,6 +288,48 @@ impl Engine {
             None if self.info.placement.is_grouped() => Ok(StepReport::default()),
             None => self.stepper.advance_alone(),
         }
+    }
+}
+
+/// New weights and sleep. The scheduler must be at rest, and an error means that the device has failed.
+impl Engine {
+    /// Drops every request, and all that the old weights computed. A rank leaves its group.
+    pub fn update_weights(
+        &mut self,
+        weights: StagedWeights,
+        fingerprint: String,
+    ) -> Result<(), DeviceError> {
+        self.leave()?;
+        self.restore_weights(weights)?;
+        self.info.fingerprint.set(fingerprint);
+        self.stepper.scheduler.set_numerics_class(self.info.numerics_class());
+        Ok(())
+    }
+
+    /// For the very weights that sleep has discarded.
+    pub fn restore_weights(&mut self, weights: StagedWeights) -> Result<(), DeviceError> {
+        self.stepper.executor.replace_weights(weights)?;
+        self.stepper.renew_encodings();
+        Ok(())
+    }
+
+    /// Running requests go back to the queue. Returns false instead of sleeping while a hand-off
+    /// still holds pages.
+    pub fn sleep(&mut self, level: SleepLevel) -> Result<bool, DeviceError> {
+        let stepper = &mut self.stepper;
+        stepper.scheduler.preempt_all();
+        if stepper.scheduler.stats().pool.held > 0 {
+            return Ok(false);
+        }
+        stepper.scheduler.empty_pool();
+        stepper.speculation.iter_mut().for_each(Speculation::reset);
+        stepper.executor.sleep(level)?;
+        stepper.renew_encodings();
+        Ok(true)
+    }
+
+    pub fn wake_memory(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
+        self.stepper.executor.wake(part)
     }
 }
 

@@ -7,7 +7,9 @@ use baton_core::{
     SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
-use crate::{Collective, ImageEncoder, JoinContext, PageStore};
+use crate::{
+    Collective, ImageEncoder, JoinContext, MemoryPart, PageStore, SleepLevel, StagedWeights,
+};
 
 /// Steps that may be launched and not yet collected: the one running and the one behind it.
 pub const STEPS_IN_FLIGHT_MAX: usize = 2;
@@ -146,6 +148,31 @@ pub trait Executor: Send {
     /// `None` if the executor can take no part in a hand-off.
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         None
+    }
+
+    /// Whether it has [`Self::replace_weights`], [`Self::sleep`] and [`Self::wake`]. They are called
+    /// with no step in flight. None moves what a captured graph or the page store points to, or
+    /// changes [`Self::info`].
+    fn is_reloadable(&self) -> bool {
+        false
+    }
+
+    /// Computes with `weights` from now on, exactly as an executor that was built from them. They
+    /// are of the same architecture, and include the drafter's and the image encoder's. If the old
+    /// ones are asleep, this wakes their memory.
+    fn replace_weights(&mut self, _weights: StagedWeights) -> Result<(), DeviceError> {
+        Err(DeviceError(format!("{} cannot replace its weights", self.info().device)))
+    }
+
+    /// Gives the memory of the pool and the weights back to the system. No step follows until both
+    /// parts are awake, and nothing is then read of what the slots and pages held.
+    fn sleep(&mut self, _level: SleepLevel) -> Result<(), DeviceError> {
+        Err(DeviceError(format!("{} cannot sleep", self.info().device)))
+    }
+
+    /// Takes the memory of one part back, unless it has it.
+    fn wake(&mut self, _part: MemoryPart) -> Result<(), DeviceError> {
+        Ok(())
     }
 
     /// The place in a group that this executor was built for.

@@ -19,6 +19,7 @@ mod shards;
 mod speculation;
 mod step_loop;
 mod stepper;
+mod weights;
 
 pub use abort::{Abort, ProgressCounter};
 pub use collective::{Collective, Exchange, HostCollective, JoinContext};
@@ -42,3 +43,4 @@ pub use speculation::{
 pub use step_loop::{
     Event, RECENT_LAUNCHES_MAX, STALL_LIMIT_DEFAULT, Status, StepLoop, SubmitError, Unavailable,
 };
+pub use weights::{MemoryPart, SleepLevel, StagedWeights};

@@ -79,6 +79,11 @@ impl Stepper {
         self.speculation.iter_mut().for_each(Speculation::reset);
     }
 
+    /// Forgets the encoded images, and lets go of an encoder that the executor no longer has.
+    pub fn renew_encodings(&mut self) {
+        self.encodings = self.executor.image_encoder().map(Encodings::new);
+    }
+
     /// Starts the loads that the scheduler wants, and tells it of the copies that have ended.
     fn exchange_copies(&mut self, patience: Duration) {
         let Some(copier) = &mut self.copier else { return };

@@ -101,6 +101,10 @@ impl ActiveRequests {
         lock(&self.entries).values().map(|entry| entry.status()).collect()
     }
 
+    pub fn has_any_for(&self, model: &str) -> bool {
+        lock(&self.entries).values().any(|entry| entry.model == model)
+    }
+
     /// Clients choose their ids, so several requests may have the same. Returns how many did.
     pub fn cancel(&self, request_id: &str) -> usize {
         let mut cancelled = 0;

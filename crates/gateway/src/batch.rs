@@ -3,13 +3,15 @@
 //! A batch that exceeds a limit by itself would be refused even by an idle server. Its client is
 //! told that the request is invalid, because "retry later" would never come true.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::{Error, Tenant};
 
 pub struct Batch {
     /// The prompt tokens of the answers that have been prepared so far.
     tokens: AtomicU64,
+    /// Whether a worker has accepted one of them.
+    has_begun: AtomicBool,
 }
 
 impl Batch {
@@ -22,7 +24,15 @@ impl Batch {
             );
             return Err(Error::Invalid { field: None, message });
         }
-        Ok(Self { tokens: AtomicU64::new(0) })
+        Ok(Self { tokens: AtomicU64::new(0), has_begun: AtomicBool::new(false) })
+    }
+
+    pub fn begin(&self) {
+        self.has_begun.store(true, Ordering::Relaxed);
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.has_begun.load(Ordering::Relaxed)
     }
 
     pub fn add(&self, prompt_tokens: u32) {

@@ -53,6 +53,20 @@ pub enum Error {
     DeadlineExceeded,
     #[error("an operator cancelled the request")]
     Cancelled,
+    #[error(
+        "an admin has aborted the answer, to pause the model or update it; send the request again"
+    )]
+    Aborted,
+    #[error(
+        "an admin has paused the model or put it to sleep, and it has not resumed within \
+         --max-pause-wait; try again later"
+    )]
+    Paused,
+    #[error(
+        "no worker has the weights of the model's latest update; an admin has to call \
+         /update_weights_from_disk again"
+    )]
+    Outdated,
     #[error(transparent)]
     Session(#[from] SessionError),
     /// About a request for one of a repository's models.
@@ -100,6 +114,9 @@ impl Error {
             Self::NoWorker
             | Self::WaitingRoomFull { .. }
             | Self::WorkerLost(_)
+            | Self::Aborted
+            | Self::Paused
+            | Self::Outdated
             | Self::VersionGone => ErrorKind::Unavailable,
             Self::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Self::Cancelled => ErrorKind::Cancelled,
@@ -158,6 +175,7 @@ impl From<Status> for Error {
             Code::InvalidArgument => Self::Invalid { field: None, message },
             Code::ResourceExhausted => Self::Overloaded(message),
             Code::Unavailable => Self::WorkerLost(message),
+            Code::Aborted => Self::Aborted,
             Code::DeadlineExceeded => Self::DeadlineExceeded,
             _ => Self::Internal(message),
         }

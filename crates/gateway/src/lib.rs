@@ -44,7 +44,7 @@ mod text;
 pub mod transport;
 
 pub use active::RequestStatus;
-pub use admin::WorkerReply;
+pub use admin::{WeightsUpdate, WorkerReply};
 pub use baton_grammar::Constraint;
 pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;

@@ -123,13 +123,7 @@ impl Device {
     ) -> Result<Box<dyn Executor>> {
         match shards[0] {
             Self::Cpu => {
-                let kv_dtype = match settings.kv_cache_dtype {
-                    Some(KvCacheDType::Bf16) => KvDType::Bf16,
-                    _ => KvDType::F32,
-                };
-                let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-                let threads = settings.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
-                let options = CpuOptions { threads, kv_dtype, placement, ..Default::default() };
+                let options = cpu_options(settings, placement, ranks);
                 Ok(match shards.len() {
                     1 => Box::new(CpuExecutor::with_drafter(model, drafter, config, &options)?),
                     count => {
@@ -158,6 +152,21 @@ impl Device {
             }
         }
     }
+}
+
+/// `ranks` is how many this process runs.
+pub(crate) fn cpu_options(
+    settings: &EngineSettings,
+    placement: Placement,
+    ranks: usize,
+) -> CpuOptions {
+    let kv_dtype = match settings.kv_cache_dtype {
+        Some(KvCacheDType::Bf16) => KvDType::Bf16,
+        _ => KvDType::F32,
+    };
+    let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let threads = settings.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
+    CpuOptions { threads, kv_dtype, placement, ..Default::default() }
 }
 
 fn fp8(settings: &EngineSettings) -> Fp8 {

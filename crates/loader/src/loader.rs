@@ -8,10 +8,11 @@ use anyhow::{Result, ensure};
 use baton_core::{Placement, Runner};
 use baton_cpu::SystemMemory;
 use baton_engine::{
-    Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation,
+    Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation, StagedWeights,
 };
 use baton_model::{DraftModel, EncoderModel, Model, PoolerConfig};
 
+use crate::device::cpu_options;
 use crate::speculation::Method;
 use crate::{Device, EngineSettings, draft_model, limits, pooling, tiers};
 
@@ -67,6 +68,23 @@ impl Loader {
         let engine = pooling::encoder_engine(&loader.settings, model, fingerprint)?;
         report(&engine, 0, started);
         Ok(engine)
+    }
+
+    /// Copies the weights of `model` for the engine at `placement`, which must be reloadable and have
+    /// the same architecture. The result never reads the model's files again.
+    pub fn stage_weights(
+        &self,
+        model: &Model,
+        placement: Placement,
+    ) -> Result<(StagedWeights, Fingerprint)> {
+        let options = cpu_options(&self.settings, placement, self.ranks.len());
+        let draft = draft_model::open(&self.settings, model)?;
+        let staged =
+            baton_cpu::stage_weights(model, draft.as_ref(), &options, self.ranks[0].0.len());
+        let fingerprint = model.fingerprint();
+        model.decoder.files.check_unchanged()?;
+        draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
+        Ok((staged?, fingerprint))
     }
 
     fn for_pooling(

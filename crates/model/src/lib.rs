@@ -1,6 +1,7 @@
 //! Turns a Hugging Face folder into a decoder or an encoder: a list of blocks over the checkpoint's tensors.
 //! Invariant: a family only builds blocks; nothing outside this crate branches on its name.
 
+mod baseline;
 mod blocks;
 mod checkpoint;
 mod config;
@@ -20,6 +21,7 @@ mod text_files;
 mod tiktoken;
 mod vision;
 
+pub use baseline::Baseline;
 pub use baton_vision::ImageProcessor;
 pub use blocks::{
     Activation, Attention, Block, Bottleneck, Branch, Convolution, Decoder, Embedding,

@@ -59,7 +59,17 @@ impl Model {
     }
 
     pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self> {
-        let (config_json, file) = read_config(folder, overrides)?;
+        let config = read_config(folder, overrides)?;
+        Self::assemble(folder, overrides, config, || TextFiles::read(folder, overrides))
+    }
+
+    /// With a config and text files that need not be the folder's.
+    pub(crate) fn assemble(
+        folder: &Path,
+        overrides: &Overrides,
+        (config_json, file): (String, Fields),
+        text: impl FnOnce() -> Result<TextFiles>,
+    ) -> Result<Self> {
         let (family, mut config) = recognize(&file)?;
         config.context_limit = overrides.context_limit;
         let architecture = (family.read)(&config)?;
@@ -77,7 +87,7 @@ impl Model {
             .transpose()?;
         let generation = GenerationDefaults::read(generation.as_ref(), &file, &config)?;
 
-        let text = TextFiles::read(folder, overrides)?;
+        let text = text()?;
         let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
         let quant_method = checkpoint.quant_method();
         let recipe = Recipe::for_decoder(folder, &file, &text, &checkpoint, overrides)?;

@@ -67,6 +67,8 @@ pub enum RetryError {
 pub struct Retries {
     /// A request that no worker has yet accepted is refused rather than kept waiting.
     admitted: bool,
+    /// It belongs to an answer or a batch that has begun, which has to end on the same weights.
+    is_under_way: bool,
     losses: u32,
     crashes: u32,
     /// Since the last wait.
@@ -79,7 +81,16 @@ impl Retries {
     /// A worker has taken the request.
     pub fn accepted(&mut self) {
         let Self { losses, crashes, .. } = *self;
-        *self = Self { admitted: true, losses, crashes, ..Self::default() };
+        *self = Self { admitted: true, is_under_way: true, losses, crashes, ..Self::default() };
+    }
+
+    /// For a new request that is a part of one under way.
+    pub fn under_way() -> Self {
+        Self { is_under_way: true, ..Self::default() }
+    }
+
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.is_under_way
     }
 
     /// Takes note of what an attempt has generated so far, which may clear the request.

@@ -172,7 +172,8 @@ impl<T> Router<T> {
         let final_len = query.request.final_len(query.max_model_len);
         let serves = |worker: &&Worker<T>| {
             let Profile { model, fingerprint, limits, .. } = &worker.profile;
-            worker.state == WorkerState::Ready
+            let finishes = worker.state == WorkerState::Finishing && query.retries.is_under_way();
+            (worker.state == WorkerState::Ready || finishes)
                 && fingerprint == query.fingerprint
                 && model == query.model
                 && limits.max_model_len >= final_len
@@ -189,6 +190,7 @@ impl<T> Router<T> {
             }
         }
         workers.retain(|worker| !query.retries.avoid().contains(&worker.id));
+        prefer(&mut workers, |worker| worker.state == WorkerState::Ready);
         prefer(&mut workers, |worker| worker.suspects == 0);
         workers
     }

@@ -54,6 +54,17 @@ pub enum WorkerState {
     Draining,
     /// Its step loop is stuck.
     Stalled,
+    /// It is about to pause, and takes only answers that are under way.
+    Finishing,
+    /// An admin keeps it from taking requests for a while.
+    Paused,
+}
+
+impl WorkerState {
+    /// Whether new requests may wait for it.
+    pub fn is_pausing(self) -> bool {
+        matches!(self, Self::Finishing | Self::Paused)
+    }
 }
 
 /// What a worker says of itself with each step.

@@ -88,7 +88,7 @@ pub fn attach(
         tiers.push((config, TierThreads::start(Tier::Host, host, sender.clone())?));
     }
     if let Some(folder) = &settings.folder {
-        let owner = owner(&info.numerics_class, pool.layout());
+        let owner = owner(&info.numerics_class(), pool.layout());
         let (disk, found) = Disk::open(folder, &owner, page_bytes)
             .with_context(|| format!("cannot use --kv-offloading-dir {}", folder.display()))?;
         let bytes = settings.disk_bytes.unwrap_or(found.room_bytes / 2);

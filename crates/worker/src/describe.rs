@@ -30,8 +30,8 @@ pub(crate) fn describe(
     });
     v1::DescribeWorkerResponse {
         model: model.to_owned(),
-        fingerprint: info.fingerprint.clone(),
-        numerics_class: info.numerics_class.clone(),
+        fingerprint: info.fingerprint(),
+        numerics_class: info.numerics_class(),
         device: info.executor.device.clone(),
         batch_invariant: info.executor.batch_invariant,
         problem: status.problem.map(|problem| problem.to_string()).unwrap_or_default(),

@@ -16,6 +16,7 @@ mod spans;
 mod vocabulary;
 mod worker;
 
+pub use admin::{NewWeights, Reloader};
 pub use baton_engine::STALL_LIMIT_DEFAULT;
 pub use group::GroupConfig;
 pub use handoff::frames as hand_off_frames;

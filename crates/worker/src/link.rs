@@ -1,6 +1,7 @@
 //! The task that serves one gateway's stream.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use baton_core::PageChanges;
@@ -12,6 +13,7 @@ use tokio::time::{self, Instant};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+use crate::admin::Phase;
 use crate::requests::Requests;
 use crate::{Worker, describe};
 
@@ -36,6 +38,7 @@ pub(crate) fn spawn(worker: Worker, inbound: Streaming<v1::GatewayFrame>) -> Fra
     let link = Link {
         requests: Requests::new(worker.clone()),
         events: worker.events.subscribe(),
+        settled_round: worker.settled_round(),
         worker,
         inbound,
         outbound,
@@ -60,11 +63,16 @@ struct Link {
     /// Whether the gateway has been sent the cached pages, which later changes build on.
     knows_pages: bool,
     last_sent: Instant,
+    settled_round: Arc<AtomicU64>,
 }
 
 impl Link {
     async fn serve(mut self) -> Result<(), Status> {
+        let mut mode = self.worker.control.mode.subscribe();
         self.greet().await?;
+        if self.worker.mode().is_paused || self.worker.mode().phase.is_some() {
+            mode.mark_changed();
+        }
         let worker = self.worker.clone();
         let mut ended = std::pin::pin!(worker.ended());
         let mut draining = std::pin::pin!(worker.draining());
@@ -92,6 +100,7 @@ impl Link {
                     drain_announced = true;
                     self.send_update(Vec::new(), PageChanges::default()).await?;
                 }
+                Ok(()) = mode.changed() => self.on_mode().await?,
                 reason = &mut ended => return self.on_ended(reason).await,
                 () = self.outbound.closed() => return Ok(()),
             }
@@ -110,11 +119,26 @@ impl Link {
                  {PROTOCOL_VERSION}; run the same release on both"
             )));
         }
-        if let Err(problem) = self.worker.availability() {
-            return Err(Status::unavailable(problem));
+        self.check_era()?;
+        if let Some(problem) = self.worker.step_loop.status().problem {
+            return Err(self.last_word(&problem));
         }
         self.worker.step_loop.request_cached_pages();
         self.send(worker_frame::Kind::Hello(self.worker.hello())).await
+    }
+
+    fn check_era(&self) -> Result<(), Status> {
+        match self.worker.mode().outdates(self.requests.era) {
+            true => Err(Status::aborted("the worker is changing its weights; open another link")),
+            false => Ok(()),
+        }
+    }
+
+    async fn on_mode(&mut self) -> Result<(), Status> {
+        self.check_era()?;
+        let is_aborting = self.worker.mode().phase == Some(Phase::Aborting);
+        let refusals = if is_aborting { self.requests.abort_all() } else { Vec::new() };
+        self.send_update(refusals, PageChanges::default()).await
     }
 
     async fn on_frame(&mut self, frame: v1::GatewayFrame) -> Result<(), Status> {
@@ -126,6 +150,10 @@ impl Link {
             Some(gateway_frame::Kind::Cancel(id)) => {
                 let answer = self.requests.cancel(id, frame.abandoned);
                 self.send_answer(answer).await
+            }
+            Some(gateway_frame::Kind::Settled(round)) => {
+                self.settled_round.store(round, Ordering::Relaxed);
+                Ok(())
             }
             Some(gateway_frame::Kind::Open(_)) | None => {
                 Err(Status::invalid_argument("an open link takes only submit and cancel frames"))
@@ -167,7 +195,15 @@ impl Link {
         let status = Status::unavailable(reason.to_string());
         let failures = self.requests.fail_all(&status);
         self.send_update(failures, PageChanges::default()).await?;
-        Err(status)
+        Err(self.last_word(reason))
+    }
+
+    /// A group comes apart when its first rank takes new weights, and gateways are to wait for it.
+    fn last_word(&self, reason: &Unavailable) -> Status {
+        match (reason, self.worker.mode().phase) {
+            (Unavailable::Apart(_), Some(_)) => Status::aborted(reason.to_string()),
+            _ => Status::unavailable(reason.to_string()),
+        }
     }
 
     /// Sends the experts of a long prompt ahead of their output, in frames of their own.
@@ -193,7 +229,7 @@ impl Link {
         outputs: Vec<v1::LinkOutput>,
         pages: PageChanges,
     ) -> Result<(), Status> {
-        let status = self.worker.step_loop.status();
+        let (status, mode) = (self.worker.step_loop.status(), self.worker.mode());
         let update = v1::LinkUpdate {
             outputs,
             load: Some(describe::load(&status.stats)),
@@ -202,6 +238,8 @@ impl Link {
             busy_millis: status.busy_for.as_millis() as u64,
             stalled: matches!(status.problem, Some(Unavailable::Stalled(_))),
             draining: self.worker.is_draining(),
+            paused: mode.refuses_requests() || mode.outdates(self.requests.era),
+            finishing: mode.finishing(),
         };
         self.send(worker_frame::Kind::Update(update)).await
     }

@@ -50,6 +50,8 @@ pub(crate) struct Decoded {
 /// Dropping it cancels them all.
 pub(crate) struct Requests {
     worker: Worker,
+    /// The [era](crate::admin::Mode::era) of the link's hello.
+    pub era: u64,
     unfinished: HashMap<RequestId, Unfinished>,
     ids: HashMap<u64, RequestId>,
     /// With the gateway's ids.
@@ -62,7 +64,7 @@ pub(crate) struct Requests {
 impl Requests {
     pub fn new(worker: Worker) -> Self {
         let (unfinished, ids, deadlines, decoders, decoding) = Default::default();
-        Self { worker, unfinished, ids, deadlines, decoders, decoding }
+        Self { era: worker.mode().era, worker, unfinished, ids, deadlines, decoders, decoding }
     }
 
     /// Returns the acceptance or refusal, unless the request's images have to be decoded first. An
@@ -77,6 +79,10 @@ impl Requests {
         let occupant = self.worker.occupancy.subscribe();
         if self.worker.is_draining() {
             return Ok(Some(failure(link_id, Status::unavailable("the worker is draining"))));
+        }
+        let mode = self.worker.mode();
+        if mode.refuses_requests() || mode.outdates(self.era) {
+            return Ok(Some(failure(link_id, Status::unavailable("the worker is paused"))));
         }
         if wire.alone && self.worker.occupancy.receiver_count() > 1 {
             let message = "the request is to run alone, and the worker has others";
@@ -174,6 +180,16 @@ impl Requests {
         self.end_early(link_id, Ok(FinishReason::Cancelled), is_abandoned);
         self.decoding.remove(&link_id)?.abort();
         Some(failure(link_id, Status::cancelled("the request was cancelled")))
+    }
+
+    /// Ends every request. Returns the refusals of those whose images are being decoded.
+    pub fn abort_all(&mut self) -> Vec<v1::LinkOutput> {
+        let aborted = Status::aborted("an admin has aborted the request");
+        for link_id in Vec::from_iter(self.ids.keys().copied()) {
+            self.end_early(link_id, Err(aborted.clone()), false);
+        }
+        self.decoders.abort_all();
+        self.decoding.drain().map(|(link_id, _)| failure(link_id, aborted.clone())).collect()
     }
 
     pub fn next_deadline(&self) -> Option<time::Instant> {

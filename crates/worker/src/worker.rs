@@ -12,9 +12,10 @@ use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1;
 use baton_proto::v1::worker_server::WorkerServer;
 use prometheus_client::metrics::histogram::Histogram;
-use tokio::sync::{Mutex, broadcast, watch};
+use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::admin::{Control, Reloader, Served};
 use crate::group::Membership;
 use crate::handoff::RoleState;
 use crate::images::{Held, ImageSettings, Images};
@@ -40,6 +41,8 @@ pub struct ModelCard {
     pub routing: Option<v1::LinkRouting>,
     /// The tokenizer's and the chat template's files, by name.
     pub text_files: HashMap<String, Vec<u8>>,
+    /// Set if the weights can be read again.
+    pub reloader: Option<Arc<dyn Reloader>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -58,10 +61,10 @@ impl Drain {
 /// A handle; the step loop stops when the last one is dropped.
 #[derive(Clone)]
 pub struct Worker {
-    card: Arc<ModelCard>,
+    /// As it was at the start. What new weights change is in [`Served`].
+    pub(crate) card: Arc<ModelCard>,
     pub(crate) step_loop: Arc<StepLoop>,
     pub(crate) step_tokens: Histogram,
-    images: Option<Arc<Images>>,
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
@@ -72,7 +75,7 @@ pub struct Worker {
     pub(crate) page_store: Option<Arc<dyn PageStore>>,
     /// Unset for the role `Both`.
     pub(crate) role_state: Arc<OnceLock<RoleState>>,
-    pub(crate) admin_lock: Arc<Mutex<()>>,
+    pub(crate) control: Arc<Control>,
 }
 
 impl Worker {
@@ -101,11 +104,11 @@ impl Worker {
             move || vocabulary::token_texts(&card, vocab_size)
         });
         let engine = engine.with_compiler(compiler);
+        let control = Arc::new(Control::new(Served::first(&card, engine.info().fingerprint())));
         let page_store = engine.page_store();
         let step_loop = Arc::new(StepLoop::spawn(engine, stall_limit, listener)?);
         let (draining, membership, occupancy, role_state) = Default::default();
         Ok(Self {
-            images: card.images.clone().map(|settings| Arc::new(Images::new(settings))),
             card,
             step_loop,
             step_tokens,
@@ -116,7 +119,7 @@ impl Worker {
             occupancy,
             page_store,
             role_state,
-            admin_lock: Arc::default(),
+            control,
         })
     }
 
@@ -209,7 +212,7 @@ impl Worker {
         let request = baton_core::Request::try_from(wire.clone());
         let mut request =
             request.map_err(|invalid| Status::invalid_argument(invalid.to_string()))?;
-        let held = match &self.images {
+        let held = match &self.served().images {
             _ if wire.images.is_empty() => Held::new(),
             Some(images) => images.add(&mut request, &wire.images).await?,
             None => return Err(Status::invalid_argument("this worker takes no images")),
@@ -218,13 +221,14 @@ impl Worker {
     }
 
     pub(crate) fn hello(&self) -> v1::LinkHello {
-        let info = self.step_loop.info();
+        let (info, served) = (self.step_loop.info(), self.served());
+        let (weights_update, first_fingerprint) = self.latest_update();
         v1::LinkHello {
             protocol_version: PROTOCOL_VERSION,
             model: self.card.name.clone(),
             aliases: self.card.aliases.clone(),
-            fingerprint: info.fingerprint.clone(),
-            numerics_class: info.numerics_class.clone(),
+            fingerprint: info.fingerprint(),
+            numerics_class: info.numerics_class(),
             max_model_len: info.scheduler.max_model_len,
             vocab_size: info.vocab_size,
             max_num_seqs: info.scheduler.max_num_seqs,
@@ -235,7 +239,9 @@ impl Worker {
             sampling_defaults: Some(self.card.sampling_defaults.clone()),
             pooler: self.card.pooler.clone(),
             routing: self.card.routing,
-            images: self.images.as_deref().map(Images::to_wire),
+            images: served.images.as_deref().map(Images::to_wire),
+            weights_update,
+            first_fingerprint,
             role: self.link_role().into(),
             cache_groups: info.executor.groups.iter().map(Into::into).collect(),
             state_pages: info.executor.state_pages as u32,
@@ -258,9 +264,6 @@ impl v1::worker_server::Worker for Worker {
         &self,
         _: Request<v1::GetTextFilesRequest>,
     ) -> Result<Response<v1::GetTextFilesResponse>, Status> {
-        Ok(Response::new(v1::GetTextFilesResponse {
-            files: self.card.text_files.clone(),
-            fingerprint: self.step_loop.info().fingerprint.clone(),
-        }))
+        Ok(Response::new(self.served().text_files.clone()))
     }
 }

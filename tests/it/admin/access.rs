@@ -9,7 +9,16 @@ use tonic::Code;
 
 use super::{KEY, SECRETS, post, try_post};
 
-const ROUTES: &[&str] = &["POST /reset_prefix_cache"];
+const ROUTES: &[&str] = &[
+    "POST /reset_prefix_cache",
+    "POST /update_weights_from_disk",
+    "POST /pause",
+    "POST /resume",
+    "GET /is_paused",
+    "POST /sleep",
+    "POST /wake_up",
+    "GET /is_sleeping",
+];
 
 #[tokio::test]
 async fn only_an_admin_key_opens_them_even_on_loopback() {

@@ -1,15 +1,25 @@
 //! The routes with which an admin changes a model's workers.
 
 mod access;
+mod pause;
 mod reset;
+mod update;
+mod update_cluster;
 
-use baton_tests::Server;
+use std::path::Path;
+
+use baton_conformance::save_checkpoint;
 use baton_tests::http::COMPLETIONS;
+use baton_tests::{Server, assert_contains, eventually};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 const KEY: &str = "the-admin-key";
 /// For every kind of process.
 const SECRETS: &str = "--admin-key the-admin-key --cluster-token the-token";
+const UPDATE: &str = "/update_weights_from_disk";
+/// Tokens of an answer that lasts through an admin's calls.
+const LONG: u32 = 2000;
 
 /// The status and the body of an admin's POST.
 async fn try_post(server: &Server, path: &str, body: Value) -> (u16, Value) {
@@ -33,4 +43,43 @@ fn request(seed: u64, max_tokens: u32) -> Value {
 async fn cached_tokens(server: &Server, seed: u64) -> u64 {
     let reply = server.http.call(COMPLETIONS, &request(seed, 2)).await;
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
+/// The choices, with their log-probabilities, and the fingerprint.
+async fn answer(server: &Server, request: &Value) -> [Value; 2] {
+    let mut reply = server.http.call(COMPLETIONS, request).await;
+    ["choices", "system_fingerprint"].map(|field| reply[field].take())
+}
+
+/// What a server that starts on `model` answers.
+async fn fresh_answer(model: impl AsRef<Path>, request: &Value) -> [Value; 2] {
+    answer(&Server::serve(model, "--threads 1").await, request).await
+}
+
+/// Checks that `request` gets 503, with `message`.
+async fn check_unavailable(server: &Server, request: &Value, message: &str) {
+    let (status, body) = try_post(server, COMPLETIONS, request.clone()).await;
+    assert_eq!(status, 503, "{body}");
+    assert_contains(body["error"]["message"].as_str().unwrap(), message);
+}
+
+fn checkpoint(model: impl AsRef<Path>, step: u8) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    save_checkpoint(model.as_ref(), folder.path(), step);
+    folder
+}
+
+async fn try_update(server: &Server, folder: impl AsRef<Path>) -> (u16, Value) {
+    try_post(server, UPDATE, json!({"model_path": folder.as_ref()})).await
+}
+
+async fn update(server: &Server, folder: impl AsRef<Path>) -> Value {
+    let (status, report) = try_update(server, folder).await;
+    assert_eq!(status, 200, "{report}");
+    report
+}
+
+async fn wait_for_metric(server: &Server, selector: &str, want: f64) {
+    let has_value = async || (server.http.metric(selector).await == want).then_some(());
+    eventually(&format!("{selector} is {want}"), has_value).await;
 }

@@ -141,7 +141,7 @@ fn workers(
         let record = workers.remove(&link.name);
         let worker = v1::ClusterWorker {
             name: link.name.clone(),
-            state: state(link.state).into(),
+            state: if link.is_outdated { MemberState::Outdated } else { state(link.state) }.into(),
             model: link.model.name,
             fingerprint: link.model.fingerprint,
             numerics_class: link.numerics_class,
@@ -170,6 +170,7 @@ fn state(of_link: WorkerState) -> MemberState {
         WorkerState::Ready => MemberState::Ready,
         WorkerState::Draining => MemberState::Draining,
         WorkerState::Stalled => MemberState::Stalled,
+        WorkerState::Finishing | WorkerState::Paused => MemberState::Paused,
     }
 }
 

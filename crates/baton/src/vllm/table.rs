@@ -110,6 +110,7 @@ pub const IGNORED: &[(&str, &str)] = &[
         speculative-config.max_model_len= speculative-config.moe_backend=
         speculative-config.use_local_argmax_reduction",
     ),
+    ("an admin can always put a model on the CPU to sleep", "enable-sleep-mode"),
     (
         "only tunes a feature that is off",
         "cohere-format= cohere-is-reasoning-model cpu-offload-params=... elastic-ep-max-dp-size=
@@ -270,7 +271,7 @@ pub const REFUSED: &[(&str, &str)] = &[
     ),
     (
         "the routes that it adds are not served",
-        "checkpoint-prepare-on-startup enable-server-load-tracking enable-sleep-mode
+        "checkpoint-prepare-on-startup enable-server-load-tracking
         enable-tokenizer-info-endpoint grpc weight-transfer-config=",
     ),
     ("answers are never logged; record them in a proxy", "enable-log-outputs"),

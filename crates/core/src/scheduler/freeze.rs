@@ -14,6 +14,13 @@ impl DecodeFirstScheduler {
         self.is_frozen && self.is_idle()
     }
 
+    /// Names pages for other weights from now on, and forgets the old ones. It must have no request.
+    pub fn set_numerics_class(&mut self, numerics_class: String) {
+        assert!(self.places.is_empty(), "a request would go on with other weights");
+        self.numerics_class = numerics_class;
+        self.reset_cache();
+    }
+
     /// Takes the slots and pages of all running sequences. It must be at rest.
     pub fn preempt_all(&mut self) {
         assert!(self.in_flight.is_empty(), "a step still uses the pool");

@@ -21,7 +21,9 @@ use crate::{
 };
 
 pub(crate) struct Drafter {
-    weights: DraftWeights,
+    /// `None` while they are discarded.
+    pub weights: Option<DraftWeights>,
+    limits: DraftLimits,
     kv: KvCache,
     /// For each slot.
     page_tables: Vec<PageTable>,
@@ -59,11 +61,20 @@ impl DraftWeights {
 impl Drafter {
     pub fn new(weights: DraftWeights, kv: KvCache, slots: u32) -> Self {
         let page_tables = vec![PageTable::default(); slots as usize];
-        Self { weights, kv, page_tables, activations: Activations::default() }
+        let (limits, weights) = (weights.limits, Some(weights));
+        Self { weights, limits, kv, page_tables, activations: Activations::default() }
     }
 
     pub fn limits(&self) -> DraftLimits {
-        self.weights.limits
+        self.limits
+    }
+
+    fn weights(&self) -> &DraftWeights {
+        self.weights.as_ref().expect("a draft follows a step, which needs the weights")
+    }
+
+    pub fn discard_pages(&mut self) -> Result<(), DeviceError> {
+        self.kv.discard()
     }
 
     /// Those of the last pass.
@@ -87,8 +98,8 @@ impl Drafter {
         for row in &plan.rows {
             self.admit(row, slots).map_err(|problem| misuse(row, problem))?;
         }
-        let width = self.weights.decoder.hidden_size;
-        let mut states = self.weights.reader.as_ref().map_or_else(Vec::new, |reader| {
+        let width = self.weights().decoder.hidden_size;
+        let mut states = self.weights().reader.as_ref().map_or_else(Vec::new, |reader| {
             let tokens = plan.rows.iter().flat_map(|row| &row.states);
             reader.first_states(machine, taps.gather(tokens, width))
         });
@@ -101,7 +112,8 @@ impl Drafter {
             for (index, (row, drafts)) in sampling.enumerate() {
                 let sampler = slots.get(row.slot).sampler.as_ref().expect("the row was admitted");
                 drafts.push(self.sample(sampler, index, row.first_draft_at + pass));
-                if let Some(reader) = self.weights.reader.as_ref().filter(|_| pass + 1 < row.drafts)
+                if let Some(reader) =
+                    self.weights().reader.as_ref().filter(|_| pass + 1 < row.drafts)
                 {
                     states.extend(&reader.next_states(&self.activations)[index * width..][..width]);
                 }
@@ -132,8 +144,8 @@ impl Drafter {
         pass: u32,
         states: &[f32],
     ) -> Result<(), DeviceError> {
-        let Self { weights: DraftWeights { decoder, reader, .. }, kv, page_tables, activations } =
-            self;
+        let Self { weights, kv, page_tables, activations, .. } = self;
+        let DraftWeights { decoder, reader, .. } = weights.as_ref().expect("`run` has read them");
         let mut batch = Batch::default();
         for (row, drafts) in plan.rows.iter().zip(drafts) {
             let (start, fed) = match pass as usize {
@@ -159,8 +171,8 @@ impl Drafter {
 
     /// Chooses from row `index` of the logits.
     fn sample(&self, sampler: &Sampler, index: usize, position: u32) -> TokenId {
-        let vocab_size = self.weights.decoder.vocab_size;
-        let Some(ids) = &self.weights.target_ids else {
+        let vocab_size = self.weights().decoder.vocab_size;
+        let Some(ids) = &self.weights().target_ids else {
             return sampler.pick(
                 &self.logits()[index * vocab_size..][..vocab_size],
                 position,

@@ -10,6 +10,7 @@ mod refusals;
 mod released;
 mod sampler;
 mod shards;
+mod weights;
 
 use std::num::NonZeroUsize;
 

@@ -9,7 +9,7 @@ use baton_model::{DraftModel, Model};
 use crate::Cpu;
 
 /// With this many shards.
-struct Shards(usize);
+pub struct Shards(pub usize);
 
 impl Backend for Shards {
     type Executor = ShardedExecutor<CpuExecutor>;

@@ -8,8 +8,8 @@ mod link;
 mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use baton_core::{
@@ -18,7 +18,8 @@ use baton_core::{
 
 pub use self::link::ShardLink;
 use crate::{
-    Collective, DeviceError, Executor, ExecutorInfo, ImageEncoder, JoinContext, PageStore,
+    Collective, DeviceError, Executor, ExecutorInfo, ImageEncoder, JoinContext, MemoryPart,
+    PageStore, SleepLevel, StagedWeights,
 };
 
 type Call<E> = Box<dyn FnOnce(&mut E) + Send>;
@@ -38,6 +39,7 @@ pub struct ShardedExecutor<E> {
     placement: Placement,
     store: Option<Arc<dyn PageStore>>,
     image_encoder: Option<Arc<dyn ImageEncoder>>,
+    is_reloadable: bool,
     /// After a call that one shard failed, this disconnects once the others have ended it too.
     stragglers: Option<Receiver<()>>,
 }
@@ -61,7 +63,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         let first = &executors[0];
         let (info, placement, store) =
             (first.info().clone(), first.placement(), first.page_store());
-        let image_encoder = first.image_encoder();
+        let (image_encoder, is_reloadable) = (first.image_encoder(), first.is_reloadable());
         if let Some(other) = executors.iter().find(|x| x.info().numerics != info.numerics) {
             return Err(DeviceError(format!(
                 "the shards would not compute alike, since one is {} and another {}; give --device \
@@ -72,7 +74,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         }
         let shards = links.into_iter().zip(executors).map(ShardThread::spawn);
         let shards = shards.collect::<Result<_, _>>()?;
-        Ok(Self { shards, info, placement, store, image_encoder, stragglers: None })
+        Ok(Self { shards, info, placement, store, image_encoder, is_reloadable, stragglers: None })
     }
 
     /// Makes a call on every shard at once. It returns with the first failure, since a shard that
@@ -89,6 +91,15 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         count: usize,
         call: impl Fn(&mut E) -> Result<T, DeviceError> + Send + Sync + 'static,
     ) -> Result<Vec<T>, DeviceError> {
+        self.on_numbered(count, move |_, executor| call(executor))
+    }
+
+    /// Like [`Self::on_first`], and `call` gets each shard's index.
+    fn on_numbered<T: Send + 'static>(
+        &mut self,
+        count: usize,
+        call: impl Fn(usize, &mut E) -> Result<T, DeviceError> + Send + Sync + 'static,
+    ) -> Result<Vec<T>, DeviceError> {
         if let Some(stragglers) = self.stragglers.take() {
             stragglers.recv().ok();
             self.shards[0].link.reset();
@@ -99,7 +110,8 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
             let (link, call, reply, busy) =
                 (link.clone(), call.clone(), reply.clone(), busy.clone());
             let make_call = move |executor: &mut E| {
-                reply.send((link.shard.index, attempt(&link, || call(executor)))).ok();
+                let index = link.shard.index;
+                reply.send((index, attempt(&link, || call(index, executor)))).ok();
                 drop(busy);
             };
             calls.send(Box::new(make_call)).expect("a shard's thread outlives its calls");
@@ -189,6 +201,31 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         self.store.clone()
+    }
+
+    fn is_reloadable(&self) -> bool {
+        self.is_reloadable
+    }
+
+    fn replace_weights(&mut self, weights: StagedWeights) -> Result<(), DeviceError> {
+        let parts = Mutex::new(Vec::from_iter(weights.0.into_iter().map(Some)));
+        let encoders = self.on_numbered(self.shards.len(), move |index, shard| {
+            let part = parts.lock().expect("not poisoned").get_mut(index).and_then(Option::take);
+            shard.replace_weights(StagedWeights(Vec::from_iter(part)))?;
+            Ok(shard.image_encoder())
+        });
+        self.image_encoder = encoders?.swap_remove(0);
+        Ok(())
+    }
+
+    fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {
+        let encoders = self.on_each(move |it| it.sleep(level).map(|()| it.image_encoder()));
+        self.image_encoder = encoders?.swap_remove(0);
+        Ok(())
+    }
+
+    fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
+        self.on_each(move |shard| shard.wake(part)).map(drop)
     }
 
     fn placement(&self) -> Placement {

@@ -1,12 +1,16 @@
 //! An admin's calls, which go to all of a model's workers at once.
 
+mod sleep;
+mod update;
+
 use std::collections::BTreeMap;
 
 use baton_net::Channel;
 use baton_proto::v1::admin_client::AdminClient;
 use futures::future::join_all;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
+pub use self::update::WeightsUpdate;
 use crate::{Error, Gateway};
 
 /// What one worker made of a call.
@@ -93,4 +97,17 @@ impl Gateway {
             changes.changed().await.expect("the fleet has the sender");
         }
     }
+}
+
+/// If a worker has refused a step, no other takes the next. One that is out of reach has not refused.
+fn halt_on_refusal<T>(mut replies: Vec<WorkerReply<T>>) -> Vec<WorkerReply<T>> {
+    let is_lost =
+        |it: &Status| matches!(it.code(), Code::Unavailable | Code::Unknown | Code::Cancelled);
+    if replies.iter().any(|reply| reply.result.as_ref().is_err_and(|it| !is_lost(it))) {
+        for reply in replies.iter_mut().filter(|reply| reply.result.is_ok()) {
+            reply.result =
+                Err(Status::cancelled("it went no further, since another worker refused"));
+        }
+    }
+    replies
 }

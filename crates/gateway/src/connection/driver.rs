@@ -1,7 +1,7 @@
 //! The loop that serves an open link.
 
 use std::convert::Infallible;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_core::{Backlog, PageChanges};
 use baton_proto::v1::{self, worker_frame};
@@ -14,6 +14,9 @@ use super::next_frame;
 use crate::Error;
 use crate::fleet::Membership;
 use crate::link::{Command, LinkError, Multiplexer};
+
+/// How often a link looks whether the answers that its worker waits for have ended.
+const SETTLE_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Moves frames between a link and its [`Multiplexer`]. It waits neither for a client nor for room
 /// to write, so it always reads the link.
@@ -29,7 +32,10 @@ impl Driver {
     pub async fn run(&mut self, membership: &Membership<'_>) -> Result<Infallible, LinkError> {
         let (mut watchdog, mut ticks) = (Watchdog::default(), interval(WATCHDOG_TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut state = WorkerState::Ready;
+        let (mut state, mut settle_ticks) = (WorkerState::Ready, interval(SETTLE_INTERVAL));
+        settle_ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        // As in `LinkUpdate.finishing`, and the latest such round that has been answered.
+        let (mut finishing, mut settled) = (0, 0);
         loop {
             tokio::select! {
                 frame = next_frame(&mut self.incoming) => {
@@ -37,6 +43,7 @@ impl Driver {
                         return Err(LinkError::Protocol("it sent a second hello"));
                     };
                     watchdog.heard();
+                    finishing = update.finishing;
                     state = take_in(update, state, membership, &mut self.multiplexer);
                 }
                 Some(command) = self.commands.recv() => match command {
@@ -50,7 +57,14 @@ impl Driver {
                 Ok(room) = self.outgoing.reserve(), if self.multiplexer.has_frames() => {
                     room.send(self.multiplexer.next_frame(Instant::now()).expect("it has frames"));
                 }
+                _ = settle_ticks.tick(), if finishing > settled => {
+                    let frame = v1::gateway_frame::Kind::Settled(finishing).into();
+                    if !membership.has_answers() && self.outgoing.try_send(frame).is_ok() {
+                        settled = finishing;
+                    }
+                }
                 _ = ticks.tick(), if self.is_remote => {
+                    membership.tell_of_missed_update();
                     if watchdog.tick() {
                         return Err(LinkError::Silent(SILENCE_MAX));
                     }
@@ -74,6 +88,8 @@ fn take_in(
     let state = match update {
         v1::LinkUpdate { stalled: true, .. } => WorkerState::Stalled,
         v1::LinkUpdate { draining: true, .. } => WorkerState::Draining,
+        v1::LinkUpdate { paused: true, .. } => WorkerState::Paused,
+        v1::LinkUpdate { finishing: 1.., .. } => WorkerState::Finishing,
         _ => WorkerState::Ready,
     };
     let load = update.load.unwrap_or_default();
@@ -86,7 +102,7 @@ fn take_in(
     membership.report(report, load);
     match state {
         _ if state == was => {}
-        WorkerState::Ready => {}
+        WorkerState::Ready | WorkerState::Finishing | WorkerState::Paused => {}
         WorkerState::Draining => multiplexer.announce_drain(),
         WorkerState::Stalled => {
             multiplexer.fail_all(&Error::WorkerLost("its step loop is stuck".into()));

@@ -3,20 +3,21 @@
 mod driver;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use baton_net::Channel;
 use baton_proto::link::{MESSAGE_BYTES_MAX, PROTOCOL_VERSION};
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_proto::v1::{self, worker_frame};
-use baton_router::{Profile, Role, SILENCE_MAX};
+use baton_router::{Profile, Report, Role, SILENCE_MAX, WorkerState};
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Code, Streaming};
 
 use self::driver::Driver;
 use crate::Error;
-use crate::fleet::{Fleet, Member};
+use crate::fleet::{Fleet, KnownUpdate, Member};
 use crate::images::Vision;
 use crate::link::{Link, LinkError, Multiplexer, REQUESTS_IN_FLIGHT_MAX};
 use crate::model::Model;
@@ -24,6 +25,9 @@ use crate::text::Texts;
 
 /// Frames handed to the transport and not yet written. Few, since no cancel can overtake them.
 const FRAMES_HANDED_OVER_MAX: usize = 16;
+/// How often, and for how long, a worker that is changing its weights is asked for a new link.
+const REOPEN_INTERVAL: Duration = Duration::from_millis(10);
+const REOPEN_TIME_MAX: Duration = Duration::from_secs(120);
 
 /// A worker to link to.
 pub struct Peer<'a> {
@@ -34,20 +38,52 @@ pub struct Peer<'a> {
 }
 
 /// Opens a link and keeps its worker in the fleet until it ends, then fails its attempts.
+///
+/// A worker that takes new weights ends its link. It stays in the fleet, paused, until it has another.
 pub async fn run(peer: Peer<'_>, fleet: &Fleet, texts: &Texts) -> LinkError {
-    let (profile, member, mut driver) = match open(&peer, texts).await {
-        Ok(opened) => opened,
-        Err(error) => return error,
-    };
-    if peer.is_remote {
-        tracing::info!(worker = peer.name, model = profile.model, "linked to a worker");
+    let (mut opened, mut former) = (open(&peer, texts).await, None);
+    loop {
+        let (profile, member, mut driver) = match opened {
+            Ok(opened) => opened,
+            Err(error) => return error,
+        };
+        if peer.is_remote {
+            tracing::info!(worker = peer.name, model = profile.model, "linked to a worker");
+        }
+        let membership = fleet.join(profile, member);
+        drop(former.take());
+        let Err(error) = driver.run(&membership).await;
+        // First, so that no attempt is sent here again.
+        former = Some(membership).filter(|_| is_for_new_weights(&error));
+        if let Some(former) = &former {
+            let paused = Report { state: WorkerState::Paused, ..Report::default() };
+            former.report(paused, v1::WorkerLoad::default());
+        }
+        driver.multiplexer.fail_all(&Error::WorkerLost(error.to_string()));
+        drop(driver);
+        if former.is_none() {
+            return error;
+        }
+        opened = reopen(&peer, texts).await;
     }
-    let membership = fleet.join(profile, member);
-    let Err(error) = driver.run(&membership).await;
-    // First, so that no attempt is sent here again.
-    drop(membership);
-    driver.multiplexer.fail_all(&Error::WorkerLost(error.to_string()));
-    error
+}
+
+fn is_for_new_weights(error: &LinkError) -> bool {
+    match error {
+        LinkError::Failed(status) => status.code() == Code::Aborted,
+        error => matches!(error, LinkError::Replaced),
+    }
+}
+
+async fn reopen(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver), LinkError> {
+    let began = Instant::now();
+    loop {
+        match open(peer, texts).await {
+            Err(error) if is_for_new_weights(&error) && began.elapsed() < REOPEN_TIME_MAX => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(REOPEN_INTERVAL).await;
+    }
 }
 
 async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver), LinkError> {
@@ -76,9 +112,12 @@ async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver
         v1::WorkerRole::Prefill => Role::Prefill,
         v1::WorkerRole::Generation => Role::Generation,
     };
+    let first_fingerprint = hello.first_fingerprint.clone();
+    let update =
+        hello.weights_update.clone().map(|latest| KnownUpdate { latest, first_fingerprint });
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
     let (model, link) = (Arc::new(Model::new(hello, text, vision)), Link::new(peer.name, sender));
-    let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role };
+    let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role, update };
     let multiplexer = Multiplexer::default();
     let driver = Driver { incoming, outgoing, commands, multiplexer, is_remote: peer.is_remote };
     Ok((profile, member, driver))

@@ -4,6 +4,7 @@
 mod catalog;
 mod models;
 mod repositories;
+mod updates;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -18,6 +19,9 @@ use self::catalog::Catalog;
 pub use self::models::ModelQuery;
 use self::repositories::Repositories;
 pub use self::repositories::{Replica, RepositoryStatus};
+pub use self::updates::KnownUpdate;
+use self::updates::Updates;
+use crate::active::ActiveRequests;
 use crate::link::{Link, RepositoryLink};
 use crate::metrics::{Metrics, ModelMetrics};
 use crate::model::Model;
@@ -31,6 +35,7 @@ pub struct Member {
     pub channel: Channel,
     pub load: v1::WorkerLoad,
     pub role: Role,
+    pub update: Option<KnownUpdate>,
 }
 
 /// A worker as this gateway sees it.
@@ -40,6 +45,8 @@ pub struct WorkerStatus {
     pub model: ModelCard,
     pub numerics_class: String,
     pub state: WorkerState,
+    /// Whether it lacks the weights of its model's latest update.
+    pub is_outdated: bool,
     /// As last reported, from all gateways.
     pub load: v1::WorkerLoad,
     /// Of this gateway.
@@ -56,6 +63,11 @@ pub struct RouterState {
     pub registered: BTreeMap<String, String>,
     /// How long a request waits for a known model to get a worker.
     pub scale_from_zero_timeout: Duration,
+    /// How long a request waits for a model that an admin has paused.
+    pub max_pause_wait: Duration,
+    /// Counts the times that a worker has begun or ended a pause.
+    pub pause_changes: u64,
+    pub updates: Updates,
     /// The workers that were registered when the gateway started, until each has been tried once.
     /// Any of them may have a model that is not known yet.
     untried: BTreeSet<String>,
@@ -67,6 +79,7 @@ pub struct Fleet {
     /// Told whenever a worker comes, goes or changes its state.
     changes: watch::Sender<()>,
     pub metrics: Metrics,
+    pub active: Arc<ActiveRequests>,
     epoch: Instant,
 }
 
@@ -79,10 +92,13 @@ impl Fleet {
             catalog: Catalog::default(),
             registered: BTreeMap::new(),
             scale_from_zero_timeout: Duration::ZERO,
+            max_pause_wait: Duration::ZERO,
+            pause_changes: 0,
+            updates: Updates::default(),
             untried: BTreeSet::new(),
         };
-        let (ready, changes) = Default::default();
-        Self { state: Mutex::new(state), ready, changes, metrics, epoch: Instant::now() }
+        let (ready, changes, active) = Default::default();
+        Self { state: Mutex::new(state), ready, changes, metrics, active, epoch: Instant::now() }
     }
 
     /// Destructors take it too, and must not panic in their turn, so poison is ignored.
@@ -112,7 +128,15 @@ impl Fleet {
         let model = member.model.clone();
         state.catalog.add(&model.card.name, &model.card.aliases);
         state.untried.remove(&profile.name);
+        state.updates.note(&profile, member.update.as_ref());
         let id = state.router.add_as(profile, member.role, member);
+        if let Some(worker) = state.router.get(id).filter(|it| state.is_outdated(it)) {
+            tracing::warn!(
+                worker = worker.profile().name,
+                "the worker lacks the weights of its model's latest update, and gets no requests; \
+                 repeat the update"
+            );
+        }
         self.publish(&state);
         Membership { fleet: self, id, metrics: self.metrics.models.get(&model.card.name) }
     }
@@ -146,13 +170,16 @@ impl Fleet {
         let has_role = |name: &str| state.router.workers().any(|it| it.profile().name == name);
         let others = state.repositories.links().filter(|link| !has_role(&link.name));
         self.metrics.repositories.set(others.count() as i64);
+        let outdated = state.router.workers().filter(|worker| state.is_outdated(worker));
+        self.metrics.outdated_workers.set(outdated.count() as i64);
         let by_model = state.ready_workers_by_model();
         self.metrics.models.set(&by_model, |name| state.takes_only_tensors(name));
         // A gateway that holds requests has to be sent them, or no worker would ever be started.
         let would_hold =
             state.holds_requests() && state.catalog.is_listed() && !by_model.is_empty();
+        // Nor could an admin reach it to resume a worker, or to update one.
         let ready = would_hold
-            || state.ready_workers().next().is_some()
+            || state.router.serving_workers().any(is_in_service)
             || state.repositories.replicas().any(|it| it.is_ready());
         let ready = ready && !state.is_starting();
         self.ready.send_if_modified(|was| std::mem::replace(was, ready) != ready);
@@ -170,8 +197,9 @@ impl RouterState {
         !self.untried.is_empty()
     }
 
+    /// Those that take new requests, or will when their pause is over.
     fn ready_workers(&self) -> impl Iterator<Item = &Worker<Member>> {
-        self.router.serving_workers().filter(|worker| worker.state() == WorkerState::Ready)
+        self.router.serving_workers().filter(|it| is_in_service(it) && !self.is_outdated(it))
     }
 
     /// The worker of that name, or the only one.
@@ -189,6 +217,7 @@ impl RouterState {
             model: worker.attached.model.card.clone(),
             numerics_class: worker.profile().numerics_class.clone(),
             state: worker.state(),
+            is_outdated: self.is_outdated(worker),
             load: worker.attached.load,
             requests: worker.tickets(),
             cached_pages: worker.cached_pages(),
@@ -197,6 +226,10 @@ impl RouterState {
         statuses.sort_by(|a, b| a.name.cmp(&b.name));
         statuses
     }
+}
+
+fn is_in_service(worker: &Worker<Member>) -> bool {
+    worker.state() == WorkerState::Ready || worker.state().is_pausing()
 }
 
 fn choose<T: Copy>(
@@ -223,9 +256,17 @@ pub struct Membership<'a> {
 }
 
 impl Membership<'_> {
+    /// Whether this gateway has an answer under way for the worker's model, on any worker.
+    pub fn has_answers(&self) -> bool {
+        let model = self.fleet.state().router.get(self.id).map(|it| it.profile().model.clone());
+        model.is_some_and(|model| self.fleet.active.has_any_for(&model))
+    }
+
     pub fn report(&self, report: Report, load: v1::WorkerLoad) {
         let mut state = self.fleet.state();
-        let changed = state.router.get(self.id).is_some_and(|was| was.state() != report.state);
+        let was = state.router.get(self.id).map_or(report.state, Worker::state);
+        let changed = was != report.state;
+        state.pause_changes += u64::from(was.is_pausing() != report.state.is_pausing());
         if let Some(member) = state.router.report(self.id, report) {
             member.load = load;
         }
@@ -237,6 +278,10 @@ impl Membership<'_> {
 
 impl Drop for Membership<'_> {
     fn drop(&mut self) {
-        self.fleet.update(|state| state.router.remove(self.id));
+        self.fleet.update(|state| {
+            let was_pausing = state.router.get(self.id).is_some_and(|it| it.state().is_pausing());
+            state.pause_changes += u64::from(was_pausing);
+            state.router.remove(self.id);
+        });
     }
 }

@@ -32,6 +32,17 @@ impl RouterState {
         })
     }
 
+    /// Whether `name` means a model whose requests have to wait for the end of a pause.
+    pub fn is_paused(&self, name: Option<&str>) -> bool {
+        let pausing = || self.router.serving_workers().filter(|it| it.state().is_pausing());
+        pausing().next().is_some()
+            && self.model_name(name).is_ok_and(|model| {
+                let is_its = |worker: &&Worker<Member>| worker.profile().model == model;
+                pausing().any(|it| is_its(&it))
+                    && self.ready_workers().filter(is_its).all(|it| it.state().is_pausing())
+            })
+    }
+
     /// Like [`Self::model_name`], and a repository's model will do too.
     pub fn any_model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
         asked.filter(|name| self.takes_tensors(name)).map_or_else(|| self.model_name(asked), Ok)
@@ -73,10 +84,11 @@ impl RouterState {
     /// One for each name, in order: the card of the version that most workers have.
     pub fn cards(&self) -> Vec<ModelCard> {
         let mut versions = BTreeMap::<_, (usize, &ModelCard)>::new();
-        for card in self.router.serving_workers().map(|worker| &worker.attached.model.card) {
+        for worker in self.router.serving_workers() {
+            let card = &worker.attached.model.card;
             let (workers, least) =
                 versions.entry((&card.name, &card.fingerprint)).or_insert((0, card));
-            *workers += 1;
+            *workers += usize::from(!self.is_outdated(worker));
             *least = std::cmp::min_by_key(*least, card, |card| card.max_model_len);
         }
         let mut versions: Vec<_> = versions.into_values().collect();
@@ -101,6 +113,7 @@ impl RouterState {
         let suits = |worker: &Worker<Member>| {
             let card = &worker.attached.model.card;
             card.name == name
+                && (query.fingerprint.is_some() || !self.is_outdated(worker))
                 && query.except != Some(&card.fingerprint)
                 && fits(query.fingerprint, &card.fingerprint)
                 && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
@@ -111,8 +124,12 @@ impl RouterState {
         };
         let home = self.router.home(key, |worker| suits(worker) && takes_images(worker));
         let Some(home) = home.or_else(|| self.router.home(key, suits)) else {
-            let served = self.router.serving_workers().any(|worker| worker.profile().model == name);
-            return Err(if served { Error::VersionGone } else { Error::NoWorker });
+            let mut own = self.router.serving_workers().filter(|it| it.profile().model == name);
+            return Err(match own.clone().next() {
+                None => Error::NoWorker,
+                Some(_) if own.all(|worker| self.is_outdated(worker)) => Error::Outdated,
+                Some(_) => Error::VersionGone,
+            });
         };
         let peers = self.router.serving_workers().filter(|worker| {
             let profile = worker.profile();

@@ -68,7 +68,8 @@ impl Gateway {
         let fleet = Arc::new(Fleet::new(Metrics::register(registry)));
         let texts = Arc::new(Texts::new());
         let dialer = Arc::new(Dialer::new(fleet.clone(), texts.clone(), dialer));
-        let (active, limits, waiting_room, placements, tenant, fetcher) = Default::default();
+        let active = fleet.active.clone();
+        let (limits, waiting_room, placements, tenant, fetcher) = Default::default();
         Self {
             fleet,
             texts,
@@ -263,6 +264,7 @@ impl Gateway {
         let dispatcher = Dispatcher {
             affinity,
             siblings: self.batch.as_ref().map(|_| observation.siblings.clone()),
+            retries: if self.continues_batch() { Retries::under_way() } else { Retries::default() },
             ..self.dispatcher(&model, deadline, observation.span.traceparent())
         };
         let guard = self.active.insert(entry.clone(), permit);
@@ -270,7 +272,13 @@ impl Gateway {
         let Some(batch) = &self.batch else { return started.await };
         batch.add(prompt_tokens);
         let queue_limits = || self.fleet.state().queue_limits(&model.card);
-        started.await.map_err(|error| batch.explain(error, prompt_tokens, &queue_limits()))
+        let started = started.await.inspect(|_| batch.begin());
+        started.map_err(|error| batch.explain(error, prompt_tokens, &queue_limits()))
+    }
+
+    /// Whether another answer to the same request has begun.
+    fn continues_batch(&self) -> bool {
+        self.batch.as_ref().is_some_and(|batch| batch.has_begun())
     }
 
     /// The tokens that [`Gateway::generate`] would use, whether or not they fit the context.

@@ -1,5 +1,6 @@
-//! Scaling from zero: requests wait here while their model gets a worker.
+//! Requests wait here while their model is paused, or gets a worker after scaling to zero.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::Gateway;
 use crate::dispatcher::within;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, RouterState};
 use crate::jobs::Load;
 use crate::metrics::ModelMetrics;
 use crate::observation::Observation;
@@ -24,6 +25,11 @@ impl Gateway {
     pub fn set_scale_from_zero_timeout(&self, timeout: Duration) {
         self.fleet.metrics.scale_from_zero_timeout.set(timeout.as_secs_f64());
         self.fleet.update(|state| state.scale_from_zero_timeout = timeout);
+    }
+
+    /// How long a request waits for a model that an admin has paused.
+    pub fn set_max_pause_wait(&self, wait: Duration) {
+        self.fleet.state().max_pause_wait = wait;
     }
 
     /// The names and aliases that have no card, and whose requests would wait for a worker.
@@ -44,6 +50,45 @@ impl Gateway {
     ) -> Result<Generation, Error> {
         check_sizes(&request)?;
         within(request.deadline, self.fetch_images(&mut request.prompt)).await?;
+        // The rest of a batch has to run before the pause, on the weights that its first answer has.
+        let (arrived, mut waits) = (Instant::now(), !self.continues_batch());
+        loop {
+            if mem::replace(&mut waits, true) {
+                self.await_resume(Visitor::of(&request), arrived).await?;
+            }
+            let changes = self.fleet.state().pause_changes;
+            let met_pause = || {
+                let state = self.fleet.state();
+                state.pause_changes != changes || state.is_paused(request.model.as_deref())
+            };
+            match self.start_on_worker(request.clone(), observation).await {
+                // It is prepared afresh, since the weights may be others by then.
+                Err(error) if error.kind() == ErrorKind::Unavailable && met_pause() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// A request that waits counts against its tenant's limit.
+    pub(crate) async fn await_resume(
+        &self,
+        visitor: Visitor<'_>,
+        arrived: Instant,
+    ) -> Result<(), Error> {
+        if !self.fleet.state().is_paused(visitor.model) {
+            return Ok(());
+        }
+        let _permit = self.limits.acquire(&self.tenant)?;
+        let timeout = self.fleet.state().max_pause_wait.saturating_sub(arrived.elapsed());
+        let wait = Wait { timeout, is_due: RouterState::is_paused, error: Error::Paused };
+        self.waiting_room.wait(&self.fleet, visitor, wait).await
+    }
+
+    async fn start_on_worker(
+        &self,
+        request: GenerateRequest,
+        observation: &mut Observation,
+    ) -> Result<Generation, Error> {
         if !self.fleet.state().holds_requests() {
             return self.start(request, observation).await;
         }
@@ -70,7 +115,9 @@ impl Gateway {
             return Ok(());
         }
         let _permit = self.limits.acquire(&self.tenant)?;
-        self.waiting_room.wait(&self.fleet, visitor).await
+        let timeout = self.fleet.state().scale_from_zero_timeout;
+        let wait = Wait { timeout, is_due: RouterState::lacks_worker, error: Error::NoWorker };
+        self.waiting_room.wait(&self.fleet, visitor, wait).await
     }
 
     /// For a request that needs its model's tokenizer before it can go to [`Gateway::generate`].
@@ -105,6 +152,15 @@ impl<'a> Visitor<'a> {
     }
 }
 
+/// A reason to wait.
+struct Wait {
+    /// Whether it still holds for a model.
+    is_due: fn(&RouterState, Option<&str>) -> bool,
+    timeout: Duration,
+    /// For when the time is up.
+    error: Error,
+}
+
 pub struct WaitingRoom {
     places: Semaphore,
     bytes: Semaphore,
@@ -118,11 +174,9 @@ impl Default for WaitingRoom {
 
 impl WaitingRoom {
     /// Resolves once a worker would take the request. Dropping the future frees its place.
-    async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>) -> Result<(), Error> {
-        let (model, timeout) = {
-            let state = fleet.state();
-            (state.any_model_name(visitor.model)?.to_owned(), state.scale_from_zero_timeout)
-        };
+    async fn wait(&self, fleet: &Fleet, visitor: Visitor<'_>, wait: Wait) -> Result<(), Error> {
+        let Wait { is_due, timeout, error } = wait;
+        let model = fleet.state().any_model_name(visitor.model)?.to_owned();
         let _place = self.places.try_acquire().or(Err(FULL))?;
         let bytes = visitor.bytes.min(BYTES_MAX) as u32;
         let _bytes = self.bytes.try_acquire_many(bytes).or(Err(FULL))?;
@@ -130,11 +184,11 @@ impl WaitingRoom {
 
         let mut changes = fleet.changes();
         let served = async {
-            while fleet.state().lacks_worker(Some(&model)) {
+            while is_due(&fleet.state(), Some(&model)) {
                 changes.changed().await.expect("the fleet has the sender");
             }
         };
-        let held = async { tokio::time::timeout(timeout, served).await.or(Err(Error::NoWorker)) };
+        let held = async { tokio::time::timeout(timeout, served).await.or(Err(error)) };
         within(visitor.deadline, held).await
     }
 }

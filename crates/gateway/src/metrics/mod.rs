@@ -26,6 +26,7 @@ pub struct Metrics {
     pub workers: [(Role, Gauge); 3],
     /// The workers that have a repository and no language model.
     pub repositories: Gauge,
+    pub outdated_workers: Gauge,
     pub scale_from_zero_timeout: Gauge<f64, AtomicU64>,
     pub models: Models,
 }
@@ -86,13 +87,17 @@ impl Metrics {
         let repositories = by_role.get_or_create(&[("role", "repository")]).clone();
         registry.register("baton_workers", "Workers that the gateway has a link to", by_role);
 
+        let outdated_workers = Gauge::default();
+        let help = "Workers that get no requests because they lack their model's latest weights";
+        registry.register("baton_outdated_workers", help, outdated_workers.clone());
+
         let timeout = Gauge::default();
         let help = "How long a request may wait for its model to get a worker";
         registry.register("baton_scale_from_zero_timeout_seconds", help, timeout.clone());
 
         let models = Models { by_name: Arc::default(), unknown: Arc::new(ModelMetrics::new("")) };
         registry.register_collector(Box::new(models.clone()));
-        Self { workers, repositories, scale_from_zero_timeout: timeout, models }
+        Self { workers, repositories, outdated_workers, scale_from_zero_timeout: timeout, models }
     }
 }
 

@@ -133,7 +133,9 @@ impl Gateway {
         let request_id = request_id(options.request_id.take())?;
         check_key("cache_salt", &options.cache_salt)?;
         let (name, bytes) = (options.model.as_deref(), prompts.check_size()?);
-        self.await_worker(Visitor { model: name, bytes, deadline: options.deadline }).await?;
+        let visitor = || Visitor { model: name, bytes, deadline: options.deadline };
+        self.await_resume(visitor(), Instant::now()).await?;
+        self.await_worker(visitor()).await?;
         let model = self.fleet.state().model(ModelQuery { name, ..ModelQuery::default() })?;
         lock(observation).set_model(self.fleet.metrics.models.get(&model.card.name));
         let pooler = pooler_of(&model)?;

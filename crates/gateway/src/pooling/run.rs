@@ -7,6 +7,7 @@ use std::time::Instant;
 use baton_core::Request;
 use baton_proto::link::End;
 use baton_proto::v1;
+use baton_router::Retries;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::active::Entry;
@@ -69,6 +70,8 @@ impl Run<'_> {
     async fn one(&self, request: Request) -> Result<Vec<f32>, Error> {
         let traceparent = lock(self.observation).span.traceparent();
         let mut dispatcher = self.gateway.dispatcher(self.model, self.deadline, traceparent);
+        // It has got past the wait for a pause, so a worker that begins one has to finish it.
+        dispatcher.retries = Retries::under_way();
         // Once a request is under way, its later prompts wait for a worker as a stream does.
         if lock(self.observation).has_worker() {
             dispatcher.retries.accepted();

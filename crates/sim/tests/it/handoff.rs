@@ -16,7 +16,7 @@ const REQUESTS: u64 = 30;
 const TURNS_MAX: usize = 20_000;
 
 fn names(engine: &Engine, request: &Request) -> Vec<PageHash> {
-    let mut names = page_names(&engine.info().numerics_class, request);
+    let mut names = page_names(&engine.info().numerics_class(), request);
     names.truncate(engine.info().groups.blocks_handed_off(request.tokens.len()));
     names
 }

@@ -1,22 +1,56 @@
 //! The calls of `baton.v1.Admin`.
 //! Invariant: a call that is dropped leaves the worker as it was, or as the call would have.
 
+mod metrics;
+mod mode;
+mod pause;
 mod rest;
+mod sleep;
+mod update;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, Weak};
 
 use baton_engine::{DeviceError, Engine};
 use baton_proto::v1;
 use baton_proto::v1::admin_server::Admin;
-use tokio::sync::{OwnedMutexGuard, oneshot};
-use tonic::{Request, Response, Status};
+use tokio::sync::{OwnedMutexGuard, mpsc, oneshot, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
 
+pub(crate) use self::metrics::Modes;
+pub(crate) use self::mode::{Mode, Phase};
+pub(crate) use self::update::Served;
+pub use self::update::{NewWeights, Reloader};
 use crate::Worker;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// What admins have made of a worker.
+pub(crate) struct Control {
+    turn: Arc<tokio::sync::Mutex<()>>,
+    pub mode: watch::Sender<Mode>,
+    served: watch::Sender<Arc<Served>>,
+    first_fingerprint: String,
+    /// As in `LinkHello.weights_update`.
+    latest_update: watch::Sender<Option<v1::LinkWeightsUpdate>>,
+    /// One for each link.
+    settled_rounds: Mutex<Vec<Weak<AtomicU64>>>,
+}
+
+impl Control {
+    pub fn new(served: Served) -> Self {
+        let (turn, mode, latest_update, settled_rounds) = Default::default();
+        let first_fingerprint = served.text_files.fingerprint.clone();
+        let served = watch::Sender::new(Arc::new(served));
+        Self { turn, mode, served, first_fingerprint, latest_update, settled_rounds }
+    }
+}
+
 impl Worker {
     /// Keeps other admin calls out until the result is dropped.
     pub(crate) fn admin_turn(&self) -> Result<OwnedMutexGuard<()>, Status> {
-        self.admin_lock.clone().try_lock_owned().map_err(|_| {
+        self.control.turn.clone().try_lock_owned().map_err(|_| {
             Status::aborted("another admin call is under way; try again when it has ended")
         })
     }
@@ -45,5 +79,56 @@ impl Admin for Worker {
         let _turn = self.admin_turn()?;
         let held_pages = self.reset_cache(call.get_ref().reset_running_requests).await?;
         Ok(Response::new(v1::ResetPrefixCacheResponse { held_pages }))
+    }
+
+    async fn pause(&self, call: Request<v1::PauseRequest>) -> Reply<v1::PauseState> {
+        let (_turn, call) = (self.admin_turn()?, call.into_inner());
+        self.check_can_sleep(call.sleep_level, call.mode())?;
+        self.pause_requests(call.mode(), call.clear_cache).await?;
+        Ok(Response::new(self.mode().into()))
+    }
+
+    async fn resume(&self, _: Request<v1::ResumeRequest>) -> Reply<v1::PauseState> {
+        let _turn = self.admin_turn()?;
+        self.set_paused(self.mode().has_memory_asleep());
+        Ok(Response::new(self.mode().into()))
+    }
+
+    async fn sleep(&self, call: Request<v1::SleepRequest>) -> Reply<v1::PauseState> {
+        let _turn = self.admin_turn()?;
+        self.fall_asleep(call.get_ref().level).await?;
+        Ok(Response::new(self.mode().into()))
+    }
+
+    async fn wake_up(&self, call: Request<v1::WakeUpRequest>) -> Reply<v1::PauseState> {
+        let _turn = self.admin_turn()?;
+        self.wake(call.into_inner()).await?;
+        Ok(Response::new(self.mode().into()))
+    }
+
+    async fn get_pause_state(&self, _: Request<v1::GetPauseStateRequest>) -> Reply<v1::PauseState> {
+        Ok(Response::new(self.mode().into()))
+    }
+
+    type UpdateWeightsStream = ReceiverStream<Result<v1::UpdateProgress, Status>>;
+
+    async fn update_weights(
+        &self,
+        call: Request<Streaming<v1::UpdateStep>>,
+    ) -> Reply<Self::UpdateWeightsStream> {
+        let (worker, (progress, answers)) = (self.clone(), mpsc::channel(1));
+        tokio::spawn(async move {
+            let last = worker.update(call.into_inner(), &progress).await;
+            progress.send(last).await.ok();
+        });
+        Ok(Response::new(ReceiverStream::new(answers)))
+    }
+
+    async fn note_missed_update(
+        &self,
+        call: Request<v1::LinkWeightsUpdate>,
+    ) -> Reply<v1::NoteMissedUpdateResponse> {
+        self.note_missed(call.into_inner());
+        Ok(Response::new(v1::NoteMissedUpdateResponse {}))
     }
 }

@@ -10,7 +10,7 @@ use crate::Worker;
 /// How often an admin call looks whether what it waits for has happened.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// No step is in flight or planned, until this is dropped.
+/// No step is in flight or planned until this is dropped, nor afterwards if the worker is paused.
 pub(super) struct Rest<'a>(&'a Worker);
 
 impl Worker {
@@ -21,7 +21,7 @@ impl Worker {
         Ok(rest)
     }
 
-    fn set_frozen(&self, is_frozen: bool) {
+    pub(super) fn set_frozen(&self, is_frozen: bool) {
         self.step_loop.run(move |engine| {
             engine.scheduler_mut().set_frozen(is_frozen);
             Ok(())
@@ -59,6 +59,6 @@ impl Rest<'_> {
 
 impl Drop for Rest<'_> {
     fn drop(&mut self) {
-        self.0.set_frozen(false);
+        self.0.set_frozen(self.0.mode().is_paused);
     }
 }

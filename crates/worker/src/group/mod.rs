@@ -24,6 +24,9 @@ use crate::Worker;
 
 /// How long a new call may take to say which rank it is from.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+/// The names of the two settings that an admin can change.
+const FINGERPRINT: &str = "the model's fingerprint";
+const SLEEP: &str = "sleep";
 
 pub struct GroupConfig {
     pub name: String,
@@ -109,6 +112,15 @@ impl Worker {
         }
     }
 
+    /// Ends a rank's epoch, or its bid for one, and resolves when it is in a later one.
+    pub(crate) async fn regroup(&self, cause: &str) {
+        let mut meshes = self.membership.mesh.subscribe();
+        let Some(mesh) = meshes.borrow_and_update().clone() else { return };
+        mesh.abort.fire(cause);
+        meshes.changed().await.expect("the sender is in `self`");
+        self.group_is_whole().await;
+    }
+
     pub(crate) fn group_status(&self) -> Option<v1::GroupStatus> {
         let Placement { rank, size, expert_parallel } = self.placement();
         let (name, epoch) = (self.membership.name.get()?.clone(), *self.membership.epoch.borrow());
@@ -126,7 +138,8 @@ fn settings(worker: &Worker) -> Vec<(String, String)> {
         ("the release", env!("CARGO_PKG_VERSION").to_owned()),
         ("--data-parallel-size", info.placement.size.to_string()),
         ("--enable-expert-parallel", info.placement.expert_parallel.to_string()),
-        ("the model's fingerprint", info.fingerprint.clone()),
+        (FINGERPRINT, info.fingerprint()),
+        (SLEEP, if worker.mode().sleep.is_some() { "asleep" } else { "" }.to_owned()),
         ("--served-model-name", worker.hello().model),
         (
             "the arithmetic (--device, --kv-cache-dtype, --no-deterministic)",

@@ -9,17 +9,20 @@ use baton_core::{GroupStep, Placement};
 use baton_engine::{DeviceError, Engine, Event, JoinContext, ProgressCounter, Unavailable};
 use baton_net::Channel;
 use baton_proto::v1::RankState;
+use tokio::sync::watch;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval, sleep, timeout_at};
 
 use super::mesh::Mesh;
 use super::watchdog::{StallCounter, Verdict, Watchdog};
-use super::{GroupConfig, settings};
+use super::{FINGERPRINT, GroupConfig, SLEEP, settings};
 use crate::Worker;
 
 /// For every rank's device to connect and capture its graphs.
 const JOIN_TICKS_MAX: u32 = 60;
 /// After an abort, for a step loop that shows no progress to come back.
 const LEAVE_TICKS_MAX: u32 = 30;
+/// For which a rank bears a difference from the others that only its restart can end.
+const STRANDED_TICKS_MAX: u32 = 3;
 
 pub(super) struct Rank {
     worker: Worker,
@@ -71,7 +74,9 @@ impl Rank {
         let seat = Seat { address: self.config.address.clone(), nonce };
         let bid = Bid { seat, last_epoch, settings: settings(&self.worker) };
         let Placement { rank, size, .. } = self.placement;
+        let (latest, obstacles) = watch::channel(None);
         let waiting = |obstacle: &Obstacle| {
+            latest.send_replace(Some(obstacle.clone()));
             let (group, cause) = (&self.config.name, obstacle.to_string());
             match obstacle {
                 Obstacle::Absent(_) => tracing::info!(group, rank, cause, "the group is forming"),
@@ -80,7 +85,37 @@ impl Rank {
             self.worker.step_loop.set_apart(Some(cause));
         };
         let ticket = || self.on_step_thread(Engine::ticket);
-        self.config.rendezvous.meet((rank, size), &bid, ticket, waiting).await
+        tokio::select! {
+            formation = self.config.rendezvous.meet((rank, size), &bid, ticket, waiting) => formation,
+            never = self.end_if_stranded(obstacles) => match never {},
+        }
+    }
+
+    /// A rank that restarts is awake and has its first weights. No admin can reach a group that is
+    /// apart, so the ranks that an admin has changed have to restart too.
+    async fn end_if_stranded(&self, obstacles: watch::Receiver<Option<Obstacle>>) -> Infallible {
+        let (mut ticks, mut stranded_ticks) = (self.ticks(), 0);
+        while stranded_ticks < STRANDED_TICKS_MAX {
+            ticks.tick().await;
+            let mode = self.worker.mode();
+            let is_stranded = match &*obstacles.borrow() {
+                // The others may be taking the same update.
+                _ if mode.phase.is_some() => false,
+                Some(Obstacle::Mismatch { setting, ours, .. }) => match setting.as_str() {
+                    FINGERPRINT => mode.updates > 0,
+                    SLEEP => !ours.is_empty(),
+                    _ => false,
+                },
+                _ => false,
+            };
+            stranded_ticks = if is_stranded { stranded_ticks + 1 } else { 0 };
+        }
+        self.worker.abandon(
+            "another rank of its group has restarted since an admin updated it or put it to sleep; \
+             restart it too, and repeat that call"
+                .into(),
+        );
+        pending().await
     }
 
     /// Resolves only with a cause to end the epoch.

@@ -111,7 +111,7 @@ impl Task {
         let importer = self.importer.clone();
         let fetcher = PageFetcher::new(importer, transport, reserved, expected.pages as usize);
         let call = v1::PrefillRequest {
-            header: Some(self.importer.local.header.clone()),
+            header: Some(self.importer.local.header()),
             request: Some(wire),
             pages_wanted: self.fetcher.insert(fetcher).pages_wanted() as u32,
             traceparent: self.span.traceparent(),

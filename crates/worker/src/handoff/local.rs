@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheGroups, CacheKey, CacheKind, PAGE_TOKENS, PageHash, Request, page_names};
+use baton_core::{CacheKey, CacheKind, PAGE_TOKENS, PageHash, Request, page_names};
 use baton_engine::{DeviceError, EngineInfo, PageStore};
 use baton_proto::v1;
 use tokio::sync::Semaphore;
@@ -16,9 +16,8 @@ const VERSION: u32 = 1;
 /// What both roles know of their own worker.
 pub(super) struct LocalPages {
     pub store: Arc<dyn PageStore>,
-    pub header: v1::HandOffHeader,
-    groups: CacheGroups,
-    prefix_caching: bool,
+    layer_groups: Vec<v1::LayerGroup>,
+    info: EngineInfo,
     /// `Grpc` if the store cannot be paired.
     pub transport: KvTransport,
     pub streams: usize,
@@ -47,7 +46,7 @@ impl LocalPages {
         let (layout, streams) = (store.layout(), config.streams.max(1));
         let chunk_pages = (config.chunk_bytes / layout.page_bytes()).max(1);
         store.prepare(streams * READS_PER_STREAM, chunk_pages)?;
-        let groups = info.groups.clone();
+        let groups = &info.groups;
         let names = info.executor.groups.iter().map(|kind| match kind {
             CacheKind::Full => "target".into(),
             CacheKind::Window(tokens) => format!("window-{tokens}"),
@@ -58,22 +57,27 @@ impl LocalPages {
             layers: layout.planes as u32,
             layer_bytes: layout.plane_bytes as u32,
         };
-        let header = v1::HandOffHeader {
-            version: VERSION,
-            numerics_class: info.numerics_class.clone(),
-            page_tokens: PAGE_TOKENS as u32,
-            layer_groups: names.chain(state).map(layer_group).collect(),
-        };
+        let layer_groups = names.chain(state).map(layer_group).collect();
         let copies = Arc::new(Semaphore::new(streams * READS_PER_STREAM));
-        let prefix_caching = info.scheduler.prefix_caching;
-        Ok(Self { store, header, groups, prefix_caching, transport, streams, chunk_pages, copies })
+        let info = info.clone();
+        Ok(Self { store, layer_groups, info, transport, streams, chunk_pages, copies })
+    }
+
+    /// For the weights that the worker has now.
+    pub fn header(&self) -> v1::HandOffHeader {
+        v1::HandOffHeader {
+            version: VERSION,
+            numerics_class: self.info.numerics_class(),
+            page_tokens: PAGE_TOKENS as u32,
+            layer_groups: self.layer_groups.clone(),
+        }
     }
 
     pub fn check(&self, theirs: Option<&v1::HandOffHeader>) -> Result<(), Status> {
-        if theirs == Some(&self.header) {
+        let own = self.header();
+        if theirs == Some(&own) {
             return Ok(());
         }
-        let own = &self.header;
         let message = format!("the workers' pages differ: {own:?} here, and {theirs:?} there");
         Err(Status::failed_precondition(message))
     }
@@ -81,11 +85,11 @@ impl LocalPages {
     /// Returns the names of the pages that are handed off. Where the prefix cache is off, they are made
     /// names that no other request has.
     pub fn name_pages(&self, request: &mut Request) -> Vec<PageHash> {
-        if !self.prefix_caching {
+        if !self.info.scheduler.prefix_caching {
             (request.always_cached, request.cache_key) = (true, CacheKey(rand::random()));
         }
-        let mut names = page_names(&self.header.numerics_class, request);
-        names.truncate(self.groups.blocks_handed_off(request.tokens.len()));
+        let mut names = page_names(&self.info.numerics_class(), request);
+        names.truncate(self.info.groups.blocks_handed_off(request.tokens.len()));
         names
     }
 }

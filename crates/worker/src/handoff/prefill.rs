@@ -19,6 +19,7 @@ use super::hold::Hold;
 use super::replies::Replies;
 use super::{PROGRESS_TIMEOUT, frames};
 use crate::Worker;
+use crate::admin::Phase;
 use crate::images::Held;
 use crate::requests::refusal;
 
@@ -57,9 +58,13 @@ impl Prefill {
         call: v1::Sealed,
     ) -> Result<Self, Status> {
         let call: v1::PrefillRequest = frames::open(call, 0)?;
+        // In this order, since the weights cannot change once an open worker has an occupant.
+        let _occupant = worker.occupancy.subscribe();
+        if worker.mode().refuses_requests() {
+            return Err(Status::unavailable("the worker is paused"));
+        }
         exports.local.check(call.header.as_ref())?;
         let _span = Span::remote("remote_prefill", &call.traceparent);
-        let _occupant = worker.occupancy.subscribe();
         if worker.is_draining() {
             return Err(Status::unavailable("the worker is draining"));
         }
@@ -145,6 +150,9 @@ impl Prefill {
     /// the caller.
     fn check_progress(&mut self) -> Result<(), Status> {
         self.worker.availability().map_err(Status::unavailable)?;
+        if self.worker.mode().phase == Some(Phase::Aborting) {
+            return Err(Status::aborted("an admin has aborted the worker's requests"));
+        }
         let read = self.transfer.pages_read();
         let has_read = mem::replace(&mut self.read, read) != read;
         let is_due = self.is_answered || self.ready > self.skipped + read;

@@ -15,6 +15,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use crate::Worker;
+use crate::admin::Modes;
 
 /// Registers the totals of `workers`, which are the ranks of one process if there are several.
 pub fn register_metrics<'a>(
@@ -30,6 +31,7 @@ pub fn register_metrics<'a>(
         importer.metrics.register(registry);
     }
     registry.register_collector(Box::new(vllm::Engines::of(&workers)));
+    registry.register_collector(Box::new(Modes::of(&workers)));
     let page_bytes =
         first.page_store.as_ref().map_or(0, |store| store.layout().page_bytes() as u64);
     let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop)).collect();
@@ -104,7 +106,7 @@ impl Collector for Metrics {
     }
 }
 
-fn encode(
+pub(crate) fn encode(
     encoder: &mut DescriptorEncoder,
     name: &str,
     help: &str,

@@ -194,7 +194,7 @@ async fn a_rank_that_knows_nothing_of_drafts_is_seated_in_a_group_without_them()
         ("the release", env!("CARGO_PKG_VERSION")),
         ("--data-parallel-size", "2"),
         ("--enable-expert-parallel", "false"),
-        ("the model's fingerprint", &info.fingerprint),
+        ("the model's fingerprint", &info.fingerprint()),
         ("--served-model-name", ""),
         (
             "the arithmetic (--device, --kv-cache-dtype, --no-deterministic)",

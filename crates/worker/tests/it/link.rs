@@ -61,6 +61,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
         routing: Some(v1::LinkRouting { layers: 1, top_k: 2, experts: 3 }),
         pooler: None,
         name: "tiny".into(),
+        reloader: None,
         aliases: Vec::new(),
         stop_tokens: vec![2, 28],
         sampling_defaults: v1::LinkSamplingDefaults { top_k: Some(20), ..Default::default() },
@@ -69,6 +70,8 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let engine = Setup::new(8).engine().unwrap();
     let served = Served::with(engine, card.clone(), STALL_LIMIT_DEFAULT).await;
     let want = v1::LinkHello {
+        weights_update: None,
+        first_fingerprint: String::new(),
         images: None,
         routing: card.routing,
         pooler: None,

@@ -61,7 +61,7 @@ impl Node {
             name: format!("worker-{index}"),
             model: "model".into(),
             fingerprint: self.fingerprint.into(),
-            numerics_class: info.numerics_class.clone(),
+            numerics_class: info.numerics_class(),
             limits: info.scheduler.clone(),
         })
     }

@@ -103,8 +103,7 @@ impl Receiver {
         pages: usize,
     ) -> Result<Self, Failure> {
         let (commands, outgoing) = mpsc::channel(1);
-        let open =
-            v1::PairOpen { header: Some(local.header.clone()), send_pages_max: pages as u32 };
+        let open = v1::PairOpen { header: Some(local.header()), send_pages_max: pages as u32 };
         command(&commands, pair_command::Kind::Open(open))?;
         let mut events = in_time(client.pair(ReceiverStream::new(outgoing))).await??.into_inner();
         let pair_event::Kind::Ticket(ticket) = in_time(next(&mut events)).await?? else {

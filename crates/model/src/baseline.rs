@@ -1,0 +1,135 @@
+//! What new weights must have in common with the model that they replace.
+//!
+//! A trainer writes the small files anew, in its own library's spelling. So they are compared by
+//! what they mean, and not by their bytes.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::{
+    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, config::Fields, files,
+    model::read_config,
+};
+
+/// A model without its weights.
+#[derive(Clone, Debug)]
+pub struct Baseline {
+    overrides: Overrides,
+    config_json: String,
+    text: TextFiles,
+    generation: GenerationDefaults,
+    pooler_json: Option<String>,
+    has_vision: bool,
+}
+
+impl Baseline {
+    /// `overrides` are those that `model` was opened with.
+    pub fn of(model: &Model, overrides: Overrides) -> Self {
+        Self {
+            overrides,
+            config_json: model.config_json.clone(),
+            text: model.text.clone(),
+            generation: model.generation.clone(),
+            pooler_json: pooler_json(model),
+            has_vision: model.vision.is_some(),
+        }
+    }
+
+    pub fn tokenizer(&self) -> &str {
+        &self.text.tokenizer
+    }
+
+    /// Opens a folder that differs from this model only in its weights. One with no tokenizer gets
+    /// this model's.
+    pub fn open(&self, folder: &Path) -> Result<Model> {
+        let has_tokenizer =
+            [files::TOKENIZER, files::TIKTOKEN].iter().any(|name| folder.join(name).exists());
+        let open = |config| {
+            Model::assemble(folder, &self.overrides, config, || match has_tokenizer {
+                true => TextFiles::read(folder, &self.overrides),
+                false => Ok(self.text.clone()),
+            })
+        };
+        let differs = |file: &str, what: &str| {
+            let problem = format!(
+                "{what} not the served model's; an update changes only the weights, so copy the \
+                 served model's file, or restart on this folder"
+            );
+            Err(ModelError::invalid(&folder.join(file), problem))
+        };
+        let mut model = open(read_config(folder, &self.overrides)?)?;
+        if model.config_json != self.config_json {
+            // Both are built over the new tensors, so any difference comes from the configs.
+            let fields = Fields::parse(&folder.join(files::CONFIG), &self.config_json)?;
+            let as_served = open((self.config_json.clone(), fields));
+            if !as_served.is_ok_and(|as_served| blocks(&as_served) == blocks(&model)) {
+                return differs(files::CONFIG, "the architecture that it describes is");
+            }
+        }
+        if !same_tokenizer(&model.text.tokenizer, &self.text.tokenizer) {
+            return differs(files::TOKENIZER, "the tokenizer is");
+        }
+        if chat_template(&model.text) != chat_template(&self.text) {
+            return differs(files::CHAT_TEMPLATE_JINJA, "the chat template is");
+        }
+        if pooler_json(&model) != self.pooler_json {
+            return differs(files::MODULES, "the way of pooling is");
+        }
+        if model.pooler.is_none() && model.generation != self.generation {
+            return differs(files::GENERATION_CONFIG, "the stop tokens or sampling defaults are");
+        }
+        match (self.has_vision, &model.vision) {
+            (true, None) => {
+                let problem = "the served model takes images, and this folder has no usable \
+                               vision tower or no settings for its processor";
+                return Err(ModelError::invalid(folder, problem));
+            }
+            (true, Some(_)) => {}
+            (false, _) => model.vision = None,
+        }
+        Ok(model)
+    }
+}
+
+/// Every setting and shape of the model. A tensor shows none of its values.
+fn blocks(model: &Model) -> String {
+    format!("{:?}", (&model.decoder, &model.pooler, &model.vision))
+}
+
+fn pooler_json(model: &Model) -> Option<String> {
+    model.pooler.as_ref().map(|(_, config)| config.to_json())
+}
+
+fn same_tokenizer(one: &str, other: &str) -> bool {
+    one == other || tokenizer_meaning(one).is_some_and(|it| Some(it) == tokenizer_meaning(other))
+}
+
+/// Without a trainer's padding and truncation, and what releases of `tokenizers` spell differently.
+fn tokenizer_meaning(json: &str) -> Option<Value> {
+    let mut tokenizer: Value = serde_json::from_str(json).ok()?;
+    tokenizer.as_object_mut()?.retain(|key, _| key != "padding" && key != "truncation");
+    let model = tokenizer.get_mut("model")?.as_object_mut()?;
+    model.retain(|_, value| !value.is_null() && *value != false && *value != "");
+    for merge in model.get_mut("merges").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some((left, right)) = merge.as_str().and_then(|merge| merge.split_once(' ')) {
+            *merge = vec![left, right].into();
+        }
+    }
+    Some(tokenizer)
+}
+
+/// The default one, in whichever file it is.
+fn chat_template(text: &TextFiles) -> Option<String> {
+    let within = |json: &Option<String>| {
+        let file: Value = serde_json::from_str(json.as_ref()?).ok()?;
+        let template = match file.get("chat_template")? {
+            Value::Array(named) => &named.iter().find(|it| it["name"] == "default")?["template"],
+            only => only,
+        };
+        template.as_str().map(str::to_owned)
+    };
+    let template = text.chat_template_jinja.clone();
+    let template = template.or_else(|| within(&text.chat_template_json));
+    template.or_else(|| within(&text.tokenizer_config)).map(|it| it.replace("\r\n", "\n"))
+}

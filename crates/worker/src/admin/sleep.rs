@@ -1,0 +1,82 @@
+//! Lends a paused worker's memory to another program, and takes it back.
+
+use baton_cluster::members::Role;
+use baton_engine::{MemoryPart, SleepLevel};
+use baton_proto::v1::{self, PauseMode};
+use tonic::Status;
+
+use super::mode::Sleep;
+use super::rest::POLL_INTERVAL;
+use crate::Worker;
+
+impl Worker {
+    pub(super) fn check_can_sleep(&self, level: u32, how: PauseMode) -> Result<(), Status> {
+        match level {
+            0 => Ok(()),
+            3.. => Err(Status::invalid_argument("level must be 0, 1 or 2")),
+            // A frozen hand-off would never give its pages up.
+            _ if how == PauseMode::Keep && self.role() != Role::Both => Err(Status::unimplemented(
+                "a prefill or generation worker cannot keep its requests while it sleeps; use \
+                     mode=wait or mode=abort",
+            )),
+            _ => self.reloader().map(drop),
+        }
+    }
+
+    pub(super) async fn fall_asleep(&self, level: u32) -> Result<(), Status> {
+        self.check_can_sleep(level, PauseMode::Abort)?;
+        let mode = self.mode();
+        if !mode.is_paused {
+            return Err(Status::failed_precondition("another admin has resumed the worker"));
+        }
+        if level == 0 {
+            return Ok(());
+        }
+        let _rest = self.rest().await?;
+        let lacks_weights = level == 2 || mode.sleep.is_some_and(|sleep| sleep.lacks_weights);
+        let sleep = Sleep { level, weights_are_asleep: true, cache_is_asleep: true, lacks_weights };
+        // First, since the engine goes through with it even if this call is dropped.
+        self.control.mode.send_modify(|mode| mode.sleep = Some(sleep));
+        let depth =
+            if lacks_weights { SleepLevel::DiscardWeights } else { SleepLevel::OffloadWeights };
+        while !self.on_step_thread(move |engine| engine.sleep(depth)).await? {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        tracing::info!(level, "an admin has put the worker to sleep");
+        Ok(())
+    }
+
+    /// Discarded weights are read again only when the last part wakes, since a trainer usually
+    /// sends new ones before that.
+    pub(super) async fn wake(&self, parts: v1::WakeUpRequest) -> Result<(), Status> {
+        let Some(mut sleep) = self.mode().sleep else { return Ok(()) };
+        sleep.weights_are_asleep &= !parts.weights;
+        sleep.cache_is_asleep &= !parts.kv_cache;
+        if sleep.lacks_weights && !sleep.weights_are_asleep && !sleep.cache_is_asleep {
+            self.read_weights_again().await?;
+            sleep.lacks_weights = false;
+        }
+        let woken = [(MemoryPart::Weights, parts.weights), (MemoryPart::KvCache, parts.kv_cache)];
+        for (part, _) in woken.into_iter().filter(|&(_, wakes)| wakes) {
+            self.on_step_thread(move |engine| engine.wake_memory(part)).await?;
+        }
+        self.control.mode.send_modify(|mode| mode.sleep = Some(sleep));
+        Ok(())
+    }
+
+    async fn read_weights_again(&self) -> Result<(), Status> {
+        let served = self.served();
+        let lost = |why: &str| {
+            Status::failed_precondition(format!(
+                "sleep has discarded the weights, and {} no longer has them ({why}); call \
+                 /update_weights_from_disk, and then wake the worker",
+                served.folder.display()
+            ))
+        };
+        let new = self.stage(served.folder.clone()).await.map_err(|it| lost(it.message()))?;
+        if !served.has_weights_of(&new) {
+            return Err(lost("it has others"));
+        }
+        self.on_step_thread(|engine| engine.restore_weights(new.staged)).await
+    }
+}

@@ -1,0 +1,152 @@
+//! `/pause`, `/resume`, `/sleep` and `/wake_up`.
+
+use std::fs;
+
+use baton_conformance::save_checkpoint;
+use baton_tests::groups::{Device, Group};
+use baton_tests::models::{fixture, smol, tiny};
+use baton_tests::{Cluster, Server, assert_contains};
+use serde_json::json;
+
+use super::*;
+
+const RUNNING: &str = "baton_requests_running";
+const HELD: &str = "baton_requests_awaiting_worker";
+
+/// `/is_paused` and `/is_sleeping`, which agree.
+async fn is_paused(server: &Server) -> bool {
+    let ask = async |field: &str| {
+        let reply = server.http.get(&format!("/{field}")).bearer_auth(KEY).send().await.unwrap();
+        reply.json::<Value>().await.unwrap()[field].as_bool().unwrap()
+    };
+    let is_paused = ask("is_paused").await;
+    assert_eq!(ask("is_sleeping").await, is_paused);
+    is_paused
+}
+
+#[tokio::test]
+async fn a_running_answer_is_aborted_finished_or_kept() {
+    let (server, long) = (Server::serve(tiny(), SECRETS).await, request(1, LONG));
+    let want = answer(&server, &long).await;
+    let when_it_runs = async |path| {
+        wait_for_metric(&server, RUNNING, 1.0).await;
+        post(&server, path).await;
+        assert!(is_paused(&server).await);
+    };
+    for (pause, resume) in [("/pause", "/resume"), ("/sleep", "/wake_up")] {
+        tokio::join!(check_unavailable(&server, &long, "aborted"), when_it_runs(pause));
+        post(&server, resume).await;
+        assert!(!is_paused(&server).await);
+    }
+
+    let (got, ()) = tokio::join!(answer(&server, &long), when_it_runs("/pause?mode=wait"));
+    assert!(got == want);
+    post(&server, "/resume").await;
+    assert_eq!(cached_tokens(&server, 1).await, 0);
+
+    let keep = async {
+        when_it_runs("/pause?mode=keep").await;
+        let (status, report) = try_update(&server, tiny()).await;
+        assert_eq!(status, 409, "{report}");
+        assert_contains(report["message"].as_str().unwrap(), "1 unfinished answers");
+        post(&server, "/resume").await;
+        when_it_runs("/sleep?level=2&mode=keep").await;
+        assert_eq!(server.http.metric("baton_requests_waiting").await, 1.0);
+        post(&server, "/wake_up").await;
+    };
+    assert!(tokio::join!(answer(&server, &long), keep).0 == want);
+}
+
+#[tokio::test]
+async fn a_new_request_waits_within_a_limit_and_every_probe_passes() {
+    let (cluster, request) = (Cluster::start().await, request(1, 9));
+    let hasty = format!("{SECRETS} --max-pause-wait 50ms");
+    let (worker, gateway, hasty) = tokio::join!(
+        cluster.worker(tiny(), SECRETS),
+        cluster.gateway(1, SECRETS),
+        cluster.gateway(1, &hasty)
+    );
+    let want = answer(&gateway, &request).await;
+    for (pause, resume) in [("/pause?clear_cache=false", "/resume"), ("/sleep?level=2", "/wake_up")]
+    {
+        post(&gateway, pause).await;
+        let meanwhile = async {
+            wait_for_metric(&gateway, HELD, 1.0).await;
+            check_unavailable(&hasty, &request, "--max-pause-wait").await;
+            for server in [&worker, &gateway] {
+                for probe in ["/health", "/ready"] {
+                    assert_eq!(server.http.status(probe).await, 200, "{probe}");
+                }
+            }
+            assert_eq!(gateway.http.status("/v1/models").await, 200);
+            post(&hasty, resume).await;
+        };
+        assert_eq!(tokio::join!(answer(&gateway, &request), meanwhile).0, want);
+    }
+    for query in ["sleep?level=3", "sleep?level=one", "pause?mode=stop", "wake_up?tags=all"] {
+        assert_eq!(try_post(&gateway, &format!("/{query}"), json!({})).await.0, 400);
+    }
+    assert!(!is_paused(&gateway).await);
+}
+
+#[tokio::test]
+async fn a_trainer_wakes_the_weights_replaces_them_and_wakes_the_rest() {
+    for flags in ["", "--tensor-parallel-size 2", "--data-parallel-size 2 --enable-expert-parallel"]
+    {
+        let (model, request) = (fixture("mixtral"), request(1, 9));
+        let folder = checkpoint(&model, 0);
+        let server = Server::serve(&folder, &format!("{SECRETS} {flags}")).await;
+        let want = answer(&server, &request).await;
+        for level in 0..=2 {
+            assert_eq!(post(&server, &format!("/sleep?level={level}")).await["level"], level);
+            assert_eq!(post(&server, "/wake_up").await["status"], "awake");
+            assert_eq!(answer(&server, &request).await, want, "{flags}");
+        }
+
+        post(&server, "/sleep?level=2").await;
+        let discarded = r#"vllm:engine_sleep_state{engine="0",sleep_state="discard_all"}"#;
+        assert_eq!(server.http.metric(discarded).await, 1.0);
+        assert_eq!(post(&server, "/resume").await["status"], "sleeping");
+        save_checkpoint(&model, folder.path(), 1);
+        let (status, report) = try_post(&server, "/wake_up", json!({})).await;
+        assert_eq!(status, 409, "{report}");
+        assert_contains(report["message"].as_str().unwrap(), "no longer has them");
+
+        assert_eq!(post(&server, "/wake_up?tags=weights").await["status"], "sleeping");
+        update(&server, &folder).await;
+        assert!(is_paused(&server).await);
+        assert_eq!(post(&server, "/wake_up?tags=kv_cache").await["status"], "awake");
+        assert_eq!(answer(&server, &request).await, fresh_answer(&folder, &request).await);
+    }
+}
+
+#[tokio::test]
+async fn a_sleeping_rank_ends_when_another_has_restarted() {
+    let group = Group::new(Device::Cpu, "mixtral", 2, SECRETS).await;
+    let mut ranks = group.form().await;
+    post(&group.cluster.gateway(2, SECRETS).await, "/sleep?level=2").await;
+    ranks[1].process.signal("KILL");
+    ranks[1] = group.rank(1, "").await;
+    assert!(!ranks[0].process.wait().await.success());
+    assert_contains(&ranks[0].process.log(), "restart it too");
+}
+
+#[tokio::test]
+async fn sleep_gives_the_weights_memory_back_and_updates_keep_none() {
+    let server = Server::serve(smol(), SECRETS).await;
+    let weights = fs::metadata(smol().join("model.safetensors")).unwrap().len();
+    let resident = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    };
+    let (want, awake) = (answer(&server, &request(1, 4)).await, resident());
+    update(&server, smol()).await;
+    let updated = resident();
+    post(&server, "/sleep?level=2").await;
+    let asleep = resident();
+    println!("{awake} bytes awake, {updated} after an update, {asleep} asleep");
+    assert!(updated < awake + weights / 2 && asleep < updated - weights * 9 / 10);
+    post(&server, "/wake_up").await;
+    assert_eq!(answer(&server, &request(1, 4)).await, want);
+}

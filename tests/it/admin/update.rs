@@ -1,0 +1,256 @@
+//! `/update_weights_from_disk` on `baton serve`.
+
+use std::fs;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use baton_conformance::save_checkpoint;
+use baton_proto::v1::{GenerateRequest, OpenSessionRequest};
+use baton_tests::grpc::greedy;
+use baton_tests::http::CHAT;
+use baton_tests::models::{Variant, fixture, tiny};
+use baton_tests::speculation::{drafters, pinned};
+use baton_tests::{Server, assert_contains, merged, root};
+use serde_json::{Value, json};
+
+use super::*;
+
+const RUNNING: &str = "baton_requests_running";
+
+#[tokio::test]
+async fn answers_are_a_fresh_starts_with_drafters_shards_and_ranks() {
+    let drafting = drafters().into_iter().map(|it| (it.target, pinned(&it.config)));
+    let others = [
+        ("qwen3.5", "--tensor-parallel-size 2"),
+        ("mixtral", "--data-parallel-size 2 --enable-expert-parallel"),
+    ];
+    for (model, flags) in drafting.chain(others.map(|(model, flags)| (model, flags.into()))) {
+        let (new, request) = (checkpoint(fixture(model), 1), request(1, 20));
+        let flags = format!("{SECRETS} --threads 1 {flags}");
+        let (server, want) =
+            tokio::join!(Server::serve(fixture(model), &flags), fresh_answer(&new, &request));
+        let old = answer(&server, &request).await;
+        assert!(old[0] != want[0] && old[1] != want[1]);
+
+        assert_eq!(update(&server, &new).await["fingerprint"], want[1], "{flags}");
+        assert_eq!(answer(&server, &request).await, want, "{flags}");
+        update(&server, fixture(model)).await;
+        assert_eq!(answer(&server, &request).await, old, "{flags}");
+        assert_eq!(server.http.metric("baton_weight_updates_total").await, 2.0);
+    }
+}
+
+#[tokio::test]
+async fn no_page_of_the_old_weights_is_used_from_any_tier() {
+    let (new, disk) = (checkpoint(tiny(), 1), tempfile::tempdir().unwrap());
+    let tiers = format!("--kv-offloading-size 0.1 --kv-offloading-dir {}", disk.path().display());
+    let flags = format!("{SECRETS} --kv-cache-tokens 1024 --max-model-len 256 {tiers}");
+    let (server, fresh) = tokio::join!(Server::serve(tiny(), &flags), Server::serve(&new, ""));
+    for _ in 0..2 {
+        for seed in 0..8 {
+            assert_eq!(cached_tokens(&server, seed).await, 0);
+        }
+        assert!(cached_tokens(&server, 0).await > 0, "the tiers work");
+        update(&server, &new).await;
+    }
+    assert_eq!(answer(&server, &request(0, 9)).await, answer(&fresh, &request(0, 9)).await);
+}
+
+#[tokio::test]
+async fn a_running_answer_ends_on_the_old_weights_and_a_new_one_waits_for_the_new() {
+    let (new, long, short) = (checkpoint(tiny(), 1), request(1, LONG), request(2, 9));
+    let (server, old, want) = tokio::join!(
+        Server::serve(tiny(), SECRETS),
+        fresh_answer(tiny(), &long),
+        fresh_answer(&new, &short)
+    );
+    let updating = async {
+        wait_for_metric(&server, RUNNING, 1.0).await;
+        update(&server, &new).await;
+    };
+    let meanwhile = async {
+        wait_for_metric(&server, "baton_worker_paused", 1.0).await;
+        assert_eq!(try_update(&server, &new).await.0, 409);
+        answer(&server, &short).await
+    };
+    let (running, (), waiting) = tokio::join!(answer(&server, &long), updating, meanwhile);
+    assert!(running == old && waiting == want);
+
+    let resumed = merged(short, json!({"fingerprint": old[1]}));
+    check_unavailable(&server, &resumed, "version").await;
+}
+
+#[tokio::test]
+async fn running_answers_can_be_aborted_and_the_server_left_paused() {
+    let (new, long, short) = (checkpoint(tiny(), 1), request(1, 7000), request(1, 9));
+    let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
+    let updating = async {
+        wait_for_metric(&server, RUNNING, 1.0).await;
+        let body =
+            json!({"model_path": new.path(), "abort_all_requests": true, "keep_pause": true});
+        assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
+    };
+    tokio::join!(check_unavailable(&server, &long, "aborted"), updating);
+    assert_eq!(server.http.metric("baton_worker_paused").await, 1.0);
+    post(&server, "/resume").await;
+    assert_eq!(answer(&server, &short).await, want);
+}
+
+#[tokio::test]
+async fn a_caller_who_hangs_up_before_the_change_calls_it_off() {
+    let (server, new) = (Server::serve(tiny(), SECRETS).await, checkpoint(tiny(), 1));
+    let (old, long) = (answer(&server, &request(2, 9)).await, request(1, 7000));
+    tokio::select! {
+        _ = answer(&server, &long) => panic!("the answer has ended"),
+        () = async {
+            wait_for_metric(&server, RUNNING, 1.0).await;
+            tokio::select! {
+                report = update(&server, &new) => panic!("it has not waited: {report}"),
+                () = wait_for_metric(&server, "baton_worker_paused", 1.0) => {}
+            }
+            assert_eq!(answer(&server, &request(2, 9)).await, old);
+        } => {}
+    }
+    assert_eq!(server.http.metric("baton_weight_updates_total").await, 0.0);
+}
+
+#[tokio::test]
+async fn a_bad_folder_is_refused_and_changes_nothing() {
+    let (server, new) = (Server::serve(tiny(), SECRETS).await, checkpoint(tiny(), 1));
+    let want = answer(&server, &request(1, 9)).await;
+    let weights = fs::read(new.path().join("model.safetensors")).unwrap();
+    let with_file = |name: &str, contents: &[u8]| {
+        let folder = Variant::of(&new);
+        folder.write(name, contents);
+        folder
+    };
+    let with_edit = |name: &str, pointer: &str, value: Value| {
+        let folder = Variant::of(&new);
+        folder.edit(name, |json| *json.pointer_mut(pointer).unwrap() = value);
+        folder
+    };
+    let other_shapes = fs::read(fixture("ragged").join("model.safetensors")).unwrap();
+    for (folder, message) in [
+        (with_file("model.safetensors", &weights[..weights.len() - 1]), "model.safetensors"),
+        (with_file("model.safetensors", b""), "model.safetensors"),
+        (with_file("model.safetensors", &other_shapes), "config.json needs [320, 64]"),
+        (with_file("config.json", b"{"), "config.json"),
+        (with_edit("config.json", "/rope_theta", json!(500)), "the architecture"),
+        (with_edit("config.json", "/eos_token_id", json!(3)), "stop tokens"),
+        (with_edit("tokenizer.json", "/added_tokens/0/content", json!("<a>")), "the tokenizer"),
+        (with_file("chat_template.jinja", b"{{ messages }}"), "the chat template"),
+        (Variant::of(fixture("qwen3")), "the architecture"),
+        (Variant::of(tempfile::tempdir().unwrap()), "config.json"),
+    ] {
+        let (status, report) = try_update(&server, &folder).await;
+        assert_eq!((status, &report["success"]), (400, &json!(false)), "{message}: {report}");
+        assert_contains(report["message"].as_str().unwrap(), message);
+    }
+    for (body, message) in [
+        (json!({}), "model_path"),
+        (json!({"model_path": ""}), "model_path"),
+        (json!({"model_path": new.path().join("none")}), "is not a folder"),
+        (json!({"model_path": new.path(), "load_format": "pt"}), "load_format"),
+    ] {
+        let (status, report) = try_post(&server, UPDATE, body).await;
+        assert_eq!(status, 400, "{report}");
+        assert_contains(report["error"]["message"].as_str().unwrap(), message);
+    }
+    assert!(cached_tokens(&server, 1).await > 0);
+    assert_eq!(answer(&server, &request(1, 9)).await, want);
+}
+
+#[tokio::test]
+async fn a_trainer_may_spell_the_small_files_anew_or_leave_the_tokenizer_out() {
+    let (server, new) = (Server::serve(tiny(), SECRETS).await, checkpoint(tiny(), 1));
+    let open = OpenSessionRequest { session_id: "chat".into() };
+    server.grpc.sessions().open_session(open).await.unwrap();
+    let turn = GenerateRequest { session_id: "chat".into(), ..greedy("Once", 2) };
+    server.grpc.generate(turn.clone()).await.unwrap();
+
+    let respelled = Variant::of(&new);
+    respelled.edit("config.json", |config| config["use_cache"] = false.into());
+    respelled.edit("tokenizer.json", |it| {
+        it["truncation"] = json!({"max_length": 2,
+        "direction": "Right", "strategy": "LongestFirst", "stride": 0})
+    });
+    let want = fresh_answer(&respelled, &request(1, 9)).await;
+    update(&server, &respelled).await;
+    assert_eq!(answer(&server, &request(1, 9)).await, want);
+    server.grpc.generate(turn).await.expect("the session goes on");
+
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        fs::remove_file(new.path().join(name)).unwrap();
+    }
+    update(&server, &new).await;
+    assert_eq!(answer(&server, &request(1, 9)).await[0], want[0]);
+}
+
+#[tokio::test]
+async fn a_trainer_may_overwrite_the_served_folder_even_during_an_update() {
+    let (folder, request) = (checkpoint(tiny(), 0), request(1, 9));
+    let server = Server::serve(&folder, SECRETS).await;
+    let mut wants = vec![answer(&server, &request).await];
+    for step in 1..3 {
+        save_checkpoint(&tiny(), folder.path(), step);
+        assert_eq!(&answer(&server, &request).await, wants.last().unwrap());
+        update(&server, &folder).await;
+        wants.push(fresh_answer(&folder, &request).await);
+        assert_eq!(&answer(&server, &request).await, wants.last().unwrap());
+    }
+
+    let path = folder.path().to_owned();
+    let trainer = tokio::task::spawn_blocking(move || {
+        (0..300).for_each(|step: u32| save_checkpoint(&tiny(), &path, (step % 3) as u8));
+    });
+    loop {
+        let is_last = trainer.is_finished();
+        let (status, report) = try_update(&server, &folder).await;
+        assert!(status == 200 || status == 400 && !is_last, "{report}");
+        assert!(wants.contains(&answer(&server, &request).await));
+        if is_last {
+            break;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_vision_tower_and_a_pooling_head_are_replaced_too() {
+    let image =
+        STANDARD.encode(fs::read(root().join("crates/media/tests/files/plain.png")).unwrap());
+    let image = json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{image}")}});
+    let chat = json!({"messages": [{"role": "user", "content": [image]}], "max_tokens": 4,
+        "temperature": 0, "logprobs": true});
+    for (model, path, body, field) in [
+        ("images/smolvlm", CHAT, chat, "choices"),
+        ("pooling/qwen3-embedding", "/v1/embeddings", json!({"input": "Once"}), "data"),
+    ] {
+        let new = checkpoint(fixture(model), 1);
+        let (server, fresh) =
+            tokio::join!(Server::serve(fixture(model), SECRETS), Server::serve(&new, ""));
+        let want = fresh.http.call(path, &body).await[field].take();
+        assert_ne!(server.http.call(path, &body).await[field], want);
+        update(&server, &new).await;
+        assert_eq!(server.http.call(path, &body).await[field], want);
+    }
+}
+
+#[tokio::test]
+async fn an_encoder_refuses_new_weights_and_sleep_but_can_pause() {
+    let model = fixture("pooling/roberta");
+    let server = Server::serve(&model, SECRETS).await;
+    let refusals =
+        [try_update(&server, &model).await, try_post(&server, "/sleep", json!({})).await];
+    for (status, report) in refusals {
+        assert_eq!(status, 501);
+        assert_contains(report["message"].as_str().unwrap(), "only a decoder on the CPU");
+    }
+    let body = json!({"input": "Once"});
+    let want = server.http.call("/v1/embeddings", &body).await["data"].take();
+    post(&server, "/pause").await;
+    let resume = async {
+        wait_for_metric(&server, "baton_requests_awaiting_worker", 1.0).await;
+        post(&server, "/resume").await;
+    };
+    assert_eq!(tokio::join!(server.http.call("/v1/embeddings", &body), resume).0["data"], want);
+}
