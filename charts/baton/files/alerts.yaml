@@ -98,6 +98,14 @@ groups:
           summary: The gateway {{ $labels.instance }} has no link to a registered worker.
           description: Find `no link to a worker` in the gateway's log.
 
+      - alert: BatonWorkerOutdated
+        expr: max by (baton_cluster) (baton_outdated_workers{baton_cluster!=""}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} workers lack their model's latest weights, and get no requests."
+          description: Repeat the latest call of `/update_weights_from_disk`.
+
       - alert: BatonPreempting
         expr: rate(baton_preemptions_total{baton_cluster!=""}[5m]) > 0.1
         for: 15m

@@ -29,6 +29,7 @@ tests:
       - {series: 'baton_time_to_first_token_seconds_bucket{baton_cluster="a", le="8.192"}', values: 0+50x30}
       - {series: 'baton_time_to_first_token_seconds_bucket{baton_cluster="a", le="+Inf"}', values: 0+100x30}
       - {series: 'baton_worker_available{baton_cluster="a", instance="w"}', values: 0+0x30}
+      - {series: 'baton_outdated_workers{baton_cluster="a", instance="g"}', values: 1+0x30}
       - {series: 'baton_preemptions_total{baton_cluster="a", instance="w"}', values: 0+20x30}
       - {series: 'baton_handoffs_total{baton_cluster="a", outcome="fallback"}', values: 0+5x30}
       - {series: 'baton_sessions_used_bytes{baton_cluster="a", instance="g"}', values: 81+0x30}
@@ -38,7 +39,7 @@ tests:
       - {series: 'etcd_server_quota_backend_bytes{baton_cluster="a", instance="e"}', values: 100+0x30}
     promql_expr_test:
       # All but BatonNoGateway and those about one model.
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 25m, exp_samples: [{labels: "{}", value: 12}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 25m, exp_samples: [{labels: "{}", value: 13}]}
 
   - name: a model that has lost its workers, beside one that only one gateway cannot reach
     interval: 1m
