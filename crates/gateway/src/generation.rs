@@ -38,7 +38,7 @@ enum State {
     Running(Box<Run>),
     Moving(BoxFuture<'static, Result<Moved, Error>>),
     /// The last item, which follows the chunk that was under way.
-    Closing(Result<Chunk, Error>),
+    Closing(Box<Result<Chunk, Error>>),
     Ended,
 }
 
@@ -63,7 +63,7 @@ impl Generation {
     ) -> Result<Self, Error> {
         let model = dispatcher.model.clone();
         let state = match answer.finished_on_arrival() {
-            Some(chunk) => State::Closing(Ok(chunk)),
+            Some(chunk) => State::Closing(Box::new(Ok(chunk))),
             None => {
                 let attempt = dispatcher.start(answer.request()).await?;
                 entry.placed_on(attempt.worker());
@@ -77,7 +77,9 @@ impl Generation {
     pub(crate) fn observed_by(mut self, mut observation: Observation) -> Self {
         let worker = if let State::Running(run) = &self.state { run.attempt.worker() } else { "" };
         observation.started(self.answer.request(), worker);
-        if let State::Closing(Ok(only)) = &self.state {
+        if let State::Closing(last) = &self.state
+            && let Ok(only) = &**last
+        {
             observation.delivered(only);
         }
         self.observation = Some(observation);
@@ -207,7 +209,7 @@ impl Generation {
 
     fn fail(&mut self, error: Error) {
         self.observe(|observation| observation.failed(&error));
-        self.state = State::Closing(Err(error));
+        self.state = State::Closing(Box::new(Err(error)));
     }
 
     fn record(&mut self, chunk: &Chunk) {
@@ -239,7 +241,7 @@ impl Stream for Generation {
             return Poll::Ready(Some(Ok(chunk)));
         }
         over.map(|()| match mem::replace(&mut self.state, State::Ended) {
-            State::Closing(last) => Some(last),
+            State::Closing(last) => Some(*last),
             _ => None,
         })
     }
