@@ -1,11 +1,13 @@
 //! The commands of the README and the guide do what their pages say.
 
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::{env, fs};
 
 use baton_testkit::torch;
 use baton_tests::models::{SMOL, smol};
-use baton_tests::{Server, assert_contains, baton, run_client, under};
+use baton_tests::{Server, assert_contains, baton, root, run_client, under};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{pages, read};
@@ -16,8 +18,9 @@ const NOT_RUN: &str = "<!-- not run: ";
 /// with it.
 const ALONE: &str = "unshare --user --map-root-user --net --pid --fork --kill-child";
 
-/// It needs another Python, so it has a test of its own.
+/// These need another Python, so each has a test of its own.
 const EXPORT_PAGE: &str = "docs/guide/export-a-model.md";
+const RL_PAGE: &str = "docs/guide/train-by-rl.md";
 
 /// Each other page of the guide that has commands to run, and what they must print.
 const GUIDE: &[(&str, &[&str])] = &[
@@ -58,6 +61,7 @@ async fn run_page(page: &str, first_on_path: Option<&Path>) -> String {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("page.py"), code(page, "python")).unwrap();
     fs::write(folder.path().join(".curlrc"), "fail").unwrap();
+    symlink(root().join("examples"), folder.path().join("examples")).unwrap();
     let shell = code(page, "sh");
     let script = format!("ip link set lo up; PATH=$(dirname \"$0\"):$PATH\n{shell}python3 page.py");
     let wrapper: Vec<_> = ALONE.split(' ').chain(["bash", "-e", "-c", &script]).collect();
@@ -65,6 +69,8 @@ async fn run_page(page: &str, first_on_path: Option<&Path>) -> String {
     command.current_dir(&folder).env("CURL_HOME", folder.path());
     command.env("XDG_STATE_HOME", folder.path()).env("BATON_DEVICE", "cpu");
     command.env("HF_HUB_OFFLINE", "1").env("no_proxy", "localhost,127.0.0.1");
+    // PyTorch's threads spin while they wait for each other, and other tests need the cores.
+    command.env("OMP_NUM_THREADS", "1");
     if let Some(first) = first_on_path {
         command.env("PATH", format!("{}:{}", first.display(), env::var("PATH").unwrap()));
     }
@@ -74,7 +80,9 @@ async fn run_page(page: &str, first_on_path: Option<&Path>) -> String {
 #[tokio::test]
 async fn the_commands_of_the_guide_work_as_they_are_written() {
     smol();
-    for path in pages("guide").filter(|path| !path.ends_with(EXPORT_PAGE)) {
+    for path in
+        pages("guide").filter(|path| !path.ends_with(EXPORT_PAGE) && !path.ends_with(RL_PAGE))
+    {
         let (page, name) = (fs::read_to_string(&path).unwrap(), path.file_stem().unwrap());
         let Some((_, wanted)) = GUIDE.iter().find(|(listed, _)| name == *listed) else {
             let all = code(&page, "sh") + &code(&page, "python");
@@ -91,6 +99,23 @@ async fn a_pretrained_model_exported_as_the_guide_shows_gives_eager_results() {
     let printed = run_page(&read(EXPORT_PAGE), Some(&torch::programs())).await;
     assert_contains(&printed, r#""platform":"torch_aoti""#);
     assert_contains(&printed, "The answers are PyTorch's");
+}
+
+/// The script itself fails unless rescoring gives each sample's log-probabilities exactly.
+#[tokio::test]
+async fn the_grpo_loop_of_the_guide_raises_the_reward() {
+    smol();
+    let printed = run_page(&read(RL_PAGE), Some(&torch::programs())).await;
+    let reports = printed.lines().filter_map(|line| Some(&line[line.find(r#"{"step""#)?..]));
+    let steps: Vec<Value> = reports.map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(steps.len(), 5, "{printed}");
+    for step in &steps {
+        assert_eq!(step["rescored"], 16);
+        // Weights that are one step old are further from the trainer's than this.
+        assert!(step["gap_to_pytorch"].as_f64().unwrap() < 1e-3, "{printed}");
+    }
+    let reward = |step: usize| steps[step]["reward"].as_f64().unwrap();
+    assert!(reward(4) > reward(0) + 0.1, "{printed}");
 }
 
 /// Every request in the README asks for the capital of France.
