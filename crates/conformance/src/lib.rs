@@ -37,7 +37,9 @@ pub use shards::{check_shards, mixed_answers};
 pub use sharpness::check_fixture_is_sharp;
 pub use states::check_states;
 pub use trees::check_trees;
-pub use weights::{ReloadBackend, check_new_weights, check_sleep, save_checkpoint};
+pub use weights::{
+    ReloadBackend, check_new_weights, check_sleep, save_checkpoint, save_partly_trained,
+};
 pub use windows::check_pages_outside_windows_are_ignored;
 
 /// Builds executors of one kind, and reaches into them as only a test may.

@@ -18,25 +18,31 @@ pub trait ReloadBackend: Backend {
 /// Writes the model in `source` to `folder` as if it had been trained for `step` steps, from 0 to 15:
 /// every float has changed a little. Files that are there are overwritten in place.
 pub fn save_checkpoint(source: &Path, folder: &Path, step: u8) {
+    save_partly_trained(source, folder, step, "");
+}
+
+/// Like [`save_checkpoint`], and only the tensors with `part` in their names change.
+pub fn save_partly_trained(source: &Path, folder: &Path, step: u8, part: &str) {
     fs::create_dir_all(folder).unwrap();
     for entry in fs::read_dir(source).unwrap().map(Result::unwrap) {
         let (from, to) = (entry.path(), folder.join(entry.file_name()));
         if from.is_dir() {
-            save_checkpoint(&from, &to, step);
+            save_partly_trained(&from, &to, step, part);
             continue;
         }
         let mut bytes = fs::read(&from).unwrap();
         if from.extension().is_some_and(|it| it == "safetensors") {
-            change_floats(&mut bytes, step);
+            change_floats(&mut bytes, step, part);
         }
         fs::write(to, bytes).unwrap();
     }
 }
 
-fn change_floats(file: &mut [u8], step: u8) {
+fn change_floats(file: &mut [u8], step: u8, part: &str) {
     let (length, rest) = file.split_first_chunk_mut().unwrap();
     let (header, data) = rest.split_at_mut(u64::from_le_bytes(*length) as usize);
-    for tensor in serde_json::from_slice::<HashMap<String, Value>>(header).unwrap().values() {
+    let tensors: HashMap<String, Value> = serde_json::from_slice(header).unwrap();
+    for (_, tensor) in tensors.iter().filter(|(name, _)| name.contains(part)) {
         // The byte that has the lowest bits of a bf16's mantissa.
         let (at, size) = match tensor["dtype"].as_str() {
             Some("BF16" | "F16") => (0, 2),

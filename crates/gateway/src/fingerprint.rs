@@ -2,19 +2,33 @@
 //!
 //! It is the model's. If the chat template printed the date, `@` and a Unix time follow, so that any
 //! gateway can make the same prompt on any later day.
+//!
+//! The model's does not cover a vision tower. So if the prompt has images, `~` and the tower's version come
+//! before any `@`.
 
 use std::time::{Duration, SystemTime};
 
-pub fn of_answer(model: &str, prompt_time: Option<SystemTime>) -> String {
+pub fn of_answer(model: &str, tower: Option<&str>, prompt_time: Option<SystemTime>) -> String {
+    let model = tower.map_or_else(|| model.to_owned(), |tower| format!("{model}~{tower}"));
     match prompt_time.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) {
         Some(since) => format!("{model}@{}", since.as_secs()),
-        None => model.to_owned(),
+        None => model,
     }
 }
 
 /// The part that names a version of the model.
 pub fn of_model(fingerprint: &str) -> &str {
-    split(fingerprint).map_or(fingerprint, |(model, _)| model)
+    versions(fingerprint).0
+}
+
+/// The part that names a version of the vision tower.
+pub fn of_tower(fingerprint: &str) -> Option<&str> {
+    versions(fingerprint).1
+}
+
+fn versions(fingerprint: &str) -> (&str, Option<&str>) {
+    let both = split(fingerprint).map_or(fingerprint, |(both, _)| both);
+    both.split_once('~').map_or((both, None), |(model, tower)| (model, Some(tower)))
 }
 
 pub fn prompt_time(fingerprint: &str) -> Option<SystemTime> {

@@ -25,11 +25,14 @@ const REQUEST_PIXELS_MAX: u64 = 16 * PIXELS_MAX;
 /// For the URLs of one request.
 const FETCHES_AT_ONCE: usize = 4;
 const FETCHES_TIMEOUT: Duration = Duration::from_secs(30);
+const VERSION_DIGITS: usize = 16;
 
 /// How a model's workers take images.
 pub struct Vision {
     pub processor: ImageProcessor,
     pub profile: ImageProfile,
+    /// A hash of the processor's settings, which name the tower's weights.
+    pub version: String,
 }
 
 impl Vision {
@@ -39,7 +42,9 @@ impl Vision {
             .inspect_err(|error| tracing::warn!(%error, "cannot use a worker's image processor"))
             .ok()?;
         let max_images = wire.max_images as usize;
-        Some(Self { processor, profile: ImageProfile { processor: wire.processor, max_images } })
+        let version = blake3::hash(wire.processor.as_bytes()).to_hex()[..VERSION_DIGITS].to_owned();
+        let profile = ImageProfile { processor: wire.processor, max_images };
+        Some(Self { processor, profile, version })
     }
 
     /// The images of `files`, without their places. They may take `tokens_max` tokens together;

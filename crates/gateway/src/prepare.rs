@@ -160,8 +160,10 @@ pub async fn prepare(
     let context = if chat.is_some() { &[][..] } else { &request.tokens };
     let detokenizer = Detokenizer::new(model.tokenizer.clone(), context, asked.skip_special_tokens);
     let echo = if asked.echo { Some(echo(model, &request.tokens, sent_text).await?) } else { None };
+    let vision = model.vision.as_ref().filter(|_| !request.images.is_empty());
+    let tower = vision.map(|it| it.version.as_str());
     let presentation = Presentation {
-        fingerprint: fingerprint::of_answer(&model.card.fingerprint, prompt_time),
+        fingerprint: fingerprint::of_answer(&model.card.fingerprint, tower, prompt_time),
         tokenizer: model.tokenizer.clone(),
         detokenizer: detokenizer.showing(splitter.markers()),
         parser: Parser::new(splitter, &request),

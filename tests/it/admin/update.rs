@@ -4,7 +4,7 @@ use std::fs;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use baton_conformance::save_checkpoint;
+use baton_conformance::{save_checkpoint, save_partly_trained};
 use baton_proto::v1::{GenerateRequest, OpenSessionRequest};
 use baton_tests::grpc::greedy;
 use baton_tests::http::CHAT;
@@ -214,15 +214,49 @@ async fn a_trainer_may_overwrite_the_served_folder_even_during_an_update() {
     }
 }
 
-#[tokio::test]
-async fn a_vision_tower_and_a_pooling_head_are_replaced_too() {
+fn image_chat() -> Value {
     let image =
         STANDARD.encode(fs::read(root().join("crates/media/tests/files/plain.png")).unwrap());
     let image = json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{image}")}});
-    let chat = json!({"messages": [{"role": "user", "content": [image]}], "max_tokens": 4,
-        "temperature": 0, "logprobs": true});
+    json!({"messages": [{"role": "user", "content": [image]}], "max_tokens": 4, "temperature": 0,
+        "logprobs": true})
+}
+
+#[tokio::test]
+async fn a_new_tower_alone_changes_the_fingerprint_of_answers_about_images() {
+    let model = fixture("images/smolvlm");
+    let (served, new) = (checkpoint(&model, 0), tempfile::tempdir().unwrap());
+    save_partly_trained(&model, new.path(), 1, "vision_model");
+    let (server, first, fresh) = tokio::join!(
+        Server::serve(&served, SECRETS),
+        Server::serve(&model, ""),
+        Server::serve(&new, "")
+    );
+    let ask = async |server: &Server, fingerprint: &Value| {
+        let body = merged(image_chat(), json!({"fingerprint": fingerprint}));
+        let mut reply = server.http.call(CHAT, &body).await;
+        ["choices", "system_fingerprint"].map(|field| reply[field].take())
+    };
+    let (old, want) = (ask(&first, &Value::Null).await, ask(&fresh, &Value::Null).await);
+    assert!(old[0] != want[0] && old[1] != want[1]);
+    let text = answer(&server, &request(1, 4)).await;
+
+    // A tower's first image comes when its file is empty, both before an update and after one.
+    fs::write(served.path().join("model.safetensors"), b"").unwrap();
+    assert_eq!(ask(&server, &old[1]).await, old);
+    update(&server, &new).await;
+    fs::write(new.path().join("model.safetensors"), b"").unwrap();
+    assert_eq!(ask(&server, &want[1]).await, want);
+
+    let resumed = merged(image_chat(), json!({"fingerprint": old[1]}));
+    assert_eq!(try_post(&server, CHAT, resumed).await.0, 503);
+    assert_eq!(answer(&server, &request(1, 4)).await, text);
+}
+
+#[tokio::test]
+async fn a_vision_tower_and_a_pooling_head_are_replaced_too() {
     for (model, path, body, field) in [
-        ("images/smolvlm", CHAT, chat, "choices"),
+        ("images/smolvlm", CHAT, image_chat(), "choices"),
         ("pooling/qwen3-embedding", "/v1/embeddings", json!({"input": "Once"}), "data"),
     ] {
         let new = checkpoint(fixture(model), 1);

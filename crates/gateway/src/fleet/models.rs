@@ -21,6 +21,8 @@ pub struct ModelQuery<'a> {
     pub except: Option<&'a str>,
     /// Workers that take so many images are preferred. Others would refuse the request.
     pub images: usize,
+    /// The version of the vision tower, which counts only for a request with images.
+    pub tower: Option<&'a str>,
 }
 
 impl RouterState {
@@ -110,6 +112,10 @@ impl RouterState {
     pub fn model(&self, query: ModelQuery<'_>) -> Result<Arc<Model>, Error> {
         let name = self.model_name(query.name)?;
         let fits = |pin: Option<&str>, value: &str| pin.is_none_or(|pin| pin == value);
+        let has_tower = |worker: &Worker<Member>| {
+            let own = worker.attached.model.vision.as_ref().map_or("", |it| &it.version);
+            query.images == 0 || fits(query.tower, own)
+        };
         let suits = |worker: &Worker<Member>| {
             let card = &worker.attached.model.card;
             card.name == name
@@ -117,6 +123,7 @@ impl RouterState {
                 && query.except != Some(&card.fingerprint)
                 && fits(query.fingerprint, &card.fingerprint)
                 && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
+                && has_tower(worker)
         };
         let key = query.affinity.unwrap_or_else(|| AffinityKey(rand::random()));
         let takes_images = |worker: &Worker<Member>| {

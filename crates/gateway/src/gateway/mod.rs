@@ -229,6 +229,7 @@ impl Gateway {
             affinity: request.affinity_key.as_deref().map(AffinityKey::new),
             except: None,
             images: request.prompt.images().count(),
+            tower: request.fingerprint.as_deref().and_then(crate::fingerprint::of_tower),
         };
         let (affinity, model) = (query.affinity, self.fleet.state().model(query)?);
         let except = Some(model.card.fingerprint.as_str());
