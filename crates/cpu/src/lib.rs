@@ -43,7 +43,7 @@ pub use kv::KvDType;
 pub use sampler::{Sampler, logprobs};
 pub use simd::Isa;
 pub use system::SystemMemory;
-pub use weights::stage_weights;
+pub use weights::{DrafterShape, stage_weights};
 
 /// What the arithmetic runs on.
 struct Machine {

@@ -2,15 +2,16 @@
 
 use std::{num::NonZeroUsize, sync::Arc, thread};
 
-use baton_core::Shard;
+use baton_core::{CacheLayout, Shard};
 use baton_engine::{DeviceError, ImageEncoder, ShardLink, StagedWeights};
 use baton_model::{DraftModel, Model};
 
 use crate::{
-    CpuOptions, Isa, Machine,
+    CpuOptions, Isa, KvDType, Machine,
     decoder::{Decoder, Shared},
     draft::DraftWeights,
     group::Group,
+    kv::cache_layers,
     memory::Arena,
     pool::Pool,
     pooler::Pooler,
@@ -62,8 +63,30 @@ impl Weights {
     }
 }
 
+/// What an executor builds for a drafter besides its weights. One that replaces it must have the same.
+#[derive(Debug, PartialEq, Eq)]
+pub struct DrafterShape {
+    pages: CacheLayout,
+    /// The number and the size of each layer's KV heads.
+    heads: Vec<(usize, usize)>,
+    taps: Vec<usize>,
+    max_positions: usize,
+}
+
+impl DrafterShape {
+    pub fn of(drafter: &DraftModel) -> Self {
+        let decoder = &drafter.decoder;
+        Self {
+            pages: CacheLayout::new(&cache_layers(decoder, KvDType::F32)),
+            heads: decoder.attentions().map(|it| (it.kv_heads, it.head_dim)).collect(),
+            taps: drafter.taps().to_vec(),
+            max_positions: decoder.max_positions,
+        }
+    }
+}
+
 /// Copies a model's weights for a [`CpuExecutor`](crate::CpuExecutor) with these `options` and so
-/// many `shards`, which meanwhile keeps its own.
+/// many `shards`, which meanwhile keeps its own. Its drafter must have the [`DrafterShape`] of `drafter`.
 pub fn stage_weights(
     model: &Model,
     drafter: Option<&DraftModel>,

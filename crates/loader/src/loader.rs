@@ -1,12 +1,13 @@
 //! Puts executors, schedulers and drafters together.
 
 use std::panic::resume_unwind;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use baton_core::{Placement, Runner};
-use baton_cpu::SystemMemory;
+use baton_cpu::{DrafterShape, SystemMemory};
 use baton_engine::{
     Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation, StagedWeights,
 };
@@ -23,6 +24,8 @@ pub struct Loader {
     settings: EngineSettings,
     /// Each with a device for each of its shards.
     ranks: Vec<(Vec<Device>, Placement)>,
+    /// Set once it has built engines on the CPU that have a drafter's model.
+    drafter_shape: OnceLock<DrafterShape>,
 }
 
 impl Loader {
@@ -30,7 +33,8 @@ impl Loader {
     pub fn new(settings: EngineSettings, placements: &[Placement]) -> Result<Self> {
         tiers::check(&settings, SystemMemory::now())?;
         let devices = Device::choose(&settings, placements.len())?;
-        Ok(Self { settings, ranks: devices.into_iter().zip(placements.iter().copied()).collect() })
+        let ranks = devices.into_iter().zip(placements.iter().copied()).collect();
+        Ok(Self { settings, ranks, drafter_shape: OnceLock::new() })
     }
 
     /// Refuses a `flag` that only the CPU can follow, if a GPU was chosen.
@@ -79,6 +83,11 @@ impl Loader {
     ) -> Result<(StagedWeights, Fingerprint)> {
         let options = cpu_options(&self.settings, placement, self.ranks.len());
         let draft = draft_model::open(&self.settings, model)?;
+        ensure!(
+            draft.as_ref().map(DrafterShape::of).as_ref() == self.drafter_shape.get(),
+            "the drafter of --speculative-config no longer has the layers, heads and context that \
+             it started with; an update changes only its weights, so put it back, or restart"
+        );
         let staged =
             baton_cpu::stage_weights(model, draft.as_ref(), &options, self.ranks[0].0.len());
         let fingerprint = model.fingerprint();
@@ -123,6 +132,9 @@ impl Loader {
         // Only now is it known that the executors copied the bytes that were hashed.
         model.decoder.files.check_unchanged()?;
         draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
+        if let Some(draft) = draft.as_ref().filter(|_| device == Device::Cpu) {
+            self.drafter_shape.get_or_init(|| DrafterShape::of(draft));
+        }
         // The weights may have taken the memory that the host tier counted on.
         let memory = SystemMemory::now();
         tiers::check(settings, memory)?;
@@ -152,7 +164,7 @@ impl Loader {
         config: &ExecutorConfig,
     ) -> (Result<Vec<Box<dyn Executor>>>, Fingerprint) {
         thread::scope(|scope| {
-            let Self { settings, ranks } = self;
+            let Self { settings, ranks, .. } = self;
             let build = |rank: usize| {
                 let (shards, placement) = &ranks[rank];
                 scope.spawn(move || {

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use baton_vision::ImageProcessor;
 use serde_json::Value;
 
 use crate::{
@@ -20,7 +21,8 @@ pub struct Baseline {
     text: TextFiles,
     generation: GenerationDefaults,
     pooler_json: Option<String>,
-    has_vision: bool,
+    /// Without the hash of its tower.
+    image_processor: Option<ImageProcessor>,
 }
 
 impl Baseline {
@@ -32,7 +34,7 @@ impl Baseline {
             text: model.text.clone(),
             generation: model.generation.clone(),
             pooler_json: pooler_json(model),
-            has_vision: model.vision.is_some(),
+            image_processor: model.vision.as_ref().map(|vision| vision.processor.clone()),
         }
     }
 
@@ -79,14 +81,17 @@ impl Baseline {
         if model.pooler.is_none() && model.generation != self.generation {
             return differs(files::GENERATION_CONFIG, "the stop tokens or sampling defaults are");
         }
-        match (self.has_vision, &model.vision) {
-            (true, None) => {
+        match (&self.image_processor, &model.vision) {
+            (Some(_), None) => {
                 let problem = "the served model takes images, and this folder has no usable \
                                vision tower or no settings for its processor";
                 return Err(ModelError::invalid(folder, problem));
             }
-            (true, Some(_)) => {}
-            (false, _) => model.vision = None,
+            (Some(served), Some(vision)) if *served != vision.processor => {
+                return differs(files::PROCESSOR_FILES[0], "the image processor's settings are");
+            }
+            (Some(_), Some(_)) => {}
+            (None, _) => model.vision = None,
         }
         Ok(model)
     }

@@ -9,7 +9,7 @@ use baton_proto::v1::{GenerateRequest, OpenSessionRequest};
 use baton_tests::grpc::greedy;
 use baton_tests::http::CHAT;
 use baton_tests::models::{Variant, fixture, tiny};
-use baton_tests::speculation::{drafters, pinned};
+use baton_tests::speculation::{ACCEPTED, drafters, pinned};
 use baton_tests::{Server, assert_contains, merged, root};
 use serde_json::{Value, json};
 
@@ -38,6 +38,37 @@ async fn answers_are_a_fresh_starts_with_drafters_shards_and_ranks() {
         assert_eq!(answer(&server, &request).await, old, "{flags}");
         assert_eq!(server.http.metric("baton_weight_updates_total").await, 2.0);
     }
+}
+
+#[tokio::test]
+async fn a_drafter_is_read_again_and_must_keep_its_shape() {
+    let (new, drafter, request) = (checkpoint(tiny(), 1), checkpoint(tiny(), 15), request(1, 300));
+    let flags = format!("{SECRETS} --threads 1 {}", pinned(&json!({"model": drafter.path()})));
+    let (server, want) = tokio::join!(Server::serve(tiny(), &flags), fresh_answer(&new, &request));
+    let rejected_drafts = async || {
+        let so_far = async || {
+            server.wait_until_idle().await;
+            server.http.metric("baton_speculative_draft_tokens_total").await
+                - server.http.metric(ACCEPTED).await
+        };
+        let before = so_far().await;
+        assert!(answer(&server, &request).await == want);
+        so_far().await - before
+    };
+    update(&server, &new).await;
+    assert!(rejected_drafts().await > 0.0);
+
+    // A drafter that is its target is always right. Its files are not read after the call.
+    save_checkpoint(&tiny(), drafter.path(), 1);
+    update(&server, &new).await;
+    fs::write(drafter.path().join("model.safetensors"), b"").unwrap();
+    assert_eq!(rejected_drafts().await, 0.0);
+
+    save_checkpoint(&fixture("qwen3"), drafter.path(), 0);
+    let (status, report) = try_update(&server, tiny()).await;
+    assert_eq!(status, 400, "{report}");
+    assert_contains(report["message"].as_str().unwrap(), "layers, heads and context");
+    assert_eq!(rejected_drafts().await, 0.0);
 }
 
 #[tokio::test]
@@ -247,6 +278,12 @@ async fn a_new_tower_alone_changes_the_fingerprint_of_answers_about_images() {
     update(&server, &new).await;
     fs::write(new.path().join("model.safetensors"), b"").unwrap();
     assert_eq!(ask(&server, &want[1]).await, want);
+
+    let larger = Variant::of(&model);
+    larger.edit("preprocessor_config.json", |it| it["size"]["longest_edge"] = 128.into());
+    let (status, report) = try_update(&server, &larger).await;
+    assert_eq!(status, 400, "{report}");
+    assert_contains(report["message"].as_str().unwrap(), "the image processor's settings");
 
     let resumed = merged(image_chat(), json!({"fingerprint": old[1]}));
     assert_eq!(try_post(&server, CHAT, resumed).await.0, 503);

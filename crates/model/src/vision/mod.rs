@@ -26,7 +26,7 @@ pub struct Vision {
     pub tower: Tower,
     pub tokens: ImageTokens,
     /// Without the tower's hash.
-    processor: ImageProcessor,
+    pub(crate) processor: ImageProcessor,
     tensors: Vec<Weight>,
 }
 
