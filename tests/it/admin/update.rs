@@ -88,6 +88,22 @@ async fn no_page_of_the_old_weights_is_used_from_any_tier() {
 }
 
 #[tokio::test]
+async fn routed_experts_and_processed_logprobs_are_a_fresh_starts() {
+    let (model, request) = (fixture("mixtral"), request(1, 9));
+    let new = checkpoint(&model, 15);
+    let flags =
+        format!("{SECRETS} --enable-return-routed-experts --logprobs-mode processed_logprobs");
+    let (server, fresh) = tokio::join!(Server::serve(&model, &flags), Server::serve(&new, &flags));
+    let (old, want) = (answer(&server, &request).await, answer(&fresh, &request).await);
+    assert!(old[0][0]["routed_experts"] != want[0][0]["routed_experts"]);
+    update(&server, &new).await;
+    // The second answer has its prompt's experts from the cache.
+    for _ in 0..2 {
+        assert_eq!(answer(&server, &request).await, want);
+    }
+}
+
+#[tokio::test]
 async fn a_running_answer_ends_on_the_old_weights_and_a_new_one_waits_for_the_new() {
     let (new, long, short) = (checkpoint(tiny(), 1), request(1, LONG), request(2, 9));
     let (server, old, want) = tokio::join!(
@@ -125,6 +141,23 @@ async fn running_answers_can_be_aborted_and_the_server_left_paused() {
     assert_eq!(server.http.metric("baton_worker_paused").await, 1.0);
     post(&server, "/resume").await;
     assert_eq!(answer(&server, &short).await, want);
+}
+
+#[tokio::test]
+async fn answers_that_a_pause_or_a_sleep_has_kept_can_be_aborted() {
+    let (new, long, short) = (checkpoint(tiny(), 1), request(1, 7000), request(1, 9));
+    let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
+    for keep in ["/pause?mode=keep", "/sleep?level=2&mode=keep"] {
+        let updating = async {
+            wait_for_metric(&server, RUNNING, 1.0).await;
+            post(&server, keep).await;
+            let body = json!({"model_path": new.path(), "abort_all_requests": true});
+            assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
+        };
+        tokio::join!(check_unavailable(&server, &long, "aborted"), updating);
+        assert_eq!(post(&server, "/wake_up").await["status"], "awake");
+        assert_eq!(answer(&server, &short).await, want);
+    }
 }
 
 #[tokio::test]

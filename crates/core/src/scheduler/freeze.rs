@@ -18,6 +18,7 @@ impl DecodeFirstScheduler {
     pub fn set_numerics_class(&mut self, numerics_class: String) {
         assert!(self.places.is_empty(), "a request would go on with other weights");
         self.numerics_class = numerics_class;
+        self.pool.routes = self.pool.routes.emptied();
         self.reset_cache();
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use baton_core::{Request, SampledToken};
 use baton_engine::{Completion, Engine};
 use baton_proto::link::{End, MESSAGE_BYTES_MAX};
+use baton_proto::v1::admin_server::AdminServer;
 use baton_proto::v1::debug_server::DebugServer;
 use baton_proto::v1::worker_client::WorkerClient;
 use baton_proto::v1::{self, GatewayFrame, worker_frame};
@@ -51,6 +52,7 @@ impl Served {
         let url = format!("http://{address}");
         let server = Server::builder()
             .add_service(worker.link_service())
+            .add_service(AdminServer::new(worker.clone()))
             .add_service(worker.group_service())
             .add_service(worker.hand_off_service())
             .add_service(DebugServer::new(baton_worker::WorkerProcess::from(worker.clone())));

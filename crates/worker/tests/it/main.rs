@@ -1,5 +1,6 @@
 //! The worker as a gateway sees it, over loopback, with the fake executor behind it.
 
+mod admin;
 mod faults;
 mod group;
 mod handoff;
