@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use baton_vision::ImageProcessor;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, config::Fields, files,
@@ -70,7 +70,9 @@ impl Baseline {
             }
         }
         if !same_tokenizer(&model.text.tokenizer, &self.text.tokenizer) {
-            return differs(files::TOKENIZER, "the tokenizer is");
+            let problem = "the tokenizer is not the served model's; an update changes only the \
+                           weights, so remove this file to keep the served one, or restart on this folder";
+            return Err(ModelError::invalid(&folder.join(files::TOKENIZER), problem));
         }
         if chat_template(&model.text) != chat_template(&self.text) {
             return differs(files::CHAT_TEMPLATE_JINJA, "the chat template is");
@@ -84,7 +86,7 @@ impl Baseline {
         match (&self.image_processor, &model.vision) {
             (Some(_), None) => {
                 let problem = "the served model takes images, and this folder has no usable \
-                               vision tower or no settings for its processor";
+                               vision tower or no settings for its processor; save the processor too";
                 return Err(ModelError::invalid(folder, problem));
             }
             (Some(served), Some(vision)) if *served != vision.processor => {
@@ -114,6 +116,18 @@ fn same_tokenizer(one: &str, other: &str) -> bool {
 fn tokenizer_meaning(json: &str) -> Option<Value> {
     let mut tokenizer: Value = serde_json::from_str(json).ok()?;
     tokenizer.as_object_mut()?.retain(|key, _| key != "padding" && key != "truncation");
+    // `transformers` writes a template that adds nothing where there was none.
+    let part = |id, type_id| json!({"Sequence": {"id": id, "type_id": type_id}});
+    let idle = json!({"type": "TemplateProcessing", "single": [part("A", 0)],
+        "pair": [part("A", 0), part("B", 1)], "special_tokens": {}});
+    if tokenizer["post_processor"] == idle {
+        tokenizer["post_processor"] = Value::Null;
+    }
+    // One type serves in three places, and each reads only some of its settings.
+    if tokenizer["decoder"]["type"] == "ByteLevel" {
+        tokenizer["decoder"] = "ByteLevel".into();
+    }
+    remove_key(&mut tokenizer["pre_tokenizer"], "trim_offsets");
     let model = tokenizer.get_mut("model")?.as_object_mut()?;
     model.retain(|_, value| !value.is_null() && *value != false && *value != "");
     for merge in model.get_mut("merges").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -122,6 +136,18 @@ fn tokenizer_meaning(json: &str) -> Option<Value> {
         }
     }
     Some(tokenizer)
+}
+
+/// At any depth.
+fn remove_key(value: &mut Value, key: &str) {
+    match value {
+        Value::Object(fields) => {
+            fields.remove(key);
+            fields.values_mut().for_each(|value| remove_key(value, key));
+        }
+        Value::Array(values) => values.iter_mut().for_each(|value| remove_key(value, key)),
+        _ => {}
+    }
 }
 
 /// The default one, in whichever file it is.

@@ -202,6 +202,7 @@ async fn a_bad_folder_is_refused_and_changes_nothing() {
         (with_edit("config.json", "/rope_theta", json!(500)), "the architecture"),
         (with_edit("config.json", "/eos_token_id", json!(3)), "stop tokens"),
         (with_edit("tokenizer.json", "/added_tokens/0/content", json!("<a>")), "the tokenizer"),
+        (with_edit("tokenizer.json", "/pre_tokenizer/use_regex", json!(false)), "remove this file"),
         (with_file("chat_template.jinja", b"{{ messages }}"), "the chat template"),
         (Variant::of(fixture("qwen3")), "the architecture"),
         (Variant::of(tempfile::tempdir().unwrap()), "config.json"),
@@ -236,7 +237,12 @@ async fn a_trainer_may_spell_the_small_files_anew_or_leave_the_tokenizer_out() {
     respelled.edit("config.json", |config| config["use_cache"] = false.into());
     respelled.edit("tokenizer.json", |it| {
         it["truncation"] = json!({"max_length": 2,
-        "direction": "Right", "strategy": "LongestFirst", "stride": 0})
+        "direction": "Right", "strategy": "LongestFirst", "stride": 0});
+        it["post_processor"] = json!({"type": "TemplateProcessing", "special_tokens": {},
+            "single": [{"Sequence": {"id": "A", "type_id": 0}}],
+            "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 1}}]});
+        it["decoder"]["use_regex"] = false.into();
+        it["pre_tokenizer"]["trim_offsets"] = false.into();
     });
     let want = fresh_answer(&respelled, &request(1, 9)).await;
     update(&server, &respelled).await;
