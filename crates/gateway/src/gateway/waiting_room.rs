@@ -1,6 +1,5 @@
 //! Requests wait here while their model is paused, or gets a worker after scaling to zero.
 
-use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,9 +50,10 @@ impl Gateway {
         check_sizes(&request)?;
         within(request.deadline, self.fetch_images(&mut request.prompt)).await?;
         // The rest of a batch has to run before the pause, on the weights that its first answer has.
-        let (arrived, mut waits) = (Instant::now(), !self.continues_batch());
+        let (arrived, continues_batch, mut has_met_pause) =
+            (Instant::now(), self.continues_batch(), false);
         loop {
-            if mem::replace(&mut waits, true) {
+            if has_met_pause || !continues_batch {
                 self.await_resume(Visitor::of(&request), arrived).await?;
             }
             let changes = self.fleet.state().pause_changes;
@@ -63,7 +63,13 @@ impl Gateway {
             };
             match self.start_on_worker(request.clone(), observation).await {
                 // It is prepared afresh, since the weights may be others by then.
-                Err(error) if error.kind() == ErrorKind::Unavailable && met_pause() => {}
+                Err(error) if error.kind() == ErrorKind::Unavailable && met_pause() => {
+                    has_met_pause = true
+                }
+                // An update has taken the weights of the batch's first answer away.
+                Err(Error::NoWorker | Error::VersionGone) if continues_batch && has_met_pause => {
+                    return Err(Error::Aborted);
+                }
                 outcome => return outcome,
             }
         }

@@ -1,14 +1,17 @@
 //! Requests with several answers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use baton_proto::link::End;
+use baton_proto::v1;
 use prometheus_client::registry::Registry;
 use tonic::Status;
 
 use super::ask;
 use super::failover::{cluster, join};
-use crate::testing::{ScriptedWorker, soon};
-use crate::{ErrorKind, Fanout, Gateway, Tenant};
+use crate::testing::{ScriptedWorker, output, soon};
+use crate::{Error, ErrorKind, Fanout, Gateway, Tenant};
 
 fn answers(n: u32) -> Fanout {
     Fanout { n, ..Fanout::default() }
@@ -50,6 +53,23 @@ async fn the_answers_to_one_prompt_go_to_one_worker() {
     let (choices, ()) =
         tokio::join!(soon(gateway.generate_choices(ask(|_| {}), answers(3))), script);
     assert_eq!(choices.unwrap().1.openings.len(), 3);
+}
+
+#[tokio::test]
+async fn a_batch_that_an_update_cuts_in_two_is_aborted() {
+    let (gateway, mut old) = cluster().await;
+    gateway.set_max_pause_wait(Duration::from_secs(600));
+    let script = async {
+        old.accept().await;
+        let (id, _) = old.expect_request().await;
+        let end: End = Err(Status::unavailable("the worker is paused"));
+        let outputs = vec![v1::LinkOutput { end: Some(end.into()), ..output(id, &[]) }];
+        old.update(v1::LinkUpdate { paused: true, outputs, ..Default::default() }).await;
+        ScriptedWorker::join_as(&gateway, "new", |hello| hello.fingerprint = "beef".into()).await
+    };
+    let (choices, _new) =
+        tokio::join!(soon(gateway.generate_choices(ask(|_| {}), answers(2))), script);
+    assert_eq!(choices.err(), Some(Error::Aborted));
 }
 
 #[tokio::test]
