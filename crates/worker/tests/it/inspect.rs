@@ -59,6 +59,8 @@ async fn description_and_metrics_show_the_latest_step_while_the_next_one_blocks(
         .partition(|line| line.starts_with("baton_current_step_seconds "));
     assert_eq!(timed.len(), 1);
     let want = [
+        "baton_worker_paused 0",
+        "baton_weight_updates_total 0",
         "baton_requests_running 1",
         "baton_requests_waiting 1",
         "baton_requests_paused 0",
