@@ -16,7 +16,8 @@ pub trait ReloadBackend: Backend {
 }
 
 /// Writes the model in `source` to `folder` as if it had been trained for `step` steps, from 0 to 15:
-/// every float has changed a little. Files that are there are overwritten in place.
+/// every float has changed a little, except in tensors of zeros.
+/// Files that are there are overwritten in place.
 pub fn save_checkpoint(source: &Path, folder: &Path, step: u8) {
     save_partly_trained(source, folder, step, "");
 }
@@ -50,7 +51,10 @@ fn change_floats(file: &mut [u8], step: u8, part: &str) {
             _ => continue,
         };
         let [start, end] = [0, 1].map(|it| tensor["data_offsets"][it].as_u64().unwrap() as usize);
-        data[start..end].chunks_exact_mut(size).for_each(|float| float[at] ^= step);
+        // GPTQ writes zeros for the biases of a model that has none.
+        if data[start..end].iter().any(|&byte| byte != 0) {
+            data[start..end].chunks_exact_mut(size).for_each(|float| float[at] ^= step);
+        }
     }
 }
 
@@ -92,9 +96,8 @@ fn limits() -> Limits {
 
 fn answers(engine: &mut Engine, fixture: &Fixture) -> Vec<Completion> {
     let requests = [3, 40].map(|len| greedy(&fixture.excerpt(len, len), 4));
-    let answers = engine.complete(requests.into()).expect("the requests are valid");
     while !engine.is_idle() {
-        engine.step().expect("a step that was launched ahead ends");
+        engine.step().expect("a step reports the pages that were lost");
     }
-    answers
+    engine.complete(requests.into()).expect("the requests are valid")
 }
