@@ -106,6 +106,26 @@ async fn named_workloads_take_other_sizes_and_their_options_reach_the_server_ove
 }
 
 #[tokio::test]
+async fn conversations_ask_for_each_adapter_in_turn() {
+    let modules = ["llama", "llama-attention"]
+        .map(|name| format!("--lora-modules {name}={}", fixture("adapters").join(name).display()));
+    let flags = format!("--enable-lora {} --served-model-name base", modules.join(" "));
+    let (server, folder) = (Server::serve(tiny(), &flags).await, TempDir::new().unwrap());
+    let grpc = format!("--url {} --prefix-tokens 32", server.grpc.address);
+    let openai =
+        format!("--api openai --vocab-size 99 --url {} --prefix-tokens 32", server.http.address);
+    for target in [&grpc, &openai] {
+        let flags = format!(
+            "{target} {COUNTED} --concurrency 1 --prompt-tokens 8 --lora-modules llama base llama-attention"
+        );
+        let [completed, _, _, cached] =
+            counts(&bench(folder.path(), "run.json", &flags).await[0]["levels"][0]);
+        // Each name has to compute the shared prefix for itself.
+        assert_eq!((completed, cached), (6, 3 * 32), "{flags}");
+    }
+}
+
+#[tokio::test]
 async fn embeddings_are_counted_by_their_prompts() {
     let server = Server::serve(fixture("pooling/roberta"), "").await;
     let folder = TempDir::new().unwrap();

@@ -1,5 +1,6 @@
 //! `baton` as its users meet it.
 
+mod adapters;
 mod admin;
 mod agents;
 mod bad_input;

@@ -12,6 +12,7 @@ Needs torch, transformers, tokenizers and safetensors.
 import argparse
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -113,14 +114,19 @@ def score(model: Any, tokens: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
 
 @torch.inference_mode()
 def record(
-    source: str | Path, prompts: list[list[int]], out: Path, device: str = "cpu", bf16_source: str | None = None
+    source: str | Path,
+    prompts: list[list[int]],
+    out: Path,
+    device: str = "cpu",
+    bf16_source: str | None = None,
+    adapt: Callable[[Any], Any] = lambda model: model,
 ) -> None:
     """`bf16_source` has the weights for the baseline in bf16, if they are not those of `source`."""
-    model = load(source, torch.float32, device)
+    model = adapt(load(source, torch.float32, device))
     texts = [continue_greedily(model, prompt) for prompt in prompts]
     exact = [score(model, tokens) for tokens in texts]
     del model  # Memory need not hold both.
-    model = load(bf16_source or source, torch.bfloat16, device)
+    model = adapt(load(bf16_source or source, torch.bfloat16, device))
     cases, errors, agreements = [], [], []
     for prompt, tokens, (logprobs, top) in zip(prompts, texts, exact, strict=True):
         rounded_logprobs, rounded_top = score(model, tokens)

@@ -194,8 +194,7 @@ def adjust_weights(folder: Path, vision: Json, rng: torch.Generator) -> None:
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def write_model(model: Multimodal) -> Any:
-    """Returns its processor."""
+def write_model(model: Multimodal) -> None:
     folder, wrapper = FIXTURES / model.tiny.name, model.tiny.wrapper or {}
     rng = torch.Generator().manual_seed(zlib.crc32(model.tiny.name.encode()))
     write_tiny(folder, model.tiny, rng)
@@ -207,12 +206,17 @@ def write_model(model: Multimodal) -> Any:
     template = TEMPLATE.replace("MARKER", model.marker)
     write_json(folder / "tokenizer_config.json", config | {"chat_template": template})
 
-    images = getattr(transformers, model.processor)(**model.settings)
     settings = model.settings | {"image_processor_type": model.processor}
     if model.tiny.family.startswith("Gemma4"):
         write_json(folder / "processor_config.json", {"image_processor": settings})
     else:
         write_json(folder / "preprocessor_config.json", settings)
+
+
+def processor_of(model: Multimodal) -> Any:
+    folder, wrapper = FIXTURES / model.tiny.name, model.tiny.wrapper or {}
+    images = getattr(transformers, model.processor)(**model.settings)
+    template = TEMPLATE.replace("MARKER", model.marker)
     names = dict(zip(["image_token", "boi_token", "eoi_token"], model.tokens, strict=False))
     if model.tiny.family.startswith("Gemma4"):
         # Its processor insists on these, even with no audio.
@@ -294,7 +298,8 @@ def main() -> None:
     modeling_gemma4_unified.create_masks_for_generate = modeling_gemma4_unified.create_masks_for_vision_model
     for model in MODELS:
         if model.tiny.name in names:
-            record(model.tiny.name, FIXTURES / model.tiny.name, write_model(model), TINY_CASES)
+            write_model(model)
+            record(model.tiny.name, FIXTURES / model.tiny.name, processor_of(model), TINY_CASES)
     if "smolvlm-256m" in names:
         record("smolvlm-256m", SMOLVLM, AutoProcessor.from_pretrained(SMOLVLM), SMOLVLM_CASES)
     if "sizes" in names:

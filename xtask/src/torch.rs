@@ -9,7 +9,8 @@ use crate::shell::{command, empty_folder, root, run, target_dir};
 
 /// conda-forge has a build for the CPU. PyPI's needs gigabytes of CUDA's libraries.
 const FROM_CONDA: &str = "pytorch=2.13.0=cpu_generic_py311* torchvision=0.28.0 pip";
-const FROM_PYPI: &str = "timm==1.0.32 transformers==5.27.1 tritonclient[grpc,http]==2.75.0";
+const FROM_PYPI: &str =
+    "peft==0.22.0 timm==1.0.32 transformers==5.27.1 tritonclient[grpc,http]==2.75.0";
 /// The guide exports this model, and is tested with no network.
 const DOWNLOAD: &str = "import timm; timm.create_model('resnet18.a1_in1k', pretrained=True)";
 const SCRIPT: &str = "tools/models/make_pt2_repository.py";

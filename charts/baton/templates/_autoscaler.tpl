@@ -119,7 +119,7 @@ spec:
 {{- $cluster := printf "baton_cluster=%q" (include "baton.cluster" .root) -}}
 {{- $pool := printf "%s, pool=%q" $cluster .pool -}}
 {{- $patterns := list -}}
-{{- range .settings.names }}{{ $patterns = append $patterns (regexQuoteMeta .) }}{{ end -}}
+{{- range concat .settings.names .settings.adapterNames }}{{ $patterns = append $patterns (regexQuoteMeta .) }}{{ end -}}
 {{- $model := printf "%s, model_name=~%q" $cluster (join "|" $patterns) -}}
 {{- $held := printf "baton_requests_awaiting_worker{%s}" $model -}}
 {{- $requests := printf `{__name__=~"vllm:num_requests_(running|waiting)", %s}` $pool -}}

@@ -1,6 +1,6 @@
 {{/*
 The pools and the groups as JSON, each with the defaults filled in. Each also gets `names`, which are
-what requests call its language model.
+what requests call its language model, and `adapterNames`.
 */}}
 {{- define "baton.workers" -}}
 {{- if not (hasKey .Values "mode") -}}
@@ -35,6 +35,14 @@ what requests call its language model.
 {{- $names := $settings.servedModelName | default $settings.model -}}
 {{- if kindIs "string" $names }}{{ $names = list $names }}{{ end -}}
 {{- $_ := set $settings "names" (include "baton.flag" (list $settings "served-model-name") | fromJsonArray | default $names) -}}
+{{- $lora := $settings.lora | default dict -}}
+{{- if and $lora.enabled $settings.gpu -}}
+{{- fail (printf "%q has lora.enabled and gpu, but adapters run only on the CPU; turn one off" $name) -}}
+{{- end -}}
+{{- $_ := set $settings "adapterNames" list -}}
+{{- if and $lora.enabled $lora.modules $settings.model -}}
+{{- $_ := set $settings "adapterNames" (keys $lora.modules | sortAlpha) -}}
+{{- end -}}
 {{- if not $settings.model -}}
 {{- if $settings.autoscaling.enabled -}}
 {{- fail (printf "%q has no model, and autoscaling follows a language model's load; set its replicas" $name) -}}

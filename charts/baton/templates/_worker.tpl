@@ -23,6 +23,15 @@
 {{- if and $settings.servedModelName (not (include "baton.flag" (list $settings "served-model-name") | fromJsonArray)) -}}
 {{- $args = concat $args (include "baton.repeatFlag" (list "--served-model-name" $settings.names) | fromJsonArray) -}}
 {{- end -}}
+{{- with and $settings.model $settings.lora -}}
+{{- if .enabled -}}
+{{- $args = concat $args (list "--enable-lora" (printf "--max-lora-rank=%d" (int .maxRank))) -}}
+{{- with .maxLoras }}{{ $args = append $args (printf "--max-loras=%d" (int .)) }}{{ end -}}
+{{- range $name, $path := .modules -}}
+{{- $args = append $args (printf "--lora-modules=%s=%s" $name $path | replace "$" "$$") -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- $resources := deepCopy $settings.resources -}}
 {{- if $settings.gpu -}}
 {{- $resources = merge $resources (dict "limits" (dict $settings.gpuResource $shards)) -}}

@@ -6,7 +6,7 @@
 {{- $workers := include "baton.workers" . | fromJson }}
 {{- $names := list }}
 {{- range concat (values $workers.pools) (values $workers.groups) }}
-{{- $names = concat $names .names }}
+{{- $names = concat $names .names .adapterNames }}
 {{- end }}
 {{- range $workers.pools }}
 {{- if and .autoscaling.enabled (not .autoscaling.minReplicas) }}

@@ -7,6 +7,7 @@ use baton_hub::HubSettings;
 use baton_loader::{Device, EngineSettings, SpeculativeConfig};
 use clap::{Args, ValueEnum};
 
+use crate::adapters::AdapterArgs;
 use crate::offloading::OffloadingArgs;
 use crate::quantities::{share, tokens};
 
@@ -109,6 +110,9 @@ pub struct EngineArgs {
     #[command(flatten)]
     pub offloading: OffloadingArgs,
 
+    #[command(flatten)]
+    pub adapters: AdapterArgs,
+
     /// Set for a prefill or generation worker.
     #[arg(skip)]
     pub hands_off: bool,
@@ -148,6 +152,7 @@ impl EngineArgs {
             prefix_caching: self.enable_prefix_caching || !self.no_enable_prefix_caching,
             tiers: self.offloading.settings(),
             speculative_config: self.speculative_config.clone(),
+            lora: self.adapters.settings(),
             hands_off: self.hands_off,
             hub: HubSettings::default(),
         }

@@ -27,6 +27,7 @@ pub fn engines(
     args: &EngineArgs,
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
+    args.adapters.check(source)?;
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
     let reports = &source.overrides.reports;
     if let Some((flag, _)) = reports.changed().next() {
@@ -49,7 +50,8 @@ pub fn engines(
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
     let routing = reports.routing(model.pooler.is_none().then_some(&model.decoder))?;
-    let card = ModelCard { routing, ..card(source, &model) };
+    let adapters = args.adapters.open(source, &model, placements[0])?;
+    let card = ModelCard { routing, adapters, ..card(source, &model) };
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;
     let images = engines.first().and_then(|engine| source.images.settings(&model, engine));

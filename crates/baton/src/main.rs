@@ -1,5 +1,6 @@
 //! The `baton` command: flags and wiring.
 
+mod adapters;
 mod bench;
 mod chat;
 mod check_shards;

@@ -53,7 +53,14 @@ pub struct Plan {
 pub async fn probe(target: &impl Target, workload: &Workload) -> Result<()> {
     let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(0));
     let messages = &[vec![workload.vocab_size - 1]];
-    let turn = Turn { workload, messages, image: None, given, max_tokens: 1 };
+    let turn = Turn {
+        workload,
+        model: workload.lora_modules.first().map(String::as_str),
+        messages,
+        image: None,
+        given,
+        max_tokens: 1,
+    };
     let hint = match workload.format {
         Format::Tokens if given.is_none() => {
             ", whose prompt is the last token id below --vocab-size"

@@ -119,6 +119,9 @@ pub struct Workload {
     /// More fields for each request of OpenAI's API.
     #[serde(default)]
     pub extra_body: Map<String, Value>,
+    /// Conversations ask for these models in turn, in place of the target's own.
+    #[serde(default)]
+    pub lora_modules: Vec<String>,
     /// Sent in turn, in place of random prompts.
     pub prompts: Option<Prompts>,
     /// The first message of each conversation starts with an image of its own.
@@ -147,6 +150,7 @@ impl Default for Workload {
             logprobs: None,
             json_schema: None,
             extra_body: Map::new(),
+            lora_modules: Vec::new(),
             prompts: None,
             image: None,
             embed: None,
@@ -173,6 +177,8 @@ impl Workload {
 #[derive(Clone, Copy, Debug)]
 pub struct Turn<'a> {
     pub workload: &'a Workload,
+    /// Unset, the target's own.
+    pub model: Option<&'a str>,
     /// What the user and the assistant have said in turn; the user has the first and the last.
     /// For embeddings, each is a prompt.
     pub messages: &'a [Vec<u32>],
@@ -231,6 +237,7 @@ fn words(tokens: &[u32]) -> String {
 /// and this way all get the same prompts.
 pub(crate) struct Conversation<'a> {
     workload: &'a Workload,
+    model: Option<&'a str>,
     given: Option<&'a Prompt>,
     rng: ChaCha8Rng,
     messages: Vec<Vec<u32>>,
@@ -243,11 +250,13 @@ impl<'a> Conversation<'a> {
     pub fn new(workload: &'a Workload, number: u64, mut rng: ChaCha8Rng) -> Self {
         let given = workload.prompts.as_ref().and_then(|prompts| prompts.get(number - 1));
         let image = workload.image.map(|size| size.draw(&mut rng));
-        Self { workload, given, rng, messages: Vec::new(), image, last_answer_tokens: 0 }
+        let names = &workload.lora_modules;
+        let model = names.get((number - 1) as usize % names.len().max(1)).map(String::as_str);
+        Self { workload, model, given, rng, messages: Vec::new(), image, last_answer_tokens: 0 }
     }
 
     pub fn next_turn(&mut self) -> Turn<'_> {
-        let Self { workload, given, rng, messages, image, last_answer_tokens } = self;
+        let Self { workload, model, given, rng, messages, image, last_answer_tokens } = self;
         let draw = |count, rng: &mut ChaCha8Rng| -> Vec<u32> {
             (0..count).map(|_| rng.random_range(0..workload.vocab_size)).collect()
         };
@@ -268,6 +277,13 @@ impl<'a> Conversation<'a> {
         }
         *last_answer_tokens = workload.output_tokens.draw(rng);
         let image = image.as_deref();
-        Turn { workload, messages, image, given: *given, max_tokens: *last_answer_tokens }
+        Turn {
+            workload,
+            model: *model,
+            messages,
+            image,
+            given: *given,
+            max_tokens: *last_answer_tokens,
+        }
     }
 }

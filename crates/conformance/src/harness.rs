@@ -1,9 +1,9 @@
 //! Two ways to drive an executor: through the engine, or with steps laid out by hand.
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PageId, Request, Row, RowInput, RowOutput,
-    SamplingParams, SchedulerConfig, SlotId, StatePages, StepPlan, TableUpdate, TokenId, TokenMask,
-    capture_list, capture_list_with_trees,
+    AdapterLimits, BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PageId, Request, Row,
+    RowInput, RowOutput, SamplingParams, SchedulerConfig, SlotId, StatePages, StepPlan,
+    TableUpdate, TokenId, TokenMask, capture_list, capture_list_with_trees,
 };
 use baton_engine::{DrafterInfo, Engine, EngineConfig, Executor, ExecutorConfig, ExecutorInfo};
 use baton_model::Model;
@@ -24,6 +24,7 @@ pub struct Limits {
     pub overlap: bool,
     /// The drafter whose trees the executor must verify.
     pub speculation: Option<DrafterInfo>,
+    pub adapters: Option<AdapterLimits>,
 }
 
 impl Limits {
@@ -40,6 +41,7 @@ impl Limits {
             prefix_caching: false,
             overlap: true,
             speculation: None,
+            adapters: None,
         }
     }
 
@@ -64,6 +66,7 @@ impl Limits {
                 }
             },
             speculation: trees.map(|(_, limits)| limits),
+            adapters: self.adapters,
         }
     }
 

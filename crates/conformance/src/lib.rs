@@ -1,6 +1,7 @@
 //! Checks that every executor must pass. Each is a function that panics with what went wrong.
 //! Invariant: a check reaches the device only through [`Backend`] and the executor contract.
 
+mod adapters;
 mod drafts;
 mod fixture;
 mod graphs;
@@ -22,6 +23,10 @@ use baton_core::PageId;
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::Model;
 
+pub use adapters::{
+    AdapterFixture, check_adapter_invariance, check_adapter_reference,
+    check_unloaded_adapter_is_freed,
+};
 pub use drafts::{
     DraftBackend, DraftFixture, LogitError, check_draft_logits, check_drafter, measure_draft_logits,
 };

@@ -1,6 +1,6 @@
 //! Agreement with `transformers`.
 
-use baton_core::Request;
+use baton_core::{Adapter, Request};
 use baton_engine::{Completion, Engine};
 use serde::Deserialize;
 
@@ -47,7 +47,15 @@ impl Accuracy {
 
     /// Scores every token of every case.
     pub(crate) fn measure(engine: &mut Engine, cases: &[Case]) -> Self {
-        let score = |case: &Case| Request { prompt_logprobs: true, ..greedy(&case.tokens, 0) };
+        Self::measure_with(engine, cases, None)
+    }
+
+    fn measure_with(engine: &mut Engine, cases: &[Case], adapter: Option<&Adapter>) -> Self {
+        let score = |case: &Case| Request {
+            prompt_logprobs: true,
+            adapter: adapter.cloned(),
+            ..greedy(&case.tokens, 0)
+        };
         let completions = engine.complete(cases.iter().map(score).collect()).expect("scoring");
         let (mut errors, mut agreements) = (Vec::new(), 0);
         for (case, completion) in cases.iter().zip(completions) {
@@ -75,18 +83,29 @@ pub(crate) fn limits(fixture: &Fixture, seqs: u32, batched_tokens: u32) -> Limit
 /// Scores the reference's tokens, then generates from its prompts, and holds both to the bar of the
 /// backend's precision. Returns what it measured.
 pub fn check_reference(backend: &impl Backend, fixture: &Fixture) -> Accuracy {
-    let (name, cases) = (&fixture.name, &fixture.reference.cases);
-    let bar = Accuracy::bar(backend.precision(), fixture);
     let mut engine = engine(backend, &fixture.model, limits(fixture, 128, 2048));
+    check_engine(&mut engine, backend.precision(), fixture, None)
+}
 
-    let accuracy = Accuracy::measure(&mut engine, cases);
+pub(crate) fn check_engine(
+    engine: &mut Engine,
+    precision: Precision,
+    fixture: &Fixture,
+    adapter: Option<&Adapter>,
+) -> Accuracy {
+    let (name, cases) = (&fixture.name, &fixture.reference.cases);
+    let bar = Accuracy::bar(precision, fixture);
+    let accuracy = Accuracy::measure_with(engine, cases, adapter);
     assert!(accuracy.meets(bar), "{name}: {accuracy:?} misses {bar:?}");
 
     let cases: Vec<_> = cases.iter().filter(|case| !case.continuation().is_empty()).collect();
-    let requests = cases.iter().map(|x| greedy(x.prompt(), x.continuation().len() as u32));
+    let requests = cases.iter().map(|x| Request {
+        adapter: adapter.cloned(),
+        ..greedy(x.prompt(), x.continuation().len() as u32)
+    });
     for (case, got) in cases.iter().zip(engine.complete(requests.collect()).expect("generating")) {
         let label = format!("{name}, prompt of {} tokens", case.prompt_len);
-        if backend.precision() == Precision::Float32 {
+        if precision == Precision::Float32 {
             assert_eq!(got.token_ids(), case.continuation(), "{label}");
         }
         let error = continuation_error(case, &got);

@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
+use baton_core::Request;
 use baton_engine::{Completion, Engine, MemoryPart, SleepLevel, StagedWeights};
 use baton_model::Model;
 use serde_json::Value;
 
+use crate::adapters::{random_adapter, with_slots};
 use crate::{Backend, Fixture, Limits, engine, greedy};
 
 /// A backend whose executors are [reloadable](baton_engine::Executor::is_reloadable).
@@ -91,11 +93,14 @@ pub fn check_sleep(backend: &impl ReloadBackend, fixture: &Fixture) {
 }
 
 fn limits() -> Limits {
-    Limits { prefix_caching: true, ..Limits::new(2, 32, 64) }
+    with_slots(1, Limits { prefix_caching: true, ..Limits::new(2, 32, 64) })
 }
 
+/// One has an adapter, if the engine takes any.
 fn answers(engine: &mut Engine, fixture: &Fixture) -> Vec<Completion> {
-    let requests = [3, 40].map(|len| greedy(&fixture.excerpt(len, len), 4));
+    let adapter = engine.info().adapters.map(|_| random_adapter(fixture, 0));
+    let requests = [(3, None), (40, None), (20, adapter)]
+        .map(|(len, adapter)| Request { adapter, ..greedy(&fixture.excerpt(len, len), 4) });
     while !engine.is_idle() {
         engine.step().expect("a step reports the pages that were lost");
     }

@@ -1,6 +1,7 @@
 //! Requests, the KV pool, the scheduler and graph dispatch.
 //! Invariant: no clock, socket, async runtime or device, so any run replays from its inputs.
 
+mod adapter;
 mod admission;
 mod agreement;
 mod cache;
@@ -26,6 +27,10 @@ mod state;
 mod tree;
 mod validate;
 
+pub use adapter::{
+    ADAPTER_RANK_MAX, Adapter, AdapterDigest, AdapterLimits, AdapterSlot, AdapterWeights, LowRank,
+    StepAdapters,
+};
 pub use admission::{AdmissionController, Overloaded, StepSample};
 pub use agreement::{Disagreement, GroupStep, PROPOSAL_WORDS, Proposal, agree, any_drafts};
 pub use cache::{

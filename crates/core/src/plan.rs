@@ -1,6 +1,8 @@
 //! What the scheduler asks of an executor for one step, and what comes back.
 
-use crate::{PageId, PooledRow, RowImages, SlotId, SlotSetups, StateUpdate, TokenId, TokenTree};
+use crate::{
+    PageId, PooledRow, RowImages, SlotId, SlotSetups, StateUpdate, StepAdapters, TokenId, TokenTree,
+};
 
 /// One step's work. No slot has two rows, and at most `max_num_seqs` positions need logits, or with
 /// trees [`SpeculationLimits::logits_max`](crate::SpeculationLimits::logits_max).
@@ -15,6 +17,7 @@ pub struct StepPlan {
     pub images: Vec<RowImages>,
     /// The indices of the rows whose routed experts are wanted, ascending.
     pub routed: Vec<usize>,
+    pub adapters: StepAdapters,
 }
 
 impl StepPlan {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    CacheKey, Image, Logprobs, PoolingParams, RequestId, SampledToken, SamplingParams, TenantId,
-    TokenId,
+    Adapter, CacheKey, Image, Logprobs, PoolingParams, RequestId, SampledToken, SamplingParams,
+    TenantId, TokenId,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +39,7 @@ pub struct Request {
     pub pooling: Option<PoolingParams>,
     /// In the order of the prompt.
     pub images: Vec<Image>,
+    pub adapter: Option<Adapter>,
 }
 
 impl Request {

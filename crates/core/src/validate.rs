@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fmt::Display;
 
 use crate::{
-    ImageSupport, LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams, SchedulerConfig,
-    TOP_LOGPROBS_MAX, TokenId,
+    AdapterLimits, ImageSupport, LOGIT_BIASES_MAX, Request, STOP_TOKENS_MAX, SamplingParams,
+    SchedulerConfig, TOP_LOGPROBS_MAX, TokenId,
 };
 
 /// The bounds that keep penalised and biased logits finite. Those of OpenAI's API where it has one.
@@ -93,6 +93,19 @@ impl Request {
             }
         }
         Ok(())
+    }
+
+    /// Another check of a worker's.
+    pub fn validate_adapter(&self, limits: Option<AdapterLimits>) -> Checked {
+        let Some(adapter) = &self.adapter else { return Ok(()) };
+        match (limits, &adapter.weights) {
+            (None, _) => refuse("model", "is an adapter, and this worker has no --enable-lora"),
+            (_, None) => refuse("model", "is an adapter that this worker has not loaded"),
+            (Some(limits), Some(weights)) if weights.max_rank() > limits.max_rank => {
+                refuse("model", "is an adapter whose rank is above --max-lora-rank")
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_kind(&self, pools: bool) -> Checked {

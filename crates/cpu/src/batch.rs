@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_core::{SlotId, StateStep, TokenId, TokenTree};
 
-use crate::{images::BatchImages, page_table::PageTable};
+use crate::{adapters::RowAdapters, images::BatchImages, page_table::PageTable};
 
 #[derive(Default)]
 pub(crate) struct Batch<'a> {
@@ -19,6 +19,7 @@ pub(crate) struct Batch<'a> {
     /// One for each row, in a model with recurrent layers.
     pub states: Vec<StateRow>,
     pub images: BatchImages<'a>,
+    pub adapters: RowAdapters<'a>,
 }
 
 pub(crate) struct StateRow {

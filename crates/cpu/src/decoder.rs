@@ -172,8 +172,18 @@ impl Decoder {
         let mut update = scratch.take();
         let attention = Default::default();
         let keeps_every_row = taps.has(self.num_layers) || routes.are_kept();
-        let mut pass =
-            Pass { machine, group, kv, batch, scratch, per_layer_inputs, attention, routes };
+        let adapters = batch.adapters.clone();
+        let mut pass = Pass {
+            machine,
+            group,
+            kv,
+            batch,
+            adapters,
+            scratch,
+            per_layer_inputs,
+            attention,
+            routes,
+        };
         for (index, block) in self.blocks.iter().enumerate() {
             if index == 0 || self.blocks[index - 1].layer != block.layer {
                 if let Some(layer) = block.layer.checked_sub(1) {
@@ -188,6 +198,7 @@ impl Decoder {
             }
             // Past the last block that mixes tokens, only tokens that need logits matter.
             if Some(index) == self.last_mixer && !keeps_every_row {
+                pass.adapters = pass.adapters.of_rows(batch.wanted.iter().copied());
                 keep_rows(residual, self.hidden_size, &batch.wanted);
                 if let Some(per_layer) = &self.per_layer {
                     keep_rows(pass.per_layer_inputs, per_layer.row_width(), &batch.wanted);

@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, num::NonZeroUsize, sync::Arc};
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput, StepOutput,
-    StepPlan, TokenId, TokenMask, TokenTree,
+    AdapterLimits, BatchExecutionDescriptor, DraftPlan, PageId, Placement, RowInput, RowOutput,
+    StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, HostCollective, ImageEncoder,
@@ -15,6 +15,7 @@ use baton_model::{DType, DraftModel, Model};
 
 use crate::{
     Isa, KvDType, Machine, Sampler,
+    adapters::AdapterSlots,
     decoder::{Activations, Decoder},
     draft::Drafter,
     group::Group,
@@ -53,6 +54,7 @@ pub struct CpuExecutor {
     store: Arc<dyn PageStore>,
     activations: Activations,
     slots: Slots,
+    adapters: AdapterSlots,
     /// Present if the model takes images. Only the first shard has its tower.
     images: Option<ImageSlots>,
     tower: Option<Arc<dyn ImageEncoder>>,
@@ -159,6 +161,7 @@ impl CpuExecutor {
             tower,
             step_tokens: 0,
             slots: Slots::new(config.max_num_seqs, groups),
+            adapters: AdapterSlots::new(config.adapters),
             launching: None,
             in_flight: VecDeque::new(),
         })
@@ -259,6 +262,7 @@ impl Executor for CpuExecutor {
             None if plan.images.is_empty() => {}
             None => return Err(misuse("the model takes no images")),
         }
+        batch.adapters = self.adapters.advance(&plan).map_err(misuse)?;
         let pooled = self.pooler.as_ref().map(|x| x.want_states(&plan, &mut batch));
         self.activations.routes.begin(&plan, self.info.reports.routing);
         let Self { machine, group, kv, activations, .. } = self;
@@ -290,6 +294,10 @@ impl Executor for CpuExecutor {
         self.tower.clone()
     }
 
+    fn adapter_limits(&self) -> Option<AdapterLimits> {
+        self.limits.config.adapters
+    }
+
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         Some(self.store.clone())
     }
@@ -316,6 +324,7 @@ impl Executor for CpuExecutor {
         self.kv.discard()?;
         self.drafter.iter_mut().try_for_each(Drafter::discard_pages)?;
         self.activations.shrink();
+        self.adapters.clear();
         if level == SleepLevel::DiscardWeights {
             self.machine.weights = Arena::default();
             (self.decoder, self.pooler, self.tower) = (None, None, None);

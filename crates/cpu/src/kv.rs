@@ -397,6 +397,7 @@ mod tests {
             kv_cache_tokens: tokens,
             capture: Vec::new(),
             speculation: None,
+            adapters: None,
         };
         assert_eq!(
             page_count(&config, 1 << 20, &CacheGroups::default(), free_gib << 30).ok(),

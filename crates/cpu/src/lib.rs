@@ -5,6 +5,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("weights are used as they are stored, which is little-endian");
 
+mod adapters;
 mod batch;
 mod decoder;
 mod draft;

@@ -143,6 +143,26 @@ fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> Lan
     lanes
 }
 
+/// Of two slices of one length. Product `i` is added in lane `i % LANES`.
+#[inline(always)]
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..LANES {
+            lanes[lane] += a[lane] * b[lane];
+        }
+    }
+    for (lane, (a, b)) in lanes.iter_mut().zip(a_rest.iter().zip(b_rest)) {
+        *lane += a * b;
+    }
+    sum(
+        &lanes,
+        #[inline(always)]
+        |x| x,
+    )
+}
+
 /// The sum of `term` over `values`. Zero terms after them, or a multiple of `LANES` of them
 /// before, do not change its bits.
 #[inline(always)]

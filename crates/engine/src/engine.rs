@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use baton_core::{
-    Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError, DecodeFirstScheduler,
-    DispatchTable, GroupStep, ImageSupport, InvalidRequest, LogprobsMode, Overloaded, Placement,
-    Request, RequestId, RequestLimits, Runner, SchedulerConfig, SchedulerStats, StepSample,
-    TierConfig,
+    AdapterLimits, Backlog, BatchExecutionDescriptor, CacheGroups, ConfigError,
+    DecodeFirstScheduler, DispatchTable, GroupStep, ImageSupport, InvalidRequest, LogprobsMode,
+    Overloaded, Placement, Request, RequestId, RequestLimits, Runner, SchedulerConfig,
+    SchedulerStats, StepSample, TierConfig,
 };
 use baton_grammar::Compiler;
 
@@ -52,6 +52,8 @@ pub struct EngineInfo {
     pub verification: Option<(u32, u32)>,
     /// `None` if the engine takes no images.
     pub images: Option<ImageSupport>,
+    /// `None` if it takes no adapters.
+    pub adapters: Option<AdapterLimits>,
 }
 
 impl EngineInfo {
@@ -67,6 +69,7 @@ impl EngineInfo {
     pub fn validate(&self, request: &Request) -> Result<(), InvalidRequest> {
         request.validate(self.limits())?;
         self.check_reports(request)?;
+        request.validate_adapter(self.adapters)?;
         request.validate_images(self.images, &self.scheduler)
     }
 
@@ -130,6 +133,8 @@ impl Engine {
         if let Some(shape) = device.reports.routing {
             scheduler.report_routing(shape);
         }
+        let adapters = executor.adapter_limits();
+        scheduler.set_adapter_slots(adapters.map_or(0, |limits| limits.slots));
         let graphs = DispatchTable::new(config.capture);
         let info = EngineInfo {
             executor: device,
@@ -142,6 +147,7 @@ impl Engine {
             is_reloadable: executor.is_reloadable(),
             verification: None,
             images,
+            adapters,
         };
         let stepper = Stepper::new(scheduler, graphs, executor, config.overlap, config.vocab_size);
         Ok(Self { info, stepper, lockstep: None, failure: None })
@@ -322,6 +328,7 @@ impl Engine {
             return Ok(false);
         }
         stepper.scheduler.empty_pool();
+        stepper.scheduler.empty_adapter_slots();
         stepper.speculation.iter_mut().for_each(Speculation::reset);
         stepper.executor.sleep(level)?;
         stepper.renew_encodings();

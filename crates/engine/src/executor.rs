@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement, RoutingShape, Runner,
-    SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
+    AdapterLimits, BatchExecutionDescriptor, CacheGroups, CacheKind, DraftPlan, Placement,
+    RoutingShape, Runner, SpeculationLimits, StepOutput, StepPlan, TokenId, TokenMask,
 };
 
 use crate::{
@@ -29,6 +29,8 @@ pub struct ExecutorConfig {
     pub capture: Vec<BatchExecutionDescriptor>,
     /// Unset, no row is a tree.
     pub speculation: Option<SpeculationLimits>,
+    /// Unset, no row has an adapter.
+    pub adapters: Option<AdapterLimits>,
 }
 
 impl ExecutorConfig {
@@ -136,6 +138,13 @@ pub trait Executor: Send {
     /// `None` if the executor takes no images. Otherwise a chunk's placeholders are fed as the
     /// features in [`StepPlan::images`].
     fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
+        None
+    }
+
+    /// `None` if the executor takes no adapters. Otherwise it keeps what [`StepPlan::adapters`] loads
+    /// into a slot, and a row's bits depend on the weights in its own slot alone. A row without one
+    /// has the bits of an executor that takes none. A drafter ignores adapters. Sleep empties the slots.
+    fn adapter_limits(&self) -> Option<AdapterLimits> {
         None
     }
 

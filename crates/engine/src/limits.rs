@@ -3,7 +3,7 @@
 
 use baton_core::{
     BatchExecutionDescriptor, BatchMode, DraftLimits, DraftPlan, PAGE_TOKENS, PageId, Row,
-    RowInput, StateUpdate, StepPlan, TokenId, TokenMask, UNCOMMITTED_TOKENS_MAX,
+    RowInput, StateUpdate, StepAdapters, StepPlan, TokenId, TokenMask, UNCOMMITTED_TOKENS_MAX,
 };
 
 use crate::ExecutorConfig;
@@ -51,6 +51,7 @@ impl PlanLimits {
         let is_chunk =
             |row| matches!(plan.rows.get(row), Some(Row { input: RowInput::Chunk { .. }, .. }));
         require(plan.images.iter().all(|x| is_chunk(x.row)), "images belong to no chunk")?;
+        self.check_adapters(plan)?;
         let setups = &plan.setups;
         self.check_tokens(setups.history.iter().chain(&setups.banned).flatten())?;
         self.check_tokens(setups.logit_bias.iter().flatten().map(|(token, _)| token))?;
@@ -88,6 +89,18 @@ impl PlanLimits {
             self.check_pages(row.first_new_page, &row.new_pages)?;
             self.check_tokens(&row.tokens)
         })
+    }
+
+    fn check_adapters(&self, plan: &StepPlan) -> Result<(), &'static str> {
+        let StepAdapters { loads, unloads, rows } = &plan.adapters;
+        let one_each = rows.is_empty() || rows.len() == plan.rows.len();
+        require(one_each, "it has adapters for the wrong number of rows")?;
+        let (slots, max_rank) = self.config.adapters.map_or((0, 0), |it| (it.slots, it.max_rank));
+        let loaded = loads.iter().map(|(slot, _)| slot);
+        let mut named = rows.iter().flatten().chain(loaded).chain(unloads);
+        require(named.all(|slot| slot.0 < slots), "an adapter's slot does not exist")?;
+        let fit = loads.iter().all(|(_, weights)| weights.max_rank() <= max_rank);
+        require(fit, "an adapter's rank is too high")
     }
 
     fn check_pages(&self, first: u32, pages: &[PageId]) -> Result<(), &'static str> {
@@ -180,6 +193,7 @@ mod tests {
             kv_cache_tokens: None,
             capture: Vec::new(),
             speculation: None,
+            adapters: None,
         };
         let limits = PlanLimits {
             config,

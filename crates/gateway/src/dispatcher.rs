@@ -142,7 +142,7 @@ impl Dispatcher {
     }
 
     fn reserve(&self, request: &Request, class: Class<'_>) -> Option<(Reservation, Link, String)> {
-        let card = &self.model.card;
+        let card = self.model.base();
         let router = &mut self.fleet.state().router;
         let ticket = router.place(Query {
             request,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use baton_core::{Image, RequestLimits, RoutingShape, TokenId};
+use baton_core::{AdapterDigest, Image, RequestLimits, RoutingShape, TokenId};
 use baton_proto::v1;
 use baton_text::{
     Chat, ChatError, EncodeError, EncodedChat, Placeholders, TEXT_BYTES_MAX, Tokenizer,
@@ -14,8 +14,11 @@ use crate::jobs::{Jobs, Load};
 use crate::text::Text;
 use crate::{Error, ModelCard, Prompt};
 
+#[derive(Clone)]
 pub struct Model {
     pub card: ModelCard,
+    /// For a LoRA adapter, its digest and its base.
+    pub adapter: Option<(AdapterDigest, Arc<Model>)>,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: Vec<TokenId>,
     pub defaults: v1::LinkSamplingDefaults,
@@ -39,6 +42,7 @@ impl Model {
             card: ModelCard {
                 name: hello.model,
                 aliases: hello.aliases,
+                parent: None,
                 fingerprint: hello.fingerprint,
                 tokenizer_fingerprint,
                 max_model_len: hello.max_model_len,
@@ -46,6 +50,7 @@ impl Model {
                 tool_format: tokenizer.tool_format(),
                 reasoning_format: tokenizer.reasoning_format(),
             },
+            adapter: None,
             tokenizer,
             eos_tokens,
             defaults: hello.sampling_defaults.unwrap_or_default(),
@@ -54,6 +59,11 @@ impl Model {
             vision: vision.map(Arc::new),
             jobs,
         }
+    }
+
+    /// The card that workers, routing and metrics know it by.
+    pub fn base(&self) -> &ModelCard {
+        self.adapter.as_ref().map_or(&self.card, |(_, base)| &base.card)
     }
 
     pub fn limits(&self) -> RequestLimits {

@@ -11,6 +11,8 @@ pub struct ModelCard {
     pub name: String,
     /// Further names by which requests may ask for it.
     pub aliases: Vec<String>,
+    /// For a LoRA adapter, the name of its base.
+    pub parent: Option<String>,
     /// Identifies the weights, the configuration and the tokenizer.
     pub fingerprint: String,
     /// The BLAKE3 hash of `tokenizer.json`, in hexadecimal. Stored sessions contain it.

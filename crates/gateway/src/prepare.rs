@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_core::{
-    CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TenantId, TokenId,
+    Adapter, CacheKey, InvalidRequest, Request, STOP_TOKENS_MAX, SamplingParams, TenantId, TokenId,
 };
 use baton_proto::v1;
 use baton_text::{Chat, Detokenizer, Splitter, StopStrings, Tokenizer, Tools};
@@ -139,6 +139,7 @@ pub async fn prepare(
             || (asked.echo && asked.max_tokens == Some(0)),
         grammar,
         images,
+        adapter: model.adapter.as_ref().map(|&(digest, _)| Adapter::named(digest)),
         ..Request::new(prompt)
     };
     if resumes && !has_seed && request.sampling.temperature > 0.0 {

@@ -8,9 +8,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use baton_model::{WeightFiles, files};
+use baton_model::WeightFiles;
 
-use crate::HubError;
+use crate::{Contents, HubError};
 
 const COMMIT_DIGITS: usize = 40;
 
@@ -75,15 +75,17 @@ impl Cache {
             .or_else(|| Commit::parse(fs::read_to_string(self.reference()).ok()?.trim()))
     }
 
-    /// The revision's snapshot, if it has its weights, its config, and one of any `tokenizers`.
-    pub fn complete_snapshot(&self, tokenizers: &[&str]) -> Option<PathBuf> {
+    /// The revision's snapshot, if it has its weights, its config, and a tokenizer if it needs one.
+    pub fn complete_snapshot(&self, contents: &Contents) -> Option<PathBuf> {
         let folder = self.snapshot(&self.cached_commit()?);
-        let weights = WeightFiles::find(&folder).ok()?;
-        let mut needed = weights.names();
-        needed.insert(files::CONFIG);
+        let Contents { config, weights, tokenizers, .. } = contents;
         let exists = |file: &&str| folder.join(file).exists();
+        let has_weights = match weights {
+            Some(file) => exists(file),
+            None => WeightFiles::find(&folder).ok()?.names().iter().all(exists),
+        };
         let has_tokenizer = tokenizers.is_empty() || tokenizers.iter().any(exists);
-        (has_tokenizer && needed.iter().all(exists)).then_some(folder)
+        (has_weights && has_tokenizer && exists(config)).then_some(folder)
     }
 
     /// Points the revision at `commit`. It writes nothing when that is so already, which lets a

@@ -13,7 +13,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use baton_model::{DraftModel, Model, ModelError, WeightFiles, files};
+use baton_model::{AdapterTargets, DraftModel, Model, ModelError, WeightFiles, files};
 
 pub use self::error::HubError;
 use self::{cache::Cache, error::FetchError, remote::Remote, retry::retry};
@@ -36,8 +36,11 @@ const OPTIONAL_FILES: [&str; 12] = [
     files::PROCESSOR_FILES[1],
 ];
 
-/// What a repository has to hold besides its config and its weights.
+/// What a repository has to hold.
 struct Contents {
+    config: &'static str,
+    /// Its one file of weights. Unset, they are a model's, which may be in shards.
+    weights: Option<&'static str>,
     check_config: fn(&Path) -> Result<(), ModelError>,
     /// The first of these that it has is fetched. Empty if it needs no tokenizer.
     tokenizers: &'static [&'static str],
@@ -45,13 +48,26 @@ struct Contents {
 }
 
 const MODEL: Contents = Contents {
+    config: files::CONFIG,
+    weights: None,
     check_config: Model::check_config,
     tokenizers: &[files::TOKENIZER, files::TIKTOKEN],
     optional: &OPTIONAL_FILES,
 };
 
-const HEAD: Contents =
-    Contents { check_config: DraftModel::check_eagle3_config, tokenizers: &[], optional: &[] };
+const HEAD: Contents = Contents {
+    check_config: DraftModel::check_eagle3_config,
+    tokenizers: &[],
+    optional: &[],
+    ..MODEL
+};
+
+const ADAPTER: Contents = Contents {
+    config: files::ADAPTER_CONFIG,
+    weights: Some(files::ADAPTER_WEIGHTS),
+    check_config: AdapterTargets::check_config,
+    ..HEAD
+};
 
 /// The folder for `model`: itself if it is one, or else that name's snapshot in the cache, fetched
 /// as the `HF_*` variables direct. It blocks, so async code calls it on a thread of its own.
@@ -81,6 +97,11 @@ impl HubSettings {
     /// The same for an EAGLE-3 head.
     pub fn locate_head(&self, head: &str, revision: Option<&str>) -> Result<PathBuf, HubError> {
         self.find(head, revision, &HEAD)
+    }
+
+    /// The same for a LoRA adapter.
+    pub fn locate_adapter(&self, adapter: &str) -> Result<PathBuf, HubError> {
+        self.find(adapter, None, &ADAPTER)
     }
 
     fn find(
@@ -150,6 +171,11 @@ impl Hub {
         self.snapshot(name, revision, &HEAD)
     }
 
+    /// The same for a LoRA adapter.
+    pub fn fetch_adapter(&self, name: &str) -> Result<PathBuf, HubError> {
+        self.snapshot(name, None, &ADAPTER)
+    }
+
     fn snapshot(
         &self,
         name: &str,
@@ -160,14 +186,14 @@ impl Hub {
         let revision = revision.unwrap_or(DEFAULT_REVISION);
         let cache = Cache::new(&self.cache, name, revision).map_err(fail)?;
         if self.offline {
-            return cache.complete_snapshot(contents.tokenizers).ok_or_else(|| {
+            return cache.complete_snapshot(contents).ok_or_else(|| {
                 fail(format!(
                     "revision {revision:?} is not complete in {}; unset HF_HUB_OFFLINE to fetch it",
                     self.cache.display()
                 ))
             });
         }
-        let remote = Remote::new(self, name).map_err(fail)?;
+        let remote = Remote::new(self, name, contents.config).map_err(fail)?;
         let problem = match update(&remote, &cache, revision, contents) {
             Ok(folder) => return Ok(folder),
             Err(FetchError::Local(error @ HubError::Io { .. })) => error.to_string(),
@@ -177,8 +203,7 @@ impl Hub {
                 format!("the hub answered {status}; try again in {wait:.0?}")
             }
         };
-        let folder =
-            cache.complete_snapshot(contents.tokenizers).ok_or_else(|| fail(problem.clone()))?;
+        let folder = cache.complete_snapshot(contents).ok_or_else(|| fail(problem.clone()))?;
         tracing::warn!("using the cached copy of {name}: {problem}");
         Ok(folder)
     }
@@ -193,7 +218,7 @@ fn update(
     contents: &Contents,
 ) -> Result<PathBuf, FetchError> {
     // A model that is in the cache does not wait for a hub that is busy or away.
-    let commit = match cache.complete_snapshot(contents.tokenizers) {
+    let commit = match cache.complete_snapshot(contents) {
         Some(_) => remote.commit(revision)?,
         None => retry(|| remote.commit(revision))?,
     };
@@ -204,9 +229,10 @@ fn update(
 
     // Refuse an unsupported model before its weights are fetched. Weights that are here already are
     // left to the load, which can tell whether a quantizer's config is theirs or a leftover.
-    let has_weights = cache.complete_snapshot(&[]).as_ref() == Some(&folder);
+    let has_weights = cache.complete_snapshot(&Contents { tokenizers: &[], ..*contents }).as_ref()
+        == Some(&folder);
     let check = || if has_weights { Ok(()) } else { (contents.check_config)(&folder) };
-    require(files::CONFIG)?;
+    require(contents.config)?;
     check().map_err(HubError::Model)?;
     if let [usual, ..] = contents.tokenizers {
         let found = contents.tokenizers.iter().find_map(|file| fetch(file).transpose());
@@ -220,7 +246,9 @@ fn update(
     }
     // A quantizer's own config is among those.
     check().map_err(HubError::Model)?;
-    if fetch(files::WEIGHTS)?.is_none() {
+    if let Some(weights) = contents.weights {
+        require(weights)?;
+    } else if fetch(files::WEIGHTS)?.is_none() {
         fetch(files::WEIGHTS_INDEX)?.ok_or_else(|| {
             FetchError::Refused("its repository has no weights in the safetensors format".into())
         })?;

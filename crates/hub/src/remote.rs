@@ -2,7 +2,6 @@
 
 use std::time::{Duration, SystemTime};
 
-use baton_model::files;
 use reqwest::{
     Method, StatusCode, Url,
     blocking::{Client, RequestBuilder, Response},
@@ -43,11 +42,13 @@ pub(crate) struct Remote<'a> {
     client: Client,
     endpoint: Url,
     name: &'a str,
+    /// A file that the repository must have.
+    config: &'a str,
     token: Option<&'a str>,
 }
 
 impl<'a> Remote<'a> {
-    pub fn new(hub: &'a Hub, name: &'a str) -> Result<Self, String> {
+    pub fn new(hub: &'a Hub, name: &'a str, config: &'a str) -> Result<Self, String> {
         let endpoint = Url::parse(&hub.endpoint).ok();
         let endpoint = endpoint
             .filter(|url| ["http", "https"].contains(&url.scheme()))
@@ -62,7 +63,7 @@ impl<'a> Remote<'a> {
             .timeout(READ_TIMEOUT)
             .build()
             .map_err(|error| format!("cannot set up HTTPS ({error:?}); install CA certificates"))?;
-        Ok(Self { client, endpoint, name, token: hub.token.as_deref() })
+        Ok(Self { client, endpoint, name, config, token: hub.token.as_deref() })
     }
 
     /// The commit that a branch or tag points at now.
@@ -70,7 +71,7 @@ impl<'a> Remote<'a> {
         if let Some(commit) = Commit::parse(revision) {
             return Ok(commit);
         }
-        let url = self.url(revision, files::CONFIG);
+        let url = self.url(revision, self.config);
         let response = self.send(Method::HEAD, url, |request| request.timeout(REVISION_TIMEOUT))?;
         self.check(&response)?;
         text(&response, "x-repo-commit").and_then(Commit::parse).ok_or_else(|| self.not_a_hub())
@@ -180,7 +181,7 @@ impl<'a> Remote<'a> {
                 self.name
             ),
             Some("RevisionNotFound") => "it has no such revision; check --revision".into(),
-            Some("EntryNotFound") => format!("its repository has no {}", files::CONFIG),
+            Some("EntryNotFound") => format!("its repository has no {}", self.config),
             _ => format!(
                 "there is no such folder, and the hub answered {status}; check the name, and if \
                  the model is private or gated, {credentials}"

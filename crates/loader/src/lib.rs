@@ -17,5 +17,5 @@ pub use baton_tiers::TierSettings;
 pub use device::Device;
 pub use loader::Loader;
 pub use quantization::Quantization;
-pub use settings::{EngineSettings, KvCacheDType};
+pub use settings::{EngineSettings, KvCacheDType, LoraSettings};
 pub use speculation::SpeculativeConfig;

@@ -4,7 +4,8 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use anyhow::{Result, ensure};
 use baton_core::{
-    CacheGroups, SchedulerConfig, SpeculationLimits, capture_list, capture_list_with_trees,
+    AdapterLimits, CacheGroups, SchedulerConfig, SpeculationLimits, capture_list,
+    capture_list_with_trees,
 };
 use baton_engine::ExecutorConfig;
 
@@ -58,6 +59,10 @@ pub fn executor_config(settings: &EngineSettings, scheduler: &SchedulerConfig) -
             }
         },
         speculation: trees.map(|(_, limits)| limits),
+        adapters: settings.lora.map(|lora| AdapterLimits {
+            slots: lora.max_loras.map_or(max_num_seqs, NonZeroU32::get).min(max_num_seqs),
+            max_rank: lora.max_rank,
+        }),
     }
 }
 

@@ -29,6 +29,7 @@ pub(crate) fn settings(
     }
     for (is_set, flag, remedy) in [
         (asked.speculative_config.is_some(), "--speculative-config", "drop it"),
+        (asked.lora.is_some(), "--enable-lora", "merge the adapter into the weights"),
         (asked.hands_off, "--role", "drop it"),
         (placement.is_grouped(), "--data-parallel-size", "run several workers instead"),
     ] {

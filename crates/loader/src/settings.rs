@@ -35,10 +35,18 @@ pub struct EngineSettings {
     /// For all the ranks of the process together.
     pub tiers: TierSettings,
     pub speculative_config: Option<SpeculativeConfig>,
+    /// Set by `--enable-lora`.
+    pub lora: Option<LoraSettings>,
     /// Whether it is a prefill or a generation worker.
     pub hands_off: bool,
     /// Where a drafter is downloaded to, and with which token.
     pub hub: HubSettings,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LoraSettings {
+    pub max_loras: Option<NonZeroU32>,
+    pub max_rank: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -26,6 +26,9 @@ pub const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
 pub const SENTENCE_CONFIG: &str = "config_sentence_transformers.json";
 /// How a multimodal model's images are prepared. The second may hold the first's keys too.
 pub const PROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+/// A LoRA adapter, as PEFT saves it.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

@@ -1,6 +1,7 @@
 //! Turns a Hugging Face folder into a decoder or an encoder: a list of blocks over the checkpoint's tensors.
 //! Invariant: a family only builds blocks; nothing outside this crate branches on its name.
 
+mod adapter;
 mod baseline;
 mod blocks;
 mod checkpoint;
@@ -21,6 +22,7 @@ mod text_files;
 mod tiktoken;
 mod vision;
 
+pub use adapter::{AdapterTargets, Origin, Stride};
 pub use baseline::Baseline;
 pub use baton_vision::ImageProcessor;
 pub use blocks::{

@@ -60,6 +60,7 @@ impl Linear {
             _ if shard.is_whole() => self.clone(),
             Weight::Transposed(weight) => Self {
                 bias: self.bias.as_ref().map(|bias| bias.rows(rows.clone())),
+                origin: self.origin.as_ref().map(|origin| origin.rows([rows.clone()])),
                 weight: Weight::Transposed(weight.view(rows)),
             },
             _ => self.rows(rows),

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind, FinishReason,
-    InvalidRequest, Logprobs, LogprobsMode, PoolingParams, Request, RequestLimits, RoutingShape,
-    SampledToken, SamplingParams, SchedulerConfig, TenantId, TokenId,
+    Adapter, AdapterDigest, BatchExecutionDescriptor, BatchMode, CacheGroups, CacheKey, CacheKind,
+    FinishReason, InvalidRequest, Logprobs, LogprobsMode, PoolingParams, Request, RequestLimits,
+    RoutingShape, SampledToken, SamplingParams, SchedulerConfig, TenantId, TokenId,
 };
 
 use prost::bytes::Bytes;
@@ -68,6 +68,7 @@ impl v1::GatewayFrame {
             traceparent,
             prefill_worker,
             images: request.images.into_iter().map(|it| Bytes::from_owner(it.file)).collect(),
+            adapter: request.adapter.map(|adapter| adapter.digest.0.to_vec()),
             grammar: request.grammar.as_deref().map(str::to_owned),
             pooling: (request.pooling)
                 .map(|it| v1::LinkPoolingParams { second_segment: it.second_segment }),
@@ -136,6 +137,12 @@ impl TryFrom<v1::LinkRequest> for Request {
             field: "cache_key",
             problem: format!("must have 32 bytes, not {}", key.len()),
         })?;
+        let adapter = wire.adapter.as_deref().map(|digest| {
+            let problem = format!("must have 32 bytes, not {}", digest.len());
+            let invalid = InvalidRequest { field: "adapter", problem };
+            digest.try_into().map(AdapterDigest).map_err(|_| invalid)
+        });
+        let adapter = adapter.transpose()?;
         Ok(Self {
             tokens: wire.token_ids,
             prompt_len: wire.prompt_len,
@@ -151,6 +158,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             grammar: wire.grammar.map(Into::into),
             always_cached: false,
             images: Vec::new(),
+            adapter: adapter.map(Adapter::named),
             pooling: wire.pooling.map(|it| PoolingParams { second_segment: it.second_segment }),
         })
     }

@@ -42,6 +42,7 @@ pub(crate) fn choose<'a, T>(
             && profile.model == query.model
             && limits.max_model_len as usize > len
             && profile.takes_images(query.request, query.image_processor)
+            && worker.has_adapter_of(query.request)
             && worker.tokens_ahead() < BACKLOG_STEPS_MAX * u64::from(limits.max_num_batched_tokens)
             && worker.check_room(query.request).is_ok()
     };

@@ -1,10 +1,10 @@
 //! One gateway's workers, and a record of what it has sent them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::mem;
 use std::time::Duration;
 
-use baton_core::Request;
+use baton_core::{AdapterDigest, Request};
 
 use crate::choice::{self, PageNames};
 use crate::retry::CLEARING_TOKENS;
@@ -100,6 +100,15 @@ impl<T> Router<T> {
         Some(&mut worker.attached)
     }
 
+    /// Gives all the adapters that a worker has.
+    pub fn set_adapters(&mut self, id: WorkerId, all: HashSet<AdapterDigest>) {
+        self.workers.entry(id).and_modify(|worker| worker.adapters = all);
+    }
+
+    pub fn attached_mut(&mut self, id: WorkerId) -> Option<&mut T> {
+        Some(&mut self.workers.get_mut(&id)?.attached)
+    }
+
     /// The worker that `key` belongs to among those that `suit`, whatever its load; a ready one if
     /// there is any.
     pub fn home(&self, key: AffinityKey, suit: impl Fn(&Worker<T>) -> bool) -> Option<&Worker<T>> {
@@ -178,6 +187,7 @@ impl<T> Router<T> {
                 && model == query.model
                 && limits.max_model_len >= final_len
                 && worker.profile.takes_images(query.request, query.image_processor)
+                && worker.has_adapter_of(query.request)
         };
         let mut workers: Vec<_> = self.serving_workers().filter(serves).collect();
         match query.class {

@@ -4,8 +4,8 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use baton_core::{
-    Backlog, BlockKind, CacheGroups, CacheKind, PageChanges, PageHash, QueueFull, Request,
-    SchedulerConfig,
+    AdapterDigest, Backlog, BlockKind, CacheGroups, CacheKind, PageChanges, PageHash, QueueFull,
+    Request, SchedulerConfig,
 };
 
 use crate::{AffinityKey, Role};
@@ -88,6 +88,7 @@ pub struct Worker<T> {
     running: u32,
     waiting: Backlog,
     cached: HashSet<u64>,
+    pub(crate) adapters: HashSet<AdapterDigest>,
     /// Tickets for this worker.
     pub(crate) tickets: u32,
     /// Those of them that its reports do not count yet.
@@ -114,6 +115,7 @@ impl<T> Worker<T> {
             running: 0,
             waiting: Backlog::default(),
             cached: HashSet::new(),
+            adapters: HashSet::new(),
             tickets: 0,
             unanswered: Backlog::default(),
             prefill_tokens: 0,
@@ -150,6 +152,10 @@ impl<T> Worker<T> {
             self.cached.remove(page);
         }
         self.cached.extend(report.pages.gained);
+    }
+
+    pub(crate) fn has_adapter_of(&self, request: &Request) -> bool {
+        request.adapter.as_ref().is_none_or(|adapter| self.adapters.contains(&adapter.digest))
     }
 
     /// Of every gateway, those under way from this one included.

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
 use baton_core::{
-    BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row, RowInput, RowOutput, SlotId,
-    StateUpdate, StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
+    AdapterLimits, AdapterSlot, BatchExecutionDescriptor, BatchMode, PAGE_TOKENS, PageId, Row,
+    RowInput, RowOutput, SlotId, StateUpdate, StepOutput, StepPlan, TokenId, TokenMask, TokenTree,
 };
 use baton_engine::{DeviceError, Executor, ExecutorInfo, PageStore, STEPS_IN_FLIGHT_MAX};
 
 use crate::Setup;
-use crate::model::Sampler;
+use crate::model::{Sampler, token_offset};
 use crate::pages::Pages;
 use crate::state::State;
 use crate::tables::{Pool, Tables};
@@ -26,6 +26,8 @@ struct Slot {
     len: u32,
     pending: Option<TokenId>,
     sampler: Option<Sampler>,
+    /// The [`token_offset`] of its latest row's adapter.
+    offset: TokenId,
 }
 
 impl Slot {
@@ -41,7 +43,7 @@ impl Slot {
             if node > 0 {
                 sampler.count(token);
             }
-            kvs.push(context.feed(token));
+            kvs.push(context.feed(token + self.offset));
             self.tables.write(pool, start + node as u32, kvs[node]);
             sampled.push(sampler.clone().sample(context, start + tree.depths()[node] + 1));
             states[node] = (context, sampler);
@@ -49,7 +51,8 @@ impl Slot {
         let picks: Vec<_> = sampled.iter().map(|token| token.id).collect();
         let (mut tokens, mut routed_experts) = (Vec::new(), Vec::new());
         let path = tree.accept(&picks);
-        let accepted: Vec<_> = path.iter().map(|&node| tree.tokens()[node as usize]).collect();
+        let accepted: Vec<_> =
+            path.iter().map(|&node| tree.tokens()[node as usize] + self.offset).collect();
         self.state.run(pool, attended, &accepted);
         for node in path {
             self.tables.write(pool, self.len, kvs[node as usize]);
@@ -67,6 +70,7 @@ struct InFlight {
     output: StepOutput,
     /// The pages that each row reads or writes.
     touched: Vec<(SlotId, Vec<PageId>)>,
+    adapters: Vec<Option<AdapterSlot>>,
 }
 
 pub(crate) struct FakeExecutor {
@@ -74,6 +78,8 @@ pub(crate) struct FakeExecutor {
     setup: Setup,
     pool: Pages,
     slots: Vec<Slot>,
+    /// The [`token_offset`] of the adapter in each slot.
+    adapters: Vec<Option<TokenId>>,
     in_flight: VecDeque<InFlight>,
     device: Device,
     plans: mpsc::Sender<StepPlan>,
@@ -99,6 +105,7 @@ impl FakeExecutor {
             setup: setup.clone(),
             pool: Pages::new(setup),
             slots: (0..setup.scheduler.max_num_seqs).map(|_| Slot::default()).collect(),
+            adapters: vec![None; setup.adapter_slots as usize],
             in_flight: VecDeque::new(),
             device,
             plans,
@@ -109,6 +116,7 @@ impl FakeExecutor {
     pub fn wipe(&mut self) {
         self.pool.wipe();
         self.slots.fill_with(Slot::default);
+        self.adapters.fill(None);
         self.in_flight.clear();
     }
 
@@ -151,6 +159,21 @@ impl FakeExecutor {
         }
     }
 
+    fn update_adapters(&mut self, plan: &StepPlan) {
+        let unloads = plan.adapters.unloads.iter().map(|slot| (slot, None));
+        let loads = plan.adapters.loads.iter().map(|(slot, it)| (slot, Some(token_offset(it))));
+        for (slot, offset) in unloads.chain(loads) {
+            let is_busy = self.in_flight.iter().any(|step| step.adapters.contains(&Some(*slot)));
+            assert!(!is_busy, "{slot:?} is replaced under a step in flight");
+            self.adapters[slot.0 as usize] = offset;
+        }
+        for (at, row) in plan.rows.iter().enumerate() {
+            let slot = plan.adapters.rows.get(at).copied().flatten();
+            let offset = slot.map(|slot| self.adapters[slot.0 as usize].expect("it was loaded"));
+            self.slots[row.slot.0 as usize].offset = offset.unwrap_or(0);
+        }
+    }
+
     /// A page that a row writes belongs to it alone, in this step and in those still in flight.
     fn check_writes(&self, row: &Row, step: &[(SlotId, Vec<PageId>)]) {
         let slot = &self.slots[row.slot.0 as usize];
@@ -178,6 +201,7 @@ impl FakeExecutor {
                 return slot.verify(tree, &mut self.pool.lock());
             }
         };
+        let tokens = Vec::from_iter(tokens.into_iter().map(|token| token + slot.offset));
         let (mut context, mut output) =
             (slot.tables.context(&mut self.pool.lock(), slot.len), RowOutput::default());
         slot.state.run(&mut self.pool.lock(), context, &tokens);
@@ -210,6 +234,7 @@ impl Executor for FakeExecutor {
     ) -> Result<(), DeviceError> {
         self.check_limits(plan, descriptor);
         plan.rows.iter().for_each(|row| self.update_tables(row));
+        self.update_adapters(plan);
         for (at, slot) in plan.setups.slots.iter().enumerate() {
             let sampler = Sampler::new(&plan.setups, at);
             let earlier = self.slots[slot.0 as usize].sampler.replace(sampler);
@@ -225,7 +250,8 @@ impl Executor for FakeExecutor {
         let unasked =
             output.rows.iter_mut().enumerate().filter(|(at, _)| !plan.routed.contains(at));
         unasked.for_each(|(_, row)| row.routed_experts.clear());
-        self.in_flight.push_back(InFlight { output, touched });
+        let adapters = plan.adapters.rows.clone();
+        self.in_flight.push_back(InFlight { output, touched, adapters });
         self.plans.send(plan.clone()).ok();
         Ok(())
     }
@@ -233,6 +259,11 @@ impl Executor for FakeExecutor {
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         assert!(masks.is_empty(), "the fake model takes no masks");
         Ok(())
+    }
+
+    fn adapter_limits(&self) -> Option<AdapterLimits> {
+        let slots = self.setup.adapter_slots;
+        (slots > 0).then_some(AdapterLimits { slots, max_rank: 1 })
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {

@@ -14,7 +14,7 @@ mod tables;
 
 pub use copier::FakeTiers;
 pub use drafter::FakeDrafterConfig;
-pub use model::{VOCAB_SIZE, expected};
+pub use model::{VOCAB_SIZE, expected, fake_adapter};
 pub use pages::WireFault;
 pub use rank::RankDevice;
 pub use rig::{Rig, Setup};

@@ -1,6 +1,8 @@
 //! A model whose every result depends on all earlier positions and on the sampler's settings.
 
-use baton_core::{Logprobs, Request, SampledToken, SlotId, SlotSetups, TokenId};
+use baton_core::{
+    Adapter, AdapterWeights, Logprobs, LowRank, Request, SampledToken, SlotId, SlotSetups, TokenId,
+};
 use baton_engine::Completion;
 
 pub const VOCAB_SIZE: u32 = 128;
@@ -8,6 +10,17 @@ pub const VOCAB_SIZE: u32 = 128;
 pub(crate) fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     x ^ (x >> 29)
+}
+
+/// Different numbers give different answers. Zero gives the base's.
+pub fn fake_adapter(number: u8) -> Adapter {
+    let update = LowRank { rank: 1, scale: number.into(), a: [].into(), b: [].into() };
+    AdapterWeights([("all".into(), update)].into()).into_adapter()
+}
+
+/// What an adapter adds to each token before the model is fed it.
+pub(crate) fn token_offset(weights: &AdapterWeights) -> TokenId {
+    weights.0["all"].scale as TokenId * VOCAB_SIZE
 }
 
 /// One position's keys and values: the context before its token, and after it.
@@ -94,6 +107,8 @@ pub fn expected(request: &Request, max_model_len: u32) -> Completion {
     let mut setups = SlotSetups::default();
     setups.push(SlotId(0), sampling, tokens, *prompt_len, stop_tokens, *min_tokens);
     let mut sampler = Sampler::new(&setups, 0);
+    let offset =
+        request.adapter.as_ref().and_then(|it| it.weights.as_deref()).map_or(0, token_offset);
 
     let (mut context, mut completion) = (Context::default(), Completion::default());
     let mut experts = Vec::new();
@@ -101,12 +116,12 @@ pub fn expected(request: &Request, max_model_len: u32) -> Completion {
         if request.prompt_logprobs && (1..*prompt_len).contains(&position) {
             completion.prompt_logprobs.push(context.score(token));
         }
-        context.feed(token);
+        context.feed(token + offset);
         experts.push(context.experts());
     }
     while request.finish_reason(max_model_len).is_none() {
         let token = sampler.sample(context, request.tokens.len() as u32);
-        context.feed(token.id);
+        context.feed(token.id + offset);
         experts.push(context.experts());
         request.tokens.push(token.id);
         completion.tokens.push(token);

@@ -28,6 +28,7 @@ pub struct Setup {
     pub groups: Vec<CacheKind>,
     /// The pages of a recurrent state, or zero.
     pub state_pages: usize,
+    pub adapter_slots: u32,
     pub overlap: bool,
     pub drafter_config: Option<FakeDrafterConfig>,
     pub tiers: Option<FakeTiers>,
@@ -42,6 +43,7 @@ impl Setup {
             kv_pages,
             groups: vec![CacheKind::Full],
             state_pages: 0,
+            adapter_slots: 0,
             overlap: false,
             drafter_config: None,
             tiers: None,
@@ -280,11 +282,13 @@ impl Rig {
         }
     }
 
-    /// The longest prefix that a request has in common with any other under its cache key.
+    /// The longest prefix that a request has in common with any other under its cache key and adapter.
     fn shareable_prefix(&self, id: RequestId) -> usize {
         let request = &self.requests[&id].request;
         let peers = self.requests.iter().filter(|&(&other, tracked)| {
-            other != id && tracked.request.cache_key == request.cache_key
+            other != id
+                && tracked.request.cache_key == request.cache_key
+                && tracked.request.adapter == request.adapter
         });
         let common = peers.map(|(_, peer)| {
             let theirs = peer.request.tokens.iter().chain(peer.got.tokens.iter().map(|t| &t.id));

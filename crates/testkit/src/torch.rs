@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-/// The folder of a `python3` that has torch, timm, transformers and tritonclient.
+/// The folder of a `python3` that has torch, peft, timm, transformers and tritonclient.
 pub fn programs() -> PathBuf {
     installed("torch").join("bin")
 }

@@ -1,6 +1,7 @@
 //! The engine, and a model repository, behind gRPC.
 //! Invariant: prompts and answers are token ids, never text, and nothing on a link can block the step loop.
 
+mod adapters;
 mod admin;
 mod debug;
 mod describe;
@@ -16,6 +17,7 @@ mod spans;
 mod vocabulary;
 mod worker;
 
+pub use adapters::{ADAPTERS_MAX, AdapterReader, AdapterSettings, check_adapter_name};
 pub use admin::{NewWeights, Reloader};
 pub use baton_engine::STALL_LIMIT_DEFAULT;
 pub use group::GroupConfig;

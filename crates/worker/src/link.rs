@@ -8,11 +8,12 @@ use baton_core::PageChanges;
 use baton_engine::{Event, Unavailable};
 use baton_proto::link::{HEARTBEAT_INTERVAL, PROTOCOL_VERSION};
 use baton_proto::v1::{self, gateway_frame, worker_frame};
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::{self, Instant};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
+use crate::adapters::Loaded;
 use crate::admin::Phase;
 use crate::requests::Requests;
 use crate::{Worker, describe};
@@ -39,6 +40,7 @@ pub(crate) fn spawn(worker: Worker, inbound: Streaming<v1::GatewayFrame>) -> Fra
         requests: Requests::new(worker.clone()),
         events: worker.events.subscribe(),
         settled_round: worker.settled_round(),
+        adapters: worker.adapters.loaded.subscribe(),
         worker,
         inbound,
         outbound,
@@ -58,6 +60,7 @@ struct Link {
     worker: Worker,
     requests: Requests,
     events: broadcast::Receiver<Arc<Event>>,
+    adapters: watch::Receiver<Loaded>,
     inbound: Streaming<v1::GatewayFrame>,
     outbound: mpsc::Sender<Frame>,
     /// Whether the gateway has been sent the cached pages, which later changes build on.
@@ -93,6 +96,10 @@ impl Link {
                     self.on_event(&event).await?;
                 }
                 () = time::sleep_until(self.last_sent + HEARTBEAT_INTERVAL) => {
+                    self.send_update(Vec::new(), PageChanges::default()).await?;
+                }
+                Ok(()) = self.adapters.changed() => {
+                    self.adapters.mark_changed();
                     self.send_update(Vec::new(), PageChanges::default()).await?;
                 }
                 () = sleep_until(deadline) => self.requests.expire(Instant::now()),
@@ -235,6 +242,9 @@ impl Link {
             load: Some(describe::load(&status.stats)),
             pages_gained: pages.gained,
             pages_lost: pages.lost,
+            adapters: Some(self.adapters.borrow_and_update())
+                .filter(|it| it.has_changed())
+                .map(|it| it.to_wire()),
             busy_millis: status.busy_for.as_millis() as u64,
             stalled: matches!(status.problem, Some(Unavailable::Stalled(_))),
             draining: self.worker.is_draining(),

@@ -15,6 +15,7 @@ use tokio::time;
 use tonic::Status;
 
 use crate::Worker;
+use crate::adapters::AdapterUse;
 use crate::handoff::Import;
 use crate::images::Held;
 use crate::spans::RequestSpans;
@@ -29,6 +30,7 @@ struct Unfinished {
     has_started: bool,
     _import: Option<Import>,
     _images: Held,
+    adapter: Option<AdapterUse>,
     /// Keeps [`Worker::drained`] waiting.
     _occupant: watch::Receiver<()>,
 }
@@ -132,7 +134,7 @@ impl Requests {
         let timeout = timeout.map(|timeout| timeout.saturating_sub(arrived.elapsed()));
         let deadline = timeout.and_then(|timeout| time::Instant::now().checked_add(timeout));
         match self.accept(wire, request, timeout, &spans.whole) {
-            Ok((id, _import)) => {
+            Ok((id, _import, adapter)) => {
                 self.ids.insert(link_id, id);
                 self.deadlines.extend(deadline.map(|deadline| (deadline, link_id)));
                 let request = Unfinished {
@@ -143,13 +145,14 @@ impl Requests {
                     spans,
                     has_started: false,
                     _import,
+                    adapter,
                     _images: images.unwrap_or_default(),
                     _occupant: occupant,
                 };
                 self.unfinished.insert(id, request);
                 v1::LinkOutput { id: link_id, accepted: true, ..Default::default() }
             }
-            Err(error) => failure(link_id, refusal(&error)),
+            Err(status) => failure(link_id, status),
         }
     }
 
@@ -160,19 +163,21 @@ impl Requests {
         decoded: Option<Request>,
         timeout: Option<Duration>,
         span: &Span,
-    ) -> Result<(RequestId, Option<Import>), SubmitError> {
-        let convert =
-            |wire| decoded.map_or_else(|| Request::try_from(wire), Ok).map_err(AdmitError::from);
-        let step_loop = &self.worker.step_loop;
-        let Some(importer) = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty())
-        else {
-            let id = step_loop.accept(convert(wire)?, timeout)?;
-            step_loop.proceed(id, |_| {});
-            return Ok((id, None));
+    ) -> Result<(RequestId, Option<Import>, Option<AdapterUse>), Status> {
+        let refuse = |error| refusal(&error);
+        let importer = self.worker.importer().filter(|_| !wire.prefill_worker.is_empty());
+        let hand_off = importer.map(|importer| (importer, wire.clone()));
+        let request = decoded.map_or_else(|| Request::try_from(wire), Ok);
+        let mut request = request.map_err(|invalid| refuse(AdmitError::from(invalid).into()))?;
+        let adapter = self.worker.adapters.attach(&mut request)?;
+        let Some((importer, wire)) = hand_off else {
+            let id = self.worker.step_loop.accept(request, timeout).map_err(refuse)?;
+            self.worker.step_loop.proceed(id, |_| {});
+            return Ok((id, None, adapter));
         };
         let (id, import) =
-            importer.submit(&self.worker, convert(wire.clone())?, wire, timeout, span)?;
-        Ok((id, Some(import)))
+            importer.submit(&self.worker, request, wire, timeout, span).map_err(refuse)?;
+        Ok((id, Some(import), adapter))
     }
 
     /// Returns a refusal, if the request has had no answer because its images are being decoded.
@@ -222,8 +227,9 @@ impl Requests {
 
     /// The wire form of an output, if it is for this link. `began` is when its step did.
     pub fn translate(&mut self, output: &RequestOutput, began: Instant) -> Option<v1::LinkOutput> {
-        let Unfinished { link_id, arrived, spans, has_started, .. } =
+        let Unfinished { link_id, arrived, spans, has_started, adapter, .. } =
             self.unfinished.get_mut(&output.id)?;
+        adapter.iter_mut().for_each(AdapterUse::start);
         // A request that started on a prefill worker starts here again, with an output of nothing else.
         if output.cached_tokens.is_some() && mem::replace(has_started, true) {
             return None;

@@ -15,6 +15,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use tokio::sync::{broadcast, watch};
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::adapters::{AdapterSettings, Adapters};
 use crate::admin::{Control, Reloader, Served};
 use crate::group::Membership;
 use crate::handoff::RoleState;
@@ -35,6 +36,8 @@ pub struct ModelCard {
     pub sampling_defaults: v1::LinkSamplingDefaults,
     /// Set for a model that gives embeddings or scores.
     pub pooler: Option<v1::LinkPooler>,
+    /// Set if requests may have adapters. The worker takes them out.
+    pub adapters: Option<AdapterSettings>,
     /// Set if requests may have images.
     pub images: Option<ImageSettings>,
     /// Set if answers are to have their routed experts.
@@ -65,6 +68,7 @@ pub struct Worker {
     pub(crate) card: Arc<ModelCard>,
     pub(crate) step_loop: Arc<StepLoop>,
     pub(crate) step_tokens: Histogram,
+    pub(crate) adapters: Arc<Adapters>,
     /// Every link hears every step and picks out its own requests.
     pub(crate) events: broadcast::Sender<Arc<Event>>,
     ended: watch::Sender<Option<Unavailable>>,
@@ -80,7 +84,8 @@ pub struct Worker {
 
 impl Worker {
     /// Gives `engine` its thread.
-    pub fn start(engine: Engine, card: ModelCard, stall_limit: Duration) -> io::Result<Self> {
+    pub fn start(engine: Engine, mut card: ModelCard, stall_limit: Duration) -> io::Result<Self> {
+        let adapters = Arc::new(Adapters::new(card.adapters.take()));
         let events = broadcast::Sender::new(EVENTS_MAX);
         let ended = watch::Sender::new(None);
         let step_tokens = metrics::vllm::step_tokens();
@@ -112,6 +117,7 @@ impl Worker {
             card,
             step_loop,
             step_tokens,
+            adapters,
             events,
             ended,
             draining,
@@ -240,6 +246,7 @@ impl Worker {
             pooler: self.card.pooler.clone(),
             routing: self.card.routing,
             images: served.images.as_deref().map(Images::to_wire),
+            adapters: Some(self.adapters.loaded.borrow().to_wire()),
             weights_update,
             first_fingerprint,
             role: self.link_role().into(),

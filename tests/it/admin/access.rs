@@ -18,6 +18,8 @@ const ROUTES: &[&str] = &[
     "POST /sleep",
     "POST /wake_up",
     "GET /is_sleeping",
+    "POST /v1/load_lora_adapter",
+    "POST /v1/unload_lora_adapter",
 ];
 
 #[tokio::test]

@@ -14,20 +14,20 @@ use baton_tests::{Server, assert_contains, eventually};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const KEY: &str = "the-admin-key";
+pub const KEY: &str = "the-admin-key";
 /// For every kind of process.
-const SECRETS: &str = "--admin-key the-admin-key --cluster-token the-token";
+pub const SECRETS: &str = "--admin-key the-admin-key --cluster-token the-token";
 const UPDATE: &str = "/update_weights_from_disk";
 /// Tokens of an answer that lasts through an admin's calls.
 const LONG: u32 = 2000;
 
 /// The status and the body of an admin's POST.
-async fn try_post(server: &Server, path: &str, body: Value) -> (u16, Value) {
+pub async fn try_post(server: &Server, path: &str, body: Value) -> (u16, Value) {
     let reply = server.http.post(path).bearer_auth(KEY).json(&body).send().await.unwrap();
     (reply.status().as_u16(), reply.json().await.unwrap())
 }
 
-async fn post(server: &Server, path: &str) -> Value {
+pub async fn post(server: &Server, path: &str) -> Value {
     let (status, body) = try_post(server, path, json!({})).await;
     assert_eq!(status, 200, "{path}: {body}");
     body
@@ -63,7 +63,7 @@ async fn check_unavailable(server: &Server, request: &Value, message: &str) {
     assert_contains(body["error"]["message"].as_str().unwrap(), message);
 }
 
-fn checkpoint(model: impl AsRef<Path>, step: u8) -> TempDir {
+pub fn checkpoint(model: impl AsRef<Path>, step: u8) -> TempDir {
     let folder = TempDir::new().unwrap();
     save_checkpoint(model.as_ref(), folder.path(), step);
     folder
@@ -73,13 +73,13 @@ async fn try_update(server: &Server, folder: impl AsRef<Path>) -> (u16, Value) {
     try_post(server, UPDATE, json!({"model_path": folder.as_ref()})).await
 }
 
-async fn update(server: &Server, folder: impl AsRef<Path>) -> Value {
+pub async fn update(server: &Server, folder: impl AsRef<Path>) -> Value {
     let (status, report) = try_update(server, folder).await;
     assert_eq!(status, 200, "{report}");
     report
 }
 
-async fn wait_for_metric(server: &Server, selector: &str, want: f64) {
+pub async fn wait_for_metric(server: &Server, selector: &str, want: f64) {
     let has_value = async || (server.http.metric(selector).await == want).then_some(());
     eventually(&format!("{selector} is {want}"), has_value).await;
 }

@@ -43,7 +43,23 @@ async fn each_values_file_lints_installs_and_upgrades() {
         }
     }
     check_shards(&kubernetes.namespace("shards").await).await;
+    check_adapters(&kubernetes.namespace("adapters").await).await;
     check_mistakes(&kubernetes.namespace("mistakes").await).await;
+}
+
+async fn check_adapters(namespace: &Namespace<'_>) {
+    let lora = json!({"enabled": true, "maxLoras": 4, "modules": {"sql": "org/$(sql)"}});
+    namespace.apply("cpu-trial", &json!({"worker": {"lora": lora}})).await.unwrap();
+    let pods = namespace.pods().await;
+    let args = |of| {
+        let pod = pods.iter().find(|pod| component(pod) == of).unwrap();
+        Vec::from_iter(items(&pod["spec"]["containers"][0]["args"]).iter().map(text)).join(" ")
+    };
+    let flags = "--enable-lora --max-lora-rank=16 --max-loras=4 --lora-modules=sql=org/$$(sql)";
+    assert_contains(&args("worker"), flags);
+    assert_contains(&args("gateway"), "--expect-model=sql");
+    let on_gpu = json!({"worker": {"lora": lora, "gpu": true}});
+    assert_contains(&namespace.apply("cpu-trial", &on_gpu).await.unwrap_err(), "only on the CPU");
 }
 
 async fn check_shards(namespace: &Namespace<'_>) {

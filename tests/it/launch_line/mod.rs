@@ -72,7 +72,7 @@ async fn what_changes_the_model_changes_its_fingerprint() {
 async fn what_cannot_be_done_is_refused_with_advice() {
     for (flags, advice) in [
         ("-pp 2", "with --tensor-parallel-size"),
-        ("--enable-lora --lora-modules a=b c=d", "there is no LoRA"),
+        ("--lora-modules a=b c=d", "needs --enable-lora"),
         ("-q fp8", "need a Hopper GPU"),
         ("--kv-cache-dtype fp8", "need a Hopper GPU"),
         ("--tool-call-parser pythonic", "use one of hermes"),

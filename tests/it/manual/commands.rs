@@ -21,6 +21,7 @@ const ALONE: &str = "unshare --user --map-root-user --net --pid --fork --kill-ch
 /// These need another Python, so each has a test of its own.
 const EXPORT_PAGE: &str = "docs/guide/export-a-model.md";
 const RL_PAGE: &str = "docs/guide/train-by-rl.md";
+const ADAPTERS_PAGE: &str = "docs/guide/adapters.md";
 
 /// Each other page of the guide that has commands to run, and what they must print.
 const GUIDE: &[(&str, &[&str])] = &[
@@ -80,9 +81,8 @@ async fn run_page(page: &str, first_on_path: Option<&Path>) -> String {
 #[tokio::test]
 async fn the_commands_of_the_guide_work_as_they_are_written() {
     smol();
-    for path in
-        pages("guide").filter(|path| !path.ends_with(EXPORT_PAGE) && !path.ends_with(RL_PAGE))
-    {
+    let apart = [EXPORT_PAGE, RL_PAGE, ADAPTERS_PAGE];
+    for path in pages("guide").filter(|path| !apart.iter().any(|page| path.ends_with(page))) {
         let (page, name) = (fs::read_to_string(&path).unwrap(), path.file_stem().unwrap());
         let Some((_, wanted)) = GUIDE.iter().find(|(listed, _)| name == *listed) else {
             let all = code(&page, "sh") + &code(&page, "python");
@@ -116,6 +116,20 @@ async fn the_grpo_loop_of_the_guide_raises_the_reward() {
     }
     let reward = |step: usize| steps[step]["reward"].as_f64().unwrap();
     assert!(reward(4) > reward(0) + 0.1, "{printed}");
+}
+
+#[tokio::test]
+async fn an_adapter_trained_as_the_guide_shows_is_served() {
+    smol();
+    let printed = run_page(&read(ADAPTERS_PAGE), Some(&torch::programs())).await;
+    for want in [
+        r#""parent":"base""#,
+        "pirate: Arr, it be Rome, matey!",
+        "base: The capital of Italy is Rome",
+        r#"\"pirate\" is unloaded"#,
+    ] {
+        assert_contains(&printed, want);
+    }
 }
 
 /// Every request in the README asks for the capital of France.

@@ -127,8 +127,8 @@ fn sampling(wire: v1::Sampling) -> Sampling {
 }
 
 pub fn model(card: ModelCard) -> v1::Model {
-    let ModelCard { name, fingerprint, max_model_len, vocab_size, .. } = card;
-    v1::Model { name, fingerprint, max_model_len, vocab_size }
+    let ModelCard { name, fingerprint, max_model_len, vocab_size, parent, .. } = card;
+    v1::Model { name, fingerprint, max_model_len, vocab_size, parent: parent.unwrap_or_default() }
 }
 
 /// The answers as responses. The first of each has what is needed to replay it alone.

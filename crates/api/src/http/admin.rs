@@ -24,6 +24,8 @@ type Reply = Result<Response, ApiError>;
 
 pub(super) fn routes(gateway: Gateway) -> Router {
     Router::new()
+        .route("/v1/load_lora_adapter", post(super::adapters::load))
+        .route("/v1/unload_lora_adapter", post(super::adapters::unload))
         .route("/reset_prefix_cache", post(reset_prefix_cache))
         .route("/pause", post(pause))
         .route("/resume", post(resume))
@@ -184,7 +186,7 @@ fn http_status(code: Code) -> StatusCode {
 }
 
 /// Those of the URL's query. A name may come several times.
-struct Parameters(Vec<(String, String)>);
+pub(super) struct Parameters(Vec<(String, String)>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Parameters {
     type Rejection = ApiError;
@@ -200,7 +202,7 @@ impl Parameters {
         self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
-    fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+    pub fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
         self.all(name).last()
     }
 

@@ -1,6 +1,7 @@
 //! The HTTP front: OpenAI's APIs with vLLM's extensions, Anthropic's, and KServe's.
 
 mod about;
+mod adapters;
 mod admin;
 mod answer;
 mod anthropic;

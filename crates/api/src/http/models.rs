@@ -2,14 +2,14 @@
 
 use axum::Json;
 use axum::extract::{Path, State};
-use baton_gateway::Gateway;
+use baton_gateway::{Gateway, ModelCard};
 use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::unix_seconds;
 
 pub(super) async fn list(State(gateway): State<Gateway>) -> Json<Value> {
-    let served = gateway.models().into_iter().map(|it| describe(&it.name, Some(it.max_model_len)));
+    let served = gateway.models().into_iter().map(|it| describe(&it.name, Some(&it)));
     let at_zero = gateway.models_at_zero().into_iter().map(|name| describe(&name, None));
     Json(json!({"object": "list", "data": Value::from_iter(served.chain(at_zero))}))
 }
@@ -24,16 +24,17 @@ pub(super) async fn retrieve(
         None => Some(gateway.card(Some(&name))?),
         listed => listed,
     };
-    Ok(Json(describe(&name, card.map(|card| card.max_model_len))))
+    Ok(Json(describe(&name, card.as_ref())))
 }
 
 /// Only a worker knows a model's context.
-fn describe(name: &str, max_model_len: Option<u32>) -> Value {
+fn describe(name: &str, card: Option<&ModelCard>) -> Value {
     json!({
         "id": name,
         "object": "model",
         "created": unix_seconds(),
         "owned_by": "baton",
-        "max_model_len": max_model_len,
+        "max_model_len": card.map(|card| card.max_model_len),
+        "parent": card.and_then(|card| card.parent.as_ref()),
     })
 }

@@ -217,6 +217,10 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=EMBED_MAX))]
     embed: Option<u32>,
 
+    /// Adapters, or any other served names, that conversations ask for in turn in place of --model
+    #[arg(long, num_args = 1.., value_name = "NAME")]
+    pub lora_modules: Vec<String>,
+
     /// With --api openai, a JSON object of more fields for each request
     #[arg(long, value_name = "JSON", value_parser = object)]
     pub extra_body: Option<Map<String, Value>>,
@@ -272,6 +276,7 @@ impl WorkloadArgs {
             vocab_size: self.vocab_size.unwrap_or(fitting),
             sessions: self.sessions,
             ignore_eos: !self.no_ignore_eos && self.prompts.is_none(),
+            lora_modules: self.lora_modules.clone(),
             extra_body: self.extra_body.clone().unwrap_or_default(),
             ..workload
         }

@@ -14,8 +14,9 @@ pub const OBEYED: &str =
     "allowed-media-domains allowed-origins api-key chat-template config convert
     data-parallel-rank data-parallel-size default-chat-template-kwargs device-memory-utilization
     disable-custom-all-reduce disable-fastapi-docs download-dir dtype enable-expert-parallel
-    enable-prefix-caching enforce-eager generation-config gpu-memory-utilization grpc-port
-    hf-overrides hf-token host kv-cache-dtype kv-offloading-size language-model-only
+    enable-lora enable-prefix-caching enforce-eager generation-config gpu-memory-utilization
+    grpc-port hf-overrides hf-token host kv-cache-dtype kv-offloading-size language-model-only
+    lora-modules max-lora-rank max-loras
     limit-mm-per-prompt log-level max-model-len max-num-batched-tokens max-num-queued-tokens
     max-num-seqs model otlp-traces-endpoint override-generation-config override-pooler-config
     pooler-config port quantization reasoning-parser revision root-path runner served-model-name
@@ -114,12 +115,15 @@ pub const IGNORED: &[(&str, &str)] = &[
     (
         "only tunes a feature that is off",
         "cohere-format= cohere-is-reasoning-model cpu-offload-params=... elastic-ep-max-dp-size=
-        enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
-        enable-nccl-comm-suspend fully-sharded-loras lora-dtype= lora-split-k-reduction=
-        lora-target-modules=... max-cpu-loras= max-expert-lora-rank= max-lora-cls-labels=
-        max-lora-rank= max-loras= offload-backend= offload-num-in-group= offload-params=...
-        offload-prefetch-step= sleep-mode-backend= sleep-mode-offload-cudagraph
-        sleep-preserve-parameter-names=... specialize-active-lora",
+        enable-lora-embedding-modules enable-nccl-comm-suspend max-lora-cls-labels=
+        offload-backend= offload-num-in-group= offload-params=... offload-prefetch-step=
+        sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names=...",
+    ),
+    (
+        "every adapter stays in host memory in float32, and applies whole or is refused",
+        "enable-mixed-moe-lora-format enable-moe-shared-loras fully-sharded-loras lora-dtype=
+        lora-split-k-reduction= max-cpu-loras= max-expert-lora-rank=
+        specialize-active-lora",
     ),
     (
         "only tunes how vLLM handles media",
@@ -195,8 +199,8 @@ pub const REFUSED: &[(&str, &str)] = &[
         "cpu-offload-gb=0|0.0 engram-config= offload-group-size=0",
     ),
     (
-        "there is no LoRA; merge the adapter into the weights and serve those",
-        "default-mm-loras= enable-lora enable-tower-connector-lora lora-modules=...",
+        "an adapter applies whole, to the text model only, and only for requests that name it",
+        "default-mm-loras= enable-tower-connector-lora lora-target-modules=...",
     ),
     (
         "images come as files or URLs and follow the model's processor, and there is no audio or video",

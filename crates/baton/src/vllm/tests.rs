@@ -191,10 +191,10 @@ fn the_line_wins_over_the_file_and_the_file_over_variables() {
         )],
     );
     check(
-        "enable-lora: true",
+        "enable-tower-connector-lora: true",
         &[(
-            "serve m --config FILE --no-enable-lora",
-            "serve m # --no-enable-lora (as it is anyway)",
+            "serve m --config FILE --no-enable-tower-connector-lora",
+            "serve m # --no-enable-tower-connector-lora (as it is anyway)",
         )],
     );
 }
@@ -253,7 +253,7 @@ fn a_mistake_is_named_and_no_secret_is_repeated() {
         ("--config FILE", "enforce-eager: s3cret", "true or false"),
         ("--config FILE", "middleware: auth.check", "--middleware is not supported"),
         ("BATON_PIPELINE_PARALLEL_SIZE=2", "", "--pipeline-parallel-size can only be 1"),
-        ("--pipeline-parallel 2 --enable-lora", "", "parallel\n       --enable-lora is not"),
+        ("--pipeline-parallel 2 --grpc", "", "parallel\n       --grpc is not"),
         ("--tokenizer other", "", "can only be the same as --model"),
         ("--model other", "", "unexpected argument"),
         ("--no-api-key", "", "unexpected argument"),

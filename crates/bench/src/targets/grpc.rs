@@ -39,6 +39,7 @@ impl Grpc {
             InferenceClient::new(channels[0].clone()).list_models(v1::ListModelsRequest {}).await;
         let served = |model: v1::Model| Served {
             name: model.name,
+            is_adapter: !model.parent.is_empty(),
             // A model that is scaled to zero is listed by its name alone.
             max_model_len: Some(model.max_model_len).filter(|&tokens| tokens > 0),
             vocab_size: Some(model.vocab_size).filter(|&tokens| tokens > 0),
@@ -79,7 +80,7 @@ impl Grpc {
         let (temperature, top_p) = (Some(workload.temperature), workload.top_p);
         let schema = workload.json_schema.as_ref();
         GenerateRequest {
-            model: self.model.name.clone(),
+            model: turn.model.unwrap_or(&self.model.name).into(),
             input: Some(input),
             max_tokens: Some(turn.max_tokens),
             ignore_eos: workload.ignore_eos,
@@ -92,14 +93,19 @@ impl Grpc {
         }
     }
 
-    fn embed_request(&self, batch: Batch) -> EmbedRequest {
+    fn embed_request(&self, batch: Batch, model: Option<&str>) -> EmbedRequest {
         let (texts, tokens) = match batch {
             Batch::Texts(texts) => (texts, Vec::new()),
             Batch::Tokens(lists) => {
                 (Vec::new(), lists.into_iter().map(|ids| v1::Tokens { ids }).collect())
             }
         };
-        EmbedRequest { model: self.model.name.clone(), texts, tokens, ..Default::default() }
+        EmbedRequest {
+            model: model.unwrap_or(&self.model.name).into(),
+            texts,
+            tokens,
+            ..Default::default()
+        }
     }
 }
 
@@ -116,7 +122,7 @@ impl Target for Grpc {
 
     fn prepare(&self, turn: Turn<'_>, session: Option<&str>) -> Request {
         match turn.batch() {
-            Some(batch) => Request::Embed(self.embed_request(batch)),
+            Some(batch) => Request::Embed(self.embed_request(batch, turn.model)),
             None => Request::Generate(Box::new(self.generate_request(turn, session))),
         }
     }

@@ -27,6 +27,7 @@ pub struct Server {
 #[derive(Clone, Debug, Default)]
 pub struct Served {
     pub name: String,
+    pub is_adapter: bool,
     pub max_model_len: Option<u32>,
     pub vocab_size: Option<u32>,
 }
@@ -41,6 +42,7 @@ impl Served {
                 .find(|model| model.name == name)
                 .unwrap_or_else(unlisted));
         }
+        listed.retain(|model| !model.is_adapter);
         let names: Vec<_> = listed.iter().map(|model| &model.name).collect();
         match names.len() {
             0 => bail!("it serves no model yet"),

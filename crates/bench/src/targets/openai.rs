@@ -55,10 +55,16 @@ async fn list_models(client: &Client, base: &str) -> Result<Vec<Served>> {
     struct Model {
         id: String,
         max_model_len: Option<u32>,
+        parent: Option<String>,
     }
     let body = body(call(client.get(format!("{base}/models"))).await?).await?;
     let list: List = serde_json::from_slice(&body).context("its list of models is malformed")?;
-    let served = |Model { id, max_model_len }| Served { name: id, max_model_len, vocab_size: None };
+    let served = |Model { id, max_model_len, parent }| Served {
+        name: id,
+        is_adapter: parent.is_some(),
+        max_model_len,
+        vocab_size: None,
+    };
     Ok(list.data.into_iter().map(served).collect())
 }
 
@@ -76,7 +82,7 @@ impl Target for OpenAi {
 
     fn prepare(&self, turn: Turn<'_>, _session: Option<&str>) -> Self::Request {
         let (endpoint, mut body) = turn.batch().map_or_else(|| completion(turn), embeddings);
-        body["model"] = self.model.name.as_str().into();
+        body["model"] = turn.model.unwrap_or(&self.model.name).into();
         for (name, value) in &turn.workload.extra_body {
             body[name] = value.clone();
         }

@@ -69,7 +69,11 @@ impl PageChain {
     pub fn new(numerics_class: &str, request: &Request) -> Self {
         let fields = [numerics_class.as_bytes(), &request.cache_key.0];
         let images = request.images.iter().map(|image| (image.span.start, image.digest)).collect();
-        Self { hashes: vec![PageHash(hash_fields("baton page root", fields))], images }
+        let mut root = hash_fields("baton page root", fields);
+        if let Some(adapter) = &request.adapter {
+            root = hash_fields("baton page root with an adapter", [&root, &adapter.digest.0]);
+        }
+        Self { hashes: vec![PageHash(root)], images }
     }
 
     /// The name of page `index`, if `tokens`, which are the request's, fill it.

@@ -1,5 +1,6 @@
 //! Picks the work for each step, and takes in its results.
 
+mod adapters;
 mod budget;
 mod drafts;
 mod fairness;
@@ -17,6 +18,7 @@ mod slots;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use self::adapters::AdapterSlots;
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
@@ -48,6 +50,8 @@ pub struct SchedulerStats {
     pub yields: u64,
     /// Known tokens that were computed, not found in the cache.
     pub prefill_tokens: u64,
+    /// Times that an adapter was put into a slot.
+    pub adapter_swaps: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,6 +71,8 @@ pub struct DecodeFirstScheduler {
     pool: KvPool,
     queue: Queue,
     slots: Slots,
+    adapters: AdapterSlots,
+    adapter_swaps: u64,
     holds: Holds,
     copies: Copies,
     recomputes_last_hit: bool,
@@ -104,6 +110,8 @@ impl DecodeFirstScheduler {
             pool: KvPool::new(kv_pages),
             queue: Queue::default(),
             slots: Slots::new(config.max_num_seqs),
+            adapters: AdapterSlots::default(),
+            adapter_swaps: 0,
             holds: Holds::default(),
             copies: Copies::default(),
             recomputes_last_hit: false,
@@ -164,6 +172,7 @@ impl DecodeFirstScheduler {
             preemptions: self.preemptions,
             yields: self.yields,
             prefill_tokens: self.prefill_tokens,
+            adapter_swaps: self.adapter_swaps,
         }
     }
 
@@ -268,6 +277,7 @@ impl DecodeFirstScheduler {
         if plan.rows.is_empty() {
             return None;
         }
+        self.add_adapters(&mut plan);
         self.in_flight.push_back(plan.rows.iter().map(LaunchedRow::from).collect());
         Some(plan)
     }
@@ -315,6 +325,7 @@ impl DecodeFirstScheduler {
         (self.queue, self.slots) = (Queue::default(), Slots::new(self.config.max_num_seqs));
         (self.places, self.paused, self.short_of_pages) = Default::default();
         (self.in_flight, self.outputs) = Default::default();
+        self.empty_adapter_slots();
     }
 
     /// What has happened to requests since the last call, in order.
@@ -328,6 +339,7 @@ impl DecodeFirstScheduler {
         let pinned = Vec::from_iter(self.copies.pinned());
         self.pool.assert_consistent(held.chain(self.holds.blocks()), &pinned);
         self.queue.assert_consistent();
+        self.assert_adapters_are_held();
         assert!(self.slots.iter().is_sorted_by_key(|(_, sequence)| sequence.seniority()));
         for (slot, sequence) in self.slots.iter() {
             let unfinished =

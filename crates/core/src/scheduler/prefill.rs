@@ -38,7 +38,7 @@ struct PrefillCandidates {
 /// What becomes of a waiting sequence that is offered a slot.
 enum Admission {
     Prefills(SlotId),
-    /// It waits for its prefix or its images, and the next in line may go ahead.
+    /// It waits for its prefix, its images or its adapter, and the next in line may go ahead.
     AwaitsPages,
     Refused,
 }
@@ -47,6 +47,7 @@ impl DecodeFirstScheduler {
     /// `plan` has its decodes.
     pub(super) fn plan_prefill(&mut self, plan: &mut StepPlan) {
         (self.steps, self.short_of_pages) = (self.steps + 1, None);
+        self.review_adapter_slots();
         self.recall_deferred();
         let (decodes, image) = (plan.rows.len() as u32, self.launch_uncut_image(plan));
         let mut shares = self.tenant_shares();
@@ -234,7 +235,7 @@ impl DecodeFirstScheduler {
         if !candidates.admits || candidates.share.new_slots == 0 {
             return Admission::Refused;
         }
-        if self.defer_if_shared(turn) {
+        if self.defer_for_adapter(turn) || self.defer_if_shared(turn) {
             return Admission::AwaitsPages;
         }
         let kept =
@@ -247,6 +248,7 @@ impl DecodeFirstScheduler {
             return Admission::Refused;
         };
         let mut sequence = self.queue.admit(turn);
+        sequence.adapter_slot = self.adapters.take(&sequence);
         sequence.served_at = self.steps;
         candidates.share.new_slots -= 1;
         candidates.headroom += usize::from(sequence.may_grow()) * self.groups.count();

@@ -7,8 +7,8 @@ use super::routing::RoutedExperts;
 use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::image::span_cut_at;
 use crate::{
-    CacheGroups, FinishReason, ImageFeatures, PooledRow, Request, RequestId, RequestOutput, Row,
-    RowInput, RowOutput, SlotId, StepPlan, TenantId, TokenId,
+    AdapterSlot, CacheGroups, FinishReason, ImageFeatures, PooledRow, Request, RequestId,
+    RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan, TenantId, TokenId,
 };
 
 /// A place in a tenant's queue: by priority, then resumed before new, then by arrival.
@@ -70,6 +70,8 @@ pub(super) struct Sequence {
     /// For each image, from when it is encoded until its last token is launched.
     pub features: Vec<Option<ImageFeatures>>,
     pub routed: RoutedExperts,
+    /// That of its adapter, while it has a slot of its own.
+    pub adapter_slot: Option<AdapterSlot>,
     pub phase: Phase,
     /// Positions that came from the cache or are in a launched step.
     pub launched: u32,
@@ -116,6 +118,7 @@ impl Sequence {
             tables,
             features: vec![None; request.images.len()],
             routed: RoutedExperts::default(),
+            adapter_slot: None,
             phase: Phase::Prefill,
             launched: 0,
             rows_in_flight: 0,

@@ -6,11 +6,22 @@
 
 use super::sequence::{Sequence, Turn};
 use super::{DecodeFirstScheduler, Place};
-use crate::RequestId;
+use crate::{AdapterDigest, RequestId};
+
+/// What a deferred request waits for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Awaited {
+    Prefix(Prefix),
+    /// A slot for the adapter of the request `by`.
+    Adapter {
+        adapter: AdapterDigest,
+        by: RequestId,
+    },
+}
 
 /// The first `blocks` of a running request.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Awaited {
+pub(super) struct Prefix {
     leader: RequestId,
     blocks: usize,
 }
@@ -20,7 +31,7 @@ impl DecodeFirstScheduler {
     pub(super) fn defer_if_shared(&mut self, turn: Turn) -> bool {
         let waiting = self.queue.get_mut(turn);
         let reusable = waiting.name_blocks();
-        let (mut shared, mut best) = (0, None::<Awaited>);
+        let (mut shared, mut best) = (0, None::<Prefix>);
         for (_, leader) in self.slots.iter() {
             let common = leader.tables.common_blocks(&waiting.tables).min(reusable);
             shared = shared.max(common);
@@ -29,25 +40,28 @@ impl DecodeFirstScheduler {
                 && let Some(blocks) = upcoming(leader, common, self.steps)
                 && best.is_none_or(|best| blocks > best.blocks)
             {
-                best = Some(Awaited { leader: leader.id, blocks });
+                best = Some(Prefix { leader: leader.id, blocks });
             }
         }
         waiting.tables.shared_with_running = shared;
         let best = best.filter(|it| waiting.gains_by_waiting(&self.pool, &self.groups, it.blocks));
-        let Some(awaited) = best else { return false };
-        self.queue.defer(turn, awaited);
+        let Some(prefix) = best else { return false };
+        self.queue.defer(turn, Awaited::Prefix(prefix));
         true
     }
 
     /// Puts those that have nothing more to wait for back in line, by what they now have to compute.
     pub(super) fn recall_deferred(&mut self) {
-        let is_upcoming = |Awaited { leader, blocks }| match self.places.get(&leader) {
+        let is_upcoming = |Prefix { leader, blocks }| match self.places.get(&leader) {
             Some(&Place::Running(slot)) => {
                 upcoming(&self.slots[slot], blocks, self.steps) == Some(blocks)
             }
             Some(Place::Waiting(_)) | None => false,
         };
-        let over = self.queue.deferred().filter(|&(_, awaited)| !is_upcoming(awaited));
+        let over = self.queue.deferred().filter(|&(turn, awaited)| match awaited {
+            Awaited::Prefix(prefix) => !is_upcoming(prefix),
+            Awaited::Adapter { adapter, .. } => self.adapters.has_room(adapter, turn),
+        });
         for turn in Vec::from_iter(over.map(|(turn, _)| turn)) {
             let sequence = self.queue.remove(turn);
             self.enqueue(sequence);

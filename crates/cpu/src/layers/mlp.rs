@@ -45,7 +45,7 @@ impl Layer for Mlp {
         out: &mut Vec<f32>,
     ) -> Result<(), DeviceError> {
         let mut inner = pass.scratch.take();
-        self.gate_up.apply(pass.machine, input, &mut inner);
+        pass.project(&self.gate_up, input, &mut inner);
         self.down.run(pass, &mut inner, out)?;
         pass.scratch.give_back(inner);
         Ok(())

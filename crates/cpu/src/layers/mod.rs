@@ -26,7 +26,10 @@ pub(crate) use self::{
     norm::{LayerNorm, Norm},
     per_layer::PerLayerEmbedding,
 };
-use crate::{Machine, batch::Batch, group::Group, kv::KvCache, routes::Routes, scratch::Scratch};
+use crate::{
+    Machine, adapters::RowAdapters, batch::Batch, group::Group, kv::KvCache, linear::Matrix,
+    routes::Routes, scratch::Scratch,
+};
 
 /// An op with its weights laid out for this machine.
 trait Layer: Send {
@@ -47,11 +50,20 @@ pub(crate) struct Pass<'a> {
     pub group: &'a Group,
     pub kv: &'a mut KvCache,
     pub batch: &'a Batch<'a>,
+    /// For the rows that are still being computed.
+    pub adapters: RowAdapters<'a>,
     pub scratch: &'a mut Scratch,
     /// `[rows, layers, width]`, in a model that has per-layer embeddings.
     pub per_layer_inputs: &'a mut Vec<f32>,
     pub attention: SharedByLayers,
     pub routes: &'a mut Routes,
+}
+
+impl Pass<'_> {
+    /// [`Matrix::apply`] to a row for each token, with that token's adapter.
+    fn project(&mut self, matrix: &Matrix, x: &[f32], out: &mut Vec<f32>) {
+        matrix.apply_adapted(self.machine, &self.adapters, x, out);
+    }
 }
 
 /// Where a branch stands in its model.

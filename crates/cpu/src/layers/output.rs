@@ -34,7 +34,7 @@ impl OutputProjection {
         out: &mut Vec<f32>,
     ) -> Result<(), DeviceError> {
         pass.group.all_gather(self.inputs, x)?;
-        self.matrix.apply(pass.machine, x, out);
+        pass.project(&self.matrix, x, out);
         pass.group.all_gather(self.outputs, out)
     }
 }

@@ -87,9 +87,9 @@ impl Layer for PerLayerGate {
         _residual: &[f32],
         out: &mut Vec<f32>,
     ) -> Result<(), DeviceError> {
-        let (isa, inputs, mut gated) =
-            (pass.machine.isa, &**pass.per_layer_inputs, pass.scratch.take());
-        self.gate.apply(pass.machine, input, &mut gated);
+        let mut gated = pass.scratch.take();
+        pass.project(&self.gate, input, &mut gated);
+        let (isa, inputs) = (pass.machine.isa, &**pass.per_layer_inputs);
         pass.machine.pool.for_rows(&mut gated, self.width, |index, row| {
             let inputs = &inputs[(index * self.layers + self.layer) * self.width..];
             isa.vectorize(
@@ -97,7 +97,7 @@ impl Layer for PerLayerGate {
                 || math::gate(self.activation, row, inputs),
             );
         });
-        self.projection.apply(pass.machine, &gated, out);
+        pass.project(&self.projection, &gated, out);
         pass.scratch.give_back(gated);
         Ok(())
     }

@@ -14,7 +14,9 @@ use bytemuck::cast_slice;
 
 use self::{dense::DensePanels, quantized::QuantizedPanels};
 use crate::{
-    Machine, math,
+    Machine,
+    adapters::{RowAdapters, Sites},
+    math,
     memory::Arena,
     pool::Disjoint,
     simd::{Isa, LANES, Lanes, Rows, Sums},
@@ -52,6 +54,7 @@ pub(crate) struct Matrix {
     inputs: usize,
     outputs: usize,
     finish: Finish,
+    sites: Sites,
 }
 
 /// Which row of which part an output comes from; `None` is padding.
@@ -78,6 +81,7 @@ impl Matrix {
 
     /// The outputs of `parts`, one after another.
     pub fn stacked(machine: &mut Machine, parts: &[&Linear]) -> Result<Self, DeviceError> {
+        let sites = Sites::of(parts);
         let runs: Vec<_> = parts.iter().flat_map(|part| part.runs()).collect();
         let parts = &runs.iter().collect::<Vec<_>>();
         let rows = |(part, linear): (usize, &&Linear)| {
@@ -86,7 +90,7 @@ impl Matrix {
         let mut sources: Vec<_> = parts.iter().enumerate().flat_map(rows).collect();
         let outputs = sources.len();
         sources.resize(outputs.next_multiple_of(PAIR_OUTPUTS), None);
-        Self::pack(machine, parts, &sources, outputs, Finish::Store(1.0))
+        Self::pack(machine, parts, &sources, outputs, Finish::Store(1.0), sites)
     }
 
     /// Computes `activation(gate(x)) * up(x)`.
@@ -102,7 +106,8 @@ impl Matrix {
             (row < outputs).then_some((index / LANES % 2, row))
         };
         let sources: Vec<_> = (0..2 * outputs.next_multiple_of(LANES)).map(source).collect();
-        Self::pack(machine, &[gate, up], &sources, outputs, Finish::Gate(activation))
+        let parts = &[gate, up];
+        Self::pack(machine, parts, &sources, outputs, Finish::Gate(activation), Sites::of(parts))
     }
 
     fn pack(
@@ -111,6 +116,7 @@ impl Matrix {
         sources: &[Source],
         outputs: usize,
         finish: Finish,
+        sites: Sites,
     ) -> Result<Self, DeviceError> {
         let inputs = parts[0].inputs();
         let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
@@ -122,7 +128,7 @@ impl Matrix {
         let bias =
             |source: &Source| source.and_then(|(part, row)| Some(stored[part].as_ref()?[row]));
         let biases: Vec<f32> = sources.iter().map(|source| bias(source).unwrap_or(0.0)).collect();
-        Ok(Self { panels, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish })
+        Ok(Self { panels, biases: cast_slice(&biases).to_vec(), inputs, outputs, finish, sites })
     }
 
     pub fn inputs(&self) -> usize {
@@ -141,6 +147,18 @@ impl Matrix {
 
     /// Multiplies `x`, which is `[rows, inputs]`, into `out`, which becomes `[rows, outputs]`.
     pub fn apply(&self, machine: &mut Machine, x: &[f32], out: &mut Vec<f32>) {
+        self.apply_adapted(machine, &RowAdapters::default(), x, out);
+    }
+
+    /// The same, with each row's adapter added to its sums.
+    pub fn apply_adapted(
+        &self,
+        machine: &mut Machine,
+        adapters: &RowAdapters,
+        x: &[f32],
+        out: &mut Vec<f32>,
+    ) {
+        let updates = self.sites.updates(machine, adapters, x, self.inputs);
         let rows = x.len() / self.inputs;
         out.resize(rows * self.outputs, 0.0);
         let out = Disjoint::new(out);
@@ -148,7 +166,7 @@ impl Matrix {
         let item_products = self.inputs * PAIR_OUTPUTS * rows.clamp(MEMORY_BOUND_ROWS, BLOCK_ROWS);
         let (isa, weights) = (machine.isa, &machine.weights);
         machine.pool.run(items, TASK_PRODUCTS_MIN.div_ceil(item_products), |items| {
-            self.compute(isa, weights, x, items, &out);
+            self.compute(isa, weights, x, &updates, items, &out);
         });
     }
 
@@ -158,6 +176,7 @@ impl Matrix {
         isa: Isa,
         weights: &Arena,
         x: &[f32],
+        updates: &[Vec<f32>],
         items: Range<usize>,
         out: &Disjoint<f32>,
     ) {
@@ -180,12 +199,29 @@ impl Matrix {
                 #[inline(always)]
                 || {
                     for (row, sums) in (first_row..).zip(sums) {
+                        if let Some(update) = updates.get(row).filter(|it| !it.is_empty()) {
+                            self.add(update, column..column + width, sums);
+                        }
                         // SAFETY: no other item has both these rows and these columns.
                         let out = unsafe { out.part(row * self.outputs + column, width) };
                         self.finish.apply(sums, &self.biases[pair], out);
                     }
                 },
             );
+        }
+    }
+
+    /// `update` has the outputs of the matrix's parts, one part after another.
+    #[inline(always)]
+    fn add(&self, update: &[f32], columns: Range<usize>, sums: &mut Sums) {
+        let add = |sums: &mut [f32], update: &[f32]| {
+            sums.iter_mut().zip(&update[columns.clone()]).for_each(|(sum, x)| *sum += x);
+        };
+        if let Finish::Gate(_) = self.finish {
+            add(&mut sums[0], update);
+            add(&mut sums[1], &update[self.outputs..]);
+        } else {
+            add(sums.as_flattened_mut(), update);
         }
     }
 }

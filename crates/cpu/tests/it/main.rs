@@ -1,5 +1,6 @@
 //! The CPU executor against the conformance checks, and what is particular to it.
 
+mod adapters;
 mod checkpoint;
 mod conformance;
 mod drafters;

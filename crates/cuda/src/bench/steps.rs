@@ -46,6 +46,7 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         kv_cache_tokens: model.decoder.recurrents().next().is_none().then_some(200_000),
         capture: capture_list(256, 8192),
         speculation: None,
+        adapters: None,
     };
     let began = Instant::now();
     let seat = Seat {

@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, Placement, StepOutput, StepPlan, TokenId, TokenMask,
+    AdapterLimits, BatchExecutionDescriptor, DraftPlan, Placement, StepOutput, StepPlan, TokenId,
+    TokenMask,
 };
 
 pub use self::link::ShardLink;
@@ -40,6 +41,7 @@ pub struct ShardedExecutor<E> {
     store: Option<Arc<dyn PageStore>>,
     image_encoder: Option<Arc<dyn ImageEncoder>>,
     is_reloadable: bool,
+    adapter_limits: Option<AdapterLimits>,
     /// After a call that one shard failed, this disconnects once the others have ended it too.
     stragglers: Option<Receiver<()>>,
 }
@@ -64,6 +66,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         let (info, placement, store) =
             (first.info().clone(), first.placement(), first.page_store());
         let (image_encoder, is_reloadable) = (first.image_encoder(), first.is_reloadable());
+        let adapter_limits = first.adapter_limits();
         if let Some(other) = executors.iter().find(|x| x.info().numerics != info.numerics) {
             return Err(DeviceError(format!(
                 "the shards would not compute alike, since one is {} and another {}; give --device \
@@ -74,7 +77,16 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         }
         let shards = links.into_iter().zip(executors).map(ShardThread::spawn);
         let shards = shards.collect::<Result<_, _>>()?;
-        Ok(Self { shards, info, placement, store, image_encoder, is_reloadable, stragglers: None })
+        Ok(Self {
+            shards,
+            info,
+            placement,
+            store,
+            image_encoder,
+            is_reloadable,
+            adapter_limits,
+            stragglers: None,
+        })
     }
 
     /// Makes a call on every shard at once. It returns with the first failure, since a shard that
@@ -197,6 +209,10 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
 
     fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
         self.image_encoder.clone()
+    }
+
+    fn adapter_limits(&self) -> Option<AdapterLimits> {
+        self.adapter_limits
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {

@@ -1,5 +1,6 @@
 //! An admin's calls, which go to all of a model's workers at once.
 
+mod adapters;
 mod sleep;
 mod update;
 

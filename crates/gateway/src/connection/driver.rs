@@ -92,6 +92,9 @@ fn take_in(
         v1::LinkUpdate { finishing: 1.., .. } => WorkerState::Finishing,
         _ => WorkerState::Ready,
     };
+    if let Some(adapters) = update.adapters {
+        membership.set_adapters(adapters);
+    }
     let load = update.load.unwrap_or_default();
     let report = Report {
         state,

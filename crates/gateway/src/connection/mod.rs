@@ -115,9 +115,11 @@ async fn open(peer: &Peer<'_>, texts: &Texts) -> Result<(Profile, Member, Driver
     let first_fingerprint = hello.first_fingerprint.clone();
     let update =
         hello.weights_update.clone().map(|latest| KnownUpdate { latest, first_fingerprint });
+    let adapters = hello.adapters.clone().unwrap_or_default().into();
     let (sender, commands) = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
     let (model, link) = (Arc::new(Model::new(hello, text, vision)), Link::new(peer.name, sender));
-    let member = Member { model, link, channel, load: v1::WorkerLoad::default(), role, update };
+    let member =
+        Member { model, adapters, link, channel, load: v1::WorkerLoad::default(), role, update };
     let multiplexer = Multiplexer::default();
     let driver = Driver { incoming, outgoing, commands, multiplexer, is_remote: peer.is_remote };
     Ok((profile, member, driver))

@@ -1,6 +1,7 @@
 //! The workers that a gateway has links to.
 //! Invariant: the lock is never held across an await, and a token does not take it.
 
+mod adapters;
 mod catalog;
 mod models;
 mod repositories;
@@ -15,6 +16,7 @@ use baton_proto::v1;
 use baton_router::{Profile, Quarantine, Report, Role, Router, Worker, WorkerId, WorkerState};
 use tokio::sync::watch;
 
+use self::adapters::{DepartedAdapters, WorkerAdapters};
 use self::catalog::Catalog;
 pub use self::models::ModelQuery;
 use self::repositories::Repositories;
@@ -30,6 +32,7 @@ use crate::{Error, ModelCard};
 
 pub struct Member {
     pub model: Arc<Model>,
+    pub adapters: WorkerAdapters,
     pub link: Link,
     /// For calls beside the link.
     pub channel: Channel,
@@ -59,6 +62,7 @@ pub struct RouterState {
     pub repositories: Repositories,
     pub quarantine: Quarantine,
     pub catalog: Catalog,
+    departed_adapters: DepartedAdapters,
     /// The model of each worker that the cluster lists, whether or not it has a link.
     pub registered: BTreeMap<String, String>,
     /// How long a request waits for a known model to get a worker.
@@ -90,6 +94,7 @@ impl Fleet {
             repositories: Repositories::default(),
             quarantine: Quarantine::default(),
             catalog: Catalog::default(),
+            departed_adapters: DepartedAdapters::default(),
             registered: BTreeMap::new(),
             scale_from_zero_timeout: Duration::ZERO,
             max_pause_wait: Duration::ZERO,
@@ -137,6 +142,7 @@ impl Fleet {
                  repeat the update"
             );
         }
+        state.index_adapters(id);
         self.publish(&state);
         Membership { fleet: self, id, metrics: self.metrics.models.get(&model.card.name) }
     }
@@ -281,6 +287,7 @@ impl Drop for Membership<'_> {
         self.fleet.update(|state| {
             let was_pausing = state.router.get(self.id).is_some_and(|it| it.state().is_pausing());
             state.pause_changes += u64::from(was_pausing);
+            state.remember_adapters(self.id);
             state.router.remove(self.id);
         });
     }

@@ -7,7 +7,10 @@ use baton_router::{AffinityKey, Worker, WorkerState};
 
 use super::{Member, RouterState, choose};
 use crate::model::Model;
-use crate::{Error, ModelCard};
+use crate::{Error, ModelCard, fingerprint};
+
+/// In the error for a name that is not served.
+const ADAPTERS_SUGGESTED_MAX: usize = 16;
 
 /// What a request asks of its model.
 #[derive(Clone, Copy, Default)]
@@ -55,14 +58,17 @@ impl RouterState {
         self.takes_tensors(name) && !self.catalog.has_language_model(name)
     }
 
-    /// For every known model. One that has become another's alias has that one's workers.
+    /// For every known model. One that has become another's alias or adapter has that one's workers.
     pub(super) fn ready_workers_by_model(&self) -> BTreeMap<&str, i64> {
         let linked = self.router.workers().map(|worker| worker.profile().model.as_str());
         let models = self.catalog.models().into_iter().chain(linked);
         let models = models.chain(self.catalog.tensor_models.iter().map(String::as_str));
         let mut counts: BTreeMap<_, _> = models.map(|model| (model, 0)).collect();
-        for card in self.ready_workers().map(|worker| &worker.attached.model.card) {
-            for name in BTreeSet::from_iter(card.aliases.iter().chain([&card.name])) {
+        for Member { model, adapters, .. } in self.ready_workers().map(|it| &it.attached) {
+            let names = model.card.aliases.iter().chain([&model.card.name]);
+            let expected =
+                self.catalog.expected.iter().filter(|it| adapters.find(it, None).is_some());
+            for name in BTreeSet::from_iter(names.chain(expected)) {
                 counts.entry(name.as_str()).and_modify(|count| *count += 1);
             }
         }
@@ -104,6 +110,7 @@ impl RouterState {
                 }
             }
         }
+        cards.extend(self.adapter_cards(&cards));
         cards
     }
 
@@ -111,6 +118,16 @@ impl RouterState {
     /// split as the workers are. Its context is the least of its workers', so any can take over.
     pub fn model(&self, query: ModelQuery<'_>) -> Result<Arc<Model>, Error> {
         let name = self.model_name(query.name)?;
+        let (pin, adapter_pin) = query.fingerprint.map(fingerprint::split_adapter).unzip();
+        let adapter = query.name.filter(|name| self.base_of(name).is_some());
+        let digest_on = |worker: &Worker<Member>| {
+            worker.attached.adapters.find(adapter?, adapter_pin.flatten())
+        };
+        // A fingerprint that names no adapter ties a request to the base's weights alone.
+        let has_adapter = |worker: &Worker<Member>| match adapter {
+            Some(_) => digest_on(worker).is_some(),
+            None => adapter_pin.flatten().is_none(),
+        };
         let fits = |pin: Option<&str>, value: &str| pin.is_none_or(|pin| pin == value);
         let has_tower = |worker: &Worker<Member>| {
             let own = worker.attached.model.vision.as_ref().map_or("", |it| &it.version);
@@ -121,7 +138,8 @@ impl RouterState {
             card.name == name
                 && (query.fingerprint.is_some() || !self.is_outdated(worker))
                 && query.except != Some(&card.fingerprint)
-                && fits(query.fingerprint, &card.fingerprint)
+                && fits(pin, &card.fingerprint)
+                && has_adapter(worker)
                 && fits(query.tokenizer_fingerprint, &card.tokenizer_fingerprint)
                 && has_tower(worker)
         };
@@ -146,7 +164,9 @@ impl RouterState {
                 && worker.state() == WorkerState::Ready
         });
         let least = peers.min_by_key(|worker| worker.profile().limits.max_model_len);
-        Ok(least.unwrap_or(home).attached.model.clone())
+        let model = &least.unwrap_or(home).attached.model;
+        let adapted = adapter.zip(digest_on(home)).map(|(name, it)| model.adapted(name, it));
+        Ok(adapted.map_or_else(|| model.clone(), Arc::new))
     }
 
     /// Those of the catalog, without the expected names that have turned out to take tensors.
@@ -164,7 +184,7 @@ impl RouterState {
         named.map(|card| card.name.as_str()).min()
     }
 
-    /// The language model that a request means, whether or not it has a worker.
+    /// The language model that a request means, whether or not it has a worker. For an adapter, its base.
     pub fn model_name(&self, asked: Option<&str>) -> Result<&str, Error> {
         if let Some(name) = asked.filter(|name| self.takes_only_tensors(name)) {
             let message = format!(
@@ -173,7 +193,8 @@ impl RouterState {
             );
             return Err(Error::invalid("model", message));
         }
-        let known = asked.and_then(|name| self.aliased(name).or(self.catalog.resolve(name)));
+        let known = asked.and_then(|name| self.aliased(name).or_else(|| self.base_of(name)));
+        let known = known.or_else(|| self.catalog.resolve(asked?));
         if let Some(name) = known {
             return Ok(name);
         }
@@ -194,7 +215,11 @@ impl RouterState {
         if asked.is_some() && (would_hold || (names.is_empty() && has_repository)) {
             names.extend(self.language_models());
         }
-        let unknown = |name, served| Error::UnknownModel { name, served };
+        let unknown = |name, mut served: Vec<_>| {
+            let adapters = self.cards().into_iter().filter(|card| card.parent.is_some());
+            served.extend(adapters.take(ADAPTERS_SUGGESTED_MAX).map(|card| card.name));
+            Error::UnknownModel { name, served }
+        };
         choose(names.into_iter().map(|name| (name, name)).collect(), "model", asked, unknown)
     }
 }

@@ -232,7 +232,7 @@ impl Gateway {
             tower: request.fingerprint.as_deref().and_then(crate::fingerprint::of_tower),
         };
         let (affinity, model) = (query.affinity, self.fleet.state().model(query)?);
-        let except = Some(model.card.fingerprint.as_str());
+        let except = Some(model.base().fingerprint.as_str());
         let other = self.fleet.state().model(ModelQuery { except, ..query });
         let Ok(other) = other else {
             return self.start_on(model, request, affinity, observation).await;
@@ -253,14 +253,14 @@ impl Gateway {
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
         let (request_id, deadline) = (request_id(request.request_id.take())?, request.deadline);
-        observation.set_model(self.fleet.metrics.models.get(&model.card.name));
+        observation.set_model(self.fleet.metrics.models.get(&model.base().name));
         let permit = self.limits.acquire(&self.tenant)?;
         let preparing = observation.span.child("prepare");
         let answer = prepare(&model, request, &self.tenant).await?;
         drop(preparing);
         observation.prepared(answer.request(), model.card.max_model_len);
 
-        let (name, prompt_tokens) = (model.card.name.clone(), answer.request().prompt_len);
+        let (name, prompt_tokens) = (model.base().name.clone(), answer.request().prompt_len);
         let entry = Arc::new(Entry::new(request_id, observation.arrived, name, prompt_tokens));
         let dispatcher = Dispatcher {
             affinity,
@@ -272,7 +272,7 @@ impl Gateway {
         let started = Generation::start(dispatcher, answer, entry, guard);
         let Some(batch) = &self.batch else { return started.await };
         batch.add(prompt_tokens);
-        let queue_limits = || self.fleet.state().queue_limits(&model.card);
+        let queue_limits = || self.fleet.state().queue_limits(model.base());
         let started = started.await.inspect(|_| batch.begin());
         started.map_err(|error| batch.explain(error, prompt_tokens, &queue_limits()))
     }
@@ -330,11 +330,14 @@ impl Gateway {
     }
 
     /// The first name of the model that a request with this name means, even if it has no worker.
+    /// An adapter's name means itself.
     pub fn model_name(&self, name: Option<&str>) -> Result<String, Error> {
-        self.fleet.state().model_name(name).map(str::to_owned)
+        let state = self.fleet.state();
+        let adapter = name.filter(|name| state.base_of(name).is_some());
+        adapter.map_or_else(|| state.model_name(name), Ok).map(str::to_owned)
     }
 
-    /// Ordered by name, and followed by a card for each alias.
+    /// Ordered by name, and followed by a card for each alias and each adapter.
     pub fn models(&self) -> Vec<ModelCard> {
         self.fleet.state().cards()
     }

@@ -137,7 +137,7 @@ impl Gateway {
         self.await_resume(visitor(), Instant::now()).await?;
         self.await_worker(visitor()).await?;
         let model = self.fleet.state().model(ModelQuery { name, ..ModelQuery::default() })?;
-        lock(observation).set_model(self.fleet.metrics.models.get(&model.card.name));
+        lock(observation).set_model(self.fleet.metrics.models.get(&model.base().name));
         let pooler = pooler_of(&model)?;
         let finish = Finish::new(&prompts, &options, pooler)?;
         let permit = self.limits.acquire(&self.tenant)?;

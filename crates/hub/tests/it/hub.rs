@@ -84,6 +84,24 @@ fn a_head_needs_no_tokenizer_and_is_then_found_offline() {
 }
 
 #[test]
+fn an_adapter_is_fetched_unless_its_config_is_refused_and_is_then_found_offline() {
+    let mut setup = Setup::new("adapters/llama");
+    let config = setup.mock.state().files["adapter_config.json"].clone();
+    let dora = br#"{"peft_type": "LORA", "use_dora": true}"#;
+    setup.mock.state().files.insert("adapter_config.json".into(), dora.into());
+    let refusal = setup.hub.fetch_adapter(NAME).unwrap_err().to_string();
+    assert!(refusal.contains("use_dora") && setup.weight_offsets().is_empty(), "{refusal}");
+
+    setup.mock.state().files.insert("adapter_config.json".into(), config);
+    setup.mock.state().commit = "b".repeat(40);
+    let folder = setup.hub.fetch_adapter(NAME).unwrap();
+    assert!(files(&folder) == setup.mock.state().files);
+    setup.hub.offline = true;
+    assert_eq!(setup.hub.fetch_adapter(NAME).unwrap(), folder);
+    setup.refused(NAME, None, &["not complete"]);
+}
+
+#[test]
 fn a_tiktoken_file_is_fetched_only_in_place_of_a_tokenizer() {
     for has_tokenizer in [true, false] {
         let mut setup = Setup::new("llama");

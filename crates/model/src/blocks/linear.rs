@@ -5,7 +5,7 @@ use std::ops::Range;
 use half::bf16;
 
 use super::StackedWeight;
-use crate::{Fp8Weight, PackedWeight, Tensor, TransposedWeight};
+use crate::{Fp8Weight, Origin, PackedWeight, Tensor, TransposedWeight};
 
 #[derive(Clone, Debug)]
 pub struct Linear {
@@ -13,6 +13,8 @@ pub struct Linear {
     pub weight: Weight,
     /// `[outputs]`.
     pub bias: Option<Tensor>,
+    /// Set if adapters may change it.
+    pub origin: Option<Origin>,
 }
 
 #[derive(Clone, Debug)]
@@ -36,18 +38,20 @@ impl Linear {
     /// The part that computes these outputs.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.rows(rows.clone()));
-        Self { weight: self.weight.rows(rows), bias }
+        let origin = self.origin.as_ref().map(|origin| origin.rows([rows.clone()]));
+        Self { weight: self.weight.rows(rows), bias, origin }
     }
 
     /// The part that computes these outputs of every `period`, such as the same ones of each head.
     pub fn rows_of_each(&self, period: usize, rows: Range<usize>) -> Self {
         let ranges = (0..self.outputs()).step_by(period).map(|at| at + rows.start..at + rows.end);
         let runs = ranges.clone().map(|range| self.weight.rows(range)).collect();
+        let origin = self.origin.as_ref().map(|origin| origin.rows(ranges.clone()));
         let bias = self.bias.as_ref().map(|bias| {
             let values: Vec<_> = ranges.flat_map(|range| bias.rows(range).to_f32()).collect();
             Tensor::from_f32(&values, &[values.len()])
         });
-        Self { weight: Weight::Stacked(StackedWeight::new(runs)), bias }
+        Self { weight: Weight::Stacked(StackedWeight::new(runs)), bias, origin }
     }
 
     /// Parts that together compute its outputs, in order, and of which none is stacked.
@@ -56,7 +60,8 @@ impl Linear {
         let with_bias = |weight: Weight| {
             let rows = end..end + weight.shape()[0];
             end = rows.end;
-            Self { weight, bias: self.bias.as_ref().map(|bias| bias.rows(rows)) }
+            let origin = self.origin.as_ref().map(|origin| origin.rows([rows.clone()]));
+            Self { weight, bias: self.bias.as_ref().map(|bias| bias.rows(rows)), origin }
         };
         self.weight.runs().into_iter().map(with_bias).collect()
     }
@@ -72,13 +77,18 @@ impl Linear {
             let values: Vec<_> = bias.to_f32().into_iter().skip(first).step_by(2).collect();
             Tensor::from_f32(&values, &[values.len()])
         });
-        Self { weight, bias }
+        Self { weight, bias, origin: self.origin.as_ref().map(|it| it.every_second_row(first)) }
+    }
+
+    /// As the whole of the module that a checkpoint or an adapter calls `name`.
+    pub(crate) fn named(self, name: &str) -> Self {
+        Self { origin: Origin::whole(name, [self.outputs(), self.inputs()]), ..self }
     }
 }
 
 impl From<Weight> for Linear {
     fn from(weight: Weight) -> Self {
-        Self { weight, bias: None }
+        Self { weight, bias: None, origin: None }
     }
 }
 

@@ -18,7 +18,7 @@ use std::{
 
 use safetensors::Dtype;
 
-pub(crate) use self::{bytes::Bytes, stored::Stored, tensor::Array};
+pub(crate) use self::{bytes::Bytes, shards::open_file, stored::Stored, tensor::Array};
 pub use self::{
     mapped::MappedFiles,
     shards::WeightFiles,

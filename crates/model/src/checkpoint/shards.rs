@@ -73,6 +73,12 @@ impl WeightFiles {
     }
 }
 
+/// One file on its own, and its tensors.
+pub(crate) fn open_file(path: &Path) -> Result<(MappedFiles, Vec<Stored>)> {
+    let file = Arc::new(map(path)?);
+    Ok((MappedFiles(vec![file.clone()]), tensors(path, &Bytes::of_file(file))?))
+}
+
 fn map(path: &Path) -> Result<MappedFile> {
     if matches!(path.try_exists(), Ok(false)) {
         let remedy = "the weights must be complete and in the safetensors format";

@@ -61,7 +61,7 @@ pub enum InputJoin {
     Attention { normed_residual: bool },
     /// Side by side, through this `[hidden_size, 2 * hidden_size]` matrix, which gives the residual
     /// stream that enters an ordinary layer.
-    Projection { linear: Linear, state_first: bool },
+    Projection { linear: Box<Linear>, state_first: bool },
 }
 
 impl DraftModel {

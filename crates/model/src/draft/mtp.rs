@@ -37,7 +37,7 @@ impl DraftModel {
             tap_projection: None,
             token_norm: layer.token_norm,
             state_norm: layer.state_norm,
-            join: InputJoin::Projection { linear: layer.projection, state_first: is_mimo },
+            join: InputJoin::Projection { linear: layer.projection.into(), state_first: is_mimo },
             next_state_normed: true,
             zero_first_token: layer.style != PredictionStyle::Usual,
         };

@@ -103,6 +103,9 @@ fn take_stack(module: &Module, name: &str, shape: [usize; 3]) -> Result<Vec<Line
         (0..experts).map(|x| Weight::Transposed(TransposedWeight::new(stack.entry(x)))).collect()
     };
     let biases = module.tensor(&format!("{name}_bias"), &[experts, outputs])?;
-    let linear = |(index, weight)| Linear { weight, bias: Some(biases.entry(index)) };
+    let linear = |(index, weight): (usize, Weight)| {
+        let linear = Linear { bias: Some(biases.entry(index)), ..Linear::from(weight) };
+        linear.named(&module.full_name(&format!("{index}.{name}")))
+    };
     Ok(weights.into_iter().enumerate().map(linear).collect())
 }

@@ -223,7 +223,11 @@ fn of_each_expert(experts: &Module, name: &str, shape: [usize; 3]) -> Result<Vec
         return (0..count).map(take).collect();
     }
     let stack = experts.checkpoint.unrecorded_weight(&experts.full_name(name), &shape)?;
-    Ok((0..count).map(|index| experts.checkpoint.record(stack.entry(index)).into()).collect())
+    let take = |index| {
+        let linear = Linear::from(experts.checkpoint.record(stack.entry(index)));
+        linear.named(&experts.full_name(&format!("{index}.{name}")))
+    };
+    Ok((0..count).map(take).collect())
 }
 
 fn mlp(module: &Module, inner: usize, bias: bool) -> Result<Mlp> {

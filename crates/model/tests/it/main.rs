@@ -1,5 +1,6 @@
 //! Model folders as users have them.
 
+mod adapters;
 mod changes;
 mod config;
 mod drafters;

@@ -1,5 +1,6 @@
 //! The scheduler, the pool and the step loop, over the fake executor.
 
+mod adapters;
 mod cache;
 mod cluster;
 mod fairness;

@@ -9,7 +9,7 @@ use baton_core::{
     TenantId,
 };
 use baton_engine::AdmitError;
-use baton_sim::{FakeDrafterConfig, Rig, Setup, VOCAB_SIZE};
+use baton_sim::{FakeDrafterConfig, Rig, Setup, VOCAB_SIZE, fake_adapter};
 use rand::prelude::*;
 
 use crate::{for_each_seed, seeds_asked_for};
@@ -32,6 +32,7 @@ struct Coverage {
     accepted_drafts: u64,
     loaded_pages: u64,
     failed_copies: u64,
+    adapter_swaps: u64,
 }
 
 struct Simulation<'a> {
@@ -55,7 +56,8 @@ fn random_setup(rng: &mut StdRng) -> Setup {
     let kv_pages = rng.random_range(1..25) + if scheduler.reserve_kv { seqs } else { 0 };
     let overlap = rng.random_bool(0.7);
     let drafter_config = rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
-    let setup = Setup { scheduler, overlap, drafter_config, ..Setup::new(kv_pages) };
+    let adapter_slots = *[0, 0, 1, 2, 3].choose(rng).unwrap();
+    let setup = Setup { scheduler, adapter_slots, overlap, drafter_config, ..Setup::new(kv_pages) };
     let mut setup = setup.with_groups_from(rng.random()).with_state_from(rng.random());
     if setup.scheduler.reserve_kv {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);
@@ -123,6 +125,8 @@ impl<'a> Simulation<'a> {
             routed_experts_from: rng
                 .random_bool(0.4)
                 .then(|| rng.random_range(0..=tokens.len() as u32) / rng.random_range(1..9)),
+            adapter: (self.setup.adapter_slots > 0 && rng.random_bool(0.7))
+                .then(|| fake_adapter(rng.random_range(1..=4))),
             ..Request::new(tokens)
         }
     }
@@ -165,6 +169,7 @@ impl<'a> Simulation<'a> {
 
     fn tally(&mut self) {
         self.coverage.preemptions += self.rig.engine().stats().preemptions;
+        self.coverage.adapter_swaps += self.rig.engine().stats().adapter_swaps;
         self.coverage.accepted_drafts += self.rig.engine().speculation().accepted_tokens;
         for tier in self.rig.engine().stats().tiers.into_iter().flatten() {
             self.coverage.loaded_pages += tier.loaded;
@@ -206,6 +211,7 @@ fn invariants_hold_under_random_load() {
         coverage.resumed_from_snapshots,
         coverage.loaded_pages,
         coverage.failed_copies,
+        coverage.adapter_swaps,
     ];
     assert!(counts.iter().all(|&count| count >= 50), "the load has become too tame: {coverage:?}");
 }

@@ -72,6 +72,24 @@ impl Worker {
 
 #[tonic::async_trait]
 impl Admin for Worker {
+    async fn load_adapter(
+        &self,
+        call: Request<v1::LoadAdapterRequest>,
+    ) -> Reply<v1::AdaptersChanged> {
+        let names = self.aliases().iter().map(String::as_str).chain([self.model()]);
+        crate::check_adapter_name(&call.get_ref().name, names).map_err(Status::invalid_argument)?;
+        let revision = self.adapters.load(call.into_inner()).await?;
+        Ok(Response::new(v1::AdaptersChanged { revision }))
+    }
+
+    async fn unload_adapter(
+        &self,
+        call: Request<v1::UnloadAdapterRequest>,
+    ) -> Reply<v1::AdaptersChanged> {
+        let revision = self.adapters.unload(&call.get_ref().name)?;
+        Ok(Response::new(v1::AdaptersChanged { revision }))
+    }
+
     async fn reset_prefix_cache(
         &self,
         call: Request<v1::ResetPrefixCacheRequest>,

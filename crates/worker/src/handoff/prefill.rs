@@ -71,6 +71,7 @@ impl Prefill {
         let (request, _images) =
             worker.decode(&call.request.unwrap_or_default()).await.map_err(without_reason)?;
         let mut request = up_to_next_token(request);
+        worker.adapters.attach(&mut request)?;
         let mut names = exports.local.name_pages(&mut request);
         let pages = worker.step_loop.info().groups.pages_to_resume(names.len());
         let skipped = pages.checked_sub(call.pages_wanted as usize).ok_or_else(invalid)?;

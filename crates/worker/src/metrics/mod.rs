@@ -1,5 +1,6 @@
 //! The worker's metrics, read from the step loop at each scrape so that a step pays nothing.
 
+mod adapters;
 mod tiers;
 pub(crate) mod vllm;
 
@@ -32,6 +33,9 @@ pub fn register_metrics<'a>(
     }
     registry.register_collector(Box::new(vllm::Engines::of(&workers)));
     registry.register_collector(Box::new(Modes::of(&workers)));
+    if let Some(adapters) = adapters::AdapterMetrics::of(&workers) {
+        registry.register_collector(Box::new(adapters));
+    }
     let page_bytes =
         first.page_store.as_ref().map_or(0, |store| store.layout().page_bytes() as u64);
     let step_loops = workers.into_iter().map(|worker| Arc::downgrade(&worker.step_loop)).collect();

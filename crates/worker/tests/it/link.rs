@@ -50,6 +50,7 @@ fn every_field_of_a_request_crosses_the_wire() {
         prompt_logprobs: true,
         grammar: Some("start: /a/".into()),
         always_cached: false,
+        adapter: Some(baton_core::Adapter::named(baton_core::AdapterDigest([9; 32]))),
     };
     assert_eq!(Request::try_from(wire(1, request.clone())), Ok(request));
 }
@@ -62,6 +63,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
         pooler: None,
         name: "tiny".into(),
         reloader: None,
+        adapters: None,
         aliases: Vec::new(),
         stop_tokens: vec![2, 28],
         sampling_defaults: v1::LinkSamplingDefaults { top_k: Some(20), ..Default::default() },
@@ -72,6 +74,7 @@ async fn a_gateway_learns_the_model_and_gets_a_large_tokenizer() {
     let want = v1::LinkHello {
         weights_update: None,
         first_fingerprint: String::new(),
+        adapters: Some(v1::LinkAdapters::default()),
         images: None,
         routing: card.routing,
         pooler: None,

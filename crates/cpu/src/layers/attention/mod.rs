@@ -159,7 +159,7 @@ impl Layer for Attention {
         out: &mut Vec<f32>,
     ) -> Result<(), DeviceError> {
         let (mut projected, mut attended) = (pass.scratch.take(), pass.scratch.take());
-        self.projection.apply(pass.machine, input, &mut projected);
+        pass.project(&self.projection, input, &mut projected);
         self.apply_whole_norms(pass, &mut projected)?;
         self.prepare(pass, &mut projected);
 
@@ -180,7 +180,7 @@ impl Layer for Attention {
             KvDType::Bf16 => attention.run::<bf16>(pass.machine, pass.kv, &mut attended),
         }
         if let Some(gate) = &self.gate {
-            gate.apply(pass.machine, input, &mut projected);
+            pass.project(gate, input, &mut projected);
             pass.machine.isa.vectorize(
                 #[inline(always)]
                 || attended.iter_mut().zip(&projected).for_each(|(x, &z)| *x *= math::sigmoid(z)),

@@ -71,9 +71,9 @@ impl Indexer {
     ) -> Choices {
         let &Self { heads, head_dim, top_k, cache_layer, .. } = self;
         let [mut queries, mut keys, mut weights] = [(); 3].map(|()| pass.scratch.take());
-        self.q.apply(pass.machine, query_input, &mut queries);
-        self.k.apply(pass.machine, input, &mut keys);
-        self.weights.apply(pass.machine, input, &mut weights);
+        pass.project(&self.q, query_input, &mut queries);
+        pass.project(&self.k, input, &mut keys);
+        pass.project(&self.weights, input, &mut weights);
         let angles = pass.attention.angles(rope, pass.batch).chunks(2 * rope.inv_freq.len());
         let tokens = queries.chunks_mut(heads * head_dim).zip(keys.chunks_mut(head_dim));
         for (((queries, key), angles), context) in tokens.zip(angles).zip(contexts) {

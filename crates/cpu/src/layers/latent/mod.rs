@@ -8,7 +8,7 @@ mod per_head;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
-use baton_model::{KeyChoice, Linear, Pairing, Rope, Tensor, Weight};
+use baton_model::{KeyChoice, Linear, Origin, Pairing, Rope, Tensor, Weight};
 
 pub(super) use self::indexer::Choices;
 use self::{attend::Shape, context::Context, indexer::Indexer, per_head::PerHead};
@@ -69,7 +69,7 @@ impl Latent {
     fn store(&self, pass: &mut Pass, contexts: &[Context], input: &[f32]) {
         let Shape { latent_dim, entry_dim, cache_layer, .. } = self.shape;
         let mut entries = pass.scratch.take();
-        self.kv_down.apply(pass.machine, input, &mut entries);
+        pass.project(&self.kv_down, input, &mut entries);
         let angles = pass.attention.angles(&self.rope, pass.batch).chunks(entry_dim - latent_dim);
         for ((entry, angles), context) in entries.chunks_mut(entry_dim).zip(angles).zip(contexts) {
             let (latent, key) = entry.split_at_mut(latent_dim);
@@ -86,7 +86,7 @@ impl Latent {
         let rope_dim = entry_dim - latent_dim;
         let head_dim = self.nope_dim + rope_dim;
         let mut projected = pass.scratch.take();
-        self.q.apply(pass.machine, input, &mut projected);
+        pass.project(&self.q, input, &mut projected);
         self.absorb.apply(pass, &projected, head_dim, queries, entry_dim);
         let angles = pass.attention.angles(&self.rope, pass.batch);
         let rows = queries.chunks_mut(entry_dim).zip(projected.chunks(head_dim));
@@ -113,7 +113,7 @@ impl Layer for Latent {
         let [mut narrow, mut queries, mut mixes] = [(); 3].map(|()| pass.scratch.take());
         let mut query_input = input;
         if let Some((down, norm)) = &self.q_down {
-            down.apply(pass.machine, input, &mut narrow);
+            pass.project(down, input, &mut narrow);
             norm.apply(pass.machine, &mut narrow);
             query_input = &narrow;
         }
@@ -153,5 +153,6 @@ fn transposed(linear: &Linear) -> Linear {
     };
     let (rows, columns) = (linear.outputs(), linear.inputs());
     let turned: Vec<_> = (0..values.len()).map(|x| values[x % rows * columns + x / rows]).collect();
-    Tensor::from_f32(&turned, &[columns, rows]).into()
+    let origin = linear.origin.as_ref().map(Origin::transposed);
+    Linear { origin, ..Tensor::from_f32(&turned, &[columns, rows]).into() }
 }

@@ -47,7 +47,7 @@ impl PerHead {
             for row in x.chunks(x_width).skip(head).step_by(heads) {
                 gathered.extend_from_slice(&row[..self.inputs]);
             }
-            matrix.apply(pass.machine, &gathered, &mut product);
+            pass.project(matrix, &gathered, &mut product);
             let rows = out.chunks_mut(out_width).skip(head).step_by(heads);
             for (row, product) in rows.zip(product.chunks(outputs)) {
                 row[..outputs].copy_from_slice(product);

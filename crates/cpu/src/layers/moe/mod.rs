@@ -13,6 +13,7 @@ use self::{
 use super::{Layer, Norm, Pass, Site, mlp};
 use crate::{
     Machine,
+    adapters::RowAdapters,
     group::{ExpertRows, Group},
     linear::Matrix,
 };
@@ -66,14 +67,15 @@ impl Moe {
         machine: &mut Machine,
         group: &Group,
         rows: &mut ExpertRows,
+        adapters: &[RowAdapters],
         inner: &mut Vec<f32>,
     ) -> Result<(), DeviceError> {
-        for ([gate_up, down], rows) in
-            self.experts.iter().zip(rows).filter(|(_, rows)| !rows.is_empty())
-        {
-            gate_up.apply(machine, rows, inner);
+        let (experts, none) = (self.experts.iter().zip(rows).enumerate(), RowAdapters::default());
+        for (index, ([gate_up, down], rows)) in experts.filter(|(_, (_, rows))| !rows.is_empty()) {
+            let adapters = adapters.get(index).unwrap_or(&none);
+            gate_up.apply_adapted(machine, adapters, rows, inner);
             group.all_gather(self.columns[0], inner)?;
-            down.apply(machine, inner, rows);
+            down.apply_adapted(machine, adapters, inner, rows);
             group.all_gather(self.columns[1], rows)?;
         }
         Ok(())
@@ -92,15 +94,21 @@ impl Layer for Moe {
         match &self.router_norm {
             Some(norm) => {
                 norm.apply_into(machine, residual, out);
-                self.router.apply(machine, out, &mut scratch);
+                self.router.apply_adapted(machine, &pass.adapters, out, &mut scratch);
             }
-            None => self.router.apply(machine, input, &mut scratch),
+            None => self.router.apply_adapted(machine, &pass.adapters, input, &mut scratch),
         }
         let routing = Routing::new(machine.isa, &self.rule, &scratch);
         routing.record(self.layer, pass.routes);
         let mut rows = routing.scatter(input, self.hidden_size);
-        pass.group
-            .at_experts(&mut rows, |rows| self.compute(machine, pass.group, rows, &mut scratch))?;
+        let mut adapters = Vec::new();
+        // Where ranks exchange rows, no adapter that changes an expert is loaded.
+        if !pass.adapters.is_empty() && !pass.group.placement.shares_experts() {
+            adapters.extend(routing.tokens().into_iter().map(|it| pass.adapters.of_rows(it)));
+        }
+        pass.group.at_experts(&mut rows, |rows| {
+            self.compute(machine, pass.group, rows, &adapters, &mut scratch)
+        })?;
         routing.combine(&rows, self.hidden_size, out);
         pass.scratch.give_back(scratch);
         self.shared.iter().try_for_each(|shared| shared.add(pass, input, out))

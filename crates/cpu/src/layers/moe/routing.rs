@@ -87,6 +87,15 @@ impl Routing {
         groups
     }
 
+    /// For every expert, the tokens whose rows [`Self::scatter`] gives it.
+    pub fn tokens(&self) -> Vec<Vec<usize>> {
+        let mut groups = vec![Vec::new(); self.experts];
+        for (index, choice) in self.choices.iter().enumerate() {
+            groups[choice.expert].push(index / self.top_k);
+        }
+        groups
+    }
+
     /// Makes each token's row of `out` the weighted sum of its `outputs`. The sum is in the order
     /// of the choices, so it does not depend on where an output was computed.
     pub fn combine(&self, outputs: &ExpertRows, width: usize, out: &mut Vec<f32>) {

@@ -30,7 +30,7 @@ impl SharedExpert {
         let (mut outputs, mut gates) = (pass.scratch.take(), pass.scratch.take());
         self.mlp.run(pass, input, input, &mut outputs)?;
         if let Some(gate) = &self.gate {
-            gate.apply(pass.machine, input, &mut gates);
+            pass.project(gate, input, &mut gates);
             for (row, &gate) in outputs.chunks_exact_mut(gate.inputs()).zip(&gates) {
                 let weight = math::sigmoid(gate);
                 row.iter_mut().for_each(|value| *value *= weight);

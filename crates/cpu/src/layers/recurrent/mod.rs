@@ -124,9 +124,9 @@ impl Layer for Recurrent {
     ) -> Result<(), DeviceError> {
         let mut buffers = [(); 6].map(|()| pass.scratch.take());
         let [qkv, rates, gates, state, inputs, heads] = &mut buffers;
-        self.qkv.apply(pass.machine, input, qkv);
-        self.rates.apply(pass.machine, input, rates);
-        self.gate.apply(pass.machine, input, gates);
+        pass.project(&self.qkv, input, qkv);
+        pass.project(&self.rates, input, rates);
+        pass.project(&self.gate, input, gates);
 
         let mut projected = qkv.chunks(self.qkv.outputs()).zip(rates.chunks(self.rates.outputs()));
         heads.clear();

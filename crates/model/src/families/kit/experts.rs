@@ -185,11 +185,14 @@ impl Experts {
         };
         let gate_up = stack(gate_up, [count, 2 * inner, hidden])?;
         let down = stack(down, [count, hidden, inner])?;
-        let linear = |weight| Linear::from(checkpoint.record(weight));
+        let linear = |index, projection, weight| {
+            let name = layer.full_name(&format!("experts.{index}.{projection}"));
+            Linear::from(checkpoint.record(weight)).named(&name)
+        };
         let expert = |index: usize| Mlp {
-            gate: Some(linear(gate_up[index].rows(0..inner))),
-            up: linear(gate_up[index].rows(inner..2 * inner)),
-            down: linear(down[index].clone()),
+            gate: Some(linear(index, "gate_proj", gate_up[index].rows(0..inner))),
+            up: linear(index, "up_proj", gate_up[index].rows(inner..2 * inner)),
+            down: linear(index, "down_proj", down[index].clone()),
             activation,
         };
         Ok((0..count).map(expert).collect())

@@ -59,10 +59,12 @@ impl<'a> Module<'a> {
 
     /// `shape` is `[outputs, inputs]`.
     pub fn linear(&self, name: &str, shape: [usize; 2], bias: bool) -> Result<Linear> {
-        Ok(Linear {
+        let linear = Linear {
             weight: self.checkpoint.weight(&self.full_name(&format!("{name}.weight")), &shape)?,
             bias: bias.then(|| self.tensor(&format!("{name}.bias"), &shape[..1])).transpose()?,
-        })
+            origin: None,
+        };
+        Ok(linear.named(&self.full_name(name)))
     }
 
     /// This module as a gated MLP of the width `inner`.
