@@ -177,8 +177,9 @@ impl Experts {
             let name = layer.full_name(name);
             if is_transposed {
                 let stack = checkpoint.remove(&name)?.tensor(&[count, inputs, outputs])?;
-                let entry = |index| Weight::Transposed(TransposedWeight::new(stack.entry(index)));
-                return Ok((0..count).map(entry).collect());
+                // Turned here, since the fingerprint is that of the experts in any layout.
+                let turned = |index| TransposedWeight::new(stack.entry(index)).rows(0..outputs);
+                return Ok((0..count).map(turned).map(Weight::Dense).collect());
             }
             let stack = checkpoint.unrecorded_weight(&name, &shape)?;
             Ok((0..count).map(|index| stack.entry(index)).collect())
