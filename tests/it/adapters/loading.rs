@@ -34,6 +34,13 @@ async fn a_bad_call_is_refused_and_changes_nothing() {
         (LOAD, replace("/no/such/folder".into()), 400, "neither a folder"),
         (UNLOAD, json!({"lora_name": "b"}), 404, r#"use one of ["a"]"#),
         (UNLOAD, json!({"lora_name": "base"}), 404, "not served"),
+        ("/pause?model=a", json!({}), 400, "is an adapter"),
+        (
+            "/update_weights_from_disk",
+            json!({"model": "a", "model_path": tiny()}),
+            400,
+            "is an adapter",
+        ),
     ] {
         let (status, body) = try_post(&server, path, body).await;
         assert_eq!(status, want, "{body}");

@@ -1,9 +1,9 @@
 //! One server with adapters from its flags.
 
 use baton_proto::v1::{self, GenerateRequest};
-use baton_tests::handoff::fresh;
+use baton_tests::handoff::{content, fresh};
 use baton_tests::http::{CHAT, COMPLETIONS, MESSAGES};
-use baton_tests::models::{fixture, tiny};
+use baton_tests::models::{Variant, fixture, tiny};
 use baton_tests::{Server, assert_contains, eventually, merged};
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -109,6 +109,29 @@ async fn adapters_take_turns_in_one_slot_and_the_base_is_as_without_them() {
         () = eventually("the metric has both", has_both) => {}
         _ = running.finish() => panic!("{}", tight.http.metrics().await),
         _ = answer(&tight, "t\"wo", 1) => panic!("it has not waited for the slot"),
+    }
+}
+
+#[tokio::test]
+async fn an_adapter_that_overflows_harms_no_other_request() {
+    for model in ["llama", "qwen3.5-moe", "deepseek-v32", "gpt-oss", "nemotron-h"] {
+        let diverged = Variant::of(folder(model));
+        diverged.edit("adapter_config.json", |config| config["lora_alpha"] = 1e38.into());
+        let module = format!("--lora-modules diverged={}", diverged.as_ref().display());
+        // So few pages that each is used again.
+        let flags = format!("{} {module} --kv-cache-tokens 1024", flags(&[("a", model)]));
+        let server = Server::serve(fixture(model), &flags).await;
+        let healthy = |round: u32| {
+            join_all(["base", "a"].map(|name| {
+                let request = GenerateRequest { cache_salt: round.to_string(), ..ask(name, 12) };
+                async { content(server.grpc.generate(request).await.unwrap()) }
+            }))
+        };
+        let want = healthy(0).await;
+        for round in 1..9 {
+            let (_, got) = tokio::join!(answer(&server, "diverged", 30), healthy(round));
+            assert_eq!(got, want, "{model}");
+        }
     }
 }
 

@@ -1,7 +1,5 @@
 //! Loads and unloads LoRA adapters. When a call returns, this gateway routes by what it did.
 
-use std::future::ready;
-
 use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::admin_client::AdminClient;
@@ -60,12 +58,20 @@ impl Gateway {
     where
         F: Future<Output = Result<Response<v1::AdaptersChanged>, Status>>,
     {
-        let replies = self.on_workers(Some(base), call).await?;
-        for WorkerReply { worker, result } in &replies {
-            let Ok(changed) = result else { continue };
-            self.hear_of(worker, changed.revision).await;
-        }
-        Ok(self.advance(replies, |_| ready(Ok(()))).await)
+        let named = |WorkerReply { worker, result }: WorkerReply<_>| WorkerReply {
+            result: result.map(|client| (worker.clone(), client)),
+            worker,
+        };
+        let clients = self.admin_clients(Some(base))?.into_iter().map(named).collect();
+        // In one step, which ends with the worker's link: after a restart its revisions begin anew.
+        let change = |(worker, client): (String, _)| {
+            let changed = call(client);
+            async move {
+                self.hear_of(&worker, changed.await?.get_ref().revision).await;
+                Ok(())
+            }
+        };
+        Ok(self.advance(clients, change).await)
     }
 
     /// Waits until the worker's link has brought that revision of its adapters, or has ended.

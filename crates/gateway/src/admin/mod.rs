@@ -50,6 +50,12 @@ impl Gateway {
         model: Option<&str>,
     ) -> Result<Vec<WorkerReply<AdminClient<Channel>>>, Error> {
         let state = self.fleet.state();
+        if let Some((name, base)) = model.and_then(|name| Some((name, state.base_of(name)?))) {
+            let message = format!(
+                "{name:?} is an adapter, and this call is for a whole model, as {base:?} is"
+            );
+            return Err(Error::invalid("model", message));
+        }
         let model = state.model_name(model)?;
         let mut workers = BTreeMap::new();
         for (worker, _) in state.registered.iter().filter(|(_, its)| *its == model) {
