@@ -133,11 +133,7 @@ impl BareAttention {
     }
 
     pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-        let plan = StepPlan { rows, ..StepPlan::default() };
-        let mut words = StepWords::new(stream.gpu(), 0)?;
-        self.slots.send(stream, &plan, &[], &mut words)?;
-        self.slots.begin_step(stream)?;
-        stream.wait()
+        begin_step(&mut self.slots, stream, rows)
     }
 
     pub fn run(
@@ -165,4 +161,13 @@ impl BareAttention {
         };
         self.kernel.run(stream, operands)
     }
+}
+
+/// Makes `rows` the step that the next kernels read.
+fn begin_step(slots: &mut Slots, stream: &Stream, rows: Vec<Row>) -> Result<()> {
+    let plan = StepPlan { rows, ..StepPlan::default() };
+    let mut words = StepWords::new(stream.gpu(), 0)?;
+    slots.send(stream, &plan, &[], &mut words)?;
+    slots.begin_step(stream)?;
+    stream.wait()
 }

@@ -1,13 +1,13 @@
 //! Latent attention and the choice of its keys, without a model.
 
-use baton_core::{Row, StepPlan};
+use baton_core::Row;
 
-use super::Rig;
+use super::{Rig, begin_step};
 use crate::{
     error::Result,
     layers::latent::{Chooser, IndexShape, LatentKernel, LatentShape, Operands, Pages, Planner},
     runtime::{Address, Scratch, Stream},
-    step::{Encoder, Limits, Slots, StepWords},
+    step::{Encoder, Limits, Slots},
 };
 
 pub struct BareLatent {
@@ -37,11 +37,7 @@ impl BareLatent {
     }
 
     pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-        let plan = StepPlan { rows, ..StepPlan::default() };
-        let mut words = StepWords::new(stream.gpu(), 0)?;
-        self.slots.send(stream, &plan, &[], &mut words)?;
-        self.slots.begin_step(stream)?;
-        stream.wait()
+        begin_step(&mut self.slots, stream, rows)
     }
 
     pub fn attend(
