@@ -42,6 +42,7 @@ pub mod testing;
 mod tests;
 mod text;
 pub mod transport;
+mod vision;
 
 pub use active::RequestStatus;
 pub use admin::{WeightsUpdate, WorkerReply};

@@ -9,9 +9,9 @@ use baton_text::{
     Chat, ChatError, EncodeError, EncodedChat, Placeholders, TEXT_BYTES_MAX, Tokenizer,
 };
 
-use crate::images::Vision;
 use crate::jobs::{Jobs, Load};
 use crate::text::Text;
+use crate::vision::Vision;
 use crate::{Error, ModelCard, Prompt};
 
 #[derive(Clone)]

@@ -18,10 +18,10 @@ use tonic::{Code, Streaming};
 use self::driver::Driver;
 use crate::Error;
 use crate::fleet::{Fleet, KnownUpdate, Member};
-use crate::images::Vision;
 use crate::link::{Link, LinkError, Multiplexer, REQUESTS_IN_FLIGHT_MAX};
 use crate::model::Model;
 use crate::text::Texts;
+use crate::vision::Vision;
 
 /// Frames handed to the transport and not yet written. Few, since no cancel can overtake them.
 const FRAMES_HANDED_OVER_MAX: usize = 16;
