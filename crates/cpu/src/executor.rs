@@ -19,7 +19,7 @@ use crate::{
     decoder::{Activations, Decoder},
     draft::Drafter,
     group::Group,
-    images::ImageSlots,
+    image_slots::ImageSlots,
     kv::{self, KvCache},
     memory::Arena,
     pooler::Pooler,
