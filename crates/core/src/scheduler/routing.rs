@@ -7,14 +7,6 @@ use super::sequence::Sequence;
 use crate::cache::{KvPool, RouteCache};
 use crate::{PAGE_TOKENS, RequestOutput, RoutingShape};
 
-#[derive(Debug, Default)]
-pub(super) struct RoutedExperts {
-    /// From the request's `routed_experts_from`, which moves on as they are reported.
-    unreported: Vec<u8>,
-    /// Of the block that the sequence is filling.
-    open_block: Vec<u8>,
-}
-
 impl DecodeFirstScheduler {
     /// From now on, requests may ask for their routed experts.
     pub fn report_routing(&mut self, shape: RoutingShape) {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::budget::Budget;
-use super::routing::RoutedExperts;
 use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::image::span_cut_at;
 use crate::{
@@ -92,6 +91,14 @@ pub(super) struct Sequence {
     set_up: bool,
     /// Whether it has ever had a slot.
     started: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct RoutedExperts {
+    /// From the request's `routed_experts_from`, which moves on as they are reported.
+    pub unreported: Vec<u8>,
+    /// Of the block that the sequence is filling.
+    pub open_block: Vec<u8>,
 }
 
 impl Sequence {
