@@ -96,7 +96,7 @@ fn load(source: &ModelArgs, _: &EngineArgs, _: &[Placement]) -> Result<(Vec<Engi
     } else {
         limits.engine_over(faulty(trigger)?, &model)
     };
-    Ok((vec![engine], crate::load::card(source, &model)))
+    Ok((vec![engine], crate::card::card(source, &model)))
 }
 
 #[allow(unsafe_code)]

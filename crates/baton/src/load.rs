@@ -1,4 +1,4 @@
-//! From flags to engines, and to what a worker tells gateways about their model.
+//! From flags to engines.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,13 +7,12 @@ use anyhow::{Context, Result};
 use baton_core::Placement;
 use baton_engine::Engine;
 use baton_loader::{EngineSettings, Loader};
-use baton_model::{AnyModel, Baseline, Model, Overrides, PoolerConfig};
-use baton_proto::v1::{LinkLogprobsMode, LinkSamplingDefaults};
+use baton_model::{AnyModel, Baseline, Overrides};
 use baton_worker::ModelCard;
 
+use crate::card::{basic_card, card};
 use crate::cli::ModelArgs;
 use crate::engine_flags::EngineArgs;
-use crate::pooling::link_pooler;
 use crate::reload::FolderReloader;
 
 /// [`engines`], or a test's stand-in for it.
@@ -73,43 +72,5 @@ fn open(folder: &Path, source: &ModelArgs, args: &EngineArgs) -> Result<AnyModel
     match overrides.config.is_empty() && overrides.generation.is_empty() {
         true => Ok(model?),
         false => model.context("cannot load the model with its overrides"),
-    }
-}
-
-pub fn card(source: &ModelArgs, model: &Model) -> ModelCard {
-    let sampling = &model.generation.sampling;
-    ModelCard {
-        stop_tokens: model.generation.stop_tokens.clone(),
-        sampling_defaults: LinkSamplingDefaults {
-            temperature: Some(sampling.temperature),
-            top_k: Some(sampling.top_k),
-            top_p: Some(sampling.top_p),
-            min_p: Some(sampling.min_p),
-            repetition_penalty: Some(sampling.repetition_penalty),
-            suppress_tokens: sampling.suppress_tokens.clone(),
-            begin_suppress_tokens: sampling.begin_suppress_tokens.clone(),
-            stop_strings: model.generation.stop_strings.clone(),
-            min_tokens: model.generation.min_tokens,
-            logprobs_mode: LinkLogprobsMode::from(source.overrides.reports.logprobs_mode()).into(),
-        },
-        ..basic_card(source, model.text_files(), model.pooler.as_ref().map(|(_, config)| config))
-    }
-}
-
-/// With nothing that only generation needs.
-fn basic_card<'a>(
-    source: &ModelArgs,
-    files: impl Iterator<Item = (&'static str, &'a str)>,
-    pooler: Option<&PoolerConfig>,
-) -> ModelCard {
-    let (name, aliases) = source.names().split_first().expect("a model has a name");
-    let files = files.map(|(name, text)| (name, text.to_owned()));
-    let files = files.chain(source.overrides.setting_files());
-    ModelCard {
-        name: name.to_owned(),
-        aliases: aliases.to_vec(),
-        pooler: pooler.map(link_pooler),
-        text_files: files.map(|(name, text)| (name.into(), text.into())).collect(),
-        ..ModelCard::default()
     }
 }

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod bench;
+mod card;
 mod chat;
 mod check_shards;
 mod cli;

@@ -9,8 +9,8 @@ use baton_loader::Loader;
 use baton_model::Baseline;
 use baton_worker::{ImageSettings, NewWeights, Reloader};
 
+use crate::card::card;
 use crate::cli::ModelArgs;
-use crate::load;
 
 pub struct FolderReloader {
     pub loader: Loader,
@@ -31,7 +31,7 @@ impl FolderReloader {
         let fingerprint = self.source.overrides.fingerprint(of_model);
         // It means the same, and sessions know a tokenizer by its bytes.
         model.text.tokenizer = self.baseline.tokenizer().to_owned();
-        let text_files = load::card(&self.source, &model).text_files;
+        let text_files = card(&self.source, &model).text_files;
         // Gateways could not link to a worker with a tokenizer that they cannot build.
         baton_text::Tokenizer::from_files(|name| text_files.get(name).map(Vec::as_slice))?;
         Ok(NewWeights { staged, fingerprint, text_files, images })
