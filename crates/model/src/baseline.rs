@@ -9,8 +9,8 @@ use baton_vision::ImageProcessor;
 use serde_json::{Value, json};
 
 use crate::{
-    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, config::Fields, files,
-    model::read_config,
+    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, checkpoint::refuse_nan,
+    config::Fields, files, model::read_config,
 };
 
 /// A model without its weights.
@@ -95,6 +95,7 @@ impl Baseline {
             (Some(_), Some(_)) => {}
             (None, _) => model.vision = None,
         }
+        refuse_nan(folder)?;
         Ok(model)
     }
 }

@@ -194,7 +194,9 @@ async fn a_bad_folder_is_refused_and_changes_nothing() {
         folder
     };
     let other_shapes = fs::read(fixture("ragged").join("model.safetensors")).unwrap();
+    let diverged = [&weights[..weights.len() - 4], &[0xff; 4]].concat();
     for (folder, message) in [
+        (with_file("model.safetensors", &diverged), "has a NaN"),
         (with_file("model.safetensors", &weights[..weights.len() - 1]), "model.safetensors"),
         (with_file("model.safetensors", b""), "model.safetensors"),
         (with_file("model.safetensors", &other_shapes), "config.json needs [320, 64]"),

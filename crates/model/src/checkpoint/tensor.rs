@@ -85,6 +85,15 @@ impl Tensor {
         Self { array: self.array.entry(index), dtype: self.dtype }
     }
 
+    pub(crate) fn has_nan(&self) -> bool {
+        let bytes = self.bytes();
+        match self.dtype {
+            DType::Bf16 => any(bytes, |x| bf16::from_le_bytes(x).is_nan()),
+            DType::F16 => any(bytes, |x| f16::from_le_bytes(x).is_nan()),
+            DType::F32 => any(bytes, |x| f32::from_le_bytes(x).is_nan()),
+        }
+    }
+
     /// Rounded to the nearest.
     pub fn to_bf16(&self) -> Vec<bf16> {
         self.to_f32().into_iter().map(bf16::from_f32).collect()
@@ -102,6 +111,11 @@ impl Tensor {
 
 fn widen<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
     bytes.as_chunks().0.iter().map(|&x| convert(x)).collect()
+}
+
+/// It does not stop at the first, which would keep the compiler from using vectors.
+fn any<const N: usize>(bytes: &[u8], holds: impl Fn([u8; N]) -> bool) -> bool {
+    bytes.as_chunks().0.iter().fold(false, |found, &x| found | holds(x))
 }
 
 /// Row-major values of any one size.
