@@ -7,6 +7,7 @@ pub mod http;
 mod images;
 mod json;
 mod kserve;
+mod openai;
 mod refusals;
 mod rpc;
 mod uploads;

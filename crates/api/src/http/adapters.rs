@@ -7,8 +7,8 @@ use baton_proto::v1;
 use serde_json::json;
 
 use super::admin::{Parameters, report};
-use super::error::ApiError;
-use super::fields::{Body, Fields};
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
 
 pub(super) async fn load(
     State(gateway): State<Gateway>,

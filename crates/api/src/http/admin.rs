@@ -13,9 +13,9 @@ use baton_proto::v1;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use super::error::ApiError;
-use super::fields::Body;
 use crate::access::Caller;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Body;
 
 /// Linux opens no longer path.
 const PATH_BYTES_MAX: usize = 4096;

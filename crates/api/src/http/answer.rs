@@ -12,11 +12,11 @@ use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
-use super::options::Delivery;
 use super::send::{EventResult, event, event_stream, held_json, with_request_id};
 use super::{npy, unix_seconds};
+use crate::openai::error::ApiError;
+use crate::openai::options::Delivery;
 
 /// What differs between the answers of two endpoints. Each choice has its own copy.
 pub(super) trait Shape: Clone + Send + 'static {

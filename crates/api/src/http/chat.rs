@@ -6,13 +6,14 @@ use baton_gateway::{Chunk, Fanout, GenerateRequest, ToolCallDelta};
 use serde::Serialize;
 
 use super::answer::{Choice, Identity, Shape, answer};
-use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
-use super::fields::{Body, Fields};
-use super::logprobs::ChatLogprobs;
-use super::options::Delivery;
+use super::messages;
 use super::port::Own;
-use super::{messages, options};
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
+use crate::openai::logprobs::ChatLogprobs;
+use crate::openai::options;
+use crate::openai::options::Delivery;
 
 pub(super) async fn create(
     Own(gateway): Own,

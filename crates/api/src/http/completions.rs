@@ -11,12 +11,12 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use super::answer::{Choice, Identity, Shape, answer};
-use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
-use super::fields::{Body, Fields};
-use super::logprobs::CompletionLogprobs;
-use super::options::{self, Delivery};
 use super::port::Own;
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
+use crate::openai::logprobs::CompletionLogprobs;
+use crate::openai::options::{self, Delivery};
 
 /// OpenAI's default, on this endpoint alone.
 const MAX_TOKENS_DEFAULT: u32 = 16;

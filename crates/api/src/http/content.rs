@@ -3,8 +3,8 @@
 use baton_text::Image;
 use serde::Deserialize;
 
-use super::error::{ApiError, required};
 use crate::images;
+use crate::openai::error::{ApiError, required};
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string, or a list of parts that each have a type")]

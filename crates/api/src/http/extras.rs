@@ -5,9 +5,9 @@ use baton_core::TokenId;
 use baton_gateway::{Chunk, GenerateRequest, RoutingOptions};
 use serde::Serialize;
 
-use super::error::ApiError;
-use super::fields::Fields;
-use super::logprobs::{PromptLogprobs, Spelling};
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
+use crate::openai::logprobs::{PromptLogprobs, Spelling};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Extras {

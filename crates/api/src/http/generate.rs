@@ -7,12 +7,12 @@ use baton_gateway::{Chunk, Fanout, GenerateRequest, Prompt, Sampling};
 use serde::Serialize;
 
 use super::answer::{Choice, Identity, Shape, answer};
-use super::error::ApiError;
 use super::extras::{Extras, PromptExtras};
-use super::fields::{Body, Fields};
-use super::logprobs::IdLogprobs;
-use super::options::{self, Delivery};
 use super::port::Own;
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
+use crate::openai::logprobs::IdLogprobs;
+use crate::openai::options::{self, Delivery};
 
 /// The options that stand beside `sampling_params`, and not in it.
 const OUTER: &[&str] = &[

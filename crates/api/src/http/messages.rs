@@ -8,9 +8,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::content::{self, WireContent};
-use super::error::{ApiError, required};
-use super::fields::Fields;
 use crate::json::Values;
+use crate::openai::error::{ApiError, required};
+use crate::openai::fields::Fields;
 
 /// Options that would change how the messages become a prompt, and their harmless values.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -29,7 +29,7 @@ pub(super) fn prompt(fields: &Fields) -> Result<Prompt, ApiError> {
     let continues = fields.or_default("continue_final_message")?;
     let ending = Ending::from_options(fields.optional("add_generation_prompt")?, continues);
     Ok(Prompt::Chat(Chat {
-        response_format: super::structured::description(fields)?.into(),
+        response_format: crate::openai::structured::description(fields)?.into(),
         messages,
         ending: ending.map_err(|error| ApiError::invalid("continue_final_message", error))?,
         tools: tools(fields)?,

@@ -9,22 +9,18 @@ mod chat;
 mod completions;
 mod connections;
 mod content;
-mod error;
+mod errors;
 mod extras;
-mod fields;
 mod generate;
 mod kserve;
-mod logprobs;
 mod messages;
 mod models;
 mod npy;
-mod options;
 mod pooling;
 mod port;
 mod probes;
 mod responses;
 mod send;
-mod structured;
 mod tokens;
 
 use std::io;
@@ -33,19 +29,15 @@ use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request};
-use axum::http::HeaderName;
 use axum::middleware::Next;
 use axum::response::Response;
 use axum::routing::{get, post};
 use baton_gateway::Sessions;
 
-pub(crate) use self::logprobs::Ranking;
-pub(crate) use self::options::request_from_json;
 pub use self::probes::serve_probes;
 use crate::Monitor;
 use crate::access::Port;
-
-const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+use crate::openai::options::REQUEST_ID;
 
 /// Answers on `port` until `shutdown` resolves and the open requests have ended.
 pub async fn serve(
@@ -68,7 +60,7 @@ fn router(
     monitor: Arc<dyn Monitor>,
     hides_openapi: bool,
 ) -> Router {
-    let openapi = if hides_openapi { get(error::unknown_route) } else { get(about::openapi) };
+    let openapi = if hides_openapi { get(errors::unknown_route) } else { get(about::openapi) };
     Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
@@ -93,8 +85,8 @@ fn router(
         .merge(responses::routes(sessions))
         .merge(kserve::routes(kserve))
         .merge(probes::of_process(monitor))
-        .fallback(error::unknown_route)
-        .method_not_allowed_fallback(error::wrong_method)
+        .fallback(errors::unknown_route)
+        .method_not_allowed_fallback(errors::wrong_method)
         // The port has received the body within its own limits.
         .layer(DefaultBodyLimit::disable())
 }

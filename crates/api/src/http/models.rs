@@ -5,8 +5,8 @@ use axum::extract::{Path, State};
 use baton_gateway::{Gateway, ModelCard};
 use serde_json::{Value, json};
 
-use super::error::ApiError;
 use super::unix_seconds;
+use crate::openai::error::ApiError;
 
 pub(super) async fn list(State(gateway): State<Gateway>) -> Json<Value> {
     let served = gateway.models().into_iter().map(|it| describe(&it.name, Some(&it)));

@@ -9,11 +9,12 @@ use baton_proto::inbound::aside;
 use serde::{Deserialize, Serialize};
 
 use super::completions::{self, Input};
-use super::error::ApiError;
-use super::fields::{Body, Fields};
 use super::port::Own;
 use super::send::{held_json, with_request_id};
-use super::{options, unix_seconds};
+use super::unix_seconds;
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
+use crate::openai::options;
 
 /// Options of vLLM that Baton lacks, each with the values that change nothing.
 const UNSUPPORTED: &[(&str, &[&str])] = &[

@@ -15,9 +15,10 @@ use baton_gateway::Gateway;
 use baton_net::Peer;
 
 use super::connections::{self, HEADERS_TIMEOUT};
-use super::error::{ApiError, is_kserve, translate};
+use super::errors::{is_kserve, translate};
 use super::{REQUEST_ID, echo_request_id};
 use crate::access::{Caller, Port, Refusal, Terms};
+use crate::openai::error::ApiError;
 use crate::refusals::{HTTP, KSERVE, Reason, Refusals, Refused};
 use crate::uploads::{UPLOADS, UploadError, holding};
 

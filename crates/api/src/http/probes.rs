@@ -10,9 +10,9 @@ use axum::response::IntoResponse;
 use axum::routing::get;
 use baton_gateway::{Error, Gateway};
 
-use super::error::ApiError;
 use super::port;
 use crate::access::Port;
+use crate::openai::error::ApiError;
 use crate::{Monitor, Readiness};
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";

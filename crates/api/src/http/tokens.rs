@@ -9,9 +9,10 @@ use baton_proto::inbound::aside;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::error::ApiError;
-use super::fields::{Body, Fields};
-use super::{completions, messages, options};
+use super::{completions, messages};
+use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
+use crate::openai::options;
 
 #[derive(Serialize)]
 struct Tokenized {

@@ -11,7 +11,7 @@ use serde_json::{Map, Number, Value};
 use tonic::Status;
 
 use super::invalid;
-use crate::http::request_from_json;
+use crate::openai::options::request_from_json;
 
 /// What a client of Triton's vLLM backend gets when it sets no limit.
 const MAX_TOKENS_DEFAULT: u32 = 16;

@@ -15,7 +15,7 @@ use tonic::Status;
 use super::model::VERSION;
 use super::signature::{Output, Tensor};
 use super::tensor;
-use crate::http::Ranking;
+use crate::openai::logprobs::Ranking;
 
 /// What all responses to a request have in common.
 pub struct Layout {

@@ -10,9 +10,9 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::http::error::{ApiError, required};
-use crate::http::fields::Fields;
 use crate::images;
+use crate::openai::error::{ApiError, required};
+use crate::openai::fields::Fields;
 
 /// Claude Code's first system block starts with this. It is not meant for the model, and it differs
 /// between conversations, which would then share no cached prefix.

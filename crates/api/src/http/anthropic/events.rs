@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::reply::{Block, Head, SIGNATURE, usage};
-use crate::http::error::ApiError;
+use crate::openai::error::ApiError;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {

@@ -17,11 +17,11 @@ use futures::StreamExt;
 use serde_json::{Value, json};
 
 use self::reply::Head;
-use super::error::ApiError;
-use super::fields::Body;
-use super::options;
 use super::port::Own;
 use super::send::{event_stream, held_json, named_event, with_request_id};
+use crate::openai::error::ApiError;
+use crate::openai::fields::Body;
+use crate::openai::options;
 
 /// Where Anthropic's clients look for the id.
 const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");

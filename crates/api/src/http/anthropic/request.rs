@@ -8,9 +8,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::conversation::Conversation;
-use crate::http::error::ApiError;
-use crate::http::fields::Fields;
-use crate::http::{messages, options, structured};
+use crate::http::messages;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
+use crate::openai::{options, structured};
 
 /// Fields that need what only Anthropic's servers run or keep, or that only a chat completion has,
 /// and their harmless values.

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use super::reply::Head;
 use super::{events, request};
-use crate::http::error::ApiError;
-use crate::http::fields::Fields;
 use crate::http::messages;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
 
 fn fields(body: &Value) -> Fields {
     Fields::parse(body.to_string().as_bytes()).unwrap()

@@ -16,10 +16,10 @@ use serde_json::Value;
 use tonic::{Code, Status};
 
 use self::response::json;
-use super::error::ApiError;
-use super::fields::Fields;
 use crate::access::Caller;
 use crate::kserve::{Service, server_metadata};
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
 use crate::refusals::reason_of;
 
 type Reply = Result<Json<Value>, ApiError>;

@@ -16,9 +16,9 @@ use serde_json::value::RawValue;
 use super::Model;
 use super::response::{BinaryOutputs, JSON_LENGTH};
 use crate::http::REQUEST_ID;
-use crate::http::error::ApiError;
 use crate::json::Values;
 use crate::kserve::{Element, Format};
+use crate::openai::error::ApiError;
 use crate::refusals::Reason;
 
 /// Unparsed, since only scalars are allowed, and a parsed array would take many times its size.

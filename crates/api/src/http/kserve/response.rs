@@ -15,8 +15,8 @@ use prost::Name;
 use prost_reflect::{DescriptorPool, DynamicMessage, SerializeOptions};
 use serde_json::{Value, json};
 
-use crate::http::error::ApiError;
 use crate::kserve::{Element, Format};
+use crate::openai::error::ApiError;
 
 /// In a body with binary tensors, the length of the JSON before them.
 pub const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");

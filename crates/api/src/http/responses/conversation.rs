@@ -14,9 +14,9 @@ use super::items::{self, Call, CallOutput, Content, Item, Kind, Role, Status};
 use super::stored::{not_found, parse_id};
 use super::tools::{custom_arguments, qualified_name};
 use crate::http::content::{self, Block};
-use crate::http::error::ApiError;
-use crate::http::fields::Fields;
 use crate::json::Values;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
 
 /// The stored responses that are read at a time, for the references of one request.
 const READS_AT_ONCE: usize = 8;

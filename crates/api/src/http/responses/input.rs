@@ -5,8 +5,8 @@ use serde::de::IgnoredAny;
 
 use super::items::{Call, CallOutput, Content, ContentType, Kind, Role};
 use crate::http::content::{self, Block, WireContent};
-use crate::http::error::{ApiError, required};
-use crate::http::fields::Fields;
+use crate::openai::error::{ApiError, required};
+use crate::openai::fields::Fields;
 
 pub enum Input {
     Item {

@@ -26,10 +26,10 @@ use serde_json::json;
 use self::events::Events;
 use self::output::Output;
 use self::run::{Head, Run};
-use super::error::ApiError;
-use super::fields::Body;
 use super::send::{event_stream, held_json, with_request_id};
 use crate::access::Caller;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Body;
 
 pub(super) fn routes(sessions: Sessions) -> Router {
     Router::new()

@@ -8,7 +8,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::events::{Events, News, Payload, Place};
 use super::items::{Call, Content, ContentType, Item, Kind, Role, Status};
 use super::tools::{ToolNames, custom_input};
-use crate::http::logprobs::{ChatLogprobs, Spelling};
+use crate::openai::logprobs::{ChatLogprobs, Spelling};
 
 pub struct Output {
     response: ResponseId,

@@ -10,10 +10,11 @@ use serde_json::{Map, Value, json};
 
 use super::conversation::Sources;
 use super::tools::{self, ToolNames};
-use crate::http::error::ApiError;
-use crate::http::fields::Fields;
-use crate::http::structured::{self, NamedSchema};
-use crate::http::{messages, options};
+use crate::http::messages;
+use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
+use crate::openai::options;
+use crate::openai::structured::{self, NamedSchema};
 
 /// Options that would change the answer or its delivery, and their harmless values.
 const UNSUPPORTED: &[(&str, &[&str])] = &[

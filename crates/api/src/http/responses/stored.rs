@@ -14,8 +14,8 @@ use serde_json::json;
 
 use super::OwnSessions;
 use super::items;
-use crate::http::error::ApiError;
 use crate::http::send::held_json;
+use crate::openai::error::ApiError;
 
 const ID_PREFIX: &str = "resp_";
 /// The items on one page of a list, as at OpenAI.

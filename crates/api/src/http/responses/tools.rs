@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::http::error::{ApiError, required};
-use crate::http::fields::Fields;
+use crate::openai::error::{ApiError, required};
+use crate::openai::fields::Fields;
 
 /// How the client knows each tool, by the name that the model knows.
 pub type ToolNames = HashMap<String, ToolName>;

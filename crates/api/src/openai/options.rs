@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, HeaderName};
 use baton_core::TokenId;
 use baton_gateway::{GenerateRequest, Prompt, Sampling, TraceContext};
 use serde::Deserialize;
 
-use super::REQUEST_ID;
 use super::error::ApiError;
 use super::fields::Fields;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 /// Options of OpenAI and vLLM that change the answer and that Baton lacks, each with the values
 /// that change nothing. Ignoring one would give a client something other than it asked for.
@@ -60,13 +61,13 @@ const GRPC_ONLY: &[(&[&str], &str)] = &[
 
 /// How the client wants the answer sent.
 #[derive(Clone, Copy)]
-pub(super) enum Delivery {
+pub enum Delivery {
     Whole,
     Stream { include_usage: bool },
 }
 
 /// A request with every common field filled in.
-pub(super) fn request(
+pub fn request(
     prompt: Prompt,
     fields: &Fields,
     headers: &HeaderMap,
@@ -97,7 +98,7 @@ pub(super) fn request(
     })
 }
 
-pub(super) fn request_id(fields: &Fields, headers: &HeaderMap) -> Result<Option<String>, ApiError> {
+pub fn request_id(fields: &Fields, headers: &HeaderMap) -> Result<Option<String>, ApiError> {
     let header_id = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).map(str::to_owned);
     Ok(header_id.or(fields.optional("request_id")?).filter(|id| !id.is_empty()))
 }
@@ -116,18 +117,18 @@ fn refuse_grpc_only(fields: &Fields) -> Result<(), ApiError> {
 }
 
 /// The answers to each prompt.
-pub(super) fn n(fields: &Fields) -> Result<u32, ApiError> {
+pub fn n(fields: &Fields) -> Result<u32, ApiError> {
     let n = fields.optional("n")?.unwrap_or(1);
     fields.refuse(&[("best_of", &[&u32::to_string(&n), "1"])])?;
     Ok(n)
 }
 
 /// Some clients insist on sending a model, and send an empty one when they have none.
-pub(super) fn model(fields: &Fields) -> Result<Option<String>, ApiError> {
+pub fn model(fields: &Fields) -> Result<Option<String>, ApiError> {
     Ok(fields.optional::<String>("model")?.filter(|name| !name.is_empty()))
 }
 
-pub(super) fn delivery(fields: &Fields) -> Result<Delivery, ApiError> {
+pub fn delivery(fields: &Fields) -> Result<Delivery, ApiError> {
     #[derive(Default, Deserialize)]
     #[serde(expecting = "an object")]
     struct StreamOptions {
@@ -194,7 +195,7 @@ fn seed(seed: serde_json::Number) -> Result<u64, ApiError> {
 }
 
 /// A request with the options that a body would have, for a front that is handed them as JSON.
-pub(crate) fn request_from_json(prompt: Prompt, json: &[u8]) -> Result<GenerateRequest, String> {
+pub fn request_from_json(prompt: Prompt, json: &[u8]) -> Result<GenerateRequest, String> {
     const ONE_PLAIN_ANSWER: &[(&str, &[&str])] = &[
         ("n", &["1"]),
         ("best_of", &["1"]),

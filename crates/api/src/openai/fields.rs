@@ -17,10 +17,10 @@ use crate::refusals::Reason;
 /// Their numbers are token ids, which take little more room parsed than written.
 const ID_FIELDS: [&str; 3] = ["prompt", "tokens", "token_ids"];
 
-pub(super) struct Body(Bytes);
+pub struct Body(Bytes);
 
 /// The fields of a request's body. A `null` counts as absent, and unknown fields are ignored.
-pub(super) struct Fields(BTreeMap<String, Box<RawValue>>);
+pub struct Fields(BTreeMap<String, Box<RawValue>>);
 
 impl<S: Send + Sync> FromRequest<S> for Body {
     type Rejection = ApiError;

@@ -11,7 +11,7 @@ use serde::{Serialize, Serializer};
 
 /// The shape of `/v1/completions`: one list for each field.
 #[derive(Default, Serialize)]
-pub(super) struct CompletionLogprobs<'a> {
+pub struct CompletionLogprobs<'a> {
     tokens: Vec<Cow<'a, str>>,
     /// Null for the first token of a prompt, like its alternatives.
     token_logprobs: Vec<Option<f64>>,
@@ -83,12 +83,12 @@ impl Serialize for Alternatives<'_> {
 
 /// The shape of `/v1/chat/completions`: one record for each token.
 #[derive(Serialize)]
-pub(super) struct ChatLogprobs<'a> {
+pub struct ChatLogprobs<'a> {
     pub content: Vec<ChatPosition<'a>>,
 }
 
 #[derive(Serialize)]
-pub(super) struct ChatPosition<'a> {
+pub struct ChatPosition<'a> {
     #[serde(flatten)]
     chosen: ChatToken<'a>,
     top_logprobs: Vec<ChatToken<'a>>,
@@ -118,7 +118,7 @@ impl<'a> ChatLogprobs<'a> {
 
 /// The shape of `/inference/v1/generate`.
 #[derive(Serialize)]
-pub(super) struct IdLogprobs {
+pub struct IdLogprobs {
     content: Vec<IdPosition>,
 }
 
@@ -166,7 +166,7 @@ fn rank(position: &TokenLogprobs, of: &Logprob) -> Option<usize> {
 }
 
 /// A null for the prompt's first token, and then an object for each of the others.
-pub(super) struct PromptLogprobs<'a>(pub &'a [TokenLogprobs]);
+pub struct PromptLogprobs<'a>(pub &'a [TokenLogprobs]);
 
 impl Serialize for PromptLogprobs<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -175,7 +175,7 @@ impl Serialize for PromptLogprobs<'_> {
 }
 
 /// An object from token id to score. The position's own token is first.
-pub(crate) struct Ranking<'a>(pub &'a TokenLogprobs);
+pub struct Ranking<'a>(pub &'a TokenLogprobs);
 
 #[derive(Serialize)]
 struct Ranked<'a> {
@@ -195,7 +195,7 @@ impl Serialize for Ranking<'_> {
 
 /// How a token is named beside its log-probability.
 #[derive(Clone, Copy, Default)]
-pub(super) enum Spelling {
+pub enum Spelling {
     /// A part of a character is written as OpenAI writes it, `bytes:\xf0\x9f`, and a token that has
     /// no text by its id, so that different tokens stay different.
     #[default]

@@ -21,7 +21,7 @@ enum ResponseFormat {
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
-pub(super) struct NamedSchema {
+pub struct NamedSchema {
     name: Option<String>,
     description: Option<String>,
     schema: Value,
@@ -55,7 +55,7 @@ impl NamedSchema {
 }
 
 /// What a prompt may say about the answer's format.
-pub(super) fn description(fields: &Fields) -> Result<baton_text::ResponseFormat, ApiError> {
+pub fn description(fields: &Fields) -> Result<baton_text::ResponseFormat, ApiError> {
     Ok(match fields.optional(FORMAT)? {
         Some(ResponseFormat::JsonSchema { json_schema }) => json_schema.into_description(),
         _ => Default::default(),
@@ -63,7 +63,7 @@ pub(super) fn description(fields: &Fields) -> Result<baton_text::ResponseFormat,
 }
 
 /// Binds `request` by the `format` that an API has in a field of its own, `param`.
-pub(super) fn add_format(
+pub fn add_format(
     request: &mut GenerateRequest,
     format: Option<Constraint>,
     param: &str,
@@ -73,7 +73,7 @@ pub(super) fn add_format(
     Err(ApiError::invalid(param, message))
 }
 
-pub(super) fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
+pub fn constraint(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
     let format = fields.optional(FORMAT)?.and_then(|format| match format {
         ResponseFormat::Text => None,
         ResponseFormat::JsonObject => Some(Constraint::JsonObject),
