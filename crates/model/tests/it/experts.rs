@@ -1,6 +1,6 @@
 //! Mixtures of experts, and Granite's multipliers.
 
-use baton_model::{Model, Moe, Op};
+use baton_model::{Model, Moe, Op, Weight};
 use serde_json::{Value, json};
 
 use crate::folder::{Folder, Tensors, attention, describe, fixture, rename};
@@ -53,6 +53,18 @@ fn the_fingerprint_covers_the_router_and_every_expert() {
         let name = format!("model.layers.1.block_sparse_moe.{part}.weight");
         let flip = |x: &mut Tensors| *x.get_mut(&name).unwrap().2.last_mut().unwrap() ^= 1;
         assert_ne!(Folder::of("granite-moe").tensors(flip).open().fingerprint(), want, "{name}");
+    }
+}
+
+#[test]
+fn transposed_experts_stay_in_their_file_and_are_in_the_fingerprint() {
+    let (folder, want) = ("images/qwen3-vl-moe", open("images/qwen3-vl-moe"));
+    let expert = &want.decoder.moes().next().unwrap().experts[3];
+    assert!([&expert.up, &expert.down].iter().all(|it| matches!(it.weight, Weight::Transposed(_))));
+    for part in ["gate_up_proj", "down_proj"] {
+        let name = format!("model.language_model.layers.1.mlp.experts.{part}");
+        let flip = |x: &mut Tensors| *x.get_mut(&name).unwrap().2.last_mut().unwrap() ^= 1;
+        assert_ne!(Folder::of(folder).tensors(flip).open().fingerprint(), want.fingerprint());
     }
 }
 

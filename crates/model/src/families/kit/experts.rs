@@ -176,24 +176,27 @@ impl Experts {
         let stack = |name, shape @ [count, outputs, inputs]: [usize; 3]| -> Result<Vec<Weight>> {
             let name = layer.full_name(name);
             if is_transposed {
-                let stack = checkpoint.remove(&name)?.tensor(&[count, inputs, outputs])?;
-                // Turned here, since the fingerprint is that of the experts in any layout.
-                let turned = |index| TransposedWeight::new(stack.entry(index)).rows(0..outputs);
-                return Ok((0..count).map(turned).map(Weight::Dense).collect());
+                let stack = checkpoint.tensor(&name, &[count, inputs, outputs])?;
+                let entry = |index| Weight::Transposed(TransposedWeight::new(stack.entry(index)));
+                return Ok((0..count).map(entry).collect());
             }
             let stack = checkpoint.unrecorded_weight(&name, &shape)?;
             Ok((0..count).map(|index| stack.entry(index)).collect())
         };
         let gate_up = stack(gate_up, [count, 2 * inner, hidden])?;
         let down = stack(down, [count, hidden, inner])?;
-        let linear = |index, projection, weight| {
-            let name = layer.full_name(&format!("experts.{index}.{projection}"));
-            Linear::from(checkpoint.record(weight)).named(&name)
+        let linear = |index, projection, of: &Weight, rows| {
+            let weight = match of {
+                // Its whole stack is in the record.
+                Weight::Transposed(weight) => Weight::Transposed(weight.view(rows)),
+                weight => checkpoint.record(weight.rows(rows)),
+            };
+            Linear::from(weight).named(&layer.full_name(&format!("experts.{index}.{projection}")))
         };
         let expert = |index: usize| Mlp {
-            gate: Some(linear(index, "gate_proj", gate_up[index].rows(0..inner))),
-            up: linear(index, "up_proj", gate_up[index].rows(inner..2 * inner)),
-            down: linear(index, "down_proj", down[index].clone()),
+            gate: Some(linear(index, "gate_proj", &gate_up[index], 0..inner)),
+            up: linear(index, "up_proj", &gate_up[index], inner..2 * inner),
+            down: linear(index, "down_proj", &down[index], 0..hidden),
             activation,
         };
         Ok((0..count).map(expert).collect())
