@@ -13,8 +13,6 @@ use baton_worker::{ADAPTERS_MAX, AdapterReader, AdapterSettings, check_adapter_n
 use clap::Args;
 use serde::Deserialize;
 
-use crate::cli::ModelArgs;
-
 #[derive(Debug, Args)]
 #[command(next_help_heading = "LoRA adapters")]
 pub struct AdapterArgs {
@@ -54,8 +52,8 @@ impl AdapterArgs {
         self.enable_lora.then_some(LoraSettings { max_loras, max_rank })
     }
 
-    /// Refuses what is wrong whatever the model is.
-    pub fn check(&self, source: &ModelArgs) -> Result<()> {
+    /// Refuses what is wrong whatever the model with these `names` is.
+    pub fn check(&self, names: &[String]) -> Result<()> {
         let (modules, rank) = (&self.lora_modules, self.max_lora_rank.get());
         ensure!(self.enable_lora || modules.is_empty(), "--lora-modules needs --enable-lora");
         ensure!(
@@ -64,7 +62,7 @@ impl AdapterArgs {
         );
         ensure!(modules.len() <= ADAPTERS_MAX, "--lora-modules takes at most {ADAPTERS_MAX}");
         for (at, Module { name, .. }) in modules.iter().enumerate() {
-            check_adapter_name(name, source.names().iter().map(String::as_str))
+            check_adapter_name(name, names.iter().map(String::as_str))
                 .map_err(|problem| anyhow!("--lora-modules: {problem}"))?;
             let is_repeated = modules[..at].iter().any(|earlier| earlier.name == *name);
             ensure!(!is_repeated, "--lora-modules has the name {name:?} twice");
@@ -75,7 +73,7 @@ impl AdapterArgs {
     /// Blocks while it reads the adapters of `--lora-modules`.
     pub fn open(
         &self,
-        source: &ModelArgs,
+        hub: HubSettings,
         model: &Model,
         placement: Placement,
     ) -> Result<Option<AdapterSettings>> {
@@ -85,7 +83,7 @@ impl AdapterArgs {
         };
         let targets =
             AdapterTargets::new(&model.decoder, settings.max_rank, placement.shares_experts());
-        let (reader, mut initial) = (Reader { targets, hub: source.hub() }, BTreeMap::new());
+        let (reader, mut initial) = (Reader { targets, hub }, BTreeMap::new());
         for Module { name, path } in &self.lora_modules {
             let adapter = reader.open(path);
             let adapter = adapter.with_context(|| format!("cannot load the adapter {name:?}"))?;
@@ -139,7 +137,7 @@ mod tests {
             ("--enable-lora --served-model-name x y --lora-modules y=b", "a name of the model"),
         ] {
             let args = serve(flags).unwrap();
-            let got = args.engine.adapters.check(&args.model).err().map(|it| it.to_string());
+            let got = args.engine.adapters.check(args.model.names()).err().map(|it| it.to_string());
             let got = got.unwrap_or_default();
             assert!(got.contains(want) && got.is_empty() == want.is_empty(), "{flags}: {got}");
         }

@@ -26,7 +26,7 @@ pub fn engines(
     args: &EngineArgs,
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
-    args.adapters.check(source)?;
+    args.adapters.check(source.names())?;
     let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
     let reports = &source.overrides.reports;
     if let Some((flag, _)) = reports.changed().next() {
@@ -49,7 +49,7 @@ pub fn engines(
     baton_text::StopStrings::new(&model.generation.stop_strings, false)
         .context("`stop_strings` in generation_config.json cannot be used")?;
     let routing = reports.routing(model.pooler.is_none().then_some(&model.decoder))?;
-    let adapters = args.adapters.open(source, &model, placements[0])?;
+    let adapters = args.adapters.open(source.hub(), &model, placements[0])?;
     let card = ModelCard { routing, adapters, ..card(source, &model) };
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;

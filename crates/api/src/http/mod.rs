@@ -1,7 +1,6 @@
 //! The HTTP front: OpenAI's APIs with vLLM's extensions, Anthropic's, and KServe's.
 
 mod about;
-mod adapters;
 mod admin;
 mod answer;
 mod anthropic;

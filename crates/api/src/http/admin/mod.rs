@@ -1,18 +1,21 @@
 //! The routes that change a model's workers, under vLLM's and SGLang's names.
 //! Invariant: each needs an admin's key, even on a port that has no keys.
 
-use axum::extract::{FromRequestParts, Query, Request, State};
-use axum::http::StatusCode;
-use axum::http::request::Parts;
+mod adapters;
+mod parameters;
+mod report;
+
+use axum::Router;
+use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
-use axum::{Json, Router};
 use baton_gateway::{Gateway, WeightsUpdate, WorkerReply};
 use baton_proto::v1;
-use serde_json::{Value, json};
-use tonic::Code;
+use serde_json::json;
 
+use self::parameters::Parameters;
+use self::report::report;
 use crate::access::Caller;
 use crate::openai::error::ApiError;
 use crate::openai::fields::Body;
@@ -24,8 +27,8 @@ type Reply = Result<Response, ApiError>;
 
 pub(super) fn routes(gateway: Gateway) -> Router {
     Router::new()
-        .route("/v1/load_lora_adapter", post(super::adapters::load))
-        .route("/v1/unload_lora_adapter", post(super::adapters::unload))
+        .route("/v1/load_lora_adapter", post(adapters::load))
+        .route("/v1/unload_lora_adapter", post(adapters::unload))
         .route("/reset_prefix_cache", post(reset_prefix_cache))
         .route("/pause", post(pause))
         .route("/resume", post(resume))
@@ -145,83 +148,4 @@ async fn update_weights_from_disk(
     let fingerprint = replies.iter().flat_map(|reply| &reply.result).next();
     let more = json!({"message": "the workers have the new weights", "fingerprint": fingerprint});
     Ok(report(replies, more))
-}
-
-/// Lists each worker's outcome. The fields of `more` describe those that succeeded, if any did. After
-/// a failure, the status is that of the first that refused, or else of the first that was out of reach.
-pub(super) fn report<T>(replies: Vec<WorkerReply<T>>, more: Value) -> Response {
-    let entry = |WorkerReply { worker, result }: &WorkerReply<T>| match result {
-        Ok(_) => json!({"worker": worker, "success": true}),
-        Err(status) => json!({"worker": worker, "success": false, "message": status.message()}),
-    };
-    let mut body = json!({"success": true, "workers": Vec::from_iter(replies.iter().map(entry))});
-    if replies.iter().any(|reply| reply.result.is_ok()) {
-        more.as_object().into_iter().flatten().for_each(|(key, value)| body[key] = value.clone());
-    }
-    let failures = replies.iter().filter_map(|it| Some((&it.worker, it.result.as_ref().err()?)));
-    let is_consequence = |code| matches!(code, Code::Unavailable | Code::Cancelled);
-    let Some((worker, status)) = failures.min_by_key(|(_, it)| is_consequence(it.code())) else {
-        return Json(body).into_response();
-    };
-    let message = format!("worker {worker}: {}", status.message());
-    let error = ApiError::new(http_status(status.code()), message);
-    body["error"] = json!(error.body())["error"].take();
-    (body["success"], body["message"]) = (false.into(), error.message.clone().into());
-    let (head, _) = error.into_response().into_parts();
-    (head, Json(body)).into_response()
-}
-
-fn http_status(code: Code) -> StatusCode {
-    match code {
-        Code::InvalidArgument => StatusCode::BAD_REQUEST,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
-        Code::NotFound => StatusCode::NOT_FOUND,
-        Code::FailedPrecondition | Code::AlreadyExists | Code::Aborted => StatusCode::CONFLICT,
-        Code::Unimplemented => StatusCode::NOT_IMPLEMENTED,
-        Code::Unavailable | Code::ResourceExhausted | Code::Cancelled | Code::Unknown => {
-            StatusCode::SERVICE_UNAVAILABLE
-        }
-        _ => StatusCode::INTERNAL_SERVER_ERROR,
-    }
-}
-
-/// Those of the URL's query. A name may come several times.
-pub(super) struct Parameters(Vec<(String, String)>);
-
-impl<S: Send + Sync> FromRequestParts<S> for Parameters {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        let query = Query::try_from_uri(&parts.uri);
-        query.map(|Query(all)| Self(all)).map_err(|it| ApiError::new(it.status(), it.body_text()))
-    }
-}
-
-impl Parameters {
-    fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
-        self.all(name).last()
-    }
-
-    fn mode(&self) -> Result<v1::PauseMode, ApiError> {
-        match self.get("mode") {
-            None | Some("abort") => Ok(v1::PauseMode::Abort),
-            Some("wait") => Ok(v1::PauseMode::Wait),
-            Some("keep") => Ok(v1::PauseMode::Keep),
-            Some(_) => Err(ApiError::invalid("mode", "mode must be abort, wait or keep")),
-        }
-    }
-
-    /// Python's clients write `True`.
-    fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
-        let parse = |value: &str| match value.to_ascii_lowercase().as_str() {
-            "true" | "1" | "yes" | "on" => Ok(true),
-            "false" | "0" | "no" | "off" => Ok(false),
-            _ => Err(ApiError::invalid(name, format!("{name} must be true or false"))),
-        };
-        self.get(name).map(parse).transpose()
-    }
 }

@@ -6,7 +6,8 @@ use baton_gateway::Gateway;
 use baton_proto::v1;
 use serde_json::json;
 
-use super::admin::{Parameters, report};
+use super::parameters::Parameters;
+use super::report::report;
 use crate::openai::error::ApiError;
 use crate::openai::fields::{Body, Fields};
 

@@ -1,0 +1,48 @@
+//! The parameters in the URL of an admin's call.
+
+use axum::extract::{FromRequestParts, Query};
+use axum::http::request::Parts;
+use baton_proto::v1;
+
+use crate::openai::error::ApiError;
+
+/// A name may come several times.
+pub(super) struct Parameters(Vec<(String, String)>);
+
+impl<S: Send + Sync> FromRequestParts<S> for Parameters {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = Query::try_from_uri(&parts.uri);
+        query.map(|Query(all)| Self(all)).map_err(|it| ApiError::new(it.status(), it.body_text()))
+    }
+}
+
+impl Parameters {
+    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn get<'a>(&'a self, name: &'a str) -> Option<&'a str> {
+        self.all(name).last()
+    }
+
+    pub fn mode(&self) -> Result<v1::PauseMode, ApiError> {
+        match self.get("mode") {
+            None | Some("abort") => Ok(v1::PauseMode::Abort),
+            Some("wait") => Ok(v1::PauseMode::Wait),
+            Some("keep") => Ok(v1::PauseMode::Keep),
+            Some(_) => Err(ApiError::invalid("mode", "mode must be abort, wait or keep")),
+        }
+    }
+
+    /// Python's clients write `True`.
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
+        let parse = |value: &str| match value.to_ascii_lowercase().as_str() {
+            "true" | "1" | "yes" | "on" => Ok(true),
+            "false" | "0" | "no" | "off" => Ok(false),
+            _ => Err(ApiError::invalid(name, format!("{name} must be true or false"))),
+        };
+        self.get(name).map(parse).transpose()
+    }
+}
