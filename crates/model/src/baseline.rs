@@ -9,7 +9,7 @@ use baton_vision::ImageProcessor;
 use serde_json::{Value, json};
 
 use crate::{
-    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, checkpoint::refuse_nan,
+    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, checkpoint::check_trained,
     config::Fields, files, model::read_config,
 };
 
@@ -95,7 +95,7 @@ impl Baseline {
             (Some(_), Some(_)) => {}
             (None, _) => model.vision = None,
         }
-        refuse_nan(folder)?;
+        check_trained(folder)?;
         Ok(model)
     }
 }

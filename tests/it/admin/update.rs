@@ -194,9 +194,15 @@ async fn a_bad_folder_is_refused_and_changes_nothing() {
         folder
     };
     let other_shapes = fs::read(fixture("ragged").join("model.safetensors")).unwrap();
-    let diverged = [&weights[..weights.len() - 4], &[0xff; 4]].concat();
+    let ending_in = |value: [u8; 2]| [&weights[..weights.len() - 2], &value].concat();
+    let [nan, infinity] = [0x7fc0, 0x7f80].map(|bf16: u16| ending_in(bf16.to_le_bytes()));
+    let resharded = with_file("shard.safetensors", &weights);
+    let index = json!({"weight_map": {"model.norm.weight": "shard.safetensors"}});
+    resharded.write("model.safetensors.index.json", index.to_string().as_bytes());
     for (folder, message) in [
-        (with_file("model.safetensors", &diverged), "has a NaN"),
+        (with_file("model.safetensors", &nan), "is not finite"),
+        (with_file("model.safetensors", &infinity), "is not finite"),
+        (resharded, "remove the older weights"),
         (with_file("model.safetensors", &weights[..weights.len() - 1]), "model.safetensors"),
         (with_file("model.safetensors", b""), "model.safetensors"),
         (with_file("model.safetensors", &other_shapes), "config.json needs [320, 64]"),

@@ -8,6 +8,7 @@ mod shards;
 mod sigbus;
 mod stored;
 mod tensor;
+mod trained;
 mod transposed;
 
 use std::{
@@ -16,10 +17,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rayon::prelude::*;
 use safetensors::Dtype;
 
-pub(crate) use self::{bytes::Bytes, shards::open_file, stored::Stored, tensor::Array};
+pub(crate) use self::{
+    bytes::Bytes, shards::open_file, stored::Stored, tensor::Array, trained::check_trained,
+};
 pub use self::{
     mapped::MappedFiles,
     shards::WeightFiles,
@@ -36,17 +38,6 @@ pub(crate) struct Checkpoint {
     unused: RefCell<BTreeMap<String, Stored>>,
     /// What was taken, in order. The fingerprint is a hash of this.
     record: RefCell<Vec<Weight>>,
-}
-
-/// Refuses what a training run saves once it has diverged. Infinities pass, since some families use
-/// them as bounds.
-pub(crate) fn refuse_nan(folder: &Path) -> Result<()> {
-    let (_files, tensors) = WeightFiles::find(folder)?.open(folder)?;
-    let has_nan = |stored: &&Stored| stored.tensor(stored.shape()).is_ok_and(|it| it.has_nan());
-    match tensors.par_iter().map(|(_, stored)| stored).find_first(has_nan) {
-        Some(stored) => Err(stored.invalid("has a NaN; has the training diverged?".into())),
-        None => Ok(()),
-    }
 }
 
 impl Checkpoint {

@@ -23,10 +23,14 @@ pub struct WeightFiles {
 impl WeightFiles {
     /// Reads only the index. As in `transformers`, a single file wins over an index.
     pub fn find(folder: &Path) -> Result<Self> {
-        let path = folder.join(files::WEIGHTS_INDEX);
         let single = folder.join(files::WEIGHTS).exists();
-        let text = if single { None } else { files::read_optional(&path)? };
-        let Some(text) = text else { return Ok(Self { index: None }) };
+        if single { Ok(Self { index: None }) } else { Self::indexed(folder) }
+    }
+
+    /// Those of the index if there is one, whatever else the folder has.
+    pub(super) fn indexed(folder: &Path) -> Result<Self> {
+        let path = folder.join(files::WEIGHTS_INDEX);
+        let Some(text) = files::read_optional(&path)? else { return Ok(Self { index: None }) };
         let fields = Fields::parse(&path, &text)?;
         let index: BTreeMap<String, String> = fields.require("weight_map")?;
         let plain =

@@ -85,12 +85,12 @@ impl Tensor {
         Self { array: self.array.entry(index), dtype: self.dtype }
     }
 
-    pub(crate) fn has_nan(&self) -> bool {
+    pub(crate) fn is_finite(&self) -> bool {
         let bytes = self.bytes();
         match self.dtype {
-            DType::Bf16 => any(bytes, |x| bf16::from_le_bytes(x).is_nan()),
-            DType::F16 => any(bytes, |x| f16::from_le_bytes(x).is_nan()),
-            DType::F32 => any(bytes, |x| f32::from_le_bytes(x).is_nan()),
+            DType::Bf16 => all(bytes, |x| bf16::from_le_bytes(x).is_finite()),
+            DType::F16 => all(bytes, |x| f16::from_le_bytes(x).is_finite()),
+            DType::F32 => all(bytes, |x| f32::from_le_bytes(x).is_finite()),
         }
     }
 
@@ -113,9 +113,9 @@ fn widen<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<
     bytes.as_chunks().0.iter().map(|&x| convert(x)).collect()
 }
 
-/// It does not stop at the first, which would keep the compiler from using vectors.
-fn any<const N: usize>(bytes: &[u8], holds: impl Fn([u8; N]) -> bool) -> bool {
-    bytes.as_chunks().0.iter().fold(false, |found, &x| found | holds(x))
+/// It does not stop early, which would keep the compiler from using vectors.
+fn all<const N: usize>(bytes: &[u8], holds: impl Fn([u8; N]) -> bool) -> bool {
+    bytes.as_chunks().0.iter().fold(true, |so_far, &x| so_far & holds(x))
 }
 
 /// Row-major values of any one size.
