@@ -33,7 +33,7 @@ async fn a_bad_call_is_refused_and_changes_nothing() {
         (LOAD, replace(tiny().display().to_string()), 400, "adapter_config.json"),
         (LOAD, replace("/no/such/folder".into()), 400, "neither a folder"),
         (UNLOAD, json!({"lora_name": "b"}), 404, r#"use one of ["a"]"#),
-        (UNLOAD, json!({"lora_name": "base"}), 404, "not served"),
+        (UNLOAD, json!({"lora_name": "base"}), 400, "not an adapter"),
         ("/pause?model=a", json!({}), 400, "is an adapter"),
         (
             "/update_weights_from_disk",
@@ -95,18 +95,21 @@ async fn an_answer_outlasts_its_adapters_name_and_resumes_only_on_the_same_weigh
     let server = Server::serve(tiny(), &flags(&[("a", ONE)])).await;
     let want = answer(&server, "a", 600).await;
     let running = Reader::open(&server, ask("a", 600)).await;
+    let resume = |model| GenerateRequest {
+        fingerprint: want.fingerprint.clone(),
+        resume_token_ids: want.token_ids[..10].into(),
+        ..ask(model, 40)
+    };
+    assert_eq!(server.http.status("/v2/models/a/ready").await, 200);
     unload(&server, "a").await;
+    assert_eq!(server.http.status("/v2/models/a/ready").await, 400);
+    assert_eq!(server.grpc.generate(resume("a")).await.unwrap().token_ids, want.token_ids[10..40]);
     load(&server, "a", TWO).await;
     assert_eq!(content(running.finish().await), want);
 
     let fresh = server.grpc.generate(ask("a", 8)).await.unwrap();
     assert_eq!(fresh.usage.unwrap().cached_tokens, 0);
     assert_ne!(fresh.fingerprint, want.fingerprint);
-    let resume = |model| GenerateRequest {
-        fingerprint: want.fingerprint.clone(),
-        resume_token_ids: want.token_ids[..10].into(),
-        ..ask(model, 40)
-    };
     assert_eq!(server.grpc.generate(resume("a")).await.unwrap().token_ids, want.token_ids[10..40]);
 
     let other = Server::serve(tiny(), &flags(&[("a", TWO)])).await;

@@ -1,6 +1,6 @@
 //! The answers about models, whether a name means a language model or a repository's.
 
-use baton_gateway::{Error, TensorModelStatus, WorkerState};
+use baton_gateway::{Error, TensorModelStatus};
 use baton_proto::inference as wire;
 use baton_proto::inference::repository_index_response::ModelIndex;
 use tonic::{Code, Status};
@@ -41,8 +41,7 @@ impl Service {
     pub fn is_model_ready(&self, name: &str, version: &str) -> bool {
         self.find(name, version).is_ok_and(|model| match model {
             AnyModel::Tensors(model) => model.is_ready,
-            AnyModel::Language(model) => (self.gateway().workers().iter())
-                .any(|it| it.model.name == model.served && it.state == WorkerState::Ready),
+            AnyModel::Language(model) => self.gateway().has_ready_worker(&model.served),
         })
     }
 

@@ -26,6 +26,12 @@ impl Gateway {
 
     pub async fn unload_adapter(&self, model: Option<&str>, name: &str) -> Replies {
         let base = self.base_for(model, name)?;
+        if self.fleet.state().names_model(name) {
+            return Err(Error::invalid(
+                "lora_name",
+                format!("{name:?} is a model, not an adapter"),
+            ));
+        }
         if self.fleet.state().base_of(name).is_none() {
             let adapters = self.models().into_iter().filter(|card| card.parent.is_some());
             let served = adapters.map(|card| card.name).collect();

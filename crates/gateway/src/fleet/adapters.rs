@@ -86,6 +86,15 @@ impl RouterState {
         base.filter(|_| !self.names_model(name))
     }
 
+    /// Like [`Self::base_of`], for a request that is tied to a digest. That outlasts an unload.
+    pub(super) fn base_of_pinned(&self, name: &str, pin: Option<&str>) -> Option<&str> {
+        self.base_of(name).or_else(|| {
+            let has_it = |it: &&Worker<Member>| it.attached.adapters.find(name, pin).is_some();
+            let holders = self.router.serving_workers().filter(has_it);
+            holders.map(|it| it.profile().model.as_str()).min().filter(|_| !self.names_model(name))
+        })
+    }
+
     /// Whether `name` is that of a model or of an alias.
     pub fn names_model(&self, name: &str) -> bool {
         let has_name = |worker: &Worker<Member>| {

@@ -48,6 +48,17 @@ impl RouterState {
             })
     }
 
+    /// Whether a worker would run a request now, for the model or the adapter of this name.
+    pub fn has_ready_worker(&self, name: &str) -> bool {
+        let base = self.base_of(name);
+        self.router.serving_workers().any(|worker| {
+            worker.profile().model == base.unwrap_or(name)
+                && worker.state() == WorkerState::Ready
+                && !self.is_outdated(worker)
+                && base.is_none_or(|_| worker.attached.adapters.find(name, None).is_some())
+        })
+    }
+
     /// Like [`Self::model_name`], and a repository's model will do too.
     pub fn any_model_name<'a>(&'a self, asked: Option<&'a str>) -> Result<&'a str, Error> {
         asked.filter(|name| self.takes_tensors(name)).map_or_else(|| self.model_name(asked), Ok)
@@ -117,9 +128,9 @@ impl RouterState {
     /// The version of a model to prepare a request for. While a name has several, requests are
     /// split as the workers are. Its context is the least of its workers', so any can take over.
     pub fn model(&self, query: ModelQuery<'_>) -> Result<Arc<Model>, Error> {
-        let name = self.model_name(query.name)?;
         let (pin, adapter_pin) = query.fingerprint.map(fingerprint::split_adapter).unzip();
-        let adapter = query.name.filter(|name| self.base_of(name).is_some());
+        let base = query.name.and_then(|name| self.base_of_pinned(name, adapter_pin.flatten()));
+        let (name, adapter) = (self.model_name(base.or(query.name))?, base.and(query.name));
         let digest_on = |worker: &Worker<Member>| {
             worker.attached.adapters.find(adapter?, adapter_pin.flatten())
         };
@@ -149,7 +160,9 @@ impl RouterState {
         };
         let home = self.router.home(key, |worker| suits(worker) && takes_images(worker));
         let Some(home) = home.or_else(|| self.router.home(key, suits)) else {
-            let mut own = self.router.serving_workers().filter(|it| it.profile().model == name);
+            let mut own = self.router.serving_workers().filter(|it| {
+                it.profile().model == name && (query.fingerprint.is_some() || has_adapter(it))
+            });
             return Err(match own.clone().next() {
                 None => Error::NoWorker,
                 Some(_) if own.all(|worker| self.is_outdated(worker)) => Error::Outdated,

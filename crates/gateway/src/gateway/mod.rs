@@ -337,6 +337,11 @@ impl Gateway {
         adapter.map_or_else(|| state.model_name(name), Ok).map(str::to_owned)
     }
 
+    /// For a name as [`Gateway::model_name`] gives it.
+    pub fn has_ready_worker(&self, name: &str) -> bool {
+        self.fleet.state().has_ready_worker(name)
+    }
+
     /// Ordered by name, and followed by a card for each alias and each adapter.
     pub fn models(&self) -> Vec<ModelCard> {
         self.fleet.state().cards()
