@@ -14,6 +14,7 @@ use baton_api::grpc::Cluster;
 use baton_cluster::members::{Member, Roster, follow};
 use baton_gateway::{Gateway, Sessions};
 use baton_media::{FETCH_TIMEOUT, Fetcher};
+use baton_worker::Worker;
 use futures::StreamExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -127,6 +128,11 @@ impl Fronts {
             tokio::select! {
                 error = self.servers.failed() => return Err(error),
                 () = signals.next() => {}
+            }
+            // Only a call on the ports that are now closing could resume these workers.
+            let is_paused = self.monitor.workers().iter().any(Worker::is_paused);
+            if is_paused && self.monitor.repository.get().is_none() {
+                return Ok(());
             }
             tokio::select! {
                 closed = self.servers.close() => closed,

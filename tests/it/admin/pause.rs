@@ -86,7 +86,24 @@ async fn a_new_request_waits_within_a_limit_and_every_probe_passes() {
     for query in ["sleep?level=3", "sleep?level=one", "pause?mode=stop", "wake_up?tags=all"] {
         assert_eq!(try_post(&gateway, &format!("/{query}"), json!({})).await.0, 400);
     }
+    for path in ["/pause", "/sleep", "/wake_up", "/reset_prefix_cache"] {
+        assert_eq!(try_post(&gateway, path, json!({"mode": "keep"})).await.0, 400);
+    }
     assert!(!is_paused(&gateway).await);
+}
+
+#[tokio::test]
+async fn a_paused_server_stops_without_waiting_for_its_requests() {
+    let mut server = Server::serve(tiny(), &format!("{SECRETS} --drain-timeout 1h")).await;
+    let request = request(1, 9);
+    post(&server, "/pause").await;
+    let stop = async {
+        wait_for_metric(&server, HELD, 1.0).await;
+        server.process.signal("TERM");
+    };
+    let ((status, body), ()) = tokio::join!(try_post(&server, COMPLETIONS, request), stop);
+    assert_eq!(status, 503, "{body}");
+    assert!(server.process.wait().await.success());
 }
 
 #[tokio::test]

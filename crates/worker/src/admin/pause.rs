@@ -24,6 +24,11 @@ impl Worker {
         *self.control.mode.borrow()
     }
 
+    /// Whether an admin has paused it or put it to sleep.
+    pub fn is_paused(&self) -> bool {
+        self.mode().is_paused
+    }
+
     /// Where a link notes the latest round for which its gateway has settled.
     pub(crate) fn settled_round(&self) -> Arc<AtomicU64> {
         let round = Arc::default();

@@ -14,7 +14,7 @@ use baton_gateway::{Gateway, WeightsUpdate, WorkerReply};
 use baton_proto::v1;
 use serde_json::json;
 
-use self::parameters::Parameters;
+use self::parameters::{NoBody, Parameters};
 use self::report::report;
 use crate::access::Caller;
 use crate::openai::error::ApiError;
@@ -46,7 +46,11 @@ async fn admins_only(request: Request, next: Next) -> Reply {
     Ok(next.run(request).await)
 }
 
-async fn reset_prefix_cache(State(gateway): State<Gateway>, parameters: Parameters) -> Reply {
+async fn reset_prefix_cache(
+    State(gateway): State<Gateway>,
+    parameters: Parameters,
+    _: NoBody,
+) -> Reply {
     let reset_running_requests = parameters.flag("reset_running_requests")?.unwrap_or(false);
     let request = v1::ResetPrefixCacheRequest { reset_running_requests };
     let replies = gateway.on_workers(parameters.get("model"), |mut worker| async move {
@@ -58,7 +62,7 @@ async fn reset_prefix_cache(State(gateway): State<Gateway>, parameters: Paramete
     Ok(report(replies, json!({"success": held_pages == 0, "held_pages": held_pages})))
 }
 
-async fn pause(State(gateway): State<Gateway>, parameters: Parameters) -> Reply {
+async fn pause(State(gateway): State<Gateway>, parameters: Parameters, _: NoBody) -> Reply {
     let waits = parameters.flag("wait_for_inflight_requests")?.unwrap_or(false);
     let mode = if waits { v1::PauseMode::Wait } else { parameters.mode()? };
     let clear_cache = parameters.flag("clear_cache")?.unwrap_or(true);
@@ -100,14 +104,14 @@ fn any_is_paused(replies: &[WorkerReply<v1::PauseState>]) -> bool {
     replies.iter().flat_map(|reply| &reply.result).any(|state| state.is_paused)
 }
 
-async fn sleep(State(gateway): State<Gateway>, parameters: Parameters) -> Reply {
+async fn sleep(State(gateway): State<Gateway>, parameters: Parameters, _: NoBody) -> Reply {
     let level = parameters.get("level").unwrap_or("1").parse().ok().filter(|level| *level <= 2);
     let level = level.ok_or_else(|| ApiError::invalid("level", "level must be 0, 1 or 2"))?;
     let replies = gateway.sleep(parameters.get("model"), level, parameters.mode()?).await?;
     Ok(report(replies, json!({"status": "sleeping", "level": level})))
 }
 
-async fn wake_up(State(gateway): State<Gateway>, parameters: Parameters) -> Reply {
+async fn wake_up(State(gateway): State<Gateway>, parameters: Parameters, _: NoBody) -> Reply {
     let all = parameters.get("tags").is_none();
     let mut parts = v1::WakeUpRequest { weights: all, kv_cache: all };
     for tag in parameters.all("tags") {

@@ -1,6 +1,8 @@
 //! The parameters in the URL of an admin's call.
 
-use axum::extract::{FromRequestParts, Query};
+use axum::body::Bytes;
+use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use baton_proto::v1;
 
@@ -15,6 +17,24 @@ impl<S: Send + Sync> FromRequestParts<S> for Parameters {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         let query = Query::try_from_uri(&parts.uri);
         query.map(|Query(all)| Self(all)).map_err(|it| ApiError::new(it.status(), it.body_text()))
+    }
+}
+
+/// Refuses a body with parameters, which would be ignored: `{"mode": "keep"}` would abort answers.
+pub(super) struct NoBody;
+
+impl<S: Send + Sync> FromRequest<S> for NoBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, ApiError> {
+        let body = Bytes::from_request(request, state).await;
+        let body = body.map_err(|it| ApiError::new(it.status(), it.body_text()))?;
+        if [&b""[..], b"{}", b"null"].contains(&body.trim_ascii()) {
+            return Ok(Self);
+        }
+        let message =
+            "this route takes no body; put its parameters in the URL, as in /sleep?level=2";
+        Err(ApiError::new(StatusCode::BAD_REQUEST, message))
     }
 }
 
