@@ -99,7 +99,8 @@ impl From<StatusCode> for Reason {
     fn from(status: StatusCode) -> Self {
         match status {
             StatusCode::NOT_FOUND => Self::NOT_FOUND,
-            StatusCode::METHOD_NOT_ALLOWED => Self::UNSUPPORTED,
+            StatusCode::METHOD_NOT_ALLOWED | StatusCode::NOT_IMPLEMENTED => Self::UNSUPPORTED,
+            StatusCode::CONFLICT => Self::CONFLICT,
             StatusCode::REQUEST_TIMEOUT => Self::TOO_SLOW,
             StatusCode::PAYLOAD_TOO_LARGE => Self::TOO_LARGE,
             StatusCode::TOO_MANY_REQUESTS => Self::OVERLOADED,
@@ -126,5 +127,16 @@ impl From<Code> for Reason {
             Code::Unavailable => Self::UNAVAILABLE,
             _ => Self::INVALID,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_admins_call_that_a_worker_cannot_take_is_no_internal_error() {
+        assert_eq!(Reason::from(StatusCode::NOT_IMPLEMENTED), Reason::UNSUPPORTED);
+        assert_eq!(Reason::from(StatusCode::CONFLICT), Reason::CONFLICT);
     }
 }
