@@ -6,10 +6,10 @@ use baton_gateway::Gateway;
 use baton_proto::v1;
 use serde_json::json;
 
-use super::parameters::Parameters;
+use super::parameters::{Parameters, text};
 use super::report::report;
 use crate::openai::error::ApiError;
-use crate::openai::fields::{Body, Fields};
+use crate::openai::fields::Body;
 
 pub(super) async fn load(
     State(gateway): State<Gateway>,
@@ -36,13 +36,4 @@ pub(super) async fn unload(
     let name = body.read(|fields| text(fields, "lora_name"))?;
     let replies = gateway.unload_adapter(parameters.get("model"), &name).await?;
     Ok(report(replies, json!({"message": format!("the adapter {name:?} is unloaded")})))
-}
-
-fn text(fields: &Fields, name: &str) -> Result<String, ApiError> {
-    const BYTES_MAX: usize = 4096;
-    let text: String = fields.required(name)?;
-    match text.len() {
-        1..=BYTES_MAX => Ok(text),
-        _ => Err(ApiError::invalid(name, format!("{name} must have 1 to {BYTES_MAX} bytes"))),
-    }
 }

@@ -14,14 +14,11 @@ use baton_gateway::{Gateway, WeightsUpdate, WorkerReply};
 use baton_proto::v1;
 use serde_json::json;
 
-use self::parameters::{NoBody, Parameters};
+use self::parameters::{NoBody, Parameters, text};
 use self::report::report;
 use crate::access::Caller;
 use crate::openai::error::ApiError;
 use crate::openai::fields::Body;
-
-/// Linux opens no longer path.
-const PATH_BYTES_MAX: usize = 4096;
 
 type Reply = Result<Response, ApiError>;
 
@@ -137,16 +134,12 @@ async fn update_weights_from_disk(
     let (model, update) = body.read(|fields| {
         fields.refuse(&[("load_format", &[r#""auto""#, r#""safetensors""#])])?;
         let update = WeightsUpdate {
-            model_path: fields.required("model_path")?,
+            model_path: text(fields, "model_path")?,
             abort_requests: fields.or_default("abort_all_requests")?,
             keep_paused: fields.or_default("keep_pause")?,
         };
         Ok((fields.optional::<String>("model")?, update))
     })?;
-    if !(1..=PATH_BYTES_MAX).contains(&update.model_path.len()) {
-        let message = format!("model_path must have 1 to {PATH_BYTES_MAX} bytes");
-        return Err(ApiError::invalid("model_path", message));
-    }
     let model = model.as_deref().or(parameters.get("model"));
     let replies = gateway.update_weights(model, update).await?;
     let fingerprint = replies.iter().flat_map(|reply| &reply.result).next();

@@ -1,4 +1,4 @@
-//! The parameters in the URL of an admin's call.
+//! The parameters of an admin's call, which most routes take in the URL.
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
@@ -7,6 +7,19 @@ use axum::http::request::Parts;
 use baton_proto::v1;
 
 use crate::openai::error::ApiError;
+use crate::openai::fields::Fields;
+
+/// Linux opens no longer path.
+const TEXT_BYTES_MAX: usize = 4096;
+
+/// A name or a path that a body must have.
+pub(super) fn text(fields: &Fields, name: &str) -> Result<String, ApiError> {
+    let text: String = fields.required(name)?;
+    match text.len() {
+        1..=TEXT_BYTES_MAX => Ok(text),
+        _ => Err(ApiError::invalid(name, format!("{name} must have 1 to {TEXT_BYTES_MAX} bytes"))),
+    }
+}
 
 /// A name may come several times.
 pub(super) struct Parameters(Vec<(String, String)>);
