@@ -3,23 +3,36 @@
 //! When a client leaves, the server drops the handler or the body, and with it the generation,
 //! which cancels the request.
 
+use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::response::sse::Event;
 use baton_core::TokenId;
-use baton_gateway::{ChoiceChunk, Chunk, Fanout, Gateway, GenerateRequest, HeldAnswers, Stop};
+use baton_gateway::{ChoiceChunk, Chunk, Fanout, GenerateRequest, HeldAnswers, Stop};
 use baton_proto::inbound::aside;
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::extras::{Extras, PromptExtras};
+use super::port::Own;
 use super::send::{EventResult, event, event_stream, held_json, with_request_id};
 use super::{npy, unix_seconds};
 use crate::openai::error::ApiError;
+use crate::openai::fields::{Body, Fields};
 use crate::openai::options::Delivery;
 
-/// What differs between the answers of two endpoints. Each choice has its own copy.
+/// What a body asks for.
+pub(super) struct Asked<S> {
+    pub request: GenerateRequest,
+    pub fanout: Fanout,
+    pub delivery: Delivery,
+    pub shape: S,
+}
+
+/// What differs between two endpoints. Each choice has its own copy.
 pub(super) trait Shape: Clone + Send + 'static {
+    fn read(fields: &Fields, headers: &HeaderMap) -> Result<Asked<Self>, ApiError>;
+
     fn identity(request_id: &str, is_stream: bool) -> Identity;
 
     /// The endpoint's name for a field that the gateway blames.
@@ -82,13 +95,13 @@ impl<'a, C, L> Choice<'a, C, L> {
     }
 }
 
-pub(super) async fn answer<S: Shape>(
-    gateway: &Gateway,
-    request: GenerateRequest,
-    fanout: Fanout,
-    delivery: Delivery,
-    shape: S,
+pub(super) async fn create<S: Shape>(
+    Own(gateway): Own,
+    headers: HeaderMap,
+    body: Body,
 ) -> Result<Response, ApiError> {
+    let Asked { request, fanout, delivery, shape } =
+        body.read(|fields| S::read(fields, &headers))?;
     if matches!(delivery, Delivery::Whole) {
         HeldAnswers::check(&request, &fanout)?;
     }

@@ -1,47 +1,16 @@
 //! `POST /v1/chat/completions`.
 
 use axum::http::HeaderMap;
-use axum::response::Response;
-use baton_gateway::{Chunk, Fanout, GenerateRequest, ToolCallDelta};
+use baton_gateway::{Chunk, Fanout, ToolCallDelta};
 use serde::Serialize;
 
-use super::answer::{Choice, Identity, Shape, answer};
+use super::answer::{Asked, Choice, Identity, Shape};
 use super::extras::{Extras, PromptExtras};
 use super::messages;
-use super::port::Own;
 use crate::openai::error::ApiError;
-use crate::openai::fields::{Body, Fields};
+use crate::openai::fields::Fields;
 use crate::openai::logprobs::ChatLogprobs;
 use crate::openai::options;
-use crate::openai::options::Delivery;
-
-pub(super) async fn create(
-    Own(gateway): Own,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let (request, fanout, delivery, shape) = body.read(|fields| read(fields, &headers))?;
-    answer(&gateway, request, fanout, delivery, shape).await
-}
-
-fn read(
-    fields: &Fields,
-    headers: &HeaderMap,
-) -> Result<(GenerateRequest, Fanout, Delivery, ChatShape), ApiError> {
-    let fanout = Fanout { n: options::n(fields)?, ..Fanout::default() };
-    fields.refuse(&[("echo", &["false"])])?;
-    let mut request = options::request(messages::prompt(fields)?, fields, headers)?;
-    let max_completion_tokens = fields.optional("max_completion_tokens")?;
-    request.max_tokens = max_completion_tokens.or(request.max_tokens);
-    request.logprobs = logprobs(fields)?;
-    let shape = ChatShape {
-        has_logprobs: request.logprobs.is_some(),
-        has_max_completion_tokens: max_completion_tokens.is_some(),
-        extras: Extras::read(fields, &mut request)?,
-        role: Some("assistant"),
-    };
-    Ok((request, fanout, options::delivery(fields)?, shape))
-}
 
 fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
     match (fields.or_default("logprobs")?, fields.or_default("top_logprobs")?) {
@@ -52,7 +21,7 @@ fn logprobs(fields: &Fields) -> Result<Option<u32>, ApiError> {
 }
 
 #[derive(Clone)]
-struct ChatShape {
+pub(super) struct ChatShape {
     has_logprobs: bool,
     has_max_completion_tokens: bool,
     extras: Extras,
@@ -135,6 +104,22 @@ impl ChatShape {
 }
 
 impl Shape for ChatShape {
+    fn read(fields: &Fields, headers: &HeaderMap) -> Result<Asked<Self>, ApiError> {
+        let fanout = Fanout { n: options::n(fields)?, ..Fanout::default() };
+        fields.refuse(&[("echo", &["false"])])?;
+        let mut request = options::request(messages::prompt(fields)?, fields, headers)?;
+        let max_completion_tokens = fields.optional("max_completion_tokens")?;
+        request.max_tokens = max_completion_tokens.or(request.max_tokens);
+        request.logprobs = logprobs(fields)?;
+        let shape = Self {
+            has_logprobs: request.logprobs.is_some(),
+            has_max_completion_tokens: max_completion_tokens.is_some(),
+            extras: Extras::read(fields, &mut request)?,
+            role: Some("assistant"),
+        };
+        Ok(Asked { request, fanout, delivery: options::delivery(fields)?, shape })
+    }
+
     fn identity(request_id: &str, is_stream: bool) -> Identity {
         let object = if is_stream { "chat.completion.chunk" } else { "chat.completion" };
         Identity::OpenAi { id: format!("chatcmpl-{request_id}"), object }

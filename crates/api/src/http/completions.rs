@@ -3,20 +3,18 @@
 use std::fmt;
 
 use axum::http::HeaderMap;
-use axum::response::Response;
 use baton_core::TokenId;
-use baton_gateway::{Chunk, Fanout, GenerateRequest, Prompt};
+use baton_gateway::{Chunk, Fanout, Prompt};
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use super::answer::{Choice, Identity, Shape, answer};
+use super::answer::{Asked, Choice, Identity, Shape};
 use super::extras::{Extras, PromptExtras};
-use super::port::Own;
 use crate::openai::error::ApiError;
-use crate::openai::fields::{Body, Fields};
+use crate::openai::fields::Fields;
 use crate::openai::logprobs::CompletionLogprobs;
-use crate::openai::options::{self, Delivery};
+use crate::openai::options;
 
 /// OpenAI's default, on this endpoint alone.
 const MAX_TOKENS_DEFAULT: u32 = 16;
@@ -29,34 +27,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("reasoning_effort", &[]),
     ("thinking_token_budget", &["-1"]),
 ];
-
-pub(super) async fn create(
-    Own(gateway): Own,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let (request, fanout, delivery, shape) = body.read(|fields| read(fields, &headers))?;
-    answer(&gateway, request, fanout, delivery, shape).await
-}
-
-fn read(
-    fields: &Fields,
-    headers: &HeaderMap,
-) -> Result<(GenerateRequest, Fanout, Delivery, CompletionShape), ApiError> {
-    fields.refuse(UNSUPPORTED)?;
-    let (prompt, more_prompts) = prompts(fields)?;
-    let fanout = Fanout { n: options::n(fields)?, more_prompts };
-    let mut request = options::request(prompt, fields, headers)?;
-    let max_tokens = fields.optional("max_completion_tokens")?.or(request.max_tokens);
-    request.max_tokens = max_tokens.or(Some(MAX_TOKENS_DEFAULT));
-    request.logprobs = fields.optional("logprobs")?;
-    request.echo = fields.or_default("echo")?;
-    request.prompt_logprobs = request.logprobs.filter(|_| request.echo);
-    let (has_logprobs, has_echo) = (request.logprobs.is_some(), request.echo);
-    let extras = Extras::read(fields, &mut request)?;
-    let shape = CompletionShape { has_logprobs, has_echo, extras, text_offset: 0 };
-    Ok((request, fanout, options::delivery(fields)?, shape))
-}
 
 /// The first prompt, and any others.
 pub(super) fn prompts(fields: &Fields) -> Result<(Prompt, Vec<Prompt>), ApiError> {
@@ -121,6 +91,22 @@ pub(super) struct CompletionShape {
 }
 
 impl Shape for CompletionShape {
+    fn read(fields: &Fields, headers: &HeaderMap) -> Result<Asked<Self>, ApiError> {
+        fields.refuse(UNSUPPORTED)?;
+        let (prompt, more_prompts) = prompts(fields)?;
+        let fanout = Fanout { n: options::n(fields)?, more_prompts };
+        let mut request = options::request(prompt, fields, headers)?;
+        let max_tokens = fields.optional("max_completion_tokens")?.or(request.max_tokens);
+        request.max_tokens = max_tokens.or(Some(MAX_TOKENS_DEFAULT));
+        request.logprobs = fields.optional("logprobs")?;
+        request.echo = fields.or_default("echo")?;
+        request.prompt_logprobs = request.logprobs.filter(|_| request.echo);
+        let (has_logprobs, has_echo) = (request.logprobs.is_some(), request.echo);
+        let extras = Extras::read(fields, &mut request)?;
+        let shape = Self { has_logprobs, has_echo, extras, text_offset: 0 };
+        Ok(Asked { request, fanout, delivery: options::delivery(fields)?, shape })
+    }
+
     fn identity(request_id: &str, _: bool) -> Identity {
         Identity::OpenAi { id: format!("cmpl-{request_id}"), object: "text_completion" }
     }

@@ -1,18 +1,16 @@
 //! vLLM's `POST /inference/v1/generate`, which takes and gives token ids.
 
 use axum::http::HeaderMap;
-use axum::response::Response;
 use baton_core::SamplingParams;
-use baton_gateway::{Chunk, Fanout, GenerateRequest, Prompt, Sampling};
+use baton_gateway::{Chunk, Fanout, Prompt, Sampling};
 use serde::Serialize;
 
-use super::answer::{Choice, Identity, Shape, answer};
+use super::answer::{Asked, Choice, Identity, Shape};
 use super::extras::{Extras, PromptExtras};
-use super::port::Own;
 use crate::openai::error::ApiError;
-use crate::openai::fields::{Body, Fields};
+use crate::openai::fields::Fields;
 use crate::openai::logprobs::IdLogprobs;
-use crate::openai::options::{self, Delivery};
+use crate::openai::options;
 
 /// The options that stand beside `sampling_params`, and not in it.
 const OUTER: &[&str] = &[
@@ -47,32 +45,6 @@ const UNSUPPORTED_SAMPLING: &[(&str, &[&str])] = &[
     ("trace_decode_token_ids", &[]),
 ];
 
-pub(super) async fn create(
-    Own(gateway): Own,
-    headers: HeaderMap,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let (request, fanout, delivery, shape) = body.read(|fields| read(fields, &headers))?;
-    answer(&gateway, request, fanout, delivery, shape).await
-}
-
-fn read(
-    outer: &Fields,
-    headers: &HeaderMap,
-) -> Result<(GenerateRequest, Fanout, Delivery, GenerateShape), ApiError> {
-    outer.refuse(UNSUPPORTED)?;
-    let prompt = Prompt::Tokens(outer.required("token_ids")?);
-    let fields = &outer.nested("sampling_params", OUTER)?;
-    fields.refuse(UNSUPPORTED_SAMPLING)?;
-    let fanout = Fanout { n: options::n(fields)?, ..Fanout::default() };
-    let mut request = options::request(prompt, fields, headers)?;
-    fill_neutral(&mut request.sampling);
-    request.logprobs = fields.optional("logprobs")?;
-    let extras = Extras::read(fields, &mut request)?.with_answer_ids();
-    let shape = GenerateShape { has_logprobs: request.logprobs.is_some(), extras };
-    Ok((request, fanout, options::delivery(fields)?, shape))
-}
-
 /// As in vLLM, this route does not take the model's defaults, so a trainer that sets nothing samples
 /// from the model's own distribution.
 fn fill_neutral(sampling: &mut Sampling) {
@@ -85,12 +57,26 @@ fn fill_neutral(sampling: &mut Sampling) {
 }
 
 #[derive(Clone)]
-struct GenerateShape {
+pub(super) struct GenerateShape {
     has_logprobs: bool,
     extras: Extras,
 }
 
 impl Shape for GenerateShape {
+    fn read(outer: &Fields, headers: &HeaderMap) -> Result<Asked<Self>, ApiError> {
+        outer.refuse(UNSUPPORTED)?;
+        let prompt = Prompt::Tokens(outer.required("token_ids")?);
+        let fields = &outer.nested("sampling_params", OUTER)?;
+        fields.refuse(UNSUPPORTED_SAMPLING)?;
+        let fanout = Fanout { n: options::n(fields)?, ..Fanout::default() };
+        let mut request = options::request(prompt, fields, headers)?;
+        fill_neutral(&mut request.sampling);
+        request.logprobs = fields.optional("logprobs")?;
+        let extras = Extras::read(fields, &mut request)?.with_answer_ids();
+        let shape = Self { has_logprobs: request.logprobs.is_some(), extras };
+        Ok(Asked { request, fanout, delivery: options::delivery(fields)?, shape })
+    }
+
     fn identity(request_id: &str, _: bool) -> Identity {
         let request_id = format!("generate-tokens-{request_id}");
         Identity::Generate { request_id, output_mode: "tokens" }

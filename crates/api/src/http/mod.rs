@@ -61,9 +61,9 @@ fn router(
 ) -> Router {
     let openapi = if hides_openapi { get(errors::unknown_route) } else { get(about::openapi) };
     Router::new()
-        .route("/v1/completions", post(completions::create))
-        .route("/v1/chat/completions", post(chat::create))
-        .route("/inference/v1/generate", post(generate::create))
+        .route("/v1/completions", post(answer::create::<completions::CompletionShape>))
+        .route("/v1/chat/completions", post(answer::create::<chat::ChatShape>))
+        .route("/inference/v1/generate", post(answer::create::<generate::GenerateShape>))
         .route("/v1/embeddings", post(pooling::embeddings))
         .route("/v1/rerank", post(pooling::rerank))
         .route("/v2/rerank", post(pooling::rerank))
