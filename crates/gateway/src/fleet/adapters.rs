@@ -76,23 +76,23 @@ impl RouterState {
     /// The model of which `name` is an adapter, unless a model is called that. Of several, the first
     /// by name.
     pub fn base_of(&self, name: &str) -> Option<&str> {
-        let serving = || self.router.serving_workers();
-        let holders = serving().filter(|it| it.attached.adapters.named.contains_key(name));
-        let base = holders.map(|it| it.profile().model.as_str()).min().or_else(|| {
-            let base = self.departed_adapters.0.get(name)?;
-            let is_away = serving().all(|it| it.profile().model != *base);
-            (is_away && self.catalog.resolve(base).is_some()).then_some(base)
-        });
-        base.filter(|_| !self.names_model(name))
+        self.base_of_pinned(name, None)
     }
 
-    /// Like [`Self::base_of`], for a request that is tied to a digest. That outlasts an unload.
+    /// The same for a request that may be tied to a digest, which outlasts an unload.
     pub(super) fn base_of_pinned(&self, name: &str, pin: Option<&str>) -> Option<&str> {
-        self.base_of(name).or_else(|| {
-            let has_it = |it: &&Worker<Member>| it.attached.adapters.find(name, pin).is_some();
-            let holders = self.router.serving_workers().filter(has_it);
-            holders.map(|it| it.profile().model.as_str()).min().filter(|_| !self.names_model(name))
-        })
+        let serving = || self.router.serving_workers();
+        let held = |pin| {
+            let holders = serving().filter(|it| it.attached.adapters.find(name, pin).is_some());
+            holders.map(|it| it.profile().model.as_str()).min()
+        };
+        let departed = || {
+            let base = self.departed_adapters.0.get(name)?.as_str();
+            let is_away = serving().all(|it| it.profile().model != base);
+            (is_away && self.catalog.resolve(base).is_some()).then_some(base)
+        };
+        let base = held(None).or_else(departed).or_else(|| held(Some(pin?)));
+        base.filter(|_| !self.names_model(name))
     }
 
     /// Whether `name` is that of a model or of an alias.
