@@ -5,6 +5,7 @@ use baton_proto::v1;
 use baton_proto::v1::admin_client::AdminClient;
 use tonic::{Response, Status};
 
+use crate::fleet::Member;
 use crate::{Error, Gateway, WorkerReply};
 
 type Replies = Result<Vec<WorkerReply<()>>, Error>;
@@ -45,8 +46,8 @@ impl Gateway {
 
     fn base_for(&self, model: Option<&str>, adapter: &str) -> Result<String, Error> {
         let state = self.fleet.state();
-        let (known, asked) = (state.base_of(adapter), model);
-        let base = state.model_name(asked.or(known))?;
+        let known = state.base_of(adapter);
+        let base = state.model_name(model.or(known))?;
         match known.filter(|&known| known != base) {
             Some(other) => {
                 let message = format!("{adapter:?} is an adapter of the model {other:?}");
@@ -82,12 +83,7 @@ impl Gateway {
 
     /// Waits until the worker's link has brought that revision of its adapters, or has ended.
     async fn hear_of(&self, worker: &str, revision: u64) {
-        let mut changes = self.fleet.changes();
-        let is_behind = || {
-            self.fleet.state().member(Some(worker)).is_ok_and(|it| it.adapters.revision < revision)
-        };
-        while is_behind() {
-            changes.changed().await.expect("the fleet has the sender");
-        }
+        let is_behind = |it: &Member| it.adapters.revision < revision;
+        self.fleet.wait_while(|state| state.member(Some(worker)).is_ok_and(is_behind)).await;
     }
 }

@@ -99,10 +99,7 @@ impl Gateway {
     }
 
     async fn unlinked(&self, worker: &str) {
-        let mut changes = self.fleet.changes();
-        while self.fleet.state().member(Some(worker)).is_ok() {
-            changes.changed().await.expect("the fleet has the sender");
-        }
+        self.fleet.wait_while(|state| state.member(Some(worker)).is_ok()).await;
     }
 }
 

@@ -11,6 +11,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::{WorkerReply, halt_on_refusal};
+use crate::fleet::RouterState;
 use crate::{Error, Gateway};
 
 /// How long the call waits for this gateway's new links, which includes parsing a tokenizer.
@@ -78,15 +79,13 @@ impl Gateway {
     }
 
     async fn relinked(&self, replies: &[WorkerReply<String>], version: u64) {
-        let has_old_link = |reply: &WorkerReply<String>| {
-            let state = self.fleet.state();
-            let mut links = state.router.workers().filter(|it| it.profile().name == reply.worker);
-            links.any(|it| it.attached.version() < version)
+        let is_updated =
+            |name: &str| replies.iter().any(|it| it.result.is_ok() && it.worker == name);
+        let has_old_link = |state: &RouterState| {
+            let mut links = state.router.workers();
+            links.any(|it| it.attached.version() < version && is_updated(&it.profile().name))
         };
-        let mut changes = self.fleet.changes();
-        while replies.iter().filter(|reply| reply.result.is_ok()).any(has_old_link) {
-            changes.changed().await.expect("the fleet has the sender");
-        }
+        self.fleet.wait_while(has_old_link).await;
     }
 }
 

@@ -116,8 +116,12 @@ impl Fleet {
         self.epoch.elapsed()
     }
 
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
+    /// Resolves once `holds` is false. It is asked again after each change.
+    pub async fn wait_while(&self, holds: impl Fn(&RouterState) -> bool) {
+        let mut changes = self.changes.subscribe();
+        while holds(&self.state()) {
+            changes.changed().await.expect("the fleet has the sender");
+        }
     }
 
     /// Changes the state in a way that readiness, the metrics or waiting requests may depend on.

@@ -61,7 +61,7 @@ impl Gateway {
                 let state = self.fleet.state();
                 state.pause_changes != changes || state.is_paused(request.model.as_deref())
             };
-            match self.start_on_worker(request.clone(), observation).await {
+            match self.start_on_worker(&request, observation).await {
                 // It is prepared afresh, since the weights may be others by then.
                 Err(error) if error.kind() == ErrorKind::Unavailable && met_pause() => {
                     has_met_pause = true
@@ -92,12 +92,9 @@ impl Gateway {
 
     async fn start_on_worker(
         &self,
-        request: GenerateRequest,
+        request: &GenerateRequest,
         observation: &mut Observation,
     ) -> Result<Generation, Error> {
-        if !self.fleet.state().holds_requests() {
-            return self.start(request, observation).await;
-        }
         let must_wait = || self.must_wait(request.model.as_deref());
         if !must_wait() {
             match self.start(request.clone(), observation).await {
@@ -106,8 +103,8 @@ impl Gateway {
                 outcome => return outcome,
             }
         }
-        self.await_worker(Visitor::of(&request)).await?;
-        self.start(request, observation).await
+        self.await_worker(Visitor::of(request)).await?;
+        self.start(request.clone(), observation).await
     }
 
     fn must_wait(&self, model: Option<&str>) -> bool {
@@ -188,12 +185,7 @@ impl WaitingRoom {
         let _bytes = self.bytes.try_acquire_many(bytes).or(Err(FULL))?;
         let _counted = Counted::new(fleet.metrics.models.get(&model));
 
-        let mut changes = fleet.changes();
-        let served = async {
-            while is_due(&fleet.state(), Some(&model)) {
-                changes.changed().await.expect("the fleet has the sender");
-            }
-        };
+        let served = fleet.wait_while(|state| is_due(state, Some(&model)));
         let held = async { tokio::time::timeout(timeout, served).await.or(Err(error)) };
         within(visitor.deadline, held).await
     }
