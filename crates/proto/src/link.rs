@@ -133,16 +133,14 @@ impl TryFrom<v1::LinkRequest> for Request {
         let sampling = wire
             .sampling
             .ok_or_else(|| InvalidRequest { field: "sampling", problem: "is missing".into() })?;
-        let cache_key = wire.cache_key.try_into().map_err(|key: Vec<u8>| InvalidRequest {
-            field: "cache_key",
-            problem: format!("must have 32 bytes, not {}", key.len()),
-        })?;
-        let adapter = wire.adapter.as_deref().map(|digest| {
-            let problem = format!("must have 32 bytes, not {}", digest.len());
-            let invalid = InvalidRequest { field: "adapter", problem };
-            digest.try_into().map(AdapterDigest).map_err(|_| invalid)
-        });
-        let adapter = adapter.transpose()?;
+        let hash = |field, bytes: Vec<u8>| {
+            bytes.try_into().map_err(|bytes: Vec<u8>| InvalidRequest {
+                field,
+                problem: format!("must have 32 bytes, not {}", bytes.len()),
+            })
+        };
+        let cache_key = hash("cache_key", wire.cache_key)?;
+        let adapter = wire.adapter.map(|digest| hash("adapter", digest)).transpose()?;
         Ok(Self {
             tokens: wire.token_ids,
             prompt_len: wire.prompt_len,
@@ -158,7 +156,7 @@ impl TryFrom<v1::LinkRequest> for Request {
             grammar: wire.grammar.map(Into::into),
             always_cached: false,
             images: Vec::new(),
-            adapter: adapter.map(Adapter::named),
+            adapter: adapter.map(AdapterDigest).map(Adapter::named),
             pooling: wire.pooling.map(|it| PoolingParams { second_segment: it.second_segment }),
         })
     }

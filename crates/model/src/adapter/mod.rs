@@ -185,11 +185,11 @@ impl Factor {
         let &[rows @ (1..), columns @ (1..)] = stored.shape() else {
             return Err(stored.invalid(format!("is {:?}, which is no matrix", stored.shape())));
         };
-        let values = stored.tensor(stored.shape())?.to_f32();
-        if !values.iter().all(|value| value.is_finite()) {
+        let tensor = stored.tensor(stored.shape())?;
+        if !tensor.is_finite() {
             return Err(stored.invalid("has a value that is not finite".into()));
         }
-        Ok(Self { values, rows, columns })
+        Ok(Self { values: tensor.to_f32(), rows, columns })
     }
 
     /// These columns, each as a row.
