@@ -71,11 +71,12 @@ impl Server {
 
     /// Waits until this gateway has links to exactly `count` workers.
     pub async fn wait_for_workers(&self, count: u32) {
-        eventually(&format!("the gateway has {count} workers"), async || {
-            let linked = self.http.metric(r#"baton_workers{role="both"}"#).await;
-            (linked == f64::from(count)).then_some(())
-        })
-        .await;
+        self.wait_for_metric(r#"baton_workers{role="both"}"#, count.into()).await;
+    }
+
+    pub async fn wait_for_metric(&self, series: &str, want: f64) {
+        let has_value = async || (self.http.metric(series).await == want).then_some(());
+        eventually(&format!("{series} is {want}"), has_value).await;
     }
 
     /// Waits until the worker has this many requests running and waiting.

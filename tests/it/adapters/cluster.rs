@@ -8,7 +8,7 @@ use serde_json::json;
 use tonic::Code;
 
 use super::{ONE, TWO, answer, ask, flags, listed, load, unload};
-use crate::admin::{SECRETS, wait_for_metric};
+use crate::admin::SECRETS;
 use crate::failover::exact::tapped;
 use crate::failover::{Reader, failovers};
 
@@ -108,7 +108,7 @@ async fn a_request_for_an_expected_adapter_waits_for_the_first_worker() {
     let expects = "--expect-model base --expect-model a --scale-from-zero-timeout 60s";
     let gateway = cluster.gateway(0, &format!("{SECRETS} {expects}")).await;
     let scale_up = async {
-        wait_for_metric(&gateway, r#"baton_requests_awaiting_worker{model_name="a"}"#, 1.0).await;
+        gateway.wait_for_metric(r#"baton_requests_awaiting_worker{model_name="a"}"#, 1.0).await;
         cluster.worker(tiny(), &flags(&[("a", ONE)])).await
     };
     let (held, _worker) = tokio::join!(answer(&gateway, "a", 4), scale_up);

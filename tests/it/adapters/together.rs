@@ -12,7 +12,7 @@ use futures::future::join_all;
 use serde_json::json;
 
 use super::{ONE, TWO, answer, ask, flags, listed, load};
-use crate::admin::{KEY, SECRETS, checkpoint, post, update, wait_for_metric};
+use crate::admin::{KEY, SECRETS, checkpoint, post, update};
 use crate::failover::Reader;
 
 #[tokio::test]
@@ -52,7 +52,7 @@ async fn adapters_outlast_sleep_and_one_can_be_replaced_during_it() {
             server.wait_for_load(1, 1).await;
             post(&server, &format!("/sleep?level={level}&mode=keep")).await;
             let wake = async {
-                wait_for_metric(&server, "baton_requests_awaiting_worker", 1.0).await;
+                server.wait_for_metric("baton_requests_awaiting_worker", 1.0).await;
                 load(&server, "live", adapter).await;
                 post(&server, "/wake_up").await;
             };

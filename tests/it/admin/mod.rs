@@ -10,7 +10,7 @@ use std::path::Path;
 
 use baton_conformance::save_checkpoint;
 use baton_tests::http::COMPLETIONS;
-use baton_tests::{Server, assert_contains, eventually};
+use baton_tests::{Server, assert_contains};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -77,9 +77,4 @@ pub async fn update(server: &Server, folder: impl AsRef<Path>) -> Value {
     let (status, report) = try_update(server, folder).await;
     assert_eq!(status, 200, "{report}");
     report
-}
-
-pub async fn wait_for_metric(server: &Server, selector: &str, want: f64) {
-    let has_value = async || (server.http.metric(selector).await == want).then_some(());
-    eventually(&format!("{selector} is {want}"), has_value).await;
 }

@@ -29,7 +29,7 @@ async fn a_running_answer_is_aborted_finished_or_kept() {
     let (server, long) = (Server::serve(tiny(), SECRETS).await, request(1, LONG));
     let want = answer(&server, &long).await;
     let when_it_runs = async |path| {
-        wait_for_metric(&server, RUNNING, 1.0).await;
+        server.wait_for_metric(RUNNING, 1.0).await;
         post(&server, path).await;
         assert!(is_paused(&server).await);
     };
@@ -71,7 +71,7 @@ async fn a_new_request_waits_within_a_limit_and_every_probe_passes() {
     {
         post(&gateway, pause).await;
         let meanwhile = async {
-            wait_for_metric(&gateway, HELD, 1.0).await;
+            gateway.wait_for_metric(HELD, 1.0).await;
             check_unavailable(&hasty, &request, "--max-pause-wait").await;
             for server in [&worker, &gateway] {
                 for probe in ["/health", "/ready"] {
@@ -98,7 +98,7 @@ async fn a_paused_server_stops_without_waiting_for_its_requests() {
     let request = request(1, 9);
     post(&server, "/pause").await;
     let stop = async {
-        wait_for_metric(&server, HELD, 1.0).await;
+        server.wait_for_metric(HELD, 1.0).await;
         server.process.signal("TERM");
     };
     let ((status, body), ()) = tokio::join!(try_post(&server, COMPLETIONS, request), stop);

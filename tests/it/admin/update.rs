@@ -112,11 +112,11 @@ async fn a_running_answer_ends_on_the_old_weights_and_a_new_one_waits_for_the_ne
         fresh_answer(&new, &short)
     );
     let updating = async {
-        wait_for_metric(&server, RUNNING, 1.0).await;
+        server.wait_for_metric(RUNNING, 1.0).await;
         update(&server, &new).await;
     };
     let meanwhile = async {
-        wait_for_metric(&server, "baton_worker_paused", 1.0).await;
+        server.wait_for_metric("baton_worker_paused", 1.0).await;
         assert_eq!(try_update(&server, &new).await.0, 409);
         answer(&server, &short).await
     };
@@ -132,7 +132,7 @@ async fn running_answers_can_be_aborted_and_the_server_left_paused() {
     let (new, long, short) = (checkpoint(tiny(), 1), request(1, 7000), request(1, 9));
     let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
     let updating = async {
-        wait_for_metric(&server, RUNNING, 1.0).await;
+        server.wait_for_metric(RUNNING, 1.0).await;
         let body =
             json!({"model_path": new.path(), "abort_all_requests": true, "keep_pause": true});
         assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
@@ -149,7 +149,7 @@ async fn answers_that_a_pause_or_a_sleep_has_kept_can_be_aborted() {
     let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
     for keep in ["/pause?mode=keep", "/sleep?level=2&mode=keep"] {
         let updating = async {
-            wait_for_metric(&server, RUNNING, 1.0).await;
+            server.wait_for_metric(RUNNING, 1.0).await;
             post(&server, keep).await;
             let body = json!({"model_path": new.path(), "abort_all_requests": true});
             assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
@@ -167,10 +167,10 @@ async fn a_caller_who_hangs_up_before_the_change_calls_it_off() {
     tokio::select! {
         _ = answer(&server, &long) => panic!("the answer has ended"),
         () = async {
-            wait_for_metric(&server, RUNNING, 1.0).await;
+            server.wait_for_metric(RUNNING, 1.0).await;
             tokio::select! {
                 report = update(&server, &new) => panic!("it has not waited: {report}"),
-                () = wait_for_metric(&server, "baton_worker_paused", 1.0) => {}
+                () = server.wait_for_metric("baton_worker_paused", 1.0) => {}
             }
             assert_eq!(answer(&server, &request(2, 9)).await, old);
         } => {}
@@ -367,7 +367,7 @@ async fn an_encoder_refuses_new_weights_and_sleep_but_can_pause() {
     let want = server.http.call("/v1/embeddings", &body).await["data"].take();
     post(&server, "/pause").await;
     let resume = async {
-        wait_for_metric(&server, "baton_requests_awaiting_worker", 1.0).await;
+        server.wait_for_metric("baton_requests_awaiting_worker", 1.0).await;
         post(&server, "/resume").await;
     };
     assert_eq!(tokio::join!(server.http.call("/v1/embeddings", &body), resume).0["data"], want);

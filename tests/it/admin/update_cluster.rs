@@ -104,8 +104,8 @@ async fn an_answer_whose_worker_dies_during_an_update_ends_on_the_old_weights() 
         });
         let is_first = busy.await.name == first.name();
         let kill = async {
-            wait_for_metric(&first, "baton_worker_paused", 1.0).await;
-            wait_for_metric(&second, "baton_worker_paused", 1.0).await;
+            first.wait_for_metric("baton_worker_paused", 1.0).await;
+            second.wait_for_metric("baton_worker_paused", 1.0).await;
             if is_first { &first } else { &second }.process.signal("KILL");
         };
         tokio::join!(try_update(&gateway, &new), kill).0
@@ -125,7 +125,7 @@ async fn a_worker_that_restarts_with_the_old_weights_serves_nothing_until_it_is_
     update(&gateway, &new).await;
 
     let mut late = worker().await;
-    wait_for_metric(&gateway, OUTDATED, 1.0).await;
+    gateway.wait_for_metric(OUTDATED, 1.0).await;
     let workers = gateway.grpc.describe_cluster().await.workers;
     assert!(
         workers.iter().all(|it| (it.state() == MemberState::Outdated) == (it.name == late.name()))
@@ -231,7 +231,7 @@ async fn a_group_changes_under_load_and_restarts_as_a_whole_after_losing_a_rank(
     assert!(!ranks[0].process.wait().await.success());
     assert_contains(&ranks[0].process.log(), "restart it too");
     ranks[0] = group.rank(0, "").await;
-    wait_for_metric(&gateway, OUTDATED, 2.0).await;
+    gateway.wait_for_metric(OUTDATED, 2.0).await;
     eventually("the update reaches only the living", async || {
         (try_update(&gateway, &new).await.0 == 200).then_some(())
     })

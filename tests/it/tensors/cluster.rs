@@ -8,7 +8,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::Step::{End, Middle, Start};
-use super::{add, affine, answer, assert_refused, repository_flags, wait_for};
+use super::{add, affine, answer, assert_refused, repository_flags};
 
 const SEQUENCES: &str = r#"baton_repository_sequences{model_name="accumulator"}"#;
 
@@ -26,7 +26,7 @@ async fn a_lost_worker_takes_only_its_own_sequences_with_it() {
         cluster.gateway(1, ""),
     );
     for gateway in [&one, &other] {
-        wait_for(gateway, r#"baton_model_workers{model_name="affine"}"#, 2.0).await;
+        gateway.wait_for_metric(r#"baton_model_workers{model_name="affine"}"#, 2.0).await;
     }
     let table = run_client(&mut baton(["status", "--url", &one.name()])).await;
     assert_contains(&table, "2 of 2 workers ready");
@@ -65,7 +65,7 @@ async fn a_lost_worker_takes_only_its_own_sequences_with_it() {
     for id in on_survivor {
         assert_eq!(answer(add(&one, id, End, 100.0)).await, Ok((id + 200).into()));
     }
-    wait_for(&survivor, SEQUENCES, 0.0).await;
+    survivor.wait_for_metric(SEQUENCES, 0.0).await;
 }
 
 #[tokio::test]
@@ -77,13 +77,13 @@ async fn a_stopping_worker_finishes_its_sequences_and_a_new_one_takes_what_has_w
     assert_eq!(answer(add(&gateway, 1, Start, 1.0)).await, Ok(1.0));
 
     old.process.signal("TERM");
-    wait_for(&gateway, r#"baton_model_workers{model_name="affine"}"#, 0.0).await;
+    gateway.wait_for_metric(r#"baton_model_workers{model_name="affine"}"#, 0.0).await;
     assert_eq!(answer(add(&gateway, 1, Middle, 2.0)).await, Ok(3.0));
     assert_eq!(answer(add(&gateway, 1, End, 4.0)).await, Ok(7.0));
     assert!(old.process.wait().await.success());
 
     let replace = async {
-        wait_for(&gateway, "baton_requests_awaiting_worker", 2.0).await;
+        gateway.wait_for_metric("baton_requests_awaiting_worker", 2.0).await;
         worker().await
     };
     let (stateless, first, _new) =

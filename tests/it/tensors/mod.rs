@@ -4,7 +4,7 @@ mod cluster;
 mod serve;
 
 use baton_testkit::torch;
-use baton_tests::{Server, eventually};
+use baton_tests::Server;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
 
@@ -49,11 +49,6 @@ pub async fn answer(request: RequestBuilder) -> Result<f64, (u16, String)> {
         200 => Ok(body["outputs"][0]["data"][0].as_f64().unwrap()),
         _ => Err((status, body["error"].as_str().unwrap().to_owned())),
     }
-}
-
-async fn wait_for(server: &Server, series: &str, want: f64) {
-    let is_there = async || (server.http.metric(series).await == want).then_some(());
-    eventually(&format!("{series} is {want}"), is_there).await;
 }
 
 #[track_caller]

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Step::{End, Middle, Start};
-use super::{add, affine, answer, assert_refused, repository_flags, wait_for};
+use super::{add, affine, answer, assert_refused, repository_flags};
 
 fn serve(flags: &str) -> Command {
     baton(format!("serve --port 0 --grpc-port 0 {flags}").split_whitespace())
@@ -122,13 +122,13 @@ async fn a_waiting_request_holds_its_tenants_place_until_it_is_abandoned_or_the_
     let send = || answer(affine(&server, 1.0).bearer_auth(key));
 
     let abandoned = tokio::spawn(send());
-    wait_for(&server, "baton_repository_requests_pending", 1.0).await;
+    server.wait_for_metric("baton_repository_requests_pending", 1.0).await;
     assert_refused(send().await, 429, "limit");
     abandoned.abort();
-    wait_for(&server, "baton_repository_requests_pending", 0.0).await;
+    server.wait_for_metric("baton_repository_requests_pending", 0.0).await;
 
     let last = tokio::spawn(send());
-    wait_for(&server, "baton_repository_requests_pending", 1.0).await;
+    server.wait_for_metric("baton_repository_requests_pending", 1.0).await;
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 1, "the unpacked package");
     server.process.signal("TERM");
     assert_eq!(last.await.unwrap().unwrap_err().0, 503);
