@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use baton_net::widened;
 use baton_proto::v1::debug_client::DebugClient;
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::inference_client::InferenceClient;
@@ -21,7 +22,8 @@ pub struct Grpc {
 impl Grpc {
     pub async fn connect(address: SocketAddr) -> Self {
         let endpoint = Channel::from_shared(format!("http://{address}")).unwrap();
-        Self { address, channel: endpoint.connect().await.unwrap() }
+        // With the default window, h2 hangs up once about 10,000 small frames are unread.
+        Self { address, channel: widened(endpoint).connect().await.unwrap() }
     }
 
     pub fn inference(&self) -> InferenceClient<Channel> {

@@ -25,7 +25,8 @@ pub struct Tap {
 
 impl Tap {
     pub fn to(worker: SocketAddr) -> Self {
-        let channel = Channel::from_shared(format!("http://{worker}")).unwrap().connect_lazy();
+        let endpoint = Channel::from_shared(format!("http://{worker}")).unwrap();
+        let channel = baton_net::widened(endpoint).connect_lazy();
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
         let tap = Self {
             address: incoming.local_addr().unwrap(),
