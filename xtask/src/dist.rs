@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::shell::{command, copy, empty_folder, output, root, run, target_dir};
 use crate::wheel;
 
-const FILES: [&str; 4] = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
+const FILES: [&str; 5] = ["CHANGELOG.md", "LICENSE", "README.md", "docs", "examples"];
 /// Each shell, and the name under which it looks for its script.
 const COMPLETIONS: [(&str, &str); 3] =
     [("bash", "baton.bash"), ("fish", "baton.fish"), ("zsh", "_baton")];
