@@ -72,7 +72,7 @@ impl Http {
         sum_of(&page, selector).unwrap_or_else(|| panic!("{selector} is not in:\n{page}"))
     }
 
-    async fn accepted(&self, path: &str, body: &Value) -> Response {
+    pub(crate) async fn accepted(&self, path: &str, body: &Value) -> Response {
         let response = self.post(path).json(body).send().await.unwrap();
         assert_eq!(response.status(), 200, "{body}: {}", response.text().await.unwrap());
         response

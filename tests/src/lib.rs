@@ -4,6 +4,7 @@
 
 mod binary;
 mod cluster;
+pub mod crowd;
 pub mod drafters;
 pub mod groups;
 pub mod grpc;

@@ -5,6 +5,7 @@ use std::process::Command;
 use baton_proto::v1::generate_request::Input;
 use baton_proto::v1::{GenerateRequest, Tokens};
 use baton_testkit::torch;
+use baton_tests::crowd::Crowd;
 use baton_tests::handoff::content;
 use baton_tests::models::{fixture, tiny};
 use baton_tests::{Cluster, Server, assert_contains, root, run_client};
@@ -47,10 +48,13 @@ async fn adapters_outlast_sleep_and_one_can_be_replaced_during_it() {
     let want = [answer(&server, "a", 1500).await, answer(&server, "b", 20).await];
     for (level, adapter, want_live) in [(1, TWO, &want[1]), (2, ONE, &want[0])] {
         // One has the slot, and the other waits for it.
+        let crowd = Crowd::on(&server, Some("a")).await;
+        server.wait_for_load(Crowd::SIZE, 0).await;
         let running = Reader::open(&server, ask("a", 1500)).await;
         let admin = async {
-            server.wait_for_load(1, 1).await;
+            server.wait_for_load(Crowd::SIZE + 1, 1).await;
             post(&server, &format!("/sleep?level={level}&mode=keep")).await;
+            drop(crowd);
             let wake = async {
                 server.wait_for_metric("baton_requests_awaiting_worker", 1.0).await;
                 load(&server, "live", adapter).await;

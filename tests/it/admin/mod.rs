@@ -18,8 +18,10 @@ pub const KEY: &str = "the-admin-key";
 /// For every kind of process.
 pub const SECRETS: &str = "--admin-key the-admin-key --cluster-token the-token";
 const UPDATE: &str = "/update_weights_from_disk";
-/// Tokens of an answer that lasts through an admin's calls.
+/// Tokens of an answer that lasts through an admin's calls, if it is beside a crowd.
 const LONG: u32 = 2000;
+const HELD: &str = "baton_requests_awaiting_worker";
+const PAUSED: &str = "baton_worker_paused";
 
 /// The status and the body of an admin's POST.
 pub async fn try_post(server: &Server, path: &str, body: Value) -> (u16, Value) {

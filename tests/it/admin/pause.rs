@@ -3,15 +3,13 @@
 use std::fs;
 
 use baton_conformance::save_checkpoint;
+use baton_tests::crowd::{Crowd, while_it_runs};
 use baton_tests::groups::{Device, Group};
 use baton_tests::models::{fixture, smol, tiny};
 use baton_tests::{Cluster, Server, assert_contains};
 use serde_json::json;
 
 use super::*;
-
-const RUNNING: &str = "baton_requests_running";
-const HELD: &str = "baton_requests_awaiting_worker";
 
 /// `/is_paused` and `/is_sleeping`, which agree.
 async fn is_paused(server: &Server) -> bool {
@@ -28,33 +26,40 @@ async fn is_paused(server: &Server) -> bool {
 async fn a_running_answer_is_aborted_finished_or_kept() {
     let (server, long) = (Server::serve(tiny(), SECRETS).await, request(1, LONG));
     let want = answer(&server, &long).await;
-    let when_it_runs = async |path| {
-        server.wait_for_metric(RUNNING, 1.0).await;
+    let pause = async |path| {
         post(&server, path).await;
         assert!(is_paused(&server).await);
     };
-    for (pause, resume) in [("/pause", "/resume"), ("/sleep", "/wake_up")] {
-        tokio::join!(check_unavailable(&server, &long, "aborted"), when_it_runs(pause));
+    for (path, resume) in [("/pause", "/resume"), ("/sleep", "/wake_up")] {
+        let aborted = check_unavailable(&server, &long, "aborted");
+        while_it_runs(&server, aborted, async |_crowd| pause(path).await).await;
         post(&server, resume).await;
         assert!(!is_paused(&server).await);
     }
 
-    let (got, ()) = tokio::join!(answer(&server, &long), when_it_runs("/pause?mode=wait"));
-    assert!(got == want);
+    let got = while_it_runs(&server, answer(&server, &long), async |crowd| {
+        let leave = async {
+            server.wait_for_metric(PAUSED, 1.0).await;
+            drop(crowd);
+        };
+        tokio::join!(pause("/pause?mode=wait"), leave);
+    });
+    assert!(got.await == want);
     post(&server, "/resume").await;
     assert_eq!(cached_tokens(&server, 1).await, 0);
 
-    let keep = async {
-        when_it_runs("/pause?mode=keep").await;
+    let kept = Crowd::SIZE + 1;
+    let got = while_it_runs(&server, answer(&server, &long), async |_crowd| {
+        pause("/pause?mode=keep").await;
         let (status, report) = try_update(&server, tiny()).await;
         assert_eq!(status, 409, "{report}");
-        assert_contains(report["message"].as_str().unwrap(), "1 unfinished answers");
+        assert_contains(report["message"].as_str().unwrap(), &format!("{kept} unfinished answers"));
         post(&server, "/resume").await;
-        when_it_runs("/sleep?level=2&mode=keep").await;
-        assert_eq!(server.http.metric("baton_requests_waiting").await, 1.0);
+        pause("/sleep?level=2&mode=keep").await;
+        assert_eq!(server.http.metric("baton_requests_waiting").await, f64::from(kept));
         post(&server, "/wake_up").await;
-    };
-    assert!(tokio::join!(answer(&server, &long), keep).0 == want);
+    });
+    assert!(got.await == want);
 }
 
 #[tokio::test]

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use baton_tests::http::COMPLETIONS;
+use baton_tests::Server;
+use baton_tests::crowd::while_it_runs;
 use baton_tests::models::fixture;
-use baton_tests::{Server, eventually};
 
-use super::{SECRETS, cached_tokens, post, request};
+use super::{LONG, SECRETS, answer, cached_tokens, post, request};
 
 #[tokio::test]
 async fn it_empties_the_pool_the_host_tier_and_the_disk() {
@@ -35,17 +35,13 @@ async fn it_empties_the_pool_the_host_tier_and_the_disk() {
 #[tokio::test]
 async fn a_running_answer_keeps_its_pages_or_computes_them_again_and_stays_the_same() {
     let server = Server::serve(fixture("llama"), SECRETS).await;
-    let request = request(1, 600);
-    let want = server.http.call(COMPLETIONS, &request).await;
-    let resets = async {
-        eventually("the answer holds pages", async || {
-            let report = post(&server, "/reset_prefix_cache").await;
-            (report["success"] == false && report["held_pages"] != 0).then_some(())
-        })
-        .await;
+    let long = request(1, LONG);
+    let want = answer(&server, &long).await;
+    let got = while_it_runs(&server, answer(&server, &long), async |_crowd| {
+        let report = post(&server, "/reset_prefix_cache").await;
+        assert!(report["success"] == false && report["held_pages"] != 0, "{report}");
         let report = post(&server, "/reset_prefix_cache?reset_running_requests=True").await;
         assert_eq!(report["success"], true);
-    };
-    let (got, ()) = tokio::join!(server.http.call(COMPLETIONS, &request), resets);
-    assert_eq!(got["choices"], want["choices"]);
+    });
+    assert!(got.await == want);
 }

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use baton_conformance::{save_checkpoint, save_partly_trained};
 use baton_proto::v1::{GenerateRequest, OpenSessionRequest};
+use baton_tests::crowd::{Crowd, while_it_runs};
 use baton_tests::grpc::greedy;
 use baton_tests::http::CHAT;
 use baton_tests::models::{Variant, fixture, tiny};
@@ -14,8 +15,6 @@ use baton_tests::{Server, assert_contains, merged, root};
 use serde_json::{Value, json};
 
 use super::*;
-
-const RUNNING: &str = "baton_requests_running";
 
 #[tokio::test]
 async fn answers_are_a_fresh_starts_with_drafters_shards_and_ranks() {
@@ -111,17 +110,19 @@ async fn a_running_answer_ends_on_the_old_weights_and_a_new_one_waits_for_the_ne
         fresh_answer(tiny(), &long),
         fresh_answer(&new, &short)
     );
-    let updating = async {
-        server.wait_for_metric(RUNNING, 1.0).await;
-        update(&server, &new).await;
-    };
-    let meanwhile = async {
-        server.wait_for_metric("baton_worker_paused", 1.0).await;
-        assert_eq!(try_update(&server, &new).await.0, 409);
-        answer(&server, &short).await
-    };
-    let (running, (), waiting) = tokio::join!(answer(&server, &long), updating, meanwhile);
-    assert!(running == old && waiting == want);
+    let running = while_it_runs(&server, answer(&server, &long), async |crowd| {
+        let meanwhile = async {
+            server.wait_for_metric(PAUSED, 1.0).await;
+            assert_eq!(try_update(&server, &new).await.0, 409);
+            let leave = async {
+                server.wait_for_metric(HELD, 1.0).await;
+                drop(crowd);
+            };
+            assert_eq!(tokio::join!(answer(&server, &short), leave).0, want);
+        };
+        tokio::join!(update(&server, &new), meanwhile);
+    });
+    assert!(running.await == old);
 
     let resumed = merged(short, json!({"fingerprint": old[1]}));
     check_unavailable(&server, &resumed, "version").await;
@@ -129,32 +130,30 @@ async fn a_running_answer_ends_on_the_old_weights_and_a_new_one_waits_for_the_ne
 
 #[tokio::test]
 async fn running_answers_can_be_aborted_and_the_server_left_paused() {
-    let (new, long, short) = (checkpoint(tiny(), 1), request(1, 7000), request(1, 9));
+    let (new, long, short) = (checkpoint(tiny(), 1), request(1, LONG), request(1, 9));
     let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
-    let updating = async {
-        server.wait_for_metric(RUNNING, 1.0).await;
+    while_it_runs(&server, check_unavailable(&server, &long, "aborted"), async |_crowd| {
         let body =
             json!({"model_path": new.path(), "abort_all_requests": true, "keep_pause": true});
         assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
-    };
-    tokio::join!(check_unavailable(&server, &long, "aborted"), updating);
-    assert_eq!(server.http.metric("baton_worker_paused").await, 1.0);
+    })
+    .await;
+    assert_eq!(server.http.metric(PAUSED).await, 1.0);
     post(&server, "/resume").await;
     assert_eq!(answer(&server, &short).await, want);
 }
 
 #[tokio::test]
 async fn answers_that_a_pause_or_a_sleep_has_kept_can_be_aborted() {
-    let (new, long, short) = (checkpoint(tiny(), 1), request(1, 7000), request(1, 9));
+    let (new, long, short) = (checkpoint(tiny(), 1), request(1, LONG), request(1, 9));
     let (server, want) = tokio::join!(Server::serve(tiny(), SECRETS), fresh_answer(&new, &short));
     for keep in ["/pause?mode=keep", "/sleep?level=2&mode=keep"] {
-        let updating = async {
-            server.wait_for_metric(RUNNING, 1.0).await;
+        while_it_runs(&server, check_unavailable(&server, &long, "aborted"), async |_crowd| {
             post(&server, keep).await;
             let body = json!({"model_path": new.path(), "abort_all_requests": true});
             assert_eq!(try_post(&server, UPDATE, body).await.0, 200);
-        };
-        tokio::join!(check_unavailable(&server, &long, "aborted"), updating);
+        })
+        .await;
         assert_eq!(post(&server, "/wake_up").await["status"], "awake");
         assert_eq!(answer(&server, &short).await, want);
     }
@@ -163,18 +162,15 @@ async fn answers_that_a_pause_or_a_sleep_has_kept_can_be_aborted() {
 #[tokio::test]
 async fn a_caller_who_hangs_up_before_the_change_calls_it_off() {
     let (server, new) = (Server::serve(tiny(), SECRETS).await, checkpoint(tiny(), 1));
-    let (old, long) = (answer(&server, &request(2, 9)).await, request(1, 7000));
+    let old = answer(&server, &request(2, 9)).await;
+    let _crowd = Crowd::on(&server, None).await;
+    server.wait_for_load(Crowd::SIZE, 0).await;
     tokio::select! {
-        _ = answer(&server, &long) => panic!("the answer has ended"),
-        () = async {
-            server.wait_for_metric(RUNNING, 1.0).await;
-            tokio::select! {
-                report = update(&server, &new) => panic!("it has not waited: {report}"),
-                () = server.wait_for_metric("baton_worker_paused", 1.0) => {}
-            }
-            assert_eq!(answer(&server, &request(2, 9)).await, old);
-        } => {}
+        report = update(&server, &new) => panic!("it has not waited: {report}"),
+        () = server.wait_for_metric(PAUSED, 1.0) => {}
     }
+    assert_eq!(answer(&server, &request(2, 9)).await, old);
+    server.wait_for_load(Crowd::SIZE, 0).await;
     assert_eq!(server.http.metric("baton_weight_updates_total").await, 0.0);
 }
 
@@ -196,7 +192,7 @@ async fn a_bad_folder_is_refused_and_changes_nothing() {
     let other_shapes = fs::read(fixture("ragged").join("model.safetensors")).unwrap();
     let ending_in = |value: [u8; 2]| [&weights[..weights.len() - 2], &value].concat();
     let [nan, infinity] = [0x7fc0, 0x7f80].map(|bf16: u16| ending_in(bf16.to_le_bytes()));
-    let resharded = with_file("shard.safetensors", &weights);
+    let resharded = with_file("shard.safetensors", &ending_in([0, 0]));
     let index = json!({"weight_map": {"model.norm.weight": "shard.safetensors"}});
     resharded.write("model.safetensors.index.json", index.to_string().as_bytes());
     for (folder, message) in [
@@ -367,7 +363,7 @@ async fn an_encoder_refuses_new_weights_and_sleep_but_can_pause() {
     let want = server.http.call("/v1/embeddings", &body).await["data"].take();
     post(&server, "/pause").await;
     let resume = async {
-        server.wait_for_metric("baton_requests_awaiting_worker", 1.0).await;
+        server.wait_for_metric(HELD, 1.0).await;
         post(&server, "/resume").await;
     };
     assert_eq!(tokio::join!(server.http.call("/v1/embeddings", &body), resume).0["data"], want);

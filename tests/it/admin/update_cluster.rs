@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 
 use baton_proto::v1::MemberState;
+use baton_tests::crowd::Crowd;
 use baton_tests::groups::{Device, Group};
 use baton_tests::handoff::{Counts, Pools};
 use baton_tests::models::{fixture, tiny};
@@ -11,7 +12,6 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::failover::failovers;
 
 const CLIENTS: u64 = 4;
 const OUTDATED: &str = "baton_outdated_workers";
@@ -95,24 +95,26 @@ async fn under_load_and_through_a_kill_each_answer_is_a_fresh_starts() {
 async fn an_answer_whose_worker_dies_during_an_update_ends_on_the_old_weights() {
     let (cluster, new, long) = (Cluster::start().await, checkpoint(tiny(), 1), request(1, LONG));
     let worker = || cluster.worker(tiny(), SECRETS);
-    let (first, second, gateway, old) =
-        tokio::join!(worker(), worker(), cluster.gateway(2, SECRETS), fresh_answer(tiny(), &long));
+    let (first, gateway, old) =
+        tokio::join!(worker(), cluster.gateway(1, SECRETS), fresh_answer(tiny(), &long));
+    let (crowd, running) = (Crowd::on(&gateway, None).await, Crowd::SIZE + 1);
     let events = async {
-        let busy = eventually("the answer runs", async || {
-            let workers = gateway.grpc.describe_cluster().await.workers;
-            workers.into_iter().find(|it| it.load.is_some_and(|load| load.requests_running == 1))
-        });
-        let is_first = busy.await.name == first.name();
+        first.wait_for_metric("baton_requests_running", running.into()).await;
+        let second = worker().await;
+        gateway.wait_for_workers(2).await;
         let kill = async {
-            first.wait_for_metric("baton_worker_paused", 1.0).await;
-            second.wait_for_metric("baton_worker_paused", 1.0).await;
-            if is_first { &first } else { &second }.process.signal("KILL");
+            first.wait_for_metric(PAUSED, 1.0).await;
+            second.wait_for_metric(PAUSED, 1.0).await;
+            first.process.signal("KILL");
+            gateway.wait_for_metric("baton_failovers_total", running.into()).await;
+            drop(crowd);
         };
-        tokio::join!(try_update(&gateway, &new), kill).0
+        let ((status, report), ()) = tokio::join!(try_update(&gateway, &new), kill);
+        assert_eq!(status, 503, "{report}");
+        second
     };
-    let (got, (status, report)) = tokio::join!(answer(&gateway, &long), events);
+    let (got, _second) = tokio::join!(answer(&gateway, &long), events);
     assert!(got == old);
-    assert_eq!((status, failovers(&gateway).await), (503, 1), "{report}");
     assert_eq!(answer(&gateway, &request(1, 9)).await, fresh_answer(&new, &request(1, 9)).await);
 }
 
