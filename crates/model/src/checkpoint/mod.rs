@@ -43,7 +43,7 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// `declared` is what `config.json` says.
     pub fn open(folder: &Path, declared: Option<&Quantization>) -> Result<Self> {
-        let (files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+        let (files, tensors) = shards::open_folder(folder)?;
         let quantization = match declared {
             None if tensors.values().any(Stored::is_quantized) => {
                 Quantization::read_beside(folder)?

@@ -28,7 +28,7 @@ impl WeightFiles {
     }
 
     /// Those of the index if there is one, whatever else the folder has.
-    pub(super) fn indexed(folder: &Path) -> Result<Self> {
+    fn indexed(folder: &Path) -> Result<Self> {
         let path = folder.join(files::WEIGHTS_INDEX);
         let Some(text) = files::read_optional(&path)? else { return Ok(Self { index: None }) };
         let fields = Fields::parse(&path, &text)?;
@@ -50,7 +50,7 @@ impl WeightFiles {
     }
 
     /// The files, and their tensors. Of several with one name, the index says which counts.
-    pub(super) fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
+    fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
         let mut files = Vec::new();
         let mut copies = BTreeMap::<_, Vec<_>>::new();
         for path in self.names().into_iter().map(|name| folder.join(name)) {
@@ -75,6 +75,26 @@ impl WeightFiles {
             (named, _) => Ok(copies.swap_remove(named.unwrap_or(0))),
         }
     }
+}
+
+/// A folder's files, and their tensors.
+///
+/// When `transformers` saves shards, it leaves the single file of an earlier save beside them, and
+/// would load that one. Nothing says which is newer, so a folder in which they differ is refused.
+pub(super) fn open_folder(folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
+    let found = WeightFiles::find(folder)?;
+    let (files, tensors) = found.open(folder)?;
+    if found.index.is_none()
+        && let Ok(indexed @ WeightFiles { index: Some(_) }) = WeightFiles::indexed(folder)
+        && let Ok((_files, in_shards)) = indexed.open(folder)
+    {
+        let mut pairs = tensors.iter().filter_map(|(name, it)| Some((it, in_shards.get(name)?)));
+        if let Some((single, other)) = pairs.find(|(single, other)| !single.equals(other)) {
+            let other = other.path.display();
+            return Err(single.invalid(format!("differs in {other}; remove the older weights")));
+        }
+    }
+    Ok((files, tensors))
 }
 
 /// One file on its own, and its tensors.

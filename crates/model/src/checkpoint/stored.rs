@@ -63,6 +63,11 @@ impl Stored {
         }
     }
 
+    pub fn equals(&self, other: &Self) -> bool {
+        (self.dtype, self.shape()) == (other.dtype, other.shape())
+            && *self.contents.bytes == *other.contents.bytes
+    }
+
     pub fn is_derived(&self) -> bool {
         DERIVED.iter().any(|suffix| self.name.ends_with(suffix))
     }

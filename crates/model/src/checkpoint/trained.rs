@@ -4,24 +4,12 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::{Stored, WeightFiles};
-use crate::{ModelError, Result, files};
+use super::{Stored, shards::open_folder};
+use crate::Result;
 
-/// Refuses weights that may be those of an earlier step, or that are not finite.
+/// Refuses weights that are not finite.
 pub(crate) fn check_trained(folder: &Path) -> Result<()> {
-    // `transformers` leaves a single file beside the shards that replace it.
-    let single = folder.join(files::WEIGHTS);
-    let is_there = |it: WeightFiles| {
-        it.names().iter().all(|&name| name != files::WEIGHTS && folder.join(name).exists())
-    };
-    if single.exists() && WeightFiles::indexed(folder).is_ok_and(is_there) {
-        let problem = format!(
-            "the folder also has the shards of {}; remove the older weights",
-            files::WEIGHTS_INDEX
-        );
-        return Err(ModelError::invalid(&single, problem));
-    }
-    let (_files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+    let (_files, tensors) = open_folder(folder)?;
     let problem = "is not finite; the training has diverged, or its values overflow this type";
     match tensors.par_iter().find_first(|(_, stored)| has_diverged(stored)) {
         Some((_, stored)) => Err(stored.invalid(problem.into())),

@@ -82,6 +82,20 @@ fn of_a_tensor_in_two_shards_the_one_that_the_index_names_is_used() {
 }
 
 #[test]
+fn a_single_file_beside_shards_is_refused_if_they_differ() {
+    let want = Folder::of("llama").open().fingerprint();
+    let weights = std::fs::read(fixture("llama").join("model.safetensors")).unwrap();
+    let index = json!({"weight_map": {EMBEDDING: SHARD}}).to_string();
+    // Saving a single file deletes the shards of an earlier save, but not their index.
+    let folder = Folder::of("llama").write(INDEX, index);
+    assert_eq!(folder.open().fingerprint(), want);
+    let folder = folder.write(SHARD, weights);
+    assert_eq!(folder.open().fingerprint(), want);
+    let folder = folder.shard(SHARD, |tensors| tensors.get_mut(EMBEDDING).unwrap().2[0] ^= 1);
+    folder.refused(&["model.safetensors", EMBEDDING, SHARD, "remove the older weights"]);
+}
+
+#[test]
 fn modules_beside_the_decoder_are_left_aside() {
     let want = Folder::of("llama").open();
     for name in
