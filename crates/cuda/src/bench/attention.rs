@@ -148,7 +148,7 @@ fn time_layer(
         attention.folds_apart = tokens > 4;
         attention.set_rows(stream, step.rows)?;
         let bytes_read = keys * shape.page_bytes() / PAGE_TOKENS;
-        let floor = floor_us(bytes_read, scores * shape.heads * shape.head_dim * 4);
+        let floor = floor_us(stream.gpu(), bytes_read, scores * shape.heads * shape.head_dim * 4);
         let bytes = pages * shape.page_bytes();
         let layer = |call: usize| pool.address().offset(call % (POOL_BYTES / bytes) * bytes);
         let time =

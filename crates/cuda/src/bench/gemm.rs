@@ -52,7 +52,8 @@ pub fn gemm(in_fp8_blocks: bool) -> Result<(), CudaError> {
         let w = |call: usize| weights.address().offset(call % (WEIGHT_BYTES / bytes) * bytes);
         let at = |call| Operands { w: w(call), scales, ..Operands::new(x, &like, out) };
         for m in ROWS.into_iter().filter(|&m| output != Output::F32 || m <= 256) {
-            let (problem, floor) = (Problem::new(m, &like, output), floor_us(bytes, m * bytes));
+            let (problem, floor) =
+                (Problem::new(m, &like, output), floor_us(gpu, bytes, m * bytes));
             print!("{name:8} {m:5} {floor:9.1}");
             for in_order in [false, true].into_iter().filter(|_| !in_fp8_blocks) {
                 let algorithm = &cublas.algorithms(problem, in_order)?[0];

@@ -1,6 +1,6 @@
 use baton_core::PAGE_TOKENS;
 
-use super::{OPERATIONS_PER_US, noisy, time_us};
+use super::{floor_us, noisy, time_us};
 use crate::{
     CudaError, CudaOptions,
     layers::latent::{HeadGemm, HeadProduct, Heads, IndexShape, LatentShape, Pages, Scoring},
@@ -9,8 +9,6 @@ use crate::{
     step::{Limits, examples::SharedRows},
 };
 
-/// An H200's measured rate.
-const BYTES_PER_US: f64 = 4.3e6;
 /// DeepSeek's, as are the other sizes.
 const INDEX: IndexShape = IndexShape { heads: 64, head_dim: 128, top_k: 2048 };
 const LAYERS: [(&str, usize, Option<IndexShape>); 5] = [
@@ -85,7 +83,7 @@ fn time_layer(
         let scores: usize = (context - tokens..context).map(|at| rows * shape.keys_at(at)).sum();
         let bytes = scores.min(rows * context) * stride / PAGE_TOKENS;
         let operations = scores * shape.heads * 2 * (shape.query_dim() + shape.latent_dim);
-        let floor = (bytes as f64 / BYTES_PER_US).max(operations as f64 / OPERATIONS_PER_US);
+        let floor = floor_us(stream.gpu(), bytes, operations);
         // Two values of bf16 noise are noise in f32 too.
         let scoring =
             |call| Scoring { keys: pages(call), queries, weights: (queries, INDEX.heads) };

@@ -17,15 +17,18 @@ pub use steps::steps;
 use crate::{
     error::Result,
     rig::noise,
-    runtime::{Buffer, Pinned, Stream},
+    runtime::{Buffer, Gpu, Pinned, Stream},
 };
 
-/// An H100 SXM's measured rates, from which the floors follow.
-const BYTES_PER_US: f64 = 3.14e6;
+/// Measured rates. An H100 SXM and an H200 differ only in their memory.
+const H100_BYTES_PER_US: f64 = 3.14e6;
+const H200_BYTES_PER_US: f64 = 4.3e6;
 const OPERATIONS_PER_US: f64 = 798e6;
 
-fn floor_us(bytes: usize, operations: usize) -> f64 {
-    (bytes as f64 / BYTES_PER_US).max(operations as f64 / OPERATIONS_PER_US)
+fn floor_us(gpu: &Gpu, bytes: usize, operations: usize) -> f64 {
+    let is_h200 = gpu.bytes_per_second > H200_BYTES_PER_US * 1e6;
+    let bytes_per_us = if is_h200 { H200_BYTES_PER_US } else { H100_BYTES_PER_US };
+    (bytes as f64 / bytes_per_us).max(operations as f64 / OPERATIONS_PER_US)
 }
 
 /// Zeros would flatter a kernel, since they take less power.

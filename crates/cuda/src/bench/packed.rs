@@ -62,7 +62,7 @@ pub fn packed() -> Result<(), CudaError> {
         loader.load_all()?;
         for &m in sizes {
             let (problem, floor) =
-                (Problem::new(m, &first, output), floor_us(bytes, 2 * m * n * k));
+                (Problem::new(m, &first, output), floor_us(gpu, bytes, 2 * m * n * k));
             print!("{name:10} {m:5} {floor:9.1}");
             let cycles = |tile: &Tile| tile.cycles(packing, problem, gpu.multiprocessors);
             tiles.sort_by(|a, b| cycles(a).total_cmp(&cycles(b)));

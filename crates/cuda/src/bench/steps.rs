@@ -87,7 +87,8 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         let descriptor = config.capture.iter().find(fits).copied();
         let descriptor = descriptor.unwrap_or(BatchExecutionDescriptor::eager(plan.shape()));
 
-        let floor = step_floor_us(&model.decoder, rows, context, tokens) / shards as f64;
+        let gpu = executor.stream.gpu();
+        let floor = step_floor_us(gpu, &model.decoder, rows, context, tokens) / shards as f64;
         let time = time_step_us(&mut executor, plan, descriptor)?;
         println!("{rows:10} {context:8} {tokens:7} {temperature:12} {floor:9.0} {time:9.0}");
     }
@@ -134,7 +135,7 @@ fn give_states(
 }
 
 /// The matmuls, and then attention. Recurrent states are left out. Tokens are taken to use the experts evenly.
-fn step_floor_us(decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
+fn step_floor_us(gpu: &Gpu, decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
     let head = decoder.vocab_size * decoder.hidden_size;
     // The bytes that the step reads, and the weights that each token is multiplied by.
     let (mut read, mut multiplied) = (2.0 * head as f64, 0.0);
@@ -150,14 +151,14 @@ fn step_floor_us(decoder: &Decoder, rows: usize, context: usize, tokens: usize) 
         read += bytes * (1.0 - (1.0 - chance).powi((rows * tokens) as i32));
         multiplied += weights * chance;
     }
-    let matmuls = floor_us(read as usize, 2 * rows * (tokens * multiplied as usize + head));
+    let matmuls = floor_us(gpu, read as usize, 2 * rows * (tokens * multiplied as usize + head));
     let attention = decoder.attentions().map(|attention| {
         let seen =
             |position: usize| (position + 1).min(attention.window.unwrap_or(u32::MAX) as usize);
         let keys = seen(context - tokens) + tokens - 1;
         let scores: usize = (context - tokens..context).map(seen).sum();
         let each = 4 * rows * attention.head_dim;
-        floor_us(each * keys * attention.kv_heads, each * scores * attention.heads)
+        floor_us(gpu, each * keys * attention.kv_heads, each * scores * attention.heads)
     });
     matmuls + attention.sum::<f64>()
 }
