@@ -28,7 +28,7 @@ pub use self::{
     tensor::{DType, Tensor},
     transposed::TransposedWeight,
 };
-use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, quant::Quantization};
+use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, files, quant::Quantization};
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
@@ -43,7 +43,10 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// `declared` is what `config.json` says.
     pub fn open(folder: &Path, declared: Option<&Quantization>) -> Result<Self> {
-        let (files, tensors) = shards::open_folder(folder)?;
+        let (files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+        if folder.join(files::WEIGHTS).exists() {
+            shards::check_shards_agree(folder, &tensors)?;
+        }
         let quantization = match declared {
             None if tensors.values().any(Stored::is_quantized) => {
                 Quantization::read_beside(folder)?

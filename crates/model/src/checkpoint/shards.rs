@@ -50,7 +50,7 @@ impl WeightFiles {
     }
 
     /// The files, and their tensors. Of several with one name, the index says which counts.
-    fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
+    pub(super) fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
         let mut files = Vec::new();
         let mut copies = BTreeMap::<_, Vec<_>>::new();
         for path in self.names().into_iter().map(|name| folder.join(name)) {
@@ -77,24 +77,19 @@ impl WeightFiles {
     }
 }
 
-/// A folder's files, and their tensors.
-///
 /// When `transformers` saves shards, it leaves the single file of an earlier save beside them, and
-/// would load that one. Nothing says which is newer, so a folder in which they differ is refused.
-pub(super) fn open_folder(folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
-    let found = WeightFiles::find(folder)?;
-    let (files, tensors) = found.open(folder)?;
-    if found.index.is_none()
-        && let Ok(indexed @ WeightFiles { index: Some(_) }) = WeightFiles::indexed(folder)
-        && let Ok((_files, in_shards)) = indexed.open(folder)
-    {
-        let mut pairs = tensors.iter().filter_map(|(name, it)| Some((it, in_shards.get(name)?)));
-        if let Some((single, other)) = pairs.find(|(single, other)| !single.equals(other)) {
-            let other = other.path.display();
-            return Err(single.invalid(format!("differs in {other}; remove the older weights")));
-        }
+/// would load that one. Nothing says which is newer, so `single` must have all that the shards have.
+pub(super) fn check_shards_agree(folder: &Path, single: &BTreeMap<String, Stored>) -> Result<()> {
+    let is_there = |shards: &WeightFiles| {
+        shards.names().iter().all(|&name| name != files::WEIGHTS && folder.join(name).exists())
+    };
+    let Some(shards) = WeightFiles::indexed(folder).ok().filter(is_there) else { return Ok(()) };
+    let (_files, tensors) = shards.open(folder)?;
+    let problem = format!("differs in {}; remove the older weights", files::WEIGHTS);
+    match tensors.values().find(|it| single.get(&it.name).is_none_or(|own| !own.equals(it))) {
+        Some(stored) => Err(stored.invalid(problem)),
+        None => Ok(()),
     }
-    Ok((files, tensors))
 }
 
 /// One file on its own, and its tensors.

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::{Stored, shards::open_folder};
+use super::{Stored, WeightFiles};
 use crate::Result;
 
 /// Refuses weights that are not finite.
 pub(crate) fn check_trained(folder: &Path) -> Result<()> {
-    let (_files, tensors) = open_folder(folder)?;
+    let (_files, tensors) = WeightFiles::find(folder)?.open(folder)?;
     let problem = "is not finite; the training has diverged, or its values overflow this type";
     match tensors.par_iter().find_first(|(_, stored)| has_diverged(stored)) {
         Some((_, stored)) => Err(stored.invalid(problem.into())),

@@ -6,7 +6,7 @@ use baton_model::{DType, Model, Weight};
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::folder::{Folder, Tensors, describe, fixture};
+use crate::folder::{Folder, Tensors, describe, fixture, rename};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -93,6 +93,9 @@ fn a_single_file_beside_shards_is_refused_if_they_differ() {
     assert_eq!(folder.open().fingerprint(), want);
     let folder = folder.shard(SHARD, |tensors| tensors.get_mut(EMBEDDING).unwrap().2[0] ^= 1);
     folder.refused(&["model.safetensors", EMBEDDING, SHARD, "remove the older weights"]);
+    let folder = folder.shard(SHARD, |tensors| rename(tensors, "model.", "other."));
+    folder.refused(&[SHARD, "remove the older weights"]);
+    folder.edit(SHARD, |bytes| bytes.truncate(100)).refused(&[SHARD, "truncated"]);
 }
 
 #[test]
