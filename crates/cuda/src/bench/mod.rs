@@ -16,6 +16,7 @@ pub use steps::steps;
 
 use crate::{
     error::Result,
+    linear::tile::Card,
     rig::noise,
     runtime::{Buffer, Gpu, Pinned, Stream},
 };
@@ -26,8 +27,8 @@ const H200_BYTES_PER_US: f64 = 4.3e6;
 const OPERATIONS_PER_US: f64 = 798e6;
 
 fn floor_us(gpu: &Gpu, bytes: usize, operations: usize) -> f64 {
-    let is_h200 = gpu.bytes_per_second > H200_BYTES_PER_US * 1e6;
-    let bytes_per_us = if is_h200 { H200_BYTES_PER_US } else { H100_BYTES_PER_US };
+    let bytes_per_us =
+        if Card::of(gpu).has_fast_memory { H200_BYTES_PER_US } else { H100_BYTES_PER_US };
     (bytes as f64 / bytes_per_us).max(operations as f64 / OPERATIONS_PER_US)
 }
 

@@ -37,7 +37,7 @@ const ATTENTION_BLOCKS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Card {
     multiprocessors: usize,
-    has_fast_memory: bool,
+    pub has_fast_memory: bool,
 }
 
 impl Card {
