@@ -91,8 +91,7 @@ impl Loader {
         let staged =
             baton_cpu::stage_weights(model, draft.as_ref(), &options, self.ranks[0].0.len());
         let fingerprint = model.fingerprint();
-        model.decoder.files.check_unchanged()?;
-        draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
+        check_files_unchanged(model, draft.as_ref())?;
         Ok((staged?, fingerprint))
     }
 
@@ -130,8 +129,7 @@ impl Loader {
         let draft = draft_model::open(settings, model)?;
         let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
         // Only now is it known that the executors copied the bytes that were hashed.
-        model.decoder.files.check_unchanged()?;
-        draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?;
+        check_files_unchanged(model, draft.as_ref())?;
         if let Some(draft) = draft.as_ref().filter(|_| device == Device::Cpu) {
             self.drafter_shape.get_or_init(|| DrafterShape::of(draft));
         }
@@ -240,4 +238,9 @@ fn report(engine: &Engine, wanted_context: u32, started: Instant) {
     if context < wanted_context {
         tracing::warn!("the KV pool limits the context to {context} of {wanted_context} tokens");
     }
+}
+
+fn check_files_unchanged(model: &Model, draft: Option<&DraftModel>) -> Result<()> {
+    model.decoder.files.check_unchanged()?;
+    Ok(draft.iter().try_for_each(|draft| draft.decoder.files.check_unchanged())?)
 }
