@@ -8,7 +8,7 @@ use crate::http::COMPLETIONS;
 
 /// Long answers that make every step slow, until this is dropped. Alone, a tiny model gives 2,000
 /// tokens in a tenth of a second, which a test that is held up would miss. Beside these it needs
-/// about ten seconds.
+/// several seconds.
 pub struct Crowd {
     _stream: Response,
 }

@@ -47,7 +47,7 @@ async fn adapters_outlast_sleep_and_one_can_be_replaced_during_it() {
     let server = Server::serve(tiny(), &format!("{flags} -tp 2")).await;
     let want = [answer(&server, "a", 1500).await, answer(&server, "b", 20).await];
     for (level, adapter, want_live) in [(1, TWO, &want[1]), (2, ONE, &want[0])] {
-        // One has the slot, and the other waits for it.
+        // One adapter has the slot, and the other waits for it.
         let crowd = Crowd::on(&server, Some("a")).await;
         server.wait_for_load(Crowd::SIZE, 0).await;
         let running = Reader::open(&server, ask("a", 1500)).await;
