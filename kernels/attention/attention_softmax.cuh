@@ -14,12 +14,6 @@ typedef u32 Weights[TILE_KEYS / 16][4];
 typedef float Outputs[BAND_DIM / 2];
 typedef float AtomOutputs[ATOM_DIM / 2];
 
-DEVICE float exp2_fast(float x) {
-    float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
 // Joins a query's sums over the keys so far with those over the next run of keys.
 struct Fold {
     float peak = NO_PEAK, total = 0, keep, take;

@@ -61,6 +61,12 @@ DEVICE Eight times(Eight e, float factor) {
     return e;
 }
 
+DEVICE float exp2_fast(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 // Sums over aligned groups of LANES lanes; every lane of a group gets the same bits.

@@ -43,12 +43,6 @@ DEVICE int keys_of(const AttentionItem& item, int query) {
 // The peak before any key. It is finite so that differences of peaks are never NaN.
 constexpr float NO_PEAK = -1e30f;
 
-DEVICE float exp2_fast(float x) {
-    float y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
 // Joins a query's sums over the segments so far with those over the next.
 struct Fold {
     float peak = NO_PEAK, total = 0, keep, take;

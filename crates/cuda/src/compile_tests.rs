@@ -113,6 +113,7 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         recurrent.source(recur::FILE),
         recurrent.norm_source(),
     ]);
+    sources.extend(crate::encoder::sample_sources(kernel_set));
     sources.extend(packed(kernel_set));
     sources
         .extend(PACKINGS.into_iter().filter_map(|packing| upload::source(Format::Packed(packing))));

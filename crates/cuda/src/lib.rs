@@ -1,8 +1,8 @@
 //! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
 //!
-//! Imports go one way: `shards`, `executor`, `drafter`, `sampler`, `layers`, then `cache`, `collective`,
-//! `linear` and `step`, and last `runtime`.
+//! Imports go one way: `shards`, `executor`, `drafter`, `sampler`, `encoder`, `layers`, then `cache`,
+//! `collective`, `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
 #[cfg(feature = "gpu-tests")]
@@ -14,6 +14,7 @@ mod collective;
 #[cfg(test)]
 mod compile_tests;
 mod drafter;
+mod encoder;
 mod error;
 mod executor;
 mod fit;
@@ -27,6 +28,7 @@ mod sampler;
 mod shards;
 mod step;
 
+pub use encoder::CudaEncoderExecutor;
 pub use error::CudaError;
 pub use executor::CudaExecutor;
 pub use layers::Fp8;

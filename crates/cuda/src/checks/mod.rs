@@ -1,6 +1,7 @@
 //! The tests that need a GPU. They fail where there is none, so a feature keeps them out of CI.
 
 mod attention;
+mod encoder;
 mod executor;
 mod experts;
 mod faults;

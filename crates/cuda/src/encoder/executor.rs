@@ -1,0 +1,132 @@
+//! The executor of a text encoder. Nothing outlives a step, so it has neither slots nor a cache.
+
+use baton_core::{
+    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PoolingParams, RowInput, Runner, Shard,
+    StepOutput, StepPlan, TokenId, TokenMask,
+};
+use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, PlanLimits};
+use baton_model::EncoderModel;
+
+use super::{Blocks, Pass, Pooler, Sequences, embedding::Embedding, token_runs};
+use crate::{
+    CudaOptions,
+    error::Result,
+    layers::Builder,
+    linear::Gemm,
+    runtime::{Event, Gpu, Region, Stream},
+    step::Limits,
+};
+
+pub struct CudaEncoderExecutor {
+    info: ExecutorInfo,
+    limits: PlanLimits,
+    stream: Stream,
+    sequences: Sequences,
+    embedding: Embedding,
+    blocks: Blocks,
+    pooler: Pooler,
+    states: Region,
+    gemm: Gemm,
+    /// Shows whether the device still works while no step does.
+    probe: Event,
+}
+
+impl CudaEncoderExecutor {
+    pub fn new(
+        model: &EncoderModel,
+        config: &ExecutorConfig,
+        options: &CudaOptions,
+    ) -> Result<Self> {
+        let gpu = Gpu::open(options.ordinal)?;
+        let (stream, loader, text) = (Stream::new(&gpu)?, options.loader(&gpu), &model.encoder);
+        let (limits, hidden) = (Limits::of(config, text.vocab_size), text.tokens.shape()[1]);
+        let mut builder = Builder::new(&loader, &stream, limits, hidden);
+        let blocks = Blocks::new(&mut builder, &text.encoder)?;
+        let embedding = Embedding::new(&mut builder, text)?;
+        let pooler = Pooler::new(&mut builder, &model.pooler)?;
+        let states = builder.rows("states", hidden);
+        let (gemm, _) = builder.finish(options.deterministic)?;
+
+        let slot_pages = config.max_model_len.div_ceil(PAGE_TOKENS as u32) + 1;
+        let kv_pages = config.max_num_seqs.saturating_mul(slot_pages);
+        Ok(Self {
+            info: ExecutorInfo {
+                device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
+                numerics: options.numerics(&gpu, &limits, "bf16", Shard::default())?,
+                batch_invariant: options.deterministic,
+                runner: Runner::PoolWholePrompt,
+                kv_pages,
+                groups: vec![CacheKind::Full],
+                state_pages: 0,
+                reports: Default::default(),
+            },
+            limits: PlanLimits {
+                config: config.clone(),
+                vocab_size: text.vocab_size,
+                kv_pages,
+                groups: 1,
+                state_pages: 0,
+                grouped: false,
+            },
+            sequences: Sequences::new(&gpu, limits.tokens, limits.slots)?,
+            probe: Event::new(&gpu)?,
+            stream,
+            embedding,
+            blocks,
+            pooler,
+            states,
+            gemm,
+        })
+    }
+
+    fn launch(&mut self, plan: &StepPlan, prompts: &[(&[TokenId], PoolingParams)]) -> Result<()> {
+        let Self { stream, gemm, sequences, .. } = self;
+        let states = self.states.address();
+        stream.gpu().bind()?;
+        sequences.send(stream, &Vec::from_iter(prompts.iter().map(|(tokens, _)| tokens.len())))?;
+        self.embedding.run(stream, prompts, states)?;
+        self.blocks.run(&Pass { stream, gemm, sequences }, states, None)?;
+        self.pooler.launch((stream, gemm), plan, states, token_runs(plan).into_iter())
+    }
+}
+
+fn whole_prompts(plan: &StepPlan) -> Result<Vec<(&[TokenId], PoolingParams)>, &'static str> {
+    if !plan.pooled.iter().map(|pooled| pooled.row).eq(0..plan.rows.len()) {
+        return Err("a row does not end its prompt");
+    }
+    let prompts = plan.rows.iter().zip(&plan.pooled).map(|(row, pooled)| match &row.input {
+        RowInput::Chunk { start: 0, tokens } => Ok((&tokens[..], pooled.params)),
+        _ => Err("a row does not start its prompt"),
+    });
+    prompts.collect()
+}
+
+impl Executor for CudaEncoderExecutor {
+    fn info(&self) -> &ExecutorInfo {
+        &self.info
+    }
+
+    fn forward(
+        &mut self,
+        plan: &StepPlan,
+        descriptor: BatchExecutionDescriptor,
+    ) -> Result<(), DeviceError> {
+        let refusal = |why| DeviceError(format!("the step cannot run as {descriptor:?}: {why}"));
+        self.limits.check(plan, descriptor).map_err(refusal)?;
+        Ok(self.launch(plan, &whole_prompts(plan).map_err(refusal)?)?)
+    }
+
+    fn sample(&mut self, _masks: &[TokenMask]) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<StepOutput, DeviceError> {
+        Ok(self.pooler.collect()?)
+    }
+
+    fn check_device(&mut self) -> Result<(), DeviceError> {
+        self.stream.gpu().bind()?;
+        self.probe.record(&self.stream)?;
+        Ok(self.stream.is_idle().map(drop)?)
+    }
+}

@@ -1,0 +1,52 @@
+//! Encoders on the GPU: blocks in which each token sees all of its sequence, for texts and for towers.
+//!
+//! Rows are in bf16, and sequences lie end to end with no padding. Launches are not captured: a pass
+//! has any number of rows, and the host queues it while the one before runs.
+
+mod attention;
+mod blocks;
+mod dense;
+mod embedding;
+mod executor;
+mod norm;
+mod outbox;
+mod padding;
+mod pooler;
+mod sequences;
+
+pub use self::{
+    attention::{Heads, TwoWayAttention},
+    blocks::{Blocks, Qkv},
+    dense::Dense,
+    executor::CudaEncoderExecutor,
+    norm::{RowNorm, Term},
+    outbox::Outbox,
+    pooler::{Pooler, token_runs},
+    sequences::Sequences,
+};
+use crate::{linear::Gemm, runtime::Stream};
+
+/// What a block's launches need beyond its own weights.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub stream: &'a Stream,
+    pub gemm: &'a Gemm,
+    pub sequences: &'a Sequences,
+}
+
+/// Enough variants of each kernel to show that all compile.
+#[cfg(test)]
+pub fn sample_sources(kernel_set: crate::runtime::KernelSet) -> Vec<crate::runtime::Source> {
+    use crate::runtime::{
+        Source,
+        kernels::{classify, embed_text, pool_states, row_norm, ungated},
+    };
+
+    let attention = |(dim, warpgroups)| attention::source(kernel_set, dim, warpgroups);
+    let mut sources = Vec::from([(32, 1), (72, 2), (128, 2)].map(attention));
+    sources.extend([1024, 4608].map(|width| norm::source(row_norm::FILE, width)));
+    sources.push(dense::source(ungated::Ungated::ExactGelu));
+    sources.push(norm::source(embed_text::FILE, 384));
+    sources.extend([pool_states::FILE, classify::FILE].map(Source::new));
+    sources
+}
