@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Makes the tiny models in tests/fixtures/pooling, and records what sentence-transformers computes for them and
-for three real checkpoints.
+for three real checkpoints. The files in `vectors` are record_pooling.py's, for the GPU.
 
 Needs torch, transformers, tokenizers and sentence-transformers.
 """
@@ -14,6 +14,7 @@ from typing import Any
 import sentence_transformers
 import torch
 import transformers
+from record_pooling import record
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -37,8 +38,8 @@ PAIR_TEMPLATE = (
     "Document: {{ messages | selectattr('role', 'eq', 'document') | map(attribute='content') | first }}<|im_end|>"
 )
 INSTRUCTION = "count"
-# Heads of 12 and an MLP of 40 fill no whole panel of the kernels.
-SIZES = {"hidden_size": 36, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
+# These sizes, and heads of 12, fill no whole panel of the CPU's kernels. The GPU needs multiples of 8.
+SIZES = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
@@ -177,6 +178,16 @@ def main() -> None:
     cases |= {name: scores(name, is_templated=True) for name in ["qwen3-reranker", "qwen3-classifier"]}
     inputs = {"query": QUERY, "texts": TEXTS, "instruction": INSTRUCTION}
     write_json(FOLDER / "reference.json", {"version": sentence_transformers.__version__, **inputs, "cases": cases})
+    for name, kind in [
+        ("roberta", "max"),
+        ("xlm-roberta", "first"),
+        ("xlm-roberta-reranker", "classify"),
+        ("qwen3-embedding", "last"),
+        ("qwen3-embedding", "mean"),
+        ("qwen3-classifier", "classify"),
+        ("qwen3-reranker", "yes-no"),
+    ]:
+        write_json(FOLDER / "vectors" / f"{name}-{kind}.json", record(FOLDER / name, kind, longest=96))
 
 
 if __name__ == "__main__":
