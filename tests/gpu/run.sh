@@ -23,7 +23,7 @@ mkdir -p "$LOGS"
 list() {
     executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
     process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
-    executor-checks --list every_tile segments_add attention_is attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
+    executor-checks --list every_tile segments_add attention_is row_norms tiny_pooling_agrees attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
         states_give tiny_forks tiny_draft_logits |
         sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
     for tool in racecheck synccheck; do
@@ -53,9 +53,19 @@ check_shape() {
     run <<<"$wanted"
 }
 
+check_encoder() {
+    local folder=$BATON_TEST_SHAPES/bert-large wanted
+    wanted=$(grep bert_large <<<"$checks") || return 0
+    [ -e "$folder/bert-large.json" ] || {
+        python3 tools/models/make_encoder_model.py "$folder" &&
+            python3 tools/models/record_pooling.py "$folder" "$folder/bert-large.json" mean --device cuda
+    } >"$LOGS/make bert-large" 2>&1 || echo "FAILED make bert-large"
+    run <<<"$wanted"
+}
+
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e deepseek_r1 -e glm_5_2 -e ^synccheck <<<"$checks" || true; } | run &
+    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e deepseek_r1 -e glm_5_2 -e bert_large -e ^synccheck <<<"$checks" || true; } | run &
     check_shape llama-8b 8000 tools/models/make_shape_model.py --layers 4 llama-8b
     check_shape gemma-26b 3000 tools/models/fill_config.py --layers 6 tools/models/shapes/gemma-4-26b-a4b.json
     check_shape gpt-oss-20b 3000 tools/models/fill_config.py --layers 4 --format mxfp4 tools/models/shapes/gpt-oss-20b.json
@@ -64,6 +74,7 @@ checks=$(list | grep -E -- "$pattern")
     check_shape deepseek-r1 3000 tools/models/fill_config.py --layers 2 --set "{$smaller}" tools/models/shapes/deepseek-r1.json
     check_shape glm-5-2 3000 tools/models/fill_config.py --layers 2 --set "{$smaller,\"indexer_types\":[\"full\",\"shared\"]}" \
         tools/models/shapes/glm-5.2.json
+    check_encoder
     wait
     # Beside the others, this tool may not get the memory in which it tracks barriers.
     { grep ^synccheck <<<"$checks" || true; } | run

@@ -9,6 +9,7 @@ mod handoff;
 mod harness;
 mod intercepted;
 mod invariance;
+mod pooling;
 mod reference;
 mod rescoring;
 mod sampling;
@@ -35,6 +36,9 @@ pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritt
 pub use handoff::check_hand_off;
 pub use harness::{Limits, Sequence, engine, executor, greedy, plan, run};
 pub use invariance::{check_invariance, check_speculation};
+pub use pooling::{
+    PoolingBackend, PoolingFixture, VectorError, check_pooling_invariance, check_pooling_reference,
+};
 pub use reference::{Accuracy, check_reference, measure_accuracy};
 pub use rescoring::check_rescoring;
 pub use sampling::{check_extreme_sampling, check_masks};

@@ -5,7 +5,7 @@ use std::{env, error::Error, path::Path};
 use baton_cuda::{CudaOptions, Fp8, bench};
 
 const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | latent [LAYERS] \
-    | steps FOLDER [--fp8 | --shards N]";
+    | encoder [FOLDER] | steps FOLDER [--fp8 | --shards N]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -20,6 +20,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["attention", layers] => Ok(bench::attention(layers)?),
         ["latent"] => Ok(bench::latent("")?),
         ["latent", layers] => Ok(bench::latent(layers)?),
+        ["encoder"] => Ok(bench::encoder_kernels()?),
+        ["encoder", folder] => bench::encoder(Path::new(folder)),
         ["steps", folder] => steps(folder, Fp8::default(), 1),
         ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?),
         ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }, 1),

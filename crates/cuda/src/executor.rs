@@ -109,6 +109,7 @@ impl CudaExecutor {
         let wiring = Wiring {
             taps: drafter.map_or(&[], DraftModel::taps),
             tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
+            pooler: model.pooler.as_ref().map(|(pooler, _)| pooler),
             ..Wiring::default()
         };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;
@@ -161,7 +162,7 @@ impl CudaExecutor {
                 device: format!("cuda:{ordinals} ({})", gpu.name()?),
                 numerics,
                 batch_invariant: options.deterministic,
-                runner: baton_core::Runner::Generate,
+                runner: model.runner(),
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
                 state_pages: network.state_pages,
@@ -220,7 +221,9 @@ impl CudaExecutor {
         let stream = &self.stream;
         stream.gpu().bind()?;
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
-        self.sampler.begin(stream, plan, &mut flight.exchange)?;
+        if self.network.pooler.is_none() {
+            self.sampler.begin(stream, plan, &mut flight.exchange)?;
+        }
         self.network.slots.send(stream, plan, &[], &mut flight.step)?;
         // Those two may have freed memory, which waits for every kernel. So none may yet wait for a shard.
         self.link.barrier()?;
@@ -245,12 +248,20 @@ impl Executor for CudaExecutor {
         let refusal = |why| DeviceError(format!("the step cannot run as {descriptor:?}: {why}"));
         self.limits.check(plan, descriptor).map_err(refusal)?;
         self.latest_tokens = plan.num_tokens();
-        Ok(self.launch(plan, descriptor)?)
+        self.launch(&Network::plan_of_pass(plan), descriptor)?;
+        Ok(self.network.launch_pooler(&self.stream, plan)?)
     }
 
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
-        self.sampler.sample(&self.stream, self.network.logits(), masks, &mut flight.exchange)?;
+        if self.network.pooler.is_none() {
+            self.sampler.sample(
+                &self.stream,
+                self.network.logits(),
+                masks,
+                &mut flight.exchange,
+            )?;
+        }
         if let (Some(acceptor), Some(rows)) = (&self.acceptor, flight.exchange.rows_with_trees()) {
             acceptor.run(&self.stream, rows, &self.sampler, &self.network.slots, &self.pool)?;
         }
@@ -261,6 +272,10 @@ impl Executor for CudaExecutor {
 
     fn collect(&mut self) -> Result<StepOutput, DeviceError> {
         assert!(self.collected < self.launched, "no step is in flight");
+        if let Some(pooler) = &mut self.network.pooler {
+            self.collected += 1;
+            return Ok(pooler.collect()?);
+        }
         let flight = &self.flights[self.collected % STEPS_IN_FLIGHT_MAX];
         flight.done.wait()?;
         self.collected += 1;

@@ -30,6 +30,7 @@ pub(crate) struct Stepper {
     depth: usize,
     /// Whether a long step is in flight, on a worker that is not in a group. The next is then not
     /// planned ahead: requests that arrive meanwhile would miss it, and pause the decodes once more.
+    /// A model that pools has no decodes, so its steps are always planned ahead.
     awaits_long_step: bool,
     vocab_size: u32,
     pub steps: StepCounts,
@@ -182,6 +183,7 @@ impl Stepper {
         let launch = launch.transpose()?;
         let staying = self.may_stay_in_flight(launch, self.speculates());
         self.awaits_long_step = staying > 0
+            && !self.executor.info().runner.pools()
             && launch.is_some_and(|step| step.num_tokens - step.num_rows >= LONG_STEP_TOKENS);
         while self.scheduler.steps_in_flight() > staying {
             let output = self.executor.collect()?;

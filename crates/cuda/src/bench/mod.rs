@@ -1,6 +1,7 @@
 //! Times kernels and whole steps, and prints each beside its floor.
 
 mod attention;
+mod encoder;
 mod gemm;
 mod latent;
 mod packed;
@@ -9,6 +10,7 @@ mod steps;
 use std::time::Instant;
 
 pub use attention::attention;
+pub use encoder::{encoder, encoder_kernels};
 pub use gemm::gemm;
 pub use latent::latent;
 pub use packed::packed;

@@ -10,6 +10,7 @@ mod gemm;
 mod latent;
 mod latent_kernels;
 mod packed;
+mod pooling;
 mod recurrent;
 mod routing;
 mod sampler;

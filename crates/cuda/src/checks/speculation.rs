@@ -23,7 +23,7 @@ impl DraftBackend for Cuda {
     fn draft_logits(&self, executor: &mut CudaExecutor, rows: usize) -> Vec<f32> {
         let drafter = &executor.drafter.as_ref().unwrap().model;
         let (logits, stride) =
-            (drafter.network.head.logits.buffer(), drafter.network.logits().stride);
+            (drafter.network.head.logits().unwrap().0.buffer(), drafter.network.logits().stride);
         let padded: Vec<f32> = logits.read(&executor.stream, 0, rows * stride).unwrap();
         padded.chunks(stride).flat_map(|row| &row[..drafter.head_size()]).copied().collect()
     }

@@ -7,11 +7,11 @@ use baton_core::{
 use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, PlanLimits};
 use baton_model::EncoderModel;
 
-use super::{Blocks, Pass, Pooler, Sequences, embedding::Embedding, token_runs};
+use super::{Blocks, Pass, Sequences, embedding::Embedding};
 use crate::{
     CudaOptions,
     error::Result,
-    layers::Builder,
+    layers::{Builder, Pooler, States},
     linear::Gemm,
     runtime::{Event, Gpu, Region, Stream},
     step::Limits,
@@ -86,7 +86,7 @@ impl CudaEncoderExecutor {
         sequences.send(stream, &Vec::from_iter(prompts.iter().map(|(tokens, _)| tokens.len())))?;
         self.embedding.run(stream, prompts, states)?;
         self.blocks.run(&Pass { stream, gemm, sequences }, states, None)?;
-        self.pooler.launch((stream, gemm), plan, states, token_runs(plan).into_iter())
+        self.pooler.launch((stream, gemm), plan, States::OfAllTokens(states))
     }
 }
 

@@ -11,7 +11,6 @@ mod executor;
 mod norm;
 mod outbox;
 mod padding;
-mod pooler;
 mod sequences;
 
 pub use self::{
@@ -21,7 +20,6 @@ pub use self::{
     executor::CudaEncoderExecutor,
     norm::{RowNorm, Term},
     outbox::Outbox,
-    pooler::{Pooler, token_runs},
     sequences::Sequences,
 };
 use crate::{linear::Gemm, runtime::Stream};

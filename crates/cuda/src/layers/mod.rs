@@ -16,6 +16,7 @@ pub mod moe;
 mod network;
 mod output;
 mod per_layer;
+mod pooler;
 pub mod recurrent;
 pub mod residual;
 mod taps;
@@ -29,6 +30,7 @@ pub use self::{
     builder::{Builder, Fp8, Norm},
     head::Logits,
     network::{Network, Wiring},
+    pooler::{Pooler, States},
     taps::Taps,
 };
 use self::{input::Input, output::OutputProjection, residual::Term};

@@ -1,10 +1,12 @@
 //! A whole decoder: its embedding, blocks and head, in the order of their launches.
 
-use baton_core::{CacheKind, CacheLayout, GroupId};
+use std::borrow::Cow;
+
+use baton_core::{CacheKind, CacheLayout, GroupId, StepPlan};
 use baton_model::{self as model, Decoder};
 
 use super::{
-    Builder, Logits, Pass, PassSize, Peers, Taps,
+    Builder, Logits, Pass, PassSize, Peers, Pooler, Taps,
     attention::{AttentionLayers, StoredLayer},
     block::Block,
     embedding::Embedding,
@@ -29,6 +31,8 @@ pub struct Wiring<'a> {
     pub tap_norm: Option<&'a model::Norm>,
     /// Whether all layers share one page table and keep every page, whatever their windows.
     pub one_table: bool,
+    /// Present if the model gives embeddings or scores in place of logits.
+    pub pooler: Option<&'a model::Pooler>,
     /// Matrices that the GPU has already.
     pub embedding: Option<Matrix>,
     pub head: Option<Matrix>,
@@ -46,6 +50,7 @@ pub struct Network {
     pub embedding: Embedding,
     blocks: Vec<Block>,
     pub head: Head,
+    pub pooler: Option<Pooler>,
     pub taps: Taps,
     /// The block that makes only keys and values for the tokens that no logits follow. The blocks
     /// after it do not see those tokens at all.
@@ -84,7 +89,11 @@ impl Network {
         }
         let matrix = wiring.head.or_else(|| decoder.head.tied.then(|| embedding.table.clone()));
         let last = update_before(&blocks, blocks.len());
-        let head = Head::new(&mut builder, &decoder.head, matrix, last)?;
+        let head = match wiring.pooler {
+            None => Head::new(&mut builder, &decoder.head, matrix, last)?,
+            Some(pooler) => Head::for_pooling(&mut builder, &decoder.head, pooler.pooling, last)?,
+        };
+        let pooler = wiring.pooler.map(|pooler| Pooler::new(&mut builder, pooler)).transpose()?;
 
         let first_block = |&layer| decoder.blocks.partition_point(|block| block.layer < layer);
         let tapped = wiring.taps.iter().map(first_block);
@@ -98,7 +107,8 @@ impl Network {
         let last_needing =
             decoder.blocks.iter().rposition(|x| x.branch.ops().into_iter().any(needs_every_token));
         let narrowing_block = last_needing.filter(|&block| {
-            attends(&decoder.blocks[block].branch.op)
+            !head.norms_every_token
+                && attends(&decoder.blocks[block].branch.op)
                 && !taps.follow(block)
                 && !builder.placement.shares_experts()
         });
@@ -120,6 +130,7 @@ impl Network {
             embedding,
             blocks,
             head,
+            pooler,
             taps,
             narrowing_block,
             formats,
@@ -128,10 +139,25 @@ impl Network {
         })
     }
 
+    /// The plan as a pass sees it, in which the last token of a pooled row is one that logits follow.
+    pub fn plan_of_pass(plan: &StepPlan) -> Cow<'_, StepPlan> {
+        let mut seen = Cow::Borrowed(plan);
+        plan.pooled.iter().for_each(|pooled| seen.to_mut().rows[pooled.row].sample = true);
+        seen
+    }
+
+    /// Follows the pass for `plan`.
+    pub fn launch_pooler(&mut self, stream: &Stream, plan: &StepPlan) -> Result<()> {
+        let Some(pooler) = &mut self.pooler else { return Ok(()) };
+        pooler.launch((stream, &self.gemm), plan, self.head.states())
+    }
+
+    /// Only for a model that generates.
     pub fn logits(&self) -> Logits {
+        let (values, stride) = self.head.logits().expect("a model that pools has no logits");
         Logits {
-            values: self.head.logits.address(),
-            stride: self.head.columns.total(),
+            values: values.address(),
+            stride,
             places: self.embedding.positions.places(GroupId(0)),
             step: self.slots.step(),
             slots: self.slots.states(),

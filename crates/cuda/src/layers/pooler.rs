@@ -6,9 +6,9 @@ use baton_core::{RowOutput, StepOutput, StepPlan};
 use baton_engine::STEPS_IN_FLIGHT_MAX;
 use baton_model::{self as model, Pooling};
 
+use super::Builder;
 use crate::{
     error::Result,
-    layers::Builder,
     linear::{Gemm, Join, Linear, Output, room_for},
     runtime::{
         Address, Buffer, Event, Kernel, Launch, Pinned, Region, Source, Stream,
@@ -18,6 +18,32 @@ use crate::{
 
 /// The columns of one block of `pool_states`, and its threads.
 const STRIP: usize = 256;
+
+/// Where a step's final states are, in bf16.
+#[derive(Clone, Copy)]
+pub enum States {
+    OfAllTokens(Address),
+    /// Only of the last token of each pooled row.
+    OfLastTokens(Address),
+}
+
+impl States {
+    /// With the states that belong to each of the plan's pooled rows.
+    fn of_pooled_rows(self, plan: &StepPlan) -> (Address, Vec<Range<usize>>) {
+        match self {
+            Self::OfLastTokens(at) => {
+                (at, (0..plan.pooled.len()).map(|row| row..row + 1).collect())
+            }
+            Self::OfAllTokens(at) => {
+                let mut starts = vec![0];
+                for row in &plan.rows {
+                    starts.push(starts[starts.len() - 1] + row.input.num_tokens() as usize);
+                }
+                (at, plan.pooled.iter().map(|x| starts[x.row]..starts[x.row + 1]).collect())
+            }
+        }
+    }
+}
 
 pub struct Pooler {
     pooling: Pooling,
@@ -67,19 +93,18 @@ impl Pooler {
         })
     }
 
-    /// `runs` are the rows of `states` that belong to each of the plan's pooled rows.
     pub fn launch(
         &mut self,
         (stream, gemm): (&Stream, &Gemm),
         plan: &StepPlan,
-        states: Address,
-        runs: impl Iterator<Item = Range<usize>>,
+        states: States,
     ) -> Result<()> {
         assert!(self.launched - self.collected < STEPS_IN_FLIGHT_MAX, "too many steps in flight");
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
         flight.is_pooled = vec![false; plan.rows.len()];
         plan.pooled.iter().for_each(|pooled| flight.is_pooled[pooled.row] = true);
-        let runs = Vec::from_iter(runs.map(|Range { start, end }| {
+        let (states, runs) = states.of_pooled_rows(plan);
+        let runs = Vec::from_iter(runs.into_iter().map(|Range { start, end }| {
             let (first_row, rows) = match self.pooling {
                 Pooling::First => (start, 1),
                 Pooling::Last => (end - 1, 1),
@@ -164,14 +189,4 @@ impl Classifier {
         };
         self.kernel.launch(stream, Launch::new(rows, 32), &args)
     }
-}
-
-/// Each row's tokens among those of its step.
-pub fn token_runs(plan: &StepPlan) -> Vec<Range<usize>> {
-    let mut end = 0;
-    Vec::from_iter(plan.rows.iter().map(|row| {
-        let start = end;
-        end += row.input.num_tokens() as usize;
-        start..end
-    }))
 }
