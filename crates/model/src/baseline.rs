@@ -3,14 +3,14 @@
 //! A trainer writes the small files anew, in its own library's spelling. So they are compared by
 //! what they mean, and not by their bytes.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use baton_vision::ImageProcessor;
 use serde_json::{Value, json};
 
 use crate::{
-    GenerationDefaults, Model, ModelError, Overrides, Result, TextFiles, checkpoint::check_trained,
-    config::Fields, files, model::read_config,
+    GenerationDefaults, Model, ModelError, Overrides, Result, Tensors, TextFiles,
+    checkpoint::check_trained, config::Fields, files, model::read_config,
 };
 
 /// A model without its weights.
@@ -23,12 +23,20 @@ pub struct Baseline {
     pooler_json: Option<String>,
     /// Without the hash of its tower.
     image_processor: Option<ImageProcessor>,
+    /// Those of its checkpoint, without a head that is only a copy of the embedding.
+    tensor_names: BTreeSet<String>,
+    is_tied: bool,
 }
 
 impl Baseline {
     /// `overrides` are those that `model` was opened with.
     pub fn of(model: &Model, overrides: Overrides) -> Self {
+        let (is_tied, names) = (model.decoder.head.tied, || model.stored.names());
+        let has_table = names().any(|name| name.contains("embed"));
+        let own = names().filter(|name| !(is_tied && has_table && is_head(name)));
         Self {
+            tensor_names: own.map(str::to_owned).collect(),
+            is_tied,
             overrides,
             config_json: model.config_json.clone(),
             text: model.text.clone(),
@@ -42,16 +50,41 @@ impl Baseline {
         &self.text.tokenizer
     }
 
-    /// Opens a folder that differs from this model only in its weights. One with no tokenizer gets
-    /// this model's.
-    pub fn open(&self, folder: &Path) -> Result<Model> {
+    /// Makes a whole checkpoint of what a trainer has `sent`, which may be only the tensors that it has
+    /// changed. The others come from the `served` ones. `folder` is as for [`Self::open`].
+    pub fn complete(
+        &self,
+        folder: &Path,
+        sent: Tensors,
+        served: impl FnOnce() -> Result<Tensors, String>,
+    ) -> Result<Tensors, String> {
+        let is_known =
+            |name: &str| self.tensor_names.contains(name) || self.is_tied && is_head(name);
+        // With the served tensors added, one under a wrong name would be ignored.
+        if let Some(other) = sent.names().find(|name| !is_known(name)) {
+            return self.open(folder, || Ok(sent.clone())).map(|model| model.stored).map_err(|why| {
+                format!(
+                    "the model's checkpoint has no tensor {other:?}, and those that were sent are \
+                     no whole model by themselves ({why}); send them under the checkpoint's names"
+                )
+            });
+        }
+        if self.tensor_names.iter().all(|name| sent.has(name)) {
+            return Ok(sent);
+        }
+        let is_copy =
+            |name: &str| self.is_tied && is_head(name) && !self.tensor_names.contains(name);
+        Ok(sent.filled_from(&served()?, |name| !is_copy(name)))
+    }
+
+    /// Opens a folder that differs from this model only in its weights, which are those of `tensors`.
+    /// One with no tokenizer gets this model's.
+    pub fn open(&self, folder: &Path, tensors: impl FnOnce() -> Result<Tensors>) -> Result<Model> {
         let has_tokenizer =
             [files::TOKENIZER, files::TIKTOKEN].iter().any(|name| folder.join(name).exists());
-        let open = |config| {
-            Model::assemble(folder, &self.overrides, config, || match has_tokenizer {
-                true => TextFiles::read(folder, &self.overrides),
-                false => Ok(self.text.clone()),
-            })
+        let text = || match has_tokenizer {
+            true => TextFiles::read(folder, &self.overrides),
+            false => Ok(self.text.clone()),
         };
         let differs = |file: &str, what: &str| {
             let problem = format!(
@@ -60,11 +93,14 @@ impl Baseline {
             );
             Err(ModelError::invalid(&folder.join(file), problem))
         };
-        let mut model = open(read_config(folder, &self.overrides)?)?;
+        let config = read_config(folder, &self.overrides)?;
+        let mut model = Model::assemble(folder, &self.overrides, config, text, tensors)?;
         if model.config_json != self.config_json {
             // Both are built over the new tensors, so any difference comes from the configs.
             let fields = Fields::parse(&folder.join(files::CONFIG), &self.config_json)?;
-            let as_served = open((self.config_json.clone(), fields));
+            let (config, stored) =
+                ((self.config_json.clone(), fields), || Ok(model.stored.clone()));
+            let as_served = Model::assemble(folder, &self.overrides, config, text, stored);
             if !as_served.is_ok_and(|as_served| blocks(&as_served) == blocks(&model)) {
                 return differs(files::CONFIG, "the architecture that it describes is");
             }
@@ -95,9 +131,13 @@ impl Baseline {
             (Some(_), Some(_)) => {}
             (None, _) => model.vision = None,
         }
-        check_trained(folder)?;
+        check_trained(&model.stored)?;
         Ok(model)
     }
+}
+
+fn is_head(name: &str) -> bool {
+    name.ends_with("lm_head.weight")
 }
 
 /// Every setting and shape of the model. A tensor shows none of its values.

@@ -36,7 +36,9 @@ pub use blocks::{
     PatchPositions, PixelOrder, Tower, TowerLayers, TowerSection,
 };
 pub use blocks::{Encoder, EncoderBlock, Pooler, Pooling, TextEncoder};
-pub use checkpoint::{DType, MappedFiles, Tensor, TransposedWeight, WeightFiles};
+pub use checkpoint::{
+    DType, MappedFiles, SentTensor, Tensor, Tensors, TransposedWeight, WeightFiles,
+};
 pub use draft::{DraftModel, InputJoin, StateInput};
 pub use encoder_model::{AnyModel, EncoderModel};
 pub use error::ModelError;
@@ -50,4 +52,4 @@ pub use split::Columns;
 pub use text_files::TextFiles;
 pub use vision::Vision;
 
-type Result<T> = std::result::Result<T, ModelError>;
+type Result<T, E = ModelError> = std::result::Result<T, E>;

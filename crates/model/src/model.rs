@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::{
     Decoder, GenerationDefaults, ImageProcessor, Overrides, Pooler, PoolerConfig, Pooling,
-    QuantMethod, Result, TextFiles, Vision, Weight,
+    QuantMethod, Result, Tensors, TextFiles, Vision, Weight,
     checkpoint::Checkpoint,
     config::Fields,
     families::{bert, build_decoder, recognize},
@@ -33,6 +33,8 @@ pub struct Model {
     /// `None` if the checkpoint is not quantized.
     pub quant_method: Option<QuantMethod>,
     tensors: Vec<Weight>,
+    /// All of the checkpoint's, used or not.
+    pub(crate) stored: Tensors,
     pub(crate) folder: PathBuf,
     pub(crate) config_json: String,
     generation_json: Option<String>,
@@ -59,16 +61,25 @@ impl Model {
     }
 
     pub fn open_with(folder: &Path, overrides: &Overrides) -> Result<Self> {
-        let config = read_config(folder, overrides)?;
-        Self::assemble(folder, overrides, config, || TextFiles::read(folder, overrides))
+        Self::open_over(folder, overrides, || Tensors::map(folder))
     }
 
-    /// With a config and text files that need not be the folder's.
+    pub(crate) fn open_over(
+        folder: &Path,
+        overrides: &Overrides,
+        stored: impl FnOnce() -> Result<Tensors>,
+    ) -> Result<Self> {
+        let config = read_config(folder, overrides)?;
+        Self::assemble(folder, overrides, config, || TextFiles::read(folder, overrides), stored)
+    }
+
+    /// With a config, text files and tensors that need not be the folder's.
     pub(crate) fn assemble(
         folder: &Path,
         overrides: &Overrides,
         (config_json, file): (String, Fields),
         text: impl FnOnce() -> Result<TextFiles>,
+        stored: impl FnOnce() -> Result<Tensors>,
     ) -> Result<Self> {
         let (family, mut config) = recognize(&file)?;
         config.context_limit = overrides.context_limit;
@@ -87,8 +98,8 @@ impl Model {
             .transpose()?;
         let generation = GenerationDefaults::read(generation.as_ref(), &file, &config)?;
 
-        let text = text()?;
-        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
+        let (text, stored) = (text()?, stored()?);
+        let checkpoint = Checkpoint::over(folder, &stored, config.quantization.as_ref())?;
         let quant_method = checkpoint.quant_method();
         let recipe = Recipe::for_decoder(folder, &file, &text, &checkpoint, overrides)?;
         let classifier = recipe.as_ref().map(|x| x.take_classifier(&checkpoint, &config));
@@ -108,6 +119,7 @@ impl Model {
             text,
             quant_method,
             tensors,
+            stored,
             folder,
             config_json,
             generation_json,

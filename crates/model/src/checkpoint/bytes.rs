@@ -38,6 +38,17 @@ impl Bytes {
         Self { whole: self.whole.clone(), range: start + range.start..start + range.end }
     }
 
+    /// See [`MappedFile::copy`].
+    pub(super) fn copy(&self) -> crate::Result<Self> {
+        let Whole::File(file, _) = &self.whole else { return Ok(self.clone()) };
+        file.copy(self.range.start, self.range.len()).map(Self::new)
+    }
+
+    pub(super) fn check_copy(&self, copy: &[u8]) -> crate::Result<()> {
+        let Whole::File(file, _) = &self.whole else { return Ok(()) };
+        file.check_copy(self.range.start, copy)
+    }
+
     /// Calls `copy` only for a part of a file that has no copy yet.
     pub fn in_memory<E>(&self, copy: impl FnOnce(&[u8]) -> Result<Self, E>) -> Result<Self, E> {
         let Whole::File(_, copies) = &self.whole else { return Ok(self.clone()) };

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     fs::File,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
@@ -12,16 +12,22 @@ use std::{
 use memmap2::Mmap;
 use rayon::prelude::*;
 
-use super::sigbus::FaultGuard;
+use super::{memory::Memory, sigbus::FaultGuard};
 use crate::{ModelError, Result};
 
 /// Some file systems keep times in steps of two seconds, and a write takes time after its stamp. So
 /// a file that was written this recently can change again under the same times.
 const RECENT_WRITE: Duration = Duration::from_secs(3);
 const HASH_CHUNK_BYTES: usize = 4 << 20;
+/// Several huge pages, so that threads seldom fault in the same one.
+const COPY_CHUNK_BYTES: usize = 16 << 20;
+/// It stays in a core's cache from the read to the comparison.
+const COMPARED_BYTES: usize = 256 << 10;
+const STILL_WRITTEN: &str =
+    "the file was still being written when the model was opened; start again";
 
 /// The files that a model's tensors are views of.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct MappedFiles(pub(super) Vec<Arc<MappedFile>>);
 
 impl MappedFiles {
@@ -42,7 +48,9 @@ pub(super) struct MappedFile {
     path: PathBuf,
     file: File,
     opened: Stamp,
-    /// Only of a file whose stamp may miss a change.
+    /// Whether its stamp may miss a change.
+    is_recent: bool,
+    /// Only of a recent file whose tensors are read through the map.
     hashes: Option<Vec<blake3::Hash>>,
     /// Declared before `map`, since it must end before those addresses can be used again.
     guard: FaultGuard,
@@ -51,6 +59,13 @@ pub(super) struct MappedFile {
 
 impl MappedFile {
     pub fn open(path: &Path) -> Result<Self> {
+        let mut file = Self::open_to_copy(path)?;
+        file.hashes = file.is_recent.then(|| hash_chunks(&file.map));
+        Ok(file)
+    }
+
+    /// Each [`Self::copy`] must then pass [`Self::check_copy`], which is faster than hashing twice.
+    pub fn open_to_copy(path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(ModelError::io("read", path))?;
         let opened = Stamp::of(&file, path)?;
         // SAFETY: another process can change these bytes, and no mapping can prevent that. They stay
@@ -59,12 +74,37 @@ impl MappedFile {
         let map = unsafe { Mmap::map(&file) }.map_err(ModelError::io("map", path))?;
         // SAFETY: the map is read-only, and is dropped after the guard.
         let guard = unsafe { FaultGuard::new(&map) };
-        let hashes = opened.is_recent().then(|| hash_chunks(&map));
-        Ok(Self { path: path.into(), file, opened, hashes, guard, map })
+        let is_recent = opened.is_recent();
+        Ok(Self { path: path.into(), file, opened, is_recent, hashes: None, guard, map })
     }
 
     pub fn bytes(&self) -> &[u8] {
         &self.map
+    }
+
+    /// It reads the file, since the map's small pages take longer to fault in than to copy.
+    pub fn copy(&self, start: usize, bytes: usize) -> Result<Memory> {
+        let mut memory = Memory::new(bytes).map_err(ModelError::io("copy", &self.path))?;
+        let chunks = memory.as_mut().par_chunks_mut(COPY_CHUNK_BYTES).enumerate();
+        chunks.try_for_each(|(index, to)| self.read(start + index * COPY_CHUNK_BYTES, to))?;
+        Ok(memory)
+    }
+
+    /// Reads a recent file once more. Call it when all copies have been made.
+    pub fn check_copy(&self, start: usize, copy: &[u8]) -> Result<()> {
+        let compare = |now: &mut Vec<u8>, (index, then): (usize, &[u8])| {
+            now.resize(then.len(), 0);
+            self.read(start + index * COMPARED_BYTES, now)?;
+            (now == then)
+                .then_some(())
+                .ok_or_else(|| ModelError::invalid(&self.path, STILL_WRITTEN))
+        };
+        let doubted = if self.is_recent { copy } else { &[] };
+        doubted.par_chunks(COMPARED_BYTES).enumerate().try_for_each_init(Vec::new, compare)
+    }
+
+    fn read(&self, start: usize, to: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(to, start as u64).map_err(ModelError::io("read", &self.path))
     }
 
     fn check_unchanged(&self) -> Result<()> {
@@ -74,7 +114,7 @@ impl MappedFile {
         } else if self.guard.has_faulted() {
             "a part of the file could not be read; check the disk or the mount that holds it"
         } else if differs {
-            "the file was still being written when the model was opened; start again"
+            STILL_WRITTEN
         } else {
             return Ok(());
         };
@@ -120,8 +160,6 @@ impl Stamp {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::FileExt;
-
     use tempfile::NamedTempFile;
 
     use super::*;
@@ -136,6 +174,21 @@ mod tests {
         mapped.opened = Stamp::of(&mapped.file, file.path()).unwrap();
         let error = mapped.check_unchanged().unwrap_err().to_string();
         assert!(error.contains(want), "{error}");
+    }
+
+    #[test]
+    fn a_copy_of_a_recent_file_must_still_be_what_the_file_has() {
+        let (file, bytes) = (NamedTempFile::new().unwrap(), 2 * COPY_CHUNK_BYTES + 3);
+        let contents = Vec::from_iter((0..bytes).map(|at| (at % 251) as u8));
+        file.as_file().write_all_at(&contents, 0).unwrap();
+        let mapped =
+            MappedFile { is_recent: true, ..MappedFile::open_to_copy(file.path()).unwrap() };
+        let copy = mapped.copy(2, bytes - 2).unwrap();
+        assert!(copy.as_ref() == &contents[2..]);
+        mapped.check_copy(2, copy.as_ref()).unwrap();
+        file.as_file().write_all_at(&[255], bytes as u64 - 1).unwrap();
+        let error = mapped.check_copy(2, copy.as_ref()).unwrap_err().to_string();
+        assert!(error.contains("still being written"), "{error}");
     }
 
     #[test]

@@ -3,11 +3,13 @@
 mod bytes;
 #[allow(unsafe_code)]
 mod mapped;
+mod memory;
 mod shards;
 #[allow(unsafe_code)]
 mod sigbus;
 mod stored;
 mod tensor;
+mod tensors;
 mod trained;
 mod transposed;
 
@@ -26,9 +28,10 @@ pub use self::{
     mapped::MappedFiles,
     shards::WeightFiles,
     tensor::{DType, Tensor},
+    tensors::{SentTensor, Tensors},
     transposed::TransposedWeight,
 };
-use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, files, quant::Quantization};
+use crate::{Fp8Weight, ModelError, QuantMethod, Result, Weight, quant::Quantization};
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
@@ -43,10 +46,12 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// `declared` is what `config.json` says.
     pub fn open(folder: &Path, declared: Option<&Quantization>) -> Result<Self> {
-        let (files, tensors) = WeightFiles::find(folder)?.open(folder)?;
-        if folder.join(files::WEIGHTS).exists() {
-            shards::check_shards_agree(folder, &tensors)?;
-        }
+        Self::over(folder, &Tensors::map(folder)?, declared)
+    }
+
+    /// With `tensors` in place of the folder's.
+    pub fn over(folder: &Path, tensors: &Tensors, declared: Option<&Quantization>) -> Result<Self> {
+        let (files, tensors) = (tensors.files.clone(), BTreeMap::clone(&tensors.stored));
         let quantization = match declared {
             None if tensors.values().any(Stored::is_quantized) => {
                 Quantization::read_beside(folder)?

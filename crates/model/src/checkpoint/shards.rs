@@ -50,11 +50,15 @@ impl WeightFiles {
     }
 
     /// The files, and their tensors. Of several with one name, the index says which counts.
-    pub(super) fn open(&self, folder: &Path) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
+    pub(super) fn open(
+        &self,
+        folder: &Path,
+        open: fn(&Path) -> Result<MappedFile>,
+    ) -> Result<(MappedFiles, BTreeMap<String, Stored>)> {
         let mut files = Vec::new();
         let mut copies = BTreeMap::<_, Vec<_>>::new();
         for path in self.names().into_iter().map(|name| folder.join(name)) {
-            let file = Arc::new(map(&path)?);
+            let file = Arc::new(map(&path, open)?);
             files.push(file.clone());
             for stored in tensors(&path, &Bytes::of_file(file))? {
                 copies.entry(stored.name.clone()).or_default().push(stored);
@@ -84,7 +88,7 @@ pub(super) fn check_shards_agree(folder: &Path, single: &BTreeMap<String, Stored
         shards.names().iter().all(|&name| name != files::WEIGHTS && folder.join(name).exists())
     };
     let Some(shards) = WeightFiles::indexed(folder).ok().filter(is_there) else { return Ok(()) };
-    let (_files, tensors) = shards.open(folder)?;
+    let (_files, tensors) = shards.open(folder, MappedFile::open)?;
     let problem = format!("differs in {}; remove the older weights", files::WEIGHTS);
     match tensors.values().find(|it| single.get(&it.name).is_none_or(|own| !own.equals(it))) {
         Some(stored) => Err(stored.invalid(problem)),
@@ -94,17 +98,17 @@ pub(super) fn check_shards_agree(folder: &Path, single: &BTreeMap<String, Stored
 
 /// One file on its own, and its tensors.
 pub(crate) fn open_file(path: &Path) -> Result<(MappedFiles, Vec<Stored>)> {
-    let file = Arc::new(map(path)?);
+    let file = Arc::new(map(path, MappedFile::open)?);
     Ok((MappedFiles(vec![file.clone()]), tensors(path, &Bytes::of_file(file))?))
 }
 
-fn map(path: &Path) -> Result<MappedFile> {
+fn map(path: &Path, open: fn(&Path) -> Result<MappedFile>) -> Result<MappedFile> {
     if matches!(path.try_exists(), Ok(false)) {
         let remedy = "the weights must be complete and in the safetensors format";
         let missing = ModelError::Missing { path: path.into(), remedy };
         return Err(if path.is_symlink() { files::dangling_link(path) } else { missing });
     }
-    MappedFile::open(path)
+    open(path)
 }
 
 fn tensors(path: &Path, file: &Bytes) -> Result<Vec<Stored>> {

@@ -14,6 +14,7 @@ const DERIVED: [&str; 4] =
 const ACTIVATIONS: [&str; 9] =
     [".input", ".input_global", ".output", "activation", ".q", ".k", ".v", ".kv", ".prob_output"];
 
+#[derive(Clone)]
 pub(crate) struct Stored {
     pub name: String,
     pub path: Arc<Path>,

@@ -1,17 +1,14 @@
-//! What can go wrong in a folder that a trainer has saved.
-
-use std::path::Path;
+//! What can go wrong in weights that come from a trainer.
 
 use rayon::prelude::*;
 
-use super::{Stored, WeightFiles};
+use super::{Stored, Tensors};
 use crate::Result;
 
 /// Refuses weights that are not finite.
-pub(crate) fn check_trained(folder: &Path) -> Result<()> {
-    let (_files, tensors) = WeightFiles::find(folder)?.open(folder)?;
+pub(crate) fn check_trained(tensors: &Tensors) -> Result<()> {
     let problem = "is not finite; the training has diverged, or its values overflow this type";
-    match tensors.par_iter().find_first(|(_, stored)| has_diverged(stored)) {
+    match tensors.stored.par_iter().find_first(|(_, stored)| has_diverged(stored)) {
         Some((_, stored)) => Err(stored.invalid(problem.into())),
         None => Ok(()),
     }

@@ -117,7 +117,8 @@ impl DraftModel {
         require_same(folder, "`target_hidden_size`", read, hidden)?;
         let taps = config.taps(folder, theirs.num_layers())?;
 
-        let checkpoint = Checkpoint::open(folder, config.decoder.quantization.as_ref())?;
+        let stored = target.stored.open_alike(folder)?;
+        let checkpoint = Checkpoint::over(folder, &stored, config.decoder.quantization.as_ref())?;
         let root = Module::root(&checkpoint, &config.decoder);
         let numbered = root.has("layers.0.hidden_norm.weight");
         let layer = root.child(if numbered { "layers.0" } else { "midlayer" });

@@ -15,7 +15,7 @@ impl DraftModel {
         let file = Fields::parse(&folder.join(files::CONFIG), &target.config_json)?;
         let (family, config) = recognize(&file)?;
         let architecture = (family.read)(&config)?;
-        let checkpoint = Checkpoint::open(folder, config.quantization.as_ref())?;
+        let checkpoint = Checkpoint::over(folder, &target.stored, config.quantization.as_ref())?;
         let Some(layer) = architecture.prediction_layer(&Module::root(&checkpoint, &config))?
         else {
             let family = config.model_type;

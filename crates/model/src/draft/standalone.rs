@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, path::Path};
 use baton_core::TokenId;
 use serde::Deserialize;
 
-use crate::{DraftModel, Model, ModelError, files};
+use crate::{DraftModel, Model, ModelError, Overrides, files};
 
 impl DraftModel {
     /// Opens any model without a recurrent state that numbers its tokens as `target` does.
     pub fn standalone(folder: &Path, target: &Model) -> Result<Self, ModelError> {
-        let Model { decoder, text, .. } = Model::open(folder)?;
+        let stored = || target.stored.open_alike(folder);
+        let Model { decoder, text, .. } = Model::open_over(folder, &Overrides::default(), stored)?;
         if decoder.recurrents().next().is_some() {
             let problem = "a draft_model cannot have recurrent layers, since their state cannot take \
                            drafts back; use mtp, ngram, or a model that has only attention";

@@ -14,4 +14,5 @@ mod hybrid;
 mod latent;
 mod packed;
 mod tiktoken;
+mod updates;
 mod weights;
