@@ -71,7 +71,8 @@ pub fn check_new_weights(backend: &impl ReloadBackend, fixture: &Fixture) {
     let mut engine = engine(backend, &fixture.model, limits());
     assert!(engine.info().is_reloadable);
     assert!(answers(&mut engine, fixture) != want, "{}: the weights are alike", fixture.name);
-    engine.update_weights(backend.stage(&new), "new".into()).unwrap();
+    let staged = engine.check_weights(backend.stage(&new)).unwrap();
+    engine.update_weights(staged, "new".into()).unwrap();
     assert!(answers(&mut engine, fixture) == want, "{}: the old weights show", fixture.name);
 }
 

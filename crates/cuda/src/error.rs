@@ -22,6 +22,16 @@ pub enum CudaError {
          the GPU, or lower --max-num-batched-tokens"
     )]
     NoRoomForKv { used_mib: usize, allowed_mib: usize },
+    #[error(
+        "the GPU has no room for the memory that sleep gave up ({free_mib} MiB are free); have \
+         other programs on it free theirs, and try again"
+    )]
+    NoRoomToWake { free_mib: usize },
+    #[error(
+        "the new weights do not fit the places of the served ones on the GPU, as when they are \
+         quantized otherwise or have other biases; restart the worker on them"
+    )]
+    OtherLayout,
     #[error("the system gives no more memory: {0}")]
     HostMemory(std::io::Error),
     #[error("kernel {kernel} did not compile: {log}")]

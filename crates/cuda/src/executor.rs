@@ -1,5 +1,7 @@
 //! The `Executor` for one GPU, or for one shard of a model: start-up, graph capture, and the steps in flight.
 
+mod reload;
+
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use baton_core::{
@@ -7,11 +9,12 @@ use baton_core::{
     TokenMask,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, PageStore,
-    PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, MemoryPart,
+    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, SleepLevel, StagedWeights,
 };
 use baton_model::{DraftModel, Model};
 
+pub use self::reload::stage_weights;
 use crate::{
     CudaOptions,
     cache::{Checksum, Pages, Pool, Store},
@@ -19,8 +22,9 @@ use crate::{
     drafter::{DraftNetwork, Drafter},
     error::Result,
     fit,
-    layers::{Builder, Network, PassSize, Peers, Wiring, moe},
-    runtime::{Event, Gpu, Graph, Stream, libraries::Nccl},
+    layers::{Network, PassSize, Peers, moe},
+    parts::{Parts, Site},
+    runtime::{Event, Gpu, Graph, Ledger, Loader, Stream, libraries::Nccl},
     sampler::{Acceptor, Exchange, Sampler},
     step::{Limits, StepWords},
 };
@@ -45,6 +49,11 @@ pub struct CudaExecutor {
     info: ExecutorInfo,
     limits: PlanLimits,
     placement: Placement,
+    options: CudaOptions,
+    loader: Loader,
+    /// The memory of the [`Parts`], and that of the KV pools.
+    weights: Ledger,
+    pools: Ledger,
     exchanged_bytes_max: Option<usize>,
     /// Declared before the next two, whose communicators cannot end while a graph uses them.
     pub(crate) graphs: HashMap<BatchExecutionDescriptor, Graph>,
@@ -99,28 +108,15 @@ impl CudaExecutor {
         }
         let (gpu, shard) = (stream.gpu().clone(), link.shard);
         gpu.bind()?;
-        let loader = &options.loader(&gpu);
+        let loader = options.loader(&gpu);
         let limits = Limits::of(config, decoder.vocab_size);
 
-        // The sampler comes first, so that its kernels compile while the weights are copied.
-        let sampler = Sampler::new(loader, &limits)?;
-        let builder = Builder::new(loader, &stream, limits, decoder.hidden_size);
-        let builder = builder.with_options(options.fp8, placement, shard)?;
-        let wiring = Wiring {
-            taps: drafter.map_or(&[], DraftModel::taps),
-            tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
-            pooler: model.pooler.as_ref().map(|(pooler, _)| pooler),
-            ..Wiring::default()
-        };
-        let network = Network::new(builder, decoder, wiring, options.deterministic)?;
-        let draft_network = drafter.filter(|_| shard.index == 0).map(|model| {
-            DraftNetwork::new(loader, &stream, model, &network, &limits, options.deterministic)
-        });
-        let draft_network = draft_network.transpose()?;
-        let acceptor = |_| Acceptor::new(loader, &stream, &network.stored_layers, &limits);
-        let acceptor = config.speculation.map(acceptor).transpose()?;
-        let checksum = Checksum::new(loader);
-        let connect = || AllGather::connect(loader, &stream, &link, transport);
+        let (mut weights, mut pools) = (Ledger::default(), Ledger::default());
+        let site = Site { loader: &loader, stream: &stream, config, options, shard };
+        let Parts { sampler, network, draft_network, acceptor, numerics } =
+            weights.record(|| Parts::new(site, model, drafter))?;
+        let checksum = Checksum::new(&loader);
+        let connect = || AllGather::connect(&loader, &stream, &link, transport);
         let all_gather = (!shard.is_whole()).then(connect).transpose()?;
         loader.load_all()?;
         tracing::debug!(elapsed = ?began.elapsed(), "weights and kernels are on the GPU");
@@ -135,9 +131,9 @@ impl CudaExecutor {
                 link.min(Pool::pages_that_fit(&gpu, each, forks, options.memory_utilization)?)?
             }
         };
-        let pool = Pool::new(&gpu, layout, pages, limits.fork_pages())?;
-        let pools = link.all_gather(Pages::of(&pool))?;
-        let store = (shard.index == 0).then(|| Store::new(pools, checksum).map(Arc::new));
+        let pool = pools.record(|| Pool::new(&gpu, layout, pages, limits.fork_pages()))?;
+        let all_pages = link.all_gather(Pages::of(&pool))?;
+        let store = (shard.index == 0).then(|| Store::new(all_pages, checksum).map(Arc::new));
         let plan_limits = PlanLimits {
             config: config.clone(),
             vocab_size: decoder.vocab_size,
@@ -146,16 +142,13 @@ impl CudaExecutor {
             state_pages: network.state_pages,
             grouped: placement.is_grouped(),
         };
-        let drafter = |drafts| Drafter::new(&stream, drafts, &plan_limits, &network.taps);
+        let drafter =
+            |drafts| pools.record(|| Drafter::new(&stream, drafts, &plan_limits, &network.taps));
         let flight = |_| {
             let (step, exchange) =
                 (network.slots.host_words(&stream)?, Exchange::new(&gpu, &limits)?);
             Ok(Flight { step, exchange, done: Event::new(&gpu)? })
         };
-        let mut numerics = options.numerics(&gpu, &limits, &network.formats, shard)?;
-        numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
-        let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
-        numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
         let ordinals = Vec::from_iter(ordinals.iter().map(usize::to_string)).join(",");
         let mut executor = Self {
             info: ExecutorInfo {
@@ -172,6 +165,10 @@ impl CudaExecutor {
             flights: (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?,
             limits: plan_limits,
             placement,
+            options: options.clone(),
+            loader,
+            weights,
+            pools,
             exchanged_bytes_max: moe::exchanged_bytes_max(decoder, &limits, placement),
             graphs: HashMap::new(),
             membership: None,
@@ -198,7 +195,10 @@ impl CudaExecutor {
         // On a shared GPU, no shard may free memory while another captures.
         self.link.barrier()?;
         for &descriptor in &self.limits.config.capture {
-            let graph = self.stream.capture(|| self.enqueue(descriptor, descriptor.num_reqs))?;
+            let earlier = self.graphs.remove(&descriptor);
+            let graph = self
+                .stream
+                .capture_over(earlier, || self.enqueue(descriptor, descriptor.num_reqs))?;
             self.graphs.insert(descriptor, graph);
         }
         self.stream.wait()?;
@@ -301,6 +301,26 @@ impl Executor for CudaExecutor {
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         Some(self.store.clone()?)
+    }
+
+    fn is_reloadable(&self) -> bool {
+        true
+    }
+
+    fn check_weights(&mut self, weights: StagedWeights) -> Result<StagedWeights, DeviceError> {
+        Ok(self.rehearse(&weights).map(|()| weights)?)
+    }
+
+    fn replace_weights(&mut self, weights: StagedWeights) -> Result<(), DeviceError> {
+        Ok(self.rebuild(weights)?)
+    }
+
+    fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {
+        Ok(self.fall_asleep(level)?)
+    }
+
+    fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
+        Ok(self.wake_part(part)?)
     }
 
     fn placement(&self) -> Placement {

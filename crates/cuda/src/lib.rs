@@ -1,7 +1,7 @@
 //! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
 //!
-//! Imports go one way: `shards`, `executor`, `drafter`, `sampler`, `encoder`, `layers`, then `cache`,
+//! Imports go one way: `shards`, `executor`, `parts`, `drafter`, `sampler`, `encoder`, `layers`, then `cache`,
 //! `collective`, `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
@@ -21,6 +21,7 @@ mod fit;
 mod layers;
 mod linear;
 mod options;
+mod parts;
 #[cfg(feature = "gpu-tests")]
 mod rig;
 mod runtime;
@@ -28,9 +29,10 @@ mod sampler;
 mod shards;
 mod step;
 
+pub use collective::TrainerLink;
 pub use encoder::CudaEncoderExecutor;
 pub use error::CudaError;
-pub use executor::CudaExecutor;
+pub use executor::{CudaExecutor, stage_weights};
 pub use layers::Fp8;
 pub use options::CudaOptions;
 pub use runtime::{Probe, probe, report};

@@ -297,8 +297,14 @@ impl Engine {
     }
 }
 
-/// New weights and sleep. The scheduler must be at rest, and an error means that the device has failed.
+/// New weights and sleep. Unless a method says otherwise, the scheduler must be at rest, and an error
+/// means that the device has failed.
 impl Engine {
+    /// At any time. An error only says why the executor cannot take them.
+    pub fn check_weights(&mut self, weights: StagedWeights) -> Result<StagedWeights, DeviceError> {
+        self.stepper.executor.check_weights(weights)
+    }
+
     /// Drops every request, and all that the old weights computed. A rank leaves its group.
     pub fn update_weights(
         &mut self,
@@ -314,6 +320,8 @@ impl Engine {
 
     /// For the very weights that sleep has discarded.
     pub fn restore_weights(&mut self, weights: StagedWeights) -> Result<(), DeviceError> {
+        self.stepper.end_encodings();
+        self.stepper.scheduler.empty_adapter_slots();
         self.stepper.executor.replace_weights(weights)?;
         self.stepper.renew_encodings();
         Ok(())
@@ -330,11 +338,13 @@ impl Engine {
         stepper.scheduler.empty_pool();
         stepper.scheduler.empty_adapter_slots();
         stepper.speculation.iter_mut().for_each(Speculation::reset);
+        stepper.end_encodings();
         stepper.executor.sleep(level)?;
         stepper.renew_encodings();
         Ok(true)
     }
 
+    /// After an error, as when another program has the memory, it may be called again.
     pub fn wake_memory(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
         self.stepper.executor.wake(part)
     }

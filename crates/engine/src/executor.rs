@@ -166,9 +166,14 @@ pub trait Executor: Send {
         false
     }
 
+    /// Hands `weights` back if [`Self::replace_weights`] can take them. It changes nothing, and steps may be in flight.
+    fn check_weights(&mut self, weights: StagedWeights) -> Result<StagedWeights, DeviceError> {
+        Ok(weights)
+    }
+
     /// Computes with `weights` from now on, exactly as an executor that was built from them. They
     /// are of the same architecture, and include the drafter's and the image encoder's. If the old
-    /// ones are asleep, this wakes their memory.
+    /// ones are asleep, this wakes their memory. The adapters' slots may be empty afterwards.
     fn replace_weights(&mut self, _weights: StagedWeights) -> Result<(), DeviceError> {
         Err(DeviceError(format!("{} cannot replace its weights", self.info().device)))
     }
@@ -179,7 +184,7 @@ pub trait Executor: Send {
         Err(DeviceError(format!("{} cannot sleep", self.info().device)))
     }
 
-    /// Takes the memory of one part back, unless it has it.
+    /// Takes the memory of one part back, unless it has it. After an error the part may be woken again.
     fn wake(&mut self, _part: MemoryPart) -> Result<(), DeviceError> {
         Ok(())
     }

@@ -78,6 +78,14 @@ impl Encodings {
         Ok(())
     }
 
+    /// Calls off the image that is being encoded, and waits for its thread.
+    pub fn end(self) {
+        if let Some(job) = &self.job {
+            job.cancelled.store(true, Ordering::Relaxed);
+            job.result.recv().ok();
+        }
+    }
+
     fn supply(
         &mut self,
         scheduler: &mut DecodeFirstScheduler,

@@ -43,4 +43,4 @@ pub use speculation::{
 pub use step_loop::{
     Event, RECENT_LAUNCHES_MAX, STALL_LIMIT_DEFAULT, Status, StepLoop, SubmitError, Unavailable,
 };
-pub use weights::{MemoryPart, SleepLevel, StagedWeights};
+pub use weights::{Broadcasts, MemoryPart, NcclId, SleepLevel, StagedWeights, TrainerGroup};

@@ -80,6 +80,11 @@ impl Stepper {
         self.speculation.iter_mut().for_each(Speculation::reset);
     }
 
+    /// Waits until the image encoder has left the device alone.
+    pub fn end_encodings(&mut self) {
+        self.encodings.take().into_iter().for_each(Encodings::end);
+    }
+
     /// Forgets the encoded images, and lets go of an encoder that the executor no longer has.
     pub fn renew_encodings(&mut self) {
         self.encodings = self.executor.image_encoder().map(Encodings::new);

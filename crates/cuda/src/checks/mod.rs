@@ -18,6 +18,7 @@ mod shards;
 mod shared_pages;
 mod speculation;
 mod transfer;
+mod weights;
 
 use baton_model::{self as model, Fp8Weight, Weight};
 use half::bf16;

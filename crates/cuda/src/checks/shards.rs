@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// With this many shards.
-struct Shards(Cuda, usize);
+pub struct Shards(pub Cuda, pub usize);
 
 impl Shards {
     fn on_each<T: Send + 'static>(

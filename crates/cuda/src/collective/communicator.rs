@@ -95,25 +95,49 @@ impl Communicator {
             .or_else(|error| if self.raw.load(SeqCst).is_null() { Ok(()) } else { Err(error) })
     }
 
+    /// Fails if NCCL has lost a peer.
+    pub fn check_connections(&self) -> Result<()> {
+        let mut status = ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is live during the call, and `status` outlives it.
+        self.call(|raw| unsafe { (self.nccl.ncclCommGetAsyncError)(raw, &mut status) })?;
+        check(status)
+    }
+
     /// Replaces 64-bit `words` with their sums over the ranks.
     pub fn sum(&self, stream: &Stream, at: Address, words: usize) -> Result<()> {
+        self.sum_of(ncclUint64, stream, at, words)
+    }
+
+    pub fn sum_float(&self, stream: &Stream, at: Address) -> Result<()> {
+        self.sum_of(ncclFloat32, stream, at, 1)
+    }
+
+    fn sum_of(
+        &self,
+        kind: sys::ncclDataType_t,
+        stream: &Stream,
+        at: Address,
+        count: usize,
+    ) -> Result<()> {
+        let (at, stream) = (at.as_ptr(), stream.raw().cast());
         // SAFETY: the communicator is live during the call, and only the device follows the address.
         self.call(|raw| unsafe {
-            (self.nccl.ncclAllReduce)(
-                at.as_ptr(),
-                at.as_ptr(),
-                words,
-                ncclUint64,
-                ncclSum,
-                raw,
-                stream.raw().cast(),
-            )
+            (self.nccl.ncclAllReduce)(at, at, count, kind, ncclSum, raw, stream)
+        })
+    }
+
+    /// Takes what `root` broadcasts. NCCL sends any type as its bytes.
+    pub fn listen(&self, stream: &Stream, to: Address, bytes: usize, root: u32) -> Result<()> {
+        let (to, root, stream) = (to.as_ptr(), root as i32, stream.raw().cast());
+        // SAFETY: as in `sum_of`.
+        self.call(|raw| unsafe {
+            (self.nccl.ncclBroadcast)(to, to, bytes, ncclUint8, root, raw, stream)
         })
     }
 
     /// `peer` must receive as many bytes.
     pub fn send(&self, stream: &Stream, from: Address, bytes: usize, peer: u32) -> Result<()> {
-        // SAFETY: as in `sum`.
+        // SAFETY: as in `sum_of`.
         self.call(|raw| unsafe {
             (self.nccl.ncclSend)(
                 from.as_ptr(),
@@ -127,7 +151,7 @@ impl Communicator {
     }
 
     pub fn receive(&self, stream: &Stream, to: Address, bytes: usize, peer: u32) -> Result<()> {
-        // SAFETY: as in `sum`.
+        // SAFETY: as in `sum_of`.
         self.call(|raw| unsafe {
             (self.nccl.ncclRecv)(
                 to.as_ptr(),
@@ -142,7 +166,7 @@ impl Communicator {
 
     /// Gives every rank the `bytes` of each, in rank order.
     pub fn gather(&self, stream: &Stream, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: as in `sum`.
+        // SAFETY: as in `sum_of`.
         self.call_in_pass(|raw| unsafe {
             (self.nccl.ncclAllGather)(
                 from.as_ptr(),
@@ -165,7 +189,7 @@ impl Communicator {
         bytes: usize,
     ) -> Result<()> {
         let (from, to) = (from.as_ptr(), to.as_ptr());
-        // SAFETY: as in `sum`.
+        // SAFETY: as in `sum_of`.
         self.call_in_pass(|raw| unsafe {
             (self.nccl.ncclReduceScatter)(
                 from,

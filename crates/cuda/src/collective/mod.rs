@@ -6,6 +6,7 @@
 
 pub mod all_gather;
 mod communicator;
+mod trainer;
 
 use std::{
     sync::{Arc, mpsc},
@@ -18,6 +19,7 @@ use baton_core::{PROPOSAL_WORDS, Placement, Shard};
 use baton_engine::{Abort, Collective, DeviceError, JoinContext};
 use communicator::ID_BYTES;
 pub use communicator::{Communicator, new_id};
+pub use trainer::TrainerLink;
 
 use crate::{
     CudaError,

@@ -134,6 +134,12 @@ impl Drafter {
         Ok(drafter)
     }
 
+    /// `model` has the same shape as the one before.
+    pub fn replace(&mut self, stream: &Stream, model: DraftNetwork, target: &Taps) -> Result<()> {
+        self.model = model;
+        if self.graphs[0].is_empty() { Ok(()) } else { self.capture(stream, target) }
+    }
+
     fn capture(&mut self, stream: &Stream, target: &Taps) -> Result<()> {
         let Limits { slots, tokens, .. } = self.model.limits;
         let first_max = tokens.min(slots.max(MIXED_GRAPH_TOKENS_MAX as usize));
@@ -149,9 +155,10 @@ impl Drafter {
                     forks: false,
                     chunks: taps.is_some(),
                 };
-                let graph =
-                    stream.capture(|| self.model.enqueue(stream, &self.pool, taps, size))?;
-                self.graphs[usize::from(taps.is_some())].insert(tokens, graph);
+                let graphs = &mut self.graphs[usize::from(taps.is_some())];
+                let enqueue = || self.model.enqueue(stream, &self.pool, taps, size);
+                let graph = stream.capture_over(graphs.remove(&tokens), enqueue)?;
+                graphs.insert(tokens, graph);
             }
         }
         stream.wait()

@@ -1,5 +1,7 @@
 //! The executor of a text encoder. Nothing outlives a step, so it has neither slots nor a cache.
 
+use std::sync::Arc;
+
 use baton_core::{
     BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PoolingParams, RowInput, Runner, Shard,
     StepOutput, StepPlan, TokenId, TokenMask,
@@ -26,7 +28,7 @@ pub struct CudaEncoderExecutor {
     blocks: Blocks,
     pooler: Pooler,
     states: Region,
-    gemm: Gemm,
+    gemm: Arc<Gemm>,
     /// Shows whether the device still works while no step does.
     probe: Event,
 }

@@ -1,7 +1,7 @@
 //! Collects what a model's layers need, so that weights are copied, kernels compiled and scratch
 //! memory allocated once for all of them.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc, thread};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use baton_core::{Placement, Shard};
 use baton_model::{self as model, Columns, Weight};
@@ -10,10 +10,10 @@ use crate::{
     CudaError,
     error::Result,
     linear::{
-        Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use,
+        self, Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use,
         narrow::STRIP_ROWS, room_for,
     },
-    runtime::{Buffer, KernelSet, Loader, Region, Scratch, Stream, kernels::norm},
+    runtime::{Asleep, Buffer, KernelSet, Loader, Region, Scratch, Stream, kernels::norm},
     step::Limits,
 };
 
@@ -195,21 +195,14 @@ impl<'a> Builder<'a> {
     }
 
     /// Copies the weights while the kernels compile, and then gives each matmul its method.
-    pub fn finish(self, deterministic: bool) -> Result<(Gemm, Scratch)> {
-        let Self { loader, stream, scratch, uploads, uses, .. } = self;
-        let sizes = uploads
-            .sizes()
-            .into_iter()
-            .map(|(name, bytes)| format!("{} MiB in {name}", bytes.div_ceil(1 << 20)));
-        tracing::info!("the weights take {} on the GPU", sizes.collect::<Vec<_>>().join(", "));
-        scratch.allocate(stream)?;
-        let mut gemm = thread::scope(|scope| {
-            let loading = scope.spawn(|| Gemm::new(loader, &uses));
-            uploads.fill(loader)?;
-            loading.join().expect("loading kernels does not panic")
-        })?;
-        gemm.choose_methods(stream, &uses, deterministic)?;
-        Ok((gemm, scratch))
+    pub fn finish(self, deterministic: bool) -> Result<(Arc<Gemm>, Scratch)> {
+        let Self { loader, stream, placement, scratch, uploads, uses, .. } = self;
+        match placement.shares_experts() {
+            // NCCL may let other ranks map what they exchange through, for as long as a graph lives.
+            true => scratch.allocate_as(stream, Asleep::Resident)?,
+            false => scratch.allocate(stream)?,
+        }
+        Ok((linear::start(loader, stream, uploads, &uses, deterministic)?, scratch))
     }
 }
 

@@ -1,6 +1,6 @@
 //! A whole decoder: its embedding, blocks and head, in the order of their launches.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use baton_core::{CacheKind, CacheLayout, GroupId, StepPlan};
 use baton_model::{self as model, Decoder};
@@ -57,7 +57,7 @@ pub struct Network {
     narrowing_block: Option<usize>,
     /// Names the formats of the blocks' weights.
     pub formats: String,
-    pub gemm: Gemm,
+    pub gemm: Arc<Gemm>,
     #[cfg_attr(
         not(all(test, feature = "gpu-tests")),
         expect(dead_code, reason = "checks spoil it")

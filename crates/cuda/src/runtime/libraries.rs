@@ -137,6 +137,11 @@ library!(Nccl, "libnccl.so.2", INSTALL_NCCL, {
     ncclGetUniqueId(*mut nccl::ncclUniqueId) -> nccl::ncclResult_t;
     ncclCommInitRank(*mut nccl::ncclComm_t, c_int, nccl::ncclUniqueId, c_int) -> nccl::ncclResult_t;
     ncclCommAbort(nccl::ncclComm_t) -> nccl::ncclResult_t;
+    ncclCommGetAsyncError(nccl::ncclComm_t, *mut nccl::ncclResult_t) -> nccl::ncclResult_t;
+    ncclBroadcast(
+        *const c_void, *mut c_void, usize, nccl::ncclDataType_t, c_int, nccl::ncclComm_t,
+        nccl::cudaStream_t
+    ) -> nccl::ncclResult_t;
     ncclAllReduce(
         *const c_void, *mut c_void, usize, nccl::ncclDataType_t, nccl::ncclRedOp_t, nccl::ncclComm_t,
         nccl::cudaStream_t
@@ -163,7 +168,7 @@ mod tests {
     use super::*;
 
     const NCCL_FUNCTIONS: &str = "GetErrorString GetUniqueId CommInitRank CommAbort AllReduce Send \
-                                  Recv AllGather ReduceScatter";
+                                  Recv AllGather ReduceScatter CommGetAsyncError Broadcast";
     const OLD_NVRTC: &str = "int nvrtcVersion(int* major, int* minor) { *major = 12; return 0; }";
 
     fn build_library(folder: &Path, name: &str, source: &str) {

@@ -8,7 +8,7 @@ use std::{
 
 use rayon::prelude::*;
 
-use super::{Gpu, Launch, Source, Stream, function::Function};
+use super::{Gpu, Launch, Ledger, Source, Stream, function::Function};
 use crate::error::Result;
 
 /// Which instructions the matmuls and attention use.
@@ -61,6 +61,9 @@ impl Loader {
 
     /// Loads, on all cores, every kernel that has been asked for, so that no step waits for one.
     pub fn load_all(&self) -> Result<()> {
+        if Ledger::is_rehearsing() {
+            return Ok(());
+        }
         let requested = self.requested.lock().expect("a request does not panic");
         let kernels: Vec<_> = requested.values().cloned().collect();
         drop(requested);
@@ -83,6 +86,9 @@ struct Requested {
 impl Kernel {
     /// `args` must be the kernel's own `Args`.
     pub fn launch<Args>(&self, stream: &Stream, launch: Launch, args: &Args) -> Result<()> {
+        if Ledger::is_rehearsing() {
+            return Ok(());
+        }
         self.function()?.launch(stream, launch, args)
     }
 

@@ -1,12 +1,12 @@
 //! Device memory and pinned host memory.
 
-use std::{num::NonZeroU64, ops::Range, ptr::NonNull, slice, sync::atomic::Ordering};
+use std::{num::NonZeroU64, ops::Range, ptr::NonNull, slice, sync::Arc};
 
 use bytemuck::Pod;
 use cudarc::driver::{DriverError, result, sys};
 
-use super::{Gpu, Stream};
-use crate::{CudaError, error::Result};
+use super::{Asleep, Gpu, Ledger, Stream, allocation::Allocation};
+use crate::error::Result;
 
 /// A place in memory that kernels can reach. The host never follows one. A kernel sees an
 /// `Option<Address>` as a pointer that may be null.
@@ -15,7 +15,7 @@ use crate::{CudaError, error::Result};
 pub struct Address(NonZeroU64);
 
 impl Address {
-    fn new(raw: u64) -> Self {
+    pub(super) fn new(raw: u64) -> Self {
         Self(NonZeroU64::new(raw).expect("the driver allocates nothing at null"))
     }
 
@@ -41,24 +41,28 @@ pub struct Buffer {
     gpu: Gpu,
     address: Address,
     bytes: usize,
+    /// New weights take it over from the old.
+    _memory: Option<Arc<Allocation>>,
+}
+
+/// Makes a copy or a fill, except in a rehearsal, where buffers have no memory.
+fn transfer(call: impl FnOnce() -> Result<(), DriverError>) -> Result<()> {
+    if Ledger::is_rehearsing() { Ok(()) } else { Ok(call()?) }
 }
 
 impl Buffer {
     /// The contents are arbitrary.
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
-        // SAFETY: the contents are only ever read as plain bytes.
-        let address = match unsafe { result::malloc_sync(bytes.max(1)) } {
-            Err(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => {
-                let free_mib = gpu.memory()?.0 >> 20;
-                return Err(CudaError::OutOfMemory {
-                    needed_mib: bytes.div_ceil(1 << 20),
-                    free_mib,
-                });
-            }
-            other => Address::new(other?),
-        };
-        gpu.allocated.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Self { gpu: gpu.clone(), address, bytes })
+        Self::sleeping_as(gpu, bytes, Asleep::Saved)
+    }
+
+    /// Only a buffer that a [`Ledger`] records can sleep.
+    pub fn sleeping_as(gpu: &Gpu, bytes: usize, asleep: Asleep) -> Result<Self> {
+        /// Aligned for any use, and never mapped.
+        const NOWHERE: u64 = 1 << 12;
+        let memory = Ledger::allocate(gpu, bytes, asleep)?;
+        let address = memory.as_ref().map_or(Address::new(NOWHERE), |memory| memory.address);
+        Ok(Self { gpu: gpu.clone(), address, bytes, _memory: memory })
     }
 
     pub fn zeroed(stream: &Stream, bytes: usize) -> Result<Self> {
@@ -87,7 +91,9 @@ impl Buffer {
 
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
         // SAFETY: the range is this buffer, and freeing it waits for the device.
-        Ok(unsafe { result::memset_d8_async(self.address.raw(), byte, self.bytes, stream.raw()) }?)
+        transfer(|| unsafe {
+            result::memset_d8_async(self.address.raw(), byte, self.bytes, stream.raw())
+        })
     }
 
     /// Overwrites the first `bytes` with those of another buffer.
@@ -95,7 +101,7 @@ impl Buffer {
         assert!(bytes <= self.bytes.min(from.bytes));
         let (to, from) = (self.address.raw(), from.address.raw());
         // SAFETY: both ranges were checked, and freeing either buffer waits for the device.
-        Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, stream.raw()) }?)
+        transfer(|| unsafe { result::memcpy_dtod_async(to, from, bytes, stream.raw()) })
     }
 
     /// Fills the buffer with copies of its first `bytes`.
@@ -103,7 +109,9 @@ impl Buffer {
         while bytes < self.bytes {
             let (to, count) = (self.address.offset(bytes).raw(), bytes.min(self.bytes - bytes));
             // SAFETY: both ranges are inside the buffer and apart, and freeing it waits for the device.
-            unsafe { result::memcpy_dtod_async(to, self.address.raw(), count, stream.raw()) }?;
+            transfer(|| unsafe {
+                result::memcpy_dtod_async(to, self.address.raw(), count, stream.raw())
+            })?;
             bytes += count;
         }
         Ok(())
@@ -113,7 +121,9 @@ impl Buffer {
     pub fn write<T: Pod>(&self, stream: &Stream, values: &[T]) -> Result<()> {
         assert!(size_of_val(values) <= self.bytes);
         // SAFETY: the values fit, and the copy is over before their borrow is.
-        unsafe { result::memcpy_htod_async(self.address.raw(), values, stream.raw()) }?;
+        transfer(|| unsafe {
+            result::memcpy_htod_async(self.address.raw(), values, stream.raw())
+        })?;
         stream.wait()
     }
 
@@ -124,17 +134,9 @@ impl Buffer {
         let from = self.address.offset(offset).raw();
         // SAFETY: the range is inside the buffer, any bytes are a `T`, and the copy is over before
         // the vector is returned.
-        unsafe { result::memcpy_dtoh_async(&mut values, from, stream.raw()) }?;
+        transfer(|| unsafe { result::memcpy_dtoh_async(&mut values, from, stream.raw()) })?;
         stream.wait()?;
         Ok(values)
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        self.gpu.allocated.fetch_sub(self.bytes, Ordering::Relaxed);
-        // SAFETY: this is the allocation's one owner, and the call waits for work that uses it.
-        self.gpu.release(|| unsafe { result::free_sync(self.address.raw()) });
     }
 }
 
@@ -197,9 +199,9 @@ impl Pinned {
         let from = &bytemuck::cast_slice::<u32, u8>(self.words())[bytes];
         // SAFETY: both ranges were checked. The copy outlives the call, but dropping either side
         // waits for the device.
-        Ok(unsafe {
+        transfer(|| unsafe {
             result::memcpy_htod_async(to.address.offset(offset).raw(), from, stream.raw())
-        }?)
+        })
     }
 }
 

@@ -3,15 +3,18 @@
 //! The driver's wrappers own the calls that cudarc's safe layer lacks: dependent launch, clusters,
 //! cubins and readable pinned memory.
 
+mod allocation;
 mod compile;
 mod function;
 pub mod kernels;
+mod ledger;
 pub mod libraries;
 mod loader;
 mod memory;
 mod probe;
 mod report;
 mod scratch;
+mod slab;
 mod stream;
 mod tensor_map;
 mod wgmma;
@@ -22,14 +25,17 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
+pub use allocation::Asleep;
 pub use compile::{Source, default_cache};
 use cudarc::driver::{CudaContext, result, sys, sys::CUdevice_attribute};
 pub use function::Launch;
+pub use ledger::Ledger;
 pub use loader::{Kernel, KernelSet, Loader};
 pub use memory::{Address, Buffer, Pinned};
 pub use probe::{Probe, probe};
 pub use report::report;
 pub use scratch::{Region, Scratch};
+pub use slab::Slab;
 pub use stream::{Event, Graph, Stream};
 
 use crate::{CudaError, error::Result};
@@ -42,6 +48,7 @@ const CAPABILITY_MIN: u32 = 80;
 pub struct Gpu {
     context: Arc<CudaContext>,
     allocated: Arc<AtomicUsize>,
+    total_bytes: usize,
     /// Ten times the major version, plus the minor.
     pub capability: u32,
     pub multiprocessors: usize,
@@ -76,8 +83,8 @@ impl Gpu {
             context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
         // The bus carries data twice in a cycle.
         let bytes_per_second = 2e3 * f64::from(kilohertz) * f64::from(bus_bits) / 8.0;
-        let allocated = Arc::default();
-        Ok(Self { context, allocated, capability, multiprocessors, bytes_per_second })
+        let (allocated, (_, total_bytes)) = (Arc::default(), result::mem_get_info()?);
+        Ok(Self { context, allocated, total_bytes, capability, multiprocessors, bytes_per_second })
     }
 
     pub fn name(&self) -> Result<String> {

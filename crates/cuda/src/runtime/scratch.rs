@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{Address, Buffer, Stream};
+use super::{Address, Asleep, Buffer, Stream};
 use crate::error::Result;
 
 #[derive(Clone, Default)]
@@ -50,8 +50,14 @@ impl Scratch {
 
     /// Follows the last request.
     pub fn allocate(&self, stream: &Stream) -> Result<()> {
+        self.allocate_as(stream, Asleep::Zeroed)
+    }
+
+    pub fn allocate_as(&self, stream: &Stream, asleep: Asleep) -> Result<()> {
         for (region, bytes) in self.0.values() {
-            let is_first = region.0.set(Buffer::zeroed(stream, *bytes)?).is_ok();
+            let buffer = Buffer::sleeping_as(stream.gpu(), *bytes, asleep)?;
+            buffer.fill(stream, 0)?;
+            let is_first = region.0.set(buffer).is_ok();
             assert!(is_first, "scratch memory is allocated once");
         }
         Ok(())

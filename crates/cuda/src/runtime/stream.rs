@@ -1,6 +1,6 @@
 //! Streams, events and captured graphs.
 
-use std::ptr;
+use std::{mem, ptr};
 
 use cudarc::driver::{result, sys};
 
@@ -54,8 +54,18 @@ impl Stream {
         Ok(unsafe { result::event::elapsed(start.raw, end.raw) }?)
     }
 
-    /// Records what `enqueue` puts on this stream, without running it.
+    #[cfg(feature = "gpu-tests")]
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.capture_over(None, enqueue)
+    }
+
+    /// Records what `enqueue` puts on this stream, without running it. An `earlier` graph of the same
+    /// shape is kept, and only takes the new launches' parameters.
+    pub fn capture_over(
+        &self,
+        earlier: Option<Graph>,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<Graph> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live, and the capture is ended whatever `enqueue` returns. The
         // template is destroyed once, after the executable graph has copied it.
@@ -65,10 +75,19 @@ impl Stream {
             let template = result::stream::end_capture(self.raw);
             enqueued?;
             let (template, mut raw) = (template?, ptr::null_mut());
-            let made = sys::cuGraphInstantiateWithFlags(&mut raw, template, 0).result();
+            let is_updated = |graph: &Graph| {
+                let status = sys::cuGraphExecUpdate_v2(graph.raw, template, &mut mem::zeroed());
+                status
+                    .result()
+                    .inspect_err(|why| tracing::debug!(?why, "a graph is made anew"))
+                    .is_ok()
+            };
+            let graph = earlier.filter(is_updated).map(Ok).unwrap_or_else(|| {
+                let made = sys::cuGraphInstantiateWithFlags(&mut raw, template, 0).result();
+                made.map(|()| Graph { gpu: self.gpu.clone(), raw })
+            });
             result::graph::destroy(template)?;
-            made?;
-            let graph = Graph { gpu: self.gpu.clone(), raw };
+            let graph = graph?;
             result::graph::upload(graph.raw, self.raw)?;
             Ok(graph)
         }

@@ -106,6 +106,19 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         self.on_numbered(count, move |_, executor| call(executor))
     }
 
+    /// Like [`Self::on_each`], and `call` gets each shard's part of the weights.
+    fn with_parts<T: Send + 'static>(
+        &mut self,
+        weights: StagedWeights,
+        call: impl Fn(&mut E, StagedWeights) -> Result<T, DeviceError> + Send + Sync + 'static,
+    ) -> Result<Vec<T>, DeviceError> {
+        let parts = Mutex::new(Vec::from_iter(weights.0.into_iter().map(Some)));
+        self.on_numbered(self.shards.len(), move |index, shard| {
+            let part = parts.lock().expect("not poisoned").get_mut(index).and_then(Option::take);
+            call(shard, StagedWeights(Vec::from_iter(part)))
+        })
+    }
+
     /// Like [`Self::on_first`], and `call` gets each shard's index.
     fn on_numbered<T: Send + 'static>(
         &mut self,
@@ -223,14 +236,14 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
         self.is_reloadable
     }
 
+    fn check_weights(&mut self, weights: StagedWeights) -> Result<StagedWeights, DeviceError> {
+        let parts = self.with_parts(weights, E::check_weights)?;
+        Ok(StagedWeights(parts.into_iter().flat_map(|part| part.0).collect()))
+    }
+
     fn replace_weights(&mut self, weights: StagedWeights) -> Result<(), DeviceError> {
-        let parts = Mutex::new(Vec::from_iter(weights.0.into_iter().map(Some)));
-        let encoders = self.on_numbered(self.shards.len(), move |index, shard| {
-            let part = parts.lock().expect("not poisoned").get_mut(index).and_then(Option::take);
-            shard.replace_weights(StagedWeights(Vec::from_iter(part)))?;
-            Ok(shard.image_encoder())
-        });
-        self.image_encoder = encoders?.swap_remove(0);
+        let replace = |it: &mut E, part| it.replace_weights(part).map(|()| it.image_encoder());
+        self.image_encoder = self.with_parts(weights, replace)?.swap_remove(0);
         Ok(())
     }
 

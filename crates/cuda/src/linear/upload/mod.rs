@@ -18,7 +18,7 @@ use self::piece::{Piece, Staging, Upload};
 use super::{Format, Fp8Use, Linear, Matrix, format::column_order};
 use crate::{
     error::Result,
-    runtime::{Buffer, Gpu, Kernel, Loader, Stream},
+    runtime::{Buffer, Gpu, Kernel, Ledger, Loader, Stream},
 };
 
 /// A matrix that makes logits gains zero rows up to a multiple of this, which aligns their rows.
@@ -91,6 +91,9 @@ impl Uploads {
     /// Copies the checkpoint's weights into the matrices, and lets go of them. One thread cannot read the
     /// page cache as fast as the bus takes it, so several share the pieces.
     pub fn fill(self, loader: &Loader) -> Result<()> {
+        if Ledger::is_rehearsing() {
+            return Ok(());
+        }
         let kernel = |format| Some((format, loader.ordered(piece::source(format)?)));
         let kernels: HashMap<_, _> =
             self.0.iter().filter_map(|x| kernel(x.matrix.format)).collect();

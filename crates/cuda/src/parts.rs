@@ -1,0 +1,66 @@
+//! All that an executor builds from a model. New weights build it again, into the same memory.
+
+use baton_core::Shard;
+use baton_engine::ExecutorConfig;
+use baton_model::{DraftModel, Model};
+
+use crate::{
+    CudaOptions,
+    drafter::DraftNetwork,
+    error::Result,
+    layers::{Builder, Network, Wiring},
+    runtime::{Loader, Stream},
+    sampler::{Acceptor, Sampler},
+    step::Limits,
+};
+
+/// What stays when the weights change.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub loader: &'a Loader,
+    pub stream: &'a Stream,
+    pub config: &'a ExecutorConfig,
+    pub options: &'a CudaOptions,
+    pub shard: Shard,
+}
+
+pub struct Parts {
+    pub sampler: Sampler,
+    pub network: Network,
+    pub draft_network: Option<DraftNetwork>,
+    pub acceptor: Option<Acceptor>,
+    /// Everything about them that decides the bits of the results.
+    pub numerics: String,
+}
+
+impl Parts {
+    /// It runs under a [`Ledger`](crate::runtime::Ledger), so it captures no graph and meets no other shard.
+    pub fn new(site: Site, model: &Model, drafter: Option<&DraftModel>) -> Result<Self> {
+        let (Site { loader, stream, config, options, shard }, decoder) = (site, &model.decoder);
+        let limits = Limits::of(config, decoder.vocab_size);
+
+        // The sampler comes first, so that its kernels compile while the weights are copied.
+        let sampler = Sampler::new(loader, &limits)?;
+        let builder = Builder::new(loader, stream, limits, decoder.hidden_size);
+        let builder = builder.with_options(options.fp8, options.placement, shard)?;
+        let wiring = Wiring {
+            taps: drafter.map_or(&[], DraftModel::taps),
+            tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
+            pooler: model.pooler.as_ref().map(|(pooler, _)| pooler),
+            ..Wiring::default()
+        };
+        let network = Network::new(builder, decoder, wiring, options.deterministic)?;
+        let draft_network = drafter.filter(|_| shard.index == 0).map(|model| {
+            DraftNetwork::new(loader, stream, model, &network, &limits, options.deterministic)
+        });
+        let draft_network = draft_network.transpose()?;
+        let acceptor = |_| Acceptor::new(loader, stream, &network.stored_layers, &limits);
+        let acceptor = config.speculation.map(acceptor).transpose()?;
+
+        let mut numerics = options.numerics(&loader.gpu, &limits, &network.formats, shard)?;
+        numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
+        let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
+        numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
+        Ok(Self { sampler, network, draft_network, acceptor, numerics })
+    }
+}
