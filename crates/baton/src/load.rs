@@ -13,7 +13,7 @@ use baton_worker::ModelCard;
 use crate::card::{basic_card, card};
 use crate::cli::ModelArgs;
 use crate::engine_flags::EngineArgs;
-use crate::reload::FolderReloader;
+use crate::reload::ModelReloader;
 
 /// [`engines`], or a test's stand-in for it.
 pub type LoadEngines =
@@ -55,9 +55,10 @@ pub fn engines(
     let engines = loader.engines(&model, fingerprint)?;
     let images = engines.first().and_then(|engine| source.images.settings(&model, engine));
     let baseline = Baseline::of(&model, overrides(source, args));
-    let reloader =
-        FolderReloader { loader, source: source.clone(), baseline, first_folder: folder };
-    Ok((engines, ModelCard { images, reloader: Some(Arc::new(reloader)), ..card }))
+    let is_on_cpu = loader.require_cpu("").is_ok();
+    let reloader = ModelReloader { loader, source: source.clone(), baseline, first_folder: folder };
+    let reloader = is_on_cpu.then(|| Arc::new(reloader) as _);
+    Ok((engines, ModelCard { images, reloader, ..card }))
 }
 
 fn overrides(source: &ModelArgs, args: &EngineArgs) -> Overrides {

@@ -45,7 +45,7 @@ pub mod transport;
 mod vision;
 
 pub use active::RequestStatus;
-pub use admin::{WeightsUpdate, WorkerReply};
+pub use admin::{WeightsSource, WeightsUpdate, WorkerReply};
 pub use baton_grammar::Constraint;
 pub use baton_router::{REMOTE_PREFILL_MIN_TOKENS_DEFAULT, WorkerState};
 pub use baton_telemetry::TraceContext;

@@ -1,6 +1,7 @@
 //! Puts executors, schedulers and drafters together.
 
 use std::panic::resume_unwind;
+use std::path::Path;
 use std::sync::OnceLock;
 use std::thread;
 use std::time::Instant;
@@ -8,10 +9,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use baton_core::{Placement, Runner};
 use baton_cpu::{DrafterShape, SystemMemory};
+use baton_cuda::TrainerLink;
 use baton_engine::{
-    Drafter, Engine, EngineConfig, Executor, ExecutorConfig, Lookahead, Speculation, StagedWeights,
+    Abort, Broadcasts, DeviceError, Drafter, Engine, EngineConfig, Executor, ExecutorConfig,
+    Lookahead, Speculation, StagedWeights, TrainerGroup,
 };
-use baton_model::{DraftModel, EncoderModel, Model, PoolerConfig};
+use baton_model::{DraftModel, EncoderModel, Model, ModelError, PoolerConfig, Tensors};
 
 use crate::device::cpu_options;
 use crate::speculation::Method;
@@ -24,7 +27,7 @@ pub struct Loader {
     settings: EngineSettings,
     /// Each with a device for each of its shards.
     ranks: Vec<(Vec<Device>, Placement)>,
-    /// Set once it has built engines on the CPU that have a drafter's model.
+    /// Set once it has built engines that have a drafter's model.
     drafter_shape: OnceLock<DrafterShape>,
 }
 
@@ -74,8 +77,52 @@ impl Loader {
         Ok(engine)
     }
 
-    /// Copies the weights of `model` for the engine at `placement`, which must be reloadable and have
-    /// the same architecture. The result never reads the model's files again.
+    /// A folder's tensors, for [`Loader::stage_weights`]. A GPU has no room for a second model, so it stages
+    /// them as they are, in host memory.
+    pub fn tensors(&self, folder: &Path) -> Result<Tensors, ModelError> {
+        match self.ranks[0].0[0] {
+            Device::Cpu => Tensors::map(folder),
+            Device::Cuda(_) => Tensors::copy(folder, |bytes| self.check_room(bytes)),
+        }
+    }
+
+    /// Fails unless each rank can have so many more bytes of weights in host memory.
+    pub fn check_room(&self, bytes: usize) -> Result<(), String> {
+        let needed = (bytes as u64).saturating_mul(self.ranks.len() as u64);
+        match SystemMemory::now().available {
+            available if available < needed => Err(format!(
+                "new weights wait in host memory, which has {} MiB free of the {} MiB that they \
+                 need; give the worker more, or restart it on them",
+                available >> 20,
+                needed >> 20
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_can_join(&self) -> Result<()> {
+        ensure!(
+            self.ranks[0].0[0] != Device::Cpu,
+            "NCCL needs a GPU, and this worker runs on the CPU; use /update_weights_from_disk"
+        );
+        Ok(TrainerLink::check_library()?)
+    }
+
+    /// Blocks until all of the `group` have joined. The rank at `placement` listens on its first GPU.
+    pub fn join_trainer(
+        &self,
+        placement: Placement,
+        group: &TrainerGroup,
+        abort: &Abort,
+    ) -> Result<Box<dyn Broadcasts>, DeviceError> {
+        match self.ranks.iter().find(|(_, its)| *its == placement).map(|(shards, _)| shards[0]) {
+            Some(Device::Cuda(ordinal)) => Ok(Box::new(TrainerLink::join(ordinal, group, abort)?)),
+            _ => Err(DeviceError("this rank has no GPU".into())),
+        }
+    }
+
+    /// Stages the weights of `model` for the engine at `placement`, which must be reloadable and have the
+    /// same architecture. If they are those of [`Loader::tensors`], the result never reads a file again.
     pub fn stage_weights(
         &self,
         model: &Model,
@@ -88,8 +135,11 @@ impl Loader {
             "the drafter of --speculative-config no longer has the layers, heads and context that \
              it started with; an update changes only its weights, so put it back, or restart"
         );
-        let staged =
-            baton_cpu::stage_weights(model, draft.as_ref(), &options, self.ranks[0].0.len());
+        let shards = &self.ranks[0].0;
+        let staged = match shards[0] {
+            Device::Cpu => baton_cpu::stage_weights(model, draft.as_ref(), &options, shards.len()),
+            Device::Cuda(_) => Ok(baton_cuda::stage_weights(model, draft.as_ref(), shards.len())),
+        };
         let fingerprint = model.fingerprint();
         check_files_unchanged(model, draft.as_ref())?;
         Ok((staged?, fingerprint))
@@ -130,7 +180,7 @@ impl Loader {
         let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
         // Only now is it known that the executors copied the bytes that were hashed.
         check_files_unchanged(model, draft.as_ref())?;
-        if let Some(draft) = draft.as_ref().filter(|_| device == Device::Cpu) {
+        if let Some(draft) = &draft {
             self.drafter_shape.get_or_init(|| DrafterShape::of(draft));
         }
         // The weights may have taken the memory that the host tier counted on.

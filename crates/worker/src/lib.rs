@@ -18,7 +18,7 @@ mod vocabulary;
 mod worker;
 
 pub use adapters::{ADAPTERS_MAX, AdapterReader, AdapterSettings, check_adapter_name};
-pub use admin::{NewWeights, Reloader};
+pub use admin::{NewWeights, Reloader, ServedTensors, WeightsSource};
 pub use baton_engine::STALL_LIMIT_DEFAULT;
 pub use group::GroupConfig;
 pub use handoff::frames as hand_off_frames;

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 
+use baton_proto::link::MESSAGE_BYTES_MAX;
 use baton_proto::v1::admin_server::AdminServer;
 use baton_proto::v1::debug_server::DebugServer;
 use tonic::service::Routes;
@@ -28,7 +29,9 @@ impl WorkerProcess {
         routes.add_service(DebugServer::new(self.clone()));
         if let Some(worker) = &self.model {
             routes.add_service(worker.link_service());
-            routes.add_service(AdminServer::new(worker.clone()));
+            routes.add_service(
+                AdminServer::new(worker.clone()).max_decoding_message_size(MESSAGE_BYTES_MAX),
+            );
             routes.add_service(worker.group_service());
             routes.add_service(worker.hand_off_service());
         }

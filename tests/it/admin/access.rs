@@ -12,6 +12,12 @@ use super::{KEY, SECRETS, post, try_post};
 const ROUTES: &[&str] = &[
     "POST /reset_prefix_cache",
     "POST /update_weights_from_disk",
+    "GET /get_world_size",
+    "POST /init_weight_transfer_engine",
+    "POST /start_weight_update",
+    "POST /update_weights",
+    "POST /finish_weight_update",
+    "POST /shutdown_weight_transfer_engine",
     "POST /pause",
     "POST /resume",
     "GET /is_paused",

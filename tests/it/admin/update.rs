@@ -350,6 +350,30 @@ async fn a_vision_tower_and_a_pooling_head_are_replaced_too() {
 }
 
 #[tokio::test]
+async fn a_worker_on_the_cpu_joins_no_trainer() {
+    let server = Server::serve(tiny(), SECRETS).await;
+    let init =
+        |more| json!({"init_info": merged(json!({"rank_offset": 1, "world_size": 2}), more)});
+    let id = format!("{}=", "A".repeat(171));
+    let lists = json!({"update_info": {"names": ["a"], "dtype_names": [], "shapes": [[1]]}});
+    let [join, update] = ["/init_weight_transfer_engine", "/update_weights"];
+    for (path, body, want, why) in [
+        (join, init(json!({"nccl_unique_id_b64": id})), 501, "NCCL needs a GPU"),
+        (join, init(json!({"nccl_unique_id_b64": id, "world_size": 3})), 400, "must be 2"),
+        (join, init(json!({"nccl_unique_id_b64": "AAAA"})), 400, "128 bytes"),
+        (join, init(json!({})), 400, "master_address is required"),
+        ("/start_weight_update", json!({}), 501, "NCCL needs a GPU"),
+        (update, lists, 400, "one length"),
+        (update, json!({"update_info": {}}), 501, "NCCL needs a GPU"),
+        ("/finish_weight_update", json!(null), 501, "NCCL needs a GPU"),
+    ] {
+        let (status, report) = try_post(&server, path, body).await;
+        assert_eq!(status, want, "{path}: {report}");
+        assert_contains(report["error"]["message"].as_str().unwrap(), why);
+    }
+}
+
+#[tokio::test]
 async fn an_encoder_refuses_new_weights_and_sleep_but_can_pause() {
     let model = fixture("pooling/roberta");
     let server = Server::serve(&model, SECRETS).await;
@@ -357,7 +381,7 @@ async fn an_encoder_refuses_new_weights_and_sleep_but_can_pause() {
         [try_update(&server, &model).await, try_post(&server, "/sleep", json!({})).await];
     for (status, report) in refusals {
         assert_eq!(status, 501);
-        assert_contains(report["message"].as_str().unwrap(), "only a decoder on the CPU");
+        assert_contains(report["message"].as_str().unwrap(), "only a decoder can");
     }
     let body = json!({"input": "Once"});
     let want = server.http.call("/v1/embeddings", &body).await["data"].take();

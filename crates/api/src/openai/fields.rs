@@ -32,6 +32,11 @@ impl<S: Send + Sync> FromRequest<S> for Body {
 }
 
 impl Body {
+    /// For a route whose body may be left out.
+    pub fn or_empty_object(self) -> Self {
+        if [&b""[..], b"null"].contains(&self.0.trim_ascii()) { Self("{}".into()) } else { self }
+    }
+
     /// What `read` makes of the fields. The body does not outlive this, nor hold up other streams.
     pub fn read<T>(self, read: impl FnOnce(&Fields) -> Result<T, ApiError>) -> Result<T, ApiError> {
         aside(self.0.len(), move || {

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod sleep;
+mod transfer;
 mod update;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use baton_proto::v1::admin_client::AdminClient;
 use futures::future::join_all;
 use tonic::{Code, Response, Status};
 
-pub use self::update::WeightsUpdate;
+pub use self::update::{WeightsSource, WeightsUpdate};
 use crate::{Error, Gateway};
 
 /// What one worker made of a call.

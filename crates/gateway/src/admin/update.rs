@@ -18,9 +18,16 @@ use crate::{Error, Gateway};
 const RELINK_TIME_MAX: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
+pub enum WeightsSource {
+    /// On each worker's machine.
+    Folder(String),
+    /// The tensors of the transfer that is under way.
+    Trainer,
+}
+
+#[derive(Clone, Debug)]
 pub struct WeightsUpdate {
-    /// A folder on each worker's machine.
-    pub model_path: String,
+    pub source: WeightsSource,
     /// If not, running answers finish on the old weights.
     pub abort_requests: bool,
     pub keep_paused: bool,
@@ -55,10 +62,14 @@ impl Gateway {
     pub async fn update_weights(
         &self,
         model: Option<&str>,
-        WeightsUpdate { model_path, abort_requests, keep_paused }: WeightsUpdate,
+        WeightsUpdate { source, abort_requests, keep_paused }: WeightsUpdate,
     ) -> Result<Vec<WorkerReply<String>>, Error> {
         let name = self.model_name(model)?;
-        let stage = Kind::Stage(v1::UpdateStage { model_path, abort_requests });
+        let (model_path, from_trainer) = match source {
+            WeightsSource::Folder(path) => (path, false),
+            WeightsSource::Trainer => (String::new(), true),
+        };
+        let stage = Kind::Stage(v1::UpdateStage { model_path, abort_requests, from_trainer });
         let calls = self.advance(self.admin_clients(Some(&name))?, Call::open).await;
         let calls = self.advance(calls, |call| call.take(stage.clone())).await;
         let calls = halt_on_refusal(refuse_if_unequal(calls));

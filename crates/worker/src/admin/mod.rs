@@ -6,6 +6,7 @@ mod mode;
 mod pause;
 mod rest;
 mod sleep;
+mod transfer;
 mod update;
 
 use std::sync::atomic::AtomicU64;
@@ -21,7 +22,7 @@ use tonic::{Request, Response, Status, Streaming};
 pub(crate) use self::metrics::Modes;
 pub(crate) use self::mode::{Mode, Phase};
 pub(crate) use self::update::Served;
-pub use self::update::{NewWeights, Reloader};
+pub use self::update::{NewWeights, Reloader, ServedTensors, WeightsSource};
 use crate::Worker;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -34,16 +35,17 @@ pub(crate) struct Control {
     first_fingerprint: String,
     /// As in `LinkHello.weights_update`.
     latest_update: watch::Sender<Option<v1::LinkWeightsUpdate>>,
+    trainer: Mutex<Option<transfer::Trainer>>,
     /// One for each link.
     settled_rounds: Mutex<Vec<Weak<AtomicU64>>>,
 }
 
 impl Control {
     pub fn new(served: Served) -> Self {
-        let (turn, mode, latest_update, settled_rounds) = Default::default();
+        let (turn, mode, latest_update, trainer, settled_rounds) = Default::default();
         let first_fingerprint = served.text_files.fingerprint.clone();
         let served = watch::Sender::new(Arc::new(served));
-        Self { turn, mode, served, first_fingerprint, latest_update, settled_rounds }
+        Self { turn, mode, served, first_fingerprint, latest_update, trainer, settled_rounds }
     }
 }
 
@@ -140,6 +142,49 @@ impl Admin for Worker {
             progress.send(last).await.ok();
         });
         Ok(Response::new(ReceiverStream::new(answers)))
+    }
+
+    async fn check_can_join(
+        &self,
+        _: Request<v1::CheckCanJoinRequest>,
+    ) -> Reply<v1::TransferStepDone> {
+        self.reloader_for_trainers().map(|_| Response::new(v1::TransferStepDone {}))
+    }
+
+    async fn join_trainer(
+        &self,
+        call: Request<v1::JoinTrainerRequest>,
+    ) -> Reply<v1::TransferStepDone> {
+        let _turn = self.admin_turn()?;
+        self.meet_trainer(call.into_inner()).await.map(|()| Response::new(v1::TransferStepDone {}))
+    }
+
+    async fn start_transfer(
+        &self,
+        _: Request<v1::StartTransferRequest>,
+    ) -> Reply<v1::TransferStepDone> {
+        let _turn = self.admin_turn()?;
+        self.begin_transfer().map(|()| Response::new(v1::TransferStepDone {}))
+    }
+
+    async fn receive_weights(
+        &self,
+        call: Request<v1::ReceiveWeightsRequest>,
+    ) -> Reply<v1::TransferStepDone> {
+        // A refusal would leave the trainer waiting in its broadcast.
+        let _turn = self.control.turn.lock().await;
+        self.receive_tensors(call.into_inner())
+            .await
+            .map(|()| Response::new(v1::TransferStepDone {}))
+    }
+
+    async fn leave_trainer(
+        &self,
+        _: Request<v1::LeaveTrainerRequest>,
+    ) -> Reply<v1::TransferStepDone> {
+        let _turn = self.admin_turn()?;
+        self.dismiss_trainer().await;
+        Ok(Response::new(v1::TransferStepDone {}))
     }
 
     async fn note_missed_update(

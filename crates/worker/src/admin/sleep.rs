@@ -1,7 +1,7 @@
 //! Lends a paused worker's memory to another program, and takes it back.
 
 use baton_cluster::members::Role;
-use baton_engine::{MemoryPart, SleepLevel};
+use baton_engine::{DeviceError, MemoryPart, SleepLevel, StagedWeights};
 use baton_proto::v1::{self, PauseMode};
 use tonic::Status;
 
@@ -52,31 +52,39 @@ impl Worker {
         let Some(mut sleep) = self.mode().sleep else { return Ok(()) };
         sleep.weights_are_asleep &= !parts.weights;
         sleep.cache_is_asleep &= !parts.kv_cache;
-        if sleep.lacks_weights && !sleep.weights_are_asleep && !sleep.cache_is_asleep {
-            self.read_weights_again().await?;
-            sleep.lacks_weights = false;
-        }
+        let reads = sleep.lacks_weights && !sleep.weights_are_asleep && !sleep.cache_is_asleep;
+        let staged = if reads { Some(self.read_weights_again().await?) } else { None };
         let woken = [(MemoryPart::Weights, parts.weights), (MemoryPart::KvCache, parts.kv_cache)];
         for (part, _) in woken.into_iter().filter(|&(_, wakes)| wakes) {
-            self.on_step_thread(move |engine| engine.wake_memory(part)).await?;
+            self.wake_part(part).await?;
+        }
+        if let Some(staged) = staged {
+            self.on_step_thread(|engine| engine.restore_weights(staged)).await?;
+            sleep.lacks_weights = false;
         }
         self.control.mode.send_modify(|mode| mode.sleep = Some(sleep));
         Ok(())
     }
 
-    async fn read_weights_again(&self) -> Result<(), Status> {
+    /// A trainer may still hold the memory, which is no reason for the worker to end.
+    pub(super) async fn wake_part(&self, part: MemoryPart) -> Result<(), Status> {
+        let woken = self.on_step_thread(move |engine| Ok(engine.wake_memory(part))).await?;
+        woken.map_err(|DeviceError(why)| Status::failed_precondition(why))
+    }
+
+    async fn read_weights_again(&self) -> Result<StagedWeights, Status> {
         let served = self.served();
         let lost = |why: &str| {
             Status::failed_precondition(format!(
                 "sleep has discarded the weights, and {} no longer has them ({why}); call \
                  /update_weights_from_disk, and then wake the worker",
-                served.folder.display()
+                served.source.folder.display()
             ))
         };
-        let new = self.stage(served.folder.clone()).await.map_err(|it| lost(it.message()))?;
+        let new = self.stage(served.source.clone()).await.map_err(|it| lost(it.message()))?;
         if !served.has_weights_of(&new) {
             return Err(lost("it has others"));
         }
-        self.on_step_thread(|engine| engine.restore_weights(new.staged)).await
+        Ok(new.staged)
     }
 }

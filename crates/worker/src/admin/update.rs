@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::Placement;
-use baton_engine::StagedWeights;
+use baton_engine::{Abort, Broadcasts, DeviceError, MemoryPart, StagedWeights, TrainerGroup};
+use baton_model::Tensors;
 use baton_proto::v1::{self, update_step::Kind};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -27,8 +28,41 @@ pub trait Reloader: Debug + Send + Sync {
     /// The folder that the model was first read from.
     fn first_folder(&self) -> &Path;
 
-    /// It blocks, and changes nothing. The error says what is wrong with the folder.
-    fn stage(&self, folder: &Path, placement: Placement) -> Result<NewWeights, String>;
+    /// It blocks, and changes nothing. The error says what is wrong with the source.
+    fn stage(&self, source: &WeightsSource, placement: Placement) -> Result<NewWeights, String>;
+
+    /// Fails if the worker can have no trainer.
+    fn check_can_join(&self) -> Result<(), String>;
+
+    /// Blocks until all of the `group` have joined.
+    fn join(
+        &self,
+        placement: Placement,
+        group: &TrainerGroup,
+        abort: &Abort,
+    ) -> Result<Box<dyn Broadcasts>, DeviceError>;
+
+    /// Fails unless the host has room for so many more bytes of tensors.
+    fn check_room(&self, bytes: usize) -> Result<(), String>;
+
+    /// Adds to what a trainer has sent the served tensors that it has left out. It blocks.
+    fn complete(&self, sent: Tensors, served: ServedTensors) -> Result<Tensors, String>;
+}
+
+/// Gives all tensors of the served weights, in memory.
+pub type ServedTensors<'a> = &'a dyn Fn() -> Result<Tensors, String>;
+
+#[derive(Clone, Debug, Default)]
+pub struct WeightsSource {
+    pub folder: PathBuf,
+    /// In place of the folder's.
+    pub tensors: Option<Tensors>,
+}
+
+impl From<&Path> for WeightsSource {
+    fn from(folder: &Path) -> Self {
+        Self { folder: folder.into(), tensors: None }
+    }
 }
 
 /// With all that may differ between two folders of one model.
@@ -42,7 +76,8 @@ pub struct NewWeights {
 
 /// What goes with the weights that a worker has now.
 pub(crate) struct Served {
-    pub folder: PathBuf,
+    /// Tensors from a trainer stay in memory, since no folder has them.
+    pub source: WeightsSource,
     pub text_files: v1::GetTextFilesResponse,
     pub images: Option<Arc<Images>>,
 }
@@ -50,7 +85,7 @@ pub(crate) struct Served {
 impl Served {
     pub fn first(card: &ModelCard, fingerprint: String) -> Self {
         Self {
-            folder: card.reloader.as_ref().map(|it| it.first_folder().into()).unwrap_or_default(),
+            source: card.reloader.as_ref().map(|it| it.first_folder().into()).unwrap_or_default(),
             text_files: v1::GetTextFilesResponse { files: card.text_files.clone(), fingerprint },
             images: card.images.clone().map(|settings| Arc::new(Images::new(settings))),
         }
@@ -62,6 +97,34 @@ impl Served {
         self.text_files.fingerprint == new.fingerprint
             && processor == new.images.as_ref().map(|images| images.processor.to_json())
     }
+
+    fn tensors(&self, reloader: &dyn Reloader, placement: Placement) -> Result<Tensors, String> {
+        if let Some(tensors) = &self.source.tensors {
+            return Ok(tensors.clone());
+        }
+        let folder = &self.source.folder;
+        let lost = |why: String| {
+            format!(
+                "only some tensors were sent, and {} no longer has the others ({why}); send all",
+                folder.display()
+            )
+        };
+        let tensors = Tensors::copy(folder, |bytes| reloader.check_room(bytes));
+        let tensors = tensors.map_err(|why| lost(why.to_string()))?;
+        let source = WeightsSource { folder: folder.clone(), tensors: Some(tensors.clone()) };
+        match self.has_weights_of(&reloader.stage(&source, placement).map_err(lost)?) {
+            true => Ok(tensors),
+            false => Err(lost("it has other weights".into())),
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    read: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, Status> {
+    let read = spawn_blocking(read).await;
+    let read = read.map_err(|_| Status::internal("reading the weights has panicked"))?;
+    read.map_err(Status::invalid_argument)
 }
 
 type Progress = mpsc::Sender<Result<v1::UpdateProgress, Status>>;
@@ -109,17 +172,29 @@ impl Worker {
         let info = self.step_loop.info();
         self.card.reloader.clone().filter(|_| info.is_reloadable).ok_or_else(|| {
             Status::unimplemented(
-                "only a decoder on the CPU can take new weights or sleep, not a model on a GPU or \
-                 an encoder such as BERT; restart the worker instead",
+                "only a decoder can take new weights or sleep, on the CPU, not an encoder such as \
+                 BERT; restart the worker instead",
             )
         })
     }
 
-    pub(super) async fn stage(&self, folder: PathBuf) -> Result<NewWeights, Status> {
+    pub(super) async fn stage(&self, source: WeightsSource) -> Result<NewWeights, Status> {
         let (reloader, placement) = (self.reloader()?, self.placement());
-        let staged = spawn_blocking(move || reloader.stage(&folder, placement)).await;
-        let staged = staged.map_err(|_| Status::internal("reading the weights has panicked"))?;
-        staged.map_err(Status::invalid_argument)
+        let new = blocking(move || reloader.stage(&source, placement)).await?;
+        let checked = self.on_step_thread(|engine| Ok(engine.check_weights(new.staged))).await?;
+        let staged = checked.map_err(|DeviceError(why)| Status::invalid_argument(why))?;
+        Ok(NewWeights { staged, ..new })
+    }
+
+    /// With the small files that the worker started on, since a trainer sends none.
+    async fn transferred(&self) -> Result<WeightsSource, Status> {
+        let (sent, reloader) = (self.received()?, self.reloader()?);
+        let (served, placement) = (self.served(), self.placement());
+        blocking(move || {
+            let tensors = reloader.complete(sent, &|| served.tensors(&*reloader, placement))?;
+            Ok(WeightsSource { folder: reloader.first_folder().into(), tensors: Some(tensors) })
+        })
+        .await
     }
 
     /// Serves one call of `UpdateWeights`, and returns its last answer.
@@ -139,8 +214,11 @@ impl Worker {
             if !stage.abort_requests {
                 self.check_can_finish()?;
             }
-            let folder = PathBuf::from(stage.model_path);
-            let new = self.stage(folder.clone()).await?;
+            let source = match stage.from_trainer {
+                true => self.transferred().await?,
+                false => Path::new(&stage.model_path).into(),
+            };
+            let new = self.stage(source.clone()).await?;
             let done = v1::UpdateProgress { fingerprint: new.fingerprint.clone() };
             progress.send(Ok(done.clone())).await.ok();
 
@@ -149,37 +227,43 @@ impl Worker {
             progress.send(Ok(done.clone())).await.ok();
 
             let Kind::Commit(commit) = next().await? else { return Err(disorder()) };
-            Ok((transition, folder, new, commit, done))
+            Ok((transition, source, new, commit, done))
         };
-        let (transition, folder, new, commit, done) = tokio::select! {
+        let (transition, source, new, commit, done) = tokio::select! {
             biased;
             prepared = prepare => prepared?,
             () = progress.closed() => return Err(Status::cancelled("the gateway has gone")),
         };
-        self.commit(transition, folder, new, commit).await.map(|()| done)
+        self.commit(transition, source, new, commit).await.map(|()| done)
     }
 
     /// Once it has begun it ends, whatever becomes of the call.
     async fn commit(
         &self,
         transition: Transition<'_>,
-        folder: PathBuf,
+        source: WeightsSource,
         NewWeights { staged, fingerprint, text_files, images }: NewWeights,
         v1::UpdateCommit { version, keep_paused }: v1::UpdateCommit,
     ) -> Result<(), Status> {
+        self.wake_part(MemoryPart::Weights).await?;
         transition.close().await;
         self.control.mode.send_modify(|mode| {
             (mode.phase, mode.era) = (Some(Phase::Switching), mode.era + 1);
         });
         let (rest, name) = (self.rest().await?, fingerprint.clone());
         self.on_step_thread(|engine| engine.update_weights(staged, name)).await?;
-        tracing::info!(?folder, fingerprint, "an admin has replaced the weights");
+        if source.tensors.is_some() {
+            tracing::info!(fingerprint, "a trainer has replaced the weights");
+            self.end_transfer();
+        } else {
+            tracing::info!(folder = ?source.folder, fingerprint, "an admin has replaced the weights");
+        }
         let image_processor = images.iter().map(|it| it.processor.to_json()).collect();
         let update =
             v1::LinkWeightsUpdate { version, fingerprint: fingerprint.clone(), image_processor };
         self.control.latest_update.send_replace(Some(update));
         self.control.served.send_replace(Arc::new(Served {
-            folder,
+            source,
             text_files: v1::GetTextFilesResponse { files: text_files, fingerprint },
             images: images.map(|settings| Arc::new(Images::new(settings))),
         }));

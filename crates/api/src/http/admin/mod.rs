@@ -4,13 +4,14 @@
 mod adapters;
 mod parameters;
 mod report;
+mod transfer;
 
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
-use baton_gateway::{Gateway, WeightsUpdate, WorkerReply};
+use baton_gateway::{Gateway, WeightsSource, WeightsUpdate, WorkerReply};
 use baton_proto::v1;
 use serde_json::json;
 
@@ -34,6 +35,12 @@ pub(super) fn routes(gateway: Gateway) -> Router {
         .route("/wake_up", post(wake_up))
         .route("/is_sleeping", get(is_sleeping))
         .route("/update_weights_from_disk", post(update_weights_from_disk))
+        .route("/get_world_size", get(transfer::world_size))
+        .route("/init_weight_transfer_engine", post(transfer::init))
+        .route("/start_weight_update", post(transfer::start))
+        .route("/update_weights", post(transfer::receive))
+        .route("/finish_weight_update", post(transfer::finish))
+        .route("/shutdown_weight_transfer_engine", post(transfer::shut_down))
         .route_layer(middleware::from_fn(admins_only))
         .with_state(gateway)
 }
@@ -134,13 +141,16 @@ async fn update_weights_from_disk(
     let (model, update) = body.read(|fields| {
         fields.refuse(&[("load_format", &[r#""auto""#, r#""safetensors""#])])?;
         let update = WeightsUpdate {
-            model_path: text(fields, "model_path")?,
+            source: WeightsSource::Folder(text(fields, "model_path")?),
             abort_requests: fields.or_default("abort_all_requests")?,
             keep_paused: fields.or_default("keep_pause")?,
         };
         Ok((fields.optional::<String>("model")?, update))
     })?;
-    let model = model.as_deref().or(parameters.get("model"));
+    update_weights(&gateway, model.as_deref().or(parameters.get("model")), update).await
+}
+
+async fn update_weights(gateway: &Gateway, model: Option<&str>, update: WeightsUpdate) -> Reply {
     let replies = gateway.update_weights(model, update).await?;
     let fingerprint = replies.iter().flat_map(|reply| &reply.result).next();
     let more = json!({"message": "the workers have the new weights", "fingerprint": fingerprint});
