@@ -39,7 +39,24 @@ pub struct ImageSupport {
 
 /// What a tower makes of an image: a row for each placeholder, of a width that the executor knows.
 #[derive(Clone, PartialEq)]
-pub struct ImageFeatures(pub Arc<Vec<f32>>);
+pub enum ImageFeatures {
+    F32(Arc<Vec<f32>>),
+    /// The bits of each value.
+    Bf16(Arc<Vec<u16>>),
+}
+
+impl ImageFeatures {
+    pub fn num_values(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+        }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.num_values() * if matches!(self, Self::F32(_)) { 4 } else { 2 }
+    }
+}
 
 /// The images of a chunk's request. Its slot's later decodes go on from the same positions.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,7 +85,7 @@ pub(crate) fn span_cut_at(spans: &[Range<u32>], position: u32) -> Option<&Range<
 
 impl fmt::Debug for ImageFeatures {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "ImageFeatures({} values)", self.0.len())
+        write!(f, "ImageFeatures({} values)", self.num_values())
     }
 }
 

@@ -11,7 +11,7 @@ use baton_engine::{
     JoinContext, PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, ShardedExecutor,
     SleepLevel, StagedWeights,
 };
-use baton_model::{DType, DraftModel, Model};
+use baton_model::{DType, DraftModel, ImageSlots, Model};
 
 use crate::{
     Isa, KvDType, Machine, Sampler,
@@ -19,7 +19,6 @@ use crate::{
     decoder::{Activations, Decoder},
     draft::Drafter,
     group::Group,
-    image_slots::ImageSlots,
     kv::{self, KvCache},
     memory::Arena,
     pooler::Pooler,
@@ -156,7 +155,11 @@ impl CpuExecutor {
                 .zip(draft_kv)
                 .map(|(weights, kv)| Drafter::new(weights, kv, config.max_num_seqs)),
             images: model.vision.as_ref().map(|vision| {
-                ImageSlots::new(vision.tokens, model.decoder.hidden_size, config.max_num_seqs)
+                ImageSlots::new(
+                    vision.tokens,
+                    model.decoder.hidden_size,
+                    config.max_num_seqs as usize,
+                )
             }),
             tower,
             step_tokens: 0,
@@ -258,7 +261,7 @@ impl Executor for CpuExecutor {
         let mut batch =
             self.slots.advance(&plan, &self.info).map_err(|problem| misuse(&problem))?;
         match &mut self.images {
-            Some(images) => images.advance(&plan, &mut batch).map_err(misuse)?,
+            Some(images) => batch.place_images(images, &plan).map_err(misuse)?,
             None if plan.images.is_empty() => {}
             None => return Err(misuse("the model takes no images")),
         }

@@ -1,6 +1,9 @@
 //! What a step's images mean for the decoder: embeddings, positions and who sees whom.
 
-use baton_model::{ImageSight, Mrope};
+use baton_core::{ImageFeatures, StepPlan};
+use baton_model::{ImageSight, ImageSlots, Mrope, PlaceholderRun, StepImages, TokenPlace};
+
+use crate::batch::Batch;
 
 /// The default is that of a batch of text.
 #[derive(Default)]
@@ -9,9 +12,35 @@ pub(crate) struct BatchImages<'a> {
     pub features: Vec<(usize, &'a [f32])>,
     /// The time, row and column of every token, if they are not all its position.
     pub mrope: Option<(Mrope, Vec<[usize; 3]>)>,
-    pub sight: ImageSight,
-    /// Unless it is empty, for every token the end of its image, or else zero.
-    pub image_ends: Vec<usize>,
+    sight: ImageSight,
+    /// One for every token, unless the sight is causal.
+    places: Vec<TokenPlace>,
+}
+
+impl<'a> Batch<'a> {
+    /// Fills in `images`. The batch must be that of `plan`.
+    pub fn place_images(
+        &mut self,
+        slots: &mut ImageSlots,
+        plan: &'a StepPlan,
+    ) -> Result<(), &'static str> {
+        let StepImages { runs, places } = slots.advance(plan)?;
+        if places.is_empty() {
+            return Ok(());
+        }
+        let mut features = Vec::new();
+        for PlaceholderRun { tokens, features: all, values } in runs {
+            let ImageFeatures::F32(all) = all else { return Err("features are not in float32") };
+            self.tokens[tokens.clone()].fill(slots.tokens.padding);
+            features.extend(tokens.zip(all[values].chunks_exact(slots.width)));
+        }
+        let coordinates =
+            |(position, place): (usize, &TokenPlace)| place.lags.map(|lag| position - lag as usize);
+        let mrope = (slots.tokens.mrope)
+            .map(|mrope| (mrope, self.positions().zip(&places).map(coordinates).collect()));
+        self.images = BatchImages { features, mrope, sight: slots.tokens.sight, places };
+        Ok(())
+    }
 }
 
 impl BatchImages<'_> {
@@ -36,10 +65,9 @@ impl BatchImages<'_> {
     /// The end of the positions that the batch's `token` sees from `position`, in a layer with or
     /// without a window.
     pub fn visible_end(&self, token: usize, position: usize, has_window: bool) -> usize {
-        match self.sight {
-            ImageSight::Causal => position + 1,
-            ImageSight::WindowLayers if !has_window => position + 1,
-            _ => self.image_ends[token].max(position + 1),
+        match self.sight.is_two_way(has_window) {
+            true => (self.places[token].image_end as usize).max(position + 1),
+            false => position + 1,
         }
     }
 }

@@ -13,7 +13,6 @@ mod embedding;
 mod encoder;
 mod executor;
 mod group;
-mod image_slots;
 mod images;
 mod kv;
 mod layers;

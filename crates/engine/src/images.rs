@@ -12,15 +12,37 @@ use lru::LruCache;
 
 use crate::DeviceError;
 
-/// About 16,000 tokens of a model whose hidden size is 4,096.
+/// About 16,000 tokens in float32 of a model whose hidden size is 4,096.
 const CACHED_BYTES_MAX: usize = 256 << 20;
 
 /// A model's vision tower. It runs on a thread of its own while the executor steps.
 pub trait ImageEncoder: Send + Sync {
     fn support(&self) -> ImageSupport;
 
-    /// The features' bits depend on `tiles` alone. It may give up, with `None`, once `cancelled` is set.
-    fn encode(&self, tiles: &[Tile], cancelled: &AtomicBool) -> Option<ImageFeatures>;
+    /// The features' bits depend on `tiles` alone. It may give up, with `None`, once it is cancelled.
+    fn encode(
+        &self,
+        tiles: &[Tile],
+        signals: &EncodingSignals,
+    ) -> Result<Option<ImageFeatures>, DeviceError>;
+}
+
+/// What the engine tells an encoding that is under way.
+#[derive(Default)]
+pub struct EncodingSignals {
+    is_cancelled: AtomicBool,
+    steps_are_running: AtomicBool,
+}
+
+impl EncodingSignals {
+    pub fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(Ordering::Relaxed)
+    }
+
+    /// While they are, a tower that holds up their device must leave them time on it.
+    pub fn steps_are_running(&self) -> bool {
+        self.steps_are_running.load(Ordering::Relaxed)
+    }
 }
 
 /// Like pages, features are shared only under one cache key, so their timing tells others nothing.
@@ -28,8 +50,8 @@ type Key = (CacheKey, ImageDigest);
 
 struct Job {
     key: Key,
-    cancelled: Arc<AtomicBool>,
-    result: Receiver<Option<ImageFeatures>>,
+    signals: Arc<EncodingSignals>,
+    result: Receiver<Result<Option<ImageFeatures>, DeviceError>>,
 }
 
 pub(crate) struct Encodings {
@@ -53,9 +75,10 @@ impl Encodings {
         self.supply(scheduler, None);
         let is_awaited = scheduler.awaited_images().next().is_some();
         if let Some(job) = &self.job {
+            job.signals.steps_are_running.store(scheduler.steps_in_flight() > 0, Ordering::Relaxed);
             match job.result.recv_timeout(if is_awaited { patience } else { Duration::ZERO }) {
                 Ok(features) => {
-                    let fresh = features.map(|features| (job.key, features));
+                    let fresh = features?.map(|features| (job.key, features));
                     self.job = None;
                     self.supply(scheduler, fresh.as_ref());
                     fresh.into_iter().for_each(|(key, features)| self.cache.insert(key, features));
@@ -63,7 +86,7 @@ impl Encodings {
                 Err(RecvTimeoutError::Timeout) => {
                     let is_wanted =
                         scheduler.awaited_images().any(|(key, x)| (key, x.digest) == job.key);
-                    job.cancelled.store(!is_wanted, Ordering::Relaxed);
+                    job.signals.is_cancelled.store(!is_wanted, Ordering::Relaxed);
                     return Ok(());
                 }
                 Err(RecvTimeoutError::Disconnected) => {
@@ -81,7 +104,7 @@ impl Encodings {
     /// Calls off the image that is being encoded, and waits for its thread.
     pub fn end(self) {
         if let Some(job) = &self.job {
-            job.cancelled.store(true, Ordering::Relaxed);
+            job.signals.is_cancelled.store(true, Ordering::Relaxed);
             job.result.recv().ok();
         }
     }
@@ -99,11 +122,11 @@ impl Encodings {
 
     fn start(&self, key: Key, tiles: Arc<[Tile]>) -> Result<Job, DeviceError> {
         let (reply, result) = mpsc::sync_channel(1);
-        let job = Job { key, cancelled: Arc::default(), result };
-        let (encoder, cancelled) = (self.encoder.clone(), job.cancelled.clone());
+        let job = Job { key, signals: Arc::default(), result };
+        let (encoder, signals) = (self.encoder.clone(), job.signals.clone());
         thread::Builder::new()
             .name("baton-images".into())
-            .spawn(move || reply.send(encoder.encode(&tiles, &cancelled)))
+            .spawn(move || reply.send(encoder.encode(&tiles, &signals)))
             .map_err(|error| DeviceError(format!("cannot start a thread for an image: {error}")))?;
         Ok(job)
     }
@@ -111,7 +134,7 @@ impl Encodings {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.cancelled.store(true, Ordering::Relaxed);
+        self.signals.is_cancelled.store(true, Ordering::Relaxed);
     }
 }
 
@@ -128,16 +151,15 @@ impl FeatureCache {
 
     /// `key` must be new.
     fn insert(&mut self, key: Key, features: ImageFeatures) {
-        let bytes = |features: &ImageFeatures| size_of_val(&features.0[..]);
-        if bytes(&features) > self.bytes_max {
+        if features.size_bytes() > self.bytes_max {
             return;
         }
-        self.bytes += bytes(&features);
+        self.bytes += features.size_bytes();
         self.entries.put(key, features);
         while self.bytes > self.bytes_max
             && let Some((_, oldest)) = self.entries.pop_lru()
         {
-            self.bytes -= bytes(&oldest);
+            self.bytes -= oldest.size_bytes();
         }
     }
 }
@@ -151,7 +173,7 @@ mod tests {
         let mut cache = FeatureCache::new(40);
         for (name, values) in [(1, 4), (2, 4), (3, 11), (4, 6)] {
             let key = (CacheKey::default(), ImageDigest([name; 32]));
-            cache.insert(key, ImageFeatures(vec![0.0; values].into()));
+            cache.insert(key, ImageFeatures::F32(vec![0.0; values].into()));
         }
         let names = Vec::from_iter(cache.entries.iter().map(|((_, digest), _)| digest.0[0]));
         assert_eq!((names, cache.bytes), (vec![4, 2], 40));

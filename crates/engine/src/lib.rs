@@ -30,7 +30,7 @@ pub use engine::{AdmitError, Engine, EngineConfig, EngineInfo};
 pub use executor::{
     DeviceError, Executor, ExecutorConfig, ExecutorInfo, Reports, STEPS_IN_FLIGHT_MAX,
 };
-pub use images::ImageEncoder;
+pub use images::{EncodingSignals, ImageEncoder};
 pub use limits::PlanLimits;
 pub use lockstep::{LockstepAction, WakePeers};
 pub use model_drafter::{ModelDrafter, ModelDrafterConfig};

@@ -50,6 +50,6 @@ pub use quant::{Fp8Weight, PackedFormat, PackedWeight, QuantMethod, ScaleType, m
 pub use rope::Rope;
 pub use split::Columns;
 pub use text_files::TextFiles;
-pub use vision::Vision;
+pub use vision::{ImageSlots, PlaceholderRun, StepImages, TokenPlace, Vision};
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;

@@ -91,6 +91,15 @@ fn with_longer_side([width, height]: [u32; 2], side: u32, round: impl Fn(u32) ->
     }
 }
 
+/// Rounding can take a size past `max_pixels`: a small image's sides are rounded up, and so is the
+/// short side of a very long one, to one token.
+pub(crate) fn native_tokens_max(unit: u32, min_pixels: u32, max_pixels: u32) -> u32 {
+    let [least, most] = [min_pixels, max_pixels].map(|x| f64::from(x) / f64::from(unit).powi(2));
+    let long_side = |tokens: f64| (tokens * ASPECT_RATIO_MAX).sqrt();
+    let grown = (long_side(least) + 1.0) * (least / long_side(least) + 1.0);
+    most.max(long_side(most)).max(grown).ceil() as u32
+}
+
 fn native(size: [u32; 2], unit: f64, min_pixels: f64, max_pixels: f64) -> [u32; 2] {
     let size = size.map(f64::from);
     let (area, mut cells) = (size[0] * size[1], size.map(|x| (x / unit).round_ties_even()));
@@ -101,4 +110,24 @@ fn native(size: [u32; 2], unit: f64, min_pixels: f64, max_pixels: f64) -> [u32; 
         cells = size.map(|x| (x * (min_pixels / area).sqrt() / unit).ceil());
     }
     cells.map(|cells| (cells.max(1.0) * unit) as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_native_size_has_more_tokens_than_the_bound() {
+        for (unit, min_pixels, max_pixels) in
+            [(8, 256, 4096), (8, 4096, 4096), (32, 1 << 16, 1 << 24)]
+        {
+            let layout = Layout::Native { min_pixels, max_pixels };
+            let sides = || (1..100).chain((100..9000).step_by(53));
+            let sizes = sides().flat_map(|width| sides().map(move |height| [width, height]));
+            let plans = sizes.filter_map(|size| layout.plan(size, unit).ok());
+            let most = plans.map(|plan| plan.whole[0] / unit * (plan.whole[1] / unit)).max();
+            let bound = native_tokens_max(unit, min_pixels, max_pixels);
+            assert!(most.is_some_and(|most| most <= bound && bound < 2 * most), "{most:?} {bound}");
+        }
+    }
 }

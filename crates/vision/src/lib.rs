@@ -69,6 +69,17 @@ impl ImageProcessor {
         }
     }
 
+    /// The most placeholders of one tile.
+    pub fn tile_tokens_max(&self) -> u32 {
+        match self.layout {
+            Layout::Fixed { side } | Layout::Tiled { tile: side, .. } => self.tokens_in([side; 2]),
+            Layout::Budget { tokens } => tokens,
+            Layout::Native { min_pixels, max_pixels } => {
+                layout::native_tokens_max(self.token_side, min_pixels, max_pixels)
+            }
+        }
+    }
+
     fn tokens_in(&self, [width, height]: [u32; 2]) -> u32 {
         (width / self.token_side) * (height / self.token_side)
     }

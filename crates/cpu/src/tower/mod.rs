@@ -6,14 +6,11 @@ mod patches;
 
 use std::{
     slice,
-    sync::{
-        Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Mutex, PoisonError},
 };
 
 use baton_core::{ImageFeatures, ImageSupport, Tile};
-use baton_engine::{DeviceError, ImageEncoder};
+use baton_engine::{DeviceError, EncodingSignals, ImageEncoder};
 use baton_model::{TowerLayers, Vision};
 
 use self::{branches::Branch, head::Head, patches::Patches};
@@ -66,7 +63,11 @@ impl ImageEncoder for Tower {
         self.support
     }
 
-    fn encode(&self, tiles: &[Tile], cancelled: &AtomicBool) -> Option<ImageFeatures> {
+    fn encode(
+        &self,
+        tiles: &[Tile],
+        signals: &EncodingSignals,
+    ) -> Result<Option<ImageFeatures>, DeviceError> {
         let machine = &mut *self.machine.lock().unwrap_or_else(PoisonError::into_inner);
         let (mut features, mut scratch) = (Vec::new(), Scratch::default());
         for tile in tiles {
@@ -75,8 +76,8 @@ impl ImageEncoder for Tower {
             let (angles, all) = (self.patches.angles(&cells), 0..cells.len());
             let mut planes = Vec::with_capacity(self.planes);
             for step in &self.steps {
-                if cancelled.load(Ordering::Relaxed) {
-                    return None;
+                if signals.is_cancelled() {
+                    return Ok(None);
                 }
                 match step {
                     Step::Block(block) => block.forward(
@@ -97,6 +98,6 @@ impl ImageEncoder for Tower {
             }
         }
         features.shrink_to_fit();
-        Some(ImageFeatures(features.into()))
+        Ok(Some(ImageFeatures::F32(features.into())))
     }
 }

@@ -131,6 +131,13 @@ pub enum ImageSight {
     AllLayers,
 }
 
+impl ImageSight {
+    /// Whether they do in a layer with or without a window.
+    pub fn is_two_way(self, has_window: bool) -> bool {
+        self == Self::AllLayers || (self == Self::WindowLayers && has_window)
+    }
+}
+
 /// Positions with a time, a row and a column (M-RoPE). An image's tokens share one time, and count
 /// rows and columns from there. The text after it goes on from the greatest of them.
 #[derive(Clone, Copy, Debug)]

@@ -4,6 +4,7 @@ mod gemma4;
 mod kit;
 mod qwen;
 mod siglip;
+mod slots;
 
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use baton_vision::{Filter, ImageProcessor, Layout, Markers};
 use serde::Deserialize;
 use serde_json::json;
 
+pub use self::slots::{ImageSlots, PlaceholderRun, StepImages, TokenPlace};
 use crate::{
     Affine, ImageSight, ImageTokens, Mrope, Result, TextFiles, Tower, Weight,
     checkpoint::Checkpoint,
@@ -120,6 +122,11 @@ impl Vision {
         ImageSupport {
             bidirectional_tokens: self.processor.tokens_max().filter(|_| is_bidirectional),
         }
+    }
+
+    /// The most placeholders of one tile.
+    pub fn tile_tokens_max(&self) -> usize {
+        self.processor.tile_tokens_max() as usize
     }
 
     /// The model's fingerprint has `config.json`, and this has all else that features depend on.

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, Mutex,
-    atomic::{AtomicBool, AtomicUsize, Ordering},
+    atomic::{AtomicUsize, Ordering},
 };
 
 use baton_conformance::{Limits, engine, executor, greedy};
@@ -12,8 +12,8 @@ use baton_core::{
 };
 use baton_cpu::CpuExecutor;
 use baton_engine::{
-    Completion, DeviceError, DraftPolicy, Drafter, Engine, Executor, ExecutorInfo, ImageEncoder,
-    Lookahead, LookaheadConfig, Ngram, Speculation,
+    Completion, DeviceError, DraftPolicy, Drafter, EncodingSignals, Engine, Executor, ExecutorInfo,
+    ImageEncoder, Lookahead, LookaheadConfig, Ngram, Speculation,
 };
 
 use super::{Fixture, TINY_MODELS};
@@ -133,10 +133,14 @@ impl ImageEncoder for WatchedTower {
         self.tower.support()
     }
 
-    fn encode(&self, tiles: &[Tile], cancelled: &AtomicBool) -> Option<ImageFeatures> {
+    fn encode(
+        &self,
+        tiles: &[Tile],
+        signals: &EncodingSignals,
+    ) -> Result<Option<ImageFeatures>, DeviceError> {
         drop(self.gate.lock());
         self.images.fetch_add(1, Ordering::Relaxed);
-        self.tower.encode(tiles, cancelled)
+        self.tower.encode(tiles, signals)
     }
 }
 
