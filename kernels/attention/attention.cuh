@@ -12,6 +12,8 @@
 // A bundle reads the tiles that its sharers have in common once for all of them. If the segment goes on, each
 // sharer in turn carries its unfinished softmax through its own tiles, so a prefix's end cuts no sum.
 //
+// With TWO_WAY, the queries of an image also see its later keys. A window limits only how far back they see.
+//
 // With SINKS, a query's sink joins its total once all its keys are folded, whichever block does that.
 #pragma once
 #include "attention/attention_parts.cuh"

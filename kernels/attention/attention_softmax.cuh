@@ -36,10 +36,11 @@ struct Fold {
 
 // The online softmax of a lane's two queries, in base 2.
 struct Softmax {
+    const Work& work;
     int position[2];
     float peak[2], total[2];
 
-    DEVICE Softmax(const Work& work, int first_query) {
+    DEVICE Softmax(const Work& work, int first_query) : work(work) {
         UNROLL for (int h = 0; h < 2; h++) {
             position[h] = work.position(min(first_query + (int)threadIdx.x % 32 / 4 + 8 * h, work.item.queries - 1));
         }
@@ -51,12 +52,14 @@ struct Softmax {
 
     DEVICE void mask(const Args& a, Scores& s, int tile) const {
         int first_key = tile * TILE_KEYS;
-        bool whole = first_key + TILE_KEYS - 1 <= min(position[0], position[1]) && position[1] - first_key < a.window;
+        bool whole = first_key + TILE_KEYS - 1 <= work.last_seen(min(position[0], position[1])) && position[1] - first_key < a.window;
         if (__all_sync(ALL_LANES, whole)) return;
         UNROLL for (int h = 0; h < 2; h++) {
-            int behind = position[h] - first_key - threadIdx.x % 4 * 2;
+            int last = work.last_seen(position[h]);
+            u32 span = (u32)a.window + (last - position[h]);
+            int behind = last - first_key - threadIdx.x % 4 * 2;
             UNROLL for (int key = 0; key < TILE_KEYS / 4; key++) {
-                bool seen = (u32)(behind - key / 2 * 8 - key % 2) < (u32)a.window;
+                bool seen = (u32)(behind - key / 2 * 8 - key % 2) < span;
                 float& score = s[key / 2 * 4 + 2 * h + key % 2];
                 score = seen ? score : -INFINITY;
             }

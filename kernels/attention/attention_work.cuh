@@ -81,14 +81,18 @@ struct Work {
     AttentionItem item;
     int head, next_unit, first_tile, end_tile;
     int first_page, last_page;  // that any query of the item sees, in any part
+    int image_end;              // unless it is 0, every query sees the keys up to here
 
     // A bundle's queries get positions that are not theirs, but that lie past its tiles as theirs do.
     DEVICE int position(int query) const { return item.start + (item.first_query + query) / GROUP; }
 
     DEVICE bool is_bundled() const { return item.sharer >= 0; }
 
+    // The last key that a query at `position` sees.
+    DEVICE int last_seen(int position) const { return TWO_WAY ? max(position, image_end - 1) : position; }
+
     // Whether Hopper leaves it to attention_decode.cuh.
-    DEVICE bool is_decode() const { return item.queries <= DECODE_QUERIES && !is_bundled(); }
+    DEVICE bool is_decode() const { return item.queries <= DECODE_QUERIES && !is_bundled() && !(TWO_WAY && image_end); }
 
     DEVICE const AttentionItem& sharer_of(const Args& a, u32 query) const { return a.item(item.sharer + query / GROUP); }
 
@@ -140,8 +144,10 @@ struct Work {
 
     DEVICE void load(const Args& a, int index) {
         item = a.item(index);
+        // An item lies within one image or outside all, and only the latter are bundled.
+        if (TWO_WAY) image_end = is_bundled() ? 0 : a.step->image_token(item.first_token + item.first_query / GROUP).image_end;
         first_page = max(position(0) - (a.window - 1), 0) / PAGE_TOKENS;
-        last_page = position(item.queries - 1) / PAGE_TOKENS;
+        last_page = last_seen(position(item.queries - 1)) / PAGE_TOKENS;
         first_tile = first_page / TILE_PAGES;
         end_tile = last_page / TILE_PAGES + 1;
         if (!item.parts) return;

@@ -2,7 +2,8 @@
 //        all layers.
 // Shapes: a block a token; table [vocab, HIDDEN] and residual [tokens, HIDDEN] bf16; places
 //         [groups, places_stride]; turns [tokens, 2, pairs] f32, cosines then sines, where the pairs
-//         of all the model's kinds of RoPE lie side by side.
+//         of all the model's kinds of RoPE lie side by side. An image's placeholder takes its row of
+//         `features` in place of the table's.
 // Needs:  HIDDEN % 8 == 0. Blocks past the step's tokens are padding: zeros, and no page.
 // Bound:  memory, 4 * tokens * HIDDEN bytes.
 // Check:  every conformance check goes through it.
@@ -10,17 +11,19 @@
 
 SHARED struct RotaryPair {
     float inv_freq, magnitude;
+    int axis;  // which of a token's time, row and column turns it
 };
 
 struct Args {
     Step* step;
     const int* page_tables;  // [groups, slots, table_pages]
     const bf16* table;
+    Optional<const bf16> features;
     const RotaryPair* rotary;
     bf16* residual;
     Place* places;
     float* turns;
-    int groups, slots, table_pages, places_stride, pairs;
+    int groups, slots, table_pages, places_stride, pairs, feature_stride;
     float scale;
 };
 
@@ -37,8 +40,11 @@ KERNEL void embed(Args a) {
 
     Token token = step.tokens()[t];
     Row row = step.rows()[token.row];
+    ImageToken image = step.image_token(t);
+    bool is_placeholder = image.feature_row >= 0;
+    const bf16* from = is_placeholder ? a.features + (u64)image.feature_row * a.feature_stride : a.table + (u64)token.id * HIDDEN;
     for (int i = threadIdx.x; i < HIDDEN / 8; i += blockDim.x) {
-        residual[i] = narrow(times(load8(a.table + (u64)token.id * HIDDEN + 8 * i), a.scale));
+        residual[i] = narrow(times(load8(from + 8 * i), is_placeholder ? 1 : a.scale));
     }
 
     int index = t - row.first_token, written_at = row.start + index;
@@ -47,7 +53,8 @@ KERNEL void embed(Args a) {
     for (int i = threadIdx.x; i < a.pairs; i += blockDim.x) {
         RotaryPair pair = a.rotary[i];
         float sine, cosine;
-        sincosf((float)position * pair.inv_freq, &sine, &cosine);
+        int lag = pair.axis == 0 ? image.lags[0] : pair.axis == 1 ? image.lags[1] : image.lags[2];
+        sincosf((float)(position - lag) * pair.inv_freq, &sine, &cosine);
         turns[i] = cosine * pair.magnitude;
         turns[a.pairs + i] = sine * pair.magnitude;
     }

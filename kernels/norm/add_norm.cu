@@ -4,7 +4,7 @@
 // Shapes: a block of NORM_THREADS a row; residual, terms and outputs [rows, HIDDEN] bf16; gains and
 //         biases f32. With `picks`, output row i is made from the token that row i of the logits follows.
 //         With TOP_K, the last term is a mixture of that many of its rows, which experts made, and with
-//         HAS_SHARED of one more.
+//         HAS_SHARED of one more. With ADDS_FEATURES, an image's placeholder also gets its row of `features`.
 // Needs:  HIDDEN % 8 == 0; TERMS <= 2 and OUTPUTS <= 3. Only with NORMS_TERMS may a term have a
 //         norm, and only with NORMS_SUM is there a `post`.
 // Bound:  memory, 2 * rows * HIDDEN * (2 + TERMS + TOP_K + OUTPUTS) bytes; latency for small batches.
@@ -34,6 +34,9 @@ struct Args {
     Norm post;
     Output outputs[3];
     Optional<Step> picks;
+    Step* step;
+    Optional<const bf16> features;
+    int feature_stride;
     float branch_scale, scale;
     bool updates_residual;
 };
@@ -100,6 +103,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
     UNROLL for (int o = 0; o < OUTPUTS; o++) load_gain(output_gains[o], a.outputs[o].norm);
     int token = blockIdx.x;
     if (a.picks) token = token < a.picks->num_logits ? a.picks->logit_tokens()[token] : 0;
+    int feature_row = ADDS_FEATURES && token < a.step->num_tokens ? a.step->image_token(token).feature_row : -1;
     // The choices were final before the experts' first matmul let the second start.
     Mix mix(a.mixture, a.terms[TERMS - 1].values, token);
     wait_for_inputs();
@@ -131,6 +135,7 @@ KERNEL void __launch_bounds__(NORM_THREADS) add_norm(const __grid_constant__ Arg
     EACH_PASS(p) {
         Eight before = widen(residual[p]);
         UNROLL for (int i = 0; i < 8; i++) x[p].v[i] = fmaf(x[p].v[i], a.branch_scale, before.v[i]) * a.scale;
+        if (feature_row >= 0) add(x[p], load8(a.features + (u64)feature_row * a.feature_stride + column(p)));
         if (a.updates_residual) store8(a.residual + row + column(p), x[p]);
     }
 

@@ -52,6 +52,13 @@ struct Token {
     int row;
 };
 
+// What images do to a token.
+SHARED struct ImageToken {
+    int feature_row;  // negative unless it is a placeholder
+    int lags[3];      // how far its time, its row and its column lie behind its position
+    int image_end;    // the position after its image, if the image's tokens see each other; otherwise 0
+};
+
 // A piece of attention work, done once for each KV head. Queries are numbered
 // (position - start) * GROUP + head, so that the heads which share keys share a tile.
 //
@@ -86,6 +93,8 @@ SHARED struct alignas(16) Step {
     int rows_at, tokens_at, logits_at, states_at;
     int num_forks, forks_at;
     int num_new_pages, new_pages_at;
+    int images_at;  // 0 if images change nothing in the step
+    int unused[3];
     ItemList item_lists[8];
 
     template <typename T>
@@ -98,6 +107,7 @@ SHARED struct alignas(16) Step {
     DEVICE int* logit_tokens() { return at<int>(logits_at); }
     // For each token of a drafter, the row that has its state.
     DEVICE int* states() { return at<int>(states_at); }
+    DEVICE ImageToken image_token(int token) { return images_at ? at<ImageToken>(images_at)[token] : ImageToken{-1}; }
     DEVICE ForkPage* forks() { return at<ForkPage>(forks_at); }
     DEVICE Node* nodes(const Row& tree) { return at<Node>(tree.nodes_at); }
 };

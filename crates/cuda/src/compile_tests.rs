@@ -26,16 +26,19 @@ const LLAMA_8B: HeadShape = HeadShape {
     head_dim: 128,
     fp8_kv: false,
     has_sinks: false,
+    two_way: false,
     interleave: 1,
 };
-const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, ..LLAMA_8B };
-const GEMMA_FULL: HeadShape = HeadShape { kv_heads: 2, head_dim: 512, ..GEMMA_SLIDING };
+const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, two_way: true, ..LLAMA_8B };
+const GEMMA_FULL: HeadShape =
+    HeadShape { kv_heads: 2, head_dim: 512, two_way: false, ..GEMMA_SLIDING };
 const ODD: HeadShape = HeadShape {
     heads: 9,
     kv_heads: 3,
     head_dim: 48,
     fp8_kv: false,
     has_sinks: true,
+    two_way: true,
     interleave: 1,
 };
 const PLAIN_NORM: Variant = Variant {
@@ -44,6 +47,7 @@ const PLAIN_NORM: Variant = Variant {
     norms_sum: false,
     top_k: None,
     has_shared_expert: false,
+    adds_features: false,
     views: 1,
 };
 
@@ -178,6 +182,7 @@ fn hopper() -> Vec<Source> {
             norms_sum: true,
             top_k: Some(8),
             has_shared_expert: true,
+            adds_features: true,
             views: 1,
         }
         .source(2816),

@@ -7,6 +7,8 @@ pub(crate) type Result<T, E = CudaError> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CudaError {
+    #[error("the step cannot run: {0}")]
+    Plan(&'static str),
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}; use --device cpu for this model")]

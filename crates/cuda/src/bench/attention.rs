@@ -103,7 +103,15 @@ const TOKENS_MAX: usize = 8192;
 const POOL_BYTES: usize = 6 << 30;
 
 const fn heads(heads: usize, kv_heads: usize, head_dim: usize) -> HeadShape {
-    HeadShape { heads, kv_heads, head_dim, fp8_kv: false, has_sinks: false, interleave: 1 }
+    HeadShape {
+        heads,
+        kv_heads,
+        head_dim,
+        fp8_kv: false,
+        has_sinks: false,
+        two_way: false,
+        interleave: 1,
+    }
 }
 
 /// Times the layers whose names contain `pattern`.

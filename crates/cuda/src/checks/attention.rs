@@ -217,8 +217,15 @@ fn check(mut layer: Layer) {
 /// Shapes are (heads, KV heads, head size).
 fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
     for (heads, kv_heads, head_dim) in shapes {
-        let shape =
-            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: false, interleave: 1 };
+        let shape = HeadShape {
+            heads,
+            kv_heads,
+            head_dim,
+            fp8_kv,
+            has_sinks: false,
+            two_way: false,
+            interleave: 1,
+        };
         check_windows(rig, shape, &[None, Some(5), Some(200), Some(1024), Some(1100)]);
     }
 }
@@ -226,7 +233,15 @@ fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
 /// The heads of gpt-oss, a group that does not divide an item, and both kinds of wide heads.
 fn check_sinks(rig: &Rig, fp8_kv: bool) {
     for (heads, kv_heads, head_dim) in [(16, 2, 64), (6, 2, 128), (4, 2, 256), (3, 1, 336)] {
-        let shape = HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: true, interleave: 1 };
+        let shape = HeadShape {
+            heads,
+            kv_heads,
+            head_dim,
+            fp8_kv,
+            has_sinks: true,
+            two_way: false,
+            interleave: 1,
+        };
         check_windows(rig, shape, &[None, Some(128), Some(1100)]);
     }
 }

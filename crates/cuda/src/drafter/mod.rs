@@ -66,6 +66,7 @@ impl DraftNetwork {
             embedding: model.shares_embedding.then(|| target.embedding.table.clone()),
             head: model.shares_head.then(|| target.head.whole_matrix()).flatten(),
             first_input: states.as_ref().and_then(StateReader::first_input),
+            images: None,
         };
         Ok(Self {
             draft_limits: model.limits(),

@@ -61,7 +61,13 @@ impl Block {
         Ok(Self {
             opening,
             ops,
-            update: Update { terms, post: post.transpose()?, branch_scale, scale },
+            update: Update {
+                terms,
+                post: post.transpose()?,
+                branch_scale,
+                scale,
+                feature_plane: None,
+            },
         })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::GroupId;
-use baton_model::{Decoder, Rope, Weight};
+use baton_model::{Decoder, Mrope, Rope, Weight};
 
 use super::{
     Builder, Pass,
@@ -21,6 +21,7 @@ use crate::{
             step::Place,
         },
     },
+    step::Features,
 };
 
 /// What the embedding works out once for all attention layers.
@@ -70,6 +71,7 @@ impl Embedding {
         decoder: &Decoder,
         groups: usize,
         table: Option<Matrix>,
+        mrope: Option<Mrope>,
     ) -> Result<Self> {
         let mut ropes: Vec<Arc<Rope>> = Vec::new();
         let latent = decoder.latents().map(|latent| &latent.rope);
@@ -80,7 +82,11 @@ impl Embedding {
             }
         }
         let pairs = ropes.iter().flat_map(|rope| {
-            rope.inv_freq.iter().map(|&inv_freq| RotaryPair { inv_freq, magnitude: rope.magnitude })
+            rope.inv_freq.iter().enumerate().map(|(pair, &inv_freq)| RotaryPair {
+                inv_freq,
+                magnitude: rope.magnitude,
+                axis: mrope.map_or(0, |mrope| mrope.axis(pair) as u32),
+            })
         });
         let (pairs, rows) = (pairs.collect::<Vec<_>>(), builder.rows_max());
         let positions = Positions {
@@ -106,10 +112,13 @@ impl Embedding {
     }
 
     pub fn run(&self, pass: &Pass, residual: &Residual) -> Result<()> {
+        let features = pass.slots.features.as_ref();
         let args = embed::Args {
             step: pass.slots.step(),
             page_tables: pass.slots.page_tables(GroupId(0)),
             table: self.table.address(),
+            features: features.map(Features::embeddings),
+            feature_stride: features.map_or(0, Features::stride),
             rotary: self.rotary.address(),
             residual: residual.tokens.address(),
             places: self.positions.places(GroupId(0)),

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use baton_core::{CacheKind, CacheLayout, GroupId, StepPlan};
-use baton_model::{self as model, Decoder};
+use baton_model::{self as model, Decoder, ImageSlots, ImageTokens};
 
 use super::{
     Builder, Logits, Pass, PassSize, Peers, Pooler, Taps,
@@ -22,7 +22,7 @@ use crate::{
     step::{Encoder, Slots},
 };
 
-/// How a network is tied to a drafter, or a drafter's to its target.
+/// How a network is tied to a tower or a drafter, or a drafter's to its target.
 #[derive(Default)]
 pub struct Wiring<'a> {
     /// The layers whose input is kept. The number of layers stands for the final norm's input.
@@ -38,6 +38,8 @@ pub struct Wiring<'a> {
     pub head: Option<Matrix>,
     /// What the first block reads in place of the residual stream.
     pub first_input: Option<Region>,
+    /// Present if steps may have images.
+    pub images: Option<ImageTokens>,
 }
 
 pub struct Network {
@@ -74,13 +76,24 @@ impl Network {
         deterministic: bool,
     ) -> Result<Self> {
         builder.require_width("hidden_size", decoder.hidden_size)?;
-        let mut attention = AttentionLayers::new(&builder, decoder, wiring.one_table)?;
+        let images = wiring.images;
+        let sight = images.map(|images| images.sight).unwrap_or_default();
+        let mut attention = AttentionLayers::new(&builder, decoder, wiring.one_table, sight)?;
         let groups = attention.layout.groups.len();
         let residual = Residual::new(&mut builder);
-        let embedding = Embedding::new(&mut builder, decoder, groups, wiring.embedding)?;
+        let mrope = images.and_then(|images| images.mrope);
+        let embedding = Embedding::new(&mut builder, decoder, groups, wiring.embedding, mrope)?;
 
         let mut blocks: Vec<Block> = Vec::new();
         for block in &decoder.blocks {
+            // All planes of the features but the last are added after the first layers.
+            let planes = images.map_or(0, |images| images.planes);
+            if let Some(index) = blocks.len().checked_sub(1)
+                && decoder.blocks[index].layer < block.layer
+                && block.layer < planes
+            {
+                blocks[index].update.feature_plane = Some(block.layer - 1);
+            }
             let input = match (&wiring.first_input, blocks.len()) {
                 (Some(given), 0) => BlockInput::Given(given),
                 (_, index) => BlockInput::Residual(update_before(&blocks, index)),
@@ -110,13 +123,16 @@ impl Network {
             !head.norms_every_token
                 && attends(&decoder.blocks[block].branch.op)
                 && !taps.follow(block)
+                && blocks[block..].iter().all(|block| block.update.feature_plane.is_none())
                 && !builder.placement.shares_experts()
         });
 
         let state_pages = attention.layout.state_pages(builder.state_bytes);
         let full_groups = attention.layout.groups.partition_point(|&kind| kind == CacheKind::Full);
+        let images = images.map(|x| ImageSlots::new(x, decoder.hidden_size, builder.limits.slots));
         let encoder = Encoder::new(builder.limits, groups, attention.planners())?
             .with_state(state_pages)
+            .with_images(images)
             .with_sharing(full_groups);
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
         let formats = Vec::from_iter(builder.formats.iter().copied()).join("+");

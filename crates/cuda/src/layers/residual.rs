@@ -12,7 +12,7 @@ use crate::{
         Address, Buffer, Kernel, Launch, Region, Source,
         kernels::{add_norm, experts},
     },
-    step::{Gather, Wanted},
+    step::{Features, Gather, Wanted},
 };
 
 const TERMS_MAX: usize = 2;
@@ -123,11 +123,14 @@ pub struct Update {
     pub post: Option<Norm>,
     pub branch_scale: f32,
     pub scale: f32,
+    /// The plane of their features that images' placeholders get on top of that (DeepStack).
+    pub feature_plane: Option<usize>,
 }
 
 impl Update {
     /// What precedes the first block.
-    pub const NONE: Self = Self { terms: Vec::new(), post: None, branch_scale: 1.0, scale: 1.0 };
+    pub const NONE: Self =
+        Self { terms: Vec::new(), post: None, branch_scale: 1.0, scale: 1.0, feature_plane: None };
 
     /// Only the last term may have one.
     fn mixture(&self) -> Option<&Mixture> {
@@ -153,6 +156,7 @@ pub struct Variant {
     /// How many rows make the last term, if it is a mixture.
     pub top_k: Option<usize>,
     pub has_shared_expert: bool,
+    pub adds_features: bool,
     pub views: usize,
 }
 
@@ -164,6 +168,7 @@ impl Variant {
             .with_flag("NORMS_SUM", self.norms_sum)
             .with("TOP_K", self.top_k.unwrap_or(0))
             .with_flag("HAS_SHARED", self.has_shared_expert)
+            .with_flag("ADDS_FEATURES", self.adds_features)
             .with("OUTPUTS", self.views)
     }
 }
@@ -188,6 +193,7 @@ impl AddNorm {
             norms_sum: update.post.is_some(),
             top_k: update.mixture().map(|mixture| mixture.top_k),
             has_shared_expert: update.mixture().is_some_and(|mixture| mixture.shared.is_some()),
+            adds_features: update.feature_plane.is_some(),
             views: views.len(),
         };
         let kernel = builder.loader.overlapping(variant.source(builder.hidden));
@@ -233,6 +239,7 @@ impl AddNorm {
             stride: view.map_or(0, |view| view.columns.1 as u32),
             format: view.map_or(Operand::Bf16, |view| view.format),
         };
+        let features = pass.slots.features.as_ref();
         add_norm::Args {
             residual: residual.address(pass),
             terms: array::from_fn::<_, TERMS_MAX, _>(|index| term(self.update.terms.get(index))),
@@ -240,6 +247,9 @@ impl AddNorm {
             post: Norm::argument(self.update.post.as_ref()),
             outputs: array::from_fn::<_, VIEWS_MAX, _>(|index| output(self.views.get(index))),
             picks: None,
+            step: pass.slots.step(),
+            features: features.zip(self.update.feature_plane).map(|(all, plane)| all.plane(plane)),
+            feature_stride: features.map_or(0, Features::stride),
             branch_scale: self.update.branch_scale,
             scale: self.update.scale,
             updates_residual: false,

@@ -19,6 +19,7 @@ const ANY_LAYER: StoredLayer = StoredLayer {
         head_dim: 64,
         fp8_kv: false,
         has_sinks: false,
+        two_way: false,
         interleave: 1,
     },
     place: LayerPlace { group: GroupId(0), plane: 0, offset: 0, interleave: 1 },

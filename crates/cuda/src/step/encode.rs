@@ -3,9 +3,10 @@
 use std::iter;
 
 use baton_core::{PAGE_TOKENS, Row, RowInput, StepPlan, TokenId};
+use baton_model::{ImageSight, ImageSlots, StepImages};
 use bytemuck::{Pod, Zeroable};
 
-use super::{Limits, Prefixes, Strand, Strands};
+use super::{Limits, Prefixes, Strand, Strands, images::image_tokens};
 use crate::{
     CudaError,
     error::Result,
@@ -13,7 +14,7 @@ use crate::{
         Gpu, Pinned,
         kernels::{
             NONE,
-            step::{self, AttentionItem, ForkPage, ItemList, NewPages, Step},
+            step::{self, AttentionItem, ForkPage, ImageToken, ItemList, NewPages, Step},
         },
     },
 };
@@ -48,12 +49,14 @@ pub struct ItemPlan {
 pub struct StepWords {
     pub(super) encoded: Vec<u32>,
     pub(super) pinned: Pinned,
+    /// For images' features, once a step has had any.
+    pub(super) features: Option<Pinned>,
 }
 
 impl StepWords {
     /// It grows when a step needs more than `words`.
     pub fn new(gpu: &Gpu, words: usize) -> Result<Self> {
-        Ok(Self { encoded: Vec::new(), pinned: Pinned::new(gpu, words)? })
+        Ok(Self { encoded: Vec::new(), pinned: Pinned::new(gpu, words)?, features: None })
     }
 }
 
@@ -95,6 +98,8 @@ pub struct Encoder {
     pub(super) groups: usize,
     /// The pages of its recurrent state.
     pub(super) state_pages: usize,
+    /// Present if the model takes images.
+    pub(super) images: Option<ImageSlots>,
     planners: Vec<Box<dyn ItemPlanner>>,
     prefixes: Prefixes,
 }
@@ -108,11 +113,22 @@ impl Encoder {
                 planners.len()
             )));
         }
-        Ok(Self { limits, groups, state_pages: 0, planners, prefixes: Prefixes::new(0, 0) })
+        Ok(Self {
+            limits,
+            groups,
+            state_pages: 0,
+            images: None,
+            planners,
+            prefixes: Prefixes::new(0, 0),
+        })
     }
 
     pub fn with_state(self, state_pages: usize) -> Self {
         Self { state_pages, ..self }
+    }
+
+    pub fn with_images(self, images: Option<ImageSlots>) -> Self {
+        Self { images, ..self }
     }
 
     /// Lets rows read once the pages that they share in the first `full_groups`. Those must be all
@@ -135,20 +151,36 @@ impl Encoder {
     /// Of a step in which every slot gets whole tables for that many `groups`.
     pub(super) fn words_max(&self, groups: usize) -> usize {
         let Limits { slots, tokens, logits, table_pages, .. } = self.limits;
-        let plans: usize = self.planners.iter().map(|each| each.words_max(logits, tokens)).sum();
+        let sight = self.images.as_ref().map(|images| images.tokens.sight);
+        let strands = match sight {
+            None | Some(ImageSight::Causal) => logits,
+            Some(_) => logits.max(tokens),
+        };
+        let plans: usize = self.planners.iter().map(|each| each.words_max(strands, tokens)).sum();
         words_of::<Step>()
             + 2 * plans
             + slots * (words_of::<step::Row>() + groups * (words_of::<NewPages>() + table_pages))
             + slots * 2 * self.state_pages
             + tokens * 3 // an id, a row and a state
+            + sight.map_or(0, |_| tokens * words_of::<ImageToken>())
             + logits * 3 // a token, a parent and a depth
             + self.limits.fork_pages() * words_of::<ForkPage>()
     }
 
-    /// Replaces the contents of `words`.
-    pub(super) fn encode(&mut self, plan: &StepPlan, states: &[u32], words: &mut Vec<u32>) {
+    /// Replaces the contents of `words`. The features of the images are left to the caller.
+    pub(super) fn encode<'a>(
+        &mut self,
+        plan: &'a StepPlan,
+        states: &[u32],
+        words: &mut Vec<u32>,
+    ) -> Result<StepImages<'a>> {
+        let images = match &mut self.images {
+            Some(slots) => slots.advance(plan).map_err(CudaError::Plan)?,
+            None if plan.images.is_empty() => StepImages::default(),
+            None => return Err(CudaError::Plan("the model takes no images")),
+        };
         self.prefixes.update(&plan.rows);
-        let Strands { strands, fork_pages } = Strands::of(&plan.rows);
+        let Strands { strands, fork_pages } = Strands::of(&plan.rows).cut_at_images(&images.places);
         words.clear();
         words.resize(words_of::<Step>(), 0);
         let lists = self.append_items(plan, &strands, words);
@@ -173,9 +205,19 @@ impl Encoder {
             forks_at: append_all(words, &fork_pages),
             num_new_pages: new_pages.len() as u32,
             new_pages_at: append_all(words, &new_pages),
+            images_at: match images.places.is_empty() {
+                true => 0,
+                false => append_all(words, &image_tokens(&images)),
+            },
             ..lists
         };
+        if let Some(slots) = &self.images {
+            for token in images.runs.iter().flat_map(|run| run.tokens.clone()) {
+                words[header.tokens_at as usize + 2 * token] = slots.tokens.padding;
+            }
+        }
         place(words, 0, header);
+        Ok(images)
     }
 
     /// Returns a header that has only the items' count and lists.

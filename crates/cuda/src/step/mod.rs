@@ -4,6 +4,7 @@ mod encode;
 #[cfg(any(test, feature = "gpu-tests"))]
 pub mod examples;
 mod gather;
+mod images;
 mod limits;
 mod prefixes;
 mod slots;
@@ -11,6 +12,7 @@ mod strands;
 
 pub use encode::{Encoder, ItemPlan, ItemPlanner, Purpose, StepWords, logit_rows, place, words_of};
 pub use gather::{Gather, Wanted};
+pub use images::Features;
 pub use limits::Limits;
 pub use prefixes::Prefixes;
 pub use slots::Slots;

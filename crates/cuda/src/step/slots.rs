@@ -2,7 +2,7 @@
 
 use baton_core::{GroupId, StepPlan};
 
-use super::{Encoder, StepWords};
+use super::{Encoder, Features, StepWords};
 use crate::{
     error::Result,
     runtime::{
@@ -23,6 +23,8 @@ pub struct Slots {
     page_tables: Buffer,
     begin_step: Kernel,
     recurrent: Option<RecurrentSlots>,
+    /// Present if the model takes images.
+    pub features: Option<Features>,
 }
 
 /// Where each slot's recurrent state is.
@@ -44,7 +46,12 @@ impl Slots {
                 begin_states: loader.ordered(Source::new(begin_states::FILE)),
             })
         };
+        let features = encoder.images.as_ref().map(|images| {
+            let planes = images.tokens.planes;
+            Features::new(stream, [encoder.limits.tokens, planes, images.width / planes])
+        });
         Ok(Self {
+            features: features.transpose()?,
             recurrent: (state_pages > 0).then(recurrent).transpose()?,
             step: Buffer::zeroed(stream, encoder.words_max(encoder.groups) * 4)?,
             states: Buffer::zeroed(stream, slots * size_of::<Slot>())?,
@@ -98,7 +105,10 @@ impl Slots {
         states: &[u32],
         words: &mut StepWords,
     ) -> Result<()> {
-        self.encoder.encode(plan, states, &mut words.encoded);
+        let images = self.encoder.encode(plan, states, &mut words.encoded)?;
+        if let Some(features) = &self.features {
+            features.send(stream, &images, &mut words.features)?;
+        }
         words.pinned.store(&words.encoded)?;
         words.pinned.send(stream, 0..size_of_val(&words.encoded[..]), &self.step, 0)
     }

@@ -4,7 +4,10 @@
 //! other run is a fork: it reads copies of its last pages, with its ancestors where a plain sequence
 //! would have them.
 
+use std::mem;
+
 use baton_core::{PAGE_TOKENS, Row, RowInput, TREE_DEPTH_MAX, TokenTree};
+use baton_model::TokenPlace;
 
 use crate::runtime::kernels::{NONE, step::ForkPage};
 
@@ -27,6 +30,8 @@ pub struct Strand {
     pub tokens: u32,
     /// An index into the step's fork pages.
     pub first_fork_page: Option<u32>,
+    /// Whether it is an image whose tokens, in some layers, all see each other.
+    pub is_two_way: bool,
 }
 
 impl Strand {
@@ -35,8 +40,9 @@ impl Strand {
         if !row.score.is_empty() || matches!(row.input, RowInput::Tree { .. }) {
             return Some(self);
         }
-        let (depth, first_token) = (self.tokens - 1, self.first_token + self.tokens - 1);
-        row.sample.then_some(Self { depth, first_token, tokens: 1, ..self })
+        let [depth, first_token] = [self.depth, self.first_token].map(|at| at + self.tokens - 1);
+        let is_wanted = row.sample && depth + 1 == row.input.num_tokens();
+        is_wanted.then_some(Self { depth, first_token, tokens: 1, ..self })
     }
 }
 
@@ -60,6 +66,7 @@ impl Strands {
                 first_token,
                 tokens,
                 first_fork_page: None,
+                is_two_way: false,
             };
             match &row.input {
                 RowInput::Tree { tree, .. } => all.split(whole, tree),
@@ -68,6 +75,23 @@ impl Strands {
             first_token += tokens;
         }
         all
+    }
+
+    /// Makes a strand of each image whose tokens see each other. `places` has one for each token, or none.
+    pub fn cut_at_images(mut self, places: &[TokenPlace]) -> Self {
+        if places.iter().all(|place| place.image_end == 0) {
+            return self;
+        }
+        for mut strand in mem::take(&mut self.strands) {
+            let own = &places[strand.first_token as usize..][..strand.tokens as usize];
+            for run in own.chunk_by(|a, b| a.image_end == b.image_end) {
+                (strand.tokens, strand.is_two_way) = (run.len() as u32, run[0].image_end > 0);
+                self.strands.push(strand);
+                strand.depth += strand.tokens;
+                strand.first_token += strand.tokens;
+            }
+        }
+        self
     }
 
     fn split(&mut self, whole: Strand, tree: &TokenTree) {
@@ -108,6 +132,7 @@ mod tests {
     use baton_core::SlotId;
 
     use super::*;
+    use crate::step::examples::row;
 
     #[test]
     fn logits_need_a_chunks_last_token_or_all_that_it_scores() {
@@ -124,6 +149,25 @@ mod tests {
         let needed = strands.filter_map(|(strand, row)| strand.for_logits(row));
         let brief: Vec<_> = needed.map(|s| (s.row, s.depth, s.first_token, s.tokens)).collect();
         assert_eq!(brief, [(1, 4, 9, 1), (2, 0, 10, 5)]);
+    }
+
+    #[test]
+    fn two_way_images_are_strands_of_their_own() {
+        let rows = [row(0, 7, 1, []), row(1, 10, 8, [])];
+        let places = [0, 0, 13, 13, 16, 16, 16, 0, 0]
+            .map(|image_end| TokenPlace { lags: [0; 3], image_end });
+        let strands = Strands::of(&rows).cut_at_images(&places).strands;
+        let brief = |s: &Strand| (s.depth, s.first_token, s.tokens, s.is_two_way);
+        let want = [
+            (0, 0, 1, false),
+            (0, 1, 1, false),
+            (1, 2, 2, true),
+            (3, 4, 3, true),
+            (6, 7, 2, false),
+        ];
+        assert_eq!(strands.iter().map(brief).collect::<Vec<_>>(), want);
+        let needed = strands.iter().filter_map(|s| s.for_logits(&rows[s.row as usize]));
+        assert_eq!(needed.map(|s| (s.depth, s.first_token)).collect::<Vec<_>>(), [(0, 0), (7, 8)]);
     }
 
     #[test]

@@ -50,7 +50,10 @@ pub fn fold_source(shape: HeadShape) -> Source {
 }
 
 fn with_arithmetic(source: Source, shape: HeadShape) -> Source {
-    source.with("SEGMENT_KEYS", SEGMENT_KEYS).with_flag("SINKS", shape.has_sinks)
+    source
+        .with("SEGMENT_KEYS", SEGMENT_KEYS)
+        .with_flag("SINKS", shape.has_sinks)
+        .with_flag("TWO_WAY", shape.two_way)
 }
 
 /// A layer's sinks on the device, in base 2 like the kernel's softmax.
@@ -174,6 +177,7 @@ mod tests {
                 head_dim: 400,
                 fp8_kv,
                 has_sinks: true,
+                two_way: true,
                 interleave: 1,
             };
             let log = source(shape, kernel_set).compile(capability).unwrap().log;

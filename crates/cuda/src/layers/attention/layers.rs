@@ -1,7 +1,7 @@
 //! What a model's attention layers have in common: the pool's layout, and the plans of their work.
 
 use baton_core::{CacheKind, CacheLayout, LayerPlace};
-use baton_model::{Attention, Decoder, KvScales};
+use baton_model::{Attention, Decoder, ImageSight, KvScales};
 
 use super::{HeadShape, Planner};
 use crate::{
@@ -30,15 +30,28 @@ pub struct AttentionLayers {
     planners: Vec<Planner>,
 }
 
-/// Of a layer that has its plane to itself.
+/// Of a layer that has its plane to itself, and sees only text.
 pub fn shape_of(attention: &Attention, fp8_kv: bool) -> HeadShape {
     let &Attention { heads, kv_heads, head_dim, ref sinks, .. } = attention;
-    HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks: sinks.is_some(), interleave: 1 }
+    HeadShape {
+        heads,
+        kv_heads,
+        head_dim,
+        fp8_kv,
+        has_sinks: sinks.is_some(),
+        two_way: false,
+        interleave: 1,
+    }
 }
 
 impl AttentionLayers {
     /// With `one_table`, windows free no pages, and all layers make one group.
-    pub fn new(builder: &Builder, decoder: &Decoder, one_table: bool) -> Result<Self> {
+    pub fn new(
+        builder: &Builder,
+        decoder: &Decoder,
+        one_table: bool,
+        sight: ImageSight,
+    ) -> Result<Self> {
         let (fp8_kv, latent) = (builder.fp8.kv, LatentLayers::new(builder, decoder)?);
         let (shape, shard) = (|attention: &Attention| shape_of(attention, fp8_kv), builder.shard);
         decoder.attentions().try_for_each(|attention| shape(attention).check())?;
@@ -50,7 +63,11 @@ impl AttentionLayers {
         let layout = decoder.cache_layout(&layers, shard).map_err(CudaError::Unsupported)?;
         let storing = decoder.attentions().filter_map(|x| Some((x, x.kv.as_ref()?)));
         let stored = storing.zip(&layout.layers).map(|((attention, kv), &place)| StoredLayer {
-            shape: HeadShape { interleave: place.interleave, ..shape(&attention.part(shard)) },
+            shape: HeadShape {
+                interleave: place.interleave,
+                two_way: sight.is_two_way(attention.window.is_some()),
+                ..shape(&attention.part(shard))
+            },
             place,
             scales: kv.scales.filter(|_| fp8_kv).unwrap_or(UNSCALED),
         });

@@ -34,6 +34,8 @@ pub struct HeadShape {
     pub head_dim: usize,
     pub fp8_kv: bool,
     pub has_sinks: bool,
+    /// Whether the tokens of an image also see those that follow them in it.
+    pub two_way: bool,
     /// As in [`LayerPlace`](baton_core::LayerPlace).
     pub interleave: usize,
 }

@@ -125,7 +125,9 @@ impl Planner {
             let has_whole_tokens = [whole.item.first_query as usize, whole.queries()]
                 .iter()
                 .all(|queries| queries.is_multiple_of(self.group()));
-            has_whole_tokens && whole.queries() <= self.grid.item_queries / 2
+            has_whole_tokens
+                && !whole.strand.is_two_way
+                && whole.queries() <= self.grid.item_queries / 2
         };
         let mut sorted: Vec<_> = wholes.iter().enumerate().filter(can_share).collect();
         prefixes.sort(&mut sorted, |(_, whole)| &whole.strand);

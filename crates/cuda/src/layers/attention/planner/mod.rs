@@ -256,7 +256,9 @@ impl Planner {
                     ..Item::zeroed()
                 };
                 let first_key = self.first_key(start + first_query / group);
-                let end = start + (first_query + queries).div_ceil(group);
+                let is_two_way = self.shape.two_way && strand.is_two_way;
+                let seen = if is_two_way { end_query } else { first_query + queries };
+                let end = start + seen.div_ceil(group);
                 wholes.push(Whole { strand, item, keys: first_key..end });
             }
         }

@@ -9,8 +9,15 @@ use crate::step::{
 };
 
 fn planner(heads: usize, kv_heads: usize, head_dim: usize, window: Option<u32>) -> Planner {
-    let shape =
-        HeadShape { heads, kv_heads, head_dim, fp8_kv: false, has_sinks: false, interleave: 1 };
+    let shape = HeadShape {
+        heads,
+        kv_heads,
+        head_dim,
+        fp8_kv: false,
+        has_sinks: false,
+        two_way: false,
+        interleave: 1,
+    };
     Planner::new(shape, window, KernelSet::Hopper, 132)
 }
 
