@@ -2,13 +2,15 @@
 """Makes the tiny multimodal models in tests/fixtures/images, and records what `transformers` computes for them.
 
     make_image_fixtures.py [NAME ...]
+    make_image_fixtures.py --model FOLDER
 
 It makes the named references, or all of them. `smolvlm-256m` is the published checkpoint, and `sizes` has the
-counts of tokens under published processors' settings.
+counts of tokens under published processors' settings. --model records a folder from fill_config.py instead.
 Needs torch, torchvision, pillow, transformers, tokenizers and safetensors.
 """
 
 import argparse
+import copy
 import json
 import random
 import zlib
@@ -30,10 +32,13 @@ from transformers.models.gemma4_unified import modeling_gemma4_unified
 FIXTURES = Path(__file__).resolve().parents[2] / "tests" / "fixtures" / "images"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS = 8
+TOP_TOKENS = 3
+DTYPES = [torch.float32, torch.bfloat16]
 HIDDEN = 32
 # A width, a height and a seed for each image of each prompt.
 TINY_CASES = [[(64, 48, 1)], [(37, 150, 2)], [(5, 3, 3)], [(333, 41, 4), (96, 96, 5)]]
 SMOLVLM_CASES = [[(900, 200, 1)], [(300, 700, 2)], [(640, 480, 3)]]
+SHAPE_CASES = [[(1000, 1000, 1)], [(300, 700, 2)], [(900, 200, 3)], [(64, 48, 4)]]
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n"
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}{% for part in message['content'] %}"
@@ -235,38 +240,76 @@ def processor_of(model: Multimodal) -> Any:
     return transformers.Qwen3VLProcessor(**parts, video_processor=transformers.Qwen3VLVideoProcessor())
 
 
-def record_case(model: Any, processor: Any, images: list[tuple[int, int, int]]) -> Json:
+def answer(model: Any, inputs: Any, forced: list[int] | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The log-probabilities at each step of a greedy or `forced` answer, and the placeholders' embeddings."""
+    inputs, embedded = copy.deepcopy(inputs).to(model.device, dtype=model.dtype), []
+    prompt = inputs["input_ids"][0]
+    decoder = getattr(model.model, "language_model", None) or model.model.text_model
+    with decoder.register_forward_pre_hook(lambda _, __, x: embedded.append(x["inputs_embeds"]), with_kwargs=True):
+        output = model.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=NEW_TOKENS,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+            prefix_allowed_tokens_fn=(lambda _, tokens: [forced[len(tokens) - len(prompt)]]) if forced else None,
+        )
+    embeddings = embedded[0][0, prompt == model.config.image_token_id]
+    return torch.cat(output.logits).float().log_softmax(-1).cpu(), embeddings.float().cpu()
+
+
+def record_case(models: list[Any], processor: Any, images: list[tuple[int, int, int]]) -> tuple[Json, torch.Tensor]:
+    """`models` are one in float32 and, for a reference that a GPU is held to, the same in bf16."""
     content: list[Json] = [{"type": "text", "text": "Look at this with care.\n"}]
     for _ in images:
         content += [{"type": "image"}, {"type": "text", "text": "\nWhat is in it?"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     pictures = [[picture(*image) for image in images]]
     inputs = processor(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt")
-    output = model.generate(
-        **inputs,
-        do_sample=False,
-        max_new_tokens=NEW_TOKENS,
-        eos_token_id=None,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    best = torch.cat(output.logits).log_softmax(-1).topk(3)
+    exact, embeddings = answer(models[0], inputs)
+    best = exact.topk(TOP_TOKENS)
     steps = [
         [[token, round(logprob, 5)] for token, logprob in zip(tokens, logprobs, strict=True)]
         for tokens, logprobs in zip(best.indices.tolist(), best.values.tolist(), strict=True)
     ]
-    return {"images": images, "text": text, "prompt": inputs["input_ids"][0].tolist(), "steps": steps}
+    case = {"images": images, "text": text, "prompt": inputs["input_ids"][0].tolist(), "steps": steps}
+    for model in models[1:]:
+        rounded, rounded_embeddings = answer(model, inputs, best.indices[:, 0].tolist())
+        errors = (rounded.gather(1, best.indices) - best.values).abs()
+        case["bf16"] = {
+            "logprobs": {"mean": round(errors.mean().item(), 6), "max": round(errors.max().item(), 6)},
+            "embeddings": round(((rounded_embeddings - embeddings).norm() / embeddings.norm()).item(), 6),
+        }
+    return case, embeddings
 
 
-def write_rows(name: str, rows: list[Json]) -> None:
+def write_rows(path: Path, rows: list[Json]) -> None:
     lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
-    (FIXTURES / f"{name}.json").write_text(f"[\n{lines}\n]\n")
+    path.write_text(f"[\n{lines}\n]\n")
 
 
-def record(name: str, source: str | Path, processor: Any, cases: list[list[tuple[int, int, int]]]) -> None:
-    model, loading = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+def load(source: str | Path, dtype: torch.dtype) -> Any:
+    model, loading = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype, output_loading_info=True)
     assert not loading["missing_keys"], loading
-    write_rows(name, [record_case(model, processor, images) for images in cases])
+    return model
+
+
+def record(name: str, models: list[Any], processor: Any, cases: list[list[tuple[int, int, int]]]) -> None:
+    write_rows(FIXTURES / f"{name}.json", [record_case(models, processor, images)[0] for images in cases])
+
+
+def record_shape(folder: Path) -> None:
+    """For a folder from fill_config.py. The reference and the embeddings of each case are written into it."""
+    # Otherwise the patches' convolution would round float32 to 10 bits.
+    torch.backends.cudnn.allow_tf32 = False
+    models = [load(folder, dtype).to("cuda" if torch.cuda.is_available() else "cpu") for dtype in DTYPES]
+    processor, rows = AutoProcessor.from_pretrained(folder), []
+    for index, images in enumerate(SHAPE_CASES):
+        case, embeddings = record_case(models, processor, images)
+        embeddings.numpy().tofile(folder / f"embeddings-{index}.f32")
+        rows.append(case)
+    write_rows(folder / f"{folder.name}.json", rows)
 
 
 def record_sizes() -> None:
@@ -287,21 +330,26 @@ def record_sizes() -> None:
                 "gemma4": int(gemma([image])["num_soft_tokens_per_image"][0]),
             }
         )
-    write_rows("sizes", rows)
+    write_rows(FIXTURES / "sizes.json", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names or [*(model.tiny.name for model in MODELS), "smolvlm-256m", "sizes"]
+    parser.add_argument("--model", type=Path)
+    args = parser.parse_args()
+    if args.model:
+        return record_shape(args.model)
+    names = args.names or [*(model.tiny.name for model in MODELS), "smolvlm-256m", "sizes"]
     # The unified Gemma 4 documents the masks of any Gemma 4, but in transformers 5.17 its forward pass makes others.
     modeling_gemma4_unified.create_masks_for_generate = modeling_gemma4_unified.create_masks_for_vision_model
     for model in MODELS:
         if model.tiny.name in names:
             write_model(model)
-            record(model.tiny.name, FIXTURES / model.tiny.name, processor_of(model), TINY_CASES)
+            models = [load(FIXTURES / model.tiny.name, dtype) for dtype in DTYPES]
+            record(model.tiny.name, models, processor_of(model), TINY_CASES)
     if "smolvlm-256m" in names:
-        record("smolvlm-256m", SMOLVLM, AutoProcessor.from_pretrained(SMOLVLM), SMOLVLM_CASES)
+        record("smolvlm-256m", [load(SMOLVLM, torch.float32)], AutoProcessor.from_pretrained(SMOLVLM), SMOLVLM_CASES)
     if "sizes" in names:
         record_sizes()
 

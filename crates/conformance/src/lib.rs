@@ -7,6 +7,7 @@ mod fixture;
 mod graphs;
 mod handoff;
 mod harness;
+mod images;
 mod intercepted;
 mod invariance;
 mod pooling;
@@ -35,6 +36,10 @@ pub use fixture::{Case, Fixture, Reference};
 pub use graphs::{check_graphs_match_eager, check_padding_is_inert, check_unwritten_kv_is_ignored};
 pub use handoff::check_hand_off;
 pub use harness::{Limits, Sequence, engine, executor, greedy, plan, run};
+pub use images::{
+    ImageCase, ImageFixture, LogprobErrors, check_image_invariance, check_image_reference,
+    check_image_shards, check_text_ignores_the_tower, check_tower_reference,
+};
 pub use invariance::{check_invariance, check_speculation};
 pub use pooling::{
     PoolingBackend, PoolingFixture, VectorError, check_pooling_invariance, check_pooling_reference,

@@ -3,7 +3,9 @@
 pub mod latent;
 
 use baton_core::{GroupId, Row, StepPlan, noise::Noise};
-use baton_model::{self as model, PackedFormat, PackedWeight, Weight};
+use baton_model::{
+    self as model, ImageSight, ImageSlots, ImageTokens, PackedFormat, PackedWeight, Weight,
+};
 use half::bf16;
 
 pub use crate::step::examples::{row, table};
@@ -116,6 +118,12 @@ impl BareAttention {
         let (Rig { loader, stream }, mut scratch) = (rig, Scratch::default());
         let planner = Planner::new(shape, window, loader.kernel_set, loader.gpu.multiprocessors);
         let encoder = Encoder::new(*limits, 1, vec![Box::new(planner)])?;
+        // No token of a step is the placeholder, so images change only who sees whom.
+        let (placeholder, sight) = (u32::MAX, ImageSight::AllLayers);
+        let tokens =
+            ImageTokens { placeholder, padding: 0, side: 1, planes: 1, sight, mrope: None };
+        let encoder =
+            encoder.with_images(shape.two_way.then(|| ImageSlots::new(tokens, 8, limits.slots)));
         let full_groups = usize::from(window.is_none());
         let sinks: Vec<_> = (0..shape.heads).map(sink).collect();
         let attention = Self {
@@ -133,7 +141,11 @@ impl BareAttention {
     }
 
     pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-        begin_step(&mut self.slots, stream, rows)
+        self.set_plan(stream, &StepPlan { rows, ..StepPlan::default() })
+    }
+
+    pub fn set_plan(&mut self, stream: &Stream, plan: &StepPlan) -> Result<()> {
+        begin_step(&mut self.slots, stream, plan)
     }
 
     pub fn run(
@@ -163,11 +175,10 @@ impl BareAttention {
     }
 }
 
-/// Makes `rows` the step that the next kernels read.
-fn begin_step(slots: &mut Slots, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-    let plan = StepPlan { rows, ..StepPlan::default() };
+/// Makes `plan` the step that the next kernels read.
+fn begin_step(slots: &mut Slots, stream: &Stream, plan: &StepPlan) -> Result<()> {
     let mut words = StepWords::new(stream.gpu(), 0)?;
-    slots.send(stream, &plan, &[], &mut words)?;
+    slots.send(stream, plan, &[], &mut words)?;
     slots.begin_step(stream)?;
     stream.wait()
 }

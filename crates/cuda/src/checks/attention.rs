@@ -1,4 +1,6 @@
-use baton_core::{PAGE_TOKENS, Row, RowInput};
+use std::ops::Range;
+
+use baton_core::{ImageFeatures, PAGE_TOKENS, PlacedImage, Row, RowImages, RowInput, StepPlan};
 use float8::F8E4M3;
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -18,6 +20,9 @@ const PAGES: usize = LENGTH.div_ceil(PAGE_TOKENS);
 const OTHER_LAYERS_BYTES: usize = 2048;
 /// Where the table entries of freed pages point.
 const NAN_PAGE: usize = 0;
+
+/// Where a two-way layer has images. Two touch, one has a few queries, and one lies across a segment's end.
+const IMAGES: [Range<usize>; 5] = [3..40, 40..131, 254..257, 700..1900, 2040..2100];
 
 /// One sequence, whose pages lie backwards in the odd places of a pool that is otherwise NaN.
 struct Sequence {
@@ -86,7 +91,8 @@ impl Sequence {
             (self.head(&self.queries, heads, position, head), head / (heads / kv_heads));
         let mut out = vec![0.0; head_dim];
         let mut total = if self.shape.has_sinks { f64::from(sink(head)).exp() } else { 0.0 };
-        for seen in first_seen(position, window)..=position {
+        let image = IMAGES.iter().find(|image| self.shape.two_way && image.contains(&position));
+        for seen in first_seen(position, window)..image.map_or(position + 1, |image| image.end) {
             let [key, value] =
                 [&self.keys, &self.values].map(|of| self.head(of, kv_heads, seen, kv_head));
             let score: f64 = query.iter().zip(key).map(|(q, k)| q.to_f64() * k.to_f64()).sum();
@@ -138,7 +144,17 @@ impl<'a> Layer<'a> {
     }
 
     fn set_rows(&mut self, rows: Vec<Row>) {
-        self.attention.set_rows(&self.rig.stream, rows).unwrap();
+        let placed = |image: &Range<usize>| PlacedImage {
+            span: image.start as u32..image.end as u32,
+            width: 1,
+            fed: 0,
+            features: Some(ImageFeatures::Bf16(Default::default())),
+        };
+        let images = (0..rows.len()).filter(|_| self.sequence.shape.two_way);
+        let images =
+            images.map(|row| RowImages { row, images: IMAGES.iter().map(placed).collect() });
+        let plan = StepPlan { images: images.collect(), rows, ..StepPlan::default() };
+        self.attention.set_plan(&self.rig.stream, &plan).unwrap();
     }
 
     fn attend(&mut self, rows: &[(usize, usize)]) -> Vec<bf16> {
@@ -173,8 +189,9 @@ fn select(by_position: &[bf16], rows: &[(usize, usize)]) -> Vec<bf16> {
         .collect()
 }
 
-fn check(mut layer: Layer) {
-    let Layer { sequence, window, .. } = layer;
+/// Returns the outputs of one prefill, which must be right.
+fn check_prefill(layer: &mut Layer) -> Vec<bf16> {
+    let Layer { sequence, window, .. } = *layer;
     let shape = sequence.shape;
     let whole = layer.chunks(&[(0, LENGTH)]);
     whole.par_chunks(shape.head_dim).enumerate().step_by(5).for_each(|(index, got)| {
@@ -186,7 +203,23 @@ fn check(mut layer: Layer) {
             "{shape:?} {window:?}: position {position}, head {head} is off by {error}"
         );
     });
+    whole
+}
 
+fn check_two_way(mut layer: Layer) {
+    let (shape, window, whole) = (layer.sequence.shape, layer.window, check_prefill(&mut layer));
+    let mut steps = Vec::from(IMAGES.map(|image| vec![(image.start, image.len())]));
+    steps.extend([vec![(0, 131), (2100, 1), (250, 9), (1900, 200)], vec![(600, LENGTH - 600)]]);
+    // These rows have the same pages, so their text is bundled.
+    steps.push((0..20).map(|row| (2030 + row % 10, 75)).collect());
+    for rows in steps {
+        let same = layer.chunks(&rows) == select(&whole, &rows);
+        assert!(same, "{shape:?} {window:?}: rows from {:?} differ from one prefill", rows[0]);
+    }
+}
+
+fn check(mut layer: Layer) {
+    let (shape, window, whole) = (layer.sequence.shape, layer.window, check_prefill(&mut layer));
     let edges = [15, 16, 127, 128, 300, 1023, 1024, 1150, 1151, 2046, 2047, 2048, LENGTH - 1];
     let mut steps: Vec<_> = edges.map(|position| vec![(position, 1)]).into();
     steps.push(vec![(0, 1)]);
@@ -250,6 +283,7 @@ fn check_windows(rig: &Rig, shape: HeadShape, windows: &[Option<u32>]) {
     let sequence = Sequence::new(shape);
     let pool = Buffer::holding(&rig.stream, &sequence.pool()).unwrap();
     for &window in windows {
+        let check = if shape.two_way { check_two_way } else { check };
         check(Layer::new(rig, &sequence, &pool, window));
     }
 }
@@ -300,4 +334,17 @@ fn fp8_attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
 #[test]
 fn portable_attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
     check_sinks(&rig(true), false);
+}
+
+#[test]
+fn two_way_attention_is_right_and_the_same_however_rows_are_cut() {
+    for (portable, fp8_kv) in [(false, false), (false, true), (true, false)] {
+        let rig = rig(portable);
+        for (heads, kv_heads, head_dim) in [(4, 2, 256), (6, 2, 128), (1, 1, 336)] {
+            let (has_sinks, two_way) = (false, true);
+            let shape =
+                HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks, two_way, interleave: 1 };
+            check_windows(&rig, shape, &[None, Some(200), Some(1024)]);
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Latent attention and the choice of its keys, without a model.
 
-use baton_core::Row;
+use baton_core::{Row, StepPlan};
 
 use super::{Rig, begin_step};
 use crate::{
@@ -37,7 +37,7 @@ impl BareLatent {
     }
 
     pub fn set_rows(&mut self, stream: &Stream, rows: Vec<Row>) -> Result<()> {
-        begin_step(&mut self.slots, stream, rows)
+        begin_step(&mut self.slots, stream, &StepPlan { rows, ..StepPlan::default() })
     }
 
     pub fn attend(

@@ -124,6 +124,11 @@ impl Vision {
         }
     }
 
+    /// All that the tower takes from the checkpoint.
+    pub fn weights(&self) -> &[Weight] {
+        &self.tensors
+    }
+
     /// The most placeholders of one tile.
     pub fn tile_tokens_max(&self) -> usize {
         self.processor.tile_tokens_max() as usize
