@@ -191,12 +191,12 @@ worker:
   tensorParallelSize: 1
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
-  # LoRA adapters, which need `gpu: false`.
+  # LoRA adapters.
   lora:
     enabled: false
     # By name, each a name on the Hugging Face Hub or a folder from `volumes`.
     modules: {}
-    # The most adapters in one step. 0: as many as requests.
+    # The most adapters in one step. 0: the default of --max-loras.
     maxLoras: 0
     maxRank: 16
   # More flags, such as [--max-model-len=32K].

@@ -18,6 +18,8 @@ struct Args {
     Choice* choices;
     int* counts;
     Optional<Groups> groups;
+    Optional<unsigned short> log;  // gets the experts of the `logged` tokens from `first_logged`, among all ranks' experts
+    int log_stride, first_logged, logged;
     int tokens, stride;
     int first_held, held;
     int expert_groups, kept_groups;  // up to 32, and only with score_bias; 0 if every expert may be chosen
@@ -92,6 +94,7 @@ KERNEL void __launch_bounds__(128) route(Args a) {
     total = sum_lanes<32>(total);
     if (a.score_bias) total = a.normalize ? total + 1e-20f : 1;
     if (lane >= TOP_K) return;
+    if (a.log && (u32)(t - a.first_logged) < a.logged) a.log[(u64)(t - a.first_logged) * a.log_stride + lane] = chosen;
     int expert = chosen - a.first_held;
     bool here = !padding && 0 <= expert && expert < a.held;
     int row = here && !a.groups ? atomicAdd(a.counts + expert, 1) : lane;

@@ -5,7 +5,7 @@
 //         biases f32. With `picks`, output row i is made from the token that row i of the logits follows.
 //         With TOP_K, the last term is a mixture of that many of its rows, which experts made, and with
 //         HAS_SHARED of one more. With ADDS_FEATURES, an image's placeholder also gets its row of `features`.
-// Needs:  HIDDEN % 8 == 0; TERMS <= 2 and OUTPUTS <= 3. Only with NORMS_TERMS may a term have a
+// Needs:  HIDDEN % 8 == 0; TERMS <= 2 and OUTPUTS <= 4. Only with NORMS_TERMS may a term have a
 //         norm, and only with NORMS_SUM is there a `post`.
 // Bound:  memory, 2 * rows * HIDDEN * (2 + TERMS + TOP_K + OUTPUTS) bytes; latency for small batches.
 // Check:  the reference checks; the order of each sum is fixed by HIDDEN alone.
@@ -32,7 +32,7 @@ struct Args {
     Term terms[2];
     Mixture mixture;
     Norm post;
-    Output outputs[3];
+    Output outputs[4];
     Optional<Step> picks;
     Step* step;
     Optional<const bf16> features;

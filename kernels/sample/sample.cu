@@ -1,6 +1,7 @@
 // sample: chooses or scores one token for each row of logits, by the rules on SamplingParams.
 //         Nothing is sorted: top-k is a radix selection, and top-p rejects a winner outside the
-//         nucleus and draws again, with the same noise, among the tokens heavier than it.
+//         nucleus and draws again, with the same noise, among the tokens heavier than it. Only
+//         processed log-probabilities need the edge of the nucleus, which is found by bisection.
 // Shapes: a block a row; logits and adjusted [rows, stride] f32. Tasks start `input`; it and
 //         `results` are pinned host memory.
 // Needs:  stride % 4 == 0. A NaN logit counts as minus infinity.
@@ -45,6 +46,7 @@ struct Args {
 };
 
 constexpr u32 THREADS = 1024;
+constexpr float FLOAT_MAX = 0x1.fffffep127f;
 
 // The larger rank has the larger value, or else the lower id.
 DEVICE u64 rank(float value, u32 id) { return (u64)ordered(value) << 32 | ~id; }
@@ -152,12 +154,24 @@ struct Noise {
     static DEVICE float gumbel_bound(float distance) { return 0.01f - __logf(distance); }
 };
 
-DEVICE u32 draw(const Logits& logits, const Settings& s, u64 top, u32 position) {
+// The lowest logit that min-p and top-k keep.
+DEVICE float lowest_kept(const Logits& logits, const Settings& s, float peak) {
+    float floor = peak + s.temperature * logf(s.min_p);
+    return s.top_k > 0 && s.top_k < logits.vocab ? fmaxf(floor, logits.kth_largest(s.top_k)) : floor;
+}
+
+// The weight of the tokens whose logits are above `limit`. It never grows with that, even by rounding.
+DEVICE float weight_above(const Logits& logits, float limit, float peak, float coolness) {
+    float heavier = 0;
+    logits.each([&](u32, float x) {
+        if (x > limit) heavier += __expf((x - peak) * coolness);
+    });
+    return block_sum(heavier);
+}
+
+DEVICE u32 draw(const Logits& logits, const Settings& s, u64 top, float floor, u32 position) {
     Noise noise((u64)s.seed_high << 32 | s.seed_low, position);
     float peak = value_of(top), coolness = 1 / s.temperature;
-    float floor = peak + s.temperature * logf(s.min_p);
-    if (s.top_k > 0 && s.top_k < logits.vocab) floor = fmaxf(floor, logits.kth_largest(s.top_k));
-
     float nucleus = -1;
     for (;;) {
         // The warp's best score so far spares nearly every token the exact logarithms.
@@ -179,13 +193,37 @@ DEVICE u32 draw(const Logits& logits, const Settings& s, u64 top, u32 position) 
         if (s.top_p >= 1 || chosen == peak) return id_of(winner);
 
         if (nucleus < 0) nucleus = s.top_p * block_sum(total);
-        float heavier = 0;
-        logits.each([&](u32, float x) {
-            if (x > chosen) heavier += __expf((x - peak) * coolness);
-        });
-        if (block_sum(heavier) < nucleus) return id_of(winner);
+        if (weight_above(logits, chosen, peak, coolness) < nucleus) return id_of(winner);
         floor = unordered(ordered(chosen) + 1);
     }
+}
+
+// The lowest logit that `draw` may return. It takes the same sums, so the two never disagree.
+DEVICE float lowest_in_nucleus(const Logits& logits, const Settings& s, float peak, float floor) {
+    float coolness = 1 / s.temperature, total = 0;
+    logits.each([&](u32, float x) {
+        if (x >= floor && x > -INFINITY) total += __expf((x - peak) * coolness);
+    });
+    float nucleus = s.top_p * block_sum(total);
+    u32 low = ordered(floor), high = ordered(peak);
+    while (low < high) {
+        u32 middle = low + (high - low) / 2;
+        if (weight_above(logits, unordered(middle), peak, coolness) < nucleus) high = middle;
+        else low = middle + 1;
+    }
+    return unordered(high);
+}
+
+// Writes the logits of the distribution that `draw` takes its token from.
+DEVICE void truncate(const Logits& logits, const Settings& s, float peak, float floor, float* out) {
+    if (s.top_p < 1) floor = lowest_in_nucleus(logits, s, peak, floor);
+    // A low temperature would round away the differences between logits that are far from the origin.
+    float origin = s.gives_logits ? 0 : peak;
+    __syncthreads();
+    _Pragma("unroll 4") for (u32 id = threadIdx.x; id < logits.vocab; id += THREADS) {
+        out[id] = logits[id] >= floor ? (logits[id] - origin) / s.temperature : -INFINITY;
+    }
+    __syncthreads();
 }
 
 // Lists the drafted tokens on the way to a node, itself included, and returns how many they are.
@@ -235,14 +273,14 @@ DEVICE void adjust(const Args& a, const Task& task, const Settings& s, u32 posit
     __syncthreads();
 }
 
-DEVICE void report_logprobs(const Logits& raw, u64 top, u32 token, int alternatives, Outcome& result) {
+DEVICE void report_logprobs(const Logits& logits, bool as_logits, u64 top, u32 token, int alternatives, Outcome& result) {
     float peak = value_of(top), total = 0;
-    raw.each([&](u32, float x) { total += __expf(x - peak); });
+    if (!as_logits) logits.each([&](u32, float x) { total += __expf(x - peak); });
     float log_total = logf(block_sum(total));
-    auto logprob = [&](float x) { return fmaxf(x - peak - log_total, LOGPROB_FLOOR); };
-    if (threadIdx.x == 0) result.logprob = logprob(raw[token]);
+    auto logprob = [&](float x) { return fmaxf(as_logits ? fminf(x, FLOAT_MAX) : x - peak - log_total, LOGPROB_FLOOR); };
+    if (threadIdx.x == 0) result.logprob = logprob(logits[token]);
     for (int i = 0; i < alternatives; i++) {
-        if (i > 0) top = raw.best_below(top);
+        if (i > 0) top = logits.best_below(top);
         if (threadIdx.x == 0) result.top[i] = {id_of(top), logprob(value_of(top))};
     }
 }
@@ -256,6 +294,8 @@ KERNEL void __launch_bounds__(THREADS) sample(Args a) {
     }
     Logits raw{a.logits + (u64)blockIdx.x * a.stride, a.vocab};
     u64 raw_top = raw.best();
+    Logits reported = raw;
+    u64 reported_top = raw_top;
 
     u32 token = task.argument;
     if (task.role != SCORE) {
@@ -263,14 +303,20 @@ KERNEL void __launch_bounds__(THREADS) sample(Args a) {
         Logits logits = raw;
         u64 top = raw_top;
         bool bans = s.banned > 0 && position < s.banned_until;
+        float* adjusted = a.adjusted + (u64)blockIdx.x * a.stride;
         if (s.biases > 0 || s.has_penalties() || bans || task.mask_at >= 0) {
-            float* adjusted = a.adjusted + (u64)blockIdx.x * a.stride;
             adjust(a, task, s, position, raw, adjusted);
             logits.values = adjusted;
             top = logits.best();
         }
         bool greedy = s.temperature == 0 || !isfinite(value_of(top));
-        token = greedy ? id_of(top) : draw(logits, s, top, position);
+        float floor = greedy ? -INFINITY : lowest_kept(logits, s, value_of(top));
+        token = greedy ? id_of(top) : draw(logits, s, top, floor, position);
+        if (s.is_processed && s.top_logprobs >= 0 && task.role != DRAFT) {
+            if (!greedy) truncate(logits, s, value_of(top), floor, adjusted);
+            reported.values = greedy ? logits.values : adjusted;
+            reported_top = greedy ? top : reported.best();
+        }
         if (threadIdx.x == 0) {
             if (task.role == NODE) a.picks[task.token] = token;
             else a.slots[task.slot].pending = token;
@@ -281,6 +327,6 @@ KERNEL void __launch_bounds__(THREADS) sample(Args a) {
     Outcome& result = a.results[blockIdx.x];
     int alternatives = min(task.role == SCORE ? max(s.top_logprobs, 0) : s.top_logprobs, (int)a.vocab);
     if (task.role == DRAFT) alternatives = -1;
-    if (alternatives >= 0) report_logprobs(raw, raw_top, token, alternatives, result);
+    if (alternatives >= 0) report_logprobs(reported, s.gives_logits, reported_top, token, alternatives, result);
     if (threadIdx.x == 0) result.token = token, result.alternatives = alternatives;
 }

@@ -8,6 +8,7 @@ SHARED struct Settings {
     float repetition_penalty, frequency_penalty, presence_penalty;
     u32 top_k;
     int top_logprobs;  // negative when no log-probabilities are wanted
+    u32 is_processed, gives_logits;  // as in LogprobsMode
     u32 biases, banned, banned_until;
 
     DEVICE bool has_penalties() const {

@@ -1,5 +1,6 @@
 //! The real binary on a real GPU. `cargo xtask gpu-test` packs these tests.
 
+mod adapters;
 mod groups;
 mod handoff;
 mod serving;

@@ -36,9 +36,6 @@ what requests call its language model, and `adapterNames`.
 {{- if kindIs "string" $names }}{{ $names = list $names }}{{ end -}}
 {{- $_ := set $settings "names" (include "baton.flag" (list $settings "served-model-name") | fromJsonArray | default $names) -}}
 {{- $lora := $settings.lora | default dict -}}
-{{- if and $lora.enabled $settings.gpu -}}
-{{- fail (printf "%q has lora.enabled and gpu, but adapters run only on the CPU; turn one off" $name) -}}
-{{- end -}}
 {{- $_ := set $settings "adapterNames" list -}}
 {{- if and $lora.enabled $lora.modules $settings.model -}}
 {{- $_ := set $settings "adapterNames" (keys $lora.modules | sortAlpha) -}}

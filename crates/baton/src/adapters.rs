@@ -16,7 +16,7 @@ use serde::Deserialize;
 #[derive(Debug, Args)]
 #[command(next_help_heading = "LoRA adapters")]
 pub struct AdapterArgs {
-    /// Serve LoRA adapters beside the model; only the CPU can
+    /// Serve LoRA adapters beside the model
     #[arg(long)]
     enable_lora: bool,
 
@@ -24,7 +24,7 @@ pub struct AdapterArgs {
     #[arg(long, num_args = 1.., value_name = "NAME=PATH", value_parser = module)]
     lora_modules: Vec<Module>,
 
-    /// The most adapters that one step uses; requests for others wait [default: --max-num-seqs]
+    /// The most adapters that one step uses; requests for others wait [default: --max-num-seqs, or on a GPU as many as fit in 2 GiB]
     #[arg(long, value_name = "COUNT")]
     max_loras: Option<NonZeroU32>,
 

@@ -153,6 +153,7 @@ impl EngineArgs {
             tiers: self.offloading.settings(),
             speculative_config: self.speculative_config.clone(),
             lora: self.adapters.settings(),
+            reports_experts: false,
             hands_off: self.hands_off,
             hub: HubSettings::default(),
         }

@@ -27,11 +27,10 @@ pub fn engines(
     placements: &[Placement],
 ) -> Result<(Vec<Engine>, ModelCard)> {
     args.adapters.check(source.names())?;
-    let loader = Loader::new(EngineSettings { hub: source.hub(), ..args.settings() }, placements)?;
     let reports = &source.overrides.reports;
-    if let Some((flag, _)) = reports.changed().next() {
-        loader.require_cpu(flag)?;
-    }
+    let reports_experts = reports.enable_return_routed_experts;
+    let settings = EngineSettings { hub: source.hub(), reports_experts, ..args.settings() };
+    let loader = Loader::new(settings, placements)?;
     let folder = source.hub().locate(source.source(), source.revision.as_deref())?;
     let fingerprint = |of_model| source.overrides.fingerprint(of_model);
     let mut model = match open(&folder, source, args)? {

@@ -8,11 +8,11 @@ use clap::{Args, ValueEnum};
 
 #[derive(Clone, Debug, Args)]
 pub struct ReportArgs {
-    /// What is reported as a token's log-probability; a GPU has only raw_logprobs
+    /// What is reported as a token's log-probability
     #[arg(long, default_value = "raw_logprobs", value_name = "MODE")]
     logprobs_mode: LogprobsMode,
 
-    /// Report the experts that each token was routed to; on the CPU only
+    /// Report the experts that each token was routed to
     #[arg(long)]
     pub enable_return_routed_experts: bool,
 }

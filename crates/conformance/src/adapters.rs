@@ -8,12 +8,16 @@ use baton_model::{AdapterTargets, files};
 use serde::Deserialize;
 
 use crate::{
-    Accuracy, Backend, Fixture, Limits, engine,
+    Accuracy, Backend, Fixture, Limits, Precision, engine,
     fixture::{read_reference, reference_path, root},
     greedy, reference,
 };
 
 const ADAPTERS: usize = 4;
+/// A reference has under 100 positions. In bf16 one near tie between experts or tokens decides the worst of
+/// those, for PEFT too, so there only the mean is held to PEFT's own error.
+const BF16_ERROR_MAX: f64 = 1.0;
+const BF16_TOP_AGREEMENT_MIN: f64 = 0.9;
 
 /// An adapter from `tests/fixtures/adapters`.
 pub struct AdapterFixture {
@@ -56,9 +60,13 @@ pub fn check_adapter_reference(backend: &impl Backend, fixture: &AdapterFixture)
     let mut engine =
         engine(backend, &adapted.model, with_slots(1, reference::limits(adapted, 4, 128)));
     let without = Accuracy::measure(&mut engine, &adapted.reference.cases);
-    let bar = Accuracy::bar(backend.precision(), adapted);
-    assert!(without.max_error > 2.0 * bar.max_error, "{}: the adapter is too weak", adapted.name);
-    reference::check_engine(&mut engine, backend.precision(), adapted, Some(adapter))
+    let (precision, name) = (backend.precision(), &adapted.name);
+    let mut bar = Accuracy::bar(precision, adapted);
+    if precision == Precision::Bf16 {
+        (bar.max_error, bar.top_agreement) = (BF16_ERROR_MAX, BF16_TOP_AGREEMENT_MIN);
+    }
+    assert!(without.mean_error > 1.5 * bar.mean_error, "{name} is too weak: {without:?}, {bar:?}");
+    reference::check_engine(&mut engine, (precision, bar), adapted, Some(adapter))
 }
 
 /// Requests with the same prompts and different adapters, or none, run one at a time on `alone`.

@@ -84,17 +84,17 @@ pub(crate) fn limits(fixture: &Fixture, seqs: u32, batched_tokens: u32) -> Limit
 /// backend's precision. Returns what it measured.
 pub fn check_reference(backend: &impl Backend, fixture: &Fixture) -> Accuracy {
     let mut engine = engine(backend, &fixture.model, limits(fixture, 128, 2048));
-    check_engine(&mut engine, backend.precision(), fixture, None)
+    let precision = backend.precision();
+    check_engine(&mut engine, (precision, Accuracy::bar(precision, fixture)), fixture, None)
 }
 
 pub(crate) fn check_engine(
     engine: &mut Engine,
-    precision: Precision,
+    (precision, bar): (Precision, Accuracy),
     fixture: &Fixture,
     adapter: Option<&Adapter>,
 ) -> Accuracy {
     let (name, cases) = (&fixture.name, &fixture.reference.cases);
-    let bar = Accuracy::bar(precision, fixture);
     let accuracy = Accuracy::measure_with(engine, cases, adapter);
     assert!(accuracy.meets(bar), "{name}: {accuracy:?} misses {bar:?}");
 

@@ -5,12 +5,13 @@ use std::{env, error::Error, path::Path};
 use baton_cuda::{CudaOptions, Fp8, bench};
 
 const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | latent [LAYERS] \
-    | encoder [FOLDER] | steps FOLDER [--fp8 | --shards N]";
+    | encoder [FOLDER] | steps FOLDER [--fp8 | --shards N | --adapters N]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
-    let steps = |folder: &str, fp8, shards| {
-        bench::steps(Path::new(folder), &CudaOptions { fp8, ..CudaOptions::default() }, shards)
+    let steps = |folder: &str, fp8, shards, adapters| {
+        let options = CudaOptions { fp8, ..CudaOptions::default() };
+        bench::steps(Path::new(folder), &options, shards, adapters)
     };
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["gemm"] => Ok(bench::gemm(false)?),
@@ -22,9 +23,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["latent", layers] => Ok(bench::latent(layers)?),
         ["encoder"] => Ok(bench::encoder_kernels()?),
         ["encoder", folder] => bench::encoder(Path::new(folder)),
-        ["steps", folder] => steps(folder, Fp8::default(), 1),
-        ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?),
-        ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }, 1),
+        ["steps", folder] => steps(folder, Fp8::default(), 1, 0),
+        ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?, 0),
+        ["steps", folder, "--adapters", count] => steps(folder, Fp8::default(), 1, count.parse()?),
+        ["steps", folder, "--fp8"] => steps(folder, Fp8 { weights: true, kv: true }, 1, 0),
         _ => Err(USAGE.into()),
     }
 }

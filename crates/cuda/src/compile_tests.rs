@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rayon::prelude::*;
 
 use crate::{
-    collective,
+    adapters, collective,
     layers::{
         attention::{HeadShape, append_source, attention_source, fold_source},
         latent::{HeadProduct, IndexShape, LatentShape, index_append_source, latent_source},
@@ -118,7 +118,7 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         recurrent.norm_source(),
     ]);
     sources.extend(crate::encoder::sample_sources(kernel_set));
-    sources.extend(packed(kernel_set));
+    sources.extend(packed(kernel_set).chain(adapters::sources()));
     sources
         .extend(PACKINGS.into_iter().filter_map(|packing| upload::source(Format::Packed(packing))));
     sources
@@ -186,7 +186,7 @@ fn hopper() -> Vec<Source> {
             views: 1,
         }
         .source(2816),
-        Variant { norms_sum: true, views: 3, ..PLAIN_NORM }.source(584),
+        Variant { norms_sum: true, views: 4, ..PLAIN_NORM }.source(584),
     ]);
     sources
 }

@@ -5,24 +5,28 @@ mod reload;
 use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput, StepPlan, TokenId,
-    TokenMask,
+    AdapterLimits, BatchExecutionDescriptor, DraftPlan, PAGE_TOKENS, Placement, StepOutput,
+    StepPlan, TokenId, TokenMask,
 };
 use baton_engine::{
     Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, MemoryPart,
-    PageStore, PlanLimits, STEPS_IN_FLIGHT_MAX, ShardLink, SleepLevel, StagedWeights,
+    PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, SleepLevel, StagedWeights,
 };
 use baton_model::{DraftModel, Model};
 
 pub use self::reload::stage_weights;
 use crate::{
     CudaOptions,
+    adapters::Adapters,
     cache::{Checksum, Pages, Pool, Store},
     collective::{self, AllGather, Membership, Transport},
     drafter::{DraftNetwork, Drafter},
     error::Result,
     fit,
-    layers::{Network, PassSize, Peers, moe},
+    layers::{
+        Network, PassSize, Peers,
+        moe::{self, RoutedExperts},
+    },
     parts::{Parts, Site},
     runtime::{Event, Gpu, Graph, Ledger, Loader, Stream, libraries::Nccl},
     sampler::{Acceptor, Exchange, Sampler},
@@ -65,6 +69,8 @@ pub struct CudaExecutor {
     pub(crate) pool: Pool,
     /// Only the first shard has the store, which serves for all, and any drafter.
     store: Option<Arc<Store>>,
+    adapters: Option<Adapters>,
+    routed: Option<RoutedExperts>,
     sampler: Sampler,
     acceptor: Option<Acceptor>,
     pub(crate) drafter: Option<Drafter>,
@@ -113,7 +119,7 @@ impl CudaExecutor {
 
         let (mut weights, mut pools) = (Ledger::default(), Ledger::default());
         let site = Site { loader: &loader, stream: &stream, config, options, shard };
-        let Parts { sampler, network, draft_network, acceptor, numerics } =
+        let Parts { sampler, network, adapters, routed, draft_network, acceptor, numerics } =
             weights.record(|| Parts::new(site, model, drafter))?;
         let checksum = Checksum::new(&loader);
         let connect = || AllGather::connect(&loader, &stream, &link, transport);
@@ -159,7 +165,10 @@ impl CudaExecutor {
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
                 state_pages: network.state_pages,
-                reports: Default::default(),
+                reports: Reports {
+                    logprobs_modes: true,
+                    routing: routed.as_ref().map(RoutedExperts::shape),
+                },
             },
             drafter: draft_network.map(drafter).transpose()?,
             flights: (0..STEPS_IN_FLIGHT_MAX).map(flight).collect::<Result<_>>()?,
@@ -178,6 +187,8 @@ impl CudaExecutor {
             stream,
             network,
             pool,
+            adapters,
+            routed,
             sampler,
             acceptor,
             launched: 0,
@@ -225,12 +236,20 @@ impl CudaExecutor {
             self.sampler.begin(stream, plan, &mut flight.exchange)?;
         }
         self.network.slots.send(stream, plan, &[], &mut flight.step)?;
-        // Those two may have freed memory, which waits for every kernel. So none may yet wait for a shard.
-        self.link.barrier()?;
-        match self.graphs.get(&descriptor) {
-            Some(graph) => graph.replay(&self.stream),
-            None => self.enqueue(descriptor, plan.num_logits()),
+        let graph = self.graphs.get(&descriptor);
+        if let Some(adapters) = &mut self.adapters {
+            let logits = if graph.is_some() { descriptor.num_reqs } else { plan.num_logits() };
+            let size = [descriptor.num_tokens as usize, logits as usize];
+            adapters.send(stream, plan, size, self.launched % STEPS_IN_FLIGHT_MAX)?;
         }
+        // Those may have freed memory, which waits for every kernel. So none may yet wait for a shard.
+        self.link.barrier()?;
+        match graph {
+            Some(graph) => graph.replay(&self.stream)?,
+            None => self.enqueue(descriptor, plan.num_logits())?,
+        }
+        let flight = self.launched % STEPS_IN_FLIGHT_MAX;
+        self.routed.iter_mut().try_for_each(|routed| routed.request(&self.stream, plan, flight))
     }
 }
 
@@ -276,10 +295,13 @@ impl Executor for CudaExecutor {
             self.collected += 1;
             return Ok(pooler.collect()?);
         }
-        let flight = &self.flights[self.collected % STEPS_IN_FLIGHT_MAX];
+        let index = self.collected % STEPS_IN_FLIGHT_MAX;
+        let flight = &self.flights[index];
         flight.done.wait()?;
         self.collected += 1;
-        Ok(flight.exchange.output())
+        let mut output = flight.exchange.output();
+        self.routed.iter().for_each(|routed| routed.fill(&mut output, index));
+        Ok(output)
     }
 
     fn draft(&mut self, plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
@@ -297,6 +319,10 @@ impl Executor for CudaExecutor {
         self.stream.gpu().bind()?;
         self.flights[0].done.record(&self.stream)?;
         Ok(self.stream.is_idle().map(drop)?)
+    }
+
+    fn adapter_limits(&self) -> Option<AdapterLimits> {
+        self.limits.config.adapters
     }
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {

@@ -1,11 +1,11 @@
 //! Refuses, before any weight is read, a model that cannot be split as asked or cannot fit its GPUs.
 
-use baton_core::Shard;
+use baton_core::{AdapterLimits, Shard};
 use baton_engine::ExecutorConfig;
 use baton_model::{Decoder, Linear, Op, Weight};
 
 use crate::{
-    CudaError, CudaOptions,
+    CudaError, CudaOptions, adapters,
     error::Result,
     layers::attention::shape_of,
     linear::{Format, Fp8Use},
@@ -31,9 +31,11 @@ pub fn check(
         let share = if config.kv_cache_tokens.is_some() { 1.0 } else { options.memory_utilization };
         let sharers = ordinals.iter().filter(|&&other| other == ordinal).count();
         let room = free.min((total as f64 * share) as usize) / sharers;
-        check_room(decoder, options, count, room).map_err(|why| {
-            CudaError::DoesNotFit(format!("the model does not fit cuda:{ordinal}: {why}"))
-        })?;
+        let fits = check_room(decoder, options, count, room);
+        fits.and_then(|()| check_adapters(decoder, config.adapters, options, count, room))
+            .map_err(|why| {
+                CudaError::DoesNotFit(format!("the model does not fit cuda:{ordinal}: {why}"))
+            })?;
     }
     Ok(())
 }
@@ -110,6 +112,28 @@ fn check_room(
     ))
 }
 
+/// For weights that fit by themselves.
+fn check_adapters(
+    decoder: &Decoder,
+    limits: Option<AdapterLimits>,
+    options: &CudaOptions,
+    count: usize,
+    room: usize,
+) -> Result<(), String> {
+    let Some(AdapterLimits { slots, max_rank }) = limits else { return Ok(()) };
+    let each = adapters::slot_bytes(decoder, max_rank, count, options.placement.shares_experts());
+    let left = room - weight_bytes(decoder, options, count);
+    if slots as usize * each <= left {
+        return Ok(());
+    }
+    Err(format!(
+        "{slots} adapters of rank {max_rank} need {} MiB each, and its weights leave {} MiB; lower \
+         --max-loras or --max-lora-rank",
+        each.div_ceil(1 << 20),
+        left >> 20
+    ))
+}
+
 /// The least that each of `count` shards holds.
 fn weight_bytes(decoder: &Decoder, options: &CudaOptions, count: usize) -> usize {
     let values = |linear: &Linear| linear.outputs() * linear.inputs();
@@ -142,6 +166,20 @@ mod tests {
         assert!(refusal(1, bytes(1) - 1).ends_with("use --tensor-parallel-size 2"));
         assert!(refusal(2, bytes(2) - 1).ends_with("use --tensor-parallel-size 4"));
         assert!(refusal(1, bytes(8) - 1).contains("no --tensor-parallel-size is enough"));
+    }
+
+    #[test]
+    fn adapters_that_do_not_fit_beside_the_weights_are_refused() {
+        let (decoder, options) = (Fixture::tiny("qwen3-moe").model.decoder, CudaOptions::default());
+        let room =
+            weight_bytes(&decoder, &options, 1) + 4 * adapters::slot_bytes(&decoder, 16, 1, false);
+        let check = |slots, max_rank| {
+            check_adapters(&decoder, Some(AdapterLimits { slots, max_rank }), &options, 1, room)
+        };
+        assert_eq!([check(4, 16), check(4, 8), check(2, 32)], [Ok(()), Ok(()), Ok(())]);
+        for refused in [check(5, 16), check(3, 17)] {
+            assert!(refused.unwrap_err().ends_with("lower --max-loras or --max-lora-rank"));
+        }
     }
 
     #[test]

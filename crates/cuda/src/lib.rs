@@ -1,10 +1,11 @@
 //! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
 //!
-//! Imports go one way: `shards`, `executor`, `parts`, `drafter`, `sampler`, `encoder`, `layers`, then `cache`,
-//! `collective`, `linear` and `step`, and last `runtime`.
+//! Imports go one way: `shards`, `executor`, `parts`, `drafter`, `sampler`, `encoder`, `layers`, `adapters`,
+//! then `cache`, `collective`, `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
+mod adapters;
 #[cfg(feature = "gpu-tests")]
 pub mod bench;
 mod cache;
@@ -29,6 +30,7 @@ mod sampler;
 mod shards;
 mod step;
 
+pub use adapters::slot_bytes as adapter_slot_bytes;
 pub use collective::TrainerLink;
 pub use encoder::CudaEncoderExecutor;
 pub use error::CudaError;

@@ -32,6 +32,8 @@ pub struct CudaOptions {
     pub placement: Placement,
     /// Lets shards store straight into each other's memory where their GPUs can. Otherwise they use NCCL.
     pub peer_memory: bool,
+    /// Keeps the experts of every token, which costs a prefill the rest of its last layer.
+    pub reports_experts: bool,
     /// Where compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
 }
@@ -47,6 +49,7 @@ impl Default for CudaOptions {
             fp8: Fp8::default(),
             placement: Placement::default(),
             peer_memory: true,
+            reports_experts: false,
             kernel_cache: default_cache(),
         }
     }

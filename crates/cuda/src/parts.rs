@@ -6,9 +6,10 @@ use baton_model::{DraftModel, Model};
 
 use crate::{
     CudaOptions,
+    adapters::{Adapters, Sites},
     drafter::DraftNetwork,
     error::Result,
-    layers::{Builder, Network, Wiring},
+    layers::{Builder, Network, Wiring, moe::RoutedExperts},
     runtime::{Loader, Stream},
     sampler::{Acceptor, Sampler},
     step::Limits,
@@ -27,6 +28,8 @@ pub struct Site<'a> {
 pub struct Parts {
     pub sampler: Sampler,
     pub network: Network,
+    pub adapters: Option<Adapters>,
+    pub routed: Option<RoutedExperts>,
     pub draft_network: Option<DraftNetwork>,
     pub acceptor: Option<Acceptor>,
     /// Everything about them that decides the bits of the results.
@@ -42,7 +45,11 @@ impl Parts {
         // The sampler comes first, so that its kernels compile while the weights are copied.
         let sampler = Sampler::new(loader, &limits)?;
         let builder = Builder::new(loader, stream, limits, decoder.hidden_size);
-        let builder = builder.with_options(options.fp8, options.placement, shard)?;
+        let mut builder = builder.with_options(options.fp8, options.placement, shard)?;
+        let mut sites = config.adapters.map(|room| Sites::new(room, &limits, &mut builder.scratch));
+        builder.adapters = sites.as_mut();
+        let routed =
+            if options.reports_experts { RoutedExperts::new(&mut builder, decoder)? } else { None };
         let wiring = Wiring {
             taps: drafter.map_or(&[], DraftModel::taps),
             tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
@@ -50,6 +57,7 @@ impl Parts {
             ..Wiring::default()
         };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;
+        let adapters = sites.map(|sites| Adapters::new(stream.gpu(), sites)).transpose()?;
         let draft_network = drafter.filter(|_| shard.index == 0).map(|model| {
             DraftNetwork::new(loader, stream, model, &network, &limits, options.deterministic)
         });
@@ -61,6 +69,6 @@ impl Parts {
         numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
         let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
         numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
-        Ok(Self { sampler, network, draft_network, acceptor, numerics })
+        Ok(Self { sampler, network, adapters, routed, draft_network, acceptor, numerics })
     }
 }

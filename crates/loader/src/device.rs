@@ -32,17 +32,7 @@ impl Device {
             "keys and values in FP8 need a Hopper GPU; leave --kv-cache-dtype fp8 out on the CPU"
         );
         device.check_precision(settings.dtype)?;
-        device.check_adapters(settings)?;
         device.spread(settings, ranks, baton_cuda::probe)
-    }
-
-    fn check_adapters(self, settings: &EngineSettings) -> Result<()> {
-        ensure!(
-            self == Self::Cpu || settings.lora.is_none(),
-            "LoRA adapters run only on the CPU; pass --device cpu, or merge the adapter into the \
-             weights and leave --enable-lora out"
-        );
-        Ok(())
     }
 
     /// A device may compute more precisely than `--dtype` asks, but not less.
@@ -150,6 +140,7 @@ impl Device {
                     memory_utilization: settings.gpu_memory_utilization,
                     deterministic: settings.deterministic,
                     dependent_launch: settings.dependent_launch,
+                    reports_experts: settings.reports_experts,
                     ..Default::default()
                 };
                 let ordinals = Vec::from_iter(shards.iter().filter_map(|device| device.ordinal()));
@@ -230,15 +221,6 @@ mod tests {
         let takes = |device: Device| dtypes.map(|dtype| device.check_precision(dtype).is_ok());
         assert_eq!(takes(Device::Cpu), [true; 4]);
         assert_eq!(takes(Device::Cuda(0)), [true, true, false, false]);
-    }
-
-    #[test]
-    fn a_gpu_refuses_adapters() {
-        let lora = Some(crate::LoraSettings { max_loras: None, max_rank: 16 });
-        let settings = EngineSettings { lora, ..EngineSettings::default() };
-        Device::Cpu.check_adapters(&settings).unwrap();
-        let refusal = Device::Cuda(0).check_adapters(&settings).unwrap_err().to_string();
-        assert!(refusal.contains("only on the CPU"), "{refusal}");
     }
 
     #[track_caller]

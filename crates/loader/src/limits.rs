@@ -4,15 +4,18 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use anyhow::{Result, ensure};
 use baton_core::{
-    AdapterLimits, CacheGroups, SchedulerConfig, SpeculationLimits, capture_list,
+    AdapterLimits, CacheGroups, Placement, SchedulerConfig, SpeculationLimits, capture_list,
     capture_list_with_trees,
 };
 use baton_engine::ExecutorConfig;
+use baton_model::Decoder;
 
-use crate::{Device, EngineSettings};
+use crate::{Device, EngineSettings, LoraSettings};
 
 /// The default budget where pages are handed off: a chunk's pages move while the next is computed.
 const HAND_OFF_BUDGET: u32 = 2048;
+/// What adapters may take from each GPU's KV pool, unless `--max-loras` is set.
+const ADAPTER_BYTES_DEFAULT: usize = 2 << 30;
 
 pub fn scheduler_config(
     settings: &EngineSettings,
@@ -42,6 +45,7 @@ pub fn scheduler_config(
     Ok(config)
 }
 
+/// With no adapters.
 pub fn executor_config(settings: &EngineSettings, scheduler: &SchedulerConfig) -> ExecutorConfig {
     let &SchedulerConfig { max_num_seqs, max_num_batched_tokens, max_model_len, .. } = scheduler;
     let speculative = settings.speculative_config.as_ref();
@@ -59,11 +63,34 @@ pub fn executor_config(settings: &EngineSettings, scheduler: &SchedulerConfig) -
             }
         },
         speculation: trees.map(|(_, limits)| limits),
-        adapters: settings.lora.map(|lora| AdapterLimits {
-            slots: lora.max_loras.map_or(max_num_seqs, NonZeroU32::get).min(max_num_seqs),
-            max_rank: lora.max_rank,
-        }),
+        adapters: None,
     }
+}
+
+/// For a model that is split over `shards`.
+pub fn adapters(
+    settings: &EngineSettings,
+    scheduler: &SchedulerConfig,
+    shards: &[Device],
+    placement: Placement,
+    decoder: &Decoder,
+) -> Option<AdapterLimits> {
+    let LoraSettings { max_loras, max_rank } = settings.lora?;
+    let default = match shards[0] {
+        Device::Cpu => u32::MAX,
+        Device::Cuda(_) => slots_within_default(baton_cuda::adapter_slot_bytes(
+            decoder,
+            max_rank,
+            shards.len(),
+            placement.shares_experts(),
+        )),
+    };
+    let slots = max_loras.map_or(default, NonZeroU32::get).min(scheduler.max_num_seqs);
+    Some(AdapterLimits { slots, max_rank })
+}
+
+fn slots_within_default(slot_bytes: usize) -> u32 {
+    (ADAPTER_BYTES_DEFAULT / slot_bytes.max(1)).max(1) as u32
 }
 
 /// Once the pool is there. With `reserve_kv`, a context that was not asked for is a slot's share.
@@ -119,6 +146,11 @@ mod tests {
         check(on(Device::Cpu, None, Some(7), None), Ok((7, 7, 4096)));
         check(on(Device::Cpu, Some(8), Some(7), None), Err("too few for 8"));
         check(on(Device::Cpu, None, None, Some(4097)), Err("context is 4096"));
+    }
+
+    #[test]
+    fn a_gpu_has_the_adapter_slots_that_fit_its_default_and_at_least_one() {
+        assert_eq!([80 << 20, 2 << 30, 3 << 30].map(slots_within_default), [25, 1, 1]);
     }
 
     #[test]

@@ -175,7 +175,9 @@ impl Loader {
             quantization.check(model, device)?;
         }
         let scheduler = limits::scheduler_config(settings, device, model.decoder.max_positions)?;
-        let built_for = limits::executor_config(settings, &scheduler);
+        let adapters = limits::adapters(settings, &scheduler, shards, *placement, &model.decoder);
+        let built_for =
+            ExecutorConfig { adapters, ..limits::executor_config(settings, &scheduler) };
         let draft = draft_model::open(settings, model)?;
         let (executors, of_model) = self.executors(model, draft.as_ref(), &built_for);
         // Only now is it known that the executors copied the bytes that were hashed.

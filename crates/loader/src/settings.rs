@@ -37,6 +37,8 @@ pub struct EngineSettings {
     pub speculative_config: Option<SpeculativeConfig>,
     /// Set by `--enable-lora`.
     pub lora: Option<LoraSettings>,
+    /// Set by `--enable-return-routed-experts`.
+    pub reports_experts: bool,
     /// Whether it is a prefill or a generation worker.
     pub hands_off: bool,
     /// Where a drafter is downloaded to, and with which token.

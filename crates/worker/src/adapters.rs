@@ -143,9 +143,7 @@ impl Adapters {
 
     fn reader(&self) -> Result<Arc<dyn AdapterReader>, Status> {
         self.reader.clone().ok_or_else(|| {
-            Status::failed_precondition(
-                "it takes no adapters; start it with --enable-lora, which needs --device cpu",
-            )
+            Status::failed_precondition("it takes no adapters; start it with --enable-lora")
         })
     }
 

@@ -49,7 +49,7 @@ async fn each_values_file_lints_installs_and_upgrades() {
 
 async fn check_adapters(namespace: &Namespace<'_>) {
     let lora = json!({"enabled": true, "maxLoras": 4, "modules": {"sql": "org/$(sql)"}});
-    namespace.apply("cpu-trial", &json!({"worker": {"lora": lora}})).await.unwrap();
+    namespace.apply("cpu-trial", &json!({"worker": {"lora": lora, "gpu": true}})).await.unwrap();
     let pods = namespace.pods().await;
     let args = |of| {
         let pod = pods.iter().find(|pod| component(pod) == of).unwrap();
@@ -58,8 +58,6 @@ async fn check_adapters(namespace: &Namespace<'_>) {
     let flags = "--enable-lora --max-lora-rank=16 --max-loras=4 --lora-modules=sql=org/$$(sql)";
     assert_contains(&args("worker"), flags);
     assert_contains(&args("gateway"), "--expect-model=sql");
-    let on_gpu = json!({"worker": {"lora": lora, "gpu": true}});
-    assert_contains(&namespace.apply("cpu-trial", &on_gpu).await.unwrap_err(), "only on the CPU");
 }
 
 async fn check_shards(namespace: &Namespace<'_>) {

@@ -1,18 +1,18 @@
-use std::{error::Error, path::Path, time::Instant};
+use std::{collections::HashMap, error::Error, path::Path, sync::Arc, time::Instant};
 
 use baton_core::{
-    BatchExecutionDescriptor, PAGE_TOKENS, Row, RowInput, SamplingParams, Shard, StatePages,
-    StateUpdate, StepPlan, capture_list,
+    AdapterLimits, AdapterSlot, AdapterWeights, BatchExecutionDescriptor, LowRank, PAGE_TOKENS,
+    Row, RowInput, SamplingParams, Shard, StatePages, StateUpdate, StepPlan, capture_list,
 };
 use baton_engine::{Executor, ExecutorConfig, ShardLink};
-use baton_model::{Decoder, Linear, Model, Op};
+use baton_model::{AdapterTargets, Decoder, Linear, Model, Op};
 
 use super::{fill_with_noise, floor_us};
 use crate::{
     CudaExecutor, CudaOptions,
     collective::Transport,
     executor::Seat,
-    rig::{row, table},
+    rig::{noise, row, table},
     runtime::{Gpu, Stream},
 };
 
@@ -33,11 +33,18 @@ const STEPS: [(usize, usize, usize, f32); 13] = [
     (1, 16_000, 512, 0.0),
 ];
 const SECONDS_EACH: f64 = 0.15;
+const ADAPTER_RANK: u32 = 16;
 
 /// Times whole steps of the model in `folder`, with the host one step ahead as in a worker.
 ///
 /// With several `shards` it runs the first alone, whose gathers store to its own GPU in place of the others.
-pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), Box<dyn Error>> {
+/// Rows take any `adapters` in turn, which change every linear layer and are left out of the floor.
+pub fn steps(
+    folder: &Path,
+    options: &CudaOptions,
+    shards: usize,
+    adapters: u32,
+) -> Result<(), Box<dyn Error>> {
     let model = Model::open(folder)?;
     let config = ExecutorConfig {
         max_num_seqs: 256,
@@ -46,7 +53,8 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         kv_cache_tokens: model.decoder.recurrents().next().is_none().then_some(200_000),
         capture: capture_list(256, 8192),
         speculation: None,
-        adapters: None,
+        adapters: (adapters > 0)
+            .then_some(AdapterLimits { slots: adapters, max_rank: ADAPTER_RANK }),
     };
     let began = Instant::now();
     let seat = Seat {
@@ -65,6 +73,10 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         1.0,
     )?;
 
+    let weights = (adapters > 0).then(|| Arc::new(noisy_adapter(&model.decoder)));
+    let mut loads =
+        Vec::from_iter((0..adapters).map(AdapterSlot).zip(weights.iter().cycle().cloned()));
+
     println!("step: rows  context  tokens  temperature  floor us        us");
     for (rows, context, tokens, temperature) in STEPS {
         let pages = context.div_ceil(PAGE_TOKENS);
@@ -80,6 +92,8 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         let sampling = SamplingParams { temperature, top_p: 0.95, ..SamplingParams::default() };
         plan.rows.iter().for_each(|row| plan.setups.push(row.slot, &sampling, &[], 0, &[], 0));
         give_states(&mut executor, &mut plan, rows * groups * pages)?;
+        plan.adapters.loads = std::mem::take(&mut loads);
+        plan.adapters.rows = (0..adapters).cycle().take(rows).map(AdapterSlot).map(Some).collect();
         let fits = |graph: &&BatchExecutionDescriptor| {
             graph.num_tokens == plan.num_tokens()
                 && graph.uniform_token_count.is_some() == (tokens == 1)
@@ -93,6 +107,19 @@ pub fn steps(folder: &Path, options: &CudaOptions, shards: usize) -> Result<(), 
         println!("{rows:10} {context:8} {tokens:7} {temperature:12} {floor:9.0} {time:9.0}");
     }
     Ok(())
+}
+
+fn noisy_adapter(decoder: &Decoder) -> AdapterWeights {
+    let (rank, mut by_size) = (ADAPTER_RANK as usize, HashMap::<_, Arc<[f32]>>::new());
+    let mut values = |width: usize| {
+        let new = || noise(1, rank * width, 0.02).into_iter().map(f32::from).collect();
+        by_size.entry(width).or_insert_with(new).clone()
+    };
+    let targets = AdapterTargets::new(decoder, ADAPTER_RANK, false);
+    let updates = targets.modules().map(|(module, [outputs, inputs])| {
+        (module.into(), LowRank { rank, scale: 1.0, a: values(inputs), b: values(outputs) })
+    });
+    AdapterWeights(updates.collect())
 }
 
 /// For a model with recurrent layers, gives each row a state in the pages from `first_page`. A lone token
@@ -171,6 +198,7 @@ fn time_step_us(
     let mut launch = |executor: &mut CudaExecutor| {
         executor.forward(&plan, descriptor)?;
         plan.setups = Default::default();
+        plan.adapters.loads.clear();
         executor.sample(&[])
     };
     launch(executor)?;

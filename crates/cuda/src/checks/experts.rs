@@ -128,7 +128,8 @@ fn check(rig: &Rig, layer: &Layer, fp8: Fp8Use) {
         input.write(stream, x).unwrap();
         let (tokens, input) = (x.len() / hidden, input.address());
         let rows = Rows { tokens, live: None, x: input, scored: input, follows_gemm: false };
-        experts.route(stream, rows).unwrap();
+        experts.score(stream, rows).unwrap();
+        experts.route(stream, rows, None).unwrap();
         experts.multiply(stream, &gemm, rows, Ok).unwrap();
         let choices: Vec<Choice> =
             experts.choices.buffer().read(stream, 0, tokens * TOP_K).unwrap();

@@ -1,5 +1,7 @@
 //! The tests that need a GPU. They fail where there is none, so a feature keeps them out of CI.
 
+mod adapter_kernels;
+mod adapters;
 mod attention;
 mod encoder;
 mod executor;
@@ -12,6 +14,7 @@ mod latent_kernels;
 mod packed;
 mod pooling;
 mod recurrent;
+mod reports;
 mod routing;
 mod sampler;
 mod shards;

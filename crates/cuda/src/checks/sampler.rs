@@ -1,4 +1,4 @@
-use baton_core::{Logprobs, SamplingParams, SlotId, StepPlan, TokenMask};
+use baton_core::{Logprobs, LogprobsMode, SamplingParams, SlotId, StepPlan, TokenMask};
 
 use super::rig;
 use crate::{
@@ -12,10 +12,14 @@ use crate::{
 const ROWS: usize = 48;
 const PROMPT: u32 = 30;
 
-fn settings(index: usize) -> SamplingParams {
+fn settings(index: usize, logprobs_mode: LogprobsMode) -> SamplingParams {
     let logprobs = [None, Some(0), Some(3), Some(20), None][index % 5];
-    let base =
-        SamplingParams { seed: u64::MAX / (index as u64 + 1), logprobs, ..Default::default() };
+    let base = SamplingParams {
+        seed: u64::MAX / (index as u64 + 1),
+        logprobs,
+        logprobs_mode,
+        ..Default::default()
+    };
     match index % 12 {
         0 => SamplingParams { temperature: 0.0, ..base },
         1 => base,
@@ -43,12 +47,15 @@ fn assert_close(got: &Logprobs, want: &Logprobs) {
     assert_eq!(ids(got), ids(want));
     let mut pairs =
         got.top.iter().zip(&want.top).map(|(a, b)| (a.1, b.1)).chain([(got.chosen, want.chosen)]);
-    assert!(pairs.all(|(got, want)| (got - want).abs() < 1e-4), "{got:?} is not {want:?}");
+    assert!(
+        pairs.all(|(got, want)| (got - want).abs() < 1e-4f32.max(1e-6 * want.abs())),
+        "{got:?} is not {want:?}"
+    );
 }
 
 /// The logits come from bf16, so they have many ties. They stay the same from step to step, so
 /// penalties have to move the choice.
-fn check(vocab: usize) {
+fn check(vocab: usize, mode: LogprobsMode) {
     let rig = rig(false);
     let (stream, stride) = (&rig.stream, vocab.next_multiple_of(64));
     let limits = Limits::plain(ROWS, ROWS, 0, vocab);
@@ -69,7 +76,7 @@ fn check(vocab: usize) {
             (&history[PROMPT as usize - 2..], if index % 7 == 0 { 6 } else { 0 });
         plan.setups.push(
             SlotId(index as u32),
-            &settings(index),
+            &settings(index, mode),
             &history,
             PROMPT,
             banned,
@@ -102,7 +109,7 @@ fn check(vocab: usize) {
         {
             let mask = masks.iter().find(|mask| mask.row == index).map(|mask| &mask.allowed[..]);
             let (got, want) = (&output.tokens[0], oracle.sample(logits_of(index), position, mask));
-            let label = format!("vocabulary {vocab}, position {position}, row {index}");
+            let label = format!("{mode:?}, vocabulary {vocab}, position {position}, row {index}");
             assert_eq!((got.id, pending[index][1]), (want.id, want.id), "{label}");
             assert_eq!(got.logprobs.is_some(), want.logprobs.is_some(), "{label}");
             got.logprobs.iter().zip(&want.logprobs).for_each(|(got, want)| assert_close(got, want));
@@ -114,6 +121,13 @@ fn check(vocab: usize) {
 
 #[test]
 fn the_sampler_chooses_what_the_cpu_does() {
-    check(301);
-    check(128_255);
+    check(301, LogprobsMode::RawLogprobs);
+    check(128_255, LogprobsMode::RawLogprobs);
+}
+
+#[test]
+fn the_sampler_reports_what_the_cpu_does_in_every_mode() {
+    use LogprobsMode::*;
+    [ProcessedLogprobs, RawLogits, ProcessedLogits].into_iter().for_each(|mode| check(301, mode));
+    check(128_255, ProcessedLogprobs);
 }

@@ -56,9 +56,10 @@ impl CudaExecutor {
         let (began, staged) = (Instant::now(), own(&weights)?);
         self.wake_part(MemoryPart::Weights)?;
         self.stream.wait()?;
-        let Parts { sampler, network, draft_network, acceptor, numerics: _ } =
+        let Parts { sampler, network, adapters, routed, draft_network, acceptor, numerics: _ } =
             self.weights.replay(|| self.parts(&self.loader, staged))?;
         (self.sampler, self.network, self.acceptor) = (sampler, network, acceptor);
+        (self.adapters, self.routed) = (adapters, routed);
         self.loader.load_all()?;
         tracing::debug!(elapsed = ?began.elapsed(), "the new weights are on the GPU");
         thread::spawn(|| drop(weights));

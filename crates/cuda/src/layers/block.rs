@@ -125,7 +125,9 @@ impl Parts<'_, '_> {
                 }
                 Box::new(Mlp::new(builder, spec, input, out, None)?)
             }
-            model::Op::Moe(spec) => Box::new(Moe::new(builder, spec, input, out, self.has_mlp)?),
+            model::Op::Moe(spec) => {
+                Box::new(Moe::new(builder, spec, self.layer, input, out, self.has_mlp)?)
+            }
             model::Op::PerLayerGate(spec) => {
                 let inputs = embedding.per_layer.as_ref().expect("a gate has its inputs");
                 Box::new(PerLayerGate::new(builder, spec, inputs, self.layer, input, out)?)

@@ -6,8 +6,10 @@ use std::{collections::BTreeSet, ops::Range, sync::Arc};
 use baton_core::{Placement, Shard};
 use baton_model::{self as model, Columns, Weight};
 
+use super::moe::RoutingLog;
 use crate::{
     CudaError,
+    adapters::Sites,
     error::Result,
     linear::{
         self, Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use,
@@ -40,6 +42,10 @@ pub struct Builder<'a> {
     pub formats: BTreeSet<&'static str>,
     /// Of one lane of a sequence's recurrent state, in all layers so far.
     pub state_bytes: usize,
+    /// Set if the network takes LoRA adapters.
+    pub adapters: Option<&'a mut Sites>,
+    /// Set if it keeps the experts of every token.
+    pub routing: Option<RoutingLog>,
     fp8_use: Fp8Use,
     uploads: Uploads,
     uses: Vec<Use>,
@@ -61,6 +67,8 @@ impl<'a> Builder<'a> {
             scratch,
             formats,
             state_bytes,
+            adapters: None,
+            routing: None,
             fp8_use,
             uploads,
             uses,

@@ -2,18 +2,15 @@
 
 use baton_model::{self as model, Columns};
 
-use super::{Activator, Builder, Input, Op, OutputProjection, Pass, residual::Term};
-use crate::{
-    error::Result,
-    linear::{Linear, Output},
-    runtime::Region,
+use super::{
+    Activator, Builder, Input, InputProjection, Op, OutputProjection, Pass, residual::Term,
 };
+use crate::{error::Result, runtime::Region};
 
 pub struct Mlp {
-    gate_up: Linear,
+    gate_up: InputProjection,
     activator: Activator,
     down: OutputProjection,
-    x: Region,
     unactivated: Region,
     activated: Region,
 }
@@ -31,10 +28,10 @@ impl Mlp {
         builder.require_width("intermediate_size", inner.total())?;
         let mlp = whole.part([inner, partial.unwrap_or(outer)], builder.shard);
         let activator = Activator::new(builder.loader, mlp.activation);
-        let gate_up = builder.joined(&mlp.gate_and_up(), activator.first_matmul())?;
+        let gate_up =
+            InputProjection::joined(builder, &mlp.gate_and_up(), activator.first_matmul(), input)?;
         Ok(Self {
-            x: input.rows(builder, gate_up.matrix.format.input())?,
-            unactivated: builder.rows("gate and up", gate_up.matrix.n),
+            unactivated: builder.rows("gate and up", gate_up.linear.matrix.n),
             activated: builder.rows("activated", mlp.up.outputs()),
             down: match partial {
                 Some(_) => OutputProjection::of_part(builder, &mlp.down, inner, out)?,
@@ -53,27 +50,18 @@ impl Op for Mlp {
 
     /// Experts beside the MLP then do their routing while its second matmul loads its weights.
     fn prepare(&self, pass: &Pass) -> Result<()> {
-        let (Pass { stream, gemm, .. }, rows) = (pass, pass.rows());
-        let [x, unactivated, out] =
-            [&self.x, &self.unactivated, &self.activated].map(Region::address);
+        let [unactivated, out] = [&self.unactivated, &self.activated].map(Region::address);
         match self.activator {
-            Activator::Gated(activation) => gemm.multiply_and_activate(
-                stream,
-                rows,
-                x,
-                (&self.gate_up, activation),
-                unactivated,
-                out,
-            ),
-            Activator::SquaredRelu(_) => {
-                gemm.multiply(stream, rows, x, &self.gate_up.matrix, out, Output::Bf16)
+            Activator::Gated(activation) => {
+                self.gate_up.run_and_activate(pass, activation, unactivated, out)
             }
+            Activator::SquaredRelu(_) => self.gate_up.run(pass, out),
         }
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {
-        let (x, shape) = (self.activated.address(), [pass.rows(), self.gate_up.matrix.n]);
-        self.activator.finish(pass.stream, x, shape, self.gate_up.bias_address())?;
+        let (x, shape) = (self.activated.address(), [pass.rows(), self.gate_up.linear.matrix.n]);
+        self.activator.finish(pass.stream, x, shape, self.gate_up.linear.bias_address())?;
         self.down.run(pass, x)
     }
 }

@@ -4,6 +4,7 @@
 //! step is read from device memory, so any step can replay a captured pass.
 
 mod activation;
+mod adapted;
 pub mod attention;
 mod block;
 mod builder;
@@ -33,7 +34,12 @@ pub use self::{
     pooler::{Pooler, States},
     taps::Taps,
 };
-use self::{input::Input, output::OutputProjection, residual::Term};
+use self::{
+    adapted::{InputProjection, NarrowSite, Projection},
+    input::Input,
+    output::OutputProjection,
+    residual::Term,
+};
 use crate::{
     cache::Pool,
     collective::{AllGather, Communicator, PartialRows},

@@ -112,7 +112,7 @@ impl Network {
         let tapped = wiring.taps.iter().map(first_block);
         let tapped: Vec<_> = tapped.map(|block| (block, update_before(&blocks, block))).collect();
         let taps = Taps::new(&mut builder, &tapped, wiring.tap_norm)?;
-        // A tap keeps every token, and ranks that share experts exchange as many as they agreed on.
+        // A tap and the log of experts keep every token, and ranks that share experts exchange as many as they agreed on.
         let attends = |op: &model::Op| matches!(op, model::Op::Attention(_));
         let needs_every_token = |op: &model::Op| {
             attends(op) || matches!(op, model::Op::Recurrent(_) | model::Op::Latent(_))
@@ -123,6 +123,7 @@ impl Network {
             !head.norms_every_token
                 && attends(&decoder.blocks[block].branch.op)
                 && !taps.follow(block)
+                && builder.routing.is_none()
                 && blocks[block..].iter().all(|block| block.update.feature_plane.is_none())
                 && !builder.placement.shares_experts()
         });

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use baton_model::{self as model, Columns};
 
-use super::{Builder, Pass, residual::Term};
+use super::{Builder, Pass, Projection, residual::Term};
 use crate::{
     error::Result,
-    linear::Matrix,
     runtime::{Address, Buffer, Region},
 };
 
 pub struct OutputProjection {
-    matrix: Matrix,
+    projection: Projection,
     /// For all of `out`.
     bias: Option<Arc<Buffer>>,
     /// On a shard, the input's columns, and where they are gathered.
@@ -38,7 +37,10 @@ impl OutputProjection {
         }
         Ok(Self {
             bias: builder.bias(linear)?.map(Arc::new),
-            partial_output: Some((outputs, builder.rows("partial output", own.matrix.n))),
+            partial_output: Some((
+                outputs,
+                builder.rows("partial output", own.projection.linear.matrix.n),
+            )),
             ..own
         })
     }
@@ -50,11 +52,11 @@ impl OutputProjection {
         inputs: Columns,
         out: Region,
     ) -> Result<Self> {
-        let linear = builder.linear(&[part])?;
+        let projection = Projection::new(builder, &[part])?;
         let whole_input = builder.gathered_rows(inputs);
         Ok(Self {
-            matrix: linear.matrix,
-            bias: linear.bias,
+            bias: projection.linear.bias.clone(),
+            projection,
             whole_input,
             partial_output: None,
             out,
@@ -72,7 +74,7 @@ impl OutputProjection {
             x = whole.address();
         }
         let own = self.partial_output.as_ref().map_or(&self.out, |(_, part)| part).address();
-        pass.gemm.convert_and_multiply(pass.stream, pass.rows(), x, &self.matrix, own)?;
+        self.projection.run(pass, x, own)?;
         let Some((columns, _)) = self.partial_output else { return Ok(()) };
         pass.all_gather(pass.partial_rows(own, columns, self.out.address()))
     }

@@ -2,10 +2,10 @@
 
 use baton_model as model;
 
-use super::{Builder, Input, Norm, Op, Pass, residual::Term};
+use super::{Builder, Input, InputProjection, Norm, Op, Pass, Projection, residual::Term};
 use crate::{
     error::Result,
-    linear::{Linear, Matrix, Output},
+    linear::{Matrix, Output},
     runtime::{
         Kernel, Launch, Region, Source,
         kernels::{activation::Activation, per_layer_gate, per_layer_inputs},
@@ -63,13 +63,12 @@ impl PerLayerInputs {
 }
 
 pub struct PerLayerGate {
-    gate: Linear,
+    gate: InputProjection,
     activation: Activation,
-    projection: Linear,
+    projection: Projection,
     inputs: Region,
     /// The layer's first column in `inputs`, and the length of their rows.
     columns: (usize, usize),
-    x: Region,
     gated: Region,
     out: Region,
     kernel: Kernel,
@@ -84,13 +83,11 @@ impl PerLayerGate {
         input: &mut Input,
         out: Region,
     ) -> Result<Self> {
-        let gate = builder.linear(&[&spec.gate])?;
         Ok(Self {
-            x: input.rows(builder, gate.matrix.format.input())?,
-            gate,
+            gate: InputProjection::new(builder, &[&spec.gate], input)?,
             activation: Activation::gating(spec.activation)
                 .expect("a gate has an activation that gates"),
-            projection: builder.linear(&[&spec.projection])?,
+            projection: Projection::new(builder, &[&spec.projection])?,
             inputs: inputs.inputs.clone(),
             columns: (layer * inputs.width, inputs.projection.n),
             gated: builder.rows("activated", inputs.width),
@@ -102,16 +99,16 @@ impl PerLayerGate {
 
 impl Op for PerLayerGate {
     fn output(&self) -> Term {
-        Term::of_matmul(&self.out, &self.projection)
+        Term::of_matmul(&self.out, &self.projection.linear)
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {
-        let (Pass { stream, gemm, .. }, rows, width) = (pass, pass.rows(), self.gate.matrix.n);
-        let [x, gated, out] = [&self.x, &self.gated, &self.out].map(Region::address);
-        gemm.multiply(stream, rows, x, &self.gate.matrix, gated, Output::Bf16)?;
+        let (stream, rows, width) = (pass.stream, pass.rows(), self.gate.linear.matrix.n);
+        let [gated, out] = [&self.gated, &self.out].map(Region::address);
+        self.gate.run(pass, gated)?;
         let args = per_layer_gate::Args {
             gate: gated,
-            bias: self.gate.bias_address(),
+            bias: self.gate.linear.bias_address(),
             inputs: self.inputs.address().offset(2 * self.columns.0),
             picks: pass.is_narrowed.then(|| pass.slots.step()),
             rows: rows as u32,
@@ -120,6 +117,6 @@ impl Op for PerLayerGate {
             activation: self.activation,
         };
         self.kernel.launch(stream, Launch::covering(rows * width / 8, THREADS), &args)?;
-        gemm.convert_and_multiply(stream, rows, gated, &self.projection.matrix, out)
+        self.projection.run(pass, gated, out)
     }
 }

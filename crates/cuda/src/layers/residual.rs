@@ -16,7 +16,7 @@ use crate::{
 };
 
 const TERMS_MAX: usize = 2;
-const VIEWS_MAX: usize = 3;
+const VIEWS_MAX: usize = 4;
 
 /// The threads that share a row of the stream. They decide the order of a norm's sum.
 pub fn norm_threads(hidden: usize) -> usize {

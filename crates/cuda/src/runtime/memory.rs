@@ -203,6 +203,14 @@ impl Pinned {
             result::memcpy_htod_async(to.address.offset(offset).raw(), from, stream.raw())
         })
     }
+
+    /// Starts copying the first `bytes` of a buffer to the start of this memory.
+    pub fn receive(&mut self, stream: &Stream, from: &Buffer, bytes: usize) -> Result<()> {
+        assert!(bytes <= from.bytes());
+        let to = &mut bytemuck::cast_slice_mut::<u32, u8>(self.words_mut())[..bytes];
+        // SAFETY: as in `send`.
+        transfer(|| unsafe { result::memcpy_dtoh_async(to, from.address().raw(), stream.raw()) })
+    }
 }
 
 impl Drop for Pinned {

@@ -26,6 +26,8 @@ pub fn encode(setups: &SlotSetups, words: &mut Vec<u32>) {
             presence_penalty: setups.presence_penalty[i],
             top_k: setups.top_k[i],
             top_logprobs: setups.logprobs[i].unwrap_or(NONE),
+            is_processed: setups.logprobs_mode[i].is_processed().into(),
+            gives_logits: setups.logprobs_mode[i].gives_logits().into(),
             biases: biases.len() as u32,
             banned: banned.len() as u32,
             banned_until: setups.banned_until[i],

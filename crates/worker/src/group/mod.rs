@@ -134,6 +134,10 @@ fn settings(worker: &Worker) -> Vec<(String, String)> {
     let info = worker.step_loop.info();
     // A setting that a rank does not list counts as empty, so an unused one must be.
     let drafts = info.verification.map(|(row, step)| format!("{row} tokens a tree, {step} a step"));
+    // GPUs that share experts then also exchange their routers' logits.
+    let adapts_routers = info.adapters.is_some()
+        && info.placement.expert_parallel
+        && info.executor.device.starts_with("cuda");
     let settings = [
         ("the release", env!("CARGO_PKG_VERSION").to_owned()),
         ("--data-parallel-size", info.placement.size.to_string()),
@@ -148,6 +152,7 @@ fn settings(worker: &Worker) -> Vec<(String, String)> {
         ("--max-num-batched-tokens", info.scheduler.max_num_batched_tokens.to_string()),
         ("--max-num-seqs", info.scheduler.max_num_seqs.to_string()),
         ("the size of drafts (--speculative-config)", drafts.unwrap_or_default()),
+        ("--enable-lora", if adapts_routers { "true" } else { "" }.to_owned()),
         ("--enforce-eager", info.captured.is_empty().to_string()),
     ];
     settings.map(|(name, value)| (name.to_owned(), value)).into()

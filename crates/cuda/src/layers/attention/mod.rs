@@ -21,10 +21,12 @@ pub use self::{
     planner::Planner,
     shape::HeadShape,
 };
-use super::{Builder, Input, Op, OutputProjection, Pass, embedding::Embedding, residual::Term};
+use super::{
+    Builder, Input, InputProjection, Op, OutputProjection, Pass, embedding::Embedding,
+    residual::Term,
+};
 use crate::{
     error::Result,
-    linear::{Linear, Output},
     runtime::{
         Kernel, Launch, Region, Source,
         kernels::{fork_kv, output_gate},
@@ -34,7 +36,7 @@ use crate::{
 
 pub(super) struct Attention {
     /// It ends in the rows of any gate.
-    qkv: Linear,
+    qkv: InputProjection,
     append: Append,
     /// Copies pages for the side branches of trees.
     fork: Option<Kernel>,
@@ -50,7 +52,6 @@ pub(super) struct Attention {
     sinks: Option<Sinks>,
     scale: f32,
     out_scale: f32,
-    x: Region,
     projected: Region,
     queries: Region,
     attended: Region,
@@ -72,8 +73,8 @@ impl Attention {
             HeadShape { heads: spec.heads, has_sinks: spec.sinks.is_some(), ..stored.shape };
         let (loader, stream) = (builder.loader, builder.stream);
         let inputs: Vec<_> = spec.linears().collect();
-        let qkv = builder.linear(&inputs[..inputs.len() - 1])?;
-        let projected = builder.rows("qkv", qkv.matrix.n);
+        let qkv = InputProjection::new(builder, &inputs[..inputs.len() - 1], input)?;
+        let projected = builder.rows("qkv", qkv.linear.matrix.n);
         let queries = builder.rows("queries", shape.heads * shape.padded_dim());
         Ok(Self {
             append: Append::new(builder, whole, shape, stored, &embedding.positions)?,
@@ -94,7 +95,6 @@ impl Attention {
             scale: spec.scale * stored.scales.k,
             out_scale: stored.scales.v,
             attended: builder.rows("attended", width),
-            x: input.rows(builder, qkv.matrix.format.input())?,
             gate: spec.gate.as_ref().map(|_| loader.overlapping(Source::new(output_gate::FILE))),
             qkv,
             projected,
@@ -103,11 +103,11 @@ impl Attention {
     }
 
     fn apply_gate(&self, pass: &Pass, kernel: &Kernel) -> Result<()> {
-        let (tokens, width, stride) = (pass.size.tokens, self.width, self.qkv.matrix.n);
+        let (tokens, width, stride) = (pass.size.tokens, self.width, self.qkv.linear.matrix.n);
         let args = output_gate::Args {
             attended: self.attended.address(),
             gates: self.projected.address().offset(2 * (stride - width)),
-            bias: self.qkv.bias_address().map(|bias| bias.offset(4 * (stride - width))),
+            bias: self.qkv.linear.bias_address().map(|bias| bias.offset(4 * (stride - width))),
             tokens: tokens as u32,
             width: width as u32,
             stride: stride as u32,
@@ -135,9 +135,9 @@ impl Op for Attention {
     }
 
     fn prepare(&self, pass: &Pass) -> Result<()> {
-        let (x, w, projected) = (self.x.address(), &self.qkv.matrix, self.projected.address());
-        pass.gemm.multiply(pass.stream, pass.rows(), x, w, projected, Output::Bf16)?;
-        self.append.run(pass, &self.qkv, projected, self.queries.address())?;
+        let projected = self.projected.address();
+        self.qkv.run(pass, projected)?;
+        self.append.run(pass, &self.qkv.linear, projected, self.queries.address())?;
         match &self.fork {
             Some(kernel) if pass.size.forks => self.fork_pages(pass, kernel),
             _ => Ok(()),

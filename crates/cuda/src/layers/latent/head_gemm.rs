@@ -1,6 +1,7 @@
 //! Launches `head_gemm.cu`, which multiplies each head by its own part of a matrix.
 
 use crate::{
+    adapters::Strided,
     error::Result,
     runtime::{Address, Kernel, Launch, Loader, Source, Stream, kernels::head_gemm},
 };
@@ -29,6 +30,12 @@ impl Heads {
     /// The same, that many values further on.
     pub fn after(self, values: usize) -> Self {
         Self { first: self.first.offset(2 * values), ..self }
+    }
+}
+
+impl From<Heads> for Strided {
+    fn from(Heads { first, token_stride, head_stride }: Heads) -> Self {
+        Self { first, row_stride: token_stride, head_stride }
     }
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    layers::{Builder, Input, Norm, Pass, embedding::Positions},
+    layers::{Builder, Input, NarrowSite, Norm, Pass, embedding::Positions},
     linear::{Narrow, Operand},
     runtime::{Buffer, Kernel, Launch, Region, Source, kernels::index_append},
 };
@@ -30,6 +30,7 @@ pub struct Indexer {
     rotation: Rotation,
     append: Kernel,
     weights: Narrow,
+    weights_site: NarrowSite,
     chooser: Chooser,
     x: Region,
     queries: Region,
@@ -56,6 +57,7 @@ impl Indexer {
             rotation: Rotation::new(loader, positions, &layer.rope, spec.pairing),
             append: loader.overlapping(append_source(head_dim, layer.rope_dim)),
             weights: builder.narrow("index weights", &[&spec.weights], limits.tokens)?,
+            weights_site: NarrowSite::new(builder, &[&spec.weights]),
             chooser: Chooser::new(loader, &mut builder.scratch, shape, &limits),
             x: input.rows(builder, Operand::Bf16)?,
             queries: builder.rows("index queries", heads * head_dim),
@@ -88,6 +90,7 @@ impl Indexer {
         )?;
         self.weights.run(stream, tokens, self.x.address(), false, None)?;
         let weights = (self.weights.out.address(), self.weights.stride());
+        self.weights_site.run(pass, self.x.address(), weights.0, weights.1)?;
         let scoring = Scoring { keys: pages, queries: turned.first, weights };
         self.chooser.run(stream, pass.slots, tokens, scoring)
     }

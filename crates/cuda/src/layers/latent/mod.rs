@@ -25,10 +25,11 @@ use self::{indexer::Indexer, rotation::Rotation};
 #[cfg(test)]
 pub use self::{indexer::append_source as index_append_source, kernel::source as latent_source};
 use super::{
-    Builder, Input, Norm, Op, OutputProjection, Pass, attention::AttentionLayers,
-    embedding::Embedding, residual::Term,
+    Builder, Input, InputProjection, Norm, Op, OutputProjection, Pass, Projection,
+    attention::AttentionLayers, embedding::Embedding, residual::Term,
 };
 use crate::{
+    adapters::{Copies, Site},
     error::Result,
     linear::{Linear, Matrix, Output},
     runtime::{Kernel, Launch, Region, kernels::latent_append},
@@ -48,7 +49,7 @@ struct Bottleneck {
     norm: Norm,
     normed: Region,
     /// It ends in the rows of any indexer's queries.
-    up: Linear,
+    up: Projection,
     out: Region,
 }
 
@@ -57,7 +58,7 @@ pub(super) struct Latent {
     nope_dim: usize,
     value_dim: usize,
     /// Makes the latent, the rotary key, the bottleneck or else the queries, and any indexer's key.
-    down: Linear,
+    down: InputProjection,
     kv_norm: Norm,
     bottleneck: Option<Bottleneck>,
     rotation: Rotation,
@@ -65,13 +66,14 @@ pub(super) struct Latent {
     indexer: Option<Indexer>,
     kv_up: Matrix,
     absorb: HeadGemm,
+    absorb_site: Option<Site>,
     kernel: LatentKernel,
     expand: HeadGemm,
+    expand_site: Option<Site>,
     o: OutputProjection,
     place: LayerPlace,
     planner: usize,
     scale: f32,
-    x: Region,
     projected: Region,
     chosen: Option<Region>,
     /// Attention leaves each head's mix of latents in place of its query.
@@ -97,8 +99,8 @@ impl Latent {
 
         let first_q = spec.q_down.as_ref().map_or(&spec.q, |down| &down.linear);
         let index_k = spec.indexer().map(|indexer| &indexer.k);
-        let down =
-            builder.linear(&Vec::from_iter([&spec.kv_down, first_q].into_iter().chain(index_k)))?;
+        let parts = Vec::from_iter([&spec.kv_down, first_q].into_iter().chain(index_k));
+        let down = InputProjection::new(builder, &parts, input)?;
         let bottleneck = spec.q_down.as_ref().map(|down| Bottleneck::new(builder, spec, down));
         let bottleneck = bottleneck.transpose()?;
         let indexer = spec.indexer().map(|indexer| {
@@ -109,6 +111,8 @@ impl Latent {
         let head_gemm = |inputs, outputs, transposed| {
             HeadGemm::new(loader, shape.heads, HeadProduct { inputs, outputs, transposed })
         };
+        let keys = || Copies::of_heads((0..shape.heads).map(|head| spec.key_up(head)), true);
+        let values = || Copies::of_heads((0..shape.heads).map(|head| spec.value_up(head)), false);
         Ok(Self {
             shape,
             nope_dim,
@@ -120,14 +124,15 @@ impl Latent {
             indexer,
             kv_up: builder.widened(&spec.kv_up)?,
             absorb: head_gemm(nope_dim, shape.latent_dim, true),
+            absorb_site: builder.site(keys, Output::Bf16),
             kernel: LatentKernel::new(loader, &mut builder.scratch, planner),
             expand: head_gemm(shape.latent_dim, value_dim, false),
+            expand_site: builder.site(values, Output::Bf16),
             o: OutputProjection::new(builder, &whole.o, whole.columns(), out)?,
             place: layers.layout.layers[spec.cache_layer],
             planner: layer.planner,
             scale: spec.scale,
-            x: input.rows(builder, down.matrix.format.input())?,
-            projected: builder.rows("latents", down.matrix.n),
+            projected: builder.rows("latents", down.linear.matrix.n),
             chosen: shape.top_k.map(|k| chooser::chosen_keys(&mut builder.scratch, &limits, k)),
             queries: builder.rows("queries", shape.heads * shape.query_dim()),
             attended: builder.rows("attended", shape.heads * value_dim),
@@ -139,7 +144,7 @@ impl Latent {
         let (pages, bottleneck) = (pages(pass, self.place), self.bottleneck.as_ref());
         let args = latent_append::Args {
             projected: self.projected.address(),
-            bias: self.down.bias_address(),
+            bias: self.down.linear.bias_address(),
             latent_norm: Norm::argument(Some(&self.kv_norm)),
             bottleneck_norm: Norm::argument(bottleneck.map(|x| &x.norm)),
             rotary: self.rotation.argument(),
@@ -147,8 +152,8 @@ impl Latent {
             out: bottleneck.map(|x| x.normed.address()),
             pool: pages.first,
             page_stride: pages.stride as u64,
-            stride: self.down.matrix.n as u32,
-            bottleneck: bottleneck.map_or(0, |x| x.up.matrix.k as u32),
+            stride: self.down.linear.matrix.n as u32,
+            bottleneck: bottleneck.map_or(0, |x| x.up.linear.matrix.k as u32),
         };
         self.append.launch(pass.stream, Launch::new(pass.rows(), 256), &args)
     }
@@ -161,15 +166,15 @@ impl Latent {
             token_stride: made_by.matrix.n,
             head_stride,
         };
-        let after_entry = heads(&self.projected, &self.down).after(self.shape.query_dim());
+        let after_entry = heads(&self.projected, &self.down.linear).after(self.shape.query_dim());
         let Some(Bottleneck { normed, up, out, .. }) = &self.bottleneck else {
             return Ok(after_entry);
         };
-        let (x, queries) = (normed.address(), heads(out, up));
-        pass.gemm.convert_and_multiply(pass.stream, pass.rows(), x, &up.matrix, queries.first)?;
+        let queries = heads(out, &up.linear);
+        up.run(pass, normed.address(), queries.first)?;
         if let Some(indexer) = &self.indexer {
             let index_queries = queries.after(self.shape.heads * head_stride);
-            indexer.run(pass, after_entry.after(up.matrix.k), index_queries)?;
+            indexer.run(pass, after_entry.after(up.linear.matrix.k), index_queries)?;
         }
         Ok(queries)
     }
@@ -180,11 +185,11 @@ impl Bottleneck {
         let width = down.linear.outputs();
         builder.require_width("q_lora_rank", width)?;
         let index_q = spec.indexer().map(|indexer| &indexer.q);
-        let up = builder.linear(&Vec::from_iter([&spec.q].into_iter().chain(index_q)))?;
+        let up = Projection::new(builder, &Vec::from_iter([&spec.q].into_iter().chain(index_q)))?;
         Ok(Self {
             norm: builder.norm(&down.norm, width)?,
             normed: builder.rows("bottleneck", width),
-            out: builder.rows("qkv", up.matrix.n),
+            out: builder.rows("qkv", up.linear.matrix.n),
             up,
         })
     }
@@ -196,8 +201,7 @@ impl Op for Latent {
     }
 
     fn prepare(&self, pass: &Pass) -> Result<()> {
-        let (x, w, projected) = (self.x.address(), &self.down.matrix, self.projected.address());
-        pass.gemm.multiply(pass.stream, pass.rows(), x, w, projected, Output::Bf16)?;
+        self.down.run(pass, self.projected.address())?;
         self.append(pass)
     }
 
@@ -213,6 +217,10 @@ impl Op for Latent {
         let (unturned, turned) = (projected.after(self.nope_dim), queries.after(latent_dim));
         self.rotation.turn(pass, [heads, rope_dim], unturned, turned)?;
         self.absorb.run(stream, rows, projected, up_from(0), queries)?;
+        let adapt = |site: &Option<Site>, x: Heads, y: Heads| {
+            site.iter().try_for_each(|site| pass.adapt(site, x.into(), y.into()))
+        };
+        adapt(&self.absorb_site, projected, queries)?;
 
         let operands = Operands {
             list: Encoder::item_list(self.planner, false),
@@ -226,6 +234,7 @@ impl Op for Latent {
 
         let attended = Heads::packed(self.attended.address(), heads, self.value_dim);
         self.expand.run(stream, rows, queries, up_from(self.nope_dim), attended)?;
+        adapt(&self.expand_site, queries, attended)?;
         self.o.run(pass, attended.first)
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use baton_model::ExpertGroups;
 
+use super::{AdaptedExperts, routed::LayerLog};
 use crate::{
     error::Result,
     layers::Activator,
@@ -91,6 +92,7 @@ pub struct Experts {
     dispatch: Kernel,
     unsort: Kernel,
     kernel_set: KernelSet,
+    pub adapted: Option<AdaptedExperts>,
 }
 
 impl Experts {
@@ -122,6 +124,7 @@ impl Experts {
                 .ordered(MoeShape { hidden: weights.down.matrix.n, ..shape }.source(unsort::FILE)),
             kernel_set: loader.kernel_set,
             weights,
+            adapted: None,
         }
     }
 
@@ -129,14 +132,17 @@ impl Experts {
         &self.weights.router
     }
 
-    /// Chooses each token's experts, and sorts the tokens by them.
-    pub fn route(&self, stream: &Stream, rows: Rows) -> Result<()> {
+    /// Makes the router's logits.
+    pub fn score(&self, stream: &Stream, rows: Rows) -> Result<()> {
+        let counters = Some((self.counts.address(), self.shape.experts));
+        self.router().run(stream, rows.tokens, rows.scored, rows.follows_gemm, counters)
+    }
+
+    /// Chooses each token's experts by those, and sorts the tokens by them.
+    pub fn route(&self, stream: &Stream, rows: Rows, log: Option<LayerLog>) -> Result<()> {
         let MoeWeights { router, held, .. } = &self.weights;
         let [logits, choices, counts, groups] =
             [&router.out, &self.choices, &self.counts, &self.groups].map(Region::address);
-        let counters = Some((counts, self.shape.experts));
-        router.run(stream, rows.tokens, rows.scored, rows.follows_gemm, counters)?;
-
         let args = route::Args {
             logits,
             bias: self.weights.router_bias.as_ref().map(Buffer::address),
@@ -146,6 +152,10 @@ impl Experts {
             choices,
             counts,
             groups: rows.is_lone().then_some(groups),
+            log: log.map(|log| log.first),
+            log_stride: log.map_or(0, |log| log.stride as u32),
+            first_logged: log.map_or(0, |log| log.tokens.0 as u32),
+            logged: log.map_or(0, |log| log.tokens.1 as u32),
             tokens: rows.tokens as u32,
             stride: router.stride() as u32,
             first_held: held.start as u32,
@@ -222,14 +232,17 @@ impl Experts {
         if let Activator::Gated(activation) = activator {
             at.activation = *activation;
         }
-        multiply(&gate_up.matrix, given, activator.first_matmul().1, at)?;
+        if let Some(adapted) = &self.adapted {
+            let out = adapted.first_output(activator, at.out);
+            multiply(&gate_up.matrix, given, Output::Bf16, Operands { out, ..at })?;
+            adapted.finish_first(stream, rows.tokens, rows.x, activator, at.out)?;
+        } else {
+            multiply(&gate_up.matrix, given, activator.first_matmul().1, at)?;
+        }
         activator.finish(stream, at.out, [m, gate_up.matrix.n], None)?;
-        multiply(
-            &down.matrix,
-            Operand::Bf16,
-            Output::Bf16,
-            operands(gather(at.out)?, down, &self.outputs, false),
-        )
+        let at = operands(gather(at.out)?, down, &self.outputs, false);
+        multiply(&down.matrix, Operand::Bf16, Output::Bf16, at)?;
+        self.adapted.iter().try_for_each(|it| it.finish_second(stream, rows.tokens, at.x, at.out))
     }
 
     /// Puts the outputs in the order of the choices. Returns where they are, and where the exchange

@@ -4,18 +4,23 @@
 //! Under expert parallelism, ranks gather each other's tokens and all route them alike. Each runs its
 //! own experts, and every output goes back to its token's rank to be added there, in top-k order.
 
+mod adapted;
 mod experts;
+mod routed;
 mod sharded;
 
 use baton_core::Placement;
 use baton_model::{self as model, Decoder, Scoring};
 
-pub use self::experts::{Experts, MoeShape, MoeWeights, Rows};
-use self::sharded::Sharded;
 #[cfg(test)]
 pub use self::sharded::mix_source;
+use self::{adapted::AdaptedExperts, sharded::Sharded};
+pub use self::{
+    experts::{Experts, MoeShape, MoeWeights, Rows},
+    routed::{RoutedExperts, RoutingLog},
+};
 use super::{
-    Activator, Builder, Input, Op, Pass,
+    Activator, Builder, Input, NarrowSite, Op, Pass,
     mlp::Mlp,
     residual::{Column, Mixture, Term},
 };
@@ -50,6 +55,9 @@ struct Inputs {
 
 pub(super) struct Moe {
     experts: Experts,
+    router_site: NarrowSite,
+    /// With the layer's index.
+    log: Option<(RoutingLog, usize)>,
     shared: Option<Mlp>,
     /// Whether the router's last output is the logit of the shared expert's weight.
     gates_shared: bool,
@@ -66,6 +74,7 @@ impl Moe {
     pub fn new(
         builder: &mut Builder,
         moe: &model::Moe,
+        layer: usize,
         input: &mut Input,
         shared_out: Region,
         follows_mlp: bool,
@@ -106,6 +115,8 @@ impl Moe {
         let scores = Vec::from_iter([&router.linear].into_iter().chain(gate));
         let score_bias =
             if let Scoring::Sigmoid { bias } = &router.scoring { Some(bias) } else { None };
+        let router_site = NarrowSite::new(builder, &scores);
+        let adapted = AdaptedExperts::new(builder, &own, shape.top_k, &activator);
         let weights = MoeWeights {
             router: builder.narrow("router logits", &scores, tokens)?,
             router_bias: holding(router.linear.bias.as_ref())?,
@@ -141,10 +152,15 @@ impl Moe {
             x: all_ranks("gathered"),
             scored: scored.is_some().then(|| all_ranks("gathered for the router")),
         });
-        let experts = Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
+        let mut experts =
+            Experts::new(builder.loader, &mut builder.scratch, shape, weights, tokens);
+        experts.adapted = adapted;
+        let log = builder.routing.clone().map(|log| (log, layer));
         let sharded = || Sharded::new(builder, columns, shape.top_k, shared.is_some(), tokens);
         Ok(Self {
             experts,
+            router_site,
+            log,
             sharded: (!shard.is_whole()).then(sharded),
             follows_mlp: follows_mlp || shared.is_some(),
             shared,
@@ -165,6 +181,23 @@ impl Moe {
         let follows_gemm =
             self.follows_mlp && self.gathered.is_none() && pass.gemm.is_own_kernel(tokens);
         Rows { tokens, live, x: inputs.x.address(), scored, follows_gemm }
+    }
+
+    /// A rank knows the adapters of its own tokens only, so ranks that share experts then trade their logits.
+    fn adapt_router(&self, pass: &Pass) -> Result<()> {
+        let (router, x) = (self.experts.router(), self.own.scored.as_ref().unwrap_or(&self.own.x));
+        let (all, bytes) = (router.out.address(), pass.rows() * router.stride() * size_of::<f32>());
+        let own = all.offset(self.earlier_ranks() * bytes);
+        self.router_site.run(pass, x.address(), own, router.stride())?;
+        if self.gathered.is_some() && self.router_site.is_adapted() {
+            exchange(pass)?.gather(pass.stream, own, all, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// How many ranks' tokens are routed before this one's.
+    fn earlier_ranks(&self) -> usize {
+        if self.gathered.is_some() { self.placement.rank as usize } else { 0 }
     }
 
     fn own_bytes(&self, pass: &Pass) -> usize {
@@ -212,7 +245,13 @@ impl Op for Moe {
                 )?;
             }
         }
-        self.experts.route(pass.stream, self.routed(pass))
+        let (experts, routed) = (&self.experts, self.routed(pass));
+        experts.score(pass.stream, routed)?;
+        self.adapt_router(pass)?;
+        let own = (self.earlier_ranks() * pass.rows(), pass.rows());
+        let log = self.log.as_ref().map(|(log, layer)| log.of_layer(*layer, own));
+        experts.route(pass.stream, routed, log)?;
+        experts.adapted.iter().try_for_each(|it| it.list_tiles(pass, experts.choices.address()))
     }
 
     fn run(&self, pass: &Pass) -> Result<()> {

@@ -6,13 +6,15 @@ use baton_core::{StateLanes, UNCOMMITTED_TOKENS_MAX};
 use baton_model::{self as model, Rule};
 
 pub use self::shape::RecurrentShape;
-use super::{Builder, Input, Norm, Op, OutputProjection, Pass, residual::Term};
+use super::{
+    Builder, Input, InputProjection, NarrowSite, Norm, Op, OutputProjection, Pass, residual::Term,
+};
 use crate::{
     CudaError,
     error::Result,
-    linear::{Linear, Narrow, Operand, Output},
+    linear::{Narrow, Operand},
     runtime::{
-        Buffer, Kernel, Launch, Region,
+        Asleep, Buffer, Kernel, Launch, Region,
         kernels::{convolve, gated_norm, recur, recur_page, recurrent::States},
     },
 };
@@ -24,9 +26,10 @@ const RECUR_BLOCKS_EACH: usize = 8;
 pub(super) struct Recurrent {
     shape: RecurrentShape,
     /// Makes q, k, v and the gate.
-    projection: Linear,
+    projection: InputProjection,
     /// Makes each head's dt, and any beta.
     rates: Narrow,
+    rates_site: NarrowSite,
     /// `[taps, channels]`.
     convolution: Buffer,
     convolution_bias: Option<Buffer>,
@@ -37,7 +40,6 @@ pub(super) struct Recurrent {
     /// Where the layer starts in a lane's bytes.
     state_offset: usize,
     pending: Buffer,
-    x: Region,
     x_in_bf16: Region,
     projected: Region,
     convolved: Region,
@@ -82,7 +84,7 @@ impl Recurrent {
         }
 
         let (loader, stream) = (builder.loader, builder.stream);
-        let projection = builder.linear(&wide)?;
+        let projection = InputProjection::new(builder, &wide, input)?;
         let by_channel = spec.convolution.weight.to_f32();
         let by_tap: Vec<_> =
             (0..taps).flat_map(|tap| by_channel[tap..].iter().copied().step_by(taps)).collect();
@@ -96,6 +98,7 @@ impl Recurrent {
         Ok(Self {
             shape,
             rates: builder.narrow("rates", &narrow, builder.limits.tokens)?,
+            rates_site: NarrowSite::new(builder, &narrow),
             convolution: Buffer::holding(stream, &by_tap)?,
             convolution_bias: bias.transpose()?,
             heads: Buffer::holding(stream, &each_head(spec))?,
@@ -103,10 +106,13 @@ impl Recurrent {
             o: OutputProjection::new(builder, &whole.o, whole.columns(), out)?,
             lanes,
             state_offset: builder.state(shape.state_bytes()),
-            pending: Buffer::new(stream.gpu(), builder.limits.slots * shape.pending_bytes())?,
-            x: input.rows(builder, projection.matrix.format.input())?,
+            pending: Buffer::sleeping_as(
+                stream.gpu(),
+                builder.limits.slots * shape.pending_bytes(),
+                Asleep::Zeroed,
+            )?,
             x_in_bf16: input.rows(builder, Operand::Bf16)?,
-            projected: builder.rows("qkv", projection.matrix.n),
+            projected: builder.rows("qkv", projection.linear.matrix.n),
             convolved: builder.rows("queries", shape.channels()),
             y: builder.rows("attended", shape.values()),
             projection,
@@ -151,21 +157,10 @@ impl Op for Recurrent {
         let [projected, convolved, y] =
             [&self.projected, &self.convolved, &self.y].map(Region::address);
         let (step, states) = (slots.step(), self.states(pass));
-        gemm.multiply(
-            stream,
-            tokens,
-            self.x.address(),
-            &self.projection.matrix,
-            projected,
-            Output::Bf16,
-        )?;
-        self.rates.run(
-            stream,
-            tokens,
-            self.x_in_bf16.address(),
-            gemm.is_own_kernel(tokens),
-            None,
-        )?;
+        let (x, rates) = (self.x_in_bf16.address(), self.rates.out.address());
+        self.projection.run(pass, projected)?;
+        self.rates.run(stream, tokens, x, gemm.is_own_kernel(tokens), None)?;
+        self.rates_site.run(pass, x, rates, self.rates.stride())?;
 
         let args = convolve::Args {
             step,
@@ -181,7 +176,7 @@ impl Op for Recurrent {
             Launch::new(tokens * shape.channels().div_ceil(1024), 128),
             &args,
         )?;
-        let (rates, rate_stride) = (self.rates.out.address(), self.rates.stride() as u32);
+        let rate_stride = self.rates.stride() as u32;
         let rows = slots.rows_max(tokens);
         // Rows of one token need little shared memory, so that more of their states can be on their way.
         let batch = if tokens <= rows { 1 } else { shape.pages_a_batch() };
