@@ -19,6 +19,7 @@ mod slots;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use self::adapters::AdapterSlots;
+use self::budget::PrefillBacklog;
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
@@ -78,6 +79,7 @@ pub struct DecodeFirstScheduler {
     recomputes_last_hit: bool,
     keeps_prompts_whole: bool,
     unpaced_tokens_max: Option<u32>,
+    backlog: PrefillBacklog,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     paused: HashSet<RequestId>,
@@ -117,6 +119,7 @@ impl DecodeFirstScheduler {
             recomputes_last_hit: false,
             keeps_prompts_whole: false,
             unpaced_tokens_max: None,
+            backlog: PrefillBacklog::default(),
             places: HashMap::new(),
             paused: HashSet::new(),
             is_frozen: false,

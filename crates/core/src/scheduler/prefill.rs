@@ -56,8 +56,8 @@ impl DecodeFirstScheduler {
         }
         shares.retain(TenantShare::wants_prefill);
         let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
-        let backlog = begun + self.queue.tokens_to_compute();
-        let mut budget = Budget::beside(decodes, backlog, &self.config)
+        self.backlog.update(begun + self.queue.tokens_to_compute(), decodes);
+        let mut budget = Budget::beside(decodes, self.backlog, &self.config)
             .saturating_sub(image.map(|(_, cost)| cost).unwrap_or_default());
         if self.keeps_prompts_whole {
             return self.plan_whole_prompts(shares, budget, plan);

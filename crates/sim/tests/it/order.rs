@@ -46,16 +46,21 @@ fn a_lone_long_prompt_takes_the_whole_budget() {
 }
 
 #[test]
-fn prefill_gets_half_the_budget_beside_a_crowd_of_decodes() {
-    for (decodes, chunk) in [(127, 897), (128, 448)] {
-        let mut rig = Rig::new(&setup(256, 1024, 512));
+fn prefill_beside_decodes_depends_on_their_number_and_on_the_backlog() {
+    let chunks = |decodes: u32, prompt| {
+        let mut rig = Rig::new(&setup(256, 1024, 4096));
         for _ in 0..decodes {
             submit(&mut rig, request('X', 2, 9));
         }
         rig.step();
-        submit(&mut rig, request('L', 2000, 1));
-        assert_eq!(rig.step().unwrap().num_tokens(), decodes + chunk);
-    }
+        rig.step();
+        submit(&mut rig, request('L', prompt, 1));
+        [(); 2].map(|()| rig.step().unwrap().num_tokens() - decodes)
+    };
+    assert_eq!(chunks(16, 2048), [496, 496]); // a trickle
+    assert_eq!(chunks(16, 2049), [1008, 1008]); // a rush, to its end
+    assert_eq!(chunks(127, 2000), [385, 385]);
+    assert_eq!(chunks(128, 2000), [299, 299]); // a crowd
 }
 
 #[test]
