@@ -10,7 +10,7 @@
 //         into the rest of the stage, and those results are dropped. The two blocks of a pair take
 //         neighbouring tiles, and each copies half of the operand that they share for both.
 //         The next kernel starts only once everything before this one has ended.
-// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0;
+// Needs:  n % 8 == 0 (16 with the activation); k % 8 == 0; a depth of 1, 2, 4 or 8;
 //         tile_m % 8 == 0 (16 if x is shared);
 //         m <= 2 * tile_m and no groups if w is shared; shared memory that reaches as far as the
 //         last stage is read.
@@ -66,6 +66,26 @@ DEVICE void multiply_tiles(const Args& a, const Stages& stages, Ring ring, int w
     }
 }
 
+// A swapped tile's sums in bf16. Its instructions are so short that a loop over a stage's boxes would slow them.
+template <int DEPTH, int SUMS>
+DEVICE void sum_swapped(const Args& a, const Stages& stages, Ring& ring, float (&sum)[SUMS]) {
+    u32 x_box_bytes = stages.x_box_bytes >> a.x_halvings;
+    ROLLED for (int k = 0; k < a.k; k += DEPTH * BOX_K, ring.advance()) {
+        u64 x = operand(stages.x(ring), ATOM_BYTES), w = operand(stages.w(ring), ATOM_BYTES);
+        barrier_wait(x_full(ring), ring.lap);
+        ring.wait_full();
+        wgmma_begin();
+        UNROLL for (int i = 0; i < 4 * DEPTH; i++) {
+            u32 box = i / 4, bytes = i % 4 * 32;
+            wgmma<false, true>(sum, operand_offset(w, box * W_BOX_BYTES + bytes), operand_offset(x, box * x_box_bytes + bytes));
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(sum);
+        if (threadIdx.x % 32 == 0) barrier_arrive(ring.empty());
+    }
+}
+
 // An output's sum is one chain of instructions, whose length sets the time of a small matmul. Each
 // link is shortest with few columns, so here w takes the place of the rows, and x that of the columns.
 // Of each 8 rows, a thread then holds 2 from lane % 4 * 2, of column lane / 4 and the one 8 on.
@@ -75,9 +95,11 @@ DEVICE void multiply_swapped(const Args& a, const Stages& stages, Ring ring, int
     int lane = threadIdx.x % 32;
     for (Tile tile; tiles.next(a, tile);) {
         float sum[ROWS / 2] = {};
-        auto multiply = [&](int, u64 x, u64 w) { multiply_stage(sum, a.depth, w, W_BOX_BYTES, x, stages.x_box_bytes); };
         if constexpr (IN_BLOCKS) sum_swapped_blocks(a, stages, ring, tile, warp, sum);
-        else each_stage(a, stages, ring, 0, multiply);
+        else if (a.depth == 8) sum_swapped<8>(a, stages, ring, sum);
+        else if (a.depth == 4) sum_swapped<4>(a, stages, ring, sum);
+        else if (a.depth == 2) sum_swapped<2>(a, stages, ring, sum);
+        else sum_swapped<1>(a, stages, ring, sum);
         int column = tile.column + 16 * warp;
         if (16 * warp >= TILE_N || column >= a.n) continue;
         UNROLL for (int i = 0; a.bias && i < ROWS / 2; i++) sum[i] += bias_of(a, tile, 16 * warp + i / 2 % 2 * 8 + lane / 4);

@@ -21,6 +21,7 @@ struct Args {
     int m, n, k;
     int x_row_bytes;
     int tile_m;
+    int x_halvings;  // how often a box of x is halved because the matmul has fewer rows than the least tile
     int depth;  // boxes along k in one stage
     int stages;
     Pairing pairing;
@@ -59,7 +60,7 @@ struct Tile {
     // Experts get uneven numbers of rows, and copying those that a group lacks would take L2's time from w.
     DEVICE int x_halvings(const Args& a) const {
         int rows = max(end_row - row, 8);
-        return a.shortens_x ? (2 * rows <= a.tile_m) + (4 * rows <= a.tile_m) : 0;
+        return a.shortens_x ? (2 * rows <= a.tile_m) + (4 * rows <= a.tile_m) : a.x_halvings;
     }
 };
 
@@ -159,7 +160,7 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
             barrier_arrive_expecting(full, (a.depth * stages.x_box_bytes >> halvings) + has_scales(k) * a.tile_m * QUAD_BYTES);
             if (has_scales(k)) copy_box(stages.x_scales(ring), a.x_block_scales, k / BOX_K, row, 0, full, policy);
             if (a.in_slabs) {
-                copy_box(stages.x(ring), a.x[halvings], 0, row, k / BOX_K, full, policy);
+                copy_box(stages.x(ring), a.x[a.shortens_x ? halvings : 0], 0, row, k / BOX_K, full, policy);
                 continue;
             }
             ROLLED for (int box = 0; box < a.depth; box++) {

@@ -48,10 +48,11 @@ pub fn reference(x: &[bf16], w: &[bf16], k: usize) -> Vec<f64> {
 fn every_tile_gives_the_same_right_bits() {
     let rig = &rig(false);
     let tiled = rig.tiles_of_every_width(Operand::Bf16).unwrap();
-    let whole_boxes = [(1, 48, 64), (7, 272, 1216), (100, 80, 320), (256, 4400, 128)];
+    let few_rows = [(1, 48, 64), (1, 272, 1216), (2, 80, 320), (3, 48, 128), (4, 272, 1024)];
+    let whole_boxes = [(7, 272, 1216), (100, 80, 320), (256, 4400, 128)];
     let ragged =
         [(5, 272, 1160), (33, 4400, 72), (100, 80, 2056), (131, 264, 1160), (2300, 528, 40)];
-    for (m, n, k) in whole_boxes.into_iter().chain(ragged) {
+    for (m, n, k) in few_rows.into_iter().chain(whole_boxes).chain(ragged) {
         let (x, w) = (noise(1, m * k, 1.0), noise(2, n * k, 1.0));
         let want = reference(&x, &w, k);
         let (values, x) = (x, poisoned(rig, room_for(m) * k * 2));

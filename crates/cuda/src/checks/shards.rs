@@ -165,7 +165,7 @@ fn shards_have_the_same_bits_by_nccl() {
     const TEST: &str = "checks::shards::shards_have_the_same_bits_by_nccl";
     let Ok(place) = env::var("BATON_TEST_SHARD") else {
         Gpu::open(0).unwrap();
-        let names = ["olmo3", "qwen3.5-moe", "gpt-oss-mxfp4"];
+        let names = ["olmo3", "qwen3.5-moe", "deepseek-v3", "gpt-oss-mxfp4"];
         for (name, count) in names.into_iter().flat_map(|name| [(name, 2), (name, 4)]) {
             let id = collective::new_id().unwrap().map(|byte| byte.to_string()).join(" ");
             let start = |index| {

@@ -68,7 +68,12 @@ fn args(problem: Problem, tile: Tile, at: Operands) -> Result<Args> {
     };
     let (x_sharers, w_sharers) = tile.pairing.sharers();
     let x = |rows: usize| map(at.x, [x_rows, x_row_bytes], rows);
-    let (whole, shortens_x) = (x(tile.m / x_sharers)?, groups.is_some() && in_slabs);
+    // Every block reads all of x, so beside a narrow tile, rows that are not there would take much of
+    // L2's time. Each box then starts within the atom of the one before.
+    let is_short = groups.is_none() && in_slabs && format.input() == Operand::Bf16;
+    let x_halvings = if is_short { (tile.m / m).max(1).ilog2() } else { 0 };
+    let whole = x((tile.m / x_sharers) >> x_halvings)?;
+    let shortens_x = groups.is_some() && in_slabs;
     let (blocks, runs) =
         (k.div_ceil(BLOCK_COLUMNS), [w_rows / RUN_ROWS, 4 * blocks_with_padding(k)]);
     let (x_block_scales, w_block_scales) = match format.input() {
@@ -93,6 +98,7 @@ fn args(problem: Problem, tile: Tile, at: Operands) -> Result<Args> {
         k: words as u32,
         x_row_bytes: x_row_bytes as u32,
         tile_m: tile.m as u32,
+        x_halvings,
         depth: tile.depth as u32,
         stages: tile.stages as u32,
         pairing: tile.pairing,
