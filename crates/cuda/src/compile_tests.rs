@@ -92,16 +92,22 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         begin_step::FILE,
         checksum::FILE,
         compare_rows::FILE,
+        copy_rows::FILE,
+        cut_patches::FILE,
         gather::FILE,
         grouped_portable::FILE,
         mean_squares::FILE,
+        norm_heads::FILE,
         output_gate::FILE,
         per_layer_gate::FILE,
         per_layer_inputs::FILE,
         permute::FILE,
+        place_patches::FILE,
+        pool_patches::FILE,
         softcap::FILE,
         spread_logits::FILE,
         squared_relu::FILE,
+        turn_patches::FILE,
     ];
     let mut sources = Vec::from(without_sizes.map(Source::new));
     sources.extend([sample::FILE, set_up_slots::FILE].map(|file| with_limits(Source::new(file))));

@@ -9,8 +9,9 @@ use baton_core::{
     StepPlan, TokenId, TokenMask,
 };
 use baton_engine::{
-    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, JoinContext, MemoryPart,
-    PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, SleepLevel, StagedWeights,
+    Collective, DeviceError, Executor, ExecutorConfig, ExecutorInfo, ImageEncoder, JoinContext,
+    MemoryPart, PageStore, PlanLimits, Reports, STEPS_IN_FLIGHT_MAX, ShardLink, SleepLevel,
+    StagedWeights,
 };
 use baton_model::{DraftModel, Model};
 
@@ -31,6 +32,7 @@ use crate::{
     runtime::{Event, Gpu, Graph, Ledger, Loader, Stream, libraries::Nccl},
     sampler::{Acceptor, Exchange, Sampler},
     step::{Limits, StepWords},
+    tower::Tower,
 };
 
 /// The host memory of one step, which is the device's from launch until `done`.
@@ -67,13 +69,14 @@ pub struct CudaExecutor {
     pub(crate) stream: Stream,
     pub(crate) network: Network,
     pub(crate) pool: Pool,
-    /// Only the first shard has the store, which serves for all, and any drafter.
+    /// Only the first shard has the store, which serves for all, and any drafter and tower.
     store: Option<Arc<Store>>,
     adapters: Option<Adapters>,
     routed: Option<RoutedExperts>,
     sampler: Sampler,
     acceptor: Option<Acceptor>,
     pub(crate) drafter: Option<Drafter>,
+    tower: Option<Arc<Tower>>,
     flights: Vec<Flight>,
     launched: usize,
     collected: usize,
@@ -94,7 +97,7 @@ impl CudaExecutor {
     ) -> Result<Self> {
         let gpu = Gpu::open(options.ordinal)?;
         let ordinals = vec![options.ordinal];
-        fit::check(&model.decoder, config, options, &ordinals)?;
+        fit::check(model, config, options, &ordinals)?;
         let (link, stream) = (ShardLink::default(), Stream::new(&gpu)?);
         let seat = Seat { link, transport: Transport::PeerMemory, ordinals, stream };
         Self::in_seat(model, drafter, config, options, seat)
@@ -119,7 +122,7 @@ impl CudaExecutor {
 
         let (mut weights, mut pools) = (Ledger::default(), Ledger::default());
         let site = Site { loader: &loader, stream: &stream, config, options, shard };
-        let Parts { sampler, network, adapters, routed, draft_network, acceptor, numerics } =
+        let Parts { sampler, network, adapters, routed, draft_network, acceptor, tower, numerics } =
             weights.record(|| Parts::new(site, model, drafter))?;
         let checksum = Checksum::new(&loader);
         let connect = || AllGather::connect(&loader, &stream, &link, transport);
@@ -191,6 +194,7 @@ impl CudaExecutor {
             routed,
             sampler,
             acceptor,
+            tower,
             launched: 0,
             collected: 0,
             latest_tokens: 0,
@@ -319,6 +323,10 @@ impl Executor for CudaExecutor {
         self.stream.gpu().bind()?;
         self.flights[0].done.record(&self.stream)?;
         Ok(self.stream.is_idle().map(drop)?)
+    }
+
+    fn image_encoder(&self) -> Option<Arc<dyn ImageEncoder>> {
+        Some(self.tower.clone()?)
     }
 
     fn adapter_limits(&self) -> Option<AdapterLimits> {

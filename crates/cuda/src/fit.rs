@@ -2,7 +2,7 @@
 
 use baton_core::{AdapterLimits, Shard};
 use baton_engine::ExecutorConfig;
-use baton_model::{Decoder, Linear, Op, Weight};
+use baton_model::{Decoder, Linear, Model, Op, Weight};
 
 use crate::{
     CudaError, CudaOptions, adapters,
@@ -10,6 +10,7 @@ use crate::{
     layers::attention::shape_of,
     linear::{Format, Fp8Use},
     runtime::Gpu,
+    tower,
 };
 
 /// A size is recommended if its weights leave a tenth of the memory for scratch and the KV pool.
@@ -17,12 +18,13 @@ const WEIGHTS_PERCENT_MAX: usize = 90;
 
 /// For a shard on each GPU of `ordinals`.
 pub fn check(
-    decoder: &Decoder,
+    model: &Model,
     config: &ExecutorConfig,
     options: &CudaOptions,
     ordinals: &[usize],
 ) -> Result<()> {
-    let count = ordinals.len();
+    let (decoder, count) = (&model.decoder, ordinals.len());
+    let tower = tower::vision_of(model).ok().flatten().map_or(0, tower::weight_bytes);
     decoder
         .check_split(count, |shard| check_shard(decoder, options, shard))
         .map_err(CudaError::DoesNotFit)?;
@@ -31,8 +33,9 @@ pub fn check(
         let share = if config.kv_cache_tokens.is_some() { 1.0 } else { options.memory_utilization };
         let sharers = ordinals.iter().filter(|&&other| other == ordinal).count();
         let room = free.min((total as f64 * share) as usize) / sharers;
-        let fits = check_room(decoder, options, count, room);
-        fits.and_then(|()| check_adapters(decoder, config.adapters, options, count, room))
+        let tower = if ordinal == ordinals[0] { tower / sharers } else { 0 };
+        let fits = check_room(decoder, tower, options, count, room);
+        fits.and_then(|()| check_adapters(decoder, config.adapters, options, count, room - tower))
             .map_err(|why| {
                 CudaError::DoesNotFit(format!("the model does not fit cuda:{ordinal}: {why}"))
             })?;
@@ -84,18 +87,20 @@ fn format<'a>(parts: impl IntoIterator<Item = &'a Linear>) -> Format {
     Format::suiting(&[runs], Fp8Use::StoredWeights)
 }
 
+/// `tower` is the bytes of the vision tower's weights on this GPU.
 fn check_room(
     decoder: &Decoder,
+    tower: usize,
     options: &CudaOptions,
     count: usize,
     room: usize,
 ) -> Result<(), String> {
-    let needed = weight_bytes(decoder, options, count);
+    let bytes = |size| weight_bytes(decoder, options, size) + tower;
+    let needed = bytes(count);
     if needed <= room {
         return Ok(());
     }
-    let fits =
-        |&size: &usize| 100 * weight_bytes(decoder, options, size) <= WEIGHTS_PERCENT_MAX * room;
+    let fits = |&size: &usize| 100 * bytes(size) <= WEIGHTS_PERCENT_MAX * room;
     let remedy = match shard_counts(decoder, options).into_iter().find(fits) {
         Some(size) => format!("use --tensor-parallel-size {size}"),
         None => {
@@ -104,9 +109,14 @@ fn check_room(
                 .into()
         }
     };
+    let without_tower = if needed - tower <= room {
+        ", or leave out the vision tower with --language-model-only"
+    } else {
+        ""
+    };
     let mib = |bytes: usize| bytes.div_ceil(1 << 20);
     Err(format!(
-        "its weights need {} MiB there, and other programs and --gpu-memory-utilization leave {} MiB; {remedy}",
+        "its weights need {} MiB there, and other programs and --gpu-memory-utilization leave {} MiB; {remedy}{without_tower}",
         mib(needed),
         mib(room)
     ))
@@ -153,7 +163,7 @@ fn weight_bytes(decoder: &Decoder, options: &CudaOptions, count: usize) -> usize
 
 #[cfg(test)]
 mod tests {
-    use baton_conformance::Fixture;
+    use baton_conformance::{Fixture, ImageFixture};
 
     use super::*;
 
@@ -161,8 +171,8 @@ mod tests {
     fn a_model_that_is_too_large_is_refused_with_the_size_that_fits() {
         let (decoder, options) = (Fixture::tiny("qwen3-moe").model.decoder, CudaOptions::default());
         let bytes = |count| weight_bytes(&decoder, &options, count);
-        let refusal = |count, room| check_room(&decoder, &options, count, room).unwrap_err();
-        check_room(&decoder, &options, 2, bytes(2)).unwrap();
+        let refusal = |count, room| check_room(&decoder, 0, &options, count, room).unwrap_err();
+        check_room(&decoder, 0, &options, 2, bytes(2)).unwrap();
         assert!(refusal(1, bytes(1) - 1).ends_with("use --tensor-parallel-size 2"));
         assert!(refusal(2, bytes(2) - 1).ends_with("use --tensor-parallel-size 4"));
         assert!(refusal(1, bytes(8) - 1).contains("no --tensor-parallel-size is enough"));
@@ -180,6 +190,17 @@ mod tests {
         for refused in [check(5, 16), check(3, 17)] {
             assert!(refused.unwrap_err().ends_with("lower --max-loras or --max-lora-rank"));
         }
+    }
+
+    #[test]
+    fn a_tower_counts_towards_the_weights() {
+        let (model, options) = (ImageFixture::tiny("qwen3-vl").model, CudaOptions::default());
+        let tower = tower::weight_bytes(tower::vision_of(&model).unwrap().unwrap());
+        let text = weight_bytes(&model.decoder, &options, 1);
+        let check = |room| check_room(&model.decoder, tower, &options, 1, room);
+        check(text + tower).unwrap();
+        assert!(check(text).unwrap_err().ends_with("--language-model-only"));
+        assert!(!check(text - 1).unwrap_err().contains("--language-model-only"));
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The CUDA executor: NVRTC kernels, cuBLASLt for large matmuls, and whole-step graph replay.
 //! Invariant: CUDA's libraries are loaded at run time, so this builds and links with no toolkit.
 //!
-//! Imports go one way: `shards`, `executor`, `parts`, `drafter`, `sampler`, `encoder`, `layers`, `adapters`,
-//! then `cache`, `collective`, `linear` and `step`, and last `runtime`.
+//! Imports go one way: `shards`, `executor`, `parts`, `drafter`, `sampler`, `tower`, `encoder`, `layers`,
+//! `adapters`, then `cache`, `collective`, `linear` and `step`, and last `runtime`.
 #![allow(unsafe_code)]
 
 mod adapters;
@@ -29,6 +29,7 @@ mod runtime;
 mod sampler;
 mod shards;
 mod step;
+mod tower;
 
 pub use adapters::slot_bytes as adapter_slot_bytes;
 pub use collective::TrainerLink;

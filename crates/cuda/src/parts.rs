@@ -1,5 +1,7 @@
 //! All that an executor builds from a model. New weights build it again, into the same memory.
 
+use std::sync::Arc;
+
 use baton_core::Shard;
 use baton_engine::ExecutorConfig;
 use baton_model::{DraftModel, Model};
@@ -13,6 +15,7 @@ use crate::{
     runtime::{Loader, Stream},
     sampler::{Acceptor, Sampler},
     step::Limits,
+    tower::{self, Tower},
 };
 
 /// What stays when the weights change.
@@ -32,6 +35,7 @@ pub struct Parts {
     pub routed: Option<RoutedExperts>,
     pub draft_network: Option<DraftNetwork>,
     pub acceptor: Option<Acceptor>,
+    pub tower: Option<Arc<Tower>>,
     /// Everything about them that decides the bits of the results.
     pub numerics: String,
 }
@@ -50,10 +54,15 @@ impl Parts {
         builder.adapters = sites.as_mut();
         let routed =
             if options.reports_experts { RoutedExperts::new(&mut builder, decoder)? } else { None };
+        let vision = tower::vision_of(model).unwrap_or_else(|why| {
+            tracing::warn!("serving text only: {why}");
+            None
+        });
         let wiring = Wiring {
             taps: drafter.map_or(&[], DraftModel::taps),
             tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
             pooler: model.pooler.as_ref().map(|(pooler, _)| pooler),
+            images: vision.map(|vision| vision.tokens),
             ..Wiring::default()
         };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;
@@ -64,11 +73,16 @@ impl Parts {
         let draft_network = draft_network.transpose()?;
         let acceptor = |_| Acceptor::new(loader, stream, &network.stored_layers, &limits);
         let acceptor = config.speculation.map(acceptor).transpose()?;
+        let tower = vision.filter(|_| shard.index == 0).map(|vision| {
+            let sizes = [decoder.hidden_size, config.max_model_len as usize];
+            Tower::new(loader, vision, sizes, options.deterministic).map(Arc::new)
+        });
+        let tower = tower.transpose()?;
 
         let mut numerics = options.numerics(&loader.gpu, &limits, &network.formats, shard)?;
         numerics.extend(decoder.numerics.map(|choice| format!("-{choice}")));
         let kv_scales = decoder.kv_scales_digest().filter(|_| options.fp8.kv);
         numerics.extend(kv_scales.map(|digest| format!("-{digest}")));
-        Ok(Self { sampler, network, adapters, routed, draft_network, acceptor, numerics })
+        Ok(Self { sampler, network, adapters, routed, draft_network, acceptor, tower, numerics })
     }
 }

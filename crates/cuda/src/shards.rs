@@ -26,7 +26,7 @@ impl CudaExecutor {
         ordinals: &[usize],
     ) -> Result<ShardedExecutor<Self>, DeviceError> {
         let (transport, streams) = connections(ordinals, options)?;
-        fit::check(&model.decoder, config, options, ordinals)?;
+        fit::check(model, config, options, ordinals)?;
         let streams = Vec::from_iter(streams.into_iter().map(|stream| Mutex::new(Some(stream))));
         ShardedExecutor::new(ordinals.len(), |link: ShardLink| {
             let ordinal = ordinals[link.shard.index];

@@ -9,6 +9,7 @@ mod experts;
 mod faults;
 mod fp8;
 mod gemm;
+mod images;
 mod latent;
 mod latent_kernels;
 mod packed;

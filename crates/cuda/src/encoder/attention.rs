@@ -11,7 +11,7 @@ use crate::{
     runtime::{Address, Kernel, KernelSet, Launch, Loader, Source, kernels::two_way_attention},
 };
 
-const HEAD_DIM_MAX: usize = 128;
+pub const HEAD_DIM_MAX: usize = 128;
 /// Three stages of 64 keys and values, for each 64 dimensions.
 const RING_BYTES: usize = 3 * 2 * 64 * 128;
 

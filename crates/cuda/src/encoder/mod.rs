@@ -14,8 +14,8 @@ mod padding;
 mod sequences;
 
 pub use self::{
-    attention::{Heads, TwoWayAttention},
-    blocks::{Blocks, Qkv},
+    attention::{HEAD_DIM_MAX, Heads, TwoWayAttention},
+    blocks::{Blocks, Qkv, Rotate},
     dense::Dense,
     executor::CudaEncoderExecutor,
     norm::{RowNorm, Term},

@@ -56,10 +56,18 @@ impl CudaExecutor {
         let (began, staged) = (Instant::now(), own(&weights)?);
         self.wake_part(MemoryPart::Weights)?;
         self.stream.wait()?;
-        let Parts { sampler, network, adapters, routed, draft_network, acceptor, numerics: _ } =
-            self.weights.replay(|| self.parts(&self.loader, staged))?;
+        let Parts {
+            sampler,
+            network,
+            adapters,
+            routed,
+            draft_network,
+            acceptor,
+            tower,
+            numerics: _,
+        } = self.weights.replay(|| self.parts(&self.loader, staged))?;
         (self.sampler, self.network, self.acceptor) = (sampler, network, acceptor);
-        (self.adapters, self.routed) = (adapters, routed);
+        (self.adapters, self.routed, self.tower) = (adapters, routed, tower);
         self.loader.load_all()?;
         tracing::debug!(elapsed = ?began.elapsed(), "the new weights are on the GPU");
         thread::spawn(|| drop(weights));

@@ -1,0 +1,168 @@
+//! A vision tower. It has a stream and memory of its own, and encodes one tile at a time beside the steps.
+
+mod branches;
+mod head;
+mod patches;
+mod rows;
+mod support;
+mod turns;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use baton_core::{ImageFeatures, ImageSupport, Tile};
+use baton_engine::{DeviceError, EncodingSignals, ImageEncoder};
+use baton_model::{TowerLayers, TowerSection, Vision};
+
+pub use self::support::{vision_of, weight_bytes};
+use self::{branches::Branch, head::Head, patches::Patches, rows::RowCopier, turns::Turns};
+use crate::{
+    encoder::{Blocks, Pass, Sequences},
+    error::Result,
+    layers::Builder,
+    linear::Gemm,
+    runtime::{KernelSet, Loader, Region, Stream},
+    step::Limits,
+};
+
+pub struct Tower {
+    support: ImageSupport,
+    network: Mutex<TowerNetwork>,
+}
+
+struct TowerNetwork {
+    stream: Stream,
+    gemm: Arc<Gemm>,
+    sequences: Sequences,
+    patches: Patches,
+    sections: Vec<(Layers, Head)>,
+    copier: RowCopier,
+    /// A row for each patch.
+    states: Region,
+    /// `[tokens, sections, width]`.
+    features: Region,
+    /// The decoder's hidden size.
+    width: usize,
+}
+
+enum Layers {
+    Blocks(Blocks),
+    Branches(Vec<Branch>),
+}
+
+impl Tower {
+    /// For a `vision` from [`vision_of`], and a decoder of this `width` and `context`.
+    pub fn new(
+        loader: &Loader,
+        vision: &Vision,
+        [width, context]: [usize; 2],
+        deterministic: bool,
+    ) -> Result<Self> {
+        let (spec, stream) = (&vision.tower, Stream::new(&loader.gpu)?);
+        let (allocated, hidden) = (loader.gpu.allocated(), spec.embedding.outputs());
+        // On portable kernels a matmul's bits may follow from its largest size, which must therefore be
+        // the same for any context.
+        let tokens_max = match loader.kernel_set {
+            KernelSet::Hopper => vision.tile_tokens_max().min(context),
+            KernelSet::Portable => vision.tile_tokens_max(),
+        };
+        let rows_max = tokens_max * spec.merge * spec.merge;
+        let mut builder = Builder::new(loader, &stream, Limits::plain(1, rows_max, 0, 0), hidden);
+        let patches = Patches::new(&mut builder, spec, tokens_max)?;
+        let section = |TowerSection { layers, head }: &TowerSection| {
+            let layers = match layers {
+                TowerLayers::Encoder(blocks) => Layers::Blocks(Blocks::new(&mut builder, blocks)?),
+                TowerLayers::Branches(branches) => {
+                    let branches = branches.iter().map(|branch| Branch::new(&mut builder, branch));
+                    Layers::Branches(branches.collect::<Result<_>>()?)
+                }
+            };
+            Ok((layers, Head::new(&mut builder, head, spec.merge * spec.merge)?))
+        };
+        let sections: Vec<_> = spec.sections.iter().map(section).collect::<Result<_>>()?;
+        let states = builder.rows(rows::STATES, hidden);
+        let features =
+            builder.scratch.activations("features", 2 * tokens_max * sections.len() * width);
+        let (copier, sequences) =
+            (RowCopier::new(loader), Sequences::new(&loader.gpu, rows_max, 1)?);
+        let (gemm, _) = builder.finish(deterministic)?;
+        stream.wait()?;
+        // New weights take the memory of the old ones.
+        let taken_mib = loader.gpu.allocated().saturating_sub(allocated).div_ceil(1 << 20);
+        if taken_mib > 0 {
+            tracing::info!(
+                "the vision tower takes {taken_mib} MiB on the GPU, with room for tiles of {tokens_max} tokens; \
+                 --language-model-only leaves it out"
+            );
+        }
+        let network = TowerNetwork {
+            stream,
+            gemm,
+            sequences,
+            patches,
+            sections,
+            copier,
+            states,
+            features,
+            width,
+        };
+        Ok(Self { support: vision.support(), network: network.into() })
+    }
+}
+
+impl ImageEncoder for Tower {
+    fn support(&self) -> ImageSupport {
+        self.support
+    }
+
+    fn encode(
+        &self,
+        tiles: &[Tile],
+        signals: &EncodingSignals,
+    ) -> Result<Option<ImageFeatures>, DeviceError> {
+        let network = &mut *self.network.lock().unwrap_or_else(PoisonError::into_inner);
+        network.stream.gpu().bind()?;
+        let (mut turns, mut features) = (Turns::new(network.stream.gpu(), signals)?, Vec::new());
+        for tile in tiles {
+            let Some(own) = network.encode(tile, &mut turns)? else { return Ok(None) };
+            match features.is_empty() {
+                true => features = own,
+                false => features.extend(own),
+            }
+        }
+        features.shrink_to_fit();
+        Ok(Some(ImageFeatures::Bf16(features.into())))
+    }
+}
+
+impl TowerNetwork {
+    /// The stream is idle when it returns.
+    fn encode(&mut self, tile: &Tile, turns: &mut Turns) -> Result<Option<Vec<u16>>> {
+        let Self { stream, gemm, sequences, patches, sections, copier, width, .. } = self;
+        let (tokens, rows) = patches.count(tile)?;
+        sequences.send(stream, &[rows])?;
+        let (pass, states) = (&Pass { stream, gemm, sequences }, self.states.address());
+        patches.embed(pass, tile, states)?;
+        let rotate = patches.rotation(pass);
+        let rotate = rotate.as_ref().map(|rotate| rotate as _);
+        let stride = sections.len() * *width;
+        for (plane, (layers, head)) in sections.iter().enumerate() {
+            let count = match layers {
+                Layers::Blocks(blocks) => blocks.count(),
+                Layers::Branches(branches) => branches.len(),
+            };
+            for index in 0..count {
+                match layers {
+                    Layers::Blocks(blocks) => blocks.run_one(pass, index, states, rotate)?,
+                    Layers::Branches(branches) => branches[index].run(pass, states, rotate)?,
+                }
+                if !turns.may_go_on(stream)? {
+                    return Ok(None);
+                }
+            }
+            let out = self.features.address().offset(2 * plane * *width);
+            copier.spread(stream, [tokens, *width], head.run(pass)?, out, stride)?;
+        }
+        stream.wait()?;
+        self.features.buffer().read(stream, 0, tokens * stride).map(Some)
+    }
+}
