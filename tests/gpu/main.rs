@@ -3,6 +3,7 @@
 mod adapters;
 mod groups;
 mod handoff;
+mod images;
 mod serving;
 mod shards;
 mod speculation;

@@ -24,7 +24,7 @@ list() {
     executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
     process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
     executor-checks --list every_tile segments_add attention_is row_norms tiny_pooling_agrees attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
-        states_give tiny_forks tiny_draft_logits adapter_kernels long_step |
+        states_give tiny_forks tiny_draft_logits adapter_kernels long_step tiny_towers answers_about_images |
         sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
     for tool in racecheck synccheck; do
         echo "$tool executor-checks checks::executor::tiny_sampling_holds_at_its_edges"
@@ -43,12 +43,16 @@ export -f check
 run() { xargs -r -L 1 -P "${JOBS:-8}" bash -c 'check "$@"' check; }
 
 # Makes a few layers of a published shape, records what transformers computes, and runs their checks.
+# The second argument is the length of the prompt, or `images`.
 check_shape() {
     local name=$1 tokens=$2 folder=$BATON_TEST_SHAPES/$1 wanted
     wanted=$(grep "${name//-/_}" <<<"$checks") || return 0
     [ -e "$folder/$name.json" ] || {
-        python3 "${@:3}" "$folder" &&
+        python3 "${@:3}" "$folder" && if [ "$tokens" = images ]; then
+            python3 tools/models/make_image_fixtures.py --model "$folder"
+        else
             python3 tools/models/make_fixtures.py --model "$folder" --out "$folder/$name.json" --prompt-tokens "$tokens" --device cuda
+        fi
     } >"$LOGS/make $name" 2>&1 || echo "FAILED make $name"
     run <<<"$wanted"
 }
@@ -65,11 +69,13 @@ check_encoder() {
 
 checks=$(list | grep -E -- "$pattern")
 {
-    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e deepseek_r1 -e glm_5_2 -e bert_large -e ^synccheck <<<"$checks" || true; } | run &
+    { grep -v -e llama_8b -e gemma_26b -e gpt_oss_20b -e qwen_27b -e deepseek_r1 -e glm_5_2 -e bert_large -e qwen_tower -e gemma_tower -e ^synccheck <<<"$checks" || true; } | run &
     check_shape llama-8b 8000 tools/models/make_shape_model.py --layers 4 llama-8b
     check_shape gemma-26b 3000 tools/models/fill_config.py --layers 6 tools/models/shapes/gemma-4-26b-a4b.json
     check_shape gpt-oss-20b 3000 tools/models/fill_config.py --layers 4 --format mxfp4 tools/models/shapes/gpt-oss-20b.json
     check_shape qwen-27b 8000 tools/models/fill_config.py --layers 4 tools/models/shapes/qwen3.5-27b.json
+    check_shape qwen-tower images tools/models/fill_config.py --layers 4 --images tools/models/shapes/qwen3.5-27b.json
+    check_shape gemma-tower images tools/models/fill_config.py --layers 6 --images tools/models/shapes/gemma-4-26b-a4b.json
     smaller='"first_k_dense_replace":1,"n_routed_experts":24,"vocab_size":8192,"pad_token_id":0,"eos_token_id":1'
     check_shape deepseek-r1 3000 tools/models/fill_config.py --layers 2 --set "{$smaller}" tools/models/shapes/deepseek-r1.json
     check_shape glm-5-2 3000 tools/models/fill_config.py --layers 2 --set "{$smaller,\"indexer_types\":[\"full\",\"shared\"]}" \

@@ -10,6 +10,7 @@ pub mod groups;
 pub mod grpc;
 pub mod handoff;
 pub mod http;
+pub mod images;
 pub mod limits;
 pub mod models;
 mod server;

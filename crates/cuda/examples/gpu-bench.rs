@@ -5,7 +5,7 @@ use std::{env, error::Error, path::Path};
 use baton_cuda::{CudaOptions, Fp8, bench};
 
 const USAGE: &str = "usage: gpu-bench gemm [--fp8-blocks] | packed | attention [LAYERS] | latent [LAYERS] \
-    | encoder [FOLDER] | steps FOLDER [--fp8 | --shards N | --adapters N]";
+    | encoder [FOLDER] | images FOLDER | steps FOLDER [--fp8 | --shards N | --adapters N]";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ["latent", layers] => Ok(bench::latent(layers)?),
         ["encoder"] => Ok(bench::encoder_kernels()?),
         ["encoder", folder] => bench::encoder(Path::new(folder)),
+        ["images", folder] => bench::images(Path::new(folder)),
         ["steps", folder] => steps(folder, Fp8::default(), 1, 0),
         ["steps", folder, "--shards", count] => steps(folder, Fp8::default(), count.parse()?, 0),
         ["steps", folder, "--adapters", count] => steps(folder, Fp8::default(), 1, count.parse()?),

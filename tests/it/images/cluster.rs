@@ -3,7 +3,8 @@
 use baton_proto::v1::GenerateRequest;
 use baton_proto::v1::image::Source;
 use baton_tests::groups::Device;
-use baton_tests::handoff::{Counts, Pools, answer, computed, fresh, seeded};
+use baton_tests::handoff::{answer, computed, fresh, seeded};
+use baton_tests::images::check_hand_off;
 use baton_tests::models::fixture;
 use baton_tests::{Cluster, Server};
 
@@ -57,13 +58,7 @@ async fn an_image_returns_to_its_worker_and_a_damaged_one_goes_no_further() {
 
 #[tokio::test]
 async fn a_prompt_with_an_image_is_handed_off() {
-    let pools = Pools::new(Device::Cpu, tiny_vlm(), SMALL_POOL).await;
-    let (solo, [gateway, _prefill, generation]) = tokio::join!(pools.solo(), pools.start(""));
-    let (request, before) = (about("plain.webp", 12), Counts::of(&generation).await);
-    assert_eq!(answer(&gateway, &request).await, answer(&solo, &request).await);
-    let gained = before.gained(&generation).await;
-    assert_eq!((gained.ok, gained.fallback), (1, 0));
-    assert!(gained.grpc_bytes > 0 && gained.computed <= 17, "{gained:?}");
+    check_hand_off(Device::Cpu, &tiny_vlm(), SMALL_POOL).await;
 }
 
 #[tokio::test]

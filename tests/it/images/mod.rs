@@ -17,16 +17,11 @@ use axum::Router;
 use axum::routing::get;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use baton_proto::v1::generate_request::Input;
-use baton_proto::v1::image::Source;
-use baton_proto::v1::{self, GenerateRequest};
-use baton_tests::grpc::greedy;
+use baton_tests::images::{QUESTION, chat, message};
 use baton_tests::models::{SMOL_VLM, fixture, smol_vlm};
 use baton_tests::{Server, assert_contains, root, run_client};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-
-const QUESTION: &str = "What is in this picture?";
 
 fn tiny_vlm() -> PathBuf {
     fixture("images/smolvlm")
@@ -45,17 +40,6 @@ fn data_url(file: &[u8]) -> String {
 fn parts(urls: &[&str], text: &str) -> Value {
     let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
     images.chain([json!({"type": "text", "text": text})]).collect()
-}
-
-fn message(source: Source) -> v1::ChatMessage {
-    let images = vec![v1::Image { source: Some(source), content_offset: 0 }];
-    v1::ChatMessage { role: "user".into(), content: QUESTION.into(), images, ..Default::default() }
-}
-
-/// Asks for exactly `max_tokens` greedy tokens and their log-probabilities.
-fn chat(messages: Vec<v1::ChatMessage>, max_tokens: u32) -> GenerateRequest {
-    let input = Some(Input::Chat(v1::Chat { messages, ..Default::default() }));
-    GenerateRequest { input, logprobs: Some(0), ..greedy("", max_tokens) }
 }
 
 /// Serves `plain.png` as `/picture` on loopback, and counts the requests for it.

@@ -3,6 +3,7 @@
 mod attention;
 mod encoder;
 mod gemm;
+mod images;
 mod latent;
 mod packed;
 mod steps;
@@ -12,6 +13,7 @@ use std::time::Instant;
 pub use attention::attention;
 pub use encoder::{encoder, encoder_kernels};
 pub use gemm::gemm;
+pub use images::images;
 pub use latent::latent;
 pub use packed::packed;
 pub use steps::steps;

@@ -55,7 +55,6 @@ fn the_references_notice_wrong_positions_and_wrong_attention() {
         spoil(&mut fixture.model.vision.as_mut().unwrap().tokens);
         let error = fixture.measure(&Cpu::default());
         assert!(error.max > fixture.bar(Precision::Float32).max, "{name}: {error:?}");
-        println!("{name} {error:?} {:?}", fixture.bar(Precision::Bf16));
     };
     check("qwen3-vl", |tokens| tokens.mrope = None);
     check("qwen3.5", |tokens| tokens.mrope = None);
