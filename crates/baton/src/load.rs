@@ -53,6 +53,10 @@ pub fn engines(
     source.overrides.check_template(&card)?;
     let engines = loader.engines(&model, fingerprint)?;
     let images = engines.first().and_then(|engine| source.images.settings(&model, engine));
+    if images.is_none() {
+        // The device cannot run the tower, so new weights must not bring one either.
+        model.vision = None;
+    }
     let baseline = Baseline::of(&model, overrides(source, args));
     let is_on_cpu = loader.require_cpu("").is_ok();
     let reloader = ModelReloader { loader, source: source.clone(), baseline, first_folder: folder };

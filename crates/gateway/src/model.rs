@@ -162,8 +162,7 @@ impl Model {
             ),
             None => format!(
                 "the model {:?} takes no images here; send text only. Images need a model that has \
-                 a supported vision tower, on a worker with --device cpu and without \
-                 --language-model-only",
+                 a supported vision tower, on a worker without --language-model-only",
                 self.card.name
             ),
         };
