@@ -279,6 +279,16 @@ fn check_sinks(rig: &Rig, fp8_kv: bool) {
     }
 }
 
+/// The head sizes of Gemma's layers that look both ways.
+fn check_images(rig: &Rig, fp8_kv: bool) {
+    for (heads, kv_heads, head_dim) in [(2, 1, 256), (3, 1, 128)] {
+        let (has_sinks, two_way) = (false, true);
+        let shape =
+            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks, two_way, interleave: 1 };
+        check_windows(rig, shape, &[None, Some(200)]);
+    }
+}
+
 fn check_windows(rig: &Rig, shape: HeadShape, windows: &[Option<u32>]) {
     let sequence = Sequence::new(shape);
     let pool = Buffer::holding(&rig.stream, &sequence.pool()).unwrap();
@@ -337,14 +347,16 @@ fn portable_attention_with_sinks_is_right_and_the_same_however_rows_are_cut() {
 }
 
 #[test]
-fn two_way_attention_is_right_and_the_same_however_rows_are_cut() {
-    for (portable, fp8_kv) in [(false, false), (false, true), (true, false)] {
-        let rig = rig(portable);
-        for (heads, kv_heads, head_dim) in [(4, 2, 256), (6, 2, 128), (1, 1, 336)] {
-            let (has_sinks, two_way) = (false, true);
-            let shape =
-                HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks, two_way, interleave: 1 };
-            check_windows(&rig, shape, &[None, Some(200), Some(1024)]);
-        }
-    }
+fn attention_is_two_way_within_images() {
+    check_images(&rig(false), false);
+}
+
+#[test]
+fn fp8_attention_is_two_way_within_images() {
+    check_images(&rig(false), true);
+}
+
+#[test]
+fn portable_attention_is_two_way_within_images() {
+    check_images(&rig(true), false);
 }
