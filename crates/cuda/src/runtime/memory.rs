@@ -130,13 +130,21 @@ impl Buffer {
     /// Waits for the stream, and returns `count` values from byte `offset`.
     pub fn read<T: Pod>(&self, stream: &Stream, offset: usize, count: usize) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); count];
-        assert!(offset + size_of_val(&values[..]) <= self.bytes);
+        self.read_into(stream, offset, &mut values).map(|()| values)
+    }
+
+    pub fn read_into<T: Pod>(
+        &self,
+        stream: &Stream,
+        offset: usize,
+        values: &mut [T],
+    ) -> Result<()> {
+        assert!(offset + size_of_val(values) <= self.bytes);
         let from = self.address.offset(offset).raw();
         // SAFETY: the range is inside the buffer, any bytes are a `T`, and the copy is over before
-        // the vector is returned.
-        transfer(|| unsafe { result::memcpy_dtoh_async(&mut values, from, stream.raw()) })?;
-        stream.wait()?;
-        Ok(values)
+        // the borrow is.
+        transfer(|| unsafe { result::memcpy_dtoh_async(values, from, stream.raw()) })?;
+        stream.wait()
     }
 }
 

@@ -7,7 +7,12 @@ mod rows;
 mod support;
 mod turns;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    cell::LazyCell,
+    mem,
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+};
 
 use baton_core::{ImageFeatures, ImageSupport, Tile};
 use baton_engine::{DeviceError, EncodingSignals, ImageEncoder};
@@ -121,22 +126,35 @@ impl ImageEncoder for Tower {
     ) -> Result<Option<ImageFeatures>, DeviceError> {
         let network = &mut *self.network.lock().unwrap_or_else(PoisonError::into_inner);
         network.stream.gpu().bind()?;
-        let (mut turns, mut features) = (Turns::new(network.stream.gpu(), signals)?, Vec::new());
-        for tile in tiles {
-            let Some(own) = network.encode(tile, &mut turns)? else { return Ok(None) };
-            match features.is_empty() {
-                true => features = own,
-                false => features.extend(own),
-            }
-        }
-        features.shrink_to_fit();
-        Ok(Some(ImageFeatures::Bf16(features.into())))
+        Ok(network.encode(tiles, signals)?.map(|values| ImageFeatures::Bf16(values.into())))
     }
 }
 
 impl TowerNetwork {
     /// The stream is idle when it returns.
-    fn encode(&mut self, tile: &Tile, turns: &mut Turns) -> Result<Option<Vec<u16>>> {
+    fn encode(&mut self, tiles: &[Tile], signals: &EncodingSignals) -> Result<Option<Vec<u16>>> {
+        let row = self.sections.len() * self.width;
+        let sizes = tiles.iter().map(|tile| Ok(self.patches.count(tile)?.0 * row));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        let mut turns = Turns::new(self.stream.gpu(), signals)?;
+        thread::scope(|scope| {
+            // Faulting this memory in takes milliseconds, so it is done while the GPU works.
+            let room = scope.spawn(|| vec![u16::MAX; sizes.iter().sum()]);
+            let mut room = LazyCell::new(|| room.join().expect("filling a vector does not panic"));
+            let mut start = 0;
+            for (tile, size) in tiles.iter().zip(&sizes) {
+                if !self.run(tile, &mut turns)? {
+                    return Ok(None);
+                }
+                self.features.buffer().read_into(&self.stream, 0, &mut room[start..][..*size])?;
+                start += size;
+            }
+            Ok(Some(mem::take(&mut *room)))
+        })
+    }
+
+    /// Fills `features`, unless it is cancelled, and says whether it did.
+    fn run(&mut self, tile: &Tile, turns: &mut Turns) -> Result<bool> {
         let Self { stream, gemm, sequences, patches, sections, copier, width, .. } = self;
         let (tokens, rows) = patches.count(tile)?;
         sequences.send(stream, &[rows])?;
@@ -156,13 +174,12 @@ impl TowerNetwork {
                     Layers::Branches(branches) => branches[index].run(pass, states, rotate)?,
                 }
                 if !turns.may_go_on(stream)? {
-                    return Ok(None);
+                    return Ok(false);
                 }
             }
             let out = self.features.address().offset(2 * plane * *width);
             copier.spread(stream, [tokens, *width], head.run(pass)?, out, stride)?;
         }
-        stream.wait()?;
-        self.features.buffer().read(stream, 0, tokens * stride).map(Some)
+        stream.wait().map(|()| true)
     }
 }
