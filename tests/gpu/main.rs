@@ -4,6 +4,7 @@ mod adapters;
 mod groups;
 mod handoff;
 mod images;
+mod pooling;
 mod serving;
 mod shards;
 mod speculation;

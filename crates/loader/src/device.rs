@@ -132,17 +132,7 @@ impl Device {
                 })
             }
             Self::Cuda(ordinal) => {
-                let options = CudaOptions {
-                    ordinal,
-                    placement,
-                    peer_memory: !settings.disable_custom_all_reduce,
-                    fp8: fp8(settings),
-                    memory_utilization: settings.gpu_memory_utilization,
-                    deterministic: settings.deterministic,
-                    dependent_launch: settings.dependent_launch,
-                    reports_experts: settings.reports_experts,
-                    ..Default::default()
-                };
+                let options = cuda_options(settings, ordinal, placement);
                 let ordinals = Vec::from_iter(shards.iter().filter_map(|device| device.ordinal()));
                 Ok(match shards.len() {
                     1 => Box::new(CudaExecutor::with_drafter(model, drafter, config, &options)?),
@@ -168,6 +158,24 @@ pub(crate) fn cpu_options(
     let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let threads = settings.threads.or(NonZeroUsize::new((cores / ranks).max(1)));
     CpuOptions { threads, kv_dtype, placement, ..Default::default() }
+}
+
+pub(crate) fn cuda_options(
+    settings: &EngineSettings,
+    ordinal: usize,
+    placement: Placement,
+) -> CudaOptions {
+    CudaOptions {
+        ordinal,
+        placement,
+        peer_memory: !settings.disable_custom_all_reduce,
+        fp8: fp8(settings),
+        memory_utilization: settings.gpu_memory_utilization,
+        deterministic: settings.deterministic,
+        dependent_launch: settings.dependent_launch,
+        reports_experts: settings.reports_experts,
+        ..Default::default()
+    }
 }
 
 fn fp8(settings: &EngineSettings) -> Fp8 {

@@ -72,7 +72,8 @@ impl Loader {
     ) -> Result<Engine> {
         let started = Instant::now();
         let loader = self.for_pooling(&model.pooler_config, model.encoder.max_positions, true)?;
-        let engine = pooling::encoder_engine(&loader.settings, model, fingerprint)?;
+        let engine =
+            pooling::encoder_engine(&loader.settings, &self.ranks[0].0, model, fingerprint)?;
         report(&engine, 0, started);
         Ok(engine)
     }
@@ -153,10 +154,8 @@ impl Loader {
     ) -> Result<Self> {
         let (shards, placement) = &self.ranks[0];
         let rank = (shards[0], *placement);
-        Self::new(
-            pooling::settings(&self.settings, rank, config, positions, whole_prompts)?,
-            &[*placement],
-        )
+        let settings = pooling::settings(&self.settings, rank, config, positions, whole_prompts)?;
+        Ok(Self { settings, ranks: self.ranks.clone(), drafter_shape: OnceLock::new() })
     }
 
     fn decoder_engines(
