@@ -64,7 +64,9 @@ def record(folder: Path, kind: str, longest: int, device: str = "cpu") -> Json:
     errors = (vectors(torch.bfloat16) - exact).abs()
     return {
         "bf16": {"mean_error": errors.mean().item(), "max_error": errors.max().item()},
-        "cases": [case | {"vector": [round(x, 5) for x in row]} for case, row in zip(cases, exact.tolist())],
+        "cases": [
+            case | {"vector": [round(x, 5) for x in row]} for case, row in zip(cases, exact.tolist(), strict=True)
+        ],
     }
 
 
