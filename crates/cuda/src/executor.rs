@@ -349,6 +349,10 @@ impl Executor for CudaExecutor {
         Ok(self.rebuild(weights)?)
     }
 
+    fn offloaded_bytes(&self) -> usize {
+        self.weights.saved_bytes()
+    }
+
     fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {
         Ok(self.fall_asleep(level)?)
     }

@@ -48,6 +48,8 @@ pub struct EngineInfo {
     fingerprint: Fingerprint,
     /// See [`Executor::is_reloadable`].
     pub is_reloadable: bool,
+    /// See [`Executor::offloaded_bytes`].
+    pub offloaded_bytes: usize,
     /// With speculation, the most tokens of a tree, and the most that a step verifies.
     pub verification: Option<(u32, u32)>,
     /// `None` if the engine takes no images.
@@ -145,6 +147,7 @@ impl Engine {
             vocab_size: config.vocab_size,
             fingerprint: Fingerprint::new(config.fingerprint),
             is_reloadable: executor.is_reloadable(),
+            offloaded_bytes: executor.offloaded_bytes(),
             verification: None,
             images,
             adapters,

@@ -178,6 +178,11 @@ pub trait Executor: Send {
         Err(DeviceError(format!("{} cannot replace its weights", self.info().device)))
     }
 
+    /// The host memory that [`SleepLevel::OffloadWeights`] takes.
+    fn offloaded_bytes(&self) -> usize {
+        0
+    }
+
     /// Gives the memory of the pool and the weights back to the system. No step follows until both
     /// parts are awake, and nothing is then read of what the slots and pages held.
     fn sleep(&mut self, _level: SleepLevel) -> Result<(), DeviceError> {

@@ -92,10 +92,10 @@ impl Loader {
         let needed = (bytes as u64).saturating_mul(self.ranks.len() as u64);
         match SystemMemory::now().available {
             available if available < needed => Err(format!(
-                "new weights wait in host memory, which has {} MiB free of the {} MiB that they \
-                 need; give the worker more, or restart it on them",
-                available >> 20,
-                needed >> 20
+                "the weights need {} MiB of host memory to wait in, and {} MiB are free; give the \
+                 worker more",
+                needed >> 20,
+                available >> 20
             )),
             _ => Ok(()),
         }

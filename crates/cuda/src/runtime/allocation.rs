@@ -59,9 +59,13 @@ impl Allocation {
         Some(self.mapping.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    pub fn saved_bytes(&self) -> usize {
+        if self.mapping.is_some() && self.asleep == Asleep::Saved { self.bytes } else { 0 }
+    }
+
     /// Copies the contents to the host, if they are worth it and not there already.
     pub fn save(&self) -> Result<()> {
-        let is_due = |it: &MutexGuard<Mapping>| it.has_memory && self.asleep == Asleep::Saved;
+        let is_due = |it: &MutexGuard<Mapping>| it.has_memory && self.saved_bytes() > 0;
         let Some(mut mapping) = self.mapping().filter(is_due) else { return Ok(()) };
         let (slab, stream) = (Slab::new(&self.gpu, self.bytes)?, Stream::new(&self.gpu)?);
         let (to, from) = (slab.as_mut_ptr().cast(), self.address.raw());

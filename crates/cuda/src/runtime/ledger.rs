@@ -156,6 +156,11 @@ impl Ledger {
         self.0.iter().filter_map(alive).collect()
     }
 
+    /// What [`Self::sleep`] saves.
+    pub fn saved_bytes(&self) -> usize {
+        self.allocations().iter().map(|allocation| allocation.saved_bytes()).sum()
+    }
+
     /// Gives the memory back to the driver. With `saves`, its contents wait in host memory. Only `stream`
     /// may have work that uses it.
     pub fn sleep(&self, stream: &Stream, saves: bool) -> Result<()> {

@@ -41,6 +41,7 @@ pub struct ShardedExecutor<E> {
     store: Option<Arc<dyn PageStore>>,
     image_encoder: Option<Arc<dyn ImageEncoder>>,
     is_reloadable: bool,
+    offloaded_bytes: usize,
     adapter_limits: Option<AdapterLimits>,
     /// After a call that one shard failed, this disconnects once the others have ended it too.
     stragglers: Option<Receiver<()>>,
@@ -66,6 +67,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
         let (info, placement, store) =
             (first.info().clone(), first.placement(), first.page_store());
         let (image_encoder, is_reloadable) = (first.image_encoder(), first.is_reloadable());
+        let offloaded_bytes = executors.iter().map(E::offloaded_bytes).sum();
         let adapter_limits = first.adapter_limits();
         if let Some(other) = executors.iter().find(|x| x.info().numerics != info.numerics) {
             return Err(DeviceError(format!(
@@ -84,6 +86,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
             store,
             image_encoder,
             is_reloadable,
+            offloaded_bytes,
             adapter_limits,
             stragglers: None,
         })
@@ -245,6 +248,10 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
         let replace = |it: &mut E, part| it.replace_weights(part).map(|()| it.image_encoder());
         self.image_encoder = self.with_parts(weights, replace)?.swap_remove(0);
         Ok(())
+    }
+
+    fn offloaded_bytes(&self) -> usize {
+        self.offloaded_bytes
     }
 
     fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {

@@ -19,6 +19,12 @@ impl Worker {
                 "a prefill or generation worker cannot keep its requests while it sleeps; use \
                      mode=wait or mode=abort",
             )),
+            1 if !self.mode().sleep.is_some_and(|it| it.weights_are_asleep || it.lacks_weights) => {
+                let room = self.reloader()?.check_room(self.step_loop.info().offloaded_bytes);
+                room.map_err(|why| {
+                    Status::failed_precondition(format!("{why}, or sleep at level 2"))
+                })
+            }
             _ => self.reloader().map(drop),
         }
     }
