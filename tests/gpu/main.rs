@@ -10,3 +10,4 @@ mod shards;
 mod speculation;
 mod states;
 mod tiers;
+mod weights;

@@ -58,10 +58,8 @@ pub fn engines(
         model.vision = None;
     }
     let baseline = Baseline::of(&model, overrides(source, args));
-    let is_on_cpu = loader.require_cpu("").is_ok();
     let reloader = ModelReloader { loader, source: source.clone(), baseline, first_folder: folder };
-    let reloader = is_on_cpu.then(|| Arc::new(reloader) as _);
-    Ok((engines, ModelCard { images, reloader, ..card }))
+    Ok((engines, ModelCard { images, reloader: Some(Arc::new(reloader)), ..card }))
 }
 
 fn overrides(source: &ModelArgs, args: &EngineArgs) -> Overrides {

@@ -111,7 +111,8 @@ pub const IGNORED: &[(&str, &str)] = &[
         speculative-config.max_model_len= speculative-config.moe_backend=
         speculative-config.use_local_argmax_reduction",
     ),
-    ("an admin can always put a model on the CPU to sleep", "enable-sleep-mode"),
+    ("an admin can always put a model to sleep", "enable-sleep-mode"),
+    ("an admin can always send weights over NCCL", "weight-transfer-config="),
     (
         "only tunes a feature that is off",
         "cohere-format= cohere-is-reasoning-model cpu-offload-params=... elastic-ep-max-dp-size=
@@ -276,8 +277,9 @@ pub const REFUSED: &[(&str, &str)] = &[
     (
         "the routes that it adds are not served",
         "checkpoint-prepare-on-startup enable-server-load-tracking
-        enable-tokenizer-info-endpoint grpc weight-transfer-config=",
+        enable-tokenizer-info-endpoint grpc",
     ),
+    ("weights come only as whole tensors over NCCL", "weight-transfer-config.backend=nccl"),
     ("answers are never logged; record them in a proxy", "enable-log-outputs"),
     (
         "limit the queue with --max-queued-tokens, or a key's requests in --api-keys-file",

@@ -172,8 +172,8 @@ impl Worker {
         let info = self.step_loop.info();
         self.card.reloader.clone().filter(|_| info.is_reloadable).ok_or_else(|| {
             Status::unimplemented(
-                "only a decoder can take new weights or sleep, on the CPU, not an encoder such as \
-                 BERT; restart the worker instead",
+                "only a decoder can take new weights or sleep, not an encoder such as BERT; \
+                 restart the worker instead",
             )
         })
     }
