@@ -3,6 +3,7 @@
 mod bytes;
 #[allow(unsafe_code)]
 mod mapped;
+#[allow(unsafe_code)]
 mod memory;
 mod shards;
 #[allow(unsafe_code)]

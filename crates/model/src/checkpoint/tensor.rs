@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use half::{bf16, f16};
+use rayon::prelude::*;
 
 use super::bytes::Bytes;
 
@@ -85,13 +86,14 @@ impl Tensor {
         Self { array: self.array.entry(index), dtype: self.dtype }
     }
 
+    /// On all cores.
     pub(crate) fn is_finite(&self) -> bool {
-        let bytes = self.bytes();
-        match self.dtype {
-            DType::Bf16 => all(bytes, |x| bf16::from_le_bytes(x).is_finite()),
-            DType::F16 => all(bytes, |x| f16::from_le_bytes(x).is_finite()),
+        const CHUNK_BYTES: usize = 4 << 20;
+        self.bytes().par_chunks(CHUNK_BYTES).all(|bytes| match self.dtype {
+            DType::Bf16 => largest_magnitude(bytes) < bf16::INFINITY.to_bits(),
+            DType::F16 => largest_magnitude(bytes) < f16::INFINITY.to_bits(),
             DType::F32 => all(bytes, |x| f32::from_le_bytes(x).is_finite()),
-        }
+        })
     }
 
     /// Rounded to the nearest.
@@ -111,6 +113,12 @@ impl Tensor {
 
 fn widen<const N: usize>(bytes: &[u8], convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
     bytes.as_chunks().0.iter().map(|&x| convert(x)).collect()
+}
+
+/// The bits of the largest of some 16-bit floats without their signs. A NaN's are above infinity's.
+fn largest_magnitude(bytes: &[u8]) -> u16 {
+    let magnitudes = bytes.as_chunks().0.iter().map(|&x| i16::from_le_bytes(x) & i16::MAX);
+    magnitudes.fold(0, i16::max) as u16
 }
 
 /// It does not stop early, which would keep the compiler from using vectors.

@@ -95,7 +95,7 @@ impl fmt::Debug for Tensors {
     }
 }
 
-/// Room for a tensor that a trainer is about to send. It takes memory only as it is filled.
+/// Room for a tensor that a trainer is about to send. It must be filled whole, and takes memory only then.
 pub struct SentTensor {
     name: String,
     dtype: Dtype,

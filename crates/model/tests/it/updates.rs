@@ -86,6 +86,15 @@ fn a_tied_head_follows_the_embedding_that_is_sent() {
 }
 
 #[test]
+fn the_largest_finite_values_pass_and_an_infinity_does_not() {
+    for (bits, passes) in [(0x7f7fu16, true), (0xff7f, true), (0x7f80, false), (0xff80, false)] {
+        let set = |bytes: &mut Vec<u8>| bytes[10..12].copy_from_slice(&bits.to_le_bytes());
+        let new = Folder::of("llama").tensors(|all| set(&mut all.get_mut(TABLE).unwrap().2));
+        assert_eq!(updated(&Folder::of("llama"), sent(new, ""), false).is_ok(), passes, "{bits:x}");
+    }
+}
+
+#[test]
 fn tensors_that_the_model_would_ignore_or_cannot_use_are_refused() {
     let wrapped = Folder::of("llama").tensors(|all| rename(all, "model.", "module.model."));
     let diverged = Folder::of("llama").tensors(|all| all.get_mut(TABLE).unwrap().2.fill(0xff));
