@@ -1,5 +1,6 @@
 //! New weights and sleep, from a folder and from a trainer that is real PyTorch with real NCCL.
 
+use std::env;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -89,6 +90,15 @@ async fn a_group_that_shares_experts_takes_updates_and_sleeps() {
     check_rounds(&group.cluster.gateway(2, SECRETS).await, &fixture("mixtral")).await;
 }
 
+/// NCCL refuses ranks of different versions, so workers must find the one that came with PyTorch first.
+fn path_with_pytorchs_nccl() -> String {
+    let script = "import sys, glob; \
+        print(*(it for path in sys.path for it in glob.glob(path + '/nvidia/nccl/lib')), sep=':', end=':')";
+    let found = std::process::Command::new("python3").args(["-c", script]).output().unwrap().stdout;
+    let path = String::from_utf8(found).unwrap() + &env::var("LD_LIBRARY_PATH").unwrap_or_default();
+    path.trim_matches(':').into()
+}
+
 struct Trainer(Child, Lines<BufReader<ChildStdout>>);
 
 impl Trainer {
@@ -132,6 +142,7 @@ async fn a_trainer_updates_all_workers_over_nccl() {
     let worker = async |devices: &str| {
         let flags = format!("--device {devices} {SMALL} --cluster-token the-token");
         let mut command = cluster.worker_command(&model, &flags);
+        command.env("LD_LIBRARY_PATH", path_with_pytorchs_nccl());
         Server::ready(Process::spawn(command.envs(as_host(devices)))).await
     };
     let (first, partly) = (checkpoint(&model, 1), TempDir::new().unwrap());

@@ -40,15 +40,6 @@ impl Loader {
         Ok(Self { settings, ranks, drafter_shape: OnceLock::new() })
     }
 
-    /// Refuses a `flag` that only the CPU can follow, if a GPU was chosen.
-    pub fn require_cpu(&self, flag: &str) -> Result<()> {
-        ensure!(
-            self.ranks[0].0[0] == Device::Cpu,
-            "{flag} is not supported on a GPU; leave it out, or pass --device cpu"
-        );
-        Ok(())
-    }
-
     /// Blocks for the drafter's download and for the load. `fingerprint` makes the engines'
     /// fingerprint from the model's own. The engines never read the model's files again.
     pub fn engines(

@@ -31,7 +31,14 @@ impl TrainerLink {
         let gpu = Gpu::open(ordinal)?;
         let (stream, landing) = (Stream::new(&gpu)?, Pinned::new(&gpu, 1)?);
         let place = Placement { rank: group.rank, size: group.size, expert_parallel: false };
-        let communicator = Arc::new(Communicator::connect(&gpu, place, group.id)?);
+        let version = Nccl::get()?.version();
+        let communicator = Communicator::connect(&gpu, place, group.id).map_err(|error| {
+            DeviceError(format!(
+                "{error}. The trainer needs this worker's version of NCCL, {version}, and on the \
+                 same GPU another NCCL_HOSTID"
+            ))
+        });
+        let communicator = Arc::new(communicator?);
         let to_abort = communicator.clone();
         abort.on_fire(move || to_abort.abort());
         let link = Self { communicator, stream, landing, abort: abort.clone() };

@@ -134,6 +134,7 @@ impl CublasLt {
 
 library!(Nccl, "libnccl.so.2", INSTALL_NCCL, {
     ncclGetErrorString(nccl::ncclResult_t) -> *const c_char;
+    ncclGetVersion(*mut c_int) -> nccl::ncclResult_t;
     ncclGetUniqueId(*mut nccl::ncclUniqueId) -> nccl::ncclResult_t;
     ncclCommInitRank(*mut nccl::ncclComm_t, c_int, nccl::ncclUniqueId, c_int) -> nccl::ncclResult_t;
     ncclCommAbort(nccl::ncclComm_t) -> nccl::ncclResult_t;
@@ -161,6 +162,16 @@ library!(Nccl, "libnccl.so.2", INSTALL_NCCL, {
     ) -> nccl::ncclResult_t;
 });
 
+impl Nccl {
+    /// Such as `2.28.9`.
+    pub fn version(&self) -> String {
+        let mut code = 0;
+        // SAFETY: the integer outlives the call, which fails only for a null pointer.
+        let _ = unsafe { (self.ncclGetVersion)(&mut code) };
+        format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::{env, fs, path::Path, process::Command};
@@ -168,7 +179,7 @@ mod tests {
     use super::*;
 
     const NCCL_FUNCTIONS: &str = "GetErrorString GetUniqueId CommInitRank CommAbort AllReduce Send \
-                                  Recv AllGather ReduceScatter CommGetAsyncError Broadcast";
+                                  Recv AllGather ReduceScatter CommGetAsyncError Broadcast GetVersion";
     const OLD_NVRTC: &str = "int nvrtcVersion(int* major, int* minor) { *major = 12; return 0; }";
 
     fn build_library(folder: &Path, name: &str, source: &str) {
