@@ -24,7 +24,8 @@ pub fn check(
     ordinals: &[usize],
 ) -> Result<()> {
     let (decoder, count) = (&model.decoder, ordinals.len());
-    let tower = tower::vision_of(model).ok().flatten().map_or(0, tower::weight_bytes);
+    let vision = tower::vision_of(model).ok().flatten();
+    let tower = vision.map_or(0, |x| tower::least_bytes(x, config.max_model_len as usize));
     decoder
         .check_split(count, |shard| check_shard(decoder, options, shard))
         .map_err(CudaError::DoesNotFit)?;
@@ -87,7 +88,7 @@ fn format<'a>(parts: impl IntoIterator<Item = &'a Linear>) -> Format {
     Format::suiting(&[runs], Fp8Use::StoredWeights)
 }
 
-/// `tower` is the bytes of the vision tower's weights on this GPU.
+/// `tower` is the bytes that the vision tower needs on this GPU.
 fn check_room(
     decoder: &Decoder,
     tower: usize,
@@ -195,7 +196,10 @@ mod tests {
     #[test]
     fn a_tower_counts_towards_the_weights() {
         let (model, options) = (ImageFixture::tiny("qwen3-vl").model, CudaOptions::default());
-        let tower = tower::weight_bytes(tower::vision_of(&model).unwrap().unwrap());
+        let vision = tower::vision_of(&model).unwrap().unwrap();
+        let [shorter, tower] = [10, 11].map(|context| tower::least_bytes(vision, context));
+        // A token has four patches, each with 16 states and 96 values of pixels.
+        assert_eq!(tower - shorter, 4 * 2 * (16 + 96));
         let text = weight_bytes(&model.decoder, &options, 1);
         let check = |room| check_room(&model.decoder, tower, &options, 1, room);
         check(text + tower).unwrap();

@@ -18,7 +18,7 @@ use baton_core::{ImageFeatures, ImageSupport, Tile};
 use baton_engine::{DeviceError, EncodingSignals, ImageEncoder};
 use baton_model::{TowerLayers, TowerSection, Vision};
 
-pub use self::support::{vision_of, weight_bytes};
+pub use self::support::{least_bytes, vision_of};
 use self::{branches::Branch, head::Head, patches::Patches, rows::RowCopier, turns::Turns};
 use crate::{
     encoder::{Blocks, Pass, Sequences},

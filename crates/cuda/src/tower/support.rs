@@ -1,6 +1,6 @@
-//! Which towers the GPU can run, and the memory of their weights.
+//! Which towers the GPU can run, and the memory that they need.
 
-use baton_model::{Activation, Model, Op, TowerLayers, Vision};
+use baton_model::{Activation, Model, Op, TowerLayers, Vision, Weight};
 
 use crate::encoder::HEAD_DIM_MAX;
 
@@ -20,13 +20,8 @@ fn check(Vision { tower, .. }: &Vision) -> Result<(), String> {
     multiple("width", tower.embedding.outputs(), 8)?;
     let head_unit = if tower.rope.is_some() { 8 } else { 1 };
     for section in &tower.sections {
-        let (ops, are_gated): (Vec<_>, _) = match &section.layers {
-            TowerLayers::Encoder(encoder) => {
-                (encoder.blocks.iter().map(|x| &x.op).collect(), false)
-            }
-            TowerLayers::Branches(all) => (all.iter().map(|x| &x.branch.op).collect(), true),
-        };
-        for op in ops {
+        let are_gated = matches!(section.layers, TowerLayers::Branches(_));
+        for op in ops(&section.layers) {
             match op {
                 Op::Attention(attention) if attention.head_dim > HEAD_DIM_MAX => {
                     return Err(format!("the GPU takes a tower's heads of up to {HEAD_DIM_MAX}"));
@@ -42,11 +37,25 @@ fn check(Vision { tower, .. }: &Vision) -> Result<(), String> {
     Ok(())
 }
 
-/// The least that they take on the GPU.
-pub fn weight_bytes(vision: &Vision) -> usize {
-    vision
-        .weights()
-        .iter()
-        .map(|x| x.size_bytes().min(2 * x.shape().iter().product::<usize>()))
-        .sum()
+/// Its weights and the largest parts of its scratch memory, for a decoder of this `context`.
+pub fn least_bytes(vision: &Vision, context: usize) -> usize {
+    let (tower, hidden) = (&vision.tower, vision.tower.embedding.outputs());
+    let values = |weight: &Weight| weight.shape().iter().product::<usize>();
+    let weights: usize = vision.weights().iter().map(|x| x.size_bytes().min(2 * values(x))).sum();
+    // A block has its input, its inner values and its output beside the states.
+    let block_width = |op: &Op| match op {
+        Op::Attention(attention) => 2 * hidden + 3 * attention.q.outputs(),
+        Op::Mlp(mlp) => 2 * hidden + mlp.up.outputs(),
+        _ => 0,
+    };
+    let widths = tower.sections.iter().flat_map(|section| ops(&section.layers)).map(block_width);
+    let width = hidden + widths.fold(tower.embedding.inputs(), usize::max);
+    weights + 2 * vision.tile_tokens_max().min(context) * tower.merge * tower.merge * width
+}
+
+fn ops(layers: &TowerLayers) -> Vec<&Op> {
+    match layers {
+        TowerLayers::Encoder(encoder) => encoder.blocks.iter().map(|block| &block.op).collect(),
+        TowerLayers::Branches(all) => all.iter().map(|each| &each.branch.op).collect(),
+    }
 }
