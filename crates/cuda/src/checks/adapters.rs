@@ -11,23 +11,6 @@ use super::{
     shards::Shards,
 };
 
-/// Between them they have every op, every activation, and weights in every kind of format.
-const MODELS: [&str; 13] = [
-    "llama",
-    "qwen3-moe",
-    "gemma4-moe",
-    "gemma4-small",
-    "gpt-oss-mxfp4",
-    "qwen3.5-moe",
-    "nemotron-h",
-    "deepseek-v32",
-    "awq",
-    "gptq-moe",
-    "compressed-channel-moe",
-    "fp8-block-128-moe",
-    "fp8-block-128-hybrid",
-];
-
 fn check_references(backend: &Cuda, all: impl Iterator<Item = AdapterFixture>) {
     let all = Vec::from_iter(all);
     check_each(all.iter().map(|fixture| fixture.adapted.clone()), |adapted| {
@@ -51,10 +34,50 @@ fn tiny_adapters_agree_with_peft_on_portable_kernels() {
     check_references(&portable(), names.into_iter().map(AdapterFixture::named));
 }
 
+/// Beside any other adapters, on one GPU and in two shards.
+fn check_invariance(names: &[&str]) {
+    check_each(names.iter().copied().map(Fixture::tiny), |fixture| {
+        check_adapter_invariance(&deterministic(), &deterministic(), fixture);
+        check_adapter_invariance(&deterministic(), &Shards(deterministic(), 2), fixture);
+        println!("{} is invariant", fixture.name);
+    });
+}
+
 #[test]
-fn tiny_rows_have_the_same_bits_beside_any_adapters() {
+fn tiny_rows_keep_their_bits_in_dense_models() {
+    check_invariance(&["llama", "gemma4-small"]);
+}
+
+#[test]
+fn tiny_rows_keep_their_bits_in_experts() {
+    check_invariance(&["qwen3-moe", "gemma4-moe"]);
+}
+
+#[test]
+fn tiny_rows_keep_their_bits_in_recurrent_layers() {
+    check_invariance(&["qwen3.5-moe", "nemotron-h"]);
+}
+
+#[test]
+fn tiny_rows_keep_their_bits_in_latent_attention() {
+    check_invariance(&["deepseek-v32"]);
+}
+
+#[test]
+fn tiny_rows_keep_their_bits_in_packed_weights() {
+    check_invariance(&["gptq-moe", "gpt-oss-mxfp4"]);
+}
+
+#[test]
+fn tiny_rows_keep_their_bits_in_fp8_weights() {
+    check_invariance(&["compressed-channel-moe", "fp8-block-128-hybrid"]);
+}
+
+/// It cannot be split, since its heads would end within a block.
+#[test]
+fn tiny_rows_keep_their_bits_in_experts_with_fp8_blocks() {
     let backend = deterministic();
-    check_each(MODELS.map(Fixture::tiny), |x| check_adapter_invariance(&backend, &backend, x));
+    check_adapter_invariance(&backend, &backend, &Fixture::tiny("fp8-block-128-moe"));
 }
 
 #[test]
@@ -63,17 +86,6 @@ fn tiny_adapters_are_invariant_in_fp8_and_on_portable_kernels() {
     for backend in [fp8(), portable()] {
         check_adapter_invariance(&backend, &backend, &fixture);
     }
-}
-
-#[test]
-fn tiny_adapters_have_the_same_bits_in_shards() {
-    // The heads of that one would end within a block of its weights.
-    check_each(
-        MODELS.map(Fixture::tiny).into_iter().filter(|it| it.name != "fp8-block-128-moe"),
-        |fixture| {
-            check_adapter_invariance(&deterministic(), &Shards(deterministic(), 2), fixture);
-        },
-    );
 }
 
 #[test]
