@@ -66,11 +66,29 @@ fn answers_about_images_agree_with_transformers_on_portable_kernels() {
     check_each(ImageFixture::all_tiny(), |x| conformance::check_image_reference(&portable(), x));
 }
 
+fn check_invariance(names: &[&str]) {
+    let fixtures = names.iter().map(|name| ImageFixture::tiny(name));
+    check_each(fixtures, |fixture| conformance::check_image_invariance(&deterministic(), fixture));
+}
+
 #[test]
-fn images_give_the_same_bits_however_they_are_scheduled() {
-    check_each(ImageFixture::all_tiny(), |x| {
-        conformance::check_image_invariance(&deterministic(), x)
-    });
+fn scheduling_changes_no_bit_of_deep_stacks() {
+    check_invariance(&["qwen3-vl", "qwen3-vl-moe"]);
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_images_in_a_state() {
+    check_invariance(&["qwen3.5"]);
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_two_way_images() {
+    check_invariance(&["gemma3", "gemma4"]);
+}
+
+#[test]
+fn scheduling_changes_no_bit_of_other_images() {
+    check_invariance(&["smolvlm", "gemma4-small", "gemma4-unified"]);
 }
 
 #[test]
