@@ -1,11 +1,12 @@
 // two_way_attention: each token attends to all tokens of its sequence, with no cache.
 // Shapes: qkv [rows, 3, heads, HEAD_DIM] and out [rows, heads, HEAD_DIM] bf16; the biases
 //         [heads, HEAD_DIM] f32. A bias on the keys would shift all of a query's scores alike.
-// Layout: a block takes one head of one item, with 64 queries for each warpgroup. Its threads copy
-//         tiles of 64 keys and values two ahead. Other blocks on the multiprocessor use the tensor
-//         cores during its softmax. Rows past a sequence's end repeat its last, so nothing is read
-//         from another sequence.
-// Needs:  HEAD_DIM % 8 == 0 and at most 128; sm_90a for ON_HOPPER; shared memory for STAGES, aligned.
+// Layout: a block takes one head of one part of an item, with 64 queries for each warpgroup. Its threads
+//         copy tiles of 64 keys and values ahead. Other warpgroups on the multiprocessor use the tensor
+//         cores during a softmax, and with SLACK so can those of the same block, which may then be a
+//         tile apart. Rows past a sequence's end repeat its last, so nothing is read from another.
+// Needs:  HEAD_DIM % 8 == 0 and at most 128; sm_90a for ON_HOPPER and for SLACK; SLACK for more than
+//         two WARPGROUPS; shared memory for STAGES, aligned.
 // Bound:  short sequences by memory, 8 * heads * HEAD_DIM bytes a row; long ones by the tensor
 //         cores, 4 * HEAD_DIM operations for each query, key and head.
 // Check:  within rounding of float64; bit-equal for any WARPGROUPS and any other sequences.
@@ -23,12 +24,14 @@ struct Args {
     Optional<const float> value_bias;
     bf16* out;
     int heads;
+    int parts;  // of an item
     float scale;  // times log2(e)
 };
 
 constexpr int THREADS = 128 * WARPGROUPS;
 constexpr int TILE_ROWS = 64;
-constexpr int STAGES = 3;
+// The stages that are being filled, and all of them.
+constexpr int AHEAD = 2 + SLACK, STAGES = AHEAD + 1 + SLACK;
 // Of 16 bytes in a head, and of 16 dimensions, which the tensor cores sum at once.
 constexpr int CHUNKS = HEAD_DIM / 8;
 constexpr int STEPS = (HEAD_DIM + 15) / 16;
@@ -157,6 +160,8 @@ struct Softmax {
             total[i / 2 % 2] += s[i];
         }
         UNROLL for (int i = 0; i < TILE_ROWS / 4; i++) p[i / 4][i % 4] = pack(s[2 * i], s[2 * i + 1]);
+        // Late in a long sequence, few tiles raise a peak.
+        if (WARPGROUPS > 1 && __all_sync(ALL_LANES, shrink[0] == 1 && shrink[1] == 1)) return;
         UNROLL for (int i = 0; i < HEAD_DIM / 2; i++) o[i] *= shrink[i / 2 % 2];
     }
 };
@@ -174,14 +179,56 @@ DEVICE void store_outputs(const Args& a, const Item& item, int column, const Out
     }
 }
 
-KERNEL void __launch_bounds__(THREADS, (ON_HOPPER && HEAD_DIM <= 80 ? 4 : 2) / WARPGROUPS) two_way_attention(Args a) {
+// How a block's warps tell each other that their copies of a tile have landed, and that they have left
+// an earlier one.
+struct Meeting {
+#if SLACK
+    u32 barriers, tile = 0;
+
+    DEVICE Meeting() {
+        __shared__ u64 alternating[2];
+        barriers = shared_address(alternating);
+        if (threadIdx.x < 2) barrier_init(barriers + 8 * threadIdx.x, THREADS / 32);
+    }
+
+    DEVICE void arrive(u32 at) const {
+        publish_shared();
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) barrier_arrive(barriers + at % 2 * 8);
+    }
+
+    DEVICE void begin() const { arrive(0); }
+
+    // A warp arrives for the next tile, and then waits for all to have arrived for this one.
+    DEVICE void before_tile() {
+        arrive(tile + 1);
+        barrier_wait(barriers + tile % 2 * 8, tile / 2 % 2);
+        tile++;
+    }
+#else
+    DEVICE void begin() const {}
+
+    DEVICE void before_tile() const {
+#if ON_HOPPER
+        publish_shared();
+#endif
+        __syncthreads();
+    }
+#endif
+};
+
+// Four warpgroups share a multiprocessor if 128 registers are enough for each thread.
+constexpr int BLOCKS_MIN = (ON_HOPPER && HEAD_DIM <= 80 ? 4 : 2) / WARPGROUPS;
+
+KERNEL void __launch_bounds__(THREADS, BLOCKS_MIN) two_way_attention(Args a) {
     extern __shared__ char memory[];
     start_next_kernel();
-    Item item = a.items[blockIdx.x / a.heads];
-    int column = blockIdx.x % a.heads * HEAD_DIM;
+    int part = blockIdx.x / a.heads, column = blockIdx.x % a.heads * HEAD_DIM;
+    Item item = a.items[part / a.parts];
+    item.first_query += part % a.parts * WARPGROUPS * TILE_ROWS;
     u32 width = a.heads * HEAD_DIM, stages = (shared_address(memory) + 1023) & ~1023;
-    auto rows_of = [&](int part) {
-        return HeadRows{a.qkv + (3 * (u64)item.first_row + part) * width + column, 3 * width, item.rows - 1};
+    auto rows_of = [&](int which) {
+        return HeadRows{a.qkv + (3 * (u64)item.first_row + which) * width + column, 3 * width, item.rows - 1};
     };
     auto start_stage = [&](u32 stage, int first_key) {
         if (first_key < item.rows) {
@@ -190,33 +237,32 @@ KERNEL void __launch_bounds__(THREADS, (ON_HOPPER && HEAD_DIM <= 80 ? 4 : 2) / W
         }
         commit_chunk_copies();
     };
+    auto after = [&](u32 stage) { return stage == stages + (STAGES - 1) * STAGE_BYTES ? stages : stage + STAGE_BYTES; };
+    Meeting meeting;
     wait_for_inputs();
+    if (item.first_query >= item.rows) return;
 
-    // The queries pass through the stage that is filled last.
-    u32 current = stages, spare = stages + (STAGES - 1) * STAGE_BYTES;
+    // The queries pass through the stages that are filled last.
+    u32 current = stages, spare = stages + AHEAD * STAGE_BYTES;
     UNROLL for (int i = 0; i < WARPGROUPS; i++) rows_of(0).start_copy(spare + i * TILE_BYTES, item.first_query + i * TILE_ROWS);
-    UNROLL for (int i = 0; i < STAGES - 1; i++) start_stage(stages + i * STAGE_BYTES, i * TILE_ROWS);
-    wait_for_earlier_chunk_copies<STAGES - 2>();
+    UNROLL for (int i = 0; i < AHEAD; i++) start_stage(stages + i * STAGE_BYTES, i * TILE_ROWS);
+    wait_for_earlier_chunk_copies<AHEAD - 1>();
     __syncthreads();
     Queries q;
     load_queries(q, spare, a.query_bias ? a.query_bias + column : nullptr);
+    meeting.begin();
 
     Softmax softmax;
     Outputs o = {};
-    ROLLED for (int key = 0; key < item.rows; key += TILE_ROWS) {
-        wait_for_earlier_chunk_copies<STAGES - 2>();
-#if ON_HOPPER
-        publish_shared();
-#endif
-        __syncthreads();
-        start_stage(spare, key + (STAGES - 1) * TILE_ROWS);
+    ROLLED for (int key = 0; key < item.rows; key += TILE_ROWS, current = after(current), spare = after(spare)) {
+        wait_for_earlier_chunk_copies<1>();
+        meeting.before_tile();
+        start_stage(spare, key + AHEAD * TILE_ROWS);
         Scores s;
         Weights p;
         multiply_keys(s, q, current);
         softmax.weigh(s, item.rows - key, a.scale, p, o);
         multiply_values(o, p, current + TILE_BYTES);
-        spare = current;
-        current = current == stages + (STAGES - 1) * STAGE_BYTES ? stages : current + STAGE_BYTES;
     }
     store_outputs(a, item, column, o, softmax);
 }

@@ -4,7 +4,7 @@ use std::f32::consts::LOG2_E;
 
 use baton_model as model;
 
-use super::{Pass, padding::ALIGNMENT};
+use super::{Pass, padding::ALIGNMENT, sequences::SHORT_ITEM_QUERIES};
 use crate::{
     CudaError,
     error::Result,
@@ -12,8 +12,10 @@ use crate::{
 };
 
 pub const HEAD_DIM_MAX: usize = 128;
-/// Three stages of 64 keys and values, for each 64 dimensions.
-const RING_BYTES: usize = 3 * 2 * 64 * 128;
+/// Of 64 keys and values, for each 64 dimensions.
+const STAGE_BYTES: usize = 2 * 64 * 128;
+/// With wider heads, four warpgroups would run out of registers.
+const WIDE_BLOCK_DIM_MAX: usize = 80;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
@@ -38,18 +40,24 @@ impl Heads {
     }
 }
 
+/// The tiles by which a block's warpgroups may be apart. Each costs two more stages.
+fn slack(warpgroups: usize) -> usize {
+    usize::from(warpgroups > 2)
+}
+
 pub(super) fn source(kernel_set: KernelSet, stride: usize, warpgroups: usize) -> Source {
     Source::new(two_way_attention::FILE)
         .with("HEAD_DIM", stride)
         .with("WARPGROUPS", warpgroups)
+        .with("SLACK", slack(warpgroups))
         .with_flag("ON_HOPPER", kernel_set == KernelSet::Hopper)
         .with_wgmma(&[64, stride])
 }
 
 pub struct TwoWayAttention {
     pub heads: Heads,
-    /// With one warpgroup, and with two.
-    kernels: [Kernel; 2],
+    /// For short sequences and for long ones, each with the warpgroups of a block.
+    kernels: [(usize, Kernel); 2],
 }
 
 impl TwoWayAttention {
@@ -60,8 +68,11 @@ impl TwoWayAttention {
                 heads.dim
             )));
         }
-        let source = |warpgroups| source(loader.kernel_set, heads.stride(), warpgroups);
-        Ok(Self { heads, kernels: [1, 2].map(|warpgroups| loader.overlapping(source(warpgroups))) })
+        let has_wide = loader.kernel_set == KernelSet::Hopper && heads.dim <= WIDE_BLOCK_DIM_MAX;
+        let kernel = |warpgroups| {
+            (warpgroups, loader.overlapping(source(loader.kernel_set, heads.stride(), warpgroups)))
+        };
+        Ok(Self { heads, kernels: [1, if has_wide { 4 } else { 2 }].map(kernel) })
     }
 
     /// Each row of `qkv` has a token's queries, keys and values. The biases are in f32.
@@ -72,14 +83,24 @@ impl TwoWayAttention {
         [query_bias, value_bias]: [Option<Address>; 2],
         out: Address,
     ) -> Result<()> {
-        let (items, count, warpgroups) = pass.sequences.items();
-        let (heads, scale) = (self.heads.count as u32, self.heads.scale * LOG2_E);
-        let args =
-            two_way_attention::Args { items, qkv, query_bias, value_bias, out, heads, scale };
-        let launch = Launch {
-            shared_bytes: 1024 + RING_BYTES * self.heads.dim.div_ceil(64),
-            ..Launch::new(count * self.heads.count, 128 * warpgroups)
+        let (items, count, queries) = pass.sequences.items();
+        let &(warpgroups, ref kernel) = &self.kernels[usize::from(queries > SHORT_ITEM_QUERIES)];
+        let parts = queries / (warpgroups * SHORT_ITEM_QUERIES);
+        let args = two_way_attention::Args {
+            items,
+            qkv,
+            query_bias,
+            value_bias,
+            out,
+            heads: self.heads.count as u32,
+            parts: parts as u32,
+            scale: self.heads.scale * LOG2_E,
         };
-        self.kernels[warpgroups - 1].launch(pass.stream, launch, &args)
+        let stages = 3 + 2 * slack(warpgroups);
+        let launch = Launch {
+            shared_bytes: 1024 + stages * STAGE_BYTES * self.heads.dim.div_ceil(64),
+            ..Launch::new(count * parts * self.heads.count, 128 * warpgroups)
+        };
+        kernel.launch(pass.stream, launch, &args)
     }
 }

@@ -8,34 +8,36 @@ use crate::{
     runtime::{Address, Gpu, Stream, kernels::sequences::Item},
 };
 
-/// The queries of one warpgroup.
-const WARPGROUP_QUERIES: usize = 64;
-/// From this mean length, a block of attention has two warpgroups. They share each tile of keys,
-/// but the second is often idle in short sequences.
-const LONG_ROWS_MIN: usize = 256;
+/// The queries in an item of short sequences, which are those of one warpgroup.
+pub(super) const SHORT_ITEM_QUERIES: usize = 64;
+/// The warpgroups of a larger item share each tile of keys.
+const LONG_ITEM_QUERIES: usize = 256;
+/// The mean length from which that is faster.
+const LONG_ROWS_MIN: usize = 1024;
 
 pub struct Sequences {
     items: Outbox,
     rows_max: usize,
     rows: usize,
     item_count: usize,
-    warpgroups: usize,
+    item_queries: usize,
 }
 
 impl Sequences {
     /// For passes of up to `rows_max` rows, in up to `count_max` sequences.
     pub fn new(gpu: &Gpu, rows_max: usize, count_max: usize) -> Result<Self> {
         let items =
-            Outbox::new(gpu, (rows_max / WARPGROUP_QUERIES + count_max) * size_of::<Item>())?;
-        Ok(Self { items, rows_max, rows: 0, item_count: 0, warpgroups: 1 })
+            Outbox::new(gpu, (rows_max / SHORT_ITEM_QUERIES + count_max) * size_of::<Item>())?;
+        Ok(Self { items, rows_max, rows: 0, item_count: 0, item_queries: 0 })
     }
 
     /// Makes sequences of these `lengths` the ones that later launches on `stream` see.
     pub fn send(&mut self, stream: &Stream, lengths: &[usize]) -> Result<()> {
         self.rows = lengths.iter().sum();
         assert!(self.rows <= self.rows_max, "the pass has too many rows");
-        self.warpgroups = if self.rows >= LONG_ROWS_MIN * lengths.len() { 2 } else { 1 };
-        let items = items(lengths, self.warpgroups * WARPGROUP_QUERIES);
+        let are_long = self.rows >= LONG_ROWS_MIN * lengths.len();
+        self.item_queries = if are_long { LONG_ITEM_QUERIES } else { SHORT_ITEM_QUERIES };
+        let items = items(lengths, self.item_queries);
         self.item_count = items.len();
         self.items.send(stream, &items)
     }
@@ -44,9 +46,9 @@ impl Sequences {
         self.rows
     }
 
-    /// Where attention's items are, how many there are, and the warpgroups that each takes.
+    /// Where attention's items are, how many there are, and the most queries in each.
     pub(super) fn items(&self) -> (Address, usize, usize) {
-        (self.items.address(), self.item_count, self.warpgroups)
+        (self.items.address(), self.item_count, self.item_queries)
     }
 }
 
