@@ -42,12 +42,15 @@ fn assert_close(got: &[bf16], want: &[f64], error_max: f64, case: impl std::fmt:
     assert!(error < error_max, "{case:?} is off by {error}");
 }
 
+/// The reference is slow, so it takes one query in this many.
+const QUERY_STEP: usize = 7;
+
 /// Of one sequence, with all three biases.
 fn attend_exactly(qkv: &[bf16], bias: &[bf16], heads: Heads) -> Vec<f64> {
     let (width, bias) = (heads.width(), doubles(bias));
     let qkv = Vec::from_iter(doubles(qkv).iter().zip(bias.iter().cycle()).map(|(x, y)| x + y));
     let mut out = Vec::new();
-    for row in qkv.chunks(3 * width) {
+    for row in qkv.chunks(3 * width).step_by(QUERY_STEP) {
         for column in (0..width).step_by(heads.dim) {
             let (mut sums, mut total) = (vec![0.0; heads.dim], 0.0);
             for other in qkv.chunks(3 * width) {
@@ -66,7 +69,7 @@ fn attend_exactly(qkv: &[bf16], bias: &[bf16], heads: Heads) -> Vec<f64> {
 }
 
 fn check_attention(rig: &Rig, dim: usize) {
-    const LENGTHS: [usize; 6] = [1, 63, 300, 64, 2, 129];
+    const LENGTHS: [usize; 6] = [1, 63, 1100, 64, 2, 129];
     let (stream, heads) = (&rig.stream, Heads { count: 2, dim, scale: (dim as f32).powf(-0.5) });
     let (width, attention) = (heads.width(), TwoWayAttention::new(&rig.loader, heads).unwrap());
     let (gemm, bias) = (&Gemm::new(&rig.loader, &[]).unwrap(), noise(99, 3 * width, 0.5));
@@ -84,10 +87,11 @@ fn check_attention(rig: &Rig, dim: usize) {
         read_all(rig, &out, rows * width)
     };
     let inputs = LENGTHS.map(|rows| noise(rows as u64, rows * 3 * width, 1.2));
-    // Alone, the longest has two warpgroups in a block, and among the others one.
+    // Alone, the longest gets the blocks for long sequences, and among the others it does not.
     let alone = inputs.each_ref().map(|input| attend(std::slice::from_ref(input)));
     for (input, got) in inputs.iter().zip(&alone) {
-        assert_close(got, &attend_exactly(input, &bias, heads), 6e-3, (dim, got.len() / width));
+        let some = Vec::from_iter(got.chunks(width).step_by(QUERY_STEP).flatten().copied());
+        assert_close(&some, &attend_exactly(input, &bias, heads), 6e-3, (dim, got.len() / width));
     }
     assert!(attend(&inputs) == alone.concat(), "heads of {dim} depend on their batch");
     let nans = vec![bf16::NAN; 70 * 3 * width];
@@ -197,5 +201,31 @@ fn a_dense_layer_rounds_each_activation_once() {
                 );
             }
         }
+    }
+}
+
+/// All rows at once fill six waves of the matmul that activates, and a few hundred are too few for it.
+#[test]
+fn a_dense_layer_has_the_same_bits_for_any_number_of_rows() {
+    const FEW_ROWS: usize = 200;
+    let rig = &rig(false);
+    let (stream, pairs) = (&rig.stream, rig.stream.gpu().multiprocessors / 2);
+    let sequences = &Sequences::new(stream.gpu(), 0, 0).unwrap();
+    for (n, k, activation) in [(504, 1024, Activation::Gelu), (496, 1160, Activation::GeluTanh)] {
+        let (rows, bias) = (3 * 256 * pairs - 131, Some(tensor(&noise(1, n, 1.0), &[n])));
+        let linear = model::Linear { bias, ..tensor(&noise(2, n * k, 0.1), &[n, k]).into() };
+        let mut builder = builder(rig, rows);
+        let dense = Dense::new(&mut builder, &linear, Some(activation)).unwrap();
+        let pass = &Pass { stream, gemm: &builder.finish(true).unwrap().0, sequences };
+        let x = noise(3, FEW_ROWS * k, 1.0).repeat(room_for(rows).div_ceil(FEW_ROWS));
+        let x = Buffer::holding(stream, &x).unwrap();
+        let [few, all] = [FEW_ROWS, rows].map(|rows| {
+            let out = poisoned(rig, (rows + 256) * n * 2);
+            dense.run(pass, rows, x.address(), out.address()).unwrap();
+            out
+        });
+        let few: Vec<bf16> = few.read(stream, 0, FEW_ROWS * n).unwrap();
+        let all = read_all(rig, &all, rows * n);
+        assert!(all.chunks(few.len()).all(|run| few.starts_with(run)), "{n} x {k}");
     }
 }

@@ -68,11 +68,11 @@ impl TwoWayAttention {
                 heads.dim
             )));
         }
-        let has_wide = loader.kernel_set == KernelSet::Hopper && heads.dim <= WIDE_BLOCK_DIM_MAX;
+        let fits_four = loader.kernel_set == KernelSet::Hopper && heads.dim <= WIDE_BLOCK_DIM_MAX;
         let kernel = |warpgroups| {
             (warpgroups, loader.overlapping(source(loader.kernel_set, heads.stride(), warpgroups)))
         };
-        Ok(Self { heads, kernels: [1, if has_wide { 4 } else { 2 }].map(kernel) })
+        Ok(Self { heads, kernels: [1, if fits_four { 4 } else { 2 }].map(kernel) })
     }
 
     /// Each row of `qkv` has a token's queries, keys and values. The biases are in f32.

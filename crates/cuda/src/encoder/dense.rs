@@ -2,7 +2,7 @@
 
 use baton_model::{self as model, Activation};
 
-use super::{Pass, Term, padding::padded};
+use super::{Pass, Term, activated_gemm::ActivatedGemm, padding::padded};
 use crate::{
     CudaError,
     error::Result,
@@ -27,6 +27,8 @@ pub struct Dense {
     linear: Linear,
     /// Absent if there is neither a bias nor an activation.
     finish: Option<Kernel>,
+    /// Does both at once, with the same bits.
+    fused: Option<ActivatedGemm>,
 }
 
 impl Dense {
@@ -58,7 +60,12 @@ impl Dense {
         };
         let linear = builder.linear(&Vec::from_iter(parts))?;
         let is_needed = linear.bias.is_some() || activation.is_some();
-        Ok(Self { linear, finish: is_needed.then(|| builder.loader.overlapping(source(ungated))) })
+        let fused = activation.and_then(|_| ActivatedGemm::new(builder.loader, &linear, ungated));
+        Ok(Self {
+            linear,
+            fused,
+            finish: is_needed.then(|| builder.loader.overlapping(source(ungated))),
+        })
     }
 
     pub fn inputs(&self) -> usize {
@@ -71,6 +78,11 @@ impl Dense {
 
     /// `x` and `out` have room for the rows with their [padding](crate::linear::room_for).
     pub fn run(&self, pass: &Pass, rows: usize, x: Address, out: Address) -> Result<()> {
+        if let Some(fused) = &self.fused
+            && ActivatedGemm::suits(pass.stream, rows, &self.linear)
+        {
+            return fused.run(pass.stream, rows, x, &self.linear, out);
+        }
         let Term { bias, .. } = self.multiply(pass, rows, x, out)?;
         let Some(kernel) = &self.finish else { return Ok(()) };
         let width = self.outputs();
