@@ -97,8 +97,7 @@ impl Loader {
             self.ranks[0].0[0] != Device::Cpu,
             "NCCL needs a GPU, and this worker runs on the CPU; use /update_weights_from_disk"
         );
-        TrainerLink::check_library()?;
-        anyhow::bail!("weights cannot be sent over NCCL; use /update_weights_from_disk")
+        Ok(TrainerLink::check_library()?)
     }
 
     /// Blocks until all of the `group` have joined. The rank at `placement` listens on its first GPU.
