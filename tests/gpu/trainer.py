@@ -112,6 +112,9 @@ class Trainer:
         for broadcast in broadcasts(list(tensors.values()), self.packing):
             self.run(nccl.ncclBroadcast, broadcast)
             if dies:
+                # A small broadcast ends without its receivers. They refuse other calls once they are in theirs.
+                while call("/resume")[0] != 409:
+                    pass
                 os._exit(0)
         return received.result() if received.result()[0] != 200 else call("/finish_weight_update")
 

@@ -183,6 +183,8 @@ async fn a_trainer_updates_all_workers_over_nccl() {
         heir.order(send(folder)).await;
         assert_eq!(&answer(&gateway).await, want, "packed as {packing}");
     }
+    post(&gateway, "/start_weight_update", json!({})).await;
+    assert_eq!(try_post(&gateway, "/finish_weight_update", json!({})).await.0, 409);
     post(&gateway, "/shutdown_weight_transfer_engine", json!({})).await;
     post(&gateway, "/sleep?level=2", json!({})).await;
     post(&gateway, "/wake_up", json!({})).await;

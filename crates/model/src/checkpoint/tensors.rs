@@ -71,6 +71,10 @@ impl Tensors {
         Arc::make_mut(&mut self.stored).insert(name, stored);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.stored.is_empty()
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.stored.keys().map(String::as_str)
     }

@@ -130,7 +130,13 @@ impl Worker {
     pub(super) fn received(&self) -> Result<Tensors, Status> {
         self.reloader_for_trainers()?;
         let received = self.trainer().as_ref().ok_or_else(no_trainer)?.received.clone();
-        received.ok_or_else(|| Status::failed_precondition(NO_TRANSFER))
+        match received {
+            None => Err(Status::failed_precondition(NO_TRANSFER)),
+            Some(tensors) if tensors.is_empty() => Err(Status::failed_precondition(
+                "no tensor has arrived since /start_weight_update; call /update_weights first",
+            )),
+            Some(tensors) => Ok(tensors),
+        }
     }
 
     pub(super) fn end_transfer(&self) {
