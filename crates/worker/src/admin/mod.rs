@@ -4,6 +4,7 @@
 mod metrics;
 mod mode;
 mod pause;
+mod reloader;
 mod rest;
 mod sleep;
 mod transfer;
@@ -21,8 +22,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 pub(crate) use self::metrics::Modes;
 pub(crate) use self::mode::{Mode, Phase};
+pub use self::reloader::{NewWeights, Reloader, ServedTensors, WeightsSource};
 pub(crate) use self::update::Served;
-pub use self::update::{NewWeights, Reloader, ServedTensors, WeightsSource};
 use crate::Worker;
 
 type Reply<T> = Result<Response<T>, Status>;

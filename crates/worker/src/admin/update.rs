@@ -1,13 +1,11 @@
 //! Replaces a worker's weights.
 
-use std::collections::HashMap;
-use std::fmt::Debug;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::Placement;
-use baton_engine::{Abort, Broadcasts, DeviceError, MemoryPart, StagedWeights, TrainerGroup};
+use baton_engine::{DeviceError, MemoryPart};
 use baton_model::Tensors;
 use baton_proto::v1::{self, update_step::Kind};
 use tokio::sync::mpsc;
@@ -15,64 +13,13 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
-use super::Phase;
 use super::pause::Transition;
+use super::{NewWeights, Phase, Reloader, WeightsSource};
 use crate::images::Images;
-use crate::{ImageSettings, ModelCard, Worker};
+use crate::{ModelCard, Worker};
 
 /// How long a rank waits for the others to have the new weights too.
 const REGROUP_TIME_MAX: Duration = Duration::from_secs(60);
-
-/// Reads other weights for a worker's model.
-pub trait Reloader: Debug + Send + Sync {
-    /// The folder that the model was first read from.
-    fn first_folder(&self) -> &Path;
-
-    /// It blocks, and changes nothing. The error says what is wrong with the source.
-    fn stage(&self, source: &WeightsSource, placement: Placement) -> Result<NewWeights, String>;
-
-    /// Fails if the worker can have no trainer.
-    fn check_can_join(&self) -> Result<(), String>;
-
-    /// Blocks until all of the `group` have joined.
-    fn join(
-        &self,
-        placement: Placement,
-        group: &TrainerGroup,
-        abort: &Abort,
-    ) -> Result<Box<dyn Broadcasts>, DeviceError>;
-
-    /// Fails unless the host has room for so many more bytes of tensors.
-    fn check_room(&self, bytes: usize) -> Result<(), String>;
-
-    /// Adds to what a trainer has sent the served tensors that it has left out. It blocks.
-    fn complete(&self, sent: Tensors, served: ServedTensors) -> Result<Tensors, String>;
-}
-
-/// Gives all tensors of the served weights, in memory.
-pub type ServedTensors<'a> = &'a dyn Fn() -> Result<Tensors, String>;
-
-#[derive(Clone, Debug, Default)]
-pub struct WeightsSource {
-    pub folder: PathBuf,
-    /// In place of the folder's.
-    pub tensors: Option<Tensors>,
-}
-
-impl From<&Path> for WeightsSource {
-    fn from(folder: &Path) -> Self {
-        Self { folder: folder.into(), tensors: None }
-    }
-}
-
-/// With all that may differ between two folders of one model.
-pub struct NewWeights {
-    pub staged: StagedWeights,
-    pub fingerprint: String,
-    /// As in [`ModelCard`].
-    pub text_files: HashMap<String, Vec<u8>>,
-    pub images: Option<ImageSettings>,
-}
 
 /// What goes with the weights that a worker has now.
 pub(crate) struct Served {
