@@ -14,9 +14,11 @@ use crate::{
 };
 
 const ADAPTERS: usize = 4;
-/// A reference has under 100 positions. In bf16 one near tie between experts or tokens decides the worst of
-/// those, for PEFT too, so there only the mean is held to PEFT's own error.
-const BF16_ERROR_MAX: f64 = 1.0;
+/// A reference has under 100 positions, so in bf16 chance decides the worst of them, for PEFT too. Only the
+/// mean is held to the usual bar.
+const BF16_WORST_SLACK: f64 = 2.0;
+/// One near tie between experts can move a position this far.
+const BF16_EXPERTS_ERROR_MAX: f64 = 1.0;
 const BF16_TOP_AGREEMENT_MIN: f64 = 0.9;
 
 /// An adapter from `tests/fixtures/adapters`.
@@ -63,7 +65,11 @@ pub fn check_adapter_reference(backend: &impl Backend, fixture: &AdapterFixture)
     let (precision, name) = (backend.precision(), &adapted.name);
     let mut bar = Accuracy::bar(precision, adapted);
     if precision == Precision::Bf16 {
-        (bar.max_error, bar.top_agreement) = (BF16_ERROR_MAX, BF16_TOP_AGREEMENT_MIN);
+        bar.top_agreement = BF16_TOP_AGREEMENT_MIN;
+        bar.max_error = match adapted.model.decoder.moes().next() {
+            Some(_) => BF16_EXPERTS_ERROR_MAX,
+            None => BF16_WORST_SLACK * bar.max_error,
+        };
     }
     assert!(without.mean_error > 1.5 * bar.mean_error, "{name} is too weak: {without:?}, {bar:?}");
     reference::check_engine(&mut engine, (precision, bar), adapted, Some(adapter))
