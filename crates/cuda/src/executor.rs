@@ -73,7 +73,8 @@ pub struct CudaExecutor {
     store: Option<Arc<Store>>,
     adapters: Option<Adapters>,
     routed: Option<RoutedExperts>,
-    sampler: Sampler,
+    /// A model that pools has none.
+    sampler: Option<Sampler>,
     acceptor: Option<Acceptor>,
     pub(crate) drafter: Option<Drafter>,
     tower: Option<Arc<Tower>>,
@@ -236,8 +237,8 @@ impl CudaExecutor {
         let stream = &self.stream;
         stream.gpu().bind()?;
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
-        if self.network.pooler.is_none() {
-            self.sampler.begin(stream, plan, &mut flight.exchange)?;
+        if let Some(sampler) = &mut self.sampler {
+            sampler.begin(stream, plan, &mut flight.exchange)?;
         }
         self.network.slots.send(stream, plan, &[], &mut flight.step)?;
         let graph = self.graphs.get(&descriptor);
@@ -277,16 +278,13 @@ impl Executor for CudaExecutor {
 
     fn sample(&mut self, masks: &[TokenMask]) -> Result<(), DeviceError> {
         let flight = &mut self.flights[self.launched % STEPS_IN_FLIGHT_MAX];
-        if self.network.pooler.is_none() {
-            self.sampler.sample(
-                &self.stream,
-                self.network.logits(),
-                masks,
-                &mut flight.exchange,
-            )?;
-        }
-        if let (Some(acceptor), Some(rows)) = (&self.acceptor, flight.exchange.rows_with_trees()) {
-            acceptor.run(&self.stream, rows, &self.sampler, &self.network.slots, &self.pool)?;
+        if let Some(sampler) = &mut self.sampler {
+            sampler.sample(&self.stream, self.network.logits(), masks, &mut flight.exchange)?;
+            if let Some((acceptor, rows)) =
+                self.acceptor.as_ref().zip(flight.exchange.rows_with_trees())
+            {
+                acceptor.run(&self.stream, rows, sampler, &self.network.slots, &self.pool)?;
+            }
         }
         flight.done.record(&self.stream)?;
         self.launched += 1;
@@ -310,13 +308,15 @@ impl Executor for CudaExecutor {
 
     fn draft(&mut self, plan: &DraftPlan) -> Result<Vec<Vec<TokenId>>, DeviceError> {
         assert_eq!(self.collected, self.launched, "a step is in flight");
-        let drafter = self.drafter.as_mut().ok_or(DeviceError("there is no drafter".into()))?;
+        let (Some(drafter), Some(sampler)) = (&mut self.drafter, &mut self.sampler) else {
+            return Err(DeviceError("there is no drafter".into()));
+        };
         let refusal = |why| DeviceError(format!("the drafter cannot run its plan: {why}"));
         self.limits
             .check_drafts(plan, drafter.model.draft_limits, self.latest_tokens)
             .map_err(refusal)?;
         self.stream.gpu().bind()?;
-        Ok(drafter.draft(&self.stream, plan, &self.network.taps, &mut self.sampler)?)
+        Ok(drafter.draft(&self.stream, plan, &self.network.taps, sampler)?)
     }
 
     fn check_device(&mut self) -> Result<(), DeviceError> {

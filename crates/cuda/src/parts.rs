@@ -29,7 +29,7 @@ pub struct Site<'a> {
 }
 
 pub struct Parts {
-    pub sampler: Sampler,
+    pub sampler: Option<Sampler>,
     pub network: Network,
     pub adapters: Option<Adapters>,
     pub routed: Option<RoutedExperts>,
@@ -47,7 +47,7 @@ impl Parts {
         let limits = Limits::of(config, decoder.vocab_size);
 
         // The sampler comes first, so that its kernels compile while the weights are copied.
-        let sampler = Sampler::new(loader, &limits)?;
+        let sampler = model.pooler.is_none().then(|| Sampler::new(loader, &limits)).transpose()?;
         let builder = Builder::new(loader, stream, limits, decoder.hidden_size);
         let mut builder = builder.with_options(options.fp8, options.placement, shard)?;
         let mut sites = config.adapters.map(|room| Sites::new(room, &limits, &mut builder.scratch));
