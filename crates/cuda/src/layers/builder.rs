@@ -99,6 +99,15 @@ impl<'a> Builder<'a> {
         require_multiple(name, width, if self.fp8.weights { 16 } else { 8 })
     }
 
+    /// For matmuls with fewer rows than a step has tokens. A size that has no method of its own runs at
+    /// a larger one, which must not be more than their buffers hold.
+    pub fn with_rows<T>(&mut self, rows_max: usize, build: impl FnOnce(&mut Self) -> T) -> T {
+        let tokens = std::mem::replace(&mut self.limits.tokens, rows_max);
+        let built = build(self);
+        self.limits.tokens = tokens;
+        built
+    }
+
     /// The rows that a matmul may touch in a step, the output head's slices included.
     pub fn rows_max(&self) -> usize {
         room_for(self.limits.tokens).max(self.logit_rows_max())

@@ -156,8 +156,12 @@ impl Classifier {
         last: &model::Linear,
     ) -> Result<Self> {
         let values = room_for(builder.limits.slots) * builder.hidden;
-        let dense =
-            dense.map(|x| builder.joined(&[x], (Join::Stacked, Output::F32))).transpose()?;
+        let rows_max = builder.limits.slots;
+        let dense = dense.map(|x| {
+            builder
+                .with_rows(rows_max, |builder| builder.joined(&[x], (Join::Stacked, Output::F32)))
+        });
+        let dense = dense.transpose()?;
         Ok(Self {
             dense: dense.map(|x| (x, builder.scratch.activations("pooled", 2 * values))),
             input: builder.scratch.activations("classifier input", 4 * values),

@@ -78,11 +78,8 @@ impl Head {
                     pool(1, 1.0, own)
                 }
                 HeadStage::Linear(linear, activation) => {
-                    // Each size of a matmul is tried at start, and this one has fewer rows than patches.
-                    builder.limits.tokens = values_max / linear.inputs();
-                    let dense = Dense::new(builder, linear, *activation);
-                    builder.limits.tokens = rows_max;
-                    Stage::Dense(dense?)
+                    let dense = |builder: &mut Builder| Dense::new(builder, linear, *activation);
+                    Stage::Dense(builder.with_rows(values_max / linear.inputs(), dense)?)
                 }
             };
             let ([reads, writes], output) = (stage.widths(), SPARE[stages.len() % 2]);
