@@ -15,13 +15,15 @@ pub enum CudaError {
     Unsupported(String),
     #[error(
         "the GPU has no room for {needed_mib} MiB more ({free_mib} MiB are free); stop other \
-         programs on it, or lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs"
+         programs on it, lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs, or \
+         leave out any vision tower with --language-model-only"
     )]
     OutOfMemory { needed_mib: usize, free_mib: usize },
     #[error(
         "weights and buffers take {used_mib} MiB of the {allowed_mib} MiB that may be used, which \
          leaves nothing for the KV cache; raise --gpu-memory-utilization, stop other programs on \
-         the GPU, or lower --max-num-batched-tokens"
+         the GPU, lower --max-num-batched-tokens, or leave out any vision tower with \
+         --language-model-only"
     )]
     NoRoomForKv { used_mib: usize, allowed_mib: usize },
     #[error(

@@ -25,16 +25,19 @@ pub fn check(
 ) -> Result<()> {
     let (decoder, count) = (&model.decoder, ordinals.len());
     let vision = tower::vision_of(model).ok().flatten();
-    let tower = vision.map_or(0, |x| tower::least_bytes(x, config.max_model_len as usize));
     decoder
         .check_split(count, |shard| check_shard(decoder, options, shard))
         .map_err(CudaError::DoesNotFit)?;
     for &ordinal in ordinals {
-        let (free, total) = Gpu::open(ordinal)?.memory()?;
+        let gpu = Gpu::open(ordinal)?;
+        let (free, total) = gpu.memory()?;
         let share = if config.kv_cache_tokens.is_some() { 1.0 } else { options.memory_utilization };
         let sharers = ordinals.iter().filter(|&&other| other == ordinal).count();
         let room = free.min((total as f64 * share) as usize) / sharers;
-        let tower = if ordinal == ordinals[0] { tower / sharers } else { 0 };
+        let tower = vision.filter(|_| ordinal == ordinals[0]).map_or(0, |vision| {
+            let sizes = [decoder.hidden_size, config.max_model_len as usize];
+            tower::least_bytes(vision, options.kernel_set(&gpu), sizes) / sharers
+        });
         let fits = check_room(decoder, tower, options, count, room);
         fits.and_then(|()| check_adapters(decoder, config.adapters, options, count, room - tower))
             .map_err(|why| {
@@ -167,6 +170,7 @@ mod tests {
     use baton_conformance::{Fixture, ImageFixture};
 
     use super::*;
+    use crate::runtime::KernelSet;
 
     #[test]
     fn a_model_that_is_too_large_is_refused_with_the_size_that_fits() {
@@ -197,9 +201,11 @@ mod tests {
     fn a_tower_counts_towards_the_weights() {
         let (model, options) = (ImageFixture::tiny("qwen3-vl").model, CudaOptions::default());
         let vision = tower::vision_of(&model).unwrap().unwrap();
-        let [shorter, tower] = [10, 11].map(|context| tower::least_bytes(vision, context));
-        // A token has four patches, each with 16 states and 96 values of pixels.
-        assert_eq!(tower - shorter, 4 * 2 * (16 + 96));
+        let bytes = |set| [10, 11].map(|context| tower::least_bytes(vision, set, [32, context]));
+        let ([shorter, tower], portable) = (bytes(KernelSet::Hopper), bytes(KernelSet::Portable));
+        // A token has its features, and four patches, each with 16 states and 96 values of pixels.
+        assert_eq!(tower - shorter, 2 * (32 * vision.tokens.planes + 4 * (16 + 96)));
+        assert!(portable[0] == portable[1] && portable[0] > tower);
         let text = weight_bytes(&model.decoder, &options, 1);
         let check = |room| check_room(&model.decoder, tower, &options, 1, room);
         check(text + tower).unwrap();

@@ -7,7 +7,7 @@ use crate::{
     CudaError,
     error::Result,
     runtime::{
-        Address, Buffer, Pinned, Stream,
+        Address, Asleep, Buffer, Pinned, Stream,
         kernels::{NONE, step::ImageToken},
     },
 };
@@ -35,7 +35,8 @@ pub struct Features {
 
 impl Features {
     pub(super) fn new(stream: &Stream, [tokens, planes, hidden]: [usize; 3]) -> Result<Self> {
-        Ok(Self { rows: Buffer::new(stream.gpu(), 2 * tokens * planes * hidden)?, planes, hidden })
+        let rows = Buffer::sleeping_as(stream.gpu(), 2 * tokens * planes * hidden, Asleep::Zeroed)?;
+        Ok(Self { rows, planes, hidden })
     }
 
     /// The first placeholder's row of one plane.
@@ -67,7 +68,10 @@ impl Features {
         }
         let staged = match staged {
             Some(staged) if staged.words().len() >= words => staged,
-            _ => staged.insert(Pinned::new(stream.gpu(), words.next_power_of_two())?),
+            _ => {
+                let room = words.next_power_of_two().min(self.rows.bytes() / 4);
+                staged.insert(Pinned::new(stream.gpu(), room)?)
+            }
         };
         let mut rest: &mut [u16] = bytemuck::cast_slice_mut(staged.words_mut());
         for run in runs {

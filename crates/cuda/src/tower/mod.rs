@@ -25,7 +25,7 @@ use crate::{
     error::Result,
     layers::Builder,
     linear::Gemm,
-    runtime::{KernelSet, Loader, Region, Stream},
+    runtime::{Loader, Region, Stream},
     step::Limits,
 };
 
@@ -64,12 +64,7 @@ impl Tower {
     ) -> Result<Self> {
         let (spec, stream) = (&vision.tower, Stream::new(&loader.gpu)?);
         let (allocated, hidden) = (loader.gpu.allocated(), spec.embedding.outputs());
-        // On portable kernels a matmul's bits may follow from its largest size, which must therefore be
-        // the same for any context.
-        let tokens_max = match loader.kernel_set {
-            KernelSet::Hopper => vision.tile_tokens_max().min(context),
-            KernelSet::Portable => vision.tile_tokens_max(),
-        };
+        let tokens_max = support::tokens_max(vision, loader.kernel_set, context);
         let rows_max = tokens_max * spec.merge * spec.merge;
         let mut builder = Builder::new(loader, &stream, Limits::plain(1, rows_max, 0, 0), hidden);
         let patches = Patches::new(&mut builder, spec, tokens_max)?;

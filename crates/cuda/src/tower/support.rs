@@ -2,7 +2,7 @@
 
 use baton_model::{Activation, Model, Op, TowerLayers, Vision, Weight};
 
-use crate::encoder::HEAD_DIM_MAX;
+use crate::{encoder::HEAD_DIM_MAX, runtime::KernelSet};
 
 /// The model's, if the GPU can run its tower, or else why not.
 pub fn vision_of(model: &Model) -> Result<Option<&Vision>, String> {
@@ -37,8 +37,21 @@ fn check(Vision { tower, .. }: &Vision) -> Result<(), String> {
     Ok(())
 }
 
-/// Its weights and the largest parts of its scratch memory, for a decoder of this `context`.
-pub fn least_bytes(vision: &Vision, context: usize) -> usize {
+/// Of one tile, for a decoder of this `context`. On portable kernels a matmul's bits may follow from its
+/// largest size, which must therefore be the same for any context.
+pub fn tokens_max(vision: &Vision, kernel_set: KernelSet, context: usize) -> usize {
+    match kernel_set {
+        KernelSet::Hopper => vision.tile_tokens_max().min(context),
+        KernelSet::Portable => vision.tile_tokens_max(),
+    }
+}
+
+/// Its weights and the largest parts of its scratch memory, for a decoder of this width and context.
+pub fn least_bytes(
+    vision: &Vision,
+    kernel_set: KernelSet,
+    [decoder_width, context]: [usize; 2],
+) -> usize {
     let (tower, hidden) = (&vision.tower, vision.tower.embedding.outputs());
     let values = |weight: &Weight| weight.shape().iter().product::<usize>();
     let weights: usize = vision.weights().iter().map(|x| x.size_bytes().min(2 * values(x))).sum();
@@ -50,7 +63,8 @@ pub fn least_bytes(vision: &Vision, context: usize) -> usize {
     };
     let widths = tower.sections.iter().flat_map(|section| ops(&section.layers)).map(block_width);
     let width = hidden + widths.fold(tower.embedding.inputs(), usize::max);
-    weights + 2 * vision.tile_tokens_max().min(context) * tower.merge * tower.merge * width
+    let token_values = tower.merge * tower.merge * width + tower.sections.len() * decoder_width;
+    weights + 2 * tokens_max(vision, kernel_set, context) * token_values
 }
 
 fn ops(layers: &TowerLayers) -> Vec<&Op> {
