@@ -326,12 +326,14 @@ impl Engine {
         self.stepper.end_encodings();
         self.stepper.scheduler.empty_adapter_slots();
         self.stepper.executor.replace_weights(weights)?;
+        self.stepper.asleep.retain(|&part| part != MemoryPart::Weights);
+        self.stepper.lacks_weights = false;
         self.stepper.renew_encodings();
         Ok(())
     }
 
     /// Running requests go back to the queue. Returns false instead of sleeping while a hand-off
-    /// still holds pages.
+    /// still holds pages. Until it has both parts and weights again, a step fails instead of launching.
     pub fn sleep(&mut self, level: SleepLevel) -> Result<bool, DeviceError> {
         let stepper = &mut self.stepper;
         stepper.scheduler.preempt_all();
@@ -342,6 +344,8 @@ impl Engine {
         stepper.scheduler.empty_adapter_slots();
         stepper.speculation.iter_mut().for_each(Speculation::reset);
         stepper.end_encodings();
+        stepper.asleep = vec![MemoryPart::Weights, MemoryPart::KvCache];
+        stepper.lacks_weights |= level == SleepLevel::DiscardWeights;
         stepper.executor.sleep(level)?;
         stepper.renew_encodings();
         Ok(true)
@@ -349,7 +353,9 @@ impl Engine {
 
     /// After an error, as when another program has the memory, it may be called again.
     pub fn wake_memory(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
-        self.stepper.executor.wake(part)
+        self.stepper.executor.wake(part)?;
+        self.stepper.asleep.retain(|&other| other != part);
+        Ok(())
     }
 }
 

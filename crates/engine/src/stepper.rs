@@ -12,7 +12,8 @@ use baton_grammar::Compiler;
 use crate::images::Encodings;
 use crate::masks::{MaskedRow, Matchers};
 use crate::{
-    Copier, DeviceError, Executor, Launch, STEPS_IN_FLIGHT_MAX, Speculation, StepCounts, StepReport,
+    Copier, DeviceError, Executor, Launch, MemoryPart, STEPS_IN_FLIGHT_MAX, Speculation,
+    StepCounts, StepReport,
 };
 
 /// With this many tokens beyond one a row, a step lasts far longer than it takes to plan the next.
@@ -42,6 +43,10 @@ pub(crate) struct Stepper {
     pub copier: Option<Box<dyn Copier>>,
     /// Present if the executor takes images.
     encodings: Option<Encodings>,
+    /// The parts of its memory that the executor has given up.
+    pub asleep: Vec<MemoryPart>,
+    /// From a sleep that discards the weights until some are loaded.
+    pub lacks_weights: bool,
 }
 
 impl Stepper {
@@ -65,6 +70,8 @@ impl Stepper {
             unsampled: Vec::new(),
             speculation: None,
             copier: None,
+            asleep: Vec::new(),
+            lacks_weights: false,
         }
     }
 
@@ -142,6 +149,10 @@ impl Stepper {
         descriptor: BatchExecutionDescriptor,
         at: GroupStep,
     ) -> Result<Launch, DeviceError> {
+        // Even a rank with no request is called to pad the steps of the others.
+        if !self.asleep.is_empty() || self.lacks_weights {
+            return Err(DeviceError("it is asleep, and can take no step".into()));
+        }
         self.executor.forward(plan, descriptor)?;
         let masked = self.matchers.masked_rows(plan, &self.scheduler);
         if masked.is_empty() || self.scheduler.steps_in_flight() == 1 {

@@ -5,14 +5,14 @@ use std::sync::{Arc, mpsc};
 
 use baton_core::{BatchExecutionDescriptor, Placement, StepOutput, StepPlan, TokenMask};
 use baton_engine::{
-    Collective, DeviceError, Engine, Executor, ExecutorInfo, JoinContext, PageStore,
-    STEPS_IN_FLIGHT_MAX,
+    Collective, DeviceError, Engine, Executor, ExecutorInfo, JoinContext, MemoryPart, PageStore,
+    STEPS_IN_FLIGHT_MAX, SleepLevel, StagedWeights,
 };
 
 use crate::Setup;
 use crate::executor::FakeExecutor;
 
-/// The part of a rank's executor that deals with the other ranks. Any call may block or fail.
+/// The part of a rank's executor that deals with the other ranks and with memory. Any call may block or fail.
 pub trait RankDevice: Send + 'static {
     fn join(&mut self, context: &JoinContext) -> Result<Box<dyn Collective>, DeviceError>;
 
@@ -20,6 +20,10 @@ pub trait RankDevice: Send + 'static {
     fn collect(&mut self, output: &mut StepOutput) -> Result<(), DeviceError>;
 
     fn leave(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn wake(&mut self, _part: MemoryPart) -> Result<(), DeviceError> {
         Ok(())
     }
 }
@@ -72,6 +76,24 @@ impl<D: RankDevice> Executor for Rank<D> {
 
     fn page_store(&self) -> Option<Arc<dyn PageStore>> {
         self.model.page_store()
+    }
+
+    fn is_reloadable(&self) -> bool {
+        true
+    }
+
+    /// The fake model has no weights.
+    fn replace_weights(&mut self, _: StagedWeights) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn sleep(&mut self, _: SleepLevel) -> Result<(), DeviceError> {
+        self.model.wipe();
+        Ok(())
+    }
+
+    fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
+        self.device.wake(part)
     }
 
     fn placement(&self) -> Placement {

@@ -4,7 +4,6 @@
 use baton_net::Channel;
 use baton_proto::v1;
 use baton_proto::v1::admin_client::AdminClient;
-use tonic::Response;
 
 use super::{WorkerReply, halt_on_refusal};
 use crate::{Error, Gateway};
@@ -27,17 +26,43 @@ impl Gateway {
         Ok(self.advance(paused, sleep).await)
     }
 
-    /// The workers resume if no other part of their memory is still asleep.
+    /// The workers resume if none has another part of its memory still asleep.
     pub async fn wake_up(
         &self,
         model: Option<&str>,
         parts: v1::WakeUpRequest,
     ) -> Result<Vec<WorkerReply<v1::PauseState>>, Error> {
-        let wake = |mut worker: Client| async move { worker.wake_up(parts).await.map(|_| worker) };
-        let woken = halt_on_refusal(self.advance(self.admin_clients(model)?, wake).await);
-        let resume = |mut worker: Client| async move {
-            worker.resume(v1::ResumeRequest {}).await.map(Response::into_inner)
+        let wake = |mut worker: Client| async move {
+            Ok((worker.wake_up(parts).await?.into_inner(), worker))
         };
-        Ok(self.advance(woken, resume).await)
+        let woken = halt_on_refusal(self.advance(self.admin_clients(model)?, wake).await);
+        Ok(self.resume_unless_asleep(woken).await)
+    }
+
+    /// No worker resumes while any has memory asleep.
+    pub async fn resume(
+        &self,
+        model: Option<&str>,
+    ) -> Result<Vec<WorkerReply<v1::PauseState>>, Error> {
+        let ask = |mut worker: Client| async move {
+            Ok((worker.get_pause_state(v1::GetPauseStateRequest {}).await?.into_inner(), worker))
+        };
+        let states = self.advance(self.admin_clients(model)?, ask).await;
+        Ok(self.resume_unless_asleep(states).await)
+    }
+
+    async fn resume_unless_asleep(
+        &self,
+        states: Vec<WorkerReply<(v1::PauseState, Client)>>,
+    ) -> Vec<WorkerReply<v1::PauseState>> {
+        let any_is_asleep =
+            states.iter().flat_map(|it| &it.result).any(|(state, _)| state.has_memory_asleep);
+        let resume = |(state, mut worker): (v1::PauseState, Client)| async move {
+            if any_is_asleep {
+                return Ok(state);
+            }
+            Ok(worker.resume(v1::ResumeRequest {}).await?.into_inner())
+        };
+        self.advance(states, resume).await
     }
 }

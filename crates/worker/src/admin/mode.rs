@@ -1,5 +1,6 @@
 //! Whether a worker takes requests, as far as admins have a say in it.
 
+use baton_engine::MemoryPart;
 use baton_proto::v1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +26,22 @@ pub(crate) struct Sleep {
     pub cache_is_asleep: bool,
     /// From a sleep at level 2 until some are loaded.
     pub lacks_weights: bool,
+}
+
+impl Sleep {
+    pub fn is_asleep(&self, part: MemoryPart) -> bool {
+        match part {
+            MemoryPart::Weights => self.weights_are_asleep,
+            MemoryPart::KvCache => self.cache_is_asleep,
+        }
+    }
+
+    pub fn note_awake(&mut self, part: MemoryPart) {
+        match part {
+            MemoryPart::Weights => self.weights_are_asleep = false,
+            MemoryPart::KvCache => self.cache_is_asleep = false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +71,18 @@ impl Mode {
         self.era != era || self.phase == Some(Phase::Switching)
     }
 
+    pub fn note_weights_loaded(&mut self) {
+        self.sleep.iter_mut().for_each(|sleep| sleep.lacks_weights = false);
+    }
+
+    /// Discarded weights count, even if their memory is back.
     pub fn has_memory_asleep(&self) -> bool {
-        self.sleep.is_some_and(|sleep| sleep.weights_are_asleep || sleep.cache_is_asleep)
+        self.sleep.is_some_and(|it| it.weights_are_asleep || it.cache_is_asleep || it.lacks_weights)
     }
 }
 
 impl From<Mode> for v1::PauseState {
     fn from(mode: Mode) -> Self {
-        Self { is_paused: mode.is_paused }
+        Self { is_paused: mode.is_paused, has_memory_asleep: mode.has_memory_asleep() }
     }
 }

@@ -5,7 +5,7 @@ use baton_engine::{DeviceError, MemoryPart, SleepLevel, StagedWeights};
 use baton_proto::v1::{self, PauseMode};
 use tonic::Status;
 
-use super::mode::Sleep;
+use super::mode::{Mode, Sleep};
 use super::rest::POLL_INTERVAL;
 use crate::Worker;
 
@@ -55,27 +55,33 @@ impl Worker {
     /// Discarded weights are read again only when the last part wakes, since a trainer usually
     /// sends new ones before that.
     pub(super) async fn wake(&self, parts: v1::WakeUpRequest) -> Result<(), Status> {
-        let Some(mut sleep) = self.mode().sleep else { return Ok(()) };
-        sleep.weights_are_asleep &= !parts.weights;
-        sleep.cache_is_asleep &= !parts.kv_cache;
-        let reads = sleep.lacks_weights && !sleep.weights_are_asleep && !sleep.cache_is_asleep;
-        let staged = if reads { Some(self.read_weights_again().await?) } else { None };
+        let Some(sleep) = self.mode().sleep else { return Ok(()) };
         let woken = [(MemoryPart::Weights, parts.weights), (MemoryPart::KvCache, parts.kv_cache)];
+        let wakes_all = woken.iter().all(|&(part, wakes)| wakes || !sleep.is_asleep(part));
+        let reads = sleep.lacks_weights && wakes_all;
+        let staged = if reads { Some(self.read_weights_again().await?) } else { None };
         for (part, _) in woken.into_iter().filter(|&(_, wakes)| wakes) {
             self.wake_part(part).await?;
         }
         if let Some(staged) = staged {
             self.on_step_thread(|engine| engine.restore_weights(staged)).await?;
-            sleep.lacks_weights = false;
+            self.control.mode.send_modify(Mode::note_weights_loaded);
         }
-        self.control.mode.send_modify(|mode| mode.sleep = Some(sleep));
         Ok(())
     }
 
     /// A trainer may still hold the memory, which is no reason for the worker to end.
     pub(super) async fn wake_part(&self, part: MemoryPart) -> Result<(), Status> {
-        let woken = self.on_step_thread(move |engine| Ok(engine.wake_memory(part))).await?;
-        woken.map_err(|DeviceError(why)| Status::failed_precondition(why))
+        if !self.mode().sleep.is_some_and(|sleep| sleep.is_asleep(part)) {
+            return Ok(());
+        }
+        let mode = self.control.mode.clone();
+        // The step thread notes it, since it goes through with it even if this call is dropped.
+        let note = move |()| {
+            mode.send_modify(|mode| mode.sleep.iter_mut().for_each(|it| it.note_awake(part)));
+        };
+        let woken = self.on_step_thread(move |engine| Ok(engine.wake_memory(part).map(note)));
+        woken.await?.map_err(|DeviceError(why)| Status::failed_precondition(why))
     }
 
     async fn read_weights_again(&self) -> Result<StagedWeights, Status> {

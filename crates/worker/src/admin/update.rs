@@ -166,6 +166,8 @@ impl Worker {
                 false => Path::new(&stage.model_path).into(),
             };
             let new = self.stage(source.clone()).await?;
+            // It may be refused, so it comes before any worker ends a request or changes over.
+            self.wake_part(MemoryPart::Weights).await?;
             let done = v1::UpdateProgress { fingerprint: new.fingerprint.clone() };
             progress.send(Ok(done.clone())).await.ok();
 
@@ -192,7 +194,6 @@ impl Worker {
         NewWeights { staged, fingerprint, text_files, images }: NewWeights,
         v1::UpdateCommit { version, keep_paused }: v1::UpdateCommit,
     ) -> Result<(), Status> {
-        self.wake_part(MemoryPart::Weights).await?;
         transition.close().await;
         self.control.mode.send_modify(|mode| {
             (mode.phase, mode.era) = (Some(Phase::Switching), mode.era + 1);
@@ -216,9 +217,7 @@ impl Worker {
         }));
         self.control.mode.send_modify(|mode| {
             mode.updates += 1;
-            if let Some(sleep) = &mut mode.sleep {
-                (sleep.weights_are_asleep, sleep.lacks_weights) = (false, false);
-            }
+            mode.note_weights_loaded();
         });
         if keep_paused {
             self.set_paused(true);

@@ -9,3 +9,4 @@ mod images;
 mod inspect;
 mod leaving;
 mod link;
+mod waking;

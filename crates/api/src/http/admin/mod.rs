@@ -78,10 +78,7 @@ async fn pause(State(gateway): State<Gateway>, parameters: Parameters, _: NoBody
 }
 
 async fn resume(State(gateway): State<Gateway>, parameters: Parameters) -> Reply {
-    let replies = gateway.on_workers(parameters.get("model"), |mut worker| async move {
-        worker.resume(v1::ResumeRequest {}).await
-    });
-    let replies = replies.await?;
+    let replies = gateway.resume(parameters.get("model")).await?;
     let status = if any_is_paused(&replies) { "sleeping" } else { "resumed" };
     Ok(report(replies, json!({"status": status})))
 }
