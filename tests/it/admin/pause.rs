@@ -56,7 +56,7 @@ async fn a_running_answer_is_aborted_finished_or_kept() {
         assert_contains(report["message"].as_str().unwrap(), &format!("{kept} unfinished answers"));
         post(&server, "/resume").await;
         pause("/sleep?level=2&mode=keep").await;
-        assert_eq!(server.http.metric("baton_requests_waiting").await, f64::from(kept));
+        server.wait_for_metric("baton_requests_waiting", f64::from(kept)).await;
         post(&server, "/wake_up").await;
     });
     assert!(got.await == want);
