@@ -60,7 +60,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             post(address, "load_lora_adapter", lora_name="a", lora_path=folder)
-        case, _ = fixtures.record_case([model], fixtures.processor_of(fixture), [IMAGE])
+        case, _ = fixtures.record_case([model.get_base_model()], fixtures.processor_of(fixture), [IMAGE])
         steps = case["steps"]
         # The base goes first, and leaves the image's features and its own pages in the caches.
         without, within = error(address, "base", steps), error(address, "a", steps)
