@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use baton_core::{SlotId, StateStep, TokenId, TokenTree};
+use baton_core::{SlotId, StateStep, StepPlan, TokenId, TokenTree};
+use baton_model::ImageSlots;
 
 use crate::{adapters::RowAdapters, images::BatchImages, page_table::PageTable};
 
@@ -41,6 +42,17 @@ impl<'a> Batch<'a> {
     /// The position of each token.
     pub fn positions(&self) -> impl Iterator<Item = usize> {
         self.sequences.iter().flat_map(Sequence::positions)
+    }
+
+    /// Fills in `images`. The batch must be that of `plan`.
+    pub fn place_images(
+        &mut self,
+        slots: &mut ImageSlots,
+        plan: &'a StepPlan,
+    ) -> Result<(), &'static str> {
+        let positions = self.sequences.iter().flat_map(Sequence::positions);
+        self.images = BatchImages::place(slots, plan, &mut self.tokens, positions)?;
+        Ok(())
     }
 
     /// Adds the nodes of `tree`, which are the batch's tokens from `first`, rooted at position `start`.

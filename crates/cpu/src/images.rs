@@ -1,9 +1,7 @@
 //! What a step's images mean for the decoder: embeddings, positions and who sees whom.
 
-use baton_core::{ImageFeatures, StepPlan};
+use baton_core::{ImageFeatures, StepPlan, TokenId};
 use baton_model::{ImageSight, ImageSlots, Mrope, PlaceholderRun, StepImages, TokenPlace};
-
-use crate::batch::Batch;
 
 /// The default is that of a batch of text.
 #[derive(Default)]
@@ -17,33 +15,31 @@ pub(crate) struct BatchImages<'a> {
     places: Vec<TokenPlace>,
 }
 
-impl<'a> Batch<'a> {
-    /// Fills in `images`. The batch must be that of `plan`.
-    pub fn place_images(
-        &mut self,
+impl<'a> BatchImages<'a> {
+    /// For the `tokens` of `plan` at their `positions`. Placeholders among them become padding.
+    pub fn place(
         slots: &mut ImageSlots,
         plan: &'a StepPlan,
-    ) -> Result<(), &'static str> {
+        tokens: &mut [TokenId],
+        positions: impl Iterator<Item = usize>,
+    ) -> Result<Self, &'static str> {
         let StepImages { runs, places } = slots.advance(plan)?;
         if places.is_empty() {
-            return Ok(());
+            return Ok(Self::default());
         }
         let mut features = Vec::new();
-        for PlaceholderRun { tokens, features: all, values } in runs {
+        for PlaceholderRun { tokens: run, features: all, values } in runs {
             let ImageFeatures::F32(all) = all else { return Err("features are not in float32") };
-            self.tokens[tokens.clone()].fill(slots.tokens.padding);
-            features.extend(tokens.zip(all[values].chunks_exact(slots.width)));
+            tokens[run.clone()].fill(slots.tokens.padding);
+            features.extend(run.zip(all[values].chunks_exact(slots.width)));
         }
         let coordinates =
             |(position, place): (usize, &TokenPlace)| place.lags.map(|lag| position - lag as usize);
         let mrope = (slots.tokens.mrope)
-            .map(|mrope| (mrope, self.positions().zip(&places).map(coordinates).collect()));
-        self.images = BatchImages { features, mrope, sight: slots.tokens.sight, places };
-        Ok(())
+            .map(|mrope| (mrope, positions.zip(&places).map(coordinates).collect()));
+        Ok(Self { features, mrope, sight: slots.tokens.sight, places })
     }
-}
 
-impl BatchImages<'_> {
     /// Replaces the placeholders' rows of `embedded`.
     pub fn embed(&self, embedded: &mut [f32], hidden: usize) {
         for &(token, features) in &self.features {
