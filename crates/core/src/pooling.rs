@@ -1,5 +1,7 @@
 //! Requests that are answered with one vector for the whole prompt, such as an embedding or a score.
 
+use crate::{RowInput, StepPlan, TokenId};
+
 /// What a worker makes of prompts. It is the same for all of its requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Runner {
@@ -31,4 +33,18 @@ pub struct PooledRow {
     /// An index into the plan's rows.
     pub row: usize,
     pub params: PoolingParams,
+}
+
+impl StepPlan {
+    /// The prompt of each row, for [`Runner::PoolWholePrompt`]. An error says what is wrong with the step.
+    pub fn whole_prompts(&self) -> Result<Vec<(&[TokenId], PoolingParams)>, &'static str> {
+        if !self.pooled.iter().map(|pooled| pooled.row).eq(0..self.rows.len()) {
+            return Err("a row does not end its prompt");
+        }
+        let prompts = self.rows.iter().zip(&self.pooled).map(|(row, pooled)| match &row.input {
+            RowInput::Chunk { start: 0, tokens } => Ok((&tokens[..], pooled.params)),
+            _ => Err("a row does not start its prompt"),
+        });
+        prompts.collect()
+    }
 }

@@ -26,6 +26,19 @@ fn require(holds: bool, problem: &'static str) -> Result<(), &'static str> {
 }
 
 impl PlanLimits {
+    /// An encoder has no cache. Its pages hold nothing, and there are enough that no request waits for one.
+    pub fn of_encoder(config: &ExecutorConfig, vocab_size: usize) -> Self {
+        let slot_pages = config.max_model_len.div_ceil(PAGE_TOKENS as u32) + 1;
+        Self {
+            config: config.clone(),
+            vocab_size,
+            kv_pages: config.max_num_seqs.saturating_mul(slot_pages),
+            groups: 1,
+            state_pages: 0,
+            grouped: false,
+        }
+    }
+
     /// An error says what is wrong with the step.
     pub fn check(
         &self,

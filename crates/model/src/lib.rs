@@ -35,7 +35,7 @@ pub use blocks::{
     Affine, AxialRope, Clamp, ClampedBranch, HeadStage, ImageSight, ImageTokens, Mrope,
     PatchPositions, PixelOrder, Tower, TowerLayers, TowerSection,
 };
-pub use blocks::{Encoder, EncoderBlock, Pooler, Pooling, TextEncoder};
+pub use blocks::{Encoder, EncoderBlock, Numbering, Pooler, Pooling, TextEncoder};
 pub use checkpoint::{
     DType, MappedFiles, SentTensor, Tensor, Tensors, TransposedWeight, WeightFiles,
 };

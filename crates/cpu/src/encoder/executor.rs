@@ -3,11 +3,11 @@
 use std::{collections::VecDeque, num::NonZeroUsize, ops::Range, thread};
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PoolingParams, RowInput, Runner, StepOutput,
-    StepPlan, TokenId, TokenMask,
+    BatchExecutionDescriptor, CacheKind, PoolingParams, Runner, StepOutput, StepPlan, TokenId,
+    TokenMask,
 };
 use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, PlanLimits};
-use baton_model::EncoderModel;
+use baton_model::{EncoderModel, Numbering};
 
 use super::Encoder;
 use crate::{
@@ -37,7 +37,7 @@ struct Embedding {
     tokens: Table,
     token_types: Vec<f32>,
     positions: Table,
-    padding: Option<TokenId>,
+    numbering: Numbering,
     norm: LayerNorm,
 }
 
@@ -55,32 +55,24 @@ impl CpuEncoderExecutor {
         let isa = options.isa.unwrap_or_else(Isa::best);
         let mut machine = Machine { isa, pool, weights: Arena::default() };
         let (text, plural) = (&model.encoder, if threads.get() == 1 { "" } else { "s" });
-        let slot_pages = config.max_model_len.div_ceil(PAGE_TOKENS as u32) + 1;
-        let kv_pages = config.max_num_seqs.saturating_mul(slot_pages);
+        let limits = PlanLimits::of_encoder(config, text.vocab_size);
         Ok(Self {
             info: ExecutorInfo {
                 device: format!("cpu ({}, {threads} thread{plural})", isa.name()),
                 numerics: format!("cpu-f32-v{ARITHMETIC_VERSION}"),
                 batch_invariant: true,
                 runner: Runner::PoolWholePrompt,
-                kv_pages,
+                kv_pages: limits.kv_pages,
                 groups: vec![CacheKind::Full],
                 state_pages: 0,
                 reports: Default::default(),
             },
-            limits: PlanLimits {
-                config: config.clone(),
-                vocab_size: text.vocab_size,
-                kv_pages,
-                groups: 1,
-                state_pages: 0,
-                grouped: false,
-            },
+            limits,
             embedding: Embedding {
                 tokens: Table::copy_of(&mut machine, &text.tokens)?,
                 token_types: text.token_types.to_f32(),
                 positions: Table::copy_of(&mut machine, &text.positions)?,
-                padding: text.padding,
+                numbering: text.numbering(),
                 norm: LayerNorm::new(&text.norm),
             },
             encoder: Encoder::new(&mut machine, &text.encoder)?,
@@ -103,9 +95,7 @@ impl Executor for CpuEncoderExecutor {
         descriptor: BatchExecutionDescriptor,
     ) -> Result<(), DeviceError> {
         self.limits.check(plan, descriptor).map_err(misuse)?;
-        if !plan.pooled.iter().map(|pooled| pooled.row).eq(0..plan.rows.len()) {
-            return Err(misuse("a row does not end its prompt"));
-        }
+        plan.whole_prompts().map_err(misuse)?;
         self.in_flight.push_back(plan.clone());
         Ok(())
     }
@@ -119,11 +109,8 @@ impl Executor for CpuEncoderExecutor {
         let Self { machine, scratch, .. } = self;
         let (mut states, mut inputs) = (scratch.take(), Vec::<Range<usize>>::new());
         states.clear();
-        for (row, pooled) in plan.rows.iter().zip(&plan.pooled) {
-            let RowInput::Chunk { start: 0, tokens } = &row.input else {
-                return Err(misuse("a row does not start its prompt"));
-            };
-            self.embedding.append(&machine.weights, tokens, pooled.params, &mut states);
+        for (tokens, params) in plan.whole_prompts().map_err(misuse)? {
+            self.embedding.append(&machine.weights, tokens, params, &mut states);
             let start = inputs.last().map_or(0, |before| before.end);
             inputs.push(start..start + tokens.len());
         }
@@ -144,15 +131,11 @@ impl Embedding {
         params: PoolingParams,
         out: &mut Vec<f32>,
     ) {
-        let mut next_position = self.padding.map_or(0, |id| id as usize + 1);
-        for (index, &token) in (0..).zip(tokens) {
-            let is_padding = self.padding == Some(token);
-            let position = if is_padding { token as usize } else { next_position };
-            next_position += usize::from(!is_padding);
-            let row = self.tokens.row(weights, token as usize);
-            let is_second = params.second_segment.is_some_and(|start| index >= start);
-            let kind = if is_second { self.token_types.len() - row.len() } else { 0 };
-            let terms = self.token_types[kind..].iter().zip(self.positions.row(weights, position));
+        for rows in self.numbering.rows(tokens, params) {
+            let [token, kind, position] = rows.map(|row| row as usize);
+            let row = self.tokens.row(weights, token);
+            let token_type = &self.token_types[kind * row.len()..];
+            let terms = token_type.iter().zip(self.positions.row(weights, position));
             out.extend(
                 row.iter().zip(terms).map(|(token, (kind, position))| token + kind + position),
             );

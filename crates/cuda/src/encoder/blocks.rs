@@ -64,8 +64,8 @@ impl Blocks {
     }
 
     /// Updates `states`, which have a row for each token and are from [`Builder::rows`].
-    pub fn run(&self, pass: &Pass, states: Address, rotate: Option<Rotate>) -> Result<()> {
-        (0..self.count()).try_for_each(|index| self.run_one(pass, index, states, rotate))
+    pub fn run(&self, pass: &Pass, states: Address) -> Result<()> {
+        (0..self.count()).try_for_each(|index| self.run_one(pass, index, states, None))
     }
 
     /// The same for one block. The block before must be the last to have run, since its residual sum

@@ -1,7 +1,7 @@
 //! A text encoder's first states.
 
 use baton_core::{PoolingParams, TokenId};
-use baton_model::{Tensor, TextEncoder, Weight};
+use baton_model::{Numbering, Tensor, TextEncoder, Weight};
 
 use super::{Outbox, RowNorm, norm};
 use crate::{
@@ -17,8 +17,7 @@ use crate::{
 pub struct Embedding {
     /// Of tokens, their types and their positions.
     tables: [Matrix; 3],
-    last_type: u32,
-    padding: Option<TokenId>,
+    numbering: Numbering,
     norm: RowNorm,
     tokens: Outbox,
     kernel: Kernel,
@@ -29,8 +28,7 @@ impl Embedding {
         let mut table = |x: &Tensor| builder.table(&Weight::Dense(x.clone()));
         Ok(Self {
             tables: [table(&text.tokens)?, table(&text.token_types)?, table(&text.positions)?],
-            last_type: text.token_types.shape()[0] as u32 - 1,
-            padding: text.padding,
+            numbering: text.numbering(),
             norm: RowNorm::layer(builder, &text.norm)?,
             tokens: Outbox::new(
                 &builder.loader.gpu,
@@ -47,17 +45,9 @@ impl Embedding {
         prompts: &[(&[TokenId], PoolingParams)],
         out: Address,
     ) -> Result<()> {
-        let mut tokens = Vec::new();
-        for &(ids, PoolingParams { second_segment }) in prompts {
-            let mut next_position = self.padding.map_or(0, |id| id + 1);
-            tokens.extend((0..).zip(ids).map(|(index, &id)| {
-                let is_padding = self.padding == Some(id);
-                let position = if is_padding { id } else { next_position };
-                next_position += u32::from(!is_padding);
-                let is_second = second_segment.is_some_and(|start| index >= start);
-                TextToken { id, kind: if is_second { self.last_type } else { 0 }, position }
-            }));
-        }
+        let rows = prompts.iter().flat_map(|&(ids, params)| self.numbering.rows(ids, params));
+        let tokens =
+            Vec::from_iter(rows.map(|[id, kind, position]| TextToken { id, kind, position }));
         self.tokens.send(stream, &tokens)?;
         let [ids, kinds, positions] = self.tables.each_ref().map(Matrix::address);
         let (norm, rows) = (RowNorm::argument(Some(&self.norm)), tokens.len() as u32);

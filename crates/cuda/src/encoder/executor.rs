@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_core::{
-    BatchExecutionDescriptor, CacheKind, PAGE_TOKENS, PoolingParams, RowInput, Runner, Shard,
-    StepOutput, StepPlan, TokenId, TokenMask,
+    BatchExecutionDescriptor, CacheKind, PoolingParams, Runner, Shard, StepOutput, StepPlan,
+    TokenId, TokenMask,
 };
 use baton_engine::{DeviceError, Executor, ExecutorConfig, ExecutorInfo, PlanLimits};
 use baton_model::EncoderModel;
@@ -49,27 +49,19 @@ impl CudaEncoderExecutor {
         let states = builder.rows("states", hidden);
         let (gemm, _) = builder.finish(options.deterministic)?;
 
-        let slot_pages = config.max_model_len.div_ceil(PAGE_TOKENS as u32) + 1;
-        let kv_pages = config.max_num_seqs.saturating_mul(slot_pages);
+        let plan_limits = PlanLimits::of_encoder(config, text.vocab_size);
         Ok(Self {
             info: ExecutorInfo {
                 device: format!("cuda:{} ({})", options.ordinal, gpu.name()?),
                 numerics: options.numerics(&gpu, &limits, "bf16", Shard::default())?,
                 batch_invariant: options.deterministic,
                 runner: Runner::PoolWholePrompt,
-                kv_pages,
+                kv_pages: plan_limits.kv_pages,
                 groups: vec![CacheKind::Full],
                 state_pages: 0,
                 reports: Default::default(),
             },
-            limits: PlanLimits {
-                config: config.clone(),
-                vocab_size: text.vocab_size,
-                kv_pages,
-                groups: 1,
-                state_pages: 0,
-                grouped: false,
-            },
+            limits: plan_limits,
             sequences: Sequences::new(&gpu, limits.tokens, limits.slots)?,
             probe: Event::new(&gpu)?,
             stream,
@@ -87,20 +79,9 @@ impl CudaEncoderExecutor {
         stream.gpu().bind()?;
         sequences.send(stream, &Vec::from_iter(prompts.iter().map(|(tokens, _)| tokens.len())))?;
         self.embedding.run(stream, prompts, states)?;
-        self.blocks.run(&Pass { stream, gemm, sequences }, states, None)?;
+        self.blocks.run(&Pass { stream, gemm, sequences }, states)?;
         self.pooler.launch((stream, gemm), plan, States::OfAllTokens(states))
     }
-}
-
-fn whole_prompts(plan: &StepPlan) -> Result<Vec<(&[TokenId], PoolingParams)>, &'static str> {
-    if !plan.pooled.iter().map(|pooled| pooled.row).eq(0..plan.rows.len()) {
-        return Err("a row does not end its prompt");
-    }
-    let prompts = plan.rows.iter().zip(&plan.pooled).map(|(row, pooled)| match &row.input {
-        RowInput::Chunk { start: 0, tokens } => Ok((&tokens[..], pooled.params)),
-        _ => Err("a row does not start its prompt"),
-    });
-    prompts.collect()
 }
 
 impl Executor for CudaEncoderExecutor {
@@ -115,7 +96,7 @@ impl Executor for CudaEncoderExecutor {
     ) -> Result<(), DeviceError> {
         let refusal = |why| DeviceError(format!("the step cannot run as {descriptor:?}: {why}"));
         self.limits.check(plan, descriptor).map_err(refusal)?;
-        Ok(self.launch(plan, &whole_prompts(plan).map_err(refusal)?)?)
+        Ok(self.launch(plan, &plan.whole_prompts().map_err(refusal)?)?)
     }
 
     fn sample(&mut self, _masks: &[TokenMask]) -> Result<(), DeviceError> {

@@ -19,7 +19,7 @@ use baton_core::{CacheKind, CacheLayer};
 pub use self::{
     attention::{Attention, HeadNorm, KeysValues, KvScales, QueryScaling},
     embedding::{Embedding, Head, PerLayerEmbedding, PerLayerGate},
-    encoder::{Encoder, EncoderBlock, TextEncoder},
+    encoder::{Encoder, EncoderBlock, Numbering, TextEncoder},
     latent::{Bottleneck, Indexer, KeyChoice, Latent, Pairing},
     linear::{Linear, Weight},
     mlp::{Activation, ExpertGroups, Mlp, Moe, Router, Scoring, SharedExpert},
