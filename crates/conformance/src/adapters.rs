@@ -70,6 +70,8 @@ pub fn check_adapter_reference(backend: &impl Backend, fixture: &AdapterFixture)
             Some(_) => BF16_EXPERTS_ERROR_MAX,
             None => BF16_WORST_SLACK * bar.max_error,
         };
+    } else {
+        assert!(without.max_error > 2.0 * bar.max_error, "{name} is too weak: {without:?}");
     }
     assert!(without.mean_error > 1.5 * bar.mean_error, "{name} is too weak: {without:?}, {bar:?}");
     reference::check_engine(&mut engine, (precision, bar), adapted, Some(adapter))

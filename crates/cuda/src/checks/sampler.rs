@@ -42,13 +42,15 @@ fn settings(index: usize, logprobs_mode: LogprobsMode) -> SamplingParams {
 }
 
 #[track_caller]
-fn assert_close(got: &Logprobs, want: &Logprobs) {
+fn assert_close(got: &Logprobs, want: &Logprobs, mode: LogprobsMode) {
     let ids = |logprobs: &Logprobs| logprobs.top.iter().map(|x| x.0).collect::<Vec<_>>();
     assert_eq!(ids(got), ids(want));
     let mut pairs =
         got.top.iter().zip(&want.top).map(|(a, b)| (a.1, b.1)).chain([(got.chosen, want.chosen)]);
+    // Processed values are divided by the temperature, so they can be too large for a fixed bound.
+    let relative = if mode == LogprobsMode::RawLogprobs { 0.0 } else { 1e-6 };
     assert!(
-        pairs.all(|(got, want)| (got - want).abs() < 1e-4f32.max(1e-6 * want.abs())),
+        pairs.all(|(got, want)| (got - want).abs() < 1e-4f32.max(relative * want.abs())),
         "{got:?} is not {want:?}"
     );
 }
@@ -112,7 +114,10 @@ fn check(vocab: usize, mode: LogprobsMode) {
             let label = format!("{mode:?}, vocabulary {vocab}, position {position}, row {index}");
             assert_eq!((got.id, pending[index][1]), (want.id, want.id), "{label}");
             assert_eq!(got.logprobs.is_some(), want.logprobs.is_some(), "{label}");
-            got.logprobs.iter().zip(&want.logprobs).for_each(|(got, want)| assert_close(got, want));
+            got.logprobs
+                .iter()
+                .zip(&want.logprobs)
+                .for_each(|(got, want)| assert_close(got, want, mode));
             oracle.accept(want.id);
         }
         plan.setups = Default::default();

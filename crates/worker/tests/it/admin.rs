@@ -56,7 +56,8 @@ async fn new_weights_and_sleep_are_refused_before_anything_changes() {
     let served = Served::with(Setup::new(8).engine().unwrap(), card, STALL_LIMIT_DEFAULT).await;
     let (mut link, mut admin) = (served.link().await, AdminClient::new(served.channel.clone()));
 
-    let stage = v1::UpdateStage { model_path: "new".into(), ..Default::default() };
+    let stage =
+        v1::UpdateStage { model_path: "new".into(), abort_requests: true, ..Default::default() };
     let steps = tokio_stream::once(v1::UpdateStep { kind: Some(Kind::Stage(stage)) });
     let mut progress = admin.update_weights(steps).await.unwrap().into_inner();
     let pause = v1::PauseRequest { sleep_level: 1, ..Default::default() };
