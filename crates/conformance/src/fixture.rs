@@ -153,9 +153,8 @@ impl Fixture {
     /// A few layers of a published model's shape, with random weights. `tests/gpu/run.sh` makes them
     /// on a GPU host, in the folder that `BATON_TEST_SHAPES` names.
     pub fn shape(name: &str) -> Self {
-        let shapes = env::var("BATON_TEST_SHAPES").expect("BATON_TEST_SHAPES names a folder");
-        let folder = Path::new(&shapes).join(name);
-        Self::open(&folder, &folder.join(format!("{name}.json")))
+        let (folder, reference) = shape_paths(name);
+        Self::open(&folder, &reference)
     }
 
     /// Any model, with a reference from `make_fixtures.py --model`.
@@ -194,6 +193,14 @@ pub(crate) fn read_reference<T: DeserializeOwned>(path: &Path) -> T {
 pub(crate) fn root() -> PathBuf {
     let in_repository = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
     env::var_os("BATON_TEST_FIXTURES").map_or_else(in_repository, PathBuf::from)
+}
+
+/// The folder of a model that was made on a GPU host, and its reference.
+pub(crate) fn shape_paths(name: &str) -> (PathBuf, PathBuf) {
+    let shapes = env::var("BATON_TEST_SHAPES").expect("BATON_TEST_SHAPES names a folder");
+    let folder = Path::new(&shapes).join(name);
+    let reference = folder.join(format!("{name}.json"));
+    (folder, reference)
 }
 
 pub(crate) fn reference_path(name: &str) -> PathBuf {

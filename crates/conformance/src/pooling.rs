@@ -1,9 +1,6 @@
 //! Embeddings and scores, against what `tools/models/record_pooling.py` recorded from `transformers`.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use baton_core::{PoolingParams, Request, RequestId, SchedulerConfig, TokenId};
 use baton_engine::{Engine, EngineConfig, Executor, ExecutorConfig};
@@ -12,7 +9,7 @@ use serde::Deserialize;
 
 use crate::{
     Limits,
-    fixture::{read_reference, root},
+    fixture::{read_reference, root, shape_paths},
     reference::BF16_ERROR_RATIO_MAX,
 };
 
@@ -69,9 +66,8 @@ impl PoolingFixture {
 
     /// One that `tests/gpu/run.sh` has made in the folder that `BATON_TEST_SHAPES` names.
     pub fn shape(name: &str) -> Self {
-        let shapes = env::var("BATON_TEST_SHAPES").expect("BATON_TEST_SHAPES names a folder");
-        let folder = Path::new(&shapes).join(name);
-        Self::open(&folder, &folder.join(format!("{name}.json")), None)
+        let (folder, reference) = shape_paths(name);
+        Self::open(&folder, &reference, None)
     }
 
     fn open(folder: &Path, reference: &Path, pooling: Option<Pooling>) -> Self {

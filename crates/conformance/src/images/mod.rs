@@ -3,7 +3,7 @@
 mod invariance;
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -17,7 +17,7 @@ pub use self::invariance::{
 };
 use crate::{
     Backend, Limits, Precision, engine, executor,
-    fixture::{read_reference, root},
+    fixture::{read_reference, root, shape_paths},
     greedy,
     reference::{BF16_ERROR_RATIO_MAX, FLOAT32_ERROR_MAX},
 };
@@ -94,9 +94,8 @@ impl ImageFixture {
 
     /// A published tower before a few layers of its decoder, as in [`Fixture::shape`](crate::Fixture::shape).
     pub fn shape(name: &str) -> Self {
-        let shapes = env::var("BATON_TEST_SHAPES").expect("BATON_TEST_SHAPES names a folder");
-        let folder = Path::new(&shapes).join(name);
-        Self::open(name, &folder, &folder.join(format!("{name}.json")))
+        let (folder, reference) = shape_paths(name);
+        Self::open(name, &folder, &reference)
     }
 
     fn open(name: &str, folder: &Path, reference: &Path) -> Self {

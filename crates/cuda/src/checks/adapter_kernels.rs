@@ -6,7 +6,7 @@ use baton_core::{AdapterLimits, AdapterSlot, AdapterWeights, LowRank, StepPlan};
 use baton_model::{self as model, Origin, Stride, Tensor};
 use half::bf16;
 
-use super::{gating, poisoned, relative_error, rig};
+use super::{gating, gemm::activate, poisoned, relative_error, rig};
 use crate::{
     adapters::{Adapters, Copies, Sites},
     linear::{Join, Output},
@@ -66,11 +66,6 @@ fn reference(
     y
 }
 
-fn silu(gate_up: &[f64]) -> Vec<f64> {
-    let pairs = gate_up.chunks(16).flat_map(|run| run[..8].iter().zip(&run[8..]));
-    pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
-}
-
 fn check(inputs: usize, outputs: &[usize], output: Output) {
     let (rig, mut scratch, width) = (rig(false), Scratch::default(), outputs.iter().sum::<usize>());
     let (stream, limits) = (&rig.stream, AdapterLimits { slots: 3, max_rank: 40 });
@@ -120,7 +115,11 @@ fn check(inputs: usize, outputs: &[usize], output: Output) {
         let join = if output == Output::Activated { Join::Interleaved } else { Join::Stacked };
         let (x, y) = (&x[at * inputs..][..inputs], &y[at * width..][..width]);
         let want = reference(adapter_of(at).map(|it| &*weights[it]), (outputs, join), x, y);
-        let want = if output == Output::Activated { silu(&want) } else { want };
+        let want = if output == Output::Activated {
+            activate(&want, gating(model::Activation::Silu))
+        } else {
+            want
+        };
         let error = relative_error(all[at * result_width..][..result_width].iter().copied(), &want);
         assert!(error < 0.008, "{outputs:?} in {output:?}: row {at} is off by {error}");
     }
