@@ -20,27 +20,11 @@ use crate::{
 
 /// Attention keeps a few values of its outer loop in memory; an accumulator would be far more.
 const SPILLED_BYTES_MAX: u32 = 160;
-const LLAMA_8B: HeadShape = HeadShape {
-    heads: 32,
-    kv_heads: 8,
-    head_dim: 128,
-    fp8_kv: false,
-    has_sinks: false,
-    two_way: false,
-    interleave: 1,
-};
+const LLAMA_8B: HeadShape = HeadShape::plain(32, 8, 128);
 const GEMMA_SLIDING: HeadShape = HeadShape { heads: 16, head_dim: 256, two_way: true, ..LLAMA_8B };
 const GEMMA_FULL: HeadShape =
     HeadShape { kv_heads: 2, head_dim: 512, two_way: false, ..GEMMA_SLIDING };
-const ODD: HeadShape = HeadShape {
-    heads: 9,
-    kv_heads: 3,
-    head_dim: 48,
-    fp8_kv: false,
-    has_sinks: true,
-    two_way: true,
-    interleave: 1,
-};
+const ODD: HeadShape = HeadShape { has_sinks: true, two_way: true, ..HeadShape::plain(9, 3, 48) };
 const PLAIN_NORM: Variant = Variant {
     terms: 1,
     norms_terms: false,

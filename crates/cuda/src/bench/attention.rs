@@ -88,33 +88,21 @@ const WINDOW_STEPS: &[Step] = &[
     step(80, 4064, 1).sharing(8, 4000),
 ];
 const LAYERS: [(&str, HeadShape, Option<u32>, &[Step]); 8] = [
-    ("Llama 3 8B", heads(32, 8, 128), None, LLAMA_STEPS),
-    ("Gemma 4 26B-A4B, sliding", heads(16, 8, 256), Some(1024), WINDOW_STEPS),
+    ("Llama 3 8B", HeadShape::plain(32, 8, 128), None, LLAMA_STEPS),
+    ("Gemma 4 26B-A4B, sliding", HeadShape::plain(16, 8, 256), Some(1024), WINDOW_STEPS),
     ("Gemma 4 26B-A4B, sliding, with its tower", GEMMA_TWO_WAY, Some(1024), WINDOW_STEPS),
-    ("Gemma 4 26B-A4B, full", heads(16, 2, 512), None, WINDOW_STEPS),
-    ("Gemma 4 31B, sliding", heads(32, 16, 256), Some(1024), WINDOW_STEPS),
-    ("Gemma 4 31B, full", heads(32, 4, 512), None, WINDOW_STEPS),
+    ("Gemma 4 26B-A4B, full", HeadShape::plain(16, 2, 512), None, WINDOW_STEPS),
+    ("Gemma 4 31B, sliding", HeadShape::plain(32, 16, 256), Some(1024), WINDOW_STEPS),
+    ("Gemma 4 31B, full", HeadShape::plain(32, 4, 512), None, WINDOW_STEPS),
     ("gpt-oss, sliding", GPT_OSS, Some(128), WINDOW_STEPS),
     ("gpt-oss, full", GPT_OSS, None, WINDOW_STEPS),
 ];
-const GEMMA_TWO_WAY: HeadShape = HeadShape { two_way: true, ..heads(16, 8, 256) };
-const GPT_OSS: HeadShape = HeadShape { has_sinks: true, ..heads(64, 8, 64) };
+const GEMMA_TWO_WAY: HeadShape = HeadShape { two_way: true, ..HeadShape::plain(16, 8, 256) };
+const GPT_OSS: HeadShape = HeadShape { has_sinks: true, ..HeadShape::plain(64, 8, 64) };
 const BESIDE: usize = 32_000;
 const TOKENS_MAX: usize = 8192;
 /// Calls rotate through this much, as a model's layers would.
 const POOL_BYTES: usize = 6 << 30;
-
-const fn heads(heads: usize, kv_heads: usize, head_dim: usize) -> HeadShape {
-    HeadShape {
-        heads,
-        kv_heads,
-        head_dim,
-        fp8_kv: false,
-        has_sinks: false,
-        two_way: false,
-        interleave: 1,
-    }
-}
 
 /// Times the layers whose names contain `pattern`.
 pub fn attention(pattern: &str) -> Result<(), CudaError> {

@@ -250,15 +250,7 @@ fn check(mut layer: Layer) {
 /// Shapes are (heads, KV heads, head size).
 fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
     for (heads, kv_heads, head_dim) in shapes {
-        let shape = HeadShape {
-            heads,
-            kv_heads,
-            head_dim,
-            fp8_kv,
-            has_sinks: false,
-            two_way: false,
-            interleave: 1,
-        };
+        let shape = HeadShape { fp8_kv, ..HeadShape::plain(heads, kv_heads, head_dim) };
         check_windows(rig, shape, &[None, Some(5), Some(200), Some(1024), Some(1100)]);
     }
 }
@@ -266,15 +258,8 @@ fn check_shapes(rig: &Rig, fp8_kv: bool, shapes: [(usize, usize, usize); 4]) {
 /// The heads of gpt-oss, a group that does not divide an item, and both kinds of wide heads.
 fn check_sinks(rig: &Rig, fp8_kv: bool) {
     for (heads, kv_heads, head_dim) in [(16, 2, 64), (6, 2, 128), (4, 2, 256), (3, 1, 336)] {
-        let shape = HeadShape {
-            heads,
-            kv_heads,
-            head_dim,
-            fp8_kv,
-            has_sinks: true,
-            two_way: false,
-            interleave: 1,
-        };
+        let shape =
+            HeadShape { fp8_kv, has_sinks: true, ..HeadShape::plain(heads, kv_heads, head_dim) };
         check_windows(rig, shape, &[None, Some(128), Some(1100)]);
     }
 }
@@ -284,7 +269,7 @@ fn check_images(rig: &Rig, fp8_kv: bool) {
     for (heads, kv_heads, head_dim) in [(2, 1, 256), (3, 1, 128)] {
         let (has_sinks, two_way) = (false, true);
         let shape =
-            HeadShape { heads, kv_heads, head_dim, fp8_kv, has_sinks, two_way, interleave: 1 };
+            HeadShape { fp8_kv, has_sinks, two_way, ..HeadShape::plain(heads, kv_heads, head_dim) };
         check_windows(rig, shape, &[None, Some(200)]);
     }
 }

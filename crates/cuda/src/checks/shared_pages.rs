@@ -131,15 +131,7 @@ fn check(rig: &Rig, fp8_kv: bool, shapes: &[(usize, usize, usize, bool)]) {
     for &(heads, kv_heads, head_dim, has_sinks) in shapes {
         let mut layers = Layers::new(
             rig,
-            HeadShape {
-                heads,
-                kv_heads,
-                head_dim,
-                fp8_kv,
-                has_sinks,
-                two_way: false,
-                interleave: 1,
-            },
+            HeadShape { fp8_kv, has_sinks, ..HeadShape::plain(heads, kv_heads, head_dim) },
         );
         steps.iter().enumerate().for_each(|(number, step)| layers.check(number, step));
     }

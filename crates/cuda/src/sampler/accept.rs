@@ -13,15 +13,7 @@ use crate::{
 };
 
 const ANY_LAYER: StoredLayer = StoredLayer {
-    shape: HeadShape {
-        heads: 1,
-        kv_heads: 1,
-        head_dim: 64,
-        fp8_kv: false,
-        has_sinks: false,
-        two_way: false,
-        interleave: 1,
-    },
+    shape: HeadShape::plain(1, 1, 64),
     place: LayerPlace { group: GroupId(0), plane: 0, offset: 0, interleave: 1 },
     scales: KvScales { k: 1.0, v: 1.0 },
 };

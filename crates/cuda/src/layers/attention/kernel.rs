@@ -171,15 +171,8 @@ mod tests {
     fn wide_heads_with_sinks_compile_in_fp8_and_for_ampere() {
         let variants = [(KernelSet::Hopper, 90, true), (KernelSet::Portable, 80, false)];
         variants.into_par_iter().for_each(|(kernel_set, capability, fp8_kv)| {
-            let shape = HeadShape {
-                heads: 6,
-                kv_heads: 2,
-                head_dim: 400,
-                fp8_kv,
-                has_sinks: true,
-                two_way: true,
-                interleave: 1,
-            };
+            let shape =
+                HeadShape { fp8_kv, has_sinks: true, two_way: true, ..HeadShape::plain(6, 2, 400) };
             let log = source(shape, kernel_set).compile(capability).unwrap().log;
             assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{log}");
         });

@@ -33,15 +33,7 @@ pub struct AttentionLayers {
 /// Of a layer that has its plane to itself, and sees only text.
 pub fn shape_of(attention: &Attention, fp8_kv: bool) -> HeadShape {
     let &Attention { heads, kv_heads, head_dim, ref sinks, .. } = attention;
-    HeadShape {
-        heads,
-        kv_heads,
-        head_dim,
-        fp8_kv,
-        has_sinks: sinks.is_some(),
-        two_way: false,
-        interleave: 1,
-    }
+    HeadShape { fp8_kv, has_sinks: sinks.is_some(), ..HeadShape::plain(heads, kv_heads, head_dim) }
 }
 
 impl AttentionLayers {

@@ -41,6 +41,19 @@ pub struct HeadShape {
 }
 
 impl HeadShape {
+    /// Causal attention without sinks, over a bf16 cache that is not interleaved.
+    pub const fn plain(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            fp8_kv: false,
+            has_sinks: false,
+            two_way: false,
+            interleave: 1,
+        }
+    }
+
     /// Queries, keys and values are stored with zeros up to this size.
     pub fn padded_dim(self) -> usize {
         self.head_dim.next_power_of_two().max(ATOM_DIM)

@@ -9,15 +9,7 @@ use crate::step::{
 };
 
 fn planner(heads: usize, kv_heads: usize, head_dim: usize, window: Option<u32>) -> Planner {
-    let shape = HeadShape {
-        heads,
-        kv_heads,
-        head_dim,
-        fp8_kv: false,
-        has_sinks: false,
-        two_way: false,
-        interleave: 1,
-    };
+    let shape = HeadShape::plain(heads, kv_heads, head_dim);
     Planner::new(shape, window, KernelSet::Hopper, 132)
 }
 
