@@ -4,7 +4,7 @@
     make_encoder_model.py /tmp/bert-large [--layers N]
 
 Speed depends on shape alone, so two servers can be timed on the same folder with no download. It pools by the mean
-and normalizes, as e5-large does. Each word of `baton bench --format text` is one token.
+and normalizes, as e5-large does. Each word of `baton bench --prompt-format text` is one token.
 Needs torch, tokenizers and safetensors; uses the GPU if there is one.
 """
 
