@@ -134,6 +134,7 @@ impl CpuExecutor {
                 kv_pages: kv.pages,
                 groups: kv.layout.groups.clone(),
                 state_pages: kv.state_pages,
+                ridge_tokens: None,
                 reports: Reports { logprobs_modes: true, routing: model.decoder.routing_shape() },
             },
             limits: PlanLimits {

@@ -29,6 +29,7 @@ use crate::{
         moe::{self, RoutedExperts},
     },
     parts::{Parts, Site},
+    ridge,
     runtime::{Event, Gpu, Graph, Ledger, Loader, Stream, libraries::Nccl},
     sampler::{Acceptor, Exchange, Sampler},
     step::{Limits, StepWords},
@@ -169,6 +170,7 @@ impl CudaExecutor {
                 kv_pages: pages as u32,
                 groups: layout.groups.clone(),
                 state_pages: network.state_pages,
+                ridge_tokens: ridge::tokens(decoder, options, options.kernel_set(&gpu), shard),
                 reports: Reports {
                     logprobs_modes: true,
                     routing: routed.as_ref().map(RoutedExperts::shape),

@@ -23,6 +23,7 @@ mod layers;
 mod linear;
 mod options;
 mod parts;
+mod ridge;
 #[cfg(feature = "gpu-tests")]
 mod rig;
 mod runtime;

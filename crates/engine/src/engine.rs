@@ -132,6 +132,7 @@ impl Engine {
         if device.runner == Runner::PoolWholePrompt {
             scheduler.keep_prompts_whole();
         }
+        scheduler.set_ridge(device.ridge_tokens);
         if let Some(shape) = device.reports.routing {
             scheduler.report_routing(shape);
         }
@@ -166,6 +167,8 @@ impl Engine {
     /// lower the context limit.
     pub fn with_speculation(mut self, speculation: Speculation) -> Self {
         let scheduler = &mut self.stepper.scheduler;
+        // Drafts take the arithmetic that decodes leave.
+        scheduler.set_ridge(None);
         if speculation.info.looks_ahead {
             scheduler.recompute_last_cached_page();
         }

@@ -1,5 +1,6 @@
 //! The contract that every device implements.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use baton_core::{
@@ -56,6 +57,9 @@ pub struct ExecutorInfo {
     pub groups: Vec<CacheKind>,
     /// The pages of one sequence's recurrent state; zero if the model has none.
     pub state_pages: usize,
+    /// The tokens of a step whose arithmetic takes about as long as reading the weights. Set only if
+    /// a prompt costs less in such steps, beside decodes, than in large steps of its own.
+    pub ridge_tokens: Option<NonZeroU32>,
     pub reports: Reports,
 }
 

@@ -97,6 +97,7 @@ impl FakeExecutor {
                 kv_pages: setup.kv_pages,
                 groups: setup.groups.clone(),
                 state_pages: setup.state_pages,
+                ridge_tokens: setup.ridge_tokens,
                 reports: baton_engine::Reports {
                     logprobs_modes: false,
                     routing: Some(baton_core::RoutingShape { layers: 1, top_k: 2, experts: 256 }),

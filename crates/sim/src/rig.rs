@@ -1,6 +1,7 @@
 //! An engine over the fake executor, with every invariant checked after every step.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::num::NonZeroU32;
 use std::sync::mpsc;
 
 use baton_core::{
@@ -29,6 +30,7 @@ pub struct Setup {
     /// The pages of a recurrent state, or zero.
     pub state_pages: usize,
     pub adapter_slots: u32,
+    pub ridge_tokens: Option<NonZeroU32>,
     pub overlap: bool,
     pub drafter_config: Option<FakeDrafterConfig>,
     pub tiers: Option<FakeTiers>,
@@ -44,6 +46,7 @@ impl Setup {
             groups: vec![CacheKind::Full],
             state_pages: 0,
             adapter_slots: 0,
+            ridge_tokens: None,
             overlap: false,
             drafter_config: None,
             tiers: None,

@@ -5,28 +5,11 @@ use std::ops::{Add, Sub};
 use crate::SchedulerConfig;
 
 /// With this many decodes, prefill gets a third of the tokens.
-const CROWD_OF_DECODES: u32 = 128;
+pub(super) const CROWD_OF_DECODES: u32 = 128;
 /// A step of this size keeps a GPU's products busy, and is short enough for streams to flow.
-const PACED_STEP_TOKENS: u32 = 512;
+pub(super) const PACED_STEP_TOKENS: u32 = 512;
 /// Paced steps grow until this many of them would clear the backlog.
 const PACED_STEPS_MAX: u64 = 64;
-/// A backlog of up to this many tokens for each decode is a trickle.
-const TRICKLE_TOKENS_EACH: u64 = 128;
-
-/// The tokens that are left to prefill.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct PrefillBacklog {
-    tokens: u64,
-    /// Whether it has been more than a trickle since it was last empty.
-    is_rush: bool,
-}
-
-impl PrefillBacklog {
-    pub fn update(&mut self, tokens: u64, decodes: u32) {
-        let is_trickle = tokens <= TRICKLE_TOKENS_EACH * u64::from(decodes);
-        *self = Self { tokens, is_rush: !is_trickle || (self.is_rush && tokens > 0) };
-    }
-}
 
 /// Room in a step.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,19 +21,21 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// A trickle of prompts is spread over steps that read the weights for their decodes anyway. A crowd's
-    /// steps have no arithmetic to spare for that.
-    pub fn beside(decodes: u32, backlog: PrefillBacklog, config: &SchedulerConfig) -> Self {
+    /// `paced` is the [`Pacer`](super::pacing::Pacer)'s limit, and `backlog` counts the tokens that are
+    /// left to prefill.
+    pub fn beside(
+        decodes: u32,
+        paced: Option<u32>,
+        backlog: u64,
+        config: &SchedulerConfig,
+    ) -> Self {
         let left = config.max_num_batched_tokens - decodes;
-        let tokens = match decodes {
-            CROWD_OF_DECODES.. => left.div_ceil(3),
-            1.. if !backlog.is_rush => left.min(PACED_STEP_TOKENS - decodes),
-            _ => left,
-        };
+        let most = if decodes < CROWD_OF_DECODES { left } else { left.div_ceil(3) };
+        let tokens = paced.map_or(most, |paced| paced.min(most));
         let pace = u64::from(PACED_STEP_TOKENS);
-        let step = backlog.tokens.div_ceil(PACED_STEPS_MAX).next_multiple_of(pace);
-        let paced = step.saturating_sub(decodes.into()).max(pace / 2).min(tokens.into()) as u32;
-        let long_tokens = if decodes == 0 { tokens } else { paced };
+        let step = backlog.div_ceil(PACED_STEPS_MAX).next_multiple_of(pace);
+        let long = step.saturating_sub(decodes.into()).max(pace / 2).min(tokens.into()) as u32;
+        let long_tokens = if decodes == 0 { tokens } else { long };
         Self { tokens, long_tokens, logits: config.max_num_seqs - decodes }
     }
 
@@ -66,11 +51,11 @@ impl Budget {
         self.join(other, u32::saturating_sub)
     }
 
-    pub fn half(self) -> Self {
-        self.join(self, |whole, _| whole.div_ceil(2))
+    pub fn part(self, parts: u32) -> Self {
+        self.join(self, |whole, _| whole.div_ceil(parts))
     }
 
-    fn join(self, other: Self, join: fn(u32, u32) -> u32) -> Self {
+    fn join(self, other: Self, join: impl Fn(u32, u32) -> u32) -> Self {
         Self {
             tokens: join(self.tokens, other.tokens),
             long_tokens: join(self.long_tokens, other.long_tokens),

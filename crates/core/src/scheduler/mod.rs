@@ -1,6 +1,7 @@
 //! Picks the work for each step, and takes in its results.
 
 mod adapters;
+mod backlog;
 mod budget;
 mod drafts;
 mod fairness;
@@ -8,6 +9,7 @@ mod freeze;
 mod holds;
 mod images;
 mod offload;
+mod pacing;
 mod preemption;
 mod prefill;
 mod queue;
@@ -17,13 +19,14 @@ mod sharing;
 mod slots;
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::num::NonZeroU32;
 
 use self::adapters::AdapterSlots;
-use self::budget::PrefillBacklog;
 pub use self::drafts::DraftRoom;
 use self::holds::Holds;
 pub use self::holds::PinnedPages;
 use self::offload::Copies;
+use self::pacing::Pacer;
 use self::queue::Queue;
 use self::sequence::{LaunchedRow, Sequence, Turn};
 use self::slots::Slots;
@@ -79,7 +82,7 @@ pub struct DecodeFirstScheduler {
     recomputes_last_hit: bool,
     keeps_prompts_whole: bool,
     unpaced_tokens_max: Option<u32>,
-    backlog: PrefillBacklog,
+    pacer: Pacer,
     /// Every unfinished request.
     places: HashMap<RequestId, Place>,
     paused: HashSet<RequestId>,
@@ -119,7 +122,7 @@ impl DecodeFirstScheduler {
             recomputes_last_hit: false,
             keeps_prompts_whole: false,
             unpaced_tokens_max: None,
-            backlog: PrefillBacklog::default(),
+            pacer: Pacer::default(),
             places: HashMap::new(),
             paused: HashSet::new(),
             is_frozen: false,
@@ -139,6 +142,12 @@ impl DecodeFirstScheduler {
     /// From now on, a prompt with more than `tokens` to compute gets only small steps beside decodes.
     pub fn pace_prompts_over(&mut self, tokens: u32) {
         self.unpaced_tokens_max = Some(tokens);
+    }
+
+    /// With a ridge, prompts beside decodes go in steps of about that many tokens, up to which the
+    /// device is bound by reading its weights.
+    pub fn set_ridge(&mut self, tokens: Option<NonZeroU32>) {
+        self.pacer.ridge_tokens = tokens.map(NonZeroU32::get);
     }
 
     /// From now on, each row is a whole prompt. So nothing comes from the prefix cache, and the

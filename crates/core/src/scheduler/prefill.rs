@@ -1,8 +1,8 @@
 //! Admission, and the split of what decoding leaves of a step.
 //!
-//! Each tenant gets its part of the budget. Of that, the prompt whose turn it is may count on half,
-//! so nothing starves it. The rest goes to the shortest prompts first, so a long one starves nothing,
-//! and equal prompts finish one by one.
+//! Each tenant gets its part of the budget. Of that, the prompt whose turn it is may count on a
+//! fixed part, so nothing starves it. The rest goes to the shortest prompts first, so a long one starves
+//! nothing, and equal prompts finish one by one.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -55,9 +55,9 @@ impl DecodeFirstScheduler {
             shares.iter_mut().for_each(|share| share.prefilling.retain(|&slot| slot != served));
         }
         shares.retain(TenantShare::wants_prefill);
-        let begun: u64 = shares.iter().map(|share| share.prefill_left).sum();
-        self.backlog.update(begun + self.queue.tokens_to_compute(), decodes);
-        let mut budget = Budget::beside(decodes, self.backlog, &self.config)
+        let backlog = self.prefill_backlog(&shares);
+        let paced = self.pacer.next(backlog, decodes, self.config.max_num_batched_tokens);
+        let mut budget = Budget::beside(decodes, paced, backlog.tokens, &self.config)
             .saturating_sub(image.map(|(_, cost)| cost).unwrap_or_default());
         if self.keeps_prompts_whole {
             return self.plan_whole_prompts(shares, budget, plan);
@@ -123,7 +123,7 @@ impl DecodeFirstScheduler {
         plan: &mut StepPlan,
     ) -> Budget {
         let Some(first) = self.first_in_turn(candidates) else { return budget };
-        let mut share = self.slots[first].chunk_cost(budget.half());
+        let mut share = self.slots[first].chunk_cost(budget.part(self.pacer.first_in_line_parts()));
         // The chunk may grow into what the others leave, and then reach the end of its prompt.
         share.logits = share.logits.max(1);
         budget = budget - share;

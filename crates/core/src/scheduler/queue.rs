@@ -109,6 +109,12 @@ impl Queue {
         self.tenants.get(&tenant).map(TenantQueue::first)
     }
 
+    /// A tenant's sequences that are neither paused nor deferred, by turn.
+    pub fn line_of(&self, tenant: TenantId) -> impl Iterator<Item = &Sequence> {
+        let turns = self.tenants.get(&tenant).into_iter().flat_map(|queue| &queue.by_turn);
+        turns.map(|turn| &*self.sequences[turn].1)
+    }
+
     pub fn shortest_of(&self, tenant: TenantId) -> Option<ShortestFirst> {
         self.tenants.get(&tenant)?.by_length.first().copied()
     }

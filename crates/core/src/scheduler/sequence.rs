@@ -6,7 +6,7 @@ use super::budget::Budget;
 use crate::cache::{KvPool, PageTables, Unloaded};
 use crate::image::span_cut_at;
 use crate::{
-    AdapterSlot, CacheGroups, FinishReason, ImageFeatures, PooledRow, Request, RequestId,
+    AdapterSlot, CacheGroups, FinishReason, ImageFeatures, PageHash, PooledRow, Request, RequestId,
     RequestOutput, Row, RowInput, RowOutput, SlotId, StepPlan, TenantId, TokenId,
 };
 
@@ -79,6 +79,8 @@ pub(super) struct Sequence {
     expected_hits: u32,
     /// Whether it then had so many tokens to compute that it is paced.
     pub is_long: bool,
+    /// The name of the last full block that it then had, which all answers to one prompt share.
+    pub prompt_name: Option<PageHash>,
     /// Counts the times that any sequence has taken a slot, up to this one's latest.
     pub admission: u64,
     /// The scheduler's count of steps when it last took a slot or got a chunk.
@@ -131,6 +133,7 @@ impl Sequence {
             rows_in_flight: 0,
             expected_hits: 0,
             is_long: false,
+            prompt_name: None,
             admission: 0,
             served_at: 0,
             inherited: None,
@@ -223,6 +226,7 @@ impl Sequence {
         let reusable = &self.request.tokens[..reusable];
         self.expected_hits = self.tables.cached_tokens(pool, groups, reusable);
         self.is_long = unpaced_tokens_max.is_some_and(|max| self.tokens_to_compute() > max);
+        self.prompt_name = self.tables.last_name(&self.request.tokens);
     }
 
     /// Names its blocks, so that they can be compared. Returns how many the cache may supply.

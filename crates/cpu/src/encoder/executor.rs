@@ -65,6 +65,7 @@ impl CpuEncoderExecutor {
                 kv_pages: limits.kv_pages,
                 groups: vec![CacheKind::Full],
                 state_pages: 0,
+                ridge_tokens: None,
                 reports: Default::default(),
             },
             limits,

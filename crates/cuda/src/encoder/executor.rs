@@ -59,6 +59,7 @@ impl CudaEncoderExecutor {
                 kv_pages: plan_limits.kv_pages,
                 groups: vec![CacheKind::Full],
                 state_pages: 0,
+                ridge_tokens: None,
                 reports: Default::default(),
             },
             limits: plan_limits,

@@ -38,6 +38,7 @@ fn fake(link: ShardLink, numerics: &str) -> Fake {
         kv_pages: 1,
         groups: Vec::new(),
         state_pages: 0,
+        ridge_tokens: None,
         reports: Default::default(),
     };
     Fake { link, info, token: 7 }

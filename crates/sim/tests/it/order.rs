@@ -1,5 +1,7 @@
 //! Who runs in which step.
 
+use std::num::NonZeroU32;
+
 use baton_core::Request;
 use baton_sim::{Rig, Setup};
 
@@ -61,6 +63,37 @@ fn prefill_beside_decodes_depends_on_their_number_and_on_the_backlog() {
     assert_eq!(chunks(16, 2049), [1008, 1008]); // a rush, to its end
     assert_eq!(chunks(127, 2000), [385, 385]);
     assert_eq!(chunks(128, 2000), [299, 299]); // a crowd
+}
+
+/// One request that decodes, on a device with a ridge of 64 tokens.
+#[track_caller]
+fn check_at_ridge(prompts: &[Request], want: &[&str]) {
+    let setup = Setup { ridge_tokens: NonZeroU32::new(64), ..setup(16, 1024, 1024) };
+    check(&setup, &[&[request('X', 2, 99)], &[], prompts], &[&["X2", "X"], want].concat());
+}
+
+#[test]
+fn a_few_prompts_fill_steps_to_the_ridge_and_a_rush_takes_the_budget() {
+    let prompts = ['A', 'B', 'C', 'D', 'E'].map(|name| request(name, 100, 1));
+    check_at_ridge(&prompts[..4], &["X A63", "X A37 B26", "X B63"]);
+    check_at_ridge(&prompts, &["X A100 B100 C100 D100 E100"]);
+}
+
+#[test]
+fn at_the_ridge_short_prompts_leave_the_first_in_line_an_eighth() {
+    let prompts = [request('L', 500, 1), request('s', 100, 1)];
+    check_at_ridge(&prompts, &["X s55 L8", "X s45 L18", "X L63"]);
+}
+
+#[test]
+fn steps_near_the_ridge_cut_a_prompt_into_sixteen_at_most() {
+    let want = [&["X L127"; 15][..], &["X L95"]].concat();
+    check_at_ridge(&[request('L', 2000, 1)], &want);
+}
+
+#[test]
+fn the_answers_to_one_prompt_start_no_rush() {
+    check_at_ridge(&vec![request('A', 100, 1); 8], &["X A63", "X A37"]);
 }
 
 #[test]

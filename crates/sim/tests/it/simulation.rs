@@ -2,6 +2,7 @@
 //! invariants after every step. `SIMULATION_SEEDS=FIRST..END` runs other seeds.
 
 use std::mem;
+use std::num::NonZeroU32;
 use std::ops::Range;
 
 use baton_core::{
@@ -63,6 +64,7 @@ fn random_setup(rng: &mut StdRng) -> Setup {
         let share = setup.cache_groups().longest_context(setup.kv_pages, seqs);
         setup.scheduler.max_model_len = share.min(RESERVED_CONTEXT_MAX);
     }
+    setup.ridge_tokens = NonZeroU32::new(*[0, 0, 1, 8, 32].choose(rng).unwrap());
     setup.with_tiers_from(rng.random())
 }
 

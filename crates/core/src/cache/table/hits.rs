@@ -92,6 +92,11 @@ impl PageTables {
         self.within_hit_max(reusable / PAGE_TOKENS)
     }
 
+    /// The name of the last full block of `tokens`, which stands for all before it too.
+    pub fn last_name(&mut self, tokens: &[TokenId]) -> Option<PageHash> {
+        self.chain.as_mut()?.get(tokens, (tokens.len() / PAGE_TOKENS).checked_sub(1)?)
+    }
+
     fn within_hit_max(&self, blocks: usize) -> usize {
         self.state.as_ref().and_then(StateBlocks::hit_max).map_or(blocks, |max| max.min(blocks))
     }

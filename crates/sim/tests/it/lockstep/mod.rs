@@ -5,6 +5,7 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
@@ -90,7 +91,8 @@ impl<'a> Simulation<'a> {
         let scheduler = SchedulerConfig::new(rng.random_range(1..=10), budget, 600);
         let drafter_config =
             rng.random_bool(0.5).then(|| FakeDrafterConfig::from_seed(rng.random()));
-        let setup = Setup::new(rng.random_range(4..50));
+        let ridge_tokens = NonZeroU32::new(8).filter(|_| rng.random());
+        let setup = Setup { ridge_tokens, ..Setup::new(rng.random_range(4..50)) };
         let setup = Setup { scheduler, overlap: rng.random(), drafter_config, ..setup }
             .with_groups_from(rng.random())
             .with_state_from(rng.random())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::iter::repeat_n;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use baton_core::{
@@ -128,6 +129,7 @@ pub fn serve(device: Device, clients: &[Client], seed: u64) -> Vec<Outcome> {
         rng: StdRng::seed_from_u64(seed),
         now: Duration::ZERO,
     };
+    server.scheduler.set_ridge(NonZeroU32::new(256).filter(|_| matches!(device, Device::Gpu(_))));
     loop {
         server.take_events();
         server.take_outputs();
