@@ -6,6 +6,10 @@ use crate::{BatchExecutionDescriptor, BatchMode, StepPlan};
 pub const MIXED_GRAPH_TOKENS_MAX: u32 = 512;
 /// So a step is padded to a larger mixed graph by less than this.
 const LARGE_PADDING_MAX: u32 = 32;
+/// Prompts beside decodes fill steps to multiples of this.
+const STAIR_TOKENS: u32 = 128;
+/// Those sizes get a second graph for this many rows, whose head is bound by its weights alone.
+const FEW_ROWS: u32 = 64;
 
 /// Graphs for every decode step, and for other steps of up to [`MIXED_GRAPH_TOKENS_MAX`] tokens.
 pub fn capture_list(
@@ -20,10 +24,13 @@ pub fn capture_list(
         uniform_token_count: Some(1),
     });
     let mixed_max = max_num_batched_tokens.min(MIXED_GRAPH_TOKENS_MAX);
-    let mixed = up_to(sizes_from(16), mixed_max).map(|num_tokens| BatchExecutionDescriptor {
+    let any_rows = up_to(sizes_from(16), mixed_max).map(|size| (size, size.min(max_num_seqs)));
+    let filled = (STAIR_TOKENS..=mixed_max).step_by(STAIR_TOKENS as usize);
+    let few_rows = filled.filter(|_| FEW_ROWS < max_num_seqs).map(|size| (size, FEW_ROWS));
+    let mixed = any_rows.chain(few_rows).map(|(num_tokens, num_reqs)| BatchExecutionDescriptor {
         mode: BatchMode::Mixed,
         num_tokens,
-        num_reqs: num_tokens.min(max_num_seqs),
+        num_reqs,
         uniform_token_count: None,
     });
     decode.chain(mixed).collect()

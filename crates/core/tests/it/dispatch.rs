@@ -93,6 +93,16 @@ fn a_step_pads_to_the_smallest_graph_that_fits() {
 }
 
 #[test]
+fn a_filled_step_of_few_rows_computes_few_logits() {
+    let table = DispatchTable::new(capture_list(256, 8192));
+    let beside = |decodes, chunk| shape(&[vec![1; decodes], vec![chunk]].concat(), 0);
+    check(&table, beside(63, 193), (Mixed, 256, 64));
+    check(&table, beside(64, 192), (Mixed, 256, 256));
+    check(&table, beside(8, 504), (Mixed, 512, 64));
+    check(&table, beside(8, 200), (Mixed, 208, 208));
+}
+
+#[test]
 fn a_graph_needs_enough_requests_and_the_same_row_length() {
     let graph = |mode, num_tokens, num_reqs, uniform_token_count| BatchExecutionDescriptor {
         mode,
