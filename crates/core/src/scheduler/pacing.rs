@@ -9,6 +9,8 @@ use super::budget::{CROWD_OF_DECODES, PACED_STEP_TOKENS};
 
 /// A rush starts when the prompts outnumber the decodes by more than this.
 const RUSH_MARGIN: u32 = 3;
+/// More prompts than this are a rush beside any number of decodes.
+const PACED_PROMPTS_MAX: u32 = 20;
 /// Beside this many decodes, small steps would slow the end of a rush by more than they save.
 const RUSH_KEPT_DECODES: u32 = 32;
 /// A step takes this part of the backlog, as far as [`TOKENS_PER_DECODE`] allows.
@@ -38,7 +40,7 @@ impl Pacer {
         // A rush that ends early staggers its streams, so their next prompts find decodes to join.
         let is_nearly_over = backlog.distinct_tokens() <= budget.into();
         self.is_rush = decodes == 0
-            || backlog.prompts > decodes + RUSH_MARGIN
+            || backlog.prompts > PACED_PROMPTS_MAX.min(decodes + RUSH_MARGIN)
             || (was_rush && (is_nearly_over || decodes >= RUSH_KEPT_DECODES));
         (!self.is_rush)
             .then(|| step_tokens(ridge, backlog, decodes).min(budget.into()) as u32 - decodes)
@@ -85,7 +87,7 @@ mod tests {
         // With the backlog, as far as the decodes allow.
         check(Some(256), &[(60, 3, 600, 384), (60, 12, 600, 512), (30, 8, 600, 256)]);
         // With a deep backlog, up to the budget.
-        check(Some(256), &[(60, 40, 600, 1280), (100, 100, 8000, 8192)]);
+        check(Some(256), &[(60, 20, 1200, 1280), (100, 20, 8000, 8192)]);
         // With the longest prompt.
         check(Some(256), &[(2, 1, 4000, 256), (2, 1, 12_000, 768)]);
         check(Some(64), &[(1, 1, 600, 64), (60, 1, 600, 160)]);
@@ -94,6 +96,7 @@ mod tests {
     #[test]
     fn a_rush_lasts_while_prompts_outnumber_decodes() {
         check(Some(256), &[(10, 13, 1000, 256), (10, 14, 1000, RUSH), (18, 14, 1000, 256)]);
+        check(Some(256), &[(100, 20, 100, 384), (100, 21, 100, RUSH)]);
     }
 
     #[test]
