@@ -9,6 +9,9 @@ use crate::{Backlog, TenantId};
 /// A tenant whose next request has a `priority` above zero lets this many others go first. The
 /// bound keeps it from starving, and a priority below zero gains nothing over other tenants.
 const YIELDED_ADMISSIONS: u64 = 8;
+/// The first in line lets mostly cached prompts go ahead until this many have passed it. In strict
+/// turn, a long queue would make each wait until its history had been evicted.
+const PASSES_MAX: u32 = 8;
 
 /// Orders like [`Turn`], except that less work goes before earlier arrival.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,13 +19,15 @@ pub(super) struct ShortestFirst {
     class: (i32, bool),
     tokens_to_compute: u32,
     pub turn: Turn,
+    is_mostly_cached: bool,
 }
 
 impl ShortestFirst {
     pub fn of(sequence: &Sequence) -> Self {
         let turn = sequence.turn;
         let tokens_to_compute = sequence.tokens_to_compute();
-        Self { class: (turn.priority, turn.fresh), tokens_to_compute, turn }
+        let is_mostly_cached = tokens_to_compute < sequence.prefill_left() / 2;
+        Self { class: (turn.priority, turn.fresh), tokens_to_compute, turn, is_mostly_cached }
     }
 }
 
@@ -34,6 +39,8 @@ pub(super) struct TenantQueue {
     pub tokens_to_compute: u64,
     /// The count of all admissions at this tenant's latest, or when it began to wait.
     waiting_since: u64,
+    /// Its admissions since the latest one in turn.
+    passes: u32,
 }
 
 impl TenantQueue {
@@ -41,8 +48,15 @@ impl TenantQueue {
         self.by_turn.len()
     }
 
-    pub fn first(&self) -> Turn {
+    fn first(&self) -> Turn {
         *self.by_turn.first().expect("it is never empty")
+    }
+
+    /// The sequence that gets a slot before any other.
+    fn next(&self) -> Turn {
+        let shortest = self.by_length.first().expect("it is never empty");
+        let may_pass = shortest.is_mostly_cached && self.passes < PASSES_MAX;
+        if may_pass { shortest.turn } else { self.first() }
     }
 
     /// Tenants that hold equally much are served in this order, which goes round.
@@ -102,11 +116,11 @@ impl Queue {
 
     /// The sequence that is next when no tenant holds anything.
     pub fn first(&self) -> Option<Turn> {
-        self.tenants.values().min_by_key(|queue| queue.round_robin_key()).map(TenantQueue::first)
+        self.tenants.values().min_by_key(|queue| queue.round_robin_key()).map(TenantQueue::next)
     }
 
     pub fn first_of(&self, tenant: TenantId) -> Option<Turn> {
-        self.tenants.get(&tenant).map(TenantQueue::first)
+        self.tenants.get(&tenant).map(TenantQueue::next)
     }
 
     /// A tenant's sequences that are neither paused nor deferred, by turn.
@@ -154,8 +168,9 @@ impl Queue {
     /// Removes a sequence that is to get a slot, which sends its tenant to the back of the round.
     pub fn admit(&mut self, turn: Turn) -> Box<Sequence> {
         self.admissions += 1;
-        self.tenants.get_mut(&turn.tenant).expect("it is not paused").waiting_since =
-            self.admissions;
+        let queue = self.tenants.get_mut(&turn.tenant).expect("it is not paused");
+        queue.waiting_since = self.admissions;
+        queue.passes = if turn == queue.first() { 0 } else { queue.passes.saturating_add(1) };
         self.remove(turn)
     }
 

@@ -129,6 +129,13 @@ fn a_short_turn_on_a_cached_history_counts_as_short() {
 }
 
 #[test]
+fn eight_turns_on_a_cached_history_may_pass_the_first_in_line() {
+    let waiting = [vec![request('L', 60, 1)], vec![request('H', 40, 1); 9]].concat();
+    let want = [&["H32"][..], &["H8"; 8], &["L60", "H8"]].concat();
+    check(&setup(1, 64, 64), &[&[request('H', 32, 1)], &waiting], &want);
+}
+
+#[test]
 fn a_short_prompt_runs_at_once_behind_any_number_of_long_ones() {
     let long = ['A', 'B', 'C'].map(|name| request(name, 300, 1));
     for setup in both_depths(setup(8, 64, 64)) {
