@@ -92,6 +92,7 @@ fn engine(vocab_size: u32, streams: u32, step_millis: Arc<AtomicU64>) -> Engine 
         kv_pages: streams * (MAX_MODEL_LEN / PAGE_TOKENS as u32),
         groups: vec![CacheKind::Full],
         state_pages: 0,
+        ridge_tokens: None,
         reports: Default::default(),
     };
     let (rng, steps) = (ChaCha8Rng::seed_from_u64(0), VecDeque::new());
