@@ -130,11 +130,11 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, int slab
 }
 
 // Writes to the same place, and signals the same barrier, in both blocks of a cluster.
-DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+DEVICE void copy_box_to_pair(u32 to, const TensorMap& map, int column, int row, int slab, u32 barrier, u64 policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, 0}], [%4], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((unsigned short)3), "l"(policy)
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(&map), "r"(column), "r"(row), "r"(slab), "r"(barrier), "h"((unsigned short)3), "l"(policy)
         : "memory");
 }
 

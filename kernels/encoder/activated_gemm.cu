@@ -45,7 +45,7 @@ DEVICE void copy_tiles(const Args& a, u32 stages, Ring ring) {
             ring.wait_empty();
             barrier_arrive_expecting(ring.full(), STAGE_BYTES);
             copy_box(stage, a.x, k, row, 0, ring.full(), policy);
-            copy_box_to_pair(stage + (1 + half) * BOX_BYTES, a.w, k, column + half * BOX_ROWS, ring.full(), policy);
+            copy_box_to_pair(stage + (1 + half) * BOX_BYTES, a.w, k, column + half * BOX_ROWS, 0, ring.full(), policy);
         }
     });
     // An arrival at a block that has ended is a fault, so this one stays until the last has landed.

@@ -88,7 +88,6 @@ DEVICE void sum_swapped(const Args& a, const Stages& stages, Ring& ring, float (
 
 // An output's sum is one chain of instructions, whose length sets the time of a small matmul. Each
 // link is shortest with few columns, so here w takes the place of the rows, and x that of the columns.
-// Of each 8 rows, a thread then holds 2 from lane % 4 * 2, of column lane / 4 and the one 8 on.
 template <int ROWS>
 DEVICE void multiply_swapped(const Args& a, const Stages& stages, Ring ring, int warp) {
     Tiles tiles(a);
@@ -103,10 +102,7 @@ DEVICE void multiply_swapped(const Args& a, const Stages& stages, Ring ring, int
         int column = tile.column + 16 * warp;
         if (16 * warp >= TILE_N || column >= a.n) continue;
         UNROLL for (int i = 0; a.bias && i < ROWS / 2; i++) sum[i] += bias_of(a, tile, 16 * warp + i / 2 % 2 * 8 + lane / 4);
-        UNROLL for (int i = 0; i < ROWS / 4; i++) {
-            int row = tile.row + i / 2 * 8 + lane % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
-            if (row < tile.end_row) store_columns(a, sum[at], sum[at + 2], row, column);
-        }
+        store_swapped(a, sum, tile.row, tile.end_row, column);
     }
 }
 

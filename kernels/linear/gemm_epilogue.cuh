@@ -1,7 +1,6 @@
 // What gemm.cu does with a tile's sums: the bias, the activation and the stores.
 #pragma once
 #include "linear/gemm_ring.cuh"
-#include "linear/store.cuh"
 
 // Thread `lane` of a warp holds, of each 8 columns, 2 from lane % 4 * 2, in rows lane / 4 and 8 on.
 // Whole warps call this. Each lane stores the row's first `columns`.
@@ -22,23 +21,6 @@ DEVICE void store_row(const Args& a, const float (&sum)[TILE_N / 2], int half, i
         UNROLL for (int j = 0; j < TILE_N / 8; j++) {
             if (8 * j < columns) out[4 * j] = {sum[4 * j + 2 * half], sum[4 * j + 2 * half + 1]};
         }
-    }
-}
-
-// `low` is that of column `column + lane / 4`, and `high` that of the one 8 on.
-DEVICE void store_columns(const Args& a, float low, float high, int row, int column) {
-    u64 first = (u64)row * a.n + column;
-    int within = threadIdx.x % 32 / 4;
-    bool has_high = column + 8 < a.n;
-    u32 rounded = pack(low, high);
-    if (a.epilogue == ACTIVATE) {
-        ((bf16*)a.out)[first / 2 + within] = pack(gated(a.activation, low_half(rounded), high_half(rounded)), 0);
-    } else if (a.epilogue == STORE_BF16) {
-        ((bf16*)a.out)[first + within] = rounded;
-        if (has_high) ((bf16*)a.out)[first + 8 + within] = rounded >> 16;
-    } else {
-        ((float*)a.out)[first + within] = low;
-        if (has_high) ((float*)a.out)[first + 8 + within] = high;
     }
 }
 

@@ -1,11 +1,10 @@
 // How gemm.cu's operands get to the tensor cores: its tiles, and the ring of stages that its copying warps fill.
 #pragma once
-#include "common/activation.cuh"
 #include "common/fp8.cuh"
 #include "common/hopper.cuh"
 #include "linear/groups.cuh"
+#include "linear/store.cuh"
 
-enum Epilogue : int { STORE_BF16, STORE_F32, ACTIVATE };
 // SHARING_W is only for a matmul whose rows make two tiles. With more, it gains nothing.
 enum Pairing : int { LONE, SHARING_X, SHARING_W };
 
@@ -134,7 +133,7 @@ DEVICE void copy_w(const Args& a, const Stages& stages, Ring ring) {
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.w(ring) + box * W_BOX_BYTES, full = ring.full();
                 if (a.pairing != SHARING_W) copy_box(to, a.w, k + box * BOX_K, tile.w_row, 0, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.w, k + box * BOX_K, tile.w_row + skip, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.w, k + box * BOX_K, tile.w_row + skip, 0, full, policy);
             }
         }
     }
@@ -166,7 +165,7 @@ DEVICE void copy_x(const Args& a, const Stages& stages, Ring ring) {
             ROLLED for (int box = 0; box < a.depth; box++) {
                 u32 to = stages.x(ring) + box * stages.x_box_bytes;
                 if (a.pairing != SHARING_X) copy_box(to, a.x[0], k + box * BOX_K, row, 0, full, policy);
-                else copy_box_to_pair(to + skip * ROW_BYTES, a.x[0], k + box * BOX_K, row + skip, full, policy);
+                else copy_box_to_pair(to + skip * ROW_BYTES, a.x[0], k + box * BOX_K, row + skip, 0, full, policy);
             }
         }
     }

@@ -1,6 +1,8 @@
-// Stores the tensor cores' sums in 16-byte runs. Whole warps call these.
+// Stores the tensor cores' sums. Whole warps call these.
 #pragma once
-#include "common/common.cuh"
+#include "common/activation.cuh"
+
+enum Epilogue : int { STORE_BF16, STORE_F32, ACTIVATE };
 
 // Each of four neighbouring lanes brings its 2 columns of four runs of 8, and gets one whole run.
 DEVICE uint4 exchange_runs(u32 first, u32 second, u32 third, u32 fourth) {
@@ -24,5 +26,29 @@ DEVICE void store_runs(bf16* out, int live, Pair pair) {
     }
     UNROLL for (int j = RUNS / 4 * 4; j < RUNS; j++) {
         if (j < live) ((u32*)out)[4 * j + lane] = pair(j);
+    }
+}
+
+// Stores a warp's sums of a tile whose operands changed places: 16 columns from `column`, or 8 if the row ends there.
+// Of each 8 rows, a thread holds 2 from lane % 4 * 2, of column lane / 4 and the one 8 on.
+template <typename Matmul, int SUMS>
+DEVICE void store_swapped(const Matmul& a, const float (&sum)[SUMS], int first_row, int end_row, int column) {
+    int within = threadIdx.x % 32 / 4;
+    bool has_high = column + 8 < a.n;
+    UNROLL for (int i = 0; i < SUMS / 2; i++) {
+        int row = first_row + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        if (row >= end_row) continue;
+        float low = sum[i / 2 * 4 + i % 2], high = sum[i / 2 * 4 + i % 2 + 2];
+        u64 first = (u64)row * a.n + column;
+        u32 rounded = pack(low, high);
+        if (a.epilogue == ACTIVATE) {
+            ((bf16*)a.out)[first / 2 + within] = pack(gated(a.activation, low_half(rounded), high_half(rounded)), 0);
+        } else if (a.epilogue == STORE_BF16) {
+            ((bf16*)a.out)[first + within] = rounded;
+            if (has_high) ((bf16*)a.out)[first + 8 + within] = rounded >> 16;
+        } else {
+            ((float*)a.out)[first + within] = low;
+            if (has_high) ((float*)a.out)[first + 8 + within] = high;
+        }
     }
 }

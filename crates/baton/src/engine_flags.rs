@@ -103,6 +103,10 @@ pub struct EngineArgs {
     #[arg(long)]
     pub no_deterministic: bool,
 
+    /// On a GPU, keep no second copy of bf16 weights, which speeds up small steps, and give its memory to the KV pool
+    #[arg(long)]
+    pub no_compact_weights: bool,
+
     /// On a GPU, start each kernel only when the one before has ended; for profiling
     #[arg(long)]
     pub no_dependent_launch: bool,
@@ -140,6 +144,7 @@ impl EngineArgs {
             threads: self.threads,
             gpu_memory_utilization: self.gpu_memory_utilization,
             deterministic: self.deterministic || !self.no_deterministic,
+            compact_weights: !self.no_compact_weights,
             dependent_launch: !self.no_dependent_launch,
             enforce_eager: self.enforce_eager,
             max_model_len: self.max_model_len.0,

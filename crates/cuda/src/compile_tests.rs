@@ -13,7 +13,9 @@ use crate::{
         recurrent::RecurrentShape,
         residual::{Variant, with_hidden},
     },
-    linear::{Format, Operand, Packing, narrow, packed as packed_matmuls, tile, tiled, upload},
+    linear::{
+        Format, Operand, Packing, compact, narrow, packed as packed_matmuls, tile, tiled, upload,
+    },
     runtime::{KernelSet, Source, kernels::*},
     sampler::with_limits,
 };
@@ -83,6 +85,7 @@ fn common(kernel_set: KernelSet) -> Vec<Source> {
         mean_squares::FILE,
         norm_heads::FILE,
         output_gate::FILE,
+        pause::FILE,
         per_layer_gate::FILE,
         per_layer_inputs::FILE,
         permute::FILE,
@@ -141,6 +144,10 @@ fn hopper() -> Vec<Source> {
     let mut sources = common(KernelSet::Hopper);
     sources.extend(latent());
     sources.extend(tile::Variant::with_rows(Operand::Bf16, 8).map(tiled::source));
+    let compact =
+        |(rows, warp_strips, depth)| compact::source(compact::Variant { rows, warp_strips, depth });
+    sources.extend([(1, 1, 4), (32, 1, 2), (64, 2, 1)].map(compact));
+    sources.push(Source::new(compact_weights::FILE));
     let fp8_tiles = [
         (Operand::Fp8Rows, 48, None),
         (Operand::Fp8Rows, 256, None),

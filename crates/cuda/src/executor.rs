@@ -28,6 +28,7 @@ use crate::{
         Network, PassSize, Peers,
         moe::{self, RoutedExperts},
     },
+    linear::compact::CopyLimits,
     parts::{Parts, Site},
     ridge,
     runtime::{Event, Gpu, Graph, Ledger, Loader, Stream, libraries::Nccl},
@@ -57,6 +58,7 @@ pub struct CudaExecutor {
     limits: PlanLimits,
     placement: Placement,
     options: CudaOptions,
+    copies: Option<CopyLimits>,
     loader: Loader,
     /// The memory of the [`Parts`], and that of the KV pools.
     weights: Ledger,
@@ -122,8 +124,9 @@ impl CudaExecutor {
         let loader = options.loader(&gpu);
         let limits = Limits::of(config, decoder.vocab_size);
 
+        let copies = fit::copy_limits(&gpu, decoder, config, options, shard)?;
         let (mut weights, mut pools) = (Ledger::default(), Ledger::default());
-        let site = Site { loader: &loader, stream: &stream, config, options, shard };
+        let site = Site { loader: &loader, stream: &stream, config, options, shard, copies };
         let Parts { sampler, network, adapters, routed, draft_network, acceptor, tower, numerics } =
             weights.record(|| Parts::new(site, model, drafter))?;
         let checksum = Checksum::new(&loader);
@@ -181,6 +184,7 @@ impl CudaExecutor {
             limits: plan_limits,
             placement,
             options: options.clone(),
+            copies,
             loader,
             weights,
             pools,

@@ -1,6 +1,6 @@
 //! Refuses, before any weight is read, a model that cannot be split as asked or cannot fit its GPUs.
 
-use baton_core::{AdapterLimits, Shard};
+use baton_core::{AdapterLimits, CacheKind, CacheLayer, PAGE_TOKENS, Shard};
 use baton_engine::ExecutorConfig;
 use baton_model::{Decoder, Linear, Model, Op, Weight};
 
@@ -8,8 +8,8 @@ use crate::{
     CudaError, CudaOptions, adapters,
     error::Result,
     layers::attention::shape_of,
-    linear::{Format, Fp8Use},
-    runtime::Gpu,
+    linear::{Format, Fp8Use, compact::CopyLimits},
+    runtime::{Gpu, KernelSet},
     tower,
 };
 
@@ -45,6 +45,48 @@ pub fn check(
             })?;
     }
     Ok(())
+}
+
+/// What compact copies of the weights may take of `gpu`, before anything is on it.
+pub fn copy_limits(
+    gpu: &Gpu,
+    decoder: &Decoder,
+    config: &ExecutorConfig,
+    options: &CudaOptions,
+    shard: Shard,
+) -> Result<Option<CopyLimits>> {
+    let (free, total) = gpu.memory()?;
+    let room = free.min((total as f64 * options.memory_utilization) as usize);
+    let bytes_max = room_for_copies(decoder, config, options, room);
+    let can = options.kernel_set(gpu) == KernelSet::Hopper && shard.is_whole();
+    Ok(options.compact_size_min.filter(|_| can).map(|size_min| CopyLimits { bytes_max, size_min }))
+}
+
+/// A quarter of what the weights and adapters leave. It is nothing unless half of that holds the pool that
+/// was asked for, or else one whole context.
+fn room_for_copies(
+    decoder: &Decoder,
+    config: &ExecutorConfig,
+    options: &CudaOptions,
+    room: usize,
+) -> usize {
+    let adapters = config.adapters.map_or(0, |AdapterLimits { slots, max_rank }| {
+        let shares_experts = options.placement.shares_experts();
+        slots as usize * adapters::slot_bytes(decoder, max_rank, 1, shares_experts)
+    });
+    let spare = room.saturating_sub(weight_bytes(decoder, options, 1) + adapters);
+    let mut layers = decoder.cache_layers(|it| shape_of(it, options.fp8.kv).page_bytes());
+    layers.extend(decoder.latent_cache_layers(|values| 2 * PAGE_TOKENS * values));
+    let layer_bytes = |layer: &CacheLayer| {
+        let tokens = match (config.kv_cache_tokens, layer.kind) {
+            (Some(tokens), _) => tokens as usize,
+            (None, CacheKind::Window(window)) => window as usize,
+            (None, _) => config.max_model_len as usize,
+        };
+        tokens.div_ceil(PAGE_TOKENS).saturating_mul(layer.page_bytes)
+    };
+    let pool = layers.iter().map(layer_bytes).fold(0, usize::saturating_add);
+    if pool <= spare / 2 { spare / 4 } else { 0 }
 }
 
 /// The sizes at which the model can run.
@@ -167,10 +209,9 @@ fn weight_bytes(decoder: &Decoder, options: &CudaOptions, count: usize) -> usize
 
 #[cfg(test)]
 mod tests {
-    use baton_conformance::{Fixture, ImageFixture};
+    use baton_conformance::{Fixture, ImageFixture, Limits};
 
     use super::*;
-    use crate::runtime::KernelSet;
 
     #[test]
     fn a_model_that_is_too_large_is_refused_with_the_size_that_fits() {
@@ -195,6 +236,24 @@ mod tests {
         for refused in [check(5, 16), check(3, 17)] {
             assert!(refused.unwrap_err().ends_with("lower --max-loras or --max-lora-rank"));
         }
+    }
+
+    #[test]
+    fn copies_leave_room_for_a_context_or_the_pool_that_was_asked_for() {
+        let (decoder, options) = (Fixture::tiny("llama").model.decoder, CudaOptions::default());
+        let layers = decoder.cache_layers(|it| shape_of(it, false).page_bytes());
+        let page_bytes: usize = layers.iter().map(|layer| layer.page_bytes).sum();
+        let room = weight_bytes(&decoder, &options, 1) + 40 * page_bytes;
+        let pages = |max_model_len, kv_cache_tokens| {
+            let config = Limits::new(4, 64, 64).executor_config();
+            let config = ExecutorConfig { max_model_len, kv_cache_tokens, ..config };
+            room_for_copies(&decoder, &config, &options, room) / page_bytes
+        };
+        assert_eq!([pages(320, None), pages(321, None)], [10, 0]);
+        assert_eq!(
+            [pages(16, Some(320)), pages(16, Some(336)), pages(16, Some(u64::MAX))],
+            [10, 0, 0]
+        );
     }
 
     #[test]

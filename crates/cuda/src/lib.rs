@@ -38,5 +38,5 @@ pub use encoder::CudaEncoderExecutor;
 pub use error::CudaError;
 pub use executor::{CudaExecutor, stage_weights};
 pub use layers::Fp8;
-pub use options::CudaOptions;
+pub use options::{COMPACT_SIZE_MIN, CudaOptions};
 pub use runtime::{Probe, probe, report};

@@ -17,6 +17,10 @@ use crate::{
 /// Raise this with any change to the kernels that changes a bit of their results.
 const ARITHMETIC_VERSION: u32 = 2;
 
+/// With fewer rows, a multiprocessor has too few of them to keep up with the memory. With fewer weights, a
+/// matmul spends most of its time on starting and ending.
+pub const COMPACT_SIZE_MIN: usize = 4096;
+
 #[derive(Clone, Debug)]
 pub struct CudaOptions {
     pub ordinal: usize,
@@ -28,6 +32,9 @@ pub struct CudaOptions {
     pub dependent_launch: bool,
     /// Uses the kernels for other GPUs on Hopper too.
     pub portable_kernels: bool,
+    /// Matrices in bf16 with this many rows, and that number squared of weights, get compact copies if
+    /// there is room. It changes no result.
+    pub compact_size_min: Option<usize>,
     pub fp8: Fp8,
     pub placement: Placement,
     /// Lets shards store straight into each other's memory where their GPUs can. Otherwise they use NCCL.
@@ -46,6 +53,7 @@ impl Default for CudaOptions {
             deterministic: true,
             dependent_launch: true,
             portable_kernels: false,
+            compact_size_min: Some(COMPACT_SIZE_MIN),
             fp8: Fp8::default(),
             placement: Placement::default(),
             peer_memory: true,

@@ -12,6 +12,7 @@ use crate::{
     drafter::DraftNetwork,
     error::Result,
     layers::{Builder, Network, Wiring, moe::RoutedExperts},
+    linear::compact::CopyLimits,
     runtime::{Loader, Stream},
     sampler::{Acceptor, Sampler},
     step::Limits,
@@ -26,6 +27,7 @@ pub struct Site<'a> {
     pub config: &'a ExecutorConfig,
     pub options: &'a CudaOptions,
     pub shard: Shard,
+    pub copies: Option<CopyLimits>,
 }
 
 pub struct Parts {
@@ -43,7 +45,8 @@ pub struct Parts {
 impl Parts {
     /// It runs under a [`Ledger`](crate::runtime::Ledger), so it captures no graph and meets no other shard.
     pub fn new(site: Site, model: &Model, drafter: Option<&DraftModel>) -> Result<Self> {
-        let (Site { loader, stream, config, options, shard }, decoder) = (site, &model.decoder);
+        let (Site { loader, stream, config, options, shard, copies }, decoder) =
+            (site, &model.decoder);
         let limits = Limits::of(config, decoder.vocab_size);
 
         // The sampler comes first, so that its kernels compile while the weights are copied.
@@ -63,6 +66,7 @@ impl Parts {
             tap_norm: drafter.and_then(|model| model.states.as_ref()?.tap_norm.as_ref()),
             pooler: model.pooler.as_ref().map(|(pooler, _)| pooler),
             images: vision.map(|vision| vision.tokens),
+            copies,
             ..Wiring::default()
         };
         let network = Network::new(builder, decoder, wiring, options.deterministic)?;

@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Result, bail, ensure};
 use baton_core::{Placement, SHARDS_MAX};
 use baton_cpu::{CpuExecutor, CpuOptions, KvDType};
-use baton_cuda::{CudaExecutor, CudaOptions, Fp8, Probe};
+use baton_cuda::{COMPACT_SIZE_MIN, CudaExecutor, CudaOptions, Fp8, Probe};
 use baton_engine::{Executor, ExecutorConfig};
 use baton_model::{DType, DraftModel, Model};
 
@@ -173,6 +173,7 @@ pub(crate) fn cuda_options(
         memory_utilization: settings.gpu_memory_utilization,
         deterministic: settings.deterministic,
         dependent_launch: settings.dependent_launch,
+        compact_size_min: settings.compact_weights.then_some(COMPACT_SIZE_MIN),
         reports_experts: settings.reports_experts,
         ..Default::default()
     }

@@ -22,6 +22,7 @@ pub struct EngineSettings {
     pub threads: Option<NonZeroUsize>,
     pub gpu_memory_utilization: f64,
     pub deterministic: bool,
+    pub compact_weights: bool,
     pub dependent_launch: bool,
     pub enforce_eager: bool,
     pub max_model_len: Option<NonZeroU32>,

@@ -17,10 +17,11 @@ use crate::{
 };
 
 /// Rows, each one's context, its new tokens, and its temperature.
-const STEPS: [(usize, usize, usize, f32); 13] = [
+const STEPS: [(usize, usize, usize, f32); 14] = [
     (1, 256, 1, 0.0),
     (1, 260, 4, 0.0),
     (8, 640, 1, 0.0),
+    (16, 900, 1, 0.0),
     (32, 1150, 1, 0.0),
     (32, 1150, 1, 0.8),
     (64, 1000, 1, 0.0),
@@ -161,7 +162,7 @@ fn give_states(
     Ok(executor.collect().map(drop)?)
 }
 
-/// The matmuls, and then attention. Recurrent states are left out. Tokens are taken to use the experts evenly.
+/// The matmuls on the checkpoint's own bytes, and then attention. Recurrent states are left out. Tokens are taken to use the experts evenly.
 fn step_floor_us(gpu: &Gpu, decoder: &Decoder, rows: usize, context: usize, tokens: usize) -> f64 {
     let head = decoder.vocab_size * decoder.hidden_size;
     // The bytes that the step reads, and the weights that each token is multiplied by.

@@ -3,6 +3,7 @@
 mod adapter_kernels;
 mod adapters;
 mod attention;
+mod compact;
 mod encoder;
 mod executor;
 mod experts;

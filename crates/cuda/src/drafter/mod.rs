@@ -59,6 +59,7 @@ impl DraftNetwork {
         let keeps_output = states.as_ref().is_some_and(|states| !states.next_state_normed);
         let own_tap = keeps_output.then(|| decoder.num_layers());
         let wiring = Wiring {
+            copies: None,
             pooler: None,
             taps: own_tap.as_slice(),
             tap_norm: None,

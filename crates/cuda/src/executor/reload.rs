@@ -34,7 +34,8 @@ fn own(weights: &StagedWeights) -> Result<&Staged, DeviceError> {
 impl CudaExecutor {
     fn parts(&self, loader: &Loader, Staged { model, drafter }: &Staged) -> Result<Parts> {
         let Self { stream, limits, options, link, .. } = self;
-        let site = Site { loader, stream, config: &limits.config, options, shard: link.shard };
+        let (config, shard, copies) = (&limits.config, link.shard, self.copies);
+        let site = Site { loader, stream, config, options, shard, copies };
         Parts::new(site, model, drafter.as_ref())
     }
 
@@ -92,7 +93,10 @@ impl CudaExecutor {
     pub(super) fn wake_part(&self, part: MemoryPart) -> Result<()> {
         self.stream.gpu().bind()?;
         match part {
-            MemoryPart::Weights => self.weights.wake(&self.stream),
+            MemoryPart::Weights => {
+                self.weights.wake(&self.stream)?;
+                self.network.copies.iter().try_for_each(|copies| copies.restore(&self.stream))
+            }
             MemoryPart::KvCache => self.pools.wake(&self.stream),
         }
     }

@@ -13,7 +13,9 @@ use crate::{
     error::Result,
     linear::{
         self, Fp8Use, Gemm, Join, Linear, Matrix, Narrow, Operand, Output, Uploads, Use,
-        narrow::STRIP_ROWS, room_for,
+        compact::{Copies, CopyLimits},
+        narrow::STRIP_ROWS,
+        room_for,
     },
     runtime::{Asleep, Buffer, KernelSet, Loader, Region, Scratch, Stream, kernels::norm},
     step::Limits,
@@ -209,6 +211,11 @@ impl<'a> Builder<'a> {
 
     pub fn norm(&self, norm: &model::Norm, width: usize) -> Result<Norm> {
         Norm::new(self.stream, &norm.gains(width), norm.eps)
+    }
+
+    /// For the matrices so far. They are [made](Copies::make) after [`Self::finish`].
+    pub fn compact_copies(&mut self, limits: Option<CopyLimits>) -> Result<Option<Copies>> {
+        limits.map_or(Ok(None), |limits| Copies::new(self.loader, &mut self.uses, limits))
     }
 
     /// Copies the weights while the kernels compile, and then gives each matmul its method.

@@ -17,7 +17,10 @@ use super::{
 use crate::{
     cache::Pool,
     error::Result,
-    linear::{Gemm, Matrix},
+    linear::{
+        Gemm, Matrix,
+        compact::{Copies, CopyLimits},
+    },
     runtime::{Region, Scratch, Stream},
     step::{Encoder, Slots},
 };
@@ -40,6 +43,8 @@ pub struct Wiring<'a> {
     pub first_input: Option<Region>,
     /// Present if steps may have images.
     pub images: Option<ImageTokens>,
+    /// Present if its weights may get compact copies.
+    pub copies: Option<CopyLimits>,
 }
 
 pub struct Network {
@@ -60,6 +65,7 @@ pub struct Network {
     /// Names the formats of the blocks' weights.
     pub formats: String,
     pub gemm: Arc<Gemm>,
+    pub copies: Option<Copies>,
     #[cfg_attr(
         not(all(test, feature = "gpu-tests")),
         expect(dead_code, reason = "checks spoil it")
@@ -137,7 +143,9 @@ impl Network {
             .with_sharing(full_groups);
         let slots = Slots::new(builder.loader, builder.stream, encoder)?;
         let formats = Vec::from_iter(builder.formats.iter().copied()).join("+");
+        let (copies, stream) = (builder.compact_copies(wiring.copies)?, builder.stream);
         let (gemm, scratch) = builder.finish(deterministic)?;
+        copies.iter().try_for_each(|copies| copies.make(stream))?;
         Ok(Self {
             layout: attention.layout,
             stored_layers: attention.stored,
@@ -152,6 +160,7 @@ impl Network {
             narrowing_block,
             formats,
             gemm,
+            copies,
             scratch,
         })
     }

@@ -1,6 +1,8 @@
 //! Matmuls of activations and weights. Each size gets its method once, at start. In bf16 that is
 //! Baton's own kernel while the weights' bytes are the bound, and cuBLASLt above that.
 
+mod choice;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
@@ -8,37 +10,25 @@ use std::{
 
 use super::{
     Format, Groups, Linear, Matrix, Operand, Operands, Output, Problem, Use,
+    compact::{self, CompactGemm},
     convert::{self, Converter},
     cublas::{Algorithm, Cublas},
     grouped::{Grouped, Grouping},
     packed::{self, Packed},
-    probe::{self, Probe},
+    probe,
     tile::{Card, Tile},
     tiled::Tiled,
 };
 use crate::{
-    CudaError,
     error::Result,
     runtime::{
-        Address, Buffer, Kernel, KernelSet, Launch, Loader, Source, Stream,
-        kernels::{activate, activation::Activation},
+        Address, Kernel, KernelSet, Launch, Loader, Source, Stream,
+        kernels::{activate, activation::Activation, pause},
     },
 };
 
 /// Up to here, starting early and streaming the weights counts for more than cuBLASLt's tiles.
 const SMALL_ROWS_MAX: usize = 64;
-/// Weights with fewer elements are never worth a call to cuBLASLt, which cannot overlap its start.
-const LARGE_WEIGHTS_MIN: usize = 1 << 20;
-/// Where cuBLASLt would rather split the sum, the algorithms that are left can be ten times slower
-/// than Baton's kernel. So up to this size both are timed, which changes no bit.
-const TIMED_ROWS_MAX: usize = 1024;
-/// One timing is rough, so only a clear loss rules cuBLASLt out.
-const CUBLAS_SLOWDOWN_MAX: f32 = 2.0;
-
-/// Activating in the matmul saves more than cuBLASLt's faster matmul would.
-fn suits_cublas(Problem { m, n, k, output, .. }: Problem) -> bool {
-    m > SMALL_ROWS_MAX && n * k >= LARGE_WEIGHTS_MIN && output != Output::Activated
-}
 
 #[derive(Clone)]
 enum Method {
@@ -49,6 +39,9 @@ enum Method {
 
 pub struct Gemm {
     methods: HashMap<Problem, Method>,
+    /// For the sizes at which a matrix that has a copy reads that.
+    compact_tiles: HashMap<Problem, compact::Tile>,
+    compact: CompactGemm,
     tiled: Tiled,
     packed: Packed,
     grouped: Grouped,
@@ -56,6 +49,7 @@ pub struct Gemm {
     pub converter: Option<Converter>,
     activate: Kernel,
     compare: Kernel,
+    pause: Kernel,
     kernel_set: KernelSet,
 }
 
@@ -88,15 +82,24 @@ impl Gemm {
                 _ => {}
             }
         }
+        let copied = distinct(uses).filter(|usage| usage.has_copy);
+        let tile = |problem| Some((problem, compact::Tile::best(problem, gpu.multiprocessors)?));
+        let compact_tiles: HashMap<_, _> =
+            copied.flat_map(Use::problems).filter_map(tile).collect();
+        let mut compact = CompactGemm::default();
+        compact_tiles.values().for_each(|tile| compact.request(loader, tile.variant));
         let grouped = Grouped::new(loader, uses)?;
         let converter = Converter::new(loader, uses)?;
         let activate = loader.overlapping(Source::new(activate::FILE));
+        let pause = loader.ordered(Source::new(pause::FILE));
         let (compare, kernel_set) = (probe::kernel(loader), *kernel_set);
         let (loaded, cublas) =
             rayon::join(|| loader.load_all(), || gpu.bind().and_then(|()| Cublas::new(gpu)));
         let cublas = loaded.and(cublas)?;
         Ok(Self {
             methods,
+            compact_tiles,
+            compact,
             tiled,
             packed,
             grouped,
@@ -104,64 +107,9 @@ impl Gemm {
             converter,
             activate,
             compare,
+            pause,
             kernel_set,
         })
-    }
-
-    /// Gives cuBLASLt the matmuls in bf16 that it does better. Needs the weights. With `invariant`, a
-    /// row's bits are the same at every size.
-    pub fn choose_methods(&mut self, stream: &Stream, uses: &[Use], invariant: bool) -> Result<()> {
-        let mut in_bf16 = distinct(uses).filter(|usage| usage.w.format == Format::BF16);
-        in_bf16.try_for_each(|usage| self.choose_for(stream, usage, invariant))
-    }
-
-    /// Runs each of cuBLASLt's algorithms once, which also loads its code before any step waits for
-    /// it. cuBLASLt does not promise an order of summation, so an invariant matmul takes an algorithm
-    /// only after seeing it give the same bits as the others in every row. Failing that, it runs at
-    /// the next larger size.
-    fn choose_for(&mut self, stream: &Stream, usage: &Use, invariant: bool) -> Result<()> {
-        let mut probe = Probe::new(stream, &self.compare, usage)?;
-        let mut larger = None;
-        for problem in usage.problems().collect::<Vec<_>>().into_iter().rev() {
-            let (gemm, plain) = (&*self, problem.without_activation());
-            let multiply = |method: &Method| {
-                let method = method.clone();
-                move |x: &Buffer, out: &Buffer| {
-                    let at = Operands::new(x.address(), &usage.w, out.address());
-                    gemm.run(stream, plain, &method, at)
-                }
-            };
-            let tiled = (self.kernel_set == KernelSet::Hopper)
-                .then(|| Method::Tiled(Tile::best(problem, Card::of(stream.gpu()))));
-            if let (Some(tiled), None) = (&tiled, &larger) {
-                probe.agrees(stream, plain, multiply(tiled))?;
-            }
-            let wanted = suits_cublas(problem) || tiled.is_none();
-            let algorithms =
-                if wanted { self.cublas.algorithms(problem, invariant)? } else { Vec::new() };
-            let mut chosen = None;
-            for method in
-                algorithms.into_iter().map(|algorithm| Method::Cublas(Arc::new(algorithm)))
-            {
-                if probe.agrees(stream, plain, multiply(&method))? || !invariant {
-                    chosen = Some(method);
-                    break;
-                }
-                tracing::debug!(?problem, "a cuBLASLt algorithm sums in another order");
-            }
-            if let (Some(cublas), Some(tiled), ..=TIMED_ROWS_MAX) = (&chosen, &tiled, problem.m) {
-                let time = |method| probe.time(stream, multiply(method));
-                if time(cublas)? > CUBLAS_SLOWDOWN_MAX * time(tiled)? {
-                    chosen = None;
-                }
-            }
-            let chosen = chosen.or(tiled).or(larger);
-            let Problem { m, n, k, .. } = problem;
-            let method = chosen.ok_or(CudaError::NoAlgorithm { m, n, k })?;
-            larger = Some(method.clone());
-            self.methods.insert(problem, method);
-        }
-        Ok(())
     }
 
     /// Whether every matmul of this many rows runs on Baton's own kernels for Hopper.
@@ -227,8 +175,12 @@ impl Gemm {
         }
         self.run(stream, problem.without_activation(), method, Operands::new(x, w, gate_up))?;
         let (rows, width) = (rows as u32, w.n as u32 / 2);
-        let args = activate::Args { gate_up, bias, out, rows, width, activation };
-        self.activate.launch(stream, Launch::covering((rows * width / 8) as usize, 256), &args)
+        self.activate(stream, activate::Args { gate_up, bias, out, rows, width, activation })
+    }
+
+    fn activate(&self, stream: &Stream, args: activate::Args) -> Result<()> {
+        let launch = Launch::covering((args.rows * args.width / 8) as usize, 256);
+        self.activate.launch(stream, launch, &args)
     }
 
     /// For rows that are in [groups](Operands::groups), in the format `given`.
@@ -274,6 +226,9 @@ impl Gemm {
     }
 
     fn run(&self, stream: &Stream, problem: Problem, method: &Method, at: Operands) -> Result<()> {
+        if let Some((copy, &tile)) = at.copy.zip(self.compact_tiles.get(&problem)) {
+            return self.compact.run(stream, problem, tile, (at, copy));
+        }
         match method {
             Method::Tiled(tile) => self.tiled.run(stream, problem, *tile, at),
             Method::Packed(tile) => self.packed.run(stream, problem, *tile, at),

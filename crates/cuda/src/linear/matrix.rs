@@ -1,9 +1,12 @@
 //! Weights on the GPU. Several of a checkpoint's matrices may be joined into one, so that a single
 //! matmul serves Q, K and V, and another serves gate and up.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::format::{BLOCK_COLUMNS, Format, Operand, PANEL_ROWS, RUN_ROWS};
+use super::{
+    compact::Compact,
+    format::{BLOCK_COLUMNS, Format, Operand, PANEL_ROWS, RUN_ROWS},
+};
 use crate::{
     error::Result,
     runtime::{Address, Buffer, Gpu},
@@ -19,13 +22,16 @@ pub struct Matrix {
     pub format: Format,
     /// For each expert, the input that each stored column multiplies, if they are not in order.
     pub column_order: Option<Arc<Buffer>>,
+    /// Set once the weights are on the GPU, if they get a copy.
+    pub compact: Arc<OnceLock<Compact>>,
 }
 
 impl Matrix {
     pub fn empty(gpu: &Gpu, [experts, n, k]: [usize; 3], format: Format) -> Result<Self> {
         let rows = experts * stored_rows(format, n);
         let buffer = Buffer::new(gpu, value_bytes(format, rows, k) + scale_bytes(format, rows, k))?;
-        Ok(Self { buffer: Arc::new(buffer), experts, n, k, format, column_order: None })
+        let (buffer, compact) = (Arc::new(buffer), Arc::default());
+        Ok(Self { buffer, experts, n, k, format, column_order: None, compact })
     }
 
     pub fn address(&self) -> Address {

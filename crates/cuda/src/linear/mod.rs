@@ -1,5 +1,6 @@
 //! Matrices on the GPU and the matmuls over them. Nothing else here knows how a weight is stored.
 
+pub mod compact;
 pub mod convert;
 pub mod cublas;
 mod format;

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{Matrix, Problem, Use, room_for};
+use super::{Matrix, Operands, Problem, Use, room_for};
 use crate::{
     error::Result,
     runtime::{Buffer, Kernel, Launch, Loader, Source, Stream, kernels::compare_rows},
@@ -44,13 +44,9 @@ impl Probe {
         })
     }
 
-    /// In milliseconds.
-    pub fn time(
-        &self,
-        stream: &Stream,
-        multiply: impl FnOnce(&Buffer, &Buffer) -> Result<()>,
-    ) -> Result<f32> {
-        stream.time(|| multiply(&self.x, &self.out))
+    /// For runs whose results are not compared.
+    pub fn operands(&self, w: &Matrix) -> Operands {
+        Operands::new(self.x.address(), w, self.out.address())
     }
 
     /// `multiply(x, out)` runs the method on `problem`. Sizes must come in descending order.

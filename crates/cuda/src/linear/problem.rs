@@ -3,7 +3,10 @@
 use super::{Format, Matrix, Operand};
 use crate::runtime::{
     Address,
-    kernels::activation::{Activation, Gate},
+    kernels::{
+        activation::{Activation, Gate},
+        store::Epilogue,
+    },
 };
 
 /// Every matmul's buffers have a multiple of this many rows.
@@ -15,6 +18,16 @@ pub enum Output {
     F32,
     /// `activation(gate) * up` in bf16, from interleaved weights.
     Activated,
+}
+
+impl Output {
+    pub(super) fn epilogue(self) -> Epilogue {
+        match self {
+            Self::Bf16 => Epilogue::StoreBf16,
+            Self::F32 => Epilogue::StoreF32,
+            Self::Activated => Epilogue::Activate,
+        }
+    }
 }
 
 /// `[m, k]` times the transpose of `[n, k]`.
@@ -57,6 +70,8 @@ pub struct Operands {
     pub x: Address,
     pub w: Address,
     pub scales: Address,
+    /// A compact copy of w, if that is faster to read.
+    pub copy: Option<Address>,
     pub out: Address,
     /// For [`Output::Activated`].
     pub activation: Activation,
@@ -70,7 +85,8 @@ impl Operands {
     pub fn new(x: Address, w: &Matrix, out: Address) -> Self {
         let scales = w.address().offset(w.scales_at(0));
         let activation = Activation { gate: Gate::Silu, limit: f32::INFINITY };
-        Self { x, w: w.address(), scales, out, activation, groups: None, quantizes_x: false }
+        let copy = w.compact.get().filter(|copy| copy.is_faster).map(|copy| copy.buffer.address());
+        Self { x, w: w.address(), scales, copy, out, activation, groups: None, quantizes_x: false }
     }
 }
 
@@ -112,11 +128,13 @@ pub struct Use {
     pub rows_max: usize,
     /// Whether its rows come in [`Groups`].
     pub is_grouped: bool,
+    /// Whether it gets a compact copy.
+    pub has_copy: bool,
 }
 
 impl Use {
     pub fn new(w: &Matrix, output: Output, rows_max: usize) -> Self {
-        Self { w: w.clone(), output, rows_max, is_grouped: false }
+        Self { w: w.clone(), output, rows_max, is_grouped: false, has_copy: false }
     }
 
     /// One for each size at which it can run, in ascending order.

@@ -17,8 +17,9 @@ pub fn start(
     uses: &[Use],
     deterministic: bool,
 ) -> Result<Arc<Gemm>> {
-    let need = |Use { w, output, rows_max, is_grouped }: &Use| {
-        (Problem::new(*rows_max, w, *output), w.experts, w.column_order.is_some(), *is_grouped)
+    let need = |&Use { ref w, output, rows_max, is_grouped, has_copy }: &Use| {
+        let flags = [w.column_order.is_some(), is_grouped, has_copy];
+        (Problem::new(rows_max, w, output), w.experts, flags)
     };
     let mut unfilled = Some(uploads);
     let gemm = Ledger::once(format!("{:?}", Vec::from_iter(uses.iter().map(need))), || {

@@ -31,7 +31,7 @@ const W_BYTES_IN_FLIGHT: usize = 48 << 10;
 /// In bytes a second for each multiprocessor. An H100 has 25 billion, and an H200 36.
 const FAST_MEMORY_MIN: f64 = 30e9;
 /// The multiprocessors on which attention runs for one short request of a model with 8 KV heads.
-const ATTENTION_BLOCKS: usize = 8;
+pub const ATTENTION_BLOCKS: usize = 8;
 
 /// What the choice of a tile knows of the GPU.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{
-    Operand, Operands, Output, Problem,
+    Operand, Operands, Problem,
     format::{BLOCK_COLUMNS, RUN_ROWS},
     matrix::blocks_with_padding,
     tile::{BOX_K, Pairing, Tile, Variant},
@@ -12,11 +12,7 @@ use crate::{
     error::Result,
     runtime::{
         Kernel, Launch, Loader, Source, Stream,
-        kernels::{
-            gemm,
-            gemm_ring::{Args, Epilogue},
-            hopper::TensorMap,
-        },
+        kernels::{gemm, gemm_ring::Args, hopper::TensorMap},
     },
 };
 
@@ -104,11 +100,7 @@ fn args(problem: Problem, tile: Tile, at: Operands) -> Result<Args> {
         pairing: tile.pairing,
         w_in_flight: tile.w_in_flight as u32,
         starts_gently: groups.is_none() && tile.starts_gently(problem),
-        epilogue: match output {
-            Output::Bf16 => Epilogue::StoreBf16,
-            Output::F32 => Epilogue::StoreF32,
-            Output::Activated => Epilogue::Activate,
-        },
+        epilogue: output.epilogue(),
         activation: at.activation,
         in_slabs,
         shortens_x,
