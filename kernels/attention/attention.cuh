@@ -70,10 +70,10 @@ DEVICE void write_partials(const Args& a, const Work& work, int first_query, con
         int query = first_query + threadIdx.x % 32 / 4 + 8 * h;
         if (query >= work.item.queries) continue;
         Partial partial(a, work, query);
-        UNROLL for (int j = 0; j < BAND_DIM / 8; j++) {
-            partial.write(head_dimension(8 * j), o[4 * j + 2 * h], o[4 * j + 2 * h + 1]);
+        UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 8) {
+            partial.write(head_dimension(i / 8 * 16), {o[i], o[i + 1], o[i + 4], o[i + 5]});
         }
-        if (threadIdx.x % 4 == 0 && band() == 0) partial.write(fold[h]);
+        if (band() == 0) partial.write(fold[h]);
     }
 }
 
@@ -81,16 +81,17 @@ DEVICE void write_partials(const Args& a, const Work& work, int first_query, con
 // room for those of wide heads, which wait in L2 and have room for THREADS in each block.
 template <int THREADS>
 struct Parked {
-    float* column;
+    float2* column;
 
     DEVICE Parked(const Args& a, float* shared)
-        : column((WIDE ? a.parked + blockIdx.x * (BAND_DIM / 2 * THREADS) : shared) +
-                 threadIdx.x / TEAM_THREADS * (BAND_DIM / 2 * TEAM_THREADS) + threadIdx.x % TEAM_THREADS) {}
+        : column((float2*)(WIDE ? a.parked + blockIdx.x * (BAND_DIM / 2 * THREADS) : shared) +
+                 threadIdx.x / TEAM_THREADS * (BAND_DIM / 4 * TEAM_THREADS) + threadIdx.x % TEAM_THREADS) {}
 
-    DEVICE float load(int i) const { return WIDE ? __ldcg(column + i * TEAM_THREADS) : column[i * TEAM_THREADS]; }
-    DEVICE void store(int i, float output) const {
-        if (WIDE) __stcg(column + i * TEAM_THREADS, output);
-        else column[i * TEAM_THREADS] = output;
+    // Both take outputs `i` and `i + 1`.
+    DEVICE float2 load(int i) const { return WIDE ? __ldcg(column + i / 2 * TEAM_THREADS) : column[i / 2 * TEAM_THREADS]; }
+    DEVICE void store(int i, const Outputs& o) const {
+        if (WIDE) __stcg(column + i / 2 * TEAM_THREADS, make_float2(o[i], o[i + 1]));
+        else column[i / 2 * TEAM_THREADS] = {o[i], o[i + 1]};
     }
 };
 
@@ -106,7 +107,7 @@ struct Turn {
         int query = first_query + threadIdx.x % 32 / 4, queries = work.item.queries, tiles = 0;
         UNROLL for (int h = 0; h < 2; h++) {
             if (query + 8 * h < first || query + 8 * h >= (end ? end : queries)) continue;
-            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) parked.store(i, o[i]), parked.store(i + 1, o[i + 1]);
+            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) parked.store(i, o);
         }
         first = end < queries ? end : 0;
         const AttentionItem& sharer = work.sharer_of(a, first);
@@ -115,7 +116,10 @@ struct Turn {
             softmax.position[h] = -1;
             if (query + 8 * h < first || query + 8 * h >= end) continue;
             softmax.position[h] = sharer.start + (sharer.first_query + query + 8 * h - first) / GROUP;
-            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) o[i] = parked.load(i), o[i + 1] = parked.load(i + 1);
+            UNROLL for (int i = 2 * h; i < BAND_DIM / 2; i += 4) {
+                float2 pair = parked.load(i);
+                o[i] = pair.x, o[i + 1] = pair.y;
+            }
         }
         __syncwarp();
         return tiles;
@@ -127,7 +131,7 @@ struct Turn {
 template <int THREADS, typename RunSegment>
 DEVICE void attend(const Args& a, const Work& work, int first_query, float* shared, RunSegment run_segment) {
     Parked<THREADS> parked(a, shared);
-    bool parks = !WIDE || first_query + threadIdx.x % 32 / 4 < work.item.queries;
+    bool parks = !WIDE || first_query < work.item.queries;
     Softmax softmax(work, first_query);
     // The sinks load while the products run.
     float sinks[2] = {};
@@ -148,13 +152,17 @@ DEVICE void attend(const Args& a, const Work& work, int first_query, float* shar
         // This is `Fold::join` in two steps. In one, a wide head's would not fit in the registers.
         if (WIDE || tile != work.first_tile) shrink_outputs(o, {fold[0].take, fold[1].take});
         if (tile != work.first_tile && parks) {
-            UNROLL for (int i = 0; i < BAND_DIM / 2; i++) o[i] = fmaf(parked.load(i), fold[i / 2 % 2].keep, o[i]);
+            UNROLL for (int i = 0; i < BAND_DIM / 2; i += 2) {
+                float2 pair = parked.load(i);
+                float keep = fold[i / 2 % 2].keep;
+                o[i] = fmaf(pair.x, keep, o[i]), o[i + 1] = fmaf(pair.y, keep, o[i + 1]);
+            }
         }
         tile = end;
         if (tile == work.end_tile) break;
-        UNROLL for (int i = 0; i < BAND_DIM / 2; i++) {
-            if (parks) parked.store(i, o[i]);
-            o[i] = 0;
+        UNROLL for (int i = 0; i < BAND_DIM / 2; i += 2) {
+            if (parks) parked.store(i, o);
+            o[i] = o[i + 1] = 0;
         }
     }
 

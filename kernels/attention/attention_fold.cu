@@ -9,13 +9,14 @@
 KERNEL void __launch_bounds__(TEAM_THREADS) attention_fold(const __grid_constant__ Args a) {
     start_next_kernel();
     const ItemList list = a.step->item_lists[a.list];
-    wait_for_inputs();
     ROLLED for (int unit = blockIdx.x; unit < list.folds * KV_HEADS; unit += gridDim.x) {
         Work work;
         work.head = unit % KV_HEADS;
         work.load(a, list.first_fold + unit / KV_HEADS);
+        wait_for_inputs();
         ROLLED for (int index = threadIdx.x / QUERY_THREADS; index < work.item.queries; index += TEAM_FOLDS) {
-            finish_query(a, work, index);
+            finish_query(a, work, index, work.query(a, index));
         }
     }
+    if (blockIdx.x == 0) wait_for_inputs();
 }

@@ -2,7 +2,7 @@
 // Shapes: see attention_work.cuh; an item has up to 128 / BANDS queries.
 // Layout: a block for each multiprocessor takes items in turn. One warpgroup feeds keys and values into
 //         a ring, and two more take 64 queries each, or one band each of the same 64. They take
-//         turns at items of a few queries.
+//         turns at items of a few queries, and with narrow heads at those of up to 64.
 // Needs:  sm_90a; shared memory for the ring, and BESIDE_RING_BYTES.
 // Bound:  decode by memory, the bytes of KV read; prefill by the tensor cores,
 //         4 * PADDED_DIM operations for each query and key that it sees.
@@ -32,7 +32,6 @@ DEVICE void read_items(const Args& a, Reader reader, int warp, float* beside_rin
             auto& memory = *(DecodeMemory*)((char*)beside_ring + warp / 4 * (BESIDE_RING_BYTES / 2));
             read_decode_item(a, work, reader, warp, round, memory);
         } else {
-            reader.catch_up();
             read_item(a, kept[warp], reader, warp, round, beside_ring);
         }
     }

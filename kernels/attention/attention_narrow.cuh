@@ -20,8 +20,16 @@ DEVICE void start_outputs(Outputs& o, const Weights& p, u64 values) {
     wgmma_commit();
 }
 
-// A tile's softmax runs while the tensor cores apply the weights of the tile before.
-DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax& softmax, Outputs& o,
+// The assembler would move the search for peaks down to where they are first used. This uses them, and never stores.
+DEVICE void finish_peaks(const Softmax& softmax) {
+    __shared__ volatile float never;
+    float total = softmax.total[0] + softmax.total[1];
+    if (total < 0) never = total;
+}
+
+// A tile's peaks are found while the tensor cores apply the weights of the tile before, and the other
+// warpgroup keeps them busy during the rest of its softmax.
+DEVICE void run_segment(const Args& a, Reader& reader, bool is_alone, const Queries& q, Softmax& softmax, Outputs& o,
                         int first_tile, int end_tile) {
     Scores s;
     Weights p;
@@ -31,7 +39,7 @@ DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax
     start_scores(s, q, reader.take(keys_empty));
     wgmma_wait<0>();
     pin(s);
-    reader.give_back(keys_empty);
+    reader.give_back(keys_empty, is_alone);
     softmax.weigh(a, s, first_tile, shrink);
     shrink_outputs(o, shrink);
     round_weights(s, p);
@@ -44,15 +52,17 @@ DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax
         start_outputs(o, p, values);
         wgmma_wait<1>();
         pin(s);
-        reader.give_back(keys_empty);
-        softmax.weigh(a, s, tile, shrink);
-        pin(s);
-        // The loop in `take` keeps the assembler from moving the wait below above the softmax.
+        reader.give_back(keys_empty, is_alone);
+        softmax.raise_peaks(a, s, tile, shrink);
+        finish_peaks(softmax);
+        // The loop in `take` keeps the assembler from moving the wait below any higher.
         u32 used_values = values_empty;
         values = reader.take(values_empty);
         wgmma_wait<0>();
         pin(o);
-        reader.give_back(used_values);
+        reader.give_back(used_values, is_alone);
+        // These three fill each other's gaps.
+        softmax.exponentiate(a, s);
         shrink_outputs(o, shrink);
         round_weights(s, p);
     }
@@ -61,16 +71,22 @@ DEVICE void run_segment(const Args& a, Reader& reader, const Queries& q, Softmax
     start_outputs(o, p, values);
     wgmma_wait<0>();
     pin(o);
-    reader.give_back(values_empty);
+    reader.give_back(values_empty, is_alone);
 }
 
+// One warpgroup reads an item of up to 64 queries alone, while the other ends the item before or opens the next.
 DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp, int round, float* beside_ring) {
-    int first_query = taking_turns(warp, round) * 16;
-    if (first_query / 64 * 64 >= work.item.queries) return reader.skip(work);
+    int first_query = taking_turns(warp, round) * 16, tiles_left = tiles_of(work);
+    bool is_alone = work.item.queries <= 64;
+    if (is_alone && first_query >= 64) return reader.pass(work, round);
     wait_for_inputs();
     Queries q;
     load_queries(a, work, first_query, 0, q);
+    reader.catch_up();
+    if (is_alone && !tiles_left) reader.finish_alone(round);
     attend<READERS>(a, work, first_query, beside_ring, [&](Softmax& softmax, Outputs& o, int first, int end) {
-        run_segment(a, reader, q, softmax, o, first, end);
+        run_segment(a, reader, is_alone, q, softmax, o, first, end);
+        tiles_left -= end - first;
+        if (is_alone && !tiles_left) reader.finish_alone(round);
     });
 }

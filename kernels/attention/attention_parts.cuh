@@ -3,8 +3,9 @@
 #pragma once
 #include "attention/attention_softmax.cuh"
 
-// A query's outputs, then its peak and its total.
-constexpr int PARTIAL_FLOATS = PADDED_DIM + 4;
+// A query's outputs, then its peak and its total, repeated to fill a sector. The outputs lie as lanes hold them: of
+// 16 dimensions, quad q has the pairs from 2 * q and 8 + 2 * q.
+constexpr int PARTIAL_FLOATS = PADDED_DIM + 8;
 // A team is four warps, which arrive together for their 64 queries and then fold several at a time.
 constexpr int TEAM_THREADS = 128;
 constexpr int TEAM_QUERIES = 64;
@@ -14,33 +15,35 @@ constexpr int QUADS = PADDED_DIM / 4 / QUERY_THREADS;
 
 DEVICE void sync_team() { asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / TEAM_THREADS) : "memory"); }
 
+// Four lanes write the 16 outputs from `dim`.
+DEVICE void write_quad(bf16* out, int dim, float4 sums, float factor) {
+    if (dim >= HEAD_DIM) return;
+    u32* pairs = (u32*)(out + dim) + threadIdx.x % 4;
+    pairs[0] = pack(sums.x * factor, sums.y * factor);
+    pairs[4] = pack(sums.z * factor, sums.w * factor);
+}
+
 // One thread's share of a query's sums over some keys.
 struct Sums {
     Fold fold;
     float4 quads[QUADS] = {};
 
+    // These are plain loads. With __ldcg in a divergent loop, the assembler stops trusting that a warp is converged
+    // anywhere in the kernel, and all that its lanes have in common then takes their registers.
     DEVICE void load(const float* partial) {
-        float2 softmax = __ldcg((const float2*)(partial + PADDED_DIM));
+        float2 softmax = *(const float2*)(partial + PADDED_DIM);
         fold.peak = softmax.x, fold.total = softmax.y;
-        UNROLL for (int j = 0; j < QUADS; j++) quads[j] = __ldcg((const float4*)partial + quad(j));
+        UNROLL for (int j = 0; j < QUADS; j++) quads[j] = ((const float4*)partial)[quad(j)];
     }
 
     DEVICE void add(const Sums& next) {
         fold.add(next.fold.peak, next.fold.total);
-        UNROLL for (int j = 0; j < QUADS; j++) {
-            float4 s = quads[j], n = next.quads[j];
-            quads[j] = {fold.join(s.x, n.x), fold.join(s.y, n.y), fold.join(s.z, n.z), fold.join(s.w, n.w)};
-        }
+        UNROLL for (int j = 0; j < QUADS; j++) quads[j] = fold.join(quads[j], next.quads[j]);
     }
 
     DEVICE void finish(const Args& a, float sink, bf16* out) const {
         float factor = fold.factor(a, sink);
-        UNROLL for (int j = 0; j < QUADS; j++) {
-            int dim = 4 * quad(j);
-            float4 s = quads[j];
-            if (dim >= HEAD_DIM) continue;
-            *(uint2*)(out + dim) = {pack(s.x * factor, s.y * factor), pack(s.z * factor, s.w * factor)};
-        }
+        UNROLL for (int j = 0; j < QUADS; j++) write_quad(out, quad(j) / 4 * 16, quads[j], factor);
     }
 
     static DEVICE int quad(int j) { return QUERY_THREADS * j + threadIdx.x % QUERY_THREADS; }
@@ -69,22 +72,21 @@ DEVICE Sums fold_parts(const Args& a, const Work& work, const Query& query) {
     return all;
 }
 
-DEVICE void finish_query(const Args& a, const Work& work, int index) {
+DEVICE void finish_query(const Args& a, const Work& work, int index, const Query& query) {
     float sink = work.sink(a, index);
-    Query query = work.query(a, index);
     fold_parts(a, work, query).finish(a, sink, query.output(a));
 }
 
-// Where a query's sums over this item's part go.
+// Where a query's sums over this item's part go. All four of its lanes write.
 struct Partial {
-    float2* pairs;
+    float* sums;
 
     DEVICE Partial(const Args& a, const Work& work, int query)
-        : pairs((float2*)(a.partials + work.query(a, query).partial(work.item.part) * PARTIAL_FLOATS)) {}
+        : sums(a.partials + work.query(a, query).partial(work.item.part) * PARTIAL_FLOATS) {}
 
-    // A query's four lanes write the 8 dimensions from `dim`.
-    DEVICE void write(int dim, float first, float second) const { pairs[dim / 2 + threadIdx.x % 4] = {first, second}; }
-    DEVICE void write(const Fold& fold) const { pairs[PADDED_DIM / 2] = {fold.peak, fold.total}; }
+    // The 16 dimensions from `dim`.
+    DEVICE void write(int dim, float4 quad) const { ((float4*)(sums + dim))[threadIdx.x % 4] = quad; }
+    DEVICE void write(const Fold& fold) const { ((float2*)(sums + PADDED_DIM))[threadIdx.x % 4] = {fold.peak, fold.total}; }
 };
 
 // Counts that many more bands of a query's partials, and says whether they were the last.
@@ -101,15 +103,17 @@ DEVICE bool arrive(const Args& a, const Query& query, u32 bands) {
 DEVICE void finish_part(const Args& a, const Work& work, int first_query, int bands) {
     if (a.folds_apart) return;
     int end = min(first_query + TEAM_QUERIES, (int)work.item.queries), turn = threadIdx.x % QUERY_THREADS;
-    first_query += threadIdx.x % TEAM_THREADS / QUERY_THREADS;
+    // The lanes of a seat fold one query at a time. Each counts the arrival of one, whose `turn` it knows.
+    int seat = threadIdx.x % TEAM_THREADS / QUERY_THREADS, own = first_query + turn * TEAM_FOLDS + seat;
+    Query counted = work.query(a, own);
     // The waits on either side extend a thread's release to its team, and its acquire to its warp.
     sync_team();
-    int own = first_query + turn * TEAM_FOLDS;
-    bool is_last = own < end && arrive(a, work.query(a, own), bands);
+    bool is_last = own < end && arrive(a, counted, bands);
     __syncwarp();
-    u32 complete = __ballot_sync(ALL_LANES, is_last) >> (threadIdx.x % 32 - turn);
-    ROLLED for (int index = first_query; index < end; index += TEAM_FOLDS, complete >>= 1) {
-        if (complete % 2) finish_query(a, work, index);
+    ROLLED for (int now = 0; __any_sync(ALL_LANES, is_last && turn >= now); now++) {
+        int lane = threadIdx.x % 32 - turn + now;
+        Query query = counted.of_lane(lane);
+        if (__shfl_sync(ALL_LANES, is_last, lane)) finish_query(a, work, first_query + now * TEAM_FOLDS + seat, query);
     }
     __syncwarp();
 }

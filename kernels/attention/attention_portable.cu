@@ -21,9 +21,9 @@ struct Slices {
             if (!work.take_sharer(a)) return;
             next = 2 * SLICES * work.first_tile;
         }
-        int tile = next / (2 * SLICES);
+        int tile = next / (2 * SLICES), page = work.page(a, tile * TILE_PAGES + threadIdx.x % TILE_PAGES);
         _Pragma("unroll 2") for (int p = 0; p < TILE_PAGES; p++) {
-            const char* block = a.block(work.page(a, tile * TILE_PAGES + p), work.head, next / SLICES % 2);
+            const char* block = a.block(__shfl_sync(ALL_LANES, page, p), work.head, next / SLICES % 2);
             UNROLL for (u32 pass = 0; pass < SLICE_PAGE_BYTES; pass += THREADS * 16) {
                 u32 at = pass + threadIdx.x * 16;
                 u32 group = at / SLICE_GROUP_BYTES * SLICES + next % SLICES;

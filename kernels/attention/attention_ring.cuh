@@ -21,9 +21,8 @@ constexpr u32 PIECE_BYTES = SLICE_BYTES / SHRINKAGE / PIECES;
 constexpr int COPYING_WARPS = WIDE && !FP8_KV ? 4 : 1;
 constexpr int COPYING_LANES = PIECES / COPYING_WARPS;
 
-DEVICE int stages_of(const Work& work) {
-    return 2 * SLICES * (max(work.end_tile - work.first_tile, 0) + work.item.tiles_after);
-}
+DEVICE int tiles_of(const Work& work) { return max(work.end_tile - work.first_tile, 0) + work.item.tiles_after; }
+DEVICE int stages_of(const Work& work) { return 2 * SLICES * tiles_of(work); }
 
 DEVICE void copy_items(const Args& a, u32 stages, Ring ring, int warp) {
     int lane = threadIdx.x % 32, piece = warp * COPYING_LANES + lane % COPYING_LANES;
@@ -98,8 +97,6 @@ struct Reader {
     // Waits for the next slice, and returns its address with the barrier that gives it back.
     DEVICE u32 take_address(u32& empty) {
         u32 slice = stages + ring.stage * SLICE_BYTES;
-        // This tells the compiler that the lanes agree, so that operands take none of their registers.
-        if (WIDE) slice = __shfl_sync(ALL_LANES, slice, 0);
         ring.wait_full();
         empty = ring.empty();
         ring.advance();
@@ -109,15 +106,16 @@ struct Reader {
     // The same, as an operand of wgmma.
     DEVICE u64 take(u32& empty) { return operand(take_address(empty), SLICE_GROUP_BYTES); }
 
-    DEVICE void give_back(u32 empty) const {
-        if (threadIdx.x % 32 == 0) barrier_arrive(empty);
+    // A warpgroup that reads an item alone also gives its stages back for the other, which passes it.
+    DEVICE void give_back(u32 empty, bool is_alone = false) const {
+        if (threadIdx.x % 32 <= is_alone) barrier_arrive(empty);
     }
 
-    // For a warpgroup that reads an item alone, while the other passes it.
-    DEVICE void give_back_for_both(u32 empty) const {
+    // The same, for a warpgroup that is alone and has read a stage without wgmma.
+    DEVICE void give_back_loaded(u32 empty) const {
         finish_shared_loads();
         __syncwarp();
-        if (threadIdx.x % 32 < 2) barrier_arrive(empty);
+        give_back(empty, true);
     }
 
     // Unlike `skip`, this holds up no stage while the warpgroup is still busy with the item before.
@@ -131,6 +129,11 @@ struct Reader {
     // A barrier tells only two laps apart, so nothing may be taken until what was passed has arrived.
     DEVICE void catch_up() const {
         while (__any_sync(ALL_LANES, *(volatile int*)&arrived_round < passed_round)) __nanosleep(20);
+    }
+
+    // Lets the other warpgroup catch up, once this one has taken all the stages of an item that it reads alone.
+    DEVICE void finish_alone(int round) const {
+        if (threadIdx.x % 128 == 0) *(volatile int*)&arrived_round = round;
     }
 
     DEVICE void skip(const Work& work) {

@@ -26,6 +26,9 @@ struct Fold {
         total = join(total, next_total);
     }
     DEVICE float join(float so_far, float next) const { return fmaf(so_far, keep, next * take); }
+    DEVICE float4 join(float4 so_far, float4 next) const {
+        return {join(so_far.x, next.x), join(so_far.y, next.y), join(so_far.z, next.z), join(so_far.w, next.w)};
+    }
 
     // What turns the final sums into outputs. A sink far above the peak weighs infinity, and makes it zero.
     DEVICE float factor(const Args& a, float sink) const {
@@ -33,6 +36,12 @@ struct Fold {
         return FP8_KV ? inverse * a.out_scale : inverse;
     }
 };
+
+// A bit for each of a lane's 32 keys of a tile, which is set if the key is among the tile's first `keys`.
+DEVICE u32 keys_below(int keys) {
+    keys = max(keys - (int)threadIdx.x % 4 * 2, 0);
+    return __funnelshift_lc(~0u, 0, keys / 8 * 2 + min(keys % 8, 2));
+}
 
 // The online softmax of a lane's two queries, in base 2.
 struct Softmax {
@@ -55,19 +64,17 @@ struct Softmax {
         bool whole = first_key + TILE_KEYS - 1 <= work.last_seen(min(position[0], position[1])) && position[1] - first_key < a.window;
         if (__all_sync(ALL_LANES, whole)) return;
         UNROLL for (int h = 0; h < 2; h++) {
-            int last = work.last_seen(position[h]);
-            u32 span = (u32)a.window + (last - position[h]);
-            int behind = last - first_key - threadIdx.x % 4 * 2;
+            u32 seen = keys_below(work.last_seen(position[h]) + 1 - first_key) &
+                       ~keys_below(max(position[h] + 1 - a.window, 0) - first_key);
             UNROLL for (int key = 0; key < TILE_KEYS / 4; key++) {
-                bool seen = (u32)(behind - key / 2 * 8 - key % 2) < span;
                 float& score = s[key / 2 * 4 + 2 * h + key % 2];
-                score = seen ? score : -INFINITY;
+                score = seen & 1u << key ? score : -INFINITY;
             }
         }
     }
 
-    // Turns scores into weights, and says by how much earlier outputs must shrink.
-    DEVICE void weigh(const Args& a, Scores& s, int tile, float (&shrink)[2]) {
+    // Masks a tile's scores, takes in their peaks, and says by how much earlier outputs must shrink.
+    DEVICE void raise_peaks(const Args& a, Scores& s, int tile, float (&shrink)[2]) {
         mask(a, s, tile);
         UNROLL for (int h = 0; h < 2; h++) {
             float even = s[2 * h], odd = s[2 * h + 1];
@@ -83,10 +90,19 @@ struct Softmax {
             peak[h] = top;
             total[h] *= shrink[h];
         }
+    }
+
+    // After that, turns them into weights.
+    DEVICE void exponentiate(const Args& a, Scores& s) {
         UNROLL for (int i = 0; i < TILE_KEYS / 2; i++) {
             s[i] = exp2_fast(fmaf(s[i], a.scale, -peak[i / 2 % 2]));
             total[i / 2 % 2] += s[i];
         }
+    }
+
+    DEVICE void weigh(const Args& a, Scores& s, int tile, float (&shrink)[2]) {
+        raise_peaks(a, s, tile, shrink);
+        exponentiate(a, s);
     }
 
     // Adds the keys since `reset` to a fold.

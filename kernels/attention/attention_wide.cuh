@@ -55,6 +55,7 @@ DEVICE void read_item(const Args& a, const Work& work, Reader& reader, int warp,
     constexpr int WARPGROUP_BYTES = 64 * BAND_DIM * 2;
     int warpgroup = warp / 4, first_query = taking_turns(warp, round) * 16;
     first_query %= 128 / BANDS;
+    reader.catch_up();
     if (first_query / 64 * 64 >= work.item.queries) return reader.skip(work);
 
     u32 queries = shared_address(beside_ring) + warpgroup / BANDS * WARPGROUP_BYTES;

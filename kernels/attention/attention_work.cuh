@@ -23,6 +23,10 @@ struct Args {
     bool folds_apart;  // whether attention_fold.cu follows
 
     DEVICE int units() const { return step->item_lists[list].units; }
+    DEVICE int first_unit(int block) const {
+        int at = step->item_lists[list].first_units_at;
+        return at ? step->at<int>(at)[block] : block;
+    }
     DEVICE int next_unit(int unit) const { return step->at<int>(step->item_lists[list].next_units_at)[unit]; }
     DEVICE const AttentionItem& item(int index) const { return step->items()[step->item_lists[list].first + index]; }
     DEVICE const char* block(int page, int head, bool values) const {
@@ -69,6 +73,14 @@ struct Query {
         u32 q = item.first_query + query;
         index = (item.first_token + q / GROUP) * HEADS + head * GROUP + q % GROUP;
         first_partial = (item.first_partial + query * parts) * KV_HEADS + head;
+    }
+
+    DEVICE Query of_lane(int lane) const {
+        Query other = *this;
+        other.index = __shfl_sync(ALL_LANES, index, lane);
+        other.first_partial = __shfl_sync(ALL_LANES, first_partial, lane);
+        other.parts = __shfl_sync(ALL_LANES, parts, lane);
+        return other;
     }
 
     DEVICE const bf16* input(const Args& a) const { return a.queries + (u64)index * PADDED_DIM; }
@@ -127,7 +139,7 @@ struct Work {
 
     // Becomes the block's next unit, if it has one.
     DEVICE bool take(const Args& a, int round) {
-        u32 unit = round ? next_unit : blockIdx.x;
+        u32 unit = round ? next_unit : a.first_unit(blockIdx.x);
         if (unit >= a.units()) return false;
         head = unit % KV_HEADS;
         next_unit = a.next_unit(unit);

@@ -91,19 +91,22 @@ KERNEL void __launch_bounds__(128) rope_append(const __grid_constant__ Args a) {
         if (is_normed) gain[h] = load8(part.norm.gain + (part.mean_squares ? head_in_part * HEAD_DIM : 0) + 8 * chunk(h));
         if (real && a.bias) bias[h] = load8(a.bias + column(h));
     }
-    wait_for_inputs();
-
     Place place = t < a.tokens ? a.places[t] : Place{0, -1};
-    Eight x[2] = {}, cosine, sine;
-    UNROLL for (int h = 0; real && h < 2; h++) {
-        x[h] = load8(a.qkv + (u64)t * a.stride + column(h));
-        if (a.bias) add(x[h], bias[h]);
-    }
     bool is_turned = real && turns && !is_value;
+    Eight cosine, sine;
     if (is_turned) {
         cosine = load8(a.turns + (u64)t * 2 * a.all_pairs + 8 * lane);
         sine = load8(a.turns + (u64)t * 2 * a.all_pairs + a.all_pairs + 8 * lane);
     }
+    wait_for_inputs();
+
+    // Both chunks are on their way before either is used.
+    uint4 chunks[2] = {};
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (real) chunks[h] = *(const uint4*)(a.qkv + (u64)t * a.stride + column(h));
+    }
+    Eight x[2] = {widen(chunks[0]), widen(chunks[1])};
+    if (real && a.bias) add(x[0], bias[0]), add(x[1], bias[1]);
 
     if (__any_sync(ALL_LANES, is_normed)) {
         float mean_square = sum_lanes<LANES>(add_squares(add_squares(0, x[0]), x[1])) / HEAD_DIM;

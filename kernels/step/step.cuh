@@ -84,7 +84,8 @@ SHARED struct alignas(16) AttentionItem {
 // The items of one launch of attention. A unit is one item for one KV head.
 SHARED struct ItemList {
     int first, units;
-    int next_units_at;  // for each unit, the one that its block does next, or a negative number
+    int first_units_at;  // for each block, the unit that it starts with; if this is 0, block i starts with unit i
+    int next_units_at;   // for each unit, the one that its block does next, or a negative number
     int first_fold, folds;  // in the list: the split items again, in runs of a few queries, for attention_fold
 };
 

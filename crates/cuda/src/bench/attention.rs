@@ -15,20 +15,25 @@ struct Step {
     /// Of each row, with its new `tokens`.
     context: usize,
     tokens: usize,
-    /// How many more rows decode at [`BESIDE`].
-    decodes: usize,
     /// Each run of this many rows has the same pages for its first `prefix` tokens.
     sharers: usize,
     prefix: usize,
+    /// The tokens of one more row, if it has any, and its context with them.
+    chunk: usize,
+    chunk_context: usize,
 }
 
 const fn step(rows: usize, context: usize, tokens: usize) -> Step {
-    Step { rows, context, tokens, decodes: 0, sharers: 1, prefix: 0 }
+    Step { rows, context, tokens, sharers: 1, prefix: 0, chunk: 0, chunk_context: 0 }
 }
 
 impl Step {
     const fn sharing(self, sharers: usize, prefix: usize) -> Self {
         Self { sharers, prefix, ..self }
+    }
+
+    const fn beside(self, chunk: usize, chunk_context: usize) -> Self {
+        Self { chunk, chunk_context, ..self }
     }
 }
 
@@ -49,7 +54,6 @@ const LLAMA_STEPS: &[Step] = &[
     step(1, 32_000, 200),
     step(1, 32_000, 8000),
     step(1, 16_000, 512),
-    Step { decodes: 4, ..step(1, 16_000, 508) },
     step(1, 32_000, 16),
     step(1, 32_000, 64),
     step(1, 8100, 100),
@@ -61,6 +65,14 @@ const LLAMA_STEPS: &[Step] = &[
     step(8, 4064, 1).sharing(8, 4000),
     step(128, 1100, 1).sharing(128, 500),
     step(256, 32_500, 1).sharing(64, 32_000),
+    step(16, 900, 1).beside(112, 600),
+    step(32, 1150, 1).beside(224, 1024),
+    step(64, 800, 1).beside(192, 400),
+    step(180, 800, 1).beside(330, 700),
+    step(3, 12_000, 1).beside(508, 6000),
+    step(3, 12_000, 1).beside(508, 12_000),
+    step(4, 32_000, 1).beside(508, 16_000),
+    step(80, 4064, 1).sharing(8, 4000).beside(432, 4000),
 ];
 /// For models that have windows, with more of the short contexts that those leave.
 const WINDOW_STEPS: &[Step] = &[
@@ -99,7 +111,6 @@ const LAYERS: [(&str, HeadShape, Option<u32>, &[Step]); 8] = [
 ];
 const GEMMA_TWO_WAY: HeadShape = HeadShape { two_way: true, ..HeadShape::plain(16, 8, 256) };
 const GPT_OSS: HeadShape = HeadShape { has_sinks: true, ..HeadShape::plain(64, 8, 64) };
-const BESIDE: usize = 32_000;
 const TOKENS_MAX: usize = 8192;
 /// Calls rotate through this much, as a model's layers would.
 const POOL_BYTES: usize = 6 << 30;
@@ -111,7 +122,8 @@ pub fn attention(pattern: &str) -> Result<(), CudaError> {
     for (name, shape, window, steps) in LAYERS.into_iter().filter(|layer| layer.0.contains(pattern))
     {
         println!("{name}");
-        println!("attention: rows  context  tokens  decodes  sharers  prefix  floor us        us");
+        print!("attention: rows  context  tokens  sharers  prefix  chunk  context");
+        println!("  floor us        us");
         time_layer(&rig, &pool, shape, window, steps)?;
     }
     Ok(())
@@ -132,18 +144,20 @@ fn time_layer(
     let seen_from =
         |position: usize| window.map_or(position + 1, |w| (position + 1).min(w as usize));
 
-    for &Step { rows, context, tokens, decodes, sharers, prefix } in steps {
+    for &Step { rows, context, tokens, sharers, prefix, chunk, chunk_context } in steps {
         let mut step = SharedRows::alike(rows, sharers, prefix, context - tokens, tokens);
-        (0..decodes).for_each(|_| step.push(&[], BESIDE - 1, 1));
+        if chunk > 0 {
+            step.push(&[], chunk_context - chunk, chunk);
+        }
         let (mut keys, mut scores, pages) = (0, 0, step.pages());
         for (index, row) in step.rows.iter().enumerate() {
             let (start, end) = (row.input.start_max() as usize, row.input.end_max() as usize);
-            let shared = if index % sharers == 0 { 0 } else { prefix };
+            let shared = if index % sharers == 0 || index == rows { 0 } else { prefix };
             keys += (seen_from(start) + end - start - 1).min(end - shared);
             scores += (start..end).map(seen_from).sum::<usize>();
         }
         // Rows of up to four tokens stand for decoding, with or without drafts.
-        attention.folds_apart = tokens > 4;
+        attention.folds_apart = tokens > 4 || chunk > 0;
         attention.set_rows(stream, step.rows)?;
         let bytes_read = keys * shape.page_bytes() / PAGE_TOKENS;
         let floor = floor_us(stream.gpu(), bytes_read, scores * shape.heads * shape.head_dim * 4);
@@ -151,8 +165,8 @@ fn time_layer(
         let layer = |call: usize| pool.address().offset(call % (POOL_BYTES / bytes) * bytes);
         let time =
             time_us(stream, floor, |call| attention.run(stream, &queries, layer(call), &out))?;
-        print!("{rows:15} {context:8} {tokens:7} {decodes:8} {sharers:8} {prefix:7}");
-        println!(" {floor:9.1} {time:9.1}");
+        print!("{rows:15} {context:8} {tokens:7} {sharers:8} {prefix:7}");
+        println!(" {chunk:6} {chunk_context:8} {floor:9.1} {time:9.1}");
     }
     Ok(())
 }

@@ -38,10 +38,13 @@ pub trait ItemPlanner: Send {
 }
 
 /// What an `ItemList` of `step.cuh` points to.
+#[derive(Default)]
 pub struct ItemPlan {
     /// Those that blocks take, then the sharers of bundles, and then the `folds`.
     pub items: Vec<AttentionItem>,
     pub folds: usize,
+    /// Empty if block `i` starts with unit `i`.
+    pub first_units: Vec<u32>,
     pub next_units: Vec<u32>,
 }
 
@@ -235,13 +238,18 @@ impl Encoder {
         }
 
         let (mut header, mut num_items) = (Step::zeroed(), 0);
-        let mut list = |ItemPlan { items, folds, next_units }: &ItemPlan| {
+        let mut list = |ItemPlan { items, folds, first_units, next_units }: &ItemPlan| {
             let (first, units) = (num_items, next_units.len() as u32);
             num_items += items.len() as u32;
             let (first_fold, folds) = ((items.len() - folds) as u32, *folds as u32);
             ItemList {
                 first,
                 units,
+                first_units_at: if first_units.is_empty() {
+                    0
+                } else {
+                    append_all(words, first_units)
+                },
                 next_units_at: append_all(words, next_units),
                 first_fold,
                 folds,

@@ -166,6 +166,13 @@ mod tests {
 
     use super::*;
 
+    /// Spills show that the assembler no longer takes a warp to be converged, which costs a prefill 8%.
+    #[test]
+    fn heads_of_128_spill_nothing_on_hopper() {
+        let log = source(HeadShape::plain(32, 8, 128), KernelSet::Hopper).compile(90).unwrap().log;
+        assert!(log.contains(" 0 bytes spill stores"), "{log}");
+    }
+
     /// These are not tuned, so they may spill.
     #[test]
     fn wide_heads_with_sinks_compile_in_fp8_and_for_ampere() {

@@ -99,7 +99,7 @@ impl HeadShape {
     }
 
     pub(super) fn partial_bytes(self) -> usize {
-        (self.padded_dim() + 4) * 4
+        (self.padded_dim() + 8) * 4
     }
 
     /// How many warps share a query's outputs.

@@ -133,7 +133,7 @@ struct Dealer {
 
 impl Dealer {
     fn new(seats: usize) -> Self {
-        let plan = ItemPlan { items: Vec::new(), folds: 0, next_units: Vec::new() };
+        let plan = ItemPlan::default();
         Self { plan, seats: vec![Reverse((0, NONE)); seats].into() }
     }
 

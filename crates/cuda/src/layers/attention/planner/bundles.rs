@@ -11,8 +11,12 @@ const SEGMENT_TILES: usize = SEGMENT_KEYS / TILE_KEYS;
 /// However little a step has to do, a bundle may read this many tiles: two sharers' own after all
 /// the others of their segment.
 const BUNDLE_TILES_MIN: usize = SEGMENT_TILES + 1;
+/// One block reads all the sharers' own tiles, so a bundle is held to one of these numbers of fair shares.
+/// With more, the shared tiles are read fewer times, but the blocks may not end together.
+const BUNDLE_SHARES: [f64; 2] = [1.0, 1.4];
 
 /// Items for which the first `tiles` of a segment are the same pages.
+#[derive(PartialEq)]
 pub struct Bundle {
     pub segment: usize,
     tiles: usize,
@@ -99,24 +103,28 @@ struct Candidate {
 }
 
 impl Planner {
-    /// `total` is the cost of all the `wholes`. The partials of the sharers fit in their buffer.
-    pub(super) fn bundles(
+    /// One or more ways to bundle the `wholes`, which cost `total`. The partials of the sharers fit in their buffer.
+    pub(super) fn bundlings(
         &self,
         wholes: &[Whole],
         total: usize,
         prefixes: &Prefixes,
-    ) -> Vec<Bundle> {
+    ) -> Vec<Vec<Bundle>> {
         if self.window.is_some() {
-            return Vec::new();
+            return vec![Vec::new()];
         }
         let cut = |bundles: &[Bundle], tiles_max| -> Vec<_> {
             let cut = |bundle: &Bundle| bundle.cut(wholes, self.grid.item_queries, tiles_max);
             bundles.iter().flat_map(cut).collect()
         };
         let unbounded = unbounded_bundles(&self.candidates(wholes, prefixes));
-        // One block reads all the sharers' own tiles, so a bundle is held to a block's fair share.
         let saved: usize = cut(&unbounded, usize::MAX).iter().map(Bundle::saved_tiles).sum();
-        cut(&unbounded, BUNDLE_TILES_MIN.max(self.fair_share(total - saved) as usize))
+        let fair_share = self.fair_share(total - saved);
+        let held_to =
+            |shares| cut(&unbounded, BUNDLE_TILES_MIN.max((shares * fair_share) as usize));
+        let mut bundlings = Vec::from(BUNDLE_SHARES.map(held_to));
+        bundlings.dedup();
+        bundlings
     }
 
     /// In the order of their pages.

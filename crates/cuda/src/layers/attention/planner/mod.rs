@@ -2,15 +2,17 @@
 //! How it is cut changes no bit of the result; `attention.cuh` says why.
 
 mod bundles;
+mod deal;
 mod whole;
 
-use std::{cmp::Reverse, collections::BinaryHeap, iter};
+use std::{cmp::Reverse, iter};
 
 use bytemuck::Zeroable;
 
 use self::{
     bundles::Bundle,
-    whole::{FOLD_QUERIES, Task, Whole, cost},
+    deal::Deal,
+    whole::{FEW_QUERIES_MAX, FOLD_QUERIES, Task, Whole, cost},
 };
 use super::{
     HeadShape,
@@ -30,8 +32,6 @@ const LONG_SEGMENTS: usize = 4;
 /// An item with no more keys than this is never split by segment. One segment usually holds all of
 /// so short a window, and the fold would come on top of the same work.
 const UNSPLIT_KEYS_MAX: usize = SEGMENT_KEYS / 4;
-/// Items with more queries than this are bound by the tensor cores, and their sums are dear to share.
-const FEW_QUERIES_MAX: u16 = 32;
 /// A round of whole items that keeps the blocks this busy beats splitting them.
 const GOOD_ROUND_PERCENT: usize = 70;
 /// The length of a full item's first part. It is above one since a share leaves out what the other parts add.
@@ -71,28 +71,26 @@ impl ItemPlanner for Planner {
         let wholes = strands + tokens * self.group() / self.grid.item_queries;
         let folds = wholes + tokens * self.group() / usize::from(FOLD_QUERIES);
         let items = wholes + split + folds;
-        items * (words_of::<Item>() + self.shape.kv_heads)
+        items * (words_of::<Item>() + self.shape.kv_heads) + self.grid.blocks
     }
 
     fn plan(&self, strands: &[Strand], prefixes: &Prefixes) -> ItemPlan {
         let wholes = self.whole_items(strands);
         let total = wholes.iter().map(|whole| cost(whole.keys.len())).sum();
-        let bundles = self.bundles(&wholes, total, prefixes);
-        let saved: usize = bundles.iter().map(Bundle::saved_tiles).sum();
+        let deal = |bundles: Vec<Bundle>| {
+            let split = self.split(&wholes, &bundles, total);
+            (Deal::new(&split.tasks, self.shape.kv_heads, self.grid.blocks), split)
+        };
+        let deals = self.bundlings(&wholes, total, prefixes).into_iter().map(deal);
+        let quickest = deals.min_by_key(|(deal, _)| deal.time).expect("there is a bundling");
 
-        let mut split = Split::default();
-        let others = split.add_bundles(&wholes, &bundles, self.group());
-        self.add_others(&mut split, &others, self.fair_share(total - saved));
-
-        let Split { mut tasks, sharers, folds, .. } = split;
-        // Items that read one part run together, so that it comes from memory once.
-        tasks.sort_by_key(|Task { keys, item }| (Reverse(*keys), item.start, item.part));
+        let (Deal { first_units, next_units, .. }, Split { tasks, sharers, folds, .. }) = quickest;
         let mut items: Vec<_> = tasks.iter().map(|task| task.item).chain(sharers).collect();
         items.extend(&folds);
         for item in items.iter_mut().filter(|item| item.sharer != NONE) {
             item.sharer += tasks.len() as u32;
         }
-        ItemPlan { items, folds: folds.len(), next_units: self.deal(&tasks) }
+        ItemPlan { items, folds: folds.len(), first_units, next_units }
     }
 }
 
@@ -153,6 +151,19 @@ impl Planner {
         (total * self.shape.kv_heads) as f64 / self.grid.blocks as f64
     }
 
+    /// The longest tasks come first. `total` is the cost of all the `wholes`.
+    fn split(&self, wholes: &[Whole], bundles: &[Bundle], total: usize) -> Split {
+        let saved: usize = bundles.iter().map(Bundle::saved_tiles).sum();
+        let mut split = Split::default();
+        let others = split.add_bundles(wholes, bundles, self.group());
+        self.add_others(&mut split, &others, self.fair_share(total - saved));
+        // Items that read one part run together, so that it comes from memory once.
+        split.tasks.sort_by_key(|task| {
+            (Reverse((task.time(), task.keys)), task.item.start, task.item.part)
+        });
+        split
+    }
+
     /// Adds items that share nothing. One that would outlast a block's fair share is split into parts.
     fn add_others(&self, split: &mut Split, wholes: &[&Whole], fair_share: f64) {
         let is_full = |whole: &Whole| whole.item.queries > FEW_QUERIES_MAX;
@@ -180,25 +191,6 @@ impl Planner {
                 None => split.tasks.push(whole.unsplit()),
             }
         }
-    }
-
-    /// Gives each unit in turn to the block that is free first, and returns the unit that follows
-    /// each in its block. Block `i` starts with unit `i`.
-    fn deal(&self, tasks: &[Task]) -> Vec<u32> {
-        let kv_heads = self.shape.kv_heads;
-        let costs = tasks.iter().flat_map(|task| iter::repeat_n(task.cost(), kv_heads));
-        let mut units = costs.zip(0..);
-        // When each block is free, and its last unit.
-        let mut blocks: BinaryHeap<_> =
-            units.by_ref().take(self.grid.blocks).map(Reverse).collect();
-        let mut next_units = vec![NONE; tasks.len() * kv_heads];
-        for (cost, unit) in units {
-            let mut first_free = blocks.peek_mut().expect("a grid has blocks");
-            let Reverse((free_at, last)) = &mut *first_free;
-            next_units[*last as usize] = unit;
-            (*free_at, *last) = (*free_at + cost, unit);
-        }
-        next_units
     }
 
     /// The size of the parts into which an item is worth splitting, if it is.

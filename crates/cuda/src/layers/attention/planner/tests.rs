@@ -49,7 +49,7 @@ fn check_split(planner: Planner, rows: usize, position: u32, want: (u16, u16)) {
 #[test]
 fn items_cover_the_queries_longest_first() {
     check(&[(5, 1), (900, 1)], &[(1, 0, 4, 0, 0), (0, 0, 4, 0, 0)]);
-    check(&[(0, 40)], &[(0, 128, 32, 0, 0), (0, 0, 128, 0, 0)]);
+    check(&[(100, 72)], &[(0, 128, 128, 0, 0), (0, 0, 128, 0, 0), (0, 256, 32, 0, 0)]);
     check(&[(1023, 1)], &[(0, 0, 4, 0, 0)]); // exactly one segment
     check(&[(1024, 1)], &[(0, 0, 4, 0, 2), (0, 0, 4, 1, 2)]);
 }
@@ -137,8 +137,9 @@ fn splits_stay_within_their_buffer() {
 fn items_of_blocks(planner: Planner, plan: &ItemPlan) -> Vec<Vec<Item>> {
     let next = |&unit: &u32| Some(plan.next_units[unit as usize]).filter(|&next| next != NONE);
     let item = |unit: u32| plan.items[unit as usize / planner.shape.kv_heads];
-    let blocks = 0..planner.grid.blocks.min(plan.next_units.len()) as u32;
-    blocks.map(|block| iter::successors(Some(block), next).map(item).collect()).collect()
+    let first = |block| plan.first_units.get(block).copied().unwrap_or(block as u32);
+    let blocks = 0..planner.grid.blocks.min(plan.next_units.len());
+    blocks.map(|block| iter::successors(Some(first(block)), next).map(item).collect()).collect()
 }
 
 /// The tiles that the busiest block reads, if every item is split.
@@ -158,7 +159,8 @@ fn check_reads(planner: Planner, rows: &[Row]) {
     let units: usize = items_of_blocks(planner, &plan).iter().map(Vec::len).sum();
     assert_eq!(units, plan.next_units.len());
     let tokens = rows.iter().map(|row| row.input.num_tokens() as usize).sum();
-    assert!(plan.items.len() * words_of::<Item>() + units <= planner.words_max(rows.len(), tokens));
+    let words = plan.items.len() * words_of::<Item>() + units + plan.first_units.len();
+    assert!(words <= planner.words_max(rows.len(), tokens));
 
     // By row and first query: the queries, and the tiles that they got.
     let mut got = HashMap::<_, (usize, Vec<u32>)>::new();
@@ -237,6 +239,30 @@ fn a_short_chunk_on_a_long_context_starts_with_a_long_part() {
     }
 }
 
+/// `decodes` rows at `position`, and a chunk.
+fn mixed(decodes: usize, position: usize, (start, tokens): (usize, usize)) -> SharedRows {
+    let mut step = SharedRows::alike(decodes, 1, 0, position, 1);
+    step.push(&[], start, tokens);
+    step
+}
+
+#[test]
+fn a_short_chunk_does_not_wait_for_longer_decodes() {
+    let plan = plan_rows(llama(), &mixed(32, 1150, (800, 224)).rows);
+    let blocks = items_of_blocks(llama(), &plan);
+    let with_chunk = blocks.iter().filter(|items| items.iter().any(|item| item.queries > 4));
+    assert!(with_chunk.clone().count() == 56 && with_chunk.clone().all(|items| items.len() == 2));
+}
+
+#[test]
+fn half_of_the_blocks_decode_before_a_long_chunk() {
+    let step = mixed(3, 12_000, (11_492, 508));
+    check_reads(llama(), &step.rows);
+    let blocks = items_of_blocks(llama(), &plan_rows(llama(), &step.rows));
+    let starting_with_chunk = blocks.iter().filter(|items| items[0].queries > 4);
+    assert_eq!(starting_with_chunk.count(), 64);
+}
+
 #[test]
 fn sharers_stay_within_the_buffer_of_partials() {
     let rows = SharedRows::alike(100, 50, 40_000, 40_100, 4).rows;
@@ -254,6 +280,17 @@ fn a_shared_prefix_takes_most_of_the_work_off_every_block() {
     assert!(busiest_tiles(llama(), &SharedRows::alike(80, 8, 4000, 4064, 1)) <= 32);
     // With blocks to spare, a bundle is hardly longer than a segment.
     assert_eq!(busiest_tiles(llama(), &SharedRows::alike(8, 8, 4000, 4064, 1)), 9);
+}
+
+#[test]
+fn bundles_outgrow_a_fair_share_only_if_the_step_ends_sooner() {
+    let sharers_max = |rows, prefix, start| {
+        let plan = plan_rows(llama(), &SharedRows::alike(rows, rows, prefix, start, 1).rows);
+        let with_own_tiles = plan.items.iter().filter(|item| item.tiles_after > 0);
+        with_own_tiles.map(|item| item.queries / 4).max().unwrap()
+    };
+    assert_eq!(sharers_max(40, 8000, 8159), 7); // a fair share has room for 4
+    assert_eq!(sharers_max(128, 500, 1099), 10); // with 14, some blocks would have no bundle
 }
 
 #[test]

@@ -3,12 +3,12 @@
 use std::{iter, ops::Range};
 
 use super::{Item, TILE_KEYS};
-use crate::step::Strand;
+use crate::{runtime::kernels::NONE, step::Strand};
 
 /// What starting and finishing an item costs, in tiles.
 const ITEM_COST: usize = 1;
-/// What a part adds to that when both warpgroups stop to write their sums.
-const FULL_PART_COST: usize = 2;
+/// Items with more queries than this are bound by the tensor cores, and their sums are dear to share.
+pub const FEW_QUERIES_MAX: u16 = 32;
 /// The queries that `attention_fold.cu` takes together. An item that is split by tile must not have
 /// more, since its first query decides where its parts start.
 pub const FOLD_QUERIES: u16 = 16;
@@ -25,9 +25,16 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn cost(&self) -> usize {
-        let is_full_part = self.item.parts > 0 && self.item.queries > 64;
-        cost(self.keys) + usize::from(is_full_part) * FULL_PART_COST
+    /// About how long a block takes over it, in tenths of a tile for which both its warpgroups have queries.
+    pub fn time(&self) -> usize {
+        let (tile, item) = match self.item.queries {
+            ..=8 if self.item.sharer == NONE => (8, 8),
+            ..=64 => (8, 20),
+            _ if self.item.parts == 0 => (10, 30),
+            // Both warpgroups stop to write their sums.
+            _ => (10, 40),
+        };
+        self.keys.div_ceil(TILE_KEYS) * tile + item
     }
 
     /// The queries of a part, in the runs that are folded together.
