@@ -124,7 +124,7 @@ impl CudaExecutor {
         let loader = options.loader(&gpu);
         let limits = Limits::of(config, decoder.vocab_size);
 
-        let copies = fit::copy_limits(&gpu, decoder, config, options, shard)?;
+        let copies = fit::copy_limits(&gpu, (model, drafter), config, options, shard)?;
         let (mut weights, mut pools) = (Ledger::default(), Ledger::default());
         let site = Site { loader: &loader, stream: &stream, config, options, shard, copies };
         let Parts { sampler, network, adapters, routed, draft_network, acceptor, tower, numerics } =

@@ -2,7 +2,7 @@
 
 use baton_core::{AdapterLimits, CacheKind, CacheLayer, PAGE_TOKENS, Shard};
 use baton_engine::ExecutorConfig;
-use baton_model::{Decoder, Linear, Model, Op, Weight};
+use baton_model::{Decoder, DraftModel, Linear, Model, Op, Weight};
 
 use crate::{
     CudaError, CudaOptions, adapters,
@@ -24,7 +24,6 @@ pub fn check(
     ordinals: &[usize],
 ) -> Result<()> {
     let (decoder, count) = (&model.decoder, ordinals.len());
-    let vision = tower::vision_of(model).ok().flatten();
     decoder
         .check_split(count, |shard| check_shard(decoder, options, shard))
         .map_err(CudaError::DoesNotFit)?;
@@ -34,10 +33,8 @@ pub fn check(
         let share = if config.kv_cache_tokens.is_some() { 1.0 } else { options.memory_utilization };
         let sharers = ordinals.iter().filter(|&&other| other == ordinal).count();
         let room = free.min((total as f64 * share) as usize) / sharers;
-        let tower = vision.filter(|_| ordinal == ordinals[0]).map_or(0, |vision| {
-            let sizes = [decoder.hidden_size, config.max_model_len as usize];
-            tower::least_bytes(vision, options.kernel_set(&gpu), sizes) / sharers
-        });
+        let tower = tower_bytes(model, config, options.kernel_set(&gpu));
+        let tower = if ordinal == ordinals[0] { tower / sharers } else { 0 };
         let fits = check_room(decoder, tower, options, count, room);
         fits.and_then(|()| check_adapters(decoder, config.adapters, options, count, room - tower))
             .map_err(|why| {
@@ -47,17 +44,25 @@ pub fn check(
     Ok(())
 }
 
+fn tower_bytes(model: &Model, config: &ExecutorConfig, kernels: KernelSet) -> usize {
+    let sizes = [model.decoder.hidden_size, config.max_model_len as usize];
+    let vision = tower::vision_of(model).ok().flatten();
+    vision.map_or(0, |vision| tower::least_bytes(vision, kernels, sizes))
+}
+
 /// What compact copies of the weights may take of `gpu`, before anything is on it.
 pub fn copy_limits(
     gpu: &Gpu,
-    decoder: &Decoder,
+    (model, drafter): (&Model, Option<&DraftModel>),
     config: &ExecutorConfig,
     options: &CudaOptions,
     shard: Shard,
 ) -> Result<Option<CopyLimits>> {
     let (free, total) = gpu.memory()?;
     let room = free.min((total as f64 * options.memory_utilization) as usize);
-    let bytes_max = room_for_copies(decoder, config, options, room);
+    let room = room.saturating_sub(tower_bytes(model, config, options.kernel_set(gpu)));
+    let drafter = drafter.map(|drafter| &drafter.decoder);
+    let bytes_max = room_for_copies((&model.decoder, drafter), config, options, room);
     let can = options.kernel_set(gpu) == KernelSet::Hopper && shard.is_whole();
     Ok(options.compact_size_min.filter(|_| can).map(|size_min| CopyLimits { bytes_max, size_min }))
 }
@@ -65,7 +70,7 @@ pub fn copy_limits(
 /// A quarter of what the weights and adapters leave. It is nothing unless half of that holds the pool that
 /// was asked for, or else one whole context.
 fn room_for_copies(
-    decoder: &Decoder,
+    (decoder, drafter): (&Decoder, Option<&Decoder>),
     config: &ExecutorConfig,
     options: &CudaOptions,
     room: usize,
@@ -74,9 +79,12 @@ fn room_for_copies(
         let shares_experts = options.placement.shares_experts();
         slots as usize * adapters::slot_bytes(decoder, max_rank, 1, shares_experts)
     });
-    let spare = room.saturating_sub(weight_bytes(decoder, options, 1) + adapters);
-    let mut layers = decoder.cache_layers(|it| shape_of(it, options.fp8.kv).page_bytes());
-    layers.extend(decoder.latent_cache_layers(|values| 2 * PAGE_TOKENS * values));
+    let (mut spare, mut layers) = (room.saturating_sub(adapters), Vec::new());
+    for decoder in [decoder].into_iter().chain(drafter) {
+        spare = spare.saturating_sub(weight_bytes(decoder, options, 1));
+        layers.extend(decoder.cache_layers(|it| shape_of(it, options.fp8.kv).page_bytes()));
+        layers.extend(decoder.latent_cache_layers(|values| 2 * PAGE_TOKENS * values));
+    }
     let layer_bytes = |layer: &CacheLayer| {
         let tokens = match (config.kv_cache_tokens, layer.kind) {
             (Some(tokens), _) => tokens as usize,
@@ -244,11 +252,12 @@ mod tests {
         let layers = decoder.cache_layers(|it| shape_of(it, false).page_bytes());
         let page_bytes: usize = layers.iter().map(|layer| layer.page_bytes).sum();
         let room = weight_bytes(&decoder, &options, 1) + 40 * page_bytes;
+        let config = Limits::new(4, 64, 64).executor_config();
         let pages = |max_model_len, kv_cache_tokens| {
-            let config = Limits::new(4, 64, 64).executor_config();
-            let config = ExecutorConfig { max_model_len, kv_cache_tokens, ..config };
-            room_for_copies(&decoder, &config, &options, room) / page_bytes
+            let config = ExecutorConfig { max_model_len, kv_cache_tokens, ..config.clone() };
+            room_for_copies((&decoder, None), &config, &options, room) / page_bytes
         };
+        assert_eq!(room_for_copies((&decoder, Some(&decoder)), &config, &options, room), 0);
         assert_eq!([pages(320, None), pages(321, None)], [10, 0]);
         assert_eq!(
             [pages(16, Some(320)), pages(16, Some(336)), pages(16, Some(u64::MAX))],

@@ -101,6 +101,9 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, activation: Option<Activation
     let (row, weights) = (noise(3, k, 1.0), noise(4, n * k, 0.02));
     let x = Buffer::holding(stream, &row.repeat(room_for(ROWS_MAX))).unwrap();
     let linear = &Linear { matrix: bf16_matrix(rig, &weights, n, k), bias: None };
+    // A bias takes the activation to a kernel of its own, as cuBLASLt does at some sizes.
+    let zeros = Some(Buffer::zeroed(stream, 4 * n).unwrap().into());
+    let linears = [linear, &Linear { matrix: linear.matrix.clone(), bias: zeros }];
     let (w, output) = (&linear.matrix, activation.map_or(Output::Bf16, |_| Output::Activated));
     let gemm = invariant_gemm(rig, &[Use::new(w, output, ROWS_MAX)]);
 
@@ -109,7 +112,8 @@ fn check_invariance(rig: &Rig, n: usize, k: usize, activation: Option<Activation
         want = activate(&want, activation);
     }
     let mut first = None;
-    for rows in [1, 3, 8, 17, 64, 65, 128, 250, 513, ROWS_MAX] {
+    let sizes = [1, 3, 8, 17, 64, 65, 128, 160, 250, 513, ROWS_MAX];
+    for (rows, linear) in sizes.into_iter().zip(linears.into_iter().cycle()) {
         let [scratch, out] = [(); 2].map(|()| poisoned(rig, room_for(rows) * n * 2));
         match activation {
             Some(activation) => {

@@ -55,7 +55,7 @@ impl CudaExecutor {
 
     pub(super) fn rebuild(&mut self, weights: StagedWeights) -> Result<()> {
         let (began, staged) = (Instant::now(), own(&weights)?);
-        self.wake_part(MemoryPart::Weights)?;
+        self.weights.wake(&self.stream)?;
         self.stream.wait()?;
         let Parts {
             sampler,

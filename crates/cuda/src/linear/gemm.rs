@@ -1,5 +1,5 @@
 //! Matmuls of activations and weights. Each size gets its method once, at start. In bf16 that is
-//! Baton's own kernel while the weights' bytes are the bound, and cuBLASLt above that.
+//! Baton's own kernel for a few rows, and for more, that or cuBLASLt.
 
 mod choice;
 
@@ -39,7 +39,7 @@ enum Method {
 
 pub struct Gemm {
     methods: HashMap<Problem, Method>,
-    /// For the sizes at which a matrix that has a copy reads that.
+    /// For the sizes at which a matrix that has a copy reads that, with or without an activation.
     compact_tiles: HashMap<Problem, compact::Tile>,
     compact: CompactGemm,
     tiled: Tiled,
@@ -84,8 +84,11 @@ impl Gemm {
         }
         let copied = distinct(uses).filter(|usage| usage.has_copy);
         let tile = |problem| Some((problem, compact::Tile::best(problem, gpu.multiprocessors)?));
-        let compact_tiles: HashMap<_, _> =
-            copied.flat_map(Use::problems).filter_map(tile).collect();
+        let compact_tiles: HashMap<_, _> = copied
+            .flat_map(Use::problems)
+            .map(Problem::without_activation)
+            .filter_map(tile)
+            .collect();
         let mut compact = CompactGemm::default();
         compact_tiles.values().for_each(|tile| compact.request(loader, tile.variant));
         let grouped = Grouped::new(loader, uses)?;
@@ -226,7 +229,9 @@ impl Gemm {
     }
 
     fn run(&self, stream: &Stream, problem: Problem, method: &Method, at: Operands) -> Result<()> {
-        if let Some((copy, &tile)) = at.copy.zip(self.compact_tiles.get(&problem)) {
+        if let Some((copy, &tile)) =
+            at.copy.zip(self.compact_tiles.get(&problem.without_activation()))
+        {
             return self.compact.run(stream, problem, tile, (at, copy));
         }
         match method {
