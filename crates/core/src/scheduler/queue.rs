@@ -39,8 +39,6 @@ pub(super) struct TenantQueue {
     pub tokens_to_compute: u64,
     /// The count of all admissions at this tenant's latest, or when it began to wait.
     waiting_since: u64,
-    /// Its admissions since the latest one in turn.
-    passes: u32,
 }
 
 impl TenantQueue {
@@ -50,13 +48,6 @@ impl TenantQueue {
 
     fn first(&self) -> Turn {
         *self.by_turn.first().expect("it is never empty")
-    }
-
-    /// The sequence that gets a slot before any other.
-    fn next(&self) -> Turn {
-        let shortest = self.by_length.first().expect("it is never empty");
-        let may_pass = shortest.is_mostly_cached && self.passes < PASSES_MAX;
-        if may_pass { shortest.turn } else { self.first() }
     }
 
     /// Tenants that hold equally much are served in this order, which goes round.
@@ -116,11 +107,20 @@ impl Queue {
 
     /// The sequence that is next when no tenant holds anything.
     pub fn first(&self) -> Option<Turn> {
-        self.tenants.values().min_by_key(|queue| queue.round_robin_key()).map(TenantQueue::next)
+        let queue = self.tenants.values().min_by_key(|queue| queue.round_robin_key())?;
+        Some(self.next_in(queue))
     }
 
     pub fn first_of(&self, tenant: TenantId) -> Option<Turn> {
-        self.tenants.get(&tenant).map(TenantQueue::next)
+        Some(self.next_in(self.tenants.get(&tenant)?))
+    }
+
+    /// The tenant's sequence that gets a slot before any other.
+    fn next_in(&self, queue: &TenantQueue) -> Turn {
+        let (first, shortest) =
+            (queue.first(), queue.by_length.first().expect("it is never empty"));
+        let may_pass = shortest.is_mostly_cached && self.sequences[&first].1.passes < PASSES_MAX;
+        if may_pass { shortest.turn } else { first }
     }
 
     /// A tenant's sequences that are neither paused nor deferred, by turn.
@@ -170,7 +170,9 @@ impl Queue {
         self.admissions += 1;
         let queue = self.tenants.get_mut(&turn.tenant).expect("it is not paused");
         queue.waiting_since = self.admissions;
-        queue.passes = if turn == queue.first() { 0 } else { queue.passes.saturating_add(1) };
+        let first = queue.first();
+        let passes = &mut self.get_mut(first).passes;
+        *passes = if turn == first { 0 } else { passes.saturating_add(1) };
         self.remove(turn)
     }
 

@@ -81,6 +81,8 @@ pub(super) struct Sequence {
     pub is_long: bool,
     /// The name of the last full block that it then had, which all answers to one prompt share.
     pub prompt_name: Option<PageHash>,
+    /// How many have taken a slot while it was the first in its tenant's line.
+    pub passes: u32,
     /// Counts the times that any sequence has taken a slot, up to this one's latest.
     pub admission: u64,
     /// The scheduler's count of steps when it last took a slot or got a chunk.
@@ -134,6 +136,7 @@ impl Sequence {
             expected_hits: 0,
             is_long: false,
             prompt_name: None,
+            passes: 0,
             admission: 0,
             served_at: 0,
             inherited: None,

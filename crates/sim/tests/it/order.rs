@@ -136,6 +136,14 @@ fn eight_turns_on_a_cached_history_may_pass_the_first_in_line() {
 }
 
 #[test]
+fn an_urgent_request_lets_no_more_turns_pass_the_first_in_line() {
+    let waiting = [vec![request('L', 60, 1)], vec![request('H', 40, 1); 9]].concat();
+    let urgent = [with_priority(-1, request('U', 5, 1))];
+    let want = [&["H32"][..], &["H8"; 2], &["U5"], &["H8"; 6], &["L60", "H8"]].concat();
+    check(&setup(1, 64, 64), &[&[request('H', 32, 1)], &waiting, &[], &urgent], &want);
+}
+
+#[test]
 fn a_short_prompt_runs_at_once_behind_any_number_of_long_ones() {
     let long = ['A', 'B', 'C'].map(|name| request(name, 300, 1));
     for setup in both_depths(setup(8, 64, 64)) {
