@@ -360,6 +360,11 @@ impl Engine {
         self.stepper.asleep.retain(|&other| other != part);
         Ok(())
     }
+
+    /// See [`Executor::woken_bytes`].
+    pub fn woken_bytes(&self) -> usize {
+        self.stepper.executor.woken_bytes()
+    }
 }
 
 /// A rank of a group. An error means that the device is beyond repair; any lesser failure fires

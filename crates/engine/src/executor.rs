@@ -187,6 +187,12 @@ pub trait Executor: Send {
         0
     }
 
+    /// After a refusal to wake the weights, the part of [`Self::offloaded_bytes`] that has left the host
+    /// all the same.
+    fn woken_bytes(&self) -> usize {
+        0
+    }
+
     /// Gives the memory of the pool and the weights back to the system. No step follows until both
     /// parts are awake, and nothing is then read of what the slots and pages held.
     fn sleep(&mut self, _level: SleepLevel) -> Result<(), DeviceError> {

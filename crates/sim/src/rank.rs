@@ -26,6 +26,10 @@ pub trait RankDevice: Send + 'static {
     fn wake(&mut self, _part: MemoryPart) -> Result<(), DeviceError> {
         Ok(())
     }
+
+    fn woken_bytes(&self) -> usize {
+        0
+    }
 }
 
 impl Setup {
@@ -94,6 +98,10 @@ impl<D: RankDevice> Executor for Rank<D> {
 
     fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
         self.device.wake(part)
+    }
+
+    fn woken_bytes(&self) -> usize {
+        self.device.woken_bytes()
     }
 
     fn placement(&self) -> Placement {

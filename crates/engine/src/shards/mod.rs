@@ -42,6 +42,7 @@ pub struct ShardedExecutor<E> {
     image_encoder: Option<Arc<dyn ImageEncoder>>,
     is_reloadable: bool,
     offloaded_bytes: usize,
+    woken_bytes: usize,
     adapter_limits: Option<AdapterLimits>,
     /// After a call that one shard failed, this disconnects once the others have ended it too.
     stragglers: Option<Receiver<()>>,
@@ -87,6 +88,7 @@ impl<E: Executor + 'static> ShardedExecutor<E> {
             image_encoder,
             is_reloadable,
             offloaded_bytes,
+            woken_bytes: 0,
             adapter_limits,
             stragglers: None,
         })
@@ -160,7 +162,11 @@ fn attempt<T>(
 ) -> Result<T, DeviceError> {
     let panicked = |_| Err(DeviceError("its thread panicked".into()));
     let result = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(panicked);
-    result.map_err(|error| link.fail(DeviceError(format!("shard {}: {error}", link.shard.index))))
+    result.map_err(|error| link.fail(of_shard(link.shard.index, error)))
+}
+
+fn of_shard(index: usize, error: DeviceError) -> DeviceError {
+    DeviceError(format!("shard {index}: {error}"))
 }
 
 impl<E: Send + 'static> ShardThread<E> {
@@ -254,14 +260,27 @@ impl<E: Executor + 'static> Executor for ShardedExecutor<E> {
         self.offloaded_bytes
     }
 
+    fn woken_bytes(&self) -> usize {
+        self.woken_bytes
+    }
+
     fn sleep(&mut self, level: SleepLevel) -> Result<(), DeviceError> {
+        self.woken_bytes = 0;
         let encoders = self.on_each(move |it| it.sleep(level).map(|()| it.image_encoder()));
         self.image_encoder = encoders?.swap_remove(0);
         Ok(())
     }
 
+    /// No shard waits for another to wake, so this hears all of them out, and learns which have woken.
     fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
-        self.on_each(move |shard| shard.wake(part)).map(drop)
+        let results = self.on_numbered(self.shards.len(), move |index, shard| {
+            let woken = shard.wake(part).map_err(|error| of_shard(index, error));
+            Ok(woken.map(|()| shard.offloaded_bytes()))
+        })?;
+        if part == MemoryPart::Weights {
+            self.woken_bytes = results.iter().flatten().sum();
+        }
+        results.into_iter().try_for_each(|woken| woken.map(drop))
     }
 
     fn placement(&self) -> Placement {

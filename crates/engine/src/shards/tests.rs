@@ -7,6 +7,7 @@ struct Fake {
     link: ShardLink,
     info: ExecutorInfo,
     token: TokenId,
+    has_room: bool,
 }
 
 impl Executor for Fake {
@@ -27,6 +28,18 @@ impl Executor for Fake {
         let tokens = vec![baton_core::SampledToken { id: self.token, logprobs: None }];
         Ok(StepOutput { rows: vec![baton_core::RowOutput { tokens, ..Default::default() }] })
     }
+
+    fn offloaded_bytes(&self) -> usize {
+        1 << self.link.shard.index
+    }
+
+    fn sleep(&mut self, _: SleepLevel) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    fn wake(&mut self, _: MemoryPart) -> Result<(), DeviceError> {
+        if self.has_room { Ok(()) } else { Err(DeviceError("it is full".into())) }
+    }
 }
 
 fn fake(link: ShardLink, numerics: &str) -> Fake {
@@ -41,7 +54,7 @@ fn fake(link: ShardLink, numerics: &str) -> Fake {
         ridge_tokens: None,
         reports: Default::default(),
     };
-    Fake { link, info, token: 7 }
+    Fake { link, info, token: 7, has_room: true }
 }
 
 fn three_shards() -> ShardedExecutor<Fake> {
@@ -86,6 +99,17 @@ fn a_failure_is_reported_while_another_shard_is_stuck() {
     assert!(failed.is_err());
     drop(shards);
     release.wait();
+}
+
+#[test]
+fn the_weights_of_shards_that_woke_beside_a_refusal_are_counted() {
+    let build = |link: ShardLink| Ok(Fake { has_room: link.shard.index != 1, ..fake(link, "") });
+    let mut shards = ShardedExecutor::new(3, build).unwrap();
+    for (part, want) in [(MemoryPart::Weights, 0b101), (MemoryPart::KvCache, 0)] {
+        shards.sleep(SleepLevel::OffloadWeights).unwrap();
+        assert_eq!(shards.wake(part).unwrap_err().0, "shard 1: it is full");
+        assert_eq!(shards.woken_bytes(), want);
+    }
 }
 
 #[test]

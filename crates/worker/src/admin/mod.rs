@@ -111,7 +111,9 @@ impl Admin for Worker {
 
     async fn resume(&self, _: Request<v1::ResumeRequest>) -> Reply<v1::PauseState> {
         let _turn = self.admin_turn()?;
-        self.set_paused(self.mode().has_memory_asleep());
+        if !self.mode().has_memory_asleep() && self.other_ranks_are_awake().await {
+            self.set_paused(false);
+        }
         Ok(Response::new(self.mode().into()))
     }
 

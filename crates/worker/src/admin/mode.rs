@@ -23,12 +23,24 @@ pub(crate) struct Mode {
 pub(crate) struct Sleep {
     pub level: u32,
     pub weights_are_asleep: bool,
+    /// Of weights that count as asleep, what some shards took back while another refused.
+    pub woken_bytes: usize,
     pub cache_is_asleep: bool,
     /// From a sleep at level 2 until some are loaded.
     pub lacks_weights: bool,
 }
 
 impl Sleep {
+    pub fn new(level: u32, lacks_weights: bool) -> Self {
+        Self {
+            level,
+            weights_are_asleep: true,
+            woken_bytes: 0,
+            cache_is_asleep: true,
+            lacks_weights,
+        }
+    }
+
     pub fn is_asleep(&self, part: MemoryPart) -> bool {
         match part {
             MemoryPart::Weights => self.weights_are_asleep,
@@ -69,6 +81,17 @@ impl Mode {
     /// Whether the hello of a link from `era` may no longer be true.
     pub fn outdates(&self, era: u64) -> bool {
         self.era != era || self.phase == Some(Phase::Switching)
+    }
+
+    /// How much of `all` its weights a sleep at level 1 would move to the host, if it would move any.
+    pub fn bytes_to_offload(&self, all: usize) -> Option<usize> {
+        match self.sleep {
+            Some(Sleep { lacks_weights: true, .. }) => None,
+            Some(Sleep { weights_are_asleep: true, woken_bytes, .. }) => {
+                (woken_bytes > 0).then_some(woken_bytes)
+            }
+            _ => Some(all),
+        }
     }
 
     pub fn note_weights_loaded(&mut self) {

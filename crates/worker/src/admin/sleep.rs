@@ -19,9 +19,10 @@ impl Worker {
                 "a prefill or generation worker cannot keep its requests while it sleeps; use \
                      mode=wait or mode=abort",
             )),
-            1 if !self.mode().sleep.is_some_and(|it| it.weights_are_asleep || it.lacks_weights) => {
-                let room = self.reloader()?.check_room(self.step_loop.info().offloaded_bytes);
-                room.map_err(|why| {
+            1 => {
+                let reloader = self.reloader()?;
+                let bytes = self.mode().bytes_to_offload(self.step_loop.info().offloaded_bytes);
+                bytes.map_or(Ok(()), |bytes| reloader.check_room(bytes)).map_err(|why| {
                     Status::failed_precondition(format!("{why}, or sleep at level 2"))
                 })
             }
@@ -38,9 +39,15 @@ impl Worker {
         if level == 0 {
             return Ok(());
         }
+        if !self.other_ranks_are_paused().await {
+            return Err(Status::failed_precondition(
+                "another rank of its group has not paused, and needs this one for its steps; repeat \
+                 the call when the gateway reaches every rank",
+            ));
+        }
         let _rest = self.rest().await?;
         let lacks_weights = level == 2 || mode.sleep.is_some_and(|sleep| sleep.lacks_weights);
-        let sleep = Sleep { level, weights_are_asleep: true, cache_is_asleep: true, lacks_weights };
+        let sleep = Sleep::new(level, lacks_weights);
         // First, since the engine goes through with it even if this call is dropped.
         self.control.mode.send_modify(|mode| mode.sleep = Some(sleep));
         let depth =
@@ -77,10 +84,15 @@ impl Worker {
         }
         let mode = self.control.mode.clone();
         // The step thread notes it, since it goes through with it even if this call is dropped.
-        let note = move |()| {
-            mode.send_modify(|mode| mode.sleep.iter_mut().for_each(|it| it.note_awake(part)));
-        };
-        let woken = self.on_step_thread(move |engine| Ok(engine.wake_memory(part).map(note)));
+        let woken = self.on_step_thread(move |engine| {
+            let woken = engine.wake_memory(part);
+            let note = |sleep: &mut Sleep| match woken {
+                Ok(()) => sleep.note_awake(part),
+                Err(_) => sleep.woken_bytes = engine.woken_bytes(),
+            };
+            mode.send_modify(|mode| mode.sleep.iter_mut().for_each(note));
+            Ok(woken)
+        });
         woken.await?.map_err(|DeviceError(why)| Status::failed_precondition(why))
     }
 

@@ -24,6 +24,8 @@ use crate::Worker;
 
 /// How long a new call may take to say which rank it is from.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+/// An admin's call may overtake what another rank says of the one before, so a rank waits this long for that.
+const NEWS_TIMEOUT: Duration = Duration::from_secs(2);
 /// The names of the two settings that an admin can change.
 const FINGERPRINT: &str = "the model's fingerprint";
 const SLEEP: &str = "sleep";
@@ -110,6 +112,22 @@ impl Worker {
             () = mesh.until(|peers| peers.iter().all(|peer| peer.drained).then_some(())) => {}
             () = self.group_is_lost() => {}
         }
+    }
+
+    /// Whether no other rank would call this one to a step. A gateway may not have reached them all.
+    pub(crate) async fn other_ranks_are_paused(&self) -> bool {
+        self.other_ranks_are(|rank| !rank.serving).await
+    }
+
+    /// Whether every other rank could take part in this one's steps.
+    pub(crate) async fn other_ranks_are_awake(&self) -> bool {
+        self.other_ranks_are(|rank| !rank.asleep).await
+    }
+
+    async fn other_ranks_are(&self, wanted: fn(&v1::RankState) -> bool) -> bool {
+        let Some(mesh) = self.membership.mesh.borrow().clone() else { return true };
+        let all_are = mesh.until(|peers| peers.iter().all(wanted).then_some(()));
+        timeout(NEWS_TIMEOUT, all_are).await.is_ok()
     }
 
     /// Ends a rank's epoch, or its bid for one, and resolves when it is in a later one.

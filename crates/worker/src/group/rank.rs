@@ -54,6 +54,9 @@ impl Rank {
                 let formation = self.meet(mesh.nonce, last_epoch).await;
                 last_epoch = formation.epoch;
                 tokio::select! {
+                    // First, so that the others know this rank's mode by the time it has joined.
+                    biased;
+                    never = self.tell_mode(&mesh) => match never {},
                     cause = self.serve(&mesh, formation) => cause,
                     cause = self.watch(&mesh) => cause,
                 }
@@ -194,6 +197,18 @@ impl Rank {
         self.worker.drain_for_epoch(true);
         self.worker.drained().await;
         mesh.state.send_modify(|state| state.drained = true);
+    }
+
+    /// Keeps the others told whether an admin has paused this rank or put it to sleep.
+    async fn tell_mode(&self, mesh: &Mesh) -> Infallible {
+        let mut modes = self.worker.control.mode.subscribe();
+        loop {
+            let mode = *modes.borrow_and_update();
+            mesh.state.send_modify(|state| {
+                (state.serving, state.asleep) = (!mode.is_paused, mode.has_memory_asleep());
+            });
+            modes.changed().await.expect("the sender is in the worker");
+        }
     }
 
     /// Sends the signs of life, and resolves when the watchdog has a verdict.

@@ -1,14 +1,14 @@
 //! A gateway and a group of two, one of which finds that a trainer still has its memory.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use baton_cluster::groups::Rendezvous;
-use baton_core::{Placement, StepOutput};
+use baton_core::{Placement, RequestId, StepOutput};
 use baton_engine::{
     Abort, Broadcasts, Collective, DeviceError, HostCollective, JoinContext, MemoryPart,
-    StagedWeights, TrainerGroup,
+    SleepLevel, StagedWeights, TrainerGroup,
 };
 use baton_gateway::testing::{soon, text_files, until};
 use baton_gateway::{Gateway, WeightsUpdate, WorkerReply};
@@ -37,6 +37,8 @@ const KV_CACHE: v1::WakeUpRequest = v1::WakeUpRequest { weights: false, kv_cache
 #[derive(Clone, Debug, Default)]
 struct Machine {
     refused_part: Arc<Mutex<Option<MemoryPart>>>,
+    /// What its other shards take back when one refuses.
+    woken_bytes: Arc<AtomicUsize>,
     host_is_full: Arc<AtomicBool>,
 }
 
@@ -52,6 +54,10 @@ impl RankDevice for Machine {
     fn wake(&mut self, part: MemoryPart) -> Result<(), DeviceError> {
         let refuses = *self.refused_part.lock().unwrap() == Some(part);
         if refuses { Err(DeviceError(NO_ROOM_ON_DEVICE.into())) } else { Ok(()) }
+    }
+
+    fn woken_bytes(&self) -> usize {
+        self.woken_bytes.load(Ordering::Relaxed)
     }
 }
 
@@ -95,7 +101,7 @@ struct Group {
 }
 
 impl Group {
-    async fn asleep(level: u32) -> Self {
+    async fn awake() -> Self {
         let (rendezvous, mut ranks) = (Rendezvous::in_memory(), Vec::new());
         let machine = Machine::default();
         for (rank, machine) in (0..).zip([Machine::default(), machine.clone()]) {
@@ -117,8 +123,17 @@ impl Group {
         let gateway = Gateway::new(&mut Registry::default());
         gateway.set_workers(ranks.iter().map(|rank| rank.address.clone()));
         until(|| gateway.workers().len() == ranks.len()).await;
-        check_success(gateway.sleep(None, level, PauseMode::Abort).await.unwrap());
         Self { gateway, ranks, machine }
+    }
+
+    async fn asleep(level: u32) -> Self {
+        let group = Self::awake().await;
+        check_success(group.sleep(level).await);
+        group
+    }
+
+    async fn sleep(&self, level: u32) -> Vec<WorkerReply<()>> {
+        self.gateway.sleep(None, level, PauseMode::Abort).await.unwrap()
     }
 
     fn refuse(&self, part: Option<MemoryPart>) {
@@ -141,10 +156,12 @@ impl Group {
         replies
     }
 
-    /// Resumes one rank, as a gateway does that has no link to the other.
-    async fn resume_alone(&self, rank: usize) -> v1::PauseState {
-        let mut admin = AdminClient::new(self.ranks[rank].channel.clone());
-        admin.resume(v1::ResumeRequest {}).await.unwrap().into_inner()
+    /// A gateway that has no link to rank 1.
+    async fn gateway_of_rank_0(&self) -> Gateway {
+        let gateway = Gateway::new(&mut Registry::default());
+        gateway.set_workers([self.ranks[0].address.clone()]);
+        until(|| gateway.workers().len() == 1).await;
+        gateway
     }
 
     fn are_paused(&self) -> [bool; 2] {
@@ -206,15 +223,43 @@ async fn no_rank_resumes_while_another_has_memory_asleep() {
 }
 
 #[tokio::test]
-async fn a_rank_that_is_asleep_launches_no_step_for_one_that_has_resumed() {
+async fn no_rank_resumes_while_one_that_is_out_of_reach_sleeps() {
     let group = Group::asleep(1).await;
-    group.refuse(Some(MemoryPart::KvCache));
+    check_success(group.gateway_of_rank_0().await.wake_up(None, ALL).await.unwrap());
+    assert_eq!(group.are_paused(), [true, true]);
+    group.check_wakes_and_serves(FIRST).await;
+}
+
+#[tokio::test]
+async fn no_rank_falls_asleep_while_one_that_is_out_of_reach_serves() {
+    let group = Group::awake().await;
+    let replies = group.gateway_of_rank_0().await.sleep(None, 1, PauseMode::Abort).await.unwrap();
+    let refusal = replies[0].result.as_ref().unwrap_err();
+    assert!(refusal.message().contains("has not paused"), "{refusal}");
+    let mut link = group.ranks[1].link().await;
+    link.submit(2, request(1, 4, 2));
+    assert_eq!(link.answer(2).await.completion.tokens.len(), 2);
+}
+
+#[test]
+fn an_engine_that_is_asleep_launches_no_step() {
+    let mut engine = Setup::new(64).rank(Placement::default(), Machine::default());
+    assert!(engine.sleep(SleepLevel::OffloadWeights).unwrap());
+    engine.submit(RequestId(1), request(1, 4, 2)).unwrap();
+    assert!(engine.step().unwrap_err().0.contains("it is asleep"));
+}
+
+#[tokio::test]
+async fn after_a_refusal_only_the_weights_of_shards_that_woke_need_room_on_the_host() {
+    let group = Group::asleep(1).await;
+    group.refuse(Some(MemoryPart::Weights));
+    group.machine.host_is_full.store(true, Ordering::Relaxed);
     check_refusal(group.wake_up(ALL).await, NO_ROOM_ON_DEVICE);
-    assert!(!group.resume_alone(0).await.is_paused);
-    let mut link = group.ranks[0].link().await;
-    link.submit(1, request(1, 4, 2));
-    let failure = link.answer(1).await.failure.expect("the step is refused");
-    assert!(failure.message().contains("rank 1 reports: it is asleep"), "{failure}");
+    check_success(group.sleep(1).await);
+
+    group.machine.woken_bytes.store(1, Ordering::Relaxed);
+    check_refusal(group.wake_up(ALL).await, NO_ROOM_ON_DEVICE);
+    check_refusal(group.sleep(1).await, NO_ROOM_ON_HOST);
 }
 
 #[tokio::test]
@@ -223,7 +268,7 @@ async fn weights_that_woke_before_a_refusal_need_room_on_the_host_again() {
     group.refuse(Some(MemoryPart::KvCache));
     check_refusal(group.wake_up(ALL).await, NO_ROOM_ON_DEVICE);
     group.machine.host_is_full.store(true, Ordering::Relaxed);
-    check_refusal(group.gateway.sleep(None, 1, PauseMode::Abort).await.unwrap(), NO_ROOM_ON_HOST);
+    check_refusal(group.sleep(1).await, NO_ROOM_ON_HOST);
 }
 
 #[tokio::test]
@@ -232,6 +277,8 @@ async fn a_rank_with_all_its_memory_and_no_weights_does_not_resume() {
     check_success(group.wake_up(KV_CACHE).await);
     group.refuse(Some(MemoryPart::Weights));
     check_refusal(group.update().await, NO_ROOM_ON_DEVICE);
-    assert!(group.resume_alone(0).await.is_paused);
+    let mut admin = AdminClient::new(group.ranks[0].channel.clone());
+    let state = admin.resume(v1::ResumeRequest {}).await.unwrap().into_inner();
+    assert!(state.is_paused && state.has_memory_asleep);
     group.check_wakes_and_serves(FIRST).await;
 }
