@@ -29,7 +29,7 @@ impl From<CacheKind> for BlockKind {
 }
 
 /// Names a full page by its tokens and all that came before them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageHash(pub [u8; 32]);
 
 impl PageHash {

@@ -173,6 +173,7 @@ impl DecodeFirstScheduler {
         if sequence.tables.state.as_ref().is_some_and(StateBlocks::is_at_snapshot) {
             self.leave_snapshot(slot, candidates.headroom);
         }
+        self.defer_other_answers(slot);
         cost
     }
 

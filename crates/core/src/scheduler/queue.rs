@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::sequence::{Sequence, Turn};
 use super::sharing::Awaited;
-use crate::{Backlog, TenantId};
+use crate::{Backlog, PageHash, TenantId};
 
 /// A tenant whose next request has a `priority` above zero lets this many others go first. The
 /// bound keeps it from starving, and a priority below zero gains nothing over other tenants.
@@ -36,6 +36,8 @@ impl ShortestFirst {
 pub(super) struct TenantQueue {
     by_turn: BTreeSet<Turn>,
     by_length: BTreeSet<ShortestFirst>,
+    /// By the names of their prompts. `None` only serves to start a search.
+    by_prompt: BTreeSet<(PageHash, Option<Turn>)>,
     pub tokens_to_compute: u64,
     /// The count of all admissions at this tenant's latest, or when it began to wait.
     waiting_since: u64,
@@ -129,6 +131,12 @@ impl Queue {
         turns.map(|turn| &*self.sequences[turn].1)
     }
 
+    /// The first of those whose prompt has this name.
+    pub fn first_with_prompt(&self, tenant: TenantId, name: PageHash) -> Option<Turn> {
+        let &(found, turn) = self.tenants.get(&tenant)?.by_prompt.range((name, None)..).next()?;
+        turn.filter(|_| found == name)
+    }
+
     pub fn shortest_of(&self, tenant: TenantId) -> Option<ShortestFirst> {
         self.tenants.get(&tenant)?.by_length.first().copied()
     }
@@ -144,10 +152,13 @@ impl Queue {
     /// The sequence keeps its turn, but is passed over until it is resumed.
     pub fn pause(&mut self, turn: Turn) {
         self.deferred.remove(&turn);
-        let key = self.sequences[&turn].0;
+        let (key, sequence) = &self.sequences[&turn];
         let Some(queue) = self.tenants.get_mut(&turn.tenant) else { return };
         if queue.by_turn.remove(&turn) {
-            queue.by_length.remove(&key);
+            queue.by_length.remove(key);
+            if let Some(name) = sequence.prompt_name {
+                queue.by_prompt.remove(&(name, Some(turn)));
+            }
             queue.tokens_to_compute -= u64::from(key.tokens_to_compute);
         }
         if queue.by_turn.is_empty() {
@@ -156,11 +167,12 @@ impl Queue {
     }
 
     pub fn resume(&mut self, turn: Turn) {
-        let (key, waiting_since) = (self.sequences[&turn].0, self.admissions);
+        let (&(key, ref sequence), waiting_since) = (&self.sequences[&turn], self.admissions);
         let new = || TenantQueue { waiting_since, ..TenantQueue::default() };
         let queue = self.tenants.entry(turn.tenant).or_insert_with(new);
         if queue.by_turn.insert(turn) {
             queue.by_length.insert(key);
+            queue.by_prompt.extend(sequence.prompt_name.map(|name| (name, Some(turn))));
             queue.tokens_to_compute += u64::from(key.tokens_to_compute);
         }
     }
@@ -195,6 +207,8 @@ impl Queue {
         for queue in self.tenants.values() {
             let keys = queue.by_turn.iter().map(|turn| self.sequences[turn].0);
             assert_eq!(queue.by_length, keys.collect());
+            let named = |&turn| Some((self.sequences[&turn].1.prompt_name?, Some(turn)));
+            assert_eq!(queue.by_prompt, queue.by_turn.iter().filter_map(named).collect());
             let to_compute = queue.by_length.iter().map(|key| u64::from(key.tokens_to_compute));
             assert_eq!(queue.tokens_to_compute, to_compute.sum());
         }

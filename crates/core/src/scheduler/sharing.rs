@@ -6,7 +6,7 @@
 
 use super::sequence::{Sequence, Turn};
 use super::{DecodeFirstScheduler, Place};
-use crate::{AdapterDigest, RequestId};
+use crate::{AdapterDigest, RequestId, SlotId};
 
 /// What a deferred request waits for.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +48,16 @@ impl DecodeFirstScheduler {
         let Some(prefix) = best else { return false };
         self.queue.defer(turn, Awaited::Prefix(prefix));
         true
+    }
+
+    /// Defers the other answers to the prompt that `leader` computes, wherever they are in line. They then return
+    /// as short prompts, and need not wait for the long ones that arrived among them.
+    pub(super) fn defer_other_answers(&mut self, leader: SlotId) {
+        let Sequence { turn: Turn { tenant, .. }, prompt_name, .. } = self.slots[leader];
+        while let Some(turn) =
+            prompt_name.and_then(|name| self.queue.first_with_prompt(tenant, name))
+            && self.defer_if_shared(turn)
+        {}
     }
 
     /// Puts those that have nothing more to wait for back in line, by what they now have to compute.

@@ -36,6 +36,19 @@ fn the_answers_to_a_prompt_compute_only_its_last_token_again() {
 }
 
 #[test]
+fn the_answers_to_a_prompt_do_not_wait_for_prompts_that_arrived_among_them() {
+    for setup in both_depths(setup(32, 64, 2000)) {
+        let mut rig = Rig::new(&setup);
+        let mut round = || ['A', 'B', 'C'].map(|name| submit(&mut rig, request(name, 257, 5)));
+        let ([_, second_prompt, _], _, [last_answer, ..]) = (round(), round(), round());
+        steps_to_first_token(&mut rig, last_answer);
+        assert!(rig.got(second_prompt).tokens.is_empty(), "{setup:?}");
+        rig.drain();
+        assert_eq!(rig.engine().stats().prefill_tokens, 3 * (257 + 2));
+    }
+}
+
+#[test]
 fn separate_requests_compute_their_system_prompt_once() {
     for budget in [64, 8192] {
         for setup in both_depths(setup(32, budget, 2000)) {
