@@ -23,7 +23,7 @@ mkdir -p "$LOGS"
 list() {
     executor-checks --list checks:: | sed -n 's/^\(.*\): test$/plain executor-checks \1/p'
     process-checks --list | sed -n 's/^\(.*\): test$/plain process-checks \1/p'
-    executor-checks --list every_tile segments_add attention_is row_norms a_dense_layer tiny_pooling_agrees attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
+    executor-checks --list every_tile every_compact_tile segments_add attention_is row_norms a_dense_layer tiny_pooling_agrees attention_with_sinks experts_are fp8_matmuls sampler:: tiny_fp8 tiny_graphs tiny_padding \
         states_give tiny_forks tiny_draft_logits adapter_kernels long_step tiny_towers answers_about_images |
         sed -n 's/^\(.*\): test$/memcheck executor-checks \1/p'
     for tool in racecheck synccheck; do
